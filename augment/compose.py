@@ -1,0 +1,132 @@
+"""Augmentations made of other augmentations."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from torch import Tensor
+
+from augment.base import Augmentation, Batch
+from augment.errors import AugmentError, number, several
+from augment.labels import soft_labels
+from augment.normalize import Normalize
+
+
+class Group(Augmentation):
+    """Holds other augmentations, and passes settings on to them."""
+
+    def __init__(self, ops: Sequence[Augmentation]) -> None:
+        self.ops: list[Augmentation] = several(ops)
+        for op in self.ops:
+            if not isinstance(op, Augmentation):
+                raise AugmentError(
+                    f"ops of {type(self).__name__} must be batch augmentations, such as "
+                    f"augment.Cutout(), but one is {op!r}."
+                )
+        self.needs_images = any(op.needs_images for op in self.ops)
+
+    @property
+    def mixes_labels(self) -> bool:
+        return any(op.mixes_labels for op in self.ops)
+
+    @property
+    def num_classes(self) -> int | None:
+        """The number of classes that the mixing operations inside were given, if any."""
+        return next(filter(None, (getattr(op, "num_classes", None) for op in self.ops)), None)
+
+    def with_num_classes(self, num_classes: int) -> Self:
+        return self._holding([op.with_num_classes(num_classes) for op in self.ops])
+
+    def without_mixing(self) -> Self:
+        return self._holding([op.without_mixing() for op in self.ops])
+
+    def check(self, x: Tensor) -> None:
+        for op in self.ops:
+            op.check(x)
+
+    def _holding(self, ops: list[Augmentation]) -> Self:
+        other = copy.copy(self)
+        other.ops = ops
+        return other
+
+
+class Compose(Group):
+    """Apply augmentations in order.
+
+    A `Normalize` shares one pass over the pixels with a `MixUp` just before it.
+
+    Args:
+        ops: The augmentations.
+    """
+
+    def __init__(self, ops: Sequence[Augmentation]) -> None:
+        super().__init__(ops)
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        return _in_order(self.ops, x, y, rng)
+
+    def apply_and_normalize(
+        self, x: Tensor, y: Tensor | None, rng: np.random.Generator, normalize: Normalize
+    ) -> Batch:
+        return _in_order([*self.ops, normalize], x, y, rng)
+
+
+class OneOf(Group):
+    """Apply one augmentation, drawn for each batch.
+
+    If any of them mixes labels, the labels are soft whichever is drawn.
+
+    Args:
+        ops: The augmentations to draw from.
+        weights: How likely each is, relative to the others. Equal by default.
+    """
+
+    def __init__(self, ops: Sequence[Augmentation], weights: Sequence[float] | None = None) -> None:
+        super().__init__(ops)
+        if not self.ops:
+            raise AugmentError("ops of OneOf must hold at least one augmentation.")
+        given = [1] * len(self.ops) if weights is None else several(weights)
+        self.weights = [number("weights", weight, low=0) for weight in given]
+        if len(self.weights) != len(self.ops) or not any(self.weights):
+            raise AugmentError(
+                f"weights must hold one number for each of the {len(self.ops)} ops, "
+                f"not all zero, but is {weights!r}."
+            )
+        if self.num_classes:
+            self.ops = [op.with_num_classes(self.num_classes) for op in self.ops]
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        op = self._draw(rng)
+        return op.apply(x, self._labels_for(op, x, y), rng)
+
+    def apply_and_normalize(
+        self, x: Tensor, y: Tensor | None, rng: np.random.Generator, normalize: Normalize
+    ) -> Batch:
+        op = self._draw(rng)
+        return op.apply_and_normalize(x, self._labels_for(op, x, y), rng, normalize)
+
+    def _draw(self, rng: np.random.Generator) -> Augmentation:
+        ends = np.add.accumulate(self.weights)
+        return self.ops[ends.searchsorted(rng.random() * ends[-1], side="right")]
+
+    def _labels_for(self, op: Augmentation, x: Tensor, y: Tensor | None) -> Tensor | None:
+        if op.mixes_labels or not self.mixes_labels:
+            return y
+        return soft_labels(y, len(x), self.num_classes)
+
+
+def _in_order(
+    ops: list[Augmentation], x: Tensor, y: Tensor | None, rng: np.random.Generator
+) -> Batch:
+    waiting = ops[::-1]
+    while waiting:
+        op = waiting.pop()
+        if waiting and isinstance(following := waiting[-1], Normalize):
+            x, y = op.apply_and_normalize(x, y, rng, following)
+            waiting.pop()
+        else:
+            x, y = op.apply(x, y, rng)
+    return x, y

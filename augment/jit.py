@@ -1,0 +1,33 @@
+"""The decorator for every Numba kernel. Import it only from modules that load on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` at its first call, to run without the GIL, and keep the code on disk."""
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    # Where no folder is writable, as in a locked container, every process compiles for itself.
+    with suppress(RuntimeError):
+        compiled._cache = _QuickCache(function)
+    return compiled
+
+
+class _QuickCache(FunctionCache):
+    """Numba's disk cache, without starting the whole compiler to load finished code.
+
+    That start is two thirds of the time to the first batch. A miss still starts it.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(sig, target_context)
+        return None

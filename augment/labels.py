@@ -1,0 +1,60 @@
+"""The label arithmetic of every mixing augmentation."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augment.errors import AugmentError
+from augment.transfer import upload
+
+
+def mix_labels(
+    y: Tensor | None, sources: np.ndarray, shares: np.ndarray, num_classes: int | None
+) -> Tensor | None:
+    """Give sample i the label ``sum(shares[i, k] * y[sources[i, k]] for k)``, as float32.
+
+    Class indices count as one-hot rows.
+    """
+    if y is None:
+        return None
+    _check(y, len(sources), num_classes)
+    rows, weights = upload(y.device, sources, shares.astype(np.float32, copy=False))
+    if y.ndim == 1 and not y.is_floating_point():
+        mixed = weights.new_zeros(len(sources), num_classes or 0)
+        return mixed.scatter_add_(1, y.long().take(rows), weights)
+    return (y.float()[rows] * (weights if y.ndim == 1 else weights[..., None])).sum(1)
+
+
+def soft_labels(y: Tensor | None, count: int, num_classes: int | None) -> Tensor | None:
+    """The labels of `count` unmixed samples, in the form that mixed labels have."""
+    return mix_labels(y, np.arange(count)[:, None], np.ones((count, 1), np.float32), num_classes)
+
+
+def _check(y: Tensor, count: int, num_classes: int | None) -> None:
+    if not isinstance(y, Tensor):
+        raise AugmentError(f"y must be a torch.Tensor to be mixed, but is a {type(y).__name__}.")
+    if y.ndim not in (1, 2) or y.shape[0] != count:
+        raise AugmentError(
+            f"y must have shape ({count},) or ({count}, k) to match the {count} samples of x, "
+            f"but has shape {tuple(y.shape)}."
+        )
+    if y.ndim == 2:
+        if num_classes not in (None, y.shape[1]):
+            raise AugmentError(
+                f"y has {y.shape[1]} column(s), but num_classes is {num_classes}. "
+                f"Give class indices of shape ({count},), or one column for each class."
+            )
+    elif not y.is_floating_point():
+        if num_classes is None:
+            raise AugmentError(
+                "Mixing class indices needs num_classes, as in MixUp(num_classes=10). "
+                "If y holds regression targets, pass it as floats."
+            )
+        # On a GPU this would wait for the device, whose own bounds check stops a wrong index.
+        if y.is_cpu and not 0 <= (indices := y.numpy()).min() <= indices.max() < num_classes:
+            raise AugmentError(
+                f"y holds class indices from {indices.min()} to {indices.max()}, "
+                f"but num_classes={num_classes} allows 0 to {num_classes - 1}."
+            )

@@ -1,0 +1,45 @@
+"""The last step of an image pipeline: pixels to finished floats."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augment import pixels
+from augment.base import Augmentation, Batch
+from augment.errors import for_channels, number, positive, several
+
+
+class Normalize(Augmentation):
+    """Turn uint8 images, or floats from 0 to 1, into float32 ``(x - mean) / std``.
+
+    Args:
+        mean: One value, or one for each channel, on the 0 to 1 scale.
+        std: One value, or one for each channel, on the 0 to 1 scale.
+        channels_last: Return the batch in channels-last memory instead of contiguous.
+    """
+
+    def __init__(
+        self,
+        mean: float | Sequence[float],
+        std: float | Sequence[float],
+        channels_last: bool = False,
+    ) -> None:
+        self.mean = tuple(number("mean (0 to 1 scale)", value, -1, 1) for value in several(mean))
+        self.std = tuple(positive("std", value) for value in several(std))
+        self.channels_last = bool(channels_last)
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        return self.finish(x), y
+
+    def finish(self, x: Tensor, blend: pixels.Blend | None = None) -> Tensor:
+        """Normalise `x`, blending its samples on the way if asked."""
+        means = for_channels("mean", self.mean, x.shape[1])
+        stds = for_channels("std", self.std, x.shape[1])
+        white = 255 if x.dtype == torch.uint8 else 1
+        scale = tuple(1 / (white * std) for std in stds)
+        shift = tuple(-mean / std for mean, std in zip(means, stds, strict=True))
+        return pixels.engine(x).normalize(x, scale, shift, self.channels_last, blend)
