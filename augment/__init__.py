@@ -1,9 +1,32 @@
 """Augmentations for whole batches, with a draw for each sample, on a CPU or a GPU."""
 
 from augment.base import Augmentation
+from augment.color import Brightness, ColorJitter, Contrast, Saturation
 from augment.compose import Compose, OneOf
+from augment.cutout import Cutout
 from augment.errors import AugmentError
-from augment.mixing import CutMix, MixUp
+from augment.geometry import Affine, Crop, Flip, Rotate
+from augment.mixing import CutMix, MixUp, Mosaic
 from augment.normalize import Normalize
+from augment.trivial import TrivialAugment
 
-__all__ = ["AugmentError", "Augmentation", "Compose", "CutMix", "MixUp", "Normalize", "OneOf"]
+__all__ = [
+    "Affine",
+    "AugmentError",
+    "Augmentation",
+    "Brightness",
+    "ColorJitter",
+    "Compose",
+    "Contrast",
+    "Crop",
+    "CutMix",
+    "Cutout",
+    "Flip",
+    "MixUp",
+    "Mosaic",
+    "Normalize",
+    "OneOf",
+    "Rotate",
+    "Saturation",
+    "TrivialAugment",
+]

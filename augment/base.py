@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment.errors import AugmentError
+from augment.errors import AugmentError, for_channels, number, several
 
 if TYPE_CHECKING:
     from augment.normalize import Normalize
@@ -45,7 +45,8 @@ class Augmentation(Configured, ABC):
     A subclass writes `apply`.
     """
 
-    needs_images = True
+    needs_images = True  # False if it takes batches of any shape.
+    needs_plain_pixels = False  # True if it clips to black and white, so precedes Normalize.
 
     @overload
     def __call__(
@@ -127,3 +128,15 @@ def generator(rng: np.random.Generator | None) -> np.random.Generator:
 def chosen(rng: np.random.Generator, count: int, p: float) -> np.ndarray:
     """Which of `count` samples an operation with probability `p` applies to."""
     return np.ones(count, bool) if p == 1 else rng.random(count) < p
+
+
+def colour(fill: Any) -> tuple[float, ...]:
+    """A `fill` argument as a tuple of numbers."""
+    return tuple(number("fill", value) for value in several(fill))
+
+
+def colour_for(x: Tensor, fill: tuple[float, ...]) -> tuple[float, ...]:
+    """`fill` with one value for each channel of `x`."""
+    if x.dtype == torch.uint8 and not all(0 <= value <= 255 and value % 1 == 0 for value in fill):
+        raise AugmentError(f"For uint8 images, fill must be whole numbers from 0 to 255: {fill}.")
+    return for_channels("fill", fill, x.shape[1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from itertools import combinations
 from typing import Self
 
 import numpy as np
@@ -26,7 +27,7 @@ class Group(Augmentation):
                     f"ops of {type(self).__name__} must be batch augmentations, such as "
                     f"augment.Cutout(), but one is {op!r}."
                 )
-        self.needs_images = any(op.needs_images for op in self.ops)
+        self.needs_plain_pixels = any(op.needs_plain_pixels for op in self.ops)
 
     @property
     def mixes_labels(self) -> bool:
@@ -64,6 +65,11 @@ class Compose(Group):
 
     def __init__(self, ops: Sequence[Augmentation]) -> None:
         super().__init__(ops)
+        for first, later in combinations(self.ops, 2):
+            if isinstance(first, Normalize) and later.needs_plain_pixels:
+                raise AugmentError(
+                    f"{later!r} clips pixels to black and white, so it must come before Normalize."
+                )
 
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         return _in_order(self.ops, x, y, rng)

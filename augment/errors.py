@@ -58,3 +58,23 @@ def for_channels(name: str, values: tuple[float, ...], channels: int) -> tuple[f
             "Give one value, or one for each channel; x must be (batch, channels, height, width)."
         )
     return values * (channels // len(values))
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Return `value`, if it is among `choices`."""
+    if value not in choices:
+        raise AugmentError(f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+    return str(value)
+
+
+def interval(
+    name: str, value: Any, middle: float = 0, low: float = -math.inf, high: float = math.inf
+) -> tuple[float, float]:
+    """A range to draw from: a (low, high) pair, or a lone number for ``middle ± number``."""
+    ends = several(value)
+    if len(ends) == 1:
+        reach = number(name, ends[0], low=0)
+        return max(middle - reach, low), min(middle + reach, high)
+    if len(ends) != 2 or number(name, ends[0], low, high) > number(name, ends[1], low, high):
+        raise AugmentError(f"{name} must be a number or a (low, high) pair, but is {value!r}.")
+    return float(ends[0]), float(ends[1])

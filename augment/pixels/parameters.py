@@ -12,3 +12,30 @@ class Blend(NamedTuple):
 
     partners: np.ndarray
     kept: np.ndarray
+
+
+class Tiles(NamedTuple):
+    """Four crops for each sample, in reading order, that meet at (`row`, `column`).
+
+    `sources`, `tops` and `lefts` have shape (batch, 4): the image and place each is cut from.
+    """
+
+    row: np.ndarray
+    column: np.ndarray
+    sources: np.ndarray
+    tops: np.ndarray
+    lefts: np.ndarray
+
+
+class Windows(NamedTuple):
+    """Crops of `size` at (`tops`, `lefts`), counted on the padded images."""
+
+    tops: np.ndarray
+    lefts: np.ndarray
+    size: tuple[int, int]
+    padding: int
+    padding_mode: str
+    fill: tuple[float, ...]
+
+
+LUMA = (0.2989, 0.587, 0.114)  # How much red, green and blue count towards grey.

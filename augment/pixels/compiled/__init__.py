@@ -1,6 +1,33 @@
 """The engine for a CPU: Numba kernels that release the GIL and write to recycled memory."""
 
 from augment.pixels.compiled.blending import blend, normalize
-from augment.pixels.compiled.moving import paste
+from augment.pixels.compiled.coloring import (
+    brightness,
+    contrast,
+    histograms,
+    look_up,
+    saturation,
+    sharpness,
+)
+from augment.pixels.compiled.moving import copy, crop, erase, flip, mosaic, paste, put, take
+from augment.pixels.compiled.warping import warp
 
-__all__ = ["blend", "normalize", "paste"]
+__all__ = [
+    "blend",
+    "brightness",
+    "contrast",
+    "copy",
+    "crop",
+    "erase",
+    "flip",
+    "histograms",
+    "look_up",
+    "mosaic",
+    "normalize",
+    "paste",
+    "put",
+    "saturation",
+    "sharpness",
+    "take",
+    "warp",
+]

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from augment import buffers
+from augment.pixels import portable
 from augment.pixels.layout import is_channels_last
+
+Array = np.ndarray
 
 
 def planes(x: Tensor) -> np.ndarray:
@@ -34,3 +41,20 @@ def empty_like(array: np.ndarray) -> np.ndarray:
 def rows(array: np.ndarray) -> np.ndarray:
     """A view with one flat row for each sample."""
     return array.reshape(len(array), -1)
+
+
+def fill_lines(fill: tuple[float, ...], like: np.ndarray) -> np.ndarray:
+    """For each plane of `like`, one line of pixels in the colour `fill`."""
+    _, num_planes, _, width, depth = like.shape
+    return np.tile(np.array(fill, like.dtype).reshape(num_planes, depth), width)
+
+
+def uint8_only(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Leave floats, and images that are neither grey nor RGB, to the portable twin."""
+
+    @wraps(function)
+    def choose(x: Tensor, *parameters: Any) -> Tensor:
+        fits = x.dtype == torch.uint8 and x.shape[1] in (1, 3)
+        return (function if fits else getattr(portable, function.__name__))(x, *parameters)
+
+    return choose

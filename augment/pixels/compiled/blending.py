@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from augment import buffers
 from augment.jit import kernel
 from augment.pixels import portable
-from augment.pixels.compiled.arrays import empty_like, images, planes, rows
+from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows
 from augment.pixels.parameters import Blend
 
 TILE_PIXELS = 1024  # This many pixels, or constants for them, stay in the first-level cache.
@@ -58,21 +59,21 @@ def _tiled(values: tuple[float, ...]) -> np.ndarray:
 
 
 @kernel
-def _partner(x: np.ndarray, n: int, partners: np.ndarray, kept: np.ndarray) -> tuple:
+def _partner(x: Array, n: int, partners: Array, kept: Array | None) -> tuple[Array, Any]:
     if kept is None:
         return x[n], None
     return x[partners[n]], kept[n]
 
 
 @kernel
-def _value(own: np.ndarray, other: np.ndarray, share: float, i: int) -> np.floating:
+def _value(own: Array, other: Array, share: float | None, i: int) -> Any:
     if share is None:
         return np.float32(own[i])
     return np.float32(own[i]) * share + np.float32(other[i]) * (np.float32(1) - share)
 
 
 @kernel
-def _blend_rows(x, out, partners, kept, rounding):
+def _blend_rows(x: Array, out: Array, partners: Array, kept: Array, rounding: float) -> None:
     for n in range(len(x)):
         own, other, share, row = x[n], x[partners[n]], kept[n], out[n]
         for i in range(len(row)):
@@ -80,7 +81,9 @@ def _blend_rows(x, out, partners, kept, rounding):
 
 
 @kernel
-def _planes_to_planes(x, out, scale, shift, channels, partners, kept):
+def _planes_to_planes(
+    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+) -> None:
     size = x.shape[1] // channels
     for n in range(len(x)):
         partner, share = _partner(x, n, partners, kept)
@@ -92,7 +95,9 @@ def _planes_to_planes(x, out, scale, shift, channels, partners, kept):
 
 
 @kernel
-def _pixels_to_pixels(x, out, scale, shift, channels, partners, kept):
+def _pixels_to_pixels(
+    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+) -> None:
     for n in range(len(x)):
         partner, share = _partner(x, n, partners, kept)
         for start in range(0, x.shape[1], len(scale)):
@@ -102,7 +107,7 @@ def _pixels_to_pixels(x, out, scale, shift, channels, partners, kept):
 
 
 @kernel
-def _split(pixels, tile, count):
+def _split(pixels: Array, tile: Array, count: int) -> None:
     for i in range(count):
         tile[i] = pixels[3 * i]
         tile[TILE_PIXELS + i] = pixels[3 * i + 1]
@@ -110,7 +115,9 @@ def _split(pixels, tile, count):
 
 
 @kernel
-def _pixels_to_planes(x, out, scale, shift, channels, partners, kept):
+def _pixels_to_planes(
+    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+) -> None:
     # Splitting a tile first is five times as fast as writing three planes at once,
     # which the compiler does not vectorise.
     size = x.shape[1] // 3
@@ -130,7 +137,9 @@ def _pixels_to_planes(x, out, scale, shift, channels, partners, kept):
 
 
 @kernel
-def _planes_to_pixels(x, out, scale, shift, channels, partners, kept):
+def _planes_to_pixels(
+    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+) -> None:
     size = x.shape[1] // 3
     times, plus = (scale[0], scale[1], scale[2]), (shift[0], shift[1], shift[2])
     for n in range(len(x)):

@@ -2,31 +2,187 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 from torch import Tensor
 
+from augment import buffers
 from augment.jit import kernel
-from augment.pixels.compiled.arrays import empty_like, images, planes
+from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes
 from augment.pixels.compiled.memory import copy_run
+from augment.pixels.parameters import Tiles, Windows
 
 
-def paste(x: Tensor, partners: np.ndarray, boxes: np.ndarray) -> Tensor:
+def copy(x: Tensor) -> Tensor:
+    """A copy for `put` to write into."""
+    return take(x, np.arange(len(x)))
+
+
+def take(x: Tensor, rows: Array) -> Tensor:
+    """The samples at `rows`."""
+    source = planes(x)
+    out = buffers.empty((len(rows), *source.shape[1:]), source.dtype)
+    return images(np.take(source, rows, axis=0, out=out, mode="clip"))
+
+
+def put(out: Tensor, rows: Array, part: Tensor) -> None:
+    """Write `part` over the samples at `rows`."""
+    out.numpy()[rows] = part.numpy()
+
+
+def paste(x: Tensor, partners: Array, boxes: Array) -> Tensor:
     """Fill each image's box with the same box of its partner."""
     source = planes(x)
     out = empty_like(source)
-    _paste(source, out, partners, boxes)
+    _fill_boxes(source, out, boxes, partners, None)
     return images(out)
 
 
+def erase(x: Tensor, boxes: Array, fill: tuple[float, ...]) -> Tensor:
+    """Fill each image's box with a colour."""
+    source = planes(x)
+    out = empty_like(source)
+    _fill_boxes(source, out, boxes, None, fill_lines(fill, source))
+    return images(out)
+
+
+def flip(x: Tensor, flipped: Array, vertical: bool) -> Tensor:
+    """Mirror the images where `flipped` is true."""
+    source = planes(x)
+    out = empty_like(source)
+    _flip(source, out, flipped, vertical)
+    return images(out)
+
+
+def crop(x: Tensor, windows: Windows) -> Tensor:
+    """Pad the images and cut a window from each."""
+    source = planes(x)
+    count, num_planes, height, width, depth = source.shape
+    out = buffers.empty((count, num_planes, *windows.size, depth), source.dtype)
+    rows, columns = (_padded(n, windows.padding, windows.padding_mode) for n in (height, width))
+    fill = fill_lines(windows.fill, out)
+    _crop(source, out, windows.tops, windows.lefts, rows, columns, windows.padding, fill)
+    return images(out)
+
+
+def mosaic(x: Tensor, tiles: Tiles) -> Tensor:
+    """Join four crops into each image."""
+    source = planes(x)
+    out = empty_like(source)
+    _mosaic(source, out, *tiles)
+    return images(out)
+
+
+@lru_cache(maxsize=64)
+def _padded(length: int, padding: int, mode: str) -> Array:
+    """Which row or column each padded one repeats; -1 for the fill colour."""
+    return np.pad(np.arange(1, length + 1), padding, mode) - 1  # type: ignore[call-overload]
+
+
 @kernel
-def _paste(x, out, partners, boxes):
+def _fill_boxes(
+    x: Array, out: Array, boxes: Array, partners: Array | None, fill: Array | None
+) -> None:
     count, num_planes, height, width, depth = x.shape
     line, size = width * depth, height * width * depth
     for n in range(count):
         top, left, bottom, right = boxes[0, n], boxes[1, n], boxes[2, n], boxes[3, n]
         for plane in range(num_planes):
-            own, other = (n * num_planes + plane) * size, (partners[n] * num_planes + plane) * size
+            own = (n * num_planes + plane) * size
             copy_run(out, own, x, own, size)
             for row in range(top, bottom):
-                at = row * line + left * depth
-                copy_run(out, own + at, x, other + at, (right - left) * depth)
+                at, length = row * line + left * depth, (right - left) * depth
+                if partners is not None:
+                    other = (partners[n] * num_planes + plane) * size
+                    copy_run(out, own + at, x, other + at, length)
+                if fill is not None:
+                    copy_run(out, own + at, fill, plane * line, length)
+
+
+@kernel
+def _reverse_pixels(values: Array, out: Array, depth: int) -> None:
+    last = len(values) - depth
+    if depth == 1:
+        for i in range(len(values)):
+            out[i] = values[np.uintp(last - i)]
+    elif depth == 3:
+        for i in range(len(values) // 3):
+            for c in range(3):
+                out[np.uintp(3 * i + c)] = values[np.uintp(last - 3 * i + c)]
+    else:
+        for at in range(0, len(values), depth):
+            copy_run(out, at, values, last - at, depth)
+
+
+@kernel
+def _flip(x: Array, out: Array, flipped: Array, vertical: bool) -> None:
+    count, num_planes, height, width, depth = x.shape
+    line, size = width * depth, height * width * depth
+    values, turned = x.reshape(-1), np.empty(size, x.dtype)
+    for start in range(0, x.size, size):
+        if not flipped[start // (size * num_planes)]:
+            copy_run(out, start, x, start, size)
+            continue
+        # A mirror is a half turn, then upside down: one long loop, which vectorises well.
+        plane = values[start : start + size]
+        if not vertical:
+            _reverse_pixels(plane, turned, depth)
+            plane = turned
+        for row in range(height):
+            copy_run(out, start + row * line, plane, (height - 1 - row) * line, line)
+
+
+@kernel
+def _crop(
+    x: Array,
+    out: Array,
+    tops: Array,
+    lefts: Array,
+    rows: Array,
+    columns: Array,
+    padding: int,
+    fill: Array,
+) -> None:
+    count, num_planes, height, width, depth = out.shape
+    line, source_line = width * depth, x.shape[3] * depth
+    values, result, colours = x.reshape(-1), out.reshape(-1), fill.reshape(-1)
+    for n in range(count):
+        top, left = tops[n], lefts[n]
+        # Output columns from `first` to `end` lie on the image. The rest are padding.
+        first = min(max(padding - left, 0), width)
+        end = max(min(padding + x.shape[3] - left, width), first)
+        for plane in range(num_planes):
+            for row in range(height):
+                to = ((n * num_planes + plane) * height + row) * line
+                source_row = rows[top + row]
+                if columns[0] < 0:
+                    copy_run(result, to, colours, plane * line, line)
+                if source_row < 0:
+                    continue
+                start = ((n * num_planes + plane) * x.shape[2] + source_row) * source_line
+                inside = start + (left + first - padding) * depth
+                copy_run(result, to + first * depth, values, inside, (end - first) * depth)
+                if columns[0] >= 0:
+                    for edge in range(first + width - end):
+                        column = edge if edge < first else edge - first + end
+                        at = start + columns[left + column] * depth
+                        copy_run(result, to + column * depth, values, at, depth)
+
+
+@kernel
+def _mosaic(
+    x: Array, out: Array, rows: Array, columns: Array, sources: Array, tops: Array, lefts: Array
+) -> None:
+    count, num_planes, height, width, depth = x.shape
+    line = width * depth
+    for n in range(count):
+        for tile in range(4):
+            top, bottom = (0, rows[n]) if tile < 2 else (rows[n], height)
+            left, right = (0, columns[n]) if tile % 2 == 0 else (columns[n], width)
+            for plane in range(num_planes):
+                to = ((n * num_planes + plane) * height + top) * line + left * depth
+                source_row = (sources[n, tile] * num_planes + plane) * height + tops[n, tile]
+                start = source_row * line + lefts[n, tile] * depth
+                for down in range(0, (bottom - top) * line, line):
+                    copy_run(out, to + down, x, start + down, (right - left) * depth)

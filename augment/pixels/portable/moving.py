@@ -4,15 +4,78 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from augment.pixels.parameters import Tiles, Windows
 from augment.pixels.portable.tensors import like
-from augment.transfer import upload
+from augment.transfer import channel_values, upload
+
+
+def copy(x: Tensor) -> Tensor:
+    """A copy for `put` to write into."""
+    return like(x.clone(), x)
+
+
+def take(x: Tensor, rows: np.ndarray) -> Tensor:
+    """The samples at `rows`."""
+    return x[upload(x.device, rows)[0]]
+
+
+def put(out: Tensor, rows: np.ndarray, part: Tensor) -> None:
+    """Write `part` over the samples at `rows`."""
+    out.index_copy_(0, upload(out.device, rows)[0], part)
 
 
 def paste(x: Tensor, partners: np.ndarray, boxes: np.ndarray) -> Tensor:
     """Fill each image's box with the same box of its partner."""
-    return like(torch.where(_inside(x, boxes), x[upload(x.device, partners)[0]], x), x)
+    return like(torch.where(_inside(x, boxes), take(x, partners), x), x)
+
+
+def erase(x: Tensor, boxes: np.ndarray, fill: tuple[float, ...]) -> Tensor:
+    """Fill each image's box with a colour."""
+    return like(torch.where(_inside(x, boxes), channel_values(fill, x.device, x.dtype), x), x)
+
+
+def flip(x: Tensor, flipped: np.ndarray, vertical: bool) -> Tensor:
+    """Mirror the images where `flipped` is true."""
+    mask = upload(x.device, flipped.reshape(-1, 1, 1, 1))[0]
+    return like(torch.where(mask, x.flip(2 if vertical else 3), x), x)
+
+
+def crop(x: Tensor, windows: Windows) -> Tensor:
+    """Pad the images and cut a window from each."""
+    count, channels, height, width = x.shape
+    pad = windows.padding
+    if windows.padding_mode == "constant":
+        fill = channel_values(windows.fill, x.device, x.dtype)
+        padded = fill.expand(count, channels, height + 2 * pad, width + 2 * pad).clone()
+        padded[:, :, pad : pad + height, pad : pad + width] = x
+    else:
+        padded = F.pad(
+            x, [pad] * 4, "reflect" if windows.padding_mode == "reflect" else "replicate"
+        )
+    every_window = padded.unfold(2, windows.size[0], 1).unfold(3, windows.size[1], 1)
+    places = np.stack([np.arange(count), windows.tops, windows.lefts])
+    samples, tops, lefts = upload(x.device, places)[0]
+    return like(every_window[samples, :, tops, lefts], x)
+
+
+def mosaic(x: Tensor, tiles: Tiles) -> Tensor:
+    """Join four crops into each image."""
+    _, channels, height, width = x.shape
+    # How far each tile's pixels lie from their source, with all pixels of the batch in one line.
+    starts = tiles.row[:, None] * width * [0, 0, 1, 1] + tiles.column[:, None] * [0, 1, 0, 1]
+    jumps = (tiles.sources * height + tiles.tops) * width + tiles.lefts - starts
+    packed = np.concatenate([[tiles.row, tiles.column], jumps.T])[..., None, None]
+    row, column, top_left, top_right, bottom_left, bottom_right = upload(x.device, packed)[0]
+    rows = torch.arange(height, device=x.device)[:, None]
+    columns = torch.arange(width, device=x.device)
+    on_left = columns < column
+    upper = torch.where(on_left, top_left, top_right) + columns
+    lower = torch.where(on_left, bottom_left, bottom_right) + columns
+    places = torch.where(rows < row, upper, lower).add_(rows, alpha=width)
+    return like(x.permute(0, 2, 3, 1).reshape(-1, channels)[places].permute(0, 3, 1, 2), x)
 
 
 def _inside(x: Tensor, boxes: np.ndarray) -> Tensor:

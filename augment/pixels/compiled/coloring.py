@@ -1,0 +1,181 @@
+"""Changes of colour on uint8 images. They round down, as torchvision does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augment.jit import kernel
+from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
+from augment.pixels.compiled.memory import copy_run
+from augment.pixels.parameters import LUMA
+
+RED, GREEN, BLUE = np.array(LUMA, np.float32)
+
+
+@uint8_only
+def brightness(x: Tensor, factors: Array) -> Tensor:
+    """Scale each image's distance from black."""
+    return _changed(x, _brighten, factors)
+
+
+@uint8_only
+def contrast(x: Tensor, factors: Array) -> Tensor:
+    """Scale each image's distance from its mean grey."""
+    return _changed(x, _add_contrast, factors)
+
+
+@uint8_only
+def saturation(x: Tensor, factors: Array) -> Tensor:
+    """Scale each pixel's distance from its grey."""
+    return x if x.shape[1] == 1 else _changed(x, _saturate, factors)
+
+
+@uint8_only
+def sharpness(x: Tensor, factors: Array) -> Tensor:
+    """Scale each image's distance from a blurred copy. The outermost pixels stay."""
+    return x if min(x.shape[2:]) < 3 else _changed(x, _sharpen, factors)
+
+
+@uint8_only
+def look_up(x: Tensor, tables: Tensor) -> Tensor:
+    """Replace each level by its entry in `tables` (batch, channels, 256)."""
+    return _changed(x, _look_up, np.ascontiguousarray(tables.numpy()))
+
+
+@uint8_only
+def histograms(x: Tensor) -> Tensor:
+    """How many pixels have each level: int32 of shape (batch, channels, 256)."""
+    source = planes(x)
+    counts = np.zeros((*x.shape[:2], 256), np.int32)
+    _count(rows(source), counts, source.shape)
+    return torch.from_numpy(counts)
+
+
+def _changed(x: Tensor, change: Any, parameters: Array) -> Tensor:
+    source = planes(x)
+    out = empty_like(source)
+    change(rows(source), rows(out), parameters, source.shape)
+    return images(out)
+
+
+@kernel
+def _clipped(value: float) -> np.uint8:
+    return np.uint8(min(max(np.int32(value), np.int32(0)), np.int32(255)))
+
+
+@kernel
+def _scale(image: Array, out: Array, times: float, plus: Any) -> None:
+    for i in range(len(image)):
+        out[i] = _clipped(np.float32(image[i]) * times + plus)
+
+
+@kernel
+def _luma(red: int, green: int, blue: int) -> np.int32:
+    return np.int32(np.float32(red) * RED + np.float32(green) * GREEN + np.float32(blue) * BLUE)
+
+
+@kernel
+def _grey(image: Array, grey: Array, depth: int) -> None:
+    size = len(grey)
+    if len(image) == size:
+        copy_run(grey, 0, image, 0, size)
+    elif depth == 1:
+        green, blue = image[size:], image[2 * size :]
+        for i in range(size):
+            grey[i] = _luma(image[i], green[i], blue[i])
+    else:
+        for i in range(size):
+            grey[i] = _luma(image[3 * i], image[3 * i + 1], image[3 * i + 2])
+
+
+@kernel
+def _brighten(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
+    for n in range(len(x)):
+        _scale(x[n], out[n], factors[n], np.float32(0))
+
+
+@kernel
+def _add_contrast(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
+    count, _, height, width, depth = shape
+    grey = np.empty(height * width, np.uint8)
+    for n in range(count):
+        _grey(x[n], grey, depth)
+        total = 0
+        for i in range(len(grey)):
+            total += grey[i]
+        plus = np.float32(total / len(grey)) * (np.float32(1) - factors[n])
+        _scale(x[n], out[n], factors[n], plus)
+
+
+@kernel
+def _saturate(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
+    count, num_planes, height, width, depth = shape
+    size = height * width
+    grey = np.empty(size, np.uint8)
+    for n in range(count):
+        own, rest = factors[n], np.float32(1) - factors[n]
+        _grey(x[n], grey, depth)
+        for plane in range(num_planes):
+            image, result = x[n, plane * size :], out[n, plane * size :]
+            if depth == 1:
+                for i in range(size):
+                    result[i] = _clipped(np.float32(image[i]) * own + np.float32(grey[i]) * rest)
+            else:
+                for i in range(size):
+                    plus = np.float32(grey[i]) * rest
+                    red = _clipped(np.float32(image[3 * i]) * own + plus)
+                    green = _clipped(np.float32(image[3 * i + 1]) * own + plus)
+                    blue = _clipped(np.float32(image[3 * i + 2]) * own + plus)
+                    result[3 * i], result[3 * i + 1], result[3 * i + 2] = red, green, blue
+
+
+@kernel
+def _sharpen(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
+    count, num_planes, height, width, depth = shape
+    line, size = width * depth, height * width * depth
+    columns = np.empty(size - 2 * line, np.uint16)
+    for n in range(count):
+        gain = factors[n] - np.float32(1)
+        for start in range(0, num_planes * size, size):
+            # The plane is treated as one long line, and its outermost pixels are restored after.
+            above, middle, below = x[n, start:], x[n, start + line :], x[n, start + 2 * line :]
+            for i in range(len(columns)):
+                columns[i] = above[i] + middle[i] + below[i]
+            here, right = columns[depth:], columns[2 * depth :]
+            own, result = middle[depth:], out[n, start + line + depth :]
+            for i in range(len(right)):
+                value = np.float32(own[i])
+                around = np.float32(np.int32(columns[i] + here[i] + right[i]))
+                blurred = np.rint((around + np.float32(4) * value) * np.float32(1 / 13))
+                result[i] = _clipped(value + gain * (value - blurred))
+            first = n * x.shape[1] + start
+            copy_run(out, first, x, first, line)
+            copy_run(out, first + size - line, x, first + size - line, line)
+            for seam in range(first + line - depth, first + size - depth, line):
+                copy_run(out, seam, x, seam, 2 * depth)
+
+
+@kernel
+def _look_up(x: Array, out: Array, tables: Array, shape: tuple[int, ...]) -> None:
+    count, num_planes, height, width, depth = shape
+    for n in range(count):
+        for channel in range(num_planes * depth):
+            start = channel if depth > 1 else channel * height * width
+            image, result, table = x[n, start:], out[n, start:], tables[n, channel]
+            for i in range(height * width):
+                result[np.uintp(i * depth)] = table[image[np.uintp(i * depth)]]
+
+
+@kernel
+def _count(x: Array, counts: Array, shape: tuple[int, ...]) -> None:
+    count, num_planes, height, width, depth = shape
+    for n in range(count):
+        for channel in range(num_planes * depth):
+            image = x[n, channel if depth > 1 else channel * height * width :]
+            bins = counts[n, channel]
+            for i in range(height * width):
+                bins[image[np.uintp(i * depth)]] += 1

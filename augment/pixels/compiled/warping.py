@@ -1,0 +1,142 @@
+"""Affine warps of uint8 images.
+
+Each image is first packed into one 32-bit word a pixel, inside a frame of the fill colour.
+Then one read fetches all channels, and clamping a place is all that the outside needs.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from torch import Tensor
+
+from augment.jit import kernel
+from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
+from augment.pixels.compiled.memory import copy_run
+
+
+@uint8_only
+def warp(x: Tensor, maps: Array, nearest: bool, fill: tuple[float, ...]) -> Tensor:
+    """Read output pixel (x, y) of image i from ``maps[i] @ (x, y, 1)``, with `fill` outside."""
+    source = planes(x)
+    out = empty_like(source)
+    _, _, height, width, depth = source.shape
+    outside = sum(int(value) << 8 * channel for channel, value in enumerate(fill))
+    # The last row and column of the frame are only ever read with a weight of zero.
+    framed = np.full((height + 3, width + 3), outside, np.uint32)
+    _warp(rows(source), rows(out), framed, maps.astype(np.float32), len(fill), depth, nearest)
+    return images(out)
+
+
+@kernel
+def _warp(
+    x: Array, out: Array, framed: Array, maps: Array, channels: int, depth: int, nearest: bool
+) -> None:
+    height, width = framed.shape[0] - 3, framed.shape[1] - 3
+    size, words = height * width, framed.reshape(-1)
+    # Several short rows are handled as one run, so that the loops stay long enough to vectorise.
+    run = width * max(1, 512 // width)
+    across, down = np.empty(run, np.float32), np.empty(run, np.float32)
+    for i in range(run):
+        across[i], down[i] = i % width, i // width
+    places, result = np.empty(run, np.uint32), np.empty(run, np.uint32)
+    right, below = np.empty(run, np.float32), np.empty(run, np.float32)
+    upper, lower = np.empty(2 * run, np.uint32), np.empty(2 * run, np.uint32)
+    packed = np.empty(size, np.uint32)
+    for n in range(len(x)):
+        _pack(x[n], packed, channels, depth)
+        for row in range(height):
+            copy_run(framed, (row + 1) * (width + 3) + 1, packed, row * width, width)
+        for start in range(0, size, run):
+            count = min(run, size - start)
+            _locate(
+                maps[n], across, down, start // width, height, width, nearest, places, right, below
+            )
+            if nearest:
+                for i in range(count):
+                    result[i] = words[places[i]]
+            else:
+                # Fetching in a loop of its own lets the arithmetic vectorise.
+                for i in range(count):
+                    copy_run(upper, 2 * i, words, places[i], 2)
+                    copy_run(lower, 2 * i, words, places[i] + width + 3, 2)
+                _interpolate(upper, lower, right, below, result[:count])
+            _unpack(result[:count], out[n, start * depth :], size, channels, depth)
+
+
+@kernel
+def _locate(
+    m: Array,
+    across: Array,
+    down: Array,
+    first_row: int,
+    height: int,
+    width: int,
+    nearest: bool,
+    places: Array,
+    right: Array,
+    below: Array,
+) -> None:
+    """For a run of output pixels, the word above left of each source, and the way from there."""
+    xx, xy, x0, yx, yy, y0 = m[0, 0], m[0, 1], m[0, 2], m[1, 0], m[1, 1], m[1, 2]
+    for i in range(len(places)):
+        row = down[i] + np.float32(first_row)
+        x = min(max(xx * across[i] + xy * row + x0, np.float32(-1)), np.float32(width))
+        y = min(max(yx * across[i] + yy * row + y0, np.float32(-1)), np.float32(height))
+        left, top = (np.rint(x), np.rint(y)) if nearest else (np.floor(x), np.floor(y))
+        places[i] = (np.int32(top) + 1) * (width + 3) + np.int32(left) + 1
+        right[i], below[i] = x - left, y - top
+
+
+@kernel
+def _interpolate(upper: Array, lower: Array, right: Array, below: Array, result: Array) -> None:
+    for i in range(len(result)):
+        a, b, c, d = upper[2 * i], upper[2 * i + 1], lower[2 * i], lower[2 * i + 1]
+        red = _channel(a, b, c, d, 0, right[i], below[i])
+        green = _channel(a, b, c, d, 8, right[i], below[i])
+        blue = _channel(a, b, c, d, 16, right[i], below[i])
+        result[i] = red | green << 8 | blue << 16
+
+
+@kernel
+def _channel(a: int, b: int, c: int, d: int, shift: int, right: float, below: float) -> np.int32:
+    upper = _between(_byte(a, shift), _byte(b, shift), right)
+    lower = _between(_byte(c, shift), _byte(d, shift), right)
+    return np.int32(_between(upper, lower, below) + np.float32(0.5))
+
+
+@kernel
+def _byte(word: int, shift: int) -> np.float32:
+    return np.float32(np.int32((word >> shift) & 255))
+
+
+@kernel
+def _between(start: float, end: float, share: float) -> float:
+    return start + (end - start) * share
+
+
+@kernel
+def _pack(image: Array, words: Array, channels: int, depth: int) -> None:
+    size = len(words)
+    if channels == 1:
+        for i in range(size):
+            words[i] = image[i]
+    elif depth == 1:
+        green, blue = image[size:], image[2 * size :]
+        for i in range(size):
+            words[i] = image[i] | green[i] << 8 | blue[i] << 16
+    else:
+        for i in range(size):
+            words[i] = image[3 * i] | image[3 * i + 1] << 8 | image[3 * i + 2] << 16
+
+
+@kernel
+def _unpack(words: Array, image: Array, size: int, channels: int, depth: int) -> None:
+    if depth == 1:
+        for channel in range(channels):
+            plane = image[channel * size :]
+            for i in range(len(words)):
+                plane[i] = words[i] >> 8 * channel
+    else:
+        for i in range(len(words)):
+            word = words[i]
+            image[3 * i], image[3 * i + 1], image[3 * i + 2] = word, word >> 8, word >> 16

@@ -1,0 +1,115 @@
+"""TrivialAugment: one random operation at one random strength for each image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, get_args
+
+import numpy as np
+from torch import Tensor
+
+from augment import pixels, tones
+from augment.base import Batch, chosen, colour, colour_for
+from augment.color import Recolouring
+from augment.errors import AugmentError, one_of, probability, several, whole
+from augment.geometry import Interpolation, centre, source_maps, unrotate, unshear
+
+Operation = Literal[
+    "identity",
+    "shear_x",
+    "shear_y",
+    "translate_x",
+    "translate_y",
+    "rotate",
+    "brightness",
+    "saturation",
+    "contrast",
+    "sharpness",
+    "posterize",
+    "solarize",
+    "autocontrast",
+    "equalize",
+]
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
+WARPS = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
+
+
+class TrivialAugment(Recolouring):
+    """Give each image one of 14 operations at a random strength (Müller and Hutter, 2021).
+
+    The operations and their ranges are those of torchvision's `TrivialAugmentWide`.
+
+    Args:
+        num_magnitude_bins: The number of strengths, evenly spaced from none to the most.
+        interpolation: How warps read between pixels.
+        fill: The colour outside a warped image, on its scale: one value, or one for each channel.
+        operations: The operations to draw from. Leave out any that would change your labels.
+        p: The chance that a sample gets an operation.
+    """
+
+    def __init__(
+        self,
+        num_magnitude_bins: int = 31,
+        interpolation: Interpolation = "nearest",
+        fill: float | Sequence[float] = 0,
+        operations: Sequence[Operation] = OPERATIONS,
+        p: float = 1.0,
+    ) -> None:
+        self.num_magnitude_bins = whole("num_magnitude_bins", num_magnitude_bins, 2)
+        self.interpolation = one_of("interpolation", interpolation, get_args(Interpolation))
+        self.fill = colour(fill)
+        self.operations = tuple(one_of("operations", o, OPERATIONS) for o in several(operations))
+        if not self.operations:
+            raise AugmentError("operations must name at least one operation.")
+        self.p = probability("p", p)
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        count, bins = len(x), self.num_magnitude_bins
+        names = np.array(self.operations)[rng.integers(len(self.operations), size=count)]
+        names = np.where(chosen(rng, count, self.p), names, "identity")
+        strengths = rng.integers(bins, size=count) / (bins - 1)
+        strengths[rng.random(count) < 0.5] *= -1
+        return self.apply_operations(x, names, strengths), y
+
+    def apply_operations(self, x: Tensor, names: np.ndarray, strengths: np.ndarray) -> Tensor:
+        """Give image i the operation `names[i]` at `strengths[i]`, from -1 to 1."""
+        engine = pixels.engine(x)
+        out = engine.copy(x)
+        for rows in _groups(names):
+            part = self._change(engine.take(x, rows), names[rows], strengths[rows])
+            engine.put(out, rows, part)
+        return out
+
+    def _change(self, x: Tensor, names: np.ndarray, strengths: np.ndarray) -> Tensor:
+        engine, name = pixels.engine(x), names[0]
+        if name in WARPS:
+            maps = _warp_maps(names, strengths, *x.shape[2:])
+            return engine.warp(x, maps, self.interpolation == "nearest", colour_for(x, self.fill))
+        if name == "posterize":
+            return tones.posterize(x, np.rint(8 - 6 * abs(strengths)).astype(np.int64))
+        if name == "solarize":
+            return tones.solarize(x, 255 * (1 - abs(strengths)))
+        if name == "autocontrast":
+            return tones.autocontrast(x)
+        if name == "equalize":
+            return tones.equalize(x)
+        return getattr(engine, name)(x, (1 + 0.99 * strengths).astype(np.float32))
+
+
+def _groups(names: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows that can be changed in one call: all warps together, each other kind alone."""
+    kinds = np.where(np.isin(names, WARPS), "warp", names)
+    for kind in sorted(set(kinds.tolist()) - {"identity"}):
+        yield np.flatnonzero(kinds == kind)
+
+
+def _warp_maps(names: np.ndarray, strengths: np.ndarray, height: int, width: int) -> np.ndarray:
+    def amount(name: str, most: float) -> np.ndarray:
+        return (names == name) * strengths * most
+
+    linear = unshear(amount("shear_x", 0.99), amount("shear_y", 0.99))
+    linear = linear @ unrotate(-np.radians(amount("rotate", 135)))
+    moves = np.trunc(np.stack([amount("translate_x", 32), amount("translate_y", 32)], axis=1))
+    # Shears hold the top left corner still, as in the paper's code.
+    pivots = np.where((names == "rotate")[:, None], centre(height, width), -0.5)
+    return source_maps(linear, pivots, moves)
