@@ -1,0 +1,174 @@
+"""Which images each split uses, and why the others are left out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.images import store
+from datamodules.images.copies import identities
+from datamodules.images.listing import Listing, some
+from datamodules.images.store import Store
+from datamodules.part import Selection
+from datamodules.report import Report
+
+_KEEP_COPIES = "Remove the copies, or pass clean=False to keep them."
+
+
+class Cleaner:
+    """Each method takes rows, reports those that it drops, and returns the rest."""
+
+    def __init__(self, listing: Listing, images: Store, report: Report) -> None:
+        self.listing, self.images, self.report = listing, images, report
+        self.identities = identities(images.records)
+
+    def readable(self, split: str, rows: np.ndarray) -> np.ndarray:
+        bad = self.images.records["encoding"][rows] == store.UNREADABLE
+        reasons = [self.images.why_unreadable(row) for row in rows[bad]]
+        return self._drop("unreadable", split, rows, bad, reasons)
+
+    def labelled(self, split: str, rows: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+        """Those with one label, among `classes`."""
+        listing, labels = self.listing, self.listing.labels
+        disputed = np.isin(rows, list(listing.disputed))
+        reasons = [listing.disputed[row] for row in rows[disputed]]
+        remedy = "If an image may have several labels, pass label_separator='|'."
+        rows = self._drop("conflict", split, rows, disputed, reasons, remedy)
+
+        bare = np.array([labels[row] is None for row in rows.tolist()], bool)
+        remedy = (
+            "Sort them into class folders, pass a label file as labels=, or labels=False for none."
+        )
+        if len(rows) and bare.all():
+            raise DataError(
+                f"None of the {split} images has a label, though other images do. An example is "
+                f"{listing.originals.names[rows[0]]}: {listing.why_unlabelled}. {remedy}"
+            )
+        reason = listing.why_unlabelled
+        rows = self._drop("unlabelled", split, rows, bare, reason, remedy, listing.labels_select)
+
+        unwanted = {label for label in set(labels) if isinstance(label, str)} - set(classes)
+        other = np.array([labels[row] in unwanted for row in rows.tolist()], bool)
+        return self._drop("unlisted class", split, rows, other, "not in classes", requested=True)
+
+    def without_copies(self, train: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+        """Drops copies of held-out images, all sides of a label conflict, and repeats."""
+        leaked = np.isin(self.identities[train], self.identities[held_out])
+        reasons = self._same_as(self._first_copies(train[leaked], held_out))
+        train = self._drop("leak", "train", train, leaked, reasons, _KEEP_COPIES)
+
+        labels = self.listing.labels
+        firsts = self._first_copies(train, train)
+        rivals = {}
+        for row, first in zip(
+            *(side[train != firsts].tolist() for side in (train, firsts)), strict=True
+        ):
+            if labels[row] != labels[first]:
+                rivals[first] = row
+        torn = np.isin(firsts, list(rivals))
+        pairs = zip(train[torn].tolist(), firsts[torn].tolist(), strict=True)
+        others = [rivals[first] if labels[row] == labels[first] else first for row, first in pairs]
+        reasons = [f"{same}, under another label" for same in self._same_as(others)]
+        train, firsts = (
+            self._drop("conflict", "train", train, torn, reasons, _KEEP_COPIES),
+            firsts[~torn],
+        )
+
+        repeated = train != firsts
+        return self._drop(
+            "duplicate", "train", train, repeated, self._same_as(firsts[repeated]), _KEEP_COPIES
+        )
+
+    def split_keys(
+        self, train: np.ndarray, held_out: np.ndarray, group_by: str | None
+    ) -> np.ndarray:
+        """One key for all training rows that are tied by being copies or by their group.
+
+        Keys come from the files' content, so renaming or relabelling an image changes none.
+        """
+        keys = self.images.records["file_hash"].copy()
+        ties = [self.identities[train]]
+        if group_by is not None:
+            groups = self.listing.group_keys(group_by)
+            self._flag("no group", train[groups[train] == 0], "group_by gives it none")
+            shared = train[(groups[train] != 0) & np.isin(groups[train], groups[held_out])]
+            self._flag("shared group", shared, "its group is in your validation or test set too")
+            keys = np.where(groups != 0, groups, keys)
+            ties.append(keys[train])
+        keys[train] = _lowest_connected(keys[train], ties)
+        return keys
+
+    def _first_copies(self, rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+        known, firsts = np.unique(self.identities[among], return_index=True)
+        return among[firsts[known.searchsorted(self.identities[rows])]]
+
+    def _same_as(self, rows: Sequence[int] | np.ndarray) -> list[str]:
+        return [f"same pixels as {self.listing.short_names[row]}" for row in rows]
+
+    def _drop(
+        self,
+        kind: str,
+        split: str,
+        rows: np.ndarray,
+        dropped: np.ndarray,
+        reasons: str | list[str],
+        remedy: str = "",
+        requested: bool = False,
+    ) -> np.ndarray:
+        names = Selection(self.listing.originals.names, rows[dropped])
+        self.report.add(kind, "dropped", split, names, reasons, requested=requested, remedy=remedy)
+        return rows[~dropped]
+
+    def _flag(self, kind: str, rows: np.ndarray, reason: str) -> None:
+        names = Selection(self.listing.originals.names, rows)
+        self.report.add(kind, "flagged", "train", names, reason, rows=rows)
+
+
+def _lowest_connected(keys: np.ndarray, ties: list[np.ndarray]) -> np.ndarray:
+    """Spreads the lowest key through rows that share a value in any of `ties`."""
+    clusters = [np.unique(tie, return_inverse=True)[1] for tie in ties]
+    while True:
+        before = keys
+        for cluster in clusters:
+            lowest = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
+            np.minimum.at(lowest, cluster, keys)
+            keys = lowest[cluster]
+        if np.array_equal(before, keys):
+            return keys
+
+
+def check_classes(listing: Listing, classes: Sequence[str], origin: str) -> None:
+    """Refuses labels that would have no number.
+
+    Args:
+        listing: The images.
+        classes: The classes in use.
+        origin: Where those came from: "data", "argument" or "checkpoint".
+    """
+    found = {split: listing.classes_in(split) for split in ("train", "val", "test")}
+    unused = [name for name in classes if not any(name in names for names in found.values())]
+    for split, names in found.items():
+        unknown = sorted(names - set(classes))
+        if unknown and origin == "data":
+            raise DataError(
+                f"The {split} data has the class {some(unknown)}, which the training data lacks. "
+                "Correct or remove it, or name the classes to use in classes=."
+            )
+        if unknown and origin == "checkpoint":
+            raise DataError(
+                f"The {split} data has the class {some(unknown)}, but the checkpoint's classes are "
+                f"{some(classes)}. Pass the same classes= as in training, or labels=False."
+            )
+        if unknown and unused:
+            raise DataError(
+                f"classes names {some(unused)}, which no image has, and leaves out "
+                f"{some(unknown)}. Check the spelling."
+            )
+
+
+def note_lookalike_classes(classes: Sequence[str], report: Report) -> None:
+    spellings: dict[str, str] = {}
+    for name in classes:
+        first = spellings.setdefault(name.casefold().strip(), name)
+        if first != name and len(name) > 1:
+            report.note(f"{first!r} and {name!r} are two classes. If they are one, rename one.")

@@ -1,0 +1,47 @@
+"""How large a cache will be, and so how to store it, from a sample of headers."""
+
+import numpy as np
+
+from datamodules.images import store
+from datamodules.images.decode import open_image
+from datamodules.images.formats import format_of
+from datamodules.images.ingest import Policy, Preparation, encoding_for
+from datamodules.images.listing import Originals
+
+LARGEST_AUTO_RAW_BYTES = 4_000_000_000
+SAMPLES = 100
+JPEG_SHARE = 0.15  # Of the pixels' size, for a detailed photo at the default quality.
+
+
+def choose_policy(storage: Policy | str, originals: Originals, preparation: Preparation) -> Policy:
+    """What "auto" means for this data. Nothing about the machine counts."""
+    if storage != "auto":
+        return storage  # type: ignore[return-value]
+    raw_bytes = stored_bytes(originals, np.arange(len(originals.names)), preparation, "raw")
+    return "raw" if raw_bytes <= LARGEST_AUTO_RAW_BYTES else "mixed"
+
+
+def stored_bytes(
+    originals: Originals, rows: np.ndarray, preparation: Preparation, policy: Policy
+) -> int:
+    if policy == "none" or not len(rows):
+        return 0
+    sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLES)).astype(np.int64)]
+    sizes = [_size(originals, row, preparation, policy) for row in sample.tolist()]
+    return int(np.mean(sizes) * len(rows))
+
+
+def _size(originals: Originals, row: int, preparation: Preparation, policy: Policy) -> float:
+    try:
+        data = originals.read(row)
+        kind = format_of(data)
+        with open_image(data, str(kind)) as image:
+            shape, mode = preparation.stored_shape(image.height, image.width), image.mode
+    except Exception:  # The decode will say what is wrong with it.
+        return 0
+    is_deep = mode[0] in "IF"
+    depth = (2 if ";16" in mode else 4) if is_deep and preparation.value_range is None else 1
+    size = (
+        shape[0] * shape[1] * depth * (1 if is_deep or mode in ("1", "L") else preparation.channels)
+    )
+    return size * JPEG_SHARE if encoding_for(policy, kind, depth, shape) == store.TILES else size

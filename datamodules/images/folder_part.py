@@ -1,0 +1,50 @@
+"""One split of an image folder, and the statistics of its records."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.images.listing import Listing
+from datamodules.images.store import Store
+from datamodules.part import Part
+
+
+@dataclass(frozen=True)
+class Images:
+    """What all splits share. `targets` are class numbers, float32 rows of 0 and 1, or None."""
+
+    listing: Listing
+    store: Store
+    targets: np.ndarray | None
+
+
+class FolderPart(Part[Images]):
+    def find(self, names: Iterable[str]) -> dict[int, str]:
+        """A file may be named by its full path, or from the working folder, or from its root."""
+        given = {name: name for name in names}
+        spellings = {os.path.abspath(name): name for name in given} | given
+        both = zip(self.names, self.data.listing.short_names, strict=True)
+        found = (spellings.get(full) or given.get(short) for full, short in both)
+        return {row: name for row, name in enumerate(found) if name}
+
+
+def deep_range(records: np.ndarray) -> tuple[float, float] | None:
+    """The least and the greatest value of the deep images, if there are any."""
+    ranges = records["range"][records["depth"] > 1]
+    if not len(ranges):
+        return None
+    low, high = float(ranges.min()), float(ranges.max())
+    if low == high:
+        return min(low, 0), max(high, 65535 if records["depth"].max() == 2 else 1)
+    return low, high
+
+
+def unit_moments(records: np.ndarray, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's mean and mean square by channel, once it is scaled to run from 0 to 1."""
+    deep_low, deep_high = deep_range(records) or (0, 255)
+    is_deep = (records["depth"] > 1)[:, None]
+    low, span = np.where(is_deep, deep_low, 0), np.where(is_deep, deep_high - deep_low, 255)
+    mean, mean_square = records["mean"][:, :channels], records["mean_square"][:, :channels]
+    return (mean - low) / span, (mean_square - 2 * low * mean + low**2) / span**2

@@ -1,0 +1,156 @@
+"""Lists images that lie in folders, and reads splits and classes from the folders' names."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.images.formats import Unreadable
+from datamodules.images.label_columns import Label
+from datamodules.images.listing import Listing, PackedNames, some, split_named
+from datamodules.images.scan import Scan, scan
+from datamodules.loading.hashing import hash_names
+from datamodules.report import Report
+
+# What people call the one folder that torchvision makes them put unlabelled images in.
+_PLACEHOLDERS = frozenset(("images", "imgs", "unknown", "unlabeled", "unlabelled", "test", "data"))
+
+
+class Files:
+    """Originals that are files."""
+
+    def __init__(self, paths: Sequence[str], versions: np.ndarray) -> None:
+        self.names: Sequence[str] = PackedNames(paths)
+        self.versions = versions
+
+    def read(self, row: int) -> bytes:
+        return read_file(self.names[row])
+
+
+def read_file(path: str) -> bytes:
+    try:
+        if not os.path.isfile(path):  # Opening a pipe would never return.
+            raise Unreadable("a missing file, or a broken link")
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except PermissionError:
+        raise Unreadable("no permission to read it") from None
+    except OSError as error:  # This may pass, so it must not be cached as the file's fault.
+        raise DataError(f"{path} cannot be read ({error.strerror}). Check the disk.") from error
+
+
+def list_folders(
+    roots: Mapping[str, Path], cache_root: Path, by_folder: bool, classes: Collection[str] = ()
+) -> Listing:
+    """Scans each split's folder. The one for "train" may hold split folders itself.
+
+    Args:
+        roots: The folder of each split that the user named.
+        cache_root: Never listed, even if it lies among the images.
+        by_folder: Whether folder names are labels.
+        classes: Names that are known to be classes, even if they look like splits.
+    """
+    report = Report()
+    paths: list[str] = []
+    versions: list[str] = []
+    short_names: list[str] = []
+    splits: list[str] = []
+    below_split: list[str] = []
+    for given, root in roots.items():
+        found = scan(root, ignore=(cache_root, *roots.values()))
+        prefix = os.path.join(root, "")
+        skipped = [prefix + name for name in found.skipped]
+        report.add("non-image", "skipped", given, skipped, list(found.skipped.values()))
+        _refuse_no_images(root, found)
+        folders = _split_folders(root, found, by_folder, classes) if given == "train" else {}
+        outside = []
+        for name, version in found.images.items():
+            top, _, rest = name.partition("/")
+            split = folders.get(top) if folders and by_folder else folders.get(top, given)
+            if split is None or (split != given and split in roots):
+                outside.append(prefix + name)
+                continue
+            paths.append(prefix + name)
+            versions.append(f"{given} {name} {version}")
+            short_names.append(name)
+            splits.append(split)
+            below_split.append(rest if folders else name)
+        report.add("unused", "skipped", given, outside, "outside the split folders in use")
+    labels = (
+        _folder_labels(below_split, splits, classes, report) if by_folder else [None] * len(paths)
+    )
+    return Listing(
+        source=", ".join(map(str, roots.values())),
+        originals=Files(paths, hash_names(versions)),
+        short_names=PackedNames(short_names),
+        splits=splits,
+        labels=labels,
+        why_unlabelled="it lies beside the class folders",
+        report=report,
+    )
+
+
+def _refuse_no_images(root: Path, found: Scan) -> None:
+    if found.images:
+        return
+    examples = [f"{name}: {reason}" for name, reason in found.skipped.items()]
+    contents = f"it holds only {some(examples, 3)}" if examples else "it holds no files"
+    raise DataError(
+        f"There are no images in {root}; {contents}. Check the path, and unpack any archives."
+    )
+
+
+def _split_folders(
+    root: Path, found: Scan, by_folder: bool, classes: Collection[str]
+) -> dict[str, str]:
+    """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
+    depths: dict[str, set[int]] = defaultdict(set)
+    for name in found.images:
+        if depth := name.count("/"):
+            depths[name.partition("/")[0]].add(depth)
+    named = {top: split for top in depths if top not in classes and (split := split_named(top))}
+    others = [top for top in depths if top not in named]
+    kinds = set(named.values())
+    if not by_folder or not others or ("train" in kinds and len(kinds) > 1):
+        return named
+    for top, split in named.items():
+        if split == "train" and 1 not in depths[top]:
+            raise DataError(
+                f"In {root}, {top!r} may be the training split or a class beside {some(others)}. "
+                f"Pass {root / top} as the root, or list the class folders in classes=."
+            )
+    return {}
+
+
+def _folder_labels(
+    names: list[str], splits: list[str], known: Collection[str], report: Report
+) -> list[Label]:
+    labels: list[Label] = [None] * len(names)
+    classes = set(known)
+    for split in ("train", "val", "test"):
+        rows = [row for row, own in enumerate(splits) if own == split]
+        tops = _top_folders([names[row] for row in rows], classes, report)
+        found = set(tops) - {None}
+        only_placeholder = len(found) == 1 and str(*found).lower() in _PLACEHOLDERS
+        if split == "test" and only_placeholder and not found & classes:
+            continue
+        for row, top in zip(rows, tops, strict=True):
+            labels[row] = top
+        classes |= {top for top in found if top}
+    return labels
+
+
+def _top_folders(names: list[str], classes: set[str], report: Report) -> list[str | None]:
+    """Each name's first folder, inside any lone folder that an archive wrapped the classes in."""
+    tops = [name.partition("/")[0] if "/" in name else None for name in names]
+    if len(set(tops)) == 1 and tops[0] and tops[0] not in classes:
+        inner = _top_folders([name.partition("/")[2] for name in names], classes, report)
+        if None not in inner and (len(set(inner)) > 1 or inner[0] in classes):
+            report.note(
+                f"The classes are the folders inside {tops[0]!r}, the only folder above them."
+            )
+            return inner
+    return tops

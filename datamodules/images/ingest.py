@@ -1,0 +1,113 @@
+"""The one decode of each image: from a file's bytes to its record and its stored bytes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import xxhash
+
+from datamodules.images import measure, store, tiled_jpeg
+from datamodules.images.decode import decode
+from datamodules.images.formats import Unreadable, format_of
+from datamodules.images.listing import Originals
+from datamodules.images.resample import resize
+
+# "mixed" is JPEG for JPEG sources, and pixels for all others.
+Policy = Literal["raw", "jpeg", "mixed", "none"]
+NOTHING = np.empty(0, np.uint8)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The settings that shape stored pixels. See `ImageFolderDataModule` for their meaning."""
+
+    max_size: int | None
+    channels: int
+    value_range: tuple[float, float] | None
+    jpeg_quality: int
+
+    def convert(self, pixels: np.ndarray) -> np.ndarray:
+        if self.channels == 1 and pixels.shape[2] == 3:
+            import cv2
+
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+        return pixels if self.value_range is None else to_bytes(pixels, self.value_range)
+
+    def stored_shape(self, height: int, width: int) -> tuple[int, int]:
+        scale = min((self.max_size or np.inf) / min(height, width), 1)
+        return round(height * scale), round(width * scale)
+
+
+def to_bytes(pixels: np.ndarray, value_range: tuple[float, float]) -> np.ndarray:
+    """Spreads `value_range` over 0 to 255. 8-bit pixels stay as they are."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    low, high = value_range
+    scaled = np.subtract(pixels, low, dtype=np.float32)
+    scaled *= 255 / (high - low)
+    return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+
+
+def encoding_for(policy: Policy, kind: str | None, depth: int, shape: tuple[int, int]) -> int:
+    if policy == "none":
+        return store.ORIGINAL
+    wanted = policy == "jpeg" or (policy == "mixed" and kind == "JPEG")
+    possible = depth == 1 and max(shape) <= tiled_jpeg.LONGEST_SIDE
+    return store.TILES if wanted and possible else store.PIXELS
+
+
+def ingest(
+    originals: Originals, row: int, preparation: Preparation, policy: Policy, record: np.void
+) -> np.ndarray:
+    """Fills in `record`, but for its place in a pack, and returns the bytes to store."""
+    record["version"] = originals.versions[row]
+    try:
+        data = originals.read(row)
+        decoded = decode(data, preparation.max_size)
+    except Unreadable as reason:
+        record["encoding"] = store.UNREADABLE
+        return np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
+    pixels = without_false_colour(decoded.pixels)
+    record["file_hash"] = xxhash.xxh3_64_intdigest(data)
+    record["pixel_hash"] = hash_pixels(pixels)
+    if pixels.shape[:2] == decoded.size:
+        record["exact_hash"] = record["pixel_hash"]
+    record["original_shape"] = decoded.size
+
+    pixels = preparation.convert(pixels)
+    if policy != "none":
+        pixels = _shrink(pixels, preparation.stored_shape(*decoded.size))
+    if pixels.itemsize > 1:
+        record["range"] = pixels.min(), pixels.max()
+    record["mean"], record["mean_square"] = measure.moments(pixels)
+    record["shape"], record["channels"] = pixels.shape[:2], pixels.shape[2]
+    record["depth"] = pixels.itemsize
+    encoding = record["encoding"] = encoding_for(
+        policy, format_of(data), pixels.itemsize, pixels.shape[:2]
+    )
+    if encoding == store.TILES:
+        return tiled_jpeg.encode(pixels, preparation.jpeg_quality)
+    return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING
+
+
+def without_false_colour(pixels: np.ndarray) -> np.ndarray:
+    """Grey that was saved as RGB becomes one channel: a third of the size, and the same hash."""
+    if pixels.shape[2] == 3 and measure.is_grey(pixels.reshape(-1)):
+        return np.ascontiguousarray(pixels[..., :1])
+    return pixels
+
+
+def hash_pixels(pixels: np.ndarray) -> int:
+    """Never 0, which stands for "not known"."""
+    layout = xxhash.xxh3_64_intdigest(f"{pixels.shape}{pixels.dtype.char}".encode())
+    return xxhash.xxh3_64_intdigest(pixels.data, layout) or 1
+
+
+def _shrink(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    if pixels.shape[:2] == shape:
+        return pixels
+    if pixels.dtype == np.uint8:
+        return resize(pixels, *shape)
+    import cv2
+
+    return np.atleast_3d(cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA))

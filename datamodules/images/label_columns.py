@@ -1,0 +1,211 @@
+"""Finds the labels among a table's columns: one class a row, one-hot columns, or several tags."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from datamodules.errors import DataError
+from datamodules.images.label_file import Columns
+from datamodules.tables import column_key
+
+Label = str | tuple[str, ...] | None  # A class, the sorted tags of a multi-label row, or nothing.
+
+# Most telling first.
+LABEL_NAMES = (
+    *("label", "labels", "class", "classes", "class_name", "label_name", "target", "targets"),
+    *("category", "categories", "tags", "finding_labels", "class_id", "label_id", "category_id"),
+    *("species", "breed", "diagnosis", "dx", "tag", "fine_label", "y"),
+)
+SPLIT_NAMES = ("split", "subset", "set", "partition")
+_MISSING = frozenset(("", "nan", "null", "n/a", "#n/a", "<na>"))
+_YES = frozenset(("1", "1,0", "true", "yes"))
+_NO = frozenset(("0", "0,0", "false", "no", ""))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A label for each row, the classes if the table declares them, and how it was read."""
+
+    values: list[Label]
+    classes: list[str] | None
+    note: str
+
+
+def cell_text(value: Any) -> str:
+    """A cell as text, where 3, 3.0 and " 3" are all "3", and a missing value is ""."""
+    text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
+    if text.lower() in _MISSING:
+        return ""
+    return text[: text.index(".")] if re.fullmatch(r"-?\d+\.0+", text) else text
+
+
+def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
+    """The column that bears the earliest of `names`, whatever its case and spacing."""
+    exact = list(columns)
+    by_key = {column_key(column): column for column in reversed(exact)}
+    matches = (name if name in exact else by_key.get(column_key(name)) for name in names)
+    return next(filter(None, matches), None)
+
+
+def require_column(columns: Columns, name: str, argument: str, where: str) -> str:
+    """The column that the user named."""
+    if column := find_column(columns, [name]):
+        return column
+    raise DataError(f"{argument}={name!r}, but the columns of {where} are {list(columns)}.")
+
+
+def read_labels(
+    columns: Columns, named: str | Sequence[str] | None, separator: str | None, where: str
+) -> Labels:
+    """Interprets the label column or columns.
+
+    Args:
+        columns: The table without the columns that name the image, its group and its split.
+        named: The user's choice of column, or of 0/1 columns.
+        separator: What divides a cell's tags; "" for nothing; None to tell from the cells.
+        where: The table's name, for messages.
+    """
+    if named is None:
+        chosen = _recognise(columns, where)
+    else:
+        names = [named] if isinstance(named, str) else named
+        chosen = [require_column(columns, name, "label_column", where) for name in names]
+    if len(chosen) > 1:
+        return _from_indicators({name: columns[name] for name in chosen}, where)
+    return _from_column(chosen[0], columns[chosen[0]], separator, where)
+
+
+def _recognise(columns: Columns, where: str) -> list[str]:
+    if column := find_column(columns, LABEL_NAMES):
+        return [column]
+    rest = [name for name in columns if not re.search(r"(^|[\s_-]|[a-z](?=I))(?i:id)$", name)]
+    rest = rest or list(columns)
+    if len(rest) == 1 or (rest and all(_indicator(columns[name]) for name in rest)):
+        return rest
+    if not columns:
+        raise DataError(
+            f"{where} has no column of labels. Add one, after a comma, semicolon or tab."
+        )
+    raise DataError(
+        f"It is unclear which column of {where} holds the labels: {list(columns)}. "
+        "Name it with label_column=, or give a list of its 0/1 columns."
+    )
+
+
+def _indicator(values: list[Any]) -> list[bool] | None:
+    """A column of 0 and 1, of -1 and 1, or of true and false. None for any other."""
+    texts = {value: cell_text(value).lower() for value in set(map(str, values))}
+    seen = set(texts.values()) - {"none"}
+    if seen <= _YES | _NO or seen <= {"-1", "1"}:
+        return [texts[str(value)] in _YES for value in values]
+    return None
+
+
+def _from_indicators(columns: Columns, where: str) -> Labels:
+    marks = []
+    for name, values in columns.items():
+        if (column := _indicator(values)) is None:
+            raise DataError(
+                f"The label column {name!r} of {where} holds values other than 0 and 1. "
+                "Correct them, or name a single column of classes with label_column=."
+            )
+        marks.append(column)
+    rows = [
+        None
+        if all(cell in (None, "") for cell in cells)
+        else tuple(sorted(name for name, mark in zip(columns, row, strict=True) if mark))
+        for row, cells in zip(
+            zip(*marks, strict=True), zip(*columns.values(), strict=True), strict=True
+        )
+    ]
+    if all(row is None or len(row) == 1 for row in rows):
+        note = f"Labels are the {len(columns)} one-hot columns of {where}."
+        return Labels([row[0] if row else None for row in rows], list(columns), note)
+    note = f"Labels are {len(columns)} 0/1 columns of {where}, any number an image (multi-label)."
+    return Labels(list(rows), list(columns), note)
+
+
+def _from_column(name: str, values: list[Any], separator: str | None, where: str) -> Labels:
+    note = f"Labels are the column {name!r} of {where}"
+    if any(isinstance(value, dict) for value in values):
+        raise DataError(
+            f"The column {name!r} of {where} holds objects. Labels are names or numbers."
+        )
+    values = [_as_list(value) for value in values] if separator is None else values
+    lists = [value for value in values if isinstance(value, list)]
+    if lists and _are_indicator_vectors(lists):
+        width = len(lists[0])
+        vectors = [value if isinstance(value, list) else [None] * width for value in values]
+        return _from_indicators(
+            {str(at): [row[at] for row in vectors] for at in range(width)}, where
+        )
+    if lists:
+        tags = [value if isinstance(value, list) else [value] for value in values]
+        rows = [None if row == [None] else _tags(row) for row in tags]
+        if all(row is None or len(row) == 1 for row in rows):
+            return Labels([row[0] if row else None for row in rows], None, f"{note}.")
+        return Labels(list(rows), None, f"{note}, any number an image (multi-label).")
+    cleaned = {value: cell_text(value) for value in set(values)}
+    distinct = set(cleaned.values()) - {""}
+    if separator is None:
+        _refuse_measurements(name, distinct, len(values), where)
+        separator = _find_separator(name, distinct, where)
+    if not separator:
+        return Labels([cleaned[value] or None for value in values], None, f"{note}.")
+    split = {value: _tags(text.split(separator)) for value, text in cleaned.items()}
+    note += f", divided at {separator!r} (multi-label; label_separator='' keeps them whole)."
+    return Labels([None if value is None else split[value] for value in values], None, note)
+
+
+def _as_list(value: Any) -> Any:
+    """pandas saves a list in a CSV cell as "['a', 'b']"."""
+    if isinstance(value, str) and re.fullmatch(r"""\[(['"].*['"]|[\d., ]*)\]""", value):
+        return [a or b or c for a, b, c in re.findall(r"""'([^']*)'|"([^"]*)"|([\d.]+)""", value)]
+    return value
+
+
+def _are_indicator_vectors(lists: list[list[Any]]) -> bool:
+    """[0, 1, 0] marks class 1, where [0, 1] might as well name classes 0 and 1."""
+    return (
+        len(set(map(len, lists))) == 1
+        and any(len(set(map(str, row))) < len(row) for row in lists)
+        and _indicator([cell for row in lists for cell in row]) is not None
+    )
+
+
+def _tags(cells: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(cell_text, cells)) - {""}))
+
+
+def _refuse_measurements(name: str, distinct: set[str], rows: int, where: str) -> None:
+    fractions = [text for text in distinct if re.fullmatch(r"-?\d*\.\d+", text)]
+    if len(fractions) > max(rows / 2, 10) or len(fractions) > 100:
+        raise DataError(
+            f"The column {name!r} of {where} holds measurements such as {min(fractions)}, not "
+            "classes. Name another with label_column=, or sort the values into classes first."
+        )
+
+
+def _find_separator(name: str, distinct: set[str], where: str) -> str:
+    """Tells "cat dog", two tags, from "golden retriever", one class."""
+    plural = column_key(name).endswith(("labels", "classes", "targets", "categories", "tags"))
+    for mark in "|;, ":
+        joined = [_tags(text.split(mark)) for text in distinct if mark in text]
+        parts = {part for tags in joined for part in tags}
+        if not joined:
+            continue
+        if mark == "|" or column_key(name) == "tags" or parts <= distinct:
+            return mark
+        if all(map(str.isdigit, parts)) and (plural or mark != ","):
+            return mark
+        if (plural or mark == ";") and (mark != " " or len(parts) < len(joined)):
+            return mark
+        if plural and parts & distinct:
+            example = min(text for text in distinct if mark in text)
+            raise DataError(
+                f"In the column {name!r} of {where}, {example!r} may be one class or several. "
+                f"Pass label_separator={mark!r} for several, or label_separator='' for one."
+            )
+    return ""

@@ -1,0 +1,183 @@
+"""Gives listed files the labels, groups and splits of a label file's rows."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from datamodules.errors import DataError
+from datamodules.images import label_columns
+from datamodules.images.label_columns import LABEL_NAMES, SPLIT_NAMES, Label, cell_text, find_column
+from datamodules.images.label_file import Columns, read_columns
+from datamodules.images.listing import Listing, some, split_named
+from datamodules.images.matching import FileFinder
+
+IMAGE_NAMES = (
+    *("path", "file_path", "image_path", "img_path", "file_name", "file", "image_name", "img_name"),
+    *("image_file", "image", "img", "image_id", "img_id", "image_index", "id_code", "id", "name"),
+)
+_ROWS_TO_TRY = 200
+
+
+@dataclass(frozen=True)
+class ColumnChoice:
+    """The user's say on how to read a table, with None for "recognise it"."""
+
+    image_column: str | None = None
+    label_column: str | Sequence[str] | None = None
+    label_separator: str | None = None
+    group_by: str | None = None
+
+
+def join_labels(listing: Listing, files: Mapping[str | None, Path], choice: ColumnChoice) -> None:
+    """Fills in `listing` from label files, each for one split or, under None, for any."""
+    depths = [name.count("/") + 1 for name in listing.short_names]
+    finder = FileFinder(list(listing.originals.names), depths)
+    where = " and ".join(dict.fromkeys(path.name for path in files.values()))
+    ids, splits, columns = _read_all(files, finder, choice)
+    group_column = find_column(columns, [choice.group_by] if choice.group_by else [])
+    groups = columns[group_column] if group_column else None
+    is_spare = choice.label_column is None and len(columns) > 1
+    candidates = {
+        name: cells for name, cells in columns.items() if not (is_spare and name == group_column)
+    }
+    labels = label_columns.read_labels(
+        candidates, choice.label_column, choice.label_separator, where
+    )
+
+    listing.report.note(labels.note)
+    listing.declared_classes = labels.classes
+    listing.labels_select = True
+    listing.why_unlabelled = f"no row of {where} gives it a label"
+    listing.groups = None if groups is None else [""] * len(depths)
+    disputed = {}
+    for file, rows in _rows_of_files(listing, finder, ids, splits, where).items():
+        given = {labels.values[row] for row in rows} - {None}
+        listing.labels[file] = _merged(given)
+        if given and listing.labels[file] is None:
+            disputed[file] = f"{where} labels it {some(sorted(map(str, given)))}"
+        if named := [split for row in rows if (split := splits[row])]:
+            # An image that is listed for both training and evaluation must not be trained on.
+            listing.splits[file] = min(named, key=("test", "val", "train", "predict").index)
+        if groups is not None and listing.groups is not None:
+            listing.groups[file] = cell_text(groups[rows[0]])
+    listing.disputed = disputed
+
+
+def _merged(labels: set[Label]) -> Label:
+    """Several rows for one image add up their tags, but must agree on a class."""
+    if len(labels) == 1:
+        return next(iter(labels))
+    tags = [label for label in labels if isinstance(label, tuple)]
+    return tuple(sorted({tag for label in tags for tag in label})) if tags else None
+
+
+def _read_all(
+    files: Mapping[str | None, Path], finder: FileFinder, choice: ColumnChoice
+) -> tuple[list[str], list[str | None], Columns]:
+    """All files as one table, so that their labels are read in one way: ids, splits, the rest."""
+    named = [choice.label_column] if isinstance(choice.label_column, str) else choice.label_column
+    known = (
+        *IMAGE_NAMES,
+        *LABEL_NAMES,
+        *filter(None, (choice.image_column, choice.group_by, *(named or ()))),
+    )
+    ids: list[str] = []
+    splits: list[str | None] = []
+    merged: Columns = {}
+    for split, path in files.items():
+        columns = read_columns(path, known, lambda cell: bool(finder.find(cell)[0]))
+        own_ids = [
+            _id_text(cell) for cell in columns.pop(_image_column(columns, finder, choice, path))
+        ]
+        own_splits = _take_splits(columns, path) or [None] * len(own_ids)
+        splits += [split or own for own in own_splits]
+        for name, cells in columns.items():
+            merged.setdefault(find_column(merged, [name]) or name, [None] * len(ids)).extend(cells)
+        ids += own_ids
+        for cells in merged.values():
+            cells += [None] * (len(ids) - len(cells))
+    return ids, splits, merged
+
+
+def _id_text(cell: object) -> str:
+    """An image may well be called "nan"."""
+    return cell_text(cell) or ("" if cell is None else str(cell).strip())
+
+
+def _image_column(columns: Columns, finder: FileFinder, choice: ColumnChoice, path: Path) -> str:
+    """The column that finds the most different files. Its name only settles a tie."""
+    if choice.image_column is not None:
+        return label_columns.require_column(columns, choice.image_column, "image_column", path.name)
+    found = {}
+    for name, cells in columns.items():
+        sample = cells[:: max(len(cells) // _ROWS_TO_TRY, 1)]
+        found[name] = len({tuple(finder.find(_id_text(cell))[0]) for cell in sample} - {()})
+    # Row numbers find files that are named by number, so a column of file names goes first.
+    spelled = [name for name in columns if found[name] and "." in _id_text(columns[name][0])]
+    most = max(found[name] for name in spelled or columns)
+    best = [name for name in spelled or columns if found[name] == most]
+    recognised = find_column(best, IMAGE_NAMES)
+    if most == 0 and not recognised:
+        first = {name: cells[0] for name, cells in list(columns.items())[:5]}
+        raise DataError(
+            f"No column of {path} names any of the images; its first row is {first}. "
+            "Check the root, and name the column with image_column=."
+        )
+    return recognised or best[0]
+
+
+def _take_splits(columns: Columns, path: Path) -> list[str | None] | None:
+    """Removes and reads a column that says which split each row is in."""
+    name = find_column(columns, SPLIT_NAMES)
+    if name is None:
+        return None
+    meanings = {text: split_named(text) for text in set(map(cell_text, columns[name]))}
+    if not any(meanings.values()):
+        return None
+    if unknown := sorted(text for text, split in meanings.items() if text and not split):
+        raise DataError(
+            f"The column {name!r} of {path} names splits, but {some(unknown)} is none of "
+            "train, val, test and predict. Correct it, or rename the column."
+        )
+    return [meanings[cell_text(cell)] for cell in columns.pop(name)]
+
+
+def _rows_of_files(
+    listing: Listing, finder: FileFinder, ids: list[str], splits: list[str | None], where: str
+) -> dict[int, list[int]]:
+    """The rows that mean each file. Rows that mean none are reported."""
+    claims: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for row, image_id in enumerate(ids):
+        files, closeness = finder.find(image_id)
+        if len(files) > 1:  # As on Kaggle, where train/ and test/ both count from 1.
+            wanted = splits[row] or "train"
+            files = [file for file in files if listing.splits[file] == wanted] or files
+        if len(files) > 1:
+            raise DataError(
+                f"{image_id!r} in {where} may mean any of "
+                f"{some(listing.short_names[file] for file in files)}. "
+                "Give the folder and the extension too."
+            )
+        if files:
+            claims[files[0]].append((closeness, row))
+    rows_of = {
+        file: [row for closeness, row in rows if closeness == max(rows)[0]]
+        for file, rows in claims.items()
+    }
+    used = {row for rows in rows_of.values() for row in rows}
+    example = f"Files are named like {listing.short_names[0]!r}"
+    if not used:
+        raise DataError(
+            f"None of the ids in {where}, such as {ids[0]!r}, names an image. {example}. "
+            "Check the root, and name the right column with image_column=."
+        )
+    missing = defaultdict(list)
+    for row in sorted(set(range(len(ids))) - used):
+        missing[splits[row] or "train"].append(ids[row] or f"row {row + 1}")
+    for split, items in missing.items():
+        remedy = f"{example}. Check the root, or remove those rows."
+        listing.report.add(
+            "missing", "dropped", split, items, f"in {where}, but no such file", remedy=remedy
+        )
+    return rows_of

@@ -1,0 +1,162 @@
+"""What is known about a set of images before any is decoded: names, splits, labels and groups."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.images.label_columns import Label
+from datamodules.loading.hashing import hash_names
+from datamodules.report import Report
+
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "val": "val|valid|validation|dev",
+    "test": "test|testing",
+    "predict": "predict|pred|unlabell?ed",
+}
+_SPLIT_NAME = re.compile(
+    r"(?:(?:seg|images?|imgs?|data)[\s_-])?(?:"
+    + "|".join(f"(?P<{split}>{words})" for split, words in _SPLIT_WORDS.items())
+    + r")(?:[\s_-]?(?:set|data|images|imgs|\d+))?",
+    re.IGNORECASE,
+)
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name such as "Valid", "train_images" or "test2017" stands for."""
+    match = _SPLIT_NAME.fullmatch(name)
+    return match.lastgroup if match else None
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """A few names for a message."""
+    listed = list(names)
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(map(repr, listed[:most])) + more
+
+
+class PackedNames(Sequence[str]):
+    """Names in one buffer. A list of strings would be copied into each forked worker as it reads."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._text = os.fsencode("\0".join(("", *names, "")))
+        self._bounds = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, row: Any) -> Any:
+        row = range(len(self))[row]
+        return os.fsdecode(self._text[self._bounds[row] + 1 : self._bounds[row + 1]])
+
+
+class Originals(Protocol):
+    """The user's encoded images, by row number.
+
+    Attributes:
+        names: Each image's path or id.
+        versions: A uint64 for each, which changes when the image does.
+    """
+
+    names: Sequence[str]
+    versions: np.ndarray
+
+    def read(self, row: int) -> bytes: ...
+
+
+@dataclass
+class Listing:
+    """One entry in each list for every image.
+
+    Attributes:
+        source: Where the images are, which names their cache.
+        short_names: Paths below their root, or ids.
+        splits: "train", "val", "test" or "predict".
+        labels: Text, as found.
+        declared_classes: The classes in the data's own order, if it gives one.
+        groups: The cells of the `group_by` column, if that is a column.
+        why_unlabelled: The reason to report for an image without a label.
+        labels_select: The labels come from a table, which may list only some images on purpose.
+        disputed: For each image that has no label because it was given several, the reason.
+        report: What was passed over or assumed while listing.
+    """
+
+    source: str
+    originals: Originals
+    short_names: Sequence[str]
+    splits: list[str]
+    labels: list[Label]
+    declared_classes: list[str] | None = None
+    groups: list[str] | None = None
+    why_unlabelled: str = "it has no label"
+    labels_select: bool = False
+    disputed: dict[int, str] = field(default_factory=dict)
+    report: Report = field(default_factory=Report)
+
+    def rows_of(self, split: str) -> np.ndarray:
+        return np.flatnonzero([own == split for own in self.splits])
+
+    @property
+    def multi_label(self) -> bool:
+        return any(isinstance(label, tuple) for label in self.labels)
+
+    def classes_in(self, split: str) -> set[str]:
+        labels = {
+            label for label, own in zip(self.labels, self.splits, strict=True) if own == split
+        }
+        return {name for label in labels for name in _names(label)}
+
+    def classes(self) -> list[str]:
+        """Folder names in torchvision's order; a table's numbers in theirs."""
+        if self.declared_classes is not None:
+            return self.declared_classes
+        names = self.classes_in("train") or self.classes_in("val") | self.classes_in("test")
+        if self.labels_select and all(re.fullmatch(r"-?\d+", name) for name in names):
+            return sorted(names, key=lambda name: (int(name), name))
+        return sorted(names)
+
+    def encode(self, classes: Sequence[str]) -> np.ndarray:
+        """Class numbers, with -1 for none; or, for multi-label data, float32 rows of 0 and 1."""
+        number = {name: position for position, name in enumerate(classes)}
+        if not self.multi_label:
+            return np.array([number.get(label, -1) for label in self.labels], np.int64)  # type: ignore[arg-type]
+        marks = np.zeros((len(self.labels), len(classes)), np.float32)
+        for row, label in enumerate(self.labels):
+            marks[row, [number[name] for name in _names(label) if name in number]] = 1
+        return marks
+
+    def group_keys(self, group_by: str) -> np.ndarray:
+        """A uint64 for each image's group, or 0 if it has none."""
+        groups = self.groups if self.groups is not None else self._groups_by_name(group_by)
+        return np.where([bool(group) for group in groups], hash_names(groups), np.uint64(0))
+
+    def _groups_by_name(self, group_by: str) -> list[str]:
+        try:
+            pattern = re.compile(group_by)
+        except re.error as error:
+            raise DataError(
+                f"group_by={group_by!r} is neither a column of the labels nor a regular "
+                f"expression ({error}). An example: r'(patient\\d+)_'."
+            ) from None
+        paths = list(self.short_names)
+        for names in ([path.rpartition("/")[2] for path in paths], paths):
+            matches = (pattern.search(name) for name in names)
+            groups = [
+                "/".join(match.groups("") or [match[0]]) if match else "" for match in matches
+            ]
+            if len(set(groups) - {""}) > 1:
+                return groups
+        raise DataError(
+            f"group_by={group_by!r} is no column of the labels, and as a regular expression it "
+            f"finds fewer than two groups in names like {paths[0]!r}. "
+            "Put the part that names the group in brackets, as in r'(patient\\d+)_'."
+        )
+
+
+def _names(label: Label) -> tuple[str, ...]:
+    return (label,) if isinstance(label, str) else label or ()

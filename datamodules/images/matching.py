@@ -1,0 +1,69 @@
+"""Finds the file that a label file's row means."""
+
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from datamodules.images.formats import IMAGE_SUFFIXES
+
+
+def _parts(path: str) -> list[str]:
+    """macOS and Windows spell accents and separators in their own ways."""
+    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
+    return [part for part in parts if part not in ("", ".", "..")]
+
+
+def _stem(name: str) -> str:
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and suffix.lower() in IMAGE_SUFFIXES else name
+
+
+def _loose(parts: list[str]) -> str:
+    """Without case, extension, or the leading zeros that a spreadsheet strips from a number."""
+    stem = _stem(parts[-1])
+    return "/".join((*parts[:-1], stem.lstrip("0") or "0" if stem.isdigit() else stem)).casefold()
+
+
+class FileFinder:
+    """Matches ids to files by the longest run of trailing path parts that they share.
+
+    The run must take in the whole id, or the file's whole path below its root. So "cat/1.jpg" and
+    "D:\\old\\cat\\1.jpg" both find cat/1.jpg, as does "1", but "dog/1.jpg" does not.
+
+    Args:
+        paths: Each file's full path.
+        depths: How many of its parts lie below its root.
+    """
+
+    def __init__(self, paths: Sequence[str], depths: Sequence[int]) -> None:
+        self._paths = paths
+        self._depths = depths
+        self._longest = max(depths, default=0) + 1
+        self._by_length: dict[int, dict[str, list[int]]] = {}
+
+    def find(self, image_id: str) -> tuple[list[int], int]:
+        """The files that fit best, and a score that is higher for a closer fit."""
+        parts = _parts(image_id)
+        for length in range(min(len(parts), self._longest), 0, -1):
+            tail = parts[-length:]
+            files = self._index(length).get(_loose(tail), [])
+            if length < len(parts):
+                files = [file for file in files if self._depths[file] <= length]
+            if files:
+                fits = [self._closeness(file, tail) for file in files]
+                best = max(fits)
+                chosen = [file for file, fit in zip(files, fits, strict=True) if fit == best]
+                return chosen, 2 * length + (best > 0)
+        return [], 0
+
+    def _closeness(self, file: int, tail: list[str]) -> int:
+        *folders, name = _parts(self._paths[file])[-len(tail) :]
+        return (folders == tail[:-1]) * ((name == tail[-1]) + (_stem(name) == _stem(tail[-1])))
+
+    def _index(self, length: int) -> dict[str, list[int]]:
+        if length not in self._by_length:
+            index = defaultdict(list)
+            for file, path in enumerate(self._paths):
+                index[_loose(_parts(path)[-length:])].append(file)
+            self._by_length[length] = dict(index)
+        return self._by_length[length]

@@ -1,0 +1,127 @@
+"""Reads cached images: a batch of crops at the output size, or one image whole."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+
+from augment import buffers
+from datamodules.errors import DataError
+from datamodules.images import store, tiled_jpeg
+from datamodules.images.decode import decode
+from datamodules.images.formats import Unreadable
+from datamodules.images.ingest import Preparation, to_bytes
+from datamodules.images.listing import Originals
+from datamodules.images.resample import ADDRESS, CHANNELS, ROW_BYTES, resample
+from datamodules.images.store import Store
+
+TILE = np.array([tiled_jpeg.TILE_HEIGHT, tiled_jpeg.TILE_WIDTH])
+DECODED_AT_ONCE = 4  # Crops that stay in the processor's cache between decoding and resizing.
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Safe to share between threads.
+
+    Attributes:
+        originals: Needed only where the store holds no pixels.
+        deep_range: The values of deep images that become 0 and 255.
+    """
+
+    store: Store
+    originals: Originals | None
+    preparation: Preparation
+    deep_range: tuple[float, float]
+
+    def crops(
+        self,
+        rows: np.ndarray,
+        boxes: np.ndarray,
+        flips: np.ndarray,
+        places: np.ndarray,
+        out: np.ndarray,
+    ) -> None:
+        """Resizes box `i` of each row's image into the box `places[i]` of `out[i]`.
+
+        Args:
+            rows: Readable rows of the store.
+            boxes: Top, left, height and width, inside each record's `shape`.
+            flips: Whether to mirror each.
+            places: Top, left, height and width, inside the output.
+            out: Contiguous uint8, (images, height, width, channels).
+        """
+        records = self.store.records[rows]
+        channels = records["channels"].astype(np.int64)
+        row_bytes = records["shape"][:, 1] * channels
+        corners = self.store.addresses(records) + boxes[:, 0] * row_bytes + boxes[:, 1] * channels
+        jobs = np.column_stack(
+            (corners, row_bytes, channels, boxes[:, 2:], flips, places, np.arange(len(rows)))
+        )
+        in_place = (records["encoding"] == store.PIXELS) & (records["depth"] == 1)
+        tiled = records["encoding"] == store.TILES
+        if in_place.any():
+            resample(jobs[in_place], out)
+        if tiled.any():
+            self._crop_tiles(records[tiled], boxes[tiled], jobs[tiled], out)
+        for at in np.flatnonzero(~in_place & ~tiled).tolist():
+            top, left, height, width = boxes[at].tolist()
+            pixels = self._pixels(int(rows[at]), records[at], top + height)
+            crop = to_bytes(pixels[top : top + height, left : left + width], self.deep_range)
+            jobs[at, :3] = crop.ctypes.data, crop.strides[0], crop.shape[2]
+            resample(jobs[at : at + 1], out)
+
+    def whole(self, row: int) -> np.ndarray:
+        """A new uint8 array, (height, width, channels)."""
+        record = self.store.records[row]
+        pixels = to_bytes(self._pixels(row, record), self.deep_range)
+        return (
+            pixels.copy() if pixels.shape[2] == self.preparation.channels else pixels.repeat(3, 2)
+        )
+
+    def _pixels(self, row: int, record: np.void, rows: int | None = None) -> np.ndarray:
+        """At least the first `rows` rows, at the record's depth."""
+        height, width = record["shape"].tolist()
+        if record["encoding"] == store.PIXELS:
+            values = self.store.stored(record).view(store.DEPTH_TYPES[record["depth"]])
+            return values.reshape(height, width, -1)
+        if record["encoding"] == store.TILES:
+            jpeg = tiled_jpeg.whole(self.store.stored(record), height, width)
+            return _decode_tiles(jpeg, record["channels"])[:, :width]
+        return self._decode_original(row, height, width, rows)
+
+    def _decode_original(self, row: int, height: int, width: int, rows: int | None) -> np.ndarray:
+        assert self.originals is not None
+        try:
+            pixels = decode(self.originals.read(row), self.preparation.max_size, rows).pixels
+            if pixels.shape[1] != width or not (rows or height) <= len(pixels) <= height:
+                raise Unreadable("an image of another size")
+        except Unreadable as reason:
+            raise DataError(
+                f"{self.originals.names[row]} has changed since it was checked, and is now "
+                f"{reason}. Start again, and leave the files alone while storage='none' reads them."
+            ) from None
+        return self.preparation.convert(pixels)
+
+    def _crop_tiles(
+        self, records: np.ndarray, boxes: np.ndarray, jobs: np.ndarray, out: np.ndarray
+    ) -> None:
+        sizes, shapes = records["size"].copy(), records["shape"].copy()
+        jpegs = buffers.empty((int(sizes.sum()),), np.uint8)
+        bounds = tiled_jpeg.splice(
+            self.store.addresses(records), sizes, shapes, boxes, jpegs
+        ).tolist()
+        margins = boxes[:, :2] % TILE
+        spans = -(-(margins + boxes[:, 2:]) // TILE) * TILE
+        channels = jobs[:, CHANNELS]
+        jobs[:, ROW_BYTES] = spans[:, 1] * channels
+        slots = buffers.empty((DECODED_AT_ONCE, int((spans.prod(1) * channels).max())), np.uint8)
+        starts = slots.ctypes.data + np.arange(len(jobs)) % DECODED_AT_ONCE * slots.shape[1]
+        jobs[:, ADDRESS] = starts + margins[:, 0] * jobs[:, ROW_BYTES] + margins[:, 1] * channels
+        for first in range(0, len(jobs), DECODED_AT_ONCE):
+            for at, slot in zip(range(first, len(jobs)), slots, strict=False):
+                _decode_tiles(jpegs[bounds[at] : bounds[at + 1]], channels[at], slot)
+            resample(jobs[first : first + DECODED_AT_ONCE], out)
+
+
+def _decode_tiles(jpeg: np.ndarray, channels: int, into: np.ndarray | None = None) -> np.ndarray:
+    return simplejpeg.decode_jpeg(jpeg, "RGB" if channels == 3 else "GRAY", buffer=into)

@@ -1,0 +1,69 @@
+"""Batches of an image folder's built-in view: a random resized crop, or the evaluation view."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+
+from augment import buffers
+from datamodules.images.boxes import centred_boxes, random_boxes, whole_boxes
+from datamodules.loading.source import Source, Step
+
+if TYPE_CHECKING:
+    from datamodules.images.reader import Reader
+
+Resize = Literal["crop", "pad", "stretch"]
+
+
+@dataclass(frozen=True)
+class View:
+    """How an image becomes `shape`: channels, height, width.
+
+    Attributes:
+        resize: The centre, the whole image between black bars, or the whole image distorted.
+        crop_scale: Take a random crop with this share of the area instead.
+        flip: Mirror half of the images.
+    """
+
+    shape: tuple[int, int, int]
+    resize: Resize
+    crop_scale: tuple[float, float] | None = None
+    flip: bool = False
+
+    def draw(self, shapes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """For images of these shapes: the boxes to take, the flips, and the boxes to fill."""
+        _, height, width = self.shape
+        flips = (rng.random(len(shapes)) < 0.5) & self.flip
+        frames = np.tile((height, width), (len(shapes), 1))
+        if self.crop_scale is not None:
+            return (
+                random_boxes(shapes, (height, width), self.crop_scale, rng),
+                flips,
+                whole_boxes(frames),
+            )
+        if self.resize == "pad":
+            return whole_boxes(shapes), flips, centred_boxes(frames, shapes[:, 1] / shapes[:, 0])
+        boxes = (
+            centred_boxes(shapes, width / height) if self.resize == "crop" else whole_boxes(shapes)
+        )
+        return boxes, flips, whole_boxes(frames)
+
+
+class Crops(Source):
+    """Batches of `(x, y)`, or of `x` if `targets` is None. `x` is uint8 in channels-last memory."""
+
+    work = "native"
+
+    def __init__(self, reader: "Reader", view: View, targets: np.ndarray | None) -> None:
+        self.reader, self.view, self.targets = reader, view, targets
+
+    def read(self, step: Step) -> Any:
+        channels, height, width = self.view.shape
+        pixels = buffers.empty((len(step.rows), height, width, channels), np.uint8)
+        if self.view.resize == "pad":
+            pixels.fill(0)
+        shapes = self.reader.store.records["shape"][step.rows]
+        self.reader.crops(step.rows, *self.view.draw(shapes, step.rng()), out=pixels)
+        x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+        return x if self.targets is None else (x, torch.from_numpy(self.targets[step.rows]))
