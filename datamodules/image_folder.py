@@ -9,11 +9,12 @@ import numpy as np
 
 from datamodules import checks
 from datamodules.image_base import ImageDataModule
-from datamodules.images import folder_arguments, locate
+from datamodules.images import folder_arguments
+from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.folder_part import Images, deep_range, unit_moments
-from datamodules.images.label_join import ColumnChoice
-from datamodules.images.listing import Listing
-from datamodules.images.source import Crops, Resize, View
+from datamodules.images.listing import locate
+from datamodules.images.listing.label_join import ColumnChoice
+from datamodules.images.listing.listing import Listing
 from datamodules.images.transform import ReadImage
 from datamodules.loading import run
 from datamodules.loading.source import Source, Split
@@ -22,8 +23,8 @@ from datamodules.report import Report
 from datamodules.selection import Parts
 
 if TYPE_CHECKING:
-    from datamodules.images.ingest import Preparation
-    from datamodules.images.reader import Reader
+    from datamodules.images.crops.reader import Reader
+    from datamodules.images.storage.ingest import Preparation
 
 Storage = Literal["auto", "raw", "jpeg", "none"]
 Place = str | os.PathLike | list[str] | Any
@@ -158,7 +159,7 @@ class ImageFolderDataModule(ImageDataModule):
         return {**super()._facts(), **facts, "multi_label": self.multi_label}
 
     def _preparation(self) -> "Preparation":
-        from datamodules.images.ingest import Preparation
+        from datamodules.images.storage.ingest import Preparation
 
         channels, *size = self.image_shape
         transformed = self.transform is not None or self.eval_transform is not None
@@ -166,7 +167,8 @@ class ImageFolderDataModule(ImageDataModule):
         return Preparation(max_size, channels, self._fact("value_range"), self.jpeg_quality)
 
     def _open(self, report: Report) -> Parts:
-        from datamodules.images import build, cleaning, splits
+        from datamodules.images import cleaning, splits
+        from datamodules.images.storage import build
 
         listing, classes = self._listing, self.classes
         if self._only_predicts is None:
@@ -225,7 +227,7 @@ class ImageFolderDataModule(ImageDataModule):
         return part.data.targets
 
     def _reader(self, part: Part[Images]) -> "Reader":
-        from datamodules.images.reader import Reader
+        from datamodules.images.crops.reader import Reader
 
         images = part.data
         originals = images.listing.originals if self.storage == "none" else None

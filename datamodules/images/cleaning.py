@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.images import store
-from datamodules.images.copies import identities
-from datamodules.images.listing import Listing, some
-from datamodules.images.store import Store
+from datamodules.images.listing.listing import Listing, some
+from datamodules.images.storage import store
+from datamodules.images.storage.copies import identities
+from datamodules.images.storage.store import Store
 from datamodules.part import Selection
 from datamodules.report import Report
 

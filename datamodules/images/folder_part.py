@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.images.listing import Listing
-from datamodules.images.store import Store
+from datamodules.images.listing.listing import Listing
+from datamodules.images.storage.store import Store
 from datamodules.part import Part
 
 

@@ -25,10 +25,11 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 
-JPEG_SUFFIXES = ("jpg", "jpeg", "jpe", "jfif", "mpo")
 IMAGE_SUFFIXES = frozenset(
-    (*JPEG_SUFFIXES, "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "heic", "heif", "hif")
-    + ("ppm", "pgm", "pbm", "jp2")
+    (
+        *("jpg", "jpeg", "jpe", "jfif", "mpo", "png", "webp", "gif", "bmp", "tif", "tiff"),
+        *("avif", "heic", "heif", "hif", "ppm", "pgm", "pbm", "jp2"),
+    )
 )
 # These open with a TIFF header, behind which Pillow finds only a thumbnail.
 CAMERA_RAW_SUFFIXES = frozenset(("dng", "cr2", "nef", "nrw", "arw", "pef", "srw", "3fr"))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from datamodules.images import store
 from datamodules.images.cleaning import Cleaner, note_lookalike_classes
 from datamodules.images.folder_part import FolderPart, Images
-from datamodules.images.listing import Listing
-from datamodules.images.store import Store
+from datamodules.images.listing.listing import Listing
+from datamodules.images.storage import store
+from datamodules.images.storage.store import Store
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Split
 from datamodules.report import Report

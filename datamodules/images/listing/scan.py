@@ -9,8 +9,10 @@ from datamodules.errors import DataError
 from datamodules.images import formats
 
 CLUTTER = frozenset(
-    ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information")
-    + ("lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini")
+    (
+        *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "lost+found"),
+        *("system volume information", "thumbs.db", "ehthumbs.db", "desktop.ini"),
+    )
 )
 
 

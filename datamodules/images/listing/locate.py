@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.errors import DataError, MissingFileError
-from datamodules.images import hub
-from datamodules.images.folders import list_folders
 from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
-from datamodules.images.label_join import ColumnChoice, join_labels
-from datamodules.images.listing import Listing, split_named
+from datamodules.images.listing import hub
+from datamodules.images.listing.folders import list_folders
+from datamodules.images.listing.label_join import ColumnChoice, join_labels
+from datamodules.images.listing.listing import Listing, split_named
 from datamodules.report import Report
 
 
@@ -41,9 +41,7 @@ def locate(argument: str, given: Any) -> Any:
     if isinstance(given, list | tuple):
         found = [locate(argument, one) for one in given]
         if not found or not all(isinstance(one, Parquet) for one in found):
-            raise DataError(
-                f"A list as {argument} must name parquet files. Images come as one folder."
-            )
+            raise DataError(f"A list as {argument} must name parquet files. Images need a folder.")
         return Parquet([path for one in found for path in one.paths])
     if isinstance(given, Mapping) or hasattr(given, "features"):
         return given

@@ -13,7 +13,7 @@ from numba import carray
 from augment import buffers
 from augment.jit import kernel
 from augment.pixels.compiled.memory import copy_run
-from datamodules.images.resample import CACHE_LINE, pointer, prefetch
+from datamodules.images.crops.resample import CACHE_LINE, pointer, prefetch
 
 TILE_HEIGHT, TILE_WIDTH = 8, 32
 LONGEST_SIDE = 65_000

@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from datamodules.errors import DataError
-from datamodules.images import label_columns
-from datamodules.images.label_columns import LABEL_NAMES, SPLIT_NAMES, Label, cell_text, find_column
-from datamodules.images.label_file import Columns, read_columns
-from datamodules.images.listing import Listing, some, split_named
-from datamodules.images.matching import FileFinder
+from datamodules.images.listing import label_columns
+from datamodules.images.listing.label_columns import (
+    LABEL_NAMES,
+    SPLIT_NAMES,
+    Label,
+    cell_text,
+    find_column,
+)
+from datamodules.images.listing.label_file import Columns, read_columns
+from datamodules.images.listing.listing import Listing, some, split_named
+from datamodules.images.listing.matching import FileFinder
 
 IMAGE_NAMES = (
     *("path", "file_path", "image_path", "img_path", "file_name", "file", "image_name", "img_name"),

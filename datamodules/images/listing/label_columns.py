@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from datamodules.errors import DataError
-from datamodules.images.label_file import Columns
+from datamodules.images.listing.label_file import Columns
 from datamodules.tables import column_key
 
 Label = str | tuple[str, ...] | None  # A class, the sorted tags of a multi-label row, or nothing.

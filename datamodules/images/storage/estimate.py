@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from datamodules.images import store
-from datamodules.images.decode import open_image
 from datamodules.images.formats import format_of
-from datamodules.images.ingest import Policy, Preparation, encoding_for
-from datamodules.images.listing import Originals
+from datamodules.images.listing.listing import Originals
+from datamodules.images.storage import store
+from datamodules.images.storage.decode import open_image
+from datamodules.images.storage.ingest import Policy, Preparation, encoding_for
 
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
 SAMPLES = 100

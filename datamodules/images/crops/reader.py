@@ -7,13 +7,13 @@ import simplejpeg
 
 from augment import buffers
 from datamodules.errors import DataError
-from datamodules.images import store, tiled_jpeg
-from datamodules.images.decode import decode
+from datamodules.images.crops.resample import ADDRESS, CHANNELS, ROW_BYTES, resample
 from datamodules.images.formats import Unreadable
-from datamodules.images.ingest import Preparation, to_bytes
-from datamodules.images.listing import Originals
-from datamodules.images.resample import ADDRESS, CHANNELS, ROW_BYTES, resample
-from datamodules.images.store import Store
+from datamodules.images.listing.listing import Originals
+from datamodules.images.storage import store, tiled_jpeg
+from datamodules.images.storage.decode import decode
+from datamodules.images.storage.ingest import Preparation, to_bytes
+from datamodules.images.storage.store import Store
 
 TILE = np.array([tiled_jpeg.TILE_HEIGHT, tiled_jpeg.TILE_WIDTH])
 DECODED_AT_ONCE = 4  # Crops that stay in the processor's cache between decoding and resizing.

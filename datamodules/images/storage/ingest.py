@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 import xxhash
 
-from datamodules.images import measure, store, tiled_jpeg
-from datamodules.images.decode import decode
+from datamodules.images.crops.resample import resize
 from datamodules.images.formats import Unreadable, format_of
-from datamodules.images.listing import Originals
-from datamodules.images.resample import resize
+from datamodules.images.listing.listing import Originals
+from datamodules.images.storage import measure, store, tiled_jpeg
+from datamodules.images.storage.decode import decode
 
 # "mixed" is JPEG for JPEG sources, and pixels for all others.
 Policy = Literal["raw", "jpeg", "mixed", "none"]

@@ -6,11 +6,11 @@ The few that might equal another image are decoded again, in full, to make sure.
 
 import numpy as np
 
-from datamodules.images import store
-from datamodules.images.decode import decode
 from datamodules.images.formats import Unreadable
-from datamodules.images.ingest import hash_pixels, without_false_colour
-from datamodules.images.listing import Originals
+from datamodules.images.listing.listing import Originals
+from datamodules.images.storage import store
+from datamodules.images.storage.decode import decode
+from datamodules.images.storage.ingest import hash_pixels, without_false_colour
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 

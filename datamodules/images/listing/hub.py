@@ -13,9 +13,9 @@ import numpy as np
 
 from datamodules.cache import file_stamp
 from datamodules.errors import DataError, MissingFileError
-from datamodules.images.folders import read_file
 from datamodules.images.formats import Unreadable
-from datamodules.images.label_columns import (
+from datamodules.images.listing.folders import read_file
+from datamodules.images.listing.label_columns import (
     LABEL_NAMES,
     Label,
     cell_text,
@@ -23,9 +23,9 @@ from datamodules.images.label_columns import (
     read_labels,
     require_column,
 )
-from datamodules.images.label_file import Columns
-from datamodules.images.label_join import IMAGE_NAMES, ColumnChoice
-from datamodules.images.listing import Listing, PackedNames, some, split_named
+from datamodules.images.listing.label_file import Columns
+from datamodules.images.listing.label_join import IMAGE_NAMES, ColumnChoice
+from datamodules.images.listing.listing import Listing, PackedNames, some, split_named
 from datamodules.loading.hashing import hash_names
 from datamodules.report import Report
 
@@ -34,7 +34,7 @@ _ROWS_AT_A_TIME = 1000
 
 @dataclass(frozen=True)
 class Shard:
-    """A `datasets.Dataset`. `place` stays the same when its content changes, and `stamp` does not."""
+    """A `datasets.Dataset`. When its content changes, so does `stamp`, but not `place`."""
 
     split: str
     dataset: Any

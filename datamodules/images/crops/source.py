@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from augment import buffers
-from datamodules.images.boxes import centred_boxes, random_boxes, whole_boxes
+from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
 
 if TYPE_CHECKING:
-    from datamodules.images.reader import Reader
+    from datamodules.images.crops.reader import Reader
 
 Resize = Literal["crop", "pad", "stretch"]
 

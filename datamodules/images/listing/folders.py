@@ -9,9 +9,9 @@ import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
-from datamodules.images.label_columns import Label
-from datamodules.images.listing import Listing, PackedNames, some, split_named
-from datamodules.images.scan import Scan, scan
+from datamodules.images.listing.label_columns import Label
+from datamodules.images.listing.listing import Listing, PackedNames, some, split_named
+from datamodules.images.listing.scan import Scan, scan
 from datamodules.loading.hashing import hash_names
 from datamodules.report import Report
 

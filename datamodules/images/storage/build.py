@@ -18,10 +18,10 @@ import xxhash
 from tqdm.auto import tqdm
 
 from datamodules.cache import Cache, Draft
-from datamodules.images import copies, estimate, store
-from datamodules.images.ingest import Policy, Preparation, ingest
-from datamodules.images.listing import Listing, Originals
-from datamodules.images.store import RECORD, Store, pack_name
+from datamodules.images.listing.listing import Listing, Originals
+from datamodules.images.storage import copies, estimate, store
+from datamodules.images.storage.ingest import Policy, Preparation, ingest
+from datamodules.images.storage.store import RECORD, Store, pack_name
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.images.label_columns import Label
+from datamodules.images.listing.label_columns import Label
 from datamodules.loading.hashing import hash_names
 from datamodules.report import Report
 
@@ -41,7 +41,7 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 
 class PackedNames(Sequence[str]):
-    """Names in one buffer. A list of strings would be copied into each forked worker as it reads."""
+    """Names in one buffer. Each forked worker would end up with its own copy of a list."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._text = os.fsencode("\0".join(("", *names, "")))

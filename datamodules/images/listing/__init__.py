@@ -1,0 +1,1 @@
+"""What images there are, and their splits and labels. Start at `locate`."""

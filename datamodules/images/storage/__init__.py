@@ -1,0 +1,1 @@
+"""Decoding each image once, into the cache. Start at `build`."""
