@@ -1,0 +1,65 @@
+"""PyTorch Lightning DataModules that give right batches by default, and give them fast."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from datamodules.base import BaseDataModule
+    from datamodules.chat_sft import ChatSFTDataModule
+    from datamodules.cifar10 import CIFAR10DataModule
+    from datamodules.dataset import DatasetDataModule
+    from datamodules.errors import DataError
+    from datamodules.image_folder import ImageFolderDataModule
+    from datamodules.memmap import MemmapDataModule
+    from datamodules.sampler import BalancedSampler
+    from datamodules.token import TokenDataModule
+
+__all__ = [
+    "BalancedSampler",
+    "BaseDataModule",
+    "CIFAR10DataModule",
+    "ChatSFTDataModule",
+    "DataError",
+    "DatasetDataModule",
+    "ImageFolderDataModule",
+    "MemmapDataModule",
+    "TokenDataModule",
+]
+
+# Imported on first use, so that `datamodules cache` and `--help` need not wait for torch.
+_HOMES = {
+    "BalancedSampler": "sampler",
+    "BaseDataModule": "base",
+    "CIFAR10DataModule": "cifar10",
+    "ChatSFTDataModule": "chat_sft",
+    "DataError": "errors",
+    "DatasetDataModule": "dataset",
+    "ImageFolderDataModule": "image_folder",
+    "MemmapDataModule": "memmap",
+    "TokenDataModule": "token",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _refuse_hidden_augment() -> None:
+    from importlib.machinery import PathFinder
+
+    spec = importlib.util.find_spec("augment")
+    if spec and not PathFinder.find_spec("buffers", spec.submodule_search_locations or []):
+        raise ImportError(
+            f"{spec.origin or 'A folder named augment'} hides the `augment` package that "
+            "datamodules needs. Rename it."
+        )
+
+
+_refuse_hidden_augment()

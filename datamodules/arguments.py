@@ -1,0 +1,69 @@
+"""A DataModule's arguments as plain values, for checkpoints and for saying what changed."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+_LONGEST_LIST = 100
+_NOT_PLAIN = object()
+
+
+def constructor_arguments(instance: object) -> dict[str, Any]:
+    """The named arguments of every `__init__` of `instance` that is under way."""
+    arguments: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is instance:
+            names, _, _, values = inspect.getargvalues(frame)
+            arguments |= {name: values[name] for name in names[1:] if name in values}
+    return arguments
+
+
+def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are small and load with `weights_only=True`, with paths as text."""
+    plain = {name: _plain(value) for name, value in arguments.items()}
+    return {name: value for name, value in plain.items() if value is not _NOT_PLAIN}
+
+
+def describe(value: Any) -> str:
+    """Text that is the same in every run for the same setting."""
+    plain = _plain(value)
+    if plain is not _NOT_PLAIN:
+        return repr(plain)
+    if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
+        return f"[{', '.join(map(describe, value))}]"
+    stable = type(value).__module__.partition(".")[0] in (
+        "augment",
+        "albumentations",
+        "torchvision",
+    )
+    text = " ".join(repr(value).split()) if stable else ""
+    return (
+        text if text and " at 0x" not in text else getattr(value, "__name__", type(value).__name__)
+    )
+
+
+def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
+    """Settings that only one side has come from another release, and do not count."""
+    return [
+        f"{name} was {saved[name]} and is now {value}"
+        for name, value in current.items()
+        if saved.get(name, value) != value
+    ]
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return str.__str__(os.fsdecode(value))
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_LIST:
+        is_dict = isinstance(value, dict)
+        items = [_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
+        if all(item is not _NOT_PLAIN for item in items):
+            return dict(items) if is_dict else items
+    return _NOT_PLAIN

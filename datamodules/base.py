@@ -1,0 +1,362 @@
+"""What every DataModule shares: arguments, splits, loaders and checkpoints."""
+
+import os
+import warnings
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import lightning as L
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from datamodules import arguments, checks, selection
+from datamodules.cache import Cache, digest
+from datamodules.errors import DataError
+from datamodules.loading import run
+from datamodules.loading.loader import Loader
+from datamodules.loading.order import EveryRow, Order
+from datamodules.loading.plan import Plan
+from datamodules.loading.resume import ExactResume
+from datamodules.loading.settings import WorkerSettings, WorkerType
+from datamodules.loading.source import Source, Split, TokenSource
+from datamodules.loading.split import SplitRule
+from datamodules.part import Part
+from datamodules.report import Report
+from datamodules.selection import Parts
+
+STATE_VERSION = 1
+_SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
+_STAGE_SPLITS = {"fit": _SPLITS[:2], "validate": _SPLITS[1:2], "test": _SPLITS[2:3]}
+
+
+@dataclass
+class _Opened:
+    parts: Parts
+    report: Report
+    statistics: dict[str, Any] | None = None
+    announced: bool = False
+
+
+class BaseDataModule(L.LightningDataModule, ABC):
+    """A subclass says what rows there are (`_open`) and how to read them (`_source`).
+
+    Args:
+        batch_size: Samples a batch on each device. No batch is larger.
+        seed: Decides order and augmentation. By default that of `seed_everything`, else 0.
+        val_split: Share of the training data held out when no validation data is given. By
+            default 10%, at most 10,000 samples. 0 for none.
+        split_seed: Decides the split and the subset, apart from `seed`.
+        fold: Which of `num_folds` folds to hold out, from 0, in place of `val_split`.
+        num_folds: The number of cross-validation folds.
+        subset: Train on this many samples, stratified.
+        shuffle: Shuffle the training data each epoch.
+        drop_last: Leave out the last training step if it is not full.
+        num_workers: Threads or processes that read batches. By default chosen for the source and
+            the machine.
+        prefetch_factor: Batches that each worker reads ahead.
+        pin_memory: Use page-locked memory. By default, when batches go to a CUDA device.
+        persistent_workers: Keep worker processes between epochs. By default, where they are
+            spawned rather than forked.
+        worker_type: Whether workers are threads or processes.
+        drop: Kinds of flagged samples to drop as well.
+        exclude: Items to leave out, named as in `report`, or row numbers of the training data.
+        cache_dir: By default `DATAMODULES_CACHE`, else the user's cache folder.
+        device: Where batches go when there is no Trainer, such as "cuda".
+        accumulate: Batches in an optimiser step when there is no Trainer.
+    """
+
+    # The kinds that `drop` may name.
+    flag_kinds: ClassVar[tuple[str, ...]] = ()
+    # These may change between a checkpoint and its resume: the data is known by its fingerprint.
+    location_arguments: ClassVar[tuple[str, ...]] = (
+        *("data", "data_dir", "root", "train", "val", "test", "predict", "exclude"),
+        *("labels", "val_labels", "test_labels"),
+    )
+    machine_arguments: ClassVar[tuple[str, ...]] = (
+        *(field.name for field in fields(WorkerSettings)),
+        *("cache_dir", "device", "accumulate", "channels_last", "download"),
+    )
+
+    def __init__(
+        self,
+        batch_size: int = 32,
+        seed: int | None = None,
+        val_split: float | None = None,
+        split_seed: int = 0,
+        fold: int | None = None,
+        num_folds: int | None = None,
+        subset: int | None = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int | None = None,
+        prefetch_factor: int | None = None,
+        pin_memory: bool | None = None,
+        persistent_workers: bool | None = None,
+        worker_type: WorkerType = "auto",
+        drop: Sequence[str] = (),
+        exclude: Sequence[str | int] = (),
+        cache_dir: str | os.PathLike | None = None,
+        device: str | None = None,
+        accumulate: int = 1,
+    ) -> None:
+        super().__init__()
+        self.batch_size = checks.whole_number("batch_size", batch_size)
+        self._given_seed = checks.optional_whole_number("seed", seed, least=None)
+        self._found_seed = run.global_seed()
+        self.val_split, self.split_seed = val_split, split_seed
+        self.fold, self.num_folds = fold, num_folds
+        self.subset = checks.optional_whole_number("subset", subset)
+        self.shuffle = checks.switch("shuffle", shuffle)
+        self.drop_last = checks.switch("drop_last", drop_last)
+        self.num_workers, self.worker_type = num_workers, worker_type
+        self.prefetch_factor, self.pin_memory = prefetch_factor, pin_memory
+        self.persistent_workers = persistent_workers
+        _ = self.split_rule, self.workers  # They check their arguments.
+        self.drop = selection.kinds_to_drop(drop, self.flag_kinds)
+        self.exclude = selection.items_to_exclude(exclude)
+        self.cache = Cache(cache_dir)
+        self.device = run.plain_device(device)
+        self.accumulate = checks.whole_number("accumulate", accumulate)
+        self._opened: _Opened | None = None
+        self._restored: dict[str, Any] = {}
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+        given = arguments.constructor_arguments(self)
+        shaping = given.keys() - {*self.location_arguments, *self.machine_arguments}
+        self._given_settings = {name: arguments.describe(given[name]) for name in shaping}
+        self._set_hparams(arguments.plain_arguments(given))
+
+    # What a subclass supplies.
+
+    @abstractmethod
+    def _open(self, report: Report) -> Parts:
+        """Build any missing cache, and return the cleaned data of each split that the user gave."""
+
+    @abstractmethod
+    def _source(self, split: Split, part: Part[Any]) -> Source:
+        """How to read the rows of a split."""
+
+    def _measure(self, train: Part[Any]) -> dict[str, Any]:
+        """Statistics of the training split, as plain values. Cache them if they are slow."""
+        return {}
+
+    def _hold_out(self, whole: Part[Any]) -> tuple[Part[Any], Part[Any]]:
+        """Carve the training and validation splits from the main data."""
+        rows = self.split_rule.held_out(whole)
+        return whole.without(rows), whole.only(rows)
+
+    def _order(self, split: Split, part: Part[Any]) -> Order:
+        return EveryRow(part.rows, shuffle=self.shuffle and split == "train")
+
+    def _summarise(self, parts: Parts, report: Report) -> None:
+        """Add notes on the final splits."""
+
+    def _facts(self) -> dict[str, Any]:
+        """What a trained model depends on besides statistics, such as classes and image size.
+
+        A checkpoint carries them. After loading one, `_restored_fact` must take precedence.
+        """
+        return {}
+
+    def preview(self) -> str:
+        """A few samples as text for a terminal."""
+        return ""
+
+    # What users ask.
+
+    @property
+    def seed(self) -> int:
+        seeds = (self._given_seed, self._restored.get("seed"), self._found_seed)
+        return next((seed for seed in seeds if seed is not None), 0)
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return SplitRule(self.val_split, self.split_seed, self.fold, self.num_folds)
+
+    @property
+    def workers(self) -> WorkerSettings:
+        return WorkerSettings(**{f.name: getattr(self, f.name) for f in fields(WorkerSettings)})
+
+    @property
+    def report(self) -> Report:
+        """What was found, dropped and flagged."""
+        return self._data().report
+
+    @property
+    def parts(self) -> Parts:
+        """The splits in use."""
+        return self._data().parts
+
+    @property
+    def statistics(self) -> dict[str, Any]:
+        """Those of a loaded checkpoint, else those of the training split."""
+        if "statistics" in self._restored:
+            return self._restored["statistics"]
+        data = self._data()
+        if data.statistics is None:
+            data.statistics = self._measure(data.parts.get("train") or data.parts["predict"])
+        return data.statistics
+
+    def items(self, index: Any, split: Split = "predict") -> Any:
+        """The paths or ids of a predict batch's `index`: a list, or one for a single number."""
+        rows = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
+        names = self._part(split).names
+        found = [None if row < 0 else names[row] for row in rows.reshape(-1).tolist()]
+        return found if rows.ndim else found[0]
+
+    # Lightning's hooks.
+
+    def prepare_data(self) -> None:
+        if "train" in self.parts:
+            _ = self.statistics
+
+    def setup(self, stage: str | None = None) -> None:
+        trainer = self.trainer if run.is_running(self.trainer) else None
+        if stage in ("fit", None) and self._given_seed is None:
+            self._found_seed = run.shared_seed(self._found_seed, trainer)
+        if trainer and stage == "fit":
+            ExactResume.add_to(trainer)
+        for split in _STAGE_SPLITS.get(stage or "fit", ()):
+            if split in self.parts:  # Whatever is wrong with a loader shows now, before step 1.
+                self._check_loader(self._loader(split))
+        if not self._data().announced:
+            self._data().announced = True
+            rank_zero_info(str(self.report))
+
+    def train_dataloader(self) -> Loader:
+        return self._loader("train")
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        if "val" in self.parts:
+            return self._loader("val")
+        # An empty list is Lightning's way to say "none", and the summary has said why.
+        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+        return []
+
+    def test_dataloader(self) -> Loader:
+        return self._loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        return self._loader("predict")
+
+    def teardown(self, stage: str | None = None) -> None:
+        for loader in list(self._loaders):
+            loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "seed": self.seed,
+            "settings": self._settings(),
+            "statistics": self.statistics,
+            "facts": self._facts(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["version"] > STATE_VERSION:
+            raise DataError("This checkpoint is from a newer release of datamodules. Upgrade it.")
+        stale = self._opened is not None and state_dict["facts"] != self._facts()
+        self._restored = state_dict
+        if stale:
+            self._opened = None
+
+    def check_resume(self, mid_epoch: bool) -> None:
+        """Say what keeps a resumed run from seeing the batches of an unbroken one."""
+        changes = arguments.differences(self._restored.get("settings", {}), self._settings())
+        if changes and mid_epoch:
+            raise DataError(
+                f"This checkpoint is from the middle of an epoch, and {'; '.join(changes)}. The "
+                "epoch cannot be finished like that. Undo the change, resume from the end of an "
+                "epoch, or load only the weights with load_from_checkpoint."
+            )
+        if changes:
+            rank_zero_warn(f"Batches will differ from an unbroken run's: {'; '.join(changes)}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another process opens the cache for itself, rather than receive a copy of it.
+        return {**self.__dict__, "_opened": None, "_loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _loaders=weakref.WeakSet())
+
+    # The shared machinery.
+
+    def _restored_fact(self, name: str, default: Any = None) -> Any:
+        return self._restored.get("facts", {}).get(name, default)
+
+    def _data(self) -> _Opened:
+        if self._opened is None:
+            report = Report(type(self).__name__)
+            parts = dict(self._open(report))
+            for split, part in parts.items():
+                report.refuse_heavy_loss(split, kept=len(part.rows))
+            selection.drop_flagged(parts, self.drop, report)
+            selection.exclude_items(parts, self.exclude, report)
+            selection.refuse_empty(parts)
+            to_predict = parts.get("predict") or parts.get("test") or parts.get("train")
+            if "train" in parts:
+                self._split(parts, report)
+            report.counts = {split: len(parts[split].rows) for split in _SPLITS if split in parts}
+            parts["predict"] = to_predict or parts["val"]
+            self._summarise(parts, report)
+            self._opened = _Opened(parts, report)
+        return self._opened
+
+    def _split(self, parts: Parts, report: Report) -> None:
+        if "val" not in parts:
+            parts["train"], val = self._hold_out(parts["train"])
+            if len(val.rows):
+                parts["val"] = val
+            elif self.val_split != 0:
+                report.note("No validation split: too few samples or groups to hold one out.")
+        elif self.fold is not None:
+            raise DataError("fold needs data with no validation set of its own. Leave one out.")
+        train = parts["train"]
+        if self.subset is not None and self.subset < len(train.rows):
+            parts["train"] = train.only(self.split_rule.subset(train, self.subset))
+            report.note(f"subset: training on {self.subset:,} of {len(train.rows):,} samples.")
+
+    def _part(self, split: Split) -> Part[Any]:
+        if split not in self.parts:
+            raise DataError(f"{type(self).__name__} was given no {split} data.")
+        return self.parts[split]
+
+    def _run(self) -> run.Run:
+        if self.trainer is not None and run.is_running(self.trainer):
+            return run.trainer_run(self.trainer)
+        return run.plain_run(self.device, self.accumulate)
+
+    def _loader(self, split: Split) -> Loader:
+        part = self._part(split)
+        source = self._source(split, part)
+        tokens = source if isinstance(source, TokenSource) else None
+        order = self._order(split, part)
+        plan = Plan(order, split, self.batch_size, self.seed, self.drop_last, tokens=tokens)
+        loader = Loader(source, plan, self.workers, self._run)
+        self._loaders.add(loader)
+        return loader
+
+    def _check_loader(self, loader: Loader) -> None:
+        plan = loader.plan(self._run())
+        if len(plan) and (repeats := plan.repeats):
+            self.report.note(f"{repeats} training samples are repeated to even out the batches.")
+
+    def _settings(self) -> dict[str, str]:
+        """Everything that shapes the training batches."""
+        now = self._run()
+        settings = {"batch_size": self.batch_size, "seed": self.seed}
+        if run.is_running(self.trainer) or now.world_size > 1:
+            self._given_settings["the number of ranks"] = str(now.world_size)
+            self._given_settings["accumulate_grad_batches"] = str(now.accumulate)
+        described = self._given_settings | {name: str(value) for name, value in settings.items()}
+        if train := self.parts.get("train"):
+            content = digest([train.fingerprint, train.rows.digest()])[:8]
+            described["the training data"] = f"{len(train.rows):,} samples (fingerprint {content})"
+        return described

@@ -1,0 +1,13 @@
+"""Errors that the user can mend. The command line shows them without a traceback."""
+
+
+class DataError(ValueError):
+    """A wrong argument or unusable data. The message names the cause and the remedy."""
+
+
+class MissingFileError(DataError, FileNotFoundError):
+    """A file or folder that is not there."""
+
+
+class SampleError(DataError, RuntimeError):
+    """The user's own code failed on a sample. The original error is the cause."""

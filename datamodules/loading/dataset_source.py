@@ -1,0 +1,80 @@
+"""Reading batches from a map-style torch `Dataset`."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset, default_collate
+
+from datamodules.errors import SampleError
+from datamodules.loading import global_random, user_code
+from datamodules.loading.source import Source, Step
+
+Collate = Callable[[list[Any]], Any]
+
+
+class DatasetSource(Source):
+    """Calls the data set for each sample, with the global generators seeded for the step."""
+
+    work = "python"
+    thread_safe = False
+
+    def __init__(self, dataset: Any, names: Sequence[str], collate: Collate | None) -> None:
+        self.dataset, self.names, self.collate = dataset, names, collate or default_collate
+        self._pipelines = user_code.pipelines_in(dataset)
+
+    def allow_threads(self, step: Step) -> bool:
+        """Let threads read, unless this step draws from a generator that they would share."""
+        with global_random.seeded(0):
+            untouched = global_random.draw_from_each()
+        with global_random.seeded(0):
+            self._collated(step.rows.tolist())
+            self.thread_safe = global_random.draw_from_each() == untouched and not self._pipelines
+        return self.thread_safe
+
+    def read(self, step: Step) -> Any:
+        with nullcontext() if self.thread_safe else user_code.seeded_for(step, self._pipelines):
+            return self._collated(step.rows.tolist())
+
+    def _collated(self, rows: list[int]) -> Any:
+        samples = self._samples(rows)
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            raise SampleError(
+                f"The batch of {', '.join(self.names[row] for row in rows[:8])}"
+                f"{', ...' if len(rows) > 8 else ''} could not be collated: {error}. "
+                "Samples of unequal shape need a collate_fn that pads them."
+            ) from error
+
+    def _samples(self, rows: list[int]) -> list[Any]:
+        read_many = getattr(self.dataset, "__getitems__", None)
+        if not read_many:
+            return [self._sample(row) for row in rows]
+        try:
+            return read_many(rows)
+        except Exception:
+            for row in rows:  # To name the one at fault.
+                self._sample(row)
+            raise
+
+    def _sample(self, row: int) -> Any:
+        try:
+            return self.dataset[row]
+        except Exception as error:
+            raise user_code.sample_error(self.names[row], error) from error
+
+
+class TensorSource(Source):
+    """A `TensorDataset`, read with one gather for each tensor."""
+
+    rowwise = True
+
+    def __init__(self, dataset: TensorDataset) -> None:
+        self.tensors = dataset.tensors
+        self.row_bytes = sum(tensor[0].nbytes for tensor in self.tensors)
+
+    def read(self, step: Step) -> tuple[torch.Tensor, ...]:
+        rows = torch.from_numpy(step.rows)
+        return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in self.tensors)

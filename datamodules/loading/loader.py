@@ -1,0 +1,177 @@
+"""The loader: plan, read, move, finish."""
+
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from datamodules.loading import transfer
+from datamodules.loading.order import Order
+from datamodules.loading.plan import Plan
+from datamodules.loading.processes import ProcessPool
+from datamodules.loading.run import Run
+from datamodules.loading.settings import Execution, WorkerSettings
+from datamodules.loading.source import Source, Step
+from datamodules.loading.threads import map_on_threads
+
+
+class Loader:
+    """Finished batches of one split. Each new pass over a training loader is the next epoch.
+
+    Ranks, device and epoch are looked up at a pass's first `next()`, because Lightning makes its
+    iterators before it knows them.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        plan: Plan,
+        settings: WorkerSettings,
+        find_run: Callable[[], Run] = Run,
+    ) -> None:
+        self.source, self.settings = source, settings
+        self._plan, self._find_run = plan, find_run
+        self._epoch, self._step = 0, 0  # Where the next pass begins.
+        self._position = (0, 0)  # Of the next batch.
+        self._current_plan: Plan | None = None
+        self._residents: dict[torch.device, Source | None] = {}
+        self._pool: ProcessPool | None = None
+        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+    @property
+    def dataset(self) -> Order:
+        """Its length is the number of samples in an epoch, over all ranks."""
+        return self._plan.order
+
+    @property
+    def batch_size(self) -> int:
+        return self._plan.batch_size
+
+    def __len__(self) -> int:
+        return len(self.plan(self._find_run()))
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        batches = self._pass()
+        self._passes.add(batches)
+        return batches
+
+    def plan(self, run: Run) -> Plan:
+        return replace(
+            self._plan,
+            rank=run.rank,
+            world_size=run.world_size,
+            accumulate=run.accumulate,
+            limit=run.limit if self._plan.split == "train" else None,
+        )
+
+    def loss_divisor(self, batch_idx: int) -> float:
+        """Divide a training batch's summed loss by this to get one large batch's gradient."""
+        return (self._current_plan or self.plan(self._find_run())).sample_divisor(batch_idx)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch, when there is no Trainer to do so."""
+        self.load_state_dict({"epoch": epoch, "step": 0})
+
+    def state_dict(self) -> dict[str, int]:
+        """The place of the next batch, for resuming without a Trainer."""
+        return dict(zip(("epoch", "step"), self._position, strict=True))
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._position = self._epoch, self._step = state["epoch"], state["step"]
+
+    def close(self) -> None:
+        """End every pass and worker. The loader can still be used again."""
+        for batches in list(self._passes):
+            batches.close()
+        if self._pool:
+            self._pool.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        place = {"_epoch": self._epoch, "_step": self._step}
+        return Loader, (self.source, self._plan, self.settings, self._find_run), place
+
+    def _pass(self) -> Generator[Any, None, None]:
+        run = self._find_run()
+        plan = self.plan(run)
+        epoch, step = self._begin(run, len(plan))
+        self._current_plan, last = plan, len(plan)
+        with ExitStack() as stack:
+            for batch in self._batches(run, plan, epoch, step, stack):
+                step += 1
+                self._position = (epoch, step) if step < last else (epoch + 1, 0)
+                yield batch
+
+    def _begin(self, run: Run, steps: int) -> tuple[int, int]:
+        if self._plan.split != "train":
+            return 0, 0
+        epoch, step = self._epoch, self._step
+        if run.epoch is not None:
+            epoch, step = run.epoch, 0 if self._current_plan else run.resumed_step % steps
+        self._epoch, self._step = epoch + 1, 0
+        return epoch, step
+
+    def _batches(
+        self, run: Run, plan: Plan, epoch: int, first_step: int, stack: ExitStack
+    ) -> Iterator[Any]:
+        on_gpu = run.device.type == "cuda"
+        if on_gpu and run.device not in self._residents:
+            self._residents[run.device] = self.source.resident(run.device)
+        resident = self._residents.get(run.device)
+        source = resident or self.source
+        execution = self.settings.settle(
+            source, plan.batch_size, len(plan), run.device, run.ranks_on_node, bool(resident)
+        )
+        steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge))
+        moves = on_gpu and not resident
+        # On a CPU, the thread that read a batch finishes it while it is still in its cache.
+        finish_early = not moves and execution.kind != "process"
+
+        def read(step: Step) -> tuple[Step, Any]:
+            batch = source.read(step)
+            if finish_early:
+                batch = source.finish(batch, step)
+            return step, transfer.pin(batch) if execution.pin and not resident else batch
+
+        batches = stack.enter_context(closing(self._read_all(read, steps, execution, stack)))
+        for step, batch in transfer.move_ahead(batches, run.device) if moves else batches:
+            if not finish_early:
+                batch = source.finish(batch, step)
+            if step.split == "predict":
+                batch = source.inputs(batch), torch.tensor(step.rows)
+            if step.sizes:
+                yield from _cut(batch, step.sizes)
+            else:
+                yield batch
+
+    def _read_all(
+        self,
+        read: Callable[[Step], tuple[Step, Any]],
+        steps: Iterable[Step],
+        execution: Execution,
+        stack: ExitStack,
+    ) -> Generator[tuple[Step, Any], None, None]:
+        if execution.kind == "thread":
+            ahead = execution.workers * execution.prefetch_factor
+            return map_on_threads(read, steps, execution.workers, ahead)
+        if execution.kind != "process":
+            return (read(step) for step in steps)
+        # A pass borrows the idle pool, so that two passes at once never share workers.
+        pool, self._pool = self._pool, None
+        if pool is None or pool.execution != execution:
+            pool = ProcessPool(self.source, execution)
+        stack.callback(setattr, self, "_pool", pool)
+        return pool.read(steps)
+
+
+def _cut(batch: Any, sizes: list[int]) -> Iterable[Any]:
+    """The batches of a merged step."""
+    if isinstance(batch, torch.Tensor):
+        # Unlike `split`, this lets one piece be changed in place while autograd holds another.
+        return batch.unsafe_split_with_sizes(sizes)
+    if isinstance(batch, dict):
+        columns = _cut(tuple(batch.values()), sizes)
+        return (dict(zip(batch, values, strict=True)) for values in columns)
+    return zip(*(_cut(column, sizes) for column in batch), strict=True)

@@ -1,0 +1,53 @@
+"""What this process may use of the machine."""
+
+import math
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from threadpoolctl import ThreadpoolController
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def usable_cores(ranks_on_node: int = 1) -> int:
+    """This rank's share of the cores that affinity and the container's quota allow."""
+    total = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    # A launcher that pins each rank has shared the cores out already.
+    share = min(allowed, total // ranks_on_node) if allowed * ranks_on_node <= total else 0
+    quota = _quota_cores() / ranks_on_node
+    return max(1, math.ceil(min(share or allowed // ranks_on_node, quota)))
+
+
+def _quota_cores() -> float:
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+        except (OSError, ValueError):
+            continue
+        if quota.isdecimal():
+            return int(quota) / int(period)
+    return math.inf
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def keep_thread_to_one_core() -> None:
+    """Stop torch from fanning out in the calling thread. Other threads keep their setting."""
+    import torch
+
+    torch.get_num_threads()  # A thread's first call resets its limit, so make that call now.
+    _thread_pools().limit(limits=1, user_api="openmp")
+
+
+def keep_process_to_one_core() -> None:
+    """Hold BLAS, OpenMP and OpenCV to one thread each, in a worker process."""
+    _thread_pools().limit(limits=1)
+    os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)

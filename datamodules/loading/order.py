@@ -1,0 +1,101 @@
+"""Which rows an epoch holds, and in what order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from datamodules.loading.hashing import Permutation, derive_key
+from datamodules.loading.rows import Rows
+from datamodules.loading.split import apportion
+
+Balance = Literal["none", "oversample", "sqrt", "undersample"]
+RowsAt = Callable[[np.ndarray], np.ndarray]
+
+
+class Order(ABC):
+    """A sequence of rows for each epoch, always of the same length."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def for_epoch(self, key: int) -> RowsAt:
+        """A function from positions in the epoch to rows. It depends on `key` alone."""
+
+
+class EveryRow(Order):
+    """Each row once."""
+
+    def __init__(self, rows: Rows, shuffle: bool) -> None:
+        self.rows, self.shuffle = rows, shuffle
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def for_epoch(self, key: int) -> RowsAt:
+        if not self.shuffle:
+            return self.rows.take
+        permutation = Permutation(key, len(self.rows))
+        return lambda positions: self.rows.take(permutation(positions))
+
+
+class ByQuota(Order):
+    """A set number of rows from each stratum, such as a class, drawn afresh each epoch.
+
+    Repeats are as even as can be: a quota of 7 from 3 rows takes each twice, and one a third time.
+
+    Args:
+        rows: The rows to draw from.
+        strata: The stratum of every row, by row number.
+        quotas: Rows an epoch for each stratum.
+        shuffle: Otherwise the drawn rows come in ascending order.
+    """
+
+    def __init__(self, rows: Rows, strata: np.ndarray, quotas: np.ndarray, shuffle: bool) -> None:
+        self.rows, self.strata, self.quotas, self.shuffle = rows, strata, quotas, shuffle
+        self.sizes = rows.count_by(strata, len(quotas))
+
+    def __len__(self) -> int:
+        return int(self.quotas.sum())
+
+    def for_epoch(self, key: int) -> RowsAt:
+        members = self._shuffled_members(derive_key(key, "members"))
+        member_starts = np.cumsum(self.sizes) - self.sizes
+        quota_ends = np.cumsum(self.quotas)
+
+        def rows_at(slots: np.ndarray) -> np.ndarray:
+            strata = np.searchsorted(quota_ends, slots, side="right")
+            turns = (quota_ends[strata] - 1 - slots) % self.sizes[strata]
+            return members[member_starts[strata] + turns].astype(np.int64)
+
+        if not self.shuffle:
+            return np.sort(rows_at(np.arange(len(self)))).take
+        permutation = Permutation(key, len(self))
+        return lambda positions: rows_at(permutation(positions))
+
+    def _shuffled_members(self, key: int) -> np.ndarray:
+        """All rows, stratum after stratum: a counting sort, by chunks to spare memory."""
+        members = np.empty(len(self.rows), np.min_scalar_type(len(self.strata)))
+        filled = np.cumsum(self.sizes) - self.sizes
+        permutation = Permutation(key, len(self.rows))
+        for positions in Rows(len(self.rows)).chunks():
+            rows = self.rows.take(permutation(positions))
+            strata = self.strata[rows].astype(np.min_scalar_type(len(self.sizes)))
+            order = np.argsort(strata, kind="stable")
+            counts = np.bincount(strata, minlength=len(self.sizes))
+            offsets = np.repeat(filled - (np.cumsum(counts) - counts), counts)
+            members[offsets + np.arange(len(rows))] = rows[order]
+            filled += counts
+        return members
+
+
+def balanced_counts(counts: np.ndarray, balance: Balance) -> np.ndarray:
+    """Samples an epoch for each class."""
+    present = counts > 0
+    if balance == "none":
+        return counts
+    if balance == "undersample":
+        return present * counts[present].min()
+    return apportion(np.sqrt(counts) if balance == "sqrt" else present * 1.0, int(counts.sum()))

@@ -1,0 +1,136 @@
+"""The steps that one rank takes in an epoch. Every rank can work out those of any other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.loading.hashing import derive_key
+from datamodules.loading.layout import Layout
+from datamodules.loading.order import Order, RowsAt
+from datamodules.loading.source import FILLER, Split, Step, TokenSource
+
+_ROWS_PER_BLOCK = 1 << 15
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Index arithmetic only: nothing is read, and no more than a block of rows is ever held.
+
+    Attributes:
+        tokens: The source, if its loss is counted by token.
+        accumulate: Batches in an optimiser step, which is here called a window.
+        limit: The Trainer's limit on batches an epoch.
+    """
+
+    order: Order
+    split: Split
+    batch_size: int
+    seed: int = 0
+    drop_last: bool = False
+    rank: int = 0
+    world_size: int = 1
+    accumulate: int = 1
+    limit: int | None = None
+    tokens: TokenSource | None = None
+
+    @cached_property
+    def layout(self) -> Layout:
+        count, per_step = len(self.order), self.batch_size * self.world_size
+        if self.split != "train":
+            if 0 < count < self.world_size:
+                raise DataError(
+                    f"The {self.split} split has {count} samples for {self.world_size} ranks, so "
+                    "a rank would get none. Use more samples (see val_split) or fewer devices."
+                )
+            return Layout(count, self.batch_size, self.world_size, least=1)
+        if self.drop_last:
+            if count < per_step:
+                raise DataError(
+                    f"drop_last=True leaves nothing of {count} training samples in steps of "
+                    f"{per_step}. Lower batch_size, or set drop_last=False."
+                )
+            count -= count % per_step
+        # A batch of one crashes BatchNorm. Token models have none, so they get no filler for it.
+        layout = Layout(count, self.batch_size, self.world_size, min(2, self.batch_size))
+        if layout.padding and self.tokens:
+            return Layout(count, self.batch_size, self.world_size, least=1)
+        return layout
+
+    @property
+    def repeats(self) -> int:
+        """Samples that are seen once more each epoch, to even out the batches."""
+        return self.layout.padding if self.split == "train" and not self.tokens else 0
+
+    def __len__(self) -> int:
+        steps = self.layout.steps
+        if self.split == "train" or self.tokens or not self.layout.padding:
+            return steps
+        # Only at batch size 1: a repeat would bias the metrics, so some ranks stop a step early.
+        return steps - (self.rank >= self.world_size - self.layout.padding)
+
+    def sample_divisor(self, step: int) -> float:
+        """`Step.loss_divisor` of a training step whose samples all count alike."""
+        first = step - step % self.accumulate
+        window = np.array([first, min(first + self.accumulate, self._stop)]) * self.world_size
+        start, stop = self.layout.starts(window)
+        return int(stop - start) / (self.accumulate * self.world_size)
+
+    def steps(self, epoch: int, first_step: int = 0, merge: int = 1) -> Iterator[Step]:
+        """The epoch's steps from `first_step` on, with up to `merge` of them in each `Step`."""
+        training = self.split == "train"
+        key = derive_key(self.seed, epoch) if training else 0
+        rows_at = self.order.for_epoch(derive_key(key, "order"))
+        by_window = training and self.tokens is not None
+        unit = self.accumulate if by_window else merge
+        rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)
+        block = unit * max(1, _ROWS_PER_BLOCK // rows_per_unit)
+        for start in range(first_step - first_step % unit * by_window, self._stop, block):
+            numbers = np.arange(start, min(start + block, self._stop))
+            positions, bounds = self._positions(numbers)
+            if by_window:
+                rows, divisors = self._window_rows(rows_at, numbers, positions)
+            else:
+                rows, divisors = self._rows(rows_at, positions), [None] * len(numbers)
+            sizes = np.diff(bounds).tolist()
+            for i in range(max(first_step - start, 0), len(numbers), merge):
+                span = slice(bounds[i], bounds[min(i + merge, len(numbers))])
+                merged = sizes[i : i + merge] if merge > 1 else None
+                yield Step(rows[span], positions[span], self.split, epoch, key, divisors[i], merged)
+
+    @property
+    def _stop(self) -> int:
+        return len(self) if self.limit is None else min(len(self), self.limit)
+
+    def _positions(self, numbers: np.ndarray) -> tuple[np.ndarray, list[int]]:
+        """This rank's positions in these steps, and where each step begins among them."""
+        batches = numbers * self.world_size + self.rank
+        starts = self.layout.starts(batches)
+        sizes = self.layout.starts(batches + 1) - starts
+        ends = np.cumsum(sizes)
+        return np.arange(ends[-1]) + np.repeat(starts - ends + sizes, sizes), [0, *ends.tolist()]
+
+    def _rows(self, rows_at: RowsAt, positions: np.ndarray) -> np.ndarray:
+        count = self.layout.count
+        if positions[-1] < count:
+            return rows_at(positions)
+        rows = rows_at(positions % count)
+        return np.where(positions < count, rows, FILLER) if self.tokens else rows
+
+    def _window_rows(
+        self, rows_at: RowsAt, numbers: np.ndarray, positions: np.ndarray
+    ) -> tuple[np.ndarray, list[float | None]]:
+        """This rank's rows and loss divisors, which depend on every rank's rows in the window."""
+        assert self.tokens is not None
+        edges = np.append(numbers[:: self.accumulate], numbers[-1] + 1)
+        bounds = self.layout.starts(edges * self.world_size)
+        rows = self._rows(rows_at, np.arange(bounds[0], bounds[-1]))
+        windows = np.repeat(np.arange(len(edges) - 1), np.diff(bounds))
+        real = np.count_nonzero(rows != FILLER)  # Fillers come last.
+        totals = np.bincount(windows[:real], self.tokens.loss_tokens(rows[:real]), len(edges) - 1)
+        if (lengths := self.tokens.padded_lengths(rows[:real])) is not None:
+            rows[:real] = rows[np.lexsort((-lengths.astype(np.int64), windows[:real]))]
+        divisors = np.maximum(totals, 1) / (self.accumulate * self.world_size)
+        return rows[positions - bounds[0]], np.repeat(divisors, np.diff(edges)).tolist()

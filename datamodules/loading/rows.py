@@ -1,0 +1,79 @@
+"""An ascending set of row numbers that stays small when it is nearly all of them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+_CHUNK_ROWS = 1 << 16
+_MOST_LISTED_ROWS = 1 << 22
+
+
+class Rows:
+    """`Rows(n)` is every row below n; `Rows.of(numbers)` and `without` give fewer."""
+
+    def __init__(self, stop: int, start: int = 0) -> None:
+        self._start, self._stop = start, stop
+        self._gaps = np.empty(0, np.int64)
+        self._listed: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, numbers: np.ndarray) -> "Rows":
+        rows = cls(0)
+        rows._listed = _ascending(numbers)
+        return rows
+
+    def __len__(self) -> int:
+        if self._listed is not None:
+            return len(self._listed)
+        return self._stop - self._start - len(self._gaps)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The rows at these positions: of rows 0, 2 and 3, position 1 is row 2."""
+        if self._listed is not None:
+            return self._listed.take(positions)
+        rows = positions + self._start
+        if len(self._gaps):
+            rows += np.searchsorted(self._gap_thresholds, rows, side="right")
+        return rows
+
+    def without(self, numbers: np.ndarray) -> "Rows":
+        if not len(numbers):
+            return self
+        if self._listed is not None or len(self) <= _MOST_LISTED_ROWS:
+            rows = self.array()
+            return Rows.of(rows[~np.isin(rows, numbers)])
+        fewer = Rows(self._stop, self._start)
+        inside = numbers[(numbers >= self._start) & (numbers < self._stop)]
+        fewer._gaps = _ascending(np.concatenate([self._gaps, inside]))
+        return fewer
+
+    def array(self) -> np.ndarray:
+        return self.take(np.arange(len(self))) if self._listed is None else self._listed
+
+    def chunks(self, size: int = _CHUNK_ROWS) -> Iterator[np.ndarray]:
+        for start in range(0, len(self), size):
+            yield self.take(np.arange(start, min(start + size, len(self))))
+
+    def count_by(self, labels: np.ndarray, num_classes: int = 0) -> np.ndarray:
+        """How many of these rows each class has."""
+        counts = np.zeros(num_classes, np.int64)
+        for chunk in self.chunks():
+            more = np.bincount(labels[chunk], minlength=len(counts))
+            more[: len(counts)] += counts
+            counts = more
+        return counts
+
+    def digest(self) -> str:
+        held = self._gaps if self._listed is None else self._listed
+        return f"{self._start}:{self._stop}:{xxhash.xxh3_64_hexdigest(held.data)}"
+
+    @cached_property
+    def _gap_thresholds(self) -> np.ndarray:
+        return self._gaps - np.arange(len(self._gaps))
+
+
+def _ascending(numbers: np.ndarray) -> np.ndarray:
+    ordered = np.sort(np.asarray(numbers, np.int64))
+    return ordered[np.diff(ordered, prepend=-1) > 0]

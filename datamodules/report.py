@@ -1,0 +1,145 @@
+"""What was found in the data, and what was done about it."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, repeat
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from datamodules.errors import DataError
+from datamodules.plain_text import printable
+
+# "skipped" is for what was never data, such as a licence file among photos.
+Action = Literal["dropped", "cut", "changed", "flagged", "skipped"]
+
+_EXAMPLES = 3
+_LONGEST_EXAMPLE = 200
+
+
+class Issue(NamedTuple):
+    item: str
+    split: str
+    issue: str
+    action: str
+    score: float | None
+    reason: str
+
+
+@dataclass
+class Finding:
+    """Issues of one kind in one split, kept as columns since there may be millions."""
+
+    kind: str
+    action: Action
+    split: str
+    items: Sequence[str]
+    reasons: str | Sequence[str]
+    scores: Sequence[float] | np.ndarray | None = None
+    rows: np.ndarray | None = None
+    requested: bool = False
+    remedy: str = ""
+
+    def __iter__(self) -> Iterator[Issue]:
+        reasons = repeat(self.reasons) if isinstance(self.reasons, str) else self.reasons
+        scores = repeat(None) if self.scores is None else map(float, self.scores)
+        for item, score, reason in zip(self.items, scores, reasons, strict=False):
+            yield Issue(str(item), self.split, self.kind, self.action, score, str(reason))
+
+
+class Report:
+    """Iterate it for every issue; `str(report)` is a short summary.
+
+    Attributes:
+        counts: Samples in each split, after cleaning and splitting.
+        notes: Facts about the data as a whole.
+    """
+
+    def __init__(self, title: str = "") -> None:
+        self.title = title
+        self.counts: dict[str, int] = {}
+        self.notes: list[str] = []
+        self.findings: list[Finding] = []
+
+    def add(
+        self,
+        kind: str,
+        action: Action,
+        split: str,
+        items: Sequence[str],
+        reasons: str | Sequence[str],
+        *,
+        scores: Sequence[float] | np.ndarray | None = None,
+        rows: np.ndarray | None = None,
+        requested: bool = False,
+        remedy: str = "",
+    ) -> None:
+        """Record issues of one kind.
+
+        Args:
+            kind: Their name, such as "unreadable".
+            action: What was done with the items.
+            split: The data they came from: "train" for the main data, even if later held out.
+            items: Their names.
+            reasons: One for all, or one each.
+            scores: How bad each is.
+            rows: Their row numbers, by which `drop=` can drop flagged items.
+            requested: The user asked for this loss, so it may exceed half of the data.
+            remedy: What to advise if it does exceed half.
+        """
+        if len(items):
+            self.findings.append(
+                Finding(kind, action, split, items, reasons, scores, rows, requested, remedy)
+            )
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __iter__(self) -> Iterator[Issue]:
+        return (issue for finding in self.findings for issue in finding)
+
+    @property
+    def dropped(self) -> list[Issue]:
+        return [issue for f in self.findings if f.action == "dropped" for issue in f]
+
+    @property
+    def flagged(self) -> list[Issue]:
+        return [issue for f in self.findings if f.action == "flagged" for issue in f]
+
+    def refuse_heavy_loss(self, split: str, kept: int) -> None:
+        """Raise if more of a split was dropped, unasked, than was kept."""
+        losses = [
+            f
+            for f in self.findings
+            if (f.split, f.action, f.requested) == (split, "dropped", False)
+        ]
+        lost = sum(len(finding.items) for finding in losses)
+        if lost > kept:
+            worst = max(losses, key=lambda finding: len(finding.items))
+            raise DataError(
+                f"{lost:,} of {lost + kept:,} {split} samples would be dropped, "
+                f"{len(worst.items):,} of them as {worst.kind}: {_example(next(iter(worst)))}. "
+                + (worst.remedy or "Mend or remove them.")
+            )
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
+        lines = [f"{self.title}: {counts}", *(f"  {printable(note)}" for note in self.notes)]
+        totals: Counter[tuple[str, str]] = Counter()
+        for finding in self.findings:
+            totals[finding.action, finding.kind] += len(finding.items)
+        for (action, kind), total in totals.items():
+            lines.append(f"  {action} {total:,} {kind}")
+            issues = (i for f in self.findings if (f.action, f.kind) == (action, kind) for i in f)
+            lines += [f"    {_example(issue)}" for issue in islice(issues, _EXAMPLES)]
+            if total > _EXAMPLES:
+                lines.append(f"    and {total - _EXAMPLES:,} more")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _example(issue: Issue) -> str:
+    return printable(f"{issue.item} ({issue.reason[:_LONGEST_EXAMPLE]})")
