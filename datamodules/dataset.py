@@ -1,0 +1,119 @@
+"""The split, balancing, mixing, loading and resuming for any map-style torch `Dataset`."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
+
+from datamodules import dataset_labels
+from datamodules.errors import DataError
+from datamodules.labelled import LabelledDataModule
+from datamodules.labels import encode_labels, label_array
+from datamodules.loading.dataset_source import DatasetSource, TensorSource
+from datamodules.loading.loader import Loader
+from datamodules.loading.order import EveryRow, Order
+from datamodules.loading.plan import Plan
+from datamodules.loading.rows import Rows
+from datamodules.loading.sampler_order import SamplerOrder
+from datamodules.loading.source import Source, Split, Step
+from datamodules.part import Numbered, Part
+from datamodules.report import Report
+from datamodules.selection import Parts
+
+
+class DatasetDataModule(LabelledDataModule):
+    """Batches from your own `Dataset`. It also takes the arguments of every DataModule.
+
+    Args:
+        train: The training data: anything with a length and an index.
+        val: The validation data. By default it is held out from `train`.
+        test: The test data.
+        labels: The class of each sample of `train`, for balancing and a stratified split. By
+            default its `targets` or `labels`, if it has them.
+        sampler: Decides the training order, as indices into `train`.
+        collate_fn: Makes a batch from a list of samples.
+        predict: The data to predict on. By default `test`, else all of `train`.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        val: Any = None,
+        test: Any = None,
+        labels: Any = None,
+        sampler: Iterable[int] | None = None,
+        collate_fn: Callable | None = None,
+        predict: Any = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        given: dict[Split, Any] = {"train": train, "val": val, "test": test, "predict": predict}
+        self.datasets = {split: data for split, data in given.items() if data is not None}
+        self.sampler, self.collate_fn = sampler, collate_fn
+        for split, data in {"train": train, **self.datasets}.items():
+            indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+            if not indexed or isinstance(data, IterableDataset | str | bytes):
+                raise DataError(
+                    f"{split} must be a Dataset with a length and an index, "
+                    f"not a {type(data).__name__}."
+                )
+        if sampler is not None and self.balance != "none":
+            raise DataError("sampler and balance both decide the order: give only one of them.")
+        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+            raise DataError("sampler must not shard the data: DatasetDataModule does that.")
+        self._labels = (
+            dataset_labels.stored_labels(train) if labels is None else label_array(labels)
+        )
+        if self._labels is not None and len(self._labels) != len(train):
+            raise DataError(f"labels has {len(self._labels):,} values for {len(train):,} samples.")
+        self._uses_classes = (
+            self._labels is not None or self.balance != "none" or self._mixes_labels
+        )
+
+    @cached_property
+    def _encoded(self) -> tuple[list[Any], np.ndarray | None]:
+        labels = self._read_labels() if self._labels is None else self._labels
+        if labels is None:
+            return [], None
+        if not dataset_labels.are_class_numbers(labels):
+            return encode_labels(labels)
+        names, count = dataset_labels.stored_class_names(self.datasets["train"]), labels.max() + 1
+        return names if len(names) >= count else list(range(count)), labels.astype(np.int64)
+
+    def _read_labels(self) -> np.ndarray | None:
+        """The last resort: one pass over the training data."""
+        train = self.datasets["train"]
+        source = DatasetSource(train, Numbered("train", len(train)), dataset_labels.labels_of)
+        plan = Plan(EveryRow(Rows(len(train)), shuffle=False), "val", batch_size=256)
+        labels = [label for batch in Loader(source, plan, self.workers) for label in batch]
+        return np.array(labels) if all(isinstance(label, int | str) for label in labels) else None
+
+    def _list_classes(self) -> list[Any]:
+        return self._encoded[0]
+
+    def _facts(self) -> dict[str, Any]:
+        return super()._facts() if self._uses_classes else {}
+
+    def _open(self, report: Report) -> Parts:
+        labels = {"train": self._encoded[1]} if self._uses_classes else {}
+        return {
+            split: Part(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
+            for split, data in self.datasets.items()
+        }
+
+    def _order(self, split: Split, part: Part[Any]) -> Order:
+        if split == "train" and self.sampler is not None:
+            return SamplerOrder(self.sampler, part.rows, len(part.data))
+        return super()._order(split, part)
+
+    def _source(self, split: Split, part: Part[Any]) -> Source:
+        if type(part.data) is TensorDataset and self.collate_fn is None:
+            return self._augmented(TensorSource(part.data), split)
+        source = DatasetSource(part.data, part.names, self.collate_fn)
+        if self.worker_type == "thread" and self.num_workers != 0:
+            positions = np.arange(min(self.batch_size, len(part.rows)))
+            if not source.allow_threads(Step(part.rows.take(positions), positions, split)):
+                self.report.note(f"The {split} data draws random numbers, so it uses processes.")
+        return self._augmented(source, split)

@@ -1,0 +1,201 @@
+"""Finding and reading a copy of CIFAR-10, in any layout that users have it in."""
+
+import io
+import pickle
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from datamodules.errors import DataError, MissingFileError
+
+BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_batch"]}
+IMAGE_SHAPE = (32, 32, 3)
+LARGEST_BATCH_BYTES = 200 << 20
+
+_NAMES = [name for names in BATCHES.values() for name in names]
+_IMAGE_BYTES = 32 * 32 * 3
+_REMEDY = "Replace it with a whole copy, or delete it to have CIFAR-10 downloaded."
+
+Samples = tuple[np.ndarray, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The files of one copy: six batches, some parquet files, or one archive."""
+
+    files: list[Path]
+
+    def read(self) -> dict[str, Samples]:
+        """Images as uint8 (count, 32, 32, 3), and labels, for "train" and "test"."""
+        if self.files[0].suffix == ".parquet":
+            return {
+                split: _joined([_read_parquet(f) for f in self.files if f.name.startswith(split)])
+                for split in BATCHES
+            }
+        batches = {
+            PurePosixPath(name).stem: _read_batch(name, data) for name, data in self._blobs()
+        }
+        if missing := [name for name in _NAMES if name not in batches]:
+            raise DataError(f"{self.files[0]} lacks CIFAR-10's {', '.join(missing)}. {_REMEDY}")
+        return {split: _joined([batches[n] for n in names]) for split, names in BATCHES.items()}
+
+    def _blobs(self) -> Iterator[tuple[str, bytes]]:
+        if len(self.files) > 1:
+            yield from ((path.as_posix(), path.read_bytes()) for path in self.files)
+            return
+        archive = self.files[0]
+        try:
+            for name, size, member in _members(archive):
+                if PurePosixPath(name).name.removesuffix(".bin") in _NAMES:
+                    if size > LARGEST_BATCH_BYTES:
+                        raise DataError(f"{name} in {archive} is too large for CIFAR. {_REMEDY}")
+                    yield f"{archive.as_posix()}/{name}", member.read()
+        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+            reason = str(error).partition("\n")[0].rstrip(":")
+            raise DataError(f"The archive {archive} is damaged ({reason}). {_REMEDY}") from error
+
+
+def find_copy(place: Path) -> Copy | None:
+    """The copy at `place`, or up to two folders below it. Unpacked files are preferred."""
+    if place.is_file():
+        return Copy([place])
+    folders = [place, *sorted(place.glob("*/")), *sorted(place.glob("*[Cc][Ii][Ff][Aa][Rr]*/*/"))]
+    incomplete = None
+    for folder in folders:
+        for suffix in ("", ".bin"):
+            files = [folder / f"{name}{suffix}" for name in _NAMES]
+            missing = [path for path in files if not path.is_file()]
+            if not missing:
+                return Copy(files)
+            if len(missing) < len(files):
+                incomplete = incomplete or missing[0]
+    for folder in folders:
+        # Any data set has files of these names, so the folder's own name has to tell.
+        path = folder.relative_to(place).as_posix().lower()
+        if folder == place or path == "plain_text" or ("cifar" in path and "100" not in path):
+            train, test = (sorted(folder.glob(f"{split}*.parquet")) for split in BATCHES)
+            if train and test:
+                return Copy(train + test)
+    for path in sorted(place.glob("*")):
+        name = path.name.lower().replace("-", "").replace("_", "")
+        is_archive = name.endswith((".tar.gz", ".tgz", ".tar", ".zip"))
+        if is_archive and name.startswith("cifar10") and not name.startswith("cifar100"):
+            return Copy([path])
+    if incomplete:
+        raise MissingFileError(
+            f"{incomplete} is missing. Restore it, or delete its folder to have CIFAR-10 downloaded."
+        )
+    return None
+
+
+def _members(archive: Path) -> Iterator[tuple[str, int, Any]]:
+    """Members are read in memory and never unpacked, so their paths can do no harm."""
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            yield from ((i.filename, i.file_size, zipped.open(i)) for i in zipped.infolist())
+        return
+    with tarfile.open(archive) as tar:
+        yield from ((i.name, i.size, tar.extractfile(i)) for i in tar if i.isfile())
+        assert tar.fileobj is not None
+        while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end.
+            pass
+
+
+def _read_batch(name: str, data: bytes) -> Samples:
+    try:
+        if name.endswith(".bin"):
+            records = np.frombuffer(data, np.uint8).reshape(-1, 1 + _IMAGE_BYTES)
+            pixels, labels = records[:, 1:], records[:, 0]
+        else:
+            batch = _ArraysOnly(io.BytesIO(data), encoding="bytes").load()
+            batch = {key.decode() if isinstance(key, bytes) else key: batch[key] for key in batch}
+            pixels, labels = batch["data"].array(), batch["labels"]
+            labels = labels.array() if isinstance(labels, _PickledArray) else labels
+        return _checked(pixels.reshape(len(pixels), 3, 32, 32).transpose(0, 2, 3, 1), labels)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise DataError(f"{name} is not a CIFAR-10 batch ({error}). {_REMEDY}") from error
+
+
+def _read_parquet(path: Path) -> Samples:
+    import pyarrow.parquet
+    from PIL import Image
+
+    try:
+        table = pyarrow.parquet.read_table(path)
+        cells = table["img" if "img" in table.column_names else "image"].to_pylist()
+        images = np.empty((len(cells), *IMAGE_SHAPE), np.uint8)
+        for pixels, cell in zip(images, cells, strict=True):
+            image = Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG"))
+            if image.size != IMAGE_SHAPE[:2]:
+                raise ValueError(f"it has an image of size {image.size}")
+            pixels[:] = image.convert("RGB")
+        return _checked(images, table["label"].to_numpy())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{path} is not CIFAR-10 as parquet ({error}). {_REMEDY}") from error
+
+
+def _checked(images: np.ndarray, labels: Any) -> Samples:
+    labels = np.asarray(labels)
+    if images.dtype != np.uint8 or not len(images) or labels.shape != (len(images),):
+        raise ValueError(f"it has {len(images)} {images.dtype} images and {labels.size} labels")
+    if labels.dtype.kind not in "iu" or labels.min() < 0 or labels.max() > 9:
+        raise ValueError("its labels are not from 0 to 9")
+    return images, labels.astype(np.int64)
+
+
+def _joined(batches: list[Samples]) -> Samples:
+    labels = np.concatenate([labels for _, labels in batches])
+    images = np.empty((len(labels), *IMAGE_SHAPE), np.uint8)
+    return np.concatenate([images for images, _ in batches], out=images), labels
+
+
+class _PickledType:
+    """Stands in for `np.dtype` in a pickle."""
+
+    def __init__(self, code: str | bytes, *_: Any) -> None:
+        self.code = code.decode() if isinstance(code, bytes) else code
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _PickledArray:
+    """Stands in for NumPy's own constructors, which can be made to treat bytes as objects."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        _, shape, kind, fortran, data = state
+        self.arguments = data, kind, shape, "F" if fortran else "C"
+
+    def array(self) -> np.ndarray:
+        data, kind, shape, order = self.arguments
+        return np.frombuffer(data, kind.code).reshape(shape, order=order)
+
+
+def _latin1(text: str, _: str) -> bytes:
+    return text.encode("latin1")
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Builds lists, dicts and arrays of numbers. Nothing that the pickle names is called."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "numpy" and name == "dtype":
+            return _PickledType
+        if module.partition(".")[0] == "numpy" and name in (
+            "ndarray",
+            "_reconstruct",
+            "_frombuffer",
+        ):
+            return _PickledArray
+        if (module, name) == ("_codecs", "encode"):  # How protocol 2 writes bytes.
+            return _latin1
+        raise pickle.UnpicklingError(f"its pickle asks for {module}.{name}, which was refused")

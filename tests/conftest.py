@@ -1,0 +1,41 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+# Tests that start a script need the packages of this checkout.
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real data: cifar10/, flowers/, chat/ and formats/."""
+    if not os.environ.get("DATAMODULES_TEST_DATA"):
+        pytest.skip("DATAMODULES_TEST_DATA is not set")
+    return Path(os.environ["DATAMODULES_TEST_DATA"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["DATAMODULES_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _no_seed_left_over():
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    yield
+    for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
+        os.environ.pop(name, None)

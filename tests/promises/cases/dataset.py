@@ -1,0 +1,36 @@
+import random
+
+import numpy as np
+import torch
+
+from datamodules import DatasetDataModule
+from tests.promises.case import Case
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Draws from all three global generators, as users' data sets do."""
+
+    def __init__(self, values, noise):
+        self.values, self.noise = values, noise
+        self.targets = [row % 5 for row in range(len(values))]
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, row):
+        noise = random.random() + np.random.rand() + torch.rand(())
+        return self.values[row] + self.noise * noise, self.targets[row]
+
+
+class UserDataset(Case):
+    augmented = {"mixup": 0.4, "noise": 1}
+    caches = False
+    runs_user_code = True
+
+    def write(self, variant=0):
+        values = np.random.default_rng(variant).random((self.count - variant, 4), np.float32)
+        np.save(self.folder / "values.npy", values)
+
+    def make(self, noise=0, **options):
+        values = torch.from_numpy(np.load(self.folder / "values.npy"))
+        return DatasetDataModule(Noisy(values, noise), **{"num_workers": 0, **options})
