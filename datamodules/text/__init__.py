@@ -1,0 +1,1 @@
+"""Text for language models: reading records, chat templates, tokenising and packing."""

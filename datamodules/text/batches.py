@@ -1,0 +1,76 @@
+"""Builds the dicts that Hugging Face causal language models take as `model(**batch)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+NO_LOSS = -100
+
+
+def padded_batch(
+    ids: np.ndarray, has_loss: np.ndarray | None, lengths: np.ndarray, pad_id: int
+) -> dict[str, Any]:
+    """One sequence a row, padded on the right: `input_ids`, `labels` and `attention_mask`.
+
+    Args:
+        ids: The tokens of all sequences, one after another.
+        has_loss: For each token, whether it is trained on; None for all.
+        lengths: Each sequence's length. 0 makes a filler row without loss.
+        pad_id: What fills the rest.
+    """
+    filled = np.arange(max(lengths.max(), 2)) < lengths[:, None]
+    batch = _ids_and_labels(ids, has_loss, filled, pad_id)
+    # A row that attends to nothing gives NaN in some models.
+    filled[:, 0] = True
+    return batch | {"attention_mask": torch.from_numpy(filled.astype(np.int64))}
+
+
+def packed_batch(
+    ids: np.ndarray,
+    has_loss: np.ndarray | None,
+    lengths: np.ndarray,
+    counts: Sequence[int] | np.ndarray,
+    pad_id: int,
+    width: int | None = None,
+) -> dict[str, Any]:
+    """Several sequences a row: `input_ids`, `labels`, `position_ids` and `use_cache`.
+
+    transformers keeps the sequences apart if positions restart, there is no `attention_mask` and
+    the cache is off. A sequence's first token has no loss: only its neighbour could predict it.
+
+        lengths [3, 2, 4], counts [2, 1]  ->  position_ids [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0]]
+
+    Args:
+        ids: The tokens of all sequences, one after another.
+        has_loss: For each token, whether it is trained on; None for all.
+        lengths: Each sequence's length.
+        counts: The number of sequences in each row. 0 makes a filler row without loss.
+        pad_id: What fills the rest of a row, as one more sequence.
+        width: The length of the rows; by default that of the fullest.
+    """
+    bounds = np.concatenate([[0], np.cumsum(lengths)])
+    fill = np.diff(bounds[np.concatenate([[0], np.cumsum(counts)])])
+    positions = np.arange(width or max(fill.max(), 2)) - fill[:, None]
+    filled = positions < 0
+    positions[filled] = np.arange(len(ids)) - np.repeat(bounds[:-1], lengths)
+    batch = _ids_and_labels(ids, has_loss, filled, pad_id)
+    batch["labels"].numpy()[positions == 0] = NO_LOSS
+    return batch | {"position_ids": torch.from_numpy(positions), "use_cache": False}
+
+
+def with_loss_divisor(batch: dict[str, Any], divisor: float | None) -> dict[str, Any]:
+    """Adds what models divide their summed loss by: a float, as a tensor would be cast to bf16."""
+    return batch if divisor is None else batch | {"num_items_in_batch": divisor}
+
+
+def _ids_and_labels(
+    ids: np.ndarray, has_loss: np.ndarray | None, filled: np.ndarray, pad_id: int
+) -> dict[str, Any]:
+    ids = ids.astype(np.int64)
+    input_ids = np.full(filled.shape, pad_id, np.int64)
+    labels = np.full(filled.shape, NO_LOSS, np.int64)
+    input_ids[filled] = ids
+    labels[filled] = ids if has_loss is None else np.where(has_loss, ids, NO_LOSS)
+    return {"input_ids": torch.from_numpy(input_ids), "labels": torch.from_numpy(labels)}

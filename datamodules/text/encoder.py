@@ -1,0 +1,161 @@
+"""Tokenises batches of text into flat arrays, with the ids of the reference tokenizer."""
+
+import json
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from datamodules.text.tokenizer import backend_json
+from datamodules.text.widths import token_widths
+
+AWKWARD_TEXTS = (
+    "Hello, wORLD!  It's 2,048.50 or  ½;\n\n1. they'LL\tsee\r\n  x=f(y)//z\n",
+    " 你好，世界。 e\u0301 é \u00a0\u3000 😀👩‍👩‍👧 ٣ नमस्ते ",
+)
+CHECK_EVERY = 256
+FAST_FROM_CHARACTERS = 200_000  # Loading fastokens costs more than it saves on less.
+DIGITS_THEN_WORDS = (
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
+)
+
+Encoded = tuple[np.ndarray, np.ndarray]
+
+
+class BatchEncoder:
+    """Text in, flat ids out. No special token is added, and nothing is cut or padded.
+
+    fastokens does the work where it gives the reference's ids, which is checked on awkward text
+    at the start and on a sample of every batch. Both libraries use all cores and release the GIL.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.dtype = np.dtype(np.uint16 if _id_limit(tokenizer) <= 2**16 else np.uint32)
+        saved = backend_json(tokenizer)
+        self.rules: dict[str, Any] = {}
+        if saved is not None:
+            # Without its post-processor a tokenizer does not trim offsets either.
+            self.rules = json.loads(saved) | dict.fromkeys(("post_processor", "truncation", "padding"))
+        self._characters_seen = 0
+
+    @cached_property
+    def reference(self) -> Any:
+        """A private copy of the tokenizer's backend."""
+        from tokenizers import Tokenizer
+
+        return Tokenizer.from_str(json.dumps(self.rules))
+
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        """Returns all ids in one array, and the number that belong to each text."""
+        self._characters_seen += sum(map(len, texts))
+        is_worthwhile = self.rules and self._characters_seen >= FAST_FROM_CHARACTERS
+        if is_worthwhile and self._fast and (encoded := self._encode_fast(self._fast, texts)):
+            return encoded
+        return self._encode_by_reference(texts)
+
+    def encode_with_ends(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Also returns where each token ends, in characters from the start of the first text."""
+        if self._widths is None:
+            return encode_with_offsets(self.reference, texts)
+        ids, lengths = self.encode(texts)
+        widths = self._widths.take(ids)
+        bounds = np.concatenate([[0], np.cumsum(lengths)])
+        ends = np.cumsum(widths, dtype=np.int64)
+        measured = np.diff(np.concatenate([[0], ends])[bounds])
+        unsure = measured != np.fromiter(map(len, texts), np.int64, len(texts))
+        if self.rules["normalizer"] is not None:
+            unsure |= [not unicodedata.is_normalized("NFC", text) for text in texts]
+        if not unsure.any():
+            return ids, lengths, ends
+        # The tokenizer added, dropped or merged characters there, so ask it for offsets.
+        exact = encode_with_offsets(self.reference, [texts[i] for i in np.flatnonzero(unsure)])
+        widths[np.repeat(unsure, lengths)] = np.diff(exact[2], prepend=0)
+        return ids, lengths, np.cumsum(widths, dtype=np.int64)
+
+    @cached_property
+    def _widths(self) -> np.ndarray | None:
+        return token_widths(self.rules)
+
+    def _encode_by_reference(self, texts: Sequence[str]) -> Encoded:
+        if not self.rules:
+            encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)
+            return _flatten(encoded["input_ids"], self.dtype)
+        backend = self.tokenizer.backend_tokenizer
+        if backend.truncation or backend.padding:
+            backend = self.reference
+        encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return _flatten([encoding.ids for encoding in encodings], self.dtype)
+
+    @cached_property
+    def _fast(self) -> Any:
+        try:
+            from fastokens import Tokenizer
+
+            fast = Tokenizer.from_json_str(json.dumps(_with_one_regex(self.rules)))
+        except (ImportError, ValueError, RuntimeError):
+            return None
+        added = [token["content"] for token in self.rules["added_tokens"]]
+        probes = [*AWKWARD_TEXTS, *(f"{token}a {token} b\n{token}\n{token}" for token in added)]
+        return fast if self._encode_fast(fast, probes, check_every=1) else None
+
+    def _encode_fast(
+        self, fast: Any, texts: Sequence[str], check_every: int = CHECK_EVERY
+    ) -> Encoded | None:
+        try:
+            id_bytes, bound_bytes = fast.encode_batch_flat(list(texts))
+        except (ValueError, RuntimeError):
+            return None
+        ids = np.frombuffer(id_bytes, np.uint32).astype(self.dtype)
+        bounds = np.frombuffer(bound_bytes, np.uint64).astype(np.int64)
+        sample = [ids[bounds[i] : bounds[i + 1]] for i in range(0, len(texts), check_every)]
+        expected, _ = self._encode_by_reference(texts[::check_every])
+        if not np.array_equal(np.concatenate([ids[:0], *sample]), expected):
+            self._fast = None
+            return None
+        return ids, np.diff(bounds)
+
+
+def encode_with_offsets(
+    backend: Any, texts: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`BatchEncoder.encode_with_ends`, more slowly, from a `tokenizers` backend's own offsets."""
+    encodings = backend.encode_batch(list(texts), add_special_tokens=False)
+    ids, lengths = _flatten([encoding.ids for encoding in encodings], np.dtype(np.uint32))
+    ends = np.array([end for encoding in encodings for _, end in encoding.offsets], np.int64)
+    sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+    ends += np.repeat(np.cumsum(sizes) - sizes, lengths)
+    # A header token that swallows the spaces after it must not reach into the reply.
+    greedy = [i for i, token in backend.get_added_tokens_decoder().items() if token.rstrip]
+    joined = "".join(texts) if greedy else ""
+    for at in np.flatnonzero(np.isin(ids, greedy)):
+        start = ends[at - 1] if at else 0
+        ends[at] = start + len(joined[start : ends[at]].rstrip())
+    ends[np.cumsum(lengths)[lengths > 0] - 1] = np.cumsum(sizes)[lengths > 0]
+    return ids, lengths, ends
+
+
+def _flatten(id_lists: Sequence[Sequence[int]], dtype: np.dtype) -> Encoded:
+    lengths = np.fromiter(map(len, id_lists), np.int64, len(id_lists))
+    return np.fromiter(chain.from_iterable(id_lists), dtype, lengths.sum()), lengths
+
+
+def _id_limit(tokenizer: Any) -> int:
+    return max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+
+
+def _with_one_regex(rules: dict[str, Any]) -> dict[str, Any]:
+    """Joins "single digits, then GPT-2's words" into one pattern, which fastokens runs faster."""
+    steps = (rules["pre_tokenizer"] or {}).get("pretokenizers", [])
+    if len(steps) != 2 or steps[0] != {"type": "Digits", "individual_digits": True}:
+        return rules
+    words = steps[1]
+    if words["type"] != "ByteLevel" or words["add_prefix_space"] or not words["use_regex"]:
+        return rules
+    pattern = {"Regex": DIGITS_THEN_WORDS}
+    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    steps = [split, words | {"use_regex": False}]
+    return rules | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
