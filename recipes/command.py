@@ -1,0 +1,48 @@
+"""The `datamodules` command. It imports torch only for the commands that need it."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+USAGE = """\
+usage: datamodules COMMAND [options]
+
+  demo      Draw a messy image folder, clean it and train on it
+  fit       Train a model
+  validate  Score a checkpoint on the validation data
+  test      Score a checkpoint on the test data
+  predict   Write a checkpoint's predictions as CSV
+  prepare   Scan, clean and cache the data
+  inspect   Show what the data holds and what is wrong with it
+  cache     List or clear the caches
+
+  datamodules fit --model ImageClassifier --data ImageFolderDataModule --data.root photos/
+  datamodules fit --help
+  datamodules fit --data.help ImageFolderDataModule
+"""
+_OWN_MODULES = {"demo": "recipes.demo", "cache": "recipes.cache_command"}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = list(sys.argv[1:] if argv is None else argv)
+    if not args or args[0] in ("-h", "--help"):
+        print(USAGE, end="")
+    elif args[0] in _OWN_MODULES:
+        importlib.import_module(_OWN_MODULES[args[0]]).main(args[1:])
+    else:
+        import datamodules
+        import recipes
+        from recipes.cli import run
+
+        # The parser finds a class by its short name only once it is imported.
+        for package in (datamodules, recipes):
+            for name in package.__all__:
+                try:
+                    getattr(package, name)
+                except ModuleNotFoundError:  # TEMPORARY
+                    pass
+        run(args=args)
+
+
+if __name__ == "__main__":
+    main()

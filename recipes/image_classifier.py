@@ -1,0 +1,134 @@
+"""An image classifier: a small network of our own, or any timm model."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from datamodules import checks
+from datamodules.errors import DataError
+from recipes.classifier import Classifier
+from recipes.muon import FilterMuon
+from recipes.schedule import Decay, with_schedule
+from recipes.small_net import SmallNet
+
+SMALL = "small"
+
+
+class ImageClassifier(Classifier):
+    """Trains with warm-up and then decay, and reports accuracy and each class's recall.
+
+    Args:
+        num_classes: The number of outputs. The command line takes it from the data.
+        network: "small", a network for CIFAR-size images, or the name of a timm model.
+        pretrained: Start from timm's pretrained weights.
+        widths: The channels of the small network's three stages.
+        lr: The peak learning rate. By default 0.1 for the small network, which trains with Muon,
+            and 0.001 for timm models, which train with AdamW.
+        weight_decay: AdamW's decay of a timm model's weights.
+        warmup: The share of all steps over which the learning rate rises.
+        decay: How it then falls to zero.
+        label_smoothing: The share of each label that is spread over all classes in training.
+        weighted_loss: Weigh the training loss by the DataModule's `class_weights`.
+        tta: Test-time augmentation: also average over the mirror image ("flip"), or over that and
+            two one-pixel shifts ("shift").
+        compile: Run the training pass through `torch.compile`.
+        in_channels: The images' channels. The command line takes it from the data.
+        multi_label: An image can have several classes. The command line takes it from the data.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        network: str = SMALL,
+        pretrained: bool = False,
+        widths: Sequence[int] = (64, 128, 128),
+        lr: float | None = None,
+        weight_decay: float = 0.05,
+        warmup: float = 0.05,
+        decay: Decay = "cosine",
+        label_smoothing: float = 0.1,
+        weighted_loss: bool = False,
+        tta: Literal["none", "flip", "shift"] = "none",
+        compile: bool = False,
+        in_channels: int | None = None,
+        multi_label: bool | None = None,
+    ) -> None:
+        super().__init__(num_classes, bool(multi_label), label_smoothing, weighted_loss)
+        self.save_hyperparameters()
+        self.lr = checks.number("lr", (0.1 if network == SMALL else 1e-3) if lr is None else lr)
+        self.weight_decay = checks.number("weight_decay", weight_decay)
+        self.warmup = checks.number("warmup", warmup, below=1)
+        self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
+        self.tta = checks.one_of("tta", tta, ("none", "flip", "shift"))
+        if network == SMALL and pretrained:
+            raise DataError("The small network has no pretrained weights: name a timm network.")
+        self.net: nn.Module = (
+            SmallNet(num_classes, in_channels or 3, widths)
+            if network == SMALL
+            else _timm_network(network, pretrained, num_classes, in_channels or 3)
+        )
+        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._training_pass = torch.compile(_apply, dynamic=False) if compile else _apply
+
+    @property
+    def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
+        """The mean and std that the pretrained weights expect."""
+        config: Any = getattr(self.net, "pretrained_cfg", None)
+        return (config["mean"], config["std"]) if self.hparams["pretrained"] else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._training_pass(self.net, x) if self.training else self.net(x)
+
+    def evaluation_logits(self, x: Tensor) -> Tensor:
+        if self.tta == "none":
+            return self(x)
+        views = [x]
+        if self.tta == "shift":
+            padded = F.pad(x, (1, 1, 1, 1), mode="reflect")
+            views += [padded[..., :-2, :-2], padded[..., 2:, 2:]]
+        logits = [(self(view).float() + self(view.flip(3))) / 2 for view in views]
+        return (logits[0] + torch.stack(logits[1:] or logits).mean(0)) / 2
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if isinstance(self.net, SmallNet) and self.global_step == 0 and batch_idx == 0:
+            self.net.fit_whitening(batch[0])
+
+    def configure_optimizers(self) -> Any:
+        learned = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
+        biases = [parameter for parameter in learned if parameter.ndim < 2]
+        optimizer: torch.optim.Optimizer
+        if isinstance(self.net, SmallNet):
+            groups = [
+                {"params": [p for p in learned if p.ndim == 4], "filter_momentum": 0.6},
+                {"params": biases, "lr": self.lr * BIAS_RATIO},
+                {"params": [self.net.head.weight], "lr": self.lr * HEAD_RATIO},
+            ]
+            optimizer = FilterMuon(groups, self.lr, betas=(0.85, 0.99), weight_decay=0)
+        else:
+            weights = [parameter for parameter in learned if parameter.ndim >= 2]
+            groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
+            optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
+        return with_schedule(optimizer, self.trainer, self.warmup, self.decay)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The checkpoint has the weights, so loading it must not download any.
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["pretrained"] = False
+
+
+BIAS_RATIO, HEAD_RATIO = 0.2, 2.0
+
+
+def _apply(net: nn.Module, x: Tensor) -> Tensor:
+    return net(x)
+
+
+def _timm_network(name: str, pretrained: bool, num_classes: int, in_channels: int) -> nn.Module:
+    import timm
+
+    name = name.removeprefix("timm/")
+    if ":" not in name and not timm.is_model(name):
+        raise DataError(f"network must be 'small' or one of timm.list_models(), not {name!r}.")
+    return timm.create_model(name, pretrained, num_classes=num_classes, in_chans=in_channels)

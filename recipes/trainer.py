@@ -1,0 +1,21 @@
+"""The Trainer of the command line, with the commands that are about data alone."""
+
+from typing import Any
+
+import lightning as L
+
+
+class RecipeTrainer(L.Trainer):
+    """LightningCLI makes a command of each method, with its arguments and help."""
+
+    @staticmethod
+    def prepare(model: Any, datamodule: Any) -> None:
+        """Scan, clean and cache the data, and print a summary."""
+        datamodule.prepare_data()
+        print(datamodule.report)
+
+    @staticmethod
+    def inspect(model: Any, datamodule: Any) -> None:
+        """Show what the data holds and what is wrong with it."""
+        RecipeTrainer.prepare(model, datamodule)
+        print(datamodule.preview())
