@@ -8,6 +8,7 @@ from augment.errors import AugmentError
 from augment.geometry import Affine, Crop, Flip, Rotate
 from augment.mixing import CutMix, MixUp, Mosaic
 from augment.normalize import Normalize
+from augment.text import ReorderSentences, ReplaceSynonyms, TextAugmentation
 from augment.trivial import TrivialAugment
 
 __all__ = [
@@ -26,7 +27,10 @@ __all__ = [
     "Mosaic",
     "Normalize",
     "OneOf",
+    "ReorderSentences",
+    "ReplaceSynonyms",
     "Rotate",
     "Saturation",
+    "TextAugmentation",
     "TrivialAugment",
 ]

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from augment.errors import AugmentError, for_channels, number, several
-
-if TYPE_CHECKING:
-    from augment.normalize import Normalize
 
 Batch = tuple[Tensor, Tensor | None]
 
@@ -47,6 +44,7 @@ class Augmentation(Configured, ABC):
 
     needs_images = True  # False if it takes batches of any shape.
     needs_plain_pixels = False  # True if it clips to black and white, so precedes Normalize.
+    keeps_places = False  # True if it moves no pixel and ignores the labels.
 
     @overload
     def __call__(
@@ -75,12 +73,9 @@ class Augmentation(Configured, ABC):
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         """Augment a batch that has passed `check`."""
 
-    def apply_and_normalize(
-        self, x: Tensor, y: Tensor | None, rng: np.random.Generator, normalize: Normalize
-    ) -> Batch:
-        """Augment, then normalise. An operation that can do both in one pass overrides this."""
-        x, y = self.apply(x, y, rng)
-        return normalize.finish(x), y
+    def steps(self, count: int, rng: np.random.Generator) -> list[Augmentation]:
+        """The single operations that this one comes to, for a batch of `count` samples."""
+        return [self]
 
     @property
     def mixes_labels(self) -> bool:

@@ -15,6 +15,7 @@ Factors = float | tuple[float, float]
 class Recolouring(Augmentation):
     """An augmentation that needs black at 0 and white at 255, or at 1 for floats."""
 
+    keeps_places = True
     needs_plain_pixels = True
     needs_grey_or_rgb = True
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+from bisect import bisect
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import accumulate, combinations
 from typing import Self
 
 import numpy as np
@@ -12,8 +13,12 @@ from torch import Tensor
 
 from augment.base import Augmentation, Batch
 from augment.errors import AugmentError, number, several
-from augment.labels import soft_labels
+from augment.labels import mix_labels, soft_labels
+from augment.mixing import Mixing, MixUp
 from augment.normalize import Normalize
+from augment.pieces import Pieces
+
+MOST_PIECES = 125  # Each mix multiplies them by up to 5, so any four mixes in a row are exact.
 
 
 class Group(Augmentation):
@@ -48,6 +53,32 @@ class Group(Augmentation):
         for op in self.ops:
             op.check(x)
 
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        waiting = self.steps(len(x), rng)[::-1]
+        # Labels wait for the last of several mixes, as a later one may cover an earlier one's box.
+        pieces: Pieces | None = None
+        while waiting:
+            op = waiting.pop()
+            is_mixing = isinstance(op, Mixing)
+            if pieces and (len(pieces.sources) > MOST_PIECES or not (is_mixing or op.keeps_places)):
+                y, pieces = mix_labels(y, pieces, self.num_classes), None
+            if not isinstance(op, Mixing):
+                x, y = op.apply(x, y, rng)
+                continue
+            if (
+                isinstance(op, MixUp)
+                and waiting
+                and isinstance(following := waiting[-1], Normalize)
+            ):
+                x, latest = op.mix(x, rng, following)
+                waiting.pop()
+            else:
+                x, latest = op.mix(x, rng)
+            pieces = pieces.then(latest) if pieces else latest
+        if pieces:
+            return x, mix_labels(y, pieces, self.num_classes)
+        return x, soft_labels(y, len(x), self.num_classes) if self.mixes_labels else y
+
     def _holding(self, ops: list[Augmentation]) -> Self:
         other = copy.copy(self)
         other.ops = ops
@@ -71,13 +102,8 @@ class Compose(Group):
                     f"{later!r} clips pixels to black and white, so it must come before Normalize."
                 )
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return _in_order(self.ops, x, y, rng)
-
-    def apply_and_normalize(
-        self, x: Tensor, y: Tensor | None, rng: np.random.Generator, normalize: Normalize
-    ) -> Batch:
-        return _in_order([*self.ops, normalize], x, y, rng)
+    def steps(self, count: int, rng: np.random.Generator) -> list[Augmentation]:
+        return [step for op in self.ops for step in op.steps(count, rng)]
 
 
 class OneOf(Group):
@@ -101,38 +127,7 @@ class OneOf(Group):
                 f"weights must hold one number for each of the {len(self.ops)} ops, "
                 f"not all zero, but is {weights!r}."
             )
-        if self.num_classes:
-            self.ops = [op.with_num_classes(self.num_classes) for op in self.ops]
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        op = self._draw(rng)
-        return op.apply(x, self._labels_for(op, x, y), rng)
-
-    def apply_and_normalize(
-        self, x: Tensor, y: Tensor | None, rng: np.random.Generator, normalize: Normalize
-    ) -> Batch:
-        op = self._draw(rng)
-        return op.apply_and_normalize(x, self._labels_for(op, x, y), rng, normalize)
-
-    def _draw(self, rng: np.random.Generator) -> Augmentation:
-        ends = np.add.accumulate(self.weights)
-        return self.ops[ends.searchsorted(rng.random() * ends[-1], side="right")]
-
-    def _labels_for(self, op: Augmentation, x: Tensor, y: Tensor | None) -> Tensor | None:
-        if op.mixes_labels or not self.mixes_labels:
-            return y
-        return soft_labels(y, len(x), self.num_classes)
-
-
-def _in_order(
-    ops: list[Augmentation], x: Tensor, y: Tensor | None, rng: np.random.Generator
-) -> Batch:
-    waiting = ops[::-1]
-    while waiting:
-        op = waiting.pop()
-        if waiting and isinstance(following := waiting[-1], Normalize):
-            x, y = op.apply_and_normalize(x, y, rng, following)
-            waiting.pop()
-        else:
-            x, y = op.apply(x, y, rng)
-    return x, y
+    def steps(self, count: int, rng: np.random.Generator) -> list[Augmentation]:
+        ends = list(accumulate(self.weights))
+        return self.ops[bisect(ends, rng.random() * ends[-1])].steps(count, rng)

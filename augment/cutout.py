@@ -22,6 +22,8 @@ class Cutout(Augmentation):
         p: The chance that a sample gets a square.
     """
 
+    keeps_places = True
+
     def __init__(
         self, size: int | float = 0.5, fill: float | Sequence[float] = 0, p: float = 1.0
     ) -> None:

@@ -6,29 +6,31 @@ import numpy as np
 from torch import Tensor
 
 from augment.errors import AugmentError
+from augment.pieces import Pieces
 from augment.transfer import upload
 
 
-def mix_labels(
-    y: Tensor | None, sources: np.ndarray, shares: np.ndarray, num_classes: int | None
-) -> Tensor | None:
-    """Give sample i the label ``sum(shares[i, k] * y[sources[i, k]] for k)``, as float32.
+def mix_labels(y: Tensor | None, pieces: Pieces, num_classes: int | None) -> Tensor | None:
+    """Give each sample the labels of its pieces, weighted by their shares, as float32.
 
     Class indices count as one-hot rows.
     """
     if y is None:
         return None
-    _check(y, len(sources), num_classes)
-    rows, weights = upload(y.device, sources, shares.astype(np.float32, copy=False))
+    count = pieces.sources.shape[1]
+    _check(y, count, num_classes)
+    rows, shares = upload(y.device, pieces.sources.T, pieces.shares().T)
     if y.ndim == 1 and not y.is_floating_point():
-        mixed = weights.new_zeros(len(sources), num_classes or 0)
-        return mixed.scatter_add_(1, y.long().take(rows), weights)
-    return (y.float()[rows] * (weights if y.ndim == 1 else weights[..., None])).sum(1)
+        return shares.new_zeros(count, num_classes or 0).scatter_add_(
+            1, y.long().take(rows), shares
+        )
+    return (y.float()[rows] * (shares if y.ndim == 1 else shares[..., None])).sum(1)
 
 
 def soft_labels(y: Tensor | None, count: int, num_classes: int | None) -> Tensor | None:
     """The labels of `count` unmixed samples, in the form that mixed labels have."""
-    return mix_labels(y, np.arange(count)[:, None], np.ones((count, 1), np.float32), num_classes)
+    boxes = np.repeat([0, 0, 1, 1], count).reshape(4, 1, count)
+    return mix_labels(y, Pieces(np.arange(count)[None], boxes), num_classes)
 
 
 def _check(y: Tensor, count: int, num_classes: int | None) -> None:

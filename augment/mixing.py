@@ -15,6 +15,7 @@ from augment.cutout import draw_boxes
 from augment.errors import AugmentError, interval, positive, probability, several, whole
 from augment.labels import mix_labels, soft_labels
 from augment.normalize import Normalize
+from augment.pieces import Pieces
 
 
 class Mixing(Augmentation):
@@ -38,38 +39,21 @@ class Mixing(Augmentation):
         other.p = 0.0
         return other
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        if self._idle(x):
-            return x, soft_labels(y, len(x), self.num_classes)
-        return self._mix(x, y, rng)
+    def steps(self, count: int, rng: np.random.Generator) -> list[Augmentation]:
+        return [self] if self.p > 0 and count > 1 else []
 
-    def _idle(self, x: Tensor) -> bool:
-        return self.p == 0 or x.shape[0] == 1
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        if not self.steps(len(x), rng):
+            return x, soft_labels(y, len(x), self.num_classes)
+        x, pieces = self.mix(x, rng)
+        return x, mix_labels(y, pieces, self.num_classes)
 
     @abstractmethod
-    def _mix(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch: ...
+    def mix(self, x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Pieces]:
+        """The mixed batch, and what each of its samples is made of."""
 
 
-class Pairing(Mixing):
-    """Mixes each sample with one other, in shares drawn from a Beta distribution."""
-
-    def __init__(self, alpha: float, num_classes: int | None, p: float) -> None:
-        super().__init__(num_classes, p)
-        self.alpha = positive("alpha", alpha)
-
-    def _draw_shares(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """How much of itself each sample keeps."""
-        return np.where(chosen(rng, count, self.p), rng.beta(self.alpha, self.alpha, count), 1)
-
-    def _pair_labels(
-        self, y: Tensor | None, sources: np.ndarray, kept: np.ndarray
-    ) -> Tensor | None:
-        shares = np.empty(sources.shape, np.float32)
-        shares[:, 0], shares[:, 1] = kept, 1 - kept
-        return mix_labels(y, sources, shares, self.num_classes)
-
-
-class MixUp(Pairing):
+class MixUp(Mixing):
     """Blend each sample with another of the batch (Zhang et al., 2018).
 
     Takes float batches of any shape too, such as (batch, features).
@@ -83,29 +67,22 @@ class MixUp(Pairing):
     needs_images = False
 
     def __init__(self, alpha: float = 0.2, num_classes: int | None = None, p: float = 1.0) -> None:
-        super().__init__(alpha, num_classes, p)
+        super().__init__(num_classes, p)
+        self.alpha = positive("alpha", alpha)
 
-    def apply_and_normalize(
-        self, x: Tensor, y: Tensor | None, rng: np.random.Generator, normalize: Normalize
-    ) -> Batch:
-        if self._idle(x):
-            return super().apply_and_normalize(x, y, rng, normalize)
-        blend, y = self._draw(len(x), y, rng)
-        return normalize.finish(x, blend), y
-
-    def _mix(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        blend, y = self._draw(len(x), y, rng)
-        return pixels.engine(x).blend(x, blend), y
-
-    def _draw(
-        self, count: int, y: Tensor | None, rng: np.random.Generator
-    ) -> tuple[pixels.Blend, Tensor | None]:
-        sources = draw_sources(rng, count, 2)
-        kept = self._draw_shares(rng, count).astype(np.float32)
-        return pixels.Blend(sources[:, 1].copy(), kept), self._pair_labels(y, sources, kept)
+    def mix(
+        self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None = None
+    ) -> tuple[Tensor, Pieces]:
+        """As `Mixing.mix`. With `normalize`, both happen in one pass and nothing is rounded."""
+        sources = draw_sources(rng, len(x), 2)
+        kept = _draw_kept(rng, len(x), self.alpha, self.p)
+        blend = pixels.Blend(sources[1], kept.astype(np.float32))
+        whole_image = np.array([0, 0, *(x.shape[2:] if x.ndim == 4 else (1, 1))])
+        pieces = Pieces(sources, whole_image[:, None, None], np.array([kept, 1 - kept]))
+        return normalize.finish(x, blend) if normalize else pixels.engine(x).blend(x, blend), pieces
 
 
-class CutMix(Pairing):
+class CutMix(Mixing):
     """Paste a box from another image of the batch into each image (Yun et al., 2019).
 
     A label's weight is the share of pixels from its image, after the edge has cut the box.
@@ -117,16 +94,23 @@ class CutMix(Pairing):
     """
 
     def __init__(self, alpha: float = 1.0, num_classes: int | None = None, p: float = 1.0) -> None:
-        super().__init__(alpha, num_classes, p)
+        super().__init__(num_classes, p)
+        self.alpha = positive("alpha", alpha)
 
-    def _mix(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+    def mix(self, x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Pieces]:
         count, _, height, width = x.shape
         sources = draw_sources(rng, count, 2)
-        sides = np.sqrt(1 - self._draw_shares(rng, count))
+        sides = np.sqrt(1 - _draw_kept(rng, count, self.alpha, self.p))
         boxes = draw_boxes(rng, np.rint(sides * [[height], [width]]), height, width)
         top, left, bottom, right = boxes
-        y = self._pair_labels(y, sources, 1 - (bottom - top) * (right - left) / (height * width))
-        return pixels.engine(x).paste(x, sources[:, 1].copy(), boxes), y
+        # The image itself stays above, below, left and right of its partner's box.
+        parts = np.zeros((4, 5, count), np.int64)
+        parts[2], parts[3] = height, width
+        parts[2, 0], parts[0, 1] = top, bottom
+        parts[:, 2:] = boxes[:, None]
+        parts[1, 2], parts[3, 2], parts[1, 3], parts[3, 3] = 0, left, right, width
+        pieces = Pieces(sources.repeat((4, 1), axis=0), parts)
+        return pixels.engine(x).paste(x, sources[1], boxes), pieces
 
 
 class Mosaic(Mixing):
@@ -151,29 +135,34 @@ class Mosaic(Mixing):
             raise AugmentError(f"center must be a (low, high) pair, but is {center!r}.")
         self.center = interval("center", center, low=0, high=1)
 
-    def _mix(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+    def mix(self, x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Pieces]:
         count, _, height, width = x.shape
         sources = draw_sources(rng, count, 4)
-        places = np.where(chosen(rng, count, self.p), rng.uniform(*self.center, (2, count)), 1)
-        upper, left = np.rint(places * [[height], [width]]).astype(np.int64)
-        heights = np.stack([upper, upper, height - upper, height - upper], axis=1)
-        widths = np.stack([left, width - left, left, width - left], axis=1)
-        tops = (rng.random((count, 4)) * (height - heights + 1)).astype(np.int64)
-        lefts = (rng.random((count, 4)) * (width - widths + 1)).astype(np.int64)
-        y = mix_labels(y, sources, heights * widths / (height * width), self.num_classes)
-        return pixels.engine(x).mosaic(x, pixels.Tiles(upper, left, sources, tops, lefts)), y
+        size = np.array([height, width])[:, None, None]
+        places = np.where(chosen(rng, count, self.p), rng.uniform(*self.center, (2, 1, count)), 1)
+        meeting = np.rint(places * size).astype(np.int64)
+        beyond = np.array([[0, 0, 1, 1], [0, 1, 0, 1]], bool)[..., None]  # below it, right of it
+        starts, ends = np.where(beyond, meeting, 0), np.where(beyond, size, meeting)
+        origins = (rng.random(starts.shape) * (size - (ends - starts) + 1)).astype(np.int64)
+        pieces = Pieces(sources, np.concatenate([starts, ends]), shifts=origins - starts)
+        return pixels.engine(x).mosaic(x, sources, pieces.boxes, pieces.shifts), pieces
 
 
 def draw_sources(rng: np.random.Generator, count: int, each: int) -> np.ndarray:
-    """For each sample, itself and then ``each - 1`` others, distinct if the batch has enough.
+    """Shape (each, count): every sample, then others for it, distinct if the batch has enough.
 
     The samples stand in a random circle, and each takes those that follow it. So every sample
     is used equally often.
     """
     circle = rng.permutation(count)
-    sources = np.empty((count, each), np.int64)
-    sources[:, 0] = np.arange(count)
+    sources = np.empty((each, count), np.int64)
+    sources[0] = np.arange(count)
     for place in range(1, each):
-        step = 1 + (place - 1) % max(count - 1, 1)
-        sources[circle, place] = np.concatenate([circle[step:], circle[:step]])
+        step = 1 + (place - 1) % (count - 1)
+        sources[place][circle] = np.concatenate([circle[step:], circle[:step]])
     return sources
+
+
+def _draw_kept(rng: np.random.Generator, count: int, alpha: float, p: float) -> np.ndarray:
+    """How much of itself each sample keeps."""
+    return np.where(chosen(rng, count, p), rng.beta(alpha, alpha, count), 1)

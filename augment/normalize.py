@@ -22,6 +22,8 @@ class Normalize(Augmentation):
         channels_last: Return the batch in channels-last memory instead of contiguous.
     """
 
+    keeps_places = True
+
     def __init__(
         self,
         mean: float | Sequence[float],

@@ -47,6 +47,8 @@ class TrivialAugment(Recolouring):
         p: The chance that a sample gets an operation.
     """
 
+    keeps_places = False
+
     def __init__(
         self,
         num_magnitude_bins: int = 31,

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from augment.pixels.parameters import Blend, Tiles, Windows
+from augment.pixels.parameters import Blend, Windows
 
-__all__ = ["Blend", "Tiles", "Windows", "engine"]
+__all__ = ["Blend", "Windows", "engine"]
 
 COMPILED_DTYPES = (torch.uint8, torch.float32)
 

@@ -14,19 +14,6 @@ class Blend(NamedTuple):
     kept: np.ndarray
 
 
-class Tiles(NamedTuple):
-    """Four crops for each sample, in reading order, that meet at (`row`, `column`).
-
-    `sources`, `tops` and `lefts` have shape (batch, 4): the image and place each is cut from.
-    """
-
-    row: np.ndarray
-    column: np.ndarray
-    sources: np.ndarray
-    tops: np.ndarray
-    lefts: np.ndarray
-
-
 class Windows(NamedTuple):
     """Crops of `size` at (`tops`, `lefts`), counted on the padded images."""
 

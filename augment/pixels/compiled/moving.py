@@ -11,7 +11,7 @@ from augment import buffers
 from augment.jit import kernel
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes
 from augment.pixels.compiled.memory import copy_run
-from augment.pixels.parameters import Tiles, Windows
+from augment.pixels.parameters import Windows
 
 
 def copy(x: Tensor) -> Tensor:
@@ -66,11 +66,11 @@ def crop(x: Tensor, windows: Windows) -> Tensor:
     return images(out)
 
 
-def mosaic(x: Tensor, tiles: Tiles) -> Tensor:
-    """Join four crops into each image."""
+def mosaic(x: Tensor, sources: Array, boxes: Array, shifts: Array) -> Tensor:
+    """Join four crops into each image, given as in `Pieces` and in reading order."""
     source = planes(x)
     out = empty_like(source)
-    _mosaic(source, out, *tiles)
+    _mosaic(source, out, sources, boxes, shifts)
     return images(out)
 
 
@@ -117,7 +117,7 @@ def _reverse_pixels(values: Array, out: Array, depth: int) -> None:
 
 @kernel
 def _flip(x: Array, out: Array, flipped: Array, vertical: bool) -> None:
-    count, num_planes, height, width, depth = x.shape
+    _, num_planes, height, width, depth = x.shape
     line, size = width * depth, height * width * depth
     values, turned = x.reshape(-1), np.empty(size, x.dtype)
     for start in range(0, x.size, size):
@@ -171,18 +171,16 @@ def _crop(
 
 
 @kernel
-def _mosaic(
-    x: Array, out: Array, rows: Array, columns: Array, sources: Array, tops: Array, lefts: Array
-) -> None:
+def _mosaic(x: Array, out: Array, sources: Array, boxes: Array, shifts: Array) -> None:
     count, num_planes, height, width, depth = x.shape
-    line = width * depth
+    line, size = width * depth, height * width * depth
     for n in range(count):
         for tile in range(4):
-            top, bottom = (0, rows[n]) if tile < 2 else (rows[n], height)
-            left, right = (0, columns[n]) if tile % 2 == 0 else (columns[n], width)
+            top, left = boxes[0, tile, n], boxes[1, tile, n]
+            bottom, length = boxes[2, tile, n], (boxes[3, tile, n] - left) * depth
+            jump = (sources[tile, n] - n) * num_planes * size
+            jump += shifts[0, tile, n] * line + shifts[1, tile, n] * depth
             for plane in range(num_planes):
-                to = ((n * num_planes + plane) * height + top) * line + left * depth
-                source_row = (sources[n, tile] * num_planes + plane) * height + tops[n, tile]
-                start = source_row * line + lefts[n, tile] * depth
-                for down in range(0, (bottom - top) * line, line):
-                    copy_run(out, to + down, x, start + down, (right - left) * depth)
+                start = (n * num_planes + plane) * size + left * depth
+                for to in range(start + top * line, start + bottom * line, line):
+                    copy_run(out, to, x, to + jump, length)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from augment.pixels.parameters import Tiles, Windows
+from augment.pixels.parameters import Windows
 from augment.pixels.portable.tensors import like
 from augment.transfer import channel_values, upload
 
@@ -61,13 +61,12 @@ def crop(x: Tensor, windows: Windows) -> Tensor:
     return like(every_window[samples, :, tops, lefts], x)
 
 
-def mosaic(x: Tensor, tiles: Tiles) -> Tensor:
-    """Join four crops into each image."""
+def mosaic(x: Tensor, sources: np.ndarray, boxes: np.ndarray, shifts: np.ndarray) -> Tensor:
+    """Join four crops into each image, given as in `Pieces` and in reading order."""
     _, channels, height, width = x.shape
     # How far each tile's pixels lie from their source, with all pixels of the batch in one line.
-    starts = tiles.row[:, None] * width * [0, 0, 1, 1] + tiles.column[:, None] * [0, 1, 0, 1]
-    jumps = (tiles.sources * height + tiles.tops) * width + tiles.lefts - starts
-    packed = np.concatenate([[tiles.row, tiles.column], jumps.T])[..., None, None]
+    jumps = (sources * height + shifts[0]) * width + shifts[1]
+    packed = np.concatenate([boxes[2:, 0], jumps])[..., None, None]
     row, column, top_left, top_right, bottom_left, bottom_right = upload(x.device, packed)[0]
     rows = torch.arange(height, device=x.device)[:, None]
     columns = torch.arange(width, device=x.device)

@@ -15,7 +15,7 @@ def warp(x: Tensor, maps: np.ndarray, nearest: bool, fill: tuple[float, ...]) ->
     """Read output pixel (x, y) of image i from ``maps[i] @ (x, y, 1)``, with `fill` outside."""
     height, width = x.shape[2:]
     values = floats(x)
-    scaled = (maps + [0, 0, 0.5]) * [[2 / width], [2 / height]] - [0, 0, 1]
+    scaled = (maps + np.array([0, 0, 0.5])) * [[2 / width], [2 / height]] - [0, 0, 1]
     parts = upload(x.device, scaled.transpose(2, 0, 1)[:, :, None, None])[0]
     across, down, origin = parts.to(values.dtype)
     places = torch.arange(max(height, width), dtype=values.dtype, device=x.device)
