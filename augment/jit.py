@@ -1,4 +1,4 @@
-"""The decorator for every Numba kernel. Import it only from modules that load on first use."""
+"""The decorators for Numba kernels. Import them only from modules that load on first use."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
+from numba.extending import register_jitable
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -18,6 +19,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     with suppress(RuntimeError):
         compiled._cache = _QuickCache(function)
     return compiled
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Let kernels call `function`. It is compiled into them, and has no cache entry of its own."""
+    return register_jitable(error_model="numpy")(function)
 
 
 class _QuickCache(FunctionCache):

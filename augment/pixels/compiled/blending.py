@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from augment import buffers
-from augment.jit import kernel
+from augment.jit import helper, kernel
 from augment.pixels import portable
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows
 from augment.pixels.parameters import Blend
@@ -58,14 +58,14 @@ def _tiled(values: tuple[float, ...]) -> np.ndarray:
 # Numba compiles one version of each kernel for `kept=None`, which holds no trace of blending.
 
 
-@kernel
+@helper
 def _partner(x: Array, n: int, partners: Array, kept: Array | None) -> tuple[Array, Any]:
     if kept is None:
         return x[n], None
     return x[partners[n]], kept[n]
 
 
-@kernel
+@helper
 def _value(own: Array, other: Array, share: float | None, i: int) -> Any:
     if share is None:
         return np.float32(own[i])
@@ -106,7 +106,7 @@ def _pixels_to_pixels(
                 run[i] = _value(own, other, share, i) * scale[i] + shift[i]
 
 
-@kernel
+@helper
 def _split(pixels: Array, tile: Array, count: int) -> None:
     for i in range(count):
         tile[i] = pixels[3 * i]

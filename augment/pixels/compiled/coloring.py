@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment.jit import kernel
+from augment.jit import helper, kernel
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
 from augment.pixels.compiled.memory import copy_run
 from augment.pixels.parameters import LUMA
@@ -62,23 +62,23 @@ def _changed(x: Tensor, change: Any, parameters: Array) -> Tensor:
     return images(out)
 
 
-@kernel
+@helper
 def _clipped(value: float) -> np.uint8:
     return np.uint8(min(max(np.int32(value), np.int32(0)), np.int32(255)))
 
 
-@kernel
+@helper
 def _scale(image: Array, out: Array, times: float, plus: Any) -> None:
     for i in range(len(image)):
         out[i] = _clipped(np.float32(image[i]) * times + plus)
 
 
-@kernel
+@helper
 def _luma(red: int, green: int, blue: int) -> np.int32:
     return np.int32(np.float32(red) * RED + np.float32(green) * GREEN + np.float32(blue) * BLUE)
 
 
-@kernel
+@helper
 def _grey(image: Array, grey: Array, depth: int) -> None:
     size = len(grey)
     if len(image) == size:

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from augment import buffers
-from augment.jit import kernel
+from augment.jit import helper, kernel
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes
 from augment.pixels.compiled.memory import copy_run
 from augment.pixels.parameters import Windows
@@ -100,7 +100,7 @@ def _fill_boxes(
                     copy_run(out, own + at, fill, plane * line, length)
 
 
-@kernel
+@helper
 def _reverse_pixels(values: Array, out: Array, depth: int) -> None:
     last = len(values) - depth
     if depth == 1:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from augment.jit import kernel
+from augment.jit import helper, kernel
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
 from augment.pixels.compiled.memory import copy_run
 
@@ -63,7 +63,7 @@ def _warp(
             _unpack(result[:count], out[n, start * depth :], size, channels, depth)
 
 
-@kernel
+@helper
 def _locate(
     m: Array,
     across: Array,
@@ -87,7 +87,7 @@ def _locate(
         right[i], below[i] = x - left, y - top
 
 
-@kernel
+@helper
 def _interpolate(upper: Array, lower: Array, right: Array, below: Array, result: Array) -> None:
     for i in range(len(result)):
         a, b, c, d = upper[2 * i], upper[2 * i + 1], lower[2 * i], lower[2 * i + 1]
@@ -97,24 +97,24 @@ def _interpolate(upper: Array, lower: Array, right: Array, below: Array, result:
         result[i] = red | green << 8 | blue << 16
 
 
-@kernel
+@helper
 def _channel(a: int, b: int, c: int, d: int, shift: int, right: float, below: float) -> np.int32:
     upper = _between(_byte(a, shift), _byte(b, shift), right)
     lower = _between(_byte(c, shift), _byte(d, shift), right)
     return np.int32(_between(upper, lower, below) + np.float32(0.5))
 
 
-@kernel
+@helper
 def _byte(word: int, shift: int) -> np.float32:
     return np.float32(np.int32((word >> shift) & 255))
 
 
-@kernel
+@helper
 def _between(start: float, end: float, share: float) -> float:
     return start + (end - start) * share
 
 
-@kernel
+@helper
 def _pack(image: Array, words: Array, channels: int, depth: int) -> None:
     size = len(words)
     if channels == 1:
@@ -129,7 +129,7 @@ def _pack(image: Array, words: Array, channels: int, depth: int) -> None:
             words[i] = image[3 * i] | image[3 * i + 1] << 8 | image[3 * i + 2] << 16
 
 
-@kernel
+@helper
 def _unpack(words: Array, image: Array, size: int, channels: int, depth: int) -> None:
     if depth == 1:
         for channel in range(channels):
