@@ -133,7 +133,7 @@ def _write_cache(copy: Copy, draft: Draft) -> dict[str, Any]:
 
 def _moments(images: np.ndarray) -> np.ndarray:
     """Each image's mean and mean square by channel: (images, 2, 3)."""
-    pixels = images.reshape(len(images), -1, 3).astype(np.float32)
-    ones = np.ones(pixels.shape[1], np.float32)
+    pixels = images.reshape(len(images), -1, 3).astype(np.float64)
+    ones = np.ones(pixels.shape[1])
     sums = np.stack([ones @ pixels / 255, ones @ np.square(pixels) / 255**2], axis=1)
     return sums / len(ones)

@@ -132,8 +132,9 @@ class LabelledDataModule(BaseDataModule):
         counts = train.class_counts(len(classes))
         fewest, most = counts[counts > 0].min(), counts.max()
         uneven = most >= _IMBALANCE_WORTH_A_NOTE * fewest and self.balance == "none"
+        sizes = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
         report.note(
-            f"{len(classes):,} classes of {fewest:,} to {most:,} training samples"
+            f"{len(classes):,} classes of {sizes} training samples"
             + (f", balance={self.balance}." if self.balance != "none" else ".")
             + (" See balance and class_weights." if uneven else "")
         )

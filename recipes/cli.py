@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -31,6 +32,10 @@ LINKED = ("num_classes", "in_channels", "multi_label", "num_features", "num_outp
 DATA_COMMANDS = ("prepare", "inspect")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
+_RUN_OPTIONS = (
+    *("trainer", "model", "ckpt_path", "weights_only"),
+    *("effective_batch_size", "lr_scaling", "lr_batch_size"),
+)
 
 
 class RecipeCLI(LightningCLI):
@@ -63,6 +68,7 @@ class RecipeCLI(LightningCLI):
             datamodule_class or L.LightningDataModule,
             subclass_mode_data=datamodule_class is None,
             trainer_class=RecipeTrainer,
+            seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             parser_kwargs={name: dict(files) for name in self.subcommands()},
             save_config_kwargs={"overwrite": True},
             auto_configure_optimizers=False,
@@ -78,10 +84,13 @@ class RecipeCLI(LightningCLI):
         if self._command not in DATA_COMMANDS:
             return super().add_core_arguments_to_parser(parser)
         parser.add_lightning_class_args(self._datamodule_class, "data", self.subclass_mode_data)
-        for unused in ("--trainer", "--model"):  # So that the config of a run can be given.
-            parser.add_argument(unused, type=dict | str | None, help=argparse.SUPPRESS)
+        for unused in _RUN_OPTIONS:  # So that the config of a run can be given.
+            kind = dict | str | int | bool | None
+            parser.add_argument(f"--{unused}", type=kind, help=argparse.SUPPRESS)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._command in DATA_COMMANDS:
+            return
         parser.add_argument(
             "--effective_batch_size",
             type=int | None,
@@ -98,8 +107,6 @@ class RecipeCLI(LightningCLI):
             type=int | None,
             help="The batch size that the learning rate is meant for. By default data.batch_size.",
         )
-        if self._command in DATA_COMMANDS:
-            return
         if self._command == "predict":
             parser.add_argument("--out", default="predictions.csv", help="The CSV file to write.")
         takes = (
@@ -212,6 +219,7 @@ def run(*arguments: Any, cli: type[RecipeCLI] = RecipeCLI, **options: Any) -> No
     """Run the command line. Errors that the user can mend end it with a message alone."""
     for noise in (".*LeafSpec", "The dirpath has changed"):
         warnings.filterwarnings("ignore", noise)
+    os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are for Lightning.
     try:
         cli(*arguments, **options)
     except ValueError as error:

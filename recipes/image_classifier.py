@@ -15,6 +15,8 @@ from recipes.schedule import Decay, with_schedule
 from recipes.small_net import SmallNet
 
 SMALL = "small"
+# AdamW's learning rates in the small network, relative to that of its filters.
+_BIAS_RATIO, _HEAD_RATIO = 0.125, 1.25
 
 
 class ImageClassifier(Classifier):
@@ -25,7 +27,7 @@ class ImageClassifier(Classifier):
         network: "small", a network for CIFAR-size images, or the name of a timm model.
         pretrained: Start from timm's pretrained weights.
         widths: The channels of the small network's three stages.
-        lr: The peak learning rate. By default 0.1 for the small network, which trains with Muon,
+        lr: The peak learning rate. By default 0.08 for the small network, which trains with Muon,
             and 0.001 for timm models, which train with AdamW.
         weight_decay: AdamW's decay of a timm model's weights.
         warmup: The share of all steps over which the learning rate rises.
@@ -34,7 +36,6 @@ class ImageClassifier(Classifier):
         weighted_loss: Weigh the training loss by the DataModule's `class_weights`.
         tta: Test-time augmentation: also average over the mirror image ("flip"), or over that and
             two one-pixel shifts ("shift").
-        compile: Run the training pass through `torch.compile`.
         in_channels: The images' channels. The command line takes it from the data.
         multi_label: An image can have several classes. The command line takes it from the data.
     """
@@ -44,7 +45,7 @@ class ImageClassifier(Classifier):
         num_classes: int,
         network: str = SMALL,
         pretrained: bool = False,
-        widths: Sequence[int] = (64, 128, 128),
+        widths: Sequence[int] = (32, 128, 128),
         lr: float | None = None,
         weight_decay: float = 0.05,
         warmup: float = 0.05,
@@ -52,13 +53,12 @@ class ImageClassifier(Classifier):
         label_smoothing: float = 0.1,
         weighted_loss: bool = False,
         tta: Literal["none", "flip", "shift"] = "none",
-        compile: bool = False,
         in_channels: int | None = None,
         multi_label: bool | None = None,
     ) -> None:
         super().__init__(num_classes, bool(multi_label), label_smoothing, weighted_loss)
         self.save_hyperparameters()
-        self.lr = checks.number("lr", (0.1 if network == SMALL else 1e-3) if lr is None else lr)
+        self.lr = checks.number("lr", (0.08 if network == SMALL else 1e-3) if lr is None else lr)
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.warmup = checks.number("warmup", warmup, below=1)
         self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
@@ -71,7 +71,6 @@ class ImageClassifier(Classifier):
             else _timm_network(network, pretrained, num_classes, in_channels or 3)
         )
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._training_pass = torch.compile(_apply, dynamic=False) if compile else _apply
 
     @property
     def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
@@ -80,7 +79,7 @@ class ImageClassifier(Classifier):
         return (config["mean"], config["std"]) if self.hparams["pretrained"] else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._training_pass(self.net, x) if self.training else self.net(x)
+        return self.net(x)
 
     def evaluation_logits(self, x: Tensor) -> Tensor:
         if self.tta == "none":
@@ -103,8 +102,8 @@ class ImageClassifier(Classifier):
         if isinstance(self.net, SmallNet):
             groups = [
                 {"params": [p for p in learned if p.ndim == 4], "filter_momentum": 0.6},
-                {"params": biases, "lr": self.lr * BIAS_RATIO},
-                {"params": [self.net.head.weight], "lr": self.lr * HEAD_RATIO},
+                {"params": biases, "lr": self.lr * _BIAS_RATIO},
+                {"params": [self.net.head.weight], "lr": self.lr * _HEAD_RATIO},
             ]
             optimizer = FilterMuon(groups, self.lr, betas=(0.85, 0.99), weight_decay=0)
         else:
@@ -116,13 +115,6 @@ class ImageClassifier(Classifier):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The checkpoint has the weights, so loading it must not download any.
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["pretrained"] = False
-
-
-BIAS_RATIO, HEAD_RATIO = 0.2, 2.0
-
-
-def _apply(net: nn.Module, x: Tensor) -> Tensor:
-    return net(x)
 
 
 def _timm_network(name: str, pretrained: bool, num_classes: int, in_channels: int) -> nn.Module:

@@ -67,7 +67,7 @@ def ready(datamodule):
 
 
 class SaveAt(L.Callback):
-    """Saves a checkpoint at every call of a hook. `saved` has each path and the batches behind it."""
+    """Saves at every call of a hook. `saved` has each path, and the batches behind it."""
 
     def __init__(self, folder, hook="on_train_batch_end"):
         self.folder, self.saved = folder, []
@@ -76,4 +76,4 @@ class SaveAt(L.Callback):
     def save(self, trainer, model, *_):
         path = self.folder / f"{len(self.saved)}.ckpt"
         trainer.save_checkpoint(path)
-        self.saved.append((path, len(model.seen)))
+        self.saved.append((path, len(getattr(model, "seen", ()))))

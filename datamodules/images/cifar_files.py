@@ -89,7 +89,7 @@ def find_copy(place: Path) -> Copy | None:
             return Copy([path])
     if incomplete:
         raise MissingFileError(
-            f"{incomplete} is missing. Restore it, or delete its folder to have CIFAR-10 downloaded."
+            f"{incomplete} is missing. Restore it, or delete its folder to download a new copy."
         )
     return None
 

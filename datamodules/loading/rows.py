@@ -8,6 +8,7 @@ import xxhash
 
 _CHUNK_ROWS = 1 << 16
 _MOST_LISTED_ROWS = 1 << 22
+_INDEX_BITS = 17
 
 
 class Rows:
@@ -35,8 +36,15 @@ class Rows:
             return self._listed.take(positions)
         rows = positions + self._start
         if len(self._gaps):
-            rows += np.searchsorted(self._gap_thresholds, rows, side="right")
+            rows += self._gaps_before(rows)
         return rows
+
+    def between(self, start: int, stop: int) -> "Rows":
+        """The rows at the positions from `start` up to `stop`."""
+        if self._listed is not None or start >= stop:
+            return Rows.of(self.take(np.arange(start, stop)))
+        first, last = self.take(np.array([start, stop - 1])).tolist()
+        return Rows(last + 1, first).without(self._gaps)
 
     def without(self, numbers: np.ndarray) -> "Rows":
         if not len(numbers):
@@ -69,9 +77,20 @@ class Rows:
         held = self._gaps if self._listed is None else self._listed
         return f"{self._start}:{self._stop}:{xxhash.xxh3_64_hexdigest(held.data)}"
 
+    def _gaps_before(self, places: np.ndarray) -> np.ndarray:
+        thresholds, shift, by_block = self._gap_index
+        counts = by_block.take(places >> shift)
+        unsure = np.flatnonzero(counts < 0)
+        counts[unsure] = np.searchsorted(thresholds, places[unsure], side="right")
+        return counts
+
     @cached_property
-    def _gap_thresholds(self) -> np.ndarray:
-        return self._gaps - np.arange(len(self._gaps))
+    def _gap_index(self) -> tuple[np.ndarray, int, np.ndarray]:
+        """Most blocks of places hold no gap, so a table spares most of the binary searches."""
+        thresholds = self._gaps - np.arange(len(self._gaps))
+        shift = max(self._stop.bit_length() - _INDEX_BITS, 0)
+        edges = np.searchsorted(thresholds, np.arange((self._stop >> shift) + 2) << shift)
+        return thresholds, shift, np.where(edges[:-1] == edges[1:], edges[:-1], -1)
 
 
 def _ascending(numbers: np.ndarray) -> np.ndarray:
