@@ -239,7 +239,10 @@ class ImageFolderDataModule(ImageDataModule):
         training = split == "train"
         crop_scale = self.crop_scale if training and self.crop else None
         view = View(self.image_shape, self._fact("resize"), crop_scale, training and self.flip)
-        return Crops(self._reader(part), view, None if split == "predict" else self._targets(part))
+        # With nothing left to do to the pixels, they are written in their final layout at once.
+        is_final = self.normalize == "raw" and not (training and self._training_ops())
+        targets = None if split == "predict" else self._targets(part)
+        return Crops(self._reader(part), view, targets, is_final and not self.channels_last)
 
     def _image_reader(self, part: Part[Images]) -> ReadImage:
         return self._reader(part).whole

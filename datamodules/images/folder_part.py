@@ -36,6 +36,9 @@ def deep_range(records: np.ndarray) -> tuple[float, float] | None:
     if not len(ranges):
         return None
     low, high = float(ranges.min()), float(ranges.max())
+    is_16_bit_colour = (records["depth"] == 2) & (records["channels"] == 3)
+    if (records["range"][is_16_bit_colour] >= 2**14).any():
+        return 0, 65535  # Finished pictures, which must stay as bright as their 8-bit neighbours.
     if low == high:
         return min(low, 0), max(high, 65535 if records["depth"].max() == 2 else 1)
     return low, high

@@ -15,7 +15,6 @@ from datamodules.images.storage.decode import decode
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import Store
 
-TILE = np.array([tiled_jpeg.TILE_HEIGHT, tiled_jpeg.TILE_WIDTH])
 DECODED_AT_ONCE = 4  # Crops that stay in the processor's cache between decoding and resizing.
 
 
@@ -48,7 +47,7 @@ class Reader:
             boxes: Top, left, height and width, inside each record's `shape`.
             flips: Whether to mirror each.
             places: Top, left, height and width, inside the output.
-            out: Contiguous uint8, (images, height, width, channels).
+            out: uint8 (images, height, width, channels), interleaved or in planes.
         """
         records = self.store.records[rows]
         channels = records["channels"].astype(np.int64)
@@ -85,14 +84,18 @@ class Reader:
             values = self.store.stored(record).view(store.DEPTH_TYPES[record["depth"]])
             return values.reshape(height, width, -1)
         if record["encoding"] == store.TILES:
-            jpeg = tiled_jpeg.whole(self.store.stored(record), height, width)
+            jpeg = tiled_jpeg.whole(
+                self.store.stored(record), height, width, int(record["tile_height"])
+            )
             return _decode_tiles(jpeg, record["channels"])[:, :width]
-        return self._decode_original(row, height, width, rows)
+        return self._decode_original(row, record, rows)
 
-    def _decode_original(self, row: int, height: int, width: int, rows: int | None) -> np.ndarray:
+    def _decode_original(self, row: int, record: np.void, rows: int | None) -> np.ndarray:
         assert self.originals is not None
+        height, width = record["shape"].tolist()
+        min_side = self.preparation.max_size if width < record["original_shape"][1] else None
         try:
-            pixels = decode(self.originals.read(row), self.preparation.max_size, rows).pixels
+            pixels = decode(self.originals.read(row), min_side, rows).pixels
             if pixels.shape[1] != width or not (rows or height) <= len(pixels) <= height:
                 raise Unreadable("an image of another size")
         except Unreadable as reason:
@@ -105,13 +108,15 @@ class Reader:
     def _crop_tiles(
         self, records: np.ndarray, boxes: np.ndarray, jobs: np.ndarray, out: np.ndarray
     ) -> None:
-        sizes, shapes = records["size"].copy(), records["shape"].copy()
-        jpegs = buffers.empty((int(sizes.sum()),), np.uint8)
-        bounds = tiled_jpeg.splice(
-            self.store.addresses(records), sizes, shapes, boxes, jpegs
-        ).tolist()
-        margins = boxes[:, :2] % TILE
-        spans = -(-(margins + boxes[:, 2:]) // TILE) * TILE
+        tiles = np.full((len(jobs), 2), tiled_jpeg.TILE_WIDTH)
+        tiles[:, 0] = records["tile_height"]
+        stored = np.column_stack(
+            (self.store.addresses(records), records["size"], records["shape"], tiles[:, 0])
+        )
+        jpegs = buffers.empty((int(records["size"].sum()),), np.uint8)
+        bounds = tiled_jpeg.splice(stored, boxes, jpegs).tolist()
+        margins = boxes[:, :2] % tiles
+        spans = -(-(margins + boxes[:, 2:]) // tiles) * tiles
         channels = jobs[:, CHANNELS]
         jobs[:, ROW_BYTES] = spans[:, 1] * channels
         slots = buffers.empty((DECODED_AT_ONCE, int((spans.prod(1) * channels).max())), np.uint8)

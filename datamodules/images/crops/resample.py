@@ -14,7 +14,7 @@ from numba import carray, njit, types
 from numba.extending import intrinsic
 from numpy import uint8, uint16, uint64
 
-from augment.jit import kernel
+from augment.jit import helper, kernel
 
 # A job is one int64 row: where the crop's first pixel lies in memory, and where it goes.
 ADDRESS, ROW_BYTES, CHANNELS, HEIGHT, WIDTH, FLIP = range(6)
@@ -64,7 +64,7 @@ def prefetch(context: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
-@kernel
+@helper
 def _filter(size: int, out_size: int, flip: int) -> tuple[np.ndarray, np.ndarray]:
     """For each output position, its first source position and the weights from there on."""
     scale = size / out_size
@@ -120,11 +120,35 @@ def _blend_columns(starts: Any, weights: Any, taps: int, step: int, into: int) -
         _store_word(into + np.int64(x) * step, word)
 
 
+@njit(inline="always")
+def _put_row(blended: np.ndarray, channels: int, width: int, target: int, out: np.ndarray) -> None:
+    """Narrows a finished row into `out`, at the address of its first value."""
+    _, _, pixel_step, channel_step = out.strides
+    if pixel_step == channels and (channel_step == 1 or channels == 1):
+        for copy in range(out.shape[3] // channels):
+            values = carray(pointer(target + copy * channel_step), width * channels)
+            for i in range(len(values)):
+                values[i] = uint8(blended[i] >> 8)
+    elif pixel_step == 1:
+        for channel in range(3):
+            plane, lanes = (
+                carray(pointer(target + channel * channel_step), width),
+                blended[channel:],
+            )
+            for x in range(width):
+                plane[x] = uint8(lanes[3 * x] >> 8)
+    else:
+        values = carray(pointer(target), 3 * width)
+        for x in range(width):
+            values[3 * x] = values[3 * x + 1] = values[3 * x + 2] = uint8(blended[x] >> 8)
+
+
 @kernel
 def resample(jobs: np.ndarray, out: np.ndarray) -> None:
-    """Runs the jobs into `out`: (images, height, width, channels). Grey fills all channels.
+    """Runs the jobs into `out`: (images, height, width, channels), interleaved or in planes.
 
-    The caller keeps the memory that the jobs point to alive, and the jobs inside it.
+    A grey source fills all channels. The caller keeps the memory that the jobs point to alive, and
+    the jobs inside it.
     """
     for job in jobs:
         address, row_bytes, channels = job[ADDRESS], job[ROW_BYTES], job[CHANNELS]
@@ -137,6 +161,7 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
         row, blended = np.zeros(n + 32, uint16), np.empty(out_n + 4, uint16)
         into = np.int64(blended.ctypes.data)
         starts = starts * step + np.int64(row.ctypes.data)
+        corner = np.int64(out[job[IMAGE], job[TOP], job[LEFT]].ctypes.data)
         fetched = 0
         for y in range(job[OUT_HEIGHT]):
             while fetched < min(row_starts[y] + row_taps + ROWS_AHEAD, height):
@@ -159,16 +184,8 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
                 _blend_columns(starts, weights, 4, step, into)
             else:
                 _blend_columns(starts, weights, taps, step, into)
-            corner = (
-                (job[IMAGE] * out.shape[1] + job[TOP] + y) * out.shape[2] + job[LEFT]
-            ) * out.shape[3]
-            target = carray(pointer(np.int64(out.ctypes.data) + corner), out_width * out.shape[3])
-            if channels == out.shape[3]:
-                for i in range(uint64(out_n)):
-                    target[i] = uint8(blended[i] >> 8)
-            else:
-                for x in range(out_width):
-                    target[3 * x] = target[3 * x + 1] = target[3 * x + 2] = uint8(blended[x] >> 8)
+            target = corner + y * out.strides[1]
+            _put_row(blended, channels, out_width, target, out)
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

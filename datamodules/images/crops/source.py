@@ -51,16 +51,23 @@ class View:
 
 
 class Crops(Source):
-    """Batches of `(x, y)`, or of `x` if `targets` is None. `x` is uint8 in channels-last memory."""
+    """Batches of `(x, y)`, or of `x` if `targets` is None. `x` is uint8.
+
+    Its memory is channels-last, which the steps after it prefer, unless `planar` is set.
+    """
 
     work = "native"
 
-    def __init__(self, reader: "Reader", view: View, targets: np.ndarray | None) -> None:
-        self.reader, self.view, self.targets = reader, view, targets
+    def __init__(
+        self, reader: "Reader", view: View, targets: np.ndarray | None, planar: bool
+    ) -> None:
+        self.reader, self.view, self.targets, self.planar = reader, view, targets, planar
 
     def read(self, step: Step) -> Any:
         channels, height, width = self.view.shape
         pixels = buffers.empty((len(step.rows), height, width, channels), np.uint8)
+        if self.planar:
+            pixels = pixels.reshape(-1, *self.view.shape).transpose(0, 2, 3, 1)
         if self.view.resize == "pad":
             pixels.fill(0)
         shapes = self.reader.store.records["shape"][step.rows]

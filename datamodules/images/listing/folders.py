@@ -65,10 +65,14 @@ def list_folders(
         skipped = [prefix + name for name in found.skipped]
         report.add("non-image", "skipped", given, skipped, list(found.skipped.values()))
         _refuse_no_images(root, found)
-        folders = _split_folders(root, found, by_folder, classes) if given == "train" else {}
+        wrapper = _wrapper_of_splits(list(found.images), classes)
+        inner = [name[len(wrapper) :] for name in found.images]
+        folders = (
+            _split_folders(root / wrapper, inner, by_folder, classes) if given == "train" else {}
+        )
         outside = []
         for name, version in found.images.items():
-            top, _, rest = name.partition("/")
+            top, _, rest = name[len(wrapper) :].partition("/")
             split = folders.get(top) if folders and by_folder else folders.get(top, given)
             if split is None or (split != given and split in roots):
                 outside.append(prefix + name)
@@ -103,12 +107,21 @@ def _refuse_no_images(root: Path, found: Scan) -> None:
     )
 
 
+def _wrapper_of_splits(names: list[str], classes: Collection[str]) -> str:
+    """Such as "pets/", when that is all an archive holds, and train/ and test/ lie inside it."""
+    wrapper = os.path.commonprefix([names[0], names[-1]]).rpartition("/")[0]
+    if not wrapper or any(split_named(part) or part in classes for part in wrapper.split("/")):
+        return ""
+    tops = {name[len(wrapper) + 1 :].partition("/")[0] for name in names}
+    return f"{wrapper}/" if len(set(map(split_named, tops)) - {None}) > 1 else ""
+
+
 def _split_folders(
-    root: Path, found: Scan, by_folder: bool, classes: Collection[str]
+    root: Path, names: list[str], by_folder: bool, classes: Collection[str]
 ) -> dict[str, str]:
     """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
     depths: dict[str, set[int]] = defaultdict(set)
-    for name in found.images:
+    for name in names:
         if depth := name.count("/"):
             depths[name.partition("/")[0]].add(depth)
     named = {top: split for top in depths if top not in classes and (split := split_named(top))}

@@ -34,6 +34,12 @@ class ColumnChoice:
     label_separator: str | None = None
     group_by: str | None = None
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            is_list = name == "label_column" and isinstance(value, list | tuple) and value
+            if not all(isinstance(text, str | None) for text in (value if is_list else [value])):
+                raise DataError(f"{name} must be text, not {value!r}.")
+
 
 def join_labels(listing: Listing, files: Mapping[str | None, Path], choice: ColumnChoice) -> None:
     """Fills in `listing` from label files, each for one split or, under None, for any."""
@@ -50,6 +56,9 @@ def join_labels(listing: Listing, files: Mapping[str | None, Path], choice: Colu
     labels = label_columns.read_labels(
         candidates, choice.label_column, choice.label_separator, where
     )
+
+    if not any(labels.values):
+        raise DataError(f"The labels in {where} are all empty. {labels.note} See label_column.")
 
     listing.report.note(labels.note)
     listing.declared_classes = labels.classes

@@ -41,7 +41,7 @@ def locate(argument: str, given: Any) -> Any:
     if isinstance(given, list | tuple):
         found = [locate(argument, one) for one in given]
         if not found or not all(isinstance(one, Parquet) for one in found):
-            raise DataError(f"A list as {argument} must name parquet files. Images need a folder.")
+            raise DataError(f"A list as {argument} must name parquet files.")
         return Parquet([path for one in found for path in one.paths])
     if isinstance(given, Mapping) or hasattr(given, "features"):
         return given
@@ -59,8 +59,8 @@ def locate(argument: str, given: Any) -> Any:
         return Parquet([Path(match) for match in matches])
     if matches:
         raise DataError(
-            f"{argument}={text!r} is neither a folder nor parquet files. Give the folder that holds "
-            "the images: unpack an archive first, and pass a label file as labels=."
+            f"{argument}={text!r} is neither a folder nor parquet files. Give the folder "
+            "of the images: unpack an archive first, and pass a label file as labels=."
         )
     owner_and_name = isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", text)
     if owner_and_name and not os.path.exists(owner_and_name[1]) and path.suffix != ".parquet":

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from datamodules.images.formats import IMAGE_SUFFIXES
 
+SAME_STEM, SAME_NAME, EXACT = 1, 2, 1 << 30
+
 
 def _parts(path: str) -> list[str]:
     """macOS and Windows spell accents and separators in their own ways."""
@@ -53,12 +55,17 @@ class FileFinder:
                 fits = [self._closeness(file, tail) for file in files]
                 best = max(fits)
                 chosen = [file for file, fit in zip(files, fits, strict=True) if fit == best]
-                return chosen, 2 * length + (best > 0)
+                is_exact = length == len(parts) and best == SAME_NAME
+                return chosen, EXACT if is_exact else (SAME_NAME + 1) * length + best
         return [], 0
 
     def _closeness(self, file: int, tail: list[str]) -> int:
         *folders, name = _parts(self._paths[file])[-len(tail) :]
-        return (folders == tail[:-1]) * ((name == tail[-1]) + (_stem(name) == _stem(tail[-1])))
+        if folders != tail[:-1]:
+            return 0
+        if tail[-1] in (name, _stem(name)):
+            return SAME_NAME
+        return SAME_STEM if _stem(name) == _stem(tail[-1]) else 0
 
     def _index(self, length: int) -> dict[str, list[int]]:
         if length not in self._by_length:

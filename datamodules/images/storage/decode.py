@@ -25,10 +25,12 @@ class Decoded:
     Attributes:
         pixels: Contiguous (height, width, 1 or 3): uint8, or uint16 or float32 for a deep image.
         size: The height and width at full resolution, which `pixels` may fall short of.
+        halved_colour: The file had colour for only every second row and column.
     """
 
     pixels: np.ndarray
     size: tuple[int, int]
+    halved_colour: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class JpegHeader:
     height: int
     width: int
     components: int
+    halved_colour: bool
     orientation: int
     size_at: int
 
@@ -95,7 +98,9 @@ def jpeg_header(data: bytes) -> JpegHeader:
     if not segment or not size_at:
         raise Unreadable("a truncated JPEG: the file ends in its header")
     height, width = (int.from_bytes(data[at : at + 2]) for at in (size_at, size_at + 2))
-    return JpegHeader(height, width, data[size_at + 4], _orientation(exif), size_at)
+    components, _, luma_sampling = data[size_at + 4 : size_at + 7]
+    halved_colour = components == 3 and luma_sampling == 0x22
+    return JpegHeader(height, width, components, halved_colour, _orientation(exif), size_at)
 
 
 def _orientation(exif: bytes | None) -> int:
@@ -146,7 +151,7 @@ def _decode_jpeg(data: bytes, min_side: int | None, rows: int | None) -> Decoded
         if "premature end" in str(error).lower():
             raise Unreadable("a truncated JPEG: part of the picture is missing") from None
         return None
-    return Decoded(_upright(pixels, header.orientation), size)
+    return Decoded(_upright(pixels, header.orientation), size, header.halved_colour)
 
 
 def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:

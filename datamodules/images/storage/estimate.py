@@ -9,7 +9,7 @@ from datamodules.images.storage.decode import open_image
 from datamodules.images.storage.ingest import Policy, Preparation, encoding_for
 
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
-SAMPLES = 100
+FEWEST_SAMPLES, MOST_SAMPLES = 4, 200
 JPEG_SHARE = 0.15  # Of the pixels' size, for a detailed photo at the default quality.
 
 
@@ -26,7 +26,8 @@ def stored_bytes(
 ) -> int:
     if policy == "none" or not len(rows):
         return 0
-    sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLES)).astype(np.int64)]
+    count = min(FEWEST_SAMPLES + len(rows) // 50, MOST_SAMPLES, len(rows))
+    sample = rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
     sizes = [_size(originals, row, preparation, policy) for row in sample.tolist()]
     return int(np.mean(sizes) * len(rows))
 

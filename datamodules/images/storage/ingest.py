@@ -86,7 +86,9 @@ def ingest(
         policy, format_of(data), pixels.itemsize, pixels.shape[:2]
     )
     if encoding == store.TILES:
-        return tiled_jpeg.encode(pixels, preparation.jpeg_quality)
+        halved = decoded.halved_colour and pixels.shape == (*decoded.size, 3)
+        record["tile_height"] = tiled_jpeg.tile_height(halved)
+        return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved)
     return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING
 
 

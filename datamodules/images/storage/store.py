@@ -31,6 +31,7 @@ RECORD = np.dtype(
         ("encoding", np.uint8),
         ("depth", np.uint8),
         ("channels", np.uint8),
+        ("tile_height", np.uint8),
     ],
     align=True,
 )

@@ -2,7 +2,7 @@
 
 A restart marker after every tile makes the tiles independent of each other. The header, with a
 new height and width, followed by only the tiles that a crop touches, is a valid small JPEG.
-Colour is kept at full resolution, so its pixels are exactly those of a full decode.
+Its pixels are those of a full decode, but for the smoothing of halved colour along its edges.
 
 Stored form: uint16 lengths of the header and of each tile, then the JPEG itself.
 """
@@ -11,35 +11,45 @@ import numpy as np
 from numba import carray
 
 from augment import buffers
-from augment.jit import kernel
+from augment.jit import helper, kernel
 from augment.pixels.compiled.memory import copy_run
+from datamodules.errors import DataError
 from datamodules.images.crops.resample import CACHE_LINE, pointer, prefetch
 
-TILE_HEIGHT, TILE_WIDTH = 8, 32
+TILE_WIDTH = 16
 LONGEST_SIDE = 65_000
 FIRST_RESTART, END_OF_IMAGE, START_OF_FRAME, START_OF_SCAN = 0xD0, 0xD9, 0xC0, 0xDA
 
 
-def encode(pixels: np.ndarray, quality: int) -> np.ndarray:
-    """The stored form of a (height, width, 1 or 3) uint8 image."""
+def tile_height(halved_colour: bool) -> int:
+    return 16 if halved_colour else 8
+
+
+def encode(pixels: np.ndarray, quality: int, halved_colour: bool) -> np.ndarray:
+    """The stored form of a (height, width, 1 or 3) uint8 image.
+
+    Halving the colour (4:2:0) is faster, but costs about 6 dB unless the source's was halved too.
+    """
     import cv2
 
     height, width, channels = pixels.shape
     padded = buffers.empty((height, width + -width % TILE_WIDTH, channels), np.uint8)
     _pad_as_bgr(pixels, padded)
+    full, halved = cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_420
+    block = tile_height(halved_colour)
     options = {
         cv2.IMWRITE_JPEG_QUALITY: quality,
-        cv2.IMWRITE_JPEG_SAMPLING_FACTOR: cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444,
-        cv2.IMWRITE_JPEG_RST_INTERVAL: TILE_WIDTH // 8,
+        cv2.IMWRITE_JPEG_SAMPLING_FACTOR: halved if halved_colour else full,
+        cv2.IMWRITE_JPEG_RST_INTERVAL: TILE_WIDTH // block,
     }
     _, jpeg = cv2.imencode(".jpg", padded, [number for pair in options.items() for number in pair])
-    lengths = _measure(jpeg, _count_tiles(height, width))
+    lengths = _measure(jpeg, _count_tiles(height, width, block))
     return np.concatenate((lengths.view(np.uint8), jpeg))
 
 
-def whole(stored: np.ndarray, height: int, width: int) -> np.ndarray:
+def whole(stored: np.ndarray, height: int, width: int, tile_height: int) -> np.ndarray:
     """The full JPEG, which is wider than the image by up to a tile."""
-    return stored[2 * (_count_tiles(height, width) + 1) :]
+    return stored[2 * (_count_tiles(height, width, tile_height) + 1) :]
 
 
 @kernel
@@ -58,12 +68,12 @@ def _pad_as_bgr(pixels: np.ndarray, padded: np.ndarray) -> None:
             target[at] = target[at - channels]
 
 
-@kernel
-def _count_tiles(height: int, width: int) -> int:
-    return -(-height // TILE_HEIGHT) * -(-width // TILE_WIDTH)
+@helper
+def _count_tiles(height: int, width: int, tile_height: int) -> int:
+    return -(-height // tile_height) * -(-width // TILE_WIDTH)
 
 
-@kernel
+@helper
 def _segment(jpeg: np.ndarray, marker: int) -> tuple[int, int]:
     """Where the header segment with this marker starts and ends."""
     start = 2
@@ -91,52 +101,43 @@ def _measure(jpeg: np.ndarray, tiles: int) -> np.ndarray:
 
 
 @kernel
-def splice(
-    addresses: np.ndarray, sizes: np.ndarray, shapes: np.ndarray, boxes: np.ndarray, out: np.ndarray
-) -> np.ndarray:
-    """Builds, for each stored image, the small JPEG that covers its box.
+def splice(images: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Builds, for each stored image, the small JPEG that starts at its box's first tile.
 
     Args:
-        addresses: Where each stored form lies in memory.
-        sizes: Its length in bytes.
-        shapes: Its height and width.
-        boxes: Top, left, height and width. The small JPEG starts at the tile that holds the corner.
-        out: Receives the JPEGs end to end. It has room for `sizes.sum()` bytes.
+        images: Rows of the stored form's address and size, then height, width and tile height.
+        boxes: Rows of top, left, height and width.
+        out: Receives the JPEGs end to end. It has room for all the stored forms.
 
     Returns:
         The n + 1 positions that bound them.
     """
     bounds = np.zeros(len(boxes) + 1, np.int64)
     for index in range(len(boxes)):
-        stored = carray(pointer(addresses[index]), sizes[index])
-        height, width = shapes[index]
-        table = 2 * (_count_tiles(height, width) + 1)
-        at = bounds[index]
-        size = _splice_one(
-            stored[:table].view(np.uint16), stored[table:], width, boxes[index], out[at:]
-        )
-        bounds[index + 1] = at + size
+        size = _splice_one(images[index], boxes[index], out[bounds[index] :])
+        bounds[index + 1] = bounds[index] + size
     return bounds
 
 
-@kernel
-def _splice_one(
-    lengths: np.ndarray, jpeg: np.ndarray, image_width: int, box: np.ndarray, out: np.ndarray
-) -> int:
-    starts = np.cumsum(lengths.astype(np.int64))
+@helper
+def _splice_one(image: np.ndarray, box: np.ndarray, out: np.ndarray) -> int:
+    address, stored_size, image_height, image_width, tile_height = image
+    stored = carray(pointer(address), stored_size)
+    table = 2 * (_count_tiles(image_height, image_width, tile_height) + 1)
+    starts, jpeg = np.cumsum(stored[:table].view(np.uint16).astype(np.int64)), stored[table:]
     if starts[-1] != len(jpeg):
-        raise ValueError("its tiles do not add up")
+        raise DataError("The image cache is damaged. Clear it with `datamodules cache`.")
     top, left, height, width = box
     across = -(-image_width // TILE_WIDTH)
-    first_row, end_row = top // TILE_HEIGHT, -(-(top + height) // TILE_HEIGHT)
+    first_row, end_row = top // tile_height, -(-(top + height) // tile_height)
     first, end = left // TILE_WIDTH, -(-(left + width) // TILE_WIDTH)
     for row in range(first_row, end_row):
         for offset in range(starts[row * across + first], starts[row * across + end], CACHE_LINE):
-            prefetch(np.int64(jpeg.ctypes.data) + offset)
+            prefetch(address + table + offset)
     size = starts[0]
     copy_run(out, 0, jpeg, 0, size)
     size_at = _segment(jpeg, START_OF_FRAME)[0] + 5
-    out[size_at], out[size_at + 1] = divmod((end_row - first_row) * TILE_HEIGHT, 256)
+    out[size_at], out[size_at + 1] = divmod((end_row - first_row) * tile_height, 256)
     out[size_at + 2], out[size_at + 3] = divmod((end - first) * TILE_WIDTH, 256)
     count = 0
     for row in range(first_row, end_row):

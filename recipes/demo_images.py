@@ -1,0 +1,56 @@
+"""Draws the demo's folder: four shapes in uneven numbers, with the faults of real folders."""
+
+import math
+import shutil
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+TRAINING_COUNTS = {"circle": 600, "square": 240, "triangle": 120, "star": 60}
+TEST_COUNT = 50
+SIDE = 64
+# The distance of each corner from the centre, going round.
+OUTLINES = {
+    "circle": [0.9] * 32,
+    "square": [1.1] * 4,
+    "triangle": [1.2] * 3,
+    "star": [1.2, 0.5] * 5,
+}
+
+
+def draw_shape(name: str, rng: np.random.Generator) -> Image.Image:
+    """A light shape of any colour, size and angle on a dark, blotchy ground."""
+    ground = Image.fromarray(rng.integers(0, 110, (4, 4, 3), np.uint8))
+    image = ground.resize((2 * SIDE, 2 * SIDE), Image.Resampling.BICUBIC)
+    radii = np.array(OUTLINES[name]) * rng.uniform(0.5, 0.7) * SIDE
+    angles = rng.uniform(0, math.tau) + np.linspace(0, math.tau, len(radii), endpoint=False)
+    x, y = rng.uniform(0.85, 1.15, 2) * SIDE
+    corners = zip(x + radii * np.cos(angles), y + radii * np.sin(angles), strict=True)
+    ImageDraw.Draw(image).polygon(list(corners), tuple(rng.integers(120, 256, 3).tolist()))
+    return image.reduce(2)
+
+
+def draw_folder(root: Path) -> None:
+    """Writes train/ and test/ with a folder for each class."""
+    rng = np.random.default_rng(0)
+    for name, training_count in TRAINING_COUNTS.items():
+        for split, count in (("train", training_count), ("test", TEST_COUNT)):
+            folder = root / split / name
+            folder.mkdir(parents=True)
+            for number in range(count):
+                draw_shape(name, rng).save(folder / f"{number:03}.jpg", quality=92)
+    _add_faults(root / "train", root / "test")
+
+
+def _add_faults(train: Path, test: Path) -> None:
+    whole = (train / "circle/000.jpg").read_bytes()
+    (train / "circle/half_downloaded.jpg").write_bytes(whole[: len(whole) * 6 // 10])
+    (train / "square/empty.jpg").touch()
+    (train / "star/not_found.jpg").write_text("<!DOCTYPE html><title>404</title>")
+    with Image.open(train / "square/001.jpg") as image:
+        image.save(train / "square/001_exported.png")
+    shutil.copy(train / "triangle/002.jpg", train / "star/misfiled.jpg")
+    shutil.copy(test / "star/003.jpg", train / "star/also_in_test.jpg")
+    (train / "circle/.DS_Store").touch()
+    (train / "notes.txt").write_text("Shapes drawn by `datamodules demo`.\n")

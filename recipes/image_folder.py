@@ -1,0 +1,15 @@
+"""Fine-tune a pretrained timm model on a folder of images, and predict with the result.
+
+python recipes/image_folder.py fit --data.root photos/
+python recipes/image_folder.py predict --ckpt_path FILE --data.root new_photos/
+"""
+
+from pathlib import Path
+
+from datamodules import ImageFolderDataModule
+from recipes.cli import run
+from recipes.image_classifier import ImageClassifier
+
+if __name__ == "__main__":
+    defaults = Path(__file__).with_suffix(".yaml")
+    run(ImageClassifier, ImageFolderDataModule, defaults, use_newest_checkpoint=True)

@@ -1,0 +1,180 @@
+import struct
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+from datamodules.images.formats import Unreadable
+from datamodules.images.storage.decode import decode
+from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, write
+
+PHOTO = picture(0, 48, 64)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode", "options"),
+    [
+        *((kind, "RGB", {}) for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF", "PPM")),
+        ("JPEG", "RGB", {"progressive": True}),
+        ("JPEG", "L", {}),
+        ("JPEG", "CMYK", {}),
+        ("TIFF", "CMYK", {}),
+        ("GIF", "P", {}),
+        ("PNG", "1", {}),
+        ("PNG", "LA", {}),
+    ],
+)
+def test_ordinary_formats_show_their_picture(kind, mode, options):
+    image = PHOTO.convert(mode)
+    pixels = decode(encoded(image, kind, **options)).pixels
+    assert decibels(pixels, image.convert("RGB")) > 30
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(9))
+def test_every_exif_orientation_comes_out_upright(tmp_path, kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(PHOTO, kind, exif=exif)
+    with Image.open(put(tmp_path / "photo", data)) as image:
+        upright = np.asarray(ImageOps.exif_transpose(image))
+    assert upright.shape == ((64, 48, 3) if orientation > 4 else (48, 64, 3))
+    assert decibels(decode(data).pixels, upright) > 45
+
+
+def test_transparent_pixels_are_laid_on_white():
+    noise = np.random.default_rng(0).integers(0, 256, (4, 4, 4), np.uint8)
+    noise[..., 3] = 0
+    noise[0, 0] = 0, 0, 0, 128
+    pixels = decode(encoded(Image.fromarray(noise))).pixels
+    assert (pixels[1:] == 255).all()
+    assert pixels[0, 0].tolist() == [127] * 3
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_cut_jpeg_is_unreadable_even_with_an_end_marker(progressive):
+    whole = encoded(picture(0, 200, 200), "JPEG", progressive=progressive)
+    for data in (
+        whole[: len(whole) * 6 // 10],
+        whole[: len(whole) * 6 // 10] + b"\xff\xd9",
+        whole[:99],
+    ):
+        with pytest.raises(Unreadable, match="truncated"):
+            decode(data)
+
+
+def test_harmless_flaws_leave_a_jpeg_readable():
+    whole = encoded(PHOTO, "JPEG")
+    broken_exif = whole[:2] + b"\xff\xe1\x00\x0cExif\0\0junk" + whole[2:]
+    for data in (whole[:-2], whole + b"trailer", whole[:-2] + bytes(40) + whole[-2:], broken_exif):
+        assert np.array_equal(decode(data).pixels, decode(whole).pixels)
+
+
+def test_an_image_over_the_pixel_limit_is_refused_from_its_header():
+    png, jpeg = bytearray(encoded(PHOTO)), bytearray(encoded(PHOTO, "JPEG"))
+    png[16:24] = struct.pack(">II", 60_000, 60_000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    frame = jpeg.index(b"\xff\xc0")
+    jpeg[frame + 5 : frame + 9] = struct.pack(">HH", 60_000, 60_000)
+    for data in (png, jpeg):
+        with pytest.raises(Unreadable, match="60000 x 60000 is over the limit of 500,000,000"):
+            decode(bytes(data))
+
+
+@pytest.mark.filterwarnings("ignore")
+@given(
+    st.sampled_from(["JPEG", "PNG", "GIF", "BMP", "WEBP"]),
+    st.integers(0, 10**6),
+    st.binary(max_size=4),
+)
+def test_a_damaged_file_gives_an_image_or_a_reason(kind, place, junk):
+    whole = encoded(PHOTO, kind)
+    place %= len(whole)
+    try:
+        assert decode(whole[:place] + junk + whole[place + 4 :]).pixels.ndim == 3
+    except Unreadable as reason:
+        assert str(reason)
+
+
+def ramp(top, dtype=np.uint16, bottom=0):
+    return np.tile(np.linspace(bottom, top, 256), (2, 1)).astype(dtype)
+
+
+@pytest.mark.parametrize("storage", ["raw", "jpeg", "none"])
+@pytest.mark.parametrize(
+    ("suffix", "values"),
+    [
+        ("png", ramp(65535)),
+        ("png", ramp(4095)),
+        ("png", np.dstack([ramp(4095), ramp(4095), ramp(4094)])),
+        ("tif", ramp(1, np.float32)),
+        ("tif", ramp(3000, np.int16, -1000)),
+    ],
+)
+def test_a_deep_ramp_has_256_levels(tmp_path, storage, suffix, values):
+    cv2.imwrite(tmp_path / f"ramp.{suffix}", values)
+    dm = plain(tmp_path, image_size=(2, 256), storage=storage)
+    assert pixels_of(dm)[f"ramp.{suffix}"][0, :, 2].tolist() == list(range(256))
+
+
+@pytest.fixture
+def scans(tmp_path):
+    for name, top in {"train/dim.png": 1000, "train/bright.png": 4000, "val/hot.png": 8000}.items():
+        put(tmp_path / name, Image.fromarray(ramp(top)))
+    return tmp_path
+
+
+def brightest(dm):
+    return [int(pixels.max()) for pixels in pixels_of(dm).values()]
+
+
+def test_deep_images_share_the_range_of_the_training_set(scans):
+    assert brightest(plain(scans, image_size=(2, 256))) == [255, 64, 255]
+    assert brightest(plain(scans, image_size=(2, 256), value_range=(0, 10_000))) == [102, 26, 204]
+
+
+def test_a_checkpoint_carries_the_range_to_new_images(scans, tmp_path_factory):
+    new = put(tmp_path_factory.mktemp("new") / "a.png", Image.fromarray(ramp(1000))).parent
+    dm = plain(new)
+    dm.load_state_dict(plain(scans, image_size=(2, 256)).state_dict())
+    assert brightest(dm) == [64]
+
+
+def test_deep_and_ordinary_images_give_the_statistics_of_their_batches(scans):
+    put(scans / "train/photo.png", picture(0, 2, 256))
+    (x,) = plain(scans, image_size=(2, 256), normalize="dataset").train_dataloader()
+    assert x.mean((0, 2, 3)).abs().max() < 0.01
+    assert (x.std((0, 2, 3)) - 1).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("storage", ["raw", "jpeg", "none"])
+def test_one_channel_training_sees_the_luminance(tmp_path, storage):
+    dm = plain(write(tmp_path, "a.png"), image_size=(12, 16), channels=1, storage=storage)
+    assert decibels(pixels_of(dm)["a.png"][..., 0], picture("a.png").convert("L")) > 38
+    assert len(dm.mean) == 1
+
+
+def test_the_public_test_suites_come_out_right(real_data):
+    dm = plain(real_data / "formats", False, image_size=32, resize="stretch", clean=False)
+    seen = pixels_of(dm)
+    assert [issue.item.rpartition("/")[2] for issue in dm.report.dropped] == ["rgb32bf.bmp"]
+    assert len(seen) == 121
+    twins = {
+        "exif-orientation/Landscape_": "exif-orientation/Landscape_1.jpg",
+        "pillow/hopper": "pillow/hopper.png",
+        "pillow/avif/hopper": "pillow/hopper.png",
+        "pillow/pil_sample_cmyk": "pillow/pil_sample_rgb.jpg",
+        "pillow/tiff_16bit_RGB": "pillow/tiff_16bit_RGB_target.png",
+        "pillow/transparent.webp": "pillow/transparent.png",
+        "pngsuite/tb": "pngsuite/tp1n3p08.png",
+    }
+    for start, twin in twins.items():
+        alike = [name for name in seen if name.startswith(start)]
+        colour = [name for name in alike if not any(g in name for g in ("gray", "g4", "n0g"))]
+        assert min(decibels(seen[name], seen[twin]) for name in colour) > 22, start
+    arrow = decode((real_data / "formats/heif/arrow.heic").read_bytes())
+    assert arrow.size == (4032, 3024)

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from datamodules import DataError
+from tests.images.photos import (
+    encoded,
+    labels_in,
+    names_in,
+    picture,
+    pixels_of,
+    plain,
+    put,
+    reported,
+)
+
+datasets = pytest.importorskip("datasets")
+
+
+@pytest.fixture(autouse=True)
+def _private_datasets_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub")
+
+
+def pets(labels, seed=0, **columns):
+    images = [{"bytes": encoded(picture((seed, n))), "path": None} for n in range(len(labels))]
+    data = datasets.Dataset.from_dict({"img": images, "pet": labels, **columns})
+    kinds = datasets.ClassLabel(names=["dog", "cat"])
+    return data.cast_column("img", datasets.Image()).cast_column("pet", kinds)
+
+
+@pytest.mark.parametrize("storage", ["raw", "none"])
+def test_a_data_set_keeps_its_class_order_and_its_pixels(storage):
+    dm = plain(pets([1, 0, 1]).select([2, 1]), image_size=(12, 16), storage=storage)
+    assert dm.classes == ["dog", "cat"]
+    assert labels_in(dm) == {"train/0": "cat", "train/1": "dog"}
+    assert np.array_equal(pixels_of(dm)["train/0"], picture((0, 2)))
+
+
+def test_a_name_loads_its_splits_and_cleans_across_them(monkeypatch):
+    splits = {"train": pets([0, 1, 0]), "validation": pets([0]), "test": pets([-1, -1], seed=1)}
+    monkeypatch.setattr(datasets, "load_dataset", {"owner/pets": datasets.DatasetDict(splits)}.get)
+    dm = plain("owner/pets")
+    assert reported(dm) == {"train/0": "leak"}
+    assert dm.report.counts == {"train": 2, "val": 1, "predict": 2}
+
+
+def test_a_name_that_is_neither_a_folder_nor_on_the_hub_says_both(monkeypatch):
+    def missing(name):
+        raise FileNotFoundError("no such data set")
+
+    monkeypatch.setattr(datasets, "load_dataset", missing)
+    with pytest.raises(DataError, match=r"no folder .*my/photos.* Hub"):
+        plain("my/photos").prepare_data()
+
+
+def test_parquet_files_go_to_the_splits_that_they_are_named_after(tmp_path):
+    root = tmp_path / "pets"
+    for seed, name in enumerate(("train-00000-of-00002", "train-00001-of-00002", "test-0")):
+        pets([0, 1], seed).to_parquet(root / "data" / f"{name}.parquet")
+    for given in (root, str(root / "data/*.parquet")):
+        assert plain(given).report.counts == {"train": 4, "test": 2}
+
+
+def test_a_rewritten_parquet_file_is_read_again(tmp_path):
+    for seed in range(2):
+        pets([0, 1], seed).to_parquet(tmp_path / "pets.parquet")
+        dm = plain(tmp_path / "pets.parquet", image_size=(12, 16))
+        assert np.array_equal(pixels_of(dm)["train/0"], picture((seed, 0)))
+
+
+def test_rows_that_point_to_files_follow_changes_in_them(tmp_path):
+    data = datasets.Dataset.from_dict({"image": [str(tmp_path / "a.png")], "label": ["cat"]})
+    for seed in range(2):
+        put(tmp_path / "a.png", picture(seed))
+        dm = plain(data.cast_column("image", datasets.Image()), image_size=(12, 16))
+        assert np.array_equal(pixels_of(dm)["train/0/a.png"], picture(seed))
+
+
+def test_columns_can_be_named_for_labels_and_groups():
+    data = pets([0] * 8, size=list("slslslsl"), owner=list("aabbccdd"))
+    dm = plain(data, "size", group_by="owner", val_split=0.25)
+    assert dm.classes == ["l", "s"]
+    assert len({int(name[-1]) // 2 for name in names_in(dm, "val")}) == 1
+
+
+def test_data_without_encoded_images_is_refused(tmp_path):
+    with pytest.raises(DataError, match="image_column="):
+        plain(datasets.Dataset.from_dict({"x": [[1, 2]], "label": [0]})).prepare_data()
+    with pytest.raises(DataError, match="no readable parquet file"):
+        plain(put(tmp_path / "cut.parquet", "PAR1")).prepare_data()

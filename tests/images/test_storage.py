@@ -1,0 +1,127 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from datamodules import DataError
+from datamodules.images.storage import build, estimate, store
+from tests.images.photos import decibels, picture, pixels_of, plain, put, write
+
+NAMES = [f"a/{number}.png" for number in range(10)]
+
+
+def store_of(dm):
+    return dm.parts["train"].data.store
+
+
+def decoded_by(dm):
+    return store_of(dm).entry.details["decoded"]
+
+
+def assert_shows_the_files(dm, seeds):
+    seen = pixels_of(dm)
+    assert seen.keys() == seeds.keys()
+    assert all(np.array_equal(seen[name], picture(seed)) for name, seed in seeds.items())
+
+
+def test_a_warm_start_opens_no_image(tmp_path, monkeypatch):
+    plain(write(tmp_path, *NAMES)).prepare_data()
+    monkeypatch.setattr("datamodules.images.listing.folders.read_file", None)
+    assert len(pixels_of(plain(tmp_path, seed=3, batch_size=4))) == 10
+
+
+@pytest.mark.parametrize("smallest_linked", [0, 1 << 30])
+def test_an_update_decodes_only_what_changed(tmp_path, monkeypatch, smallest_linked):
+    monkeypatch.setattr(build, "SMALLEST_LINKED_BYTES", smallest_linked)
+    seeds = {name: name for name in NAMES}
+    plain(write(tmp_path, *NAMES), image_size=(12, 16)).prepare_data()
+    for turn in range(10):
+        removed, changed, added = NAMES[turn], max(seeds), f"a/new{turn}.png"
+        (tmp_path / removed).unlink()
+        del seeds[removed]
+        seeds |= {changed: f"changed {turn}", added: f"added {turn}"}
+        for name in (changed, added):
+            put(tmp_path / name, picture(seeds[name]))
+        dm = plain(tmp_path, image_size=(12, 16))
+        assert decoded_by(dm) == 2
+        assert_shows_the_files(dm, seeds)
+    packs = list(store_of(dm).entry.folder.glob("*.bin"))
+    assert len(packs) <= build.MOST_LINKED_PACKS + 1
+    assert sum(pack.stat().st_size for pack in packs) <= 1.4 * 10 * 12 * 16 * 3
+
+
+def test_a_file_swapped_for_one_of_the_same_size_and_date_is_noticed(tmp_path):
+    for seed in range(2):
+        os.utime(put(tmp_path / "a.bmp", picture(seed)), (0, 0))
+        assert_shows_the_files(plain(tmp_path, image_size=(12, 16)), {"a.bmp": seed})
+
+
+def test_a_killed_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
+    root, cache = write(tmp_path / "set", *NAMES), tmp_path / "cache"
+    decode_all = build._decode_all
+
+    def killed_after_six(*arguments):
+        for done, chunk in enumerate(decode_all(*arguments)):
+            if done == 6:
+                shutil.copytree(cache, tmp_path / "as killed")
+            yield chunk
+
+    with monkeypatch.context() as patch:
+        patch.setattr(build, "_decode_all", killed_after_six)
+        plain(root, image_size=(12, 16), cache_dir=cache).prepare_data()
+    for leftover in (tmp_path / "as killed").glob("*/*/*.bin"):
+        leftover.write_bytes(leftover.read_bytes() + b"half a write")
+    dm = plain(root, image_size=(12, 16), cache_dir=tmp_path / "as killed")
+    assert decoded_by(dm) == 4
+    assert_shows_the_files(dm, {name: name for name in NAMES})
+
+
+def test_the_cache_shrinks_to_max_size_and_never_enlarges(tmp_path):
+    put(tmp_path / "large.jpg", picture(0, 300, 200))
+    put(tmp_path / "small.png", picture(1, 5, 7))
+    shapes = [
+        store_of(plain(tmp_path, **given)).records["shape"].tolist()
+        for given in ({}, {"max_size": 40}, {"transform": abs})
+    ]
+    assert shapes == [[[24, 16], [5, 7]], [[60, 40], [5, 7]], [[300, 200], [5, 7]]]
+
+
+def test_auto_storage_turns_to_jpeg_only_for_jpegs_of_a_large_set(tmp_path, monkeypatch):
+    put(tmp_path / "a.jpg", picture(0))
+    put(tmp_path / "b.png", picture(1))
+    assert store_of(plain(tmp_path)).records["encoding"].tolist() == [store.PIXELS] * 2
+    monkeypatch.setattr(estimate, "LARGEST_AUTO_RAW_BYTES", 1500)
+    put(tmp_path / "c.png", picture(2))
+    dm = plain(tmp_path, image_size=(12, 16))
+    assert store_of(dm).records["encoding"].tolist() == [store.TILES, store.PIXELS, store.PIXELS]
+    assert np.array_equal(pixels_of(dm)["b.png"], picture(1))
+    assert decibels(pixels_of(dm)["a.jpg"], picture(0)) > 20
+
+
+def test_free_disk_is_checked_before_anything_is_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5000))
+    monkeypatch.setattr(build, "ingest", None)
+    with pytest.raises(DataError, match=r"The cache needs .* free"):
+        plain(write(tmp_path, *NAMES)).prepare_data()
+
+
+def test_the_source_folder_is_only_read(tmp_path):
+    def state():
+        return {path: path.stat().st_ctime_ns for path in (tmp_path, *tmp_path.rglob("*"))}
+
+    for path in (write(tmp_path, *NAMES), *tmp_path.rglob("*")):
+        path.chmod(0o555)
+    before = state()
+    assert len(pixels_of(plain(tmp_path))) == 10
+    assert state() == before
+
+
+@pytest.mark.parametrize("content", [b"", picture(0, 4, 4)])
+def test_an_original_that_changes_during_training_is_named(tmp_path, content):
+    dm = plain(write(tmp_path, *NAMES), storage="none")
+    dm.prepare_data()
+    put(tmp_path / NAMES[3], content)
+    with pytest.raises(DataError, match=r"3\.png has changed"):
+        list(dm.train_dataloader())

@@ -1,0 +1,38 @@
+import numpy as np
+from PIL import Image
+from torchvision.transforms import v2
+
+from datamodules import ImageFolderDataModule
+from tests.promises.case import Case
+
+
+class ImageFolder(Case):
+    augmented = {"mixup": 0.4, "cutmix": 1.0}
+    plain = {"crop": False, "flip": False, "normalize": "unit"}
+    options = {}
+
+    def write(self, variant=0):
+        rng = np.random.default_rng(variant)
+        for number in range(self.count):
+            path = self.folder / "abc"[number % 5 % 3] / f"{number}.{('png', 'jpg')[number % 2]}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(rng.integers(0, 256, (*rng.integers(12, 40, 2), 3), np.uint8)).save(
+                path
+            )
+
+    def make(self, **options):
+        return ImageFolderDataModule(self.folder, **{"image_size": 16, **self.options, **options})
+
+
+class ImageFolderAsJpeg(ImageFolder):
+    options = {"storage": "jpeg"}
+
+
+class ImageFolderWithTransform(ImageFolder):
+    options = {"storage": "none", "transform": v2.RandomResizedCrop(16)}
+    plain = {
+        "transform": v2.Resize((16, 16)),
+        "eval_transform": v2.Resize((16, 16)),
+        "normalize": "unit",
+    }
+    runs_user_code = True
