@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 import numpy as np
 import torch
@@ -111,10 +111,17 @@ class Augmentation(Configured, ABC):
             )
 
 
+class _TorchSeeds(np.random.bit_generator.ISeedSequence):
+    """Seeds straight from torch's global generator, without NumPy's slow hashing of them."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return torch.randint(2**63 - 1, (n_words,), device="cpu").numpy().astype(dtype)
+
+
 def generator(rng: np.random.Generator | None) -> np.random.Generator:
     """`rng`, or a new generator seeded from torch's global one."""
     if rng is None:
-        return np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        return np.random.Generator(np.random.PCG64(cast("Any", _TorchSeeds())))
     if not isinstance(rng, np.random.Generator):
         raise AugmentError(f"rng must come from numpy.random.default_rng(seed), but is {rng!r}.")
     return rng

@@ -6,7 +6,7 @@ import copy
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate, combinations
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from augment.base import Augmentation, Batch
 from augment.errors import AugmentError, number, several
 from augment.labels import mix_labels, soft_labels
-from augment.mixing import Mixing, MixUp
+from augment.mixing import Mixing
 from augment.normalize import Normalize
 from augment.pieces import Pieces
 
@@ -65,15 +65,8 @@ class Group(Augmentation):
             if not isinstance(op, Mixing):
                 x, y = op.apply(x, y, rng)
                 continue
-            if (
-                isinstance(op, MixUp)
-                and waiting
-                and isinstance(following := waiting[-1], Normalize)
-            ):
-                x, latest = op.mix(x, rng, following)
-                waiting.pop()
-            else:
-                x, latest = op.mix(x, rng)
+            fused = waiting and type(waiting[-1]) is Normalize
+            x, latest = op.mix(x, rng, cast("Normalize", waiting.pop()) if fused else None)
             pieces = pieces.then(latest) if pieces else latest
         if pieces:
             return x, mix_labels(y, pieces, self.num_classes)
@@ -88,7 +81,7 @@ class Group(Augmentation):
 class Compose(Group):
     """Apply augmentations in order.
 
-    A `Normalize` shares one pass over the pixels with a `MixUp` just before it.
+    A `Normalize` shares one pass over the pixels with a `MixUp` or `CutMix` just before it.
 
     Args:
         ops: The augmentations.

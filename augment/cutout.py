@@ -11,6 +11,7 @@ from torch import Tensor
 from augment import pixels
 from augment.base import Augmentation, Batch, chosen, colour, colour_for
 from augment.errors import AugmentError, positive, probability
+from augment.lazy import lazy_kernel
 
 
 class Cutout(Augmentation):
@@ -37,17 +38,29 @@ class Cutout(Augmentation):
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         count, _, height, width = x.shape
         side = self.size if isinstance(self.size, int) else round(self.size * min(height, width))
-        sides = chosen(rng, count, self.p) * max(side, 1)
-        boxes = draw_boxes(rng, np.stack([sides, sides]), height, width)
+        scales = chosen(rng, count, self.p).astype(float)
+        boxes = draw_boxes(rng, scales, (max(side, 1), max(side, 1)), (height, width))
         return pixels.engine(x).erase(x, boxes, colour_for(x, self.fill)), y
 
 
-def draw_boxes(rng: np.random.Generator, sizes: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Boxes of `sizes` (2, count) centred anywhere on the image and cut by its edges.
+def draw_boxes(
+    rng: np.random.Generator, scales: np.ndarray, size: tuple[int, int], limits: tuple[int, int]
+) -> np.ndarray:
+    """Boxes of `scales` times `size`, centred anywhere on an image of `limits` and cut by it.
 
     Returns four rows: top, left, bottom and right.
     """
-    limits = np.array([[height], [width]])
-    starts = np.rint(rng.random(sizes.shape) * limits - sizes / 2)
-    ends = np.minimum(starts + sizes, limits)
-    return np.concatenate([np.maximum(starts, 0), ends]).astype(np.int64)
+    return _place(rng.random((2, len(scales))), scales, size, limits)
+
+
+@lazy_kernel
+def _place(
+    centres: np.ndarray, scales: np.ndarray, size: tuple[int, int], limits: tuple[int, int]
+) -> np.ndarray:
+    boxes = np.empty((4, len(scales)), np.int64)
+    for axis in range(2):
+        for n in range(len(scales)):
+            length = np.rint(scales[n] * size[axis])
+            start = np.rint(centres[axis, n] * limits[axis] - length / 2)
+            boxes[axis, n], boxes[axis + 2, n] = max(start, 0), min(start + length, limits[axis])
+    return boxes

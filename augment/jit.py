@@ -14,7 +14,7 @@ from numba.extending import register_jitable
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, to run without the GIL, and keep the code on disk."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
     # Where no folder is writable, as in a locked container, every process compiles for itself.
     with suppress(RuntimeError):
         compiled._cache = _QuickCache(function)
@@ -23,7 +23,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Let kernels call `function`. It is compiled into them, and has no cache entry of its own."""
-    return register_jitable(error_model="numpy")(function)
+    return register_jitable(error_model="numpy", forceinline=True)(function)
 
 
 class _QuickCache(FunctionCache):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
+from augment import pixels
 from augment.errors import AugmentError
-from augment.pieces import Pieces
+from augment.pieces import Pieces, layers
 from augment.transfer import upload
 
 
@@ -19,18 +20,16 @@ def mix_labels(y: Tensor | None, pieces: Pieces, num_classes: int | None) -> Ten
         return None
     count = pieces.sources.shape[1]
     _check(y, count, num_classes)
-    rows, shares = upload(y.device, pieces.sources.T, pieces.shares().T)
     if y.ndim == 1 and not y.is_floating_point():
-        return shares.new_zeros(count, num_classes or 0).scatter_add_(
-            1, y.long().take(rows), shares
-        )
-    return (y.float()[rows] * (shares if y.ndim == 1 else shares[..., None])).sum(1)
+        y = y.long()
+        return pixels.engine(y).tally(y, pieces.sources, pieces.shares(), num_classes)
+    rows, shares = upload(y.device, pieces.sources, pieces.shares())
+    return (y.float()[rows] * (shares if y.ndim == 1 else shares[..., None])).sum(0)
 
 
 def soft_labels(y: Tensor | None, count: int, num_classes: int | None) -> Tensor | None:
     """The labels of `count` unmixed samples, in the form that mixed labels have."""
-    boxes = np.repeat([0, 0, 1, 1], count).reshape(4, 1, count)
-    return mix_labels(y, Pieces(np.arange(count)[None], boxes), num_classes)
+    return mix_labels(y, layers(np.arange(count)[None], np.ones((1, count)), 1, 1), num_classes)
 
 
 def _check(y: Tensor, count: int, num_classes: int | None) -> None:

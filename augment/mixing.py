@@ -14,8 +14,11 @@ from augment.base import Augmentation, Batch, chosen
 from augment.cutout import draw_boxes
 from augment.errors import AugmentError, interval, positive, probability, several, whole
 from augment.labels import mix_labels, soft_labels
+from augment.lazy import lazy_kernel
 from augment.normalize import Normalize
-from augment.pieces import Pieces
+from augment.pieces import Pieces, inset, layers
+
+Mixed = tuple[Tensor, Pieces]
 
 
 class Mixing(Augmentation):
@@ -45,12 +48,12 @@ class Mixing(Augmentation):
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         if not self.steps(len(x), rng):
             return x, soft_labels(y, len(x), self.num_classes)
-        x, pieces = self.mix(x, rng)
+        x, pieces = self.mix(x, rng, None)
         return x, mix_labels(y, pieces, self.num_classes)
 
     @abstractmethod
-    def mix(self, x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Pieces]:
-        """The mixed batch, and what each of its samples is made of."""
+    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
+        """The mixed batch, normalised on the way if asked, and what its samples are made of."""
 
 
 class MixUp(Mixing):
@@ -70,16 +73,13 @@ class MixUp(Mixing):
         super().__init__(num_classes, p)
         self.alpha = positive("alpha", alpha)
 
-    def mix(
-        self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None = None
-    ) -> tuple[Tensor, Pieces]:
-        """As `Mixing.mix`. With `normalize`, both happen in one pass and nothing is rounded."""
+    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
         sources = draw_sources(rng, len(x), 2)
         kept = _draw_kept(rng, len(x), self.alpha, self.p)
         blend = pixels.Blend(sources[1], kept.astype(np.float32))
-        whole_image = np.array([0, 0, *(x.shape[2:] if x.ndim == 4 else (1, 1))])
-        pieces = Pieces(sources, whole_image[:, None, None], np.array([kept, 1 - kept]))
-        return normalize.finish(x, blend) if normalize else pixels.engine(x).blend(x, blend), pieces
+        height, width = x.shape[2:] if x.ndim == 4 else (1, 1)
+        out = normalize.finish(x, blend) if normalize else pixels.engine(x).blend(x, blend)
+        return out, layers(sources, np.array([kept, 1 - kept]), height, width)
 
 
 class CutMix(Mixing):
@@ -97,20 +97,13 @@ class CutMix(Mixing):
         super().__init__(num_classes, p)
         self.alpha = positive("alpha", alpha)
 
-    def mix(self, x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Pieces]:
+    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
         count, _, height, width = x.shape
         sources = draw_sources(rng, count, 2)
         sides = np.sqrt(1 - _draw_kept(rng, count, self.alpha, self.p))
-        boxes = draw_boxes(rng, np.rint(sides * [[height], [width]]), height, width)
-        top, left, bottom, right = boxes
-        # The image itself stays above, below, left and right of its partner's box.
-        parts = np.zeros((4, 5, count), np.int64)
-        parts[2], parts[3] = height, width
-        parts[2, 0], parts[0, 1] = top, bottom
-        parts[:, 2:] = boxes[:, None]
-        parts[1, 2], parts[3, 2], parts[1, 3], parts[3, 3] = 0, left, right, width
-        pieces = Pieces(sources.repeat((4, 1), axis=0), parts)
-        return pixels.engine(x).paste(x, sources[1], boxes), pieces
+        paste = pixels.Paste(sources[1], draw_boxes(rng, sides, (height, width), (height, width)))
+        out = normalize.finish(x, paste) if normalize else pixels.engine(x).paste(x, paste)
+        return out, inset(sources, paste.boxes, height, width)
 
 
 class Mosaic(Mixing):
@@ -135,7 +128,7 @@ class Mosaic(Mixing):
             raise AugmentError(f"center must be a (low, high) pair, but is {center!r}.")
         self.center = interval("center", center, low=0, high=1)
 
-    def mix(self, x: Tensor, rng: np.random.Generator) -> tuple[Tensor, Pieces]:
+    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
         count, _, height, width = x.shape
         sources = draw_sources(rng, count, 4)
         size = np.array([height, width])[:, None, None]
@@ -144,8 +137,10 @@ class Mosaic(Mixing):
         beyond = np.array([[0, 0, 1, 1], [0, 1, 0, 1]], bool)[..., None]  # below it, right of it
         starts, ends = np.where(beyond, meeting, 0), np.where(beyond, size, meeting)
         origins = (rng.random(starts.shape) * (size - (ends - starts) + 1)).astype(np.int64)
-        pieces = Pieces(sources, np.concatenate([starts, ends]), shifts=origins - starts)
-        return pixels.engine(x).mosaic(x, sources, pieces.boxes, pieces.shifts), pieces
+        boxes, shifts = np.concatenate([starts, ends]), origins - starts
+        out = pixels.engine(x).mosaic(x, sources, boxes, shifts)
+        pieces = Pieces(sources, boxes, np.ones(sources.shape), shifts)
+        return normalize.finish(out) if normalize else out, pieces
 
 
 def draw_sources(rng: np.random.Generator, count: int, each: int) -> np.ndarray:
@@ -154,15 +149,28 @@ def draw_sources(rng: np.random.Generator, count: int, each: int) -> np.ndarray:
     The samples stand in a random circle, and each takes those that follow it. So every sample
     is used equally often.
     """
-    circle = rng.permutation(count)
+    return _followers(rng.random(count), each)
+
+
+@lazy_kernel
+def _followers(draws: np.ndarray, each: int) -> np.ndarray:
+    count = len(draws)
+    following = np.empty(count, np.int64)
+    following[0] = 0
+    for n in range(1, count):  # Each sample steps into the circle behind a random one.
+        ahead = int(draws[n] * n)
+        following[n], following[ahead] = following[ahead], n
     sources = np.empty((each, count), np.int64)
-    sources[0] = np.arange(count)
-    for place in range(1, each):
-        step = 1 + (place - 1) % (count - 1)
-        sources[place][circle] = np.concatenate([circle[step:], circle[:step]])
+    for n in range(count):
+        sources[0, n] = other = n
+        for place in range(1, each):
+            other = following[other] if following[other] != n else following[n]
+            sources[place, n] = other
     return sources
 
 
 def _draw_kept(rng: np.random.Generator, count: int, alpha: float, p: float) -> np.ndarray:
     """How much of itself each sample keeps."""
-    return np.where(chosen(rng, count, p), rng.beta(alpha, alpha, count), 1)
+    # Beta(1, 1) is the uniform distribution, which is ten times as quick to draw from.
+    kept = rng.random(count) if alpha == 1 else rng.beta(alpha, alpha, count)
+    return kept if p == 1 else np.where(chosen(rng, count, p), kept, 1)

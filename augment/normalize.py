@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -37,11 +38,18 @@ class Normalize(Augmentation):
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         return self.finish(x), y
 
-    def finish(self, x: Tensor, blend: pixels.Blend | None = None) -> Tensor:
-        """Normalise `x`, blending its samples on the way if asked."""
-        means = for_channels("mean", self.mean, x.shape[1])
-        stds = for_channels("std", self.std, x.shape[1])
-        white = 255 if x.dtype == torch.uint8 else 1
-        scale = tuple(1 / (white * std) for std in stds)
-        shift = tuple(-mean / std for mean, std in zip(means, stds, strict=True))
-        return pixels.engine(x).normalize(x, scale, shift, self.channels_last, blend)
+    def finish(self, x: Tensor, mix: pixels.Blend | pixels.Paste | None = None) -> Tensor:
+        """Normalise `x`, mixing its samples on the way if asked."""
+        scaling = _scaling(self.mean, self.std, x.shape[1], 255 if x.dtype == torch.uint8 else 1)
+        return pixels.engine(x).normalize(x, scaling, self.channels_last, mix)
+
+
+@lru_cache(maxsize=64)
+def _scaling(
+    mean: tuple[float, ...], std: tuple[float, ...], channels: int, white: int
+) -> pixels.Scaling:
+    means, stds = for_channels("mean", mean, channels), for_channels("std", std, channels)
+    return pixels.Scaling(
+        times=tuple(1 / (white * std) for std in stds),
+        plus=tuple(-mean / std for mean, std in zip(means, stds, strict=True)),
+    )

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from augment.pixels.parameters import Blend, Windows
+from augment.pixels.parameters import Blend, Paste, Scaling, Windows
 
-__all__ = ["Blend", "Windows", "engine"]
+__all__ = ["Blend", "Paste", "Scaling", "Windows", "engine"]
 
-COMPILED_DTYPES = (torch.uint8, torch.float32)
+COMPILED_DTYPES = (torch.uint8, torch.float32, torch.int64)  # int64 is for class indices.
 
 
 def engine(x: Tensor) -> Any:

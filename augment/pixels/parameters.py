@@ -14,6 +14,20 @@ class Blend(NamedTuple):
     kept: np.ndarray
 
 
+class Paste(NamedTuple):
+    """Image i gets a box of ``x[partners[i]]``. `boxes` has rows top, left, bottom and right."""
+
+    partners: np.ndarray
+    boxes: np.ndarray
+
+
+class Scaling(NamedTuple):
+    """Channel c becomes ``x * times[c] + plus[c]``."""
+
+    times: tuple[float, ...]
+    plus: tuple[float, ...]
+
+
 class Windows(NamedTuple):
     """Crops of `size` at (`tops`, `lefts`), counted on the padded images."""
 

@@ -29,7 +29,7 @@ def test_inputs_stay_unchanged_and_outputs_keep_dtype_and_layout(op, dtype, engi
 def test_both_engines_agree_on_batches_of_any_shape(op, monkeypatch):
     draws = rng(1)
     for seed in range(12):
-        count, (height, width) = [1, 2, 3, 33][seed % 4], draws.integers(4, 45, 2).tolist()
+        count, (height, width) = [1, 2, 3, 33][seed % 4], draws.integers(4, [45, 150]).tolist()
         x = noise(count, [3, 3, 1][seed % 3], height, width, channels_last=seed % 3 == 1)
         fast, fast_labels = op(x, labels(count), rng(seed))
         with monkeypatch.context() as patch:
@@ -37,6 +37,16 @@ def test_both_engines_agree_on_batches_of_any_shape(op, monkeypatch):
             plain, plain_labels = op(x, labels(count), rng(seed))
         assert levels_apart(fast, plain).max() <= (3 if isinstance(op, A.ColorJitter) else 1)
         assert torch.equal(fast_labels, plain_labels)
+
+
+@pytest.mark.parametrize("op", [A.MixUp(1.0), A.CutMix(), A.Mosaic()], ids=name_of)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_mixing_while_normalising_equals_one_after_the_other(op, channels_last, engine):
+    normalize = A.Normalize(0.5, 0.25, channels_last)
+    for channels, given_channels_last in [(3, False), (3, True), (1, False), (4, True)]:
+        x = noise(5, channels, 37, 301, channels_last=given_channels_last)
+        together, _ = A.Compose([op, normalize])(x, rng=rng())
+        torch.testing.assert_close(together, normalize(op(x / 255, rng=rng())[0])[0])
 
 
 @every_op
@@ -112,5 +122,5 @@ def test_gradients_flow_through_float_batches(op):
 def test_one_seed_gives_these_draws():
     op = A.Compose([A.Crop(padding=1), A.Flip(), A.CutMix(num_classes=3)])
     out, y = op(torch.arange(1, 28).byte().view(3, 1, 3, 3), labels(3), rng(0))
-    assert out[:, 0, 1].tolist() == [[8, 7, 0], [8, 13, 14], [0, 22, 23]]
-    assert (y * 9).round().tolist() == [[9, 0, 0], [1, 8, 0], [0, 1, 8]]
+    assert out[:, 0, 1].tolist() == [[8, 7, 0], [0, 13, 14], [8, 7, 0]]
+    assert (y * 9).round().tolist() == [[8, 1, 0], [0, 8, 1], [6, 0, 3]]

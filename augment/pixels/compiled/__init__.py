@@ -1,6 +1,7 @@
 """The engine for a CPU: Numba kernels that release the GIL and write to recycled memory."""
 
-from augment.pixels.compiled.blending import blend, normalize
+from augment.pixels.compiled.blending import blend, normalize, tally
+from augment.pixels.compiled.boxes import erase, paste
 from augment.pixels.compiled.coloring import (
     brightness,
     contrast,
@@ -9,7 +10,7 @@ from augment.pixels.compiled.coloring import (
     saturation,
     sharpness,
 )
-from augment.pixels.compiled.moving import copy, crop, erase, flip, mosaic, paste, put, take
+from augment.pixels.compiled.moving import copy, crop, flip, mosaic, put, take
 from augment.pixels.compiled.warping import warp
 
 __all__ = [
@@ -29,5 +30,6 @@ __all__ = [
     "saturation",
     "sharpness",
     "take",
+    "tally",
     "warp",
 ]

@@ -1,4 +1,4 @@
-"""Blending samples and normalising them, in one pass."""
+"""Mixing samples and normalising them, in one pass."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from augment import buffers
 from augment.jit import helper, kernel
 from augment.pixels import portable
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows
-from augment.pixels.parameters import Blend
+from augment.pixels.compiled.boxes import Shape, grid
+from augment.pixels.compiled.mixes import mix_for, mixed, rest
+from augment.pixels.parameters import Blend, Paste, Scaling
 
-TILE_PIXELS = 1024  # This many pixels, or constants for them, stay in the first-level cache.
+TILE_PIXELS = 1024  # This many pixels stay in the first-level cache.
 
 
 def blend(x: Tensor, blend: Blend) -> Tensor:
@@ -23,87 +25,99 @@ def blend(x: Tensor, blend: Blend) -> Tensor:
     source = planes(x) if x.ndim == 4 else np.ascontiguousarray(x.numpy())
     out = empty_like(source)
     rounding = np.float32(0.5 if x.dtype == torch.uint8 else 0)
-    _blend_rows(rows(source), rows(out), *blend, rounding)
+    _blend(rows(source), rows(out), *blend, rounding)
     return images(out) if x.ndim == 4 else torch.from_numpy(out)
 
 
 def normalize(
-    x: Tensor,
-    scale: tuple[float, ...],
-    shift: tuple[float, ...],
-    channels_last: bool,
-    blend: Blend | None,
+    x: Tensor, scaling: Scaling, channels_last: bool, mix: Blend | Paste | None
 ) -> Tensor:
-    """``x * scale + shift`` for each channel, as float32, after `blend` if there is one."""
-    count, channels, height, width = x.shape
+    """Scale each channel to float32, after `mix` if there is one."""
     source = planes(x)
+    count, num_planes, height, width, source_depth = source.shape
+    channels = num_planes * source_depth
     depth = channels if channels_last else 1
-    if source.shape[4] == depth:
-        write = _planes_to_planes if depth == 1 else _pixels_to_pixels
-    elif channels == 3:
-        write = _pixels_to_planes if depth == 1 else _planes_to_pixels
-    else:
-        return portable.normalize(x, scale, shift, channels_last, blend)
+    if depth != source_depth and channels != 3:
+        return portable.normalize(x, scaling, channels_last, mix)
     out = buffers.empty((count, channels // depth, height, width, depth), np.float32)
-    partners, kept = blend or (None, None)
-    write(rows(source), rows(out), _tiled(scale), _tiled(shift), channels, partners, kept)
+    plan: Any = mix.kept if isinstance(mix, Blend) else None
+    if isinstance(mix, Paste):
+        places = grid(height, width, min(depth, source_depth))
+        plan = mix.boxes, places, np.empty(places.shape[1], np.uint8)
+    partners = mix.partners if mix else np.arange(count)
+    _normalize(rows(source), rows(out), source.shape, depth, _tiled(scaling), partners, plan)
     return images(out)
 
 
+def tally(indices: Tensor, sources: Array, shares: Array, num_classes: int) -> Tensor:
+    """For each sample, the sum of the `shares` (pieces, batch) that come from each class."""
+    totals = np.zeros((sources.shape[1], num_classes), np.float32)
+    _tally(np.ascontiguousarray(indices.numpy()), sources, shares, totals)
+    return torch.from_numpy(totals)
+
+
 @lru_cache(maxsize=64)
-def _tiled(values: tuple[float, ...]) -> np.ndarray:
-    return np.tile(np.array(values, np.float32), TILE_PIXELS)
-
-
-# Numba compiles one version of each kernel for `kept=None`, which holds no trace of blending.
-
-
-@helper
-def _partner(x: Array, n: int, partners: Array, kept: Array | None) -> tuple[Array, Any]:
-    if kept is None:
-        return x[n], None
-    return x[partners[n]], kept[n]
-
-
-@helper
-def _value(own: Array, other: Array, share: float | None, i: int) -> Any:
-    if share is None:
-        return np.float32(own[i])
-    return np.float32(own[i]) * share + np.float32(other[i]) * (np.float32(1) - share)
+def _tiled(scaling: Scaling) -> Array:
+    # Through torch, which aligns memory to cache lines.
+    return torch.tensor(scaling, dtype=torch.float32, device="cpu").repeat(1, 256).numpy()
 
 
 @kernel
-def _blend_rows(x: Array, out: Array, partners: Array, kept: Array, rounding: float) -> None:
+def _tally(indices: Array, sources: Array, shares: Array, totals: Array) -> None:
+    for piece in range(len(sources)):
+        for n in range(len(totals)):
+            totals[n, indices[sources[piece, n]]] += shares[piece, n]
+
+
+@kernel
+def _blend(x: Array, out: Array, partners: Array, kept: Array, rounding: float) -> None:
     for n in range(len(x)):
         own, other, share, row = x[n], x[partners[n]], kept[n], out[n]
         for i in range(len(row)):
-            row[i] = _value(own, other, share, i) + rounding
+            row[i] = mixed(own[i], other[i], share, i) + rounding
 
 
 @kernel
+def _normalize(
+    x: Array, out: Array, shape: Shape, depth: int, scaling: Array, partners: Array, plan: Any
+) -> None:
+    source_depth, spare = shape[4], np.empty(7 * TILE_PIXELS, x.dtype)
+    tiles = spare[-np.intp(spare.ctypes.data) % 64 // x.itemsize :]  # From a cache line's start.
+    for n in range(len(x)):
+        own, other, mix = x[n], x[partners[n]], mix_for(plan, n)
+        if source_depth == depth == 1:
+            _planes_to_planes(own, other, mix, out[n], scaling, shape[1])
+        elif source_depth == depth:
+            _pixels_to_pixels(own, other, mix, out[n], scaling)
+        elif depth == 1:
+            _pixels_to_planes(own, other, mix, out[n], scaling, tiles)
+        else:
+            _planes_to_pixels(own, other, mix, out[n], scaling)
+
+
+@helper
+def _scale(own: Array, other: Array, mix: Any, out: Array, times: float, plus: float) -> None:
+    for i in range(len(out)):
+        out[i] = mixed(own[i], other[i], mix, i) * times + plus
+
+
+@helper
 def _planes_to_planes(
-    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+    own: Array, other: Array, mix: Any, out: Array, scaling: Array, channels: int
 ) -> None:
-    size = x.shape[1] // channels
-    for n in range(len(x)):
-        partner, share = _partner(x, n, partners, kept)
-        for c in range(channels):
-            own, other, plane = x[n, c * size :], partner[c * size :], out[n, c * size :]
-            times, plus = scale[c], shift[c]
-            for i in range(size):
-                plane[i] = _value(own, other, share, i) * times + plus
+    size = len(out) // channels
+    for c in range(channels):
+        at = c * size
+        _scale(own[at:], other[at:], mix, out[at : at + size], scaling[0, c], scaling[1, c])
 
 
-@kernel
-def _pixels_to_pixels(
-    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
-) -> None:
-    for n in range(len(x)):
-        partner, share = _partner(x, n, partners, kept)
-        for start in range(0, x.shape[1], len(scale)):
-            own, other, run = x[n, start:], partner[start:], out[n, start:]
-            for i in range(min(len(scale), len(run))):
-                run[i] = _value(own, other, share, i) * scale[i] + shift[i]
+@helper
+def _pixels_to_pixels(own: Array, other: Array, mix: Any, out: Array, scaling: Array) -> None:
+    times, plus = scaling[0], scaling[1]
+    for start in range(0, len(out), len(times)):
+        first, second, run, part = own[start:], other[start:], out[start:], rest(mix, start)
+        for i in range(min(len(times), len(run))):
+            run[i] = mixed(first[i], second[i], part, i) * times[i] + plus[i]
 
 
 @helper
@@ -114,39 +128,41 @@ def _split(pixels: Array, tile: Array, count: int) -> None:
         tile[2 * TILE_PIXELS + i] = pixels[3 * i + 2]
 
 
-@kernel
+@helper
 def _pixels_to_planes(
-    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+    own: Array, other: Array, mix: Any, out: Array, scaling: Array, tiles: Array
 ) -> None:
     # Splitting a tile first is five times as fast as writing three planes at once,
     # which the compiler does not vectorise.
-    size = x.shape[1] // 3
-    tiles = np.empty((2, 3 * TILE_PIXELS), x.dtype)
-    for n in range(len(x)):
-        partner, share = _partner(x, n, partners, kept)
-        for start in range(0, size, TILE_PIXELS):
-            count = min(TILE_PIXELS, size - start)
-            _split(x[n, 3 * start :], tiles[0], count)
-            if kept is not None:
-                _split(partner[3 * start :], tiles[1], count)
-            for c in range(3):
-                own, other = tiles[0, c * TILE_PIXELS :], tiles[1, c * TILE_PIXELS :]
-                run, times, plus = out[n, c * size + start :], scale[c], shift[c]
-                for i in range(count):
-                    run[i] = _value(own, other, share, i) * times + plus
+    size = len(out) // 3
+    for start in range(0, size, TILE_PIXELS):
+        count = min(TILE_PIXELS, size - start)
+        _split(own[3 * start :], tiles, count)
+        if mix is not None:
+            _split(other[3 * start :], tiles[3 * TILE_PIXELS :], count)
+        # Not a loop: the CPU prefetches a plane well only if it has store instructions of its own.
+        _tile_to_plane(tiles, rest(mix, start), out, scaling, 0, start, count)
+        _tile_to_plane(tiles, rest(mix, start), out, scaling, 1, start, count)
+        _tile_to_plane(tiles, rest(mix, start), out, scaling, 2, start, count)
 
 
-@kernel
-def _planes_to_pixels(
-    x: Array, out: Array, scale: Array, shift: Array, channels: int, partners: Array, kept: Array
+@helper
+def _tile_to_plane(
+    tiles: Array, mix: Any, out: Array, scaling: Array, c: int, start: int, count: int
 ) -> None:
-    size = x.shape[1] // 3
-    times, plus = (scale[0], scale[1], scale[2]), (shift[0], shift[1], shift[2])
-    for n in range(len(x)):
-        other, share = _partner(x, n, partners, kept)
-        red, green, blue, row = x[n], x[n, size:], x[n, 2 * size :], out[n]
-        other_green, other_blue = other[size:], other[2 * size :]
-        for i in range(size):
-            row[3 * i] = _value(red, other, share, i) * times[0] + plus[0]
-            row[3 * i + 1] = _value(green, other_green, share, i) * times[1] + plus[1]
-            row[3 * i + 2] = _value(blue, other_blue, share, i) * times[2] + plus[2]
+    own, other = tiles[c * TILE_PIXELS :], tiles[(3 + c) * TILE_PIXELS :]
+    at = c * (len(out) // 3) + start
+    _scale(own, other, mix, out[at : at + count], scaling[0, c], scaling[1, c])
+
+
+@helper
+def _planes_to_pixels(own: Array, other: Array, mix: Any, out: Array, scaling: Array) -> None:
+    size = len(out) // 3
+    times = scaling[0, 0], scaling[0, 1], scaling[0, 2]
+    plus = scaling[1, 0], scaling[1, 1], scaling[1, 2]
+    green, blue = own[size:], own[2 * size :]
+    other_green, other_blue = other[size:], other[2 * size :]
+    for i in range(size):
+        out[3 * i] = mixed(own[i], other[i], mix, i) * times[0] + plus[0]
+        out[3 * i + 1] = mixed(green[i], other_green[i], mix, i) * times[1] + plus[1]
+        out[3 * i + 2] = mixed(blue[i], other_blue[i], mix, i) * times[2] + plus[2]

@@ -9,8 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 
-@intrinsic
-def copy_run(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+def _copy_run(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
     """Copy `count` values between contiguous arrays of one dtype, at flat offsets, unchecked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -22,3 +21,6 @@ def copy_run(typing: Any, target: Any, to: Any, source: Any, start: Any, count: 
         cgutils.raw_memcpy(builder, address(0), address(2), arguments[4], size)
 
     return types.void(target, types.intp, source, types.intp, types.intp), generate
+
+
+copy_run: Any = intrinsic(_copy_run)

@@ -31,22 +31,6 @@ def put(out: Tensor, rows: Array, part: Tensor) -> None:
     out.numpy()[rows] = part.numpy()
 
 
-def paste(x: Tensor, partners: Array, boxes: Array) -> Tensor:
-    """Fill each image's box with the same box of its partner."""
-    source = planes(x)
-    out = empty_like(source)
-    _fill_boxes(source, out, boxes, partners, None)
-    return images(out)
-
-
-def erase(x: Tensor, boxes: Array, fill: tuple[float, ...]) -> Tensor:
-    """Fill each image's box with a colour."""
-    source = planes(x)
-    out = empty_like(source)
-    _fill_boxes(source, out, boxes, None, fill_lines(fill, source))
-    return images(out)
-
-
 def flip(x: Tensor, flipped: Array, vertical: bool) -> Tensor:
     """Mirror the images where `flipped` is true."""
     source = planes(x)
@@ -78,26 +62,6 @@ def mosaic(x: Tensor, sources: Array, boxes: Array, shifts: Array) -> Tensor:
 def _padded(length: int, padding: int, mode: str) -> Array:
     """Which row or column each padded one repeats; -1 for the fill colour."""
     return np.pad(np.arange(1, length + 1), padding, mode) - 1  # type: ignore[call-overload]
-
-
-@kernel
-def _fill_boxes(
-    x: Array, out: Array, boxes: Array, partners: Array | None, fill: Array | None
-) -> None:
-    count, num_planes, height, width, depth = x.shape
-    line, size = width * depth, height * width * depth
-    for n in range(count):
-        top, left, bottom, right = boxes[0, n], boxes[1, n], boxes[2, n], boxes[3, n]
-        for plane in range(num_planes):
-            own = (n * num_planes + plane) * size
-            copy_run(out, own, x, own, size)
-            for row in range(top, bottom):
-                at, length = row * line + left * depth, (right - left) * depth
-                if partners is not None:
-                    other = (partners[n] * num_planes + plane) * size
-                    copy_run(out, own + at, x, other + at, length)
-                if fill is not None:
-                    copy_run(out, own + at, fill, plane * line, length)
 
 
 @helper

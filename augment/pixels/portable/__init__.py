@@ -1,6 +1,6 @@
 """The engine in plain torch. It never reads a value back from the device."""
 
-from augment.pixels.portable.blending import blend, normalize
+from augment.pixels.portable.blending import blend, normalize, tally
 from augment.pixels.portable.coloring import (
     brightness,
     contrast,
@@ -29,5 +29,6 @@ __all__ = [
     "saturation",
     "sharpness",
     "take",
+    "tally",
     "warp",
 ]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from augment.pixels.layout import memory_format
-from augment.pixels.parameters import Blend
+from augment.pixels.parameters import Blend, Paste, Scaling
+from augment.pixels.portable.moving import paste
 from augment.pixels.portable.tensors import like
 from augment.transfer import channel_values, upload
 
@@ -17,16 +19,12 @@ def blend(x: Tensor, blend: Blend) -> Tensor:
 
 
 def normalize(
-    x: Tensor,
-    scale: tuple[float, ...],
-    shift: tuple[float, ...],
-    channels_last: bool,
-    blend: Blend | None,
+    x: Tensor, scaling: Scaling, channels_last: bool, mix: Blend | Paste | None
 ) -> Tensor:
-    """``x * scale + shift`` for each channel, as float32, after `blend` if there is one."""
-    if blend is not None:
-        x = _blended(x, blend)
-    scales, shifts = channel_values(scale, x.device), channel_values(shift, x.device)
+    """Scale each channel to float32, after `mix` if there is one."""
+    if mix:
+        x = _blended(x, mix) if isinstance(mix, Blend) else paste(x, mix)
+    scales, shifts = (channel_values(values, x.device) for values in scaling)
     layout = memory_format(channels_last)
     if x.requires_grad:
         return torch.addcmul(shifts, x, scales).float().contiguous(memory_format=layout)
@@ -35,9 +33,13 @@ def normalize(
     return torch.addcmul(shifts, x, scales, out=out)
 
 
+def tally(indices: Tensor, sources: np.ndarray, shares: np.ndarray, num_classes: int) -> Tensor:
+    """For each sample, the sum of the `shares` (pieces, batch) that come from each class."""
+    rows, weights = upload(indices.device, sources.T, shares.T)
+    return weights.new_zeros(len(indices), num_classes).scatter_add_(1, indices.take(rows), weights)
+
+
 def _blended(x: Tensor, blend: Blend) -> Tensor:
-    shape = (-1,) + (1,) * (x.ndim - 1)
-    partners, kept, rest = upload(
-        x.device, blend.partners, blend.kept.reshape(shape), (1 - blend.kept).reshape(shape)
-    )
+    weights = np.stack([blend.kept, 1 - blend.kept]).reshape(2, -1, *[1] * (x.ndim - 1))
+    partners, (kept, rest) = upload(x.device, blend.partners, weights)
     return torch.addcmul(x * kept, x[partners], rest)

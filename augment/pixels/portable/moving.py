@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from augment.pixels.parameters import Windows
+from augment.pixels.parameters import Paste, Windows
 from augment.pixels.portable.tensors import like
 from augment.transfer import channel_values, upload
 
@@ -27,9 +27,9 @@ def put(out: Tensor, rows: np.ndarray, part: Tensor) -> None:
     out.index_copy_(0, upload(out.device, rows)[0], part)
 
 
-def paste(x: Tensor, partners: np.ndarray, boxes: np.ndarray) -> Tensor:
+def paste(x: Tensor, paste: Paste) -> Tensor:
     """Fill each image's box with the same box of its partner."""
-    return like(torch.where(_inside(x, boxes), take(x, partners), x), x)
+    return like(torch.where(_inside(x, paste.boxes), take(x, paste.partners), x), x)
 
 
 def erase(x: Tensor, boxes: np.ndarray, fill: tuple[float, ...]) -> Tensor:
