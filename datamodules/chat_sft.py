@@ -1,9 +1,9 @@
 """Supervised fine-tuning on conversations."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -24,7 +24,7 @@ from datamodules.text.chat_findings import flag_overlap, usable_part
 from datamodules.text.chat_preparation import ChatPreparation
 from datamodules.text.chat_sources import PackedChats, PaddedChats
 from datamodules.text.chat_store import ChatNames, ChatStore
-from datamodules.text.chat_writer import Overlong
+from datamodules.text.chat_tokens import Overlong
 from datamodules.text.cleaning import Variants
 from datamodules.text.formatter import NO_TOOLS, TrainOn
 from datamodules.text.mixture import Mixture
@@ -80,7 +80,7 @@ class ChatSFTDataModule(BaseDataModule):
         packing: bool = False,
         train_on: TrainOn = "assistant",
         clean: bool = True,
-        chat_template: str | os.PathLike | None = None,
+        chat_template: str | Path | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         val: Any = None,
         test: Any = None,
@@ -158,7 +158,9 @@ class ChatSFTDataModule(BaseDataModule):
         parts: dict[Any, Part[ChatStore]] = {}
         for split, some in origins.items():
             store = ChatStore(entry, split)
-            part = usable_part(store, ChatNames(store, some), split, self.clean, self.max_lost, report)
+            part = usable_part(
+                store, ChatNames(store, some), split, self.clean, self.max_lost, report
+            )
             parts[split] = replace(part, fingerprint=entry.details["splits"][split]["content"])
         flag_overlap(parts, report)
         return parts
@@ -175,7 +177,9 @@ class ChatSFTDataModule(BaseDataModule):
             packed = self._pack("train", parts["train"])
             report.note(f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full.")
         if not self._stop_ids():
-            report.note(f"The template's stop, {self._stop_tokens[0]}, is not one token of this tokenizer.")
+            report.note(
+                f"The template's stop, {self._stop_tokens[0]}, is not one token of this tokenizer."
+            )
 
     def _source(self, split: Split, part: Part[ChatStore]) -> Source:
         if self._is_packed(split):
@@ -207,7 +211,9 @@ class ChatSFTDataModule(BaseDataModule):
         return self._packed[split]
 
     def _stop_ids(self) -> list[int]:
-        stops = (self.tokenizer.encode(stop, add_special_tokens=False) for stop in self._stop_tokens)
+        stops = (
+            self.tokenizer.encode(stop, add_special_tokens=False) for stop in self._stop_tokens
+        )
         return [ids[0] for ids in stops if len(ids) == 1]
 
 

@@ -12,7 +12,7 @@ from datamodules.part import Part, Selection
 from datamodules.plain_text import printable
 from datamodules.report import Action, Report
 from datamodules.text.chat_store import KEPT, ChatNames, ChatStore
-from datamodules.text.chat_writer import TOO_LONG
+from datamodules.text.chat_tokens import TOO_LONG
 from datamodules.text.cleaning import EMPTY_REPLY, REMARK_BITS
 from datamodules.text.formatter import NO_TOOLS, REFUSED, REMARKS
 from datamodules.text.masking import UNMASKABLE
@@ -52,7 +52,9 @@ def usable_part(
     is_kept = is_original & (table["problem"] == KEPT)
     _refuse_unknown_origins(store, names)
 
-    def add(kind: str, action: Action, chosen: np.ndarray, why: Callable[[int], str], **more: Any) -> None:
+    def add(
+        kind: str, action: Action, chosen: np.ndarray, why: Callable[[int], str], **more: Any
+    ) -> None:
         rows = np.flatnonzero(chosen)
         reasons = _Described(rows, why)
         report.add(kind, action, split, Selection(names, rows), reasons, rows=rows, **more)
@@ -79,8 +81,10 @@ def usable_part(
         "truncated",
         "cut",
         is_kept & (table["length"] < table["full_length"]),
-        lambda row: f"from {table['full_length'][row]:,} tokens to {table['length'][row]:,}, "
-        f"losing {table['cut_tokens'][row]:,} with loss",
+        lambda row: (
+            f"from {table['full_length'][row]:,} tokens to {table['length'][row]:,}, "
+            f"losing {table['cut_tokens'][row]:,} with loss"
+        ),
     )
     add(
         "text removed",

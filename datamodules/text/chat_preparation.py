@@ -7,15 +7,15 @@ from datetime import datetime
 from typing import Any
 
 from datamodules.cache import Cache, Draft, Entry, digest
-from datamodules.errors import DataError
-from datamodules.text.chat_writer import ChatWriter, Overlong
+from datamodules.loading.threads import map_on_threads
+from datamodules.text.chat_tokens import ChatTokeniser, Overlong
+from datamodules.text.chat_writer import ChatWriter
+from datamodules.text.chunks import Chunk
 from datamodules.text.cleaning import CleanChunk, Cleaner, Variants
-from datamodules.text.control_tokens import DisguisedEncoder
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.formatter import ChatFormatter, TrainOn
 from datamodules.text.origins import Origin
 from datamodules.text.parallel import map_on_processes
-from datamodules.text.records import Chunk
 from datamodules.text.shapes import KNOWN_COLUMNS, ChatReader
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
@@ -65,28 +65,24 @@ class ChatPreparation:
         now = datetime.now().replace(microsecond=0)
         if draft.previous:  # Rows that were there before keep their text, and so their side.
             now = datetime.fromisoformat(draft.previous.details["date"])
-        encoder = BatchEncoder(self.tokenizer)
-        if not encoder.rules:
-            raise DataError(
-                f"{type(self.tokenizer).__name__} cannot tell where its tokens lie in the text, so "
-                "replies cannot be masked for certain. Use the model's tokenizer.json version."
-            )
+        files = [origin.path for some in origins.values() for origin in some if origin.path]
+        encoder = BatchEncoder(self.tokenizer, sum(file.stat().st_size for file in files))
         formatter = ChatFormatter(
             self.tokenizer, self.templates, self.template_kwargs, self.train_on, now
         )
-        encoders = encoder, DisguisedEncoder(encoder.rules, formatter.control_tokens)
+        tokenise = ChatTokeniser(encoder, formatter.control_tokens, self.max_length, self.overlong)
         cleaner = Cleaner(self.reader, formatter, not self.clean, self.variants)
 
         def clean(split: str, origin: int, chunk: Chunk) -> tuple[str, int, CleanChunk]:
             return split, origin, cleaner(chunk, origins[split][origin], split == "train")
 
         with ExitStack() as stack:
-            writers = {
-                split: ChatWriter(draft.folder / split, encoders, self.max_length, self.overlong, stack)
-                for split in origins
-            }
-            results = map_on_processes(clean, self._tasks(origins), self.workers)
-            for split, origin, chunk in stack.enter_context(closing(results)):
+            writers = {split: ChatWriter(draft.folder / split, stack) for split in origins}
+            texts = map_on_processes(clean, self._tasks(origins), self.workers)
+            stack.enter_context(closing(texts))
+            # Two threads, so that one's NumPy work overlaps the other's tokenising.
+            tokens = map_on_threads(lambda job: (*job[:2], tokenise(job[2])), texts, 2, ahead=2)
+            for split, origin, chunk in stack.enter_context(closing(tokens)):
                 writers[split].write(chunk, origin)
             splits = {split: writer.finish() for split, writer in writers.items()}
         return {

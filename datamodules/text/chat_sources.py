@@ -22,9 +22,6 @@ class ChatSource(TokenSource):
     def read(self, step: Step) -> dict[str, Any]:
         return with_loss_divisor(self._batch(step.rows), step.loss_divisor)
 
-    def inputs(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in batch.items() if key != "labels"}
-
 
 class PaddedChats(ChatSource):
     """One chat a row. Row numbers are the store's."""

@@ -8,13 +8,14 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from augment import TextAugmentation
+from datamodules.text.chunks import TOO_DEEP, Chunk, Unreadable
 from datamodules.text.formatter import REMARKS, ChatFormatter, Formatted
 from datamodules.text.messages import BadChat, Message, UnknownRole
 from datamodules.text.origins import Origin
-from datamodules.text.records import Chunk, Unreadable
 from datamodules.text.shapes import Chat, ChatReader, unknown_role_error
 
 NO_REPLY, EMPTY_REPLY = "no reply", "empty reply"
+FACTS = ("number", "identity", "opening", "remarks", "variant")
 REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
 
 
@@ -23,10 +24,11 @@ class CleanChunk:
     """One chunk's rows as columns. A dropped row has an empty text and an entry in `problems`.
 
     Attributes:
-        facts: For each row: its number in the origin, a hash of the example, a hash of its first
-            user turn, its remarks as bits, its number of spans, and which variant it is (0 for an
-            original; variants follow their original).
+        facts: `FACTS` for each row: its number in the origin, a hash of the example, a hash of its
+            first user turn, its remarks as bits, and which variant it is (0 for an original;
+            variants follow their original).
         spans: The start and end of every span with loss, within its text.
+        span_counts: How many of them each row has.
         removed: By row, reply text that the template left out.
         disguised: By row, what to tokenise in place of the text.
         problems: By row, the kind of problem and the reason.
@@ -35,6 +37,7 @@ class CleanChunk:
     texts: list[str] = field(default_factory=list)
     facts: np.ndarray = field(default_factory=lambda: np.empty(0))
     spans: np.ndarray = field(default_factory=lambda: np.empty(0))
+    span_counts: np.ndarray = field(default_factory=lambda: np.empty(0))
     removed: dict[int, str] = field(default_factory=dict)
     disguised: dict[int, str] = field(default_factory=dict)
     problems: dict[int, tuple[str, str]] = field(default_factory=dict)
@@ -84,7 +87,7 @@ class Cleaner:
             if disguised:
                 result.disguised[len(facts)] = disguised
             bits = sum(REMARK_BITS[remark] for remark in remarks) if remarks else 0
-            facts.append((number, identity, opening, bits, len(own_spans), variant))
+            facts.append((number, identity, opening, bits, variant))
             spans.append(own_spans)
             result.texts.append(text)
             return identity
@@ -105,7 +108,8 @@ class Cleaner:
             if self.variants and is_training:
                 for variant, example in enumerate(self._variants(chat, identity), 1):
                     add(number, example, opening, variant)
-        result.facts = np.array(facts, np.uint64).reshape(-1, 6)
+        result.facts = np.array(facts, np.uint64).reshape(-1, len(FACTS))
+        result.span_counts = np.fromiter(map(len, spans), np.int64)
         bounds = chain.from_iterable(chain.from_iterable(spans))
         result.spans = np.fromiter(bounds, np.int64).reshape(-1, 2)
         return result
@@ -143,4 +147,4 @@ def _describe(error: Exception) -> tuple[str, str]:
     if isinstance(error, BadChat):
         return error.kind, str(error)[:1000]
     is_deep = isinstance(error, RecursionError)
-    return "malformed", "it is nested too deeply" if is_deep else "it holds half a surrogate pair"
+    return "malformed", TOO_DEEP if is_deep else "it holds half a surrogate pair"

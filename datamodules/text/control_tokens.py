@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.text.encoder import encode_with_offsets
+from datamodules.text.encoder import BatchEncoder, encode_with_offsets
 from datamodules.text.grammar import REPLY_MARKER, Grammar
 from datamodules.text.messages import BadChat
 
@@ -73,7 +73,11 @@ class ControlTokens:
         removed = np.cumsum([0, *(len(mark[0]) for mark in marks)])
         bounds = np.array(spans, np.int64).reshape(-1, 2)
         bounds -= removed[np.searchsorted([mark.start() for mark in marks], bounds)]
-        return true, twin if self._tokens.search(twin) else None, [(a, b) for a, b in bounds.tolist()]
+        return (
+            true,
+            twin if self._tokens.search(twin) else None,
+            [(a, b) for a, b in bounds.tolist()],
+        )
 
     @property
     def tokens(self) -> list[str]:
@@ -84,12 +88,12 @@ class DisguisedEncoder:
     """Encodes disguised text: disguises become control tokens, and their spellings do not.
 
     Args:
-        rules: The tokenizer.json.
+        encoder: The ordinary one.
         tokens: The control tokens.
     """
 
-    def __init__(self, rules: dict[str, Any], tokens: Sequence[str]) -> None:
-        self._rules, self._tokens = rules, set(tokens)
+    def __init__(self, encoder: BatchEncoder, tokens: Sequence[str]) -> None:
+        self._encoder, self._tokens = encoder, set(tokens)
 
     def encode_with_ends(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         backend, true_ids = self._backend
@@ -100,17 +104,18 @@ class DisguisedEncoder:
     def _backend(self) -> tuple[Any, np.ndarray]:
         from tokenizers import Tokenizer
 
+        rules = self._encoder.rules
         added = [
             token | {"content": disguise(token["content"], token["id"])}
             if token["content"] in self._tokens
             else token
-            for token in self._rules["added_tokens"]
+            for token in rules["added_tokens"]
         ]
-        model = self._rules["model"]
+        model = rules["model"]
         if model["type"] == "Unigram":  # Its vocabulary would match the spelling as a piece.
             vocabulary = [[text, -1e9 if text in self._tokens else p] for text, p in model["vocab"]]
             model = model | {"vocab": vocabulary}
-        backend = Tokenizer.from_str(json.dumps(self._rules | {"added_tokens": added, "model": model}))
+        backend = Tokenizer.from_str(json.dumps(rules | {"added_tokens": added, "model": model}))
         new_ids = [backend.token_to_id(token["content"]) for token in added]
         true_ids = np.arange(max(backend.get_vocab().values()) + 1)
         true_ids[new_ids] = [token["id"] for token in added]

@@ -5,18 +5,33 @@ from itertools import product
 from typing import Any
 
 from datamodules.errors import DataError
+from datamodules.text.chunks import TOO_DEEP
 from datamodules.text.messages import BadChat, Message, shallow
-from datamodules.text.records import TOO_DEEP
 from datamodules.text.rendering import Renderer, TemplateRefusal
 
 # Words that no template writes by itself, so that each can be found again in the text.
 SYSTEM, ASK, REPLY, ASK_2, REPLY_2, THOUGHT, NAME, VALUE, RESULT, RESULT_2, ABOUT = (
     f"Zq{word}qZ"
-    for word in "system ask reply askmore replymore thought name value result resultmore about".split()
+    for word in [
+        "system",
+        "ask",
+        "reply",
+        "askmore",
+        "replymore",
+        "thought",
+        "name",
+        "value",
+        "result",
+        "resultmore",
+        "about",
+    ]
 )
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
 TOOLS = [
-    {"type": "function", "function": {"name": NAME, "description": ABOUT, "parameters": _PARAMETERS}}
+    {
+        "type": "function",
+        "function": {"name": NAME, "description": ABOUT, "parameters": _PARAMETERS},
+    }
 ]
 _ABSENT = object()
 

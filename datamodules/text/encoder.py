@@ -1,6 +1,7 @@
 """Tokenises batches of text into flat arrays, with the ids of the reference tokenizer."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.errors import DataError
 from datamodules.text.tokenizer import backend_json
 from datamodules.text.widths import token_widths
 
@@ -17,7 +19,9 @@ AWKWARD_TEXTS = (
     " 你好，世界。 e\u0301 é \u00a0\u3000 😀👩‍👩‍👧 ٣ नमस्ते ",
 )
 CHECK_EVERY = 256
-FAST_FROM_CHARACTERS = 200_000  # Loading fastokens costs more than it saves on less.
+# Regular expression engines disagree on U+180E and on the newest scripts, so these are all checked.
+RARE = re.compile("[\u180e\U00010000-\U0001efff\U0001fb00-\U0010ffff]")
+FAST_FROM_CHARACTERS = 2_000_000  # Loading fastokens costs more than it saves on less.
 DIGITS_THEN_WORDS = (
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?=\p{N})|\s+(?!\S)|\s+"
 )
@@ -30,17 +34,23 @@ class BatchEncoder:
 
     fastokens does the work where it gives the reference's ids, which is checked on awkward text
     at the start and on a sample of every batch. Both libraries use all cores and release the GIL.
+
+    Args:
+        tokenizer: The reference.
+        expected_characters: About how much text will come, if that is known.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, expected_characters: int = 0) -> None:
         self.tokenizer = tokenizer
         self.dtype = np.dtype(np.uint16 if _id_limit(tokenizer) <= 2**16 else np.uint32)
-        saved = backend_json(tokenizer)
-        self.rules: dict[str, Any] = {}
-        if saved is not None:
-            # Without its post-processor a tokenizer does not trim offsets either.
-            self.rules = json.loads(saved) | dict.fromkeys(("post_processor", "truncation", "padding"))
-        self._characters_seen = 0
+        self._characters_seen, self._expected_characters = 0, expected_characters
+
+    @cached_property
+    def rules(self) -> dict[str, Any]:
+        """The tokenizer.json without its post-processor, which trims offsets; {} if it has none."""
+        saved = backend_json(self.tokenizer)
+        unwanted = dict.fromkeys(("post_processor", "truncation", "padding"))
+        return json.loads(saved) | unwanted if saved else {}
 
     @cached_property
     def reference(self) -> Any:
@@ -52,13 +62,19 @@ class BatchEncoder:
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Returns all ids in one array, and the number that belong to each text."""
         self._characters_seen += sum(map(len, texts))
-        is_worthwhile = self.rules and self._characters_seen >= FAST_FROM_CHARACTERS
-        if is_worthwhile and self._fast and (encoded := self._encode_fast(self._fast, texts)):
+        size = max(self._characters_seen, self._expected_characters)
+        is_worthwhile = self.rules and size >= FAST_FROM_CHARACTERS
+        if is_worthwhile and (fast := self._fast) and (encoded := self._encode_fast(fast, texts)):
             return encoded
         return self._encode_by_reference(texts)
 
     def encode_with_ends(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Also returns where each token ends, in characters from the start of the first text."""
+        if not self.rules:
+            raise DataError(
+                f"{type(self.tokenizer).__name__} cannot tell where its tokens lie in the text, so "
+                "replies cannot be masked for certain. Use the model's tokenizer.json version."
+            )
         if self._widths is None:
             return encode_with_offsets(self.reference, texts)
         ids, lengths = self.encode(texts)
@@ -73,6 +89,9 @@ class BatchEncoder:
             return ids, lengths, ends
         # The tokenizer added, dropped or merged characters there, so ask it for offsets.
         exact = encode_with_offsets(self.reference, [texts[i] for i in np.flatnonzero(unsure)])
+        if not np.array_equal(exact[1], lengths[unsure]):
+            self._fast = None
+            return encode_with_offsets(self.reference, texts)
         widths[np.repeat(unsure, lengths)] = np.diff(exact[2], prepend=0)
         return ids, lengths, np.cumsum(widths, dtype=np.int64)
 
@@ -85,7 +104,7 @@ class BatchEncoder:
             encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)
             return _flatten(encoded["input_ids"], self.dtype)
         backend = self.tokenizer.backend_tokenizer
-        if backend.truncation or backend.padding:
+        if backend.truncation or backend.padding or backend.encode_special_tokens:
             backend = self.reference
         encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return _flatten([encoding.ids for encoding in encodings], self.dtype)
@@ -111,12 +130,17 @@ class BatchEncoder:
             return None
         ids = np.frombuffer(id_bytes, np.uint32).astype(self.dtype)
         bounds = np.frombuffer(bound_bytes, np.uint64).astype(np.int64)
-        sample = [ids[bounds[i] : bounds[i + 1]] for i in range(0, len(texts), check_every)]
-        expected, _ = self._encode_by_reference(texts[::check_every])
-        if not np.array_equal(np.concatenate([ids[:0], *sample]), expected):
+
+        def agrees(chosen: Sequence[int]) -> bool:
+            expected, _ = self._encode_by_reference([texts[i] for i in chosen])
+            found = [ids[bounds[i] : bounds[i + 1]] for i in chosen]
+            return np.array_equal(np.concatenate([ids[:0], *found]), expected)
+
+        if not agrees(range(0, len(texts), check_every)):
             self._fast = None
             return None
-        return ids, np.diff(bounds)
+        rare = [i for i, text in enumerate(texts) if not text.isascii() and RARE.search(text)]
+        return (ids, np.diff(bounds)) if not rare or agrees(rare) else None
 
 
 def encode_with_offsets(

@@ -25,6 +25,7 @@ REMARKS = {
     TYPED: "a control token typed in a message is kept as ordinary text",
     NO_TOOLS: "the template does not show the chat's tool definitions",
 }
+_USE_TOOL_TEMPLATE = "Use a model that knows tools, or pass such a template with chat_template=."
 _MOST_TEMPLATES = 32
 
 
@@ -113,13 +114,11 @@ class Template:
         return self._finder.find(text, messages, tools)
 
     def _refuse_losing_tools(self, messages: list[Message], roles: set[str]) -> None:
-        loses_calls = not self.dialect.shows_calls and any("tool_calls" in m for m in messages)
-        if loses_calls or ("tool" in roles and not self.dialect.shows_results):
-            raise DataError(
-                f"The chat template would lose tool {'calls' if loses_calls else 'results'}, as it "
-                "does not write them. Use a model that knows tools, or pass such a template with "
-                "chat_template=."
-            )
+        if not self.grammar.ends_calls and any("tool_calls" in m for m in messages):
+            fault = "puts no stop token after" if self.dialect.shows_calls else "would lose"
+            raise DataError(f"The chat template {fault} tool calls. {_USE_TOOL_TEMPLATE}")
+        if "tool" in roles and not self.dialect.shows_results:
+            raise DataError(f"The chat template would lose tool results. {_USE_TOOL_TEMPLATE}")
 
 
 class ChatFormatter:

@@ -31,7 +31,9 @@ from datamodules.text.messages import Message
 
 MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 # Markers that stand inside a reply rather than around it.
-REPLY_MARKER = re.compile(r"think|thought|reason|(tool|function).?call|<\|channel>|<channel\|>", re.I)
+REPLY_MARKER = re.compile(
+    r"think|thought|reason|(tool|function).?call|<\|channel>|<channel\|>", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,7 @@ class Grammar:
         self.user_header = before_user.partition(self.after_text.earlier[0])[2].strip()
 
         self.after_call, self.after_result = self.after_text, self.after_user
+        self.ends_calls = dialect.shows_calls
         call, word = (probe_call(), VALUE) if dialect.shows_calls else (reply, REPLY)
         if dialect.shows_results:
             context = [ask, call, probe_result()]
@@ -107,6 +110,9 @@ class Grammar:
             if dialect.shows_calls:
                 last = _between(self._render([ask, call]), VALUE) or ""
                 self.after_call = self._ending(last, before_result, [], self.after_text.earlier)
+                # A marker that closes each single call is not what stops the model.
+                between_calls = _between(self._render([ask, probe_call(2)]), VALUE, VALUE) or ""
+                self.ends_calls = self.after_call.last not in between_calls
         self.frame_markers = {marker for frame in frames for marker in self.marker.findall(frame)}
 
     def pieces(self, text: str) -> tuple[str, ...]:
@@ -162,7 +168,7 @@ class Grammar:
     def _ending(
         self, last: str, earlier: str, others: Iterable[str | None], usual: tuple[str, ...] = ()
     ) -> Ending:
-        """`last`, `earlier` and `others` follow a reply's text: at the end, and before more turns."""
+        """`last` follows a reply's text at the end; `earlier` and `others` before more turns."""
         shared = self._shared(last, earlier)
         rest_of_last, rest = last[len(shared) :].strip(), earlier[len(shared) :]
         if self._next_marker_stops:
@@ -171,7 +177,9 @@ class Grammar:
                     "it puts no stop token after a reply, so a model could not learn to stop"
                 )
             stops = [self._first_marker(rest), *usual]
-            stops += [gap[0] for text in others if (gap := self.marker.match((text or "").lstrip()))]
+            stops += [
+                gap[0] for text in others if (gap := self.marker.match((text or "").lstrip()))
+            ]
             return Ending(stops[0], tuple(dict.fromkeys(stops)), unwritten=True)
         if self._last_stop_differs and rest_of_last:
             if not rest.strip():
@@ -199,5 +207,6 @@ def _between(text: str, first: str, second: str | None = None) -> str | None:
 
 def _unmaskable(reason: str) -> DataError:
     return DataError(
-        f"The chat template cannot be masked for certain: {reason}. Pass another with chat_template=."
+        f"The chat template cannot be masked for certain: {reason}. "
+        "Pass another with chat_template=."
     )

@@ -30,7 +30,9 @@ class ReplyFinder:
         """The text, with its last stop token if the template leaves that out, and the replies."""
         grammar = self._grammar
         if grammar.after_text.unwritten and messages[-1]["role"] == "assistant":
-            text += (grammar.after_call if "tool_calls" in messages[-1] else grammar.after_text).last
+            text += (
+                grammar.after_call if "tool_calls" in messages[-1] else grammar.after_text
+            ).last
         has_switch = self._switches and any(switch in text for switch in self._switches)
         usual_stop = grammar.after_text.earlier[0]
         replies: list[Reply] = []
@@ -51,7 +53,9 @@ class ReplyFinder:
             if start < 0:
                 raise BadChat(f"the template gives message {at + 1} no header", UNMASKABLE)
             start = opened = start + len(header)
-            for piece in self._prefill(messages[:at], tools, header) if has_switch else opening.prefill:
+            for piece in (
+                self._prefill(messages[:at], tools, header) if has_switch else opening.prefill
+            ):
                 if not text.startswith(piece, start):
                     break
                 start += len(piece)
@@ -75,10 +79,10 @@ class ReplyFinder:
         end = _first_end(text, stops, start)
         content = message.get("content") or ""
         visible = content.rpartition("</think>")[2].strip()
-        if end and not calls and visible not in text[opened:end]:
-            # Some templates put the text that came with a tool call, and a stop, before this one.
-            if text[end : end + len(visible) + 8].lstrip().startswith(visible):
-                end = _first_end(text, stops, end)
+        # Some templates put the text that came with a tool call, and a stop, before this one.
+        is_elsewhere = end and not calls and visible not in text[opened:end]
+        if is_elsewhere and text[end : end + len(visible) + 8].lstrip().startswith(visible):
+            end = _first_end(text, stops, end)
         written = text[opened:end]
         if not end or (grammar.user_header and grammar.user_header in written[: -len(stops[0])]):
             raise BadChat(f"the template gives message {at + 1} no stop token", UNMASKABLE)
@@ -90,10 +94,12 @@ class ReplyFinder:
         reasoning = message.get("reasoning_content", "")
         if content in written and reasoning in written:
             return Reply(start, end)
-        squeezed = "".join(written.split())
-        parts = [part for part in grammar.marker.split(f"{reasoning}</think>{content}") if part.strip()]
+        # Text that came with a call may stand after its result, where it is trained too.
+        squeezed = "".join((text[opened:] if calls else written).split())
+        parts = [*grammar.marker.split(reasoning), *grammar.marker.split(content)]
+        parts = [part for part in parts if part.strip()]
         removed = [part for part in parts if "".join(part.split()) not in squeezed]
-        if visible and not calls and removed and removed[-1] is parts[-1] and parts[-1].strip() in visible:
+        if visible and not calls and removed and removed[-1] is parts[-1]:
             raise BadChat(f"the template moves or rewrites message {at + 1}", UNMASKABLE)
         return Reply(start, end, "".join(removed))
 

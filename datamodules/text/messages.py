@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from datamodules.text.records import TOO_DEEP
+from datamodules.text.chunks import TOO_DEEP
 
 Message = dict[str, Any]
 
@@ -182,4 +182,8 @@ def _read_call(call: Any) -> dict[str, Any]:
         function = {"name": function["name"], "arguments": shallow(arguments or {})}
     if "function" in call:
         return call | {"function": function}
-    return {**({"id": call["id"]} if "id" in call else {}), "type": "function", "function": function}
+    return {
+        **({"id": call["id"]} if "id" in call else {}),
+        "type": "function",
+        "function": function,
+    }

@@ -48,7 +48,9 @@ class Mixture:
         return np.ceil(rows.count_by(sources, len(have)) * wanted / np.maximum(have, 1)).astype(int)
 
     def describe(self, train: Part[ChatStore]) -> str:
-        counts = (f"{wanted:,} from {have:,}" for have, wanted in zip(*self._chats(train), strict=True))
+        counts = (
+            f"{wanted:,} from {have:,}" for have, wanted in zip(*self._chats(train), strict=True)
+        )
         return f"weights: chats an epoch, by source: {', '.join(counts)}."
 
     def _chats(self, train: Part[ChatStore]) -> tuple[np.ndarray, np.ndarray]:

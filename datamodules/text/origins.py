@@ -15,15 +15,8 @@ import xxhash
 
 from datamodules.cache import file_stamp
 from datamodules.errors import DataError, MissingFileError
-from datamodules.text.records import (
-    CHUNK_ROWS,
-    Chunk,
-    Unreadable,
-    format_of,
-    in_chunks,
-    read_file,
-    without_arrow_nulls,
-)
+from datamodules.text.chunks import CHUNK_ROWS, Chunk, Unreadable, in_chunks
+from datamodules.text.records import format_of, read_file, without_arrow_nulls
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq")
 SPLIT_NAMES = {
@@ -70,7 +63,9 @@ class Origin:
         return Namer(self.name, self.path is not None)
 
 
-def find_origins(data: Any, split: str = "train") -> dict[str, list[Origin]]:
+def find_origins(
+    data: Any, split: str = "train", formats: Collection[str] = FORMATS
+) -> dict[str, list[Origin]]:
     """The origins of each split ("train", "val", "test") that `data` holds.
 
     Args:
@@ -78,9 +73,10 @@ def find_origins(data: Any, split: str = "train") -> dict[str, list[Origin]]:
             list of any of those.
         split: Where rows go unless `data` says otherwise, as a `DatasetDict` does, or a folder
             with train.jsonl and test.jsonl.
+        formats: The suffixes that a folder is searched for.
     """
     if isinstance(data, str | os.PathLike):
-        return _from_name(os.fspath(data), split)
+        return _from_name(os.fspath(data), split, formats)
     if _is_a(data, "datasets", "DatasetDict"):
         named = [(_split_of(name), _from_dataset(rows, name)) for name, rows in data.items()]
         return _by_split(named, split)
@@ -97,7 +93,7 @@ def find_origins(data: Any, split: str = "train") -> dict[str, list[Origin]]:
         return {split: [_from_rows(data, split)]}
     found: dict[str, list[Origin]] = {}
     for source in data:
-        for side, origins in find_origins(source, split).items():
+        for side, origins in find_origins(source, split, formats).items():
             found.setdefault(side, []).extend(origins)
     return found
 
@@ -112,7 +108,9 @@ def refuse_missing(data: Any) -> None:
 
 
 def _refuse_unless_hub_name(name: str) -> None:
-    is_local = format_of(Path(name)) in (*FORMATS, ".txt") or os.path.isdir(name.split("/")[0])
+    is_local = format_of(Path(name)) in (*FORMATS, ".txt", ".bin", ".npy") or os.path.isdir(
+        name.split("/")[0]
+    )
     if is_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise MissingFileError(f"No file matches {name}. A Hub name looks like 'owner/name'.")
 
@@ -140,7 +138,7 @@ def _by_split(named: list[tuple[str | None, Origin]], split: str) -> dict[str, l
     return found
 
 
-def _from_name(name: str, split: str) -> dict[str, list[Origin]]:
+def _from_name(name: str, split: str, formats: Collection[str]) -> dict[str, list[Origin]]:
     path = Path(name).expanduser()
     if path.is_file():
         return {split: [_from_file(path)]}
@@ -148,9 +146,9 @@ def _from_name(name: str, split: str) -> dict[str, list[Origin]]:
         return find_origins(_datasets(name).load_from_disk(str(path)), split)
     if path.is_dir():
         inside = [file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file()]
-        files = [file for file in inside if format_of(file) in FORMATS and not _is_hidden(file)]
+        files = [file for file in inside if format_of(file) in formats and not _is_hidden(file)]
         if not files:
-            raise MissingFileError(f"{path} holds no {', '.join(FORMATS)} file.")
+            raise MissingFileError(f"{path} holds no {', '.join(formats)} file.")
         return _by_split([(_split_of(str(f)), _from_file(path / f)) for f in files], split)
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     if origins := [_from_file(match) for match in matches if match.is_file()]:
@@ -198,7 +196,9 @@ def _from_rows(rows: Iterable[Any], name: str) -> Origin:
     digest = xxhash.xxh3_128()
     for line in lines:
         digest.update(line if isinstance(line, bytes) else b"\n")
-    return Origin(name, f"rows {digest.hexdigest()}", None, lambda _: in_chunks(enumerate(lines, 1)))
+    return Origin(
+        name, f"rows {digest.hexdigest()}", None, lambda _: in_chunks(enumerate(lines, 1))
+    )
 
 
 def _as_json_line(row: Any) -> bytes | Unreadable:

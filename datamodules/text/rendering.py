@@ -11,6 +11,7 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.text.messages import Message
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_FACTS = frozenset(("first", "last", "index", "index0", "length"))
 
 
 class TemplateRefusal(Exception):
@@ -64,7 +65,8 @@ class Renderer:
         if tools:
             variables["tools"] = tools
         try:
-            context = self.template.new_context(variables, shared=True)
+            sandbox = self.template.environment
+            context = sandbox.context_class(sandbox, variables, None, self.template.blocks)
             return "".join(self.template.root_render_func(context))
         except Exception as error:  # A template is a program, and can fail in any way.
             raise TemplateRefusal(str(error) or type(error).__name__) from None
@@ -77,22 +79,30 @@ def _compile(source: str) -> Any:
     try:
         return _sandbox().from_string(source)
     except TemplateSyntaxError as error:
-        raise DataError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from None
+        raise DataError(
+            f"The chat template is not valid Jinja: line {error.lineno}: {error}"
+        ) from None
 
 
 @lru_cache(maxsize=1)
 def _sandbox() -> Any:
-    """transformers' sandbox with the same rules, and two shortcuts that halve rendering time."""
+    """transformers' sandbox with the same rules, and shortcuts that halve rendering time."""
+    from jinja2.runtime import LoopContext
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     sandbox = _compile_jinja_template("").environment.overlay()
-    get_attribute, is_safe, undefined = sandbox.getattr, sandbox.is_safe_attribute, sandbox.undefined
-    verdicts: dict[tuple[type, str], bool] = {}
+    checked_attribute, undefined = sandbox.getattr, sandbox.undefined
 
-    def get_key_first(owner: Any, name: str) -> Any:
-        if type(owner) is not dict or name in _DICT_ATTRIBUTES:
-            return get_attribute(owner, name)
-        return owner[name] if name in owner else undefined(obj=owner, name=name)
+    def attribute(owner: Any, name: str) -> Any:
+        kind = type(owner)
+        if kind is dict and name not in _DICT_ATTRIBUTES:
+            return owner[name] if name in owner else undefined(obj=owner, name=name)
+        if kind is LoopContext and name in _LOOP_FACTS:
+            return getattr(owner, name)
+        return checked_attribute(owner, name)
+
+    verdicts: dict[tuple[type, str], bool] = {}
+    is_safe = sandbox.is_safe_attribute
 
     def is_safe_remembered(owner: Any, name: str, value: Any) -> bool:
         key = (type(owner), name)
@@ -100,5 +110,5 @@ def _sandbox() -> Any:
             verdicts[key] = is_safe(owner, name, value)
         return verdicts[key]
 
-    sandbox.getattr, sandbox.is_safe_attribute = get_key_first, is_safe_remembered
+    sandbox.getattr, sandbox.is_safe_attribute = attribute, is_safe_remembered
     return sandbox

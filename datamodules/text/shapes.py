@@ -73,7 +73,7 @@ class ChatReader:
         for name, role in (roles or {}).items():
             if role is not None and role not in ROLES:
                 raise DataError(
-                    f"roles maps {name!r} to {role!r}, not to system, user, assistant, tool or None."
+                    f"roles maps {name!r} to {role!r}, not system, user, assistant, tool or None."
                 )
         self.roles = ROLES | {name: role and ROLES[role] for name, role in (roles or {}).items()}
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}

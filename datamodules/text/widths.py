@@ -13,7 +13,7 @@ def token_widths(rules: dict[str, Any]) -> np.ndarray | None:
     """For each id, the number of characters that begin in the token.
 
     Args:
-        rules: A tokenizer.json. None is returned if it may add or remove text as a matter of course.
+        rules: A tokenizer.json. None is returned if it routinely adds or removes text.
     """
     model, added = rules["model"], rules["added_tokens"]
     splitter = rules["pre_tokenizer"] or {}
@@ -23,7 +23,9 @@ def token_widths(rules: dict[str, Any]) -> np.ndarray | None:
         model["type"] != "BPE"
         or not (is_byte_level or model.get("byte_fallback"))
         or rules["normalizer"] not in (None, {"type": "NFC"}, SPACE_TO_BAR)
-        or any(step.get("add_prefix_space") or step.get("prepend_scheme") == "always" for step in steps)
+        or any(
+            step.get("add_prefix_space") or step.get("prepend_scheme") == "always" for step in steps
+        )
         or any(token["lstrip"] or token["rstrip"] for token in added)
     ):
         return None

@@ -1,0 +1,146 @@
+"""Attention for packed rows that computes each sequence alone, with no dense mask.
+
+On CUDA in half precision it is one call of the variable-length flash kernel that torch ships.
+Elsewhere it is one `scaled_dot_product_attention` for each sequence.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+NAME = "per_sequence"
+_LARGEST_FLASH_HEAD = 256
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Where the sequences lie in a batch whose rows are laid end to end.
+
+    Attributes:
+        lengths: On the host.
+        bounds: 0 and each sequence's end, as int32 on the batch's device.
+    """
+
+    lengths: list[int]
+    bounds: Tensor
+
+    @classmethod
+    def of(cls, position_ids: Tensor) -> "Sequences":
+        is_start = position_ids == 0
+        is_start[:, 0] = True  # A row may begin in the middle of a document.
+        starts = is_start.flatten().nonzero()[:, 0]
+        bounds = F.pad(starts, (0, 1), value=position_ids.numel()).int()
+        return cls(bounds.diff().tolist(), bounds)
+
+
+def register() -> None:
+    """Makes `NAME` an attention implementation. Batches that are not packed get "sdpa"."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+
+
+def packed_arguments(position_ids: Tensor) -> dict[str, Any]:
+    """What a model with this attention takes besides the batch."""
+    # transformers passes a 4-D mask on unread, in place of building one.
+    no_mask = position_ids.new_ones((1, 1, 1, 1), dtype=torch.bool)
+    return {"attention_mask": no_mask, "sequences": Sequences.of(position_ids)}
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    sequences: Sequences | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, tokens, size), and returns (batch, tokens, heads, size)."""
+    if sequences is None:
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    _refuse_other_attention(module, options)
+    device = query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    q, k, v = (x.transpose(1, 2).to(dtype).flatten(0, 1).contiguous() for x in (query, key, value))
+    window = options.get("sliding_window")
+    window = window if window and window < max(sequences.lengths) else None
+    attend = _flash if _suits_flash(q, v) else _one_by_one
+    out = attend(q, k, v, sequences, options.get("dropout", 0.0), options.get("scaling"), window)
+    return out.unflatten(0, (len(query), -1)), None
+
+
+def _refuse_other_attention(module: nn.Module, options: dict[str, Any]) -> None:
+    config = getattr(module, "config", None)
+    window_is_in_mask = "sliding_window" not in options and getattr(config, "sliding_window", None)
+    if (
+        window_is_in_mask
+        or getattr(config, "attention_chunk_size", None)
+        or not getattr(module, "is_causal", True)
+        or any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias"))
+    ):
+        raise NotImplementedError("this model's attention is more than causal attention")
+
+
+def _suits_flash(q: Tensor, v: Tensor) -> bool:
+    size = q.shape[-1]
+    return (
+        q.is_cuda
+        and q.dtype in (torch.float16, torch.bfloat16)
+        and size == v.shape[-1] <= _LARGEST_FLASH_HEAD
+        and size % 8 == 0
+        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+        and torch.backends.cuda.is_flash_attention_available()
+    )
+
+
+def _flash(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    # The operator behind torch.nn.attention.varlen, whose own signature changes by release.
+    bounds, longest = sequences.bounds, max(2, *sequences.lengths)
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, bounds, bounds, longest, longest, dropout, True, False, scale=scale, **limits
+    )[0]
+
+
+def _one_by_one(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Sequences,
+    dropout: float,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    outputs = []
+    for pieces in zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True):
+        length, mask = len(pieces[0]), None
+        if window and length > window:
+            mask = q.new_ones((length, length), dtype=torch.bool).tril().triu(1 - window)
+        heads_first = [piece.transpose(0, 1)[None] for piece in pieces]
+        out = F.scaled_dot_product_attention(
+            heads_first[0],
+            heads_first[1],
+            heads_first[2],
+            attn_mask=mask,
+            dropout_p=dropout,
+            is_causal=mask is None,
+            scale=scale,
+            enable_gqa=q.shape[1] != k.shape[1],
+        )
+        outputs.append(out[0].transpose(0, 1))
+    return torch.cat(outputs)

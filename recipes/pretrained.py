@@ -1,0 +1,75 @@
+"""Loads Hugging Face language models, and saves them ready for `from_pretrained`."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules.errors import DataError
+
+
+def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
+    """A model with its trained weights or, `from_config`, random ones."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if name is None and "model_type" not in settings:
+        raise DataError("Name a model, or give a config with a model_type such as 'llama'.")
+    try:
+        if name is None:
+            config = AutoConfig.for_model(**settings)
+        else:
+            config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **settings)
+            if unknown := sorted(unused.keys() & settings.keys()):
+                raise DataError(f"config names {', '.join(unknown)}, which the model lacks.")
+        if name is None or from_config:
+            return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+        return AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=getattr(torch, dtype)
+        )
+    except (OSError, ValueError) as error:
+        what = name or settings["model_type"]
+        raise DataError(f"{what!r} cannot be loaded as a causal language model: {error}") from None
+
+
+def with_lora(model: Any, rank: int, alpha: float, dropout: float, targets: Any) -> Any:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise DataError("lora_rank needs `pip install peft`.") from None
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        target_modules=targets or "all-linear",
+    )
+    return get_peft_model(model, config)
+
+
+def save_model(model: Any, data: Any, folder: Path) -> None:
+    """Writes the model and the DataModule's tokenizer, template and stop tokens.
+
+    LoRA is merged into the weights, and is also kept by itself in a folder beside them.
+    """
+    if hasattr(model, "merge_and_unload"):
+        model.save_pretrained(folder.with_name(f"{folder.name}-lora"))
+        model = copy.deepcopy(model).merge_and_unload()
+    tokenizer = copy.deepcopy(getattr(data, "tokenizer", None))
+    if tokenizer is not None and (templates := getattr(data, "chat_templates", None)):
+        tokenizer.chat_template = templates["default"] if len(templates) == 1 else dict(templates)
+        _set_stop_tokens(model, tokenizer, data.stop_token_ids, "".join(templates.values()))
+    model.save_pretrained(folder)
+    if hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(folder)
+
+
+def _set_stop_tokens(model: Any, tokenizer: Any, stops: list[int], template: str) -> None:
+    if not stops:
+        return
+    before = model.generation_config.eos_token_id
+    every = list(dict.fromkeys([*stops, *(before if isinstance(before, list) else [before])]))
+    every = [token for token in every if token is not None]
+    model.generation_config.eos_token_id = every if len(every) > 1 else every[0]
+    if "eos_token" not in template:  # Otherwise the template would now write another text.
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stops[0])
