@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from datamodules.memmap import MemmapDataModule
     from datamodules.sampler import BalancedSampler
     from datamodules.token import TokenDataModule
+    from datamodules.tuning.monitor import DataWaitMonitor
 
 __all__ = [
     "BalancedSampler",
@@ -21,6 +22,7 @@ __all__ = [
     "CIFAR10DataModule",
     "ChatSFTDataModule",
     "DataError",
+    "DataWaitMonitor",
     "DatasetDataModule",
     "ImageFolderDataModule",
     "MemmapDataModule",
@@ -34,6 +36,7 @@ _HOMES = {
     "CIFAR10DataModule": "cifar10",
     "ChatSFTDataModule": "chat_sft",
     "DataError": "errors",
+    "DataWaitMonitor": "tuning.monitor",
     "DatasetDataModule": "dataset",
     "ImageFolderDataModule": "image_folder",
     "MemmapDataModule": "memmap",

@@ -6,7 +6,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import lightning as L
 import numpy as np
@@ -19,6 +19,7 @@ from datamodules.errors import DataError
 from datamodules.loading import run
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
+from datamodules.loading.passes import Passes
 from datamodules.loading.plan import Plan
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.settings import WorkerSettings, WorkerType
@@ -27,6 +28,9 @@ from datamodules.loading.split import SplitRule
 from datamodules.part import Part
 from datamodules.report import Report
 from datamodules.selection import Parts
+
+if TYPE_CHECKING:
+    from datamodules.tuning.search import Tuning
 
 STATE_VERSION = 1
 _SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
@@ -123,7 +127,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
         self.accumulate = checks.whole_number("accumulate", accumulate)
         self._opened: _Opened | None = None
         self._restored: dict[str, Any] = {}
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self._loaders: weakref.WeakSet[Passes] = weakref.WeakSet()
 
         given = arguments.constructor_arguments(self)
         shaping = given.keys() - {*self.location_arguments, *self.machine_arguments}
@@ -198,7 +202,8 @@ class BaseDataModule(L.LightningDataModule, ABC):
             return self._restored["statistics"]
         data = self._data()
         if data.statistics is None:
-            data.statistics = self._measure(data.parts.get("train") or data.parts["predict"])
+            part = data.parts.get("train") or data.parts.get("predict")
+            data.statistics = self._measure(part) if part else {}
         return data.statistics
 
     def items(self, index: Any, split: Split = "predict") -> Any:
@@ -207,6 +212,30 @@ class BaseDataModule(L.LightningDataModule, ABC):
         names = self._part(split).names
         found = [None if row < 0 else names[row] for row in rows.reshape(-1).tolist()]
         return found if rows.ndim else found[0]
+
+    def tune(
+        self,
+        model: L.LightningModule | None = None,
+        out: str | os.PathLike | None = "tuned.yaml",
+        seconds: float = 40,
+        **trainer_options: Any,
+    ) -> "Tuning":
+        """Time worker settings, print the table, and adopt the best.
+
+        Args:
+            model: Also find the largest batch that fits it, and take the cheapest setting that
+                keeps it fed rather than the fastest.
+            out: Where to write the result as YAML for `datamodules --config`, or None.
+            seconds: About how long to take, once the data is prepared.
+            trainer_options: For the Trainer that runs the model, such as `precision`.
+        """
+        from datamodules.tuning.search import tune
+
+        tuning = tune(self, model, seconds, trainer_options)
+        print(tuning)
+        if out is not None:
+            tuning.write(out, class_path=f"{type(self).__module__}.{type(self).__qualname__}")
+        return tuning
 
     # Lightning's hooks.
 
@@ -219,7 +248,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
         if stage in ("fit", None) and self._given_seed is None:
             self._found_seed = run.shared_seed(self._found_seed, trainer)
         if trainer and stage == "fit":
-            ExactResume.add_to(trainer)
+            ExactResume.of(trainer)
         for split in _STAGE_SPLITS.get(stage or "fit", ()):
             if split in self.parts:  # Whatever is wrong with a loader shows now, before step 1.
                 self._check_loader(self._loader(split))
@@ -227,17 +256,17 @@ class BaseDataModule(L.LightningDataModule, ABC):
             self._data().announced = True
             rank_zero_info(str(self.report))
 
-    def train_dataloader(self) -> Loader:
+    def train_dataloader(self) -> Any:
         return self._loader("train")
 
-    def val_dataloader(self) -> Loader | list[Loader]:
+    def val_dataloader(self) -> Any:
         if "val" in self.parts:
             return self._loader("val")
         # An empty list is Lightning's way to say "none", and the summary has said why.
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
         return []
 
-    def test_dataloader(self) -> Loader:
+    def test_dataloader(self) -> Any:
         return self._loader("test")
 
     def predict_dataloader(self) -> Loader:
@@ -304,7 +333,8 @@ class BaseDataModule(L.LightningDataModule, ABC):
             if "train" in parts:
                 self._split(parts, report)
             report.counts = {split: len(parts[split].rows) for split in _SPLITS if split in parts}
-            parts["predict"] = to_predict or parts["val"]
+            if to_predict := to_predict or parts.get("val"):
+                parts["predict"] = to_predict
             self._summarise(parts, report)
             self._opened = _Opened(parts, report)
         return self._opened

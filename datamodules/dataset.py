@@ -1,13 +1,13 @@
-"""The split, balancing, mixing, loading and resuming for any map-style torch `Dataset`."""
+"""The split, balancing, mixing, loading and resuming for any torch `Dataset`."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DistributedSampler, TensorDataset, default_collate
 
-from datamodules import dataset_labels
+from datamodules import checks, dataset_labels
 from datamodules.errors import DataError
 from datamodules.labelled import LabelledDataModule
 from datamodules.labels import encode_labels, label_array
@@ -15,19 +15,24 @@ from datamodules.loading.dataset_source import DatasetSource, TensorSource
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
 from datamodules.loading.plan import Plan
+from datamodules.loading.resume import ExactResume
 from datamodules.loading.rows import Rows
+from datamodules.loading.run import is_running
 from datamodules.loading.sampler_order import SamplerOrder
 from datamodules.loading.source import Source, Split, Step
 from datamodules.part import Numbered, Part
 from datamodules.report import Report
 from datamodules.selection import Parts
+from datamodules.streams.arguments import is_stream, refuse_what_streams_lack
+from datamodules.streams.loader import Stream, StreamLoader
 
 
 class DatasetDataModule(LabelledDataModule):
     """Batches from your own `Dataset`. It also takes the arguments of every DataModule.
 
     Args:
-        train: The training data: anything with a length and an index.
+        train: The training data: anything with a length and an index, or a stream (an
+            `IterableDataset`, from torch or from `datasets`).
         val: The validation data. By default it is held out from `train`.
         test: The test data.
         labels: The class of each sample of `train`, for balancing and a stratified split. By
@@ -35,6 +40,9 @@ class DatasetDataModule(LabelledDataModule):
         sampler: Decides the training order, as indices into `train`.
         collate_fn: Makes a batch from a list of samples.
         predict: The data to predict on. By default `test`, else all of `train`.
+        num_classes: For mixing the labels of a stream that does not name its classes.
+        shard_streams: False says that a stream shards itself, by rank and by worker. By default
+            it is sharded here, after a check that it begins alike on all ranks; True skips that.
     """
 
     def __init__(
@@ -46,26 +54,30 @@ class DatasetDataModule(LabelledDataModule):
         sampler: Iterable[int] | None = None,
         collate_fn: Callable | None = None,
         predict: Any = None,
+        num_classes: int | None = None,
+        shard_streams: bool | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         given: dict[Split, Any] = {"train": train, "val": val, "test": test, "predict": predict}
-        self.datasets = {split: data for split, data in given.items() if data is not None}
+        self.streams = {split: data for split, data in given.items() if is_stream(data)}
+        self.datasets = {
+            split: _indexed(split, data)
+            for split, data in given.items()
+            if split not in self.streams and (data is not None or split == "train")
+        }
         self.sampler, self.collate_fn = sampler, collate_fn
-        for split, data in {"train": train, **self.datasets}.items():
-            indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-            if not indexed or isinstance(data, IterableDataset | str | bytes):
-                raise DataError(
-                    f"{split} must be a Dataset with a length and an index, "
-                    f"not a {type(data).__name__}."
-                )
+        self.shard_streams = checks.one_of("shard_streams", shard_streams, (None, True, False))
+        self._given_classes = checks.optional_whole_number("num_classes", num_classes) or 0
+        self._train = train
+        refuse_what_streams_lack(self, labels)
         if sampler is not None and self.balance != "none":
             raise DataError("sampler and balance both decide the order: give only one of them.")
         if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
             raise DataError("sampler must not shard the data: DatasetDataModule does that.")
-        self._labels = (
-            dataset_labels.stored_labels(train) if labels is None else label_array(labels)
-        )
+        self._labels = None if labels is None else label_array(labels)
+        if self._labels is None and "train" in self.datasets:
+            self._labels = dataset_labels.stored_labels(train)
         if self._labels is not None and len(self._labels) != len(train):
             raise DataError(f"labels has {len(self._labels):,} values for {len(train):,} samples.")
         self._uses_classes = (
@@ -74,13 +86,15 @@ class DatasetDataModule(LabelledDataModule):
 
     @cached_property
     def _encoded(self) -> tuple[list[Any], np.ndarray | None]:
-        labels = self._read_labels() if self._labels is None else self._labels
-        if labels is None:
-            return [], None
-        if not dataset_labels.are_class_numbers(labels):
+        labels = self._labels
+        if labels is None and "train" in self.datasets:
+            labels = self._read_labels()
+        if labels is not None and not dataset_labels.are_class_numbers(labels):
             return encode_labels(labels)
-        names, count = dataset_labels.stored_class_names(self.datasets["train"]), labels.max() + 1
-        return names if len(names) >= count else list(range(count)), labels.astype(np.int64)
+        count = max(self._given_classes, 0 if labels is None else labels.max() + 1)
+        names = dataset_labels.stored_class_names(self._train)
+        classes = names if len(names) >= count else list(range(count))
+        return classes, None if labels is None else labels.astype(np.int64)
 
     def _read_labels(self) -> np.ndarray | None:
         """The last resort: one pass over the training data."""
@@ -97,11 +111,42 @@ class DatasetDataModule(LabelledDataModule):
         return super()._facts() if self._uses_classes else {}
 
     def _open(self, report: Report) -> Parts:
+        if self.streams:
+            report.note(f"Streamed in its own order, and not counted: {', '.join(self.streams)}.")
         labels = {"train": self._encoded[1]} if self._uses_classes else {}
         return {
             split: Part(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
             for split, data in self.datasets.items()
         }
+
+    def train_dataloader(self) -> Any:
+        return self._stream_loader("train") or super().train_dataloader()
+
+    def val_dataloader(self) -> Any:
+        return self._stream_loader("val") or super().val_dataloader()
+
+    def test_dataloader(self) -> Any:
+        return self._stream_loader("test") or super().test_dataloader()
+
+    def _stream_loader(self, split: Split) -> StreamLoader | None:
+        if split not in self.streams:
+            return None
+        stream = Stream(
+            self.streams[split],
+            split,
+            self.batch_size,
+            self.seed,
+            self.drop_last,
+            self.collate_fn or default_collate,
+            self.shard_streams,
+            self._augmenter(split),
+        )
+        resumed = None
+        if split == "train" and self.trainer is not None and is_running(self.trainer):
+            resumed = ExactResume.of(self.trainer).stream_start(self.trainer)
+        loader = StreamLoader(stream, self.workers, self._run, resumed)
+        self._loaders.add(loader)
+        return loader
 
     def _order(self, split: Split, part: Part[Any]) -> Order:
         if split == "train" and self.sampler is not None:
@@ -117,3 +162,14 @@ class DatasetDataModule(LabelledDataModule):
             if not source.allow_threads(Step(part.rows.take(positions), positions, split)):
                 self.report.note(f"The {split} data draws random numbers, so it uses processes.")
         return self._augmented(source, split)
+
+
+def _indexed(name: str, data: Any) -> Any:
+    if isinstance(data, str | bytes) or not (
+        hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    ):
+        raise DataError(
+            f"{name} must be a Dataset with a length and an index, or an IterableDataset, "
+            f"not a {type(data).__name__}."
+        )
+    return data

@@ -12,7 +12,7 @@ from datamodules import checks
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.loading import run
-from datamodules.loading.augmented import Augmented
+from datamodules.loading.augmented import Augmented, BatchAugmenter
 from datamodules.loading.order import Balance, ByQuota, Order, balanced_counts
 from datamodules.loading.source import Source, Split
 from datamodules.part import Part
@@ -106,12 +106,16 @@ class LabelledDataModule(BaseDataModule):
     def _mixes_labels(self) -> bool:
         return any(op.mixes_labels for op in self._training_ops())
 
-    def _augmented(self, source: Source, split: Split, then: Sequence[Augmentation] = ()) -> Source:
-        """`source`, followed by the augmentations in training, and then always by `then`."""
+    def _augmenter(self, split: Split, then: Sequence[Augmentation] = ()) -> BatchAugmenter | None:
+        """The augmentations in training, and then always `then`."""
         ops = self._training_ops() if split == "train" else []
         if ops and self._mixes_labels and (num_classes := self.num_classes):
             ops = [op.with_num_classes(num_classes) for op in ops]
-        return Augmented(source, [*ops, *then], self._mix_until()) if ops or then else source
+        return BatchAugmenter([*ops, *then], self._mix_until()) if ops or then else None
+
+    def _augmented(self, source: Source, split: Split, then: Sequence[Augmentation] = ()) -> Source:
+        augmenter = self._augmenter(split, then)
+        return Augmented(source, augmenter) if augmenter else source
 
     def _mix_until(self) -> int | None:
         if not self.mix_off_epochs or self.trainer is None or not run.is_running(self.trainer):

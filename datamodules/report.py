@@ -126,7 +126,10 @@ class Report:
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
-        lines = [f"{self.title}: {counts}", *(f"  {printable(note)}" for note in self.notes)]
+        lines = [
+            f"{self.title}: {counts}".rstrip(),
+            *(f"  {printable(note)}" for note in self.notes),
+        ]
         totals: Counter[tuple[str, str]] = Counter()
         for finding in self.findings:
             totals[finding.action, finding.kind] += len(finding.items)

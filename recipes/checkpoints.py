@@ -9,6 +9,7 @@ import torch
 
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError, MissingFileError
+from recipes.typed import Typed
 
 
 class Checkpoint:
@@ -31,15 +32,27 @@ class Checkpoint:
         self.data_class, self.data_state = next(states, (None, None))
         self.model_class = self.content.get("hyper_parameters", {}).get("_class_path")
 
-    def model_arguments(self, linked: tuple[str, ...]) -> list[str]:
-        return _as_options("model", self.content.get("hyper_parameters", {}), skip=linked)
+    def model_options(self, typed: Typed, fixed_class: bool, linked: tuple[str, ...]) -> list[str]:
+        """Options that rebuild the model. They go before the user's, which so take precedence."""
+        options = _as_options("model", self.content.get("hyper_parameters", {}), skip=linked)
+        if fixed_class:
+            return options
+        name = typed.model or self.model_class
+        return [f"--model={name}", *options] if name else []
 
-    def data_arguments(self, with_location: bool) -> list[str]:
-        """How the data was split and batched and, if asked, where it was."""
-        skip = BaseDataModule.machine_arguments + (
-            () if with_location else BaseDataModule.location_arguments
+    def data_options(self, typed: Typed, fixed_class: type | None) -> list[str]:
+        """Options for the same split and batches and, unless the user names other data, its place."""
+        name = fixed_class.__name__ if fixed_class else typed.data or self.data_class
+        options = [] if fixed_class or not name else [f"--data={name}"]
+        places = BaseDataModule.location_arguments
+        moved = bool((typed.names | typed.config_data_names) & set(places))
+        other_class = str(name).rpartition(".")[2] != self.data_class
+        if other_class or (moved and typed.command == "predict"):
+            return options
+        skip = BaseDataModule.machine_arguments + (places if moved else ())
+        return options + _as_options(
+            "data", self.content.get("datamodule_hyper_parameters", {}), skip
         )
-        return _as_options("data", self.content.get("datamodule_hyper_parameters", {}), skip)
 
 
 def newest_checkpoint(folder: Path, data_class: str) -> Path | None:

@@ -21,15 +21,19 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from augment import AugmentError
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
+from datamodules.images.finish import check_normalize
 from datamodules.plain_text import printable
+from datamodules.tuning.monitor import DataWaitMonitor
+from datamodules.tuning.search import tune
 from recipes import accumulation
 from recipes.checkpoints import Checkpoint, newest_checkpoint
 from recipes.predictions import PredictionWriter
 from recipes.trainer import RecipeTrainer
+from recipes.typed import Typed
 
 # A model's arguments of these names are filled from the DataModule's attributes.
 LINKED = ("num_classes", "in_channels", "multi_label", "num_features", "num_outputs", "task")
-DATA_COMMANDS = ("prepare", "inspect")
+DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
 _RUN_OPTIONS = (
@@ -58,8 +62,9 @@ class RecipeCLI(LightningCLI):
         use_newest_checkpoint: bool = False,
         **options: Any,
     ) -> None:
-        self._args = list(sys.argv[1:] if args is None else args)
-        self._command = self._args[0] if self._args else None
+        self.typed = Typed(sys.argv[1:] if args is None else args)
+        untuned_model = self.typed.command == "tune" and not (model_class or self.typed.has_model)
+        self._data_only = self.typed.command in ("prepare", "inspect") or untuned_model
         self._use_newest_checkpoint = use_newest_checkpoint
         self.checkpoint: Checkpoint | None = None
         files = {"default_config_files": [str(defaults)] if defaults else []}
@@ -78,10 +83,10 @@ class RecipeCLI(LightningCLI):
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         known = LightningCLI.subcommands() | {n: {"model", "datamodule"} for n in DATA_COMMANDS}
         # Each command's parser takes a while to build, so only the one in use is.
-        return {name: known[name] for name in self._args[:1] if name in known} or known
+        return {name: known[name] for name in [self.typed.command] if name in known} or known
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        if self._command not in DATA_COMMANDS:
+        if not self._data_only:
             return super().add_core_arguments_to_parser(parser)
         parser.add_lightning_class_args(self._datamodule_class, "data", self.subclass_mode_data)
         for unused in _RUN_OPTIONS:  # So that the config of a run can be given.
@@ -89,7 +94,7 @@ class RecipeCLI(LightningCLI):
             parser.add_argument(f"--{unused}", type=kind, help=argparse.SUPPRESS)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        if self._command in DATA_COMMANDS:
+        if self._data_only:
             return
         parser.add_argument(
             "--effective_batch_size",
@@ -107,7 +112,7 @@ class RecipeCLI(LightningCLI):
             type=int | None,
             help="The batch size that the learning rate is meant for. By default data.batch_size.",
         )
-        if self._command == "predict":
+        if self.typed.command == "predict":
             parser.add_argument("--out", default="predictions.csv", help="The CSV file to write.")
         takes = (
             LINKED if self.subclass_mode_model else inspect.signature(self._model_class).parameters
@@ -126,45 +131,31 @@ class RecipeCLI(LightningCLI):
         return getattr(data, name) if hasattr(type(data), name) or name in vars(data) else None
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        command, rest = self._args[:1], self._args[1:]
-        self.config = parser.parse_args([*command, *self._checkpoint_arguments(rest), *rest])
+        typed, options = self.typed, self.typed.options
+        if path := self._checkpoint_path():
+            self.checkpoint = saved = Checkpoint(path)
+            model = saved.model_options(typed, not self.subclass_mode_model, LINKED)
+            data = saved.data_options(
+                typed, None if self.subclass_mode_data else self._datamodule_class
+            )
+            options = [*model, *data, *options, f"--ckpt_path={path}"]
+        self.config = parser.parse_args([typed.command, *options] if typed.command else [])
 
     def _parse_ckpt_path(self) -> None:
         """Lightning lets a checkpoint override the command line. Here it is the other way round."""
-        path = self.config[self.config.subcommand].get("ckpt_path")
-        if self.checkpoint is None and path and Path(path).is_file():
-            self.checkpoint = Checkpoint(path)
 
-    def _checkpoint_arguments(self, given: list[str]) -> list[str]:
-        scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        for option in ("--ckpt_path", "--model", "--data", "--trainer.default_root_dir"):
-            scout.add_argument(option)
-        scout.add_argument("-c", "--config")
-        found, others = scout.parse_known_args(given)
-        path, command = found.ckpt_path, self._command
-        if not path and self._use_newest_checkpoint and command in EVALUATIONS and not found.config:
-            folder = Path(getattr(found, "trainer.default_root_dir") or ".")
-            if path := newest_checkpoint(folder, self._datamodule_class.__name__):
-                rank_zero_info(f"Using {path}")
-        if not path or path in ("last", "best", "hpc") or "://" in str(path):
-            return []
-        self.checkpoint = saved = Checkpoint(path)
-        arguments = [f"--ckpt_path={path}"]
-        if self.subclass_mode_model and (model := found.model or saved.model_class):
-            arguments.append(f"--model={model}")
-        if not self.subclass_mode_model or model:
-            arguments += saved.model_arguments(LINKED)
-        data = found.data or saved.data_class if self.subclass_mode_data else None
-        arguments += [f"--data={data}"] * bool(data and not found.config)
-        same_data = (data or self._datamodule_class.__name__).endswith(saved.data_class or "?")
-        named = {option.partition("=")[0].rpartition(".")[2] for option in others}
-        moved = bool(named & set(BaseDataModule.location_arguments))
-        if same_data and not found.config and not (moved and command == "predict"):
-            arguments += saved.data_arguments(with_location=not moved)
-        return arguments
+    def _checkpoint_path(self) -> str | Path | None:
+        path = self.typed.ckpt_path
+        if not path and self._use_newest_checkpoint and self.typed.command in EVALUATIONS:
+            path = newest_checkpoint(self.typed.root, self._datamodule_class.__name__)
+            rank_zero_info(
+                f"The newest checkpoint is {path}" if path else "There is no checkpoint."
+            )
+        for_lightning = path in ("last", "best", "hpc") or "://" in str(path)
+        return None if for_lightning or self.typed.command in DATA_COMMANDS else path
 
     def instantiate_classes(self) -> None:
-        if self._command in DATA_COMMANDS:
+        if self._data_only:
             self.config_init = self.parser.instantiate_classes(self.config)
             self.model, self.datamodule = None, self._get(self.config_init, "data")
             self.trainer = RecipeTrainer  # Its data commands are static.
@@ -173,6 +164,11 @@ class RecipeCLI(LightningCLI):
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
             kind = type(self.model)
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
+        by_default = getattr(self.datamodule, "normalize", None) == "dataset"
+        scale = getattr(self.model, "pretrained_scale", None)
+        if scale and by_default and "normalize" not in self.typed.names:
+            self.datamodule.normalize = check_normalize(scale)
+            rank_zero_info(f"Normalising as the pretrained model expects: mean and std {scale}")
 
     def instantiate_trainer(self, **overrides: Any) -> L.Trainer:
         given = self._get(self.config, "trainer")
@@ -187,11 +183,23 @@ class RecipeCLI(LightningCLI):
                 given["default_root_dir"] or "."
             )
         trainer = super().instantiate_trainer(**overrides)
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.subcommand == "predict":
-            trainer.callbacks.append(PredictionWriter(self._get(self.config, "out")))  # type: ignore[attr-defined]
+            callbacks.append(PredictionWriter(self._get(self.config, "out")))
+        if not any(isinstance(callback, DataWaitMonitor) for callback in callbacks):
+            callbacks.append(DataWaitMonitor())
         if self.subcommand in EVALUATIONS and not self._get(self.config, "ckpt_path"):
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
+
+    def tune(self, model: Any, datamodule: Any, out: str, seconds: float) -> None:
+        options, per_device = {}, None
+        if model is not None:
+            options = {"accelerator": self.trainer.accelerator, "precision": self.trainer.precision}
+            if effective := self._get(self.config, "effective_batch_size"):
+                per_device = max(effective // self.trainer.world_size, 1)
+        print(tuning := tune(datamodule, model, seconds, options, per_device))
+        tuning.write(out, self._get(self.config, "data").get("class_path"))
 
     def before_fit(self) -> None:
         trainer, batch_size = self.trainer, getattr(self.datamodule, "batch_size", None)

@@ -14,6 +14,7 @@ usage: datamodules COMMAND [options]
   predict   Write a checkpoint's predictions as CSV
   prepare   Scan, clean and cache the data
   inspect   Show what the data holds and what is wrong with it
+  tune      Find the best loader settings, and write them as a config
   cache     List or clear the caches
 
   datamodules fit --model ImageClassifier --data ImageFolderDataModule --data.root photos/

@@ -19,3 +19,13 @@ class RecipeTrainer(L.Trainer):
         """Show what the data holds and what is wrong with it."""
         RecipeTrainer.prepare(model, datamodule)
         print(datamodule.preview())
+
+    @staticmethod
+    def tune(model: Any, datamodule: Any, out: str = "tuned.yaml", seconds: float = 40) -> None:
+        """Find the best loader settings and, given a model, the largest batch.
+
+        Args:
+            out: The config file to write.
+            seconds: About how long to take, once the data is prepared.
+        """
+        datamodule.tune(model, out, seconds)

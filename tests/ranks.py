@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 
 
 def on_two_ranks(module, *arguments):
@@ -18,7 +19,10 @@ def on_two_ranks(module, *arguments):
         for rank in "01"
     ]
     try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
+        # A rank that fails would leave the other waiting.
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            time.sleep(0.1)
+        assert codes == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()

@@ -4,6 +4,8 @@ import numpy as np
 from numba import uint64
 
 from augment.jit import kernel
+from augment.pixels.compiled.memory import copy_run
+from datamodules.images.crops.resample import prefetch
 
 
 @kernel
@@ -34,20 +36,20 @@ def gather_jittered(
                 staged[last - at + one] = source[image + at + one]
                 staged[last - at + two] = source[image + at + two]
         else:
-            for at in range(uint64(size)):
-                staged[uint64(margin) + at] = source[image + at]
+            copy_run(staged, margin, source, draws[0, i] * size, size)
         # The columns that fall in the padding.
         first, stop = (0, padding - left) if left < padding else (width + padding - left, width)
+        upcoming = np.int64(source.ctypes.data) + draws[0, min(i + 2, count - 1)] * size
         for y in range(height):
+            prefetch(upcoming + y * line)
+            prefetch(upcoming + y * line + line // 2)
             to, shown = uint64(i * size + y * line), down[top + y]
             if shown < 0:
                 for at in range(uint64(line)):
                     target[to + at] = 0
                 continue
             begin = margin + (height - 1 - shown if draws[3, i] else shown) * line
-            shifted = uint64(begin + (left - padding) * 3)
-            for at in range(uint64(line)):
-                target[to + at] = staged[shifted + at]
+            copy_run(target, i * size + y * line, staged, begin + (left - padding) * 3, line)
             for x in range(first, stop):
                 column = across[left + x]
                 at, pixel = to + uint64(x * 3), uint64(begin + column * 3)

@@ -1,7 +1,7 @@
-"""A source whose batches are finished by augmentations."""
+"""Finishing batches with augmentations."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,41 +10,60 @@ from augment import Augmentation, Compose, Normalize
 from datamodules.errors import DataError
 from datamodules.loading.source import Source, Step
 
+_INPUT_KEYS = ("image", "img", "pixel_values", "x")
+_LABEL_KEYS = ("label", "labels", "y")
 
-class Augmented(Source):
-    """Applies `ops` to batches that are `(x, y)` or `x`.
+
+class BatchAugmenter:
+    """Applies `ops` to a batch that is `(x, y)`, `x`, or a dict with an image and a label.
 
     Args:
-        source: Reads the batches, and does its own finishing first.
         ops: The augmentations, in order.
         mix_until: The epoch from which mixing is switched off.
     """
 
-    def __init__(
-        self, source: Source, ops: Sequence[Augmentation], mix_until: int | None = None
-    ) -> None:
-        self.source, self.mix_until = source, mix_until
-        self.op = Compose(ops)
+    def __init__(self, ops: Sequence[Augmentation], mix_until: int | None = None) -> None:
+        self.op, self.mix_until = Compose(ops), mix_until
         self.unmixed_op = self.op.without_mixing()
+        self.rowwise = all(isinstance(op, Normalize) for op in ops)
+
+    def __call__(self, batch: Any, step: Step) -> Any:
+        mixes = self.mix_until is None or step.epoch < self.mix_until
+        op, rng = self.op if mixes else self.unmixed_op, step.rng("finish")
+        if isinstance(batch, torch.Tensor):
+            return op(batch, None, rng)[0]
+        if isinstance(batch, tuple | list) and len(batch) == 2:
+            return op(batch[0], batch[1], rng)
+        if isinstance(batch, Mapping) and (x_key := _first_key(batch, _INPUT_KEYS)):
+            y_key = _first_key(batch, _LABEL_KEYS)
+            if y_key or not op.mixes_labels:  # Or labels under another name would go unmixed.
+                x, y = op(batch[x_key], batch.get(y_key), rng)
+                return {**batch, x_key: x, **({y_key: y} if y_key else {})}
+        raise DataError(
+            "mixup, cutmix and augment need batches of (x, y), of x alone, or dicts with one of "
+            f"{_INPUT_KEYS} and one of {_LABEL_KEYS}. These are a {type(batch).__name__} of "
+            f"{list(batch) if isinstance(batch, Mapping) else len(batch)}."
+        )
+
+
+def _first_key(batch: Mapping[str, Any], keys: Sequence[str]) -> str | None:
+    return next((key for key in keys if key in batch), None)
+
+
+class Augmented(Source):
+    """A source, followed by an augmenter."""
+
+    def __init__(self, source: Source, augmenter: BatchAugmenter) -> None:
+        self.source, self.augmenter = source, augmenter
         self.row_bytes, self.work = source.row_bytes, source.work
         self.thread_safe = source.thread_safe
-        self.rowwise = source.rowwise and all(isinstance(op, Normalize) for op in ops)
+        self.rowwise = source.rowwise and augmenter.rowwise
 
     def read(self, step: Step) -> Any:
         return self.source.read(step)
 
     def finish(self, batch: Any, step: Step) -> Any:
-        batch = self.source.finish(batch, step)
-        mixes = self.mix_until is None or step.epoch < self.mix_until
-        op, rng = self.op if mixes else self.unmixed_op, step.rng("finish")
-        if isinstance(batch, torch.Tensor):
-            return op(batch, None, rng)[0]
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
-            raise DataError(
-                "mixup, cutmix and augment need batches of (x, y), or of x alone, but these are "
-                f"a {type(batch).__name__} of {len(batch)}."
-            )
-        return op(batch[0], batch[1], rng)
+        return self.augmenter(self.source.finish(batch, step), step)
 
     def inputs(self, batch: Any) -> Any:
         return self.source.inputs(batch)

@@ -1,6 +1,5 @@
 """The loader: plan, read, move, finish."""
 
-import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,6 +9,7 @@ import torch
 
 from datamodules.loading import transfer
 from datamodules.loading.order import Order
+from datamodules.loading.passes import Passes
 from datamodules.loading.plan import Plan
 from datamodules.loading.processes import ProcessPool
 from datamodules.loading.run import Run
@@ -18,7 +18,7 @@ from datamodules.loading.source import Source, Step
 from datamodules.loading.threads import map_on_threads
 
 
-class Loader:
+class Loader(Passes):
     """Finished batches of one split. Each new pass over a training loader is the next epoch.
 
     Ranks, device and epoch are looked up at a pass's first `next()`, because Lightning makes its
@@ -32,6 +32,7 @@ class Loader:
         settings: WorkerSettings,
         find_run: Callable[[], Run] = Run,
     ) -> None:
+        super().__init__()
         self.source, self.settings = source, settings
         self._plan, self._find_run = plan, find_run
         self._epoch, self._step = 0, 0  # Where the next pass begins.
@@ -39,7 +40,6 @@ class Loader:
         self._current_plan: Plan | None = None
         self._residents: dict[torch.device, Source | None] = {}
         self._pool: ProcessPool | None = None
-        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     @property
     def dataset(self) -> Order:
@@ -53,11 +53,6 @@ class Loader:
     def __len__(self) -> int:
         return len(self.plan(self._find_run()))
 
-    def __iter__(self) -> Generator[Any, None, None]:
-        batches = self._pass()
-        self._passes.add(batches)
-        return batches
-
     def plan(self, run: Run) -> Plan:
         return replace(
             self._plan,
@@ -65,6 +60,13 @@ class Loader:
             world_size=run.world_size,
             accumulate=run.accumulate,
             limit=run.limit if self._plan.split == "train" else None,
+        )
+
+    def execution(self, run: Run, resident: Source | None = None) -> Execution:
+        """The workers and prefetching that a pass uses."""
+        steps, source = len(self.plan(run)), resident or self.source
+        return self.settings.settle(
+            source, self.batch_size, steps, run.device, run.ranks_on_node, bool(resident)
         )
 
     def loss_divisor(self, batch_idx: int) -> float:
@@ -83,9 +85,7 @@ class Loader:
         self._position = self._epoch, self._step = state["epoch"], state["step"]
 
     def close(self) -> None:
-        """End every pass and worker. The loader can still be used again."""
-        for batches in list(self._passes):
-            batches.close()
+        super().close()
         if self._pool:
             self._pool.close()
 
@@ -121,9 +121,7 @@ class Loader:
             self._residents[run.device] = self.source.resident(run.device)
         resident = self._residents.get(run.device)
         source = resident or self.source
-        execution = self.settings.settle(
-            source, plan.batch_size, len(plan), run.device, run.ranks_on_node, bool(resident)
-        )
+        execution = self.execution(run, resident)
         steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge))
         moves = on_gpu and not resident
         # On a CPU, the thread that read a batch finishes it while it is still in its cache.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from datamodules.errors import DataError
 from datamodules.loading.machine import keep_process_to_one_core
@@ -24,8 +24,6 @@ _SHARED_MEMORY_MARGIN_BYTES = 128 << 20
 
 @dataclass
 class _Pickled:
-    """A batch that goes through the pipe, since shared memory is short."""
-
     payload: bytes
 
 
@@ -37,16 +35,31 @@ class _Failure:
     trace: str
 
 
+def for_transport(batch: Any) -> Any:
+    """In a worker: the batch, made to go through the pipe if shared memory is short."""
+    if _SHARED_MEMORY.is_dir() and (worker := get_worker_info()):
+        needed = 2 * worker.num_workers * tensor_bytes(batch) + _SHARED_MEMORY_MARGIN_BYTES
+        if shutil.disk_usage(_SHARED_MEMORY).free < needed:
+            return _Pickled(pickle.dumps(batch))
+    return batch
+
+
+def from_transport(batch: Any) -> Any:
+    if isinstance(batch, _Failure):
+        batch.error.add_note(f"In a worker process:\n{batch.trace}")
+        raise batch.error
+    return pickle.loads(batch.payload) if isinstance(batch, _Pickled) else batch
+
+
 class _Reader(Dataset[Any]):
     def __init__(self, source: Source) -> None:
         self.source = source
 
     def __getitem__(self, step: Step) -> tuple[Step, Any]:
         try:
-            batch = self.source.read(step)
+            return step, for_transport(self.source.read(step))
         except DataError as error:
             return step, _Failure(error, traceback.format_exc())
-        return step, batch if _fits_shared_memory(batch) else _Pickled(pickle.dumps(batch))
 
 
 class _Steps:
@@ -63,23 +76,19 @@ class ProcessPool:
 
     def __init__(self, source: Source, execution: Execution) -> None:
         self.execution = execution
-        self._steps = _Steps()
-        self._running: Any = None
+        self._source, self._steps = source, _Steps()
         self._loader: DataLoader[Any] | None = None
-        self._source = source
+        self._running: Any = None
 
     def read(self, steps: Iterable[Step]) -> Generator[tuple[Step, Any], None, None]:
         self._steps.steps = steps
         if self._loader is None:
-            self._loader = self._new_loader()
+            self._loader = _data_loader(_Reader(self._source), self.execution, self._steps)
         keep = self.execution.persistent
         try:
             self._running = iter(self._loader)
             for step, batch in self._running:
-                if isinstance(batch, _Failure):
-                    batch.error.add_note(f"In a worker process:\n{batch.trace}")
-                    raise batch.error
-                yield step, pickle.loads(batch.payload) if isinstance(batch, _Pickled) else batch
+                yield step, from_transport(batch)
         except (Exception, KeyboardInterrupt):
             keep = False
             raise
@@ -88,24 +97,39 @@ class ProcessPool:
                 self.close()
 
     def close(self) -> None:
-        # Dropping the iterator would do, but a traceback can keep it alive.
         if self._running is not None:
-            self._running._shutdown_workers()
+            _end_workers(self._running)
         self._running = self._loader = None
 
-    def _new_loader(self) -> DataLoader[Any]:
-        return DataLoader(
-            _Reader(self._source),
-            batch_size=None,
-            sampler=self._steps,
-            collate_fn=_unchanged,
-            num_workers=self.execution.workers,
-            prefetch_factor=self.execution.prefetch_factor,
-            persistent_workers=self.execution.persistent,
-            pin_memory=self.execution.pin,
-            worker_init_fn=_start_worker,
-            generator=torch.Generator(),  # Or it would draw from the model's generator.
-        )
+
+def read_stream(stream: IterableDataset[Any], execution: Execution) -> Generator[Any, None, None]:
+    """What the stream yields in each of the workers, by turns."""
+    running = iter(_data_loader(stream, execution))
+    try:
+        yield from running
+    finally:
+        _end_workers(running)
+
+
+def _data_loader(
+    dataset: Dataset[Any], execution: Execution, sampler: Any = None
+) -> DataLoader[Any]:
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=sampler,
+        collate_fn=_unchanged,
+        num_workers=execution.workers,
+        prefetch_factor=execution.prefetch_factor,
+        persistent_workers=execution.persistent,
+        pin_memory=execution.pin,
+        worker_init_fn=_start_worker,
+        generator=torch.Generator(),  # Or it would draw from the model's generator.
+    )
+
+
+def _end_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()  # Dropping it would do, but a traceback can keep it alive.
 
 
 def _unchanged(batch: Any) -> Any:
@@ -114,11 +138,3 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_worker(_: int) -> None:
     keep_process_to_one_core()
-
-
-def _fits_shared_memory(batch: Any) -> bool:
-    if not _SHARED_MEMORY.is_dir():
-        return True
-    worker = get_worker_info()
-    at_once = 2 * (worker.num_workers if worker else 1) * tensor_bytes(batch)
-    return shutil.disk_usage(_SHARED_MEMORY).free > at_once + _SHARED_MEMORY_MARGIN_BYTES

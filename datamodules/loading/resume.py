@@ -23,13 +23,26 @@ class ExactResume(L.Callback):
     def __init__(self) -> None:
         self._last_started: tuple[int, int, int] | None = None
         self._loaded: dict[str, Any] | None = None
-        self._random_states: list[dict[str, Any]] = []
+        self._resuming = False
 
     @classmethod
-    def add_to(cls, trainer: L.Trainer) -> None:
+    def of(cls, trainer: L.Trainer) -> "ExactResume":
+        """The Trainer's own, which is added if it has none."""
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, cls) for callback in callbacks):
             callbacks.insert(0, cls())  # First, so that it has seen a batch before others save.
+        return next(callback for callback in callbacks if isinstance(callback, cls))
+
+    def stream_start(self, trainer: L.Trainer) -> dict[str, Any] | None:
+        """Where this rank's stream is to go on, if a checkpoint was loaded."""
+        return self._loaded and (
+            self._for_rank(trainer, "stream") or {"epoch": self._loaded["epoch"]}
+        )
+
+    def _for_rank(self, trainer: L.Trainer, name: str) -> Any:
+        """What this rank saved, or None if there was no checkpoint or it had other ranks."""
+        ranks = self._loaded["ranks"] if self._loaded else []
+        return ranks[trainer.global_rank].get(name) if len(ranks) == trainer.world_size else None
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
@@ -51,11 +64,14 @@ class ExactResume(L.Callback):
         if finished and (progress.is_last_batch or step >= trainer.num_training_batches):
             epoch, step = epoch + 1, 0
         lost = step % trainer.accumulate_grad_batches
+        own = {"random": global_random.capture(trainer.strategy.root_device)}
+        if stream_state := getattr(trainer.train_dataloader, "stream_state", None):
+            own["stream"] = stream_state(epoch, step - lost)
         checkpoint[CHECKPOINT_KEY] = {
             "epoch": epoch,
             "step": step - lost,
             "total_steps": total - lost,
-            "random_states": _gather_random_states(trainer),
+            "ranks": _from_all_ranks(trainer, own),
         }
 
     def on_load_checkpoint(
@@ -67,7 +83,7 @@ class ExactResume(L.Callback):
         epoch, step = self._loaded["epoch"], self._loaded["step"]
         if check := getattr(trainer.datamodule, "check_resume", None):  # type: ignore[attr-defined]
             check(mid_epoch=step > 0)
-        self._random_states = self._loaded["random_states"]
+        self._resuming = True
         loop = checkpoint["loops"]["fit_loop"]
         epochs = dict(zip(_COUNTERS, [epoch + (step > 0)] * 2 + [epoch] * 2, strict=True))
         loop["epoch_progress"] = {"total": epochs, "current": epochs}
@@ -78,15 +94,15 @@ class ExactResume(L.Callback):
         }
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        states, self._random_states = self._random_states, []
-        if len(states) == trainer.world_size:
-            global_random.restore(states[trainer.global_rank], trainer.strategy.root_device)
+        if self._resuming and (states := self._for_rank(trainer, "random")):
+            global_random.restore(states, trainer.strategy.root_device)
+        self._resuming = False
 
 
-def _gather_random_states(trainer: L.Trainer) -> list[Any]:
-    states = [global_random.capture(trainer.strategy.root_device)] * trainer.world_size
+def _from_all_ranks(trainer: L.Trainer, own: dict[str, Any]) -> list[Any]:
     # After an exception the other ranks may never arrive.
-    if trainer.world_size > 1 and dist.is_initialized() and not trainer.interrupted:
-        dist.all_gather_object(states, states[0])
-        return states
-    return states[:1]
+    if trainer.world_size == 1 or not dist.is_initialized() or trainer.interrupted:
+        return [own]
+    gathered = [None] * trainer.world_size
+    dist.all_gather_object(gathered, own)
+    return gathered

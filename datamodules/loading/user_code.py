@@ -1,7 +1,7 @@
 """Running the user's own code for each sample, repeatably and with errors that name the sample."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -29,10 +29,13 @@ def pipelines_in(owner: Any, depth: int = _SEARCH_DEPTH) -> list[Any]:
     return [pipeline for value in values for pipeline in pipelines_in(value, depth - 1)]
 
 
-@contextmanager
-def seeded_for(step: Step, pipelines: Sequence[Any]) -> Iterator[None]:
+def seeded_for(step: Step, pipelines: Sequence[Any]) -> AbstractContextManager[None]:
     """Make whatever the user's code draws depend on the step alone."""
-    seed = step.seed("user")
+    return seeded_with(step.seed("user"), pipelines)
+
+
+@contextmanager
+def seeded_with(seed: int, pipelines: Sequence[Any]) -> Iterator[None]:
     for number, pipeline in enumerate(pipelines):
         pipeline.set_random_seed(derive_key(seed, number) >> 33)
     with global_random.seeded(seed):

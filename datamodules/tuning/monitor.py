@@ -1,0 +1,128 @@
+"""A callback that measures how long a model waits for its batches, and says why."""
+
+import time
+from collections import deque
+from typing import Any
+
+import lightning as L
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules.tuning.causes import seconds_by_cause
+
+ADVICE = {
+    "disk": "Most of it is waiting for the disk. Put the data, or cache_dir, on a fast local disk, "
+    "or raise num_workers above the number of cores.",
+    "decoding": "Most of it is decoding. Cache decoded pixels (ImageFolderDataModule with "
+    "storage='raw'), store smaller images, or give the loader more cores.",
+    "transform": "Most of it is your transform. Move what you can to batch augmentations (augment=), "
+    "which run on the GPU, or raise num_workers if cores are idle.",
+    "transfer": "Most of it is the transfer to the device. Set pin_memory=True, and send uint8 "
+    "rather than floats.",
+    "reading": "Most of it is the code that reads each sample. Run `datamodules tune`, or raise "
+    "num_workers if cores are idle.",
+    "unknown": "Raise num_workers or prefetch_factor, or give a stream more shards.",
+}
+_STEPS_BEFORE_ADVICE = 10
+
+
+class DataWaitMonitor(L.Callback):
+    """Logs `data_wait`, the share of training steps spent waiting for data, with any loader.
+
+    Args:
+        threshold: Above this share, say once where the time goes and what to change. Finding
+            that out takes a second.
+        patience: Seconds of training to watch before that.
+
+    Attributes:
+        share: The share over the run so far.
+        cause: "disk", "decoding", "transform", "transfer", "reading" or "unknown", once found.
+    """
+
+    def __init__(self, threshold: float = 0.2, patience: float = 2.0) -> None:
+        self.threshold, self.patience = threshold, patience
+        self.share, self.cause = 0.0, ""
+        self._reset()
+
+    def _reset(self) -> None:
+        self._steps, self._fetching, self._waiting, self._total = 0, 0.0, 0.0, 0.0
+        self._asked, self._fetched, self._started = 0.0, 0.0, 0.0
+        self._last_log = 0.0, 0.0
+        self._event: Any = None
+        self._pending: deque[tuple[Any, Any, float]] = deque()
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        self._reset()
+        self._device = trainer.strategy.root_device
+        # No hook lies between the last callback and the fetch, and without these two, saving a
+        # checkpoint or validating would count as waiting.
+        loop: Any = trainer.fit_loop.epoch_loop
+        self._loop = loop
+        loop._on_before_fetch, loop._on_after_fetch = self._before_fetch, self._after_fetch
+
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        for name in ("_on_before_fetch", "_on_after_fetch"):
+            vars(trainer.fit_loop.epoch_loop).pop(name, None)
+        self._pending.clear()
+        self._event = self._loop = None
+
+    def _before_fetch(self) -> None:
+        type(self._loop)._on_before_fetch(self._loop)
+        self._asked, self._event = time.perf_counter(), self._mark()
+
+    def _after_fetch(self) -> None:
+        self._fetched = time.perf_counter()
+        type(self._loop)._on_after_fetch(self._loop)
+
+    def _mark(self) -> Any:
+        if self._device.type != "cuda":
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._started = time.perf_counter()
+        self._steps += 1
+        if self._steps == 1:  # It starts the workers.
+            return
+        self._pending.append((self._event, self._mark(), self._fetched - self._asked))
+        if self._event is None:
+            self._count(self._started - self._asked, self._pending.pop()[2])
+        # A GPU may still be busy while the host waits, so its own idle time is what counts.
+        while self._pending and self._pending[0][1].query():
+            before, after, fetching = self._pending.popleft()
+            self._count(before.elapsed_time(after) / 1000, fetching)
+
+    def _count(self, waiting: float, fetching: float) -> None:
+        self._waiting += waiting
+        self._fetching += min(fetching, waiting)
+
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
+        if self._steps == 1:
+            return
+        self._total += time.perf_counter() - self._asked
+        self.share = min(self._waiting / self._total, 1.0)
+        if trainer.log_every_n_steps and self._steps % trainer.log_every_n_steps == 0:
+            waiting, total = self._last_log
+            recent = min((self._waiting - waiting) / (self._total - total), 1.0)
+            self._last_log = self._waiting, self._total
+            for logger in trainer.loggers:
+                logger.log_metrics({"data_wait": recent}, trainer.global_step)
+        watched = self._steps >= _STEPS_BEFORE_ADVICE and self._total >= self.patience
+        if watched and self.share > self.threshold and not self.cause and trainer.is_global_zero:
+            self.cause = self._find_cause(trainer.train_dataloader)
+            rank_zero_warn(
+                f"The model waits for data {self.share:.0%} of the time. {ADVICE[self.cause]}"
+            )
+
+    def _find_cause(self, loader: Any) -> str:
+        if self._fetching < self._waiting / 2:
+            return "transfer"
+        try:
+            seconds = seconds_by_cause(loader)
+        except Exception:  # Advice is not worth a training run.
+            return "unknown"
+        return seconds.most_common(1)[0][0] if seconds else "unknown"

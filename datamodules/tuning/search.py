@@ -1,0 +1,140 @@
+"""The search behind `tune`: one setting at a time, and then the best few again, by turns."""
+
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import yaml
+
+from datamodules import checks
+from datamodules.loading.machine import usable_cores
+from datamodules.loading.settings import WorkerType
+from datamodules.tuning.batch_size import largest_batch
+from datamodules.tuning.trial import Setting, Trial
+
+_FINALISTS = 3
+_FINAL_ROUNDS = 4
+_AS_GOOD = 0.98
+_HEADROOM = 1.25
+# Without workers, loading and the model take turns, so loading must be far faster.
+_INLINE_HEADROOM = 50
+
+
+@dataclass
+class Tuning:
+    """What was tried, and what was chosen.
+
+    Attributes:
+        model_rate: Batches a second that the model takes, if there was one.
+    """
+
+    trials: list[Trial]
+    best: Setting
+    batch_size: int
+    model_rate: float | None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The DataModule arguments to use."""
+        return asdict(self.best) | ({"batch_size": self.batch_size} if self.model_rate else {})
+
+    def write(self, path: str | os.PathLike[str], class_path: str | None = None) -> None:
+        """A config for a recipe script or, with the DataModule's `class_path`, for the command."""
+        data = (
+            {"class_path": class_path, "init_args": self.settings} if class_path else self.settings
+        )
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(yaml.safe_dump({"data": data}, sort_keys=False), encoding="utf-8")
+        print(f"Wrote {path}. Pass it last, with --config.")
+
+    def __str__(self) -> str:
+        lines = ["worker_type  num_workers  prefetch_factor    samples/s  memory (MB)"]
+        for trial in self.trials:
+            kind, workers, prefetch = asdict(trial.setting).values()
+            lines.append(
+                f"{kind if workers else '-':<11}  {workers:>11}  {prefetch if workers else '-':>15}"
+                f"  {trial.rate * self.batch_size:>11,.0f}  {trial.memory / 1e6:>11,.0f}"
+                + ("  <- chosen" if trial.setting == self.best else "")
+            )
+        if self.model_rate:
+            rate = self.model_rate * self.batch_size
+            lines.append(f"At batch_size {self.batch_size} the model takes {rate:,.0f} samples/s.")
+        return "\n".join(lines)
+
+
+def tune(
+    datamodule: Any,
+    model: L.LightningModule | None,
+    seconds: float,
+    trainer_options: dict[str, Any],
+    divisor_of: int | None = None,
+) -> Tuning:
+    """Leave the DataModule with the best setting. A new batch size divides `divisor_of`."""
+    checks.number("seconds", seconds, least=0.1)
+    datamodule.prepare_data()
+    deadline, device, model_rate = time.perf_counter() + seconds, datamodule.device, None
+    names = ("worker_type", "num_workers", "prefetch_factor")
+    before = {name: getattr(datamodule, name) for name in names}
+    try:
+        if model is not None:
+            fit = largest_batch(model, datamodule, seconds / 2, trainer_options, divisor_of)
+            datamodule.batch_size, model_rate, datamodule.device = fit
+        search = _Search(datamodule, deadline)
+        best = search.run(model_rate)
+    finally:
+        datamodule.device = device
+        vars(datamodule).update(before)
+    best.apply_to(datamodule)
+    return Tuning(list(search.trials.values()), best, datamodule.batch_size, model_rate)
+
+
+class _Search:
+    def __init__(self, datamodule: Any, deadline: float) -> None:
+        self.datamodule, self.deadline = datamodule, deadline
+        self.trials: dict[Setting, Trial] = {}
+        cores = usable_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self.cores = min(cores, 16)
+        # More workers than cores pay when they wait for a disk.
+        self.counts = sorted({1, self.cores // 4, self.cores // 2, cores, 2 * self.cores} - {0})
+        runs = 3 + len(self.counts) + 2 + _FINALISTS * _FINAL_ROUNDS
+        self.seconds = 0.7 * max(deadline - time.perf_counter(), 0.1) / runs
+
+    def run(self, model_rate: float | None) -> Setting:
+        self._try(Setting(kind, self.cores) for kind in self._worker_types())
+        kind = self._fastest()[0].setting.worker_type
+        self._try([Setting("auto", 0), *(Setting(kind, count) for count in self.counts)])
+        if model_rate and (fed := [t.setting for t in self._fastest() if _feeds(t, model_rate)]):
+            return min(fed, key=lambda setting: setting.cost)
+        if (best := self._fastest()[0].setting).num_workers:
+            self._try(replace(best, prefetch_factor=depth) for depth in (1, 4))
+        finalists = self._fastest()[:_FINALISTS]
+        for trial in finalists * _FINAL_ROUNDS:
+            if time.perf_counter() < self.deadline:
+                trial.run(self.datamodule, self.seconds)
+        top = max(trial.rate for trial in finalists)
+        as_good = (trial.setting for trial in finalists if trial.rate >= _AS_GOOD * top)
+        return min(as_good, key=lambda setting: setting.cost)
+
+    def _worker_types(self) -> list[WorkerType]:
+        """Threads are tried only where they are known to be safe."""
+        source = getattr(self.datamodule.train_dataloader(), "source", None)
+        return ["thread", "process"] if source and source.thread_safe else ["process"]
+
+    def _try(self, settings: Iterable[Setting]) -> None:
+        for setting in settings:
+            if setting not in self.trials and (
+                time.perf_counter() < self.deadline or not self.trials
+            ):
+                self.trials[setting] = Trial(setting)
+                self.trials[setting].run(self.datamodule, self.seconds)
+
+    def _fastest(self) -> list[Trial]:
+        return sorted(self.trials.values(), key=lambda trial: -trial.rate)
+
+
+def _feeds(trial: Trial, model_rate: float) -> bool:
+    return trial.rate >= model_rate * (_HEADROOM if trial.setting.num_workers else _INLINE_HEADROOM)
