@@ -137,6 +137,8 @@ class ImageFolderDataModule(ImageDataModule):
     def setup(self, stage: str | None = None) -> None:
         if stage != "predict":
             self._open_all_splits()
+        elif self._only_predicts is None and self._opened is None:
+            self._only_predicts = True
         super().setup(stage)
 
     @cached_property
@@ -170,18 +172,13 @@ class ImageFolderDataModule(ImageDataModule):
         from datamodules.images import cleaning, splits
         from datamodules.images.storage import build
 
-        listing, classes = self._listing, self.classes
-        if self._only_predicts is None:
-            self._only_predicts = (
-                run.is_running(self.trainer) and self.trainer.state.fn == "predict"
-            )  # type: ignore[union-attr]
+        listing, classes, trainer = self._listing, self.classes, self.trainer
+        if self._only_predicts is None and trainer and run.is_running(trainer):
+            self._only_predicts = trainer.state.fn == "predict"
         if not self._only_predicts:  # Before the slow part.
+            origin = "argument" if self._given_classes else "data"
             restored = classes != self._listed_classes
-            cleaning.check_classes(
-                listing,
-                classes,
-                "checkpoint" if restored else "argument" if self._given_classes else "data",
-            )
+            cleaning.check_classes(listing, classes, "checkpoint" if restored else origin)
         images = build.open_store(self.cache, listing, self._preparation(), self.storage)
         if self._only_predicts:
             return {"predict": splits.prediction_part(listing, images, report)}

@@ -164,11 +164,3 @@ def check_classes(listing: Listing, classes: Sequence[str], origin: str) -> None
                 f"classes names {some(unused)}, which no image has, and leaves out "
                 f"{some(unknown)}. Check the spelling."
             )
-
-
-def note_lookalike_classes(classes: Sequence[str], report: Report) -> None:
-    spellings: dict[str, str] = {}
-    for name in classes:
-        first = spellings.setdefault(name.casefold().strip(), name)
-        if first != name and len(name) > 1:
-            report.note(f"{first!r} and {name!r} are two classes. If they are one, rename one.")

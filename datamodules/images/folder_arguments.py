@@ -14,7 +14,7 @@ LARGEST_SIDE = 16_384
 def _pair(value: Any) -> tuple[float, float]:
     """Two numbers, or two NaNs, which fail every comparison."""
     try:
-        first, second = () if isinstance(value, str) else map(float, value)
+        first, second = map(float, () if isinstance(value, str) else value)
     except (TypeError, ValueError):
         return math.nan, math.nan
     return first, second

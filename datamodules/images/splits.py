@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
-from datamodules.images.cleaning import Cleaner, note_lookalike_classes
+from datamodules.images.cleaning import Cleaner
 from datamodules.images.folder_part import FolderPart, Images
 from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.spelling import note_odd_classes
 from datamodules.images.storage import store
 from datamodules.images.storage.store import Store
 from datamodules.loading.rows import Rows
@@ -41,7 +42,7 @@ def training_parts(
         for split in [split for split in splits[:3] if split in rows]:
             rows[split] = cleaner.labelled(split, rows[split], classes)
         targets = listing.encode(classes)
-        note_lookalike_classes(classes, report)
+        note_odd_classes(classes, report)
     else:
         report.note("There are no labels, so a batch is x alone. A label file goes in labels=.")
 

@@ -101,7 +101,7 @@ def mixed(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("storage", "least"), [("jpeg", 38), ("none", 40)])
+@pytest.mark.parametrize(("storage", "least"), [("jpeg", 38), ("none", 90)])
 def test_every_storage_gives_the_same_random_crops(mixed, storage, least):
     options = {"image_size": 48, "crop": True, "flip": True}
     loaders = [
@@ -109,7 +109,9 @@ def test_every_storage_gives_the_same_random_crops(mixed, storage, least):
     ]
     for _ in range(3):
         (wanted,), (found,) = loaders
-        assert min(map(decibels, wanted, found)) > least
+        scores = list(map(decibels, wanted, found))
+        assert min(scores) > 35  # Large originals are cropped at another resolution.
+        assert np.median(scores) > least
 
 
 @pytest.mark.parametrize("resize", ["crop", "pad"])

@@ -35,6 +35,8 @@ def rows(*labels, header="id,label"):
         ("a.csv", ",pet,photo\n0,cat,001.jpg\n1,big dog,002.jpg\n2,cat,é.png\n"),
         ("a.csv", "id,file,age,label\n2,001.jpg,3,cat\n1,002.jpg,4,big dog\n3,é.png,5,cat\n"),
         ("a.csv", "image,cat,big dog\n001,1.0,0.0\n002,0.0,1.0\né,1.0,0.0\n"),
+        ("a.csv", "image,cat,big dog,notes\n1,1E+00,0,a\n2,0,1,b\né,1,0,c\n"),
+        ("a.csv", "id,label\n001,cat\n002,big dog\né,CAT.\né,cat\n"),
         ("a.tsv", "file\tlabel\n001.jpg\tcat\n002.jpg\tbig dog\né.png\tcat\n001.jpg\tcat\n"),
         ("a.json", RECORDS),
         ("a.json", EXPECTED),
@@ -51,6 +53,19 @@ def test_a_label_file_reads_the_same_however_it_was_written(load, name, text):
     dm = load(text, name)
     assert labels_in(dm) == EXPECTED
     assert not dm.report.dropped
+
+
+def test_spellings_that_are_listed_as_classes_or_are_symbols_stay_apart(load):
+    assert load(rows("a", "A", "a")).classes == ["A", "a"]
+    assert (
+        labels_in(load(rows("May", "may", "May"), classes=["May", "may"]))["img/002.jpg"] == "may"
+    )
+
+
+def test_a_total_row_or_a_gap_leaves_one_hot_columns_single_label(load):
+    dm = load(rows("1,0", "0,1", ",0", header="id,a,b") + "\nTotal,17,4")
+    assert labels_in(dm) == {"img/001.jpg": "a", "img/002.jpg": "b"}
+    assert reported(dm) == {"Total": "missing", "img/é.png": "unlabelled"}
 
 
 def test_numbers_are_classes_in_their_own_order(load):
@@ -104,6 +119,7 @@ def test_an_image_that_is_given_two_classes_is_dropped(load):
         ("id,label\nx,a\ny,b\n", {}, "None of the ids .* 'x'"),
         ("id,label\n001,a\nx,a\ny,b\n", {}, "2 of them as missing"),
         ("id\n001\n002\n", {}, "no column of labels"),
+        (rows("1,0", "0,1", "?,0", header="id,a,b"), {"label_column": ["a", "b"]}, r"holds '\?'"),
         ("id,label\n", {}, "no rows"),
         (rows(",", ",", ",", header="id,label,x"), {}, "labels .* empty"),
         ('{"id": "001", "label": "a"}\n{"id": ', {"name": "a.jsonl"}, "line 2: not valid JSON"),

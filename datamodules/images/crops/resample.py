@@ -6,6 +6,9 @@ its channels lie 16 bits apart in one 64-bit word, and weights sum to 256, so on
 multiplication weighs all of them and no channel spills into the next.
 """
 
+# Numba calls an intrinsic without its first argument, and its integers are all one type.
+# mypy: disable-error-code="call-arg, arg-type"
+
 from typing import Any
 
 import numpy as np

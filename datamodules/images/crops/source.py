@@ -71,6 +71,7 @@ class Crops(Source):
         if self.view.resize == "pad":
             pixels.fill(0)
         shapes = self.reader.store.records["shape"][step.rows]
-        self.reader.crops(step.rows, *self.view.draw(shapes, step.rng()), out=pixels)
+        boxes, flips, places = self.view.draw(shapes, step.rng())
+        self.reader.crops(step.rows, boxes, flips, places, pixels)
         x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         return x if self.targets is None else (x, torch.from_numpy(self.targets[step.rows]))

@@ -1,6 +1,7 @@
 """Lists images that lie in folders, and reads splits and classes from the folders' names."""
 
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -83,9 +84,9 @@ def list_folders(
             splits.append(split)
             below_split.append(rest if folders else name)
         report.add("unused", "skipped", given, outside, "outside the split folders in use")
-    labels = (
-        _folder_labels(below_split, splits, classes, report) if by_folder else [None] * len(paths)
-    )
+    labels: list[Label] = [None] * len(paths)
+    if by_folder:
+        labels = _folder_labels(below_split, splits, classes, report)
     return Listing(
         source=", ".join(map(str, roots.values())),
         originals=Files(paths, hash_names(versions)),
@@ -109,7 +110,7 @@ def _refuse_no_images(root: Path, found: Scan) -> None:
 
 def _wrapper_of_splits(names: list[str], classes: Collection[str]) -> str:
     """Such as "pets/", when that is all an archive holds, and train/ and test/ lie inside it."""
-    wrapper = os.path.commonprefix([names[0], names[-1]]).rpartition("/")[0]
+    wrapper = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[-1])])
     if not wrapper or any(split_named(part) or part in classes for part in wrapper.split("/")):
         return ""
     tops = {name[len(wrapper) + 1 :].partition("/")[0] for name in names}

@@ -19,7 +19,8 @@ LABEL_NAMES = (
     *("species", "breed", "diagnosis", "dx", "tag", "fine_label", "y"),
 )
 SPLIT_NAMES = ("split", "subset", "set", "partition")
-_MISSING = frozenset(("", "nan", "null", "n/a", "#n/a", "<na>"))
+_MISSING = frozenset(("", "nan", "null", "n/a", "<na>", "#n/a", "#div/0!", "#ref!", "#value!"))
+_NO_LABEL = re.compile(r"(^|[\s_-]|[a-z](?=I))(?i:id)$|^(?i:notes?|remarks?|comments?|k?fold)$")
 _YES = frozenset(("1", "1,0", "true", "yes"))
 _NO = frozenset(("0", "0,0", "false", "no", ""))
 
@@ -38,7 +39,10 @@ def cell_text(value: Any) -> str:
     text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
     if text.lower() in _MISSING:
         return ""
-    return text[: text.index(".")] if re.fullmatch(r"-?\d+\.0+", text) else text
+    number = unicodedata.normalize("NFKC", text)
+    if re.fullmatch(r"-?\d{1,15}(\.\d+)?([eE][+-]\d\d?)?", number) and float(number).is_integer():
+        return number if number.isdigit() else str(int(float(number)))  # "007" keeps its zeros.
+    return text
 
 
 def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
@@ -80,9 +84,11 @@ def read_labels(
 def _recognise(columns: Columns, where: str) -> list[str]:
     if column := find_column(columns, LABEL_NAMES):
         return [column]
-    rest = [name for name in columns if not re.search(r"(^|[\s_-]|[a-z](?=I))(?i:id)$", name)]
-    rest = rest or list(columns)
-    if len(rest) == 1 or (rest and all(_indicator(columns[name]) for name in rest)):
+    rest = [name for name in columns if not _NO_LABEL.search(name)] or list(columns)
+    # A few stray cells are left for `_from_indicators` to name.
+    if len(rest) == 1 or (
+        rest and all(len(_strays(columns[n])) <= len(columns[n]) / 4 for n in rest)
+    ):
         return rest
     if not columns:
         raise DataError(
@@ -94,32 +100,36 @@ def _recognise(columns: Columns, where: str) -> list[str]:
     )
 
 
-def _indicator(values: list[Any]) -> list[bool] | None:
-    """A column of 0 and 1, of -1 and 1, or of true and false. None for any other."""
-    texts = {value: cell_text(value).lower() for value in set(map(str, values))}
-    seen = set(texts.values()) - {"none"}
-    if seen <= _YES | _NO or seen <= {"-1", "1"}:
-        return [texts[str(value)] in _YES for value in values]
-    return None
+def _marks(values: list[Any]) -> list[str]:
+    texts = {value: cell_text(value).lower() for value in set(values)}
+    return [texts[value] for value in values]
+
+
+def _strays(values: list[Any]) -> list[Any]:
+    """The cells that keep a column from being one of 0 and 1, -1 and 1, or true and false."""
+    if any(isinstance(value, list | dict) for value in values):
+        return values
+    marks = _marks(values)
+    allowed = _YES | _NO if "0" in marks else _YES | _NO | {"-1"}
+    return [value for value, mark in zip(values, marks, strict=True) if mark not in allowed]
 
 
 def _from_indicators(columns: Columns, where: str) -> Labels:
-    marks = []
     for name, values in columns.items():
-        if (column := _indicator(values)) is None:
+        if strays := _strays(values):
             raise DataError(
-                f"The label column {name!r} of {where} holds values other than 0 and 1. "
-                "Correct them, or name a single column of classes with label_column=."
+                f"The label column {name!r} of {where} holds {strays[0]!r:.40} where 0 or 1 "
+                "belongs. Correct it, or name a single column of classes with label_column=."
             )
-        marks.append(column)
-    rows = [
-        None
-        if all(cell in (None, "") for cell in cells)
-        else tuple(sorted(name for name, mark in zip(columns, row, strict=True) if mark))
-        for row, cells in zip(
-            zip(*marks, strict=True), zip(*columns.values(), strict=True), strict=True
+    table = list(zip(*map(_marks, columns.values()), strict=True))
+    # Where zeros are written out, a row with a gap and no 1 has lost its label.
+    has_zeros = any(mark and mark not in _YES for marks in table for mark in marks)
+    rows: list[tuple[str, ...] | None] = []
+    for marks in table:
+        tags = tuple(
+            sorted(name for name, mark in zip(columns, marks, strict=True) if mark in _YES)
         )
-    ]
+        rows.append(None if not tags and has_zeros and "" in marks else tags)
     if all(row is None or len(row) == 1 for row in rows):
         note = f"Labels are the {len(columns)} one-hot columns of {where}."
         return Labels([row[0] if row else None for row in rows], list(columns), note)
@@ -171,7 +181,7 @@ def _are_indicator_vectors(lists: list[list[Any]]) -> bool:
     return (
         len(set(map(len, lists))) == 1
         and any(len(set(map(str, row))) < len(row) for row in lists)
-        and _indicator([cell for row in lists for cell in row]) is not None
+        and not _strays([cell for row in lists for cell in row])
     )
 
 

@@ -1,7 +1,7 @@
 """Gives listed files the labels, groups and splits of a label file's rows."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from datamodules.images.listing.label_columns import (
 from datamodules.images.listing.label_file import Columns, read_columns
 from datamodules.images.listing.listing import Listing, some, split_named
 from datamodules.images.listing.matching import FileFinder
+from datamodules.images.listing.spelling import in_one_spelling
 
 IMAGE_NAMES = (
     *("path", "file_path", "image_path", "img_path", "file_name", "file", "image_name", "img_name"),
@@ -41,42 +42,46 @@ class ColumnChoice:
                 raise DataError(f"{name} must be text, not {value!r}.")
 
 
-def join_labels(listing: Listing, files: Mapping[str | None, Path], choice: ColumnChoice) -> None:
+def join_labels(
+    listing: Listing,
+    files: Mapping[str | None, Path],
+    choice: ColumnChoice,
+    classes: Collection[str],
+) -> None:
     """Fills in `listing` from label files, each for one split or, under None, for any."""
     depths = [name.count("/") + 1 for name in listing.short_names]
     finder = FileFinder(list(listing.originals.names), depths)
     where = " and ".join(dict.fromkeys(path.name for path in files.values()))
     ids, splits, columns = _read_all(files, finder, choice)
+    rows_of_file = _rows_of_files(listing, finder, ids, splits, where)
     group_column = find_column(columns, [choice.group_by] if choice.group_by else [])
-    groups = columns[group_column] if group_column else None
-    is_spare = choice.label_column is None and len(columns) > 1
-    candidates = {
-        name: cells for name, cells in columns.items() if not (is_spare and name == group_column)
-    }
-    labels = label_columns.read_labels(
-        candidates, choice.label_column, choice.label_separator, where
-    )
+    if group_column:
+        cells = {file: columns[group_column][rows[0]] for file, rows in rows_of_file.items()}
+        listing.groups = [cell_text(cells.get(file)) for file in range(len(depths))]
+        if choice.label_column is None and len(columns) > 1:
+            del columns[group_column]
 
+    # Only rows that name an image have a say, not a row of totals or units.
+    used = [row for rows in rows_of_file.values() for row in rows]
+    columns = {name: [cells[row] for row in used] for name, cells in columns.items()}
+    labels = label_columns.read_labels(columns, choice.label_column, choice.label_separator, where)
     if not any(labels.values):
         raise DataError(f"The labels in {where} are all empty. {labels.note} See label_column.")
-
     listing.report.note(labels.note)
+    values = in_one_spelling(labels.values, labels.classes or classes, listing.report)
+    label_of_row = dict(zip(used, values, strict=True))
+
     listing.declared_classes = labels.classes
     listing.labels_select = True
     listing.why_unlabelled = f"no row of {where} gives it a label"
-    listing.groups = None if groups is None else [""] * len(depths)
-    disputed = {}
-    for file, rows in _rows_of_files(listing, finder, ids, splits, where).items():
-        given = {labels.values[row] for row in rows} - {None}
+    for file, rows in rows_of_file.items():
+        given = {label_of_row[row] for row in rows} - {None}
         listing.labels[file] = _merged(given)
         if given and listing.labels[file] is None:
-            disputed[file] = f"{where} labels it {some(sorted(map(str, given)))}"
+            listing.disputed[file] = f"{where} labels it {some(sorted(map(str, given)))}"
         if named := [split for row in rows if (split := splits[row])]:
             # An image that is listed for both training and evaluation must not be trained on.
             listing.splits[file] = min(named, key=("test", "val", "train", "predict").index)
-        if groups is not None and listing.groups is not None:
-            listing.groups[file] = cell_text(groups[rows[0]])
-    listing.disputed = disputed
 
 
 def _merged(labels: set[Label]) -> Label:

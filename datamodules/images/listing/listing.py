@@ -1,5 +1,6 @@
 """What is known about a set of images before any is decoded: names, splits, labels and groups."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -109,16 +110,14 @@ class Listing:
         labels = {
             label for label, own in zip(self.labels, self.splits, strict=True) if own == split
         }
-        return {name for label in labels for name in _names(label)}
+        return {name for label in labels for name in names_in(label)}
 
     def classes(self) -> list[str]:
         """Folder names in torchvision's order; a table's numbers in theirs."""
         if self.declared_classes is not None:
             return self.declared_classes
         names = self.classes_in("train") or self.classes_in("val") | self.classes_in("test")
-        if self.labels_select and all(re.fullmatch(r"-?\d+", name) for name in names):
-            return sorted(names, key=lambda name: (int(name), name))
-        return sorted(names)
+        return sorted(names, key=_numbers_first if self.labels_select else None)
 
     def encode(self, classes: Sequence[str]) -> np.ndarray:
         """Class numbers, with -1 for none; or, for multi-label data, float32 rows of 0 and 1."""
@@ -127,7 +126,7 @@ class Listing:
             return np.array([number.get(label, -1) for label in self.labels], np.int64)  # type: ignore[arg-type]
         marks = np.zeros((len(self.labels), len(classes)), np.float32)
         for row, label in enumerate(self.labels):
-            marks[row, [number[name] for name in _names(label) if name in number]] = 1
+            marks[row, [number[name] for name in names_in(label) if name in number]] = 1
         return marks
 
     def group_keys(self, group_by: str) -> np.ndarray:
@@ -158,5 +157,9 @@ class Listing:
         )
 
 
-def _names(label: Label) -> tuple[str, ...]:
+def _numbers_first(name: str) -> tuple[float, str]:
+    return int(name) if re.fullmatch(r"-?\d{1,30}", name) else math.inf, name
+
+
+def names_in(label: Label) -> tuple[str, ...]:
     return (label,) if isinstance(label, str) else label or ()

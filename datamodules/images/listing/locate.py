@@ -113,7 +113,7 @@ def list_images(
         files = locate_labels(labels, places["train"])
         listing = list_folders(places, cache_root, by_folder=labels is None, classes=classes)
         if files:
-            join_labels(listing, files, choice)
+            join_labels(listing, files, choice, classes)
         elif choice.label_column or choice.image_column:
             raise DataError("image_column and label_column need a label file. Pass it as labels=.")
         return listing

@@ -109,7 +109,7 @@ def _orientation(exif: bytes | None) -> int:
     tags = Image.Exif()
     try:
         tags.load(exif)
-        orientation = tags.get(ORIENTATION_TAG)
+        orientation = tags.get(ORIENTATION_TAG, 1)
     except Exception:  # Broken metadata does not spoil the picture.
         return 1
     return int(orientation) if orientation in range(1, 9) else 1
@@ -156,6 +156,7 @@ def _decode_jpeg(data: bytes, min_side: int | None, rows: int | None) -> Decoded
 
 def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
     """Reads the header alone, with this format's decoder alone, and applies the pixel limit."""
+    image: ImageFile.ImageFile
     if kind == "HEIF":
         from pillow_heif import HeifImageFile
 
@@ -227,5 +228,5 @@ def _deep_colour(data: bytes) -> np.ndarray:
     if (alpha == 0xFFFF).all():
         return colour
     # Transparency marks artwork, which uses the whole range, rather than measurements.
-    artwork = np.dstack((colour, alpha)) >> 8
+    artwork = np.dstack((colour, alpha)) // 256
     return _eight_bit(Image.fromarray(artwork.astype(np.uint8)))

@@ -122,7 +122,7 @@ def splice(images: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> np.ndarray
 @helper
 def _splice_one(image: np.ndarray, box: np.ndarray, out: np.ndarray) -> int:
     address, stored_size, image_height, image_width, tile_height = image
-    stored = carray(pointer(address), stored_size)
+    stored = carray(pointer(address), stored_size)  # type: ignore[call-arg]
     table = 2 * (_count_tiles(image_height, image_width, tile_height) + 1)
     starts, jpeg = np.cumsum(stored[:table].view(np.uint16).astype(np.int64)), stored[table:]
     if starts[-1] != len(jpeg):
