@@ -40,6 +40,7 @@ class Finding:
     rows: np.ndarray | None = None
     requested: bool = False
     remedy: str = ""
+    twins: Sequence[str] | None = None
 
     def __iter__(self) -> Iterator[Issue]:
         reasons = repeat(self.reasons) if isinstance(self.reasons, str) else self.reasons
@@ -74,6 +75,7 @@ class Report:
         rows: np.ndarray | None = None,
         requested: bool = False,
         remedy: str = "",
+        twins: Sequence[str] | None = None,
     ) -> None:
         """Record issues of one kind.
 
@@ -83,14 +85,15 @@ class Report:
             split: The data they came from: "train" for the main data, even if later held out.
             items: Their names.
             reasons: One for all, or one each.
-            scores: How bad each is.
+            scores: How bad each is. Higher is worse.
             rows: Their row numbers, by which `drop=` can drop flagged items.
             requested: The user asked for this loss, so it may exceed half of the data.
             remedy: What to advise if it does exceed half.
+            twins: For duplicates and leaks, the name of each item's counterpart, in any split.
         """
         if len(items):
             self.findings.append(
-                Finding(kind, action, split, items, reasons, scores, rows, requested, remedy)
+                Finding(kind, action, split, items, reasons, scores, rows, requested, remedy, twins)
             )
 
     def note(self, text: str) -> None:
