@@ -1,0 +1,1 @@
+"""Arrays in files or in memory, read in place: opening, cleaning, statistics and batches."""

@@ -1,0 +1,141 @@
+"""Shards that read as one array."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from augment import buffers
+from datamodules.arrays.shard import Shard, address
+from datamodules.errors import DataError
+
+BLOCK_BYTES = 1 << 22
+_MOST_HASHED_BYTES = 1 << 22
+_SAMPLED_ROWS = 16
+
+
+class Column:
+    """Rows of one shape and type, numbered through all shards.
+
+    Attributes:
+        dtype: The stored type, in this machine's byte order.
+        starts: The first row of each shard, and then the number of rows.
+        fingerprint: A hash of the content or, if that is large, of a few rows.
+    """
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.name = shards[0].name + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
+        self.shards = _agreeing(shards, self.name)
+        arrays = [shard.array for shard in self.shards]
+        self.row_shape: tuple[int, ...] = arrays[0].shape[1:]
+        self.dtype: np.dtype = np.result_type(*{a.dtype for a in arrays}).newbyteorder("=")
+        self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
+        self.starts = np.cumsum([0, *map(len, arrays)])
+        self.paths = list(dict.fromkeys(s.file.path for s in self.shards if s.file is not None))
+        # Where each shard's first row lies in memory, and the distance to the next.
+        self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
+        self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
+        self.fingerprint = self._fingerprint()
+        self._states = self._file_states()
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Column, (self.shards,)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """A new contiguous array of these rows, which must all exist."""
+        if not self.rows_are_runs:
+            return self._take_any_layout(rows)
+        from datamodules.arrays.kernels import copy_rows
+
+        out = buffers.empty((len(rows), *self.row_shape), self.dtype)
+        copy_rows(self.addresses, self.starts, rows, out.reshape(-1).view(np.uint8), self.row_bytes)
+        return out
+
+    def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
+        """All rows in order, a few megabytes at a time, each block with its first row's number."""
+        for shard, first in zip(self.shards, self.starts.tolist(), strict=False):
+            for start in range(0, len(shard), self.block_rows):
+                yield first + start, shard.array[start : start + self.block_rows]
+
+    @property
+    def block_rows(self) -> int:
+        return max(1, BLOCK_BYTES // max(self.row_bytes, 8))
+
+    def shards_of(self, rows: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+    def describe_row(self, row: int) -> str:
+        shard = int(self.shards_of(np.asarray(row)))
+        return f"row {row - self.starts[shard]} of {self.shards[shard].name}"
+
+    def was_touched(self) -> bool:
+        """Whether a file may have changed since it was opened."""
+        return self._file_states() != self._states
+
+    def refuse_changed(self) -> None:
+        """Raise if a file was rewritten under its map: reading on could kill the process."""
+        for path, old, new in zip(self.paths, self._states, self._file_states(), strict=True):
+            same_file = old and new and old[0] == new[0]
+            resized = same_file and old[1] != new[1]
+            if resized or (same_file and old != new and self._fingerprint() != self.fingerprint):
+                raise DataError(f"{path} changed while it was in use. Call setup() again.")
+
+    def _file_states(self) -> list[tuple[int, ...]]:
+        stats = (os.stat(path) if path.exists() else None for path in self.paths)
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) if s else () for s in stats]
+
+    def _take_any_layout(self, rows: np.ndarray) -> np.ndarray:
+        # `np.take` would first copy the whole of an array that is not contiguous and aligned.
+        if len(self.shards) == 1:
+            return np.array(self.shards[0].array[rows], self.dtype, copy=None, order="C")
+        out = np.empty((len(rows), *self.row_shape), self.dtype)
+        shards = self.shards_of(rows)
+        order = np.argsort(shards, kind="stable")
+        found, firsts = np.unique(shards[order], return_index=True)
+        for shard, places in zip(found, np.split(order, firsts[1:]), strict=False):
+            out[places] = self.shards[shard].array[rows[places] - self.starts[shard]]
+        return out
+
+    def _fingerprint(self) -> str:
+        digest = xxhash.xxh3_64(f"{len(self)} {self.row_shape} {self.dtype}".encode())
+        if len(self) * self.row_bytes <= _MOST_HASHED_BYTES:
+            for _, block in self.blocks():
+                digest.update(block.astype(self.dtype).tobytes())
+            return digest.hexdigest()
+        rows = np.linspace(0, len(self) - 1, _SAMPLED_ROWS).astype(np.int64)
+        for row, shard in zip(rows, self.shards_of(rows), strict=True):
+            values = self.shards[shard].array[row - self.starts[shard], ...]
+            digest.update(
+                values.flat[: 64 if self.rows_are_runs else 1].astype(self.dtype).tobytes()
+            )
+        return digest.hexdigest()
+
+
+def _agreeing(shards: Sequence[Shard], name: str) -> list[Shard]:
+    for shard in shards:
+        if not shard.array.ndim:
+            raise DataError(f"{shard.name} is a single value, not rows.")
+    filled = [shard for shard in shards if shard.array.size]
+    if not filled:
+        raise DataError(f"{name} is empty: its shape is {shards[0].array.shape}.")
+    first = filled[0]
+    for shard in filled:
+        if _row_format(shard) != _row_format(first):
+            raise DataError(
+                f"Shards disagree: {first.name} has {_row_format(first)}, but {shard.name} has "
+                f"{_row_format(shard)}. Save them alike, or leave one out."
+            )
+    return filled
+
+
+def _row_format(shard: Shard) -> str:
+    dtype = shard.array.dtype
+    return f"rows of shape {shard.array.shape[1:]} and type " + (
+        "text" if dtype.kind in "US" else dtype.name
+    )

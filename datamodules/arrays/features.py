@@ -1,0 +1,133 @@
+"""What happens to the inputs: their type, cleaning, filling and normalisation."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+
+from datamodules import checks
+from datamodules.arrays.cleaning import Faults
+from datamodules.arrays.column import Column
+from datamodules.arrays.files import number_type
+from datamodules.arrays.inputs import for_key
+from datamodules.arrays.scaler import Scaler
+from datamodules.arrays.source import Field, default_dtype
+from datamodules.arrays.statistics import Fill, Method, Summary, guess_feature_axis
+from datamodules.arrays.table import ONLY, Table
+from datamodules.cache import Cache
+from datamodules.errors import DataError
+from datamodules.loading.rows import Rows
+from datamodules.report import Report
+
+_NAMED_FEATURES = 5
+
+
+@dataclass(frozen=True)
+class Features:
+    """The arguments of these names. Each but `fill` may be a dict by key."""
+
+    normalize: Any
+    fill: Fill | None
+    feature_axis: Any
+    out_dtype: Any
+    channels_first: bool
+
+    def __post_init__(self) -> None:
+        for method in _each(self.normalize):
+            checks.one_of("normalize", method, (*get_args(Method), None))
+        if self.fill not in (None, "mean", "median"):
+            checks.number("fill ('mean', 'median' or a number)", self.fill, least=-1e38)
+        for axis in _each(self.feature_axis):
+            checks.optional_whole_number("feature_axis", axis, least=None)
+        for dtype in _each(self.out_dtype):
+            if dtype is not None:
+                number_type("out_dtype", dtype)
+        checks.switch("channels_first", self.channels_first)
+
+    def check_keys(self, table: Table) -> None:
+        for name in ("normalize", "feature_axis", "out_dtype"):
+            setting = getattr(self, name)
+            if isinstance(setting, Mapping) and (unknown := setting.keys() - table.inputs.keys()):
+                keys = "is one array" if ONLY in table.inputs else f"has {list(table.inputs)}"
+                raise DataError(f"{name} names {sorted(unknown)}, but the data {keys}.")
+
+    def method(self, key: str, column: Column) -> Method | None:
+        method = _setting(self.normalize, key, column)
+        if method and column.dtype.kind == "c":
+            raise DataError(f"normalize needs real numbers, but {column.name} is complex.")
+        return method
+
+    def fills(self, column: Column) -> bool:
+        return self.fill is not None and column.dtype.kind == "f"
+
+    def axis(self, key: str, column: Column) -> int | None:
+        axis, ndim = _setting(self.feature_axis, key, column), len(column.row_shape) + 1
+        if axis is None or ndim == 1:
+            return guess_feature_axis(column.row_shape, column.dtype)
+        if not -ndim < axis < ndim or axis == 0:
+            raise DataError(
+                f"feature_axis must be from 1 to {ndim - 1} for {column.name}, not {axis}. "
+                "Axis 0 is that of the rows."
+            )
+        return axis % ndim - 1
+
+    def field(self, key: str, column: Column, scaler: Scaler | None, mixed: bool) -> Field:
+        """`mixed` rows are blended, so they are floats in every split."""
+        needs_floats = scaler is not None or mixed
+        asked = _setting(self.out_dtype, key, column)
+        dtype = np.dtype(np.float32) if needs_floats else default_dtype(column)
+        dtype = dtype if asked is None else number_type("out_dtype", asked)
+        if needs_floats and dtype.kind != "f":
+            raise DataError(f"Normalised, filled or mixed data cannot have out_dtype {dtype}.")
+        at_end = len(column.row_shape) > 1 and self.axis(key, column) == len(column.row_shape) - 1
+        return Field(column, dtype, scaler, self.channels_first and at_end)
+
+    def faults(self, key: str, table: Table, cache: Cache) -> Faults:
+        column = table.inputs[key]
+        is_scaled = self.method(key, column) or self.fills(column)
+        dtype = column.dtype if is_scaled else self.field(key, column, None, False).dtype
+        return Faults.find(column, dtype, cache, table.feature_names)
+
+    def measure(self, table: Table, rows: Rows, cache: Cache, report: Report) -> dict[str, Any]:
+        """The state of each input's scaler, with notes on what was found."""
+        states = {}
+        for key, column in table.inputs.items():
+            method, fill = self.method(key, column), self.fill if self.fills(column) else None
+            if method or fill is not None:
+                summary = Summary.measure(column, rows, self.axis(key, column), cache)
+                states[key] = summary.scaler(method, fill).state()
+                if method:
+                    _describe(summary, method, key, table.feature_names, report)
+        return states
+
+
+def _each(setting: Any) -> list[Any]:
+    return list(setting.values()) if isinstance(setting, Mapping) else [setting]
+
+
+def _setting(setting: Any, key: str, column: Column) -> Any:
+    """One setting for a whole dict is meant for its measurements, not its ids or masks."""
+    is_pixels = column.dtype == np.uint8 and len(column.row_shape) > 1
+    applies = key == ONLY or isinstance(setting, Mapping) or column.dtype.kind == "f" or is_pixels
+    return for_key(setting, key) if applies else None
+
+
+def _describe(summary: Summary, method: Method, key: str, names: list[str], report: Report) -> None:
+    def listed(features: np.ndarray) -> str:
+        shown = [repr(names[at]) if names else str(at) for at in features[:_NAMED_FEATURES]]
+        return ", ".join(shown) + ", ..." * (len(features) > _NAMED_FEATURES)
+
+    title, count = f"normalize={method}" + f" ({key})" * bool(key), len(summary.count)
+    if summary.axis is not None and count < math.prod(summary.row_shape):
+        report.note(f"{title}: for each of {count:,} channels on axis {summary.axis + 1}.")
+    else:
+        report.note(f"{title}: " + (f"for each of {count:,} features." if count > 1 else "as one."))
+    if len(constant := np.flatnonzero(summary.low == summary.high)):
+        report.note(f"{title}: {len(constant):,} features are constant ({listed(constant)}).")
+    if method == "minmax" and len(squashed := summary.squashed()):
+        report.note(
+            f"{title}: outliers squash 98% of the values of {len(squashed):,} features "
+            f"({listed(squashed)}) into a tenth of the range. Use normalize='robust'."
+        )

@@ -1,0 +1,73 @@
+"""Lets the image augmentations work on arrays, whichever way their rows are laid out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from augment import Augmentation
+from augment.base import Batch
+from datamodules.arrays.scaler import Scaler
+from datamodules.arrays.source import Field
+from datamodules.arrays.table import ONLY, Table
+from datamodules.arrays.targets import Targets
+from datamodules.errors import DataError
+
+
+@dataclass(frozen=True)
+class Planes(Field):
+    """Rows of (height, width) or (height, width, channels), seen with their channels first."""
+
+    def finish(self, values: Tensor) -> Tensor:
+        values = super().finish(values)
+        return values[:, None] if values.ndim == 3 else values.permute(0, 3, 1, 2)
+
+
+class Finish(Augmentation):
+    """The last operation: back to the rows' own layout, and on to their normalisation and type."""
+
+    keeps_places = True
+
+    def __init__(self, field: Field, from_planes: bool) -> None:
+        self.field, self.from_planes = field, from_planes
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        if self.from_planes:
+            x = x[:, 0] if len(self.field.column.row_shape) == 2 else x.permute(0, 2, 3, 1)
+        return self.field.finish(x).contiguous(), y
+
+
+def needs_images(ops: Sequence[Augmentation]) -> bool:
+    return any(needs_images(op.ops) if hasattr(op, "ops") else op.needs_images for op in ops)
+
+
+def around_augmentations(field: Field, axis: int | None) -> tuple[Field, Finish]:
+    """The field as plain pixels, which colour changes need, and what finishes it afterwards."""
+    column = field.column
+    if len(column.row_shape) not in (2, 3):
+        raise DataError(
+            f"cutmix and image augmentations need rows that are images, but those of {column.name} "
+            f"have shape {column.row_shape}. Reshape them, or use mixup, which takes any rows."
+        )
+    fill = field.scaler.fill if field.scaler else None
+    filler = None if fill is None else Scaler(np.zeros_like(fill), np.ones_like(fill), fill)
+    dtype = column.dtype if column.dtype == np.uint8 else np.dtype(np.float32)
+    as_planes = len(column.row_shape) == 2 or axis == 2
+    plain = (Planes if as_planes else Field)(column, dtype, filler)
+    return plain, Finish(field, as_planes)
+
+
+def refuse_unfit(
+    ops: Sequence[Augmentation], table: Table, targets: Targets | None, collate_fn: Any
+) -> None:
+    if not ops or collate_fn is not None:
+        return
+    if ONLY not in table.inputs:
+        raise DataError("mixup, cutmix and augment need data that is one array, not a dict.")
+    if table.labels and targets and (targets.form == "ids" or len(table.labels.row_shape) > 1):
+        raise DataError(
+            f"mixup, cutmix and augment would not change labels of shape {table.labels.row_shape} "
+            "along with the inputs. Augment both in collate_fn or in the model."
+        )

@@ -1,0 +1,172 @@
+"""Turns whatever was given as data or labels into columns."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.arrays import files
+from datamodules.arrays.column import Column
+from datamodules.arrays.files import Named, RawFormat
+from datamodules.arrays.shard import Shard, allow_open_files
+from datamodules.cache import Cache
+from datamodules.errors import DataError
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_frame(value: Any) -> bool:
+    """A pandas, Polars or Arrow table, told without importing any of them."""
+    return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
+
+
+def checked(given: Any, may_be_key: bool = False) -> Any:
+    """`given`, once its files are known to exist, with each `np.memmap` as a cheap `Shard`."""
+    if isinstance(given, dict):
+        return {key: checked(value) for key, value in given.items()}
+    if isinstance(given, np.memmap):
+        return Shard.of(given, "the np.memmap")
+    if is_path(given) and not (may_be_key and isinstance(given, str) and not _names_files(given)):
+        files.find_files(given)
+    elif isinstance(given, list | tuple) and _shard_list(given) is given:
+        return [checked(item) for item in given]
+    return given
+
+
+def open_columns(given: Any, name: str, raw: RawFormat, cache: Cache) -> Column | dict[str, Column]:
+    """One column, or several by name if the files or arrays hold several."""
+    opened: list[Shard | Named] = []
+    for item in _shard_list(given):
+        if is_path(item):
+            found = files.find_files(item)
+            allow_open_files(len(found))
+            opened += [files.open_file(path, member, raw, cache) for path, member in found]
+        else:
+            opened.append(item if isinstance(item, Shard) else Shard.of(as_array(item, name), name))
+    groups = [_fields(item) if isinstance(item, Shard) else item for item in opened]
+    for group in groups:
+        if group.keys() != groups[0].keys():
+            one, other = (next(iter(named.values())).name for named in (groups[0], group))
+            raise DataError(
+                f"Shards disagree: {one} is one of the arrays {list(groups[0])}, but {other} is "
+                f"one of {list(group)}. Save them alike, or leave one out."
+            )
+    columns = {key: Column([group[key] for group in groups]) for key in groups[0]}
+    if list(columns) != [""]:
+        return columns
+    _check_format(columns[""], raw)
+    return columns[""]
+
+
+def open_column(given: Any, name: str, raw: RawFormat, cache: Cache) -> Column:
+    found = open_columns(given, name, raw, cache)
+    if isinstance(found, dict):
+        raise DataError(
+            f"{name} must be one array, but holds {list(found)}. "
+            f"Name one, as in 'file.npz:{next(iter(found))}'."
+        )
+    return found
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    """Without a copy, where NumPy can look into the same memory."""
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    if np.ma.isMaskedArray(values) and values.mask.any():
+        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+    if not isinstance(values, np.ndarray | Sequence) and not hasattr(values, "to_numpy"):
+        raise DataError(
+            f"{name} must be a path, a glob, an array, a tensor, a DataFrame, or a list or dict of "
+            f"those, not a {type(values).__name__}. DatasetDataModule reads anything else."
+        )
+    mixed = isinstance(values, Sequence) and len(values) and not _all_of_one_type(values)
+    try:
+        array = np.asarray(values, object if mixed else None)
+    except ValueError:
+        array = np.empty(0, object)
+    return _without_objects(array, name) if array.dtype.kind in "OT" else array
+
+
+def _all_of_one_type(values: Sequence[Any]) -> bool:
+    return len(set(map(type, values))) == 1
+
+
+def _without_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """Text and numbers, as pandas holds them. What is missing becomes "" or NaN."""
+    values = array.reshape(-1).tolist()
+    present = [value for value in values if not _is_missing(value)]
+    is_text = all(isinstance(value, str) for value in present)
+    is_numbers = all(isinstance(value, int | float | np.number | np.bool_) for value in present)
+    if not values or not (is_text or is_numbers):
+        kinds = ", ".join(sorted({type(value).__name__ for value in present})) or "uneven rows"
+        raise DataError(
+            f"{name} holds Python objects ({kinds}). Give only numbers or only text, in rows of "
+            "one shape."
+        )
+    blank = "" if is_text and present else math.nan
+    return np.array([blank if _is_missing(v) else v for v in values]).reshape(array.shape)
+
+
+def _is_missing(value: Any) -> bool:
+    is_nan = isinstance(value, float | np.floating) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ == "NAType"
+
+
+def _shard_list(given: Any) -> Sequence[Any]:
+    """A list holds shards if it holds arrays or file names, and otherwise is an array itself."""
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    if isinstance(first, str):
+        return given if _names_files(first) else [given]
+    is_shard = is_path(first) or isinstance(first, Shard) or getattr(first, "ndim", 0)
+    return given if is_shard else [given]
+
+
+def _names_files(text: str) -> bool:
+    """Rather than a class or a column."""
+    has_ending = text.lower().endswith(files.SUFFIXES) or ".npz:" in text
+    return has_ending or (bool({".", os.sep} & set(text)) and os.path.isfile(text))
+
+
+def _fields(shard: Shard) -> Named:
+    """The fields of a structured array, or a plain array under the name ""."""
+    names = shard.array.dtype.names
+    if names is None:
+        return {"": shard}
+    return {name: shard.view(shard.array[name], f"{shard.name}:{name}") for name in names}
+
+
+def _check_format(column: Column, raw: RawFormat) -> None:
+    if raw.dtype is not None and raw.dtype.newbyteorder("=") != column.dtype:
+        raise DataError(
+            f"{column.name} holds {column.dtype}, but dtype is {raw.dtype}. dtype describes raw "
+            "files; out_dtype chooses the type of the batches."
+        )
+    if raw.shape is None:
+        return
+    # The row count may be that of each shard, or of all together.
+    counts = (-1, len(column), *(sizes if len(sizes := set(map(len, column.shards))) == 1 else ()))
+    if raw.shape[1:] != column.row_shape or raw.shape[0] not in counts:
+        raise DataError(
+            f"{column.name} has {len(column) * column.row_bytes:,} bytes, of shape "
+            f"{(len(column), *column.row_shape)}, but shape {raw.shape} needs "
+            f"{abs(math.prod(raw.shape)) * column.dtype.itemsize:,}. Check the shape and dtype. "
+            "A row count of -1 fits any file."
+        )
+
+
+def for_key(setting: Any, key: str) -> Any:
+    """A setting that is one for all arrays, or a dict with one for each."""
+    return setting.get(key) if isinstance(setting, Mapping) else setting
+
+
+def class_list(classes: Any) -> list[Any]:
+    names = [] if isinstance(classes, str) else as_array(classes, "classes").reshape(-1).tolist()
+    if not names or len(set(names)) < len(names):
+        raise DataError(f"classes must list each label once, but is {classes!r}.")
+    return names

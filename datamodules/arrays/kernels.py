@@ -1,0 +1,123 @@
+"""The compiled loops over rows. Import this module where it is first needed."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from augment.jit import kernel
+
+_ROWS_AHEAD = 16
+_PREFETCHED_BYTES = 256
+_CACHE_LINE = 64
+
+_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+
+
+@intrinsic
+def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memcpy` between addresses, so that one loop serves any number of shards."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        to, start = (builder.inttoptr(value, cgutils.voidptr_t) for value in arguments[:2])
+        cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    """Ask the processor for a cache line, without waiting for it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        reading, keep, data = map(cgutils.int32_t, (0, 3, 1))
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(function, [pointer, reading, keep, data])
+
+    return types.void(types.intp), generate
+
+
+@kernel
+def locate_rows(addresses: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The address of each row."""
+    found = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        row = rows[i]
+        if not 0 <= row < starts[-1]:
+            raise IndexError("There is no such row.")
+        shard, count = 0, len(addresses)
+        while count > 1:  # Bisection without a branch to mispredict.
+            half = count >> 1
+            shard += half * (starts[shard + half] <= row)
+            count -= half
+        found[i] = addresses[shard, 0] + (row - starts[shard]) * addresses[shard, 1]
+    return found
+
+
+@kernel
+def copy_rows(
+    addresses: np.ndarray, starts: np.ndarray, rows: np.ndarray, out: np.ndarray, size: int
+) -> None:
+    sources, target = locate_rows(addresses, starts, rows), out.ctypes.data
+    for i in range(len(rows)):
+        if i + _ROWS_AHEAD < len(rows):
+            for offset in range(0, min(size, _PREFETCHED_BYTES), _CACHE_LINE):
+                _prefetch(sources[i + _ROWS_AHEAD] + offset)
+        _copy(target + i * size, sources[i], size)
+
+
+@kernel
+def advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
+    """`madvise` each span of memory. It is only advice, so a refusal does not matter."""
+    for i in range(len(starts)):
+        _madvise(starts[i], stops[i] - starts[i], advice)
+
+
+@kernel
+def add_moments(rows: np.ndarray, pivots: np.ndarray, totals: np.ndarray) -> None:
+    """Add each column's finite values to its count, sum, sum of squares, minimum and maximum.
+
+    The sums are of distances from the pivot, or a large mean would drown a small variance.
+    """
+    counts, sums, squares, lows, highs = totals[0], totals[1], totals[2], totals[3], totals[4]
+    for i in range(len(rows)):
+        row = rows[i]
+        for j in range(len(row)):
+            value = np.float64(row[j])
+            finite = abs(value) < np.inf
+            distance = value - pivots[j] if finite else 0.0
+            counts[j] += finite
+            sums[j] += distance
+            squares[j] += distance * distance
+        for j in range(len(row)):
+            value = np.float64(row[j])
+            lows[j] = value if -np.inf < value < lows[j] else lows[j]
+            highs[j] = value if np.inf > value > highs[j] else highs[j]
+
+
+@kernel
+def rescale(values: np.ndarray, constants: np.ndarray, run: int, out: np.ndarray) -> None:
+    """`(value - center) * factor` in float64, or `fill` for a value that is not finite.
+
+    The columns of `constants` (center, factor, fill) take turns, each for `run` values.
+    """
+    centers, factors, fills = constants[0], constants[1], constants[2]
+    period = len(centers) if run == 1 else run
+    for start in range(0, len(values), period):
+        source, target = values[start : start + period], out[start : start + period]
+        if run == 1:
+            for j in range(len(source)):
+                value, fill = np.float64(source[j]), fills[j]
+                result = (value - centers[j]) * factors[j]
+                target[j] = result if abs(value) < np.inf else fill
+        else:
+            turn = start // run % len(centers)
+            center, factor, fill = centers[turn], factors[turn], fills[turn]
+            for j in range(len(source)):
+                value = np.float64(source[j])
+                target[j] = (value - center) * factor if abs(value) < np.inf else fill

@@ -1,0 +1,194 @@
+"""Asks the disk for rows before the plan needs them.
+
+A page fault reads one row at a time, with its neighbours, which a shuffle has no use for. So the
+coming steps are probed, and once a row is missing from memory:
+
+- a file that fits in memory, and is mostly needed, is read from front to back on a few threads;
+- of any other, just the coming rows are requested, thousands at once.
+"""
+
+import mmap
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from datamodules.arrays.column import Column
+from datamodules.loading.source import Step
+
+_WINDOW_BYTES = 16 << 20
+_WINDOW_ROWS = 1 << 14
+_WINDOWS_AHEAD = 3
+_PROBED_ROWS = 16
+_WINDOWS_AFTER_A_MISS = 8
+_THREADS = 4
+_SWEPT_SHARE = 0.25  # Reading in order is so much faster that it pays for the other rows.
+_SWEEP_BYTES = 8 << 20
+_LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
+
+
+class ReadAhead:
+    """Never changes a batch.
+
+    Args:
+        columns: What the steps read.
+        epoch_rows: How many different rows an epoch reads.
+        block_rows: Rows that are read together, under a block shuffle.
+    """
+
+    def __init__(self, columns: Sequence[Column], epoch_rows: int, block_rows: int = 1) -> None:
+        self.columns = [column for column in columns if column.paths]
+        self.epoch_rows, self.block_rows = epoch_rows, block_rows
+
+    def __call__(self, steps: Iterator[Step]) -> Iterator[Step]:
+        for column in self.columns:
+            column.refuse_changed()
+        return self._watch(steps) if self.columns and sys.platform != "win32" else steps
+
+    def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
+        pool, stop = ThreadPoolExecutor(_THREADS, "read-ahead"), threading.Event()
+        waiting: deque[tuple[list[Step], Future[None] | None]] = deque()
+        sweeps: list[Future[None]] = []
+        requested, cold_windows = np.empty(0, np.int64), 0
+        try:
+            for window in self._windows(steps):
+                request = None
+                if all(sweep.done() for sweep in sweeps):
+                    rows = np.maximum(np.concatenate([step.rows for step in window]), 0)
+                    if not cold_windows and self._misses(rows):
+                        if not sweeps and self._is_worth_sweeping():
+                            spans = self._spans()
+                            sweeps = [pool.submit(_sweep, spans, stop) for _ in range(_THREADS)]
+                        else:
+                            cold_windows = _WINDOWS_AFTER_A_MISS
+                    if cold_windows:
+                        cold_windows -= 1
+                        previous, requested = requested, np.unique(rows // self.block_rows)
+                        request = pool.submit(
+                            self._request, np.setdiff1d(requested, previous, True)
+                        )
+                waiting.append((window, request))
+                while waiting and (waiting[0][1] is None or len(waiting) > _WINDOWS_AHEAD):
+                    yield from _once_requested(*waiting.popleft())
+            while waiting:
+                yield from _once_requested(*waiting.popleft())
+        finally:
+            stop.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _windows(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
+        row_bytes = sum(column.row_bytes for column in self.columns)
+        size = min(_WINDOW_BYTES // row_bytes, _WINDOW_ROWS)
+        window: list[Step] = []
+        rows = 0
+        for step in steps:
+            window.append(step)
+            rows += len(step.rows)
+            if rows >= size:
+                yield window
+                window, rows = [], 0
+        if window:
+            yield window
+
+    def _misses(self, rows: np.ndarray) -> bool:
+        """Whether touching a few of these rows goes to the disk.
+
+        `mincore` would not tell: it calls every page present in a file that one cannot write to.
+        """
+        probed = rows[:: -(-len(rows) // _PROBED_ROWS)]
+        before = _disk_faults()
+        for column in self.columns:
+            for row, shard in zip(probed.tolist(), column.shards_of(probed).tolist(), strict=True):
+                column.shards[shard].array.item(row - column.starts[shard], *_zeros(column))
+                if _disk_faults() > before:
+                    return True
+        return False
+
+    def _is_worth_sweeping(self) -> bool:
+        size = sum(len(column) * column.row_bytes for column in self.columns)
+        return self.epoch_rows >= _SWEPT_SHARE * len(self.columns[0]) and 2 * size < free_memory()
+
+    def _spans(self) -> deque[np.ndarray]:
+        """The files' bytes in pieces, in order."""
+        spans: deque[np.ndarray] = deque()
+        for shard in (shard for column in self.columns for shard in column.shards):
+            if shard.file is not None:
+                whole = shard.file.array
+                base, end = byte_bounds(whole)
+                if hasattr(mmap, "MADV_HUGEPAGE"):  # A fault then reads and maps 2 MB at once.
+                    _advise(np.array([base]), np.array([end]), mmap.MADV_HUGEPAGE)
+                start, stop = (bound - base for bound in byte_bounds(shard.array))
+                starts = range(start, stop, _SWEEP_BYTES)
+                spans.extend(whole[at : min(at + _SWEEP_BYTES, stop)] for at in starts)
+        return spans
+
+    def _request(self, blocks: np.ndarray) -> None:
+        from datamodules.arrays.kernels import locate_rows
+
+        rows = (blocks[:, None] * self.block_rows + np.arange(self.block_rows)).reshape(-1)
+        for column in self.columns:
+            if column.rows_are_runs and len(rows):
+                found = locate_rows(column.addresses, column.starts, rows[rows < len(column)])
+                _advise(*page_spans(np.sort(found), column.row_bytes), mmap.MADV_WILLNEED)
+
+
+def page_spans(addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and stops of short spans of whole pages that cover these ascending rows."""
+    starts, stops = (
+        addresses & -mmap.PAGESIZE,
+        addresses + size + mmap.PAGESIZE - 1 & -mmap.PAGESIZE,
+    )
+    apart = np.flatnonzero(starts[1:] > stops[:-1])
+    starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
+    pieces = -((starts - stops) // _LONGEST_REQUEST)
+    turns = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
+    starts = np.repeat(starts, pieces) + turns * _LONGEST_REQUEST
+    return starts, np.minimum(starts + _LONGEST_REQUEST, np.repeat(stops, pieces))
+
+
+def free_memory() -> int:
+    """What the page cache could grow to, within a container's limit. 0 where it is not known."""
+    sizes = []
+    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if Path(name).exists() and (limit := Path(name).read_text().strip()).isdecimal():
+            sizes.append(int(limit))
+    if not Path("/proc/meminfo").exists():
+        return 0
+    words = Path("/proc/meminfo").read_text().split()
+    return min([*sizes, int(words[words.index("MemAvailable:") + 1]) << 10])
+
+
+def _zeros(column: Column) -> tuple[int, ...]:
+    return (0,) * len(column.row_shape)
+
+
+def _once_requested(window: list[Step], request: Future[None] | None) -> list[Step]:
+    if request is not None:
+        request.result()
+    return window
+
+
+def _sweep(spans: deque[np.ndarray], stop: threading.Event) -> None:
+    while not stop.is_set():
+        try:
+            span = spans.popleft()
+        except IndexError:
+            return
+        span[:: mmap.PAGESIZE].max()
+
+
+def _advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
+    from datamodules.arrays.kernels import advise
+
+    advise(starts, stops, advice)
+
+
+def _disk_faults() -> int:
+    import resource
+
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt

@@ -1,0 +1,119 @@
+"""Applies and inverts a normalisation."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augment import buffers
+from augment.transfer import upload
+from datamodules.errors import DataError
+
+_SHORTEST_LOOP = 256
+_KERNEL_TYPES = (np.uint8, np.float32, np.float64)
+
+
+class Scaler:
+    """`(x - center) / scale`, worked out in float64, after filling NaN and infinity if asked.
+
+    Attributes:
+        center: One value for each feature or channel, in a shape that broadcasts over a row.
+        scale: Likewise.
+        fill: What stands in for a value that is not finite, in the data's own units, or None.
+    """
+
+    def __init__(self, center: Any, scale: Any, fill: Any = None) -> None:
+        self.center, self.scale = np.asarray(center, np.float64), np.asarray(scale, np.float64)
+        self.fill = None if fill is None else np.asarray(fill, np.float64)
+        self._on_device: dict[torch.device, Tensor] = {}
+
+    @classmethod
+    def from_checkpoint(cls, path: str | os.PathLike[str], key: str = "") -> "Scaler":
+        """The scaler that a model was trained with. `key` names an array of a dict."""
+        content = torch.load(path, "cpu", weights_only=True, mmap=True)
+        for state in content.values():
+            if isinstance(state, dict) and key in state.get("statistics", {}).get("scalers", {}):
+                return cls(**state["statistics"]["scalers"][key])
+        raise DataError(f"{path} holds no normalisation" + (f" for {key!r}." if key else "."))
+
+    def state(self) -> dict[str, Any]:
+        """The constructor's arguments, as plain values."""
+        values = {"center": self.center, "scale": self.scale, "fill": self.fill}
+        return {name: None if value is None else value.tolist() for name, value in values.items()}
+
+    def transform(self, x: Any) -> Any:
+        """Normalise a row or a batch. A tensor gives a float32 tensor, anything else an array."""
+        if isinstance(x, Tensor):
+            return self._by_torch(x).float()
+        return self._by_torch(torch.from_numpy(np.array(x, np.float64))).float().numpy()
+
+    def inverse_transform(self, x: Any) -> Any:
+        """Back to the data's own units."""
+        if isinstance(x, Tensor):
+            center, factor, _ = self._constants_on(x.device)
+            return (x / factor + center).to(torch.promote_types(x.dtype, torch.float32))
+        return np.asarray(x) * self.scale + self.center
+
+    def finish(self, batch: Tensor, dtype: torch.dtype) -> Tensor:
+        """`transform` for the loader, in one pass on a CPU."""
+        if not batch.is_cpu or dtype != torch.float32:
+            return self._by_torch(batch).to(dtype)
+        from datamodules.arrays.kernels import rescale
+
+        values = for_kernel(batch.contiguous().numpy())
+        out = buffers.empty(values.shape, np.float32)
+        axes = np.flatnonzero(np.array(self.center.shape) > 1)
+        run = math.prod(values.shape[axes[0] + 2 :]) if len(axes) else 1
+        constants = self._tiled if run == 1 else self._constants.reshape(3, -1)
+        rescale(values.reshape(-1), constants, run, out.reshape(-1))
+        return torch.from_numpy(out)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scaler, (self.center, self.scale, self.fill)
+
+    @cached_property
+    def _constants(self) -> np.ndarray:
+        """The center, the factor, and what a value that is not finite comes out as."""
+        fill = np.nan if self.fill is None else self.fill
+        return np.stack([self.center, 1 / self.scale, (fill - self.center) / self.scale])
+
+    @cached_property
+    def _tiled(self) -> np.ndarray:
+        return np.tile(self._constants.reshape(3, -1), -(-_SHORTEST_LOOP // self.center.size))
+
+    def _constants_on(self, device: torch.device) -> Tensor:
+        if device not in self._on_device:
+            narrow = np.float32 if device.type == "mps" else np.float64
+            with torch.inference_mode(False):
+                self._on_device[device] = upload(device, self._constants.astype(narrow))[0]
+        return self._on_device[device]
+
+    def _by_torch(self, x: Tensor) -> Tensor:
+        center, factor, fill = self._constants_on(x.device)
+        if x.ndim < center.ndim or any(
+            size not in (1, given)
+            for size, given in zip(center.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            raise DataError(
+                f"Statistics of shape {tuple(center.shape)} do not fit data of {tuple(x.shape)}."
+            )
+        scaled = (x.to(center.dtype) - center).mul_(factor)
+        return torch.where(x.isfinite(), scaled, fill) if x.is_floating_point() else scaled
+
+
+def scalers_in(statistics: Mapping[str, Any]) -> dict[str, Scaler]:
+    return {key: Scaler(**state) for key, state in statistics.get("scalers", {}).items()}
+
+
+def for_kernel(values: np.ndarray) -> np.ndarray:
+    """In one of the few types that kernels are compiled for, with no value changed."""
+    if values.dtype in _KERNEL_TYPES:
+        return values
+    if values.dtype == np.float16:  # NumPy converts these many times more slowly.
+        return torch.from_numpy(values).float().numpy()
+    return values.astype(np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)

@@ -1,0 +1,198 @@
+"""Pretraining data: token files, or text that is tokenised once."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamodules import checks
+from datamodules.arrays.column import Column
+from datamodules.arrays.files import number_type
+from datamodules.arrays.order import BlockShuffle, hold_out_tail
+from datamodules.arrays.read_ahead import ReadAhead
+from datamodules.arrays.shard import allow_open_files
+from datamodules.base import BaseDataModule
+from datamodules.errors import DataError
+from datamodules.loading.order import Order
+from datamodules.loading.rows import Rows
+from datamodules.loading.source import Source, Split
+from datamodules.part import Numbered, Part
+from datamodules.plain_text import printable
+from datamodules.report import Report
+from datamodules.selection import Parts
+from datamodules.text.origins import Origin
+from datamodules.text.tokenizer import load_tokenizer, padding_id
+from datamodules.tokens import inputs
+from datamodules.tokens.files import flat_tokens, open_tokens
+from datamodules.tokens.source import Windows
+from datamodules.tokens.stream import Stream, starts_after
+from datamodules.tokens.text import TextPreparation
+
+_PREVIEWED_TOKENS = 200
+
+
+class TokenDataModule(BaseDataModule):
+    """Windows of `seq_len` tokens, as dicts for `model(**batch)`. The last ones are held out.
+
+    A batch has `input_ids`, unshifted `labels`, and `attention_mask` or, with `isolate_documents`,
+    `position_ids` and `use_cache`. In training it also has `num_items_in_batch`, which makes the
+    model's loss exact under gradient accumulation and DDP.
+
+    Args:
+        data: Token ids in nanoGPT, llm.c, Megatron or .npy files or an array; or text in .txt,
+            JSONL, CSV or parquet files, a `datasets` object or column, or a list. Also a folder,
+            a glob, or a list of files.
+        seq_len: The tokens in a window.
+        tokenizer: A Hub name, a folder or a tokenizer. Text needs one.
+        isolate_documents: Keep attention within each document. The model must keep them apart by
+            their positions, as most attention-only models do.
+        val: Validation data, in any form that `data` takes.
+        test: Test data, likewise.
+        dtype: The type of the ids in a file with no header. By default uint16, or uint32 if the
+            vocabulary is too large for that.
+        vocab_size: Ids from here on are an error. By default that of the tokenizer.
+        eos_token_id: The token that ends a document. By default that of the tokenizer.
+        text_column: The column with the text. By default "text", "content" or the only one.
+        separator: What parts the documents in a plain text file, such as a newline. By default
+            only the stop token, written out, does.
+        block_shuffle: For slow disks: shuffle blocks of this many windows, and the windows within
+            each 64 blocks.
+        batch_size: Windows a batch on each device.
+    """
+
+    location_arguments = (*BaseDataModule.location_arguments, "tokenizer")
+
+    def __init__(
+        self,
+        data: Any,
+        seq_len: int,
+        tokenizer: Any = None,
+        isolate_documents: bool = False,
+        val: Any = None,
+        test: Any = None,
+        dtype: Any = None,
+        vocab_size: int | None = None,
+        eos_token_id: int | None = None,
+        text_column: str | None = None,
+        separator: str | None = None,
+        block_shuffle: int | None = None,
+        batch_size: int = 8,
+        **options: Any,
+    ) -> None:
+        super().__init__(batch_size=batch_size, **options)
+        self.seq_len = checks.whole_number("seq_len", seq_len, least=2)
+        self.isolate_documents = checks.switch("isolate_documents", isolate_documents)
+        self.dtype = None if dtype is None else number_type("dtype", dtype)
+        self.block_shuffle = checks.optional_whole_number("block_shuffle", block_shuffle)
+        self.text_column, self.separator = text_column, separator
+        self._vocab_size = checks.optional_whole_number("vocab_size", vocab_size)
+        self._eos_token_id = checks.optional_whole_number("eos_token_id", eos_token_id, least=0)
+        self._tokenizer = tokenizer
+        given = {"val": val, "test": test}
+        given = {"train": data} | {split: some for split, some in given.items() if some is not None}
+        self._given = {split: inputs.checked_data(some) for split, some in given.items()}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return None if self._tokenizer is None else load_tokenizer(self._tokenizer)
+
+    @property
+    def vocab_size(self) -> int | None:
+        return self._vocab_size or (None if self.tokenizer is None else len(self.tokenizer))
+
+    @property
+    def eos_token_id(self) -> int | None:
+        given = self._eos_token_id
+        return getattr(self.tokenizer, "eos_token_id", None) if given is None else given
+
+    def preview(self) -> str:
+        part = self.parts["train"]
+        row = int(part.rows.take(np.arange(1))[0])
+        length = min(_PREVIEWED_TOKENS, part.data.lengths(np.array(row)))
+        ids = part.data.between(row * self.seq_len, row * self.seq_len + length).tolist()
+        shown = " ".join(map(str, ids)) if self.tokenizer is None else self.tokenizer.decode(ids)
+        return f"{part.names[row]} begins:\n" + printable(shown, keep="\n\t")
+
+    def setup(self, stage: str | None = None) -> None:
+        if self._opened and any(part.data.tokens.was_touched() for part in self.parts.values()):
+            self._opened = None
+        super().setup(stage)
+
+    def _open(self, report: Report) -> Parts:
+        found: dict[str, inputs.Found] = {}
+        for split, given in self._given.items():
+            sides = inputs.find(given, split, self.dtype is not None)
+            found |= sides if split == "train" else {split: sides[split]}
+        parts: Any = {}
+        for split, sources in found.items():
+            stream = self._stream(split, sources, report)
+            stream.check_ids(self.vocab_size, self.cache)
+            report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
+            if len(stream) < len(stream.windows):
+                last = [f"{split}/{len(stream)}"]
+                report.add("lone token", "cut", split, last, "a window of one token has no loss")
+            rows, names = Rows(len(stream)), Numbered(split, len(stream))
+            parts[split] = Part(stream, rows, names, fingerprint=stream.tokens.fingerprint)
+        return parts
+
+    def _stream(self, split: str, sources: Any, report: Report) -> Stream:
+        if isinstance(sources[0], Origin):
+            if self.tokenizer is None:
+                raise DataError(
+                    f"{sources[0].name} is taken for text, which needs a tokenizer. If it holds "
+                    "token ids, give their dtype."
+                )
+            text = TextPreparation(
+                self.tokenizer, self._stop_id(), self.text_column, self.separator
+            )
+            shard, starts = text.open(sources, split, self.cache, report)
+            return Stream(Column([shard]), self.seq_len, starts if self.isolate_documents else None)
+        allow_open_files(len(sources))
+        files = [
+            open_tokens(source, self.dtype, self.vocab_size, self.cache)
+            if isinstance(source, Path)
+            else flat_tokens(source)
+            for source in sources
+        ]
+        tokens = Column([file.shard for file in files])
+        if not self.isolate_documents:
+            return Stream(tokens, self.seq_len)
+        if not all(file.index for file in files):
+            return Stream(tokens, self.seq_len, starts_after(tokens, self._stop_id(), self.cache))
+        firsts = np.cumsum([0, *(len(file.shard) for file in files)])
+        each = [first + file.indexed_starts() for first, file in zip(firsts, files, strict=False)]
+        return Stream(tokens, self.seq_len, np.unique(np.concatenate(each)))
+
+    def _stop_id(self) -> int:
+        if self.eos_token_id is None:
+            raise DataError(
+                "Nothing says which token ends a document. Give eos_token_id, or a tokenizer "
+                "that has one."
+            )
+        return self.eos_token_id
+
+    def _hold_out(self, whole: Part[Stream]) -> tuple[Part[Stream], Part[Stream]]:
+        return hold_out_tail(whole, self.split_rule)
+
+    def _order(self, split: Split, part: Part[Stream]) -> Order:
+        if split == "train" and self.shuffle and self.block_shuffle:
+            return BlockShuffle(part.rows, self.block_shuffle)
+        return super()._order(split, part)
+
+    def _source(self, split: Split, part: Part[Stream]) -> Source:
+        limit = min(filter(None, (self.vocab_size, self._model_vocabulary())), default=None)
+        if limit != self.vocab_size:
+            part.data.check_ids(limit, self.cache)
+        pad_id = 0 if self.tokenizer is None else padding_id(self.tokenizer)
+        blocks = self.block_shuffle if split == "train" else None
+        read_ahead = ReadAhead([part.data.windows], len(part.rows), blocks or 1)
+        return Windows(part.data, pad_id if pad_id < (limit or np.inf) else 0, limit, read_ahead)
+
+    def _model_vocabulary(self) -> int | None:
+        """That of a Hugging Face model inside the Trainer's module."""
+        module = self.trainer.lightning_module if self.trainer else None
+        for model in module.modules() if module else ():
+            if hasattr(model, "get_input_embeddings"):
+                return getattr(model.get_input_embeddings(), "num_embeddings", None)
+        return None

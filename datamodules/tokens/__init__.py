@@ -1,0 +1,1 @@
+"""Token files and tokenised text, cut into windows for pretraining."""

@@ -1,0 +1,239 @@
+"""Tokenises documents once, into the cache, with a stop token after each."""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from datamodules.arrays.derived import Pieces, open_pieces, write_pieces
+from datamodules.arrays.shard import Shard
+from datamodules.cache import Cache, Draft, digest
+from datamodules.errors import DataError
+from datamodules.loading.threads import map_on_threads
+from datamodules.report import Report
+from datamodules.tables import column_key
+from datamodules.text.encoder import BatchEncoder
+from datamodules.text.origins import FORMATS, Origin
+from datamodules.text.records import Unreadable, format_of, open_bytes
+from datamodules.text.tokenizer import tokenizer_fingerprint
+
+SUFFIXES = (".txt", ".text", *FORMATS)
+USUAL_COLUMNS = ("text", "content", "document", "raw_content", "body", "story", "code")
+
+_PIECE_CHARACTERS = 1 << 16
+_BATCH_CHARACTERS = 1 << 21
+# Tokenizers split words here anyway, so a cut changes no id.
+_SAFE_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PROBLEMS = "problems.json"
+
+
+class Piece(NamedTuple):
+    """A document, or a stretch of a long one."""
+
+    text: str
+    opens: bool = True
+    closes: bool = True
+
+
+@dataclass
+class TextPreparation:
+    """How text becomes tokens.
+
+    Attributes:
+        column: The column of text in rows. By default one of the usual names, or the only one.
+        separator: What parts the documents of a plain text file, besides the stop token's text.
+    """
+
+    tokenizer: Any
+    stop_id: int
+    column: str | None
+    separator: str | None
+
+    def open(
+        self, origins: Sequence[Origin], split: str, cache: Cache, report: Report
+    ) -> tuple[Shard, np.ndarray]:
+        """The tokens of all documents, and where each starts."""
+        settings = {
+            "tokenizer": tokenizer_fingerprint(self.tokenizer),
+            "origins": digest([(origin.name, origin.identity) for origin in origins]),
+            "ends": [self._opening, self.stop_id],
+            "column": self.column,
+            "separator": self.separator,
+        }
+        stamp, build = [origin.stamp for origin in origins], partial(self._build, origins)
+        entry = cache.entry("tokens", origins[0].identity, settings, stamp, build)
+        arrays = open_pieces(entry)
+        problems = json.loads((entry.folder / _PROBLEMS).read_bytes())
+        _report(problems, len(arrays["starts"]), split, origins[0].name, report)
+        name = origins[0].name + f" and {len(origins) - 1:,} more" * (len(origins) > 1)
+        return arrays["tokens"].view(arrays["tokens"].array, name), arrays["starts"].array
+
+    def _build(self, origins: Sequence[Origin], draft: Draft) -> dict[str, Any]:
+        problems: dict[str, list[tuple[str, str]]] = {"unreadable": [], "empty": []}
+        pieces = (piece for origin in origins for piece in self._pieces(origin, problems))
+        details = write_pieces(partial(self._tokenise, pieces), draft)
+        (draft.folder / _PROBLEMS).write_text(json.dumps(problems), encoding="utf-8")
+        return details
+
+    def _tokenise(self, pieces: Iterable[Piece]) -> Pieces:
+        yield "tokens", np.empty(0, self._encoder.dtype)
+        yield "starts", np.empty(0, np.int64)
+        done = 0
+        with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None) as bar:
+            # The tokenizer releases the GIL, so the next batch is parsed meanwhile.
+            for ids, starts in map_on_threads(self._encode, _batches(pieces), 1, 2):
+                yield "tokens", ids
+                yield "starts", starts + done
+                done += len(ids)
+                bar.update(len(ids))
+
+    def _encode(self, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
+        texts, *flags = zip(*pieces, strict=True)
+        opens, closes = map(np.array, flags)
+        ids, lengths = self._as_plain_text(texts, *self._encoder.encode(texts))
+        ends = np.cumsum(lengths)
+        places, marks = ends[closes], np.full(closes.sum(), self.stop_id)
+        if self._opening is not None:
+            places = np.append(places, (ends - lengths)[opens])
+            marks = np.append(marks, np.full(opens.sum(), self._opening))
+        sizes = lengths + closes + opens * (self._opening is not None)
+        return np.insert(ids, places, marks), (np.cumsum(sizes) - sizes)[opens]
+
+    def _as_plain_text(
+        self, texts: Sequence[str], ids: np.ndarray, lengths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A special token that a document merely spells out must not act as one."""
+        ends = np.cumsum(lengths)
+        found = np.flatnonzero(np.isin(ids, self._special_ids, kind="table"))
+        if not len(found):
+            return ids, lengths
+        each = np.split(ids, ends[:-1])
+        for at in np.unique(np.searchsorted(ends, found, side="right")):
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            each[at] = np.array(self.tokenizer(texts[at], **options)["input_ids"], ids.dtype)
+        return np.concatenate(each), np.fromiter(map(len, each), np.int64)
+
+    @cached_property
+    def _encoder(self) -> BatchEncoder:
+        return BatchEncoder(self.tokenizer)
+
+    @cached_property
+    def _special_ids(self) -> np.ndarray:
+        added = self.tokenizer.added_tokens_decoder.items()
+        ids = {number for number, token in added if token.special} - {self.tokenizer.unk_token_id}
+        return np.array([*ids, self.stop_id])
+
+    @cached_property
+    def _opening(self) -> int | None:
+        """The token that the tokenizer itself puts before any text, as Llama's does."""
+        first = self.tokenizer.bos_token_id
+        adds_it = first != self.stop_id and self.tokenizer.encode("a")[:1] == [first]
+        return first if adds_it else None
+
+    def _pieces(self, origin: Origin, problems: dict[str, list[Any]]) -> Iterator[Piece]:
+        if origin.path is not None and format_of(origin.path) not in FORMATS:
+            separators = [self.tokenizer.eos_token, self.separator]
+            pieces = _plain_text(origin.path, [text for text in separators if text])
+            if (first := next(pieces, None)) is None:
+                problems["empty"].append((origin.name, "it has no text"))
+            else:
+                yield first
+                yield from pieces
+            return
+        column = self.column
+        for chunk in origin.chunks([self.column] if self.column else USUAL_COLUMNS):
+            for number, row in chunk:
+                text = row
+                if isinstance(row, dict):
+                    if column not in row:
+                        column = self._find_column(row) or column
+                    text = row[column] if column in row else _lacks_column(self.column, row)
+                if text is None or (isinstance(text, str) and (not text or text.isspace())):
+                    problems["empty"].append((origin.namer(number), "it has no text"))
+                elif reason := _unusable(text):
+                    problems["unreadable"].append((origin.namer(number), reason))
+                else:
+                    yield Piece(text)
+
+    def _find_column(self, row: dict[str, Any]) -> str | None:
+        by_key = {column_key(str(name)): name for name in row}
+        wanted = map(column_key, [self.column] if self.column else USUAL_COLUMNS)
+        only = next(iter(row)) if len(row) == 1 and not self.column else None
+        return next((by_key[key] for key in wanted if key in by_key), only)
+
+
+def _lacks_column(column: str | None, row: dict[str, Any]) -> Unreadable:
+    return Unreadable(f"it has no column {column or 'text'!r}, only {list(row)[:12]}")
+
+
+def _unusable(text: Any) -> str | None:
+    if not isinstance(text, str):
+        return (
+            text.reason if isinstance(text, Unreadable) else f"its text is a {type(text).__name__}"
+        )
+    return None if text.isascii() or not _SURROGATE.search(text) else "it is not valid Unicode"
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text)
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _plain_text(path: Path, separators: list[str]) -> Iterator[Piece]:
+    """A file's documents, long ones in pieces, so that memory does not depend on its size."""
+    pattern = re.compile("|".join(map(re.escape, separators)) or r"(?!)")
+    margin = max(map(len, separators), default=0)  # A separator may begin here.
+    rest, is_open = "", False
+    try:
+        with open_bytes(path) as stream:
+            file = io.TextIOWrapper(stream, "utf-8-sig")
+            while block := file.read(_PIECE_CHARACTERS):
+                *documents, rest = pattern.split(rest + block)
+                for text in documents:
+                    if is_open or text.strip():
+                        yield Piece(text, not is_open)
+                    is_open = False
+                if len(rest) > _PIECE_CHARACTERS + margin:
+                    end = len(rest) - margin
+                    cuts = (match.end() for cut in _SAFE_CUTS if (match := cut.match(rest, 0, end)))
+                    at = next(cuts, end)
+                    yield Piece(rest[:at], not is_open, closes=False)
+                    rest, is_open = rest[at:], True
+    except UnicodeDecodeError:
+        raise DataError(
+            f"{path} is not UTF-8 text. Save it as UTF-8 or, if it holds token ids, give dtype."
+        ) from None
+    if is_open or rest.strip():
+        yield Piece(rest, not is_open)
+
+
+def _report(
+    problems: dict[str, list[Any]], kept: int, split: str, name: str, report: Report
+) -> None:
+    # Losses are weighed against documents here. The shared check would count windows.
+    of_documents = Report()
+    remedy = "Mend them, or name the right column in text_column."
+    for kind, found in problems.items():
+        items, reasons = zip(*found, strict=True) if found else ((), ())
+        action: Any = "skipped" if kind == "empty" else "dropped"
+        of_documents.add(kind, action, split, items, reasons, remedy=remedy)
+        report.add(kind, action, split, items, reasons, requested=True)
+    of_documents.refuse_heavy_loss(split, kept)
+    if not kept:
+        raise DataError(f"{name} holds no text. Check the path and text_column.")
