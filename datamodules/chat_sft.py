@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -203,11 +203,14 @@ class ChatSFTDataModule(BaseDataModule):
         return self.packing and split != "predict"
 
     def _pack(self, split: Split, part: Part[ChatStore]) -> PackedChats:
+        chats = part.rows.array()
+        pack = partial(PackedChats, part.data, padding_id(self.tokenizer), self.max_length, chats)
         if split not in self._packed:
-            chats = part.rows.array()
-            groups = self._mixture.sources_of(part.data)[chats] if split == "train" else chats * 0
-            pad_id = padding_id(self.tokenizer)
-            self._packed[split] = PackedChats(part.data, pad_id, self.max_length, chats, groups)
+            sources = self._mixture.sources_of(part.data)[chats] if split == "train" else chats * 0
+            self._packed[split] = pack(sources)
+        ranks = 1 if split == "train" else self._run().world_size
+        if len(self._packed[split].groups) < ranks:  # Every rank needs a row to evaluate.
+            return pack(np.arange(len(chats)) % ranks)
         return self._packed[split]
 
     def _stop_ids(self) -> list[int]:

@@ -48,7 +48,7 @@ class CausalLM(L.LightningModule):
         from_config: bool = False,
         config: dict[str, Any] | None = None,
         lora_rank: int = 0,
-        lora_alpha: float | None = None,
+        lora_alpha: int | None = None,
         lora_dropout: float = 0.0,
         lora_targets: list[str] | None = None,
         gradient_checkpointing: bool = False,
@@ -88,7 +88,8 @@ class CausalLM(L.LightningModule):
 
     def token_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of each token that has one, and the row that it is in."""
-        ids = batch["input_ids"]
+        ids: Tensor = batch["input_ids"]
+        labels: Tensor = batch.get("labels", ids)
         if (highest := int(ids.max())) >= self._vocabulary:
             raise DataError(
                 f"The data has token id {highest:,}, but the model has {self._vocabulary:,} "
@@ -99,9 +100,7 @@ class CausalLM(L.LightningModule):
             if self._packed_arguments is None:
                 self._packed_arguments = prepare_for_packing(self.model, ids.device)
             inputs |= self._packed_arguments(inputs["position_ids"])
-        losses, places = token_losses(
-            self.model, inputs | {"use_cache": False}, batch.get("labels", ids)
-        )
+        losses, places = token_losses(self.model, inputs | {"use_cache": False}, labels)
         return losses, places // ids.shape[1]
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
@@ -155,7 +154,7 @@ class CausalLM(L.LightningModule):
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def on_fit_end(self) -> None:
-        trainer = self.trainer
+        trainer: Any = self.trainer
         if self.output_dir or trainer.checkpoint_callback:
             folder = Path(self.output_dir or Path(trainer.log_dir or ".", "model")).expanduser()
             if trainer.is_global_zero and not trainer.fast_dev_run:

@@ -32,7 +32,7 @@ def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dt
         raise DataError(f"{what!r} cannot be loaded as a causal language model: {error}") from None
 
 
-def with_lora(model: Any, rank: int, alpha: float, dropout: float, targets: Any) -> Any:
+def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -> Any:
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
@@ -55,7 +55,7 @@ def save_model(model: Any, data: Any, folder: Path) -> None:
     if hasattr(model, "merge_and_unload"):
         model.save_pretrained(folder.with_name(f"{folder.name}-lora"))
         model = copy.deepcopy(model).merge_and_unload()
-    tokenizer = copy.deepcopy(getattr(data, "tokenizer", None))
+    tokenizer: Any = copy.deepcopy(getattr(data, "tokenizer", None))
     if tokenizer is not None and (templates := getattr(data, "chat_templates", None)):
         tokenizer.chat_template = templates["default"] if len(templates) == 1 else dict(templates)
         _set_stop_tokens(model, tokenizer, data.stop_token_ids, "".join(templates.values()))

@@ -282,3 +282,13 @@ def test_real_files_give_the_ids_of_apply_chat_template(real_data):
             messages = row.get("messages") or chat(row["question"], row["answer"])["messages"]
             ids = part.data.read(part.rows.array()[[number]])[0]
             assert ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+
+
+def test_a_small_packed_validation_set_still_gives_every_rank_a_row(monkeypatch):
+    rows, seen = numbered_chats(9), []
+    for rank in range(3):
+        monkeypatch.setattr(run, "distributed_ranks", lambda rank=rank: (rank, 3))
+        seen.append(
+            texts_of(module([rows[:2], rows[2:4]], val=rows[4:], packing=True).val_dataloader())
+        )
+    assert all(seen) and len({text for texts in seen for text in texts}) == 5

@@ -116,7 +116,7 @@ class DisguisedEncoder:
             vocabulary = [[text, -1e9 if text in self._tokens else p] for text, p in model["vocab"]]
             model = model | {"vocab": vocabulary}
         backend = Tokenizer.from_str(json.dumps(rules | {"added_tokens": added, "model": model}))
-        new_ids = [backend.token_to_id(token["content"]) for token in added]
+        new_ids = np.array([backend.token_to_id(token["content"]) for token in added])
         true_ids = np.arange(max(backend.get_vocab().values()) + 1)
         true_ids[new_ids] = [token["id"] for token in added]
         return backend, true_ids

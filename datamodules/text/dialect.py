@@ -69,7 +69,10 @@ class Dialect:
                 raise DataError(f"The chat template cannot be used: {self._failure([ask, reply])}.")
         system = say("system", SYSTEM)
         self._takes_first_system = self._shows([system, ask, reply], SYSTEM)
-        self._takes_later_system = self._shows([ask, reply, system, ask, reply], SYSTEM)
+        # Some templates keep only one system message, so a later one could cost the first.
+        first = [system] * self._takes_first_system
+        later = [*first, ask, reply, say("system", THOUGHT), ask, reply]
+        self._takes_later_system = self._shows(later, THOUGHT, *[SYSTEM] * len(first))
         self.shows_tools = self._shows([ask, reply], ABOUT, tools=TOOLS)
         self.shows_calls = self._find_call_forms()
         before = probe_call() if self.shows_calls else reply

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class BatchEncoder:
         if not unsure.any():
             return ids, lengths, ends
         # The tokenizer added, dropped or merged characters there, so ask it for offsets.
-        exact = encode_with_offsets(self.reference, [texts[i] for i in np.flatnonzero(unsure)])
+        exact = encode_with_offsets(self.reference, list(compress(texts, unsure)))
         if not np.array_equal(exact[1], lengths[unsure]):
             self._fast = None
             return encode_with_offsets(self.reference, texts)

@@ -186,7 +186,7 @@ class Grammar:
                 raise _unmaskable("nothing in its text tells where an earlier reply ends")
             return Ending(self._first_marker(rest_of_last), (self._first_marker(rest),))
         markers = self.marker.findall(shared) or [shared.strip()]
-        if self._eos in markers:
+        if self._eos and self._eos in markers:
             stop = self._eos
         else:
             # A template that always writes the next header has the stop before that.

@@ -30,9 +30,8 @@ class ReplyFinder:
         """The text, with its last stop token if the template leaves that out, and the replies."""
         grammar = self._grammar
         if grammar.after_text.unwritten and messages[-1]["role"] == "assistant":
-            text += (
-                grammar.after_call if "tool_calls" in messages[-1] else grammar.after_text
-            ).last
+            ending = grammar.after_call if "tool_calls" in messages[-1] else grammar.after_text
+            text += ending.last
         has_switch = self._switches and any(switch in text for switch in self._switches)
         usual_stop = grammar.after_text.earlier[0]
         replies: list[Reply] = []
@@ -53,9 +52,8 @@ class ReplyFinder:
             if start < 0:
                 raise BadChat(f"the template gives message {at + 1} no header", UNMASKABLE)
             start = opened = start + len(header)
-            for piece in (
-                self._prefill(messages[:at], tools, header) if has_switch else opening.prefill
-            ):
+            prefill = self._prefill(messages[:at], tools, header) if has_switch else opening.prefill
+            for piece in prefill:
                 if not text.startswith(piece, start):
                     break
                 start += len(piece)
@@ -86,6 +84,10 @@ class ReplyFinder:
         written = text[opened:end]
         if not end or (grammar.user_header and grammar.user_header in written[: -len(stops[0])]):
             raise BadChat(f"the template gives message {at + 1} no stop token", UNMASKABLE)
+        before = messages[at - 1]
+        system = before["content"].strip() if before["role"] == "system" else ""
+        if system and system in written and system not in repr(message):
+            raise BadChat(f"the template puts a system message inside message {at + 1}", UNMASKABLE)
         position = 0
         for call in calls:
             position = written.find(call["function"]["name"], position) + 1
@@ -94,8 +96,10 @@ class ReplyFinder:
         reasoning = message.get("reasoning_content", "")
         if content in written and reasoning in written:
             return Reply(start, end)
-        # Text that came with a call may stand after its result, where it is trained too.
-        squeezed = "".join((text[opened:] if calls else written).split())
+        follower = next((m["role"] for m in messages[at + 1 :] if m["role"] != "tool"), None)
+        if calls and follower == "assistant":  # Its text may stand in that reply, and be trained.
+            written = text[opened : _first_end(text, grammar.after_text.earlier, end) or end]
+        squeezed = "".join(written.split())
         parts = [*grammar.marker.split(reasoning), *grammar.marker.split(content)]
         parts = [part for part in parts if part.strip()]
         removed = [part for part in parts if "".join(part.split()) not in squeezed]

@@ -121,6 +121,11 @@ def _is_a(value: Any, module: str, name: str) -> bool:
 
 
 def _is_source(value: Any) -> bool:
+    if isinstance(value, list):  # Rows, unless they are the messages of one chat.
+        return bool(value) and all(
+            isinstance(row, dict) and row.keys().isdisjoint(("role", "from", "speaker", "content"))
+            for row in value
+        )
     return isinstance(value, str | os.PathLike) or _is_a(value, "datasets", "Dataset")
 
 

@@ -1,5 +1,7 @@
 """Masks for every vendor template that trl ships, against two independent references."""
 
+import random
+import re
 from datetime import datetime
 
 import pytest
@@ -7,8 +9,10 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from datamodules import DataError
 from datamodules.text.formatter import FOLDED, ChatFormatter
+from datamodules.text.grammar import REPLY_MARKER
 from datamodules.text.messages import BadChat
 from datamodules.text.shapes import ChatReader
+from tests.text import vendor_chats
 from tests.text.support import make_tokenizer, module, shown, trained
 from tests.text.vendor_chats import MARKER, TEMPLATES, TEXT_CHATS, TOOL_CHATS, VENDORS
 
@@ -100,6 +104,41 @@ def test_a_last_reply_has_loss_from_where_the_generation_prompt_ends(vendor):
                 start = result.spans[-1][0] - asked
                 # They may agree on the first characters of two different markers.
                 assert agreed[start:] in ("", "<", "<|", "</") and len(agreed) >= start, (kind, at)
+
+
+def irregular_chat(rng, with_tools, markers):
+    """Roles in any order, each message with its own word, and now and then a typed marker."""
+    messages = []
+    for at in range(rng.randint(2, 6)):
+        usual = "assistant" if messages and messages[-1]["role"] in ("user", "tool") else "user"
+        role = rng.choice(["system", "user", "assistant"]) if rng.random() < 0.4 else usual
+        typed = rng.choice(["", "", "", *rng.choices(markers or [""])])
+        if role == "assistant" and with_tools and rng.random() < 0.4:
+            messages += [
+                vendor_chats.call(f"Say{at}"),
+                vendor_chats.result(f"Say{at}", f"Ask{at} {typed}."),
+            ]
+        else:
+            word = "Say" if role == "assistant" else "Ask"
+            messages.append({"role": role, "content": f"{word}{at} {typed}."})
+    return {"messages": [*messages, {"role": "assistant", "content": "Say9."}]}
+
+
+def test_any_order_of_turns_is_masked_rightly_or_dropped(vendor):
+    rng, masked = random.Random(0), 0
+    markers = [marker for marker in vendor.markers if not REPLY_MARKER.search(marker)]
+    for _ in range(30):
+        row = irregular_chat(rng, vendor.format.usual.grammar.ends_calls, markers)
+        try:
+            found = vendor.format(ChatReader().read(row))
+        except BadChat:
+            continue
+        masked += 1
+        with_loss = "".join(found.text[start:end] for start, end in found.spans)
+        assert "Ask" not in with_loss, row
+        assert all(word in found.text for word in re.findall(r"Ask\d", repr(row))), row
+        assert all(w in with_loss + found.removed for w in re.findall(r"Say\d", repr(row))), row
+    assert masked >= 12
 
 
 def test_masks_equal_those_of_the_twin_with_generation_tags(vendor):
