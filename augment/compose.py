@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from augment.base import Augmentation, Batch
+from augment.cutout import Cutout
 from augment.errors import AugmentError, number, several
 from augment.labels import mix_labels, soft_labels
 from augment.mixing import Mixing
@@ -62,12 +63,15 @@ class Group(Augmentation):
             is_mixing = isinstance(op, Mixing)
             if pieces and (len(pieces.sources) > MOST_PIECES or not (is_mixing or op.keeps_places)):
                 y, pieces = mix_labels(y, pieces, self.num_classes), None
-            if not isinstance(op, Mixing):
+            fused = (is_mixing or type(op) is Cutout) and waiting and type(waiting[-1]) is Normalize
+            normalize = cast("Normalize", waiting.pop()) if fused else None
+            if isinstance(op, Mixing):
+                x, latest = op.mix(x, rng, normalize)
+                pieces = pieces.then(latest) if pieces else latest
+            elif normalize:
+                x = normalize.finish(x, cast("Cutout", op).draw(x, rng))
+            else:
                 x, y = op.apply(x, y, rng)
-                continue
-            fused = waiting and type(waiting[-1]) is Normalize
-            x, latest = op.mix(x, rng, cast("Normalize", waiting.pop()) if fused else None)
-            pieces = pieces.then(latest) if pieces else latest
         if pieces:
             return x, mix_labels(y, pieces, self.num_classes)
         return x, soft_labels(y, len(x), self.num_classes) if self.mixes_labels else y
@@ -81,7 +85,7 @@ class Group(Augmentation):
 class Compose(Group):
     """Apply augmentations in order.
 
-    A `Normalize` shares one pass over the pixels with a `MixUp` or `CutMix` just before it.
+    `Normalize` shares one pass with a `MixUp`, `CutMix` or `Cutout` just before it.
 
     Args:
         ops: The augmentations.

@@ -36,11 +36,15 @@ class Cutout(Augmentation):
         self.p = probability("p", p)
 
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        return pixels.engine(x).erase(x, self.draw(x, rng)), y
+
+    def draw(self, x: Tensor, rng: np.random.Generator) -> pixels.Erase:
+        """The squares for the batch `x`."""
         count, _, height, width = x.shape
         side = self.size if isinstance(self.size, int) else round(self.size * min(height, width))
         scales = chosen(rng, count, self.p).astype(float)
         boxes = draw_boxes(rng, scales, (max(side, 1), max(side, 1)), (height, width))
-        return pixels.engine(x).erase(x, boxes, colour_for(x, self.fill)), y
+        return pixels.Erase(boxes, colour_for(x, self.fill))
 
 
 def draw_boxes(

@@ -38,10 +38,10 @@ class Normalize(Augmentation):
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         return self.finish(x), y
 
-    def finish(self, x: Tensor, mix: pixels.Blend | pixels.Paste | None = None) -> Tensor:
-        """Normalise `x`, mixing its samples on the way if asked."""
+    def finish(self, x: Tensor, edit: pixels.Edit | None = None) -> Tensor:
+        """Normalise `x`, making `edit` on the way."""
         scaling = _scaling(self.mean, self.std, x.shape[1], 255 if x.dtype == torch.uint8 else 1)
-        return pixels.engine(x).normalize(x, scaling, self.channels_last, mix)
+        return pixels.engine(x).normalize(x, scaling, self.channels_last, edit)
 
 
 @lru_cache(maxsize=64)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from augment.pixels.parameters import Blend, Paste, Scaling, Windows
+from augment.pixels.parameters import Blend, Edit, Erase, Paste, Scaling, Windows
 
-__all__ = ["Blend", "Paste", "Scaling", "Windows", "engine"]
+__all__ = ["Blend", "Edit", "Erase", "Paste", "Scaling", "Windows", "engine"]
 
 COMPILED_DTYPES = (torch.uint8, torch.float32, torch.int64)  # int64 is for class indices.
 

@@ -21,6 +21,16 @@ class Paste(NamedTuple):
     boxes: np.ndarray
 
 
+class Erase(NamedTuple):
+    """Each image's box, given as in `Paste`, gets the colour `fill`."""
+
+    boxes: np.ndarray
+    fill: tuple[float, ...]
+
+
+Edit = Blend | Paste | Erase  # What normalising can do in the same pass.
+
+
 class Scaling(NamedTuple):
     """Channel c becomes ``x * times[c] + plus[c]``."""
 

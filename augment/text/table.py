@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from augment.errors import AugmentError, several
 from augment.text.protected import HAN
 
 _SEPARATOR = re.compile(r"[,;:\t|，；：、]")
-_HEADER = re.compile(r"synonym|replacement|alternative|同义词|近义词", re.IGNORECASE)
+_HEADER = re.compile(
+    r"(?:word|term|phrase|original|source|\w?词语?)s?,(?:synonym|replacement|alternative|[同近]义词)",
+    re.IGNORECASE,
+)
 
 
 class Table:
@@ -63,11 +67,12 @@ def _read(path: Path) -> Any:
         raise AugmentError(f"The synonym table {path} is not valid JSON: {error}.") from None
     if path.suffix.lower() in (".yaml", ".yml") or "\0" in text:
         raise AugmentError(f"The synonym table {path} must be JSON, CSV or plain text, in UTF-8.")
-    lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+    text = unicodedata.normalize("NFC", text)
+    lines = [line for line in text.splitlines() if not line.lstrip().startswith(("#", "```"))]
     cells = ([cell.strip().strip('"').strip() for cell in _SEPARATOR.split(line)] for line in lines)
-    rows = [row for row in cells if row[0]]
+    rows = [words for row in cells if (words := list(filter(None, row)))]
+    headers = (place for place, row in enumerate(rows[:5], 1) if _HEADER.match(",".join(row)))
     entries: dict[str, list[str]] = {}
-    for word, *synonyms in rows:
-        if not (synonyms and _HEADER.match(synonyms[0]) and [word, *synonyms] == rows[0]):
-            entries.setdefault(word, []).extend(filter(None, synonyms))
+    for word, *synonyms in rows[next(headers, 0) :]:  # Titles above a header go with it.
+        entries.setdefault(word, []).extend(synonyms)
     return entries

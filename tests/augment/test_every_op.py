@@ -39,14 +39,22 @@ def test_both_engines_agree_on_batches_of_any_shape(op, monkeypatch):
         assert torch.equal(fast_labels, plain_labels)
 
 
-@pytest.mark.parametrize("op", [A.MixUp(1.0), A.CutMix(), A.Mosaic()], ids=name_of)
+@pytest.mark.parametrize("op", [A.MixUp(1.0), A.CutMix(), A.Mosaic(), A.Cutout()], ids=name_of)
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_mixing_while_normalising_equals_one_after_the_other(op, channels_last, engine):
+def test_editing_while_normalising_equals_one_after_the_other(op, channels_last, engine):
     normalize = A.Normalize(0.5, 0.25, channels_last)
     for channels, given_channels_last in [(3, False), (3, True), (1, False), (4, True)]:
         x = noise(5, channels, 37, 301, channels_last=given_channels_last)
         together, _ = A.Compose([op, normalize])(x, rng=rng())
         torch.testing.assert_close(together, normalize(op(x / 255, rng=rng())[0])[0])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_cutout_before_normalize_has_the_normalised_fill_colour(channels_last, engine):
+    cutout = A.Cutout(fill=(9, 120, 255))
+    normalize = A.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.25), channels_last)
+    together, _ = A.Compose([cutout, normalize])(noise(), rng=rng())
+    assert torch.equal(together, normalize(cutout(noise(), rng=rng())[0])[0])
 
 
 @every_op

@@ -44,7 +44,7 @@ def test_one_seed_gives_the_same_batch_on_both_devices(op, form):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("mixer", [A.Flip(), A.MixUp(1.0), A.CutMix(), A.MixUp(p=0)], ids=repr)
+@pytest.mark.parametrize("mixer", [A.Cutout(), A.MixUp(1.0), A.CutMix(), A.MixUp(p=0)], ids=repr)
 def test_finished_batches_match(mixer, channels_last):
     normalize = A.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.25), channels_last)
     op = A.Compose([mixer, normalize]).with_num_classes(10)

@@ -100,6 +100,7 @@ def test_p_is_the_share_of_words_replaced_but_at_least_one():
         ("a.json", '\ufeff{"big": ["large", "huge"], "推荐": "介绍"}'),
         ("a.csv", '\ufeffWord,Synonyms\r\nbig,"large, huge"\r\n\r\n推荐,介绍,\r\n'),
         ("a.csv", "big;large\nBig;huge\n推荐;介绍"),
+        ("a.csv", "sep=;\nMy list\n;word;synonym 1\n;big;large;huge\n;推荐;介绍"),
         ("a.tsv", "# mine\nbig\tlarge|huge\n推荐\t介绍\n"),
         ("a.txt", "big: large, huge\n推荐，介绍"),
     ],

@@ -12,10 +12,10 @@ from torch import Tensor
 from augment import buffers
 from augment.jit import helper, kernel
 from augment.pixels import portable
-from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows
-from augment.pixels.compiled.boxes import Shape, grid
+from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes, rows
+from augment.pixels.compiled.boxes import Shape, fill_box, grid
 from augment.pixels.compiled.mixes import mix_for, mixed, rest
-from augment.pixels.parameters import Blend, Paste, Scaling
+from augment.pixels.parameters import Blend, Edit, Erase, Paste, Scaling
 
 TILE_PIXELS = 1024  # This many pixels stay in the first-level cache.
 
@@ -29,23 +29,27 @@ def blend(x: Tensor, blend: Blend) -> Tensor:
     return images(out) if x.ndim == 4 else torch.from_numpy(out)
 
 
-def normalize(
-    x: Tensor, scaling: Scaling, channels_last: bool, mix: Blend | Paste | None
-) -> Tensor:
-    """Scale each channel to float32, after `mix` if there is one."""
+def normalize(x: Tensor, scaling: Scaling, channels_last: bool, edit: Edit | None) -> Tensor:
+    """Scale each channel to float32, after `edit` if there is one."""
     source = planes(x)
     count, num_planes, height, width, source_depth = source.shape
     channels = num_planes * source_depth
     depth = channels if channels_last else 1
     if depth != source_depth and channels != 3:
-        return portable.normalize(x, scaling, channels_last, mix)
+        return portable.normalize(x, scaling, channels_last, edit)
     out = buffers.empty((count, channels // depth, height, width, depth), np.float32)
-    plan: Any = mix.kept if isinstance(mix, Blend) else None
-    if isinstance(mix, Paste):
+    table, partners = _tiled(scaling), np.arange(count)
+    plan: Any = None
+    blanks = None
+    if isinstance(edit, Blend):
+        partners, plan = edit
+    elif isinstance(edit, Paste):
         places = grid(height, width, min(depth, source_depth))
-        plan = mix.boxes, places, np.empty(places.shape[1], np.uint8)
-    partners = mix.partners if mix else np.arange(count)
-    _normalize(rows(source), rows(out), source.shape, depth, _tiled(scaling), partners, plan)
+        partners, plan = edit.partners, (edit.boxes, places, np.empty(places.shape[1], np.uint8))
+    elif isinstance(edit, Erase):
+        colour = np.array(edit.fill, np.float32) * table[0, :channels] + table[1, :channels]
+        blanks = edit.boxes, fill_lines(tuple(colour), out), out.shape
+    _normalize(rows(source), rows(out), source.shape, depth, table, partners, plan, blanks)
     return images(out)
 
 
@@ -79,7 +83,14 @@ def _blend(x: Array, out: Array, partners: Array, kept: Array, rounding: float) 
 
 @kernel
 def _normalize(
-    x: Array, out: Array, shape: Shape, depth: int, scaling: Array, partners: Array, plan: Any
+    x: Array,
+    out: Array,
+    shape: Shape,
+    depth: int,
+    scaling: Array,
+    partners: Array,
+    plan: Any,
+    blanks: Any,
 ) -> None:
     source_depth, spare = shape[4], np.empty(7 * TILE_PIXELS, x.dtype)
     tiles = spare[-np.intp(spare.ctypes.data) % 64 // x.itemsize :]  # From a cache line's start.
@@ -93,6 +104,9 @@ def _normalize(
             _pixels_to_planes(own, other, mix, out[n], scaling, tiles)
         else:
             _planes_to_pixels(own, other, mix, out[n], scaling)
+        if blanks is not None:
+            boxes, lines, out_shape = blanks
+            fill_box(lines, out[n], out_shape, boxes[:, n], 0)
 
 
 @helper

@@ -10,7 +10,7 @@ from torch import Tensor
 from augment.jit import helper, kernel
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes, rows
 from augment.pixels.compiled.memory import copy_run
-from augment.pixels.parameters import Paste
+from augment.pixels.parameters import Erase, Paste
 
 Shape = tuple[int, ...]
 SHORT_LINE = 256  # On rows shorter than this, a mask beats a copy for each row.
@@ -28,11 +28,11 @@ def paste(x: Tensor, paste: Paste) -> Tensor:
     return images(out)
 
 
-def erase(x: Tensor, boxes: Array, fill: tuple[float, ...]) -> Tensor:
+def erase(x: Tensor, erase: Erase) -> Tensor:
     """Fill each image's box with a colour."""
     source = planes(x)
     out = empty_like(source)
-    _erase(rows(source), rows(out), source.shape, boxes, fill_lines(fill, source))
+    _erase(rows(source), rows(out), source.shape, erase.boxes, fill_lines(erase.fill, source))
     return images(out)
 
 
@@ -54,12 +54,11 @@ def mark(mask: Array, grid: Array, box: Array) -> None:
 
 
 @helper
-def _fill_box(
-    own: Array, filling: Array, out: Array, shape: Shape, box: Array, plane_step: int, row_step: int
-) -> None:
+def fill_box(filling: Array, out: Array, shape: Shape, box: Array, row_step: int) -> None:
+    """Copy into the `box` of the flat image `out`, from planes of whole images or of one line."""
     _, num_planes, height, width, depth = shape
     left, length = box[1] * depth, (box[3] - box[1]) * depth
-    copy_run(out, 0, own, 0, len(own))
+    plane_step = filling.size // num_planes
     for plane in range(num_planes):
         for row in range(box[0], box[2]):
             to = (plane * height + row) * width * depth + left
@@ -70,7 +69,8 @@ def _fill_box(
 def _paste(x: Array, out: Array, shape: Shape, partners: Array, boxes: Array) -> None:
     line = shape[3] * shape[4]
     for n in range(len(x)):
-        _fill_box(x[n], x[partners[n]], out[n], shape, boxes[:, n], shape[2] * line, line)
+        copy_run(out[n], 0, x[n], 0, x.shape[1])
+        fill_box(x[partners[n]], out[n], shape, boxes[:, n], line)
 
 
 @kernel
@@ -88,4 +88,5 @@ def _paste_masked(x: Array, out: Array, partners: Array, boxes: Array, grid: Arr
 @kernel
 def _erase(x: Array, out: Array, shape: Shape, boxes: Array, fill: Array) -> None:
     for n in range(len(x)):
-        _fill_box(x[n], fill, out[n], shape, boxes[:, n], fill.shape[1], 0)
+        copy_run(out[n], 0, x[n], 0, x.shape[1])
+        fill_box(fill, out[n], shape, boxes[:, n], 0)

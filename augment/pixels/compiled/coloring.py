@@ -81,15 +81,32 @@ def _luma(red: int, green: int, blue: int) -> np.int32:
 @helper
 def _grey(image: Array, grey: Array, depth: int) -> None:
     size = len(grey)
-    if len(image) == size:
-        copy_run(grey, 0, image, 0, size)
-    elif depth == 1:
+    if depth == 1:
         green, blue = image[size:], image[2 * size :]
         for i in range(size):
             grey[i] = _luma(image[i], green[i], blue[i])
     else:
         for i in range(size):
             grey[i] = _luma(image[3 * i], image[3 * i + 1], image[3 * i + 2])
+
+
+@helper
+def _mean_grey(image: Array, size: int, depth: int) -> float:
+    total = 0
+    for start in range(0, size, 2**20):  # Runs whose sums fit 32 bits vectorise better.
+        run, count, subtotal = image[start * depth :], min(2**20, size - start), np.int32(0)
+        if len(image) == size:
+            for i in range(count):
+                subtotal = np.int32(subtotal + run[i])
+        elif depth == 1:
+            green, blue = run[size:], run[2 * size :]
+            for i in range(count):
+                subtotal = np.int32(subtotal + _luma(run[i], green[i], blue[i]))
+        else:
+            for i in range(count):
+                subtotal = np.int32(subtotal + _luma(run[3 * i], run[3 * i + 1], run[3 * i + 2]))
+        total += int(subtotal)
+    return total / size
 
 
 @kernel
@@ -101,13 +118,8 @@ def _brighten(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> N
 @kernel
 def _add_contrast(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
     count, _, height, width, depth = shape
-    grey = np.empty(height * width, np.uint8)
     for n in range(count):
-        _grey(x[n], grey, depth)
-        total = 0
-        for i in range(len(grey)):
-            total += grey[i]
-        plus = np.float32(total / len(grey)) * (np.float32(1) - factors[n])
+        plus = np.float32(_mean_grey(x[n], height * width, depth)) * (np.float32(1) - factors[n])
         _scale(x[n], out[n], factors[n], plus)
 
 

@@ -111,6 +111,7 @@ def _crop(
     count, num_planes, height, width, depth = out.shape
     line, source_line = width * depth, x.shape[3] * depth
     values, result, colours = x.reshape(-1), out.reshape(-1), fill.reshape(-1)
+    mirrors_or_repeats = columns[0] >= 0
     for n in range(count):
         top, left = tops[n], lefts[n]
         # Output columns from `first` to `end` lie on the image. The rest are padding.
@@ -120,18 +121,22 @@ def _crop(
             for row in range(height):
                 to = ((n * num_planes + plane) * height + row) * line
                 source_row = rows[top + row]
-                if columns[0] < 0:
-                    copy_run(result, to, colours, plane * line, line)
                 if source_row < 0:
+                    copy_run(result, to, colours, plane * line, line)
                     continue
                 start = ((n * num_planes + plane) * x.shape[2] + source_row) * source_line
                 inside = start + (left + first - padding) * depth
                 copy_run(result, to + first * depth, values, inside, (end - first) * depth)
-                if columns[0] >= 0:
+                if mirrors_or_repeats:
                     for edge in range(first + width - end):
                         column = edge if edge < first else edge - first + end
                         at = start + columns[left + column] * depth
                         copy_run(result, to + column * depth, values, at, depth)
+                    continue
+                if first > 0:
+                    copy_run(result, to, colours, plane * line, first * depth)
+                if end < width:
+                    copy_run(result, to + end * depth, colours, plane * line, (width - end) * depth)
 
 
 @kernel

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from augment.pixels.layout import memory_format
-from augment.pixels.parameters import Blend, Paste, Scaling
-from augment.pixels.portable.moving import paste
+from augment.pixels.parameters import Blend, Edit, Paste, Scaling
+from augment.pixels.portable.moving import erase, paste
 from augment.pixels.portable.tensors import like
 from augment.transfer import channel_values, upload
 
@@ -18,12 +18,12 @@ def blend(x: Tensor, blend: Blend) -> Tensor:
     return like(_blended(x, blend), x)
 
 
-def normalize(
-    x: Tensor, scaling: Scaling, channels_last: bool, mix: Blend | Paste | None
-) -> Tensor:
-    """Scale each channel to float32, after `mix` if there is one."""
-    if mix:
-        x = _blended(x, mix) if isinstance(mix, Blend) else paste(x, mix)
+def normalize(x: Tensor, scaling: Scaling, channels_last: bool, edit: Edit | None) -> Tensor:
+    """Scale each channel to float32, after `edit` if there is one."""
+    if isinstance(edit, Blend):
+        x = _blended(x, edit)
+    elif edit:
+        x = paste(x, edit) if isinstance(edit, Paste) else erase(x, edit)
     scales, shifts = (channel_values(values, x.device) for values in scaling)
     layout = memory_format(channels_last)
     if x.requires_grad:

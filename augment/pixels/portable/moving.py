@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from augment.pixels.parameters import Paste, Windows
+from augment.pixels.parameters import Erase, Paste, Windows
 from augment.pixels.portable.tensors import like
 from augment.transfer import channel_values, upload
 
@@ -32,9 +32,10 @@ def paste(x: Tensor, paste: Paste) -> Tensor:
     return like(torch.where(_inside(x, paste.boxes), take(x, paste.partners), x), x)
 
 
-def erase(x: Tensor, boxes: np.ndarray, fill: tuple[float, ...]) -> Tensor:
+def erase(x: Tensor, erase: Erase) -> Tensor:
     """Fill each image's box with a colour."""
-    return like(torch.where(_inside(x, boxes), channel_values(fill, x.device, x.dtype), x), x)
+    fill = channel_values(erase.fill, x.device, x.dtype)
+    return like(torch.where(_inside(x, erase.boxes), fill, x), x)
 
 
 def flip(x: Tensor, flipped: np.ndarray, vertical: bool) -> Tensor:
