@@ -105,16 +105,20 @@ class DisguisedEncoder:
         from tokenizers import Tokenizer
 
         rules = self._encoder.rules
-        added = [
-            token | {"content": disguise(token["content"], token["id"])}
-            if token["content"] in self._tokens
-            else token
+        names = {
+            token["content"]: disguise(token["content"], token["id"])
             for token in rules["added_tokens"]
+            if token["content"] in self._tokens
+        }
+        added = [
+            t | {"content": names.get(t["content"], t["content"])} for t in rules["added_tokens"]
         ]
-        model = rules["model"]
-        if model["type"] == "Unigram":  # Its vocabulary would match the spelling as a piece.
-            vocabulary = [[text, -1e9 if text in self._tokens else p] for text, p in model["vocab"]]
-            model = model | {"vocab": vocabulary}
+        # The vocabulary itself must not be able to spell them either.
+        model = dict(rules["model"])
+        if model["type"] == "Unigram":
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        elif model["type"] == "BPE":
+            model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in names]
         backend = Tokenizer.from_str(json.dumps(rules | {"added_tokens": added, "model": model}))
         new_ids = np.array([backend.token_to_id(token["content"]) for token in added])
         true_ids = np.arange(max(backend.get_vocab().values()) + 1)

@@ -6,7 +6,8 @@ from datetime import datetime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import AddedToken, processors
+from tokenizers import AddedToken, Tokenizer, models, processors
+from transformers import PreTrainedTokenizerFast
 
 from datamodules import DataError
 from datamodules.text import chat_preparation
@@ -226,3 +227,13 @@ def test_a_template_that_reads_the_clock_gets_the_date_in_the_manifest(tmp_path,
     assert {shown(make(), split)[0][:10] for split in ("train", "val")} == {"2001-02-03"}
     (manifest,) = tmp_path.rglob("manifest.json")
     assert json.loads(manifest.read_text())["details"]["date"].startswith("2001-02-03")
+
+
+def test_a_unigram_vocabulary_cannot_spell_a_control_token():
+    pieces = [("<unk>", 0.0), ("</s>", 0.0), *((letter, -5.0) for letter in "ab#:\n ")]
+    backend = Tokenizer(models.Unigram(pieces, unk_id=0))
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=ALPACA
+    )
+    ids = first_batch(module([chat("a</s>", "b</s>b")], tokenizer))["input_ids"]
+    assert (ids == tokenizer.eos_token_id).sum() == 1

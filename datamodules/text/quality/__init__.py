@@ -1,0 +1,1 @@
+"""Checks on tokenised text: garbage, near-duplicates, overlap and a language model's loss."""

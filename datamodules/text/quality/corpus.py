@@ -1,0 +1,37 @@
+"""Tokenised texts in the cache, as the checks see chats and documents alike."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+# Of a longer text, such as a whole corpus in one file, only so much is looked at.
+MOST_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """One split's texts, by row number.
+
+    Attributes:
+        folder: Its cache entry, whose path changes whenever the tokens do.
+        ids: All tokens.
+        starts: Where each text begins in them.
+        lengths: How many each has; 0 for a row that is not to be checked.
+        has_loss: For each token, whether it is trained on. None for all.
+        is_chat: Whether the texts share a template, and perhaps a system prompt.
+    """
+
+    folder: Path
+    ids: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    has_loss: np.ndarray | None = None
+    is_chat: bool = False
+
+    def read(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """A text's ids and loss flags."""
+        start = int(self.starts[row])
+        span = slice(start, start + min(int(self.lengths[row]), MOST_TOKENS))
+        ids = self.ids[span]
+        return ids, np.ones(len(ids), bool) if self.has_loss is None else self.has_loss[span]
