@@ -115,7 +115,8 @@ class Cache:
             with _lock(slot):
                 return _open(folder) or _build(folder, header, build, resumable)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            short_write = error.errno is None and "written" in str(error)  # As NumPy reports it.
+            if short_write or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise DataError(f"The disk of the cache {self.root} is full. {_REMEDY}") from error
             if not (self.root.is_dir() and os.access(self.root, os.W_OK)):
                 raise DataError(

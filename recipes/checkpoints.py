@@ -41,7 +41,7 @@ class Checkpoint:
         return [f"--model={name}", *options] if name else []
 
     def data_options(self, typed: Typed, fixed_class: type | None) -> list[str]:
-        """Options for the same split and batches and, unless the user names other data, its place."""
+        """Options for the same split and batches and, unless other data is named, its place."""
         name = fixed_class.__name__ if fixed_class else typed.data or self.data_class
         options = [] if fixed_class or not name else [f"--data={name}"]
         places = BaseDataModule.location_arguments

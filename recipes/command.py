@@ -38,10 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The parser finds a class by its short name only once it is imported.
         for package in (datamodules, recipes):
             for name in package.__all__:
-                try:
-                    getattr(package, name)
-                except ModuleNotFoundError:  # TEMPORARY
-                    pass
+                getattr(package, name)
         run(args=args)
 
 

@@ -87,7 +87,7 @@ class ProcessPool:
         keep = self.execution.persistent
         try:
             self._running = iter(self._loader)
-            for step, batch in self._running:
+            for step, batch in _results(self._running):
                 yield step, from_transport(batch)
         except (Exception, KeyboardInterrupt):
             keep = False
@@ -106,7 +106,7 @@ def read_stream(stream: IterableDataset[Any], execution: Execution) -> Generator
     """What the stream yields in each of the workers, by turns."""
     running = iter(_data_loader(stream, execution))
     try:
-        yield from running
+        yield from _results(running)
     finally:
         _end_workers(running)
 
@@ -126,6 +126,19 @@ def _data_loader(
         worker_init_fn=_start_worker,
         generator=torch.Generator(),  # Or it would draw from the model's generator.
     )
+
+
+def _results(iterator: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from iterator
+    except (EOFError, ConnectionError, FileNotFoundError) as error:
+        # A worker's own errors come with its number. These are from one that died as it sent.
+        if "worker process" in str(error):
+            raise
+        raise RuntimeError(
+            "A loader worker was killed, most likely for lack of memory. Lower num_workers, "
+            "prefetch_factor or batch_size."
+        ) from error
 
 
 def _end_workers(iterator: Any) -> None:

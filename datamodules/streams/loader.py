@@ -148,5 +148,6 @@ def _refuse_unequal_streams(reader: StreamReader) -> None:
     if len(set(ranks.from_all_ranks(digest))) > 1:
         raise DataError(
             "The stream begins with another sample on each rank. If it shards itself, set "
-            "shard_streams=False. If not, give it one order on all ranks and set shard_streams=True."
+            "shard_streams=False. If not, give it one order on all ranks and set "
+            "shard_streams=True."
         )

@@ -15,8 +15,8 @@ ADVICE = {
     "or raise num_workers above the number of cores.",
     "decoding": "Most of it is decoding. Cache decoded pixels (ImageFolderDataModule with "
     "storage='raw'), store smaller images, or give the loader more cores.",
-    "transform": "Most of it is your transform. Move what you can to batch augmentations (augment=), "
-    "which run on the GPU, or raise num_workers if cores are idle.",
+    "transform": "Most of it is your transform. Move what you can to batch augmentations "
+    "(augment=), which run on the GPU, or raise num_workers if cores are idle.",
     "transfer": "Most of it is the transfer to the device. Set pin_memory=True, and send uint8 "
     "rather than floats.",
     "reading": "Most of it is the code that reads each sample. Run `datamodules tune`, or raise "
