@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 _LONGEST_LIST = 100
+_DEEPEST = 2  # Anything deeper is data rather than a setting.
 _NOT_PLAIN = object()
 
 
@@ -54,16 +55,19 @@ def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> list[st
     ]
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = _DEEPEST) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike):
         return str.__str__(os.fsdecode(value))
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_LIST:
-        is_dict = isinstance(value, dict)
-        items = [_plain(item) for item in (value.items() if isinstance(value, dict) else value)]
-        if all(item is not _NOT_PLAIN for item in items):
-            return dict(items) if is_dict else items
+    if depth and isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
+        items = [_plain(item, depth - 1) for item in value]
+        is_table = any(isinstance(item, dict) for item in items)
+        return _NOT_PLAIN if is_table or any(item is _NOT_PLAIN for item in items) else items
+    if depth and isinstance(value, dict) and len(value) <= _LONGEST_LIST:
+        keys, values = _plain(list(value), 1), _plain(list(value.values()), depth)
+        if _NOT_PLAIN not in (keys, values):
+            return dict(zip(keys, values, strict=True))
     return _NOT_PLAIN
