@@ -1,12 +1,16 @@
 """Builds the cache of a chat data set: origins -> chunks -> texts -> tokens."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
+from tqdm.auto import tqdm
+
 from datamodules.cache import Cache, Draft, Entry, digest
+from datamodules.journal import Journal
 from datamodules.loading.threads import map_on_threads
 from datamodules.text.chat_tokens import ChatTokeniser, Overlong
 from datamodules.text.chat_writer import ChatWriter
@@ -20,7 +24,7 @@ from datamodules.text.shapes import KNOWN_COLUMNS, ChatReader
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,6 @@ class ChatPreparation:
 
     def open(self, cache: Cache, origins: Mapping[str, list[Origin]]) -> Entry:
         """One entry holds all splits, so that a template's clock shows one date in all."""
-        variants = self.variants
         settings = {
             "version": VERSION,
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
@@ -52,44 +55,52 @@ class ChatPreparation:
             "max_length": self.max_length,
             "overlong": self.overlong,
             "clean": self.clean,
-            "variants": variants
-            and [[op.fingerprint() for op in variants.operations], variants.count, variants.seed],
+            "variants": self.variants and self.variants.fingerprint(),
             "splits": {split: len(some) for split, some in origins.items()},
         }
         every = [origin for some in origins.values() for origin in some]
         source = ", ".join(origin.identity for origin in every)
         stamp = [origin.stamp for origin in every]
-        return cache.entry("chat", source, settings, stamp, lambda d: self._build(d, origins))
 
-    def _build(self, draft: Draft, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
-        now = datetime.now().replace(microsecond=0)
-        if draft.previous:  # Rows that were there before keep their text, and so their side.
-            now = datetime.fromisoformat(draft.previous.details["date"])
+        def build(draft: Draft) -> dict[str, Any]:
+            with Journal(draft.folder) as journal:
+                # Rows that were there before the source changed keep their text, and so their side.
+                now = datetime.now().isoformat(timespec="seconds")
+                journal.state.setdefault(
+                    "date", draft.previous.details["date"] if draft.previous else now
+                )
+                return self._build(journal, origins)
+
+        return cache.entry("chat", source, settings, stamp, build, resumable=True)
+
+    def _build(self, journal: Journal, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
         files = [origin.path for some in origins.values() for origin in some if origin.path]
         encoder = BatchEncoder(self.tokenizer, sum(file.stat().st_size for file in files))
+        now = datetime.fromisoformat(journal.state["date"])
         formatter = ChatFormatter(
             self.tokenizer, self.templates, self.template_kwargs, self.train_on, now
         )
         tokenise = ChatTokeniser(encoder, formatter.control_tokens, self.max_length, self.overlong)
         cleaner = Cleaner(self.reader, formatter, not self.clean, self.variants)
+        writers = {split: ChatWriter(journal, split) for split in origins}
 
         def clean(split: str, origin: int, chunk: Chunk) -> tuple[str, int, CleanChunk]:
             return split, origin, cleaner(chunk, origins[split][origin], split == "train")
 
-        with ExitStack() as stack:
-            writers = {split: ChatWriter(draft.folder / split, stack) for split in origins}
-            texts = map_on_processes(clean, self._tasks(origins), self.workers)
-            stack.enter_context(closing(texts))
-            # Two threads, so that one's NumPy work overlaps the other's tokenising.
-            tokens = map_on_threads(lambda job: (*job[:2], tokenise(job[2])), texts, 2, ahead=2)
-            for split, origin, chunk in stack.enter_context(closing(tokens)):
+        tasks = islice(self._tasks(origins), journal.done, None)
+        texts = map_on_processes(clean, tasks, self.workers)
+        # Two threads, so that one's NumPy work overlaps the other's tokenising.
+        tokens = map_on_threads(lambda job: (*job[:2], tokenise(job[2])), texts, 2, ahead=2)
+        bar = tqdm(desc="Preparing", unit=" chats", unit_scale=True, delay=2, disable=None)
+        with closing(texts), closing(tokens), bar:
+            for split, origin, chunk in tokens:
                 writers[split].write(chunk, origin)
-            splits = {split: writer.finish() for split, writer in writers.items()}
+                bar.update(len(chunk.table))
         return {
-            "date": now.isoformat(),
+            "date": journal.state["date"],
             "dtype": encoder.dtype.name,
             "stop_tokens": formatter.stop_tokens,
-            "splits": splits,
+            "splits": {split: writer.finish() for split, writer in writers.items()},
         }
 
     def _tasks(self, origins: Mapping[str, list[Origin]]) -> Iterator[tuple[str, int, Chunk]]:

@@ -40,7 +40,7 @@ class ChatStore:
         self._ids = entry.mapped(f"{split}.ids", entry.details["dtype"])
         self._has_loss = entry.mapped(f"{split}.loss", np.bool_)
         self._table = entry.mapped(f"{split}.rows", ROW)
-        self._first_copies = entry.mapped(f"{split}.copies.npy")
+        self._first_copies = entry.mapped(f"{split}.copies", np.int64)
         self.problems: list[list[str]] = entry.details["splits"][split]["problems"]
 
     @property

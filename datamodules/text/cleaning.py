@@ -51,6 +51,9 @@ class Variants:
     count: int
     seed: int
 
+    def fingerprint(self) -> str:
+        return str([[op.fingerprint() for op in self.operations], self.count, self.seed])
+
     def of(self, chat: Chat, identity: int) -> Iterator[Chat]:
         for number in range(self.count):
             rng = np.random.default_rng([self.seed % 2**64, identity, number])
