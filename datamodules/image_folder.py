@@ -1,8 +1,8 @@
 """Photos as people keep them: in folders, beside a label file, or in a Hugging Face data set."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from datamodules.images.storage.ingest import Preparation
 
 Storage = Literal["auto", "raw", "jpeg", "none"]
-Place = str | os.PathLike | list[str] | Any
+Place = str | Path | list[str] | locate.HubData
 
 
 class ImageFolderDataModule(ImageDataModule):
@@ -68,7 +68,7 @@ class ImageFolderDataModule(ImageDataModule):
     def __init__(
         self,
         root: Place,
-        labels: str | os.PathLike | dict[str, str] | Literal[False] | None = None,
+        labels: bool | str | Path | dict[str, str] | None = None,
         image_size: int | tuple[int, int] = 224,
         batch_size: int = 64,
         val: Place | None = None,

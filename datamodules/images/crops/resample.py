@@ -133,13 +133,13 @@ def _put_row(blended: np.ndarray, channels: int, width: int, target: int, out: n
             for i in range(len(values)):
                 values[i] = uint8(blended[i] >> 8)
     elif pixel_step == 1:
-        for channel in range(3):
-            plane, lanes = (
-                carray(pointer(target + channel * channel_step), width),
-                blended[channel:],
-            )
-            for x in range(width):
-                plane[x] = uint8(lanes[3 * x] >> 8)
+        red = carray(pointer(target), width)
+        green = carray(pointer(target + channel_step), width)
+        blue = carray(pointer(target + 2 * channel_step), width)
+        for x in range(width):
+            red[x] = uint8(blended[3 * x] >> 8)
+            green[x] = uint8(blended[3 * x + 1] >> 8)
+            blue[x] = uint8(blended[3 * x + 2] >> 8)
     else:
         values = carray(pointer(target), 3 * width)
         for x in range(width):

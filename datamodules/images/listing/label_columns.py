@@ -39,6 +39,8 @@ def cell_text(value: Any) -> str:
     text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
     if text.lower() in _MISSING:
         return ""
+    if text.isascii() and (text.isdigit() or not text[-1].isdigit()):
+        return text
     number = unicodedata.normalize("NFKC", text)
     if re.fullmatch(r"-?\d{1,15}(\.\d+)?([eE][+-]\d\d?)?", number) and float(number).is_integer():
         return number if number.isdigit() else str(int(float(number)))  # "007" keeps its zeros.

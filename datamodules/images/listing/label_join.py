@@ -50,7 +50,7 @@ def join_labels(
 ) -> None:
     """Fills in `listing` from label files, each for one split or, under None, for any."""
     depths = [name.count("/") + 1 for name in listing.short_names]
-    finder = FileFinder(list(listing.originals.names), depths)
+    finder = FileFinder(listing.originals.names, depths)
     where = " and ".join(dict.fromkeys(path.name for path in files.values()))
     ids, splits, columns = _read_all(files, finder, choice)
     rows_of_file = _rows_of_files(listing, finder, ids, splits, where)
@@ -167,7 +167,8 @@ def _rows_of_files(
     listing: Listing, finder: FileFinder, ids: list[str], splits: list[str | None], where: str
 ) -> dict[int, list[int]]:
     """The rows that mean each file. Rows that mean none are reported."""
-    claims: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    rows_of: dict[int, list[int]] = {}
+    closest = [-1] * len(listing.splits)
     for row, image_id in enumerate(ids):
         files, closeness = finder.find(image_id)
         if len(files) > 1:  # As on Kaggle, where train/ and test/ both count from 1.
@@ -179,12 +180,11 @@ def _rows_of_files(
                 f"{some(listing.short_names[file] for file in files)}. "
                 "Give the folder and the extension too."
             )
-        if files:
-            claims[files[0]].append((closeness, row))
-    rows_of = {
-        file: [row for closeness, row in rows if closeness == max(rows)[0]]
-        for file, rows in claims.items()
-    }
+        for file in files:
+            if closeness > closest[file]:
+                closest[file], rows_of[file] = closeness, [row]
+            elif closeness == closest[file]:
+                rows_of[file].append(row)
     used = {row for rows in rows_of.values() for row in rows}
     example = f"Files are named like {listing.short_names[0]!r}"
     if not used:

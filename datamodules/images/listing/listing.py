@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -50,6 +50,9 @@ class PackedNames(Sequence[str]):
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(os.fsdecode(self._text).split("\0")[1:-1])
 
     def __getitem__(self, row: Any) -> Any:
         row = range(len(self))[row]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
@@ -15,6 +15,12 @@ from datamodules.images.listing.folders import list_folders
 from datamodules.images.listing.label_join import ColumnChoice, join_labels
 from datamodules.images.listing.listing import Listing, split_named
 from datamodules.report import Report
+
+
+class HubData(Protocol):
+    """A `datasets.Dataset` or `DatasetDict`, named without importing that library."""
+
+    def cast_column(self, column: str, feature: Any) -> Any: ...
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from datamodules.images.formats import IMAGE_SUFFIXES
 SAME_STEM, SAME_NAME, EXACT = 1, 2, 1 << 30
 
 
-def _parts(path: str) -> list[str]:
+def _portable(path: str) -> str:
     """macOS and Windows spell accents and separators in their own ways."""
-    parts = unicodedata.normalize("NFC", path).replace("\\", "/").split("/")
-    return [part for part in parts if part not in ("", ".", "..")]
+    return unicodedata.normalize("NFC", path).replace("\\", "/")
 
 
 def _stem(name: str) -> str:
@@ -23,7 +22,9 @@ def _stem(name: str) -> str:
 def _loose(parts: list[str]) -> str:
     """Without case, extension, or the leading zeros that a spreadsheet strips from a number."""
     stem = _stem(parts[-1])
-    return "/".join((*parts[:-1], stem.lstrip("0") or "0" if stem.isdigit() else stem)).casefold()
+    if stem.isdigit():
+        stem = stem.lstrip("0") or "0"
+    return ("/".join(parts[:-1]) + "/" + stem).casefold()
 
 
 class FileFinder:
@@ -38,14 +39,14 @@ class FileFinder:
     """
 
     def __init__(self, paths: Sequence[str], depths: Sequence[int]) -> None:
-        self._paths = paths
+        self._paths = list(map(_portable, paths))
         self._depths = depths
         self._longest = max(depths, default=0) + 1
         self._by_length: dict[int, dict[str, list[int]]] = {}
 
     def find(self, image_id: str) -> tuple[list[int], int]:
         """The files that fit best, and a score that is higher for a closer fit."""
-        parts = _parts(image_id)
+        parts = [part for part in _portable(image_id).split("/") if part not in ("", ".", "..")]
         for length in range(min(len(parts), self._longest), 0, -1):
             tail = parts[-length:]
             files = self._index(length).get(_loose(tail), [])
@@ -54,13 +55,14 @@ class FileFinder:
             if files:
                 fits = [self._closeness(file, tail) for file in files]
                 best = max(fits)
-                chosen = [file for file, fit in zip(files, fits, strict=True) if fit == best]
+                if len(files) > 1:
+                    files = [file for file, fit in zip(files, fits, strict=True) if fit == best]
                 is_exact = length == len(parts) and best == SAME_NAME
-                return chosen, EXACT if is_exact else (SAME_NAME + 1) * length + best
+                return files, EXACT if is_exact else (SAME_NAME + 1) * length + best
         return [], 0
 
     def _closeness(self, file: int, tail: list[str]) -> int:
-        *folders, name = _parts(self._paths[file])[-len(tail) :]
+        *folders, name = self._paths[file].rsplit("/", len(tail))[-len(tail) :]
         if folders != tail[:-1]:
             return 0
         if tail[-1] in (name, _stem(name)):
@@ -71,6 +73,6 @@ class FileFinder:
         if length not in self._by_length:
             index = defaultdict(list)
             for file, path in enumerate(self._paths):
-                index[_loose(_parts(path)[-length:])].append(file)
+                index[_loose(path.rsplit("/", length)[-length:])].append(file)
             self._by_length[length] = dict(index)
         return self._by_length[length]

@@ -8,7 +8,7 @@ go to a journal, from which a build that was killed goes on.
 import os
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -31,6 +31,8 @@ SMALLEST_LINKED_BYTES = 256 << 20
 MOST_LINKED_PACKS = 7
 LEAST_LIVE_SHARE = 0.75
 LARGEST_CHUNK = 64
+MOST_THREADS = 32  # They share one interpreter and one disk.
+MOST_WAITING_BYTES = 4 << 20
 ALIGNMENT = 16
 
 
@@ -52,14 +54,26 @@ class _PackWriter:
         self._file, self._number, self._end = file, number, file.tell()
         self._lock = threading.Lock()
 
-    def append(self, record: np.void, stored: np.ndarray) -> None:
+    def append(self, items: Iterable[tuple[np.void, np.ndarray]]) -> None:
+        """Stores each record's bytes. While another thread writes, this one draws more items."""
+        waiting, waiting_bytes = [], 0
+        for item in items:
+            waiting.append(item)
+            waiting_bytes += len(item[1])
+            if waiting_bytes > MOST_WAITING_BYTES or not self._lock.locked():
+                self._write(waiting)
+                waiting, waiting_bytes = [], 0
+        self._write(waiting)
+
+    def _write(self, items: list[tuple[np.void, np.ndarray]]) -> None:
         with self._lock:
-            padding = -self._end % ALIGNMENT
-            offset = self._end + padding
-            self._end = offset + len(stored)
-            self._file.write(bytes(padding))
-            self._file.write(stored.data)
-        record["pack"], record["offset"], record["size"] = self._number, offset, len(stored)
+            for record, stored in items:
+                padding = -self._end % ALIGNMENT
+                record["pack"], record["offset"] = self._number, self._end + padding
+                record["size"] = len(stored)
+                self._end += padding + len(stored)
+                self._file.write(bytes(padding))
+                self._file.write(stored.data)
 
 
 def _build(
@@ -84,8 +98,9 @@ def _build(
     journal_path, pack_path = draft.folder / JOURNAL, draft.folder / pack_name(len(linked))
     with pack_path.open("ab") as pack_file, journal_path.open("ab") as journal:
         pack = _PackWriter(pack_file, len(linked))
-        for row in np.flatnonzero(to_copy).tolist() if previous else ():
-            pack.append(records[row], previous.stored(records[row]))  # type: ignore[union-attr]
+        if previous:
+            moving = (records[row] for row in np.flatnonzero(to_copy))
+            pack.append((record, previous.stored(record)) for record in moving)
         for chunk in _decode_all(originals, to_decode, preparation, policy, records, pack):
             pack_file.flush()  # The journal must never be ahead of the pack.
             journal.write(records[chunk].tobytes())
@@ -155,12 +170,13 @@ def _decode_all(
     """Ingests `rows` on all cores, and yields each chunk of them when it is in the pack."""
 
     def decode_chunk(chunk: np.ndarray) -> np.ndarray:
-        for row in chunk.tolist():
-            record = records[row]
-            pack.append(record, ingest(originals, row, preparation, policy, record))
+        own = ((row, records[row]) for row in chunk.tolist())
+        pack.append(
+            (record, ingest(originals, row, preparation, policy, record)) for row, record in own
+        )
         return chunk
 
-    workers = usable_cores()
+    workers = min(usable_cores(), MOST_THREADS)
     size = min(max(len(rows) // (16 * workers), 1), LARGEST_CHUNK)
     chunks = (rows[start : start + size] for start in range(0, len(rows), size))
     with tqdm(total=len(rows), desc="Caching images", unit="img", delay=1, leave=False) as progress:
