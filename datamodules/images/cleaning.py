@@ -54,30 +54,19 @@ class Cleaner:
     def without_copies(self, train: np.ndarray, held_out: np.ndarray) -> np.ndarray:
         """Drops copies of held-out images, all sides of a label conflict, and repeats."""
         leaked = np.isin(self.identities[train], self.identities[held_out])
-        reasons = self._same_as(self._first_copies(train[leaked], held_out))
-        train = self._drop("leak", "train", train, leaked, reasons, _KEEP_COPIES)
+        self._report_copies("leak", train[leaked], self._first_copies(train[leaked], held_out))
+        train = train[~leaked]
 
-        labels = self.listing.labels
-        firsts = self._first_copies(train, train)
-        rivals = {}
-        for row, first in zip(
-            *(side[train != firsts].tolist() for side in (train, firsts)), strict=True
-        ):
-            if labels[row] != labels[first]:
-                rivals[first] = row
+        labels, firsts = self.listing.labels, self._first_copies(train, train)
+        repeated = train != firsts
+        repeats = zip(train[repeated].tolist(), firsts[repeated].tolist(), strict=True)
+        rivals = {first: row for row, first in repeats if labels[row] != labels[first]}
         torn = np.isin(firsts, list(rivals))
         pairs = zip(train[torn].tolist(), firsts[torn].tolist(), strict=True)
         others = [rivals[first] if labels[row] == labels[first] else first for row, first in pairs]
-        reasons = [f"{same}, under another label" for same in self._same_as(others)]
-        train, firsts = (
-            self._drop("conflict", "train", train, torn, reasons, _KEEP_COPIES),
-            firsts[~torn],
-        )
-
-        repeated = train != firsts
-        return self._drop(
-            "duplicate", "train", train, repeated, self._same_as(firsts[repeated]), _KEEP_COPIES
-        )
+        self._report_copies("conflict", train[torn], np.array(others), ", under another label")
+        self._report_copies("duplicate", train[repeated & ~torn], firsts[repeated & ~torn])
+        return train[~repeated & ~torn]
 
     def split_keys(
         self, train: np.ndarray, held_out: np.ndarray, group_by: str | None
@@ -102,8 +91,10 @@ class Cleaner:
         known, firsts = np.unique(self.identities[among], return_index=True)
         return among[firsts[known.searchsorted(self.identities[rows])]]
 
-    def _same_as(self, rows: Sequence[int] | np.ndarray) -> list[str]:
-        return [f"same pixels as {self.listing.short_names[row]}" for row in rows]
+    def _report_copies(self, kind: str, rows: np.ndarray, twins: np.ndarray, how: str = "") -> None:
+        reasons = [f"same pixels as {self.listing.short_names[twin]}{how}" for twin in twins]
+        items, others = (Selection(self.listing.originals.names, own) for own in (rows, twins))
+        self.report.add(kind, "dropped", "train", items, reasons, remedy=_KEEP_COPIES, twins=others)
 
     def _drop(
         self,
