@@ -133,15 +133,19 @@ def camera(args, photos):
 def start(args, photos):
     folder = data.thumbnails(args.work, 25 * args.count)
 
-    def first_batch():
-        dm = ImageFolderDataModule(folder, cache_dir=args.work / "cache")
+    table = args.work / "labels.csv"
+    table.write_text("id,label\n" + "".join(f"{n},class{n % 7}\n" for n in range(25 * args.count)))
+
+    def first_batch(labels):
+        dm = ImageFolderDataModule(folder, labels, cache_dir=args.work / "cache")
         dm.prepare_data()
         dm.setup("fit")
         next(iter(dm.train_dataloader()))
         return 1
 
-    seconds = 1 / median_rates({"": first_batch}, args.rounds)[""]
-    print_table(("Warm start", "Seconds to the first batch"), [(25 * args.count, f"{seconds:.2f}")])
+    layouts = {"class folders": partial(first_batch, None), "a CSV": partial(first_batch, table)}
+    rows = [(name, f"{1 / rate:.2f}") for name, rate in median_rates(layouts, args.rounds).items()]
+    print_table((f"Warm start, {25 * args.count:,} files", "Seconds to the first batch"), rows)
 
 
 def quality(args, photos):
