@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import numpy as np
 
 from datamodules import checks
-from datamodules.image_base import ImageDataModule
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.folder_part import Images, deep_range, unit_moments
 from datamodules.images.listing import locate
 from datamodules.images.listing.label_join import ColumnChoice
 from datamodules.images.listing.listing import Listing
+from datamodules.images.quality import faults, kinds
+from datamodules.images.quality.module import ReviewedImageDataModule
+from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.transform import ReadImage
 from datamodules.loading import run
 from datamodules.loading.source import Source, Split
@@ -30,7 +32,7 @@ Storage = Literal["auto", "raw", "jpeg", "none"]
 Place = str | Path | list[str] | locate.HubData
 
 
-class ImageFolderDataModule(ImageDataModule):
+class ImageFolderDataModule(ReviewedImageDataModule):
     """Any folder of images, cleaned and cached. It takes every image argument too.
 
     Args:
@@ -63,7 +65,7 @@ class ImageFolderDataModule(ImageDataModule):
         jpeg_quality: That of the JPEG cache, from 1 to 100.
     """
 
-    flag_kinds = ("no group", "shared group")
+    flag_kinds = (*kinds.KINDS, "no group", "shared group")
 
     def __init__(
         self,
@@ -182,9 +184,18 @@ class ImageFolderDataModule(ImageDataModule):
         images = build.open_store(self.cache, listing, self._preparation(), self.storage)
         if self._only_predicts:
             return {"predict": splits.prediction_part(listing, images, report)}
-        return splits.training_parts(
-            listing, images, classes, self.clean, self._columns.group_by, report
+        near = NearDuplicates.of(self.cache, images, self.thresholds[kinds.NEAR_DUPLICATE])
+        parts = splits.training_parts(
+            listing, images, classes, self.clean, self._columns.group_by, near.groups, report
         )
+        side = min(self.image_shape[1:])
+        ranks = faults.flag_faults(parts, images.records, side, self.thresholds, report)
+        near.flag(parts, listing, ranks, report)
+        return parts
+
+    def _pixel_versions(self, part: Part[Images]) -> tuple[str, np.ndarray]:
+        store = part.data.store
+        return store.name, store.records["file_hash"]
 
     def _open_all_splits(self) -> None:
         if self._only_predicts:

@@ -87,6 +87,23 @@ class Cleaner:
         keys[train] = _lowest_connected(keys[train], ties)
         return keys
 
+    def tie_near_duplicates(
+        self, keys: np.ndarray, train: np.ndarray, groups: np.ndarray, labels: np.ndarray | None
+    ) -> None:
+        """Gives each of `groups` one key, unless that leaves no class anything to hold out."""
+        before = keys[train]
+        if np.bincount(groups[train]).max(initial=0) < 2:
+            return
+        tied = _lowest_connected(before, [before, groups[train]])
+        classes = np.zeros(len(train), np.int64) if labels is None else labels[train]
+        if _can_split(tied, classes) or not _can_split(before, classes):
+            keys[train] = tied
+        else:
+            self.report.note(
+                "Each class is one group of near-duplicates, so a validation split has to part "
+                "them, and its scores will flatter the model. Pass val= or group_by=."
+            )
+
     def _first_copies(self, rows: np.ndarray, among: np.ndarray) -> np.ndarray:
         known, firsts = np.unique(self.identities[among], return_index=True)
         return among[firsts[known.searchsorted(self.identities[rows])]]
@@ -113,6 +130,13 @@ class Cleaner:
     def _flag(self, kind: str, rows: np.ndarray, reason: str) -> None:
         names = Selection(self.listing.originals.names, rows)
         self.report.add(kind, "flagged", "train", names, reason, rows=rows)
+
+
+def _can_split(keys: np.ndarray, classes: np.ndarray) -> bool:
+    """Whether any class has two keys."""
+    one_key = np.zeros(classes.max() + 1, np.uint64)
+    one_key[classes] = keys
+    return bool((keys != one_key[classes]).any())
 
 
 def _lowest_connected(keys: np.ndarray, ties: list[np.ndarray]) -> np.ndarray:

@@ -23,6 +23,7 @@ def training_parts(
     classes: Sequence[str],
     clean: bool,
     group_by: str | None,
+    near_groups: np.ndarray,
     report: Report,
 ) -> Parts:
     """Every split that the user gave. A test set without labels is only for predicting."""
@@ -46,14 +47,15 @@ def training_parts(
     else:
         report.note("There are no labels, so a batch is x alone. A label file goes in labels=.")
 
-    keys = None
+    keys, labels = None, None if listing.multi_label else targets
     if "train" in rows:
         if clean:
             rows["train"] = cleaner.without_copies(rows["train"], held_out)
         keys = cleaner.split_keys(rows["train"], held_out, group_by)
+        if "val" not in rows:
+            cleaner.tie_near_duplicates(keys, rows["train"], near_groups, labels)
     content = xxhash.xxh3_64(images.records["file_hash"].tobytes())
     content.update(b"" if targets is None else targets.data)
-    labels = None if listing.multi_label else targets
     shared, names = Images(listing, images, targets), listing.originals.names
     return {
         split: FolderPart(shared, Rows.of(own), names, labels, keys, content.hexdigest())

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from datamodules import DataError
+from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import build, estimate, store
 from tests.images.photos import decibels, picture, pixels_of, plain, put, write
 
@@ -49,7 +50,7 @@ def test_an_update_decodes_only_what_changed(tmp_path, monkeypatch, smallest_lin
         assert_shows_the_files(dm, seeds)
     packs = list(store_of(dm).entry.folder.glob("*.bin"))
     assert len(packs) <= build.MOST_LINKED_PACKS + 1
-    assert sum(pack.stat().st_size for pack in packs) <= 1.4 * 10 * 12 * 16 * 3
+    assert sum(pack.stat().st_size for pack in packs) <= 1.4 * 10 * (12 * 16 * 3 + SKETCH_BYTES)
 
 
 def test_a_file_swapped_for_one_of_the_same_size_and_date_is_noticed(tmp_path):

@@ -19,13 +19,14 @@ from tqdm.auto import tqdm
 
 from datamodules.cache import Cache, Draft
 from datamodules.images.listing.listing import Listing, Originals
+from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import copies, estimate, store
 from datamodules.images.storage.ingest import Policy, Preparation, ingest
 from datamodules.images.storage.store import RECORD, Store, pack_name
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 JOURNAL = "journal.bin"
 SMALLEST_LINKED_BYTES = 256 << 20
 MOST_LINKED_PACKS = 7
@@ -34,6 +35,8 @@ LARGEST_CHUNK = 64
 MOST_THREADS = 32  # They share one interpreter and one disk.
 MOST_WAITING_BYTES = 4 << 20
 ALIGNMENT = 16
+
+_Item = tuple[np.void, np.ndarray, np.ndarray]  # A record, its bytes and its sketch.
 
 
 def open_store(cache: Cache, listing: Listing, preparation: Preparation, storage: str) -> Store:
@@ -54,7 +57,7 @@ class _PackWriter:
         self._file, self._number, self._end = file, number, file.tell()
         self._lock = threading.Lock()
 
-    def append(self, items: Iterable[tuple[np.void, np.ndarray]]) -> None:
+    def append(self, items: Iterable[_Item]) -> None:
         """Stores each record's bytes. While another thread writes, this one draws more items."""
         waiting, waiting_bytes = [], 0
         for item in items:
@@ -65,15 +68,16 @@ class _PackWriter:
                 waiting, waiting_bytes = [], 0
         self._write(waiting)
 
-    def _write(self, items: list[tuple[np.void, np.ndarray]]) -> None:
+    def _write(self, items: list[_Item]) -> None:
         with self._lock:
-            for record, stored in items:
+            for record, stored, sketch in items:
                 padding = -self._end % ALIGNMENT
                 record["pack"], record["offset"] = self._number, self._end + padding
                 record["size"] = len(stored)
-                self._end += padding + len(stored)
+                self._end += padding + len(stored) + len(sketch)
                 self._file.write(bytes(padding))
                 self._file.write(stored.data)
+                self._file.write(sketch.data)
 
 
 def _build(
@@ -93,6 +97,7 @@ def _build(
     to_copy &= ~resumed
     to_decode = np.flatnonzero(~inherited & ~resumed)
     new_bytes = estimate.stored_bytes(originals, to_decode, preparation, policy)
+    new_bytes += SKETCH_BYTES * (len(to_decode) + int(to_copy.sum()))
     draft.require_space(new_bytes + int(records["size"][to_copy].sum()) + 2 * records.nbytes)
 
     journal_path, pack_path = draft.folder / JOURNAL, draft.folder / pack_name(len(linked))
@@ -100,7 +105,7 @@ def _build(
         pack = _PackWriter(pack_file, len(linked))
         if previous:
             moving = (records[row] for row in np.flatnonzero(to_copy))
-            pack.append((record, previous.stored(record)) for record in moving)
+            pack.append((old, previous.stored(old), previous.sketch(old)) for old in moving)
         for chunk in _decode_all(originals, to_decode, preparation, policy, records, pack):
             pack_file.flush()  # The journal must never be ahead of the pack.
             journal.write(records[chunk].tobytes())
@@ -130,7 +135,7 @@ def _link_packs(previous: Store, live: np.ndarray, folder: Path) -> list[int]:
     linked: list[int] = []
     for number in range(previous.entry.details["packs"]):
         path = previous.entry.folder / pack_name(number)
-        live_bytes = live["size"][live["pack"] == number].sum()
+        live_bytes = (live["size"][live["pack"] == number] + SKETCH_BYTES).sum()
         worth_it = live_bytes >= max(SMALLEST_LINKED_BYTES, LEAST_LIVE_SHARE * path.stat().st_size)
         if worth_it and len(linked) < MOST_LINKED_PACKS:
             target = folder / pack_name(len(linked))
@@ -150,7 +155,7 @@ def _read_journal(folder: Path, pack: int) -> np.ndarray:
         count = journal.stat().st_size // RECORD.itemsize
         os.truncate(journal, count * RECORD.itemsize)
         done = np.fromfile(journal, RECORD)
-        ends = done["offset"] + done["size"]
+        ends = done["offset"] + done["size"] + SKETCH_BYTES
         if (done["pack"] == pack).all() and ends.max(initial=0) <= pack_path.stat().st_size:
             os.truncate(pack_path, ends.max(initial=0))
             return done
@@ -172,7 +177,7 @@ def _decode_all(
     def decode_chunk(chunk: np.ndarray) -> np.ndarray:
         own = ((row, records[row]) for row in chunk.tolist())
         pack.append(
-            (record, ingest(originals, row, preparation, policy, record)) for row, record in own
+            (record, *ingest(originals, row, preparation, policy, record)) for row, record in own
         )
         return chunk
 

@@ -9,6 +9,8 @@ import xxhash
 from datamodules.images.crops.resample import resize
 from datamodules.images.formats import Unreadable, format_of
 from datamodules.images.listing.listing import Originals
+from datamodules.images.quality.layout import SKETCH_BYTES
+from datamodules.images.quality.measure import measure_quality
 from datamodules.images.storage import measure, store, tiled_jpeg
 from datamodules.images.storage.decode import decode
 
@@ -58,21 +60,23 @@ def encoding_for(policy: Policy, kind: str | None, depth: int, shape: tuple[int,
 
 def ingest(
     originals: Originals, row: int, preparation: Preparation, policy: Policy, record: np.void
-) -> np.ndarray:
-    """Fills in `record`, but for its place in a pack, and returns the bytes to store."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fills in `record`, but for its place in a pack. Returns the bytes to store and the sketch."""
     record["version"] = originals.versions[row]
     try:
         data = originals.read(row)
         decoded = decode(data, preparation.max_size)
     except Unreadable as reason:
         record["encoding"] = store.UNREADABLE
-        return np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
+        text = np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
+        return text, np.zeros(SKETCH_BYTES, np.uint8)
     pixels = without_false_colour(decoded.pixels)
     record["file_hash"] = xxhash.xxh3_64_intdigest(data)
     record["pixel_hash"] = hash_pixels(pixels)
     if pixels.shape[:2] == decoded.size:
         record["exact_hash"] = record["pixel_hash"]
     record["original_shape"] = decoded.size
+    sketch = measure_quality(pixels, record["measures"])
 
     pixels = preparation.convert(pixels)
     if policy != "none":
@@ -88,8 +92,8 @@ def ingest(
     if encoding == store.TILES:
         halved = decoded.halved_colour and pixels.shape == (*decoded.size, 3)
         record["tile_height"] = tiled_jpeg.tile_height(halved)
-        return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved)
-    return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING
+        return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved), sketch
+    return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING, sketch
 
 
 def without_false_colour(pixels: np.ndarray) -> np.ndarray:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from datamodules.cache import Entry
+from datamodules.images.quality.layout import MEASURES, SKETCH_BYTES
 
 INDEX = "index.npy"
 
-# What a record's bytes are.
+# What a record's bytes are. In the pack they are followed by its sketch, which `size` leaves out.
 UNREADABLE = 0  # The reason, as text.
 PIXELS = 1  # Height x width x channels values of `depth` bytes.
 TILES = 2  # A `tiled_jpeg`.
@@ -27,6 +28,7 @@ RECORD = np.dtype(
         ("mean", np.float64, 3),  # For each channel, in the stored values' units.
         ("mean_square", np.float64, 3),
         ("range", np.float32, 2),  # The least and greatest value of a deep image.
+        ("measures", MEASURES),
         ("pack", np.uint8),
         ("encoding", np.uint8),
         ("depth", np.uint8),
@@ -50,12 +52,23 @@ class Store:
         self._packs = [entry.mapped(pack_name(n), np.uint8) for n in range(entry.details["packs"])]
 
     @property
+    def name(self) -> str:
+        """Stands for the source and its settings, in the caches of what is worked out from them."""
+        return f"{self.entry.manifest['source']} ({self.entry.folder.parent.name})"
+
+    @property
     def records(self) -> np.ndarray:
         return self._index.array
 
     def stored(self, record: np.void) -> np.ndarray:
         """A record's bytes."""
         return self._packs[record["pack"]].array[record["offset"] :][: record["size"]]
+
+    def sketch(self, record: np.void) -> np.ndarray:
+        return self._packs[record["pack"]].array[record["offset"] + record["size"] :][:SKETCH_BYTES]
+
+    def sketch_addresses(self) -> np.ndarray:
+        return self.addresses(self.records) + self.records["size"]
 
     def addresses(self, records: np.ndarray) -> np.ndarray:
         """Where the records' bytes lie in this process's memory."""

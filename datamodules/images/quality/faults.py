@@ -1,0 +1,72 @@
+"""Flags the faults that an image has by itself, from the scores in the cache."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from datamodules.images.quality.layout import PIXEL_KINDS
+from datamodules.report import Described, Report, Scores
+from datamodules.selection import Parts
+
+AMPLE_SIDE = 224
+
+_REASONS = {
+    "low_resolution": "{width} x {height}, where most are at least {score:.1f} times as large",
+    "blurry": "even its sharpest edges are soft: it scores {score:.2f}",
+    "noisy": "even its calmest parts have a grain of {score:.0f} levels",
+    "overexposed": "it is clipped or washed out: it scores {score:.2f}",
+    "dark": "its highlights are {score:.0%} below white",
+    "blank": "it is nearly one flat colour",
+    "odd_aspect_ratio": "{width} x {height}, or {score:.1f} to 1",
+}
+
+
+def flag_faults(
+    parts: Parts, records: np.ndarray, side: int, thresholds: Mapping[str, float], report: Report
+) -> np.ndarray:
+    """Reports them. `side` is that of the model's input.
+
+    Returns:
+        For each record, a number that is lowest for the fewest faults, then the most pixels.
+    """
+    shapes = records["original_shape"]
+    scores = _scores(records, parts, side, thresholds)
+    counts = np.zeros(len(records), np.int64)
+    for split, part in parts.items():
+        rows = part.rows.array()
+        for kind, values in scores.items():
+            if (threshold := thresholds[kind]) == math.inf:
+                continue
+            own = values[rows]
+            report.scores.setdefault(kind, Scores(part.names_of(rows), own, threshold))
+            bad = rows[own >= threshold]
+            bad = bad[np.argsort(-values[bad], kind="stable")]
+            counts[bad] += 1
+            reasons = Described(bad, partial(_reason, kind, values, shapes))
+            names = part.names_of(bad)
+            report.add(kind, "flagged", split, names, reasons, scores=values[bad], rows=bad)
+    return (counts << 32) - shapes.prod(1, np.int64)
+
+
+def _scores(
+    records: np.ndarray, parts: Parts, side: int, thresholds: Mapping[str, float]
+) -> dict[str, np.ndarray]:
+    heights, widths = np.maximum(records["original_shape"], 1).T.astype(np.float64)
+    sides = np.sqrt(heights * widths)
+    # Small is relative: a set of thumbnails is as it should be, and so is a photo among posters.
+    main = next(iter(parts.values())).rows.array()
+    usual = min(np.median(sides[main]) if len(main) else 0, max(side, AMPLE_SIDE))
+    from_pixels = dict(zip(PIXEL_KINDS, records["measures"]["scores"].T.copy(), strict=True))
+    from_pixels["blurry"][from_pixels["blank"] >= thresholds["blank"]] = 0
+    return {
+        "low_resolution": usual / sides,
+        **from_pixels,
+        "odd_aspect_ratio": np.maximum(heights / widths, widths / heights),
+    }
+
+
+def _reason(kind: str, scores: np.ndarray, shapes: np.ndarray, row: int) -> str:
+    height, width = shapes[row]
+    return _REASONS[kind].format(score=scores[row], height=height, width=width)

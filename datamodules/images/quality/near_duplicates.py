@@ -1,0 +1,94 @@
+"""A folder's groups of near-duplicates: cached, reported, and tied together for the split."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from datamodules.cache import Cache, Draft
+from datamodules.images.listing.listing import Listing
+from datamodules.images.quality.kinds import LEAK, NEAR_DUPLICATE
+from datamodules.images.storage.store import Store
+from datamodules.part import Selection
+from datamodules.report import Described, Report
+from datamodules.selection import Parts
+
+SEARCH_VERSION = 1
+
+
+@dataclass(frozen=True)
+class NearDuplicates:
+    """For each row of a store: a number that its group shares, and its similarity to a copy."""
+
+    groups: np.ndarray
+    similarities: np.ndarray
+
+    @classmethod
+    def of(cls, cache: Cache, store: Store, threshold: float) -> "NearDuplicates":
+        records = store.records
+        if threshold == math.inf:
+            return cls(np.arange(len(records)), np.zeros(len(records), np.float32))
+
+        def build(draft: Draft) -> dict[str, Any]:
+            from datamodules.images.quality.search import find_groups
+
+            found = find_groups(records["measures"]["hash"], store.sketch_addresses(), threshold)
+            np.save(draft.folder / "groups.npy", found[0])
+            np.save(draft.folder / "similarities.npy", found[1])
+            return {"images": len(records), "groups": len(np.unique(found[0]))}
+
+        settings, stamp = {"threshold": threshold}, [SEARCH_VERSION, store.entry.folder.name]
+        entry = cache.entry("near-duplicates", store.name, settings, stamp, build)
+        return cls(entry.mapped("groups.npy").array, entry.mapped("similarities.npy").array)
+
+    def flag(self, parts: Parts, listing: Listing, ranks: np.ndarray, report: Report) -> None:
+        """Flags leaks, and in each split every image of a group but its lowest in `ranks`."""
+        sizes = np.bincount(self.groups)
+        rows = {split: part.rows.array() for split, part in parts.items() if split != "predict"}
+        rows = {split: own[sizes[self.groups[own]] > 1] for split, own in rows.items()}
+        rows = {split: own[np.argsort(ranks[own], kind="stable")] for split, own in rows.items()}
+        for place, (split, own) in enumerate(rows.items()):
+            later = np.concatenate([own[:0], *list(rows.values())[place + 1 :]])
+            for kind, among in ((NEAR_DUPLICATE, own), (LEAK, later)):
+                twins = self._first_of_group(own, among)
+                found = (twins >= 0) & (twins != own)
+                self._add(kind, split, own[found], twins[found], listing, report)
+
+    def _first_of_group(self, rows: np.ndarray, among: np.ndarray) -> np.ndarray:
+        groups, places = np.unique(self.groups[among], return_index=True)
+        firsts = np.full(len(self.groups), -1)
+        firsts[groups] = among[places]
+        return firsts[self.groups[rows]]
+
+    def _add(
+        self,
+        kind: str,
+        split: str,
+        rows: np.ndarray,
+        twins: np.ndarray,
+        listing: Listing,
+        report: Report,
+    ) -> None:
+        scores = np.minimum(self.similarities[rows], self.similarities[twins])
+        order = np.argsort(-scores, kind="stable")
+        rows, twins, names = rows[order], twins[order], listing.originals.names
+        report.add(
+            kind,
+            "flagged",
+            split,
+            Selection(names, rows),
+            Described(np.arange(len(rows)), partial(_reason, listing, rows, twins)),
+            scores=scores[order],
+            rows=rows,
+            twins=Selection(names, twins),
+        )
+
+
+def _reason(listing: Listing, rows: np.ndarray, twins: np.ndarray, at: int) -> str:
+    row, twin = int(rows[at]), int(twins[at])
+    reason = f"nearly the same as {listing.short_names[twin]}"
+    if listing.splits[twin] != listing.splits[row]:
+        reason += f" in your {listing.splits[twin]} set"
+    return reason + ", under another label" * (listing.labels[row] != listing.labels[twin])

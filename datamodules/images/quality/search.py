@@ -1,0 +1,161 @@
+"""Groups of near-duplicates. Hashes propose a few pairs for each image, and sketches decide.
+
+Hashes are sorted by the signs of random projections, which brings alike ones close, and each is
+compared with a fixed number of those that follow. So the work grows with the number of images,
+however many are alike.
+"""
+
+import numpy as np
+from numba import carray
+from numpy import int32, uint64
+
+from augment.jit import helper, kernel
+from datamodules.images.crops.resample import pointer
+from datamodules.images.quality.compare import similarity
+from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM, SKETCH_BYTES
+
+NEIGHBOURS = 6
+LEAST_PRODUCT = int(0.5 * HASH_NORM**2)
+MOST_COMPARED_IN_FULL = 5000
+SORTS, WINDOW = 24, 48
+LONGEST_CHAIN = 12
+MOST_PASSES = 12
+_CHUNK = 1 << 14
+
+
+def find_groups(
+    hashes: np.ndarray, sketches: np.ndarray, threshold: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's group, as the number of one of its images, and its similarity to a copy.
+
+    Args:
+        hashes: int8 (images, HASH_BYTES). An image with only zeros stays alone.
+        sketches: The address in memory of each image's sketch.
+        threshold: Copies are at least this similar.
+    """
+    leaders, sizes = np.arange(len(hashes)), np.ones(len(hashes), np.int64)
+    similarities = np.zeros(len(hashes), np.float32)
+    rows = np.flatnonzero(hashes.any(1))
+    for _ in range(MOST_PASSES):
+        pairs = rows[likely_pairs(hashes[rows])]
+        most_misses = 100_000 + len(rows) // 2
+        if not _join(pairs, sketches, threshold, most_misses, leaders, sizes, similarities):
+            break
+        # An image with many copies saw only those, so the groups now look at each other.
+        rows = np.flatnonzero((leaders == np.arange(len(leaders))) & (sizes > 1))
+    return leaders, similarities
+
+
+def likely_pairs(hashes: np.ndarray) -> np.ndarray:
+    """Each hash with its nearest few, as rows of two positions. The nearest pairs come first."""
+    count = len(hashes)
+    nearest = np.full((count, NEIGHBOURS), -1, int32)
+    products = np.full((count, NEIGHBOURS), LEAST_PRODUCT, int32)
+    if count <= MOST_COMPARED_IN_FULL:
+        _scan(hashes, np.arange(count), count, nearest, products)
+    else:
+        rng = np.random.default_rng(0)
+        for _ in range(SORTS):
+            order = _random_order(hashes, rng)
+            _scan(hashes.take(order, 0), order, WINDOW, nearest, products)
+    found = nearest >= 0
+    one, other = np.nonzero(found)[0], nearest[found]
+    codes = np.minimum(one, other) * count + np.maximum(one, other)
+    codes, firsts = np.unique(codes, return_index=True)
+    codes = codes[np.argsort(-products[found][firsts].astype(np.int16), kind="stable")]
+    return np.column_stack(np.divmod(codes, max(count, 1)))
+
+
+def _random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    directions = rng.standard_normal((HASH_BYTES, 32), np.float32)
+    # Splitting at the median keeps the halves even when all images have much in common.
+    middles = np.median(hashes[rng.integers(len(hashes), size=1000)] @ directions, 0)
+    chunks = (hashes[at : at + _CHUNK].astype(np.float32) for at in range(0, len(hashes), _CHUNK))
+    signs = np.concatenate([np.packbits(chunk @ directions > middles) for chunk in chunks])
+    keys = signs.view(">u4").astype(uint64) << uint64(32) | np.arange(len(hashes), dtype=uint64)
+    return (np.sort(keys) & uint64(0xFFFF_FFFF)).astype(np.int64)
+
+
+@kernel
+def _scan(
+    hashes: np.ndarray, rows: np.ndarray, window: int, nearest: np.ndarray, products: np.ndarray
+) -> None:
+    """Compares each hash with the next `window`. `hashes[i]` is that of the row `rows[i]`."""
+    floors = np.empty(len(rows), int32)
+    for at in range(len(rows)):
+        floors[at] = products[rows[at], -1]
+    for one in range(len(rows)):
+        for other in range(one + 1, min(one + 1 + window, len(rows))):
+            a, b, product = hashes[uint64(one)], hashes[uint64(other)], int32(0)
+            for at in range(uint64(len(a))):
+                product = int32(product + int32(a[at]) * int32(b[at]))
+            if product > floors[one]:
+                floors[one] = _insert(nearest[rows[one]], products[rows[one]], rows[other], product)
+            if product > floors[other]:
+                row = rows[other]
+                floors[other] = _insert(nearest[row], products[row], rows[one], product)
+
+
+@helper
+def _insert(nearest: np.ndarray, products: np.ndarray, row: int, product: int) -> int:
+    """Keeps both lists in falling order of product, and returns the last."""
+    for place in range(NEIGHBOURS):
+        if nearest[place] == row:
+            break
+        if product > products[place]:
+            for later in range(NEIGHBOURS - 1, place, -1):
+                nearest[later], products[later] = nearest[later - 1], products[later - 1]
+            nearest[place], products[place] = row, product
+            break
+    return products[-1]
+
+
+@kernel
+def _join(
+    pairs: np.ndarray,
+    sketches: np.ndarray,
+    threshold: float,
+    most_misses: int,
+    leaders: np.ndarray,
+    sizes: np.ndarray,
+    similarities: np.ndarray,
+) -> int:
+    """Joins the groups of the pairs that are copies, and counts the joins.
+
+    Large groups join only if their leaders are copies. Else the frames of a video, each like the
+    next, would all become one group.
+    """
+    joins = misses = 0
+    for at in range(len(pairs)):
+        one, other = pairs[at, 0], pairs[at, 1]
+        first, second = _leader(leaders, one), _leader(leaders, other)
+        if first == second:
+            continue
+        if sizes[first] + sizes[second] > LONGEST_CHAIN:
+            one, other = first, second
+        score = similarity(_sketch(sketches[one]), _sketch(sketches[other]))
+        if score >= threshold and score > 0:
+            if sizes[first] < sizes[second]:
+                first, second = second, first
+            leaders[second] = first
+            sizes[first] += sizes[second]
+            similarities[one] = max(similarities[one], score)
+            similarities[other] = max(similarities[other], score)
+            joins += 1
+        elif (misses := misses + 1) > most_misses:  # The pairs that are left are ever less alike.
+            break
+    for row in range(len(leaders)):
+        leaders[row] = _leader(leaders, row)
+    return joins
+
+
+@helper
+def _leader(leaders: np.ndarray, row: int) -> int:
+    while leaders[row] != row:
+        row = leaders[row]
+    return row
+
+
+@helper
+def _sketch(address: int) -> np.ndarray:
+    return carray(pointer(address), SKETCH_BYTES)  # type: ignore[call-arg]
