@@ -4,8 +4,9 @@ import os
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import lightning as L
@@ -16,6 +17,9 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from datamodules import arguments, checks, selection
 from datamodules.cache import Cache, digest
 from datamodules.errors import DataError
+from datamodules.inspection import scoring
+from datamodules.inspection.exclusions import Exclusions
+from datamodules.inspection.scoring import Scorer
 from datamodules.loading import run
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
@@ -27,9 +31,10 @@ from datamodules.loading.source import Source, Split, TokenSource
 from datamodules.loading.split import SplitRule
 from datamodules.part import Part
 from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.selection import Check, Parts
 
 if TYPE_CHECKING:
+    from datamodules.inspection.page import Page
     from datamodules.tuning.search import Tuning
 
 STATE_VERSION = 1
@@ -41,6 +46,8 @@ _STAGE_SPLITS = {"fit": _SPLITS[:2], "validate": _SPLITS[1:2], "test": _SPLITS[2
 class _Opened:
     parts: Parts
     report: Report
+    items: Parts  # Before they were arranged into rows and split.
+    waiting: list[Check]
     statistics: dict[str, Any] | None = None
     announced: bool = False
 
@@ -68,6 +75,9 @@ class BaseDataModule(L.LightningDataModule, ABC):
         worker_type: Whether workers are threads or processes.
         drop: Kinds of flagged samples to drop as well.
         exclude: Items to leave out, named as in `report`, or row numbers of the training data.
+            Or an issues.csv: its items are left out, unless their action is changed to "keep".
+        scorers: Your own checks by name, each a function of a `Sample` or a `Scorer`. What they
+            find is flagged under that name, which `drop` accepts.
         cache_dir: By default `DATAMODULES_CACHE`, else the user's cache folder.
         device: Where batches go when there is no Trainer, such as "cuda".
         accumulate: Batches in an optimiser step when there is no Trainer.
@@ -101,8 +111,9 @@ class BaseDataModule(L.LightningDataModule, ABC):
         pin_memory: bool | None = None,
         persistent_workers: bool | None = None,
         worker_type: WorkerType = "auto",
-        drop: Sequence[str] = (),
-        exclude: Sequence[str | int] = (),
+        drop: Sequence[str] | str = (),
+        exclude: Sequence[str | int] | str | os.PathLike = (),
+        scorers: dict[str, Scorer | Callable] | None = None,
         cache_dir: str | os.PathLike | None = None,
         device: str | None = None,
         accumulate: int = 1,
@@ -120,8 +131,9 @@ class BaseDataModule(L.LightningDataModule, ABC):
         self.prefetch_factor, self.pin_memory = prefetch_factor, pin_memory
         self.persistent_workers = persistent_workers
         _ = self.split_rule, self.workers  # They check their arguments.
-        self.drop = selection.kinds_to_drop(drop, self.flag_kinds)
-        self.exclude = selection.items_to_exclude(exclude)
+        self.scorers = scoring.named_scorers(scorers, self.flag_kinds)
+        self.drop = selection.kinds_to_drop(drop, (*self.flag_kinds, *self.scorers))
+        self.exclude = Exclusions.of(exclude)
         self.cache = Cache(cache_dir)
         self.device = run.plain_device(device)
         self.accumulate = checks.whole_number("accumulate", accumulate)
@@ -143,6 +155,14 @@ class BaseDataModule(L.LightningDataModule, ABC):
     @abstractmethod
     def _source(self, split: Split, part: Part[Any]) -> Source:
         """How to read the rows of a split."""
+
+    def _checks(self, parts: Parts, report: Report) -> list[Check]:
+        """Checks too slow for every start. One runs once `drop` names it or `report` is read."""
+        return scoring.checks(self, self.scorers, parts, report)
+
+    def _arrange(self, parts: Parts, report: Report) -> Parts:
+        """Turn the items that are left into rows, if those are something else."""
+        return parts
 
     def _measure(self, train: Part[Any]) -> dict[str, Any]:
         """Statistics of the training split, as plain values. Cache them if they are slow."""
@@ -187,8 +207,11 @@ class BaseDataModule(L.LightningDataModule, ABC):
 
     @property
     def report(self) -> Report:
-        """What was found, dropped and flagged."""
-        return self._data().report
+        """What was found, dropped and flagged. Reading it runs the checks that have waited."""
+        data = self._data()
+        selection.run_checks(data.waiting)
+        data.report.render = partial(_show().findings, self)
+        return data.report
 
     @property
     def parts(self) -> Parts:
@@ -206,12 +229,28 @@ class BaseDataModule(L.LightningDataModule, ABC):
             data.statistics = self._measure(part) if part else {}
         return data.statistics
 
+    def summary(self) -> str:
+        """The report in short, without running the checks that have waited."""
+        return selection.summary_so_far(self._data().report, self._data().waiting)
+
     def items(self, index: Any, split: Split = "predict") -> Any:
         """The paths or ids of a predict batch's `index`: a list, or one for a single number."""
         rows = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
         names = self._part(split).names
         found = [None if row < 0 else names[row] for row in rows.reshape(-1).tolist()]
         return found if rows.ndim else found[0]
+
+    def inspect(self, out: str | os.PathLike | None = "report") -> "Page":
+        """Print the summary, and return the whole report as a page, which a notebook shows.
+
+        Args:
+            out: The folder to write report.html and issues.csv into, or None.
+        """
+        return _show().inspect(self, out)
+
+    def show_batch(self, split: Split = "train", count: int = 24) -> "Page":
+        """The first `count` samples of a batch as the model gets it, for a notebook to show."""
+        return _show().batch(self, split, count)
 
     def tune(
         self,
@@ -254,7 +293,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
                 self._check_loader(self._loader(split))
         if not self._data().announced:
             self._data().announced = True
-            rank_zero_info(str(self.report))
+            rank_zero_info(self.summary())
 
     def train_dataloader(self) -> Any:
         return self._loader("train")
@@ -326,9 +365,12 @@ class BaseDataModule(L.LightningDataModule, ABC):
             parts = dict(self._open(report))
             for split, part in parts.items():
                 report.refuse_heavy_loss(split, kept=len(part.rows))
-            selection.drop_flagged(parts, self.drop, report)
             selection.exclude_items(parts, self.exclude, report)
+            selection.refuse_empty(items := dict(parts))
+            waiting = self._run_checks_to_drop(items, report)
+            selection.drop_flagged(parts, self.drop, self.exclude.kept, report)
             selection.refuse_empty(parts)
+            parts = self._arrange(parts, report)
             to_predict = parts.get("predict") or parts.get("test") or parts.get("train")
             if "train" in parts:
                 self._split(parts, report)
@@ -336,8 +378,17 @@ class BaseDataModule(L.LightningDataModule, ABC):
             if to_predict := to_predict or parts.get("val"):
                 parts["predict"] = to_predict
             self._summarise(parts, report)
-            self._opened = _Opened(parts, report)
+            self._opened = _Opened(parts, report, items, waiting)
         return self._opened
+
+    def _run_checks_to_drop(self, items: Parts, report: Report) -> list[Check]:
+        waiting = self._checks(items, report)
+        self._opened = _Opened(items, report, items, [])  # Reading a row may need statistics.
+        try:
+            selection.run_checks(waiting, only=self.drop)
+        finally:
+            self._opened = None
+        return waiting
 
     def _split(self, parts: Parts, report: Report) -> None:
         if "val" not in parts:
@@ -376,7 +427,8 @@ class BaseDataModule(L.LightningDataModule, ABC):
     def _check_loader(self, loader: Loader) -> None:
         plan = loader.plan(self._run())
         if len(plan) and (repeats := plan.repeats):
-            self.report.note(f"{repeats} training samples are repeated to even out the batches.")
+            note = f"{repeats} training samples are repeated to even out the batches."
+            self._data().report.note(note)
 
     def _settings(self) -> dict[str, str]:
         """Everything that shapes the training batches."""
@@ -390,3 +442,9 @@ class BaseDataModule(L.LightningDataModule, ABC):
             content = digest([train.fingerprint, train.rows.digest()])[:8]
             described["the training data"] = f"{len(train.rows):,} samples (fingerprint {content})"
         return described
+
+
+def _show() -> Any:
+    from datamodules.inspection import show  # It imports every DataModule.
+
+    return show

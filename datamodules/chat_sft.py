@@ -10,7 +10,6 @@ import numpy as np
 
 from augment import TextAugmentation
 from datamodules import checks
-from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.loading.order import ByQuota, EveryRow, Order
 from datamodules.loading.rows import Rows
@@ -29,14 +28,16 @@ from datamodules.text.cleaning import Variants
 from datamodules.text.formatter import NO_TOOLS, TrainOn
 from datamodules.text.mixture import Mixture
 from datamodules.text.origins import find_origins, refuse_missing
+from datamodules.text.quality.corpus import Corpus
 from datamodules.text.rendering import find_templates
 from datamodules.text.shapes import ChatReader
 from datamodules.text.tokenizer import load_tokenizer, padding_id
+from datamodules.text_base import TextDataModule
 
 _PREVIEWED_CHATS = 3
 
 
-class ChatSFTDataModule(BaseDataModule):
+class ChatSFTDataModule(TextDataModule):
     """Chats in the model's own template, with loss on the replies and their stop tokens.
 
     A batch is a dict for `model(**batch)`: `input_ids`, `labels`, and `attention_mask` (padded) or
@@ -69,8 +70,8 @@ class ChatSFTDataModule(BaseDataModule):
         batch_size: Chats, or packed rows, in a batch on each device.
     """
 
-    flag_kinds = ("overlap", NO_TOOLS)
-    location_arguments = (*BaseDataModule.location_arguments, "tokenizer", "chat_template")
+    flag_kinds = (*TextDataModule.flag_kinds, NO_TOOLS)
+    location_arguments = (*TextDataModule.location_arguments, "tokenizer", "chat_template")
 
     def __init__(
         self,
@@ -164,6 +165,9 @@ class ChatSFTDataModule(BaseDataModule):
             parts[split] = replace(part, fingerprint=entry.details["splits"][split]["content"])
         flag_overlap(parts, report)
         return parts
+
+    def _corpus(self, part: Part[ChatStore]) -> Corpus:
+        return part.data.corpus(with_repeats=not self.clean, with_loss=self.train_on != "all")
 
     def _summarise(self, parts: Parts, report: Report) -> None:
         if self.augment:

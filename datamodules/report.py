@@ -1,18 +1,20 @@
 """What was found in the data, and what was done about it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice, repeat
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from datamodules.errors import DataError
+from datamodules.part import Selection
 from datamodules.plain_text import printable
 
 # "skipped" is for what was never data, such as a licence file among photos.
-Action = Literal["dropped", "cut", "changed", "flagged", "skipped"]
+# "noted" is for information: neither `drop` nor `exclude` acts on it.
+Action = Literal["dropped", "cut", "changed", "flagged", "noted", "skipped"]
 
 _EXAMPLES = 3
 _LONGEST_EXAMPLE = 200
@@ -25,6 +27,27 @@ class Issue(NamedTuple):
     action: str
     score: float | None
     reason: str
+
+
+class Scores(NamedTuple):
+    """What a check or scorer gave each of `items`, flagged or not. Higher is worse."""
+
+    items: Sequence[str]
+    values: np.ndarray
+    threshold: float
+
+
+class Described(Sequence[str]):
+    """A reason for each of some rows, worded only when it is shown."""
+
+    def __init__(self, rows: np.ndarray, describe: Callable[[int], str]) -> None:
+        self._rows, self._describe = rows, describe
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._describe(int(self._rows[position]))
 
 
 @dataclass
@@ -48,6 +71,18 @@ class Finding:
         for item, score, reason in zip(self.items, scores, reasons, strict=False):
             yield Issue(str(item), self.split, self.kind, self.action, score, str(reason))
 
+    def only(self, positions: np.ndarray) -> "Finding":
+        """The issues at these positions."""
+        reasons = self.reasons
+        return replace(
+            self,
+            items=_picked(self.items, positions),
+            reasons=reasons if isinstance(reasons, str) else _picked(reasons, positions),
+            scores=None if self.scores is None else np.asarray(self.scores)[positions],
+            rows=None if self.rows is None else self.rows[positions],
+            twins=None if self.twins is None else _picked(self.twins, positions),
+        )
+
 
 class Report:
     """Iterate it for every issue; `str(report)` is a short summary.
@@ -55,6 +90,7 @@ class Report:
     Attributes:
         counts: Samples in each split, after cleaning and splitting.
         notes: Facts about the data as a whole.
+        scores: By the name of a scorer or check, its score for every sample of the main data.
     """
 
     def __init__(self, title: str = "") -> None:
@@ -62,6 +98,8 @@ class Report:
         self.counts: dict[str, int] = {}
         self.notes: list[str] = []
         self.findings: list[Finding] = []
+        self.scores: dict[str, Scores] = {}
+        self.render: Callable[[], str] | None = None
 
     def add(
         self,
@@ -145,6 +183,18 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str | None:
+        return self.render and self.render()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "render": None}
+
+
+def _picked(texts: Sequence[str], positions: np.ndarray) -> Sequence[str]:
+    if isinstance(texts, Selection):
+        return Selection(texts.names, texts.rows[positions])
+    return Selection(texts, positions)
 
 
 def _example(issue: Issue) -> str:

@@ -1,69 +1,131 @@
-"""From the data as it was found to the splits in use: drop, exclude, hold out, subset."""
+"""From the data as it was found to the items in use: exclude, check, drop."""
 
-import os
-from collections.abc import Collection, Iterable
-from numbers import Integral
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import DataError
+from datamodules.inspection.exclusions import Exclusions
 from datamodules.loading.source import Split
 from datamodules.part import Part
 from datamodules.plain_text import printable
-from datamodules.report import Report
+from datamodules.report import Finding, Report
+from datamodules.tables import column_key
 
 Parts = dict[Split, Part[Any]]
 
 
+class Check(NamedTuple):
+    """Work that flags these kinds in the report, and can wait until somebody needs them."""
+
+    kinds: tuple[str, ...]
+    run: Callable[[], None]
+
+
+def run_checks(waiting: list[Check], only: Collection[str] | None = None) -> None:
+    """Run the checks that flag one of the kinds in `only`, or all, and take them off the list."""
+    for check in list(waiting):
+        if only is None or set(check.kinds) & set(only):
+            check.run()
+            waiting.remove(check)
+
+
+def summary_so_far(report: Report, waiting: list[Check]) -> str:
+    kinds = ", ".join(printable(kind) for check in waiting for kind in check.kinds)
+    hint = f"\n  Checked by `datamodules inspect` or dm.report, not here: {kinds}."
+    return str(report) + hint * bool(kinds)
+
+
+def kind_named(argument: str, name: Any, known: Collection[str]) -> str:
+    """The kind that `name` spells: "near_duplicate" is "near duplicate"."""
+    for kind in known:
+        if column_key(kind) == column_key(str(name)):
+            return kind
+    choices = ", ".join(map(repr, known)) or "nothing"
+    raise DataError(f"{argument} names {name!r}, but this DataModule flags {choices}.")
+
+
 def kinds_to_drop(drop: Iterable[str] | None, known: Collection[str]) -> list[str]:
-    kinds = [drop] if isinstance(drop, str) else list(drop or ())
-    for kind in kinds:
-        if kind not in known:
-            choices = ", ".join(map(repr, known)) or "nothing"
-            raise DataError(f"drop names {kind!r}, but this DataModule flags {choices}.")
-    return kinds
+    names = [drop] if isinstance(drop, str) else drop or ()
+    return [kind_named("drop", name, known) for name in names]
 
 
-def items_to_exclude(exclude: Any) -> set[str]:
-    if isinstance(exclude, np.ndarray | torch.Tensor):
-        exclude = exclude.tolist()
-    items = [exclude] if isinstance(exclude, str | os.PathLike | int) else exclude or ()
-    return {f"train/{item}" if isinstance(item, Integral) else str(item) for item in items}
-
-
-def drop_flagged(parts: Parts, kinds: Collection[str], report: Report) -> None:
-    """Drop flagged training rows. The user's own validation and test sets stay whole."""
-    for finding in report.findings:
-        flagged = finding.action == "flagged" and finding.split == "train"
-        if flagged and finding.kind in kinds and finding.rows is not None:
-            parts["train"] = parts["train"].without(finding.rows)
-            finding.action, finding.requested = "dropped", True
-
-
-def exclude_items(parts: Parts, items: Collection[str], report: Report) -> None:
-    if not items:
+def drop_flagged(
+    parts: Parts, kinds: Collection[str], kept: Collection[str], report: Report
+) -> None:
+    """Drop flagged training rows, except `kept`. The user's own evaluation sets stay whole."""
+    if not kinds or "train" not in parts:
         return
-    unknown = set(items)
-    for split, part in parts.items():
-        found = part.find(items)
+    spared = list(parts["train"].find(kept)) if kept else []
+    findings: list[Finding] = []
+    for finding in report.findings:
+        if _flags_rows(finding, "train") and finding.kind in kinds:
+            assert finding.rows is not None
+            stays = np.isin(finding.rows, spared)
+            parts["train"] = parts["train"].without(finding.rows[~stays])
+            dropped = finding.only(np.flatnonzero(~stays))
+            findings.append(replace(dropped, action="dropped", requested=True))
+            finding = finding.only(np.flatnonzero(stays))
+        findings.append(finding)
+    report.findings = [finding for finding in findings if len(finding.items)]
+
+
+def exclude_items(parts: Parts, exclusions: Exclusions, report: Report) -> None:
+    """Leave items out. They are then reported as excluded, and no longer as flagged."""
+    for doubt in exclusions.doubts:
+        _warn(doubt, report)
+    if not exclusions and not exclusions.kept:
+        return
+    lost = [f.items for f in report.findings if f.action in ("dropped", "skipped")]
+    gone = {item for items in lost for item in items}
+    if beyond_help := gone & exclusions.kept:
+        _warn(
+            f"{len(beyond_help):,} items marked keep stay out, such as {min(beyond_help)}: keep "
+            "only overrules exclude and drop. To keep duplicates, pass clean=False.",
+            report,
+        )
+    wanted = exclusions - gone
+    unknown = set(wanted)
+    for split, part in parts.items() if wanted else ():
+        found = part.find(wanted)
         unknown -= set(found.values())
         rows = np.array(sorted(found), np.int64)
         parts[split] = part.without(rows)
-        report.add("excluded", "dropped", split, part.names_of(rows), "in exclude", requested=True)
-    if unknown := unknown and unknown - {issue.item for issue in report}:
+        if len(parts[split].rows) != len(part.rows) - len(rows):  # Some belong to another split.
+            rows = rows[np.isin(rows, part.rows.array())]
+        _unflag(report, split, rows)
+        names = part.names_of(rows)
+        report.add("excluded", "dropped", split, names, "in exclude", rows=rows, requested=True)
+    if unknown := unknown and unknown - {item for f in report.findings for item in f.items}:
         example = next(iter(parts.values())).names[0]
-        message = (
+        _warn(
             f"exclude names {len(unknown):,} items that the data lacks, such as {min(unknown)}. "
-            f"Items are named like {example}."
+            f"Items are named like {example}.",
+            report,
         )
-        report.note(message)
-        rank_zero_warn(printable(message))
 
 
 def refuse_empty(parts: Parts) -> None:
     for split, part in parts.items():
         if not len(part.rows):
             raise DataError(f"No {split} samples are left. Check the data, drop and exclude.")
+
+
+def _flags_rows(finding: Finding, split: str) -> bool:
+    return (finding.action, finding.split) == ("flagged", split) and finding.rows is not None
+
+
+def _unflag(report: Report, split: str, rows: np.ndarray) -> None:
+    findings = (
+        f.only(np.flatnonzero(~np.isin(np.asarray(f.rows), rows))) if _flags_rows(f, split) else f
+        for f in report.findings
+    )
+    report.findings = [finding for finding in findings if len(finding.items)]
+
+
+def _warn(message: str, report: Report) -> None:
+    report.note(message)
+    rank_zero_warn(printable(message))

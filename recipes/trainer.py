@@ -12,13 +12,16 @@ class RecipeTrainer(L.Trainer):
     def prepare(model: Any, datamodule: Any) -> None:
         """Scan, clean and cache the data, and print a summary."""
         datamodule.prepare_data()
-        print(datamodule.report)
+        print(datamodule.summary())
 
     @staticmethod
-    def inspect(model: Any, datamodule: Any) -> None:
-        """Show what the data holds and what is wrong with it."""
-        RecipeTrainer.prepare(model, datamodule)
-        print(datamodule.preview())
+    def inspect(model: Any, datamodule: Any, out: str = "report") -> None:
+        """Show what the data holds and what is wrong with it.
+
+        Args:
+            out: The folder to write report.html and issues.csv into.
+        """
+        datamodule.inspect(out)
 
     @staticmethod
     def tune(model: Any, datamodule: Any, out: str = "tuned.yaml", seconds: float = 40) -> None:

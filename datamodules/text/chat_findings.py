@@ -1,6 +1,6 @@
 """Decides from a store's table which chats are used, and tells the report about the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from datamodules.loading.rows import Rows
 from datamodules.loading.split import DEFAULT_MOST_ROWS, DEFAULT_SHARE
 from datamodules.part import Part, Selection
 from datamodules.plain_text import printable
-from datamodules.report import Action, Report
+from datamodules.report import Action, Described, Report
 from datamodules.text.chat_store import KEPT, ChatNames, ChatStore
 from datamodules.text.chat_tokens import TOO_LONG
 from datamodules.text.cleaning import EMPTY_REPLY, REMARK_BITS
@@ -30,19 +30,6 @@ _REMEDIES = {
 _SMALLEST_COMMON_GROUP = 10
 
 
-class _Described(Sequence[str]):
-    """A reason for each of some rows, worded only when it is shown."""
-
-    def __init__(self, rows: np.ndarray, describe: Callable[[int], str]) -> None:
-        self._rows, self._describe = rows, describe
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, position: Any) -> Any:
-        return self._describe(int(self._rows[position]))
-
-
 def usable_part(
     store: ChatStore, names: ChatNames, split: str, clean: bool, max_lost: float, report: Report
 ) -> Part[ChatStore]:
@@ -56,7 +43,7 @@ def usable_part(
         kind: str, action: Action, chosen: np.ndarray, why: Callable[[int], str], **more: Any
     ) -> None:
         rows = np.flatnonzero(chosen)
-        reasons = _Described(rows, why)
+        reasons = Described(rows, why)
         report.add(kind, action, split, Selection(names, rows), reasons, rows=rows, **more)
 
     for kind in dict.fromkeys(kind for kind, _ in store.problems):
@@ -75,6 +62,7 @@ def usable_part(
         is_repeat,
         lambda row: f"the same as {names[store.first_copies[row]]}",
         remedy="Keep them with clean=False.",
+        twins=Selection(names, store.first_copies[is_repeat]),
     )
     is_kept &= ~is_repeat
     add(
@@ -103,13 +91,24 @@ def usable_part(
 def flag_overlap(parts: dict[Any, Part[ChatStore]], report: Report) -> None:
     """Flags training chats that are also in the user's own validation or test data."""
     train = parts["train"]
-    rows = train.rows.array()
+    rows, identities = train.rows.array(), train.data.table["identity"]
     for split, part in parts.items():
         if split != "train":
-            theirs = part.data.table["identity"][part.rows.array()]
-            shared = rows[np.isin(train.data.table["identity"][rows], theirs)]
+            theirs, firsts = np.unique(part.data.table["identity"][part.rows.array()], True)
+            shared = rows[np.isin(identities[rows], theirs)]
+            twins = part.names_of(part.rows.take(firsts[theirs.searchsorted(identities[shared])]))
             reason = f"the {split} data has the same chat"
-            report.add("overlap", "flagged", "train", train.names_of(shared), reason, rows=shared)
+            items, scores = train.names_of(shared), np.ones(len(shared))
+            report.add(
+                "overlap",
+                "flagged",
+                "train",
+                items,
+                reason,
+                scores=scores,
+                rows=shared,
+                twins=twins,
+            )
 
 
 def _has_problem(store: ChatStore, kind: str) -> np.ndarray:

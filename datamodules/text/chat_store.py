@@ -8,6 +8,7 @@ import numpy as np
 
 from datamodules.cache import Entry
 from datamodules.text.origins import Origin
+from datamodules.text.quality.corpus import Corpus
 
 KEPT = -1
 ROW = np.dtype(
@@ -58,6 +59,16 @@ class ChatStore:
         starts, lengths = self.table["start"][rows], self.table["length"][rows].astype(np.int64)
         places = ranges(starts, lengths)
         return self._ids.array.take(places), self._has_loss.array.take(places), lengths
+
+    def corpus(self, with_repeats: bool, with_loss: bool) -> Corpus:
+        """The original chats, for the text checks."""
+        table = self.table
+        is_first = self.first_copies == np.arange(len(table))
+        lengths = table["length"] * ((table["variant"] == 0) & (is_first | with_repeats))
+        has_loss = self._has_loss.array if with_loss else None
+        return Corpus(
+            self._ids.path.parent, self._ids.array, table["start"], lengths, has_loss, True
+        )
 
     def variants_of(self, originals: np.ndarray) -> np.ndarray:
         """The usable variants of these rows."""

@@ -108,7 +108,7 @@ def _spell(
     last_id, size = len(token_bounds) - 1, 0
     for text in range(len(starts)):
         for at in range(starts[text], stops[text]):
-            token = np.int64(ids[at])
+            token: Any = np.int64(ids[at])
             size += token_bounds[min(token + 1, last_id)] - token_bounds[min(token, last_id)]
     characters = np.empty(size + 1, np.uint32)
     bounds = np.empty((stops - starts).sum() + len(starts) + 1, np.int64)
@@ -126,7 +126,7 @@ def _spell(
                 bounds[turns] = count
             in_reply = loss
             for place in range(first, stop):
-                byte = np.int64(token_bytes[place])
+                byte: Any = np.int64(token_bytes[place])
                 if byte < 0x80:
                     code, missing = byte, 0
                 elif byte >= 0xC0:

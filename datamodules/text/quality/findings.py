@@ -15,8 +15,8 @@ NEAR_DUPLICATE, OVERLAP, HIGH_LOSS = "near duplicate", "overlap", "high loss"
 SEVERAL_ANSWERS = "several answers"
 # In the order of `Scan.garbage`.
 GARBAGE = {
-    "broken encoding": "{:.3g} wrongly decoded characters in 10,000 or fewer",
-    "control characters": "{:.3g} control characters in 10,000 or fewer",
+    "broken encoding": "it has wrongly decoded characters",
+    "control characters": "it has control characters",
     "symbol soup": "{:.0%} of a passage is jumbled symbols",
     "repetition": "{:.0%} of a passage repeats itself",
 }
@@ -47,7 +47,7 @@ class TextFindings:
     def near_duplicates(self) -> None:
         rows, twins, scores = self._near_duplicates()
         names = self.parts["train"].names_of(twins)
-        reason = "about {:.0%} the same phrases as {}".format
+        reason = "it shares {:.0%} of its phrases with {}".format
         self._add(NEAR_DUPLICATE, "train", rows, scores, reason, names)
 
     def overlap(self) -> None:
@@ -81,8 +81,8 @@ class TextFindings:
         rows, twins, _ = self._near_duplicates()
         if count := np.count_nonzero(is_held_out(rows) != is_held_out(twins)):
             self.report.note(
-                f"{count:,} pairs of near duplicates span the training and validation splits, "
-                f"which flatters validation scores. drop=[{NEAR_DUPLICATE!r}] keeps one of each."
+                f"Pairs of near duplicates with one side in the validation split: {count:,}. They "
+                f"flatter its scores; drop=[{NEAR_DUPLICATE!r}] keeps one of each."
             )
 
     def _near_duplicates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,5 +1,7 @@
 """Scores texts for four kinds of garbage, in ways that spare Chinese, code and mathematics."""
 
+from typing import Any
+
 import numpy as np
 
 from augment.jit import helper, kernel
@@ -97,11 +99,11 @@ def _soup_share(text: np.ndarray, kinds: np.ndarray) -> float:
     """
     visible = soupy = previous = before = 0
     for at in range(len(text)):
-        code, kind = np.int64(text[at]), kinds[text[at]]
+        kind = kinds[text[at]]
         if kind == SPACE:
             continue
         visible += 1
-        code = code if kind == SYMBOL else 0
+        code: Any = np.int64(text[at]) if kind == SYMBOL else 0
         if code and previous and before and code != previous and previous != before != code:
             is_ascii = max(code, previous, before) < 0x80
             soupy += not (

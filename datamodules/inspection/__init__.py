@@ -1,0 +1,1 @@
+"""Looking at data: the user's scorers, issues.csv, and the report as a page."""
