@@ -1,7 +1,9 @@
 """Gives listed files the labels, groups and splits of a label file's rows."""
 
+import gc
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +44,19 @@ class ColumnChoice:
                 raise DataError(f"{name} must be text, not {value!r}.")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A small list for each row sets off full garbage collections, which double the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def join_labels(
     listing: Listing,
     files: Mapping[str | None, Path],
