@@ -145,7 +145,8 @@ def monitor_cost(cifar10, work):
     trainer.fit(Tiny(), CIFAR10DataModule(cifar10, val_split=0))
     seconds = time.perf_counter() - start
     print(
-        f"The monitor takes {monitor.spent / steps * 1e6:.0f} µs of a {seconds / steps * 1e3:.1f} ms "
+        f"The monitor takes {monitor.spent / steps * 1e6:.0f} µs of a "
+        f"{seconds / steps * 1e3:.1f} ms "
         f"step: {monitor.spent / seconds:.2%}."
     )
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from datamodules.loading.rows import Rows
+from datamodules.loading.rows import Rows, Scattered
 
 T = TypeVar("T")
 
@@ -64,11 +64,12 @@ class Part(Generic[T]):
     split_keys: np.ndarray | None = None
     fingerprint: str = ""
 
-    def only(self, rows: np.ndarray) -> Self:
-        return replace(self, rows=Rows.of(rows))
+    def only(self, rows: np.ndarray | Rows) -> Self:
+        return replace(self, rows=rows if isinstance(rows, Rows) else Rows.of(rows))
 
-    def without(self, rows: np.ndarray) -> Self:
-        return replace(self, rows=self.rows.without(rows))
+    def without(self, rows: np.ndarray | Scattered) -> Self:
+        rest = rows.complement() if isinstance(rows, Scattered) else self.rows.without(rows)
+        return replace(self, rows=rest)
 
     def names_of(self, rows: np.ndarray) -> Sequence[str]:
         return Selection(self.names, rows)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from augment import buffers
 from augment.transfer import upload
@@ -66,7 +67,7 @@ class SmallImages(Source):
         return torch.from_numpy(x).permute(0, 3, 1, 2), torch.from_numpy(self.labels[step.rows])
 
     def resident(self, device: torch.device) -> Source | None:
-        padded_bytes = len(self.images) * len(self._axes[0]) * len(self._axes[1]) * 3
+        padded_bytes = len(self.images) * len(self._axes[0]) * len(self._axes[1]) * 4
         return ResidentSmallImages(self, device) if transfer.fits_on(device, padded_bytes) else None
 
 
@@ -79,8 +80,9 @@ class ResidentSmallImages(Source):
         self.jitter, self.row_bytes, self.device = source.jitter, source.row_bytes, device
         images = torch.tensor(source.images.array, device=device)
         down, across = (torch.tensor(axis, device=device) for axis in source._axes)
-        self.padded = images[:, down[:, None], across]
-        self.padded *= ((down[:, None] >= 0) & (across >= 0))[..., None]
+        # A fourth byte makes a pixel one int32, and so the gather a third of the work.
+        self.padded = F.pad(images, (0, 1)).view(torch.int32)[:, down[:, None], across, 0]
+        self.padded *= (down[:, None] >= 0) & (across >= 0)
         self.labels = torch.tensor(source.labels, device=device)
         self.down, self.across = (torch.arange(size, device=device) for size in images.shape[1:3])
         self.mirrored = self.across.flip(0)
@@ -88,5 +90,7 @@ class ResidentSmallImages(Source):
     def read(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
         rows, tops, lefts, flips = upload(self.device, self.jitter.draw(step))[0][:, :, None, None]
         across = lefts + torch.where(flips > 0, self.mirrored, self.across)
-        x = self.padded[rows, tops + self.down[:, None], across]
+        x = self.padded[rows, tops + self.down[:, None], across][..., None].view(torch.uint8)[
+            ..., :3
+        ]
         return x.permute(0, 3, 1, 2), self.labels[rows.view(-1)]

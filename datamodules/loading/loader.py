@@ -123,6 +123,8 @@ class Loader(Passes):
         source = resident or self.source
         execution = self.execution(run, resident)
         steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge))
+        if execution.spreads:
+            steps = _spread_at_ends(steps, plan.stop - first_step, execution.workers)
         moves = on_gpu and not resident
         # On a CPU, the thread that read a batch finishes it while it is still in its cache.
         finish_early = not moves and execution.kind != "process"
@@ -153,7 +155,7 @@ class Loader(Passes):
     ) -> Generator[tuple[Step, Any], None, None]:
         if execution.kind == "thread":
             ahead = execution.workers * execution.prefetch_factor
-            return map_on_threads(read, steps, execution.workers, ahead)
+            return map_on_threads(read, steps, execution.workers, ahead, execution.spreads)
         if execution.kind != "process":
             return (read(step) for step in steps)
         # A pass borrows the idle pool, so that two passes at once never share workers.
@@ -162,6 +164,13 @@ class Loader(Passes):
             pool = ProcessPool(self.source, execution)
         stack.callback(setattr, self, "_pool", pool)
         return pool.read(steps)
+
+
+def _spread_at_ends(steps: Iterator[Step], count: int, workers: int) -> Iterator[Step]:
+    """Let a pass's first and last batches use the idle threads, so that no epoch starts late."""
+    for number, step in enumerate(steps):
+        step.threads = max(workers // min(number + 1, count - number), 1)
+        yield step
 
 
 def _cut(batch: Any, sizes: list[int]) -> Iterable[Any]:

@@ -74,7 +74,7 @@ class Plan:
     def sample_divisor(self, step: int) -> float:
         """`Step.loss_divisor` of a training step whose samples all count alike."""
         first = step - step % self.accumulate
-        window = np.array([first, min(first + self.accumulate, self._stop)]) * self.world_size
+        window = np.array([first, min(first + self.accumulate, self.stop)]) * self.world_size
         start, stop = self.layout.starts(window)
         return int(stop - start) / (self.accumulate * self.world_size)
 
@@ -87,8 +87,8 @@ class Plan:
         unit = self.accumulate if by_window else merge
         rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)
         block = unit * max(1, _ROWS_PER_BLOCK // rows_per_unit)
-        for start in range(first_step - first_step % unit * by_window, self._stop, block):
-            numbers = np.arange(start, min(start + block, self._stop))
+        for start in range(first_step - first_step % unit * by_window, self.stop, block):
+            numbers = np.arange(start, min(start + block, self.stop))
             positions, bounds = self._positions(numbers)
             if by_window:
                 rows, divisors = self._window_rows(rows_at, numbers, positions)
@@ -101,7 +101,8 @@ class Plan:
                 yield Step(rows[span], positions[span], self.split, epoch, key, divisors[i], merged)
 
     @property
-    def _stop(self) -> int:
+    def stop(self) -> int:
+        """The number of steps that are really taken."""
         return len(self) if self.limit is None else min(len(self), self.limit)
 
     def _positions(self, numbers: np.ndarray) -> tuple[np.ndarray, list[int]]:

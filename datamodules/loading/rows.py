@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
+from datamodules.loading.hashing import hash_numbers
+
 _CHUNK_ROWS = 1 << 16
 _MOST_LISTED_ROWS = 1 << 22
 _INDEX_BITS = 17
@@ -91,6 +93,50 @@ class Rows:
         shift = max(self._stop.bit_length() - _INDEX_BITS, 0)
         edges = np.searchsorted(thresholds, np.arange((self._stop >> shift) + 2) << shift)
         return thresholds, shift, np.where(edges[:-1] == edges[1:], edges[:-1], -1)
+
+
+class Scattered(Rows):
+    """One random row from each of `count` equal stretches of `whole` or, with `rest`, the others.
+
+    Both are arithmetic, so a tenth of a billion rows can be held out without being listed.
+    """
+
+    def __init__(self, whole: Rows, count: int, key: int, rest: bool = False) -> None:
+        super().__init__(len(whole) - count if rest else count)
+        self.whole, self.count, self.key, self.rest = whole, count, key, rest
+
+    def complement(self) -> "Scattered":
+        return Scattered(self.whole, self.count, self.key, not self.rest)
+
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        if not self.rest:
+            return self.whole.take(self._picks(positions))
+        stretches = self._scaled(positions + 1, self.count, len(self), less=1)
+        places = positions + stretches
+        return self.whole.take(places + (places >= self._picks(stretches)))
+
+    def without(self, numbers: np.ndarray) -> Rows:
+        return Rows.of(self.array()).without(numbers) if len(numbers) else self
+
+    def between(self, start: int, stop: int) -> Rows:
+        return Rows.of(self.take(np.arange(start, stop)))
+
+    def digest(self) -> str:
+        return f"{self.whole.digest()}:{self.count}:{self.key}:{self.rest}"
+
+    def _picks(self, stretches: np.ndarray) -> np.ndarray:
+        starts, stops = (
+            self._scaled(s, len(self.whole), self.count) for s in (stretches, stretches + 1)
+        )
+        return starts + (hash_numbers(self.key, stretches) >> np.uint64(1)).view(np.int64) % (
+            stops - starts
+        )
+
+    @staticmethod
+    def _scaled(numbers: np.ndarray, times: int, over: int, less: int = 0) -> np.ndarray:
+        """`(numbers * times - less) // over`, also where the product overflows."""
+        near = (numbers * (times / over)).astype(np.int64)
+        return near + (numbers * times - less - near * over) // over
 
 
 def _ascending(numbers: np.ndarray) -> np.ndarray:

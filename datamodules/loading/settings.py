@@ -17,7 +17,7 @@ PREFETCH_BUDGET_BYTES = 2 << 30
 _MOST_WORKERS = {"copy": 4, "native": 16, "python": 16}
 # Handing work to a thread costs about as much as copying this.
 _BYTES_WORTH_A_THREAD = 1 << 20
-_MERGED_BYTES = {"inline": 1 << 19, "thread": 4 << 20, "process": 1 << 20, "resident": 128 << 20}
+_MERGED_BYTES = {"inline": 2 << 20, "thread": 4 << 20, "process": 1 << 20, "resident": 128 << 20}
 _MOST_MERGED_STEPS = 256
 
 
@@ -31,6 +31,7 @@ class Execution:
     merge: int = 1
     pin: bool = False
     persistent: bool = False
+    spreads: bool = False  # Whether one batch may be read on several threads.
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class WorkerSettings:
             merge,
             pin=_or(self.pin_memory, device.type == "cuda") and torch.cuda.is_available(),
             persistent=_or(self.persistent_workers, not forks),
+            spreads=kind == "thread" and source.work == "native",
         )
 
     def _default_workers(self, source: Source, batch_bytes: int, steps: int, ranks: int) -> int:

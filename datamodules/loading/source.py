@@ -29,6 +29,8 @@ class Step:
         loss_divisor: What to divide the summed loss of a `TokenSource` batch by, so that
             accumulation and DDP give the gradient of one large batch. None in evaluation.
         sizes: The batch sizes, if this stands for several steps of a `rowwise` source.
+        threads: How many threads a "native" read may spread over, because few other batches
+            are being made. It must not change the batch.
     """
 
     rows: np.ndarray
@@ -38,6 +40,7 @@ class Step:
     key: int = 0
     loss_divisor: float | None = None
     sizes: list[int] | None = None
+    threads: int = 1
 
     @property
     def training(self) -> bool:

@@ -12,11 +12,13 @@ import numpy as np
 from datamodules import checks
 from datamodules.errors import DataError
 from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
+from datamodules.loading.rows import Scattered
 from datamodules.part import Part
 
 DEFAULT_SHARE = 0.1
 DEFAULT_MOST_ROWS = 10_000
 _MOST_RANKED_UNLABELLED_ROWS = 1 << 24
+_MOST_LISTED_HELD_OUT_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class SplitRule:
         most = total - 1 if self.val_split else DEFAULT_MOST_ROWS
         return min(max(wanted, 1), most)
 
-    def held_out(self, part: Part[Any]) -> np.ndarray:
+    def held_out(self, part: Part[Any]) -> np.ndarray | Scattered:
         """The validation rows: stratified, with rows of one key together."""
         key = derive_key("split", self.split_seed)
         if self.num_folds is not None:
@@ -61,6 +63,8 @@ class SplitRule:
                 )
             return rows
         count = self.count(len(part.rows))
+        if count > _MOST_LISTED_HELD_OUT_ROWS and part.split_keys is None:
+            return Scattered(part.rows, count, key)  # So many that chance stratifies them.
         return _first(part, count, key, spare_one=True) if count else np.empty(0, np.int64)
 
     def subset(self, part: Part[Any], count: int) -> np.ndarray:
@@ -135,12 +139,16 @@ class _Ranking:
         quota = quotas[self.classes]
         # A group far larger than the quota would wreck the split, so it is passed over.
         sizes = np.where(self.sizes <= 2 * quota, self.sizes, 0)
+        usable = np.bincount(self.classes, sizes)[self.classes]
+        # Nor may its share be taken from the rest, which could leave training little else.
+        passed_over = usable < self.class_sizes[self.classes]
+        quota = np.where(passed_over, np.minimum(quota, np.ceil(usable / 4)), quota)
         ahead = np.cumsum(sizes) - sizes
         ahead -= ahead[np.searchsorted(self.classes, self.classes)]
         free = ahead + self.sizes + spare_one <= self.class_sizes[self.classes]
         chosen = (sizes > 0) & (ahead + sizes / 2 <= quota) & free
         # A class left with nothing gives its smallest group, if it has another to train on.
-        lacking = free & (quota > 0) & ~np.isin(self.classes, self.classes[chosen])
+        lacking = free & (quotas[self.classes] > 0) & ~np.isin(self.classes, self.classes[chosen])
         candidates = np.flatnonzero(lacking)
         if not len(candidates) and not chosen.any() and len(self.sizes) > 1 and quotas.any():
             candidates = np.flatnonzero(free)

@@ -1,5 +1,6 @@
 """Work done ahead on threads, with results in order."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -11,23 +12,45 @@ from datamodules.loading.machine import keep_thread_to_one_core
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_THREAD_NAME = "datamodules"
+_pool_numbers = itertools.count()
+_SMALLEST_PIECE = 8
 
 
 def map_on_threads(
-    work: Callable[[Task], Result], tasks: Iterable[Task], workers: int, ahead: int
+    work: Callable[[Task], Result],
+    tasks: Iterable[Task],
+    workers: int,
+    ahead: int,
+    slow_start: bool = False,
 ) -> Generator[Result, None, None]:
-    """Like `map`, at most `ahead` tasks ahead. The threads end when the generator does."""
-    pool = ThreadPoolExecutor(workers, _THREAD_NAME, keep_thread_to_one_core)
+    """Like `map`, at most `ahead` tasks ahead. The threads end when the generator does.
+
+    With `slow_start` the first task runs alone, and two more start for each that is done.
+    """
+    name = f"datamodules-{next(_pool_numbers)}"
+    pool = ThreadPoolExecutor(workers, name, keep_thread_to_one_core)
+    waiting, depth = iter(tasks), 1 if slow_start else ahead
     pending: deque[Future[Result]] = deque()
     try:
-        for task in tasks:
-            pending.append(pool.submit(work, task))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
+        pending.extend(pool.submit(work, task) for task in itertools.islice(waiting, depth))
         while pending:
-            yield pending.popleft().result()
+            results = [pending.popleft().result()]
+            depth = min(depth + 1, ahead)
+            pending.extend(
+                pool.submit(work, task) for task in itertools.islice(waiting, depth - len(pending))
+            )
+            yield results.pop()  # Keeping it here would keep its memory from being recycled.
     finally:
         # The garbage collector may run this on a worker, which cannot wait for itself.
-        on_worker = threading.current_thread().name.startswith(_THREAD_NAME)
+        on_worker = threading.current_thread().name.startswith(f"{name}_")
         pool.shutdown(wait=not on_worker, cancel_futures=True)
+
+
+def in_pieces(work: Callable[[slice], object], count: int, threads: int) -> None:
+    """Call `work` on slices that cover `range(count)`, on up to `threads` threads."""
+    size = max(-(-count // threads), _SMALLEST_PIECE)
+    if size >= count:
+        work(slice(0, count))
+        return
+    pieces = [slice(start, start + size) for start in range(0, count, size)]
+    list(map_on_threads(work, pieces, len(pieces), len(pieces)))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.loading.hashing import hash_names
-from datamodules.loading.rows import Rows
+from datamodules.loading.rows import Rows, Scattered
 from datamodules.loading.split import SplitRule
 from datamodules.part import Numbered, Part
 
@@ -71,6 +71,24 @@ def test_groups_stay_whole_in_splits_and_folds(seed, groups):
 def test_one_huge_group_stays_in_training(seed):
     rows = held_out(part(1000, keys=np.maximum(np.arange(1000), 599).astype(np.uint64)), seed=seed)
     assert len(rows) == 100 and rows.min() >= 600
+
+
+@given(st.integers(2, 300), st.data())
+def test_scattered_rows_and_their_complement_make_the_whole(total, data):
+    picked = Scattered(
+        Rows.of(np.arange(total) * 2), data.draw(st.integers(1, total - 1)), key=total
+    )
+    sides = picked.array(), picked.complement().array()
+    assert sorted(np.concatenate(sides)) == list(range(0, 2 * total, 2))
+    assert all(np.all(np.diff(side) > 0) for side in sides)
+
+
+def test_a_tenth_of_a_hundred_billion_rows_is_held_out_without_listing_them():
+    whole = part(10**11)
+    val = held_out(whole, 0.1)
+    last_val = val.take(np.arange(10**10 - 100, 10**10))
+    last_train = whole.without(val).rows.take(np.arange(9 * 10**10 - 900, 9 * 10**10))
+    assert sorted([*last_val, *last_train]) == list(range(10**11 - 1000, 10**11))
 
 
 @given(class_sizes, st.data())

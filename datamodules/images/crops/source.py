@@ -9,6 +9,7 @@ import torch
 from augment import buffers
 from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
+from datamodules.loading.threads import in_pieces
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
@@ -72,6 +73,9 @@ class Crops(Source):
             pixels.fill(0)
         shapes = self.reader.store.records["shape"][step.rows]
         boxes, flips, places = self.view.draw(shapes, step.rng())
-        self.reader.crops(step.rows, boxes, flips, places, pixels)
+        columns = step.rows, boxes, flips, places, pixels
+        in_pieces(
+            lambda at: self.reader.crops(*(c[at] for c in columns)), len(pixels), step.threads
+        )
         x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         return x if self.targets is None else (x, torch.from_numpy(self.targets[step.rows]))
