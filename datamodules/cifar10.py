@@ -11,8 +11,8 @@ from datamodules import checks
 from datamodules.cache import Draft, file_stamp
 from datamodules.download import Remote, download
 from datamodules.errors import MissingFileError
-from datamodules.image_base import ImageDataModule
 from datamodules.images.cifar_files import Copy, find_copy
+from datamodules.images.quality.module import ReviewedImageDataModule
 from datamodules.images.small import Jitter, SmallImages
 from datamodules.images.transform import ReadImage
 from datamodules.loading.rows import Rows
@@ -31,7 +31,7 @@ MIRRORS = [
 ]
 
 
-class CIFAR10DataModule(ImageDataModule):
+class CIFAR10DataModule(ReviewedImageDataModule):
     """CIFAR-10, from a copy in `data_dir` or downloaded. It takes every image argument too.
 
     Validation images are held out from the training set. Test and predict use the test set.
