@@ -111,7 +111,7 @@ class MemmapDataModule(LabelledDataModule):
     @property
     def task(self) -> Task | None:
         """None if there are no labels."""
-        return self._targets and self._targets.task
+        return self._targets.task if self._targets else None
 
     @property
     def multi_label(self) -> bool:
@@ -231,7 +231,7 @@ class MemmapDataModule(LabelledDataModule):
             key: self._features.field(key, column, scalers.get(key), self._mixes_labels)
             for key, column in table.inputs.items()
         }
-        last = []
+        last: list[images.Finish] = []
         if split == "train" and not self.collate_fn and images.needs_images(self._training_ops()):
             axis = self._features.axis(ONLY, table.inputs[ONLY])
             fields[ONLY], *last = images.around_augmentations(fields[ONLY], axis)

@@ -53,7 +53,7 @@ class TokenDataModule(BaseDataModule):
             vocabulary is too large for that.
         vocab_size: Ids from here on are an error. By default that of the tokenizer.
         eos_token_id: The token that ends a document. By default that of the tokenizer.
-        text_column: The column with the text. By default "text", "content" or the only one.
+        text_column: The column with the text. By default a usual name, such as "text".
         separator: What parts the documents in a plain text file, such as a newline. By default
             only the stop token, written out, does.
         block_shuffle: For slow disks: shuffle blocks of this many windows, and the windows within
@@ -91,7 +91,9 @@ class TokenDataModule(BaseDataModule):
         self._tokenizer = tokenizer
         given = {"val": val, "test": test}
         given = {"train": data} | {split: some for split, some in given.items() if some is not None}
-        self._given = {split: inputs.checked_data(some) for split, some in given.items()}
+        self._given = {
+            split: inputs.checked_data(some, text_column) for split, some in given.items()
+        }
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -191,7 +193,7 @@ class TokenDataModule(BaseDataModule):
 
     def _model_vocabulary(self) -> int | None:
         """That of a Hugging Face model inside the Trainer's module."""
-        module = self.trainer.lightning_module if self.trainer else None
+        module: Any = self.trainer.lightning_module if self.trainer else None
         for model in module.modules() if module else ():
             if hasattr(model, "get_input_embeddings"):
                 return getattr(model.get_input_embeddings(), "num_embeddings", None)

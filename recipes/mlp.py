@@ -113,7 +113,7 @@ class MLP(Classifier):
         return {"index": batch[1], "prediction": self(batch[0])}
 
     def configure_optimizers(self) -> Any:
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters() if p.ndim > 1]},
             {"params": [p for p in self.parameters() if p.ndim == 1], "weight_decay": 0.0},
         ]

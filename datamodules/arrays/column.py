@@ -3,6 +3,8 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,8 @@ class Column:
         # Where each shard's first row lies in memory, and the distance to the next.
         self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
         self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
+        is_flat = self.rows_are_runs and len(arrays) == 1 and not self.row_shape
+        self._flat = arrays[0] if is_flat and _is_plain(arrays[0]) else None
         self.fingerprint = self._fingerprint()
         self._states = self._file_states()
 
@@ -49,12 +53,13 @@ class Column:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A new contiguous array of these rows, which must all exist."""
+        if self._flat is not None:
+            return self._flat.take(rows)
         if not self.rows_are_runs:
             return self._take_any_layout(rows)
-        from datamodules.arrays.kernels import copy_rows
-
         out = buffers.empty((len(rows), *self.row_shape), self.dtype)
-        copy_rows(self.addresses, self.starts, rows, out.reshape(-1).view(np.uint8), self.row_bytes)
+        target = out.ravel().view(np.uint8)
+        _kernels().copy_rows(self.addresses, self.starts, rows, target, self.row_bytes)
         return out
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -91,7 +96,6 @@ class Column:
         return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) if s else () for s in stats]
 
     def _take_any_layout(self, rows: np.ndarray) -> np.ndarray:
-        # `np.take` would first copy the whole of an array that is not contiguous and aligned.
         if len(self.shards) == 1:
             return np.array(self.shards[0].array[rows], self.dtype, copy=None, order="C")
         out = np.empty((len(rows), *self.row_shape), self.dtype)
@@ -115,6 +119,16 @@ class Column:
                 values.flat[: 64 if self.rows_are_runs else 1].astype(self.dtype).tobytes()
             )
         return digest.hexdigest()
+
+
+@cache
+def _kernels() -> Any:
+    return import_module("datamodules.arrays.kernels")
+
+
+def _is_plain(array: np.ndarray) -> bool:
+    """`np.take` would first copy the whole of any other array."""
+    return array.flags.c_contiguous and array.flags.aligned
 
 
 def _agreeing(shards: Sequence[Shard], name: str) -> list[Shard]:

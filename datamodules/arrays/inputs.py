@@ -79,7 +79,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if np.ma.isMaskedArray(values) and values.mask.any():
-        return values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     if not isinstance(values, np.ndarray | Sequence) and not hasattr(values, "to_numpy"):
         raise DataError(
             f"{name} must be a path, a glob, an array, a tensor, a DataFrame, or a list or dict of "
@@ -123,7 +123,7 @@ def _shard_list(given: Any) -> Sequence[Any]:
     first = given[0] if isinstance(given, list | tuple) and given else None
     if isinstance(first, str):
         return given if _names_files(first) else [given]
-    is_shard = is_path(first) or isinstance(first, Shard) or getattr(first, "ndim", 0)
+    is_shard = is_path(first) or isinstance(first, Shard) or bool(getattr(first, "ndim", None))
     return given if is_shard else [given]
 
 

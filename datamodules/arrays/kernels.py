@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from augment.jit import kernel
 
-_ROWS_AHEAD = 16
-_PREFETCHED_BYTES = 256
+_BYTES_AHEAD = 1 << 14
+_MOST_ROWS_AHEAD = 32
 _CACHE_LINE = 64
 
-_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+intrinsic: Any = extending.intrinsic
+_madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
 @intrinsic
@@ -63,12 +63,19 @@ def locate_rows(addresses: np.ndarray, starts: np.ndarray, rows: np.ndarray) -> 
 def copy_rows(
     addresses: np.ndarray, starts: np.ndarray, rows: np.ndarray, out: np.ndarray, size: int
 ) -> None:
-    sources, target = locate_rows(addresses, starts, rows), out.ctypes.data
+    sources, target = locate_rows(addresses, starts, rows), np.int64(out.ctypes.data)
+    # Rows to come are fetched while this one is copied. In a long row, the processor does that.
+    ahead = min(_BYTES_AHEAD // size, _MOST_ROWS_AHEAD)
+    whole_lines = size - size % _CACHE_LINE if ahead else 0
     for i in range(len(rows)):
-        if i + _ROWS_AHEAD < len(rows):
-            for offset in range(0, min(size, _PREFETCHED_BYTES), _CACHE_LINE):
-                _prefetch(sources[i + _ROWS_AHEAD] + offset)
-        _copy(target + i * size, sources[i], size)
+        source, coming = sources[i], sources[min(i + ahead, len(rows) - 1)]
+        for offset in range(0, whole_lines, _CACHE_LINE):
+            _prefetch(coming + offset)
+            _copy(target + offset, source + offset, _CACHE_LINE)
+        if whole_lines < size:
+            _prefetch(coming + whole_lines)
+            _copy(target + whole_lines, source + whole_lines, size - whole_lines)
+        target += size
 
 
 @kernel

@@ -46,7 +46,8 @@ class PartMaker:
             report.add(kind, action, split, Selection(names, rows), reasons, remedy=remedy)
 
         if table.labels is not None and self.targets is not None:
-            column, dtype = table.labels, np.dtype(np.int64)
+            column = table.labels
+            dtype: np.dtype = np.dtype(np.int64)
             reasons: Any = f"no label in {column.name}"
             if self.targets.is_numbered:
                 shard, lost = self.targets.number(column, self.cache)

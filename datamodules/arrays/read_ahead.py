@@ -19,14 +19,16 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from datamodules.arrays.column import Column
+from datamodules.arrays.grouping import grouped
 from datamodules.loading.source import Step
 
 _WINDOW_BYTES = 16 << 20
-_WINDOW_ROWS = 1 << 14
+_WINDOW_ROWS = 1 << 15
 _WINDOWS_AHEAD = 3
 _PROBED_ROWS = 16
 _WINDOWS_AFTER_A_MISS = 8
 _THREADS = 4
+_THREAD_NAME = "read-ahead"
 _SWEPT_SHARE = 0.25  # Reading in order is so much faster that it pays for the other rows.
 _SWEEP_BYTES = 8 << 20
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
@@ -51,7 +53,7 @@ class ReadAhead:
         return self._watch(steps) if self.columns and sys.platform != "win32" else steps
 
     def _watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        pool, stop = ThreadPoolExecutor(_THREADS, "read-ahead"), threading.Event()
+        pool, stop = ThreadPoolExecutor(_THREADS, _THREAD_NAME), threading.Event()
         waiting: deque[tuple[list[Step], Future[None] | None]] = deque()
         sweeps: list[Future[None]] = []
         requested, cold_windows = np.empty(0, np.int64), 0
@@ -79,21 +81,14 @@ class ReadAhead:
                 yield from _once_requested(*waiting.popleft())
         finally:
             stop.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+            # The garbage collector may run this on one of the threads.
+            on_own_thread = threading.current_thread().name.startswith(_THREAD_NAME)
+            pool.shutdown(wait=not on_own_thread, cancel_futures=True)
 
     def _windows(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
         row_bytes = sum(column.row_bytes for column in self.columns)
         size = min(_WINDOW_BYTES // row_bytes, _WINDOW_ROWS)
-        window: list[Step] = []
-        rows = 0
-        for step in steps:
-            window.append(step)
-            rows += len(step.rows)
-            if rows >= size:
-                yield window
-                window, rows = [], 0
-        if window:
-            yield window
+        return grouped(steps, lambda step: len(step.rows), size)
 
     def _misses(self, rows: np.ndarray) -> bool:
         """Whether touching a few of these rows goes to the disk.
@@ -103,14 +98,16 @@ class ReadAhead:
         probed = rows[:: -(-len(rows) // _PROBED_ROWS)]
         before = _disk_faults()
         for column in self.columns:
-            for row, shard in zip(probed.tolist(), column.shards_of(probed).tolist(), strict=True):
-                column.shards[shard].array.item(row - column.starts[shard], *_zeros(column))
+            shards, corner = column.shards_of(probed), (0,) * len(column.row_shape)
+            for shard, row in zip(shards.tolist(), probed - column.starts[shards], strict=True):
+                column.shards[shard].array.item(row, *corner)
                 if _disk_faults() > before:
                     return True
         return False
 
     def _is_worth_sweeping(self) -> bool:
-        size = sum(len(column) * column.row_bytes for column in self.columns)
+        bounds = [byte_bounds(shard.array) for column in self.columns for shard in column.shards]
+        size = sum(stop - start for start, stop in bounds)
         return self.epoch_rows >= _SWEPT_SHARE * len(self.columns[0]) and 2 * size < free_memory()
 
     def _spans(self) -> deque[np.ndarray]:
@@ -161,10 +158,6 @@ def free_memory() -> int:
         return 0
     words = Path("/proc/meminfo").read_text().split()
     return min([*sizes, int(words[words.index("MemAvailable:") + 1]) << 10])
-
-
-def _zeros(column: Column) -> tuple[int, ...]:
-    return (0,) * len(column.row_shape)
 
 
 def _once_requested(window: list[Step], request: Future[None] | None) -> list[Step]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,17 +51,23 @@ class Field:
     scaler: Scaler | None = None
     channels_first: bool = False
 
-    @property
+    @cached_property
     def read_dtype(self) -> np.dtype:
         stored = self.column.dtype
         if self.scaler is not None:
             return stored if stored.name in _COMPACT else np.dtype(np.float64)
         is_smaller = stored.name in _COMPACT and stored.itemsize < self.dtype.itemsize
-        return stored if is_smaller else self.dtype
+        return stored if is_smaller and self.column.row_shape else self.dtype
+
+    @cached_property
+    def _torch_dtype(self) -> torch.dtype:
+        return torch_dtype(self.dtype)
 
     def read(self, rows: np.ndarray) -> Tensor:
         stored = self.column.take(rows)
-        values = stored.astype(self.read_dtype, copy=False)
+        if stored.dtype == self.read_dtype:
+            return torch.from_numpy(stored)
+        values = stored.astype(self.read_dtype)
         if stored.dtype == np.uint64 and values.dtype == np.int64 and values.min() < 0:
             raise DataError(
                 f"{self.column.name} holds {stored.max()}, which int64 cannot. "
@@ -69,7 +76,7 @@ class Field:
         return torch.from_numpy(values)
 
     def finish(self, values: Tensor) -> Tensor:
-        dtype = torch_dtype(self.dtype)
+        dtype = self._torch_dtype
         if self.scaler is not None:
             values = self.scaler.finish(values, dtype)
         elif values.dtype != dtype:

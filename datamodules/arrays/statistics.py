@@ -135,7 +135,7 @@ def _quantiles(column: Column, rows: Rows, by_feature: tuple[int, int]) -> np.nd
     count = min(len(rows), max(_SAMPLED_VALUES // width, fewest))
     drawn = rows.take(np.sort(Permutation(0, len(rows))(np.arange(count))))
     sample = column.take(drawn).reshape(-1, *by_feature).swapaxes(0, 1)
-    values = sample.astype(np.result_type(sample.dtype, np.float32), order="C")
+    values: np.ndarray = sample.astype(np.result_type(sample.dtype, np.float32), order="C")
     values = values.reshape(by_feature[0], -1)
     finite = np.isfinite(values)
     values[~finite] = np.inf

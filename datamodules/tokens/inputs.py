@@ -19,8 +19,9 @@ from datamodules.tokens import files, text
 Found = Sequence[Origin] | Sequence[Path | Shard]
 
 
-def checked_data(data: Any) -> Any:
+def checked_data(data: Any, text_column: str | None) -> Any:
     """`data` in a form that `find` takes, once its files are known to exist."""
+    column = text_column or "text"
     items = list(data) if isinstance(data, list | tuple) else [data]
     if items and all(isinstance(item, np.ndarray | torch.Tensor) for item in items):
         if all(_is_ids(item) for item in items):
@@ -31,10 +32,12 @@ def checked_data(data: Any) -> Any:
     if items and isinstance(items[0], int | np.integer):
         return [_shard(items)]
     if hasattr(data, "source") and hasattr(data, "column_name"):  # As `dataset["text"]` gives.
-        is_whole = hasattr(data.source, "select_columns")
-        return data.source.select_columns([data.column_name]) if is_whole else _rows(data)
+        if not hasattr(data.source, "select_columns"):
+            return _rows(data, column)
+        alone = data.source.select_columns([data.column_name])
+        return alone.rename_columns({data.column_name: column})
     if getattr(data, "ndim", None) == 1 or _are_texts(data):
-        return _rows(data)
+        return _rows(data, column)
     if items and all(map(is_path, items)):
         data = [_data_file(item) for item in items]
     refuse_missing(data)
@@ -103,5 +106,5 @@ def _shard(ids: Any) -> Shard:
     return Shard.of(as_array(ids, "data"), "the token array")
 
 
-def _rows(texts: Any) -> list[dict[str, Any]]:
-    return [{"text": item if isinstance(item, str) else None} for item in texts]
+def _rows(texts: Any, column: str) -> list[dict[str, Any]]:
+    return [{column: item if isinstance(item, str) else None} for item in texts]

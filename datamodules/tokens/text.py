@@ -3,19 +3,22 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from datamodules.arrays.derived import Pieces, open_pieces, write_pieces
+from datamodules.arrays.derived import open_pieces
+from datamodules.arrays.grouping import grouped
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Draft, digest
 from datamodules.errors import DataError
+from datamodules.journal import Journal
 from datamodules.loading.threads import map_on_threads
 from datamodules.report import Report
 from datamodules.tables import column_key
@@ -48,7 +51,7 @@ class TextPreparation:
     """How text becomes tokens.
 
     Attributes:
-        column: The column of text in rows. By default one of the usual names, or the only one.
+        column: The column of text in rows. By default one of the usual names.
         separator: What parts the documents of a plain text file, besides the stop token's text.
     """
 
@@ -69,7 +72,7 @@ class TextPreparation:
             "separator": self.separator,
         }
         stamp, build = [origin.stamp for origin in origins], partial(self._build, origins)
-        entry = cache.entry("tokens", origins[0].identity, settings, stamp, build)
+        entry = cache.entry("tokens", origins[0].identity, settings, stamp, build, resumable=True)
         arrays = open_pieces(entry)
         problems = json.loads((entry.folder / _PROBLEMS).read_bytes())
         _report(problems, len(arrays["starts"]), split, origins[0].name, report)
@@ -79,21 +82,22 @@ class TextPreparation:
     def _build(self, origins: Sequence[Origin], draft: Draft) -> dict[str, Any]:
         problems: dict[str, list[tuple[str, str]]] = {"unreadable": [], "empty": []}
         pieces = (piece for origin in origins for piece in self._pieces(origin, problems))
-        details = write_pieces(partial(self._tokenise, pieces), draft)
-        (draft.folder / _PROBLEMS).write_text(json.dumps(problems), encoding="utf-8")
-        return details
-
-    def _tokenise(self, pieces: Iterable[Piece]) -> Pieces:
-        yield "tokens", np.empty(0, self._encoder.dtype)
-        yield "starts", np.empty(0, np.int64)
-        done = 0
-        with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None) as bar:
+        batches = grouped(pieces, lambda piece: len(piece.text), _BATCH_CHARACTERS)
+        dtype = self._encoder.dtype
+        bar = tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None)
+        with bar, Journal(draft.folder) as journal:
+            journal.append("tokens", b"")
+            journal.append("starts", b"")
             # The tokenizer releases the GIL, so the next batch is parsed meanwhile.
-            for ids, starts in map_on_threads(self._encode, _batches(pieces), 1, 2):
-                yield "tokens", ids
-                yield "starts", starts + done
-                done += len(ids)
+            for ids, starts in map_on_threads(
+                self._encode, islice(batches, journal.done, None), 1, 2
+            ):
+                journal.append("starts", starts + journal.size("tokens") // dtype.itemsize)
+                journal.append("tokens", ids)
+                journal.commit()
                 bar.update(len(ids))
+        (draft.folder / _PROBLEMS).write_text(json.dumps(problems), encoding="utf-8")
+        return {"dtypes": {"tokens": dtype.str, "starts": "int64"}}
 
     def _encode(self, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
         texts, *flags = zip(*pieces, strict=True)
@@ -166,8 +170,7 @@ class TextPreparation:
     def _find_column(self, row: dict[str, Any]) -> str | None:
         by_key = {column_key(str(name)): name for name in row}
         wanted = map(column_key, [self.column] if self.column else USUAL_COLUMNS)
-        only = next(iter(row)) if len(row) == 1 and not self.column else None
-        return next((by_key[key] for key in wanted if key in by_key), only)
+        return next((by_key[key] for key in wanted if key in by_key), None)
 
 
 def _lacks_column(column: str | None, row: dict[str, Any]) -> Unreadable:
@@ -180,19 +183,6 @@ def _unusable(text: Any) -> str | None:
             text.reason if isinstance(text, Unreadable) else f"its text is a {type(text).__name__}"
         )
     return None if text.isascii() or not _SURROGATE.search(text) else "it is not valid Unicode"
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
-    size = 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece.text)
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def _plain_text(path: Path, separators: list[str]) -> Iterator[Piece]:

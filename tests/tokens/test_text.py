@@ -1,6 +1,7 @@
 import copy
 import gzip
 import json
+import shutil
 
 import pandas as pd
 import pytest
@@ -8,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError
+from datamodules.journal import Journal
 from datamodules.tokens import text
 from tests.tokens.conftest import TEXT
 from tests.tokens.reading import in_order, read, stream_of
+from tests.training import as_bytes
 
 DOCUMENTS = ["The lazy dog.", "你好，世界", "nobody minded\nthe fox"]
 JOINED = "".join(f"{document}<|end|>" for document in DOCUMENTS)
@@ -36,6 +39,7 @@ def test_every_source_of_text_gives_documents_with_stop_tokens(tokenizer, tmp_pa
         assert decoded(data, tokenizer) == JOINED
     renamed = dataset.rename_column("text", "prose")
     assert decoded(renamed, tokenizer, text_column="prose") == JOINED
+    assert decoded(renamed["prose"], tokenizer) == JOINED
     with pytest.raises(DataError, match=r"only \['id', 'prose'\].*text_column"):
         decoded(renamed, tokenizer)
     with pytest.raises(DataError, match="needs a tokenizer"):
@@ -88,3 +92,23 @@ def test_text_that_is_not_utf8_or_is_blank_is_refused(tokenizer, tmp_path):
         (tmp_path / "a.txt").write_bytes(content)
         with pytest.raises(DataError, match=message):
             read(tmp_path / "a.txt", 8, tokenizer)
+
+
+def test_tokenising_that_was_killed_does_only_the_rest(tokenizer, tmp_path, monkeypatch):
+    documents, encoded, encode = [f"dog {n}" for n in range(12)], [], text.TextPreparation._encode
+    commit = Journal.commit
+
+    def commit_and_copy(journal):
+        commit(journal)
+        if journal.done == 5 and not (tmp_path / "killed").exists():  # What a kill would leave.
+            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
+
+    def epoch(cache):
+        data = in_order(documents, 8, tokenizer, isolate_documents=True, cache_dir=tmp_path / cache)
+        return [as_bytes(batch) for batch in data.train_dataloader()]
+
+    monkeypatch.setattr(text, "_BATCH_CHARACTERS", 1)
+    monkeypatch.setattr(Journal, "commit", commit_and_copy)
+    expected = epoch("whole")
+    monkeypatch.setattr(text.TextPreparation, "_encode", lambda *a: encoded.append(1) or encode(*a))
+    assert epoch("killed") == expected and len(encoded) == 7
