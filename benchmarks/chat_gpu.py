@@ -22,12 +22,14 @@ from recipes.pretrained import load_model
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=chat_data.MODEL)
-    parser.add_argument("--chats", type=int, default=576)
+    parser.add_argument("--chats", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=40, help="Start no round that ends later.")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
     be_quiet()
+    # cuDNN's attention builds a plan for each new shape, which would cripple padded batches.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     print_setting("torch", "transformers", "lightning")
     with torch.device(options.device):
         model = load_model(options.model, True, {}, "float32")
@@ -38,7 +40,7 @@ def main():
     setting = Setting(model, tokenizer, chats, options.device)
     contenders = {f"Recipe, {n} packed rows": partial(setting.recipe, n) for n in (8, 16)}
     contenders |= {
-        f"Random padded batches of {n}": partial(setting.padded_loop, n) for n in (16, 32)
+        f"Random padded batches of {n}": partial(setting.padded_loop, n) for n in (8, 16)
     }
     if importlib.util.find_spec("trl"):
         contenders["SFTTrainer, defaults"] = setting.trl

@@ -8,6 +8,7 @@ This is the CPU comparison. `benchmarks.chat_gpu` uses the same contenders on a 
 import argparse
 import logging
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -141,13 +142,15 @@ def compare(setting, contenders, rounds, warm_up=False, budget_seconds=float("in
         for name in list(seconds):
             try:
                 seconds[name].append(contenders[name]())
+                print(f"{name}: {seconds[name][-1]:.2f} s", file=sys.stderr, flush=True)
             except torch.OutOfMemoryError:
                 print(f"{name}: out of memory")
                 del seconds[name]
     rates = {n: setting.loss_tokens / statistics.median(s[warm_up:]) for n, s in seconds.items()}
+    done = min(map(len, seconds.values())) - warm_up
     best = max(rate for name, rate in rates.items() if name.startswith("Recipe"))
     rows = [(name, f"{rate:,.0f}", f"{best / rate:.2f}x") for name, rate in rates.items()]
-    print(f"{setting.loss_tokens:,} loss tokens an epoch, {len(seconds[name]) - warm_up} rounds\n")
+    print(f"{setting.loss_tokens:,} loss tokens an epoch, {done} rounds\n")
     print_table(["Contender", "Loss tokens/s", "Best recipe / it"], rows)
 
 

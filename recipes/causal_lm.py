@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from datamodules import checks
 from datamodules.errors import DataError
-from recipes.packing_check import prepare_for_packing
+from recipes.packing_check import not_isolated, prepare_for_packing
 from recipes.pretrained import load_model, save_model, with_lora
 from recipes.schedule import Decay, with_schedule
+from recipes.sharding import Shards, wants_shards
 from recipes.token_loss import token_losses
 
 Batch = dict[str, Any]
@@ -81,7 +83,24 @@ class CausalLM(L.LightningModule):
         self.model: Any = network.train()
         self._vocabulary = network.get_input_embeddings().weight.shape[0]
         self._packed_arguments: Callable[[Tensor], Batch] | None = None
+        self._shards: Shards | None = None
+        self._cudnn_was_enabled = True
         self._summed_loss, self._num_tokens = 0.0, 0
+
+    def setup(self, stage: str) -> None:
+        # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
+        self._cudnn_was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def teardown(self, stage: str) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(self._cudnn_was_enabled)
+
+    def configure_model(self) -> None:
+        if self._trainer and not self._shards and wants_shards(self.trainer):
+            # The packing check tries things that may fail, which a sharded model does not survive.
+            with suppress(DataError):
+                self._packed_arguments = prepare_for_packing(self.model, self.device)
+            self._shards = Shards(self.model, self.trainer)
 
     def forward(self, **batch: Any) -> Any:
         return self.model(**batch)
@@ -98,6 +117,8 @@ class CausalLM(L.LightningModule):
         inputs = {k: v for k, v in batch.items() if k not in ("labels", "num_items_in_batch")}
         if "position_ids" in inputs and "attention_mask" not in inputs:
             if self._packed_arguments is None:
+                if self._shards:
+                    raise not_isolated(self.model)
                 self._packed_arguments = prepare_for_packing(self.model, ids.device)
             inputs |= self._packed_arguments(inputs["position_ids"])
         losses, places = token_losses(self.model, inputs | {"use_cache": False}, labels)
@@ -139,7 +160,7 @@ class CausalLM(L.LightningModule):
         ]
         is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         fused = self.device.type in ("cpu", "cuda") and not is_scaled
-        optimizer = torch.optim.AdamW(groups, self.lr, fused=fused)
+        optimizer = torch.optim.AdamW([g for g in groups if g["params"]], self.lr, fused=fused)
         return with_schedule(optimizer, self.trainer, self.warmup, self.decay)
 
     def configure_gradient_clipping(
@@ -155,11 +176,13 @@ class CausalLM(L.LightningModule):
 
     def on_fit_end(self) -> None:
         trainer: Any = self.trainer
-        if self.output_dir or trainer.checkpoint_callback:
-            folder = Path(self.output_dir or Path(trainer.log_dir or ".", "model")).expanduser()
-            if trainer.is_global_zero and not trainer.fast_dev_run:
-                save_model(self.model, getattr(trainer, "datamodule", None), folder)
-                rank_zero_info(f"Saved the model to {folder}")
+        if trainer.fast_dev_run or not (self.output_dir or trainer.checkpoint_callback):
+            return
+        folder = Path(self.output_dir or Path(trainer.log_dir or ".", "model")).expanduser()
+        model = self._shards.whole() if self._shards else self.model
+        if trainer.is_global_zero:
+            save_model(model, trainer.datamodule, folder)
+            rank_zero_info(f"Saved the model to {folder}")
 
     def _log_totals(self, split: str) -> None:
         totals = torch.tensor([self._summed_loss, self._num_tokens], dtype=torch.float32)

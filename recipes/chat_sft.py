@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+from lightning.pytorch.cli import LightningCLI
+
 from datamodules import ChatSFTDataModule
+from recipes import sharding
 from recipes.causal_lm import CausalLM
 from recipes.cli import RecipeCLI, run
 
@@ -11,12 +14,14 @@ SAME_AS_MODEL = "same-as-model"
 
 
 class ChatCLI(RecipeCLI):
-    """The tokenizer follows `--model.model`, unless `--data.tokenizer` names another."""
+    """The tokenizer follows `--model.model`, unless one is named, and "fsdp" means FSDP2."""
 
     def before_instantiate_classes(self) -> None:
         settings = self.config[self.subcommand]
         if settings.data.tokenizer == SAME_AS_MODEL:
             settings.data.tokenizer = settings.model["model"]
+        if self.subcommand in LightningCLI.subcommands() and settings.trainer.strategy == "fsdp":
+            settings.trainer.strategy = sharding.NAME
 
 
 if __name__ == "__main__":

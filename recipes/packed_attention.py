@@ -4,7 +4,6 @@ On CUDA in half precision it is one call of the variable-length flash kernel tha
 Elsewhere it is one `scaled_dot_product_attention` for each sequence.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ NAME = "per_sequence"
 _LARGEST_FLASH_HEAD = 256
 
 
-@dataclass(frozen=True)
 class Sequences:
     """Where the sequences lie in a batch whose rows are laid end to end.
 
@@ -24,16 +22,12 @@ class Sequences:
         bounds: 0 and each sequence's end, as int32 on the batch's device.
     """
 
-    lengths: list[int]
-    bounds: Tensor
-
-    @classmethod
-    def of(cls, position_ids: Tensor) -> "Sequences":
+    def __init__(self, position_ids: Tensor) -> None:
         is_start = position_ids == 0
         is_start[:, 0] = True  # A row may begin in the middle of a document.
         starts = is_start.flatten().nonzero()[:, 0]
-        bounds = F.pad(starts, (0, 1), value=position_ids.numel()).int()
-        return cls(bounds.diff().tolist(), bounds)
+        self.bounds = F.pad(starts, (0, 1), value=position_ids.numel()).int()
+        self.lengths: list[int] = self.bounds.diff().tolist()
 
 
 def register() -> None:
@@ -48,7 +42,7 @@ def packed_arguments(position_ids: Tensor) -> dict[str, Any]:
     """What a model with this attention takes besides the batch."""
     # transformers passes a 4-D mask on unread, in place of building one.
     no_mask = position_ids.new_ones((1, 1, 1, 1), dtype=torch.bool)
-    return {"attention_mask": no_mask, "sequences": Sequences.of(position_ids)}
+    return {"attention_mask": no_mask, "sequences": Sequences(position_ids)}
 
 
 def _attention(

@@ -37,7 +37,11 @@ def prepare_for_packing(model: Any, device: torch.device) -> Callable[[Tensor], 
         for module, mode in modes.items():
             module.training = mode
         torch.clear_autocast_cache()  # Weights that were cast without gradients would be reused.
-    raise DataError(
+    raise not_isolated(model)
+
+
+def not_isolated(model: Any) -> DataError:
+    return DataError(
         f"This {model.config.model_type} model does not keep packed sequences apart: one changed "
         "the logits of the next. Use packing=False (--data.packing false)."
     )

@@ -123,18 +123,17 @@ class PlainDescent(CausalLM):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_accumulating_in_a_trainer_moves_the_weights_as_large_batches_do(devices):
-    def change(batch_size, **options):
-        lm = PlainDescent(tiny_model())
-        before = torch.nn.utils.parameters_to_vector(lm.parameters()).detach()
-        data = module(numbered_chats(16), batch_size=batch_size, shuffle=True)
-        quiet_trainer(max_epochs=1, **options).fit(lm, data)
-        return torch.nn.utils.parameters_to_vector(lm.parameters()) - before
+def weight_change(batch_size, **options):
+    """An epoch of 16 chats. In steps of 12, the last is short."""
+    lm = PlainDescent(tiny_model())
+    before = torch.nn.utils.parameters_to_vector(lm.parameters()).detach()
+    data = module(numbered_chats(16), batch_size=batch_size, shuffle=True)
+    quiet_trainer(max_epochs=1, **options).fit(lm, data)
+    return torch.nn.utils.parameters_to_vector(lm.parameters()).detach() - before
 
-    ranks = {"devices": 2, "strategy": "ddp_fork"} if devices == 2 else {}
-    found = change(2, accumulate_grad_batches=6 // devices, **ranks)
-    assert relative_error(found, change(12)) < 1e-5
+
+def test_accumulating_in_a_trainer_moves_the_weights_as_large_batches_do():
+    assert relative_error(weight_change(2, accumulate_grad_batches=6), weight_change(12)) < 1e-5
 
 
 @pytest.mark.parametrize("device", DEVICES)

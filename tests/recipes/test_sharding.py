@@ -1,0 +1,103 @@
+"""CausalLM under FSDP trains, resumes and saves as one unsharded process does."""
+
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from recipes.causal_lm import CausalLM
+from tests.ranks import on_two_ranks
+from tests.recipes.test_causal_lm import relative_error, weight_change
+from tests.text.support import module, numbered_chats, tiny_model
+from tests.training import quiet_trainer
+
+RUNS = {
+    "whole": {},
+    "lora": {"lora_rank": 4, "gradient_checkpointing": True},
+}
+
+
+class SteadyAdam(CausalLM):
+    """With its usual tiny epsilon, Adam turns rounding in small gradients into whole steps."""
+
+    def configure_optimizers(self):
+        found = super().configure_optimizers()
+        for group in found["optimizer"].param_groups:
+            group["eps"] = 0.01
+        return found
+
+
+def train(folder, name, accumulate, resume=None, **options):
+    """Clipped steps of 8 packed rows, the last one short. Returns the validation loss."""
+    rows = numbered_chats(44)
+    data = module(rows[:35], val=rows[35:], packing=True, max_length=80, batch_size=2, shuffle=True)
+    lm = SteadyAdam(
+        tiny_model(tie_word_embeddings=True), lr=0.01, output_dir=folder / name, **RUNS[name]
+    )
+    saver = ModelCheckpoint(
+        folder / f"{name}-steps", "{step}", every_n_train_steps=1, save_top_k=-1
+    )
+    options = {"max_epochs": 1, "gradient_clip_val": 0.5, "enable_checkpointing": True} | options
+    trainer = quiet_trainer(accumulate_grad_batches=accumulate, callbacks=[saver], **options)
+    trainer.fit(lm, data, ckpt_path=resume)
+    assert all(isinstance(p, DTensor) == ("strategy" in options) for p in lm.parameters())
+    return trainer.validate(lm, data, verbose=False)[0]["val_loss"]
+
+
+def change(folder):
+    weights = torch.nn.utils.parameters_to_vector
+    saved = AutoModelForCausalLM.from_pretrained(folder)
+    assert saved.config.architectures == ["LlamaForCausalLM"]
+    return (
+        weights(saved.parameters()) - weights(tiny_model(tie_word_embeddings=True).parameters())
+    ).detach()
+
+
+def sharded_runs(folder, accumulate, **options):
+    for name in RUNS:
+        loss = train(folder / "sharded", name, accumulate, strategy="fsdp2", **options)
+        (folder / f"{name}-{os.environ.get('RANK', 0)}.loss").write_text(str(loss))
+        first_step = folder / "sharded" / f"{name}-steps" / "step=1.ckpt"
+        train(folder / "resumed", name, accumulate, first_step, strategy="fsdp2", **options)
+
+
+def assert_same_as_one_process(folder, tolerance, **options):
+    for name in RUNS:
+        loss = train(folder / "plain", name, 4, **options)
+        assert float((folder / f"{name}-0.loss").read_text()) == pytest.approx(loss, rel=tolerance)
+        expected = change(folder / "plain" / name)
+        for run in ("sharded", "resumed"):
+            assert (change(folder / run / name) - expected).norm() < tolerance * expected.norm()
+
+
+def test_two_ranks_equal_one_process_under_fsdp_and_ddp(tmp_path):
+    pytest.importorskip("peft")
+    on_two_ranks(__name__, tmp_path)
+    assert_same_as_one_process(tmp_path, 1e-4)
+    assert relative_error(torch.load(tmp_path / "ddp-0.pt"), weight_change(12)) < 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-3), ("bf16-mixed", 0.25)])
+def test_sharding_on_a_gpu_equals_plain_training(tmp_path, precision, tolerance):
+    pytest.importorskip("peft")
+    options = {"accelerator": "cuda", "devices": 1, "precision": precision}
+    try:
+        with mock.patch.dict(os.environ):  # Lightning leaves ranks and a port there.
+            sharded_runs(tmp_path, 4, **options)
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    assert_same_as_one_process(tmp_path, tolerance, **options)
+
+
+if __name__ == "__main__":
+    sharded_runs(Path(sys.argv[1]), 2, devices=2)
+    under_ddp = weight_change(2, accumulate_grad_batches=3, devices=2, strategy="ddp")
+    torch.save(under_ddp, Path(sys.argv[1], f"ddp-{os.environ['RANK']}.pt"))
