@@ -33,10 +33,10 @@ def derive(
     places = digest([column.paths, [shard.place for shard in in_files]])
     stamp = [file_stamp(column.paths), column.fingerprint]
     settings = {**settings, "arrays": places}
-    return open_pieces(cache.entry(kind, source, settings, stamp, partial(_write_pieces, compute)))
+    return open_pieces(cache.entry(kind, source, settings, stamp, partial(write_pieces, compute)))
 
 
-def _write_pieces(compute: Callable[[], Pieces], draft: Draft) -> dict[str, Any]:
+def write_pieces(compute: Callable[[], Pieces], draft: Draft) -> dict[str, Any]:
     streams: dict[str, IO[bytes]] = {}
     dtypes = {}
     with ExitStack() as stack:
