@@ -4,7 +4,7 @@ On CUDA in half precision it is one call of the variable-length flash kernel tha
 Elsewhere it is one `scaled_dot_product_attention` for each sequence.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +28,12 @@ class Sequences:
         starts = is_start.flatten().nonzero()[:, 0]
         self.bounds = F.pad(starts, (0, 1), value=position_ids.numel()).int()
         self.lengths: list[int] = self.bounds.diff().tolist()
+
+
+class _How(NamedTuple):
+    dropout: float
+    scale: float | None
+    window: int | None
 
 
 def register() -> None:
@@ -66,8 +72,8 @@ def _attention(
     window = options.get("sliding_window")
     window = window if window and window < max(sequences.lengths) else None
     attend = _flash if _suits_flash(q, v) else _one_by_one
-    out = attend(q, k, v, sequences, options.get("dropout", 0.0), options.get("scaling"), window)
-    return out.unflatten(0, (len(query), -1)), None
+    how = _How(options.get("dropout", 0.0), options.get("scaling"), window)
+    return attend(q, k, v, sequences, how).unflatten(0, (len(query), -1)), None
 
 
 def _refuse_other_attention(module: nn.Module, options: dict[str, Any]) -> None:
@@ -94,15 +100,8 @@ def _suits_flash(q: Tensor, v: Tensor) -> bool:
     )
 
 
-def _flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sequences: Sequences,
-    dropout: float,
-    scale: float | None,
-    window: int | None,
-) -> Tensor:
+def _flash(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, how: _How) -> Tensor:
+    dropout, scale, window = how
     # The operator behind torch.nn.attention.varlen, whose own signature changes by release.
     bounds, longest = sequences.bounds, max(2, *sequences.lengths)
     limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
@@ -111,15 +110,8 @@ def _flash(
     )[0]
 
 
-def _one_by_one(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sequences: Sequences,
-    dropout: float,
-    scale: float | None,
-    window: int | None,
-) -> Tensor:
+def _one_by_one(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, how: _How) -> Tensor:
+    dropout, scale, window = how
     outputs = []
     for pieces in zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True):
         length, mask = len(pieces[0]), None
