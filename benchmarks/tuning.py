@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import logging
+import math
 import os
 import tempfile
 import time
@@ -57,7 +58,7 @@ def grid():
         yield {"worker_type": kind, "num_workers": count, "prefetch_factor": depth}
 
 
-def whole_epochs(data, setting, seconds):
+def whole_epochs(data, setting, seconds, give_up=math.inf):
     defaults = {"worker_type": "auto", "num_workers": None, "prefetch_factor": None}
     vars(data).update(defaults | setting)
     loader = data.train_dataloader()
@@ -65,7 +66,12 @@ def whole_epochs(data, setting, seconds):
     def work():
         batches, end = 0, time.perf_counter() + seconds
         while not batches or time.perf_counter() < end:
-            batches += sum(1 for _ in loader)
+            for _ in loader:
+                batches += 1
+                if time.perf_counter() > end + give_up:
+                    break
+        if data.device.type == "cuda":
+            torch.cuda.synchronize()
         return batches
 
     return work
@@ -80,7 +86,7 @@ def compare(data, options):
         tuning_seconds = time.perf_counter() - start
     threads_run = data.train_dataloader().source.thread_safe  # If not, they mean processes.
     points = [point for point in grid() if threads_run or point.get("worker_type") != "thread"]
-    contenders = {str(point): whole_epochs(data, point, 0.1) for point in points}
+    contenders = {str(point): whole_epochs(data, point, 0.1, give_up=1.5) for point in points}
     first = median_rates(contenders, rounds=1, warm_up=False)
     finalists = sorted(points, key=lambda point: -first[str(point)])[:3]
     named = {str(list(point.values())): point for point in finalists} | {
@@ -156,19 +162,25 @@ def main():
     parser.add_argument("cifar10")
     parser.add_argument("photos", help="class folders of ImageNet-size JPEGs")
     parser.add_argument("--tokenizer", default=chat_data.MODEL)
-    parser.add_argument("--count", type=int, default=2000, help="distinct photos to make")
+    parser.add_argument("--count", type=int, default=4000, help="distinct photos to make")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tune_seconds", type=float, default=40)
+    parser.add_argument("--device", default="cpu", help="where the batches go")
     parser.add_argument("--only", nargs="+", help="names of workloads")
     options = parser.parse_args()
     logging.disable(logging.INFO)
     print_setting("torch", "albumentations")
     with tempfile.TemporaryDirectory() as work:
-        rows = [
-            [name, *compare(kind(cache_dir=f"{work}/cache", **arguments), options)]
+        rows = (
+            [
+                name,
+                *compare(
+                    kind(cache_dir=f"{work}/cache", device=options.device, **arguments), options
+                ),
+            ]
             for name, (kind, arguments) in workloads(options, work).items()
             if name in (options.only or [name])
-        ]
+        )
         header = ["Best of the grid", "Samples/s", "Default", "Tuned", "tune chose", "in s"]
         print_table(["Workload", *header], rows)
         monitor_cost(options.cifar10, work)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from datamodules.dataset import DatasetDataModule
     from datamodules.errors import DataError
     from datamodules.image_folder import ImageFolderDataModule
+    from datamodules.inspection.scoring import Sample, Scorer
     from datamodules.memmap import MemmapDataModule
     from datamodules.sampler import BalancedSampler
     from datamodules.token import TokenDataModule
@@ -26,6 +27,8 @@ __all__ = [
     "DatasetDataModule",
     "ImageFolderDataModule",
     "MemmapDataModule",
+    "Sample",
+    "Scorer",
     "TokenDataModule",
 ]
 
@@ -40,6 +43,8 @@ _HOMES = {
     "DatasetDataModule": "dataset",
     "ImageFolderDataModule": "image_folder",
     "MemmapDataModule": "memmap",
+    "Sample": "inspection.scoring",
+    "Scorer": "inspection.scoring",
     "TokenDataModule": "token",
 }
 

@@ -160,7 +160,9 @@ class DatasetDataModule(LabelledDataModule):
         if self.worker_type == "thread" and self.num_workers != 0:
             positions = np.arange(min(self.batch_size, len(part.rows)))
             if not source.allow_threads(Step(part.rows.take(positions), positions, split)):
-                self.report.note(f"The {split} data draws random numbers, so it uses processes.")
+                self._data().report.note(
+                    f"The {split} data draws random numbers, so it uses processes."
+                )
         return self._augmented(source, split)
 
 

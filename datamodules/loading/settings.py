@@ -17,6 +17,7 @@ PREFETCH_BUDGET_BYTES = 2 << 30
 _MOST_WORKERS = {"copy": 4, "native": 16, "python": 16}
 # Handing work to a thread costs about as much as copying this.
 _BYTES_WORTH_A_THREAD = 1 << 20
+_EPOCH_BYTES_WORTH_THREADS = 128 << 20
 _MERGED_BYTES = {"inline": 2 << 20, "thread": 4 << 20, "process": 1 << 20, "resident": 128 << 20}
 _MOST_MERGED_STEPS = 256
 
@@ -87,7 +88,9 @@ class WorkerSettings:
 
     def _default_workers(self, source: Source, batch_bytes: int, steps: int, ranks: int) -> int:
         cores = usable_cores(ranks)
-        too_light = source.work == "copy" and (batch_bytes < _BYTES_WORTH_A_THREAD or cores == 1)
+        merges_for_long = source.rowwise and batch_bytes * steps >= _EPOCH_BYTES_WORTH_THREADS
+        small = batch_bytes < _BYTES_WORTH_A_THREAD and not merges_for_long
+        too_light = source.work == "copy" and (small or cores == 1)
         if too_light and self.worker_type == "auto":
             return 0
         affordable = PREFETCH_BUDGET_BYTES // ranks // batch_bytes
