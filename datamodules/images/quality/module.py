@@ -2,20 +2,18 @@
 
 import math
 import os
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from datamodules import checks
 from datamodules.errors import DataError
 from datamodules.image_base import ImageDataModule
 from datamodules.images.quality import suspects
 from datamodules.images.quality.kinds import SUSPECT_LABEL, THRESHOLDS
 from datamodules.part import Part
 from datamodules.report import Report
-from datamodules.selection import Check, Parts, kind_named
+from datamodules.selection import Check, Parts, chosen_thresholds
 
 DEFAULT_LABEL_MODEL = "facebook/dinov2-small"
 
@@ -41,7 +39,8 @@ class ReviewedImageDataModule(ImageDataModule):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.thresholds = _thresholds({} if thresholds is None else thresholds, self.flag_kinds)
+        defaults = {kind: value for kind, value in THRESHOLDS.items() if kind in self.flag_kinds}
+        self.thresholds = chosen_thresholds(thresholds, defaults)
         if label_model is True or (label_model is None and SUSPECT_LABEL in self.drop):
             label_model = DEFAULT_LABEL_MODEL
         if not isinstance(label_model, bool | str | os.PathLike | None):
@@ -67,14 +66,3 @@ class ReviewedImageDataModule(ImageDataModule):
         )
         run = partial(search.flag, parts, self.classes, threshold, report)
         return [*waiting, Check((SUSPECT_LABEL,), run)]
-
-
-def _thresholds(given: Any, kinds: tuple[str, ...]) -> dict[str, float]:
-    if not isinstance(given, Mapping):
-        raise DataError("thresholds must be a dict by kind, like {'blurry': 3}.")
-    chosen = {kind: value for kind, value in THRESHOLDS.items() if kind in kinds}
-    for name, value in given.items():
-        kind = kind_named("thresholds", name, chosen)
-        is_off = value is None or value == math.inf
-        chosen[kind] = math.inf if is_off else checks.number(f"thresholds[{name!r}]", value)
-    return chosen
