@@ -8,9 +8,10 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 _FEWEST_TASKS_WORTH_FORKING = 6
 _MOST_WORKERS = 12
-_AHEAD_PER_WORKER = 6
+_TASKS_AHEAD = 36
 _function: Callable[..., Any]
 
 
@@ -33,7 +34,25 @@ def map_on_processes(
     Workers are forked, so `function` need not pickle and nothing is imported twice. Where that is
     not safe (macOS, Windows), everything runs in this process.
     """
-    tasks = iter(tasks)
+    with _old_objects_frozen():
+        yield from _map(function, iter(tasks), workers)
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """One collection over all that torch imports takes 0.3 s, and in a fork copies it too."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
+
+
+def _map(
+    function: Callable[..., T], tasks: Iterator[tuple[Any, ...]], workers: int | None
+) -> Iterator[T]:
     first = list(islice(tasks, _FEWEST_TASKS_WORTH_FORKING))
     workers = min(usable_cores(), _MOST_WORKERS) if workers is None else workers
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
@@ -47,7 +66,7 @@ def map_on_processes(
             running: deque[Future[T]] = deque(pool.submit(_call, task) for task in first)
         for task in tasks:
             running.append(pool.submit(_call, task))
-            if len(running) > workers * _AHEAD_PER_WORKER:
+            if len(running) > _TASKS_AHEAD:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
@@ -63,7 +82,6 @@ def map_on_processes(
 def _start(function: Callable[..., Any]) -> None:
     global _function
     _function = function
-    gc.freeze()  # Collections would otherwise visit, and so copy, all of the parent's objects.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
