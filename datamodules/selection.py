@@ -1,12 +1,14 @@
 """From the data as it was found to the items in use: exclude, check, drop."""
 
-from collections.abc import Callable, Collection, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
+from datamodules import checks
 from datamodules.errors import DataError
 from datamodules.inspection.exclusions import Exclusions
 from datamodules.loading.source import Split
@@ -51,6 +53,18 @@ def kind_named(argument: str, name: Any, known: Collection[str]) -> str:
 def kinds_to_drop(drop: Iterable[str] | None, known: Collection[str]) -> list[str]:
     names = [drop] if isinstance(drop, str) else drop or ()
     return [kind_named("drop", name, known) for name in names]
+
+
+def chosen_thresholds(given: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults, with the user's own in their place. The user's None flags nothing."""
+    if not isinstance(given, Mapping | None):
+        raise DataError(f"thresholds must be a dict by kind, like {{{next(iter(defaults))!r}: 2}}.")
+    chosen = dict(defaults)
+    for name, value in (given or {}).items():
+        is_off = value is None or value == math.inf
+        kind = kind_named("thresholds", name, defaults)
+        chosen[kind] = math.inf if is_off else checks.number(f"thresholds[{name!r}]", value)
+    return chosen
 
 
 def drop_flagged(

@@ -2,18 +2,16 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
-from datamodules import checks
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.inspection import scoring
 from datamodules.part import Part
 from datamodules.report import Report
-from datamodules.selection import Check, Parts, kind_named
+from datamodules.selection import Check, Parts, chosen_thresholds
 from datamodules.text.quality.corpus import Corpus
 from datamodules.text.quality.findings import (
     GARBAGE,
@@ -33,7 +31,7 @@ class TextDataModule(BaseDataModule):
     Args:
         thresholds: The scores from which text is flagged, by kind: "broken encoding" and "control
             characters" (1), "symbol soup" (0.35), "repetition" (0.3), "near duplicate" and
-            "overlap" (0.7), and "high loss" (far above the rest).
+            "overlap" (0.7), and "high loss" (far above the rest). None flags nothing.
         loss_model: A causal language model's Hub name or folder. It scores each text by its loss,
             and flags "high loss".
     """
@@ -43,19 +41,12 @@ class TextDataModule(BaseDataModule):
 
     def __init__(
         self,
-        thresholds: dict[str, float] | None = None,
+        thresholds: dict[str, float | None] | None = None,
         loss_model: str | os.PathLike | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if not isinstance(thresholds or {}, Mapping):
-            raise DataError("thresholds must be a dict by kind, like {'repetition': 0.5}.")
-        self.thresholds = THRESHOLDS | {
-            kind_named("thresholds", name, THRESHOLDS): checks.number(
-                f"thresholds[{name!r}]", value
-            )
-            for name, value in (thresholds or {}).items()
-        }
+        self.thresholds = chosen_thresholds(thresholds, THRESHOLDS)
         self.loss_model = loss_model and os.fspath(loss_model)
         if HIGH_LOSS in self.drop and not loss_model:
             raise DataError(f"drop names {HIGH_LOSS!r}, which needs a loss_model.")

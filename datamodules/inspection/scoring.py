@@ -80,7 +80,7 @@ class Scorer:
     def __post_init__(self) -> None:
         if not callable(self.score):
             raise DataError(f"A scorer must be a function of a Sample, not {self.score!r}.")
-        if self.threshold is not None:
+        if self.threshold not in (None, math.inf):
             argument_checks.number("threshold", self.threshold, least=-np.inf)
         argument_checks.optional_whole_number("batch_size", self.batch_size)
 

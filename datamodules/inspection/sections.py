@@ -126,7 +126,7 @@ class Sections:
         for name, scores in list(self._report.scores.items())[:_MOST_SCORE_CHARTS]:
             if np.isin(scores.values, (0, 1)).all():  # A rule's count says it all.
                 continue
-            mark = "flagged from", scores.threshold
+            mark = ("flagged from", scores.threshold) if np.isfinite(scores.threshold) else None
             charts.append(histogram(f"Score: {shortened(name, 60)}", scores.values, mark))
         content = [classes, tag("div.charts", charts) if any(charts) else None]
         return _section("What the data holds", content) if any(content) else None
