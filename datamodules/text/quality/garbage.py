@@ -20,6 +20,7 @@ _COUNTED_PER = 10_000
 _SHORTEST_SOUP = 40
 _LEAST_REPEATS, _SHORTEST_LOOP, _SHORTEST_RULE = 4, 64, 400
 _PLACES_BITS = 12
+_RECENT_SYMBOLS = 8
 
 # The UTF-8 continuation byte that each character is, if read as Latin-1 or Windows-1252.
 _CONTINUES = np.zeros(0x2200, np.bool_)
@@ -48,7 +49,7 @@ def _score_turns(characters: np.ndarray, bounds: np.ndarray, kinds: np.ndarray) 
         start, stop = bounds[turn], bounds[turn + 1]
         text = characters[start:stop]
         scores[turn, 0], scores[turn, 1] = _count_faults(text, kinds)
-        scores[turn, 2] = _soup_share(text, kinds)
+        scores[turn, 2] = max(_soup_share(text, kinds), _jumble_share(text, kinds))
         if len(text) >= _SHORTEST_LOOP:
             scores[turn, 3] = _looping_share(text, kinds, places, start)
     return scores
@@ -111,6 +112,29 @@ def _soup_share(text: np.ndarray, kinds: np.ndarray) -> float:
             )
         previous, before = code, previous
     return soupy / max(visible, _SHORTEST_SOUP)
+
+
+@helper
+def _jumble_share(text: np.ndarray, kinds: np.ndarray) -> float:
+    """The same for random ASCII, like "x9$kL@2p": fresh symbols, and changes of case or to digits.
+
+    Code has only the first and base64 only the second, so the rarer of the two counts, twice.
+    """
+    visible = fresh = changes = previous = recent = 0
+    for at in range(len(text)):
+        code, kind = text[at], kinds[text[at]]
+        visible += kind != SPACE
+        # Digits, capitals and small letters are the second, third and fourth 32 of ASCII.
+        case = code >> 5 if kind == LETTER and code < 0x80 else 0
+        changes += case != previous and case != 0 and previous != 0
+        previous = case
+        if kind == SYMBOL and code < 0x80:
+            repeats = 0
+            for age in range(_RECENT_SYMBOLS):
+                repeats += recent >> 7 * age & 0x7F == code
+            fresh += repeats == 0
+            recent = recent << 7 | code
+    return 2 * min(fresh, changes) / max(visible, _SHORTEST_SOUP)
 
 
 @helper

@@ -17,7 +17,7 @@ from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
 T = TypeVar("T")
 
 # Raise it when the same tokens would get other scores.
-VERSION = 1
+VERSION = 2
 _BLOCK_TOKENS = 1 << 18
 _STOCK_SAMPLE_TEXTS, _STOCK_SAMPLE_TOKENS = 1000, 1 << 20
 

@@ -24,6 +24,7 @@ BAD = [
     ("control characters", "null\x00byte"),
     ("symbol soup", "#@!~ %^&* $+=? <>/|; @#&^ ~!%$ *?+< =&#@ ^%$! ~?/+ >@#= &*^%"),
     ("symbol soup", "★♠☂§¶†‡•‰※∴∵⊕⊗◊●▲☯☢♣♥♦✓✗❖➔" * 2),
+    ("symbol soup", "".join(map(chr, np.random.default_rng(0).integers(33, 127, 200)))),
     ("repetition", "The answer is " + "the " * 40),
     ("repetition", prose(0) + " I am sorry that I am not able to say that." * 12),
     ("repetition", (prose(1, 40) + "\n") * 5),
@@ -43,6 +44,8 @@ GOOD = [
     "┌" + "─" * 80 + "┐\n│" + " " * 80 + "│\n└" + "─" * 80 + "┘",
     "zeros = [" + "0, " * 60 + "]",
     "\n".join(f"Step {n}: add {n} to the total, and write it down." for n in range(30)),
+    "Get https://a.example/v2/x?id=aB3xY9&t=12s#top, key dGhpcyBpcyBhIHRlc3Qga2V5Lg9z+Q==",
+    "Solve 2x+3y=7z, 4x-5y=2z and (3x+1)/(2y-4)=6z for H2O, CO2 and 3NaCl.",
     ":-)",
 ]
 
