@@ -72,9 +72,24 @@ def evict(folder):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def load(folder):
+    """Bring these files into the page cache."""
+    buffer = bytearray(1 << 22)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            while file.readinto(buffer):
+                pass
+
+
+def rest():
+    """Let a peer's workers finish reading ahead, or they would slow the next contender."""
+    time.sleep(0.3)
+    return 1
+
+
 def best_workers(make):
     counts = sorted({0, min(usable_cores(), 4), usable_cores()})
-    rates = {n: median_rates({"": peers.Stretches(make(n), 0.3)}, rounds=1)[""] for n in counts}
+    rates = {n: median_rates({"": peers.Stretches(make(n), 0.4)}, rounds=1)[""] for n in counts}
     return max(rates, key=rates.get)
 
 
@@ -86,18 +101,20 @@ def copy_all(x, batch):
 
 
 def warm_rates(case, folder, names, rounds):
+    load(folder)
     x = peers.mapped(folder)[0]
     contenders = {
         "ours": epoch_of(ours(case, folder)),
         "bare": epoch_of(peers.Bare(folder, case.batch_size)),
         "copy": partial(copy_all, x, np.empty_like(x[: case.batch_size])),
     }
-    contenders["copy"]()
     workers = {}
     for name in names:
         make = partial(LOADERS[name], folder, case.batch_size)
         workers[name] = best_workers(make)
         contenders[name] = peers.Stretches(make(workers[name]), 0.5)
+        if workers[name]:
+            contenders[f"rest after {name}"] = rest
     return median_rates(contenders, rounds), workers
 
 
@@ -107,7 +124,7 @@ def cold_rates(case, folder, names, rounds):
     makers = {"ours": partial(ours, case, folder)}
     makers["bare"] = partial(peers.Bare, folder, case.batch_size, rows)
     for name in names:
-        for workers in sorted({0, usable_cores()}) if name == "per-row" else [usable_cores()]:
+        for workers in sorted({0, usable_cores()}):
             subset = {"rows": rows} if case.subset else {}
             makers[name, workers] = partial(
                 LOADERS[name], folder, case.batch_size, workers, **subset

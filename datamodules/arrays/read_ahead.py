@@ -25,7 +25,8 @@ from datamodules.loading.source import Step
 _WINDOW_BYTES = 16 << 20
 _WINDOW_ROWS = 1 << 15
 _WINDOWS_AHEAD = 3
-_PROBED_ROWS = 16
+_PROBED_ROWS = 8
+_SMALLEST_PROBED_BYTES = 16 << 20  # Less is soon in memory, however it is read.
 _WINDOWS_AFTER_A_MISS = 8
 _THREADS = 4
 _THREAD_NAME = "read-ahead"
@@ -98,6 +99,8 @@ class ReadAhead:
         probed = rows[:: -(-len(rows) // _PROBED_ROWS)]
         before = _disk_faults()
         for column in self.columns:
+            if len(column) * column.row_bytes < _SMALLEST_PROBED_BYTES:
+                continue
             shards, corner = column.shards_of(probed), (0,) * len(column.row_shape)
             for shard, row in zip(shards.tolist(), probed - column.starts[shards], strict=True):
                 column.shards[shard].array.item(row, *corner)
@@ -116,9 +119,7 @@ class ReadAhead:
         for shard in (shard for column in self.columns for shard in column.shards):
             if shard.file is not None:
                 whole = shard.file.array
-                base, end = byte_bounds(whole)
-                if hasattr(mmap, "MADV_HUGEPAGE"):  # A fault then reads and maps 2 MB at once.
-                    _advise(np.array([base]), np.array([end]), mmap.MADV_HUGEPAGE)
+                base, _ = byte_bounds(whole)
                 start, stop = (bound - base for bound in byte_bounds(shard.array))
                 starts = range(start, stop, _SWEEP_BYTES)
                 spans.extend(whole[at : min(at + _SWEEP_BYTES, stop)] for at in starts)
@@ -131,7 +132,7 @@ class ReadAhead:
         for column in self.columns:
             if column.rows_are_runs and len(rows):
                 found = locate_rows(column.addresses, column.starts, rows[rows < len(column)])
-                _advise(*page_spans(np.sort(found), column.row_bytes), mmap.MADV_WILLNEED)
+                _will_need(*page_spans(np.sort(found), column.row_bytes))
 
 
 def page_spans(addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -175,10 +176,10 @@ def _sweep(spans: deque[np.ndarray], stop: threading.Event) -> None:
         span[:: mmap.PAGESIZE].max()
 
 
-def _advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
+def _will_need(starts: np.ndarray, stops: np.ndarray) -> None:
     from datamodules.arrays.kernels import advise
 
-    advise(starts, stops, advice)
+    advise(starts, stops, mmap.MADV_WILLNEED)
 
 
 def _disk_faults() -> int:

@@ -89,9 +89,8 @@ class TextPreparation:
             journal.append("tokens", b"")
             journal.append("starts", b"")
             # The tokenizer releases the GIL, so the next batch is parsed meanwhile.
-            for ids, starts in map_on_threads(
-                self._encode, islice(batches, journal.done, None), 1, 2
-            ):
+            remaining = islice(batches, journal.done, None)
+            for ids, starts in map_on_threads(self._encode, remaining, workers=1, ahead=2):
                 journal.append("starts", starts + journal.size("tokens") // dtype.itemsize)
                 journal.append("tokens", ids)
                 journal.commit()

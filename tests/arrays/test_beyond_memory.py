@@ -1,4 +1,5 @@
 import mmap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -43,25 +44,33 @@ def test_requests_cover_just_the_pages_of_the_rows(rows, size):
     assert not (starts % mmap.PAGESIZE).any() and (stops - starts).max() <= 128 << 10
 
 
-@pytest.mark.parametrize("block_shuffle", [None, 8])
-@pytest.mark.parametrize("fits_in_memory", [True, False])
-def test_missing_rows_are_requested_early_and_batches_stay_the_same(
-    tmp_path, monkeypatch, fits_in_memory, block_shuffle
-):
+@pytest.fixture
+def cold(tmp_path, monkeypatch):
+    """Makes DataModules on a file whose rows always seem to be missing from memory."""
     path = saved(tmp_path, "x", numbered(300, 1024))
-    options = {"shuffle": True, "batch_size": 10, "block_shuffle": block_shuffle}
-    monkeypatch.setattr(ReadAhead, "_misses", lambda *_: False)
-    expected = joined(in_order(path, **options).train_dataloader())
-    advice, advise = [], read_ahead._advise
-    monkeypatch.setattr(read_ahead, "_advise", lambda *a: (advice.append(a), advise(*a)))
     monkeypatch.setattr(read_ahead, "_WINDOW_ROWS", 20)
-    monkeypatch.setattr(read_ahead, "free_memory", lambda: fits_in_memory << 40)
     monkeypatch.setattr(ReadAhead, "_misses", lambda *_: True)
-    data, batches = in_order(path, **options), []
+    return partial(in_order, path, shuffle=True, batch_size=10)
+
+
+@pytest.mark.parametrize("block_shuffle", [None, 8])
+def test_each_missing_row_is_requested_before_it_is_read(cold, monkeypatch, block_shuffle):
+    spans, request = [], read_ahead._will_need
+    monkeypatch.setattr(read_ahead, "_will_need", lambda *a: (spans.append(a), request(*a)))
+    monkeypatch.setattr(read_ahead, "free_memory", lambda: 0)
+    data, rows = cold(block_shuffle=block_shuffle), []
     first_row = data.parts["train"].data.table.inputs[""].addresses[0, 0]
     for batch in data.train_dataloader():
-        batches.append(batch)
+        rows += (batch[:, 0].long() // 1024).tolist()
         for place in first_row + batch[:, 0].long().numpy() * 4:
-            assert any(((a <= place) & (place < b)).any() for a, b, _ in advice.copy())
-    assert_array_equal(joined(batches), expected)
-    assert (advice[0][2] == mmap.MADV_WILLNEED) != fits_in_memory
+            assert any(((start <= place) & (place < stop)).any() for start, stop in spans.copy())
+    assert sorted(rows) == list(range(300))
+
+
+def test_a_file_that_fits_in_memory_is_read_from_front_to_back(cold, monkeypatch):
+    swept, sweep = [], read_ahead._sweep
+    monkeypatch.setattr(read_ahead, "_SWEEP_BYTES", 50_000)
+    monkeypatch.setattr(read_ahead, "_sweep", lambda *a: (swept.append(a[0].copy()), sweep(*a)))
+    monkeypatch.setattr(read_ahead, "free_memory", lambda: 1 << 40)
+    assert len(joined(cold().train_dataloader())) == 300
+    assert b"".join(max(swept, key=len)) == numbered(300, 1024).tobytes()
