@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFilter
 
 TRAINING_COUNTS = {"circle": 600, "square": 240, "triangle": 120, "star": 60}
 TEST_COUNT = 50
@@ -27,7 +27,7 @@ def draw_shape(name: str, rng: np.random.Generator) -> Image.Image:
     angles = rng.uniform(0, math.tau) + np.linspace(0, math.tau, len(radii), endpoint=False)
     x, y = rng.uniform(0.85, 1.15, 2) * SIDE
     corners = zip(x + radii * np.cos(angles), y + radii * np.sin(angles), strict=True)
-    ImageDraw.Draw(image).polygon(list(corners), tuple(rng.integers(120, 256, 3).tolist()))
+    ImageDraw.Draw(image).polygon(list(corners), tuple(rng.integers(120, 230, 3).tolist()))
     return image.reduce(2)
 
 
@@ -52,5 +52,15 @@ def _add_faults(train: Path, test: Path) -> None:
         image.save(train / "square/001_exported.png")
     shutil.copy(train / "triangle/002.jpg", train / "star/misfiled.jpg")
     shutil.copy(test / "star/003.jpg", train / "star/also_in_test.jpg")
+    edits = {
+        "circle/004": ("smaller", lambda image: image.resize((56, 56))),
+        "star/005": ("brighter", lambda image: image.point(lambda value: value + 15)),
+    }
+    for name, (suffix, edit) in edits.items():
+        with Image.open(train / f"{name}.jpg") as image:
+            edit(image).save(train / f"{name}_{suffix}.jpg")
+    rng = np.random.default_rng(1)
+    draw_shape("star", rng).filter(ImageFilter.GaussianBlur(5)).save(train / "star/shaken.jpg")
+    draw_shape("square", rng).point(lambda value: value // 9).save(train / "square/at_night.jpg")
     (train / "circle/.DS_Store").touch()
     (train / "notes.txt").write_text("Shapes drawn by `datamodules demo`.\n")

@@ -39,6 +39,10 @@ class Group:
     findings: list[Finding]
 
     @property
+    def title(self) -> str:
+        return shortened(self.kind.replace("_", " "), 60)
+
+    @property
     def count(self) -> int:
         return sum(len(finding.items) for finding in self.findings)
 

@@ -19,6 +19,7 @@ from datamodules.report import Report
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
 _MOST_NOTES, _MOST_SCORE_CHARTS = 40, 18
+_FIT_A_SMALL_CARD = 2
 _UNSET = ("None", "[]", "{}")
 
 
@@ -79,7 +80,7 @@ class Sections:
         lines = (
             tag(
                 "tr",
-                tag("td.kind", tag("a", shortened(group.kind, 60), href=f"#issue-{at}")),
+                tag("td.kind", tag("a", group.title, href=f"#issue-{at}")),
                 tag("td", _badge(group)),
                 tag("td.count", f"{group.count:,}"),
                 tag("td.muted.example", self._gallery.example(group)),
@@ -107,13 +108,15 @@ class Sections:
             splits = ", ".join(dict.fromkeys(finding.split for finding in group.findings))
             heading = tag(
                 "div.heading",
-                tag("h3", shortened(group.kind, 60)),
+                tag("h3", group.title),
                 _badge(group),
                 tag("span.muted", f"{group.count:,} in {splits}"),
                 tag("code", f"drop=[{group.kind!r}]") if can_drop else None,
             )
-            cards.append(tag("div.card", heading, self._gallery.draw(group), id=f"issue-{at}"))
-        return _section("The worst cases", cards) if cards else None
+            is_small = group.count <= _FIT_A_SMALL_CARD and self._viewer.layout == "cases"
+            card = "div.card" + ".small" * is_small
+            cards.append(tag(card, heading, self._gallery.draw(group), id=f"issue-{at}"))
+        return _section("The worst cases", tag("div.cards", cards)) if cards else None
 
     def distributions(self, batch: Any) -> Html | None:
         datamodule, classes = self._datamodule, None
@@ -126,8 +129,13 @@ class Sections:
         for name, scores in list(self._report.scores.items())[:_MOST_SCORE_CHARTS]:
             if np.isin(scores.values, (0, 1)).all():  # A rule's count says it all.
                 continue
+            is_built_in = name not in datamodule.scorers and np.isfinite(scores.threshold)
+            if is_built_in and not (scores.values >= scores.threshold).any():
+                continue
             mark = ("flagged from", scores.threshold) if np.isfinite(scores.threshold) else None
-            charts.append(histogram(f"Score: {shortened(name, 60)}", scores.values, mark))
+            charts.append(
+                histogram(f"Score: {shortened(name.replace('_', ' '), 60)}", scores.values, mark)
+            )
         content = [classes, tag("div.charts", charts) if any(charts) else None]
         return _section("What the data holds", content) if any(content) else None
 
@@ -166,7 +174,7 @@ class Sections:
         if "val" in items:
             yield "The validation split came with the data."
         elif "val" in counts:
-            yield "The validation split was held out from the main data after that."
+            yield "The validation split was held out from the main data."
 
     def _distinct(self, action: str) -> int:
         """An item with two issues counts once."""

@@ -26,6 +26,10 @@ _RULES = """
 & .card, & .chart, & .tile {background:var(--card); border:1px solid var(--line);
   border-radius:10px; padding:16px 18px; min-width:0}
 & .card + .card, & .chart + .charts {margin-top:12px}
+& .cards {display:grid; gap:12px;
+  grid-template-columns:repeat(auto-fill,minmax(min(325px,100%),1fr))}
+& .cards .card {margin:0}
+& .cards .card:not(.small) {grid-column:1/-1}
 & .card > * + * {margin-top:10px}
 & .tiles {display:flex; flex-wrap:wrap; gap:12px; margin-top:20px}
 & .tile {flex:1 1 96px; padding:12px 18px; overflow-wrap:normal; min-width:fit-content}
