@@ -1,6 +1,7 @@
 """The loader: plan, read, move, finish."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -124,7 +125,8 @@ class Loader(Passes):
         execution = self.execution(run, resident)
         steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge))
         if execution.spreads:
-            steps = _spread_at_ends(steps, plan.stop - first_step, execution.workers)
+            helpers = stack.enter_context(ThreadPoolExecutor(execution.workers, "datamodules"))
+            steps = _helped(steps, helpers, execution.workers)
         moves = on_gpu and not resident
         # On a CPU, the thread that read a batch finishes it while it is still in its cache.
         finish_early = not moves and execution.kind != "process"
@@ -166,10 +168,11 @@ class Loader(Passes):
         return pool.read(steps)
 
 
-def _spread_at_ends(steps: Iterator[Step], count: int, workers: int) -> Iterator[Step]:
-    """Let a pass's first and last batches use the idle threads, so that no epoch starts late."""
-    for number, step in enumerate(steps):
-        step.threads = max(workers // min(number + 1, count - number), 1)
+def _helped(steps: Iterator[Step], pool: ThreadPoolExecutor, workers: int) -> Iterator[Step]:
+    """Let a pass's first batches use the threads that are still idle, so that it starts early."""
+    for number, step in enumerate(steps, 1):
+        if number < workers:
+            step.helpers = pool, -(-workers // number)
         yield step
 
 

@@ -62,7 +62,7 @@ class WorkerSettings:
         resident: bool = False,
     ) -> Execution:
         batch_bytes = max(source.row_bytes * batch_size, 1)
-        workers = self.num_workers
+        workers = 0 if resident else self.num_workers
         if workers is None:
             workers = self._default_workers(source, batch_bytes, steps, ranks_on_node)
         kind: Kind = "resident" if resident else self._kind(source, workers)

@@ -1,7 +1,8 @@
 """What a DataModule gives the loader: a way to turn row numbers into a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ Split = Literal["train", "val", "test", "predict"]
 Work = Literal["copy", "native", "python"]
 
 FILLER = -1
+_SMALLEST_PIECE = 8
 
 
 @dataclass(slots=True)
@@ -29,8 +31,7 @@ class Step:
         loss_divisor: What to divide the summed loss of a `TokenSource` batch by, so that
             accumulation and DDP give the gradient of one large batch. None in evaluation.
         sizes: The batch sizes, if this stands for several steps of a `rowwise` source.
-        threads: How many threads a "native" read may spread over, because few other batches
-            are being made. It must not change the batch.
+        helpers: Idle threads and their number, which `in_pieces` uses.
     """
 
     rows: np.ndarray
@@ -40,7 +41,7 @@ class Step:
     key: int = 0
     loss_divisor: float | None = None
     sizes: list[int] | None = None
-    threads: int = 1
+    helpers: tuple[Executor, int] | None = None
 
     @property
     def training(self) -> bool:
@@ -57,6 +58,15 @@ class Step:
     def row_bits(self, purpose: str = "read") -> np.ndarray:
         """64 random bits for each row, whichever batch it falls in."""
         return hash_numbers(derive_key(self.key, purpose), self.positions)
+
+    def in_pieces(self, work: Callable[[slice], object]) -> None:
+        """Call `work` on slices that cover the rows, on several threads if some are idle."""
+        if self.helpers is None:
+            work(slice(None))
+            return
+        pool, threads = self.helpers
+        size = max(-(-len(self.rows) // threads), _SMALLEST_PIECE)
+        list(pool.map(work, [slice(at, at + size) for at in range(0, len(self.rows), size)]))
 
 
 class Source(ABC):

@@ -13,7 +13,6 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _pool_numbers = itertools.count()
-_SMALLEST_PIECE = 8
 
 
 def map_on_threads(
@@ -44,13 +43,3 @@ def map_on_threads(
         # The garbage collector may run this on a worker, which cannot wait for itself.
         on_worker = threading.current_thread().name.startswith(f"{name}_")
         pool.shutdown(wait=not on_worker, cancel_futures=True)
-
-
-def in_pieces(work: Callable[[slice], object], count: int, threads: int) -> None:
-    """Call `work` on slices that cover `range(count)`, on up to `threads` threads."""
-    size = max(-(-count // threads), _SMALLEST_PIECE)
-    if size >= count:
-        work(slice(0, count))
-        return
-    pieces = [slice(start, start + size) for start in range(0, count, size)]
-    list(map_on_threads(work, pieces, len(pieces), len(pieces)))

@@ -9,7 +9,6 @@ import torch
 from augment import buffers
 from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
-from datamodules.loading.threads import in_pieces
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
@@ -74,8 +73,6 @@ class Crops(Source):
         shapes = self.reader.store.records["shape"][step.rows]
         boxes, flips, places = self.view.draw(shapes, step.rng())
         columns = step.rows, boxes, flips, places, pixels
-        in_pieces(
-            lambda at: self.reader.crops(*(c[at] for c in columns)), len(pixels), step.threads
-        )
+        step.in_pieces(lambda piece: self.reader.crops(*(column[piece] for column in columns)))
         x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         return x if self.targets is None else (x, torch.from_numpy(self.targets[step.rows]))
