@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
 from augment.jit import kernel
+from augment.pixels.compiled.memory import prefetch
 
 _BYTES_AHEAD = 1 << 14
 _MOST_ROWS_AHEAD = 32
@@ -26,20 +26,6 @@ def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, to, start, arguments[2], 1)
 
     return types.void(types.intp, types.intp, types.intp), generate
-
-
-@intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    """Ask the processor for a cache line, without waiting for it."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        reading, keep, data = map(cgutils.int32_t, (0, 3, 1))
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(function, [pointer, reading, keep, data])
-
-    return types.void(types.intp), generate
 
 
 @kernel
@@ -70,10 +56,10 @@ def copy_rows(
     for i in range(len(rows)):
         source, coming = sources[i], sources[min(i + ahead, len(rows) - 1)]
         for offset in range(0, whole_lines, _CACHE_LINE):
-            _prefetch(coming + offset)
+            prefetch(coming + offset)
             _copy(target + offset, source + offset, _CACHE_LINE)
         if whole_lines < size:
-            _prefetch(coming + whole_lines)
+            prefetch(coming + whole_lines)
             _copy(target + whole_lines, source + whole_lines, size - whole_lines)
         target += size
 

@@ -4,8 +4,7 @@ import numpy as np
 from numba import uint64
 
 from augment.jit import kernel
-from augment.pixels.compiled.memory import copy_run
-from datamodules.images.crops.resample import prefetch
+from augment.pixels.compiled.memory import copy_run, prefetch
 
 
 @kernel

@@ -1,9 +1,10 @@
-"""`memcpy` for kernels: Numba's own slice assignment is many times slower on short rows."""
+"""What kernels need of memory that Numba lacks: a fast `memcpy`, and prefetching."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -24,3 +25,16 @@ def _copy_run(typing: Any, target: Any, to: Any, source: Any, start: Any, count:
 
 
 copy_run: Any = intrinsic(_copy_run)
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """Asks the processor to start loading an address. Any address is safe."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        byte_pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], kind)
+        builder.call(function, [builder.inttoptr(args[0], byte_pointer), *map(int32, (0, 2, 1))])
+
+    return types.void(types.int64), generate

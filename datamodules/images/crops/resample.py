@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from numpy import uint8, uint16, uint64
 
 from augment.jit import helper, kernel
+from augment.pixels.compiled.memory import prefetch
 
 # A job is one int64 row: where the crop's first pixel lies in memory, and where it goes.
 ADDRESS, ROW_BYTES, CHANNELS, HEIGHT, WIDTH, FLIP = range(6)
@@ -52,19 +53,6 @@ def _store_word(context: Any, address: Any, word: Any) -> Any:
         builder.store(args[1], builder.inttoptr(args[0], ir.IntType(64).as_pointer()), align=1)
 
     return types.void(types.int64, types.uint64), generate
-
-
-@intrinsic
-def prefetch(context: Any, address: Any) -> Any:
-    """Asks the processor to start loading an address. Any address is safe."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        byte_pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, int32, int32, int32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [byte_pointer], kind)
-        builder.call(function, [builder.inttoptr(args[0], byte_pointer), *map(int32, (0, 2, 1))])
-
-    return types.void(types.int64), generate
 
 
 @helper

@@ -12,9 +12,9 @@ from numba import carray
 
 from augment import buffers
 from augment.jit import helper, kernel
-from augment.pixels.compiled.memory import copy_run
+from augment.pixels.compiled.memory import copy_run, prefetch
 from datamodules.errors import DataError
-from datamodules.images.crops.resample import CACHE_LINE, pointer, prefetch
+from datamodules.images.crops.resample import CACHE_LINE, pointer
 
 TILE_WIDTH = 16
 LONGEST_SIDE = 65_000
