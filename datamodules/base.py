@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import lightning as L
@@ -112,9 +113,9 @@ class BaseDataModule(L.LightningDataModule, ABC):
         persistent_workers: bool | None = None,
         worker_type: WorkerType = "auto",
         drop: Sequence[str] | str = (),
-        exclude: Sequence[str | int] | str | os.PathLike = (),
+        exclude: Sequence[str | int] | str | Path = (),
         scorers: dict[str, Scorer | Callable] | None = None,
-        cache_dir: str | os.PathLike | None = None,
+        cache_dir: str | Path | None = None,
         device: str | None = None,
         accumulate: int = 1,
     ) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from abc import abstractmethod
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -42,7 +43,7 @@ class TextDataModule(BaseDataModule):
     def __init__(
         self,
         thresholds: dict[str, float | None] | None = None,
-        loss_model: str | os.PathLike | None = None,
+        loss_model: str | Path | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)

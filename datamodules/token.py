@@ -12,7 +12,6 @@ from datamodules.arrays.files import number_type
 from datamodules.arrays.order import BlockShuffle, hold_out_tail
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.shard import allow_open_files
-from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.loading.order import Order
 from datamodules.loading.rows import Rows
@@ -22,8 +21,11 @@ from datamodules.plain_text import printable
 from datamodules.report import Report
 from datamodules.selection import Parts
 from datamodules.text.origins import Origin
+from datamodules.text.quality.corpus import Corpus
 from datamodules.text.tokenizer import load_tokenizer, padding_id
+from datamodules.text_base import TextDataModule
 from datamodules.tokens import inputs
+from datamodules.tokens.documents import Documents
 from datamodules.tokens.files import flat_tokens, open_tokens
 from datamodules.tokens.source import Windows
 from datamodules.tokens.stream import Stream, starts_after
@@ -32,7 +34,7 @@ from datamodules.tokens.text import TextPreparation
 _PREVIEWED_TOKENS = 200
 
 
-class TokenDataModule(BaseDataModule):
+class TokenDataModule(TextDataModule):
     """Windows of `seq_len` tokens, as dicts for `model(**batch)`. The last ones are held out.
 
     A batch has `input_ids`, unshifted `labels`, and `attention_mask` or, with `isolate_documents`,
@@ -61,7 +63,7 @@ class TokenDataModule(BaseDataModule):
         batch_size: Windows a batch on each device.
     """
 
-    location_arguments = (*BaseDataModule.location_arguments, "tokenizer")
+    location_arguments = (*TextDataModule.location_arguments, "tokenizer")
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class TokenDataModule(BaseDataModule):
         self.text_column, self.separator = text_column, separator
         self._vocab_size = checks.optional_whole_number("vocab_size", vocab_size)
         self._eos_token_id = checks.optional_whole_number("eos_token_id", eos_token_id, least=0)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._kept_documents = tokenizer, Rows(0)
         given = {"val": val, "test": test}
         given = {"train": data} | {split: some for split, some in given.items() if some is not None}
         self._given = {
@@ -128,28 +130,51 @@ class TokenDataModule(BaseDataModule):
             found |= sides if split == "train" else {split: sides[split]}
         parts: Any = {}
         for split, sources in found.items():
-            stream = self._stream(split, sources, report)
-            stream.check_ids(self.vocab_size, self.cache)
-            report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
-            if len(stream) < len(stream.windows):
-                last = [f"{split}/{len(stream)}"]
-                report.add("lone token", "cut", split, last, "a window of one token has no loss")
-            rows, names = Rows(len(stream)), Numbered(split, len(stream))
-            parts[split] = Part(stream, rows, names, fingerprint=stream.tokens.fingerprint)
+            if isinstance(sources[0], Origin):
+                parts[split] = self._documents(split, sources, report)
+            else:
+                parts[split] = self._windows(self._stream(sources), split, split, report)
         return parts
 
-    def _stream(self, split: str, sources: Any, report: Report) -> Stream:
-        if isinstance(sources[0], Origin):
-            if self.tokenizer is None:
-                raise DataError(
-                    f"{sources[0].name} is taken for text, which needs a tokenizer. If it holds "
-                    "token ids, give their dtype."
-                )
-            text = TextPreparation(
-                self.tokenizer, self._stop_id(), self.text_column, self.separator
+    def _arrange(self, parts: Parts, report: Report) -> Parts:
+        for split, part in parts.items():
+            if isinstance(part.data, Documents):
+                if split == "train":
+                    self._kept_documents = part.rows
+                kept = part.data.only(part.rows, self.cache)
+                starts = kept.starts if self.isolate_documents else None
+                stream = Stream(Column([kept.tokens]), self.seq_len, starts)
+                parts[split] = self._windows(stream, split, f"{split}/window", report)
+        return parts
+
+    def _corpus(self, part: Part[Any]) -> Corpus | None:
+        return part.data.corpus if isinstance(part.data, Documents) else None
+
+    def _is_held_out(self, rows: np.ndarray) -> np.ndarray:
+        documents = self._data().items["train"]
+        kept, lengths = self._kept_documents.array(), documents.data.corpus.lengths
+        starts = np.cumsum(np.append(0, lengths[kept]))[kept.searchsorted(rows)]
+        return super()._is_held_out(starts // self.seq_len)
+
+    def _documents(self, split: str, origins: Any, report: Report) -> Part[Documents]:
+        if self.tokenizer is None:
+            raise DataError(
+                f"{origins[0].name} is taken for text, which needs a tokenizer. If it holds "
+                "token ids, give their dtype."
             )
-            shard, starts = text.open(sources, split, self.cache, report)
-            return Stream(Column([shard]), self.seq_len, starts if self.isolate_documents else None)
+        text = TextPreparation(self.tokenizer, self._stop_id(), self.text_column, self.separator)
+        return text.open(origins, split, self.cache, report)
+
+    def _windows(self, stream: Stream, split: str, prefix: str, report: Report) -> Part[Stream]:
+        stream.check_ids(self.vocab_size, self.cache)
+        report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
+        if len(stream) < len(stream.windows):
+            last = [f"{prefix}/{len(stream)}"]
+            report.add("lone token", "cut", split, last, "a window of one token has no loss")
+        rows, names = Rows(len(stream)), Numbered(prefix, len(stream))
+        return Part(stream, rows, names, fingerprint=stream.tokens.fingerprint)
+
+    def _stream(self, sources: Any) -> Stream:
         allow_open_files(len(sources))
         files = [
             open_tokens(source, self.dtype, self.vocab_size, self.cache)

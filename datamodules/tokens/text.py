@@ -15,21 +15,25 @@ from tqdm.auto import tqdm
 
 from datamodules.arrays.derived import open_pieces
 from datamodules.arrays.grouping import grouped
-from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Draft, digest
 from datamodules.errors import DataError
 from datamodules.journal import Journal
+from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
+from datamodules.part import Part
 from datamodules.report import Report
 from datamodules.tables import column_key
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.origins import FORMATS, Origin
 from datamodules.text.records import Unreadable, format_of, open_bytes
 from datamodules.text.tokenizer import tokenizer_fingerprint
+from datamodules.tokens.documents import DocumentNames, Documents
 
 SUFFIXES = (".txt", ".text", *FORMATS)
 USUAL_COLUMNS = ("text", "content", "document", "raw_content", "body", "story", "code")
 
+# Raise it when the same settings would give other files.
+VERSION = 1
 _PIECE_CHARACTERS = 1 << 16
 _BATCH_CHARACTERS = 1 << 21
 # Tokenizers split words here anyway, so a cut changes no id.
@@ -44,6 +48,10 @@ class Piece(NamedTuple):
     text: str
     opens: bool = True
     closes: bool = True
+
+
+# The index of a piece's origin, its document's number there, and the piece.
+Placed = tuple[int, int, Piece]
 
 
 @dataclass
@@ -62,9 +70,9 @@ class TextPreparation:
 
     def open(
         self, origins: Sequence[Origin], split: str, cache: Cache, report: Report
-    ) -> tuple[Shard, np.ndarray]:
-        """The tokens of all documents, and where each starts."""
+    ) -> Part[Documents]:
         settings = {
+            "version": VERSION,
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             "origins": digest([(origin.name, origin.identity) for origin in origins]),
             "ends": [self._opening, self.stop_id],
@@ -77,28 +85,39 @@ class TextPreparation:
         problems = json.loads((entry.folder / _PROBLEMS).read_bytes())
         _report(problems, len(arrays["starts"]), split, origins[0].name, report)
         name = origins[0].name + f" and {len(origins) - 1:,} more" * (len(origins) > 1)
-        return arrays["tokens"].view(arrays["tokens"].array, name), arrays["starts"].array
+        tokens, starts = arrays["tokens"].view(arrays["tokens"].array, name), arrays["starts"].array
+        names = DocumentNames(origins, arrays["places"].array.reshape(-1, 2))
+        return Part(Documents(tokens, starts), Rows(len(starts)), names)
 
     def _build(self, origins: Sequence[Origin], draft: Draft) -> dict[str, Any]:
         problems: dict[str, list[tuple[str, str]]] = {"unreadable": [], "empty": []}
-        pieces = (piece for origin in origins for piece in self._pieces(origin, problems))
-        batches = grouped(pieces, lambda piece: len(piece.text), _BATCH_CHARACTERS)
+        pieces = (
+            (at, number, piece)
+            for at, origin in enumerate(origins)
+            for number, piece in self._pieces(origin, problems)
+        )
+        batches = grouped(pieces, lambda placed: len(placed[2].text), _BATCH_CHARACTERS)
         dtype = self._encoder.dtype
         bar = tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None)
         with bar, Journal(draft.folder) as journal:
             journal.append("tokens", b"")
             journal.append("starts", b"")
+            journal.append("places", b"")
             # The tokenizer releases the GIL, so the next batch is parsed meanwhile.
             remaining = islice(batches, journal.done, None)
-            for ids, starts in map_on_threads(self._encode, remaining, workers=1, ahead=2):
+            for ids, starts, found_at in map_on_threads(
+                self._encode, remaining, workers=1, ahead=2
+            ):
                 journal.append("starts", starts + journal.size("tokens") // dtype.itemsize)
                 journal.append("tokens", ids)
+                journal.append("places", found_at.reshape(-1))
                 journal.commit()
                 bar.update(len(ids))
         (draft.folder / _PROBLEMS).write_text(json.dumps(problems), encoding="utf-8")
-        return {"dtypes": {"tokens": dtype.str, "starts": "int64"}}
+        return {"dtypes": {"tokens": dtype.str, "starts": "int64", "places": "int64"}}
 
-    def _encode(self, pieces: list[Piece]) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, placed: list[Placed]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        origins, numbers, pieces = zip(*placed, strict=True)
         texts, *flags = zip(*pieces, strict=True)
         opens, closes = map(np.array, flags)
         ids, lengths = self._as_plain_text(texts, *self._encoder.encode(texts))
@@ -108,7 +127,8 @@ class TextPreparation:
             places = np.append(places, (ends - lengths)[opens])
             marks = np.append(marks, np.full(opens.sum(), self._opening))
         sizes = lengths + closes + opens * (self._opening is not None)
-        return np.insert(ids, places, marks), (np.cumsum(sizes) - sizes)[opens]
+        found_at = np.stack([origins, numbers], axis=1, dtype=np.int64)[opens]
+        return np.insert(ids, places, marks), (np.cumsum(sizes) - sizes)[opens], found_at
 
     def _as_plain_text(
         self, texts: Sequence[str], ids: np.ndarray, lengths: np.ndarray
@@ -141,15 +161,17 @@ class TextPreparation:
         adds_it = first != self.stop_id and self.tokenizer.encode("a")[:1] == [first]
         return first if adds_it else None
 
-    def _pieces(self, origin: Origin, problems: dict[str, list[Any]]) -> Iterator[Piece]:
+    def _pieces(
+        self, origin: Origin, problems: dict[str, list[Any]]
+    ) -> Iterator[tuple[int, Piece]]:
         if origin.path is not None and format_of(origin.path) not in FORMATS:
             separators = [self.tokenizer.eos_token, self.separator]
-            pieces = _plain_text(origin.path, [text for text in separators if text])
-            if (first := next(pieces, None)) is None:
+            number = 0
+            for piece in _plain_text(origin.path, [text for text in separators if text]):
+                number += piece.opens
+                yield number, piece
+            if not number:
                 problems["empty"].append((origin.name, "it has no text"))
-            else:
-                yield first
-                yield from pieces
             return
         column = self.column
         for chunk in origin.chunks([self.column] if self.column else USUAL_COLUMNS):
@@ -164,7 +186,7 @@ class TextPreparation:
                 elif reason := _unusable(text):
                     problems["unreadable"].append((origin.namer(number), reason))
                 else:
-                    yield Piece(text)
+                    yield number, Piece(text)
 
     def _find_column(self, row: dict[str, Any]) -> str | None:
         by_key = {column_key(str(name)): name for name in row}
@@ -215,14 +237,11 @@ def _plain_text(path: Path, separators: list[str]) -> Iterator[Piece]:
 def _report(
     problems: dict[str, list[Any]], kept: int, split: str, name: str, report: Report
 ) -> None:
-    # Losses are weighed against documents here. The shared check would count windows.
-    of_documents = Report()
     remedy = "Mend them, or name the right column in text_column."
     for kind, found in problems.items():
         items, reasons = zip(*found, strict=True) if found else ((), ())
         action: Any = "skipped" if kind == "empty" else "dropped"
-        of_documents.add(kind, action, split, items, reasons, remedy=remedy)
-        report.add(kind, action, split, items, reasons, requested=True)
-    of_documents.refuse_heavy_loss(split, kept)
+        report.add(kind, action, split, items, reasons, remedy=remedy)
+    report.refuse_heavy_loss(split, kept)
     if not kept:
         raise DataError(f"{name} holds no text. Check the path and text_column.")
