@@ -15,7 +15,7 @@ AMPLE_SIDE = 224
 _REASONS = {
     "low_resolution": "{width} x {height}, where most are at least {score:.1f} times as large",
     "blurry": "even its sharpest edges are soft: it scores {score:.2f}",
-    "noisy": "even its calmest parts have a grain of {score:.0f} levels",
+    "noisy": "even its calmest parts are grainy: it scores {score:.1f}",
     "overexposed": "it is clipped or washed out: it scores {score:.2f}",
     "dark": "its highlights are {score:.0%} below white",
     "blank": "it is nearly one flat colour",

@@ -5,7 +5,7 @@ NEAR_DUPLICATE, LEAK, SUSPECT_LABEL = "near_duplicate", "leak", "suspect_label"
 THRESHOLDS = {
     "low_resolution": 2.0,
     "blurry": 2.1,
-    "noisy": 5.0,
+    "noisy": 2.75,
     "overexposed": 0.39,
     "dark": 0.7,
     "blank": 0.35,

@@ -1,4 +1,4 @@
-"""The one look at an image's pixels, while they are decoded for the cache."""
+"""The one look at an image, while it is decoded for the cache: its scores, sketch and hash."""
 
 import numpy as np
 from numpy import float32, uint8, uint16, uint32, uint64

@@ -3,6 +3,7 @@
 import math
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ class ReviewedImageDataModule(ImageDataModule):
     Args:
         thresholds: The scores from which images are flagged, by kind, or None for no check:
             "suspect_label" (0.6) and, for folders, "low_resolution" (2), "blurry" (2.1), "noisy"
-            (5), "overexposed" (0.39), "dark" (0.7), "blank" (0.35), "odd_aspect_ratio" (3) and
+            (2.75), "overexposed" (0.39), "dark" (0.7), "blank" (0.35), "odd_aspect_ratio" (3) and
             "near_duplicate" (0.5).
         label_model: Flag "suspect_label" with this pretrained model: a timm name, or the Hub name
             or folder of a transformers model. True means "facebook/dinov2-small".
@@ -35,7 +36,7 @@ class ReviewedImageDataModule(ImageDataModule):
     def __init__(
         self,
         thresholds: dict[str, float | None] | None = None,
-        label_model: bool | str | os.PathLike | None = None,
+        label_model: bool | str | Path | None = None,
         **options: Any,
     ) -> None:
         super().__init__(**options)

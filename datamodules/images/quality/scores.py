@@ -76,7 +76,7 @@ def _grain(patch: np.ndarray) -> float:
             coarse += across * across + down * down
     count = PATCH_HEIGHT * PATCH_WIDTH
     fine_variance, coarse_variance = fine / (36 * count), coarse / (4 * count)
-    return fine_variance / np.sqrt(max(fine_variance, coarse_variance, 1e-6))
+    return fine_variance**1.5 / max(fine_variance, coarse_variance, 1e-6)
 
 
 @helper
