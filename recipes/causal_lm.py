@@ -14,6 +14,7 @@ from torch import Tensor
 
 from datamodules import checks
 from datamodules.errors import DataError
+from datamodules.text.batches import NO_LOSS
 from recipes.packing_check import not_isolated, prepare_for_packing
 from recipes.pretrained import load_model, save_model, with_lora
 from recipes.schedule import Decay, with_schedule
@@ -99,7 +100,7 @@ class CausalLM(L.LightningModule):
         if self._trainer and not self._shards and wants_shards(self.trainer):
             # The packing check tries things that may fail, which a sharded model does not survive.
             with suppress(DataError):
-                self._packed_arguments = prepare_for_packing(self.model, self.device)
+                self._packed_arguments = prepare_for_packing(self.model)
             self._shards = Shards(self.model, self.trainer)
 
     def forward(self, **batch: Any) -> Any:
@@ -108,7 +109,7 @@ class CausalLM(L.LightningModule):
     def token_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of each token that has one, and the row that it is in."""
         ids: Tensor = batch["input_ids"]
-        labels: Tensor = batch.get("labels", ids)
+        labels: Tensor = batch["labels"] if "labels" in batch else _all_but_padding(batch)
         if (highest := int(ids.max())) >= self._vocabulary:
             raise DataError(
                 f"The data has token id {highest:,}, but the model has {self._vocabulary:,} "
@@ -119,7 +120,7 @@ class CausalLM(L.LightningModule):
             if self._packed_arguments is None:
                 if self._shards:
                     raise not_isolated(self.model)
-                self._packed_arguments = prepare_for_packing(self.model, ids.device)
+                self._packed_arguments = prepare_for_packing(self.model)
             inputs |= self._packed_arguments(inputs["position_ids"])
         losses, places = token_losses(self.model, inputs | {"use_cache": False}, labels)
         return losses, places // ids.shape[1]
@@ -194,3 +195,11 @@ class CausalLM(L.LightningModule):
         values = {f"{split}_loss": loss, f"{split}_perplexity": math.exp(min(loss, 80))}
         # The values are already those of all ranks, so averaging them changes nothing.
         self.log_dict(values, prog_bar=True, sync_dist=True)
+
+
+def _all_but_padding(batch: Batch) -> Tensor:
+    """Labels for a batch that has none. A packed sequence's first token cannot be predicted."""
+    labels = batch["input_ids"]
+    for name in batch.keys() & {"attention_mask", "position_ids"}:
+        labels = labels.masked_fill(batch[name] == 0, NO_LOSS)
+    return labels

@@ -12,7 +12,7 @@ from recipes import packed_attention
 _FIRST, _SECOND = 10, 6
 
 
-def prepare_for_packing(model: Any, device: torch.device) -> Callable[[Tensor], dict[str, Any]]:
+def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
     """Returns what gives the model's further arguments for a packed batch's `position_ids`.
 
     The model gets `packed_attention` if that gives its own results, and else keeps its attention.
@@ -22,7 +22,7 @@ def prepare_for_packing(model: Any, device: torch.device) -> Callable[[Tensor], 
     model.eval()
     try:
         with torch.no_grad():
-            check = _Check(model, device)
+            check = _Check(model)
             if own == "sdpa":
                 packed_attention.register()
                 model.set_attn_implementation(packed_attention.NAME)
@@ -54,9 +54,10 @@ def _no_arguments(position_ids: Tensor) -> dict[str, Any]:
 class _Check:
     """One sequence after each of two others must give the logits that it gives alone."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any) -> None:
         self._model = model
-        vocabulary = model.get_input_embeddings().weight.shape[0]
+        embeddings = model.get_input_embeddings().weight
+        vocabulary, device = len(embeddings), embeddings.device
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(min(vocabulary, 1000), (2, _FIRST + _SECOND), generator=generator)
         ids[1, _FIRST:] = ids[0, _FIRST:]

@@ -199,3 +199,10 @@ def test_the_recipe_trains_saves_and_predicts_from_the_command_line(tmp_path, mo
     assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 31
     command("inspect", *given)
     assert "with loss" in capsys.readouterr().out
+
+
+def test_a_batch_without_labels_is_scored_on_all_but_its_padding():
+    batch = a_batch()
+    del batch["labels"]
+    scores = CausalLM(tiny_model()).predict_step((batch, torch.arange(14)), 0)
+    assert scores["tokens"].equal(batch["attention_mask"].sum(1) - 1)
