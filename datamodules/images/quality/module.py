@@ -1,7 +1,6 @@
 """The arguments and checks that the image DataModules with a report on quality share."""
 
 import math
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -44,9 +43,9 @@ class ReviewedImageDataModule(ImageDataModule):
         self.thresholds = chosen_thresholds(thresholds, defaults)
         if label_model is True or (label_model is None and SUSPECT_LABEL in self.drop):
             label_model = DEFAULT_LABEL_MODEL
-        if not isinstance(label_model, bool | str | os.PathLike | None):
+        if not isinstance(label_model, bool | str | Path | None):
             raise DataError(f"label_model must be a model's name or folder, not {label_model!r}.")
-        self.label_model = os.fspath(label_model) if label_model else None
+        self.label_model = str(label_model) if label_model else None
         for kind in self.drop:
             if self.thresholds.get(kind) == math.inf or (kind == SUSPECT_LABEL and not label_model):
                 raise DataError(f"drop names {kind!r}, but its check is turned off.")

@@ -1,5 +1,8 @@
 """Scores of one image's faults. Each reads a small part of it, or a small copy."""
 
+# Numba widens numbers as it needs to.
+# mypy: disable-error-code="assignment, operator"
+
 import numpy as np
 from numpy import float32, int32, uint64
 

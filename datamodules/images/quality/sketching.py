@@ -1,5 +1,8 @@
 """Makes the sketch and the hash by which near-duplicates are found. See `layout`."""
 
+# Numba widens a sum as it needs to.
+# mypy: disable-error-code="assignment"
+
 import numpy as np
 from numpy import float32, int32, uint8, uint64
 
