@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 
 def capture(device: torch.device | None = None) -> dict[str, Any]:
@@ -25,7 +26,8 @@ def capture(device: torch.device | None = None) -> dict[str, Any]:
 def restore(states: dict[str, Any], device: torch.device | None = None) -> None:
     words, *rest = states["numpy"]
     random.setstate(states["python"])
-    np.random.set_state(("MT19937", words.cpu().numpy().astype(np.uint32), *rest))
+    numpy_state: Any = ("MT19937", words.cpu().numpy().astype(np.uint32), *rest)
+    np.random.set_state(numpy_state)
     torch.set_rng_state(states["torch"].cpu())
     if device is not None and device.type in states:
         torch.get_device_module(device).set_rng_state(states[device.type].cpu(), device)
@@ -34,7 +36,8 @@ def restore(states: dict[str, Any], device: torch.device | None = None) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed them for a while, and then put them back as they were."""
-    states = capture()
+    # A worker seeds them for every batch, so there is nothing to put back.
+    states = None if get_worker_info() else capture()
     random.seed(seed)
     # Python and NumPy share an algorithm, so with one seed they would draw the same numbers.
     np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
@@ -42,7 +45,8 @@ def seeded(seed: int) -> Iterator[None]:
     try:
         yield
     finally:
-        restore(states)
+        if states:
+            restore(states)
 
 
 def draw_from_each() -> tuple[float, float, float]:

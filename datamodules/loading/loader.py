@@ -138,6 +138,8 @@ class Loader(Passes):
             return step, transfer.pin(batch) if execution.pin and not resident else batch
 
         batches = stack.enter_context(closing(self._read_all(read, steps, execution, stack)))
+        if execution.kind == "process" and execution.pin:  # What came by pipe is not pinned yet.
+            batches = ((step, transfer.pin(batch)) for step, batch in batches)
         for step, batch in transfer.move_ahead(batches, run.device) if moves else batches:
             if not finish_early:
                 batch = source.finish(batch, step)

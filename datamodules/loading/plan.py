@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -122,7 +123,7 @@ class Plan:
 
     def _window_rows(
         self, rows_at: RowsAt, numbers: np.ndarray, positions: np.ndarray
-    ) -> tuple[np.ndarray, list[float | None]]:
+    ) -> tuple[np.ndarray, list[Any]]:
         """This rank's rows and loss divisors, which depend on every rank's rows in the window."""
         assert self.tokens is not None
         edges = np.append(numbers[:: self.accumulate], numbers[-1] + 1)

@@ -1,74 +1,55 @@
 """Reading in `DataLoader` worker processes, for sources that run Python code for each sample."""
 
-import pickle
-import shutil
-import traceback
+import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from datamodules.errors import DataError
 from datamodules.loading.machine import keep_process_to_one_core
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Source, Step
 from datamodules.loading.transfer import tensor_bytes
+from datamodules.loading.transport import Failure, for_transport, from_transport
 
-_SHARED_MEMORY = Path("/dev/shm")
-# Left for other workers and ranks, which may be making the same decision right now.
-_SHARED_MEMORY_MARGIN_BYTES = 128 << 20
-
-
-@dataclass
-class _Pickled:
-    payload: bytes
-
-
-@dataclass
-class _Failure:
-    """An error of ours, carried as a value so that `DataLoader` does not bury its message."""
-
-    error: DataError
-    trace: str
-
-
-def for_transport(batch: Any) -> Any:
-    """In a worker: the batch, made to go through the pipe if shared memory is short."""
-    if _SHARED_MEMORY.is_dir() and (worker := get_worker_info()):
-        needed = 2 * worker.num_workers * tensor_bytes(batch) + _SHARED_MEMORY_MARGIN_BYTES
-        if shutil.disk_usage(_SHARED_MEMORY).free < needed:
-            return _Pickled(pickle.dumps(batch))
-    return batch
-
-
-def from_transport(batch: Any) -> Any:
-    if isinstance(batch, _Failure):
-        batch.error.add_note(f"In a worker process:\n{batch.trace}")
-        raise batch.error
-    return pickle.loads(batch.payload) if isinstance(batch, _Pickled) else batch
+# A round trip to a worker costs about 0.3 ms, so quick, small batches travel several at a time.
+_SECONDS_PER_TRIP = 0.01
+_BYTES_PER_TRIP = 1 << 20
+_MOST_STEPS_PER_TRIP = 64
 
 
 class _Reader(Dataset[Any]):
     def __init__(self, source: Source) -> None:
         self.source = source
 
-    def __getitem__(self, step: Step) -> tuple[Step, Any]:
+    def __getitem__(self, steps: list[Step]) -> tuple[Any, int]:
+        """The batches, and how many such would be worth a trip."""
+        start = time.perf_counter()
         try:
-            return step, for_transport(self.source.read(step))
+            batches = [self.source.read(step) for step in steps]
         except DataError as error:
-            return step, _Failure(error, traceback.format_exc())
+            return Failure(error), 1
+        seconds = time.perf_counter() - start
+        share = max(seconds / _SECONDS_PER_TRIP, tensor_bytes(batches) / _BYTES_PER_TRIP, 1e-9)
+        return for_transport(batches), min(max(int(len(steps) / share), 1), _MOST_STEPS_PER_TRIP)
 
 
-class _Steps:
-    """A sampler whose steps can be swapped while the workers live on."""
+class _Trips:
+    """A sampler of lists of steps, which can be swapped while the workers live on."""
 
-    steps: Iterable[Step] = ()
+    def __init__(self) -> None:
+        self.steps: Iterator[Step] = iter(())
+        self.size = 1
+        self.sent: deque[list[Step]] = deque()
 
-    def __iter__(self) -> Iterator[Step]:
-        return iter(self.steps)
+    def __iter__(self) -> Iterator[list[Step]]:
+        while steps := list(islice(self.steps, self.size)):
+            self.sent.append(steps)
+            yield steps
 
 
 class ProcessPool:
@@ -76,19 +57,20 @@ class ProcessPool:
 
     def __init__(self, source: Source, execution: Execution) -> None:
         self.execution = execution
-        self._source, self._steps = source, _Steps()
+        self._source, self._trips = source, _Trips()
         self._loader: DataLoader[Any] | None = None
         self._running: Any = None
 
     def read(self, steps: Iterable[Step]) -> Generator[tuple[Step, Any], None, None]:
-        self._steps.steps = steps
+        trips = self._trips
+        trips.steps, trips.size, trips.sent = iter(steps), 1, deque()
         if self._loader is None:
-            self._loader = _data_loader(_Reader(self._source), self.execution, self._steps)
+            self._loader = _data_loader(_Reader(self._source), self.execution, trips)
         keep = self.execution.persistent
         try:
             self._running = iter(self._loader)
-            for step, batch in _results(self._running):
-                yield step, from_transport(batch)
+            for batches, trips.size in _results(self._running):
+                yield from zip(trips.sent.popleft(), from_transport(batches), strict=True)
         except (Exception, KeyboardInterrupt):
             keep = False
             raise

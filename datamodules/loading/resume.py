@@ -47,8 +47,8 @@ class ExactResume(L.Callback):
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        total = trainer.fit_loop.epoch_loop.batch_progress.total.processed
-        self._last_started = trainer.current_epoch, batch_idx, total
+        progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+        self._last_started = trainer.current_epoch, batch_idx, progress.total.processed
 
     def on_save_checkpoint(
         self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
@@ -58,7 +58,7 @@ class ExactResume(L.Callback):
                 checkpoint[CHECKPOINT_KEY] = self._loaded
             return
         epoch, step, total = self._last_started
-        progress = trainer.fit_loop.epoch_loop.batch_progress
+        progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         finished = progress.total.processed > total
         step, total = step + finished, total + finished
         if finished and (progress.is_last_batch or step >= trainer.num_training_batches):
@@ -103,6 +103,6 @@ def _from_all_ranks(trainer: L.Trainer, own: dict[str, Any]) -> list[Any]:
     # After an exception the other ranks may never arrive.
     if trainer.world_size == 1 or not dist.is_initialized() or trainer.interrupted:
         return [own]
-    gathered = [None] * trainer.world_size
+    gathered: list[Any] = [None] * trainer.world_size
     dist.all_gather_object(gathered, own)
     return gathered

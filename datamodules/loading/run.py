@@ -86,7 +86,7 @@ def trainer_run(trainer: L.Trainer) -> Run:
     limit, epoch, resumed_step = None, None, 0
     if trainer.state.fn == TrainerFn.FITTING:
         # Lightning only cuts the count for `overfit_batches`, so the epoch is frozen here.
-        epoch = 0 if trainer.overfit_batches else trainer.current_epoch
+        epoch = 0 if trainer.overfit_batches else trainer.current_epoch  # type: ignore[attr-defined]
         if trainer.training and trainer.num_training_batches != float("inf"):
             limit = int(trainer.num_training_batches)
         if trainer.fit_loop.restarting:

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from datamodules.errors import DataError
-from datamodules.loading import processes, transfer
+from datamodules.loading import processes, transfer, transport
 from datamodules.loading.augmented import BatchAugmenter
 from datamodules.loading.dataset_source import Collate
 from datamodules.loading.hashing import derive_key
@@ -99,7 +99,7 @@ class StreamLoader(Passes):
         def own_batches() -> Iterator[Any]:
             for batch, worker, place in pieces:
                 places[worker] = place
-                yield processes.from_transport(batch)
+                yield transport.from_transport(batch)
 
         with closing(pieces):
             batches = own_batches()

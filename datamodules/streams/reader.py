@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from datamodules.loading import processes, user_code
+from datamodules.loading import transport, user_code
 from datamodules.loading.dataset_source import Collate
 from datamodules.loading.hashing import derive_key
 
@@ -78,7 +78,7 @@ class StreamReader(IterableDataset[Piece]):
                     following[0].insert(0, samples.pop())
                     place = before[0], before[1] + len(samples) * self.stride
             batch = self.collate(samples)
-            yield Piece(processes.for_transport(batch) if info else batch, worker, place)
+            yield Piece(transport.for_transport(batch) if info else batch, worker, place)
             before, current = place, following
 
     def first_sample(self) -> Any:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from datamodules import DataError
-from datamodules.loading import global_random, processes, run
+from datamodules.loading import global_random, run, transport
 from datamodules.loading.transfer import tensors_in
 from tests.training import as_bytes, ready
 
@@ -126,10 +126,12 @@ def test_kept_batches_do_not_change_and_changed_batches_do_not_change_the_data(c
     assert [as_bytes(batch) for batch in loader] == [copy for _, copy in kept[: len(loader)]]
 
 
-def test_a_full_shared_memory_changes_nothing(case, monkeypatch):
+def test_shared_memory_with_room_or_without_changes_nothing(case, monkeypatch):
     options = {"batch_size": 16, **case.augmented}
     expected = two_epochs(case.make(**options))
-    monkeypatch.setattr(processes, "_SHARED_MEMORY_MARGIN_BYTES", 1 << 60)
+    monkeypatch.setattr(transport, "_BYTES_WORTH_SHARING", 0)
+    assert two_epochs(case.make(num_workers=1, worker_type="process", **options)) == expected
+    monkeypatch.setattr(transport, "_SHARED_MEMORY_MARGIN_BYTES", 1 << 60)
     monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", None)
     assert two_epochs(case.make(num_workers=1, worker_type="process", **options)) == expected
 
