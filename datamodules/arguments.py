@@ -6,6 +6,11 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules.errors import DataError
+from datamodules.plain_text import printable
+
 _LONGEST_LIST = 100
 _DEEPEST = 2  # Anything deeper is data rather than a setting.
 _NOT_PLAIN = object()
@@ -46,13 +51,22 @@ def describe(value: Any) -> str:
     )
 
 
-def differences(saved: Mapping[str, str], current: Mapping[str, str]) -> list[str]:
-    """Settings that only one side has come from another release, and do not count."""
-    return [
+def refuse_changes(saved: Mapping[str, str], current: Mapping[str, str], mid_epoch: bool) -> None:
+    """Say what keeps a resumed run from seeing the batches of an unbroken one."""
+    # Settings that only one side has come from another release, and do not count.
+    changes = "; ".join(
         f"{name} was {saved[name]} and is now {value}"
         for name, value in current.items()
         if saved.get(name, value) != value
-    ]
+    )
+    if changes and mid_epoch:
+        raise DataError(
+            f"This checkpoint is from the middle of an epoch, and {changes}. The epoch cannot be "
+            "finished like that. Undo the change, resume from the end of an epoch, or load only "
+            "the weights with load_from_checkpoint."
+        )
+    if changes:
+        rank_zero_warn(printable(f"Batches will differ from an unbroken run's: {changes}."))
 
 
 def _plain(value: Any, depth: int = _DEEPEST) -> Any:

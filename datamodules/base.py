@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import lightning as L
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules import arguments, checks, selection
 from datamodules.cache import Cache, digest
@@ -338,15 +338,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
 
     def check_resume(self, mid_epoch: bool) -> None:
         """Say what keeps a resumed run from seeing the batches of an unbroken one."""
-        changes = arguments.differences(self._restored.get("settings", {}), self._settings())
-        if changes and mid_epoch:
-            raise DataError(
-                f"This checkpoint is from the middle of an epoch, and {'; '.join(changes)}. The "
-                "epoch cannot be finished like that. Undo the change, resume from the end of an "
-                "epoch, or load only the weights with load_from_checkpoint."
-            )
-        if changes:
-            rank_zero_warn(f"Batches will differ from an unbroken run's: {'; '.join(changes)}.")
+        arguments.refuse_changes(self._restored.get("settings", {}), self._settings(), mid_epoch)
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process opens the cache for itself, rather than receive a copy of it.
@@ -374,7 +366,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
             parts = self._arrange(parts, report)
             to_predict = parts.get("predict") or parts.get("test") or parts.get("train")
             if "train" in parts:
-                self._split(parts, report)
+                selection.carve(parts, self.split_rule, self._hold_out, self.subset, report)
             report.counts = {split: len(parts[split].rows) for split in _SPLITS if split in parts}
             if to_predict := to_predict or parts.get("val"):
                 parts["predict"] = to_predict
@@ -390,20 +382,6 @@ class BaseDataModule(L.LightningDataModule, ABC):
         finally:
             self._opened = None
         return waiting
-
-    def _split(self, parts: Parts, report: Report) -> None:
-        if "val" not in parts:
-            parts["train"], val = self._hold_out(parts["train"])
-            if len(val.rows):
-                parts["val"] = val
-            elif self.val_split != 0:
-                report.note("No validation split: too few samples or groups to hold one out.")
-        elif self.fold is not None:
-            raise DataError("fold needs data with no validation set of its own. Leave one out.")
-        train = parts["train"]
-        if self.subset is not None and self.subset < len(train.rows):
-            parts["train"] = train.only(self.split_rule.subset(train, self.subset))
-            report.note(f"subset: training on {self.subset:,} of {len(train.rows):,} samples.")
 
     def _part(self, split: Split) -> Part[Any]:
         if split not in self.parts:

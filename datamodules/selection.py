@@ -1,4 +1,4 @@
-"""From the data as it was found to the items in use: exclude, check, drop."""
+"""From the data as it was found to the items in use: exclude, check, drop, carve."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -12,6 +12,7 @@ from datamodules import checks
 from datamodules.errors import DataError
 from datamodules.inspection.exclusions import Exclusions
 from datamodules.loading.source import Split
+from datamodules.loading.split import SplitRule
 from datamodules.part import Part
 from datamodules.plain_text import printable
 from datamodules.report import Finding, Report
@@ -120,6 +121,28 @@ def exclude_items(parts: Parts, exclusions: Exclusions, report: Report) -> None:
             f"Items are named like {example}.",
             report,
         )
+
+
+def carve(
+    parts: Parts,
+    rule: SplitRule,
+    hold_out: Callable[[Part[Any]], tuple[Part[Any], Part[Any]]],
+    subset: int | None,
+    report: Report,
+) -> None:
+    """Take a validation split from the main data, unless there is one, and then the subset."""
+    if "val" not in parts:
+        parts["train"], val = hold_out(parts["train"])
+        if len(val.rows):
+            parts["val"] = val
+        elif rule.val_split != 0:
+            report.note("No validation split: too few samples or groups to hold one out.")
+    elif rule.fold is not None:
+        raise DataError("fold needs data with no validation set of its own. Leave one out.")
+    train = parts["train"]
+    if subset is not None and subset < len(train.rows):
+        parts["train"] = train.only(rule.subset(train, subset))
+        report.note(f"subset: training on {subset:,} of {len(train.rows):,} samples.")
 
 
 def refuse_empty(parts: Parts) -> None:

@@ -1,7 +1,9 @@
 """Fine-tune on chats: `python recipes/chat_sft.py fit --data.data chats.jsonl`."""
 
 from pathlib import Path
+from typing import Any
 
+import torch
 from lightning.pytorch.cli import LightningCLI
 
 from datamodules import ChatSFTDataModule
@@ -22,6 +24,11 @@ class ChatCLI(RecipeCLI):
             settings.data.tokenizer = settings.model["model"]
         if self.subcommand in LightningCLI.subcommands() and settings.trainer.strategy == "fsdp":
             settings.trainer.strategy = sharding.NAME
+
+    def _mixed_precision(self, accelerator: Any) -> str | None:
+        # Language models are nearly all matrix products, which such a CPU does twice as fast.
+        has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        return super()._mixed_precision(accelerator) or ("bf16-mixed" if has_bf16 else None)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ class Checkpoint:
             for name, state in self.content.items()
             if isinstance(state, dict) and {"facts", "statistics"} <= state.keys()
         )
-        self.data_class, self.data_state = next(states, (None, None))
+        found: Any = next(states, (None, None))
+        self.data_class: str | None = found[0]
+        self.data_state: dict[str, Any] | None = found[1]
         self.model_class = self.content.get("hyper_parameters", {}).get("_class_path")
 
     def model_options(self, typed: Typed, fixed_class: bool, linked: tuple[str, ...]) -> list[str]:
@@ -40,7 +42,7 @@ class Checkpoint:
         name = typed.model or self.model_class
         return [f"--model={name}", *options] if name else []
 
-    def data_options(self, typed: Typed, fixed_class: type | None) -> list[str]:
+    def data_options(self, typed: Typed, fixed_class: Any) -> list[str]:
         """Options for the same split and batches and, unless other data is named, its place."""
         name = fixed_class.__name__ if fixed_class else typed.data or self.data_class
         options = [] if fixed_class or not name else [f"--data={name}"]

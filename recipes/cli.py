@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import lightning as L
 import torch
@@ -158,7 +158,7 @@ class RecipeCLI(LightningCLI):
         if self._data_only:
             self.config_init = self.parser.instantiate_classes(self.config)
             self.model, self.datamodule = None, self._get(self.config_init, "data")
-            self.trainer = RecipeTrainer  # Its data commands are static.
+            self.trainer = cast(L.Trainer, RecipeTrainer)  # Its data commands are static.
             return
         super().instantiate_classes()
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
@@ -174,10 +174,8 @@ class RecipeCLI(LightningCLI):
         given = self._get(self.config, "trainer")
         if given["max_epochs"] is None and given["max_steps"] == -1:
             overrides["max_epochs"] = DEFAULT_EPOCHS
-        on_cuda = given["accelerator"] in ("auto", "gpu", "cuda") and CUDAAccelerator.is_available()
-        if given["precision"] is None and on_cuda and not given["plugins"]:
-            bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            overrides["precision"] = "bf16-mixed" if bf16 else "16-mixed"
+        if given["precision"] is None and not given["plugins"]:
+            overrides["precision"] = self._mixed_precision(given["accelerator"])
         if given["logger"] is None:  # Lightning's own choice without TensorBoard, less its warning.
             overrides["logger"] = bool(find_spec("tensorboard")) or CSVLogger(
                 given["default_root_dir"] or "."
@@ -191,6 +189,13 @@ class RecipeCLI(LightningCLI):
         if self.subcommand in EVALUATIONS and not self._get(self.config, "ckpt_path"):
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
+
+    def _mixed_precision(self, accelerator: Any) -> str | None:
+        if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
+            return None
+        return (
+            "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+        )
 
     def tune(self, model: Any, datamodule: Any, out: str, seconds: float) -> None:
         options, per_device = {}, None

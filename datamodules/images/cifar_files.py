@@ -77,8 +77,8 @@ def find_copy(place: Path) -> Copy | None:
                 incomplete = incomplete or missing[0]
     for folder in folders:
         # Any data set has files of these names, so the folder's own name has to tell.
-        path = folder.relative_to(place).as_posix().lower()
-        if folder == place or path == "plain_text" or ("cifar" in path and "100" not in path):
+        below = folder.relative_to(place).as_posix().lower()
+        if folder == place or below == "plain_text" or ("cifar" in below and "100" not in below):
             train, test = (sorted(folder.glob(f"{split}*.parquet")) for split in BATCHES)
             if train and test:
                 return Copy(train + test)
@@ -134,7 +134,7 @@ def _read_parquet(path: Path) -> Samples:
             image = Image.open(io.BytesIO(cell["bytes"]), formats=("PNG", "JPEG"))
             if image.size != IMAGE_SHAPE[:2]:
                 raise ValueError(f"it has an image of size {image.size}")
-            pixels[:] = image.convert("RGB")
+            pixels[:] = np.asarray(image.convert("RGB"))
         return _checked(images, table["label"].to_numpy())
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{path} is not CIFAR-10 as parquet ({error}). {_REMEDY}") from error

@@ -29,7 +29,7 @@ def check_normalize(normalize: Any) -> str | tuple[Channels, Channels]:
             (normalize["mean"], normalize["std"]) if isinstance(normalize, Mapping) else normalize
         )
         mean, std = (np.asarray(values, float).reshape(-1) for values in pair)
-        valid = np.all(np.abs(mean) <= 1) and np.all((std > 0) & (std <= 1))
+        valid = bool(np.all(np.abs(mean) <= 1) and np.all((std > 0) & (std <= 1)))
     except (TypeError, ValueError, KeyError):
         valid = False
     if not valid:

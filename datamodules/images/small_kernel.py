@@ -44,8 +44,8 @@ def gather_jittered(
             prefetch(upcoming + y * line + line // 2)
             to, shown = uint64(i * size + y * line), down[top + y]
             if shown < 0:
-                for at in range(uint64(line)):
-                    target[to + at] = 0
+                for byte in range(uint64(line)):
+                    target[to + byte] = 0
                 continue
             begin = margin + (height - 1 - shown if draws[3, i] else shown) * line
             copy_run(target, i * size + y * line, staged, begin + (left - padding) * 3, line)

@@ -36,9 +36,6 @@ class Windows(TokenSource):
         counts = self.stream.lengths(rows) - 1
         return counts if self.stream.starts is None else counts - self.stream.starts_inside(rows)[1]
 
-    def inputs(self, batch: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in batch.items() if key != "labels"}
-
     def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
         return self.read_ahead(steps)
 

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class _Stopwatch:
     """A profile function that books time to the cause of the call that is running."""
 
     def __init__(self, transforms: list[Any]) -> None:
-        self.seconds: Counter[str] = Counter()
+        self.seconds: dict[str, float] = defaultdict(float)
         self._causes: dict[CodeType, str] = dict.fromkeys(transforms, "transform")
         self._stack = ["reading"]
         self._wall, self._busy = time.perf_counter(), _busy_seconds()
@@ -121,7 +121,7 @@ class _ReadTheirs:
             self.dataset[row]
 
 
-def seconds_by_cause(loader: Any) -> Counter[str]:
+def seconds_by_cause(loader: Any) -> dict[str, float]:
     """Seconds for "disk", "decoding", "transform" and other "reading". Empty for a stream."""
     if isinstance(loader, Loader):
         source = getattr(loader.source, "source", loader.source)
@@ -132,12 +132,12 @@ def seconds_by_cause(loader: Any) -> Counter[str]:
         probe = _Probe(_ReadTheirs(dataset), len(dataset), dataset)
         in_process = loader.num_workers > 0
     else:  # Reading a stream might use its samples up.
-        return Counter()
+        return {}
     # A data set that opens its files in each worker must not be made to open them here.
     if not in_process:
-        return Counter(next(iter(probe)))
+        return next(iter(probe))
     with closing(processes.read_stream(probe, Execution("process", 1))) as results:
-        return Counter(next(results))
+        return next(results)
 
 
 def _transforms(dataset: Any) -> list[Any]:

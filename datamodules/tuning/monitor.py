@@ -105,7 +105,8 @@ class DataWaitMonitor(L.Callback):
             return
         self._total += time.perf_counter() - self._asked
         self.share = min(self._waiting / self._total, 1.0)
-        if trainer.log_every_n_steps and self._steps % trainer.log_every_n_steps == 0:
+        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval and self._steps % interval == 0:
             waiting, total = self._last_log
             recent = min((self._waiting - waiting) / (self._total - total), 1.0)
             self._last_log = self._waiting, self._total
@@ -125,4 +126,4 @@ class DataWaitMonitor(L.Callback):
             seconds = seconds_by_cause(loader)
         except Exception:  # Advice is not worth a training run.
             return "unknown"
-        return seconds.most_common(1)[0][0] if seconds else "unknown"
+        return max(seconds, key=seconds.__getitem__, default="unknown")

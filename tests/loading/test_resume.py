@@ -59,7 +59,8 @@ def test_resuming_twice_from_any_hook_is_exact(tmp_path, hook, options):
 def test_lightnings_own_checkpoints_resume_exactly_with_accumulation(tmp_path, when):
     saver = ModelCheckpoint(tmp_path, save_top_k=-1, **when)
     unbroken = fit(callbacks=[saver], enable_checkpointing=True, accumulate_grad_batches=2)
-    assert len(paths := list(tmp_path.glob("*.ckpt"))) >= 3
+    paths = list(tmp_path.glob("*.ckpt"))
+    assert len(paths) >= 3
     for path in paths:
         assert torch.equal(fit(path, accumulate_grad_batches=2).weights(), unbroken.weights())
 

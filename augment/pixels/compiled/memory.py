@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+intrinsic: Any = extending.intrinsic  # Its own types count the typing context as an argument.
 
 
 def _copy_run(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
