@@ -9,13 +9,14 @@ from datamodules import checks
 from datamodules.arrays import images, inputs
 from datamodules.arrays.features import Features
 from datamodules.arrays.files import number_type
+from datamodules.arrays.opener import TableOpener
 from datamodules.arrays.order import BlockShuffle, hold_out_tail
 from datamodules.arrays.parts import Arrays, PartMaker, describe_task
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler, scalers_in
 from datamodules.arrays.source import ArraySource, CollatedArrays
 from datamodules.arrays.statistics import Method, Summary
-from datamodules.arrays.table import ONLY, Table, TableOpener
+from datamodules.arrays.table import ONLY, Table
 from datamodules.arrays.targets import Targets, Task
 from datamodules.errors import DataError
 from datamodules.labelled import LabelledDataModule
@@ -49,7 +50,8 @@ class MemmapDataModule(LabelledDataModule):
         hold_out: Which rows `val_split` takes: "random", or the last ones for a time series.
         fill: Keep rows with NaN or infinity, with this in its place: the training rows' "mean" or
             "median", or a number.
-        classes: The class labels in order. By default the sorted distinct values of `labels`.
+        classes: The class labels in order. By default the sorted distinct values of `labels`;
+            class numbers from 0 keep their values, even if a few are missing.
         feature_axis: The axis of `data` with the features or channels. By default guessed.
         channels_first: Move the channels of images that have them last to axis 1.
         out_dtype: The type of `x`. By default floats arrive as float32 and whole numbers as int64,
@@ -97,7 +99,7 @@ class MemmapDataModule(LabelledDataModule):
         self.block_shuffle = checks.optional_whole_number("block_shuffle", block_shuffle)
         self._task = checks.one_of("task", task, (*get_args(Task), None))
         self._classes = None if classes is None else inputs.class_list(classes)
-        self._features = Features(normalize, fill, feature_axis, out_dtype, channels_first)
+        self._asked = Features(normalize, fill, feature_axis, out_dtype, channels_first)
         self._label_out_dtype = label_out_dtype and number_type("label_out_dtype", label_out_dtype)
         given = {"train": (data, labels), "val": (val, val_labels), "test": (test, test_labels)}
         given["predict"] = (predict, None)
@@ -164,19 +166,23 @@ class MemmapDataModule(LabelledDataModule):
         for name in ("_tables", "_targets"):
             vars(self).pop(name, None)
 
+    @property
+    def _features(self) -> Features:
+        return self._asked.as_trained(self._tables["train"], self._restored_fact("features", {}))
+
     @cached_property
     def _tables(self) -> dict[str, Table]:
         names, shapes = self._restored_fact("feature_names", ()), self._restored_fact("row_shapes")
-        tables = self._opener.open_all(names, shapes)
-        self._features.check_keys(tables["train"])
+        tables = self._opener.open_all(names, shapes, self._restored_fact("not_inputs", ()))
+        self._asked.check_keys(tables["train"])
         return tables
 
     @cached_property
     def _targets(self) -> Targets | None:
         if form := self._restored_fact("label_form"):
             return Targets(form, self._restored_fact("classes"))
-        labels = self._tables["train"].labels
-        task = self._task or ("classification" if self._classes else None)
+        labels, have_gaps = self._tables["train"].labels, self._tables["train"].labels_have_gaps
+        task = self._task or ("classification" if self._classes or have_gaps else None)
         return None if labels is None else Targets.of(labels, task, self.cache).named(self._classes)
 
     @property
@@ -194,6 +200,8 @@ class MemmapDataModule(LabelledDataModule):
             "label_shape": self._label_shape,
             "row_shapes": train.row_shapes,
             "feature_names": train.feature_names,
+            "not_inputs": self._restored_fact("not_inputs", train.not_inputs),
+            "features": self._features.state(),
         }
 
     def _open(self, report: Report) -> Parts:

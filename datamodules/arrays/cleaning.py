@@ -8,6 +8,7 @@ import numpy as np
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Pieces, derive
+from datamodules.arrays.scaler import NO_LIMIT
 from datamodules.cache import Cache
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
@@ -30,15 +31,13 @@ class Faults(Sequence[str]):
 
     @classmethod
     def find(
-        cls, column: Column, dtype: np.dtype, cache: Cache, names: Sequence[str] = ()
+        cls, column: Column, limit: float, cache: Cache, names: Sequence[str] = ()
     ) -> "Faults":
-        """Values count as infinite too if they are too large for `dtype`."""
+        """Values count as infinite too if their magnitude is beyond the limit."""
         if column.dtype.kind not in "fc":
             return cls(column, np.empty(0, np.int64), np.empty(0, np.int64))
-        narrower = dtype.kind == column.dtype.kind and dtype.itemsize < column.dtype.itemsize
-        dtype = dtype if narrower else column.dtype
-        scan = partial(_scan, column, dtype)
-        found = derive(cache, "array-faults", column, {"dtype": dtype.name}, scan)
+        scan = partial(_scan, column, limit)
+        found = derive(cache, "array-faults", column, {"limit": limit}, scan)
         return cls(column, found["rows"].array, found["places"].array, names)
 
     def besides(self, rows: np.ndarray) -> "Faults":
@@ -69,11 +68,19 @@ def scanning_threads() -> int:
     return min(usable_cores(), MOST_SCANNING_THREADS)
 
 
-def _scan(column: Column, dtype: np.dtype) -> Pieces:
+def largest_in(dtype: np.dtype) -> float:
+    return min(float(np.finfo(dtype).max), NO_LIMIT) if dtype.kind in "fc" else NO_LIMIT
+
+
+def within(values: np.ndarray, limit: float) -> np.ndarray:
+    """Which floats are finite and of no larger magnitude than the limit."""
+    return np.isfinite(values) if limit >= largest_in(values.dtype) else np.abs(values) <= limit
+
+
+def _scan(column: Column, limit: float) -> Pieces:
     def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         start, block = numbered
-        with np.errstate(over="ignore"):
-            finite = np.isfinite(block.astype(dtype, copy=False))
+        finite = within(block, limit)
         if finite.all():
             return np.empty(0, np.int64), np.empty(0, np.int64)
         finite = finite.reshape(len(block), -1)

@@ -1,14 +1,14 @@
 """What happens to the inputs: their type, cleaning, filling and normalisation."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
 
 from datamodules import checks
-from datamodules.arrays.cleaning import Faults
+from datamodules.arrays.cleaning import Faults, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
 from datamodules.arrays.inputs import for_key
@@ -22,17 +22,26 @@ from datamodules.loading.rows import Rows
 from datamodules.report import Report
 
 _NAMED_FEATURES = 5
+_SAMPLED_ROWS = 64
+_HUGE = 1e30
+_LARGEST_TO_SQUARE = 1e140
 
 
 @dataclass(frozen=True)
 class Features:
-    """The arguments of these names. Each but `fill` may be a dict by key."""
+    """The arguments of these names. Each but `fill` may be a dict by key.
+
+    Attributes:
+        floats: The keys that hold floats in the training data. Other splits follow it, whatever
+            type they were saved in.
+    """
 
     normalize: Any
     fill: Fill | None
     feature_axis: Any
     out_dtype: Any
     channels_first: bool
+    floats: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for method in _each(self.normalize):
@@ -46,6 +55,21 @@ class Features:
                 number_type("out_dtype", dtype)
         checks.switch("channels_first", self.channels_first)
 
+    def state(self) -> dict[str, Any]:
+        """What a model's inputs depend on besides the scalers, as plain values."""
+        names = ("normalize", "fill", "feature_axis", "channels_first", "floats")
+        return {name: _plain(getattr(self, name)) for name in names}
+
+    def as_trained(self, train: Table, state: Mapping[str, Any]) -> "Features":
+        """For this training data or, if there is one, a checkpoint's `state`."""
+        if state and self.fill is not None and state["fill"] is None:
+            raise DataError(
+                "The checkpoint was trained without fill, so it holds nothing to fill with. "
+                "Leave fill out, or train again with it."
+            )
+        floats = [key for key, column in train.inputs.items() if column.dtype.kind == "f"]
+        return replace(self, **{"floats": floats, **state})
+
     def check_keys(self, table: Table) -> None:
         for name in ("normalize", "feature_axis", "out_dtype"):
             setting = getattr(self, name)
@@ -54,16 +78,17 @@ class Features:
                 raise DataError(f"{name} names {sorted(unknown)}, but the data {keys}.")
 
     def method(self, key: str, column: Column) -> Method | None:
-        method = _setting(self.normalize, key, column)
+        method = self._setting(self.normalize, key, column)
         if method and column.dtype.kind == "c":
             raise DataError(f"normalize needs real numbers, but {column.name} is complex.")
         return method
 
-    def fills(self, column: Column) -> bool:
-        return self.fill is not None and column.dtype.kind == "f"
+    def fills(self, key: str, column: Column) -> bool:
+        is_measurement = key == ONLY or key in self.floats
+        return self.fill is not None and is_measurement and column.dtype.kind != "c"
 
     def axis(self, key: str, column: Column) -> int | None:
-        axis, ndim = _setting(self.feature_axis, key, column), len(column.row_shape) + 1
+        axis, ndim = self._setting(self.feature_axis, key, column), len(column.row_shape) + 1
         if axis is None or ndim == 1:
             return guess_feature_axis(column.row_shape, column.dtype)
         if not -ndim < axis < ndim or axis == 0:
@@ -76,8 +101,10 @@ class Features:
     def field(self, key: str, column: Column, scaler: Scaler | None, mixed: bool) -> Field:
         """`mixed` rows are blended, so they are floats in every split."""
         needs_floats = scaler is not None or mixed
-        asked = _setting(self.out_dtype, key, column)
-        dtype = np.dtype(np.float32) if needs_floats else default_dtype(column)
+        asked = self._setting(self.out_dtype, key, column)
+        dtype = (
+            np.dtype(np.float32) if needs_floats or key in self.floats else default_dtype(column)
+        )
         dtype = dtype if asked is None else number_type("out_dtype", asked)
         if needs_floats and dtype.kind != "f":
             raise DataError(f"Normalised, filled or mixed data cannot have out_dtype {dtype}.")
@@ -86,32 +113,51 @@ class Features:
 
     def faults(self, key: str, table: Table, cache: Cache) -> Faults:
         column = table.inputs[key]
-        is_scaled = self.method(key, column) or self.fills(column)
-        dtype = column.dtype if is_scaled else self.field(key, column, None, False).dtype
-        return Faults.find(column, dtype, cache, table.feature_names)
+        return Faults.find(column, self.limit(key, column), cache, table.feature_names)
+
+    def limit(self, key: str, column: Column) -> float:
+        """The magnitude beyond which a value would reach the model as infinity."""
+        dtype = self.field(key, column, None, False).dtype
+        if not self.method(key, column):
+            return largest_in(dtype)
+        if column.dtype.kind == "f" and column.dtype.itemsize > 4:
+            # Normalising brings in a feature that is huge throughout, but not a stray huge value.
+            count = min(_SAMPLED_ROWS, column.block_rows)
+            sizes = np.abs(column.take(np.linspace(0, len(column) - 1, count).astype(np.int64)))
+            is_huge = (sizes > _HUGE) & (sizes < _LARGEST_TO_SQUARE)
+            if dtype.itemsize > 4 or (is_huge.mean(0) > 0.5).any():
+                return _LARGEST_TO_SQUARE
+        return largest_in(np.dtype(np.float32))
 
     def measure(self, table: Table, rows: Rows, cache: Cache, report: Report) -> dict[str, Any]:
         """The state of each input's scaler, with notes on what was found."""
         states = {}
         for key, column in table.inputs.items():
-            method, fill = self.method(key, column), self.fill if self.fills(column) else None
+            method, fill = self.method(key, column), self.fill if self.fills(key, column) else None
             if method or fill is not None:
-                summary = Summary.measure(column, rows, self.axis(key, column), cache)
+                axis, limit = self.axis(key, column), self.limit(key, column)
+                summary = Summary.measure(column, rows, axis, cache, limit)
                 states[key] = summary.scaler(method, fill).state()
                 if method:
                     _describe(summary, method, key, table.feature_names, report)
         return states
+
+    def _setting(self, setting: Any, key: str, column: Column) -> Any:
+        """One setting for a whole dict is meant for its measurements, not its ids or masks."""
+        is_pixels = column.dtype == np.uint8 and len(column.row_shape) > 1
+        applies = key == ONLY or isinstance(setting, Mapping) or key in self.floats or is_pixels
+        return for_key(setting, key) if applies else None
 
 
 def _each(setting: Any) -> list[Any]:
     return list(setting.values()) if isinstance(setting, Mapping) else [setting]
 
 
-def _setting(setting: Any, key: str, column: Column) -> Any:
-    """One setting for a whole dict is meant for its measurements, not its ids or masks."""
-    is_pixels = column.dtype == np.uint8 and len(column.row_shape) > 1
-    applies = key == ONLY or isinstance(setting, Mapping) or column.dtype.kind == "f" or is_pixels
-    return for_key(setting, key) if applies else None
+def _plain(setting: Any) -> Any:
+    """Without NumPy's scalars, which a checkpoint cannot hold."""
+    if isinstance(setting, Mapping):
+        return {key: _plain(value) for key, value in setting.items()}
+    return setting.item() if isinstance(setting, np.generic) else setting
 
 
 def _describe(summary: Summary, method: Method, key: str, names: list[str], report: Report) -> None:

@@ -51,8 +51,9 @@ def around_augmentations(field: Field, axis: int | None) -> tuple[Field, Finish]
             f"cutmix and image augmentations need rows that are images, but those of {column.name} "
             f"have shape {column.row_shape}. Reshape them, or use mixup, which takes any rows."
         )
-    fill = field.scaler.fill if field.scaler else None
-    filler = None if fill is None else Scaler(np.zeros_like(fill), np.ones_like(fill), fill)
+    filler = None
+    if field.scaler and (fill := field.scaler.fill) is not None:
+        filler = Scaler(np.zeros_like(fill), np.ones_like(fill), fill, field.scaler.limit)
     dtype = column.dtype if column.dtype == np.uint8 else np.dtype(np.float32)
     as_planes = len(column.row_shape) == 2 or axis == 2
     plain = (Planes if as_planes else Field)(column, dtype, filler)

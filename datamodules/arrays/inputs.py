@@ -93,6 +93,15 @@ def as_array(values: Any, name: str) -> np.ndarray:
     return _without_objects(array, name) if array.dtype.kind in "OT" else array
 
 
+def holds_whole_numbers(values: Any) -> bool:
+    """Apart from missing ones, which make `as_array` give floats."""
+    dtype = getattr(values, "dtype", None)
+    kind = getattr(getattr(getattr(dtype, "categories", None), "dtype", dtype), "kind", None)
+    if isinstance(values, list | tuple) or kind == "O":
+        return all(isinstance(v, int | np.integer | np.bool_) or _is_missing(v) for v in values)
+    return kind in ("b", "i", "u")
+
+
 def _all_of_one_type(values: Sequence[Any]) -> bool:
     return len(set(map(type, values))) == 1
 

@@ -72,8 +72,8 @@ def advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
 
 
 @kernel
-def add_moments(rows: np.ndarray, pivots: np.ndarray, totals: np.ndarray) -> None:
-    """Add each column's finite values to its count, sum, sum of squares, minimum and maximum.
+def add_moments(rows: np.ndarray, pivots: np.ndarray, limit: float, totals: np.ndarray) -> None:
+    """Add each column's values within the limit to its count, sum, squares, minimum and maximum.
 
     The sums are of distances from the pivot, or a large mean would drown a small variance.
     """
@@ -82,20 +82,22 @@ def add_moments(rows: np.ndarray, pivots: np.ndarray, totals: np.ndarray) -> Non
         row = rows[i]
         for j in range(len(row)):
             value = np.float64(row[j])
-            finite = abs(value) < np.inf
+            finite = abs(value) <= limit
             distance = value - pivots[j] if finite else 0.0
             counts[j] += finite
             sums[j] += distance
             squares[j] += distance * distance
         for j in range(len(row)):
             value = np.float64(row[j])
-            lows[j] = value if -np.inf < value < lows[j] else lows[j]
-            highs[j] = value if np.inf > value > highs[j] else highs[j]
+            lows[j] = value if -limit <= value < lows[j] else lows[j]
+            highs[j] = value if limit >= value > highs[j] else highs[j]
 
 
 @kernel
-def rescale(values: np.ndarray, constants: np.ndarray, run: int, out: np.ndarray) -> None:
-    """`(value - center) * factor` in float64, or `fill` for a value that is not finite.
+def rescale(
+    values: np.ndarray, constants: np.ndarray, run: int, limit: float, out: np.ndarray
+) -> None:
+    """`(value - center) * factor` in float64, or `fill` for NaN or a value beyond the limit.
 
     The columns of `constants` (center, factor, fill) take turns, each for `run` values.
     """
@@ -107,10 +109,10 @@ def rescale(values: np.ndarray, constants: np.ndarray, run: int, out: np.ndarray
             for j in range(len(source)):
                 value, fill = np.float64(source[j]), fills[j]
                 result = (value - centers[j]) * factors[j]
-                target[j] = result if abs(value) < np.inf else fill
+                target[j] = result if abs(value) <= limit else fill
         else:
             turn = start // run % len(centers)
             center, factor, fill = centers[turn], factors[turn], fills[turn]
             for j in range(len(source)):
                 value = np.float64(source[j])
-                target[j] = (value - center) * factor if abs(value) < np.inf else fill
+                target[j] = (value - center) * factor if abs(value) <= limit else fill

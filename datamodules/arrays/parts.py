@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.cleaning import Faults
+from datamodules.arrays.cleaning import Faults, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.features import Features
 from datamodules.arrays.source import Field
@@ -56,12 +56,12 @@ class PartMaker:
                 dtype = np.dtype(np.float32)
             labels = Field(column, self.label_out_dtype or dtype)
             if self.clean and not self.targets.is_numbered:
-                reasons = Faults.find(column, labels.dtype, self.cache)
+                reasons = Faults.find(column, largest_in(labels.dtype), self.cache)
                 lost = reasons.rows
             record(UNLABELLED, "dropped", lost, reasons, "Label them, or leave them out.")
         for key, column in table.inputs.items() if self.clean else ():
             faults = self.features.faults(key, table, self.cache).besides(lost)
-            is_filled = self.features.fills(column)
+            is_filled = self.features.fills(key, column)
             remedy = "Set fill='mean' (or 'median', or a number), or drop those features."
             record(NOT_FINITE, "changed" if is_filled else "dropped", faults.rows, faults, remedy)
             lost = lost if is_filled else np.concatenate([lost, faults.rows])
@@ -73,16 +73,21 @@ class PartMaker:
 
 def describe_task(targets: Targets, labels: Column, was_asked: bool) -> str:
     """What the labels were taken for, and how to say otherwise."""
-    text = f"task={targets.task}" + ("" if was_asked else f", since the labels are {labels.dtype}")
+    has_gaps = targets.task == "classification" and labels.dtype.kind == "f"
+    stored = "whole numbers" if has_gaps else labels.dtype
+    text = f"task={targets.task}" + ("" if was_asked else f", since the labels are {stored}")
     if targets.form == "values":
         values = np.unique(next(labels.blocks())[1])
+        values = values[np.isfinite(values)]
         looks_like_classes = len(values) <= _FEW_VALUES and (values == values.round()).all()
         hint = ". If they are classes, set task='classification'"
         return text + hint * bool(looks_like_classes and not was_asked) + "."
     if targets.form == "classes":
         if targets.classes != list(range(len(targets.classes))):
+            place = next(at for at, label in enumerate(targets.classes) if label != at)
             text += ". Labels are numbered by their place in `classes`"
-        is_numeric = labels.dtype.kind in "iu" and not was_asked
+            text += f", so {targets.classes[place]!r} arrives as {place}"
+        is_numeric = labels.dtype.kind in "iuf" and not was_asked
         if is_numeric and len(targets.classes) > max(_FEW_VALUES, len(labels) // 5):
             text += ". If they are quantities, set task='regression'"
         return text + "."

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from augment import buffers
 from augment.transfer import upload
 from datamodules.errors import DataError
 
+NO_LIMIT = sys.float_info.max
 _SHORTEST_LOOP = 256
 _KERNEL_TYPES = (np.uint8, np.float32, np.float64)
 
@@ -25,11 +27,13 @@ class Scaler:
         center: One value for each feature or channel, in a shape that broadcasts over a row.
         scale: Likewise.
         fill: What stands in for a value that is not finite, in the data's own units, or None.
+        limit: Values of a larger magnitude count as not finite.
     """
 
-    def __init__(self, center: Any, scale: Any, fill: Any = None) -> None:
+    def __init__(self, center: Any, scale: Any, fill: Any = None, limit: float = NO_LIMIT) -> None:
         self.center, self.scale = np.asarray(center, np.float64), np.asarray(scale, np.float64)
         self.fill = None if fill is None else np.asarray(fill, np.float64)
+        self.limit = float(limit)
         self._on_device: dict[torch.device, Tensor] = {}
 
     @classmethod
@@ -44,7 +48,8 @@ class Scaler:
     def state(self) -> dict[str, Any]:
         """The constructor's arguments, as plain values."""
         values = {"center": self.center, "scale": self.scale, "fill": self.fill}
-        return {name: None if value is None else value.tolist() for name, value in values.items()}
+        lists = {name: None if value is None else value.tolist() for name, value in values.items()}
+        return lists | {"limit": self.limit}
 
     def transform(self, x: Any) -> Any:
         """Normalise a row or a batch. A tensor gives a float32 tensor, anything else an array."""
@@ -70,11 +75,11 @@ class Scaler:
         axes = np.flatnonzero(np.array(self.center.shape) > 1)
         run = math.prod(values.shape[axes[0] + 2 :]) if len(axes) else 1
         constants = self._tiled if run == 1 else self._constants.reshape(3, -1)
-        rescale(values.reshape(-1), constants, run, out.reshape(-1))
+        rescale(values.reshape(-1), constants, run, self.limit, out.reshape(-1))
         return torch.from_numpy(out)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scaler, (self.center, self.scale, self.fill)
+        return Scaler, (self.center, self.scale, self.fill, self.limit)
 
     @cached_property
     def _constants(self) -> np.ndarray:
@@ -103,7 +108,9 @@ class Scaler:
                 f"Statistics of shape {tuple(center.shape)} do not fit data of {tuple(x.shape)}."
             )
         scaled = (x.to(center.dtype) - center).mul_(factor)
-        return torch.where(x.isfinite(), scaled, fill) if x.is_floating_point() else scaled
+        if not x.is_floating_point():
+            return scaled
+        return torch.where(x.abs() <= min(self.limit, torch.finfo(x.dtype).max), scaled, fill)
 
 
 def scalers_in(statistics: Mapping[str, Any]) -> dict[str, Scaler]:

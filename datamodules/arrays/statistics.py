@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from datamodules.arrays.cleaning import scanning_threads
+from datamodules.arrays.cleaning import scanning_threads, within
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Pieces, derive
-from datamodules.arrays.scaler import Scaler, for_kernel
+from datamodules.arrays.scaler import NO_LIMIT, Scaler, for_kernel
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.rows import Rows
@@ -48,10 +48,11 @@ def guess_feature_axis(shape: Sequence[int], dtype: np.dtype) -> int | None:
 
 @dataclass(frozen=True)
 class Summary:
-    """Of the finite values of each feature. Quantiles come from a sample of the rows."""
+    """Of each feature's values within the limit. Quantiles come from a sample of the rows."""
 
     axis: int | None
     row_shape: tuple[int, ...]
+    limit: float
     count: np.ndarray
     mean: np.ndarray
     std: np.ndarray
@@ -60,12 +61,14 @@ class Summary:
     quantiles: np.ndarray
 
     @classmethod
-    def measure(cls, column: Column, rows: Rows, axis: int | None, cache: Cache) -> "Summary":
-        settings = {"rows": rows.digest(), "axis": axis}
-        compute = partial(_measure, column, rows, axis)
+    def measure(
+        cls, column: Column, rows: Rows, axis: int | None, cache: Cache, limit: float = NO_LIMIT
+    ) -> "Summary":
+        settings = {"rows": rows.digest(), "axis": axis, "limit": limit}
+        compute = partial(_measure, column, rows, axis, limit)
         found = derive(cache, "array-statistics", column, settings, compute)["table"].array
         table = found.reshape(5 + len(QUANTILES), -1)
-        return cls(axis, column.row_shape, *table[:5], table[5:])  # type: ignore[call-arg]
+        return cls(axis, column.row_shape, limit, *table[:5], table[5:])  # type: ignore[call-arg]
 
     def scaler(self, method: Method | None, fill: Fill | None = None) -> Scaler:
         _, first, median, third, _ = self.quantiles
@@ -83,6 +86,7 @@ class Summary:
             center.reshape(shape),
             scale.reshape(shape),
             None if fills is None else np.broadcast_to(fills, center.shape).reshape(shape),
+            NO_LIMIT if fills is None else self.limit,
         )
 
     def squashed(self) -> np.ndarray:
@@ -91,13 +95,13 @@ class Summary:
         return np.flatnonzero((bulk > 0) & (bulk < _SQUASHED_SHARE * (self.high - self.low)))
 
 
-def _measure(column: Column, rows: Rows, axis: int | None) -> Pieces:
+def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Pieces:
     from datamodules.arrays.kernels import add_moments
 
     shape, width = column.row_shape, math.prod(column.row_shape)
     features = 1 if axis is None else shape[axis]
     by_feature = (features, 1 if axis is None else math.prod(shape[axis + 1 :]))
-    quantiles = _quantiles(column, rows, by_feature)
+    quantiles = _quantiles(column, rows, by_feature, limit)
     median = quantiles[len(QUANTILES) // 2]
     # Narrow rows are laid side by side, so that the loop over one of them is vectorised.
     abreast = -(-_NARROWEST_ACCUMULATOR // width)
@@ -108,8 +112,8 @@ def _measure(column: Column, rows: Rows, axis: int | None) -> Pieces:
         totals = np.zeros((5, len(pivots)))
         totals[3], totals[4] = np.inf, -np.inf
         whole = len(values) - len(values) % len(pivots)
-        add_moments(values[:whole].reshape(-1, len(pivots)), pivots, totals)
-        add_moments(values[whole:].reshape(1, -1), pivots, totals)
+        add_moments(values[:whole].reshape(-1, len(pivots)), pivots, limit, totals)
+        add_moments(values[whole:].reshape(1, -1), pivots, limit, totals)
         return _combine(totals.reshape(5, -1, *by_feature), (1, 3))
 
     threads, totals = scanning_threads(), None
@@ -128,7 +132,7 @@ def _combine(totals: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _quantiles(column: Column, rows: Rows, by_feature: tuple[int, int]) -> np.ndarray:
+def _quantiles(column: Column, rows: Rows, by_feature: tuple[int, int], limit: float) -> np.ndarray:
     """Exact for data of up to a few million values, and otherwise from rows drawn at random."""
     width = math.prod(column.row_shape)
     fewest = max(1, min(_FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES // width))
@@ -137,7 +141,7 @@ def _quantiles(column: Column, rows: Rows, by_feature: tuple[int, int]) -> np.nd
     sample = column.take(drawn).reshape(-1, *by_feature).swapaxes(0, 1)
     values: np.ndarray = sample.astype(np.result_type(sample.dtype, np.float32), order="C")
     values = values.reshape(by_feature[0], -1)
-    finite = np.isfinite(values)
+    finite = within(values, limit)
     values[~finite] = np.inf
     values.sort(axis=1)
     last = np.maximum(finite.sum(1) - 1, 0)

@@ -1,17 +1,11 @@
 """One split's arrays: its inputs, and the labels and groups that go with them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from datamodules.arrays import inputs
 from datamodules.arrays.column import Column
-from datamodules.arrays.files import RawFormat
-from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache
-from datamodules.errors import DataError, MissingFileError
+from datamodules.errors import DataError
 
 ONLY = ""  # The key of the inputs when they are one array, not a dict.
 
@@ -25,6 +19,7 @@ class Table:
         label_key: The labels' key in a dict batch, if they came as one of the dict's arrays.
         feature_names: The columns of a DataFrame.
         side_names: The names that `labels` and `group_by` gave, if they named columns.
+        labels_have_gaps: They are whole numbers, held as floats only because some are missing.
     """
 
     inputs: dict[str, Column]
@@ -33,6 +28,7 @@ class Table:
     label_key: str | None = None
     feature_names: list[str] = field(default_factory=list)
     side_names: tuple[Any, Any] = (None, None)
+    labels_have_gaps: bool = False
 
     def __len__(self) -> int:
         return len(next(self.columns()))
@@ -42,171 +38,16 @@ class Table:
         return (column for column in every if column is not None)
 
     @property
+    def not_inputs(self) -> list[str]:
+        """The names of the data's own columns that hold labels or groups alone."""
+        return [n for n in self.side_names if isinstance(n, str) and n not in self.inputs]
+
+    @property
     def row_shapes(self) -> dict[str, list[int]]:
         return {key: list(column.row_shape) for key, column in self.inputs.items()}
 
 
-class TableOpener:
-    """Opens each split's `(data, labels)`. `shape` and `dtype` may be dicts by key."""
-
-    def __init__(
-        self,
-        cache: Cache,
-        given: Mapping[str, tuple[Any, Any]],
-        group_by: Any,
-        shape: Any,
-        dtype: Any,
-        label_dtype: Any,
-    ) -> None:
-        self.cache, self.shape, self.dtype, self.label_dtype = cache, shape, dtype, label_dtype
-        self.group_by = inputs.checked(group_by, may_be_key=True)
-        self.given = {}
-        for split, (data, labels) in given.items():
-            if data is not None or split == "train":
-                self.given[split] = inputs.checked(data), inputs.checked(labels, may_be_key=True)
-            elif labels is not None:
-                raise DataError(f"{split}_labels was given without {split}.")
-        self.raw_format()
-
-    def open_all(
-        self, feature_names: Sequence[str], row_shapes: Mapping[str, list[int]] | None
-    ) -> dict[str, Table]:
-        """The arguments are those of a checkpoint, if one is loaded."""
-        train = self.open("data", *self.given["train"], self.group_by, feature_names)
-        _refuse_other_shapes("data", train, row_shapes or train.row_shapes, "the checkpoint")
-        tables = {"train": train}
-        for split in [*self.given][1:]:
-            table = self.open(
-                split, *self.given[split], None, train.feature_names, train.side_names
-            )
-            _refuse_other_shapes(split, table, train.row_shapes, "the training data")
-            _refuse_other_labels(split, table.labels, train.labels)
-            unused = {"groups": None} | ({"labels": None} if split == "predict" else {})
-            tables[split] = replace(table, **unused)  # type: ignore[arg-type]
-        return tables
-
-    def raw_format(self, key: str = ONLY) -> RawFormat:
-        return RawFormat.parse(inputs.for_key(self.shape, key), inputs.for_key(self.dtype, key))
-
-    def open(
-        self,
-        name: str,
-        data: Any,
-        labels: Any = None,
-        group_by: Any = None,
-        feature_names: Sequence[str] = (),
-        side_names: tuple[Any, Any] = (None, None),
-    ) -> Table:
-        """Open `data`, with labels and groups that are arrays or name one of its columns.
-
-        Args:
-            name: The argument that held `data`.
-            feature_names: The columns to take from a DataFrame, in order. By default all others.
-            side_names: Columns to take as labels and groups, if they exist and none are given.
-        """
-        named = self._named(name, data)
-        labels, group_by = (
-            usual if given is None and _is_key(usual, named) else given
-            for given, usual in zip((labels, group_by), side_names, strict=True)
-        )
-        is_dict = isinstance(data, Mapping)
-        label_key = labels if is_dict and _is_key(labels, named) else None
-        table = Table(
-            {},
-            self._side_column("labels", labels, named, self.label_dtype),
-            self._side_column("group_by", group_by, named, None),
-            label_key,
-        )
-        label_name, group_name = (
-            key if _is_key(key, named) else None for key in (labels, group_by)
-        )
-        table.side_names = label_name, group_name
-        left_out = [key for key in table.side_names if key is not None]
-        if is_dict and _is_key(group_by, named) and named[group_by].dtype.kind not in "US":
-            left_out.remove(group_by)
-        rest = {key: column for key, column in named.items() if key not in left_out}
-        if not rest:
-            raise DataError(f"{name} holds nothing besides {left_out}.")
-        if inputs.is_frame(data):
-            table.feature_names = list(feature_names or map(str, rest))
-            rest = {ONLY: _matrix(name, rest, table.feature_names)}
-        table.inputs = {ONLY: rest.popitem()[1]} if len(rest) == 1 and not is_dict else rest
-        _check(table)
-        return table
-
-    def _named(self, name: str, data: Any) -> dict[Any, Any]:
-        if inputs.is_frame(data):
-            frame = data if hasattr(data, "iloc") else data.to_pandas()
-            if frame.columns.has_duplicates:
-                raise DataError(f"{name} has two columns of one name. Rename or drop one.")
-            return dict(frame.items())
-        if isinstance(data, Mapping):
-            return {key: self._entry(f"{name}[{key!r}]", key, data[key]) for key in data}
-        found = inputs.open_columns(data, name, self._format_of(name, ONLY), self.cache)
-        return found if isinstance(found, dict) else {ONLY: found}
-
-    def _entry(self, name: str, key: str, given: Any) -> Column:
-        if not isinstance(key, str) or not key:
-            raise DataError(f"The key of {name} must be a name.")
-        if inputs.is_frame(given):
-            return self.open(name, given).inputs[ONLY]
-        described = isinstance(self.shape, Mapping) or _is_raw(given)
-        raw = self._format_of(name, key) if described else RawFormat()
-        return inputs.open_column(given, name, raw, self.cache)
-
-    def _format_of(self, name: str, key: str) -> RawFormat:
-        """The row count in `shape` is that of the main data alone."""
-        raw = self.raw_format(key)
-        if raw.shape is None or name.startswith("data"):
-            return raw
-        return RawFormat((-1, *raw.shape[1:]), raw.dtype)
-
-    def _side_column(self, name: str, given: Any, named: dict[Any, Any], dtype: Any) -> Any:
-        if given is None:
-            return None
-        if _is_key(given, named):
-            if isinstance(named[given], Column):
-                return named[given]
-            given, name = named[given], f"the column {given!r}"
-        elif inputs.is_frame(given):
-            given = given.to_numpy()
-        raw = RawFormat.parse(-1, dtype) if dtype is not None and _is_raw(given) else RawFormat()
-        try:
-            return inputs.open_column(given, name, raw, self.cache)
-        except MissingFileError:
-            if ONLY in named:
-                raise
-            raise MissingFileError(
-                f"{name} is {given!r}, which is neither a file nor one of {list(named)[:30]}."
-            ) from None
-
-
-def _is_key(given: Any, named: Mapping[Any, Any]) -> bool:
-    return isinstance(given, str | int) and given != ONLY and given in named
-
-
-def _is_raw(given: Any) -> bool:
-    first = given[0] if isinstance(given, list | tuple) and given else given
-    return inputs.is_path(first) and ".np" not in str(first)[-4:] and ".npz:" not in str(first)
-
-
-def _matrix(name: str, series: Mapping[Any, Any], wanted: Sequence[str]) -> Column:
-    """A DataFrame's columns side by side, row after row in memory."""
-    by_name = {str(key): values for key, values in series.items()}
-    if missing := [key for key in wanted if key not in by_name]:
-        raise DataError(f"{name} lacks the columns {missing}, which the training data has.")
-    arrays = {key: inputs.as_array(by_name[key], f"The column {key!r}") for key in wanted}
-    if others := [key for key, array in arrays.items() if array.dtype.kind not in "biuf"]:
-        raise DataError(
-            f"The columns {others} of {name} are not numbers. Name one as labels or group_by, "
-            "encode it (see pandas.get_dummies), or drop it."
-        )
-    dtype = np.result_type(*{array.dtype for array in arrays.values()})
-    matrix = np.empty((len(arrays[wanted[0]]), len(wanted)), dtype)
-    return Column([Shard(np.stack(list(arrays.values()), axis=1, out=matrix), name)])
-
-
-def _check(table: Table) -> None:
+def refuse_unusable(table: Table) -> None:
     first = next(table.columns())
     for column in table.columns():
         if len(column) != len(first):
@@ -224,7 +65,7 @@ def _check(table: Table) -> None:
             )
 
 
-def _refuse_other_shapes(name: str, table: Table, shapes: Mapping[str, list[int]], of: str) -> None:
+def refuse_other_shapes(name: str, table: Table, shapes: Mapping[str, list[int]], of: str) -> None:
     def worded(by_key: Mapping[str, list[int]]) -> str:
         return ", ".join(f"{key} {tuple(shape)}".strip() for key, shape in by_key.items())
 
@@ -235,12 +76,17 @@ def _refuse_other_shapes(name: str, table: Table, shapes: Mapping[str, list[int]
         )
 
 
-def _refuse_other_labels(split: str, labels: Column | None, usual: Column | None) -> None:
+def refuse_other_labels(split: str, labels: Column | None, usual: Column | None) -> None:
     if labels is None:
         if usual is not None and split == "val":
             raise DataError("val has no labels, though data has. Give val_labels.")
     elif usual is None:
         raise DataError(f"{split}_labels was given, but labels was not.")
+    elif (labels.dtype.kind in "US") != (usual.dtype.kind in "US"):
+        raise DataError(
+            f"{labels.name} holds {labels.dtype}, but {usual.name} holds {usual.dtype}. "
+            "Give all labels as text, or all as numbers."
+        )
     elif labels.row_shape != usual.row_shape and {labels.row_shape, usual.row_shape} != {(), (1,)}:
         raise DataError(
             f"{labels.name} has rows of shape {labels.row_shape}, but {usual.name} has "

@@ -48,7 +48,7 @@ class Targets:
             return cls("values")
         if single:
             found = derive(cache, "array-classes", column, {}, partial(_distinct, column))
-            return cls("classes", _plain(found["distinct"].array))
+            return cls("classes", _without_gaps(_plain(found["distinct"].array)))
         if len(column.row_shape) > 1:
             return cls("ids")
         found = derive(cache, "array-label-rows", column, {}, partial(_row_facts, column))
@@ -114,6 +114,14 @@ def _present(values: np.ndarray) -> np.ndarray:
 def _plain(values: np.ndarray) -> list[Any]:
     """Whole numbers that were stored as floats are whole numbers again."""
     return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values.tolist()]
+
+
+def _without_gaps(labels: list[Any]) -> list[Any]:
+    """0, 1 and 3 are class numbers already, with no sample of 2. 0, 4 and 9 are ids."""
+    are_numbers = bool(labels) and type(labels[0]) is int and labels[0] == 0
+    return (
+        list(range(labels[-1] + 1)) if are_numbers and labels[-1] + 1 < 2 * len(labels) else labels
+    )
 
 
 def _unique(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -132,3 +132,37 @@ def test_channels_first_suits_a_convolution():
     assert batch.is_contiguous() and batch.equal(torch.tensor(pixels).permute(0, 3, 1, 2))
     with pytest.raises(DataError, match="need rows that are images"):
         read(X, np.arange(6), cutmix=1.0)
+
+
+def test_class_numbers_keep_their_values_when_one_is_missing():
+    labels = [0, 1, 3, 3, 1, 0]
+    data = in_order(X, labels, val=X[:2], val_labels=[2, 3])
+    assert data.classes == [0, 1, 2, 3] and "no training sample: 2" in str(data.report)
+    assert joined(data.train_dataloader())[1].tolist() == labels
+    assert joined(data.val_dataloader())[1].tolist() == [2, 3]
+    with pytest.raises(DataError, match="4 is not among"):
+        read(X, labels, val=X[:1], val_labels=[4])
+    assert "so 4 arrives as 1" in str(in_order(X, [0, 4] * 3).report)
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "boolean", "category", object])
+def test_a_missing_label_does_not_turn_classes_into_regression(dtype):
+    frame = pd.DataFrame({"x": X[:, 0], "y": pd.Series([0, 1, None, 1, 0, 1], dtype=object)})
+    data = in_order(frame.astype({"y": dtype}), "y")
+    assert data.task == "classification"
+    assert joined(data.train_dataloader())[1].tolist() == [0, 1, 1, 0, 1]
+
+
+def test_labels_of_another_kind_are_refused():
+    with pytest.raises(DataError, match="val_labels holds.*all as numbers"):
+        read(X, X[:, 0], val=X[:1], val_labels=["a"])
+    with pytest.raises(DataError, match="can name only one"):
+        read(pd.DataFrame(numbered(6, 3), columns=list("abc")), ["a", "b"])
+
+
+def test_new_data_may_still_hold_the_array_that_a_checkpoint_had_as_labels(tmp_path):
+    np.savez(tmp_path / "old.npz", x=X, price=X[:, 0])
+    np.savez(tmp_path / "new.npz", x=X, price=np.full(6, np.nan))
+    new = in_order(tmp_path / "new.npz")
+    new.load_state_dict(in_order(tmp_path / "old.npz", "price").state_dict())
+    assert_array_equal(joined(new.predict_dataloader())[0], X)

@@ -167,6 +167,50 @@ def test_a_checkpoint_normalises_new_data_as_the_training_data_was(tmp_path):
         quiet_trainer().predict(model, MemmapDataModule(normal(4, 3)), ckpt_path=path)
 
 
+@pytest.mark.parametrize("huge", [-1e39, np.finfo(float).max])
+@pytest.mark.parametrize("normalize", [None, "standard", "robust"])
+@pytest.mark.parametrize("fill", [None, "mean", "median"])
+def test_a_stray_value_beyond_float32_is_treated_as_infinity(huge, normalize, fill):
+    x = np.arange(20.0).reshape(10, 2)
+    infinite = x.copy()
+    x[3, 1], infinite[3, 1] = huge, np.inf
+    data = in_order(x, normalize=normalize, fill=fill)
+    expected = read(infinite, normalize=normalize, fill=fill)
+    assert_array_equal(joined(data.train_dataloader()), expected)
+    assert [issue.item for issue in data.report] == ["train/3"]
+    if fill:
+        assert_allclose(data.scaler.transform(x), expected, atol=1e-6)
+
+
+def test_a_feature_that_is_huge_throughout_is_normalised():
+    x = np.arange(20.0).reshape(10, 2)
+    assert_allclose(read(x * [1, 1e44], normalize="standard"), read(x, normalize="standard"))
+
+
+def test_a_checkpoint_fills_and_lays_out_new_data_as_in_training():
+    x = numbered(4, 5, 5, 3)
+    x[1, 0, 0, 0] = np.nan
+    trained, new = in_order(x, fill="mean", channels_first=True), in_order(x)
+    new.load_state_dict(trained.state_dict())
+    assert_array_equal(joined(new.train_dataloader()), joined(trained.train_dataloader()))
+    filling = in_order(x, fill="mean")
+    with pytest.raises(DataError, match="trained without fill"):
+        filling.load_state_dict(in_order(x).state_dict())
+        filling.setup()
+
+
+def test_validation_is_treated_like_training_whatever_its_type_or_column_order():
+    def val(data, other, **options):
+        return joined(in_order(data, val=other, **options).val_dataloader())
+
+    whole, gap = np.array([[1, 2], [3, 6]]), np.array([[1, np.nan], [3, 6]])
+    assert val(whole, gap, fill="mean").tolist() == [[1, 4], [3, 6]]
+    assert val({"ids": whole}, {"ids": gap}, fill="mean")["ids"].tolist() == [[3, 6]]
+    assert val(whole / 2, whole).dtype == np.float32
+    frame = pd.DataFrame(whole, columns=["a", "b"])
+    assert_array_equal(val({"t": frame}, {"t": frame[["b", "a"]]})["t"], whole)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("resident", [True, False])
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f2", "f8"])
