@@ -104,6 +104,8 @@ class ChatSFTDataModule(TextDataModule):
         self.max_lost = checks.number("max_lost", max_lost)
         self.variants = checks.whole_number("variants", variants)
         self.augment = _text_augmentations(augment)
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise DataError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         self._given = {"val": val, "test": test}
         self._mixture = Mixture(data, weights)

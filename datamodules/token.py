@@ -87,6 +87,8 @@ class TokenDataModule(TextDataModule):
         self.isolate_documents = checks.switch("isolate_documents", isolate_documents)
         self.dtype = None if dtype is None else number_type("dtype", dtype)
         self.block_shuffle = checks.optional_whole_number("block_shuffle", block_shuffle)
+        if not isinstance(separator, str | None):
+            raise DataError(f"separator must be text, not {separator!r}.")
         self.text_column, self.separator = text_column, separator
         self._vocab_size = checks.optional_whole_number("vocab_size", vocab_size)
         self._eos_token_id = checks.optional_whole_number("eos_token_id", eos_token_id, least=0)
@@ -127,6 +129,7 @@ class TokenDataModule(TextDataModule):
         found: dict[str, inputs.Found] = {}
         for split, given in self._given.items():
             sides = inputs.find(given, split, self.dtype is not None)
+            inputs.report_other_files(given, sides, split, report)
             found |= sides if split == "train" else {split: sides[split]}
         parts: Any = {}
         for split, sources in found.items():

@@ -16,7 +16,7 @@ from datamodules import checks
 from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS
 from recipes.packing_check import not_isolated, prepare_for_packing
-from recipes.pretrained import load_model, save_model, with_lora
+from recipes.pretrained import load_model, most_positions, save_model, with_lora
 from recipes.schedule import Decay, with_schedule
 from recipes.sharding import Shards, wants_shards
 from recipes.token_loss import token_losses
@@ -78,6 +78,7 @@ class CausalLM(L.LightningModule):
         network = model if is_built else load_model(model, from_config, config or {}, dtype)
         if gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
+        self._most_positions = most_positions(network)
         if lora_rank:
             alpha = lora_alpha or 2 * lora_rank
             network = with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
@@ -115,6 +116,7 @@ class CausalLM(L.LightningModule):
                 f"The data has token id {highest:,}, but the model has {self._vocabulary:,} "
                 "tokens. Use the model's own tokenizer, or resize its embeddings."
             )
+        self._refuse_overlong(batch)
         inputs = {k: v for k, v in batch.items() if k not in ("labels", "num_items_in_batch")}
         if "position_ids" in inputs and "attention_mask" not in inputs:
             if self._packed_arguments is None:
@@ -184,6 +186,16 @@ class CausalLM(L.LightningModule):
         if trainer.is_global_zero:
             save_model(model, trainer.datamodule, folder)
             rank_zero_info(f"Saved the model to {folder}")
+
+    def _refuse_overlong(self, batch: Batch) -> None:
+        length, most = batch["input_ids"].shape[1], self._most_positions
+        if most and length > most and "position_ids" in batch:
+            length = int(batch["position_ids"].max()) + 1
+        if most and length > most:
+            raise DataError(
+                f"A sequence has {length:,} tokens, but the model has {most:,} positions. "
+                f"Set the data's max_length or seq_len to {most} at most."
+            )
 
     def _log_totals(self, split: str) -> None:
         totals = torch.tensor([self._summed_loss, self._num_tokens], dtype=torch.float32)

@@ -32,6 +32,13 @@ def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dt
         raise DataError(f"{what!r} cannot be loaded as a causal language model: {error}") from None
 
 
+def most_positions(model: Any) -> int | None:
+    """The longest sequence, if the model looks positions up in a table, as GPT-2 and OPT do."""
+    tables = ("wpe", "embed_positions", "position_embeddings")
+    has_table = any(name.endswith(tables) for name, _ in model.named_modules())
+    return getattr(model.config, "max_position_embeddings", None) if has_table else None
+
+
 def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -> Any:
     try:
         from peft import LoraConfig, get_peft_model

@@ -292,3 +292,26 @@ def test_a_small_packed_validation_set_still_gives_every_rank_a_row(monkeypatch)
             texts_of(module([rows[:2], rows[2:4]], val=rows[4:], packing=True).val_dataloader())
         )
     assert all(seen) and len({text for texts in seen for text in texts}) == 5
+
+
+def test_a_mistyped_column_is_refused_though_a_usual_one_could_stand_in():
+    rows = [{"prompt": "a", "completion": "draft", "edited": "final"}]
+    with pytest.raises(DataError, match="'editted'.*no row has"):
+        shown(module(rows, columns={"completion": "editted"}))
+    mixed = module([[chat("b", "c")], rows], columns={"completion": "edited"})
+    assert trained(mixed) == [["c<|im_end|>"], ["final<|im_end|>"]]
+
+
+def test_a_json_file_with_two_lists_of_rows_loses_neither_silently(tmp_path):
+    rows = numbered_chats(4)
+    path = write(tmp_path / "a.json", [{"train": rows[:2], "test": rows[2:]}])
+    with pytest.raises(DataError, match="under 'train', and more under 'test'"):
+        shown(module(path))
+
+
+@pytest.mark.parametrize(
+    "name", ["columns", "roles", "weights", "chat_template", "chat_template_kwargs"]
+)
+def test_an_argument_of_the_wrong_type_is_named(name):
+    with pytest.raises(DataError, match=name):
+        shown(module([chat("a", "b")], **{name: 3}))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -24,7 +24,7 @@ from datamodules.text.shapes import KNOWN_COLUMNS, ChatReader
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,12 @@ class ChatPreparation:
         return cache.entry("chat", source, settings, stamp, build, resumable=True)
 
     def _build(self, journal: Journal, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
-        files = [origin.path for some in origins.values() for origin in some if origin.path]
+        every = [origin for some in origins.values() for origin in some]
+        # The head of each origin first: a column map may be meant for the last one alone.
+        heads = (chunk for origin in every for chunk in islice(origin.chunks(self._known), 1))
+        chunks = chain(heads, (chunk for *_, chunk in self._tasks(origins)))
+        self.reader.refuse_absent_columns(row for chunk in chunks for _, row in chunk)
+        files = [origin.path for origin in every if origin.path]
         encoder = BatchEncoder(self.tokenizer, sum(file.stat().st_size for file in files))
         now = datetime.fromisoformat(journal.state["date"])
         formatter = ChatFormatter(
@@ -103,8 +108,11 @@ class ChatPreparation:
             "splits": {split: writer.finish() for split, writer in writers.items()},
         }
 
+    @property
+    def _known(self) -> tuple[str, ...]:
+        return *KNOWN_COLUMNS, *self.reader.columns.values()
+
     def _tasks(self, origins: Mapping[str, list[Origin]]) -> Iterator[tuple[str, int, Chunk]]:
-        known = (*KNOWN_COLUMNS, *self.reader.columns.values())
         for split, some in origins.items():
             for number, origin in enumerate(some):
-                yield from ((split, number, chunk) for chunk in origin.chunks(known))
+                yield from ((split, number, chunk) for chunk in origin.chunks(self._known))

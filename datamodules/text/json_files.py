@@ -22,9 +22,9 @@ from datamodules.text.chunks import (
 
 _SAMPLE_LINES = 100
 # An array, perhaps under a key as in {"version": 1, "data": [...]}.
-_ARRAY_START = re.compile(
-    r'\s*(\{[^\[\]{}]*?"(data|rows|examples|instances|items|train)"\s*:\s*)?\['
-)
+_KEYS = "data|rows|examples|instances|items|train"
+_ARRAY_START = re.compile(rf'\s*(\{{[^\[\]{{}}]*?"({_KEYS})"\s*:\s*)?\[')
+_MORE_ROWS = re.compile(rf'"({_KEYS}|val|valid|validation|dev|eval|test)"\s*:\s*\[\s*[{{\[]')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 
 
@@ -72,6 +72,11 @@ def _document_rows(file: IO[str], path: Path) -> Iterator[tuple[int, bytes]]:
         line, counted = line + text.count("\n", counted, position), position
         if array and text.startswith("]", position):
             rest = text[position + 1 :] + file.read(CHUNK_BYTES)
+            if array[1] and (other := _MORE_ROWS.search(rest)):
+                raise DataError(
+                    f"{path} has rows under {array[2]!r}, and more under {other[1]!r}. "
+                    "Save each list as a file of its own."
+                )
             if array[1] or not rest.strip():
                 return
             # Another array follows, as when files were joined with `cat`.

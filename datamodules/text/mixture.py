@@ -1,6 +1,6 @@
 """Several sources of chats, each with its share of an epoch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ class Mixture:
     def __init__(self, data: Any, weights: Sequence[float] | None) -> None:
         self._sources, self.weights = [data], None
         if weights is not None:
+            if not isinstance(weights, Iterable):
+                raise DataError(f"weights must list a number for each source, not {weights!r}.")
             self.weights = np.array([checks.number("weights", weight) for weight in weights])
             if not isinstance(data, list | tuple) or len(data) != len(weights):
                 raise DataError(f"With {len(weights)} weights, data must list as many sources.")

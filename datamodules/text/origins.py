@@ -78,8 +78,7 @@ def find_origins(
     if isinstance(data, str | os.PathLike):
         return _from_name(os.fspath(data), split, formats)
     if _is_a(data, "datasets", "DatasetDict"):
-        named = [(_split_of(name), _from_dataset(rows, name)) for name, rows in data.items()]
-        return _by_split(named, split)
+        return _by_split([(name, _from_dataset(rows, name)) for name, rows in data.items()], split)
     if _is_a(data, "datasets", "Dataset"):
         return {split: [_from_dataset(data, split)]}
     if _is_a(data, "pandas", "DataFrame"):
@@ -134,13 +133,22 @@ def _split_of(name: str) -> str | None:
     return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
 
 
-def _by_split(named: list[tuple[str | None, Origin]], split: str) -> dict[str, list[Origin]]:
-    if not any(side == split for side, _ in named):
-        return {split: [origin for _, origin in named]}
+def _by_split(named: list[tuple[str, Origin]], split: str) -> dict[str, list[Origin]]:
+    """Sorts origins by their names. The result always has `split`."""
+    sides = [_split_of(name) for name, _ in named]
+    if split not in sides:
+        # Only a clear name counts now: "test.txt" and "a_test.txt", but not "test_pilots.txt".
+        words = (re.findall(r"([a-z]+)(?:[^a-z./]|of)*(?:[./]|$)", n.lower()) for n, _ in named)
+        sides = [_split_of(" ".join(last_words)) for last_words in words]
+    unnamed = "train" if split in sides else split
     found: dict[str, list[Origin]] = {}
-    for side, origin in named:
-        found.setdefault(side or "train", []).append(origin)
-    return found
+    for side, (_, origin) in zip(sides, named, strict=True):
+        found.setdefault(side or unnamed, []).append(origin)
+    if split in found:
+        return found
+    # Evaluation data that has its own training split must not bring that along.
+    sides_wanted = [side for side in found if side != "train"] or ["train"]
+    return {split: [origin for side in sides_wanted for origin in found[side]]}
 
 
 def _from_name(name: str, split: str, formats: Collection[str]) -> dict[str, list[Origin]]:
@@ -150,11 +158,10 @@ def _from_name(name: str, split: str, formats: Collection[str]) -> dict[str, lis
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return find_origins(_datasets(name).load_from_disk(str(path)), split)
     if path.is_dir():
-        inside = [file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file()]
-        files = [file for file in inside if format_of(file) in formats and not _is_hidden(file)]
+        files = [file for file in files_inside(path) if format_of(file) in formats]
         if not files:
             raise MissingFileError(f"{path} holds no {', '.join(formats)} file.")
-        return _by_split([(_split_of(str(f)), _from_file(path / f)) for f in files], split)
+        return _by_split([(file.as_posix(), _from_file(path / file)) for file in files], split)
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
     if origins := [_from_file(match) for match in matches if match.is_file()]:
         return {split: origins}
@@ -164,6 +171,12 @@ def _from_name(name: str, split: str, formats: Collection[str]) -> dict[str, lis
         return find_origins(datasets.load_dataset(name), split)
     except (OSError, ValueError) as error:
         raise MissingFileError(f"{name} is no file, and the Hub did not give it: {error}") from None
+
+
+def files_inside(folder: Path) -> list[Path]:
+    """Relative to the folder, at any depth, without hidden ones."""
+    files = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
+    return [file for file in files if not _is_hidden(file)]
 
 
 def _is_hidden(path: Path) -> bool:
@@ -180,7 +193,7 @@ def _datasets(name: str) -> Any:
 
 def _from_file(path: Path) -> Origin:
     identity = str(path.resolve())
-    return Origin(str(path), identity, file_stamp([path]), partial(read_file, path), path)
+    return Origin(str(path), identity, file_stamp([identity]), partial(read_file, path), path)
 
 
 def _from_dataset(dataset: Any, name: str) -> Origin:

@@ -32,9 +32,12 @@ def find_templates(tokenizer: Any, given: str | os.PathLike[str] | None) -> dict
         return {name: own[name] for name in ("default", "tool_use") if name in own}
     if isinstance(given, str) and ("{{" in given or "{%" in given or given in own):
         return {"default": own.get(given, given)}
-    if not os.path.isfile(os.path.expanduser(given)):
+    if not isinstance(given, str | os.PathLike) or not os.path.isfile(os.path.expanduser(given)):
         raise MissingFileError(f"chat_template={given!r} is neither Jinja text nor a file.")
-    return {"default": Path(given).expanduser().read_text(encoding="utf-8-sig")}
+    try:
+        return {"default": Path(given).expanduser().read_text(encoding="utf-8-sig")}
+    except UnicodeDecodeError:
+        raise DataError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 class Renderer:

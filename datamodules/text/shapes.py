@@ -1,7 +1,8 @@
 """Recognises the shape of a row, and turns it into a chat."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from datamodules.errors import DataError
@@ -69,6 +70,9 @@ class ChatReader:
         columns: Mapping[str, str] | None = None,
         roles: Mapping[str, str | None] | None = None,
     ) -> None:
+        for argument, given in (("columns", columns), ("roles", roles)):
+            if not isinstance(given, Mapping | None):
+                raise DataError(f"{argument} must be a dict, not {given!r}. {SHAPES}")
         self.columns = _checked_columns(columns or {})
         for name, role in (roles or {}).items():
             if role is not None and role not in ROLES:
@@ -105,6 +109,21 @@ class ChatReader:
             raise BadChat("its chat_template_kwargs are not an object")
         return Chat(messages, _read_tools(fields.get("tools")), kwargs or None)
 
+    def refuse_absent_columns(self, rows: Iterable[Any]) -> None:
+        """A mistyped name must not let a usual column stand in. Reads until all have been seen."""
+        main = (self.columns.get(field) for field in ("messages", "prompt", "completion"))
+        unseen, example = {column_key(name): name for name in main if name}, None
+        for row in takewhile(lambda _: unseen, rows if unseen else ()):
+            if type(row) is dict:
+                example = example or row
+                for name in row:
+                    unseen.pop(column_key(str(name)), None)
+        if unseen and example:
+            raise DataError(
+                f"columns names {list(unseen.values())}, which no row has. Check the spelling. "
+                f"The first row is {show_row(example)}. {SHAPES}"
+            )
+
     def _layout(self, names: tuple[str, ...]) -> dict[str, str]:
         """The column of each field that rows with these columns have."""
         if (layout := self._layouts.get(names)) is None:
@@ -118,6 +137,8 @@ class ChatReader:
                 found = [key for key in map(column_key, candidates) if key in free]
                 if found and field not in layout and not (field == "messages" and names_a_pair):
                     layout[field] = free.pop(found[0])
+            if "question" in free and "prompt" in layout and "prompt" not in self.columns:
+                layout["question"] = free["question"]  # The prompt may be only an instruction.
             if len(self._layouts) < _MOST_LAYOUTS:
                 self._layouts[names] = layout
         return layout
@@ -133,6 +154,8 @@ class ChatReader:
             prompt, more = as_text(prompt), as_text(fields.get("input"))
             if more.strip():
                 prompt = f"{prompt}\n\n{more}" if prompt.strip() else more
+            if (question := as_text(fields.get("question"))).strip() not in prompt:
+                prompt = f"{prompt}\n\n{question}" if prompt.strip() else question
             if not prompt.strip():
                 raise BadChat("its prompt is empty")
             messages.append({"role": "user", "content": prompt})

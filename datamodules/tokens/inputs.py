@@ -12,7 +12,8 @@ from datamodules.arrays.files import is_npy, natural_key
 from datamodules.arrays.inputs import as_array, checked, is_path
 from datamodules.arrays.shard import Shard
 from datamodules.errors import DataError, MissingFileError
-from datamodules.text.origins import Origin, find_origins, refuse_missing
+from datamodules.report import Report
+from datamodules.text.origins import Origin, files_inside, find_origins, refuse_missing
 from datamodules.text.records import format_of
 from datamodules.tokens import files, text
 
@@ -57,6 +58,16 @@ def find(data: Any, split: str, is_binary: bool) -> dict[str, Found]:
             raise MissingFileError(str(error).replace(".txt,", ".bin, .npy, .txt,")) from None
     is_list = isinstance(data, list) and len(data) > 1
     return {side: _classified(some, is_binary, not is_list) for side, some in found.items()}
+
+
+def report_other_files(data: Any, found: dict[str, Found], split: str, report: Report) -> None:
+    """Names what a folder of text holds besides the files that are read."""
+    read = {item.path for some in found.values() for item in some if isinstance(item, Origin)}
+    given = data if isinstance(data, list) and read - {None} else ()
+    folders = [path for item in given if is_path(item) and (path := Path(item)).is_dir()]
+    paths = (folder / file for folder in folders for file in files_inside(folder))
+    others = [str(path) for path in paths if path not in read]
+    report.add("other file", "skipped", split, others, "it is read only if a glob or list names it")
 
 
 def _classified(origins: list[Origin], is_binary: bool, reorder: bool) -> Found:

@@ -98,6 +98,11 @@ class TextPreparation:
         )
         batches = grouped(pieces, lambda placed: len(placed[2].text), _BATCH_CHARACTERS)
         dtype = self._encoder.dtype
+        if self.stop_id >= 256**dtype.itemsize:
+            raise DataError(
+                f"eos_token_id is {self.stop_id:,}, but the tokenizer has "
+                f"{len(self.tokenizer):,} tokens. Name one of those."
+            )
         bar = tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None)
         with bar, Journal(draft.folder) as journal:
             journal.append("tokens", b"")

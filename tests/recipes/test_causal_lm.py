@@ -206,3 +206,11 @@ def test_a_batch_without_labels_is_scored_on_all_but_its_padding():
     del batch["labels"]
     scores = CausalLM(tiny_model()).predict_step((batch, torch.arange(14)), 0)
     assert scores["tokens"].equal(batch["attention_mask"].sum(1) - 1)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_chat_longer_than_the_table_of_positions_is_a_clear_error(packing):
+    batch = a_batch(packing=packing)
+    with pytest.raises(DataError, match="the model has 16 positions.*max_length"):
+        CausalLM(tiny_model("gpt2", n_positions=16)).token_losses(batch)
+    assert len(CausalLM(tiny_model(max_position_embeddings=16)).token_losses(batch)[0])

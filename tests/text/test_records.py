@@ -79,6 +79,23 @@ def test_a_dataset_dict_or_a_folder_keeps_its_own_splits(tmp_path):
         assert (rows_of(data), rows_of(data, "val")) == (ROWS[:3], ROWS[3:])
 
 
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("train", {"train": ["chats", "test_pilots"], "val": ["val"], "test": ["chats_test"]}),
+        ("train", {"train": ["a"], "test": ["test-00000-of-00002"]}),
+        ("train", {"train": ["test"]}),
+        ("val", {"val": ["test"], None: ["train"]}),
+    ],
+)
+def test_held_out_files_stay_apart_even_if_no_file_names_the_split(asked, expected, tmp_path):
+    for name in set().union(*expected.values()):
+        (tmp_path / f"{name}.jsonl").touch()
+    found = find_origins(tmp_path, asked)
+    stems = {split: [origin.path.stem for origin in some] for split, some in found.items()}
+    assert stems == {split: names for split, names in expected.items() if split}
+
+
 def test_a_hub_name_goes_to_the_datasets_library(monkeypatch):
     datasets = pytest.importorskip("datasets")
     hub = {"someone/chats": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}

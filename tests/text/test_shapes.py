@@ -40,6 +40,15 @@ def test_shapes_are_recognised_untold(row):
     assert read(row) == (SIMPLE, None, None)
 
 
+def test_a_question_beside_an_instruction_is_not_lost():
+    def prompt(row, **options):
+        return read(row | {"question": "Why?", "answer": "A"}, **options).messages[0]["content"]
+
+    assert prompt({"instruction": "Be brief.", "context": "C"}) == "Be brief.\n\nC\n\nWhy?"
+    assert prompt({"prompt": "Tell me: Why?"}) == "Tell me: Why?"
+    assert prompt({"ask": "Q"}, columns={"prompt": "ask"}) == "Q"
+
+
 def test_alpaca_brings_its_input_system_and_history():
     row = {"instruction": "Q", "input": "more", "output": "A", "system": "S"}
     assert read(row | {"history": [["Q0", "A0"]]}).messages == LONGER

@@ -112,3 +112,16 @@ def test_tokenising_that_was_killed_does_only_the_rest(tokenizer, tmp_path, monk
     expected = epoch("whole")
     monkeypatch.setattr(text.TextPreparation, "_encode", lambda *a: encoded.append(1) or encode(*a))
     assert epoch("killed") == expected and len(encoded) == 7
+
+
+def test_a_folders_other_files_are_named_and_a_glob_reads_them(tokenizer, tmp_path):
+    for name in ("a.txt", "b.md", ".hidden"):
+        (tmp_path / name).write_text("The quick brown fox")
+    report = in_order(tmp_path, 100, tokenizer).report
+    assert [issue.item for issue in report] == [str(tmp_path / "b.md")]
+    assert read(tmp_path / "*.md", 100, tokenizer) == read(tmp_path, 100, tokenizer)
+
+
+def test_a_stop_token_beyond_the_ids_type_does_not_wrap(tokenizer):
+    with pytest.raises(DataError, match="eos_token_id is 65,537"):
+        read(["The fox"], 8, tokenizer, eos_token_id=2**16 + 1)
