@@ -12,6 +12,7 @@ from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.folder_part import Images, deep_range, unit_moments
 from datamodules.images.listing import locate
+from datamodules.images.listing.folders import Vanished
 from datamodules.images.listing.label_join import ColumnChoice
 from datamodules.images.listing.listing import Listing
 from datamodules.images.quality import faults, kinds
@@ -171,6 +172,13 @@ class ImageFolderDataModule(ReviewedImageDataModule):
         return Preparation(max_size, channels, self._fact("value_range"), self.jpeg_quality)
 
     def _open(self, report: Report) -> Parts:
+        try:
+            return self._open_listing(report)
+        except Vanished:  # The listing may be as old as the first look at `classes`.
+            del self._listing
+            return self._open_listing(report)
+
+    def _open_listing(self, report: Report) -> Parts:
         from datamodules.images import cleaning, splits
         from datamodules.images.storage import build
 

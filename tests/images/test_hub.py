@@ -88,3 +88,9 @@ def test_data_without_encoded_images_is_refused(tmp_path):
         plain(datasets.Dataset.from_dict({"x": [[1, 2]], "label": [0]})).prepare_data()
     with pytest.raises(DataError, match="no readable parquet file"):
         plain(put(tmp_path / "cut.parquet", "PAR1")).prepare_data()
+
+
+def test_a_test_split_without_a_label_column_does_not_hide_the_training_labels(tmp_path):
+    pets([0, 1]).to_parquet(tmp_path / "data/train.parquet")
+    pets([0], seed=1).remove_columns("pet").to_parquet(tmp_path / "data/test.parquet")
+    assert list(labels_in(plain(tmp_path / "data")).values()) == ["dog", "cat"]

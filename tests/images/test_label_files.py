@@ -151,3 +151,39 @@ def test_splits_come_from_a_column_or_from_a_file_each(tmp_path, load):
     for dm in (by_column, plain(tmp_path, {"train": "t.csv", "val": "v.csv"})):
         assert names_in(dm) == ["img/001.jpg", "img/002.jpg"]
         assert next(iter(dm.val_dataloader()))[1].tolist() == [1]
+
+
+@pytest.mark.parametrize("labels", ["train.csv", {"train": "train.csv"}])
+def test_the_row_of_a_missing_image_never_labels_its_namesake_in_the_test_set(tmp_path, labels):
+    write(tmp_path, "train/1.png", "train/2.png", "test/1.png", "test/2.png", "test/3.png")
+    put(tmp_path / "train.csv", "id,label\n1,cat\n2,dog\n3,cat\n")
+    dm = plain(tmp_path, labels)
+    assert dm.report.counts == {"train": 2, "predict": 3}
+    assert reported(dm) == {"3": "missing"}
+
+
+def test_validation_rows_mean_the_training_folder_where_test_ids_repeat(tmp_path):
+    write(tmp_path, *(f"{split}/{n}.png" for split in ("train", "test") for n in (1, 2)))
+    put(tmp_path / "train.csv", "id,label,split\n1,cat,train\n2,cat,val\n")
+    assert names_in(plain(tmp_path, "train.csv"), "val") == ["train/2.png"]
+
+
+def test_a_one_hot_column_may_bear_the_name_of_a_label_column(load):
+    dm = load("id,x,y,z\n001,1,0,0\n002,0,1,0\né,0,0,1\n")
+    assert list(labels_in(dm).values()) == ["x", "y", "z"]
+
+
+def test_a_first_row_whose_file_is_missing_is_not_taken_for_a_header(load):
+    dm = load("gone.jpg,cat\n" + "".join(f"{name},{label}\n" for name, label in EXPECTED.items()))
+    assert labels_in(dm) == EXPECTED and reported(dm) == {"gone.jpg": "missing"}
+
+
+def test_row_numbers_that_pandas_saved_twice_are_no_label(load):
+    rows = (f"{n},{n},{name},{label}\n" for n, (name, label) in enumerate(EXPECTED.items()))
+    assert labels_in(load(",Unnamed: 0,file,pet\n" + "".join(rows))) == EXPECTED
+
+
+def test_lists_of_files_by_class_are_not_read_as_columns(load):
+    by_class = {"cat": list(EXPECTED), "dog": ["4.jpg", "5.jpg", "6.jpg"]}
+    with pytest.raises(DataError, match="lists files under cat, dog"):
+        load(by_class, "labels.json").prepare_data()

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from datamodules import DataError
+from datamodules.images.listing.listing import PackedNames
 from tests.images.photos import labels_in, names_in, plain, put, reported, write
 
 PETS = ("cat/1.png", "cat/2.png", "dog/1.png", "dog/2.png")
@@ -162,3 +163,25 @@ def test_a_wrong_root_says_what_it_found(tmp_path):
         plain(put(tmp_path / "photos.zip", "PK"))
     with pytest.raises(DataError, match=r"no images .*photos\.zip"):
         plain(tmp_path).prepare_data()
+
+
+def test_a_split_folder_beside_the_classes_is_not_taken_for_a_class(tmp_path):
+    write(tmp_path, *PETS, *inside("val"))
+    with pytest.raises(DataError, match=r"'val' holds folders named like the classes.*val="):
+        plain(tmp_path).prepare_data()
+    assert plain(tmp_path, val=tmp_path / "val").report.counts == {"train": 4, "val": 4}
+
+
+def test_a_stray_parquet_file_does_not_hide_linked_class_folders(tmp_path):
+    write(tmp_path / "store", *PETS)
+    put(tmp_path / "photos/sizes.parquet", "PAR1")
+    for name in ("cat", "dog"):
+        (tmp_path / "photos" / name).symlink_to(tmp_path / "store" / name)
+    assert plain(tmp_path / "photos").classes == ["cat", "dog"]
+
+
+@pytest.mark.parametrize("count", [0, 1, 4096, 4097, 9000])
+def test_packed_names_come_back_in_order_however_many_they_are(count):
+    names = [f"é{number}" * (number % 3) for number in range(count)]
+    packed = PackedNames(iter(names))
+    assert list(packed) == [packed[row] for row in range(len(packed))] == names

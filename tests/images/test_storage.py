@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import ImageFile
 
 from datamodules import DataError
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import build, estimate, store
-from tests.images.photos import decibels, picture, pixels_of, plain, put, write
+from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, reported, write
 
 NAMES = [f"a/{number}.png" for number in range(10)]
 
@@ -126,3 +127,28 @@ def test_an_original_that_changes_during_training_is_named(tmp_path, content):
     put(tmp_path / NAMES[3], content)
     with pytest.raises(DataError, match=r"3\.png has changed"):
         list(dm.train_dataloader())
+
+
+def test_files_that_were_away_after_the_listing_are_not_cached_as_unreadable(tmp_path):
+    root = write(tmp_path / "photos", *NAMES, "b/0.png", "c/0.png")
+    dm = plain(root)
+    assert dm.classes == ["a", "b", "c"]
+    (root / "b").rename(tmp_path / "b")
+    assert dm.report.counts == {"train": 11} and dm.classes == ["a", "b", "c"]
+    (tmp_path / "b").rename(root / "b")
+    assert plain(root).report.counts == {"train": 12}
+
+
+def test_a_folder_that_is_gone_by_the_time_it_is_listed_is_named(tmp_path):
+    dm = plain(write(tmp_path / "photos", *NAMES))
+    shutil.rmtree(dm.root)
+    with pytest.raises(DataError, match="photos cannot be listed"):
+        dm.prepare_data()
+
+
+def test_a_cut_file_is_dropped_even_if_pillow_was_told_to_load_those(tmp_path, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    whole = encoded(picture(0, 200, 200))
+    put(write(tmp_path, *NAMES) / "a/cut.png", whole[: len(whole) // 2])
+    assert reported(plain(tmp_path)) == {"a/cut.png": "unreadable"}
+    assert ImageFile.LOAD_TRUNCATED_IMAGES

@@ -1,9 +1,11 @@
 """Lists images that lie in folders, and reads splits and classes from the folders' names."""
 
+import operator
 import os
 import posixpath
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,15 +22,26 @@ from datamodules.report import Report
 _PLACEHOLDERS = frozenset(("images", "imgs", "unknown", "unlabeled", "unlabelled", "test", "data"))
 
 
+class Vanished(DataError):
+    """A file has gone since the listing."""
+
+
 class Files:
     """Originals that are files."""
 
-    def __init__(self, paths: Sequence[str], versions: np.ndarray) -> None:
+    def __init__(self, paths: Iterable[str], versions: np.ndarray) -> None:
         self.names: Sequence[str] = PackedNames(paths)
         self.versions = versions
 
     def read(self, row: int) -> bytes:
-        return read_file(self.names[row])
+        path = self.names[row]
+        try:
+            return read_file(path)
+        except Unreadable:
+            if os.path.lexists(path):
+                raise
+        # It may come back unchanged, so it must not be cached as unreadable.
+        raise Vanished(f"{path} was there when its folder was listed, and is gone. Start again.")
 
 
 def read_file(path: str) -> bytes:
@@ -55,8 +68,8 @@ def list_folders(
         classes: Names that are known to be classes, even if they look like splits.
     """
     report = Report()
-    paths: list[str] = []
-    versions: list[str] = []
+    prefixes: list[str] = []
+    versions: list[np.ndarray] = []
     short_names: list[str] = []
     splits: list[str] = []
     below_split: list[str] = []
@@ -71,25 +84,26 @@ def list_folders(
         folders = (
             _split_folders(root / wrapper, inner, by_folder, classes) if given == "train" else {}
         )
-        outside = []
-        for name, version in found.images.items():
+        outside, first = [], len(short_names)
+        for name in found.images:
             top, _, rest = name[len(wrapper) :].partition("/")
             split = folders.get(top) if folders and by_folder else folders.get(top, given)
             if split is None or (split != given and split in roots):
                 outside.append(prefix + name)
                 continue
-            paths.append(prefix + name)
-            versions.append(f"{given} {name} {version}")
+            prefixes.append(prefix)
             short_names.append(name)
             splits.append(split)
             below_split.append(rest if folders else name)
+        own = short_names[first:]
+        versions.append(hash_names(f"{given} {name} {found.images.pop(name)}" for name in own))
         report.add("unused", "skipped", given, outside, "outside the split folders in use")
-    labels: list[Label] = [None] * len(paths)
+    labels: list[Label] = [None] * len(splits)
     if by_folder:
         labels = _folder_labels(below_split, splits, classes, report)
     return Listing(
         source=", ".join(map(str, roots.values())),
-        originals=Files(paths, hash_names(versions)),
+        originals=Files(map(operator.add, prefixes, short_names), np.concatenate(versions)),
         short_names=PackedNames(short_names),
         splits=splits,
         labels=labels,
@@ -136,6 +150,12 @@ def _split_folders(
                 f"In {root}, {top!r} may be the training split or a class beside {some(others)}. "
                 f"Pass {root / top} as the root, or list the class folders in classes=."
             )
+        inside = {name.split("/")[1] for name in names if name.startswith(f"{top}/")}
+        if split != "train" and inside <= set(others):
+            raise DataError(
+                f"In {root}, {top!r} holds folders named like the classes beside it. Pass "
+                f"{split}={str(root / top)!r}, or if it is a class, list them all in classes=."
+            )
     return {}
 
 
@@ -159,7 +179,7 @@ def _folder_labels(
 
 def _top_folders(names: list[str], classes: set[str], report: Report) -> list[str | None]:
     """Each name's first folder, inside any lone folder that an archive wrapped the classes in."""
-    tops = [name.partition("/")[0] if "/" in name else None for name in names]
+    tops = [sys.intern(name.partition("/")[0]) if "/" in name else None for name in names]
     if len(set(tops)) == 1 and tops[0] and tops[0] not in classes:
         inner = _top_folders([name.partition("/")[2] for name in names], classes, report)
         if None not in inner and (len(set(inner)) > 1 or inner[0] in classes):

@@ -153,9 +153,7 @@ def list_shards(shards: Sequence[Shard], choice: ColumnChoice, report: Report) -
     originals = DatasetRows(images, names, hash_names(versions))
     source = ", ".join(dict.fromkeys(shard.place for shard in shards))
     labels, classes = _labels(shards, choice, report)
-    group_column = find_column(
-        shards[0].dataset.features, [choice.group_by] if choice.group_by else []
-    )
+    group_column = find_column(_features(shards), [choice.group_by] if choice.group_by else [])
     groups = list(map(cell_text, _cells(shards, group_column))) if group_column else None
     return Listing(
         source,
@@ -168,6 +166,11 @@ def list_shards(shards: Sequence[Shard], choice: ColumnChoice, report: Report) -
         labels_select=True,
         report=report,
     )
+
+
+def _features(shards: Sequence[Shard]) -> Any:
+    """Those of the training data, since a test split may lack the labels."""
+    return min(shards, key=lambda shard: shard.split != "train").dataset.features
 
 
 def _image_column(features: Any, choice: ColumnChoice) -> str:
@@ -237,7 +240,7 @@ def _cells(shards: Sequence[Shard], column: str) -> list[Any]:
 def _labels(
     shards: Sequence[Shard], choice: ColumnChoice, report: Report
 ) -> tuple[list[Label], list[str] | None]:
-    features = shards[0].dataset.features
+    features = _features(shards)
     typed = [name for name, feature in features.items() if _class_names(feature)]
     named = (
         choice.label_column

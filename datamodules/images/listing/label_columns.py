@@ -84,9 +84,10 @@ def read_labels(
 
 
 def _recognise(columns: Columns, where: str) -> list[str]:
-    if column := find_column(columns, LABEL_NAMES):
-        return [column]
     rest = [name for name in columns if not _NO_LABEL.search(name)] or list(columns)
+    if column := find_column(columns, LABEL_NAMES):
+        # One class among many may happen to be called "y" or "target".
+        return rest if column in rest and _are_one_hot([columns[n] for n in rest]) else [column]
     # A few stray cells are left for `_from_indicators` to name.
     if len(rest) == 1 or (
         rest and all(len(_strays(columns[n])) <= len(columns[n]) / 4 for n in rest)
@@ -100,6 +101,13 @@ def _recognise(columns: Columns, where: str) -> list[str]:
         f"It is unclear which column of {where} holds the labels: {list(columns)}. "
         "Name it with label_column=, or give a list of its 0/1 columns."
     )
+
+
+def _are_one_hot(columns: list[list[Any]]) -> bool:
+    if len(columns) < 3 or any(map(_strays, columns)):
+        return False
+    rows = zip(*map(_marks, columns), strict=True)
+    return all(sum(mark in _YES for mark in marks) == 1 for marks in rows)
 
 
 def _marks(values: list[Any]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.errors import DataError
+from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
 from datamodules.tables import column_key, read_table
 
 Columns = dict[str, list[Any]]
@@ -35,17 +36,23 @@ def _unnamed(position: int) -> str:
     return f"column {position + 1}"
 
 
+def _is_image_name(cell: Any) -> bool:
+    return isinstance(cell, str) and suffix_of(cell) in IMAGE_SUFFIXES
+
+
 def _from_table(path: Path, known: Collection[str], is_image: Callable[[str], bool]) -> Columns:
     table = read_table(path, known)
     header, rows = table.columns, [cells for _, cells in table.rows()]
     keys = {column_key(name) for name in known}
-    if any(map(is_image, header)) and not any(column_key(name) in keys for name in header):
+    names_an_image = any(_is_image_name(name) or is_image(name) for name in header)
+    if names_an_image and not any(column_key(name) in keys for name in header):
         header, rows = [""] * len(header), [header, *rows]
     columns: Columns = {}
     for position, name in enumerate(header):
         values = [row[position] for row in rows]
         if columns.get(name, values) != values:
             raise DataError(f"{path} has two different columns called {name!r}. Rename one.")
+        name = "" if name == "Unnamed: 0" else name  # Row numbers that pandas saved twice.
         is_row_count = not name and any(header) and _counts_rows(values)
         if (any(values) and not is_row_count) or name:
             columns[name or _unnamed(position)] = values
@@ -104,6 +111,11 @@ def _unwrap(document: Any, path: Path) -> list[Any]:
         return document[tables[0]]
     values = list(document.values())
     kinds = {type(value) for value in values}
+    if kinds == {list} and len(values) > 1 and all(v and _is_image_name(v[0]) for v in values):
+        raise DataError(
+            f"{path} lists files under {', '.join(list(document)[:5])}. Save a label for each "
+            'image instead, as in {"a.jpg": "cat"}.'
+        )
     # Labels for images outnumber their own lengths; columns are longer than they are many.
     if (
         kinds in ({list}, {dict})

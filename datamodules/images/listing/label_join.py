@@ -1,6 +1,7 @@
 """Gives listed files the labels, groups and splits of a label file's rows."""
 
 import gc
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -184,11 +185,15 @@ def _rows_of_files(
     """The rows that mean each file. Rows that mean none are reported."""
     rows_of: dict[int, list[int]] = {}
     closest = [-1] * len(listing.splits)
-    for row, image_id in enumerate(ids):
-        files, closeness = finder.find(image_id)
-        if len(files) > 1:  # As on Kaggle, where train/ and test/ both count from 1.
-            wanted = splits[row] or "train"
-            files = [file for file in files if listing.splits[file] == wanted] or files
+    matches = [finder.find(image_id) for image_id in ids]
+    # As on Kaggle, where train/ and test/ both count from 1. There an id means its own split's
+    # file, even if that is missing.
+    folders = ({listing.splits[file] for file in files} for files, _ in matches if len(files) > 1)
+    clashing = {split for own in folders if len(own) > 1 for split in own}
+    for row, (image_id, (files, closeness)) in enumerate(zip(ids, matches, strict=True)):
+        wanted = splits[row] if splits[row] in clashing else "train"
+        if wanted in clashing and (len(files) > 1 or not re.search(r"[/\\]", image_id)):
+            files = [file for file in files if listing.splits[file] not in clashing - {wanted}]
         if len(files) > 1:
             raise DataError(
                 f"{image_id!r} in {where} may mean any of "

@@ -1,10 +1,12 @@
 """What is known about a set of images before any is decoded: names, splits, labels and groups."""
 
+import io
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +16,7 @@ from datamodules.images.listing.label_columns import Label
 from datamodules.loading.hashing import hash_names
 from datamodules.report import Report
 
+_NAMES_AT_ONCE = 4096
 _SPLIT_WORDS = {
     "train": "train|training",
     "val": "val|valid|validation|dev",
@@ -44,15 +47,21 @@ def some(names: Iterable[str], most: int = 5) -> str:
 class PackedNames(Sequence[str]):
     """Names in one buffer. Each forked worker would end up with its own copy of a list."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._text = os.fsencode("\0".join(("", *names, "")))
-        self._bounds = np.flatnonzero(np.frombuffer(self._text, np.uint8) == 0)
+    def __init__(self, names: Iterable[str]) -> None:
+        text, bounds, waiting = io.BytesIO(), [np.zeros(1, np.int64)], iter(names)
+        text.write(b"\0")
+        while chunk := list(islice(waiting, _NAMES_AT_ONCE)):
+            packed = os.fsencode("\0".join((*chunk, "")))
+            bounds.append(text.tell() + np.flatnonzero(np.frombuffer(packed, np.uint8) == 0))
+            text.write(packed)
+        self._text, self._bounds = text.getvalue(), np.concatenate(bounds)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def __iter__(self) -> Iterator[str]:
-        return iter(os.fsdecode(self._text).split("\0")[1:-1])
+        for start, end in pairwise((*self._bounds[:-1:_NAMES_AT_ONCE], self._bounds[-1])):
+            yield from os.fsdecode(self._text[start + 1 : end]).split("\0")
 
     def __getitem__(self, row: Any) -> Any:
         row = range(len(self))[row]

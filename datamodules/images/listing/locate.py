@@ -149,6 +149,8 @@ def _parquet_inside(place: Any) -> Parquet | None:
         folders[:] = sorted(name for name in folders if name[0] != ".")
         if any(suffix_of(name) in IMAGE_SUFFIXES for name in names):
             return None
+        if any(os.path.islink(os.path.join(folder, name)) for name in folders):
+            return None  # It may lead to images.
         files += [Path(folder, name) for name in sorted(names) if suffix_of(name) == "parquet"]
     return Parquet(files) if files else None
 

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, MissingFileError
 from datamodules.images import formats
 
 CLUTTER = frozenset(
@@ -35,6 +35,8 @@ def scan(root: Path, ignore: tuple[Path, ...] = ()) -> Scan:
     A file counts as an image if its content says so, or if its extension claims so: a broken
     `.jpg` is an unreadable image, not clutter.
     """
+    if not root.is_dir():
+        raise MissingFileError(f"The folder {root} cannot be listed: it is no longer there.")
     found = Scan()
     ignored = {_identity(folder) for folder in ignore if folder.is_dir()} - {_identity(root)}
     seen = {_identity(folder) for folder in root.resolve().parents}
@@ -61,7 +63,8 @@ def scan(root: Path, ignore: tuple[Path, ...] = ()) -> Scan:
             else:
                 found.images[name] = _version(entry)
     _refuse_medical_sets(root, found)
-    return Scan(dict(sorted(found.images.items())), dict(sorted(found.skipped.items())))
+    images = {name: found.images[name] for name in sorted(found.images)}
+    return Scan(images, dict(sorted(found.skipped.items())))
 
 
 def _identity(folder: str | Path) -> tuple[int, int] | str:

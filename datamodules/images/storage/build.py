@@ -21,6 +21,7 @@ from datamodules.cache import Cache, Draft
 from datamodules.images.listing.listing import Listing, Originals
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import copies, estimate, store
+from datamodules.images.storage.decode import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest
 from datamodules.images.storage.store import RECORD, Store, pack_name
 from datamodules.loading.machine import usable_cores
@@ -45,7 +46,8 @@ def open_store(cache: Cache, listing: Listing, preparation: Preparation, storage
     stamp = xxhash.xxh3_128_hexdigest(listing.originals.versions.data)
 
     def build(draft: Draft) -> dict[str, Any]:
-        return _build(draft, listing.originals, preparation, storage)
+        with refusing_truncated_files():
+            return _build(draft, listing.originals, preparation, storage)
 
     return Store(cache.entry("images", listing.source, settings, stamp, build, resumable=True))
 

@@ -2,6 +2,8 @@
 
 import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,6 +69,16 @@ def decode(data: bytes, min_side: int | None = None, rows: int | None = None) ->
         raise
     except Exception as error:  # Decoders raise almost any type on damaged input.
         raise Unreadable(f"a damaged or unsupported {kind} file ({str(error).strip()})") from error
+
+
+@contextmanager
+def refusing_truncated_files() -> Iterator[None]:
+    """Many scripts tell Pillow to fill in what a file lacks, which would hide it from cleaning."""
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
 
 
 def _describe_other(data: bytes) -> str:
