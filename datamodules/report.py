@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from datamodules.errors import DataError
+from datamodules.images.quality import kinds
 from datamodules.part import Selection
 from datamodules.plain_text import printable
 
@@ -18,6 +19,11 @@ Action = Literal["dropped", "cut", "changed", "flagged", "noted", "skipped"]
 
 _EXAMPLES = 3
 _LONGEST_EXAMPLE = 200
+
+
+def kind_title(kind: str) -> str:
+    """As people read it: built-in kinds have spaces, and a scorer keeps the name it was given."""
+    return kind.replace("_", " ") if kind in kinds.KINDS else kind
 
 
 class Issue(NamedTuple):
@@ -175,7 +181,7 @@ class Report:
         for finding in self.findings:
             totals[finding.action, finding.kind] += len(finding.items)
         for (action, kind), total in totals.items():
-            lines.append(f"  {action} {total:,} {kind}")
+            lines.append(f"  {action} {total:,} {printable(kind_title(kind))}")
             issues = (i for f in self.findings if (f.action, f.kind) == (action, kind) for i in f)
             lines += [f"    {_example(issue)}" for issue in islice(issues, _EXAMPLES)]
             if total > _EXAMPLES:

@@ -15,7 +15,7 @@ from datamodules.loading.source import Split
 from datamodules.loading.split import SplitRule
 from datamodules.part import Part
 from datamodules.plain_text import printable
-from datamodules.report import Finding, Report
+from datamodules.report import Finding, Report, kind_title
 from datamodules.tables import column_key
 
 Parts = dict[Split, Part[Any]]
@@ -37,7 +37,7 @@ def run_checks(waiting: list[Check], only: Collection[str] | None = None) -> Non
 
 
 def summary_so_far(report: Report, waiting: list[Check]) -> str:
-    kinds = ", ".join(printable(kind) for check in waiting for kind in check.kinds)
+    kinds = ", ".join(printable(kind_title(kind)) for check in waiting for kind in check.kinds)
     hint = f"\n  Checked by `datamodules inspect` or dm.report, not here: {kinds}."
     return str(report) + hint * bool(kinds)
 
@@ -103,7 +103,7 @@ def exclude_items(parts: Parts, exclusions: Exclusions, report: Report) -> None:
             report,
         )
     wanted = exclusions - gone
-    unknown = set(wanted)
+    unknown = set() if list(parts) == ["predict"] else set(wanted)  # The rest was not opened.
     for split, part in parts.items() if wanted else ():
         found = part.find(wanted)
         unknown -= set(found.values())

@@ -129,3 +129,13 @@ def test_predicting_without_a_checkpoint_scales_by_the_training_split(pets):
 def test_a_wrong_argument_is_named_at_construction(pets, options):
     with pytest.raises(DataError, match=next(iter(options))):
         ImageFolderDataModule(pets, **options)
+
+
+def test_a_checkpoint_is_not_evaluated_without_the_eval_transform_it_was_trained_with(pets):
+    resize = v2.Resize((8, 8))
+    state = plain(pets, transform=resize, eval_transform=resize).state_dict()
+    (forgetful := plain(pets)).load_state_dict(state)
+    with pytest.raises(DataError, match="trained with .*eval_transform"):
+        forgetful.predict_dataloader()
+    (same := plain(pets, eval_transform=resize)).load_state_dict(state)
+    assert len(next(iter(same.predict_dataloader()))[0]) == 20

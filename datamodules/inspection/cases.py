@@ -10,7 +10,7 @@ import numpy as np
 from datamodules.inspection.markup import Html, number, shortened, tag
 from datamodules.inspection.viewers import Viewer
 from datamodules.part import Part, Selection
-from datamodules.report import Finding, Report
+from datamodules.report import Finding, Report, kind_title
 
 _ORDER = ("dropped", "flagged", "cut", "changed", "noted", "skipped")
 _MOST_FIGURES = 480
@@ -40,7 +40,7 @@ class Group:
 
     @property
     def title(self) -> str:
-        return shortened(self.kind.replace("_", " "), 60)
+        return shortened(kind_title(self.kind), 60)
 
     @property
     def count(self) -> int:

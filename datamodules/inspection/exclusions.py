@@ -70,7 +70,8 @@ class Exclusions(set[str]):
         odd_actions = []
         for line, cells in table.rows():
             name = from_name_cell(cells[item_at])
-            name = f"train/{int(name)}" if name.isdecimal() else name
+            is_id = "issue" in keys and cells[keys.index("issue")] == "missing"  # In a label file.
+            name = f"train/{int(name)}" if name.isdecimal() and not is_id else name
             action = "" if action_at is None else column_key(cells[action_at])
             if not name or action == "noted":
                 continue

@@ -8,7 +8,7 @@ from pathlib import Path
 from datamodules.inspection.cases import groups_of, worst_first
 from datamodules.inspection.exclusions import COLUMNS, KEEP
 from datamodules.plain_text import csv_cell, name_cell, printable
-from datamodules.report import Report
+from datamodules.report import Report, kind_title
 
 
 def write_issues(report: Report, kept: Collection[str], path: Path) -> None:
@@ -18,7 +18,7 @@ def write_issues(report: Report, kept: Collection[str], path: Path) -> None:
         writer.writerow(COLUMNS)
         for finding in (finding for group in groups_of(report) for finding in group.findings):
             finding = finding.only(worst_first(finding))
-            kind, twins = name_cell(finding.kind), finding.twins
+            kind, twins = name_cell(kind_title(finding.kind)), finding.twins
             for at, (item, split, _, action, score, reason) in enumerate(finding):
                 writer.writerow(
                     (

@@ -15,7 +15,7 @@ from datamodules.inspection.viewers import viewer_for
 from datamodules.inspection.viewers.viewer import fields_of
 from datamodules.loading.order import balanced_counts
 from datamodules.loading.source import Split
-from datamodules.report import Report
+from datamodules.report import Report, kind_title
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
 _MOST_NOTES, _MOST_SCORE_CHARTS = 40, 18
@@ -134,7 +134,7 @@ class Sections:
                 continue
             mark = ("flagged from", scores.threshold) if np.isfinite(scores.threshold) else None
             charts.append(
-                histogram(f"Score: {shortened(name.replace('_', ' '), 60)}", scores.values, mark)
+                histogram(f"Score: {shortened(kind_title(name), 60)}", scores.values, mark)
             )
         content = [classes, tag("div.charts", charts) if any(charts) else None]
         return _section("What the data holds", content) if any(content) else None
@@ -169,7 +169,7 @@ class Sections:
     def _steps(self) -> Iterator[str]:
         items, counts = self._viewer.parts, self._report.counts
         if "train" in items:
-            kinds = ", ".join(g.kind for g in self._groups if g.action == "dropped")
+            kinds = ", ".join(g.title for g in self._groups if g.action == "dropped")
             yield f"Left out: {kinds}." if kinds else "Nothing was left out."
         if "val" in items:
             yield "The validation split came with the data."

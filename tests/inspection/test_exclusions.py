@@ -9,6 +9,7 @@ from PIL import Image
 from datamodules import DataError, ImageFolderDataModule
 from datamodules.inspection.exclusions import Exclusions
 from datamodules.plain_text import from_name_cell, name_cell, printable
+from tests.images.photos import picture, plain, put, write
 from tests.inspection.support import numbers, read_issues, read_page, rows_left, write_issues
 
 LARGE = {"large": lambda sample: sample.data[0] >= 17}
@@ -101,3 +102,25 @@ def test_odd_names_and_labels_stay_text_and_come_back_through_exclude(tmp_path, 
     write_issues(table, [row for row in read_issues(table) if row["issue"] == "<b>odd"])
     dropped = ImageFolderDataModule(root, exclude=table, **options).report.dropped
     assert {issue.item for issue in dropped} == {str(root / label / name) for name in ODD_NAMES}
+
+
+@pytest.mark.filterwarnings("error:exclude names")
+def test_an_unedited_table_costs_no_prediction_and_raises_no_doubt(tmp_path):
+    root = write(tmp_path / "photos", "train/1.png", "train/2.png", "test/7.png")
+    for name, colour in {"train/3.png": "black", "test/8.png": "navy"}.items():
+        put(root / name, Image.new("RGB", (16, 12), colour))
+    put(root / "train.csv", "id,label\n1,cat\n2,dog\n3,dog\n4,cat\n")
+    plain(root, "train.csv").inspect(tmp_path)
+    options = {"labels": "train.csv", "exclude": tmp_path / "issues.csv"}
+    assert plain(root, **options).report.counts == {"train": 2, "predict": 2}
+    (predicting := plain(root, **options)).setup("predict")
+    assert predicting.report.counts == {"predict": 2}
+
+
+def test_built_in_kinds_are_shown_with_spaces_and_a_scorer_keeps_its_name(tmp_path):
+    put(tmp_path / "photos/a/strip.png", picture(0, 12, 60))
+    data = plain(tmp_path / "photos", scorers={"my_rule": lambda sample: True})
+    data.inspect(tmp_path)
+    kinds = {row["issue"] for row in read_issues(tmp_path / "issues.csv")}
+    assert {"odd aspect ratio", "my_rule"} <= kinds
+    assert "flagged 1 odd aspect ratio" in str(data.report)

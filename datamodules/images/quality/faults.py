@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from datamodules.images.quality.layout import PIXEL_KINDS
-from datamodules.report import Described, Report, Scores
+from datamodules.report import Action, Described, Report, Scores
 from datamodules.selection import Parts
 
 AMPLE_SIDE = 224
@@ -36,6 +36,8 @@ def flag_faults(
     counts = np.zeros(len(records), np.int64)
     for split, part in parts.items():
         rows = part.rows.array()
+        # Passing issues.csv as `exclude` must not cost an image its prediction.
+        action: Action = "noted" if split == "predict" else "flagged"
         for kind, values in scores.items():
             if (threshold := thresholds[kind]) == math.inf:
                 continue
@@ -46,7 +48,7 @@ def flag_faults(
             counts[bad] += 1
             reasons = Described(bad, partial(_reason, kind, values, shapes))
             names = part.names_of(bad)
-            report.add(kind, "flagged", split, names, reasons, scores=values[bad], rows=bad)
+            report.add(kind, action, split, names, reasons, scores=values[bad], rows=bad)
     return (counts << 32) - shapes.prod(1, np.int64)
 
 
