@@ -187,3 +187,7 @@ def test_lists_of_files_by_class_are_not_read_as_columns(load):
     by_class = {"cat": list(EXPECTED), "dog": ["4.jpg", "5.jpg", "6.jpg"]}
     with pytest.raises(DataError, match="lists files under cat, dog"):
         load(by_class, "labels.json").prepare_data()
+
+
+def test_a_stray_separator_does_not_make_the_labels_multi_label(load):
+    assert labels_in(load("id,label\n001,cat;\n002,big dog\né,cat\n")) == EXPECTED

@@ -172,6 +172,10 @@ def _from_column(name: str, values: list[Any], separator: str | None, where: str
     if separator is None:
         _refuse_measurements(name, distinct, len(values), where)
         separator = _find_separator(name, distinct, where)
+        if separator and all(len(_tags(text.split(separator))) < 2 for text in distinct):
+            # A stray mark, as in "cat;", does not make the data multi-label.
+            cleaned = {raw: "".join(_tags(text.split(separator))) for raw, text in cleaned.items()}
+            separator = ""
     if not separator:
         return Labels([cleaned[value] or None for value in values], None, f"{note}.")
     split = {value: _tags(text.split(separator)) for value, text in cleaned.items()}
