@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -18,13 +18,25 @@ _NOT_PLAIN = object()
 
 def constructor_arguments(instance: object) -> dict[str, Any]:
     """The named arguments of every `__init__` of `instance` that is under way."""
-    arguments: dict[str, Any] = {}
+    return {name: value for named, _ in _constructors(instance) for name, value in named.items()}
+
+
+def outermost_arguments(instance: object) -> dict[str, Any]:
+    """The arguments of the `__init__` that its caller called, `**options` included."""
+    *_, (named, options) = _constructors(instance)
+    return named | options
+
+
+def _constructors(instance: object) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """The named and the further arguments of each `__init__`, from the innermost outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is instance:
-            names, _, _, values = inspect.getargvalues(frame)
-            arguments |= {name: values[name] for name in names[1:] if name in values}
-    return arguments
+        if frame.f_code.co_name != "__init__":
+            continue
+        names, _, options, values = inspect.getargvalues(frame)
+        if names and values.get(names[0]) is instance:
+            named = {name: values[name] for name in names[1:] if name in values}
+            yield named, values.get(options or "", {})
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

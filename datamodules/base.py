@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import lightning as L
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules import arguments, checks, selection
 from datamodules.cache import Cache, digest
@@ -24,7 +24,7 @@ from datamodules.inspection.scoring import Scorer
 from datamodules.loading import run
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
-from datamodules.loading.passes import Passes
+from datamodules.loading.passes import FirstEpochs, Passes
 from datamodules.loading.plan import Plan
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.settings import WorkerSettings, WorkerType
@@ -141,11 +141,16 @@ class BaseDataModule(L.LightningDataModule, ABC):
         self._opened: _Opened | None = None
         self._restored: dict[str, Any] = {}
         self._loaders: weakref.WeakSet[Passes] = weakref.WeakSet()
+        self._first_epochs, self._fitting = FirstEpochs(), False
 
         given = arguments.constructor_arguments(self)
         shaping = given.keys() - {*self.location_arguments, *self.machine_arguments}
         self._given_settings = {name: arguments.describe(given[name]) for name in shaping}
-        self._set_hparams(arguments.plain_arguments(given))
+        # A user's subclass is rebuilt from its own arguments, not from those that it passes on.
+        is_ours = str(type(self).__init__.__module__).startswith("datamodules.")
+        self._set_hparams(
+            arguments.plain_arguments(given if is_ours else arguments.outermost_arguments(self))
+        )
 
     # What a subclass supplies.
 
@@ -287,8 +292,11 @@ class BaseDataModule(L.LightningDataModule, ABC):
         trainer = self.trainer if run.is_running(self.trainer) else None
         if stage in ("fit", None) and self._given_seed is None:
             self._found_seed = run.shared_seed(self._found_seed, trainer)
+        elif trainer and stage == "fit":
+            self._given_seed = run.shared_seed(self._given_seed, trainer)
         if trainer and stage == "fit":
-            ExactResume.of(trainer)
+            ExactResume.add_to(trainer)
+            self._fitting = True
         for split in _STAGE_SPLITS.get(stage or "fit", ()):
             if split in self.parts:  # Whatever is wrong with a loader shows now, before step 1.
                 self._check_loader(self._loader(split))
@@ -400,8 +408,19 @@ class BaseDataModule(L.LightningDataModule, ABC):
         order = self._order(split, part)
         plan = Plan(order, split, self.batch_size, self.seed, self.drop_last, tokens=tokens)
         loader = Loader(source, plan, self.workers, self._run)
-        self._loaders.add(loader)
+        self._keep_track(loader, split)
         return loader
+
+    def _keep_track(self, loader: Passes, split: Split) -> None:
+        self._loaders.add(loader)
+        if split != "train":
+            return
+        loader.first_epochs = self._first_epochs
+        if self.trainer and self.trainer.training and not self._fitting:
+            rank_zero_warn(
+                f"Call super().setup(stage) in {type(self).__name__}.setup. Without it, ranks "
+                "that were seeded apart overlap, and resuming is not exact."
+            )
 
     def _check_loader(self, loader: Loader) -> None:
         plan = loader.plan(self._run())

@@ -81,6 +81,8 @@ class Cache:
     """The cache under `root`: by default `DATAMODULES_CACHE`, else the user's cache folder."""
 
     def __init__(self, root: str | os.PathLike[str] | None = None) -> None:
+        if not isinstance(root, str | os.PathLike | None):
+            raise DataError(f"cache_dir must be a path, not {root!r}.")
         chosen = root or os.environ.get("DATAMODULES_CACHE")
         self.root = (
             Path(chosen or platformdirs.user_cache_dir("datamodules")).expanduser().absolute()

@@ -1,11 +1,19 @@
 """The split, balancing, mixing, loading and resuming for any torch `Dataset`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DistributedSampler, TensorDataset, default_collate
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
 
 from datamodules import checks, dataset_labels
 from datamodules.errors import DataError
@@ -16,12 +24,14 @@ from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
 from datamodules.loading.plan import Plan
 from datamodules.loading.resume import ExactResume
-from datamodules.loading.rows import Rows
+from datamodules.loading.rows import RowList, Rows
 from datamodules.loading.run import is_running
 from datamodules.loading.sampler_order import SamplerOrder
 from datamodules.loading.source import Source, Split, Step
+from datamodules.loading.split import SplitRule
 from datamodules.part import Numbered, Part
 from datamodules.report import Report
+from datamodules.sampler import BalancedSampler
 from datamodules.selection import Parts
 from datamodules.streams.arguments import is_stream, refuse_what_streams_lack
 from datamodules.streams.loader import Stream, StreamLoader
@@ -40,7 +50,7 @@ class DatasetDataModule(LabelledDataModule):
         sampler: Decides the training order, as indices into `train`.
         collate_fn: Makes a batch from a list of samples.
         predict: The data to predict on. By default `test`, else all of `train`.
-        num_classes: For mixing the labels of a stream that does not name its classes.
+        num_classes: For a stream that does not name its classes, or labels that lack the last.
         shard_streams: False says that a stream shards itself, by rank and by worker. By default
             it is sharded here, after a check that it begins alike on all ranks; True skips that.
     """
@@ -66,15 +76,15 @@ class DatasetDataModule(LabelledDataModule):
             for split, data in given.items()
             if split not in self.streams and (data is not None or split == "train")
         }
-        self.sampler, self.collate_fn = sampler, collate_fn
+        self.sampler, self.collate_fn = _whole_sampler(sampler), collate_fn
+        if collate_fn is not None and not callable(collate_fn):
+            raise DataError(f"collate_fn must be a function, not {collate_fn!r}.")
         self.shard_streams = checks.one_of("shard_streams", shard_streams, (None, True, False))
         self._given_classes = checks.optional_whole_number("num_classes", num_classes) or 0
         self._train = train
         refuse_what_streams_lack(self, labels)
         if sampler is not None and self.balance != "none":
             raise DataError("sampler and balance both decide the order: give only one of them.")
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-            raise DataError("sampler must not shard the data: DatasetDataModule does that.")
         self._labels = None if labels is None else label_array(labels)
         if self._labels is None and "train" in self.datasets:
             self._labels = dataset_labels.stored_labels(train)
@@ -83,6 +93,12 @@ class DatasetDataModule(LabelledDataModule):
         self._uses_classes = (
             self._labels is not None or self.balance != "none" or self._mixes_labels
         )
+
+    @property
+    def split_rule(self) -> SplitRule:
+        rule = super().split_rule
+        # The base checks its arguments before there are any streams.
+        return replace(rule, val_split=0) if "val" in getattr(self, "streams", ()) else rule
 
     @cached_property
     def _encoded(self) -> tuple[list[Any], np.ndarray | None]:
@@ -101,8 +117,13 @@ class DatasetDataModule(LabelledDataModule):
         train = self.datasets["train"]
         source = DatasetSource(train, Numbered("train", len(train)), dataset_labels.labels_of)
         plan = Plan(EveryRow(Rows(len(train)), shuffle=False), "val", batch_size=256)
-        labels = [label for batch in Loader(source, plan, self.workers) for label in batch]
-        return np.array(labels) if all(isinstance(label, int | str) for label in labels) else None
+        labels = []
+        with closing(Loader(source, plan, self.workers)) as loader:
+            for batch in loader:
+                if None in batch:
+                    return None
+                labels += batch
+        return np.array(labels)
 
     def _list_classes(self) -> list[Any]:
         return self._encoded[0]
@@ -118,6 +139,21 @@ class DatasetDataModule(LabelledDataModule):
             split: Part(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
             for split, data in self.datasets.items()
         }
+
+    def _summarise(self, parts: Parts, report: Report) -> None:
+        super()._summarise(parts, report)
+        if (
+            "val" in parts
+            and "val" not in self.datasets
+            and getattr(self._train, "transform", None)
+        ):
+            report.note("Validation goes through train's transform. If that augments, give val.")
+
+    def _loader(self, split: Split) -> Loader:
+        loader, part = super()._loader(split), self._part(split)
+        is_whole = len(part.rows) == len(part.data)
+        loader.dataset = part.data if is_whole else Subset(part.data, RowList(part.rows))
+        return loader
 
     def train_dataloader(self) -> Any:
         return self._stream_loader("train") or super().train_dataloader()
@@ -143,9 +179,10 @@ class DatasetDataModule(LabelledDataModule):
         )
         resumed = None
         if split == "train" and self.trainer is not None and is_running(self.trainer):
-            resumed = ExactResume.of(self.trainer).stream_start(self.trainer)
+            callback = ExactResume.of(self.trainer)
+            resumed = callback.stream_start(self.trainer) if callback else None
         loader = StreamLoader(stream, self.workers, self._run, resumed)
-        self._loaders.add(loader)
+        self._keep_track(loader, split)
         return loader
 
     def _order(self, split: Split, part: Part[Any]) -> Order:
@@ -166,7 +203,26 @@ class DatasetDataModule(LabelledDataModule):
         return self._augmented(source, split)
 
 
+def _whole_sampler(sampler: Any) -> Iterable[int] | None:
+    """The sampler, drawing for all ranks: the plan deals its draws out."""
+    if isinstance(sampler, BalancedSampler):
+        return sampler.unsharded()
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        raise DataError("sampler must not shard the data: DatasetDataModule does that.")
+    if isinstance(sampler, Iterator | BatchSampler):
+        raise DataError(
+            "sampler must give single indices anew in each epoch, as a Sampler or a list does. "
+            f"A {type(sampler).__name__} does not."
+        )
+    return sampler
+
+
 def _indexed(name: str, data: Any) -> Any:
+    if hasattr(data, "iloc") or (isinstance(data, Mapping) and 0 not in data):
+        raise DataError(
+            f"{name} is a {type(data).__name__}, whose index gives no sample. Pick one split of "
+            "it, or give tables and arrays to MemmapDataModule."
+        )
     if isinstance(data, str | bytes) or not (
         hasattr(data, "__len__") and hasattr(data, "__getitem__")
     ):

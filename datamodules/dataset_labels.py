@@ -1,5 +1,6 @@
 """Finding the labels of a torch `Dataset` without reading its samples."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from datamodules.errors import DataError
 from datamodules.labels import label_array
+from datamodules.loading.augmented import LABEL_KEYS
 
 
 def stored_labels(dataset: Any) -> np.ndarray | None:
@@ -21,8 +23,8 @@ def stored_labels(dataset: Any) -> np.ndarray | None:
         return None  # What is stored is not what comes out.
     if isinstance(dataset, TensorDataset):
         stored = dataset.tensors[1] if len(dataset.tensors) == 2 else None
-    elif "label" in getattr(dataset, "column_names", ()):
-        stored = dataset.with_format(None)["label"]
+    elif hasattr(dataset, "select_columns") and "label" in dataset.column_names:
+        stored = dataset.with_format("arrow").select_columns(["label"])[:]["label"].to_numpy()
     else:
         stored = getattr(dataset, "targets", getattr(dataset, "labels", None))
     try:
@@ -47,7 +49,16 @@ def stored_class_names(dataset: Any) -> list[str]:
 
 
 def labels_of(samples: list[Any]) -> list[Any]:
-    """A `collate_fn` that keeps only the labels of `(x, y)` samples."""
-    if not all(isinstance(sample, tuple | list) and len(sample) > 1 for sample in samples):
-        return [None] * len(samples)
-    return [np.asarray(sample[1]).tolist() for sample in samples]
+    """A `collate_fn` that keeps only each sample's class, or None where it has no single one."""
+    return [_label_of(sample) for sample in samples]
+
+
+def _label_of(sample: Any) -> int | str | None:
+    label: Any = None
+    if isinstance(sample, Mapping):
+        label = next((sample[key] for key in LABEL_KEYS if key in sample), None)
+    elif isinstance(sample, tuple | list) and len(sample) > 1:
+        label = sample[1]
+    if getattr(label, "shape", None) in ((), (1,)):
+        label = label.item()
+    return label if isinstance(label, int | str) else None

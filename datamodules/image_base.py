@@ -105,7 +105,7 @@ class ImageDataModule(LabelledDataModule):
     def _source(self, split: Split, part: Part[Any]) -> Source:
         source = self._transformed(split == "train", part) or self._pixels(split, part)
         view = self._view(split == "train", part)
-        if split != "train" and (self.transform is None) != (self.eval_transform is None):
+        if split != "train" and (self.transform is not None or self.eval_transform is not None):
             self._refuse_mismatch(self._view(True, self.parts.get("train", part)), view)
         source.row_bytes = int(np.prod(view.shape)) * (1 if self.normalize == "raw" else 4)
         last: Augmentation = finish.MemoryLayout(self.channels_last)
@@ -117,6 +117,12 @@ class ImageDataModule(LabelledDataModule):
     def _transformed(self, training: bool, part: Part[Any]) -> TransformSource | None:
         pipeline = self.transform if training else self.eval_transform
         if pipeline is None:
+            used = self._restored.get("settings", {}).get("eval_transform", "None")
+            if not training and used != "None":
+                raise DataError(
+                    f"The checkpoint was trained with eval_transform={used:.60}, which it cannot "
+                    "hold. Give eval_transform again, for example with --config and the same YAML."
+                )
             return None
         reader = self._image_reader(part)
         return TransformSource(reader, self._targets(part), part.names, UserTransform(pipeline))
@@ -133,18 +139,16 @@ class ImageDataModule(LabelledDataModule):
         return _View(tuple(image.shape), source.transform.float_scale(image), is_final=True)
 
     def _refuse_mismatch(self, train: _View, evaluation: _View) -> None:
-        given, missing = "transform", "eval_transform"
-        if self.transform is None:
-            given, missing = missing, given
-        if train.shape != evaluation.shape and missing == "eval_transform":
+        if train.shape != evaluation.shape and self.eval_transform is None:
             raise DataError(
                 f"transform gives images of shape {train.shape}, but evaluation would get "
                 f"{evaluation.shape}. Give an eval_transform too, or make the sizes agree."
             )
-        if not _same_scale(train.scale, evaluation.scale):
+        if train.is_final != evaluation.is_final and not _same_scale(train.scale, evaluation.scale):
+            given, missing = ("transform", "eval_transform")[:: 1 if train.is_final else -1]
             raise DataError(
                 f"{given} returns floats, which are final, but the other splits would be scaled "
-                f"by normalize={self.normalize!r}. Give a matching {missing} too, or let {given} "
+                f"by normalize={self.normalize!r}. Give a matching {missing}, or let {given} "
                 "return uint8 images."
             )
 

@@ -1,7 +1,8 @@
 """Class balancing for a plain `DataLoader`."""
 
+import copy
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 from torch.utils.data import DistributedSampler
@@ -40,7 +41,12 @@ class BalancedSampler(DistributedSampler[int]):
         classes, numbers = encode_labels(labels)
         quotas = balanced_counts(np.bincount(numbers, minlength=len(classes)), balance)
         self._order = ByQuota(Rows(len(numbers)), numbers, quotas, shuffle=True)
-        self._ranks = rank, checks.optional_whole_number("num_replicas", num_replicas)
+        num_replicas = checks.optional_whole_number("num_replicas", num_replicas)
+        if rank is not None:
+            checks.number(
+                "rank", checks.whole_number("rank", rank, 0), below=num_replicas or np.inf
+            )
+        self._ranks = rank, num_replicas
         self._counts_passes = True
         self.seed, self.epoch = checks.whole_number("seed", seed, least=None), 0
 
@@ -51,6 +57,12 @@ class BalancedSampler(DistributedSampler[int]):
     @property
     def num_replicas(self) -> int:  # type: ignore[override]
         return self._ranks[1] or run.distributed_ranks()[1]
+
+    def unsharded(self) -> Self:
+        """A twin that yields the whole draw on every rank."""
+        twin = copy.copy(self)
+        twin._ranks = 0, 1
+        return twin
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch, self._counts_passes = epoch, False

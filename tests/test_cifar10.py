@@ -162,6 +162,19 @@ def test_a_transform_that_evaluation_would_not_match_is_an_error(folder, transfo
     ready(CIFAR10DataModule(folder, transform=transform, eval_transform=transform))
 
 
+def test_two_transforms_of_different_scale_are_an_error(folder):
+    uint8, unit = transforms.RandomHorizontalFlip(), transforms.ToTensor()
+    with pytest.raises(DataError, match="^eval_transform returns floats"):
+        ready(CIFAR10DataModule(folder, transform=uint8, eval_transform=unit))
+
+
+def test_a_checkpoint_is_not_evaluated_without_its_eval_transform(folder):
+    data = CIFAR10DataModule(folder)
+    data.load_state_dict(CIFAR10DataModule(folder, eval_transform=v2.Grayscale(3)).state_dict())
+    with pytest.raises(DataError, match="Give eval_transform again"):
+        data.test_dataloader()
+
+
 class Command:
     def __init__(self, path):
         self.path = str(path)

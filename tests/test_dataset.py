@@ -117,6 +117,11 @@ def test_ragged_samples_ask_for_a_collate_fn_and_get_it():
         ({"sampler": [0], "balance": "sqrt"}, "sampler and balance"),
         ({"balance": "even"}, "balance must be one of"),
         ({"mixup": -1}, "mixup"),
+        ({"train": {"train": NUMBERED}}, "Pick one split"),
+        ({"sampler": iter([0])}, "anew in each epoch"),
+        ({"collate_fn": 3}, "collate_fn"),
+        ({"cache_dir": 3}, "cache_dir"),
+        ({"device": "cpu:x"}, "device"),
     ],
 )
 def test_wrong_arguments_are_named(options, message):

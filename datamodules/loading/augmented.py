@@ -11,7 +11,7 @@ from datamodules.errors import DataError
 from datamodules.loading.source import Source, Step
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "x")
-_LABEL_KEYS = ("label", "labels", "y")
+LABEL_KEYS = ("label", "labels", "y")
 
 
 class BatchAugmenter:
@@ -35,13 +35,13 @@ class BatchAugmenter:
         if isinstance(batch, tuple | list) and len(batch) == 2:
             return op(batch[0], batch[1], rng)
         if isinstance(batch, Mapping) and (x_key := _first_key(batch, _INPUT_KEYS)):
-            y_key = _first_key(batch, _LABEL_KEYS)
+            y_key = _first_key(batch, LABEL_KEYS)
             if y_key or not op.mixes_labels:  # Or labels under another name would go unmixed.
                 x, y = op(batch[x_key], batch.get(y_key), rng)
                 return {**batch, x_key: x, **({y_key: y} if y_key else {})}
         raise DataError(
             "mixup, cutmix and augment need batches of (x, y), of x alone, or dicts with one of "
-            f"{_INPUT_KEYS} and one of {_LABEL_KEYS}. These are a {type(batch).__name__} of "
+            f"{_INPUT_KEYS} and one of {LABEL_KEYS}. These are a {type(batch).__name__} of "
             f"{list(batch) if isinstance(batch, Mapping) else len(batch)}."
         )
 

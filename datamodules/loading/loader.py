@@ -1,6 +1,6 @@
 """The loader: plan, read, move, finish."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -24,6 +24,10 @@ class Loader(Passes):
 
     Ranks, device and epoch are looked up at a pass's first `next()`, because Lightning makes its
     iterators before it knows them.
+
+    Attributes:
+        dataset: The split of the user's own data set, if there is one. Otherwise it has only a
+            length: the number of samples in an epoch, over all ranks.
     """
 
     def __init__(
@@ -36,6 +40,8 @@ class Loader(Passes):
         super().__init__()
         self.source, self.settings = source, settings
         self._plan, self._find_run = plan, find_run
+        self.dataset: Sized = plan.order
+        self._has_resumed = False
         self._epoch, self._step = 0, 0  # Where the next pass begins.
         self._position = (0, 0)  # Of the next batch.
         self._current_plan: Plan | None = None
@@ -43,13 +49,20 @@ class Loader(Passes):
         self._pool: ProcessPool | None = None
 
     @property
-    def dataset(self) -> Order:
-        """Its length is the number of samples in an epoch, over all ranks."""
+    def order(self) -> Order:
         return self._plan.order
 
     @property
     def batch_size(self) -> int:
         return self._plan.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._plan.drop_last and self._plan.split == "train"
+
+    @property
+    def num_workers(self) -> int:
+        return self.execution(self._find_run()).workers
 
     def __len__(self) -> int:
         return len(self.plan(self._find_run()))
@@ -84,6 +97,7 @@ class Loader(Passes):
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._position = self._epoch, self._step = state["epoch"], state["step"]
+        self.first_epochs = None
 
     def close(self) -> None:
         super().close()
@@ -91,7 +105,7 @@ class Loader(Passes):
             self._pool.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        place = {"_epoch": self._epoch, "_step": self._step}
+        place = {"_epoch": self._epoch, "_step": self._step, "dataset": self.dataset}
         return Loader, (self.source, self._plan, self.settings, self._find_run), place
 
     def _pass(self) -> Generator[Any, None, None]:
@@ -104,13 +118,16 @@ class Loader(Passes):
                 step += 1
                 self._position = (epoch, step) if step < last else (epoch + 1, 0)
                 yield batch
+        if self.first_epochs and epoch == 0 and run.epoch is None:
+            self.first_epochs.count(run.rank)
 
     def _begin(self, run: Run, steps: int) -> tuple[int, int]:
         if self._plan.split != "train":
             return 0, 0
         epoch, step = self._epoch, self._step
         if run.epoch is not None:
-            epoch, step = run.epoch, 0 if self._current_plan else run.resumed_step % steps
+            epoch, step = run.epoch, 0 if self._has_resumed else run.resumed_step % steps
+            self._has_resumed |= step > 0
         self._epoch, self._step = epoch + 1, 0
         return epoch, step
 

@@ -14,7 +14,12 @@ from datamodules.loading.machine import keep_process_to_one_core
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Source, Step
 from datamodules.loading.transfer import tensor_bytes
-from datamodules.loading.transport import Failure, for_transport, from_transport
+from datamodules.loading.transport import (
+    Failure,
+    for_transport,
+    from_transport,
+    spare_shared_memory,
+)
 
 # A round trip to a worker costs about 0.3 ms, so quick, small batches travel several at a time.
 _SECONDS_PER_TRIP = 0.01
@@ -133,3 +138,4 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_worker(_: int) -> None:
     keep_process_to_one_core()
+    spare_shared_memory()

@@ -26,12 +26,16 @@ class ExactResume(L.Callback):
         self._resuming = False
 
     @classmethod
-    def of(cls, trainer: L.Trainer) -> "ExactResume":
-        """The Trainer's own, which is added if it has none."""
+    def of(cls, trainer: L.Trainer) -> "ExactResume | None":
+        """The Trainer's own. It has none while Lightning's tuner has set the callbacks aside."""
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if not any(isinstance(callback, cls) for callback in callbacks):
-            callbacks.insert(0, cls())  # First, so that it has seen a batch before others save.
-        return next(callback for callback in callbacks if isinstance(callback, cls))
+        return next((callback for callback in callbacks if isinstance(callback, cls)), None)
+
+    @classmethod
+    def add_to(cls, trainer: L.Trainer) -> None:
+        if cls.of(trainer) is None:
+            # First, so that it has seen a batch before others save.
+            trainer.callbacks.insert(0, cls())  # type: ignore[attr-defined]
 
     def stream_start(self, trainer: L.Trainer) -> dict[str, Any] | None:
         """Where this rank's stream is to go on, if a checkpoint was loaded."""

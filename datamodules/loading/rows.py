@@ -1,7 +1,8 @@
 """An ascending set of row numbers that stays small when it is nearly all of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -137,6 +138,20 @@ class Scattered(Rows):
         """`(numbers * times - less) // over`, also where the product overflows."""
         near = (numbers * (times / over)).astype(np.int64)
         return near + (numbers * times - less - near * over) // over
+
+
+class RowList(Sequence[int]):
+    """`Rows` as a sequence of Python numbers, looked up when asked for."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, position: Any) -> Any:
+        rows = self.rows.take(np.array(range(len(self))[position], np.int64, ndmin=1)).tolist()
+        return rows if isinstance(position, slice) else rows[0]
 
 
 def _ascending(numbers: np.ndarray) -> np.ndarray:

@@ -1,6 +1,8 @@
 """Where a loader runs: its rank, its device and its place in training."""
 
+import inspect
 import os
+import re
 from dataclasses import dataclass
 
 import lightning as L
@@ -64,8 +66,8 @@ def shared_seed(seed: int | None, trainer: L.Trainer | None) -> int | None:
 
 
 def plain_device(name: str | torch.device | None) -> torch.device:
-    kind = str(name or "cpu").partition(":")[0]
-    if kind != "cpu" and (kind != "cuda" or not torch.cuda.is_available()):
+    known = re.fullmatch(r"(cpu|cuda)(:\d+)?", str(name or "cpu"))
+    if not known or (known[1] == "cuda" and not torch.cuda.is_available()):
         raise DataError(f"device must be 'cpu' or an available CUDA device, not {name!r}.")
     return torch.device(name or "cpu")
 
@@ -74,6 +76,13 @@ def plain_run(device: torch.device, accumulate: int) -> Run:
     rank, world_size = distributed_ranks()
     on_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size)) if world_size > 1 else 1
     return Run(rank, world_size, on_node, device, accumulate)
+
+
+def _is_side_pass(trainer: L.Trainer) -> bool:
+    """Whether the user's code is asking, say for a look at a batch, and not the training loop."""
+    current = getattr(trainer.fit_loop._combined_loader, "_iterator", None)
+    passes = getattr(current, "iterators", ())
+    return bool(passes) and all(inspect.isgenerator(p) and not p.gi_running for p in passes)
 
 
 def trainer_run(trainer: L.Trainer) -> Run:
@@ -89,7 +98,7 @@ def trainer_run(trainer: L.Trainer) -> Run:
         epoch = 0 if trainer.overfit_batches else trainer.current_epoch  # type: ignore[attr-defined]
         if trainer.training and trainer.num_training_batches != float("inf"):
             limit = int(trainer.num_training_batches)
-        if trainer.fit_loop.restarting:
+        if trainer.fit_loop.restarting and not _is_side_pass(trainer):
             resumed_step = trainer.fit_loop.epoch_loop.batch_progress.current.completed
     return Run(
         shard.get("rank", 0),

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from datamodules.errors import DataError
 from datamodules.loading.transfer import tensor_bytes, tensors_in
@@ -44,13 +45,32 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+def _worth_sharing(size: int, tensors: int = 1) -> bool:
+    if size <= _BYTES_WORTH_SHARING * tensors:
+        return False
+    worker = get_worker_info()
+    needed = 2 * (worker.num_workers if worker else 1) * size + _SHARED_MEMORY_MARGIN_BYTES
+    return not _SHARED_MEMORY.is_dir() or shutil.disk_usage(_SHARED_MEMORY).free > needed
+
+
+def spare_shared_memory() -> None:
+    """In a worker, `default_collate` stacks into shared memory whether there is room or not."""
+    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
+        default_collate_fn_map[torch.Tensor] = _stack
+
+
+def _stack(tensors: Any, **options: Any) -> torch.Tensor:
+    first = tensors[0]
+    is_plain = first.layout == torch.strided and not first.is_nested
+    if is_plain and not _worth_sharing(first.nbytes * len(tensors)):
+        return torch.stack(tensors)
+    return collate_tensor_fn(tensors, **options)
+
+
 def for_transport(batch: Any) -> Any:
     """In a worker: the batch, made to go through the pipe if it is small or shared memory short."""
-    worker, size = get_worker_info(), tensor_bytes(batch)
-    if size > _BYTES_WORTH_SHARING * sum(1 for _ in tensors_in(batch)):
-        needed = 2 * (worker.num_workers if worker else 1) * size + _SHARED_MEMORY_MARGIN_BYTES
-        if not _SHARED_MEMORY.is_dir() or shutil.disk_usage(_SHARED_MEMORY).free > needed:
-            return batch
+    if _worth_sharing(tensor_bytes(batch), tensors=sum(1 for _ in tensors_in(batch))):
+        return batch
     _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(batch)
     return _Pickled(file.getvalue())
 

@@ -15,6 +15,8 @@ def is_stream(data: Any) -> bool:
 def refuse_what_streams_lack(datamodule: Any, labels: Any) -> None:
     if "predict" in datamodule.streams:
         raise DataError("predict needs data with an index, since its batches carry each row's.")
+    if "val" in datamodule.streams and datamodule.fold is not None:
+        raise DataError("fold and val both give the validation data. Leave one out.")
     given = {
         "val_split": bool(datamodule.val_split),
         "fold": datamodule.fold is not None,

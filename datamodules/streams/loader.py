@@ -65,7 +65,7 @@ class StreamLoader(Passes):
         return self.stream.batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch, self.first_epochs = epoch, None
 
     def stream_state(self, epoch: int, step: int) -> dict[str, Any]:
         """How this rank would go on with the given step, which must be a recent one."""
@@ -82,6 +82,8 @@ class StreamLoader(Passes):
             on_gpu = run.device.type == "cuda"
             for step, batch in transfer.move_ahead(steps, run.device) if on_gpu else steps:
                 yield self.stream.augmenter(batch, step) if self.stream.augmenter else batch
+        if self.first_epochs and epoch == 0 and run.epoch is None:
+            self.first_epochs.count(run.rank)
 
     def _steps(
         self, run: Run, epoch: int, start: dict[str, Any]

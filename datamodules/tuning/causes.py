@@ -108,7 +108,7 @@ class _ReadOurs:
 
     def __call__(self, positions: np.ndarray) -> None:
         if not hasattr(self, "_rows_at"):
-            self._rows_at = self.loader.dataset.for_epoch(0)
+            self._rows_at = self.loader.order.for_epoch(0)
         self.loader.source.read(Step(self._rows_at(positions), positions, "train"))
 
 
@@ -125,7 +125,7 @@ def seconds_by_cause(loader: Any) -> dict[str, float]:
     """Seconds for "disk", "decoding", "transform" and other "reading". Empty for a stream."""
     if isinstance(loader, Loader):
         source = getattr(loader.source, "source", loader.source)
-        probe = _Probe(_ReadOurs(loader), len(loader.dataset), getattr(source, "dataset", None))
+        probe = _Probe(_ReadOurs(loader), len(loader.order), getattr(source, "dataset", None))
         in_process = loader.execution(Run()).kind == "process"
     elif isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
         dataset: Any = loader.dataset

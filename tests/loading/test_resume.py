@@ -89,6 +89,29 @@ def test_a_change_between_epochs_is_allowed_and_named(tmp_path):
         assert len(fit(saver.saved[0][0], settings={"batch_size": 5}).seen) == 2 * 4
 
 
+def test_a_look_at_the_data_neither_takes_nor_shares_the_resumed_place(tmp_path):
+    class Curious(Toy):
+        def on_train_start(self):
+            next(iter(self.trainer.train_dataloader))
+            self.count = len(list(self.trainer.datamodule.train_dataloader()))
+
+    saver = SaveAt(tmp_path)
+    unbroken = fit(callbacks=[saver])
+    resumed = fit(saver.saved[1][0], Curious(lambda batch: batch[0]))
+    assert resumed.seen == unbroken.seen[2:] and resumed.count == 5
+
+
+def test_a_new_loader_for_each_epoch_is_warned_of_once(recwarn):
+    datamodule, counts = data(), []
+    for _ in range(5):
+        chosen = datamodule.train_dataloader()
+        chosen.set_epoch(0)
+        loaders = chosen, datamodule.val_dataloader(), datamodule.train_dataloader()
+        assert next(iter(datamodule.train_dataloader())) and all(map(list, loaders))
+        counts.append(sum("third time" in str(warning.message) for warning in recwarn))
+    assert counts == [0, 0, 1, 1, 1]
+
+
 def test_a_plain_loop_resumes_from_the_loaders_state():
     loader = data().train_dataloader()
     seen = [(as_bytes(batch), loader.state_dict()) for _ in range(2) for batch in loader]
