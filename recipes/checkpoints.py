@@ -11,6 +11,16 @@ from datamodules.base import BaseDataModule
 from datamodules.errors import DataError, MissingFileError
 from recipes.typed import Typed
 
+# The other places, such as `labels` and `exclude`, hold only as long as this one does.
+_MAIN_PLACES = {"data", "data_dir", "root", "train"}
+# These are about the rows and labels of the training data, so new data to predict on has none.
+_OF_TRAINING_DATA = (
+    *("val_split", "fold", "num_folds", "hold_out", "group_by", "subset", "drop", "drop_last"),
+    *("balance", "weights", "block_shuffle", "mixup", "cutmix", "mix_off_epochs", "variants"),
+    *("task", "classes", "image_column", "label_column", "label_separator", "label_dtype"),
+    *("label_out_dtype", "label_model", "loss_model"),
+)
+
 
 class Checkpoint:
     """The plain values in a checkpoint file. Its tensors stay on disk."""
@@ -24,6 +34,8 @@ class Checkpoint:
             raise DataError(
                 f"ckpt_path {path} is damaged, or is not a checkpoint of plain values and tensors."
             ) from error
+        if not isinstance(self.content, dict) or "state_dict" not in self.content:
+            raise DataError(f"ckpt_path {path} is not a checkpoint that Lightning saved.")
         states = (
             (name, state)
             for name, state in self.content.items()
@@ -46,12 +58,13 @@ class Checkpoint:
         """Options for the same split and batches and, unless other data is named, its place."""
         name = fixed_class.__name__ if fixed_class else typed.data or self.data_class
         options = [] if fixed_class or not name else [f"--data={name}"]
-        places = BaseDataModule.location_arguments
-        moved = bool((typed.names | typed.config_data_names) & set(places))
-        other_class = str(name).rpartition(".")[2] != self.data_class
-        if other_class or (moved and typed.command == "predict"):
+        if str(name).rpartition(".")[2] != self.data_class:
             return options
-        skip = BaseDataModule.machine_arguments + (places if moved else ())
+        # A run that was not to download must not start to when it is evaluated.
+        skip = tuple(key for key in BaseDataModule.machine_arguments if key != "download")
+        if (typed.names | typed.config_data_names) & _MAIN_PLACES:
+            skip += BaseDataModule.location_arguments
+            skip += _OF_TRAINING_DATA if typed.command == "predict" else ()
         return options + _as_options(
             "data", self.content.get("datamodule_hyper_parameters", {}), skip
         )

@@ -17,8 +17,10 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from augment import AugmentError
+from datamodules import checks
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.images.finish import check_normalize
@@ -36,6 +38,7 @@ LINKED = ("num_classes", "in_channels", "multi_label", "num_features", "num_outp
 DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
+_PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 _RUN_OPTIONS = (
     *("trainer", "model", "ckpt_path", "weights_only"),
     *("effective_batch_size", "lr_scaling", "lr_batch_size"),
@@ -180,7 +183,10 @@ class RecipeCLI(LightningCLI):
             overrides["logger"] = bool(find_spec("tensorboard")) or CSVLogger(
                 given["default_root_dir"] or "."
             )
-        trainer = super().instantiate_trainer(**overrides)
+        try:
+            trainer = super().instantiate_trainer(**overrides)
+        except ValueError as error:
+            raise DataError(f"A --trainer option is wrong. {error}") from error
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.subcommand == "predict":
             callbacks.append(PredictionWriter(self._get(self.config, "out")))
@@ -221,7 +227,8 @@ class RecipeCLI(LightningCLI):
         if (scaling := self._get(self.config, "lr_scaling")) != "none":
             if not isinstance(getattr(self.model, "lr", None), float):
                 raise DataError("lr_scaling needs a model that keeps its learning rate in `lr`.")
-            tuned = self._get(self.config, "lr_batch_size") or batch_size
+            given = self._get(self.config, "lr_batch_size")
+            tuned = checks.optional_whole_number("lr_batch_size", given) or batch_size
             self.model.lr *= accumulation.lr_multiplier(scaling, effective, tuned)
             line += f", learning rate {self.model.lr:g}"
         if trainer.is_global_zero:
@@ -230,7 +237,7 @@ class RecipeCLI(LightningCLI):
 
 def run(*arguments: Any, cli: type[RecipeCLI] = RecipeCLI, **options: Any) -> None:
     """Run the command line. Errors that the user can mend end it with a message alone."""
-    for noise in (".*LeafSpec", "The dirpath has changed"):
+    for noise in (".*LeafSpec", "The dirpath has changed", r"(?s).*does not round-trip"):
         warnings.filterwarnings("ignore", noise)
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are for Lightning.
     try:
@@ -242,5 +249,12 @@ def run(*arguments: Any, cli: type[RecipeCLI] = RecipeCLI, **options: Any) -> No
         if cause is None:
             raise
         sys.exit("error: " + printable(cause, keep="\n"))
+    except (MisconfigurationException, *_PATH_ERRORS) as error:
+        sys.exit("error: " + printable(error, keep="\n"))
+    except RuntimeError as error:
+        if "in loading state_dict" not in str(error):
+            raise
+        first = " ".join(str(error).split("\n\t")[1:2])
+        sys.exit(printable(f"error: The checkpoint does not fit this model. {first:.300}"))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -28,7 +28,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if argv is None else argv)
     if not args or args[0] in ("-h", "--help"):
         print(USAGE, end="")
-    elif args[0] in _OWN_MODULES:
+        return
+    try:
+        _run(args)
+    except KeyboardInterrupt:  # Also in the seconds that the imports take.
+        sys.exit(130)
+
+
+def _run(args: list[str]) -> None:
+    if args[0] in _OWN_MODULES:
         importlib.import_module(_OWN_MODULES[args[0]]).main(args[1:])
     else:
         import datamodules

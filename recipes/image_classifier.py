@@ -1,6 +1,7 @@
 """An image classifier: a small network of our own, or any timm model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -65,6 +66,8 @@ class ImageClassifier(Classifier):
         self.tta = checks.one_of("tta", tta, ("none", "flip", "shift"))
         if network == SMALL and pretrained:
             raise DataError("The small network has no pretrained weights: name a timm network.")
+        if not widths or min(widths) < 1:
+            raise DataError(f"widths must be a list of channel counts, not {widths!r}.")
         self.net: nn.Module = (
             SmallNet(num_classes, in_channels or 3, widths)
             if network == SMALL
@@ -79,6 +82,8 @@ class ImageClassifier(Classifier):
         return (config["mean"], config["std"]) if self.hparams["pretrained"] else None
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise DataError(f"The model needs normalised images, not {x.dtype}. Set normalize.")
         return self.net(x)
 
     def evaluation_logits(self, x: Tensor) -> Tensor:
@@ -123,4 +128,13 @@ def _timm_network(name: str, pretrained: bool, num_classes: int, in_channels: in
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
         raise DataError(f"network must be 'small' or one of timm.list_models(), not {name!r}.")
-    return timm.create_model(name, pretrained, num_classes=num_classes, in_chans=in_channels)
+    network = timm.create_model(name, pretrained, num_classes=num_classes, in_chans=in_channels)
+    patches: Any = getattr(network, "patch_embed", None)
+    if getattr(patches, "strict_img_size", False) and (size := getattr(patches, "img_size", None)):
+        patches.register_forward_pre_hook(partial(_refuse_other_size, name, tuple(size)))
+    return network
+
+
+def _refuse_other_size(name: str, size: tuple[int, ...], _: nn.Module, inputs: Any) -> None:
+    if (given := tuple(inputs[0].shape[2:])) != size:
+        raise DataError(f"{name} takes only images of size {size}, not {given}. Set image_size.")

@@ -7,8 +7,9 @@ from typing import Any
 import lightning as L
 import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from datamodules.errors import DataError
 from datamodules.plain_text import csv_cell
 
 Columns = dict[str, torch.Tensor]
@@ -25,6 +26,8 @@ class PredictionWriter(L.Callback):
         self._batches: list[Columns] = []
 
     def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self.path.is_dir():
+            raise DataError(f"out must name a CSV file, but {self.path} is a folder.")
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_predict_batch_end(
@@ -32,6 +35,11 @@ class PredictionWriter(L.Callback):
     ) -> None:
         if isinstance(outputs, dict) and "index" in outputs:
             self._batches.append({name: column.cpu() for name, column in outputs.items()})
+        else:
+            rank_zero_warn(
+                f"Nothing is written to {self.path}: predict_step must return a dict of tensors "
+                'with the batch\'s index, such as {"index": index, "class": logits.argmax(1)}.'
+            )
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         ranks, self._batches = [self._batches] * trainer.world_size, []

@@ -50,7 +50,9 @@ class SmallNet(nn.Module):
         nn.init.normal_(self.head.weight)
 
     def fit_whitening(self, images: Tensor) -> None:
-        self.whitening.fit(_resized(images[:256]))
+        """Unless the network is trained already: its later layers rely on these very filters."""
+        if not self.whitening.bias.any():
+            self.whitening.fit(_resized(images[:256]))
 
     def forward(self, images: Tensor) -> Tensor:
         features = self.stages(self.whitening(_resized(images)))

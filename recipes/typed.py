@@ -29,7 +29,9 @@ class Typed:
             with suppress(OSError, ValueError, TypeError, yaml.YAMLError):
                 config |= yaml.safe_load(Path(path).read_bytes())
         self.names = {o.partition("=")[0].rpartition(".")[2] for o in others if o.startswith("--")}
-        self.model, self.data, self.root = found.model, found.data, Path(found.root or ".")
+        self.model, self.data = found.model, found.data
+        trainer: Any = config["trainer"] if isinstance(config.get("trainer"), dict) else {}
+        self.root = Path(str(found.root or trainer.get("default_root_dir") or "."))
         self.ckpt_path = found.ckpt_path or config.get("ckpt_path")
         self.has_model = bool(found.model or config.get("model"))
         data: Any = config["data"] if isinstance(config.get("data"), dict) else {}

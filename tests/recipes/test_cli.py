@@ -3,6 +3,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,14 @@ import yaml
 
 import recipes
 from recipes.command import main
+from recipes.predictions import PredictionWriter
+from recipes.typed import Typed
 from tests import cifar_files
 
 SCRIPT = Path(recipes.__file__).with_name("cifar10.py")
 QUICK = ["--trainer.max_epochs=1", "--trainer.accelerator=cpu", "--model.widths=[24,24,24]"]
 DATA = ["--data=CIFAR10DataModule", "--data.data_dir=data", "--data.download=false"]
+BALANCED = ["--data.batch_size=9", "--data.balance=sqrt"]
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +64,44 @@ def test_a_checkpoint_alone_is_enough_to_predict_validate_and_resume(folder):
     assert list(folder.rglob("epoch=1-*.ckpt"))
 
 
+def test_other_places_keep_what_the_checkpoint_knows(folder):
+    (folder / "data").rename(folder / "first")
+    main(["fit", "--model=ImageClassifier", *QUICK, *DATA, "--data.data_dir=first", *BALANCED])
+    checkpoint = f"--ckpt_path={next(folder.rglob('*.ckpt'))}"
+
+    def data_of(*arguments):
+        main([*arguments, checkpoint])
+        return yaml.safe_load(max(folder.rglob("config.yaml")).read_text())["data"]["init_args"]
+
+    assert data_of("validate", "--data.exclude=[1]", "--data.download=false")["data_dir"] == "first"
+    moved = data_of("predict", "--data.data_dir=first/cifar-10-batches-py")
+    assert (moved["batch_size"], moved["balance"], moved["download"]) == (9, "none", False)
+    torch.save(torch.ones(3), "tensor.ckpt")
+    for arguments, message in [
+        (["predict", checkpoint, "--out=first"], "is a folder"),
+        (["test", checkpoint, "--model.widths=[8,8,8]"], "does not fit"),
+        (["test", "--ckpt_path=tensor.ckpt"], "not a checkpoint"),
+    ]:
+        with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+            main(arguments)
+
+
+def test_the_newest_checkpoint_is_sought_under_the_configs_root(folder):
+    (folder / "run.yaml").write_text("trainer: {default_root_dir: runs}")
+    assert Typed(["test", "--config=run.yaml"]).root == Path("runs")
+
+
+def test_predictions_that_cannot_be_written_are_warned_of():
+    with pytest.warns(UserWarning, match="Nothing is written to out.csv"):
+        PredictionWriter("out.csv").on_predict_batch_end(None, None, torch.ones(2))
+
+
+def test_ctrl_c_during_the_imports_leaves_no_traceback(monkeypatch):
+    monkeypatch.setattr("recipes.command._run", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(SystemExit, match="130"):
+        main(["fit"])
+
+
 def test_prepare_takes_the_config_of_a_run(folder, capsys):
     with pytest.raises(SystemExit):
         main(
@@ -86,6 +128,13 @@ def test_prepare_takes_the_config_of_a_run(folder, capsys):
         (['--data.augment=[{"class_path": "MixUp", "init_args": {"alpha": -1}}]'], "alpha"),
         (["--ckpt_path=none.ckpt"], "none.ckpt"),
         (["--ckpt_path=data/cifar-10-batches-py/test_batch"], "not a checkpoint"),
+        (["--trainer.accelerator=abacus"], "abacus"),
+        (["--trainer.devices=0"], "devices"),
+        (["--trainer.default_root_dir=data/cifar-10-batches-py/test_batch"], "test_batch"),
+        (["--data.normalize=raw"], "normalize"),
+        (["--model.widths=[]"], "widths"),
+        (["--model.network=vit_tiny_patch16_224"], "image_size"),
+        (["--lr_scaling=sqrt", "--lr_batch_size=-1"], "lr_batch_size"),
     ],
 )
 def test_a_mistake_ends_in_a_message_without_a_traceback(arguments, message):

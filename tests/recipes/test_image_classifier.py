@@ -77,3 +77,12 @@ def test_a_timm_network_trains_and_an_unknown_name_is_refused():
     assert not model.net.get_classifier().weight.equal(before)
     with pytest.raises(DataError, match="network must be"):
         ImageClassifier(3, "resnet19")
+
+
+def test_training_on_from_trained_weights_keeps_the_whitening():
+    model, filters = ImageClassifier(2, widths=(24, 24, 24)), []
+    for _ in range(2):
+        samples = TensorDataset(torch.randn(4, 3, 24, 24), torch.arange(4) % 2)
+        quiet_trainer(max_steps=2).fit(model, DatasetDataModule(samples, val_split=0))
+        filters.append(model.net.whitening.filters.clone())
+    assert torch.equal(*filters)
