@@ -90,7 +90,6 @@ class ResidentSmallImages(Source):
     def read(self, step: Step) -> tuple[torch.Tensor, torch.Tensor]:
         rows, tops, lefts, flips = upload(self.device, self.jitter.draw(step))[0][:, :, None, None]
         across = lefts + torch.where(flips > 0, self.mirrored, self.across)
-        x = self.padded[rows, tops + self.down[:, None], across][..., None].view(torch.uint8)[
-            ..., :3
-        ]
+        pixels = self.padded[rows, tops + self.down[:, None], across]
+        x = pixels[..., None].view(torch.uint8)[..., :3]
         return x.permute(0, 3, 1, 2), self.labels[rows.view(-1)]

@@ -1,12 +1,14 @@
 """What this process may use of the machine."""
 
+import ctypes
 import math
 import os
 import sys
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -32,22 +34,26 @@ def _quota_cores() -> float:
     return math.inf
 
 
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
 def keep_thread_to_one_core() -> None:
     """Stop torch from fanning out in the calling thread. Other threads keep their setting."""
     import torch
 
     torch.get_num_threads()  # A thread's first call resets its limit, so make that call now.
-    _thread_pools().limit(limits=1, user_api="openmp")
+    # Not through threadpoolctl: its scan of the libraries deadlocks with another thread's import.
+    if set_limit := _openmp_limiter():
+        set_limit(1)
+
+
+@cache
+def _openmp_limiter() -> Any:
+    import torch
+
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", None)
 
 
 def keep_process_to_one_core() -> None:
     """Hold BLAS, OpenMP and OpenCV to one thread each, in a worker process."""
-    _thread_pools().limit(limits=1)
+    threadpool_limits(1)
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)
