@@ -129,7 +129,12 @@ def _results(iterator: Iterator[Any]) -> Iterator[Any]:
 
 
 def _end_workers(iterator: Any) -> None:
-    iterator._shutdown_workers()  # Dropping it would do, but a traceback can keep it alive.
+    try:
+        iterator._shutdown_workers()  # Dropping it would do, but a traceback can keep it alive.
+    finally:  # The news of a worker's death can interrupt that.
+        for worker in iterator._workers:
+            worker.terminate()
+            worker.join()
 
 
 def _unchanged(batch: Any) -> Any:
