@@ -16,7 +16,9 @@ def main():
     axes = figure.subplots()
     colours = ["#2b6cb0" if ratio >= 2 else "#a0aec0" for ratio in ratios]
     bars = axes.barh([work for work, _, _ in rows], ratios, color=colours)
-    axes.bar_label(bars, [f"{ratio}x {peer}" for _, peer, ratio in rows], padding=4)
+    axes.bar_label(
+        bars, [f"{ratio}x {peer}" for _, peer, ratio in rows], padding=4, backgroundcolor="white"
+    )
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xlim=(0, 1.3 * max(ratios)), xlabel="Speed against the fastest peer, on two CPU cores")
     axes.spines[["top", "right"]].set_visible(False)

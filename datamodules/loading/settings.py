@@ -18,7 +18,7 @@ _MOST_WORKERS = {"copy": 4, "native": 16, "python": 16}
 # Handing work to a thread costs about as much as copying this.
 _BYTES_WORTH_A_THREAD = 1 << 20
 _EPOCH_BYTES_WORTH_THREADS = 128 << 20
-_MERGED_BYTES = {"inline": 2 << 20, "thread": 4 << 20, "process": 1 << 20, "resident": 128 << 20}
+_MERGED_BYTES = {"inline": 2 << 20, "thread": 4 << 20, "process": 1 << 20, "resident": 256 << 20}
 _MOST_MERGED_STEPS = 256
 
 
