@@ -289,7 +289,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
             _ = self.statistics
 
     def setup(self, stage: str | None = None) -> None:
-        trainer = self.trainer if run.is_running(self.trainer) else None
+        trainer = run.running(self.trainer)
         if stage in ("fit", None) and self._given_seed is None:
             self._found_seed = run.shared_seed(self._found_seed, trainer)
         elif trainer and stage == "fit":
@@ -308,7 +308,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
         return self._loader("train")
 
     def val_dataloader(self) -> Any:
-        if "val" in self.parts:
+        if self._has("val"):
             return self._loader("val")
         # An empty list is Lightning's way to say "none", and the summary has said why.
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
@@ -391,14 +391,17 @@ class BaseDataModule(L.LightningDataModule, ABC):
             self._opened = None
         return waiting
 
+    def _has(self, split: Split) -> bool:
+        return split in self.parts
+
     def _part(self, split: Split) -> Part[Any]:
         if split not in self.parts:
             raise DataError(f"{type(self).__name__} was given no {split} data.")
         return self.parts[split]
 
     def _run(self) -> run.Run:
-        if self.trainer is not None and run.is_running(self.trainer):
-            return run.trainer_run(self.trainer)
+        if trainer := run.running(self.trainer):
+            return run.trainer_run(trainer)
         return run.plain_run(self.device, self.accumulate)
 
     def _loader(self, split: Split) -> Loader:
@@ -432,7 +435,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
         """Everything that shapes the training batches."""
         now = self._run()
         settings = {"batch_size": self.batch_size, "seed": self.seed}
-        if run.is_running(self.trainer) or now.world_size > 1:
+        if run.running(self.trainer) or now.world_size > 1:
             self._given_settings["the number of ranks"] = str(now.world_size)
             self._given_settings["accumulate_grad_batches"] = str(now.accumulate)
         described = self._given_settings | {name: str(value) for name, value in settings.items()}

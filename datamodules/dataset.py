@@ -25,7 +25,7 @@ from datamodules.loading.order import EveryRow, Order
 from datamodules.loading.plan import Plan
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.rows import RowList, Rows
-from datamodules.loading.run import is_running
+from datamodules.loading.run import running
 from datamodules.loading.sampler_order import SamplerOrder
 from datamodules.loading.source import Source, Split, Step
 from datamodules.loading.split import SplitRule
@@ -149,24 +149,18 @@ class DatasetDataModule(LabelledDataModule):
         ):
             report.note("Validation goes through train's transform. If that augments, give val.")
 
-    def _loader(self, split: Split) -> Loader:
+    def _has(self, split: Split) -> bool:
+        return split in self.streams or super()._has(split)
+
+    def _loader(self, split: Split) -> Any:
+        if split in self.streams:
+            return self._stream_loader(split)
         loader, part = super()._loader(split), self._part(split)
         is_whole = len(part.rows) == len(part.data)
         loader.dataset = part.data if is_whole else Subset(part.data, RowList(part.rows))
         return loader
 
-    def train_dataloader(self) -> Any:
-        return self._stream_loader("train") or super().train_dataloader()
-
-    def val_dataloader(self) -> Any:
-        return self._stream_loader("val") or super().val_dataloader()
-
-    def test_dataloader(self) -> Any:
-        return self._stream_loader("test") or super().test_dataloader()
-
-    def _stream_loader(self, split: Split) -> StreamLoader | None:
-        if split not in self.streams:
-            return None
+    def _stream_loader(self, split: Split) -> StreamLoader:
         stream = Stream(
             self.streams[split],
             split,
@@ -178,9 +172,9 @@ class DatasetDataModule(LabelledDataModule):
             self._augmenter(split),
         )
         resumed = None
-        if split == "train" and self.trainer is not None and is_running(self.trainer):
-            callback = ExactResume.of(self.trainer)
-            resumed = callback.stream_start(self.trainer) if callback else None
+        if split == "train" and (trainer := running(self.trainer)):
+            callback = ExactResume.of(trainer)
+            resumed = callback.stream_start(trainer) if callback else None
         loader = StreamLoader(stream, self.workers, self._run, resumed)
         self._keep_track(loader, split)
         return loader

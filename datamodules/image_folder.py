@@ -182,8 +182,8 @@ class ImageFolderDataModule(ReviewedImageDataModule):
         from datamodules.images import cleaning, splits
         from datamodules.images.storage import build
 
-        listing, classes, trainer = self._listing, self.classes, self.trainer
-        if self._only_predicts is None and trainer and run.is_running(trainer):
+        listing, classes = self._listing, self.classes
+        if self._only_predicts is None and (trainer := run.running(self.trainer)):
             self._only_predicts = trainer.state.fn == "predict"
         if not self._only_predicts:  # Before the slow part.
             origin = "argument" if self._given_classes else "data"

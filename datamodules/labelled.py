@@ -118,11 +118,12 @@ class LabelledDataModule(BaseDataModule):
         return Augmented(source, augmenter) if augmenter else source
 
     def _mix_until(self) -> int | None:
-        if not self.mix_off_epochs or self.trainer is None or not run.is_running(self.trainer):
+        trainer = run.running(self.trainer)
+        if not self.mix_off_epochs or trainer is None:
             return None
-        if self.trainer.max_epochs in (None, -1) and self.trainer.state.fn == "fit":
+        if trainer.max_epochs in (None, -1) and trainer.state.fn == "fit":
             raise DataError("mix_off_epochs counts back from max_epochs: give the Trainer one.")
-        return (self.trainer.max_epochs or 0) - self.mix_off_epochs
+        return (trainer.max_epochs or 0) - self.mix_off_epochs
 
     def _facts(self) -> dict[str, Any]:
         return {**super()._facts(), "classes": self.classes}

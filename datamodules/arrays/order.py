@@ -1,6 +1,5 @@
 """Orders and splits that keep neighbouring rows together."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +55,7 @@ def hold_out_tail(whole: Part[Any], rule: SplitRule) -> tuple[Part[Any], Part[An
             raise DataError(f"{total:,} samples do not fill num_folds={rule.num_folds} folds.")
         fold = rule.fold or 0
         start, stop = (total * edge // rule.num_folds for edge in (fold, fold + 1))
-    held_out = replace(whole, rows=whole.rows.between(start, stop))
+    held_out = whole.only(whole.rows.between(start, stop))
     if stop < total:
         return whole.without(held_out.rows.array()), held_out
-    return replace(whole, rows=whole.rows.between(0, start)), held_out
+    return whole.only(whole.rows.between(0, start)), held_out

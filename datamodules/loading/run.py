@@ -38,8 +38,9 @@ class Run:
     resumed_step: int = 0
 
 
-def is_running(trainer: L.Trainer | None) -> bool:
-    return trainer is not None and trainer.state.status == TrainerStatus.RUNNING
+def running(trainer: L.Trainer | None) -> L.Trainer | None:
+    """The Trainer, if it is at work. A DataModule keeps its `trainer` after a run has ended."""
+    return trainer if trainer and trainer.state.status == TrainerStatus.RUNNING else None
 
 
 def distributed_ranks() -> tuple[int, int]:

@@ -46,7 +46,7 @@ class DataWaitMonitor(L.Callback):
 
     def _reset(self) -> None:
         self._steps, self._fetching, self._waiting, self._total = 0, 0.0, 0.0, 0.0
-        self._asked, self._fetched, self._started = 0.0, 0.0, 0.0
+        self._asked, self._fetched = 0.0, 0.0
         self._last_log = 0.0, 0.0
         self._event: Any = None
         self._pending: deque[tuple[Any, Any, float]] = deque()
@@ -84,13 +84,14 @@ class DataWaitMonitor(L.Callback):
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        self._started = time.perf_counter()
         self._steps += 1
         if self._steps == 1:  # It starts the workers.
             return
-        self._pending.append((self._event, self._mark(), self._fetched - self._asked))
+        fetching = self._fetched - self._asked
         if self._event is None:
-            self._count(self._started - self._asked, self._pending.pop()[2])
+            self._count(time.perf_counter() - self._asked, fetching)
+            return
+        self._pending.append((self._event, self._mark(), fetching))
         # A GPU may still be busy while the host waits, so its own idle time is what counts.
         while self._pending and self._pending[0][1].query():
             before, after, fetching = self._pending.popleft()
