@@ -122,6 +122,8 @@ def _results(iterator: Iterator[Any]) -> Iterator[Any]:
         # A worker's own errors come with its number. These are from one that died as it sent.
         if "worker process" in str(error):
             raise
+        # torch is about to raise its own news of that, which could cut the caller's clean-up short.
+        _end_workers(iterator)
         raise RuntimeError(
             "A loader worker was killed, most likely for lack of memory. Lower num_workers, "
             "prefetch_factor or batch_size."
@@ -131,10 +133,14 @@ def _results(iterator: Iterator[Any]) -> Iterator[Any]:
 def _end_workers(iterator: Any) -> None:
     try:
         iterator._shutdown_workers()  # Dropping it would do, but a traceback can keep it alive.
-    finally:  # The news of a worker's death can interrupt that.
+    finally:  # torch raises the news of a worker's death from a signal handler, once, anywhere.
         for worker in iterator._workers:
             worker.terminate()
             worker.join()
+            if worker.exitcode is None:
+                # The news came as this one was reaped. Left listed, its pid, by then perhaps
+                # another program's, would be sent a signal when Python exits.
+                worker._popen.returncode = 0
 
 
 def _unchanged(batch: Any) -> Any:
