@@ -224,20 +224,20 @@ class ImageFolderDataModule(ReviewedImageDataModule):
             everything = splits.prediction_part(images.listing, images.store)
             excluded = everything.find(self.exclude) if self.exclude else ()
             parts["predict"] = everything.without(np.array(list(excluded), np.int64))
-        if "train" in parts and (found := deep_range(self._records(parts["train"]))):
+        if "train" in parts and (found := self._deep_range(parts["train"])):
             low, high = self._restored.get("statistics", {}).get("value_range") or found
             report.note(
                 f"Deep images run from {low:g} (black) to {high:g} (white); see value_range."
             )
 
-    def _records(self, part: Part[Images]) -> np.ndarray:
-        return part.data.store.records[part.rows.array()]
+    def _deep_range(self, part: Part[Images]) -> tuple[float, float] | None:
+        return deep_range(part.data.store.records, part.rows.array())
 
     def _measure(self, train: Part[Images]) -> dict[str, Any]:
-        return {**super()._measure(train), "value_range": deep_range(self._records(train))}
+        return {**super()._measure(train), "value_range": self._deep_range(train)}
 
     def _channel_moments(self, part: Part[Images]) -> tuple[np.ndarray, np.ndarray]:
-        return unit_moments(self._records(part), self.image_shape[0])
+        return unit_moments(part.data.store.records, part.rows.array(), self.image_shape[0])
 
     def _targets(self, part: Part[Images]) -> np.ndarray | None:
         return part.data.targets

@@ -30,24 +30,31 @@ class FolderPart(Part[Images]):
         return {row: name for row, name in enumerate(found) if name}
 
 
-def deep_range(records: np.ndarray) -> tuple[float, float] | None:
-    """The least and the greatest value of the deep images, if there are any."""
-    ranges = records["range"][records["depth"] > 1]
-    if not len(ranges):
+def deep_range(records: np.ndarray, rows: np.ndarray | None = None) -> tuple[float, float] | None:
+    """The least and the greatest value of the deep images in `rows`, if there are any."""
+    is_deep = records["depth"] > 1
+    deep = records[is_deep if rows is None else rows[is_deep[rows]]]
+    if not len(deep):
         return None
-    low, high = float(ranges.min()), float(ranges.max())
-    is_16_bit_colour = (records["depth"] == 2) & (records["channels"] == 3)
-    if (records["range"][is_16_bit_colour] >= 2**14).any():
+    low, high = float(deep["range"].min()), float(deep["range"].max())
+    is_16_bit_colour = (deep["depth"] == 2) & (deep["channels"] == 3)
+    if (deep["range"][is_16_bit_colour] >= 2**14).any():
         return 0, 65535  # Finished pictures, which must stay as bright as their 8-bit neighbours.
     if low == high:
-        return min(low, 0), max(high, 65535 if records["depth"].max() == 2 else 1)
+        return min(low, 0), max(high, 65535 if deep["depth"].max() == 2 else 1)
     return low, high
 
 
-def unit_moments(records: np.ndarray, channels: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's mean and mean square by channel, once it is scaled to run from 0 to 1."""
-    deep_low, deep_high = deep_range(records) or (0, 255)
-    is_deep = (records["depth"] > 1)[:, None]
-    low, span = np.where(is_deep, deep_low, 0), np.where(is_deep, deep_high - deep_low, 255)
-    mean, mean_square = records["mean"][:, :channels], records["mean_square"][:, :channels]
-    return (mean - low) / span, (mean_square - 2 * low * mean + low**2) / span**2
+def unit_moments(
+    records: np.ndarray, rows: np.ndarray, channels: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's mean and mean square by channel, once it is scaled to run from 0 to 1."""
+    low, high = deep_range(records, rows) or (0, 255)
+    is_deep = records["depth"][rows] > 1
+    mean, mean_square = records["mean"][rows, :channels], records["mean_square"][rows, :channels]
+    mean_square[is_deep] += low**2 - 2 * low * mean[is_deep]
+    mean[is_deep] -= low
+    span = np.where(is_deep, high - low, 255)[:, None]
+    mean /= span
+    mean_square /= span**2
+    return mean, mean_square

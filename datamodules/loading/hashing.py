@@ -28,10 +28,13 @@ def hash_numbers(key: int, numbers: np.ndarray) -> np.ndarray:
     return mixed
 
 
+def hash_name(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
+
+
 def hash_names(names: Iterable[str]) -> np.ndarray:
     """A uint64 for each name."""
-    hashes = (xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in names)
-    return np.fromiter(hashes, np.uint64)
+    return np.fromiter(map(hash_name, names), np.uint64)
 
 
 class Permutation:

@@ -1,12 +1,14 @@
 """Lists images that lie in folders, and reads splits and classes from the folders' names."""
 
-import operator
 import os
 import posixpath
 import sys
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from datamodules.images.formats import Unreadable
 from datamodules.images.listing.label_columns import Label
 from datamodules.images.listing.listing import Listing, PackedNames, some, split_named
 from datamodules.images.listing.scan import Scan, scan
-from datamodules.loading.hashing import hash_names
+from datamodules.loading.hashing import derive_key, hash_numbers
 from datamodules.report import Report
 
 # What people call the one folder that torchvision makes them put unlabelled images in.
@@ -26,12 +28,30 @@ class Vanished(DataError):
     """A file has gone since the listing."""
 
 
+class _Paths(Sequence[str]):
+    """Each name behind its root. `ends` gives the row at which each root's names end."""
+
+    def __init__(self, names: Sequence[str], prefixes: list[str], ends: list[int]) -> None:
+        self._names, self._prefixes, self._ends = names, prefixes, ends
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __iter__(self) -> Iterator[str]:
+        names = iter(self._names)
+        for prefix, count in zip(self._prefixes, np.diff(self._ends, prepend=0), strict=True):
+            yield from (prefix + name for name in islice(names, count))
+
+    def __getitem__(self, row: Any) -> Any:
+        row = range(len(self))[row]
+        return self._prefixes[bisect_right(self._ends, row)] + self._names[row]
+
+
 class Files:
     """Originals that are files."""
 
-    def __init__(self, paths: Iterable[str], versions: np.ndarray) -> None:
-        self.names: Sequence[str] = PackedNames(paths)
-        self.versions = versions
+    def __init__(self, paths: Sequence[str], versions: np.ndarray) -> None:
+        self.names, self.versions = paths, versions
 
     def read(self, row: int) -> bytes:
         path = self.names[row]
@@ -68,43 +88,44 @@ def list_folders(
         classes: Names that are known to be classes, even if they look like splits.
     """
     report = Report()
-    prefixes: list[str] = []
+    prefixes = [os.path.join(root, "") for root in roots.values()]
+    ends: list[int] = []
     versions: list[np.ndarray] = []
     short_names: list[str] = []
     splits: list[str] = []
     below_split: list[str] = []
-    for given, root in roots.items():
+    for (given, root), prefix in zip(roots.items(), prefixes, strict=True):
         found = scan(root, ignore=(cache_root, *roots.values()))
-        prefix = os.path.join(root, "")
         skipped = [prefix + name for name in found.skipped]
         report.add("non-image", "skipped", given, skipped, list(found.skipped.values()))
         _refuse_no_images(root, found)
-        wrapper = _wrapper_of_splits(list(found.images), classes)
+        wrapper = _wrapper_of_splits(found.images, classes)
         inner = [name[len(wrapper) :] for name in found.images]
         folders = (
             _split_folders(root / wrapper, inner, by_folder, classes) if given == "train" else {}
         )
-        outside, first = [], len(short_names)
-        for name in found.images:
+        used = np.ones(len(found.images), bool)
+        for at, name in enumerate(found.images):
             top, _, rest = name[len(wrapper) :].partition("/")
             split = folders.get(top) if folders and by_folder else folders.get(top, given)
             if split is None or (split != given and split in roots):
-                outside.append(prefix + name)
+                used[at] = False
                 continue
-            prefixes.append(prefix)
             short_names.append(name)
             splits.append(split)
             below_split.append(rest if folders else name)
-        own = short_names[first:]
-        versions.append(hash_names(f"{given} {name} {found.images.pop(name)}" for name in own))
+        ends.append(len(short_names))
+        versions.append(hash_numbers(derive_key(given), found.versions[used]))
+        outside = [prefix + found.images[at] for at in np.flatnonzero(~used)]
         report.add("unused", "skipped", given, outside, "outside the split folders in use")
     labels: list[Label] = [None] * len(splits)
     if by_folder:
         labels = _folder_labels(below_split, splits, classes, report)
+    names = PackedNames(short_names)
     return Listing(
         source=", ".join(map(str, roots.values())),
-        originals=Files(map(operator.add, prefixes, short_names), np.concatenate(versions)),
-        short_names=PackedNames(short_names),
+        originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions)),
+        short_names=names,
         splits=splits,
         labels=labels,
         why_unlabelled="it lies beside the class folders",
@@ -165,7 +186,7 @@ def _folder_labels(
     labels: list[Label] = [None] * len(names)
     classes = set(known)
     for split in ("train", "val", "test"):
-        rows = [row for row, own in enumerate(splits) if own == split]
+        rows = np.flatnonzero([own == split for own in splits])
         tops = _top_folders([names[row] for row in rows], classes, report)
         found = set(tops) - {None}
         only_placeholder = len(found) == 1 and str(*found).lower() in _PLACEHOLDERS

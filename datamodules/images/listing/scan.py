@@ -1,12 +1,16 @@
 """Finds the image files below a folder, and accounts for everything else in it."""
 
 import os
+from array import array
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images import formats
+from datamodules.loading.hashing import hash_name
 
 CLUTTER = frozenset(
     (
@@ -18,15 +22,16 @@ CLUTTER = frozenset(
 
 @dataclass
 class Scan:
-    """One folder's contents, as "/"-separated paths below it.
+    """One folder's contents, as "/"-separated paths below it, sorted.
 
     Attributes:
-        images: For each image, text that changes whenever the file does. Sorted by path.
+        versions: For each of `images`, a uint64 that changes whenever the file does.
         skipped: For each entry that was passed over, the reason.
     """
 
-    images: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
+    images: list[str]
+    versions: np.ndarray
+    skipped: dict[str, str]
 
 
 def scan(root: Path, ignore: tuple[Path, ...] = ()) -> Scan:
@@ -37,7 +42,7 @@ def scan(root: Path, ignore: tuple[Path, ...] = ()) -> Scan:
     """
     if not root.is_dir():
         raise MissingFileError(f"The folder {root} cannot be listed: it is no longer there.")
-    found = Scan()
+    images, versions, skipped = [], array("Q"), {}
     ignored = {_identity(folder) for folder in ignore if folder.is_dir()} - {_identity(root)}
     seen = {_identity(folder) for folder in root.resolve().parents}
     # Linked folders wait at the far end, so that a folder is listed under its real name.
@@ -48,23 +53,25 @@ def scan(root: Path, ignore: tuple[Path, ...] = ()) -> Scan:
         if identity in ignored:
             continue
         if identity in seen:
-            found.skipped[prefix[:-1]] = "a link to a folder that is listed already"
+            skipped[prefix[:-1]] = "a link to a folder that is listed already"
             continue
         seen.add(identity)
         for entry in _entries(folder):
             name = prefix + entry.name
             if entry.name[0] == "." or entry.name.lower() in CLUTTER:
-                found.skipped[name] = "hidden, or left by the system"
+                skipped[name] = "hidden, or left by the system"
             elif _is_folder(entry):
                 put = waiting.appendleft if entry.is_symlink() else waiting.append
                 put((name + "/", entry.path))
             elif reason := _why_not_an_image(entry):
-                found.skipped[name] = reason
+                skipped[name] = reason
             else:
-                found.images[name] = _version(entry)
+                images.append(name)
+                versions.append(hash_name(f"{name} {_version(entry)}"))
+    order = np.array(images, object).argsort(kind="stable")
+    found = Scan(sorted(images), np.array(versions)[order], dict(sorted(skipped.items())))
     _refuse_medical_sets(root, found)
-    images = {name: found.images[name] for name in sorted(found.images)}
-    return Scan(images, dict(sorted(found.skipped.items())))
+    return found
 
 
 def _identity(folder: str | Path) -> tuple[int, int] | str:

@@ -35,14 +35,14 @@ def find_groups(
     """
     leaders, sizes = np.arange(len(hashes)), np.ones(len(hashes), np.int64)
     similarities = np.zeros(len(hashes), np.float32)
-    rows = np.flatnonzero(hashes.any(1))
+    rows = np.flatnonzero(hashes.any(1)).astype(int32)
     for _ in range(MOST_PASSES):
         pairs = rows[likely_pairs(hashes[rows])]
         most_misses = 100_000 + len(rows) // 2
         if not _join(pairs, sketches, threshold, most_misses, leaders, sizes, similarities):
             break
         # An image with many copies saw only those, so the groups now look at each other.
-        rows = np.flatnonzero((leaders == np.arange(len(leaders))) & (sizes > 1))
+        rows = rows[(leaders[rows] == rows) & (sizes[rows] > 1)]
     return leaders, similarities
 
 
@@ -58,12 +58,39 @@ def likely_pairs(hashes: np.ndarray) -> np.ndarray:
         for _ in range(SORTS):
             order = _random_order(hashes, rng)
             _scan(hashes.take(order, 0), order, WINDOW, nearest, products)
-    found = nearest >= 0
-    one, other = np.nonzero(found)[0], nearest[found]
-    codes = np.minimum(one, other) * count + np.maximum(one, other)
-    codes, firsts = np.unique(codes, return_index=True)
-    codes = codes[np.argsort(-products[found][firsts].astype(np.int16), kind="stable")]
-    return np.column_stack(np.divmod(codes, max(count, 1)))
+    return _best_first(nearest, products)
+
+
+@kernel
+def _best_first(nearest: np.ndarray, products: np.ndarray) -> np.ndarray:
+    """Each pair once. A counting sort, since any other needs several times the pairs' memory."""
+    better = np.zeros(HASH_BYTES * 128**2 + 1, np.int64)  # Pairs with a higher product than this.
+    for one in range(len(nearest)):
+        for place in range(NEIGHBOURS):
+            other = nearest[one, place]
+            if 0 <= other < one and _holds(nearest[other], one):
+                nearest[one, place] = -1
+            elif other >= 0:
+                better[products[one, place] - 1] += 1
+    for product in range(len(better) - 2, -1, -1):
+        better[product] += better[product + 1]
+    pairs = np.empty((better[0], 2), int32)
+    for one in range(len(nearest)):
+        for place in range(NEIGHBOURS):
+            other, product = nearest[one, place], products[one, place]
+            if other >= 0:
+                at = better[product]
+                pairs[at, 0], pairs[at, 1] = min(one, other), max(one, other)
+                better[product] += 1
+    return pairs
+
+
+@helper
+def _holds(rows: np.ndarray, row: int) -> bool:
+    found = False
+    for own in rows:
+        found |= own == row
+    return found
 
 
 def _random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

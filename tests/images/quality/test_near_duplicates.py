@@ -151,6 +151,9 @@ def test_close_hashes_are_proposed_and_a_crowd_adds_only_a_few_pairs_each(count)
     vectors[quarter : 2 * quarter] = vectors[:quarter] + rng.normal(0, 0.25, (quarter, HASH_BYTES))
     vectors[3 * quarter :] = 1
     hashes = HASH_NORM * vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    pairs = set(map(tuple, search.likely_pairs(hashes.astype(np.int8)).tolist()))
+    listed = search.likely_pairs(hashes := hashes.astype(np.int8))
+    pairs = set(map(tuple, listed.tolist()))
+    products = hashes[listed].astype(int).prod(1).sum(1)
+    assert len(pairs) == len(listed) and (np.diff(products) <= 0).all()
     assert sum((row, row + quarter) in pairs for row in range(quarter)) >= 0.99 * quarter
     assert len(pairs) <= search.NEIGHBOURS * count and all(one < other for one, other in pairs)
