@@ -6,7 +6,7 @@ import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +39,8 @@ class _Paths(Sequence[str]):
 
     def __iter__(self) -> Iterator[str]:
         names = iter(self._names)
-        for prefix, count in zip(self._prefixes, np.diff(self._ends, prepend=0), strict=True):
-            yield from (prefix + name for name in islice(names, count))
+        for prefix, (start, end) in zip(self._prefixes, pairwise((0, *self._ends)), strict=True):
+            yield from (prefix + name for name in islice(names, end - start))
 
     def __getitem__(self, row: Any) -> Any:
         row = range(len(self))[row]
