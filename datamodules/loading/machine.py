@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import multiprocessing
 import os
 import sys
 from functools import cache
@@ -32,6 +33,17 @@ def _quota_cores() -> float:
         if quota.isdecimal():
             return int(quota) / int(period)
     return math.inf
+
+
+def start_method() -> str:
+    """How worker processes start: as the user chose, else by forking on Linux.
+
+    From Python 3.14 the default there is "forkserver", which would break scripts without a main
+    guard and classes from notebooks, and give each worker its own copy of the data set.
+    """
+    default = multiprocessing.get_all_start_methods()[0]
+    chosen = multiprocessing.get_start_method(allow_none=True) or default
+    return "fork" if sys.platform == "linux" and chosen == default else chosen
 
 
 def keep_thread_to_one_core() -> None:

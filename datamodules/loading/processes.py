@@ -1,5 +1,6 @@
 """Reading in `DataLoader` worker processes, for sources that run Python code for each sample."""
 
+import pickle
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -10,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from datamodules.errors import DataError
-from datamodules.loading.machine import keep_process_to_one_core
+from datamodules.loading.machine import keep_process_to_one_core, start_method
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Source, Step
 from datamodules.loading.transfer import tensor_bytes
@@ -73,7 +74,7 @@ class ProcessPool:
             self._loader = _data_loader(_Reader(self._source), self.execution, trips)
         keep = self.execution.persistent
         try:
-            self._running = iter(self._loader)
+            self._running = _start(self._loader)
             for batches, trips.size in _results(self._running):
                 yield from zip(trips.sent.popleft(), from_transport(batches), strict=True)
         except (Exception, KeyboardInterrupt):
@@ -91,7 +92,7 @@ class ProcessPool:
 
 def read_stream(stream: IterableDataset[Any], execution: Execution) -> Generator[Any, None, None]:
     """What the stream yields in each of the workers, by turns."""
-    running = iter(_data_loader(stream, execution))
+    running = _start(_data_loader(stream, execution))
     try:
         yield from _results(running)
     finally:
@@ -110,9 +111,23 @@ def _data_loader(
         prefetch_factor=execution.prefetch_factor,
         persistent_workers=execution.persistent,
         pin_memory=execution.pin,
-        worker_init_fn=_start_worker,
+        worker_init_fn=_set_up_worker,
+        multiprocessing_context=start_method(),
         generator=torch.Generator(),  # Or it would draw from the model's generator.
     )
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    try:
+        return iter(loader)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        if "pickle" not in str(error) and "local object" not in str(error):
+            raise
+        raise DataError(
+            f"Worker processes start by {start_method()!r} here, so your data set, transform and "
+            f"collate_fn must pickle: {error}. Define them at the top level of a module, with no "
+            "lambda or open file, or pass num_workers=0."
+        ) from error
 
 
 def _results(iterator: Iterator[Any]) -> Iterator[Any]:
@@ -147,6 +162,6 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(_: int) -> None:
+def _set_up_worker(_: int) -> None:
     keep_process_to_one_core()
     spare_shared_memory()

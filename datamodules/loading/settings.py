@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 
 from datamodules import checks
-from datamodules.loading.machine import usable_cores
+from datamodules.loading.machine import start_method, usable_cores
 from datamodules.loading.source import Source
 
 WorkerType = Literal["auto", "thread", "process"]
@@ -74,8 +74,7 @@ class WorkerSettings:
             PREFETCH_BUDGET_BYTES // ranks_on_node // (batch_bytes * merge * (workers or 1))
         )
         # Forking is cheap, and a new fork sees changes made to a data set between epochs.
-        start_method = multiprocessing.get_start_method(allow_none=True)
-        forks = (start_method or multiprocessing.get_all_start_methods()[0]) == "fork"
+        forks = start_method() == "fork"
         return Execution(
             kind,
             workers if kind in ("thread", "process") else 0,

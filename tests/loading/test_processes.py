@@ -1,19 +1,21 @@
-"""torch reports a worker's death from a signal handler, so the error can surface on any line."""
-
 import multiprocessing
 import os
+import sys
+import threading
+from functools import partial
 
 import pytest
 import torch
 
-from datamodules import DatasetDataModule
+from datamodules import DataError, DatasetDataModule
 from datamodules.loading import processes
 
+# torch raises this from a signal handler, so it can surface on any line.
 NEWS = "DataLoader worker is killed by signal"
 
 
-def loader():
-    options = {"batch_size": 2, "num_workers": 2, "worker_type": "process", "val_split": 0}
+def loader(**options):
+    options |= {"batch_size": 2, "num_workers": 2, "worker_type": "process", "val_split": 0}
     return DatasetDataModule(list(torch.arange(8.0)), **options).train_dataloader()
 
 
@@ -48,3 +50,18 @@ def test_no_worker_lives_on_when_the_news_follows_a_broken_connection(monkeypatc
     with pytest.raises(RuntimeError, match=NEWS) as kept_with_its_traceback:  # noqa: F841
         list(loader())
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_lambda_works_where_python_defaults_to_forkserver(monkeypatch):
+    methods = ["forkserver", "fork", "spawn"]
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: methods)
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "forkserver")
+    assert sum(loader(collate_fn=lambda samples: len(samples))) == 8
+
+
+@pytest.mark.parametrize("collate_fn", [lambda samples: samples, partial(max, threading.Lock())])
+def test_what_cannot_reach_a_spawned_worker_is_explained(collate_fn, monkeypatch):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "spawn")
+    with pytest.raises(DataError, match="'spawn'.*must pickle: .*(lambda|lock).*num_workers=0"):
+        list(loader(collate_fn=collate_fn))
