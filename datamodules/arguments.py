@@ -1,14 +1,15 @@
 """A DataModule's arguments as plain values, for checkpoints and for saying what changed."""
 
+import difflib
 import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.errors import DataError
+from datamodules.errors import DataError, UnknownArgumentError
 from datamodules.plain_text import printable
 
 _LONGEST_LIST = 100
@@ -37,6 +38,13 @@ def _constructors(instance: object) -> Iterator[tuple[dict[str, Any], dict[str, 
         if names and values.get(names[0]) is instance:
             named = {name: values[name] for name in names[1:] if name in values}
             yield named, values.get(options or "", {})
+
+
+def refuse_unknown(owner: str, unknown: Iterable[str], known: Iterable[str]) -> None:
+    for name in unknown:
+        close = difflib.get_close_matches(name, list(known), n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(sorted(known))}."
+        raise UnknownArgumentError(f"{owner} has no argument {name!r}. {advice}")
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -118,8 +118,11 @@ class BaseDataModule(L.LightningDataModule, ABC):
         cache_dir: str | Path | None = None,
         device: str | None = None,
         accumulate: int = 1,
+        **unknown: Any,
     ) -> None:
         super().__init__()
+        given = arguments.constructor_arguments(self)
+        arguments.refuse_unknown(type(self).__name__, unknown, given)
         self.batch_size = checks.whole_number("batch_size", batch_size)
         self._given_seed = checks.optional_whole_number("seed", seed, least=None)
         self._found_seed = run.global_seed()
@@ -143,7 +146,6 @@ class BaseDataModule(L.LightningDataModule, ABC):
         self._loaders: weakref.WeakSet[Passes] = weakref.WeakSet()
         self._first_epochs, self._fitting = FirstEpochs(), False
 
-        given = arguments.constructor_arguments(self)
         shaping = given.keys() - {*self.location_arguments, *self.machine_arguments}
         self._given_settings = {name: arguments.describe(given[name]) for name in shaping}
         # A user's subclass is rebuilt from its own arguments, not from those that it passes on.

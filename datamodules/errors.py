@@ -9,5 +9,9 @@ class MissingFileError(DataError, FileNotFoundError):
     """A file or folder that is not there."""
 
 
+class UnknownArgumentError(DataError, TypeError):
+    """A keyword that the DataModule does not take."""
+
+
 class SampleError(DataError, RuntimeError):
     """The user's own code failed on a sample. The original error is the cause."""

@@ -71,6 +71,13 @@ def test_a_wrong_argument_is_named_at_construction(case, wrong):
         case.make(**wrong)
 
 
+def test_an_unknown_argument_gets_the_nearest_name_or_else_all(case):
+    with pytest.raises(DataError, match="no argument 'batchsize'. Did you mean batch_size?"):
+        case.make(batchsize=2)
+    with pytest.raises(TypeError, match="no argument 'xyz'. It takes accumulate, .*val_split"):
+        case.make(xyz=2)
+
+
 def test_changed_data_is_noticed_and_the_source_is_only_read(own_case, tmp_path):
     source = files_in(own_case.folder)
     before = epoch(own_case.make(cache_dir=tmp_path / "cache"))
