@@ -12,16 +12,20 @@ import math
 import os
 import tempfile
 import time
+import warnings
 
 import lightning as L
 import torch
 import transformers
+from PIL import Image
+from torchvision.transforms import v2
 
 from benchmarks import chat_data, image_folder_data
 from benchmarks.harness import median_rates, print_setting, print_table
 from datamodules import (
     ChatSFTDataModule,
     CIFAR10DataModule,
+    DatasetDataModule,
     DataWaitMonitor,
     ImageFolderDataModule,
 )
@@ -137,16 +141,44 @@ class Tiny(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def monitor_cost(cifar10, work):
-    monitor, steps = Stopwatch(), 700
-    quiet = {
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "enable_checkpointing": False,
-    }
-    trainer = L.Trainer(
+def watched(monitor, steps, work):
+    quiet = {f"enable_{part}": False for part in ("progress_bar", "model_summary", "checkpointing")}
+    return L.Trainer(
         max_steps=steps, callbacks=[monitor], default_root_dir=work, devices=1, **quiet
     )
+
+
+class Planted(torch.utils.data.Dataset):
+    def __init__(self, cause):
+        self.cause = cause
+        self.transform = v2.GaussianBlur(31) if cause == "transform" else torch.clone
+        Image.effect_noise((700, 700), 60).save(file := io.BytesIO(), "JPEG")
+        self.jpeg = file.getvalue()
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, row):
+        if self.cause == "disk":
+            time.sleep(0.005)
+        if self.cause == "decoding":
+            Image.open(io.BytesIO(self.jpeg)).load()
+        return self.transform(torch.ones(3, 32, 32)), 0
+
+
+def planted_causes(work):
+    warnings.filterwarnings("ignore", "The model waits")
+    rows = []
+    for cause in ("disk", "decoding", "transform"):
+        monitor = DataWaitMonitor(patience=0)
+        watched(monitor, 20, work).fit(Tiny(), DatasetDataModule(Planted(cause), val_split=0))
+        rows.append((cause, monitor.cause, f"{monitor.share:.0%}"))
+    print_table(("Planted", "Named", "Waiting"), rows)
+
+
+def monitor_cost(cifar10, work):
+    monitor, steps = Stopwatch(), 700
+    trainer = watched(monitor, steps, work)
     start = time.perf_counter()
     trainer.fit(Tiny(), CIFAR10DataModule(cifar10, val_split=0))
     seconds = time.perf_counter() - start
@@ -184,6 +216,7 @@ def main():
         header = ["Best of the grid", "Samples/s", "Default", "Tuned", "tune chose", "in s"]
         print_table(["Workload", *header], rows)
         monitor_cost(options.cifar10, work)
+        planted_causes(work)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """What this process may use of the machine."""
 
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -69,3 +72,15 @@ def keep_process_to_one_core() -> None:
     os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """One collection over all that torch imports takes 0.3 s, and in a fork copies it too."""
+    if is_ours := not gc.get_freeze_count():
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()

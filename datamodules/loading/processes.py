@@ -1,5 +1,6 @@
 """Reading in `DataLoader` worker processes, for sources that run Python code for each sample."""
 
+import gc
 import pickle
 import time
 from collections import deque
@@ -163,5 +164,6 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _set_up_worker(_: int) -> None:
+    gc.freeze()  # Collecting what it inherited would copy that: over 100 MB for each worker.
     keep_process_to_one_core()
     spare_shared_memory()

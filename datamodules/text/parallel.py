@@ -1,6 +1,5 @@
 """Runs per-row Python on all cores, in order, with a bounded amount in flight."""
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -11,12 +10,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 from datamodules.errors import DataError
-from datamodules.loading.machine import usable_cores
+from datamodules.loading.machine import old_objects_frozen, usable_cores
 
 T = TypeVar("T")
 
@@ -34,20 +32,8 @@ def map_on_processes(
     Workers are forked, so `function` need not pickle and nothing is imported twice. Where that is
     not safe (macOS, Windows), everything runs in this process.
     """
-    with _old_objects_frozen():
+    with old_objects_frozen():
         yield from _map(function, iter(tasks), workers)
-
-
-@contextmanager
-def _old_objects_frozen() -> Iterator[None]:
-    """One collection over all that torch imports takes 0.3 s, and in a fork copies it too."""
-    if is_ours := not gc.get_freeze_count():
-        gc.freeze()
-    try:
-        yield
-    finally:
-        if is_ours:
-            gc.unfreeze()
 
 
 def _map(

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from datamodules.loading import global_random, processes
 from datamodules.loading.loader import Loader
+from datamodules.loading.machine import old_objects_frozen
 from datamodules.loading.run import Run
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Step
@@ -88,7 +89,7 @@ class _Probe(IterableDataset[dict[str, float]]):
 
     def __iter__(self) -> Iterator[dict[str, float]]:
         rng, profiler = np.random.default_rng(0), sys.getprofile()
-        with global_random.seeded(0):
+        with global_random.seeded(0), old_objects_frozen():
             self.read(rng.integers(self.count, size=1))  # Imports and opening files are no cause.
             stopwatch = _Stopwatch(_transforms(self.dataset))
             deadline = time.perf_counter() + PROBE_SECONDS

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import sys
@@ -65,3 +66,12 @@ def test_what_cannot_reach_a_spawned_worker_is_explained(collate_fn, monkeypatch
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "spawn")
     with pytest.raises(DataError, match="'spawn'.*must pickle: .*(lambda|lock).*num_workers=0"):
         list(loader(collate_fn=collate_fn))
+
+
+def test_a_worker_never_collects_and_so_copies_what_it_inherited():
+    inherited = [[]]
+
+    def is_collected(_):
+        return any(found is inherited for found in gc.get_objects())
+
+    assert is_collected(None) and list(loader(collate_fn=is_collected)) == [False] * 4

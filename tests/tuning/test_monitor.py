@@ -1,7 +1,7 @@
-import io
-import time
+"""Time is made up here, so nothing depends on the machine. benchmarks/tuning.py uses real time."""
 
-import numpy as np
+import io
+
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
@@ -13,42 +13,86 @@ from datamodules.tuning import causes
 from tests.training import Toy, quiet_trainer
 
 
+class Clock:
+    wall = busy = 0.0
+
+    def perf_counter(self):
+        self.work(1e-6)
+        return self.wall
+
+    def work(self, seconds):
+        self.wall, self.busy = self.wall + seconds, self.busy + seconds
+
+    def sleep(self, seconds):
+        self.wall += seconds
+
+
+clock = Clock()
+
+
+@pytest.fixture(autouse=True)
+def _made_up_time(monkeypatch):
+    monkeypatch.setattr("datamodules.tuning.monitor.time", clock)
+    monkeypatch.setattr(causes, "time", clock)
+    monkeypatch.setattr(causes, "_busy_seconds", lambda: clock.busy)
+
+
 def heavy(sample):
-    for _ in range(200_000):
-        pass
+    clock.work(0.01)
     return sample
+
+
+class SlowFile(io.BytesIO):
+    def read(self, size=-1):
+        clock.work(0.01)
+        return super().read(size)
 
 
 class Planted(Dataset):
     def __init__(self, cause):
         self.cause, self.transform = cause, heavy if cause == "transform" else None
-        noise = np.random.default_rng(0).integers(256, size=(700, 700, 3), dtype=np.uint8)
-        Image.fromarray(noise).save(file := io.BytesIO(), "JPEG")
+        Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "JPEG")
         self.jpeg = file.getvalue()
 
     def __len__(self):
         return 60
 
     def __getitem__(self, row):
+        clock.work(0.01 if self.cause == "reading" else 0.002)
         if self.cause == "disk":
-            time.sleep(0.005)
+            clock.sleep(0.01)
         if self.cause == "decoding":
-            Image.open(io.BytesIO(self.jpeg)).load()
+            Image.open(SlowFile(self.jpeg)).load()
         return self.transform(torch.ones(3)) if self.transform else torch.ones(3)
+
+
+class Late(list):
+    """A worker has a clock of its own, so its batches make the main one wait as they arrive."""
+
+    def __init__(self, samples):
+        super().__init__([torch.stack(samples)])
+
+    def __reduce__(self):
+        return arrive, (self[0],)
+
+
+def arrive(x):
+    clock.sleep(0.04)
+    return [x]
 
 
 class SlowTransfer(Toy):
     def transfer_batch_to_device(self, batch, device, dataloader_idx):
-        time.sleep(0.02)
+        clock.sleep(0.02)
         return batch
 
 
 class SlowModel(Toy):
     def on_before_backward(self, loss):
-        time.sleep(0.02)
+        clock.work(0.2)
 
     def on_validation_start(self):
-        time.sleep(0.1)
+        clock.work(1)
 
 
 def fit(data, model_class=Toy, **options):
@@ -58,15 +102,13 @@ def fit(data, model_class=Toy, **options):
     return monitor
 
 
-@pytest.mark.parametrize("cause", ["disk", "decoding", "transform"])
+@pytest.mark.parametrize("cause", ["disk", "decoding", "transform", "reading"])
 @pytest.mark.parametrize("make", [DataLoader, DatasetDataModule])
 @pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_planted_cause_is_named_once(monkeypatch, cause, make, num_workers):
-    monkeypatch.setattr(causes, "PROBE_SECONDS", 0.2)
+def test_a_planted_cause_is_named_once(cause, make, num_workers):
+    options = {"num_workers": 1, "collate_fn": Late} if num_workers else {"num_workers": 0}
     with pytest.warns(UserWarning, match="waits for data") as said:
-        monitor = fit(
-            make(Planted(cause), batch_size=4, num_workers=num_workers), limit_val_batches=0
-        )
+        monitor = fit(make(Planted(cause), batch_size=4, **options), limit_val_batches=0)
     assert monitor.cause == cause
     assert sum("waits for data" in str(warning.message) for warning in said) == 1
 
