@@ -1,5 +1,6 @@
 """An iterable that can end the passes over it that were left unfinished."""
 
+import atexit
 import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -9,6 +10,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_warn
 
 _FIRST_EPOCHS_WORTH_A_WARNING = 3
+_all_passes: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class FirstEpochs:
@@ -41,9 +43,18 @@ class Passes(ABC):
     def __iter__(self) -> Generator[Any, None, None]:
         batches = self._pass()
         self._passes.add(batches)
+        _all_passes.add(batches)
         return batches
 
     def close(self) -> None:
         """End every pass and worker. The loader can still be used again."""
         for batches in list(self._passes):
+            batches.close()
+
+
+@atexit.register
+def _end_unfinished_passes() -> None:
+    """Left to the garbage collector, their clean-up would run when modules are half gone."""
+    for batches in list(_all_passes):
+        if not batches.gi_running:
             batches.close()
