@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 
 def mapped(folder):
     """Plain arrays over the maps: indexing a `np.memmap` itself is slower."""
-    return [np.asarray(np.load(folder / name, mmap_mode="c")) for name in ("x.npy", "y.npy")]
+    return [np.asarray(np.load(folder / name, mmap_mode="r")) for name in ("x.npy", "y.npy")]
 
 
 class PerRow(Dataset):

@@ -113,7 +113,8 @@ def write_ffcv(folder, path, mode, workers, quality=90, opencv=False):
     DatasetWriter(str(path), fields, num_workers=workers).from_indexed_dataset(dataset)
 
 
-def ffcv_loader(path, size, batch_size, workers, floats):
+def ffcv_loader(path, size, batch_size, workers, floats, os_cache=True):
+    """Without `os_cache` it reads whole pages and shuffles among a few, for data beyond memory."""
     from ffcv import transforms as T
     from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
     from ffcv.loader import Loader, OrderOption
@@ -129,7 +130,8 @@ def ffcv_loader(path, size, batch_size, workers, floats):
         str(path),
         batch_size,
         workers,
-        order=OrderOption.RANDOM,
+        order=OrderOption.RANDOM if os_cache else OrderOption.QUASI_RANDOM,
+        os_cache=os_cache,
         pipelines=pipelines,
         drop_last=False,
     )

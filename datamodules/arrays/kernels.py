@@ -14,7 +14,6 @@ _MOST_ROWS_AHEAD = 32
 _CACHE_LINE = 64
 
 intrinsic: Any = extending.intrinsic
-_madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
 @intrinsic
@@ -62,13 +61,6 @@ def copy_rows(
             prefetch(coming + whole_lines)
             _copy(target + whole_lines, source + whole_lines, size - whole_lines)
         target += size
-
-
-@kernel
-def advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
-    """`madvise` each span of memory. It is only advice, so a refusal does not matter."""
-    for i in range(len(starts)):
-        _madvise(starts[i], stops[i] - starts[i], advice)
 
 
 @kernel

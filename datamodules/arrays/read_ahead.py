@@ -13,26 +13,26 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.grouping import grouped
+from datamodules.loading import paging
 from datamodules.loading.source import Step
+from datamodules.loading.threads import end_pool
 
 _WINDOW_BYTES = 16 << 20
 _WINDOW_ROWS = 1 << 15
 _WINDOWS_AHEAD = 3
 _PROBED_ROWS = 8
 _SMALLEST_PROBED_BYTES = 16 << 20  # Less is soon in memory, however it is read.
-_WINDOWS_AFTER_A_MISS = 8
+_LONGEST_SHORT_ROW = 32 << 10
 _THREADS = 4
 _THREAD_NAME = "read-ahead"
 _SWEPT_SHARE = 0.25  # Reading in order is so much faster that it pays for the other rows.
 _SWEEP_BYTES = 8 << 20
-_LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
 
 
 class ReadAhead:
@@ -57,20 +57,22 @@ class ReadAhead:
         pool, stop = ThreadPoolExecutor(_THREADS, _THREAD_NAME), threading.Event()
         waiting: deque[tuple[list[Step], Future[None] | None]] = deque()
         sweeps: list[Future[None]] = []
-        requested, cold_windows = np.empty(0, np.int64), 0
+        requested, is_requesting = np.empty(0, np.int64), False
         try:
             for window in self._windows(steps):
                 request = None
                 if all(sweep.done() for sweep in sweeps):
                     rows = np.maximum(np.concatenate([step.rows for step in window]), 0)
-                    if not cold_windows and self._misses(rows):
+                    if not is_requesting and self._misses(rows):
                         if not sweeps and self._is_worth_sweeping():
                             spans = self._spans()
                             sweeps = [pool.submit(_sweep, spans, stop) for _ in range(_THREADS)]
                         else:
-                            cold_windows = _WINDOWS_AFTER_A_MISS
-                    if cold_windows:
-                        cold_windows -= 1
+                            # For good: a probe can hit by luck, and one such window costs more
+                            # than requesting hundreds.
+                            is_requesting = True
+                            self._advise(mmap.MADV_RANDOM)
+                    if is_requesting:
                         previous, requested = requested, np.unique(rows // self.block_rows)
                         request = pool.submit(
                             self._request, np.setdiff1d(requested, previous, True)
@@ -82,9 +84,17 @@ class ReadAhead:
                 yield from _once_requested(*waiting.popleft())
         finally:
             stop.set()
-            # The garbage collector may run this on one of the threads.
-            on_own_thread = threading.current_thread().name.startswith(_THREAD_NAME)
-            pool.shutdown(wait=not on_own_thread, cancel_futures=True)
+            end_pool(pool, _THREAD_NAME)
+            if is_requesting:
+                self._advise(mmap.MADV_NORMAL)
+
+    def _advise(self, advice: int) -> None:
+        """For the files of short rows, where the neighbours that a fault brings are all waste."""
+        for column in self.columns:
+            if column.rows_are_runs and column.row_bytes * self.block_rows <= _LONGEST_SHORT_ROW:
+                mapped = (shard.array for shard in column.shards if shard.file is not None)
+                starts, stops = np.array(list(map(byte_bounds, mapped))).T.copy()
+                paging.advise(starts, stops, advice)
 
     def _windows(self, steps: Iterator[Step]) -> Iterator[list[Step]]:
         row_bytes = sum(column.row_bytes for column in self.columns)
@@ -111,7 +121,8 @@ class ReadAhead:
     def _is_worth_sweeping(self) -> bool:
         bounds = [byte_bounds(shard.array) for column in self.columns for shard in column.shards]
         size = sum(stop - start for start, stop in bounds)
-        return self.epoch_rows >= _SWEPT_SHARE * len(self.columns[0]) and 2 * size < free_memory()
+        is_mostly_needed = self.epoch_rows >= _SWEPT_SHARE * len(self.columns[0])
+        return is_mostly_needed and paging.fits_in_memory(size)
 
     def _spans(self) -> deque[np.ndarray]:
         """The files' bytes in pieces, in order."""
@@ -132,33 +143,7 @@ class ReadAhead:
         for column in self.columns:
             if column.rows_are_runs and len(rows):
                 found = locate_rows(column.addresses, column.starts, rows[rows < len(column)])
-                _will_need(*page_spans(np.sort(found), column.row_bytes))
-
-
-def page_spans(addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and stops of short spans of whole pages that cover these ascending rows."""
-    starts, stops = (
-        addresses & -mmap.PAGESIZE,
-        addresses + size + mmap.PAGESIZE - 1 & -mmap.PAGESIZE,
-    )
-    apart = np.flatnonzero(starts[1:] > stops[:-1])
-    starts, stops = starts[np.append(0, apart + 1)], stops[np.append(apart, -1)]
-    pieces = -((starts - stops) // _LONGEST_REQUEST)
-    turns = np.arange(pieces.sum()) - np.repeat(np.cumsum(pieces) - pieces, pieces)
-    starts = np.repeat(starts, pieces) + turns * _LONGEST_REQUEST
-    return starts, np.minimum(starts + _LONGEST_REQUEST, np.repeat(stops, pieces))
-
-
-def free_memory() -> int:
-    """What the page cache could grow to, within a container's limit. 0 where it is not known."""
-    sizes = []
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(name).exists() and (limit := Path(name).read_text().strip()).isdecimal():
-            sizes.append(int(limit))
-    if not Path("/proc/meminfo").exists():
-        return 0
-    words = Path("/proc/meminfo").read_text().split()
-    return min([*sizes, int(words[words.index("MemAvailable:") + 1]) << 10])
+                paging.request(found, column.row_bytes)
 
 
 def _once_requested(window: list[Step], request: Future[None] | None) -> list[Step]:
@@ -174,12 +159,6 @@ def _sweep(spans: deque[np.ndarray], stop: threading.Event) -> None:
         except IndexError:
             return
         span[:: mmap.PAGESIZE].max()
-
-
-def _will_need(starts: np.ndarray, stops: np.ndarray) -> None:
-    from datamodules.arrays.kernels import advise
-
-    advise(starts, stops, mmap.MADV_WILLNEED)
 
 
 def _disk_faults() -> int:

@@ -40,6 +40,10 @@ def map_on_threads(
             )
             yield results.pop()  # Keeping it here would keep its memory from being recycled.
     finally:
-        # The garbage collector may run this on a worker, which cannot wait for itself.
-        on_worker = threading.current_thread().name.startswith(f"{name}_")
-        pool.shutdown(wait=not on_worker, cancel_futures=True)
+        end_pool(pool, name)
+
+
+def end_pool(pool: ThreadPoolExecutor, name: str) -> None:
+    """Safe in a generator's `finally`, which the garbage collector may run anywhere."""
+    on_worker = threading.current_thread().name.startswith(f"{name}_")
+    pool.shutdown(wait=not on_worker, cancel_futures=True)  # A worker cannot wait for itself.

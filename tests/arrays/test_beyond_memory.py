@@ -9,7 +9,8 @@ from numpy.testing import assert_array_equal
 
 from datamodules.arrays import read_ahead
 from datamodules.arrays.order import BLOCKS_MIXED, BlockShuffle
-from datamodules.arrays.read_ahead import ReadAhead, page_spans
+from datamodules.arrays.read_ahead import ReadAhead
+from datamodules.loading import paging
 from datamodules.loading.rows import Rows
 from tests.arrays.reading import in_order, joined, numbered, saved
 
@@ -32,18 +33,6 @@ def test_a_block_shuffle_mixes_sorted_data_anew_each_epoch():
     assert first[:256].std() > 10_000 and np.mean(np.abs(np.diff(first)) < 20) < 0.05
 
 
-@given(st.sets(st.integers(0, 300), min_size=1), st.sampled_from([1, 100, 4096, 5000, 150_528]))
-def test_requests_cover_just_the_pages_of_the_rows(rows, size):
-    def pages(starts, stops):
-        spans = zip(starts // mmap.PAGESIZE, -(-stops // mmap.PAGESIZE), strict=True)
-        return [page for start, stop in spans for page in range(start, stop)]
-
-    addresses = 128 + np.array(sorted(rows)) * size
-    starts, stops = page_spans(addresses, size)
-    assert pages(starts, stops) == sorted(set(pages(addresses, addresses + size)))
-    assert not (starts % mmap.PAGESIZE).any() and (stops - starts).max() <= 128 << 10
-
-
 @pytest.fixture
 def cold(tmp_path, monkeypatch):
     """Makes DataModules on a file whose rows always seem to be missing from memory."""
@@ -55,9 +44,15 @@ def cold(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("block_shuffle", [None, 8])
 def test_each_missing_row_is_requested_before_it_is_read(cold, monkeypatch, block_shuffle):
-    spans, request = [], read_ahead._will_need
-    monkeypatch.setattr(read_ahead, "_will_need", lambda *a: (spans.append(a), request(*a)))
-    monkeypatch.setattr(read_ahead, "free_memory", lambda: 0)
+    spans, advice = [], []
+
+    def advise(starts, stops, given):
+        spans.append((starts, stops)) if given == mmap.MADV_WILLNEED else advice.append(given)
+
+    monkeypatch.setattr(paging, "advise", advise)
+    monkeypatch.setattr(paging, "free_memory", lambda: 0)
+    probes = iter([True])  # Later ones would hit, as they do by luck in a file that is half cached.
+    monkeypatch.setattr(ReadAhead, "_misses", lambda *_: next(probes, False))
     data, rows = cold(block_shuffle=block_shuffle), []
     first_row = data.parts["train"].data.table.inputs[""].addresses[0, 0]
     for batch in data.train_dataloader():
@@ -65,12 +60,13 @@ def test_each_missing_row_is_requested_before_it_is_read(cold, monkeypatch, bloc
         for place in first_row + batch[:, 0].long().numpy() * 4:
             assert any(((start <= place) & (place < stop)).any() for start, stop in spans.copy())
     assert sorted(rows) == list(range(300))
+    assert advice == [mmap.MADV_RANDOM, mmap.MADV_NORMAL]
 
 
 def test_a_file_that_fits_in_memory_is_read_from_front_to_back(cold, monkeypatch):
     swept, sweep = [], read_ahead._sweep
     monkeypatch.setattr(read_ahead, "_SWEEP_BYTES", 50_000)
     monkeypatch.setattr(read_ahead, "_sweep", lambda *a: (swept.append(a[0].copy()), sweep(*a)))
-    monkeypatch.setattr(read_ahead, "free_memory", lambda: 1 << 40)
+    monkeypatch.setattr(paging, "free_memory", lambda: 1 << 40)
     assert len(joined(cold().train_dataloader())) == 300
     assert b"".join(max(swept, key=len)) == numbered(300, 1024).tobytes()

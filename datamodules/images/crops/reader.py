@@ -14,6 +14,7 @@ from datamodules.images.storage import store, tiled_jpeg
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import Store
+from datamodules.loading import paging
 
 DECODED_AT_ONCE = 4  # Crops that stay in the processor's cache between decoding and resizing.
 
@@ -52,12 +53,16 @@ class Reader:
         records = self.store.records[rows]
         channels = records["channels"].astype(np.int64)
         row_bytes = records["shape"][:, 1] * channels
-        corners = self.store.addresses(records) + boxes[:, 0] * row_bytes + boxes[:, 1] * channels
+        starts = self.store.addresses(records)
+        corners = starts + boxes[:, 0] * row_bytes + boxes[:, 1] * channels
         jobs = np.column_stack(
             (corners, row_bytes, channels, boxes[:, 2:], flips, places, np.arange(len(rows)))
         )
         in_place = (records["encoding"] == store.PIXELS) & (records["depth"] == 1)
         tiled = records["encoding"] == store.TILES
+        if self.store.outgrows_memory:  # Faults would read an image at a time, with its neighbours.
+            sizes = np.where(in_place, boxes[:, 2] * row_bytes, records["size"])
+            paging.request(np.where(in_place, corners, starts), sizes)
         if in_place.any():
             resample(jobs[in_place], out)
         if tiled.any():
@@ -72,6 +77,8 @@ class Reader:
     def whole(self, row: int) -> np.ndarray:
         """A new uint8 array, (height, width, channels)."""
         record = self.store.records[row]
+        if self.store.outgrows_memory:
+            paging.request(self.store.addresses(self.store.records[[row]]), record["size"])
         pixels = to_bytes(self._pixels(row, record), self.deep_range)
         return (
             pixels.copy() if pixels.shape[2] == self.preparation.channels else pixels.repeat(3, 2)

@@ -1,9 +1,12 @@
 """A cached image set: an index with one record an image, and a few packs of their bytes."""
 
+import sys
+
 import numpy as np
 
 from datamodules.cache import Entry
 from datamodules.images.quality.layout import MEASURES, SKETCH_BYTES
+from datamodules.loading import paging
 
 INDEX = "index.npy"
 
@@ -50,6 +53,8 @@ class Store:
         self.entry = entry
         self._index = entry.mapped(INDEX)
         self._packs = [entry.mapped(pack_name(n), np.uint8) for n in range(entry.details["packs"])]
+        size = sum(map(len, self._packs))
+        self.outgrows_memory = sys.platform == "linux" and not paging.fits_in_memory(size)
 
     @property
     def name(self) -> str:
