@@ -137,16 +137,16 @@ def warm_rates(case, folder, names, rounds):
 
 def beyond_memory_rates(case, folder, names, rounds):
     """Five seconds at a turn, from a page cache that is as full of the file as it can be."""
-    load(folder)
+    x = peers.mapped(folder)[0]
+    copy = partial(copy_all, x, np.empty_like(x[: case.batch_size]))
+    copy_rate = median_rates({"copy": copy}, rounds=1, warm_up=False)
     loaders = {"ours": ours(case, folder), "bare": peers.Bare(folder, case.batch_size)}
     loaders["bare, MADV_RANDOM"] = advised = peers.Bare(folder, case.batch_size)
     advised.x.base.base.madvise(mmap.MADV_RANDOM)
     for name, workers in itertools.product(names, (0, usable_cores(), 4 * usable_cores())):
         loaders[name, workers] = LOADERS[name](folder, case.batch_size, workers)
     contenders = {name: peers.Stretches(loader, 5) for name, loader in loaders.items()}
-    x = peers.mapped(folder)[0]
-    contenders["copy"] = partial(copy_all, x, np.empty_like(x[: case.batch_size]))
-    return with_best_workers(median_rates(contenders, rounds))
+    return with_best_workers(median_rates(contenders, rounds) | copy_rate)
 
 
 def with_best_workers(rates):

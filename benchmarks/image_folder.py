@@ -1,8 +1,6 @@
 """Image folders on a CPU, beside FFCV, torchvision, albumentations and DALI.
 
 python -m benchmarks.image_folder PHOTOS [--only cached originals build camera start quality memory]
-
-`--only beyond` fills most of the machine's memory, so it runs only when it is named.
 """
 
 import argparse
@@ -17,7 +15,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 from PIL import Image
 
 from benchmarks import image_folder_data as data
@@ -63,26 +60,6 @@ def cached(args, photos):
         figures = f"{ffcv:,.0f}", f"{last:,.0f}", f"{last / ffcv:.2f}x", f"{default / last:.0%}"
         rows.append((storage, dtype, *figures))
     print_table(("Storage", "Type", "FFCV", "Ours", "Ratio", "Default layout"), rows)
-
-
-def beyond(args, photos):
-    """Caches of four times the photos, while a block of memory leaves no room to keep them."""
-    photos = data.distinct_photos(args.photos, args.work, 4 * args.count)
-    make = partial(ours, photos, args.work / "cache", storage="jpeg")
-    epoch_of(make().train_dataloader())()
-    if not (beton := photos.with_suffix(".jpg.beton")).exists():
-        peers.write_ffcv(photos, beton, "jpg", CORES)
-    loaders = {
-        "FFCV": peers.ffcv_loader(beton, SIZE, BATCH, CORES, False),
-        "FFCV, quasi-random": peers.ffcv_loader(beton, SIZE, BATCH, CORES, False, os_cache=False),
-    }
-    for loader in loaders.values():  # They compile, and take their own memory.
-        epoch_of(loader)()
-    ballast = np.ones(psutil.virtual_memory().available - beton.stat().st_size // 3, np.uint8)
-    loaders["ours"] = make().train_dataloader()
-    rates = median_rates({name: epoch_of(one) for name, one in loaders.items()}, args.rounds)
-    del ballast
-    print_ratios(rates, "ours", "A JPEG cache beyond memory")
 
 
 def originals(args, photos):
@@ -235,7 +212,7 @@ def main():
     parts = {f.__name__: f for f in (cached, originals, build, camera, start, quality, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, help="class folders of ImageNet-size JPEGs")
-    parser.add_argument("--only", nargs="+", choices=[*parts, "beyond"], default=list(parts))
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--count", type=int, default=4000, help="distinct files to make")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--work", type=Path, help="keep the made files here for the next run")
@@ -246,7 +223,7 @@ def main():
         args.work = args.work or Path(temporary)
         photos = data.distinct_photos(args.photos, args.work, args.count)
         for name in args.only:
-            parts.get(name, beyond)(args, photos)
+            parts[name](args, photos)
 
 
 if __name__ == "__main__":

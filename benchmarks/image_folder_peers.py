@@ -113,8 +113,7 @@ def write_ffcv(folder, path, mode, workers, quality=90, opencv=False):
     DatasetWriter(str(path), fields, num_workers=workers).from_indexed_dataset(dataset)
 
 
-def ffcv_loader(path, size, batch_size, workers, floats, os_cache=True):
-    """Without `os_cache` it reads whole pages and shuffles among a few, for data beyond memory."""
+def ffcv_loader(path, size, batch_size, workers, floats):
     from ffcv import transforms as T
     from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
     from ffcv.loader import Loader, OrderOption
@@ -130,8 +129,7 @@ def ffcv_loader(path, size, batch_size, workers, floats, os_cache=True):
         str(path),
         batch_size,
         workers,
-        order=OrderOption.RANDOM if os_cache else OrderOption.QUASI_RANDOM,
-        os_cache=os_cache,
+        order=OrderOption.RANDOM,
         pipelines=pipelines,
         drop_last=False,
     )
