@@ -6,6 +6,7 @@ This is the CPU comparison. `benchmarks.chat_gpu` uses the same contenders on a 
 """
 
 import argparse
+import copy
 import logging
 import statistics
 import sys
@@ -50,13 +51,8 @@ class Setting:
         return ChatSFTDataModule(self.chats, self.tokenizer, MAX_LENGTH, **options)
 
     def _fresh_model(self):
-        self.model.set_attn_implementation("sdpa")
-        self.model.gradient_checkpointing_disable()
-        self.model.zero_grad()
-        # accelerate leaves its autocast wrapper on the model.
-        for name in ("forward", "_original_forward"):
-            vars(self.model).pop(name, None)
-        return self.model.to(self.device).train()
+        """A copy, since trainers leave hooks and wrappers that would slow the next contender."""
+        return copy.deepcopy(self.model).to(self.device).train()
 
     def recipe(self, batch_size, accumulate=1, precision="bf16-mixed"):
         times = []
