@@ -68,8 +68,9 @@ def scan(root: Path, ignore: tuple[Path, ...] = ()) -> Scan:
             else:
                 images.append(name)
                 versions.append(hash_name(f"{name} {_version(entry)}"))
-    order = np.array(images, object).argsort(kind="stable")
-    found = Scan(sorted(images), np.array(versions)[order], dict(sorted(skipped.items())))
+    names = np.array(images, object)
+    order = names.argsort(kind="stable")
+    found = Scan(names[order].tolist(), np.array(versions)[order], dict(sorted(skipped.items())))
     _refuse_medical_sets(root, found)
     return found
 
