@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.text.origins import find_origins
-from datamodules.text.shapes import ChatReader
+from datamodules.sources.origins import find_origins
+from datamodules.text.chat.formats.shapes import ChatReader
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = [

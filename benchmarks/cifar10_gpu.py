@@ -18,7 +18,7 @@ import torch
 import recipes
 from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
 from datamodules import CIFAR10DataModule
-from recipes.cli import RecipeCLI
+from recipes.command_line.cli import RecipeCLI
 
 CONFIGS = Path(recipes.__file__).parent
 LOADERS = {

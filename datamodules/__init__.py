@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from datamodules.dataset import DatasetDataModule
     from datamodules.errors import DataError
     from datamodules.image_folder import ImageFolderDataModule
-    from datamodules.inspection.scoring import Sample, Scorer
     from datamodules.memmap import MemmapDataModule
-    from datamodules.sampler import BalancedSampler
+    from datamodules.preparing.scoring import Sample, Scorer
+    from datamodules.targets.sampler import BalancedSampler
     from datamodules.token import TokenDataModule
     from datamodules.tuning.monitor import DataWaitMonitor
 
@@ -34,7 +34,7 @@ __all__ = [
 
 # Imported on first use, so that `datamodules cache` and `--help` need not wait for torch.
 _HOMES = {
-    "BalancedSampler": "sampler",
+    "BalancedSampler": "targets.sampler",
     "BaseDataModule": "base",
     "CIFAR10DataModule": "cifar10",
     "ChatSFTDataModule": "chat_sft",
@@ -43,8 +43,8 @@ _HOMES = {
     "DatasetDataModule": "dataset",
     "ImageFolderDataModule": "image_folder",
     "MemmapDataModule": "memmap",
-    "Sample": "inspection.scoring",
-    "Scorer": "inspection.scoring",
+    "Sample": "preparing.scoring",
+    "Scorer": "preparing.scoring",
     "TokenDataModule": "token",
 }
 

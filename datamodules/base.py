@@ -15,12 +15,9 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from datamodules import arguments, checks, selection
 from datamodules.cache import Cache, digest
+from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.inspection import scoring
-from datamodules.inspection.exclusions import Exclusions
-from datamodules.inspection.scoring import Scorer
 from datamodules.loading import run
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
@@ -29,10 +26,13 @@ from datamodules.loading.plan import Plan
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.settings import WorkerSettings, WorkerType
 from datamodules.loading.source import Source, Split, TokenSource
-from datamodules.loading.split import SplitRule
-from datamodules.part import Part
-from datamodules.report import Report
-from datamodules.selection import Check, Parts
+from datamodules.preparing import arguments, scoring, selection
+from datamodules.preparing.exclusions import Exclusions
+from datamodules.preparing.report import Report
+from datamodules.preparing.scoring import Scorer
+from datamodules.preparing.selection import Check
+from datamodules.preparing.split import SplitRule
+from datamodules.preparing.split_data import SplitData, Splits
 
 if TYPE_CHECKING:
     from datamodules.inspection.page import Page
@@ -45,9 +45,9 @@ _STAGE_SPLITS = {"fit": _SPLITS[:2], "validate": _SPLITS[1:2], "test": _SPLITS[2
 
 @dataclass
 class _Opened:
-    parts: Parts
+    parts: Splits
     report: Report
-    items: Parts  # Before they were arranged into rows and split.
+    items: Splits  # Before they were arranged into rows and split.
     waiting: list[Check]
     statistics: dict[str, Any] | None = None
     announced: bool = False
@@ -157,34 +157,34 @@ class BaseDataModule(L.LightningDataModule, ABC):
     # What a subclass supplies.
 
     @abstractmethod
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         """Build any missing cache, and return the cleaned data of each split that the user gave."""
 
     @abstractmethod
-    def _source(self, split: Split, part: Part[Any]) -> Source:
+    def _source(self, split: Split, part: SplitData[Any]) -> Source:
         """How to read the rows of a split."""
 
-    def _checks(self, parts: Parts, report: Report) -> list[Check]:
+    def _checks(self, parts: Splits, report: Report) -> list[Check]:
         """Checks too slow for every start. One runs once `drop` names it or `report` is read."""
         return scoring.checks(self, self.scorers, parts, report)
 
-    def _arrange(self, parts: Parts, report: Report) -> Parts:
+    def _arrange(self, parts: Splits, report: Report) -> Splits:
         """Turn the items that are left into rows, if those are something else."""
         return parts
 
-    def _measure(self, train: Part[Any]) -> dict[str, Any]:
+    def _measure(self, train: SplitData[Any]) -> dict[str, Any]:
         """Statistics of the training split, as plain values. Cache them if they are slow."""
         return {}
 
-    def _hold_out(self, whole: Part[Any]) -> tuple[Part[Any], Part[Any]]:
+    def _hold_out(self, whole: SplitData[Any]) -> tuple[SplitData[Any], SplitData[Any]]:
         """Carve the training and validation splits from the main data."""
         rows = self.split_rule.held_out(whole)
         return whole.without(rows), whole.only(rows)
 
-    def _order(self, split: Split, part: Part[Any]) -> Order:
+    def _order(self, split: Split, part: SplitData[Any]) -> Order:
         return EveryRow(part.rows, shuffle=self.shuffle and split == "train")
 
-    def _summarise(self, parts: Parts, report: Report) -> None:
+    def _summarise(self, parts: Splits, report: Report) -> None:
         """Add notes on the final splits."""
 
     def _facts(self) -> dict[str, Any]:
@@ -222,7 +222,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
         return data.report
 
     @property
-    def parts(self) -> Parts:
+    def parts(self) -> Splits:
         """The splits in use."""
         return self._data().parts
 
@@ -384,7 +384,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
             self._opened = _Opened(parts, report, items, waiting)
         return self._opened
 
-    def _run_checks_to_drop(self, items: Parts, report: Report) -> list[Check]:
+    def _run_checks_to_drop(self, items: Splits, report: Report) -> list[Check]:
         waiting = self._checks(items, report)
         self._opened = _Opened(items, report, items, [])  # Reading a row may need statistics.
         try:
@@ -396,7 +396,7 @@ class BaseDataModule(L.LightningDataModule, ABC):
     def _has(self, split: Split) -> bool:
         return split in self.parts
 
-    def _part(self, split: Split) -> Part[Any]:
+    def _part(self, split: Split) -> SplitData[Any]:
         if split not in self.parts:
             raise DataError(f"{type(self).__name__} was given no {split} data.")
         return self.parts[split]

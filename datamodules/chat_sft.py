@@ -9,28 +9,27 @@ from typing import Any, get_args
 import numpy as np
 
 from augment import TextAugmentation
-from datamodules import checks
+from datamodules.common import checks
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.loading.order import ByQuota, EveryRow, Order
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Source, Split
-from datamodules.part import Part
-from datamodules.plain_text import printable
-from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.sources.origins import find_origins, refuse_missing
 from datamodules.text import preview
-from datamodules.text.chat_findings import flag_overlap, usable_part
-from datamodules.text.chat_preparation import ChatPreparation
-from datamodules.text.chat_sources import PackedChats, PaddedChats
-from datamodules.text.chat_store import ChatNames, ChatStore
-from datamodules.text.chat_tokens import Overlong
-from datamodules.text.cleaning import Variants
-from datamodules.text.formatter import NO_TOOLS, TrainOn
-from datamodules.text.mixture import Mixture
-from datamodules.text.origins import find_origins, refuse_missing
+from datamodules.text.chat.cleaning import Variants
+from datamodules.text.chat.findings import flag_overlap, usable_part
+from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.mixture import Mixture
+from datamodules.text.chat.preparation import ChatPreparation
+from datamodules.text.chat.sources import PackedChats, PaddedChats
+from datamodules.text.chat.store import ChatNames, ChatStore
+from datamodules.text.chat.templates.formatter import NO_TOOLS, TrainOn
+from datamodules.text.chat.templates.rendering import find_templates
+from datamodules.text.chat.tokens import Overlong
 from datamodules.text.quality.corpus import Corpus
-from datamodules.text.rendering import find_templates
-from datamodules.text.shapes import ChatReader
 from datamodules.text.tokenizer import load_tokenizer, padding_id
 from datamodules.text_base import TextDataModule
 
@@ -140,7 +139,7 @@ class ChatSFTDataModule(TextDataModule):
             shown.append(f"{title}\n{preview.coloured(self.tokenizer, ids, has_loss)}")
         return "\n\n".join(shown)
 
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         origins = self._mixture.find_origins()
         for split, given in self._given.items():
             if given is not None:
@@ -158,7 +157,7 @@ class ChatSFTDataModule(TextDataModule):
             self.workers.num_workers,
         ).open(self.cache, origins)
         self._packed, self._stop_tokens = {}, entry.details["stop_tokens"]
-        parts: dict[Any, Part[ChatStore]] = {}
+        parts: dict[Any, SplitData[ChatStore]] = {}
         for split, some in origins.items():
             store = ChatStore(entry, split)
             part = usable_part(
@@ -168,10 +167,10 @@ class ChatSFTDataModule(TextDataModule):
         flag_overlap(parts, report)
         return parts
 
-    def _corpus(self, part: Part[ChatStore]) -> Corpus:
+    def _corpus(self, part: SplitData[ChatStore]) -> Corpus:
         return part.data.corpus(with_repeats=not self.clean, with_loss=self.train_on != "all")
 
-    def _summarise(self, parts: Parts, report: Report) -> None:
+    def _summarise(self, parts: Splits, report: Report) -> None:
         if self.augment:
             originals = parts["train"].rows.array()
             extra = parts["train"].data.variants_of(originals)
@@ -187,12 +186,12 @@ class ChatSFTDataModule(TextDataModule):
                 f"The template's stop, {self._stop_tokens[0]}, is not one token of this tokenizer."
             )
 
-    def _source(self, split: Split, part: Part[ChatStore]) -> Source:
+    def _source(self, split: Split, part: SplitData[ChatStore]) -> Source:
         if self._is_packed(split):
             return self._pack(split, part)
         return PaddedChats(part.data, padding_id(self.tokenizer), self.max_length)
 
-    def _order(self, split: Split, part: Part[ChatStore]) -> Order:
+    def _order(self, split: Split, part: SplitData[ChatStore]) -> Order:
         shuffle = self.shuffle and split == "train"
         groups = self._pack(split, part).groups if self._is_packed(split) else None
         rows = part.rows if groups is None else Rows(len(groups))
@@ -208,7 +207,7 @@ class ChatSFTDataModule(TextDataModule):
     def _is_packed(self, split: Split) -> bool:
         return self.packing and split != "predict"
 
-    def _pack(self, split: Split, part: Part[ChatStore]) -> PackedChats:
+    def _pack(self, split: Split, part: SplitData[ChatStore]) -> PackedChats:
         chats = part.rows.array()
         pack = partial(PackedChats, part.data, padding_id(self.tokenizer), self.max_length, chats)
         if split not in self._packed:

@@ -7,9 +7,8 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from datamodules import checks
-from datamodules.cache import Draft, file_stamp
-from datamodules.download import Remote, download
+from datamodules.cache import Draft, Mapped, file_stamp
+from datamodules.common import checks
 from datamodules.errors import MissingFileError
 from datamodules.images.cifar_files import Copy, find_copy
 from datamodules.images.quality.module import ReviewedImageDataModule
@@ -17,10 +16,9 @@ from datamodules.images.small import Jitter, SmallImages
 from datamodules.images.transform import ReadImage
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Source, Split
-from datamodules.mapped import Mapped
-from datamodules.part import Numbered, Part
-from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import Numbered, SplitData, Splits
+from datamodules.sources.download import Remote, download
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 ARCHIVE_NAME = "cifar-10-python.tar.gz"
@@ -71,16 +69,18 @@ class CIFAR10DataModule(ReviewedImageDataModule):
     def _list_classes(self) -> tuple[str, ...]:
         return CLASSES
 
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         copy = self._find_or_download()
         build = partial(_write_cache, copy)
         entry = self.cache.entry("cifar10", str(self.data_dir), {}, file_stamp(copy.files), build)
-        parts: Parts = {}
+        parts: Splits = {}
         for split in ("train", "test"):
             images, moments, labels = (entry.mapped(f"{split}-{name}.npy") for name in _ARRAYS)
             rows, names = Rows(len(labels)), Numbered(split, len(labels))
             fingerprint = entry.details[split]["fingerprint"]
-            parts[split] = Part((images, moments), rows, names, labels.array, None, fingerprint)
+            parts[split] = SplitData(
+                (images, moments), rows, names, labels.array, None, fingerprint
+            )
         if (counts := [len(part.rows) for part in parts.values()]) != [50_000, 10_000]:
             report.note(f"This copy has {sum(counts):,} of CIFAR-10's 60,000 images.")
         return parts
@@ -96,7 +96,7 @@ class CIFAR10DataModule(ReviewedImageDataModule):
         download(MIRRORS, self.data_dir / ARCHIVE_NAME)
         return Copy([self.data_dir / ARCHIVE_NAME])
 
-    def _pixels(self, split: Split, part: Part[tuple[Mapped, Mapped]]) -> Source:
+    def _pixels(self, split: Split, part: SplitData[tuple[Mapped, Mapped]]) -> Source:
         jitter = Jitter(
             self.crop_padding * self.crop,
             self.padding_mode == "reflect",
@@ -106,10 +106,12 @@ class CIFAR10DataModule(ReviewedImageDataModule):
         assert part.labels is not None
         return SmallImages(part.data[0], part.labels, jitter if split == "train" else Jitter())
 
-    def _image_reader(self, part: Part[tuple[Mapped, Mapped]]) -> ReadImage:
+    def _image_reader(self, part: SplitData[tuple[Mapped, Mapped]]) -> ReadImage:
         return part.data[0].__getitem__
 
-    def _channel_moments(self, part: Part[tuple[Mapped, Mapped]]) -> tuple[np.ndarray, np.ndarray]:
+    def _channel_moments(
+        self, part: SplitData[tuple[Mapped, Mapped]]
+    ) -> tuple[np.ndarray, np.ndarray]:
         moments = part.data[1][part.rows.array()]
         return moments[:, 0], moments[:, 1]
 

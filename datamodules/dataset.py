@@ -15,10 +15,9 @@ from torch.utils.data import (
     default_collate,
 )
 
-from datamodules import checks, dataset_labels
+from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.labelled import LabelledDataModule
-from datamodules.labels import encode_labels, label_array
 from datamodules.loading.dataset_source import DatasetSource, TensorSource
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow, Order
@@ -28,13 +27,14 @@ from datamodules.loading.rows import RowList, Rows
 from datamodules.loading.run import running
 from datamodules.loading.sampler_order import SamplerOrder
 from datamodules.loading.source import Source, Split, Step
-from datamodules.loading.split import SplitRule
-from datamodules.part import Numbered, Part
-from datamodules.report import Report
-from datamodules.sampler import BalancedSampler
-from datamodules.selection import Parts
-from datamodules.streams.arguments import is_stream, refuse_what_streams_lack
-from datamodules.streams.loader import Stream, StreamLoader
+from datamodules.loading.streams.loader import Stream, StreamLoader
+from datamodules.preparing.report import Report
+from datamodules.preparing.split import SplitRule
+from datamodules.preparing.split_data import Numbered, SplitData, Splits
+from datamodules.targets.classes import encode_labels, label_array
+from datamodules.targets.sampler import BalancedSampler
+from datamodules.user_datasets import labels as dataset_labels
+from datamodules.user_datasets.stream_arguments import is_stream, refuse_what_streams_lack
 
 
 class DatasetDataModule(LabelledDataModule):
@@ -131,16 +131,16 @@ class DatasetDataModule(LabelledDataModule):
     def _facts(self) -> dict[str, Any]:
         return super()._facts() if self._uses_classes else {}
 
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         if self.streams:
             report.note(f"Streamed in its own order, and not counted: {', '.join(self.streams)}.")
         labels = {"train": self._encoded[1]} if self._uses_classes else {}
         return {
-            split: Part(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
+            split: SplitData(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
             for split, data in self.datasets.items()
         }
 
-    def _summarise(self, parts: Parts, report: Report) -> None:
+    def _summarise(self, parts: Splits, report: Report) -> None:
         super()._summarise(parts, report)
         if (
             "val" in parts
@@ -179,12 +179,12 @@ class DatasetDataModule(LabelledDataModule):
         self._keep_track(loader, split)
         return loader
 
-    def _order(self, split: Split, part: Part[Any]) -> Order:
+    def _order(self, split: Split, part: SplitData[Any]) -> Order:
         if split == "train" and self.sampler is not None:
             return SamplerOrder(self.sampler, part.rows, len(part.data))
         return super()._order(split, part)
 
-    def _source(self, split: Split, part: Part[Any]) -> Source:
+    def _source(self, split: Split, part: SplitData[Any]) -> Source:
         if type(part.data) is TensorDataset and self.collate_fn is None:
             return self._augmented(TensorSource(part.data), split)
         source = DatasetSource(part.data, part.names, self.collate_fn)

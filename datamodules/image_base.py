@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from augment import Augmentation, Normalize
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images import finish
 from datamodules.images.transform import ReadImage, Scale, TransformSource, UserTransform
 from datamodules.labelled import LabelledDataModule
 from datamodules.loading.source import Source, Split, Step
-from datamodules.part import Part
+from datamodules.preparing.split_data import SplitData
 
 
 class _View(NamedTuple):
@@ -63,18 +63,18 @@ class ImageDataModule(LabelledDataModule):
         """Channels, height and width of the built-in view."""
 
     @abstractmethod
-    def _pixels(self, split: Split, part: Part[Any]) -> Source:
+    def _pixels(self, split: Split, part: SplitData[Any]) -> Source:
         """The built-in view as `(x, y)` or `x`: uint8 NCHW, cropped and flipped in training."""
 
     @abstractmethod
-    def _image_reader(self, part: Part[Any]) -> ReadImage:
+    def _image_reader(self, part: SplitData[Any]) -> ReadImage:
         """A picklable function from a row to its whole image: uint8 (height, width, channels)."""
 
     @abstractmethod
-    def _channel_moments(self, part: Part[Any]) -> tuple[np.ndarray, np.ndarray]:
+    def _channel_moments(self, part: SplitData[Any]) -> tuple[np.ndarray, np.ndarray]:
         """Mean and mean square, on the 0 to 1 scale, of each image in use: (rows, channels)."""
 
-    def _targets(self, part: Part[Any]) -> np.ndarray | None:
+    def _targets(self, part: SplitData[Any]) -> np.ndarray | None:
         """Each row's `y`: int64 class numbers, float32 rows, or None."""
         return None if part.labels is None else part.labels.astype(np.int64, copy=False)
 
@@ -92,7 +92,7 @@ class ImageDataModule(LabelledDataModule):
         """What each channel is then divided by."""
         return tuple(self.statistics["std"])
 
-    def _measure(self, train: Part[Any]) -> dict[str, Any]:
+    def _measure(self, train: SplitData[Any]) -> dict[str, Any]:
         if self.normalize == "dataset":
             scale = finish.pooled_mean_and_std(*self._channel_moments(train))
         elif isinstance(self.normalize, str):
@@ -102,7 +102,7 @@ class ImageDataModule(LabelledDataModule):
         mean, std = (finish.for_channels(values, self.image_shape[0]) for values in scale)
         return {**super()._measure(train), "mean": list(mean), "std": list(std)}
 
-    def _source(self, split: Split, part: Part[Any]) -> Source:
+    def _source(self, split: Split, part: SplitData[Any]) -> Source:
         source = self._transformed(split == "train", part) or self._pixels(split, part)
         view = self._view(split == "train", part)
         if split != "train" and (self.transform is not None or self.eval_transform is not None):
@@ -114,7 +114,7 @@ class ImageDataModule(LabelledDataModule):
             last = Normalize(mean, std, self.channels_last)
         return self._augmented(source, split, then=[last])
 
-    def _transformed(self, training: bool, part: Part[Any]) -> TransformSource | None:
+    def _transformed(self, training: bool, part: SplitData[Any]) -> TransformSource | None:
         pipeline = self.transform if training else self.eval_transform
         if pipeline is None:
             used = self._restored.get("settings", {}).get("eval_transform", "None")
@@ -127,7 +127,7 @@ class ImageDataModule(LabelledDataModule):
         reader = self._image_reader(part)
         return TransformSource(reader, self._targets(part), part.names, UserTransform(pipeline))
 
-    def _view(self, training: bool, part: Part[Any]) -> _View:
+    def _view(self, training: bool, part: SplitData[Any]) -> _View:
         ours = ([0.0], [1 / 255]) if self.normalize == "raw" else (self.mean, self.std)
         source = self._transformed(training, part)
         if source is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.folder_part import Images, deep_range, unit_moments
@@ -21,9 +21,8 @@ from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.transform import ReadImage
 from datamodules.loading import run
 from datamodules.loading.source import Source, Split
-from datamodules.part import Part
-from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import SplitData, Splits
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
@@ -171,14 +170,14 @@ class ImageFolderDataModule(ReviewedImageDataModule):
         max_size = self.max_size or (None if transformed else 2 * max(size))
         return Preparation(max_size, channels, self._fact("value_range"), self.jpeg_quality)
 
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         try:
             return self._open_listing(report)
         except Vanished:  # The listing may be as old as the first look at `classes`.
             del self._listing
             return self._open_listing(report)
 
-    def _open_listing(self, report: Report) -> Parts:
+    def _open_listing(self, report: Report) -> Splits:
         from datamodules.images import cleaning, splits
         from datamodules.images.storage import build
 
@@ -201,7 +200,7 @@ class ImageFolderDataModule(ReviewedImageDataModule):
         near.flag(parts, listing, ranks, report)
         return parts
 
-    def _pixel_versions(self, part: Part[Images]) -> tuple[str, np.ndarray]:
+    def _pixel_versions(self, part: SplitData[Images]) -> tuple[str, np.ndarray]:
         store = part.data.store
         return store.name, store.records["file_hash"]
 
@@ -210,12 +209,12 @@ class ImageFolderDataModule(ReviewedImageDataModule):
             self._opened = None
         self._only_predicts = False
 
-    def _part(self, split: Split) -> Part[Images]:
+    def _part(self, split: Split) -> SplitData[Images]:
         if split != "predict":
             self._open_all_splits()
         return super()._part(split)
 
-    def _summarise(self, parts: Parts, report: Report) -> None:
+    def _summarise(self, parts: Splits, report: Report) -> None:
         from datamodules.images import splits
 
         super()._summarise(parts, report)
@@ -230,19 +229,19 @@ class ImageFolderDataModule(ReviewedImageDataModule):
                 f"Deep images run from {low:g} (black) to {high:g} (white); see value_range."
             )
 
-    def _deep_range(self, part: Part[Images]) -> tuple[float, float] | None:
+    def _deep_range(self, part: SplitData[Images]) -> tuple[float, float] | None:
         return deep_range(part.data.store.records, part.rows.array())
 
-    def _measure(self, train: Part[Images]) -> dict[str, Any]:
+    def _measure(self, train: SplitData[Images]) -> dict[str, Any]:
         return {**super()._measure(train), "value_range": self._deep_range(train)}
 
-    def _channel_moments(self, part: Part[Images]) -> tuple[np.ndarray, np.ndarray]:
+    def _channel_moments(self, part: SplitData[Images]) -> tuple[np.ndarray, np.ndarray]:
         return unit_moments(part.data.store.records, part.rows.array(), self.image_shape[0])
 
-    def _targets(self, part: Part[Images]) -> np.ndarray | None:
+    def _targets(self, part: SplitData[Images]) -> np.ndarray | None:
         return part.data.targets
 
-    def _reader(self, part: Part[Images]) -> "Reader":
+    def _reader(self, part: SplitData[Images]) -> "Reader":
         from datamodules.images.crops.reader import Reader
 
         images = part.data
@@ -251,7 +250,7 @@ class ImageFolderDataModule(ReviewedImageDataModule):
         scale = self.statistics.get("value_range") or deep_range(images.store.records) or (0, 255)
         return Reader(images.store, originals, self._preparation(), scale)
 
-    def _pixels(self, split: Split, part: Part[Images]) -> Source:
+    def _pixels(self, split: Split, part: SplitData[Images]) -> Source:
         training = split == "train"
         crop_scale = self.crop_scale if training and self.crop else None
         view = View(self.image_shape, self._fact("resize"), crop_scale, training and self.flip)
@@ -260,5 +259,5 @@ class ImageFolderDataModule(ReviewedImageDataModule):
         targets = None if split == "predict" else self._targets(part)
         return Crops(self._reader(part), view, targets, is_final and not self.channels_last)
 
-    def _image_reader(self, part: Part[Images]) -> ReadImage:
+    def _image_reader(self, part: SplitData[Images]) -> ReadImage:
         return self._reader(part).whole

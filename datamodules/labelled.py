@@ -8,16 +8,15 @@ import numpy as np
 import torch
 
 from augment import Augmentation, CutMix, MixUp, OneOf
-from datamodules import checks
 from datamodules.base import BaseDataModule
+from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading import run
 from datamodules.loading.augmented import Augmented, BatchAugmenter
 from datamodules.loading.order import Balance, ByQuota, Order, balanced_counts
 from datamodules.loading.source import Source, Split
-from datamodules.part import Part
-from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import SplitData, Splits
 
 _IMBALANCE_WORTH_A_NOTE = 3
 
@@ -90,7 +89,7 @@ class LabelledDataModule(BaseDataModule):
         even = counts.sum() / np.count_nonzero(counts)
         return torch.tensor(even / np.where(counts > 0, counts, even), dtype=torch.float32)
 
-    def _order(self, split: Split, part: Part[Any]) -> Order:
+    def _order(self, split: Split, part: SplitData[Any]) -> Order:
         if split != "train" or self.balance == "none":
             return super()._order(split, part)
         quotas = balanced_counts(self.class_counts, self.balance)
@@ -128,7 +127,7 @@ class LabelledDataModule(BaseDataModule):
     def _facts(self) -> dict[str, Any]:
         return {**super()._facts(), "classes": self.classes}
 
-    def _summarise(self, parts: Parts, report: Report) -> None:
+    def _summarise(self, parts: Splits, report: Report) -> None:
         super()._summarise(parts, report)
         train = parts.get("train")
         if train is None or train.labels is None:

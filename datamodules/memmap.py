@@ -5,12 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from datamodules import checks
 from datamodules.arrays import images, inputs
 from datamodules.arrays.features import Features
 from datamodules.arrays.files import number_type
 from datamodules.arrays.opener import TableOpener
-from datamodules.arrays.order import BlockShuffle, hold_out_tail
 from datamodules.arrays.parts import Arrays, PartMaker, describe_task
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler, scalers_in
@@ -18,13 +16,15 @@ from datamodules.arrays.source import ArraySource, CollatedArrays
 from datamodules.arrays.statistics import Method, Summary
 from datamodules.arrays.table import ONLY, Table
 from datamodules.arrays.targets import Targets, Task
+from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.labelled import LabelledDataModule
+from datamodules.loading.block_shuffle import BlockShuffle
 from datamodules.loading.order import Order
 from datamodules.loading.source import Source, Split
-from datamodules.part import Part
-from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Report
+from datamodules.preparing.split import hold_out_tail
+from datamodules.preparing.split_data import SplitData, Splits
 
 
 class MemmapDataModule(LabelledDataModule):
@@ -204,7 +204,7 @@ class MemmapDataModule(LabelledDataModule):
             "features": self._features.state(),
         }
 
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         targets, labels = self._targets, self._tables["train"].labels
         if targets and labels:
             report.note(describe_task(targets, labels, self._task is not None))
@@ -213,27 +213,27 @@ class MemmapDataModule(LabelledDataModule):
         parts: Any = {split: maker.part(split, t, report) for split, t in self._tables.items()}
         return parts
 
-    def _summarise(self, parts: Parts, report: Report) -> None:
+    def _summarise(self, parts: Splits, report: Report) -> None:
         super()._summarise(parts, report)
         train = parts["train"]
         if "statistics" not in self._restored:  # Measured here, so that the report is complete.
             states = self._features.measure(train.data.table, train.rows, self.cache, report)
             self._scaler_states = states
 
-    def _measure(self, train: Part[Arrays]) -> dict[str, Any]:
+    def _measure(self, train: SplitData[Arrays]) -> dict[str, Any]:
         return {"scalers": self._scaler_states}
 
-    def _hold_out(self, whole: Part[Arrays]) -> tuple[Part[Arrays], Part[Arrays]]:
+    def _hold_out(self, whole: SplitData[Arrays]) -> tuple[SplitData[Arrays], SplitData[Arrays]]:
         if self.hold_out == "tail":
             return hold_out_tail(whole, self.split_rule)
         return super()._hold_out(whole)
 
-    def _order(self, split: Split, part: Part[Arrays]) -> Order:
+    def _order(self, split: Split, part: SplitData[Arrays]) -> Order:
         if split == "train" and self.shuffle and self.block_shuffle:
             return BlockShuffle(part.rows, self.block_shuffle)
         return super()._order(split, part)
 
-    def _source(self, split: Split, part: Part[Arrays]) -> Source:
+    def _source(self, split: Split, part: SplitData[Arrays]) -> Source:
         table, labels, scalers = part.data.table, part.data.labels, scalers_in(self.statistics)
         fields = {
             key: self._features.field(key, column, scalers.get(key), self._mixes_labels)

@@ -9,10 +9,10 @@ import numpy as np
 
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
-from datamodules.inspection import scoring
-from datamodules.part import Part
-from datamodules.report import Report
-from datamodules.selection import Check, Parts, chosen_thresholds
+from datamodules.preparing import scoring
+from datamodules.preparing.report import Report
+from datamodules.preparing.selection import Check, chosen_thresholds
+from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.text.quality.corpus import Corpus
 from datamodules.text.quality.findings import (
     GARBAGE,
@@ -53,14 +53,14 @@ class TextDataModule(BaseDataModule):
             raise DataError(f"drop names {HIGH_LOSS!r}, which needs a loss_model.")
 
     @abstractmethod
-    def _corpus(self, part: Part[Any]) -> Corpus | None:
+    def _corpus(self, part: SplitData[Any]) -> Corpus | None:
         """The texts of a part from `_open`; None if it holds bare token ids."""
 
     def _is_held_out(self, rows: np.ndarray) -> np.ndarray:
         """Whether these rows of the main data went to the validation split."""
         return np.isin(rows, self.parts["val"].rows.array())
 
-    def _checks(self, parts: Parts, report: Report) -> list[Check]:
+    def _checks(self, parts: Splits, report: Report) -> list[Check]:
         waiting = super()._checks(parts, report)
         corpora = {split: c for split, part in parts.items() if (c := self._corpus(part))}
         if "train" not in corpora:

@@ -6,30 +6,30 @@ from typing import Any
 
 import numpy as np
 
-from datamodules import checks
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
-from datamodules.arrays.order import BlockShuffle, hold_out_tail
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.shard import allow_open_files
+from datamodules.common import checks
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.loading.block_shuffle import BlockShuffle
 from datamodules.loading.order import Order
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Source, Split
-from datamodules.part import Numbered, Part
-from datamodules.plain_text import printable
-from datamodules.report import Report
-from datamodules.selection import Parts
-from datamodules.text.origins import Origin
+from datamodules.preparing.report import Report
+from datamodules.preparing.split import hold_out_tail
+from datamodules.preparing.split_data import Numbered, SplitData, Splits
+from datamodules.sources.origins import Origin
+from datamodules.text.pretraining import inputs
+from datamodules.text.pretraining.documents import Documents
+from datamodules.text.pretraining.files import flat_tokens, open_tokens
+from datamodules.text.pretraining.source import Windows
+from datamodules.text.pretraining.stream import Stream, starts_after
+from datamodules.text.pretraining.text import TextPreparation
 from datamodules.text.quality.corpus import Corpus
 from datamodules.text.tokenizer import load_tokenizer, padding_id
 from datamodules.text_base import TextDataModule
-from datamodules.tokens import inputs
-from datamodules.tokens.documents import Documents
-from datamodules.tokens.files import flat_tokens, open_tokens
-from datamodules.tokens.source import Windows
-from datamodules.tokens.stream import Stream, starts_after
-from datamodules.tokens.text import TextPreparation
 
 _PREVIEWED_TOKENS = 200
 
@@ -125,7 +125,7 @@ class TokenDataModule(TextDataModule):
             self._opened = None
         super().setup(stage)
 
-    def _open(self, report: Report) -> Parts:
+    def _open(self, report: Report) -> Splits:
         found: dict[str, inputs.Found] = {}
         for split, given in self._given.items():
             sides = inputs.find(given, split, self.dtype is not None)
@@ -139,7 +139,7 @@ class TokenDataModule(TextDataModule):
                 parts[split] = self._windows(self._stream(sources), split, split, report)
         return parts
 
-    def _arrange(self, parts: Parts, report: Report) -> Parts:
+    def _arrange(self, parts: Splits, report: Report) -> Splits:
         for split, part in parts.items():
             if isinstance(part.data, Documents):
                 if split == "train":
@@ -150,7 +150,7 @@ class TokenDataModule(TextDataModule):
                 parts[split] = self._windows(stream, split, f"{split}/window", report)
         return parts
 
-    def _corpus(self, part: Part[Any]) -> Corpus | None:
+    def _corpus(self, part: SplitData[Any]) -> Corpus | None:
         return part.data.corpus if isinstance(part.data, Documents) else None
 
     def _is_held_out(self, rows: np.ndarray) -> np.ndarray:
@@ -159,7 +159,7 @@ class TokenDataModule(TextDataModule):
         starts = np.cumsum(np.append(0, lengths[kept]))[kept.searchsorted(rows)]
         return super()._is_held_out(starts // self.seq_len)
 
-    def _documents(self, split: str, origins: Any, report: Report) -> Part[Documents]:
+    def _documents(self, split: str, origins: Any, report: Report) -> SplitData[Documents]:
         if self.tokenizer is None:
             raise DataError(
                 f"{origins[0].name} is taken for text, which needs a tokenizer. If it holds "
@@ -168,14 +168,16 @@ class TokenDataModule(TextDataModule):
         text = TextPreparation(self.tokenizer, self._stop_id(), self.text_column, self.separator)
         return text.open(origins, split, self.cache, report)
 
-    def _windows(self, stream: Stream, split: str, prefix: str, report: Report) -> Part[Stream]:
+    def _windows(
+        self, stream: Stream, split: str, prefix: str, report: Report
+    ) -> SplitData[Stream]:
         stream.check_ids(self.vocab_size, self.cache)
         report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
         if len(stream) < len(stream.windows):
             last = [f"{prefix}/{len(stream)}"]
             report.add("lone token", "cut", split, last, "a window of one token has no loss")
         rows, names = Rows(len(stream)), Numbered(prefix, len(stream))
-        return Part(stream, rows, names, fingerprint=stream.tokens.fingerprint)
+        return SplitData(stream, rows, names, fingerprint=stream.tokens.fingerprint)
 
     def _stream(self, sources: Any) -> Stream:
         allow_open_files(len(sources))
@@ -202,15 +204,15 @@ class TokenDataModule(TextDataModule):
             )
         return self.eos_token_id
 
-    def _hold_out(self, whole: Part[Stream]) -> tuple[Part[Stream], Part[Stream]]:
+    def _hold_out(self, whole: SplitData[Stream]) -> tuple[SplitData[Stream], SplitData[Stream]]:
         return hold_out_tail(whole, self.split_rule)
 
-    def _order(self, split: Split, part: Part[Stream]) -> Order:
+    def _order(self, split: Split, part: SplitData[Stream]) -> Order:
         if split == "train" and self.shuffle and self.block_shuffle:
             return BlockShuffle(part.rows, self.block_shuffle)
         return super()._order(split, part)
 
-    def _source(self, split: Split, part: Part[Stream]) -> Source:
+    def _source(self, split: Split, part: SplitData[Stream]) -> Source:
         limit = min(filter(None, (self.vocab_size, self._model_vocabulary())), default=None)
         if limit != self.vocab_size:
             part.data.check_ids(limit, self.cache)

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS
 from recipes.packing_check import not_isolated, prepare_for_packing

@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningCLI
 from datamodules import ChatSFTDataModule
 from recipes import sharding
 from recipes.causal_lm import CausalLM
-from recipes.cli import RecipeCLI, run
+from recipes.command_line.cli import RecipeCLI, run
 
 DEFAULTS = Path(__file__).with_suffix(".yaml")
 SAME_AS_MODEL = "same-as-model"

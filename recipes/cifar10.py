@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from datamodules import CIFAR10DataModule
-from recipes.cli import run
+from recipes.command_line.cli import run
 from recipes.image_classifier import ImageClassifier
 
 if __name__ == "__main__":

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import classification
 
-from datamodules import checks
-from recipes.accumulation import loss_divisor
+from datamodules.common import checks
+from recipes.command_line.accumulation import loss_divisor
 
 _MOST_CLASSES_WITH_RECALL = 1000  # torchmetrics counts every pair of classes.
 _MOST_CLASSES_LISTED = 100

@@ -21,7 +21,7 @@ usage: datamodules COMMAND [options]
   datamodules fit --help
   datamodules fit --data.help ImageFolderDataModule
 """
-_OWN_MODULES = {"demo": "recipes.demo", "cache": "recipes.cache_command"}
+_OWN_MODULES = {"demo": "recipes.command_line.demo", "cache": "recipes.command_line.cache_command"}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -41,7 +41,7 @@ def _run(args: list[str]) -> None:
     else:
         import datamodules
         import recipes
-        from recipes.cli import run
+        from recipes.command_line.cli import run
 
         # The parser finds a class by its short name only once it is imported.
         for package in (datamodules, recipes):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.errors import DataError
 from recipes.classifier import Classifier
 from recipes.muon import FilterMuon

@@ -7,7 +7,7 @@ python recipes/image_folder.py predict --ckpt_path FILE --data.root new_photos/
 from pathlib import Path
 
 from datamodules import ImageFolderDataModule
-from recipes.cli import run
+from recipes.command_line.cli import run
 from recipes.image_classifier import ImageClassifier
 
 if __name__ == "__main__":

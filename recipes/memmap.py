@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from datamodules import MemmapDataModule
-from recipes.cli import run
+from recipes.command_line.cli import run
 from recipes.mlp import MLP
 
 if __name__ == "__main__":

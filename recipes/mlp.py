@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.errors import DataError
-from recipes.accumulation import loss_divisor
 from recipes.classifier import Classifier
+from recipes.command_line.accumulation import loss_divisor
 from recipes.schedule import Decay, with_schedule
 
 

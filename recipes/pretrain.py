@@ -8,7 +8,7 @@ from pathlib import Path
 from datamodules import TokenDataModule
 from recipes.causal_lm import CausalLM
 from recipes.chat_sft import ChatCLI
-from recipes.cli import run
+from recipes.command_line.cli import run
 
 DEFAULTS = Path(__file__).with_suffix(".yaml")
 

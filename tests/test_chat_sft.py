@@ -9,7 +9,8 @@ import torch
 from augment import ReplaceSynonyms
 from datamodules import ChatSFTDataModule, DataError
 from datamodules.loading import run
-from datamodules.text import json_files
+from datamodules.sources import json_files
+from tests.text.chat.templates.vendor_chats import TEMPLATES
 from tests.text.support import (
     chat,
     make_tokenizer,
@@ -21,7 +22,6 @@ from tests.text.support import (
     trained,
     usual_tokenizer,
 )
-from tests.text.vendor_chats import TEMPLATES
 
 
 def write(path, rows):

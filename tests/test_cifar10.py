@@ -12,9 +12,9 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from datamodules import CIFAR10DataModule, DataError
+from datamodules.cache import Mapped
 from datamodules.images.small import Jitter, ResidentSmallImages, SmallImages
 from datamodules.loading.source import Step
-from datamodules.mapped import Mapped
 from tests import cifar_files
 from tests.training import Toy, quiet_trainer, ready
 

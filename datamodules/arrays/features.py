@@ -7,7 +7,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from datamodules import checks
 from datamodules.arrays.cleaning import Faults, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
@@ -17,9 +16,10 @@ from datamodules.arrays.source import Field, default_dtype
 from datamodules.arrays.statistics import Fill, Method, Summary, guess_feature_axis
 from datamodules.arrays.table import ONLY, Table
 from datamodules.cache import Cache
+from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
-from datamodules.report import Report
+from datamodules.preparing.report import Report
 
 _NAMED_FEATURES = 5
 _SAMPLED_ROWS = 64

@@ -13,8 +13,8 @@ from datamodules.arrays.table import Table
 from datamodules.arrays.targets import Targets, group_keys
 from datamodules.cache import Cache, digest
 from datamodules.loading.rows import Rows
-from datamodules.part import Numbered, Part, Selection
-from datamodules.report import Action, Report
+from datamodules.preparing.report import Action, Report
+from datamodules.preparing.split_data import Numbered, Selection, SplitData
 
 NOT_FINITE, UNLABELLED = "not finite", "unlabelled"
 _FEW_VALUES = 20
@@ -38,7 +38,7 @@ class PartMaker:
     clean: bool
     cache: Cache
 
-    def part(self, split: str, table: Table, report: Report) -> Part[Arrays]:
+    def part(self, split: str, table: Table, report: Report) -> SplitData[Arrays]:
         names, lost = Numbered(split, len(table)), np.empty(0, np.int64)
         labels, numbers = None, None
 
@@ -68,7 +68,7 @@ class PartMaker:
         keys = None if table.groups is None else group_keys(table.groups, self.cache)
         fingerprint = digest([column.fingerprint for column in table.columns()])
         rows = Rows(len(table)).without(lost)
-        return Part(Arrays(table, labels), rows, names, numbers, keys, fingerprint)
+        return SplitData(Arrays(table, labels), rows, names, numbers, keys, fingerprint)
 
 
 def describe_task(targets: Targets, labels: Column, was_asked: bool) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.cache import Mapped
 from datamodules.errors import DataError
-from datamodules.mapped import Mapped
 
 _SPARE_OPEN_FILES = 256
 

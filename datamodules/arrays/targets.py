@@ -12,8 +12,8 @@ from datamodules.arrays.derived import Pieces, derive
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, digest
 from datamodules.errors import DataError
-from datamodules.labels import encode_labels
 from datamodules.loading.hashing import hash_names
+from datamodules.targets.classes import encode_labels
 
 Task = Literal["classification", "regression"]
 Form = Literal["classes", "one-hot", "multi-label", "soft", "ids", "values"]

@@ -9,8 +9,8 @@ from datamodules.images.listing.listing import Listing, some
 from datamodules.images.storage import store
 from datamodules.images.storage.copies import identities
 from datamodules.images.storage.store import Store
-from datamodules.part import Selection
-from datamodules.report import Report
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import Selection
 
 _KEEP_COPIES = "Remove the copies, or pass clean=False to keep them."
 

@@ -8,7 +8,7 @@ import torch
 
 from augment import Augmentation
 from augment.base import Batch
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.errors import DataError
 
 Channels = tuple[float, ...]

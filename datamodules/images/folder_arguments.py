@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.errors import DataError
 
 LARGEST_SIDE = 16_384

@@ -8,7 +8,7 @@ import numpy as np
 
 from datamodules.images.listing.listing import Listing
 from datamodules.images.storage.store import Store
-from datamodules.part import Part
+from datamodules.preparing.split_data import SplitData
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Images:
     targets: np.ndarray | None
 
 
-class FolderPart(Part[Images]):
+class FolderData(SplitData[Images]):
     def find(self, names: Iterable[str]) -> dict[int, str]:
         """A file may be named by its full path, or from the working folder, or from its root."""
         given = {name: name for name in names}

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from augment import buffers
 from augment.transfer import upload
+from datamodules.cache import Mapped
 from datamodules.loading import transfer
 from datamodules.loading.hashing import derive_key, hash_numbers
 from datamodules.loading.source import Source, Step
-from datamodules.mapped import Mapped
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ import numpy as np
 import xxhash
 
 from datamodules.images.cleaning import Cleaner
-from datamodules.images.folder_part import FolderPart, Images
+from datamodules.images.folder_part import FolderData, Images
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.spelling import note_odd_classes
 from datamodules.images.storage import store
 from datamodules.images.storage.store import Store
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Split
-from datamodules.report import Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import Splits
 
 
 def training_parts(
@@ -25,7 +25,7 @@ def training_parts(
     group_by: str | None,
     near_groups: np.ndarray,
     report: Report,
-) -> Parts:
+) -> Splits:
     """Every split that the user gave. A test set without labels is only for predicting."""
     report.notes += listing.report.notes
     report.findings += listing.report.findings
@@ -58,12 +58,12 @@ def training_parts(
     content.update(b"" if targets is None else targets.data)
     shared, names = Images(listing, images, targets), listing.originals.names
     return {
-        split: FolderPart(shared, Rows.of(own), names, labels, keys, content.hexdigest())
+        split: FolderData(shared, Rows.of(own), names, labels, keys, content.hexdigest())
         for split, own in rows.items()
     }
 
 
-def prediction_part(listing: Listing, images: Store, report: Report | None = None) -> FolderPart:
+def prediction_part(listing: Listing, images: Store, report: Report | None = None) -> FolderData:
     """The images to predict, else the test set, else all. Copies stay: each file gets an answer."""
     choices = (listing.rows_of("predict"), listing.rows_of("test"), np.arange(len(listing.splits)))
     rows = next(own for own in choices if len(own))
@@ -71,4 +71,4 @@ def prediction_part(listing: Listing, images: Store, report: Report | None = Non
         report.findings += [found for found in listing.report.findings if found.action == "skipped"]
         Cleaner(listing, images, report).readable("predict", rows)
     rows = rows[images.records["encoding"][rows] != store.UNREADABLE]
-    return FolderPart(Images(listing, images, None), Rows.of(rows), listing.originals.names)
+    return FolderData(Images(listing, images, None), Rows.of(rows), listing.originals.names)

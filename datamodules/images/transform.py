@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.loading import user_code
 from datamodules.loading.source import Source, Step
-from datamodules.plain_text import printable
 
 ReadImage = Callable[[int], np.ndarray]
 Scale = tuple[Sequence[float], Sequence[float]]

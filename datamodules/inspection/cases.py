@@ -9,15 +9,15 @@ import numpy as np
 
 from datamodules.inspection.markup import Html, number, shortened, tag
 from datamodules.inspection.viewers import Viewer
-from datamodules.part import Part, Selection
-from datamodules.report import Finding, Report, kind_title
+from datamodules.preparing.report import Finding, Report, kind_title
+from datamodules.preparing.split_data import Selection, SplitData
 
 _ORDER = ("dropped", "flagged", "cut", "changed", "noted", "skipped")
 _MOST_FIGURES = 480
 # Figures of one kind, in whole lines of the grid.
 _FIGURES = {"cases": 12, "texts": 4}
 
-Place = tuple[Part[Any], int]
+Place = tuple[SplitData[Any], int]
 
 
 class Case(NamedTuple):

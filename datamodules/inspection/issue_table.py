@@ -5,10 +5,10 @@ import csv
 from collections.abc import Collection
 from pathlib import Path
 
+from datamodules.common.plain_text import csv_cell, name_cell, printable
 from datamodules.inspection.cases import groups_of, worst_first
-from datamodules.inspection.exclusions import COLUMNS, KEEP
-from datamodules.plain_text import csv_cell, name_cell, printable
-from datamodules.report import Report, kind_title
+from datamodules.preparing.exclusions import COLUMNS, KEEP
+from datamodules.preparing.report import Report, kind_title
 
 
 def write_issues(report: Report, kept: Collection[str], path: Path) -> None:

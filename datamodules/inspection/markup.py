@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.plain_text import printable
+from datamodules.common.plain_text import printable
 
 _VOID = ("img", "meta", "link")
 _THUMBNAIL_SIDE = 224

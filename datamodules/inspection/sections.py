@@ -15,7 +15,7 @@ from datamodules.inspection.viewers import viewer_for
 from datamodules.inspection.viewers.viewer import fields_of
 from datamodules.loading.order import balanced_counts
 from datamodules.loading.source import Split
-from datamodules.report import Report, kind_title
+from datamodules.preparing.report import Report, kind_title
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
 _MOST_NOTES, _MOST_SCORE_CHARTS = 40, 18

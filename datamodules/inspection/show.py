@@ -7,15 +7,15 @@ from typing import Any
 
 import xxhash
 
-from datamodules import checks
 from datamodules.base import BaseDataModule
+from datamodules.common import checks
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.inspection.issue_table import write_issues
 from datamodules.inspection.markup import joined
 from datamodules.inspection.page import Page
 from datamodules.inspection.sections import Sections, batch_section
 from datamodules.loading.source import Split
-from datamodules.plain_text import printable
 
 _BATCH_SAMPLES = 24
 

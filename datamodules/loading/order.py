@@ -8,7 +8,6 @@ import numpy as np
 
 from datamodules.loading.hashing import Permutation, derive_key
 from datamodules.loading.rows import Rows
-from datamodules.loading.split import apportion
 
 Balance = Literal["none", "oversample", "sqrt", "undersample"]
 RowsAt = Callable[[np.ndarray], np.ndarray]
@@ -99,3 +98,12 @@ def balanced_counts(counts: np.ndarray, balance: Balance) -> np.ndarray:
     if balance == "undersample":
         return present * counts[present].min()
     return apportion(np.sqrt(counts) if balance == "sqrt" else present * 1.0, int(counts.sum()))
+
+
+def apportion(weights: np.ndarray, total: int) -> np.ndarray:
+    """Whole numbers in proportion to `weights` that add up to `total` (largest remainders)."""
+    exact = weights * (total / max(weights.sum(), 1e-300))
+    shares = np.floor(exact).astype(np.int64)
+    remainders = np.where(weights > 0, exact - shares, -1)
+    shares[np.argsort(-remainders, kind="stable")[: total - shares.sum()]] += 1
+    return shares

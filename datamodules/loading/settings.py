@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import torch
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.loading.machine import start_method, usable_cores
 from datamodules.loading.source import Source
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from datamodules.common.plain_text import printable
 from datamodules.errors import SampleError
 from datamodules.loading import global_random
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.source import Step
-from datamodules.plain_text import printable
 
 _MOST_SEARCHED_ITEMS = 100
 _SEARCH_DEPTH = 5

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.plain_text import printable
+from datamodules.common.plain_text import printable
 
 _GREEN, _PLAIN = "\x1b[1;32m", "\x1b[0m"
 _LONGEST_RUN = 600

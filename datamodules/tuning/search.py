@@ -10,7 +10,7 @@ from typing import Any
 import lightning as L
 import yaml
 
-from datamodules import checks
+from datamodules.common import checks
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.settings import WorkerType
 from datamodules.tuning.batch_size import largest_batch

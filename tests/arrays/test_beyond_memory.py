@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from datamodules.arrays import read_ahead
-from datamodules.arrays.order import BLOCKS_MIXED, BlockShuffle
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.loading import paging
+from datamodules.loading.block_shuffle import BLOCKS_MIXED, BlockShuffle
 from datamodules.loading.rows import Rows
 from tests.arrays.reading import in_order, joined, numbered, saved
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import recipes
 from datamodules import MemmapDataModule
-from recipes.cli import RecipeCLI
+from recipes.command_line.cli import RecipeCLI
 from recipes.mlp import MLP
 from tests.arrays.reading import saved
 from tests.training import quiet_trainer

@@ -11,7 +11,7 @@ from PIL import Image
 
 from datamodules import DataError, DatasetDataModule, ImageFolderDataModule, MemmapDataModule
 from datamodules.inspection.charts import histogram
-from datamodules.inspection.scoring import Scorer
+from datamodules.preparing.scoring import Scorer
 from recipes.command import main
 from tests.inspection.support import Parsed, numbers, read_issues, read_page
 from tests.promises.case import all_cases

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from datamodules import DataError, cache
+from datamodules import DataError
+from datamodules.cache import entries
 from tests.training import as_bytes, ready
 
 
@@ -103,5 +104,5 @@ def test_a_damaged_cache_is_rebuilt(case, tmp_path, monkeypatch, damage):
             if damage != "deleted":
                 path.write_bytes(data[: len(data) // 2] if damage == "cut" else bytes(len(data)))
     if damage == "old format":
-        monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
+        monkeypatch.setattr(entries, "FORMAT_VERSION", entries.FORMAT_VERSION + 1)
     assert epoch(case.make(cache_dir=tmp_path)) == expected

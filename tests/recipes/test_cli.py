@@ -11,8 +11,8 @@ import yaml
 
 import recipes
 from recipes.command import main
-from recipes.predictions import PredictionWriter
-from recipes.typed import Typed
+from recipes.command_line.overrides import CommandLineOverrides
+from recipes.command_line.predictions import PredictionWriter
 from tests import cifar_files
 
 SCRIPT = Path(recipes.__file__).with_name("cifar10.py")
@@ -88,7 +88,7 @@ def test_other_places_keep_what_the_checkpoint_knows(folder):
 
 def test_the_newest_checkpoint_is_sought_under_the_configs_root(folder):
     (folder / "run.yaml").write_text("trainer: {default_root_dir: runs}")
-    assert Typed(["test", "--config=run.yaml"]).root == Path("runs")
+    assert CommandLineOverrides(["test", "--config=run.yaml"]).root == Path("runs")
 
 
 def test_predictions_that_cannot_be_written_are_warned_of():

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from recipes import demo
+from recipes.command_line import demo
 
 
 def test_the_demo_cleans_its_folder_and_learns(tmp_path, capsys, monkeypatch):

@@ -10,7 +10,7 @@ from tokenizers import normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer
 
 from datamodules import DataError
-from datamodules.text.chat_tokens import loss_flags
+from datamodules.text.chat.tokens import loss_flags
 from datamodules.text.encoder import FAST_FROM_CHARACTERS, BatchEncoder, encode_with_offsets
 from datamodules.text.tokenizer import load_tokenizer, tokenizer_fingerprint
 from tests.text.support import make_tokenizer

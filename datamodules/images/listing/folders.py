@@ -18,7 +18,7 @@ from datamodules.images.listing.label_columns import Label
 from datamodules.images.listing.listing import Listing, PackedNames, some, split_named
 from datamodules.images.listing.scan import Scan, scan
 from datamodules.loading.hashing import derive_key, hash_numbers
-from datamodules.report import Report
+from datamodules.preparing.report import Report
 
 # What people call the one folder that torchvision makes them put unlabelled images in.
 _PLACEHOLDERS = frozenset(("images", "imgs", "unknown", "unlabeled", "unlabelled", "test", "data"))

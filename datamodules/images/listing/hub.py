@@ -27,7 +27,7 @@ from datamodules.images.listing.label_file import Columns
 from datamodules.images.listing.label_join import IMAGE_NAMES, ColumnChoice
 from datamodules.images.listing.listing import Listing, PackedNames, some, split_named
 from datamodules.loading.hashing import hash_names
-from datamodules.report import Report
+from datamodules.preparing.report import Report
 
 _ROWS_AT_A_TIME = 1000
 

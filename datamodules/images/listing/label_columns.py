@@ -8,7 +8,7 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.images.listing.label_file import Columns
-from datamodules.tables import column_key
+from datamodules.sources.tables import column_key
 
 Label = str | tuple[str, ...] | None  # A class, the sorted tags of a multi-label row, or nothing.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
-from datamodules.tables import column_key, read_table
+from datamodules.sources.tables import column_key, read_table
 
 Columns = dict[str, list[Any]]
 

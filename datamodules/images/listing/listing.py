@@ -14,7 +14,7 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.images.listing.label_columns import Label
 from datamodules.loading.hashing import hash_names
-from datamodules.report import Report
+from datamodules.preparing.report import Report
 
 _NAMES_AT_ONCE = 4096
 _SPLIT_WORDS = {

@@ -14,7 +14,7 @@ from datamodules.images.listing import hub
 from datamodules.images.listing.folders import list_folders
 from datamodules.images.listing.label_join import ColumnChoice, join_labels
 from datamodules.images.listing.listing import Listing, split_named
-from datamodules.report import Report
+from datamodules.preparing.report import Report
 
 
 class HubData(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from datamodules.images.listing.label_columns import Label
 from datamodules.images.listing.listing import names_in, some
-from datamodules.report import Report
+from datamodules.preparing.report import Report
 
 _LONGEST_SYMBOL = 2  # "A" and "a", or "CO" and "Co", are different things.
 

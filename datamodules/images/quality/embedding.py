@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.images.transform import ReadImage
 from datamodules.loading import global_random
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
-from datamodules.plain_text import printable
 
 BATCH_SIZE = 32
 

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from datamodules.images.quality.layout import PIXEL_KINDS
-from datamodules.report import Action, Described, Report, Scores
-from datamodules.selection import Parts
+from datamodules.preparing.report import Action, Described, Report, Scores
+from datamodules.preparing.split_data import Splits
 
 AMPLE_SIDE = 224
 
@@ -24,7 +24,7 @@ _REASONS = {
 
 
 def flag_faults(
-    parts: Parts, records: np.ndarray, side: int, thresholds: Mapping[str, float], report: Report
+    parts: Splits, records: np.ndarray, side: int, thresholds: Mapping[str, float], report: Report
 ) -> np.ndarray:
     """Reports them. `side` is that of the model's input.
 
@@ -53,7 +53,7 @@ def flag_faults(
 
 
 def _scores(
-    records: np.ndarray, parts: Parts, side: int, thresholds: Mapping[str, float]
+    records: np.ndarray, parts: Splits, side: int, thresholds: Mapping[str, float]
 ) -> dict[str, np.ndarray]:
     heights, widths = np.maximum(records["original_shape"], 1).T.astype(np.float64)
     sides = np.sqrt(heights * widths)

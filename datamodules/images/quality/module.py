@@ -11,9 +11,9 @@ from datamodules.errors import DataError
 from datamodules.image_base import ImageDataModule
 from datamodules.images.quality import suspects
 from datamodules.images.quality.kinds import SUSPECT_LABEL, THRESHOLDS
-from datamodules.part import Part
-from datamodules.report import Report
-from datamodules.selection import Check, Parts, chosen_thresholds
+from datamodules.preparing.report import Report
+from datamodules.preparing.selection import Check, chosen_thresholds
+from datamodules.preparing.split_data import SplitData, Splits
 
 DEFAULT_LABEL_MODEL = "facebook/dinov2-small"
 
@@ -50,11 +50,11 @@ class ReviewedImageDataModule(ImageDataModule):
             if self.thresholds.get(kind) == math.inf or (kind == SUSPECT_LABEL and not label_model):
                 raise DataError(f"drop names {kind!r}, but its check is turned off.")
 
-    def _pixel_versions(self, part: Part[Any]) -> tuple[str, np.ndarray]:
+    def _pixel_versions(self, part: SplitData[Any]) -> tuple[str, np.ndarray]:
         """A name for the part's images, and a number for each that changes with its pixels."""
         return part.fingerprint, np.arange(len(part.names), dtype=np.uint64)
 
-    def _checks(self, parts: Parts, report: Report) -> list[Check]:
+    def _checks(self, parts: Splits, report: Report) -> list[Check]:
         waiting = super()._checks(parts, report)
         threshold = self.thresholds[SUSPECT_LABEL]
         if self.label_model is None or "train" not in parts or threshold == math.inf:

@@ -11,9 +11,8 @@ from datamodules.cache import Cache, Draft
 from datamodules.images.listing.listing import Listing
 from datamodules.images.quality.kinds import LEAK, NEAR_DUPLICATE
 from datamodules.images.storage.store import Store
-from datamodules.part import Selection
-from datamodules.report import Described, Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Described, Report
+from datamodules.preparing.split_data import Selection, Splits
 
 SEARCH_VERSION = 1
 
@@ -43,7 +42,7 @@ class NearDuplicates:
         entry = cache.entry("near-duplicates", store.name, settings, stamp, build)
         return cls(entry.mapped("groups.npy").array, entry.mapped("similarities.npy").array)
 
-    def flag(self, parts: Parts, listing: Listing, ranks: np.ndarray, report: Report) -> None:
+    def flag(self, parts: Splits, listing: Listing, ranks: np.ndarray, report: Report) -> None:
         """Flags leaks, and in each split every image of a group but its lowest in `ranks`."""
         sizes = np.bincount(self.groups)
         rows = {split: part.rows.array() for split, part in parts.items() if split != "predict"}

@@ -14,10 +14,9 @@ from datamodules.cache import Cache, Draft, Entry, file_stamp
 from datamodules.images.quality import embedding
 from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.transform import ReadImage
-from datamodules.loading.split import SplitRule
-from datamodules.part import Part
-from datamodules.report import Described, Report, Scores
-from datamodules.selection import Parts
+from datamodules.preparing.report import Described, Report, Scores
+from datamodules.preparing.split import SplitRule
+from datamodules.preparing.split_data import SplitData, Splits
 
 NEIGHBOURS = 10
 MOST_VOTERS = 50_000  # More would make the search quadratic.
@@ -36,10 +35,10 @@ class Search:
 
     cache: Cache
     model: str
-    reader: Callable[[Part[Any]], ReadImage]
-    versions: Callable[[Part[Any]], tuple[str, np.ndarray]]
+    reader: Callable[[SplitData[Any]], ReadImage]
+    versions: Callable[[SplitData[Any]], tuple[str, np.ndarray]]
 
-    def flag(self, parts: Parts, classes: Sequence[str], threshold: float, report: Report) -> None:
+    def flag(self, parts: Splits, classes: Sequence[str], threshold: float, report: Report) -> None:
         judged = {split: part for split, part in parts.items() if split != "predict"}
         # All splits are judged before any is reported, so that a failure leaves no trace.
         verdicts = {split: self._verdicts(split, parts) for split in judged}
@@ -56,7 +55,7 @@ class Search:
                 SUSPECT_LABEL, "flagged", split, names, reasons, scores=scores[bad], rows=rows[bad]
             )
 
-    def _verdicts(self, split: Any, parts: Parts) -> Entry:
+    def _verdicts(self, split: Any, parts: Splits) -> Entry:
         """Only training images vote, so no evaluation label decides what is trained on."""
         part, train = parts[split], parts["train"]
         own, voting = self._vectors(split, part), self._vectors("train", train)
@@ -81,7 +80,7 @@ class Search:
         source, settings = own.manifest["source"], own.manifest["settings"]
         return self.cache.entry("suspects", source, settings, stamp, build)
 
-    def _vectors(self, split: str, part: Part[Any]) -> Entry:
+    def _vectors(self, split: str, part: SplitData[Any]) -> Entry:
         rows, (source, versions) = part.rows.array(), self.versions(part)
         versions = versions[rows]
 
@@ -145,7 +144,7 @@ def vote(
     return scores, likelier
 
 
-def _labels(part: Part[Any]) -> np.ndarray:
+def _labels(part: SplitData[Any]) -> np.ndarray:
     assert part.labels is not None
     return part.labels[part.rows.array()]
 

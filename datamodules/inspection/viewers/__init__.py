@@ -7,11 +7,11 @@ from datamodules.inspection.viewers.images import ImageViewer
 from datamodules.inspection.viewers.text import TextViewer
 from datamodules.inspection.viewers.viewer import Viewer
 from datamodules.memmap import MemmapDataModule
-from datamodules.selection import Parts
+from datamodules.preparing.split_data import Splits
 from datamodules.text_base import TextDataModule
 
 
-def viewer_for(datamodule: BaseDataModule, parts: Parts) -> Viewer:
+def viewer_for(datamodule: BaseDataModule, parts: Splits) -> Viewer:
     """`parts` are the items as `_open` gave them."""
     if isinstance(datamodule, ImageDataModule):
         return ImageViewer(datamodule, parts)

@@ -12,7 +12,7 @@ from datamodules.inspection.charts import histogram
 from datamodules.inspection.markup import Html, number, shortened, tag, thumbnail
 from datamodules.inspection.viewers.viewer import Viewer, as_array, as_pictures, count_ones, spread
 from datamodules.loading import global_random
-from datamodules.part import Part
+from datamodules.preparing.split_data import SplitData
 
 _SAMPLED_VALUES, _MOST_SAMPLED_ROWS = 1 << 21, 20_000
 _SHOWN_FEATURES, _MOST_FEATURES_APART, _SHOWN_VALUES = 9, 64, 24
@@ -21,24 +21,24 @@ _SHOWN_FEATURES, _MOST_FEATURES_APART, _SHOWN_VALUES = 9, 64, 24
 class ArrayViewer(Viewer):
     noun, layout = "rows", "cases"
 
-    def data(self, part: Part[Any], row: int) -> Any:
+    def data(self, part: SplitData[Any], row: int) -> Any:
         inputs = part.data.table.inputs
         values = {key: column.take(np.array([row]))[0] for key, column in inputs.items()}
         return values.get(ONLY, values)
 
-    def label(self, part: Part[Any], row: int) -> Any:
+    def label(self, part: SplitData[Any], row: int) -> Any:
         if part.labels is not None:
             return super().label(part, row) if part.labels[row] >= 0 else None
         return part.data.labels and part.data.labels.column.take(np.array([row]))[0]
 
-    def figure(self, part: Part[Any], row: int, kind: str) -> Html | None:
+    def figure(self, part: SplitData[Any], row: int, kind: str) -> Html | None:
         values, names = self.data(part, row), part.data.table.feature_names
         if names and len(names) <= _SHOWN_FEATURES and isinstance(values, np.ndarray):
             pairs = zip(names, values, strict=False)
             return tag("div.text", "\n".join(f"{shortened(n, 30)} {number(v)}" for n, v in pairs))
         return _figure(values)
 
-    def class_counts(self, train: Part[Any]) -> np.ndarray | None:
+    def class_counts(self, train: SplitData[Any]) -> np.ndarray | None:
         if not self.datamodule.multi_label:
             return super().class_counts(train)
         return count_ones(train.data.labels.column.take, train)
@@ -72,17 +72,17 @@ class ArrayViewer(Viewer):
 class DatasetViewer(Viewer):
     layout = "cases"
 
-    def data(self, part: Part[Any], row: int) -> Any:
+    def data(self, part: SplitData[Any], row: int) -> Any:
         return part.data[row]
 
-    def figure(self, part: Part[Any], row: int, kind: str) -> Html | None:
+    def figure(self, part: SplitData[Any], row: int, kind: str) -> Html | None:
         if kind == "excluded":  # It may be excluded because reading it fails.
             return None
         with global_random.seeded(0):
             return _figure(self.data(part, row))
 
 
-def _sample(part: Part[Any], column: Any) -> np.ndarray:
+def _sample(part: SplitData[Any], column: Any) -> np.ndarray:
     most = min(max(_SAMPLED_VALUES // math.prod(column.row_shape), 1), _MOST_SAMPLED_ROWS)
     return as_array(column.take(spread(part, most)))
 

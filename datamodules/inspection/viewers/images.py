@@ -12,37 +12,36 @@ from datamodules.inspection.charts import histogram
 from datamodules.inspection.markup import Html, thumbnail
 from datamodules.inspection.viewers.viewer import Viewer, as_array, count_ones, spread, to_bytes
 from datamodules.loading.source import Split
-from datamodules.part import Part
-from datamodules.selection import Parts
+from datamodules.preparing.split_data import SplitData, Splits
 
 
 class ImageViewer(Viewer):
     noun, layout = "images", "cases"
 
-    def __init__(self, datamodule: Any, parts: Parts) -> None:
+    def __init__(self, datamodule: Any, parts: Splits) -> None:
         super().__init__(datamodule, parts)
         self._readers: dict[int, ReadImage] = {}
 
-    def data(self, part: Part[Any], row: int) -> np.ndarray:
+    def data(self, part: SplitData[Any], row: int) -> np.ndarray:
         if id(part.data) not in self._readers:
             self._readers[id(part.data)] = self.datamodule._image_reader(part)
         return np.array(self._readers[id(part.data)](row))
 
-    def label(self, part: Part[Any], row: int) -> Any:
+    def label(self, part: SplitData[Any], row: int) -> Any:
         if isinstance(part.data, Images):  # Dropped images too, and those with several labels.
             return part.data.listing.labels[row]
         return super().label(part, row)
 
-    def stamp(self, part: Part[Any]) -> Any:
+    def stamp(self, part: SplitData[Any]) -> Any:
         cached = part.data.store.entry.folder if isinstance(part.data, Images) else None
         return str([part.fingerprint, cached, self.datamodule.classes])
 
-    def figure(self, part: Part[Any], row: int, kind: str) -> Html | None:
+    def figure(self, part: SplitData[Any], row: int, kind: str) -> Html | None:
         if isinstance(part.data, Images) and part.data.store.records[row]["encoding"] == UNREADABLE:
             return None
         return thumbnail(self.data(part, row))
 
-    def class_counts(self, train: Part[Any]) -> np.ndarray | None:
+    def class_counts(self, train: SplitData[Any]) -> np.ndarray | None:
         targets = self.datamodule._targets(train)
         if targets is None or targets.ndim == 1:
             return super().class_counts(train)

@@ -11,8 +11,7 @@ from datamodules.inspection.charts import histogram
 from datamodules.inspection.markup import Html, joined, shortened, tag
 from datamodules.inspection.viewers.viewer import Viewer, as_array, spread
 from datamodules.loading.source import Split
-from datamodules.part import Part
-from datamodules.selection import Parts
+from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.text.batches import NO_LOSS
 from datamodules.text.preview import loss_runs
 
@@ -27,26 +26,26 @@ _FAULTS = {
 
 
 class TextViewer(Viewer):
-    def __init__(self, datamodule: Any, parts: Parts) -> None:
+    def __init__(self, datamodule: Any, parts: Splits) -> None:
         super().__init__(datamodule, parts)
         self._corpora = {id(part.data): datamodule._corpus(part) for part in parts.values()}
         corpus = self._corpora[id(parts["train"].data)]
         self._is_chat = corpus is not None and corpus.is_chat
         self.noun = "chats" if self._is_chat else "documents" if corpus else "windows"
 
-    def data(self, part: Part[Any], row: int) -> Any:
+    def data(self, part: SplitData[Any], row: int) -> Any:
         if self._corpora[id(part.data)] is None:
             return self._tokens(part, row)[0].astype(np.int64)
         return "".join(text for text, _ in self.runs(part, row))
 
-    def runs(self, part: Part[Any], row: int) -> list[tuple[str, bool]]:
+    def runs(self, part: SplitData[Any], row: int) -> list[tuple[str, bool]]:
         return self._decoded(*self._tokens(part, row))
 
-    def stamp(self, part: Part[Any]) -> Any:
+    def stamp(self, part: SplitData[Any]) -> Any:
         corpus = self._corpora[id(part.data)]
         return corpus and str(corpus.folder)
 
-    def figure(self, part: Part[Any], row: int, kind: str) -> Html | None:
+    def figure(self, part: SplitData[Any], row: int, kind: str) -> Html | None:
         runs = self.runs(part, row)
         return self._excerpt(runs, _FAULTS.get(kind)) if runs else None
 
@@ -76,7 +75,7 @@ class TextViewer(Viewer):
         legend = tag("p.muted", "Tokens with loss are ", tag("mark", "highlighted"), ".")
         return joined([legend if self._is_chat else None, tag("div.grid.texts", figures)])
 
-    def _tokens(self, part: Part[Any], row: int) -> tuple[np.ndarray, np.ndarray]:
+    def _tokens(self, part: SplitData[Any], row: int) -> tuple[np.ndarray, np.ndarray]:
         if self._is_chat:  # Duplicates too, which the corpus leaves out.
             return part.data.read(np.array([row]))[:2]
         if corpus := self._corpora[id(part.data)]:

@@ -11,8 +11,7 @@ from datamodules.inspection.charts import histogram
 from datamodules.inspection.markup import Html, number, shortened, tag, thumbnail
 from datamodules.loading.source import Split, Step
 from datamodules.loading.transfer import tensors_in
-from datamodules.part import Part
-from datamodules.selection import Parts
+from datamodules.preparing.split_data import SplitData, Splits
 
 _SHOWN_ROWS, _SHOWN_VALUES, _SHOWN_CLASSES = 8, 10, 3
 _SMALLEST_PICTURE = 6
@@ -28,29 +27,29 @@ class Viewer:
 
     noun, layout = "samples", "texts"
 
-    def __init__(self, datamodule: Any, parts: Parts) -> None:
+    def __init__(self, datamodule: Any, parts: Splits) -> None:
         self.datamodule, self.parts = datamodule, parts
 
-    def data(self, part: Part[Any], row: int) -> Any:
+    def data(self, part: SplitData[Any], row: int) -> Any:
         """A row for a scorer, with no augmentation. Here it is a batch of one."""
         rows = np.array([row])
         return self.datamodule._source("val", part).read(Step(rows, rows, "val"))
 
-    def label(self, part: Part[Any], row: int) -> Any:
+    def label(self, part: SplitData[Any], row: int) -> Any:
         return None if part.labels is None else self.datamodule.classes[part.labels[row]]
 
-    def runs(self, part: Part[Any], row: int) -> list[tuple[str, bool]]:
+    def runs(self, part: SplitData[Any], row: int) -> list[tuple[str, bool]]:
         raise DataError("A Sample has runs and a reply only if it is text. Use its data.")
 
-    def stamp(self, part: Part[Any]) -> Any:
+    def stamp(self, part: SplitData[Any]) -> Any:
         """A JSON value that changes whenever `data` or `label` could, or None if none is sure."""
         return None
 
-    def figure(self, part: Part[Any], row: int, kind: str) -> Html | None:
+    def figure(self, part: SplitData[Any], row: int, kind: str) -> Html | None:
         """A row that has an issue of this kind, if there is anything to see."""
         return None
 
-    def class_counts(self, train: Part[Any]) -> np.ndarray | None:
+    def class_counts(self, train: SplitData[Any]) -> np.ndarray | None:
         return None if train.labels is None else self.datamodule.class_counts
 
     def histograms(self, batch: Any) -> Iterator[Html | None]:
@@ -140,14 +139,14 @@ def to_bytes(unit: np.ndarray) -> np.ndarray:
     return (np.nan_to_num(unit).clip(0, 1) * 255).round().astype(np.uint8)
 
 
-def spread(part: Part[Any], most: int = 100_000) -> np.ndarray:
+def spread(part: SplitData[Any], most: int = 100_000) -> np.ndarray:
     """All rows in use or, if they are many, a fixed random sample."""
     if len(part.rows) <= most:
         return part.rows.array()
     return part.rows.take(np.sort(np.random.default_rng(0).integers(0, len(part.rows), most)))
 
 
-def count_ones(read: Callable[[np.ndarray], np.ndarray], part: Part[Any]) -> np.ndarray:
+def count_ones(read: Callable[[np.ndarray], np.ndarray], part: SplitData[Any]) -> np.ndarray:
     """The samples of each class, where labels are rows of zeros and ones."""
     return np.array([np.count_nonzero(read(rows), axis=0) for rows in part.rows.chunks()]).sum(0)
 

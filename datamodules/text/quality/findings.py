@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.part import Part
-from datamodules.report import Action, Described, Report
-from datamodules.selection import Parts
+from datamodules.preparing.report import Action, Described, Report
+from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.text.quality.scan import Scan
 
 NEAR_DUPLICATE, OVERLAP, HIGH_LOSS = "near duplicate", "overlap", "high loss"
@@ -33,7 +32,7 @@ class TextFindings:
     """Each public method is one check."""
 
     scan: Scan
-    parts: Parts
+    parts: Splits
     thresholds: Mapping[str, Any]
     report: Report
 
@@ -59,7 +58,7 @@ class TextFindings:
                 rows = rows[~np.isin(rows, finding.rows)]
         twins, shares = (column[rows] for column in self.scan.overlaps())
         for split in self.scan.evaluation:
-            theirs: Part[Any] = self.parts[split]
+            theirs: SplitData[Any] = self.parts[split]
             bad = self._reaches(OVERLAP, shares) & (twins >= 0) & (twins < len(theirs.rows))
             names = theirs.names_of(theirs.rows.take(twins[bad]))
             reason = f"it holds {{:.0%}} of {{}}, or of its prompt, from the {split} data".format

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from datamodules.cache import file_stamp
 from datamodules.errors import DataError
-from datamodules.inspection.scoring import Sample, Scorer
+from datamodules.preparing.scoring import Sample, Scorer
 from datamodules.text.batches import NO_LOSS, padded_batch
 from datamodules.text.tokenizer import load_tokenizer
 

@@ -1,0 +1,1 @@
+"""What every layer uses: argument checks, and keeping users' text plain."""

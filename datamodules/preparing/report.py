@@ -1,0 +1,210 @@
+"""What was found in the data, and what was done about it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, repeat
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
+from datamodules.images.quality import kinds
+from datamodules.preparing.split_data import Selection
+from datamodules.sources.ledger import Ledger
+
+# "skipped" is for what was never data, such as a licence file among photos.
+# "noted" is for information: neither `drop` nor `exclude` acts on it.
+Action = Literal["dropped", "cut", "changed", "flagged", "noted", "skipped"]
+
+_EXAMPLES = 3
+_LONGEST_EXAMPLE = 200
+
+
+def kind_title(kind: str) -> str:
+    """As people read it: built-in kinds have spaces, and a scorer keeps the name it was given."""
+    return kind.replace("_", " ") if kind in kinds.KINDS else kind
+
+
+class Issue(NamedTuple):
+    item: str
+    split: str
+    issue: str
+    action: str
+    score: float | None
+    reason: str
+
+
+class Scores(NamedTuple):
+    """What a check or scorer gave each of `items`, flagged or not. Higher is worse."""
+
+    items: Sequence[str]
+    values: np.ndarray
+    threshold: float
+
+
+class Described(Sequence[str]):
+    """A reason for each of some rows, worded only when it is shown."""
+
+    def __init__(self, rows: np.ndarray, describe: Callable[[int], str]) -> None:
+        self._rows, self._describe = rows, describe
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._describe(int(self._rows[position]))
+
+
+@dataclass
+class Finding:
+    """Issues of one kind in one split, kept as columns since there may be millions."""
+
+    kind: str
+    action: Action
+    split: str
+    items: Sequence[str]
+    reasons: str | Sequence[str]
+    scores: Sequence[float] | np.ndarray | None = None
+    rows: np.ndarray | None = None
+    requested: bool = False
+    remedy: str = ""
+    twins: Sequence[str] | None = None
+
+    def __iter__(self) -> Iterator[Issue]:
+        reasons = repeat(self.reasons) if isinstance(self.reasons, str) else self.reasons
+        scores = repeat(None) if self.scores is None else map(float, self.scores)
+        for item, score, reason in zip(self.items, scores, reasons, strict=False):
+            yield Issue(str(item), self.split, self.kind, self.action, score, str(reason))
+
+    def only(self, positions: np.ndarray) -> "Finding":
+        """The issues at these positions."""
+        reasons = self.reasons
+        return replace(
+            self,
+            items=_picked(self.items, positions),
+            reasons=reasons if isinstance(reasons, str) else _picked(reasons, positions),
+            scores=None if self.scores is None else np.asarray(self.scores)[positions],
+            rows=None if self.rows is None else self.rows[positions],
+            twins=None if self.twins is None else _picked(self.twins, positions),
+        )
+
+
+class Report:
+    """Iterate it for every issue; `str(report)` is a short summary.
+
+    Attributes:
+        counts: Samples in each split, after cleaning and splitting.
+        ledger: What the readers guessed, and what they left unused.
+        notes: Facts about the data as a whole.
+        scores: By the name of a scorer or check, its score for every sample of the main data.
+    """
+
+    def __init__(self, title: str = "", ignore: Collection[str] = ()) -> None:
+        self.title = title
+        self.ledger = Ledger(ignore)
+        self.counts: dict[str, int] = {}
+        self.notes: list[str] = []
+        self.findings: list[Finding] = []
+        self.scores: dict[str, Scores] = {}
+        self.render: Callable[[], str] | None = None
+
+    def add(
+        self,
+        kind: str,
+        action: Action,
+        split: str,
+        items: Sequence[str],
+        reasons: str | Sequence[str],
+        *,
+        scores: Sequence[float] | np.ndarray | None = None,
+        rows: np.ndarray | None = None,
+        requested: bool = False,
+        remedy: str = "",
+        twins: Sequence[str] | None = None,
+    ) -> None:
+        """Record issues of one kind.
+
+        Args:
+            kind: Their name, such as "unreadable".
+            action: What was done with the items.
+            split: The data they came from: "train" for the main data, even if later held out.
+            items: Their names.
+            reasons: One for all, or one each.
+            scores: How bad each is. Higher is worse.
+            rows: Their row numbers, by which `drop=` can drop flagged items.
+            requested: The user asked for this loss, so it may exceed half of the data.
+            remedy: What to advise if it does exceed half.
+            twins: For duplicates and leaks, the name of each item's counterpart, in any split.
+        """
+        if len(items):
+            self.findings.append(
+                Finding(kind, action, split, items, reasons, scores, rows, requested, remedy, twins)
+            )
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __iter__(self) -> Iterator[Issue]:
+        return (issue for finding in self.findings for issue in finding)
+
+    @property
+    def dropped(self) -> list[Issue]:
+        return [issue for f in self.findings if f.action == "dropped" for issue in f]
+
+    @property
+    def flagged(self) -> list[Issue]:
+        return [issue for f in self.findings if f.action == "flagged" for issue in f]
+
+    def refuse_heavy_loss(self, split: str, kept: int) -> None:
+        """Raise if more of a split was dropped, unasked, than was kept."""
+        losses = [
+            f
+            for f in self.findings
+            if (f.split, f.action, f.requested) == (split, "dropped", False)
+        ]
+        lost = sum(len(finding.items) for finding in losses)
+        if lost > kept:
+            worst = max(losses, key=lambda finding: len(finding.items))
+            raise DataError(
+                f"{lost:,} of {lost + kept:,} {split} samples would be dropped, "
+                f"{len(worst.items):,} of them as {worst.kind}: {_example(next(iter(worst)))}. "
+                + (worst.remedy or "Mend or remove them.")
+            )
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
+        lines = [
+            f"{self.title}: {counts}".rstrip(),
+            *(f"  {printable(note)}" for note in [*self.ledger.sentences(), *self.notes]),
+        ]
+        totals: Counter[tuple[str, str]] = Counter()
+        for finding in self.findings:
+            totals[finding.action, finding.kind] += len(finding.items)
+        for (action, kind), total in totals.items():
+            lines.append(f"  {action} {total:,} {printable(kind_title(kind))}")
+            issues = (i for f in self.findings if (f.action, f.kind) == (action, kind) for i in f)
+            lines += [f"    {_example(issue)}" for issue in islice(issues, _EXAMPLES)]
+            if total > _EXAMPLES:
+                lines.append(f"    and {total - _EXAMPLES:,} more")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str | None:
+        return self.render and self.render()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "render": None}
+
+
+def _picked(texts: Sequence[str], positions: np.ndarray) -> Sequence[str]:
+    if isinstance(texts, Selection):
+        return Selection(texts.names, texts.rows[positions])
+    return Selection(texts, positions)
+
+
+def _example(issue: Issue) -> str:
+    return printable(f"{issue.item} ({issue.reason[:_LONGEST_EXAMPLE]})")

@@ -1,0 +1,165 @@
+"""From the data as it was found to the items in use: exclude, check, drop, carve."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_warn
+
+from datamodules.common import checks
+from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
+from datamodules.preparing.exclusions import Exclusions
+from datamodules.preparing.report import Finding, Report, kind_title
+from datamodules.preparing.split import SplitRule
+from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.sources.tables import column_key
+
+
+class Check(NamedTuple):
+    """Work that flags these kinds in the report, and can wait until somebody needs them."""
+
+    kinds: tuple[str, ...]
+    run: Callable[[], None]
+
+
+def run_checks(waiting: list[Check], only: Collection[str] | None = None) -> None:
+    """Run the checks that flag one of the kinds in `only`, or all, and take them off the list."""
+    for check in list(waiting):
+        if only is None or set(check.kinds) & set(only):
+            check.run()
+            waiting.remove(check)
+
+
+def summary_so_far(report: Report, waiting: list[Check]) -> str:
+    kinds = ", ".join(printable(kind_title(kind)) for check in waiting for kind in check.kinds)
+    hint = f"\n  Checked by `datamodules inspect` or dm.report, not here: {kinds}."
+    return str(report) + hint * bool(kinds)
+
+
+def kind_named(argument: str, name: Any, known: Collection[str]) -> str:
+    """The kind that `name` spells: "near_duplicate" is "near duplicate"."""
+    for kind in known:
+        if column_key(kind) == column_key(str(name)):
+            return kind
+    choices = ", ".join(map(repr, known)) or "nothing"
+    raise DataError(f"{argument} names {name!r}, but this DataModule flags {choices}.")
+
+
+def kinds_to_drop(drop: Iterable[str] | None, known: Collection[str]) -> list[str]:
+    names = [drop] if isinstance(drop, str) else drop or ()
+    return [kind_named("drop", name, known) for name in names]
+
+
+def chosen_thresholds(given: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults, with the user's own in their place. The user's None flags nothing."""
+    if not isinstance(given, Mapping | None):
+        raise DataError(f"thresholds must be a dict by kind, like {{{next(iter(defaults))!r}: 2}}.")
+    chosen = dict(defaults)
+    for name, value in (given or {}).items():
+        is_off = value is None or value == math.inf
+        kind = kind_named("thresholds", name, defaults)
+        chosen[kind] = math.inf if is_off else checks.number(f"thresholds[{name!r}]", value)
+    return chosen
+
+
+def drop_flagged(
+    parts: Splits, kinds: Collection[str], kept: Collection[str], report: Report
+) -> None:
+    """Drop flagged training rows, except `kept`. The user's own evaluation sets stay whole."""
+    if not kinds or "train" not in parts:
+        return
+    spared = list(parts["train"].find(kept)) if kept else []
+    findings: list[Finding] = []
+    for finding in report.findings:
+        if _flags_rows(finding, "train") and finding.kind in kinds:
+            assert finding.rows is not None
+            stays = np.isin(finding.rows, spared)
+            parts["train"] = parts["train"].without(finding.rows[~stays])
+            dropped = finding.only(np.flatnonzero(~stays))
+            findings.append(replace(dropped, action="dropped", requested=True))
+            finding = finding.only(np.flatnonzero(stays))
+        findings.append(finding)
+    report.findings = [finding for finding in findings if len(finding.items)]
+
+
+def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None:
+    """Leave items out. They are then reported as excluded, and no longer as flagged."""
+    for doubt in exclusions.doubts:
+        _warn(doubt, report)
+    if not exclusions and not exclusions.kept:
+        return
+    lost = [f.items for f in report.findings if f.action in ("dropped", "skipped")]
+    gone = {item for items in lost for item in items}
+    if beyond_help := gone & exclusions.kept:
+        _warn(
+            f"{len(beyond_help):,} items marked keep stay out, such as {min(beyond_help)}: keep "
+            "only overrules exclude and drop. To keep duplicates, pass clean=False.",
+            report,
+        )
+    wanted = exclusions - gone
+    unknown = set() if list(parts) == ["predict"] else set(wanted)  # The rest was not opened.
+    for split, part in parts.items() if wanted else ():
+        found = part.find(wanted)
+        unknown -= set(found.values())
+        rows = np.array(sorted(found), np.int64)
+        parts[split] = part.without(rows)
+        if len(parts[split].rows) != len(part.rows) - len(rows):  # Some belong to another split.
+            rows = rows[np.isin(rows, part.rows.array())]
+        _unflag(report, split, rows)
+        names = part.names_of(rows)
+        report.add("excluded", "dropped", split, names, "in exclude", rows=rows, requested=True)
+    if unknown := unknown and unknown - {item for f in report.findings for item in f.items}:
+        example = next(iter(parts.values())).names[0]
+        _warn(
+            f"exclude names {len(unknown):,} items that the data lacks, such as {min(unknown)}. "
+            f"Items are named like {example}.",
+            report,
+        )
+
+
+def carve(
+    parts: Splits,
+    rule: SplitRule,
+    hold_out: Callable[[SplitData[Any]], tuple[SplitData[Any], SplitData[Any]]],
+    subset: int | None,
+    report: Report,
+) -> None:
+    """Take a validation split from the main data, unless there is one, and then the subset."""
+    if "val" not in parts:
+        parts["train"], val = hold_out(parts["train"])
+        if len(val.rows):
+            parts["val"] = val
+        elif rule.val_split != 0:
+            report.note("No validation split: too few samples or groups to hold one out.")
+    elif rule.fold is not None:
+        raise DataError("fold needs data with no validation set of its own. Leave one out.")
+    train = parts["train"]
+    if subset is not None and subset < len(train.rows):
+        parts["train"] = train.only(rule.subset(train, subset))
+        report.note(f"subset: training on {subset:,} of {len(train.rows):,} samples.")
+
+
+def refuse_empty(parts: Splits) -> None:
+    for split, part in parts.items():
+        if not len(part.rows):
+            raise DataError(f"No {split} samples are left. Check the data, drop and exclude.")
+
+
+def _flags_rows(finding: Finding, split: str) -> bool:
+    return (finding.action, finding.split) == ("flagged", split) and finding.rows is not None
+
+
+def _unflag(report: Report, split: str, rows: np.ndarray) -> None:
+    findings = (
+        f.only(np.flatnonzero(~np.isin(np.asarray(f.rows), rows))) if _flags_rows(f, split) else f
+        for f in report.findings
+    )
+    report.findings = [finding for finding in findings if len(finding.items)]
+
+
+def _warn(message: str, report: Report) -> None:
+    report.note(message)
+    rank_zero_warn(printable(message))

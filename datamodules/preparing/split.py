@@ -1,0 +1,170 @@
+"""Which rows are held out, and which make a subset.
+
+Within each class, rows are ranked by a hash of their identity, and a split is a cut in that
+ranking. New rows fall in between the old, so they move only those next to the cut.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from datamodules.common import checks
+from datamodules.errors import DataError
+from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
+from datamodules.loading.order import apportion
+from datamodules.loading.rows import Scattered
+from datamodules.preparing.split_data import SplitData
+
+DEFAULT_SHARE = 0.1
+DEFAULT_MOST_ROWS = 10_000
+_MOST_RANKED_UNLABELLED_ROWS = 1 << 24
+_MOST_LISTED_HELD_OUT_ROWS = 1 << 20
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """The arguments that decide the validation set."""
+
+    val_split: float | None
+    split_seed: int
+    fold: int | None
+    num_folds: int | None
+
+    def __post_init__(self) -> None:
+        checks.whole_number("split_seed", self.split_seed, least=None)
+        if self.val_split is not None:
+            checks.number("val_split", self.val_split, below=1)
+        if (self.fold is None) != (self.num_folds is None):
+            raise DataError("fold and num_folds go together: give both, or neither.")
+        if self.num_folds is not None:
+            checks.whole_number("num_folds", self.num_folds, least=2)
+            if checks.whole_number("fold", self.fold, least=0) >= self.num_folds:
+                raise DataError(f"fold must be from 0 to {self.num_folds - 1}, not {self.fold}.")
+            if self.val_split is not None:
+                raise DataError("fold takes the place of val_split: give only one of them.")
+
+    def count(self, total: int) -> int:
+        """How many of `total` rows `val_split` asks for."""
+        if self.val_split == 0 or total < 2:
+            return 0
+        wanted = round(total * (self.val_split or DEFAULT_SHARE))
+        most = total - 1 if self.val_split else DEFAULT_MOST_ROWS
+        return min(max(wanted, 1), most)
+
+    def held_out(self, part: SplitData[Any]) -> np.ndarray | Scattered:
+        """The validation rows: stratified, with rows of one key together."""
+        key = derive_key("split", self.split_seed)
+        if self.num_folds is not None:
+            rows = _Ranking(part, part.rows.array(), key).fold(self.fold or 0, self.num_folds)
+            if not 0 < len(rows) < len(part.rows):
+                raise DataError(
+                    f"{len(part.rows):,} samples, with groups kept whole, do not fill "
+                    f"num_folds={self.num_folds} folds. Use fewer folds."
+                )
+            return rows
+        count = self.count(len(part.rows))
+        if count > _MOST_LISTED_HELD_OUT_ROWS and part.split_keys is None:
+            return Scattered(part.rows, count, key)  # So many that chance stratifies them.
+        return _first(part, count, key, spare_one=True) if count else np.empty(0, np.int64)
+
+    def subset(self, part: SplitData[Any], count: int) -> np.ndarray:
+        """Exactly `count` rows, stratified, with every class if there is room."""
+        ungrouped = SplitData(part.data, part.rows, part.names, part.labels)
+        return _first(ungrouped, count, derive_key("subset", self.split_seed), spare_one=False)
+
+
+def hold_out_tail(whole: SplitData[Any], rule: SplitRule) -> tuple[SplitData[Any], SplitData[Any]]:
+    """Validate on the last rows or, in cross-validation, on one stretch of them."""
+    total = len(whole.rows)
+    start, stop = total - rule.count(total), total
+    if rule.num_folds is not None:
+        if total < rule.num_folds:
+            raise DataError(f"{total:,} samples do not fill num_folds={rule.num_folds} folds.")
+        fold = rule.fold or 0
+        start, stop = (total * edge // rule.num_folds for edge in (fold, fold + 1))
+    held_out = whole.only(whole.rows.between(start, stop))
+    if stop < total:
+        return whole.without(held_out.rows.array()), held_out
+    return whole.only(whole.rows.between(0, start)), held_out
+
+
+def _quotas(sizes: np.ndarray, count: int, spare_one: bool) -> np.ndarray:
+    """Rows to take from each class: one from each if there is room, the rest by size."""
+    room = np.maximum(sizes - spare_one, 0)
+    count = min(count, int(room.sum()))
+    quotas = np.minimum(apportion(sizes, count), room)
+    if count >= np.count_nonzero(room):
+        quotas = np.maximum(quotas, room > 0)
+    while excess := int(quotas.sum()) - count:
+        slack = np.maximum(quotas - 1, 0) if excess > 0 else room - quotas
+        quotas -= np.sign(excess) * np.minimum(apportion(slack, abs(excess)), slack)
+    return quotas
+
+
+def _first(part: SplitData[Any], count: int, key: int, spare_one: bool) -> np.ndarray:
+    """The `count` rows that rank first, class by class."""
+    total = len(part.rows)
+    if part.split_keys is not None:
+        ranking = _Ranking(part, part.rows.array(), key)
+        return ranking.first(_quotas(ranking.class_sizes, count, spare_one), spare_one)
+    if part.labels is None and total > _MOST_RANKED_UNLABELLED_ROWS:
+        return part.rows.take(Permutation(key, total)(np.arange(count)))
+    sizes = np.array([total]) if part.labels is None else part.class_counts()
+    quotas = _quotas(sizes, count, spare_one)
+    # Only rows with a low hash can rank early, so huge data is never ranked whole.
+    reach = (quotas + 10 * np.sqrt(quotas) + 50) / np.maximum(sizes, 1) * 2.0**64
+    candidates = [
+        rows[hash_numbers(key, rows) <= reach[0 if part.labels is None else part.labels[rows]]]
+        for rows in part.rows.chunks()
+    ]
+    return _Ranking(part, np.concatenate(candidates), key).first(quotas, spare_one=False)
+
+
+class _Ranking:
+    """Groups of rows with one key, lined up by class and then by hash."""
+
+    def __init__(self, part: SplitData[Any], rows: np.ndarray, key: int) -> None:
+        self.rows = rows
+        hashes = hash_numbers(key, rows if part.split_keys is None else part.split_keys[rows])
+        _, group_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+        labels = np.zeros(len(rows), np.int64) if part.labels is None else part.labels[rows]
+        class_sizes = np.bincount(labels)
+        # A group of mixed classes counts for its rarest, which has the most to lose.
+        by_rarity = np.argsort(class_sizes, kind="stable")
+        rarest = np.full(len(sizes), len(class_sizes))
+        np.minimum.at(rarest, group_of_row, np.argsort(by_rarity)[labels])
+        order = np.argsort(by_rarity[rarest], kind="stable")
+        self.place_of_row = np.argsort(order)[group_of_row]
+        self.classes, self.sizes = by_rarity[rarest][order], sizes[order]
+        self.class_sizes = np.bincount(self.classes, self.sizes).astype(np.int64)
+        class_starts = np.cumsum(self.class_sizes) - self.class_sizes
+        self.ahead = np.cumsum(self.sizes) - self.sizes - class_starts[self.classes]
+
+    def first(self, quotas: np.ndarray, spare_one: bool) -> np.ndarray:
+        """Whole groups from the front of each class, as near its quota as they come."""
+        quota = quotas[self.classes]
+        # A group far larger than the quota would wreck the split, so it is passed over.
+        sizes = np.where(self.sizes <= 2 * quota, self.sizes, 0)
+        usable = np.bincount(self.classes, sizes)[self.classes]
+        # Nor may its share be taken from the rest, which could leave training little else.
+        passed_over = usable < self.class_sizes[self.classes]
+        quota = np.where(passed_over, np.minimum(quota, np.ceil(usable / 4)), quota)
+        ahead = np.cumsum(sizes) - sizes
+        ahead -= ahead[np.searchsorted(self.classes, self.classes)]
+        free = ahead + self.sizes + spare_one <= self.class_sizes[self.classes]
+        chosen = (sizes > 0) & (ahead + sizes / 2 <= quota) & free
+        # A class left with nothing gives its smallest group, if it has another to train on.
+        lacking = free & (quotas[self.classes] > 0) & ~np.isin(self.classes, self.classes[chosen])
+        candidates = np.flatnonzero(lacking)
+        if not len(candidates) and not chosen.any() and len(self.sizes) > 1 and quotas.any():
+            candidates = np.flatnonzero(free)
+        candidates = candidates[np.argsort(self.sizes[candidates], kind="stable")]
+        chosen[candidates[np.unique(self.classes[candidates], return_index=True)[1]]] = True
+        return self.rows[chosen[self.place_of_row]]
+
+    def fold(self, fold: int, num_folds: int) -> np.ndarray:
+        middles = (self.ahead + self.sizes / 2) / self.class_sizes[self.classes]
+        # Each class starts at another fold, so that tiny classes do not pile up in one.
+        folds = ((middles * num_folds).astype(np.int64) + self.classes) % num_folds
+        return self.rows[folds[self.place_of_row] == fold]

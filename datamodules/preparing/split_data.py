@@ -1,0 +1,90 @@
+"""One split of the data, as the shared planning code sees it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from datamodules.loading.rows import Rows, Scattered
+from datamodules.loading.source import Split
+
+T = TypeVar("T")
+
+
+class Numbered(Sequence[str]):
+    """Names for rows that have none: "train/0", "train/1" and so on."""
+
+    def __init__(self, prefix: str, count: int) -> None:
+        self.prefix, self.rows = prefix, range(count)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: Any) -> Any:
+        return f"{self.prefix}/{self.rows[row]}"
+
+    def find(self, name: str) -> int | None:
+        prefix, _, row = name.rpartition("/")
+        found = prefix == self.prefix and row.isdecimal() and int(row) in self.rows
+        return int(row) if found else None
+
+
+class Selection(Sequence[str]):
+    """The names of some rows, looked up only when they are shown."""
+
+    def __init__(self, names: Sequence[str], rows: np.ndarray) -> None:
+        self.names, self.rows = names, rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.names[int(self.rows[position])]
+
+
+@dataclass(frozen=True)
+class SplitData(Generic[T]):
+    """Some rows of one body of data. Arrays and names cover all its rows, dropped ones too.
+
+    Attributes:
+        data: Whatever the DataModule needs to read them.
+        rows: The rows in use.
+        names: Each row's path or id.
+        labels: Each row's class number, if there are classes.
+        split_keys: Each row's identity as uint64 (see `hash_names`), which decides its side of a
+            split. Rows that share a key stay together. By default, the row number.
+        fingerprint: Stands for the content, so that a resumed run can tell that it changed. It
+            should survive moving the data to another place.
+    """
+
+    data: T
+    rows: Rows
+    names: Sequence[str]
+    labels: np.ndarray | None = None
+    split_keys: np.ndarray | None = None
+    fingerprint: str = ""
+
+    def only(self, rows: np.ndarray | Rows) -> Self:
+        return replace(self, rows=rows if isinstance(rows, Rows) else Rows.of(rows))
+
+    def without(self, rows: np.ndarray | Scattered) -> Self:
+        rest = rows.complement() if isinstance(rows, Scattered) else self.rows.without(rows)
+        return replace(self, rows=rest)
+
+    def names_of(self, rows: np.ndarray) -> Sequence[str]:
+        return Selection(self.names, rows)
+
+    def find(self, names: Iterable[str]) -> dict[int, str]:
+        """The rows that have these names."""
+        wanted = set(names)
+        if isinstance(self.names, Numbered):
+            return {row: name for name in wanted if (row := self.names.find(name)) is not None}
+        return {row: name for row, name in enumerate(self.names) if name in wanted}
+
+    def class_counts(self, num_classes: int = 0) -> np.ndarray:
+        assert self.labels is not None
+        return self.rows.count_by(self.labels, num_classes)
+
+
+Splits = dict[Split, SplitData[Any]]

@@ -1,0 +1,1 @@
+"""Chats: from rows to tokens with loss masks, and on to batches."""

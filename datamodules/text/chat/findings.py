@@ -1,0 +1,173 @@
+"""Decides from a store's table which chats are used, and tells the report about the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
+from datamodules.loading.rows import Rows
+from datamodules.preparing.report import Action, Described, Report
+from datamodules.preparing.split import DEFAULT_MOST_ROWS, DEFAULT_SHARE
+from datamodules.preparing.split_data import Selection, SplitData
+from datamodules.text.chat.cleaning import EMPTY_REPLY, REMARK_BITS
+from datamodules.text.chat.formats.shapes import SHAPES, UNKNOWN_COLUMNS
+from datamodules.text.chat.store import KEPT, ChatNames, ChatStore
+from datamodules.text.chat.templates.formatter import NO_TOOLS, REFUSED, REMARKS
+from datamodules.text.chat.templates.masking import UNMASKABLE
+from datamodules.text.chat.tokens import TOO_LONG
+
+_ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."
+_REMEDIES = {
+    UNKNOWN_COLUMNS: SHAPES,
+    "malformed": f"Mend or remove them. {SHAPES}",
+    EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
+    TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
+    REFUSED: _ANOTHER_TEMPLATE,
+    UNMASKABLE: _ANOTHER_TEMPLATE,
+}
+_SMALLEST_COMMON_GROUP = 10
+
+
+def usable_part(
+    store: ChatStore, names: ChatNames, split: str, clean: bool, max_lost: float, report: Report
+) -> SplitData[ChatStore]:
+    """The chats of one store that are fit to use. Variants are left out until after the split."""
+    table = store.table
+    is_original = table["variant"] == 0
+    is_kept = is_original & (table["problem"] == KEPT)
+    _refuse_unknown_origins(store, names)
+
+    def add(
+        kind: str, action: Action, chosen: np.ndarray, why: Callable[[int], str], **more: Any
+    ) -> None:
+        rows = np.flatnonzero(chosen)
+        reasons = Described(rows, why)
+        report.add(kind, action, split, Selection(names, rows), reasons, rows=rows, **more)
+
+    for kind in dict.fromkeys(kind for kind, _ in store.problems):
+        add(
+            kind,
+            "dropped",
+            is_original & _has_problem(store, kind),
+            lambda row: store.problems[table["problem"][row]][1],
+            requested=kind == "unwanted role" or (kind == TOO_LONG and max_lost > 0.5),
+            remedy=_REMEDIES.get(kind, ""),
+        )
+    is_repeat = is_kept & (store.first_copies != np.arange(len(table))) & clean
+    add(
+        "duplicate",
+        "dropped",
+        is_repeat,
+        lambda row: f"the same as {names[store.first_copies[row]]}",
+        remedy="Keep them with clean=False.",
+        twins=Selection(names, store.first_copies[is_repeat]),
+    )
+    is_kept &= ~is_repeat
+    add(
+        "truncated",
+        "cut",
+        is_kept & (table["length"] < table["full_length"]),
+        lambda row: (
+            f"from {table['full_length'][row]:,} tokens to {table['length'][row]:,}, "
+            f"losing {table['cut_tokens'][row]:,} with loss"
+        ),
+    )
+    add(
+        "text removed",
+        "cut",
+        is_kept & (table["removed_tokens"] > 0),
+        lambda row: f"the template leaves out {table['removed_tokens'][row]:,} reply tokens",
+    )
+    for remark, bit in REMARK_BITS.items():
+        action: Action = "flagged" if remark == NO_TOOLS else "changed"
+        add(remark, action, is_kept & (table["remarks"] & bit > 0), lambda _, r=remark: REMARKS[r])  # type: ignore[misc]
+    _account_for_tokens(table, is_original & ~is_repeat, split, max_lost, report)
+    rows = np.flatnonzero(is_kept)
+    return SplitData(
+        store, Rows.of(rows), names, split_keys=_split_keys(table, rows, split, report)
+    )
+
+
+def flag_overlap(parts: dict[Any, SplitData[ChatStore]], report: Report) -> None:
+    """Flags training chats that are also in the user's own validation or test data."""
+    train = parts["train"]
+    rows, identities = train.rows.array(), train.data.table["identity"]
+    for split, part in parts.items():
+        if split != "train":
+            theirs, firsts = np.unique(part.data.table["identity"][part.rows.array()], True)
+            shared = rows[np.isin(identities[rows], theirs)]
+            twins = part.names_of(part.rows.take(firsts[theirs.searchsorted(identities[shared])]))
+            reason = f"the {split} data has the same chat"
+            items, scores = train.names_of(shared), np.ones(len(shared))
+            report.add(
+                "overlap",
+                "flagged",
+                "train",
+                items,
+                reason,
+                scores=scores,
+                rows=shared,
+                twins=twins,
+            )
+
+
+def _has_problem(store: ChatStore, kind: str) -> np.ndarray:
+    codes = [code for code, (its_kind, _) in enumerate(store.problems) if its_kind == kind]
+    return np.isin(store.table["problem"], codes)
+
+
+def _refuse_unknown_origins(store: ChatStore, names: ChatNames) -> None:
+    """A stray row is dropped, but a file of another shape must not vanish among the others."""
+    is_unknown, origins = _has_problem(store, UNKNOWN_COLUMNS), store.table["origin"]
+    if is_unknown.any():
+        is_mostly_unknown = 2 * np.bincount(origins, is_unknown) > np.bincount(origins)
+        for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
+            reason = store.problems[store.table["problem"][row]][1]
+            raise DataError(f"{printable(names[row])} has unknown columns: {reason}. {SHAPES}")
+
+
+def _account_for_tokens(
+    table: np.ndarray, counted: np.ndarray, split: str, max_lost: float, report: Report
+) -> None:
+    kept, cut, removed = (
+        int(table[name].sum(where=counted, dtype=np.int64))
+        for name in ("loss_tokens", "cut_tokens", "removed_tokens")
+    )
+    if not (total := kept + cut + removed):
+        return
+    lengths = table["full_length"][counted & (table["full_length"] > 0)]
+    median, high, longest = np.percentile(lengths, [50, 95, 100], method="higher")
+    losses = f"{cut / total:.1%} cut by max_length, {removed / total:.1%} removed by the template"
+    if cut + removed > max_lost * total:
+        remedy = (
+            f"Raise max_length (the median chat has {median:,} tokens, the longest {longest:,})"
+            if cut >= removed
+            else "Use a template that keeps reasoning; if it keeps only the last turn's, make a "
+            "chat of each turn and set train_on='last'"
+        )
+        raise DataError(
+            f"{(cut + removed) / total:.0%} of the reply tokens in the {split} data would be lost: "
+            f"{losses}. {remedy}, or accept the loss with max_lost=1."
+        )
+    report.note(
+        f"{split} data: chat lengths median {median:,}, 95th percentile {high:,}, longest "
+        f"{longest:,}; {total:,} reply tokens, {losses}."
+    )
+
+
+def _split_keys(table: np.ndarray, rows: np.ndarray, split: str, report: Report) -> np.ndarray:
+    """Chats stay with those that open alike, unless they would be half of a validation set."""
+    keys = table["opening"].copy()
+    ordered = np.sort(keys[rows])
+    most = max(_SMALLEST_COMMON_GROUP, int(min(len(rows) * DEFAULT_SHARE, DEFAULT_MOST_ROWS) / 2))
+    common = np.unique(ordered[most:][ordered[most:] == ordered[:-most]])
+    if len(common) and split == "train":
+        is_common = np.isin(keys, common)
+        keys[is_common] = table["identity"][is_common]
+        report.note(
+            f"{np.count_nonzero(is_common[rows]):,} chats share {len(common):,} very common first "
+            "user turns, so they are split one by one."
+        )
+    return keys

@@ -1,0 +1,1 @@
+"""Reading a row of any known shape as a chat."""

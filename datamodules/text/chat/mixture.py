@@ -1,0 +1,64 @@
+"""Several sources of chats, each with its share of an epoch."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from datamodules.common import checks
+from datamodules.errors import DataError
+from datamodules.loading.order import apportion
+from datamodules.loading.rows import Rows
+from datamodules.preparing.split_data import SplitData
+from datamodules.sources.origins import Origin, find_origins
+from datamodules.text.chat.store import ChatStore
+
+
+class Mixture:
+    """The main data. Without weights it is one source, and every chat comes once an epoch."""
+
+    def __init__(self, data: Any, weights: Sequence[float] | None) -> None:
+        self._sources, self.weights = [data], None
+        if weights is not None:
+            if not isinstance(weights, Iterable):
+                raise DataError(f"weights must list a number for each source, not {weights!r}.")
+            self.weights = np.array([checks.number("weights", weight) for weight in weights])
+            if not isinstance(data, list | tuple) or len(data) != len(weights):
+                raise DataError(f"With {len(weights)} weights, data must list as many sources.")
+            if not self.weights.any():
+                raise DataError("weights must not all be 0.")
+            self._sources = list(data)
+        self._source_of_origin: list[int] = []
+
+    def find_origins(self) -> dict[str, list[Origin]]:
+        origins: dict[str, list[Origin]] = {"train": []}
+        self._source_of_origin = []
+        for number, source in enumerate(self._sources):
+            found = find_origins(source)
+            self._source_of_origin += [number] * len(found["train"])
+            for split, some in found.items():
+                origins.setdefault(split, []).extend(some)
+        return origins
+
+    def sources_of(self, store: ChatStore) -> np.ndarray:
+        """The source of each row of the training store."""
+        return np.array(self._source_of_origin, np.int32)[store.table["origin"]]
+
+    def quotas(self, train: SplitData[ChatStore], rows: Rows, sources: np.ndarray) -> np.ndarray:
+        """Rows an epoch from each source, be they chats or packed rows."""
+        have, wanted = self._chats(train)
+        return np.ceil(rows.count_by(sources, len(have)) * wanted / np.maximum(have, 1)).astype(int)
+
+    def describe(self, train: SplitData[ChatStore]) -> str:
+        counts = (
+            f"{wanted:,} from {have:,}" for have, wanted in zip(*self._chats(train), strict=True)
+        )
+        return f"weights: chats an epoch, by source: {', '.join(counts)}."
+
+    def _chats(self, train: SplitData[ChatStore]) -> tuple[np.ndarray, np.ndarray]:
+        """How many chats each source has, and how many an epoch of the same length takes."""
+        assert self.weights is not None
+        have = train.rows.count_by(self.sources_of(train.data), len(self.weights))
+        for source in np.flatnonzero((have == 0) & (self.weights > 0))[:1]:
+            raise DataError(f"Source {source + 1} has a weight but no training chats. Remove it.")
+        return have, apportion(self.weights, int(have.sum()))

@@ -1,0 +1,1 @@
+"""Rendering a chat with a model's template, and finding what has loss."""

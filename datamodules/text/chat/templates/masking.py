@@ -1,0 +1,148 @@
+"""Finds, in a chat's text, what the model would have had to generate."""
+
+import re
+from typing import Any, NamedTuple
+
+from datamodules.text.chat.formats.messages import BadChat, Message
+from datamodules.text.chat.templates.control_tokens import Span
+from datamodules.text.chat.templates.dialect import ASK, Dialect, say
+from datamodules.text.chat.templates.grammar import Grammar
+
+UNMASKABLE = "unmaskable"
+
+
+class Reply(NamedTuple):
+    """Where one assistant message lies in the text, and what the template left out of it."""
+
+    start: int
+    end: int
+    removed: str = ""
+
+
+class ReplyFinder:
+    """Walks a chat's text from header to stop, and checks each reply against its message."""
+
+    def __init__(self, dialect: Dialect, grammar: Grammar) -> None:
+        self._dialect, self._grammar = dialect, grammar
+        self._switches = self._find_switches()
+
+    def find(self, text: str, messages: list[Message], tools: Any) -> tuple[str, list[Reply]]:
+        """The text, with its last stop token if the template leaves that out, and the replies."""
+        grammar = self._grammar
+        if grammar.after_text.unwritten and messages[-1]["role"] == "assistant":
+            ending = grammar.after_call if "tool_calls" in messages[-1] else grammar.after_text
+            text += ending.last
+        has_switch = self._switches and any(switch in text for switch in self._switches)
+        usual_stop = grammar.after_text.earlier[0]
+        replies: list[Reply] = []
+        position = users = results = 0
+        role = None
+        for at, message in enumerate(messages):
+            previous, role = role, message["role"]
+            if role != "assistant":
+                users += role == "user"
+                results += role == "tool"
+                continue
+            opening = grammar.after_result if previous == "tool" else grammar.after_user
+            header = opening.header
+            if opening.per_message:
+                for _ in range((results if previous == "tool" else users) - 1):
+                    position = text.find(header, position) + 1
+            start = text.find(header, position)
+            if start < 0:
+                raise BadChat(f"the template gives message {at + 1} no header", UNMASKABLE)
+            start = opened = start + len(header)
+            prefill = self._prefill(messages[:at], tools, header) if has_switch else opening.prefill
+            for piece in prefill:
+                if not text.startswith(piece, start):
+                    break
+                start += len(piece)
+            content = message.get("content")
+            if len(message) == 2 and content and text.startswith(content + usual_stop, start):
+                replies.append(Reply(start, start + len(content) + len(usual_stop)))
+            else:
+                replies.append(self._read_reply(text, opened, start, messages, at))
+            # Where the next role's marker is the stop, it may be the next header too.
+            position = replies[-1].end - grammar.after_text.unwritten * len(header)
+            users = results = 0
+        return text, replies
+
+    def _read_reply(
+        self, text: str, opened: int, start: int, messages: list[Message], at: int
+    ) -> Reply:
+        message, grammar = messages[at], self._grammar
+        calls = message.get("tool_calls", ())
+        ending = grammar.after_call if calls else grammar.after_text
+        stops = (ending.last,) if at == len(messages) - 1 else ending.earlier
+        end = _first_end(text, stops, start)
+        content = message.get("content") or ""
+        visible = content.rpartition("</think>")[2].strip()
+        # Some templates put the text that came with a tool call, and a stop, before this one.
+        is_elsewhere = end and not calls and visible not in text[opened:end]
+        if is_elsewhere and text[end : end + len(visible) + 8].lstrip().startswith(visible):
+            end = _first_end(text, stops, end)
+        written = text[opened:end]
+        if not end or (grammar.user_header and grammar.user_header in written[: -len(stops[0])]):
+            raise BadChat(f"the template gives message {at + 1} no stop token", UNMASKABLE)
+        before = messages[at - 1]
+        system = before["content"].strip() if before["role"] == "system" else ""
+        if system and system in written and system not in repr(message):
+            raise BadChat(f"the template puts a system message inside message {at + 1}", UNMASKABLE)
+        position = 0
+        for call in calls:
+            position = written.find(call["function"]["name"], position) + 1
+            if not position:
+                raise BadChat(f"the template loses a tool call of message {at + 1}", UNMASKABLE)
+        reasoning = message.get("reasoning_content", "")
+        if content in written and reasoning in written:
+            return Reply(start, end)
+        follower = next((m["role"] for m in messages[at + 1 :] if m["role"] != "tool"), None)
+        if calls and follower == "assistant":  # Its text may stand in that reply, and be trained.
+            written = text[opened : _first_end(text, grammar.after_text.earlier, end) or end]
+        squeezed = "".join(written.split())
+        parts = [*grammar.marker.split(reasoning), *grammar.marker.split(content)]
+        parts = [part for part in parts if part.strip()]
+        removed = [part for part in parts if "".join(part.split()) not in squeezed]
+        if visible and not calls and removed and removed[-1] is parts[-1]:
+            raise BadChat(f"the template moves or rewrites message {at + 1}", UNMASKABLE)
+        return Reply(start, end, "".join(removed))
+
+    def _prefill(self, context: list[Message], tools: Any, header: str) -> tuple[str, ...]:
+        _, found, prefill = self._dialect.try_render(context, tools, prompt=True).rpartition(header)
+        return self._grammar.pieces(prefill) if found else ()
+
+    def _find_switches(self) -> list[str]:
+        """Words such as "/no_think" that change the generation prompt when a message has them."""
+        from jinja2 import nodes
+
+        render = self._dialect.render
+        tree = render.template.environment.parse(render.source)
+        words = {
+            constant.value
+            for test in tree.find_all((nodes.Compare, nodes.Call))
+            for constant in test.find_all(nodes.Const)
+            if isinstance(constant.value, str) and re.search("think|reason", constant.value, re.I)
+        }
+        header = self._grammar.after_user.header
+        usual = self._prefill([say("user", ASK)], None, header)
+
+        def prefills(word: str) -> list[tuple[str, ...]]:
+            contexts = [say("system", word), say("user", ASK)], [say("user", f"{ASK} {word}")]
+            return [self._prefill(context, None, header) or usual for context in contexts]
+
+        return [word for word in words if prefills(word) != [usual, usual]]
+
+
+def _first_end(text: str, stops: tuple[str, ...], start: int) -> int:
+    """Where the first of the stops after `start` ends; 0 if none follows."""
+    end = 0
+    for stop in stops:
+        if (at := text.find(stop, start, end or None)) >= 0:
+            end = at + len(stop)
+    return end
+
+
+def outside(spans: list[Span], length: int) -> list[Span]:
+    """What is left of `range(length)` without the spans."""
+    bounds = [0, *(bound for span in spans for bound in span), length]
+    return [(a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b]

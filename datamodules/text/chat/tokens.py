@@ -1,0 +1,120 @@
+"""Tokenises clean chunks, turns their spans into loss flags, and applies `max_length`."""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from datamodules.text.chat.cleaning import FACTS, CleanChunk
+from datamodules.text.chat.store import ROW
+from datamodules.text.chat.templates.control_tokens import DisguisedEncoder
+from datamodules.text.encoder import BatchEncoder
+
+Overlong = Literal["truncate", "drop"]
+
+TOO_LONG = "too long"
+
+
+class TokenChunk(NamedTuple):
+    """The tokens of a chunk's rows one after another, a `ROW` for each, and why some have none."""
+
+    ids: np.ndarray
+    has_loss: np.ndarray
+    table: np.ndarray
+    problems: dict[int, tuple[str, str]]
+
+
+def loss_flags(
+    texts: list[str], spans: np.ndarray, span_counts: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """Flags each token that overlaps a span, such as one that joins a header's "\\n" to a reply's.
+
+    Args:
+        texts: The texts.
+        spans: Character ranges, each within its own text.
+        span_counts: How many of them each text has.
+        ends: Where each token ends, counted through all the texts.
+    """
+    sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+    spans = spans + np.repeat(np.cumsum(sizes) - sizes, span_counts)[:, None]
+    first = np.searchsorted(ends, spans[:, 0], side="right")
+    stop = np.searchsorted(ends, spans[:, 1], side="left") + 1
+    bounds = np.maximum.accumulate(_interleave(first, stop)).clip(max=len(ends))
+    return _every_other(np.diff(bounds, prepend=0, append=len(ends)))
+
+
+class ChatTokeniser:
+    def __init__(
+        self, encoder: BatchEncoder, control_tokens: list[str], max_length: int, overlong: Overlong
+    ) -> None:
+        self._encoder, self._disguised_encoder = encoder, DisguisedEncoder(encoder, control_tokens)
+        self._max_length, self._overlong = max_length, overlong
+
+    def __call__(self, chunk: CleanChunk) -> TokenChunk:
+        table = np.zeros(len(chunk.texts), ROW)
+        for name, column in zip(FACTS, chunk.facts.T, strict=True):
+            table[name] = column
+        if chunk.removed:
+            _, counts = self._encoder.encode(list(chunk.removed.values()))
+            table["removed_tokens"][list(chunk.removed)] = counts
+        ids, has_loss = self._cut(table, *self._tokenise(chunk))
+        what = "it is longer than" if self._overlong == "drop" else "its prompt fills"
+        too_long = TOO_LONG, f"{what} max_length={self._max_length}"
+        problems = dict.fromkeys(np.flatnonzero(table["length"] == 0).tolist(), too_long)
+        return TokenChunk(
+            ids.astype(self._encoder.dtype), has_loss, table, problems | chunk.problems
+        )
+
+    def _tokenise(self, chunk: CleanChunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        if not chunk.disguised:
+            ids, lengths, ends = self._encoder.encode_with_ends(chunk.texts)
+            return ids, loss_flags(chunk.texts, chunk.spans, chunk.span_counts, ends), lengths
+        # Each encoder gets its own rows, and empty texts in place of the others.
+        rows = np.arange(len(chunk.texts))
+        is_disguised = np.isin(rows, list(chunk.disguised))
+        groups = []
+        for encoder in (self._encoder, self._disguised_encoder):
+            chosen = is_disguised == (encoder is self._disguised_encoder)
+            texts = [
+                chunk.disguised.get(i, chunk.texts[i]) if chosen[i] else ""
+                for i in range(len(rows))
+            ]
+            ids, lengths, ends = encoder.encode_with_ends(texts)
+            spans = chunk.spans[np.repeat(chosen, chunk.span_counts)]
+            has_loss = loss_flags(texts, spans, chunk.span_counts * chosen, ends)
+            groups.append((ids, has_loss, np.repeat(rows, lengths)))
+        ids, has_loss, owners = map(np.concatenate, zip(*groups, strict=True))
+        order = np.argsort(owners, kind="stable")
+        return ids[order], has_loss[order], np.bincount(owners, minlength=len(rows))
+
+    def _cut(
+        self, table: np.ndarray, ids: np.ndarray, has_loss: np.ndarray, lengths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Fills in the table's counts, and returns the tokens that stay."""
+        has_loss[(np.cumsum(lengths) - lengths)[lengths > 0]] = False  # Nothing predicts a first.
+        kept = np.minimum(lengths, self._max_length)
+        if self._overlong == "drop":
+            kept[lengths > self._max_length] = 0
+        counts = _run_sums(has_loss, _interleave(kept, lengths - kept))
+        table["loss_tokens"], table["cut_tokens"] = counts[::2], counts[1::2]
+        kept[table["loss_tokens"] == 0] = 0
+        table["length"], table["full_length"] = kept, lengths
+        if kept.sum() == len(ids):
+            return ids, has_loss
+        stays = ~_every_other(_interleave(kept, lengths - kept))
+        return ids[stays], has_loss[stays]
+
+
+def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.stack([first, second], axis=1).ravel()
+
+
+def _every_other(runs: np.ndarray) -> np.ndarray:
+    """Runs [2, 1, 1] give [False, False, True, False]."""
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+
+
+def _run_sums(flags: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """How many flags are set in each of consecutive runs, which may be empty."""
+    sums = np.zeros(len(runs), np.int64)
+    sums[runs > 0] = np.add.reduceat(flags, (np.cumsum(runs) - runs)[runs > 0], dtype=np.int64)
+    return sums

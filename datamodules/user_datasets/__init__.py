@@ -1,0 +1,1 @@
+"""The user's own `Dataset` or stream as a kind of data."""

@@ -1,0 +1,1 @@
+"""The `datamodules` command, which the recipe scripts share."""

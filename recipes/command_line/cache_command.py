@@ -1,0 +1,33 @@
+"""`datamodules cache`: list and clear caches."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from datamodules.cache import Cache
+from datamodules.common.plain_text import printable
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("datamodules cache", description="List or clear the caches.")
+    parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    parser.add_argument("match", nargs="?", default="", help="only names or sources with this text")
+    parser.add_argument("--cache_dir", help="by default DATAMODULES_CACHE, else the user's cache")
+    options = parser.parse_intermixed_args(argv)
+    cache, total = Cache(options.cache_dir), 0
+    for slot, entry in cache.slots().items():
+        source = entry.manifest["source"] if entry else "(unfinished or outdated)"
+        if options.match not in slot.name and options.match not in source:
+            continue
+        size = _size(slot)
+        if options.action == "clear" and not cache.remove(slot):
+            print(f"{slot.name} is being built, and stays.")
+            continue
+        total += size
+        print(f"{size / 1e6:10,.1f} MB  {slot.name}  {printable(source)}")
+    done = "cleared from" if options.action == "clear" else "in"
+    print(f"{total / 1e6:10,.1f} MB  {done} {printable(cache.root)}")
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -1,0 +1,172 @@
+"""Files as people save them give the same rows."""
+
+import bz2
+import csv
+import gzip
+import json
+import lzma
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules import DataError
+from datamodules.sources import json_files
+from datamodules.sources.chunks import MAX_ROW_BYTES, Unreadable
+from datamodules.sources.origins import find_origins
+
+ROWS = [{"prompt": f'q{i}, "é" 中\u2028', "completion": f" a{i}\n]"} for i in range(5)]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+JSONL = "\n".join(LINES).encode()
+
+
+def numbered_rows(data, split="train"):
+    origins = find_origins(data)[split]
+    return [pair for origin in origins for chunk in origin.chunks(()) for pair in chunk]
+
+
+def rows_of(data, split="train"):
+    return [row for _, row in numbered_rows(data, split)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.jsonl", JSONL),
+        ("windows.jsonl", b"\xef\xbb\xbf" + JSONL.replace(b"}\n", b"}\r\n\r\n") + b"\r\n  \r\n"),
+        ("joined.jsonl", JSONL.replace(b"}\n", b"}\n\xef\xbb\xbf")),
+        ("lines.json", JSONL),
+        ("array.jsonl", json.dumps(ROWS, indent=1).encode()),
+        ("array.json", b"\xef\xbb\xbf" + json.dumps(ROWS).encode()),
+        ("one a line.json", f"[{LINES[0]},\n{(',' + chr(10)).join(LINES[1:])},\n]".encode()),
+        ("joined.json", (json.dumps(ROWS[:2], indent=1) + json.dumps(ROWS[2:], indent=1)).encode()),
+        ("wrapped.json", json.dumps({"version": 1, "data": ROWS, "more": [1]}, indent=2).encode()),
+        ("indented.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS).encode()),
+        ("a.jsonl.gz", gzip.compress(JSONL)),
+        ("a.JSONL.bz2", bz2.compress(JSONL)),
+        ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
+        ("a.jsonl.zst", pa.compress(JSONL, "zstd", asbytes=True)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_way_of_saving_json_gives_the_same_rows(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert rows_of(tmp_path / name) == ROWS
+
+
+def test_tables_and_objects_in_memory_give_the_same_rows(tmp_path):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([ROWS[0], *(row.values() for row in ROWS)])
+    (tmp_path / "b.csv.gz").write_bytes(gzip.compress((tmp_path / "a.csv").read_bytes()))
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "c.parquet")
+    for data in (*tmp_path.iterdir(), ROWS, pd.DataFrame(ROWS)):
+        assert rows_of(data) == ROWS
+    assert rows_of(str(tmp_path / "*.csv*")) == rows_of([tmp_path / "a.csv"] * 2) == ROWS * 2
+
+
+def test_a_dataset_dict_or_a_folder_keeps_its_own_splits(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    halves = {"train": ROWS[:3], "validation": ROWS[3:]}
+    both = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in halves.items()})
+    both.save_to_disk(tmp_path / "saved")
+    (tmp_path / "files").mkdir()
+    for name, rows in {**halves, "._train": [1]}.items():
+        (tmp_path / "files" / f"{name}.json").write_text(json.dumps(rows))
+    for data in (both, tmp_path / "saved", tmp_path / "files"):
+        assert (rows_of(data), rows_of(data, "val")) == (ROWS[:3], ROWS[3:])
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("train", {"train": ["chats", "test_pilots"], "val": ["val"], "test": ["chats_test"]}),
+        ("train", {"train": ["a"], "test": ["test-00000-of-00002"]}),
+        ("train", {"train": ["test"]}),
+        ("val", {"val": ["test"], None: ["train"]}),
+    ],
+)
+def test_held_out_files_stay_apart_even_if_no_file_names_the_split(asked, expected, tmp_path):
+    for name in set().union(*expected.values()):
+        (tmp_path / f"{name}.jsonl").touch()
+    found = find_origins(tmp_path, asked)
+    stems = {split: [origin.path.stem for origin in some] for split, some in found.items()}
+    assert stems == {split: names for split, names in expected.items() if split}
+
+
+def test_a_hub_name_goes_to_the_datasets_library(monkeypatch):
+    datasets = pytest.importorskip("datasets")
+    hub = {"someone/chats": datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}
+    monkeypatch.setattr(datasets, "load_dataset", hub.__getitem__)
+    assert rows_of("someone/chats") == ROWS
+
+
+def test_parquet_does_not_give_one_tool_the_parameters_of_another(tmp_path):
+    rows = [{"tools": [{"name": name, "parameters": {name: {"type": "string"}}}]} for name in "ab"]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert rows_of(tmp_path / "a.parquet") == rows
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b'{"prompt": "cut', "not valid JSON"),
+        (b"[broken", "not valid JSON"),
+        (b'{"a": 1} {"b": 2}', "more follows"),
+        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        (b"[" * 100_000, "too deeply"),
+        (b'{"a": "' + b"x" * (MAX_ROW_BYTES + 2**21) + b'"}', "larger than 8 MiB"),
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_broken_line_costs_no_other_row(tmp_path, line, reason, at):
+    lines = JSONL.split(b"\n")
+    (tmp_path / "a.jsonl").write_bytes(b"\n".join([*lines[:at], line, *lines[at:]]))
+    found = numbered_rows(tmp_path / "a.jsonl")
+    assert [number for number, _ in found] == [1, 2, 3, 4, 5, 6]
+    broken = found.pop(at)[1]
+    assert isinstance(broken, Unreadable) and reason in broken.reason
+    assert [row for _, row in found] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", b'[\n {"a": 1},\n {"a": oops},\n {"a": 3}\n]', "line 3 is not valid JSON"),
+        ("a.json", b'[\n {"a": 1},\n', "ends too early"),
+        ("a.json", b'[\n {"a": "caf\xe9"}]', "not UTF-8"),
+        ("a.json", b'[\n {"a": "' + b"x" * 2 * MAX_ROW_BYTES + b'"}]', "larger than 8 MiB"),
+        ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "cannot be read"),
+        ("a.parquet", b"not parquet", "cannot be read as parquet"),
+    ],
+    ids=range(6),
+)
+def test_a_damaged_file_is_an_error_that_names_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        rows_of(tmp_path / name)
+
+
+@given(
+    st.lists(
+        st.dictionaries(st.text("ab", max_size=3), st.text('a"]\n,\\é', max_size=30)),
+        min_size=2,
+        max_size=9,
+    ),
+    st.sampled_from([None, 1]),
+    st.integers(3, 40),
+)
+def test_an_array_read_in_small_blocks_gives_its_rows_and_their_lines(
+    tmp_path_factory, rows, indent, block
+):
+    path = tmp_path_factory.getbasetemp() / "array.json"
+    path.write_text(json.dumps(rows, indent=indent))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_files, "CHUNK_BYTES", block)
+        numbers, found = zip(*numbered_rows(path), strict=True)
+    assert list(found) == rows
+    starts = [n for n, line in enumerate(path.read_text().split("\n"), 1) if line[:2] == " {"]
+    assert list(numbers) == (starts if indent else list(range(1, len(rows) + 1)))

@@ -1,0 +1,71 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules.errors import DataError
+from datamodules.sources.tables import read_table
+
+ROWS = [["a.jpg", "cat"], ["b.jpg", "big dog"], ["c.jpg", "cat"]]
+
+
+def read(tmp_path, text, known=("file", "label"), **options):
+    path = tmp_path / "table.csv"
+    path.write_bytes(text.encode() if isinstance(text, str) else text)
+    table = read_table(path, known)
+    return table.columns, [cells for _, cells in table.rows(**options)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label\na.jpg,cat\nb.jpg,big dog\nc.jpg,cat",
+        "\ufefffile;label\r\na.jpg;cat\r\nb.jpg;big dog\r\nc.jpg;cat\r\n",
+        "sep=;\nfile;label\na.jpg;cat\nb.jpg;big dog\nc.jpg;cat\n",
+        "file\tlabel\ra.jpg\tcat\rb.jpg\tbig dog\rc.jpg\tcat\r",
+        "My pets,\nExported,2024-01-02\n,\nfile,label\na.jpg,cat\n\nb.jpg,big dog\nc.jpg,cat\n,\n",
+        "# Pets, all of them\nfile|label\na.jpg|cat\nb.jpg|big dog\nc.jpg|cat\n",
+        'file , label\n a.jpg , cat\nb.jpg , "big dog" \nc.jpg , cat \n',
+        "file,label\na.jpg,cat,\nfile,label\nb.jpg,big dog\nc.jpg,cat,,\n",
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
+    assert read(tmp_path, text) == (["file", "label"], ROWS)
+
+
+def test_a_title_is_passed_over_when_no_column_name_is_known(tmp_path):
+    text = "My pets\n\nphoto;pet\n" + "".join(f"{a};{b}\n" for a, b in ROWS)
+    assert read(tmp_path, text) == (["photo", "pet"], ROWS)
+
+
+def test_a_value_that_looks_like_a_known_name_is_no_header(tmp_path):
+    columns, rows = read(tmp_path, "photo,thing\na,box\nb,label\nc,label\n")
+    assert (columns, len(rows)) == (["photo", "thing"], 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("file,label\na.jpg,caf\xe9\n".encode("cp1252"), "not UTF-8"),
+        ("file,label\na.jpg,cat\n".encode("utf-16"), "not UTF-8"),
+        ('file,label\na.jpg,"cat\nb.jpg,dog\n', "line 2: a quoted cell"),
+        ("file,label\na.jpg,cat\nb.jpg,dog, big\nc.jpg,cat\n", "line 3: 3 cells"),
+    ],
+)
+def test_a_broken_table_gets_an_error_that_names_the_cause(tmp_path, text, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, text)
+
+
+CELLS = st.text('xy ,;|\t"\né', min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1), st.sampled_from(",;\t|"))
+def test_any_text_survives_a_round_trip(tmp_path_factory, rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("file", "label"), *rows])
+    found = read(tmp_path_factory.mktemp("table"), text.getvalue(), strip=False)
+    assert found == (["file", "label"], [list(row) for row in rows])
