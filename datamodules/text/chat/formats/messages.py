@@ -1,15 +1,11 @@
 """Brings the messages of any dialect into OpenAI's form, which chat templates read."""
 
-import ast
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from datamodules.sources.chunks import TOO_DEEP
+from datamodules.text.chat.formats.chat import BadChat, Message
+from datamodules.text.chat.formats.values import as_structure, as_text, shallow
 
-Message = dict[str, Any]
-
-MAX_DEPTH = 64
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -22,60 +18,8 @@ CONTENT_KEYS = ("content", "value", "text")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-class BadChat(Exception):
-    """One row cannot be used. It is dropped and reported under `kind`."""
-
-    def __init__(self, reason: str, kind: str = "malformed") -> None:
-        super().__init__(reason)
-        self.kind = kind
-
-
 class UnknownRole(Exception):
     pass
-
-
-def is_missing(value: Any) -> bool:
-    """None, or the NaN with which pandas fills an empty cell."""
-    return value is None or value != value
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    if is_missing(value):
-        return ""
-    return json.dumps(shallow(value), ensure_ascii=False)
-
-
-def as_structure(value: Any, what: str) -> Any:
-    """A list or dict, also from a cell that holds it as JSON or as pandas prints it."""
-    if not isinstance(value, str):
-        return None if is_missing(value) else value
-    if not value.strip():
-        return None
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(value.strip())
-        except (RecursionError, MemoryError):
-            raise BadChat(TOO_DEEP) from None
-        except (ValueError, SyntaxError, TypeError):
-            continue
-    raise BadChat(f"its {what} are text that is not JSON")
-
-
-def shallow(value: Any) -> Any:
-    """Returns `value` unless it is nested more than `MAX_DEPTH` deep."""
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [
-            item
-            for parent in level
-            if type(parent) in (dict, list)
-            for item in (parent.values() if type(parent) is dict else parent)
-        ]
-        if not level:
-            return value
-    raise BadChat(f"{TOO_DEEP} (over {MAX_DEPTH} levels)")
 
 
 def read_messages(raw: Any, roles: Mapping[str, str | None]) -> list[Message]:

@@ -3,22 +3,14 @@
 import reprlib
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.sources.tables import column_key
-from datamodules.text.chat.formats.messages import (
-    ROLES,
-    BadChat,
-    Message,
-    UnknownRole,
-    as_structure,
-    as_text,
-    is_missing,
-    read_messages,
-    shallow,
-)
+from datamodules.text.chat.formats.chat import BadChat, Chat, Message
+from datamodules.text.chat.formats.messages import ROLES, UnknownRole, read_messages
+from datamodules.text.chat.formats.values import as_structure, as_text, is_missing, shallow
 
 # For each field of a chat, the columns that may hold it, likeliest first.
 FIELDS = {
@@ -45,12 +37,6 @@ _MOST_LAYOUTS = 1024
 
 _short = reprlib.Repr()
 _short.maxstring, _short.maxdict, _short.maxlist = 60, 12, 8
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
-    tools: list[Any] | None = None
-    template_kwargs: dict[str, Any] | None = None
 
 
 def show_row(row: Any) -> str:

@@ -37,7 +37,7 @@ def read(row, **options):
     ],
 )
 def test_shapes_are_recognised_untold(row):
-    assert read(row) == (SIMPLE, None, None)
+    assert read(row) == (SIMPLE, None, None, None)
 
 
 def test_a_question_beside_an_instruction_is_not_lost():

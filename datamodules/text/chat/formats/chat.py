@@ -1,0 +1,32 @@
+"""The one form into which every row is read, and from which templates render."""
+
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+
+class Chat(NamedTuple):
+    """One conversation, in OpenAI's form.
+
+    Attributes:
+        messages: Each has a `role` (system, user, assistant or tool), and text as its `content`
+            unless it is a bare tool call. A reply may have `tool_calls`, its reasoning under both
+            `reasoning_content` and `thinking`, and a `weight` of 0, which makes it context only.
+            Other keys of the row's messages, such as `name`, are passed on for the template.
+        tools: The definitions of the tools, as {"type": "function", "function": ...}.
+        template_kwargs: The row's own variables for the template.
+        documents: The texts that the replies draw on, for a template that shows `documents`.
+    """
+
+    messages: list[Message]
+    tools: list[Any] | None = None
+    template_kwargs: dict[str, Any] | None = None
+    documents: list[Any] | None = None
+
+
+class BadChat(Exception):
+    """One row cannot be used. It is dropped and reported under `kind`."""
+
+    def __init__(self, reason: str, kind: str = "malformed") -> None:
+        super().__init__(reason)
+        self.kind = kind

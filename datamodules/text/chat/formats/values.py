@@ -1,0 +1,54 @@
+"""Reads the text, lists and objects that cells hold, however a table or a library wrote them."""
+
+import ast
+import json
+from typing import Any
+
+from datamodules.sources.chunks import TOO_DEEP
+from datamodules.text.chat.formats.chat import BadChat
+
+MAX_DEPTH = 64
+
+
+def is_missing(value: Any) -> bool:
+    """None, or the NaN with which pandas fills an empty cell."""
+    return value is None or value != value
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if is_missing(value):
+        return ""
+    return json.dumps(shallow(value), ensure_ascii=False)
+
+
+def as_structure(value: Any, what: str) -> Any:
+    """A list or dict, also from a cell that holds it as JSON or as pandas prints it."""
+    if not isinstance(value, str):
+        return None if is_missing(value) else value
+    if not value.strip():
+        return None
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(value.strip())
+        except (RecursionError, MemoryError):
+            raise BadChat(TOO_DEEP) from None
+        except (ValueError, SyntaxError, TypeError):
+            continue
+    raise BadChat(f"its {what} are text that is not JSON")
+
+
+def shallow(value: Any) -> Any:
+    """Returns `value` unless it is nested more than `MAX_DEPTH` deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            item
+            for parent in level
+            if type(parent) in (dict, list)
+            for item in (parent.values() if type(parent) is dict else parent)
+        ]
+        if not level:
+            return value
+    raise BadChat(f"{TOO_DEEP} (over {MAX_DEPTH} levels)")
