@@ -13,8 +13,22 @@ MAX_ROW_BYTES = 8 * 2**20
 TOO_DEEP = "it is nested too deeply"
 TOO_LARGE = f"it is larger than {MAX_ROW_BYTES >> 20} MiB"
 
+
+class RepeatedKey(ValueError):
+    """One JSON object gives a key two different values, of which `json` would keep the last."""
+
+
+def _object_from(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        for key, value in pairs:
+            if record[key] is not value and record[key] != value:
+                raise RepeatedKey(f"it has the key {key[:100]!r} twice, with different values")
+    return record
+
+
 # Raw tabs and other control characters inside strings are common in hand-made files.
-decode_json = json.JSONDecoder(strict=False).raw_decode
+decode_json = json.JSONDecoder(strict=False, object_pairs_hook=_object_from).raw_decode
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,8 @@ def parse_line(line: bytes) -> Any:
         row, end = decode_json(text)
     except UnicodeDecodeError:
         return Unreadable("it is not UTF-8 text; save the file as UTF-8")
+    except RepeatedKey as error:
+        return Unreadable(str(error))
     except ValueError as error:
         return Unreadable(f"it is not valid JSON: {getattr(error, 'msg', error)}")
     except RecursionError:

@@ -2,10 +2,10 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from datamodules.errors import DataError
 from datamodules.sources.chunks import (
@@ -19,6 +19,9 @@ from datamodules.sources.chunks import (
     is_blank,
     parse_line,
 )
+from datamodules.sources.files import File
+
+MAX_DOCUMENT_BYTES = 512 * 2**20
 
 _SAMPLE_LINES = 100
 # An array, perhaps under a key as in {"version": 1, "data": [...]}.
@@ -26,6 +29,51 @@ _KEYS = "data|rows|examples|instances|items|train"
 _ARRAY_START = re.compile(rf'\s*(\{{[^\[\]{{}}]*?"({_KEYS})"\s*:\s*)?\[')
 _MORE_ROWS = re.compile(rf'"({_KEYS}|val|valid|validation|dev|eval|test)"\s*:\s*\[\s*[{{\[]')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+# It only finds where a row ends. What is wrong within the row is found when that is parsed.
+_skip_value = json.JSONDecoder(strict=False, parse_int=len).raw_decode
+
+
+def read_json(file: File) -> list[Any]:
+    """The values at the top of a file that is read whole: one for JSON, one a line for JSONL."""
+    with file.open() as stream:
+        content = bytearray()
+        while block := stream.read(CHUNK_BYTES):
+            content += block
+            if len(content) > MAX_DOCUMENT_BYTES:
+                raise DataError(
+                    f"{file} is larger than {MAX_DOCUMENT_BYTES >> 20} MiB. Save it as CSV instead."
+                )
+    try:
+        text = content.decode()
+    except UnicodeDecodeError:
+        raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    del content
+    values, position = [], _end_of(_BETWEEN_VALUES, text, 0)
+    while position < len(text):
+        try:
+            value, end = decode_json(text, position)
+        except (ValueError, RecursionError) as error:
+            line = text.count("\n", 0, getattr(error, "pos", position)) + 1
+            raise _invalid(file, line, _cause(error)) from None
+        values.append(value)
+        position = _end_of(_BETWEEN_VALUES, text, end)
+    if not values:
+        raise DataError(f"{file} is empty. It needs at least one row.")
+    return values
+
+
+def _end_of(gap: re.Pattern[str], text: str, position: int) -> int:
+    match = gap.match(text, position)
+    return match.end() if match else position
+
+
+def _cause(error: Exception) -> str:
+    return TOO_DEEP if isinstance(error, RecursionError) else getattr(error, "msg", str(error))
+
+
+def _invalid(file: File, line: int, cause: str) -> DataError:
+    return DataError(f"{file}, line {line} is not valid JSON: {cause}. Mend it there.")
 
 
 def is_document(head: bytes, suffix: str) -> bool:
@@ -55,20 +103,20 @@ def read_lines(file: IO[bytes]) -> Iterator[Chunk]:
         first += len(lines)
 
 
-def read_document(file: IO[bytes], path: Path) -> Iterator[Chunk]:
+def read_document(file: IO[bytes], path: File) -> Iterator[Chunk]:
     try:
         yield from in_chunks(_document_rows(io.TextIOWrapper(file, "utf-8-sig"), path))
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _document_rows(file: IO[str], path: Path) -> Iterator[tuple[int, bytes]]:
+def _document_rows(file: IO[str], path: File) -> Iterator[tuple[int, bytes]]:
     """Each row's JSON with its line; rows that share a line count on from it."""
     text = file.read(CHUNK_BYTES)
     array = _ARRAY_START.match(text)
     position, counted, line, number = array.end() if array else 0, 0, 1, 0
     while True:
-        position = _BETWEEN_ROWS.match(text, position).end()  # type: ignore[union-attr]
+        position = _end_of(_BETWEEN_ROWS, text, position)
         line, counted = line + text.count("\n", counted, position), position
         if array and text.startswith("]", position):
             rest = text[position + 1 :] + file.read(CHUNK_BYTES)
@@ -84,7 +132,7 @@ def _document_rows(file: IO[str], path: Path) -> Iterator[tuple[int, bytes]]:
             position = array.end() if array else 0
             continue
         try:
-            end = decode_json(text, position)[1]
+            end = _skip_value(text, position)[1]
         except (ValueError, RecursionError) as error:
             is_oversized = len(text) - position > MAX_ROW_BYTES
             if (
@@ -102,12 +150,12 @@ def _document_rows(file: IO[str], path: Path) -> Iterator[tuple[int, bytes]]:
         position = end
 
 
-def _broken(path: Path, line: int, rest: str, error: Exception, offset: int) -> DataError:
+def _broken(path: File, line: int, rest: str, error: Exception, offset: int) -> DataError:
     """In a document, unlike in JSON lines, nothing tells for sure where the next row begins."""
-    cause, at = getattr(error, "msg", TOO_DEEP), getattr(error, "pos", offset) - offset
+    cause, at = _cause(error), getattr(error, "pos", offset) - offset
     ran_out = cause.startswith("Unterminated") or at >= len(rest) - 8
     if ran_out and len(rest) > MAX_ROW_BYTES:
         return DataError(f"{path}, line {line}: a row is refused as {TOO_LARGE}. Remove it.")
     line += rest.count("\n", 0, at)
     cause = "it ends too early" if not rest.strip() else cause
-    return DataError(f"{path}, line {line} is not valid JSON: {cause}. Mend it there.")
+    return _invalid(path, line, cause)

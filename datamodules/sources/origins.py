@@ -1,10 +1,6 @@
 """Turns whatever was given as `data` into origins of rows: files, data sets or lists."""
 
-import glob
 import json
-import os
-import re
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,21 +9,19 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from datamodules.cache import file_stamp
 from datamodules.errors import DataError, MissingFileError
+from datamodules.sources import hub
 from datamodules.sources.chunks import CHUNK_ROWS, Chunk, Unreadable, in_chunks
-from datamodules.sources.records import format_of, read_file, without_arrow_nulls
+from datamodules.sources.files import File
+from datamodules.sources.finding import find_files, is_address, matches_something
+from datamodules.sources.hub import is_instance
+from datamodules.sources.ledger import Ledger
+from datamodules.sources.parquet import plain_rows
+from datamodules.sources.records import FORMATS, read_file
+from datamodules.sources.splits import assign_splits, split_mentioned
+from datamodules.sources.tables import refuse_repeated_columns
 
-FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".pq")
-SPLIT_NAMES = {
-    "train": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "eval": "val",
-    "test": "test",
-}
+_SHOWN_NAMES = 5
 
 
 class Namer(NamedTuple):
@@ -49,22 +43,30 @@ class Origin:
         identity: Tells it from other origins in the cache.
         stamp: Changes when its content does.
         chunks: Reads it, given the column names that the caller knows.
-        path: The file, if it is one.
+        file: The file, if it is one.
     """
 
     name: str
     identity: str
     stamp: Any
     chunks: Callable[[Collection[str]], Iterator[Chunk]]
-    path: Path | None = None
+    file: File | None = None
+
+    @property
+    def path(self) -> Path | None:
+        return self.file.local_path() if self.file else None
 
     @property
     def namer(self) -> Namer:
-        return Namer(self.name, self.path is not None)
+        return Namer(self.name, self.file is not None)
 
 
 def find_origins(
-    data: Any, split: str = "train", formats: Collection[str] = FORMATS
+    data: Any,
+    split: str = "train",
+    formats: Collection[str] = FORMATS,
+    ledger: Ledger | None = None,
+    natural: bool = False,
 ) -> dict[str, list[Origin]]:
     """The origins of each split ("train", "val", "test") that `data` holds.
 
@@ -72,16 +74,18 @@ def find_origins(
         data: A file, folder, glob, Hub name, `datasets` object, DataFrame or list of rows, or a
             list of any of those.
         split: Where rows go unless `data` says otherwise, as a `DatasetDict` does, or a folder
-            with train.jsonl and test.jsonl.
+            with train.jsonl and test.jsonl. The result always has this split.
         formats: The suffixes that a folder is searched for.
+        ledger: It is told of the files that are passed over, and of those taken for other splits.
+        natural: Whether the file "x_2" of a folder or glob comes before "x_10".
     """
-    if isinstance(data, str | os.PathLike):
-        return _from_name(os.fspath(data), split, formats)
-    if _is_a(data, "datasets", "DatasetDict"):
-        return _by_split([(name, _from_dataset(rows, name)) for name, rows in data.items()], split)
-    if _is_a(data, "datasets", "Dataset"):
-        return {split: [_from_dataset(data, split)]}
-    if _is_a(data, "pandas", "DataFrame"):
+    ledger = ledger or Ledger()
+    if is_address(data):
+        return _from_address(data, split, formats, ledger, natural)
+    if is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "Dataset"):
+        return _from_datasets(data, split, ledger)
+    if is_instance(data, "pandas", "DataFrame"):
+        refuse_repeated_columns(data.columns, "The DataFrame")
         data = data.to_dict("records")
     if isinstance(data, Mapping | bytes) or not hasattr(data, "__len__"):
         raise DataError(
@@ -92,31 +96,23 @@ def find_origins(
         return {split: [_from_rows(data, split)]}
     found: dict[str, list[Origin]] = {}
     for source in data:
-        for side, origins in find_origins(source, split, formats).items():
+        for side, origins in find_origins(source, split, formats, ledger, natural).items():
             found.setdefault(side, []).extend(origins)
     return found
 
 
 def refuse_missing(data: Any) -> None:
     """Raises if `data` names a file that is not there, without reading anything."""
-    for source in data if isinstance(data, list | tuple) and all(map(_is_source, data)) else [data]:
-        if isinstance(source, str | os.PathLike):
-            name = os.path.expanduser(source)
-            if not os.path.exists(name) and not any(glob.iglob(name, recursive=True)):
-                _refuse_unless_hub_name(name)
+    is_list = isinstance(data, list | tuple) and all(map(_is_source, data))
+    for source in data if is_list else [data]:
+        if is_address(source) and not matches_something(source) and not hub.is_hub_name(source):
+            raise MissingFileError(f"No file matches {source}. A Hub name looks like 'owner/name'.")
 
 
-def _refuse_unless_hub_name(name: str) -> None:
-    is_local = format_of(Path(name)) in (*FORMATS, ".txt", ".bin", ".npy") or os.path.isdir(
-        name.split("/")[0]
-    )
-    if is_local or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise MissingFileError(f"No file matches {name}. A Hub name looks like 'owner/name'.")
+def files_inside(folder: Path) -> list[Path]:
+    from datamodules.sources.folders import list_folder
 
-
-def _is_a(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without importing a heavy library that the user is not using."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    return [Path(name) for name in list_folder(File.at(folder)).stamps]
 
 
 def _is_source(value: Any) -> bool:
@@ -125,88 +121,71 @@ def _is_source(value: Any) -> bool:
             isinstance(row, dict) and row.keys().isdisjoint(("role", "from", "speaker", "content"))
             for row in value
         )
-    return isinstance(value, str | os.PathLike) or _is_a(value, "datasets", "Dataset")
+    return is_address(value) or is_instance(value, "datasets", "Dataset")
 
 
-def _split_of(name: str) -> str | None:
-    words = re.split(r"[^a-z]+", name.lower())
-    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+def _from_address(
+    given: Any, split: str, formats: Collection[str], ledger: Ledger, natural: bool
+) -> dict[str, list[Origin]]:
+    place = File.at(given)
+    if hub.is_saved_dataset(place):
+        return _from_datasets(hub.load_saved(place), split, ledger, place.identity)
+    if hub.is_hub_name(given):
+        return _from_datasets(hub.load_from_hub(given), split, ledger)
+    found = find_files(place, formats, natural=natural)
+    found.name_skipped(ledger)
+    origins = [
+        Origin(file.path, file.identity, file.stamp(), partial(read_file, file), file)
+        for file in found.files
+    ]
+    # A glob says which files are meant, unless it takes in training and held-out files alike.
+    if found.kind == "folder" or "train" in map(split_mentioned, found.names):
+        return _by_split(found.names, origins, split, ledger)
+    return {split: origins}
 
 
-def _by_split(named: list[tuple[str, Origin]], split: str) -> dict[str, list[Origin]]:
-    """Sorts origins by their names. The result always has `split`."""
-    sides = [_split_of(name) for name, _ in named]
-    if split not in sides:
-        # Only a clear name counts now: "test.txt" and "a_test.txt", but not "test_pilots.txt".
-        words = (re.findall(r"([a-z]+)(?:[^a-z./]|of)*(?:[./]|$)", n.lower()) for n, _ in named)
-        sides = [_split_of(" ".join(last_words)) for last_words in words]
-    unnamed = "train" if split in sides else split
+def _by_split(
+    names: list[str], origins: list[Origin], split: str, ledger: Ledger
+) -> dict[str, list[Origin]]:
     found: dict[str, list[Origin]] = {}
-    for side, (_, origin) in zip(sides, named, strict=True):
-        found.setdefault(side or unnamed, []).append(origin)
-    if split in found:
-        return found
-    # Evaluation data that has its own training split must not bring that along.
-    sides_wanted = [side for side in found if side != "train"] or ["train"]
-    return {split: [origin for side in sides_wanted for origin in found[side]]}
+    for side, origin in zip(assign_splits(names, split), origins, strict=True):
+        if side is not None and side in (split, "train", "val", "test"):
+            found.setdefault(side, []).append(origin)
+        else:
+            ledger.close([origin.name], "file" if origin.file else "split", origin.name)
+    for side, some in found.items():
+        if split == "train" and side != split:
+            shown = ", ".join(origin.name for origin in some[:_SHOWN_NAMES])
+            if len(some) > _SHOWN_NAMES:
+                shown += f" and {len(some) - _SHOWN_NAMES:,} more"
+            ledger.guess(f"the {side} split", shown, "a list of what to train on")
+    return found
 
 
-def _from_name(name: str, split: str, formats: Collection[str]) -> dict[str, list[Origin]]:
-    path = Path(name).expanduser()
-    if path.is_file():
-        return {split: [_from_file(path)]}
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return find_origins(_datasets(name).load_from_disk(str(path)), split)
-    if path.is_dir():
-        files = [file for file in files_inside(path) if format_of(file) in formats]
-        if not files:
-            raise MissingFileError(f"{path} holds no {', '.join(formats)} file.")
-        return _by_split([(file.as_posix(), _from_file(path / file)) for file in files], split)
-    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]
-    if origins := [_from_file(match) for match in matches if match.is_file()]:
-        return {split: origins}
-    _refuse_unless_hub_name(name)
-    datasets = _datasets(name)
-    try:
-        return find_origins(datasets.load_dataset(name), split)
-    except (OSError, ValueError) as error:
-        raise MissingFileError(f"{name} is no file, and the Hub did not give it: {error}") from None
+def _from_datasets(
+    data: Any, split: str, ledger: Ledger, folder: str | None = None
+) -> dict[str, list[Origin]]:
+    """A `Dataset` or `DatasetDict`, and the folder that it was loaded from, if any."""
+    if not isinstance(data, Mapping):
+        return {split: [_from_dataset(data, split, folder)]}
+    origins = [
+        _from_dataset(dataset, str(name), folder and f"{folder}/{name}")
+        for name, dataset in data.items()
+    ]
+    return _by_split(list(map(str, data)), origins, split, ledger)
 
 
-def files_inside(folder: Path) -> list[Path]:
-    """Relative to the folder, at any depth, without hidden ones."""
-    files = (file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file())
-    return [file for file in files if not _is_hidden(file)]
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
-
-
-def _datasets(name: str) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise DataError(f"Reading {name} needs `pip install datasets`.") from None
-    return datasets
-
-
-def _from_file(path: Path) -> Origin:
-    identity = str(path.resolve())
-    return Origin(str(path), identity, file_stamp([identity]), partial(read_file, path), path)
-
-
-def _from_dataset(dataset: Any, name: str) -> Origin:
-    def rows() -> Iterator[dict[str, Any]]:
+def _from_dataset(dataset: Any, name: str, folder: str | None) -> Origin:
+    def rows() -> Iterator[dict[str, Any] | Unreadable]:
         has_transform = dataset.format["type"] == "custom"
+        schema = dataset.features.arrow_schema
         for batch in (dataset if has_transform else dataset.with_format(None)).iter(CHUNK_ROWS):
             cells = zip(*batch.values(), strict=True)
-            yield from (dict(zip(batch, row, strict=True)) for row in cells)
+            records = [dict(zip(batch, row, strict=True)) for row in cells]
+            yield from plain_rows(records, schema, parse_json=False)
 
-    def chunks(_: Collection[str]) -> Iterator[Chunk]:
-        return in_chunks(enumerate(without_arrow_nulls(rows(), dataset.features.arrow_schema), 1))
-
-    return Origin(name, f"dataset {dataset._fingerprint}", None, chunks)
+    identity, stamp = folder or hub.dataset_identity(dataset), hub.dataset_stamp(dataset)
+    return Origin(name, identity, stamp, lambda _: in_chunks(enumerate(rows(), 1)))
 
 
 def _from_rows(rows: Iterable[Any], name: str) -> Origin:

@@ -1,18 +1,23 @@
 """Delimited tables as people and spreadsheets save them."""
 
 import csv
+import io
+import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
+from typing import IO
 
 from datamodules.errors import DataError
+from datamodules.sources.files import File
 
 DELIMITERS = ",;\t|"
 SAMPLE_ROWS = 50
-LARGEST_CELL = 2**31 - 1
+SAMPLE_CHARACTERS = 2**20
+MAX_ROW_CHARACTERS = 32 * 2**20
 
 Row = tuple[int, list[str]]
 
@@ -28,14 +33,16 @@ class Table:
 
     Attributes:
         columns: The header's cells, without surrounding spaces. An unnamed column is "".
-        header_line: The line on which the header starts, counted from 1.
+        header_line: The line on which the header starts, counted from 1. It is 0 if there is none.
+        first_line: Rows that start above this line are not data.
         padded: Whether the header has spaces around its delimiters, so that the cells will too.
     """
 
-    path: Path
+    file: File
     delimiter: str
     columns: list[str]
     header_line: int
+    first_line: int
     padded: bool
 
     def rows(self, strip: bool = True) -> Iterator[Row]:
@@ -46,55 +53,126 @@ class Table:
         """
         width = len(self.columns)
         trim = strip or self.padded
-        for line, cells in _parse(self.path, self.delimiter, trim, strict=not self.padded):
-            if line <= self.header_line:
+        for line, cells in _read(self.file, self.delimiter, trim, strict=not self.padded):
+            if line < self.first_line:
                 continue
             trimmed = [cell.strip() for cell in cells]
             if any(trimmed[width:]):
                 raise DataError(
-                    f"{self.path}, line {line}: {len(cells)} cells, but the header on line "
-                    f"{self.header_line} has {width}. Put quotes around any cell that holds "
+                    f"{self.file}, line {line}: {len(cells)} cells, but line "
+                    f"{self.header_line or self.first_line} has {width}. Put quotes around any cell that holds "
                     f"{self.delimiter!r}, or name the extra column."
                 )
             if trimmed[:width] != self.columns:
                 yield line, (trimmed if trim else cells)[:width] + [""] * (width - len(cells))
 
+    def records(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Streams `(line, {column: cell})`. A cell without a column name is under "column 3"."""
+        names = [name or unnamed_column(at) for at, name in enumerate(self.columns)]
+        unnamed = [name for name, given in zip(names, self.columns, strict=True) if not given]
+        for line, cells in self.rows(strip=False):
+            record = dict(zip(names, cells, strict=True))
+            if len(record) < len(names):
+                for name, cell in zip(names, cells, strict=True):
+                    if record[name] != cell:
+                        raise DataError(
+                            f"{self.file} has two columns called {name!r}, which differ on line "
+                            f"{line}. Rename one."
+                        )
+            for name in unnamed:
+                if not record.get(name, "").strip():
+                    record.pop(name, None)
+            yield line, record
 
-def read_table(path: str | Path, known: Collection[str] = ()) -> Table:
-    """Opens a UTF-8 table separated by commas, semicolons, tabs or bars.
+
+def unnamed_column(position: int) -> str:
+    return f"column {position + 1}"
+
+
+def refuse_repeated_columns(names: Iterable[object], where: object) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise DataError(f"{where} has {count} columns called {name!r}. Rename all but one.")
+
+
+def read_table(
+    given: File | str | os.PathLike[str],
+    known: Collection[str] = (),
+    is_data: Callable[[str], bool] | None = None,
+) -> Table:
+    """Opens a UTF-8 table separated by commas, semicolons, tabs or bars. It may be compressed.
 
     Args:
-        path: The file. Titles, comments and blank rows may stand above its header.
+        given: The file. Titles, comments and blank rows may stand above its header.
         known: Column names that the caller expects. They tell the header from a title as wide.
+        is_data: Whether a cell is surely a value. A first row with such a cell and no known name
+            is no header, and the columns are then unnamed.
     """
-    path = Path(path)
+    file = File.at(given)
     keys = {column_key(name) for name in known}
-    samples = {mark: list(islice(_parse(path, mark), SAMPLE_ROWS)) for mark in DELIMITERS}
-    if not samples[","]:
-        raise DataError(f"{path} is empty. It needs a header and at least one row.")
+    with _open_text(file) as text:
+        head = text.read(SAMPLE_CHARACTERS)
+    samples = {
+        mark: list(islice(_parse(io.StringIO(head, newline=""), file, mark), SAMPLE_ROWS))
+        for mark in DELIMITERS
+    }
     delimiter = max(DELIMITERS, key=lambda mark: _fit(samples[mark], keys))
+    if not samples[","] or not samples[delimiter]:
+        raise DataError(f"{file} is empty. It needs a header and at least one row.")
     line, _ = _header(samples[delimiter], keys)
-    spaced = next(cells for at, cells in _parse(path, delimiter, trim=False) if at >= line)
-    columns = [cell.strip() for cell in dict(samples[delimiter])[line]]
-    return Table(path, delimiter, columns, line, any(cell != cell.strip() for cell in spaced))
+    columns = [cell.strip() for cell in _row_at(file, delimiter, line, trim=True)]
+    padded = any(cell != cell.strip() for cell in _row_at(file, delimiter, line, trim=False))
+    if is_data and any(map(is_data, columns)) and not _known_cells(columns, keys):
+        return Table(file, delimiter, [""] * len(columns), 0, line, padded)
+    return Table(file, delimiter, columns, line, line + 1, padded)
 
 
-def _parse(path: Path, delimiter: str, trim: bool = True, strict: bool = False) -> Iterator[Row]:
-    csv.field_size_limit(LARGEST_CELL)
-    line = 1
+def _row_at(file: File, delimiter: str, line: int, trim: bool) -> list[str]:
+    return next((cells for at, cells in _read(file, delimiter, trim) if at >= line), [])
+
+
+@contextmanager
+def _open_text(file: File) -> Iterator[IO[str]]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=trim, strict=strict)
-            for cells in reader:
-                is_excel_hint = line == 1 and "".join(cells)[:4] == "sep="
-                if not is_excel_hint and any(map(str.strip, cells)):
-                    yield line, cells
-                line = reader.line_num + 1
+        with file.open() as stream:
+            yield io.TextIOWrapper(stream, "utf-8-sig", newline="")
     except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
+        raise DataError(f"{file} is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
+
+
+def _read(file: File, delimiter: str, trim: bool, strict: bool = False) -> Iterator[Row]:
+    with _open_text(file) as text:
+        yield from _parse(text, file, delimiter, trim, strict)
+
+
+def _parse(
+    text: IO[str], file: File, delimiter: str, trim: bool = True, strict: bool = False
+) -> Iterator[Row]:
+    """Yields the rows that are not blank, and refuses an oversized one before it is all read."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    line, room = 1, MAX_ROW_CHARACTERS
+
+    def lines() -> Iterator[str]:
+        nonlocal room
+        while content := text.readline(room + 1):
+            room -= len(content)
+            if room < 0:
+                raise DataError(
+                    f"{file}, line {line}: the row is longer than {MAX_ROW_CHARACTERS:,} "
+                    "characters. Remove it or, if a quote was left open there, close it."
+                )
+            yield content
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=trim, strict=strict)
+    try:
+        for cells in reader:
+            is_excel_hint = line == 1 and "".join(cells)[:4] == "sep="
+            if not is_excel_hint and any(map(str.strip, cells)):
+                yield line, cells
+            line, room = reader.line_num + 1, MAX_ROW_CHARACTERS
     except csv.Error as error:
         raise DataError(
-            f"{path}, line {line}: a quoted cell does not end properly ({error}). "
+            f"{file}, line {line}: a quoted cell does not end properly ({error}). "
             'Close the quote, and write a quote inside a cell as "".'
         ) from None
 

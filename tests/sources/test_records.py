@@ -92,7 +92,10 @@ def test_held_out_files_stay_apart_even_if_no_file_names_the_split(asked, expect
     for name in set().union(*expected.values()):
         (tmp_path / f"{name}.jsonl").touch()
     found = find_origins(tmp_path, asked)
-    stems = {split: [origin.path.stem for origin in some] for split, some in found.items()}
+    stems = {
+        split: [origin.file.name.removesuffix(".jsonl") for origin in some]
+        for split, some in found.items()
+    }
     assert stems == {split: names for split, names in expected.items() if split}
 
 

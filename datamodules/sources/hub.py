@@ -1,0 +1,104 @@
+"""Hugging Face data sets: objects, names on the Hub, saved folders and parquet files."""
+
+import re
+import sys
+from typing import Any
+
+import xxhash
+
+from datamodules.cache import Cache, Draft
+from datamodules.errors import DataError, MissingFileError
+from datamodules.sources.files import File
+from datamodules.sources.parquet import open_parquet
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
+_FILE_FORMATS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|txt|bin|np[yz])")
+_ROWS_AT_A_TIME = 1000
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing a heavy library that the user is not using."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_hub_name(given: Any) -> bool:
+    """Whether it looks like "owner/name", and not like a mistyped path."""
+    match = _HUB_NAME.fullmatch(given) if isinstance(given, str) else None
+    return bool(
+        match and not _FILE_FORMATS.fullmatch(File(given).format) and not File(match[1]).exists()
+    )
+
+
+def is_saved_dataset(folder: File) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return has_state or (folder / "dataset_dict.json").is_file()
+
+
+def load_saved(folder: File) -> Any:
+    """The `Dataset` or `DatasetDict` that `save_to_disk` wrote."""
+    datasets = _library(folder)
+    try:
+        return datasets.load_from_disk(folder.path)
+    except (OSError, ValueError, KeyError) as error:
+        raise DataError(f"The data set in {folder} is damaged ({error}). Save it again.") from None
+
+
+def load_from_hub(name: str) -> Any:
+    """The `DatasetDict` of that name."""
+    datasets = _library(name)
+    try:
+        return datasets.load_dataset(name)
+    except (OSError, ValueError) as error:
+        raise MissingFileError(
+            f"There is no file or folder {name}, and it could not be loaded from the Hugging Face "
+            f"Hub either: {error}"
+        ) from error
+
+
+def load_parquet(file: File, cache: Cache) -> Any:
+    """A `Dataset` that is mapped from a copy in the cache, so that any row is quick to reach.
+
+    `Dataset.from_parquet` would take the path for a glob, and misses some changes to the file.
+    """
+    import pyarrow
+
+    def convert(draft: Draft) -> dict[str, Any]:
+        with (
+            open_parquet(file) as parquet,
+            (draft.folder / "rows.arrow").open("wb") as target,
+            pyarrow.ipc.new_stream(target, parquet.schema_arrow) as writer,
+        ):
+            for batch in parquet.iter_batches(_ROWS_AT_A_TIME):
+                writer.write_batch(batch)
+        return {}
+
+    datasets = _library(file)
+    entry = cache.entry("parquet", file.identity, {}, file.stamp(), convert)
+    return datasets.Dataset.from_file(str(entry.folder / "rows.arrow"))
+
+
+def dataset_identity(dataset: Any) -> str:
+    """Tells a `Dataset` object from others. The library has no public name for its fingerprint."""
+    return f"dataset {dataset._fingerprint}"
+
+
+def dataset_stamp(dataset: Any) -> str:
+    """Changes with the content. The fingerprint alone does not, since it is saved and restored."""
+    digest = xxhash.xxh3_128(dataset_identity(dataset).encode())
+    for cached in dataset.cache_files:
+        file = File(cached["filename"])
+        # A file that was deleted while it is mapped cannot change any more.
+        digest.update(file.stamp().encode() if file.exists() else b"deleted")
+    if not dataset.cache_files:
+        for batch in dataset.data.to_batches():
+            digest.update(batch.serialize())
+    return digest.hexdigest()
+
+
+def _library(needed_for: object) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise DataError(f"Reading {needed_for} needs `pip install datasets`.") from None
+    return datasets
