@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import time
 import urllib.request
 from collections.abc import Sequence
 from http.client import HTTPException
@@ -14,8 +13,6 @@ from tqdm.auto import tqdm
 
 from datamodules.errors import DataError
 
-ATTEMPTS = 3
-FIRST_PAUSE_SECONDS = 1.0
 TIMEOUT_SECONDS = 30
 
 
@@ -25,25 +22,25 @@ class Remote(NamedTuple):
 
 
 def download(mirrors: Sequence[Remote], target: Path) -> None:
-    """Make `target` appear whole or not at all. The mirrors are tried in turn, a few times over."""
+    """Make `target` appear whole or not at all. The mirrors are tried in turn."""
     partial = target.with_name(f".{target.name}.part")
     failures: dict[str, str] = {}
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
-            for attempt in range(ATTEMPTS):
-                time.sleep(FIRST_PAUSE_SECONDS * attempt)
-                for mirror in mirrors:
-                    if target.exists():  # Another process was first.
-                        return
-                    if failure := _fetch(mirror, partial, target):
-                        failures[mirror.url] = failure
-                    else:
-                        return
+            if target.exists():  # Another process was first.
+                return
+            for mirror in mirrors:
+                failure = _fetch(mirror, partial, target)
+                if failure is None:
+                    return
+                failures[mirror.url] = failure
     except OSError as error:
         raise DataError(f"{target.parent} cannot be written to ({error.strerror}).") from error
     tried = "".join(f"\n  {url}: {failure}" for url, failure in failures.items())
-    raise DataError(f"The download failed. Put a copy of {target.name} in {target.parent}.{tried}")
+    raise DataError(
+        f"The download failed. Try again, or put a copy of {target.name} in {target.parent}.{tried}"
+    )
 
 
 def _fetch(mirror: Remote, partial: Path, target: Path) -> str | None:

@@ -50,9 +50,9 @@ class File:
         return self.path
 
     def __truediv__(self, name: str) -> "File":
-        return File(
-            str(Path(self.path, name)) if self.is_local else posixpath.join(self.path, name)
-        )
+        if self.is_local:
+            return File(str(Path(self.path, name)))
+        return File(posixpath.join(self.path, name))
 
     @property
     def is_local(self) -> bool:
@@ -93,7 +93,7 @@ class File:
     def file_system(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """The file system, and the path within it."""
         if self.is_local:
-            return fsspec.filesystem("file"), os.path.join(os.getcwd(), self.path)
+            return fsspec.filesystem("file"), str(Path(self.path).absolute())
         try:
             return fsspec.url_to_fs(self.path)
         except (ImportError, ValueError) as error:

@@ -22,6 +22,7 @@ from datamodules.sources.chunks import (
 from datamodules.sources.files import File
 
 MAX_DOCUMENT_BYTES = 512 * 2**20
+MAX_DOCUMENT_DEPTH = 100
 
 _SAMPLE_LINES = 100
 # An array, perhaps under a key as in {"version": 1, "data": [...]}.
@@ -60,7 +61,22 @@ def read_json(file: File) -> list[Any]:
         position = _end_of(_BETWEEN_VALUES, text, end)
     if not values:
         raise DataError(f"{file} is empty. It needs at least one row.")
+    if _is_too_deep(values):
+        raise DataError(f"{file} is refused: {TOO_DEEP}, over {MAX_DOCUMENT_DEPTH} levels.")
     return values
+
+
+def _is_too_deep(values: list[Any]) -> bool:
+    """What the parser just manages could still exhaust the stack of whatever reads it next."""
+    level = values
+    for _ in range(MAX_DOCUMENT_DEPTH):
+        level = [
+            inner
+            for outer in level
+            if isinstance(outer, dict | list)
+            for inner in (outer.values() if isinstance(outer, dict) else outer)
+        ]
+    return bool(level)
 
 
 def _end_of(gap: re.Pattern[str], text: str, position: int) -> int:

@@ -17,7 +17,7 @@ from datamodules.sources.finding import find_files, is_address, matches_somethin
 from datamodules.sources.hub import is_instance
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.parquet import plain_rows
-from datamodules.sources.records import FORMATS, read_file
+from datamodules.sources.records import FORMATS, has_no_rows, read_file
 from datamodules.sources.splits import assign_splits, split_mentioned
 from datamodules.sources.tables import refuse_repeated_columns
 
@@ -80,6 +80,21 @@ def find_origins(
         natural: Whether the file "x_2" of a folder or glob comes before "x_10".
     """
     ledger = ledger or Ledger()
+    found = _find(data, split, formats, ledger, natural)
+    for side, origins in found.items():
+        if all(origin.file and has_no_rows(origin.file) for origin in origins):
+            raise DataError(
+                f"{origins[0].name} is empty, so there is no {side} data. Save or copy it again."
+            )
+        for origin in origins:
+            if origin.file and not origin.file.size():
+                ledger.close([origin.name], "empty file", origin.name)
+    return found
+
+
+def _find(
+    data: Any, split: str, formats: Collection[str], ledger: Ledger, natural: bool
+) -> dict[str, list[Origin]]:
     if is_address(data):
         return _from_address(data, split, formats, ledger, natural)
     if is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "Dataset"):
@@ -96,7 +111,7 @@ def find_origins(
         return {split: [_from_rows(data, split)]}
     found: dict[str, list[Origin]] = {}
     for source in data:
-        for side, origins in find_origins(source, split, formats, ledger, natural).items():
+        for side, origins in _find(source, split, formats, ledger, natural).items():
             found.setdefault(side, []).extend(origins)
     return found
 

@@ -1,18 +1,22 @@
 """Reads the rows of JSONL, JSON, CSV and parquet files, a chunk at a time."""
 
+import codecs
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from datamodules.sources.chunks import CHUNK_BYTES, Chunk, Unreadable, in_chunks  # noqa: F401
 from datamodules.sources.files import File
 from datamodules.sources.json_files import is_document, read_document, read_lines
-from datamodules.sources.parquet import parquet_rows
+from datamodules.sources.parquet import open_parquet, parquet_rows
 from datamodules.sources.tables import read_table
 
 JSON_FORMATS = (".jsonl", ".ndjson", ".json")
 TABLE_FORMATS = (".csv", ".tsv")
 PARQUET_FORMATS = (".parquet", ".pq")
 FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, *PARQUET_FORMATS)
+
+# A larger file is not opened just to see whether it has rows.
+_LARGEST_EMPTY_BYTES = 8192
 
 
 def format_of(path: Any) -> str:
@@ -21,6 +25,24 @@ def format_of(path: Any) -> str:
 
 def open_bytes(path: Any) -> Any:
     return File.at(path).open()
+
+
+def has_no_rows(file: File) -> bool:
+    """Whether a file of rows is blank, or holds only an empty list, a header or a schema."""
+    size = file.size()
+    if file.format not in FORMATS or size > _LARGEST_EMPTY_BYTES:
+        return False
+    if size and file.format in PARQUET_FORMATS:
+        with open_parquet(file) as parquet:
+            return parquet.metadata.num_rows == 0
+    with file.open() as stream:
+        head = stream.read(CHUNK_BYTES)
+    if len(head) == CHUNK_BYTES:
+        return False
+    content = head.removeprefix(codecs.BOM_UTF8).strip()
+    if file.format in TABLE_FORMATS:
+        return len(content.splitlines()) <= 1
+    return b"".join(content.split()) in (b"", b"[]")
 
 
 def read_file(file: File, known_columns: Collection[str] = ()) -> Iterator[Chunk]:

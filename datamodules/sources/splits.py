@@ -41,9 +41,8 @@ def split_mentioned(path: str, last_words_only: bool = False) -> str | None:
         if split := split_named(part.partition(".")[0]):
             return split
     words = (_LAST_WORD if last_words_only else _WORD).findall(path.lower())
-    return next(
-        (split for split in map(split_named, words) if split not in (None, "predict")), None
-    )
+    splits = map(split_named, words)
+    return next((split for split in splits if split not in (None, "predict")), None)
 
 
 def assign_splits(names: Sequence[str], asked: str) -> list[str | None]:

@@ -60,8 +60,8 @@ class Table:
             if any(trimmed[width:]):
                 raise DataError(
                     f"{self.file}, line {line}: {len(cells)} cells, but line "
-                    f"{self.header_line or self.first_line} has {width}. Put quotes around any cell that holds "
-                    f"{self.delimiter!r}, or name the extra column."
+                    f"{self.header_line or self.first_line} has {width}. Put quotes around any "
+                    f"cell that holds {self.delimiter!r}, or name the extra column."
                 )
             if trimmed[:width] != self.columns:
                 yield line, (trimmed if trim else cells)[:width] + [""] * (width - len(cells))

@@ -32,22 +32,20 @@ def mirrors(tmp_path, monkeypatch):
         urls = [f"http://127.0.0.1:{server.server_port}{path}" for path in answers]
         md5 = hashlib.md5(content).hexdigest()
         monkeypatch.setattr(cifar10, "MIRRORS", [download.Remote(url, md5) for url in urls])
-        monkeypatch.setattr(download, "FIRST_PAUSE_SECONDS", 0)
         yield answers
         server.shutdown()
 
 
 @pytest.mark.parametrize("fault", ["503", "html", "half"])
-@pytest.mark.parametrize("rescue", ["/a", "/b"], ids=["retry", "next-mirror"])
-def test_a_bad_answer_is_made_good(tmp_path, mirrors, fault, rescue):
+def test_the_next_mirror_makes_a_bad_answer_good(tmp_path, mirrors, fault):
     mirrors["/a"].append(fault)
-    mirrors[rescue].append("whole")
+    mirrors["/b"].append("whole")
     assert CIFAR10DataModule(tmp_path / "new").report.counts["test"] == 10
-    assert not mirrors[rescue]
+    assert not mirrors["/b"]
 
 
 def test_failure_leaves_no_broken_file_and_says_where_to_put_a_copy(tmp_path, mirrors):
-    mirrors["/a"] += ["half", "html", "half"]
+    mirrors["/a"] += ["half"]
     with pytest.raises(DataError, match=f"(?s)copy of cifar-10-python.tar.gz in {tmp_path}.*503"):
         CIFAR10DataModule(tmp_path / "new").prepare_data()
     assert not [path for path in (tmp_path / "new").iterdir() if path.suffix != ".lock"]

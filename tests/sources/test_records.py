@@ -16,6 +16,8 @@ from hypothesis import strategies as st
 from datamodules import DataError
 from datamodules.sources import json_files
 from datamodules.sources.chunks import MAX_ROW_BYTES, Unreadable
+from datamodules.sources.files import File
+from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import find_origins
 
 ROWS = [{"prompt": f'q{i}, "é" 中\u2028', "completion": f" a{i}\n]"} for i in range(5)]
@@ -25,7 +27,7 @@ JSONL = "\n".join(LINES).encode()
 
 def numbered_rows(data, split="train"):
     origins = find_origins(data)[split]
-    return [pair for origin in origins for chunk in origin.chunks(()) for pair in chunk]
+    return [pair for origin in origins for chunk in origin.chunks(["text"]) for pair in chunk]
 
 
 def rows_of(data, split="train"):
@@ -49,6 +51,7 @@ def rows_of(data, split="train"):
         ("a.JSONL.bz2", bz2.compress(JSONL)),
         ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
         ("a.jsonl.zst", pa.compress(JSONL, "zstd", asbytes=True)),
+        ("a.jsonl.zstd", pa.compress(JSONL, "zstd", asbytes=True) + pa.compress(b"", "zstd", True)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -85,12 +88,14 @@ def test_a_dataset_dict_or_a_folder_keeps_its_own_splits(tmp_path):
         ("train", {"train": ["chats", "test_pilots"], "val": ["val"], "test": ["chats_test"]}),
         ("train", {"train": ["a"], "test": ["test-00000-of-00002"]}),
         ("train", {"train": ["test"]}),
+        ("train", {"train": ["training"], "val": ["Evaluation"], "test": ["testing"]}),
+        ("train", {"train": ["price_pred", "trainset"], "test": ["holdout"], None: ["predict"]}),
         ("val", {"val": ["test"], None: ["train"]}),
     ],
 )
 def test_held_out_files_stay_apart_even_if_no_file_names_the_split(asked, expected, tmp_path):
     for name in set().union(*expected.values()):
-        (tmp_path / f"{name}.jsonl").touch()
+        (tmp_path / f"{name}.jsonl").write_bytes(JSONL)
     found = find_origins(tmp_path, asked)
     stems = {
         split: [origin.file.name.removesuffix(".jsonl") for origin in some]
@@ -118,11 +123,12 @@ def test_parquet_does_not_give_one_tool_the_parameters_of_another(tmp_path):
         (b'{"prompt": "cut', "not valid JSON"),
         (b"[broken", "not valid JSON"),
         (b'{"a": 1} {"b": 2}', "more follows"),
+        (b'{"a": [{"b": 1, "b": 2}]}', "the key 'b' twice"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
         (b"[" * 100_000, "too deeply"),
         (b'{"a": "' + b"x" * (MAX_ROW_BYTES + 2**21) + b'"}', "larger than 8 MiB"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 @pytest.mark.parametrize("at", [0, 2])
 def test_a_broken_line_costs_no_other_row(tmp_path, line, reason, at):
@@ -144,8 +150,14 @@ def test_a_broken_line_costs_no_other_row(tmp_path, line, reason, at):
         ("a.json", b'[\n {"a": "' + b"x" * 2 * MAX_ROW_BYTES + b'"}]', "larger than 8 MiB"),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "cannot be read"),
         ("a.parquet", b"not parquet", "cannot be read as parquet"),
+        ("a.jsonl.zst", b"not zstd", "cannot be read"),
+        ("a.csv", b"prompt,prompt\na,a\na,b\n", "two columns called 'prompt'.*line 3"),
+        ("a.jsonl", b"", "a.jsonl is empty"),
+        ("a.json", b"\xef\xbb\xbf[ ]\r\n", "a.json is empty"),
+        ("a.jsonl.gz", gzip.compress(b"\n"), "a.jsonl.gz is empty"),
+        ("a.csv", b"prompt,completion\n", "a.csv is empty"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_a_damaged_file_is_an_error_that_names_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
@@ -173,3 +185,69 @@ def test_an_array_read_in_small_blocks_gives_its_rows_and_their_lines(
     assert list(found) == rows
     starts = [n for n, line in enumerate(path.read_text().split("\n"), 1) if line[:2] == " {"]
     assert list(numbers) == (starts if indent else list(range(1, len(rows) + 1)))
+
+
+def test_the_summary_names_what_a_folder_holds_besides_training_rows(tmp_path):
+    for name in ("training.jsonl", "testing.jsonl", "notes.md"):
+        (tmp_path / name).write_bytes(JSONL)
+    (tmp_path / "more.jsonl").touch()
+    for data in (tmp_path, str(tmp_path / "*.jsonl")):
+        find_origins(data, ledger=(ledger := Ledger()))
+        said = "\n".join(ledger.sentences())
+        assert f"test split: {tmp_path / 'testing.jsonl'}" in said and "more.jsonl" in said
+        assert ("notes.md" in said) == (data == tmp_path)
+        assert rows_of(data) == rows_of(data, "test") == ROWS
+
+
+def test_repeated_and_unnamed_columns_lose_nothing(tmp_path):
+    (tmp_path / "a.csv").write_text(",text,,text,\n0,a,x,a,\n1,b,y,b,\n")
+    assert rows_of(tmp_path / "a.csv")[0] == {"column 1": "0", "text": "a", "column 3": "x"}
+    pq.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), tmp_path / "a.parquet")
+    for data in (tmp_path / "a.parquet", pd.DataFrame([["a", "b"]], columns=["text", "text"])):
+        with pytest.raises(DataError, match="2 columns called 'text'"):
+            rows_of(data)
+
+
+def test_json_cells_that_datasets_wrote_give_the_rows_of_the_jsonl(tmp_path):
+    datasets = pytest.importorskip("datasets", minversion="5")
+    call = {"role": "assistant", "content": None, "tool_calls": [{"arguments": {"a": None}}]}
+    rows = [{"messages": [{"role": "user", "content": "7"}, call], "meta": {"tags": ["1", 2]}}]
+    kinds = {"messages": datasets.List(datasets.Json()), "meta": {"tags": datasets.Json()}}
+    dataset = datasets.Dataset.from_list(rows, features=datasets.Features(kinds))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    dataset.save_to_disk(tmp_path / "saved")
+    assert rows_of(tmp_path / "a.parquet") == rows_of(tmp_path / "saved") == rows
+
+
+@pytest.mark.parametrize("keep_in_memory", [False, True])
+def test_a_data_set_saved_again_under_its_old_fingerprint_has_a_new_stamp(tmp_path, keep_in_memory):
+    datasets = pytest.importorskip("datasets")
+    stamps = []
+    for text in ("old", "new"):
+        dataset = datasets.Dataset(pa.table({"text": [text]}), fingerprint="same")
+        dataset.save_to_disk(tmp_path)
+        loaded = datasets.load_from_disk(tmp_path, keep_in_memory=keep_in_memory)
+        stamps.append([find_origins(data)["train"][0].stamp for data in (tmp_path, loaded)])
+    assert stamps[0][0] != stamps[1][0] and stamps[0][1] != stamps[1][1]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b'\xef\xbb\xbf{"a.jpg": "cat"}\r\n', [{"a.jpg": "cat"}]),
+        (JSONL, ROWS),
+        (b" \n", "is empty"),
+        (b'{"a": 1}\n{"a": oops}', "line 2 is not valid JSON"),
+        (b'{"a.jpg": "cat", "a.jpg": "dog"}', "the key 'a.jpg' twice"),
+        (b"[" * 100_000, "too deeply"),
+        (b'{"a":' * 200 + b"1" + b"}" * 200, "too deeply"),
+    ],
+    ids=range(7),
+)
+def test_a_whole_json_file_gives_its_values_or_a_named_error(tmp_path, content, expected):
+    (tmp_path / "a.json").write_bytes(content)
+    if isinstance(expected, str):
+        with pytest.raises(DataError, match=f"a.json.*{expected}"):
+            json_files.read_json(File.at(tmp_path / "a.json"))
+    else:
+        assert json_files.read_json(File.at(tmp_path / "a.json")) == expected

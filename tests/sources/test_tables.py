@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.errors import DataError
+from datamodules.sources import tables
 from datamodules.sources.tables import read_table
 
 ROWS = [["a.jpg", "cat"], ["b.jpg", "big dog"], ["c.jpg", "cat"]]
@@ -69,3 +70,16 @@ def test_any_text_survives_a_round_trip(tmp_path_factory, rows, delimiter):
     csv.writer(text, delimiter=delimiter).writerows([("file", "label"), *rows])
     found = read(tmp_path_factory.mktemp("table"), text.getvalue(), strip=False)
     assert found == (["file", "label"], [list(row) for row in rows])
+
+
+@pytest.mark.parametrize("cell", ["x" * 200, '"' + "x\n" * 200 + '"'])
+def test_an_oversized_row_is_refused_by_its_line(tmp_path, monkeypatch, cell):
+    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 100)
+    with pytest.raises(DataError, match="table.csv, line 22: the row is longer than 100"):
+        read(tmp_path, "file,label\n" + "a.jpg,cat\n" * 20 + f"b.jpg,{cell}\n")
+
+
+def test_a_first_row_of_values_is_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("My pets\n" + "".join(f"{a},{b}\n" for a, b in ROWS))
+    table = read_table(tmp_path / "a.csv", ["label"], is_data=lambda cell: cell.endswith(".jpg"))
+    assert table.columns == ["", ""] and [cells for _, cells in table.rows()] == ROWS

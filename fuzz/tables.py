@@ -1,0 +1,32 @@
+"""Fuzzes the reader of CSV and TSV files."""
+
+import gzip
+from pathlib import Path
+
+from datamodules.sources.tables import read_table
+from fuzz import harness
+
+EXAMPLES = [
+    b'file,label\na.jpg,cat\nb.jpg,"big, ""old""\ndog"\n',
+    b"\xef\xbb\xbfsep=;\r\nMy pets;\r\n;\r\nfile;label;kg\r\na.jpg;cat;4,5\r\nb.jpg;dog;\r\n",
+    b"# A comment\n\tfile\tlabel\r0\ta.jpg\tcaf\xc3\xa9\r1\tb.jpg\tlabel\r",
+    b'file | label | label\n a.jpg | "x" | x\nfile | label | label\n',
+    b"a.jpg,1\nb.jpg,2\n",
+    gzip.compress(b"file,label\n" + b"a.jpg,cat\n" * 100, mtime=0),
+]
+TOKENS = [*(bytes([mark]) for mark in b',;\t|"\n\r '), b'""', b"sep=", b"label", b"\xef\xbb\xbf"]
+
+
+def read(data: bytes, folder: Path) -> None:
+    path = folder / ("table.csv.gz" if data.startswith(b"\x1f") else "table.csv")
+    path.write_bytes(data)
+    table = read_table(path, ("file", "label"), is_data=lambda cell: cell.endswith(".jpg"))
+    rows = list(table.rows())
+    assert table.columns and all(len(cells) == len(table.columns) for _, cells in rows)
+    assert [line for line, _ in rows] == sorted({line for line, _ in rows})
+    if len(set(table.columns)) == len(table.columns):
+        list(table.records())
+
+
+if __name__ == "__main__":
+    harness.run(read, EXAMPLES, TOKENS)
