@@ -179,7 +179,7 @@ class ImageFolderDataModule(ReviewedImageDataModule):
 
     def _open_listing(self, report: Report) -> Splits:
         from datamodules.images import cleaning, splits
-        from datamodules.images.storage import build
+        from datamodules.images.storage import build, unused
 
         listing, classes = self._listing, self.classes
         if self._only_predicts is None and (trainer := run.running(self.trainer)):
@@ -189,6 +189,7 @@ class ImageFolderDataModule(ReviewedImageDataModule):
             restored = classes != self._listed_classes
             cleaning.check_classes(listing, classes, "checkpoint" if restored else origin)
         images = build.open_store(self.cache, listing, self._preparation(), self.storage)
+        unused.note_unused_parts(images, listing, report)
         if self._only_predicts:
             return {"predict": splits.prediction_part(listing, images, report)}
         near = NearDuplicates.of(self.cache, images, self.thresholds[kinds.NEAR_DUPLICATE])

@@ -1,8 +1,16 @@
-"""What a file is, judged by its first bytes."""
+"""What a file is, judged by its first bytes, and whether it is worth reading."""
 
+import errno
+import os
 import re
+import stat
+from typing import BinaryIO
+
+from datamodules.errors import DataError
 
 HEAD_BYTES = 352
+MAX_FILE_BYTES = 800_000_000
+_READ_WITHOUT_A_LOOK_BYTES = 16_000_000
 MEDICAL = ("DICOM", "NIfTI")
 
 # The names are Pillow's. Only these decoders ever see a user's file.
@@ -37,6 +45,58 @@ CAMERA_RAW_SUFFIXES = frozenset(("dng", "cr2", "nef", "nrw", "arw", "pef", "srw"
 
 class Unreadable(Exception):
     """The file gives no image. The message is the reason, worded for the report."""
+
+
+class Denied(Unreadable):
+    """This user may not read the file. Another user may, so it is no fact about the file."""
+
+    def __init__(self, reason: str = "no permission to read it") -> None:
+        super().__init__(reason)
+
+
+def read_file(path: str) -> bytes:
+    """The bytes of a local file that should be an image."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would never return.
+            raise Unreadable("not a regular file")
+        with open(path, "rb", buffering=0) as file:
+            return read_limited(file, status.st_size)
+    except PermissionError:
+        raise Denied from None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            raise Unreadable("a missing file, or a broken link") from None
+        # This may pass, so it must not be cached as the file's fault.
+        raise DataError(f"{path} cannot be read ({error.strerror}). Check the disk.") from error
+
+
+def read_limited(file: BinaryIO, size: int) -> bytes:
+    """All of a file of `size` bytes. A large one is first judged by its size and its start."""
+    if size > MAX_FILE_BYTES:
+        raise Unreadable(
+            f"a file of {size / 1e6:,.0f} MB is over the limit of {MAX_FILE_BYTES / 1e6:,.0f} MB"
+        )
+    if size > _READ_WITHOUT_A_LOOK_BYTES:
+        image_format(file.read(HEAD_BYTES))
+        file.seek(0)
+    return file.read()
+
+
+def image_format(data: bytes) -> str:
+    """The format of an image that can be decoded. For anything else, says what it is."""
+    kind = format_of(data)
+    if kind in MEDICAL:
+        raise Unreadable(medical_advice(kind))
+    if kind is not None:
+        return kind
+    if not data:
+        raise Unreadable("an empty file")
+    if data.startswith(b"version https://git-lfs"):
+        raise Unreadable("a Git LFS pointer; fetch the image with `git lfs pull`")
+    if data[:64].lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise Unreadable("a web page, not an image")
+    raise Unreadable("not an image in any supported format")
 
 
 def format_of(data: bytes) -> str | None:

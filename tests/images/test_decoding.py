@@ -1,15 +1,20 @@
+import io
+import os
 import struct
 import zlib
+from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
-from datamodules.images.formats import Unreadable
+from datamodules.images.formats import Unreadable, read_file
 from datamodules.images.storage.decode import decode
+from datamodules.images.storage.decoders import values
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, write
 
 PHOTO = picture(0, 48, 64)
@@ -106,7 +111,7 @@ def ramp(top, dtype=np.uint16, bottom=0):
 
 @pytest.mark.parametrize("storage", ["raw", "jpeg", "none"])
 @pytest.mark.parametrize(
-    ("suffix", "values"),
+    ("suffix", "levels"),
     [
         ("png", ramp(65535)),
         ("png", ramp(4095)),
@@ -115,8 +120,8 @@ def ramp(top, dtype=np.uint16, bottom=0):
         ("tif", ramp(3000, np.int16, -1000)),
     ],
 )
-def test_a_deep_ramp_has_256_levels(tmp_path, storage, suffix, values):
-    cv2.imwrite(tmp_path / f"ramp.{suffix}", values)
+def test_a_deep_ramp_has_256_levels(tmp_path, storage, suffix, levels):
+    cv2.imwrite(tmp_path / f"ramp.{suffix}", levels)
     dm = plain(tmp_path, image_size=(2, 256), storage=storage)
     assert pixels_of(dm)[f"ramp.{suffix}"][0, :, 2].tolist() == list(range(256))
 
@@ -178,3 +183,142 @@ def test_the_public_test_suites_come_out_right(real_data):
         assert min(decibels(seen[name], seen[twin]) for name in colour) > 22, start
     arrow = decode((real_data / "formats/heif/arrow.heic").read_bytes())
     assert arrow.size == (4032, 3024)
+
+
+DEEP = np.random.default_rng(0).integers(1, 4096, (20, 24, 13), np.uint16)
+
+
+def tiff_of(samples, **options):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, samples, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("compression", [None, "lzw", "zlib", "packbits", "zstd"])
+@pytest.mark.parametrize("layout", [{}, {"tile": (16, 16)}, {"byteorder": ">", "rowsperstrip": 3}])
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int16, np.float32])
+def test_a_tiff_gives_its_samples_in_any_layout(compression, layout, dtype):
+    rgb = DEEP[..., :3].astype(dtype)
+    options = {"compression": compression, "photometric": "rgb", **layout}
+    planar = tiff_of(np.moveaxis(rgb, 2, 0), planarconfig="separate", **options)
+    for data in (planar, tiff_of(rgb, **options)):
+        assert np.array_equal(decode(data).pixels, rgb)
+        with pytest.raises(Unreadable):
+            decode(data[:-200])
+
+
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {"photometric": "rgb", "extrasamples": ["unspecified"]},
+        {"photometric": "rgb", "extrasamples": ["unassalpha"]},
+        {"photometric": "minisblack", "planarconfig": "contig"},
+    ],
+)
+def test_an_infrared_band_is_not_taken_for_transparency(tags):
+    decoded = decode(tiff_of(DEEP[..., :4], **tags))
+    assert np.array_equal(decoded.pixels, DEEP[..., :3]) and decoded.unused_bands == 1
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_tiff_with_white_at_zero_is_not_inverted(dtype):
+    grey = DEEP[..., 0].astype(dtype)
+    assert np.array_equal(decode(tiff_of(~grey, photometric="miniswhite")).pixels[..., 0], grey)
+
+
+def test_transparency_is_white_in_deep_artwork_and_a_gap_in_measurements():
+    alpha = np.full((20, 24), 0xFFFF, np.uint16)
+    alpha[0] = 0
+    rgb = DEEP[..., :3]
+    artwork, measured = (decode(tiff_of(np.dstack((own, alpha)))).pixels for own in (rgb * 16, rgb))
+    assert (artwork[0] == 255).all() and np.array_equal(artwork[1:], rgb[1:] // 16)
+    assert (measured[0] == rgb.min()).all() and np.array_equal(measured[1:], rgb[1:])
+
+
+@pytest.mark.parametrize("options", [{"planarconfig": "contig"}, {}])
+def test_a_tiff_of_many_bands_is_refused_for_what_it_is(options):
+    with pytest.raises(Unreadable, match="a TIFF with 13 bands"):
+        decode(tiff_of(DEEP, photometric="minisblack", **options))
+
+
+def test_every_file_with_unused_frames_or_bands_is_named(tmp_path):
+    for seed, kind in enumerate(("TIFF", "GIF", "PNG", "WEBP", "MPO", "AVIF")):
+        first, *others = (picture((seed, frame)) for frame in range(5))
+        data = encoded(first, kind, save_all=True, append_images=others)
+        put(tmp_path / f"five.{kind.lower()}", data)
+        put(tmp_path / f"one.{kind.lower()}", encoded(picture(seed), kind))
+    put(tmp_path / "bands.tif", tiff_of(DEEP, photometric="rgb", planarconfig="contig"))
+    with tifffile.TiffWriter(tmp_path / "pyramid.tif") as pyramid:
+        pyramid.write(DEEP[..., 5])
+        pyramid.write(DEEP[::2, ::2, 5], subfiletype=1)
+    for _cold_then_warm in range(2):
+        report = plain(tmp_path).report
+        notes = {Path(i.item).name: i.reason for i in report if i.action == "noted"}
+        assert "10 bands" in notes.pop("bands.tif") and len(notes) == 6 and not report.dropped
+        assert all(name.startswith("five") and "5 pages" in notes[name] for name in notes)
+
+
+def test_a_heif_sequence_counts_its_other_pictures(real_data):
+    assert decode((real_data / "formats/heif/zPug_3.heic").read_bytes()).unused_frames == 2
+
+
+def xmp_with(orientation, form='<rdf:Description tiff:Orientation="{}"/>'):
+    return f"<x:xmpmeta>{form.format(orientation)}</x:xmpmeta>".encode()
+
+
+@pytest.mark.parametrize("where", ["zTXt", "iTXt", "iCCP"])
+def test_a_png_with_megabytes_of_metadata_is_kept_and_pillow_is_left_alone(where):
+    limit, info, text = PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.PngInfo(), "x" * 3_000_000
+    if where == "zTXt":
+        info.add_text("workflow", text, zip=True)
+    xmp = xmp_with(3).decode() + (text if where == "iTXt" else "")
+    info.add_itxt("XML:com.adobe.xmp", xmp, zip=True)
+    data = encoded(PHOTO, pnginfo=info, icc_profile=text.encode() if where == "iCCP" else None)
+    assert np.array_equal(decode(data).pixels, PHOTO.rotate(180))
+    assert limit == PngImagePlugin.MAX_TEXT_CHUNK
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize(
+    "form", ["<a tiff:Orientation='{}'/>", "<tiff:Orientation>{}</tiff:Orientation>"]
+)
+def test_a_rotation_that_only_xmp_gives_is_applied(kind, form):
+    xmp, info = xmp_with(6, form), PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", xmp.decode())
+    data = encoded(PHOTO.rotate(90, expand=True), kind, xmp=xmp, pnginfo=info, tiffinfo={700: xmp})
+    assert decibels(decode(data).pixels, PHOTO) > 30
+
+
+def test_exif_outranks_xmp_and_is_found_in_the_text_of_a_png():
+    exif, info = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x0112] = 1
+    assert decode(encoded(PHOTO, "JPEG", exif=exif, xmp=xmp_with(6))).size == (48, 64)
+    exif[0x0112] = 6
+    info.add_text("Raw profile type exif", f"\nexif\n  32\n{exif.tobytes().hex()}\n", zip=True)
+    assert decode(encoded(PHOTO, pnginfo=info)).size == (64, 48)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "L", "I;16"])
+def test_a_large_image_is_converted_in_strips_to_the_same_pixels(monkeypatch, mode):
+    image = Image.fromarray(DEEP[..., 0] if mode == "I;16" else DEEP[..., :4].astype(np.uint8))
+    data = encoded(image.convert(mode))
+    whole = decode(data).pixels
+    monkeypatch.setattr(values, "_STRIP_PIXELS", 170)
+    assert np.array_equal(decode(data).pixels, whole)
+
+
+def test_an_image_that_would_take_gigabytes_is_refused_from_its_header():
+    png = bytearray(encoded(PHOTO.convert("RGBA")))
+    png[16:24] = struct.pack(">II", 20_000, 20_000)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    with pytest.raises(Unreadable, match=r"takes 1,600 MB to decode.*limit of 800 MB"):
+        decode(bytes(png))
+
+
+@pytest.mark.parametrize(
+    ("size", "reason"), [(6 * 10**9, "6,000 MB is over the limit"), (7 * 10**8, "not an image")]
+)
+def test_a_huge_file_is_refused_without_being_read(tmp_path, size, reason):
+    os.truncate(put(tmp_path / "huge.jpg", b""), size)
+    with pytest.raises(Unreadable, match=reason):
+        read_file(str(tmp_path / "huge.jpg"))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.images.formats import Unreadable
+from datamodules.images.formats import Unreadable, read_file
 from datamodules.images.listing.label_columns import Label
 from datamodules.images.listing.listing import Listing, PackedNames, some, split_named
 from datamodules.images.listing.scan import Scan, scan
@@ -62,18 +62,6 @@ class Files:
                 raise
         # It may come back unchanged, so it must not be cached as unreadable.
         raise Vanished(f"{path} was there when its folder was listed, and is gone. Start again.")
-
-
-def read_file(path: str) -> bytes:
-    try:
-        if not os.path.isfile(path):  # Opening a pipe would never return.
-            raise Unreadable("a missing file, or a broken link")
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except PermissionError:
-        raise Unreadable("no permission to read it") from None
-    except OSError as error:  # This may pass, so it must not be cached as the file's fault.
-        raise DataError(f"{path} cannot be read ({error.strerror}). Check the disk.") from error
 
 
 def list_folders(

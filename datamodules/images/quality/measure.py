@@ -17,21 +17,33 @@ from datamodules.images.quality.layout import (
     RED_AT,
 )
 
+JUDGED_SIDE = 448  # A JPEG is judged at the smallest fraction whose short side is this long.
 VIEW_SIDE = 128  # Blur is judged on a copy whose short side is at most this.
 LEAST_HASHED_SPREAD = 2.0
+_ROWS_AT_ONCE = 256
 
 
 def measure_quality(pixels: np.ndarray, measures: np.void) -> np.ndarray:
     """Fills in `measures` for contiguous (height, width, 1 or 3) pixels; returns their sketch."""
     if pixels.dtype != uint8:  # Deep images are measurements, which have no right exposure.
-        low, high = float(pixels.min()), float(pixels.max())
-        stretched = (pixels - float32(low)) * float32(255 / (high - low or 1))
-        sketch = measure_quality(stretched.astype(uint8), measures)
+        sketch = measure_quality(_stretched(pixels), measures)
         measures["scores"][[OVEREXPOSED, DARK]] = 0
         return sketch
     frozen = pixels.view()
     frozen.flags.writeable = False  # Else Numba compiles once for each kind.
     return _measure(frozen, measures["scores"], measures["hash"])
+
+
+def _stretched(pixels: np.ndarray) -> np.ndarray:
+    """A deep image's own range as 0 to 255."""
+    low, high = float(pixels.min()), float(pixels.max())
+    stretched = np.empty(pixels.shape, uint8)
+    with np.errstate(over="ignore", invalid="ignore"):  # A gap may be marked as -3e38.
+        gain = float32(255 / (high - low or 1))
+        for top in range(0, len(pixels), _ROWS_AT_ONCE):
+            rows = slice(top, top + _ROWS_AT_ONCE)
+            stretched[rows] = (pixels[rows] - float32(low)) * gain
+    return stretched
 
 
 @kernel

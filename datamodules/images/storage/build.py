@@ -21,13 +21,13 @@ from datamodules.cache import Cache, Draft
 from datamodules.images.listing.listing import Listing, Originals
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import copies, estimate, store
-from datamodules.images.storage.decode import refusing_truncated_files
+from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest
 from datamodules.images.storage.store import RECORD, Store, pack_name
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 JOURNAL = "journal.bin"
 SMALLEST_LINKED_BYTES = 256 << 20
 MOST_LINKED_PACKS = 7

@@ -5,7 +5,7 @@ import numpy as np
 from datamodules.images.formats import format_of
 from datamodules.images.listing.listing import Originals
 from datamodules.images.storage import store
-from datamodules.images.storage.decode import open_image
+from datamodules.images.storage.decode import read_shape
 from datamodules.images.storage.ingest import Policy, Preparation, encoding_for
 
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
@@ -35,14 +35,12 @@ def stored_bytes(
 def _size(originals: Originals, row: int, preparation: Preparation, policy: Policy) -> float:
     try:
         data = originals.read(row)
-        kind = format_of(data)
-        with open_image(data, str(kind)) as image:
-            shape, mode = preparation.stored_shape(image.height, image.width), image.mode
+        height, width, channels, depth = read_shape(data)
+        shape = preparation.stored_shape(height, width)
     except Exception:  # The decode will say what is wrong with it.
         return 0
-    is_deep = mode[0] in "IF"
-    depth = (2 if ";16" in mode else 4) if is_deep and preparation.value_range is None else 1
-    size = (
-        shape[0] * shape[1] * depth * (1 if is_deep or mode in ("1", "L") else preparation.channels)
-    )
-    return size * JPEG_SHARE if encoding_for(policy, kind, depth, shape) == store.TILES else size
+    if preparation.value_range is not None:
+        depth = 1
+    size = shape[0] * shape[1] * min(channels, preparation.channels) * depth
+    is_jpeg = encoding_for(policy, format_of(data), depth, shape) == store.TILES
+    return size * JPEG_SHARE if is_jpeg else size

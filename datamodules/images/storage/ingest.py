@@ -10,9 +10,12 @@ from datamodules.images.crops.resample import resize
 from datamodules.images.formats import Unreadable, format_of
 from datamodules.images.listing.listing import Originals
 from datamodules.images.quality.layout import SKETCH_BYTES
-from datamodules.images.quality.measure import measure_quality
+from datamodules.images.quality.measure import JUDGED_SIDE, measure_quality
 from datamodules.images.storage import measure, store, tiled_jpeg
 from datamodules.images.storage.decode import decode
+from datamodules.images.storage.decoders import jpeg
+from datamodules.images.storage.decoders.decoded import Decoded
+from datamodules.images.storage.decoders.values import in_strips
 
 # "mixed" is JPEG for JPEG sources, and pixels for all others.
 Policy = Literal["raw", "jpeg", "mixed", "none"]
@@ -45,9 +48,13 @@ def to_bytes(pixels: np.ndarray, value_range: tuple[float, float]) -> np.ndarray
     if pixels.dtype == np.uint8:
         return pixels
     low, high = value_range
-    scaled = np.subtract(pixels, low, dtype=np.float32)
-    scaled *= 255 / (high - low)
-    return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+
+    def convert(rows: slice) -> np.ndarray:
+        scaled = np.subtract(pixels[rows], low, dtype=np.float32)
+        scaled *= 255 / (high - low)
+        return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+
+    return in_strips(len(pixels), pixels.shape[1], convert)
 
 
 def encoding_for(policy: Policy, kind: str | None, depth: int, shape: tuple[int, int]) -> int:
@@ -66,6 +73,7 @@ def ingest(
     try:
         data = originals.read(row)
         decoded = decode(data, preparation.max_size)
+        judged = _judged_pixels(data, decoded, preparation.max_size)
     except Unreadable as reason:
         record["encoding"] = store.UNREADABLE
         text = np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
@@ -76,7 +84,9 @@ def ingest(
     if pixels.shape[:2] == decoded.size:
         record["exact_hash"] = record["pixel_hash"]
     record["original_shape"] = decoded.size
-    sketch = measure_quality(pixels, record["measures"])
+    record["unused_frames"] = min(decoded.unused_frames, 0xFFFF_FFFF)
+    record["unused_bands"] = min(decoded.unused_bands, 0xFFFF)
+    sketch = measure_quality(judged, record["measures"])
 
     pixels = preparation.convert(pixels)
     if policy != "none":
@@ -94,6 +104,14 @@ def ingest(
         record["tile_height"] = tiled_jpeg.tile_height(halved)
         return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved), sketch
     return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING, sketch
+
+
+def _judged_pixels(data: bytes, decoded: Decoded, max_size: int | None) -> np.ndarray:
+    """Quality is judged at a size that depends on the file alone, whatever size is stored."""
+    is_same = jpeg.reduction(decoded.size, max_size) == jpeg.reduction(decoded.size, JUDGED_SIDE)
+    if is_same or format_of(data) != "JPEG":
+        return decoded.pixels
+    return decode(data, JUDGED_SIDE).pixels
 
 
 def without_false_colour(pixels: np.ndarray) -> np.ndarray:

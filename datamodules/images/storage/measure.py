@@ -12,8 +12,9 @@ def moments(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the mean square of each channel."""
     if pixels.dtype == np.uint8:
         return _byte_moments(pixels.reshape(-1), pixels.shape[2])
-    planes = [pixels[..., channel].astype(np.float64) for channel in range(pixels.shape[2])]
-    return np.array([p.mean() for p in planes]), np.array([np.square(p).mean() for p in planes])
+    # Neither call makes a float64 copy, which would be gigabytes for a large image.
+    squares = np.einsum("yxc,yxc->c", pixels, pixels, dtype=np.float64)
+    return pixels.mean((0, 1), np.float64), squares / pixels[..., 0].size
 
 
 @kernel

@@ -32,6 +32,8 @@ RECORD = np.dtype(
         ("mean_square", np.float64, 3),
         ("range", np.float32, 2),  # The least and greatest value of a deep image.
         ("measures", MEASURES),
+        ("unused_frames", np.uint32),
+        ("unused_bands", np.uint16),
         ("pack", np.uint8),
         ("encoding", np.uint8),
         ("depth", np.uint8),

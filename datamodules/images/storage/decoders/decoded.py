@@ -1,0 +1,42 @@
+"""What every decoder returns, and the limits that it applies before it decodes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from datamodules.images.formats import Unreadable
+
+MAX_PIXELS = 500_000_000  # The largest cameras reach 400 million, by combining several shots.
+MAX_DECODED_BYTES = 800_000_000  # Converting takes as much again, and the sum stays under 2 GB.
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """An upright image without transparency.
+
+    Attributes:
+        pixels: Contiguous (height, width, 1 or 3): uint8, or uint16 or float32 for a deep image.
+        size: The height and width at full resolution, which `pixels` may fall short of.
+        halved_colour: The file had colour for only every second row and column.
+        unused_frames: How many more pages or frames the file has.
+        unused_bands: How many more bands it has, which are neither colour nor transparency.
+    """
+
+    pixels: np.ndarray
+    size: tuple[int, int]
+    halved_colour: bool = False
+    unused_frames: int = 0
+    unused_bands: int = 0
+
+
+def check_size(height: int, width: int, pixel_bytes: float) -> None:
+    """Refuses an image from its header. The decoder needs `pixel_bytes` for each pixel."""
+    if height * width > MAX_PIXELS:
+        raise Unreadable(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
+    if (needed := height * width * pixel_bytes) > MAX_DECODED_BYTES:
+        raise Unreadable(
+            f"{width} x {height} takes {needed / 1e6:,.0f} MB to decode, which is over the limit "
+            f"of {MAX_DECODED_BYTES / 1e6:,.0f} MB; shrink it or cut it into tiles"
+        )
+    if height * width == 0:
+        raise Unreadable("an image without pixels")

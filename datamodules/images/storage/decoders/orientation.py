@@ -1,0 +1,44 @@
+"""Which way up an image is. Orientations are numbered from 1 to 8, as in EXIF."""
+
+import re
+
+import numpy as np
+from PIL import ExifTags, Image
+
+UPRIGHT = 1
+_IN_XMP = re.compile(rb"""tiff:Orientation\s{0,99}(?:=\s{0,99}["']|>)\s{0,99}([1-8])""")
+_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, after any transposing.
+
+
+def orientation_in(exif: bytes | None, xmp: bytes | None) -> int:
+    """EXIF decides. XMP counts where EXIF says nothing."""
+    if exif:
+        tags = Image.Exif()
+        try:
+            tags.load(exif)
+            orientation = tags.get(ExifTags.Base.Orientation)
+        except Exception:  # Broken metadata does not spoil the picture.
+            orientation = None
+        if orientation in range(1, 9):
+            return int(orientation)
+    match = _IN_XMP.search(xmp or b"")
+    return int(match[1]) if match else UPRIGHT
+
+
+def swaps_sides(orientation: int) -> bool:
+    return orientation > 4
+
+
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Contiguous (height, width, channels). It may overwrite `pixels`, if those are writeable."""
+    pixels = np.ascontiguousarray(np.atleast_3d(pixels))
+    if orientation == UPRIGHT:
+        return pixels
+    import cv2
+
+    if swaps_sides(orientation):
+        pixels = cv2.transpose(pixels)
+    if orientation in _FLIP_CODES:
+        into = pixels if pixels.flags.writeable else None
+        pixels = cv2.flip(pixels, _FLIP_CODES[orientation], into)
+    return np.atleast_3d(pixels)

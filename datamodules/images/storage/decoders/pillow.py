@@ -1,0 +1,74 @@
+"""Decodes the formats that need nothing but Pillow."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from datamodules.images.storage.decoders import values
+from datamodules.images.storage.decoders.decoded import Decoded, check_size
+from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_in, upright
+
+# These decoders hold so many copies of the picture at once.
+_COPIES = {"WEBP": 3, "AVIF": 2, "HEIF": 2, "JPEG2000": 4, "JPEG": 2}
+
+
+@contextmanager
+def refusing_truncated_files() -> Iterator[None]:
+    """Many scripts tell Pillow to fill in what a file lacks, which would hide it from cleaning."""
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
+
+
+def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
+    """Reads the header alone, with this format's decoder alone."""
+    if kind == "HEIF":
+        from pi_heif import HeifImageFile
+
+        return HeifImageFile(io.BytesIO(data))
+    Image.init()
+    return Image.OPEN[kind][0](io.BytesIO(data), "")
+
+
+def decode(data: bytes, kind: str, orientation: int | None = None) -> Decoded:
+    """The first frame. `orientation` is by default what Pillow finds in the file."""
+    with open_image(data, kind) as image:
+        is_one_byte = image.mode in ("1", "L") and not image.has_transparency_data
+        pixel_bytes = 1 if is_one_byte else 4
+        check_size(image.height, image.width, pixel_bytes * _COPIES.get(kind, 1))
+        image.load()
+        if kind in ("TIFF", "HEIF"):  # These are turned as they load.
+            orientation = UPRIGHT
+        elif orientation is None:
+            orientation = orientation_in(image.info.get("exif"), image.info.get("xmp"))
+        pixels = _pixels(image)
+        unused_frames = _count_frames(image) - 1
+    pixels = upright(pixels, orientation)
+    return Decoded(pixels, pixels.shape[:2], unused_frames=unused_frames)
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    is_deep = image.mode[0] in "IF"
+
+    def convert(rows: slice) -> np.ndarray:
+        is_whole = rows.stop - rows.start == image.height
+        strip = image if is_whole else image.crop((0, rows.start, image.width, rows.stop))
+        return np.asarray(strip) if is_deep else values.on_white(strip)
+
+    pixels = values.in_stored_type(values.in_strips(image.height, image.width, convert))
+    if is_deep and "transparency" in image.info:
+        alpha = np.where(pixels == image.info["transparency"], np.uint16(0), np.uint16(0xFFFF))
+        return values.without_alpha(pixels[..., None], alpha)
+    return pixels
+
+
+def _count_frames(image: Image.Image) -> int:
+    try:
+        return max(getattr(image, "n_frames", 1), 1)
+    except Exception:  # A later frame is damaged, which does not spoil the first.
+        return 2

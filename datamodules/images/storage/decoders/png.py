@@ -1,0 +1,99 @@
+"""Decodes PNG, whatever the size of its text and its colour profile.
+
+Pillow refuses over 1 MB of either, and its limit is one for the whole process. So those chunks
+are taken out before Pillow sees the file.
+"""
+
+import struct
+import zlib
+from contextlib import suppress
+
+import numpy as np
+
+from datamodules.images.formats import Unreadable
+from datamodules.images.storage.decoders import pillow, values
+from datamodules.images.storage.decoders.decoded import Decoded, check_size
+from datamodules.images.storage.decoders.orientation import orientation_in, upright
+
+_SIGNATURE_BYTES = 8
+_CHUNK_START = struct.Struct(">I4s")  # The length of its content, and its type.
+_CHECKSUM_BYTES = 4
+_BIT_DEPTH_AT, _COLOUR_TYPE_AT, _GREY = 24, 25, 0
+_METADATA_CHUNKS = frozenset((b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"eXIf"))
+_MOST_TEXT_BYTES = 16_000_000  # Of one text, this much is searched for an orientation.
+_RAW_PROFILE = b"Raw profile type "  # ImageMagick's: a name, a length, and hexadecimal digits.
+_STANDARD_OF_KEYWORD = {
+    b"exif": "exif",
+    _RAW_PROFILE + b"exif": "exif",
+    _RAW_PROFILE + b"APP1": "exif",
+    b"XML:com.adobe.xmp": "xmp",
+    _RAW_PROFILE + b"xmp": "xmp",
+}
+
+
+def decode(data: bytes) -> Decoded:
+    data, metadata = split_metadata(data)
+    orientation = orientation_in(metadata.get("exif"), metadata.get("xmp"))
+    if data[_BIT_DEPTH_AT] < 16 or data[_COLOUR_TYPE_AT] == _GREY:
+        return pillow.decode(data, "PNG", orientation)
+    with pillow.open_image(data, "PNG") as image:
+        check_size(image.height, image.width, 8)
+        unused_frames = getattr(image, "n_frames", 1) - 1
+    pixels = upright(_deep_colour(data), orientation)
+    return Decoded(pixels, pixels.shape[:2], unused_frames=unused_frames)
+
+
+def split_metadata(data: bytes) -> tuple[bytes, dict[str, bytes]]:
+    """The file without its text and profile, and its "exif" and "xmp" if it has them."""
+    whole = memoryview(data)
+    kept, kept_from = [], 0
+    chunks: dict[str, tuple[bytes, memoryview]] = {}
+    start, chunk_type = _SIGNATURE_BYTES, b""
+    while start + _CHUNK_START.size <= len(data) and chunk_type != b"IEND":
+        length, chunk_type = _CHUNK_START.unpack_from(data, start)
+        if not chunk_type.isalpha():  # The file is damaged from here on.
+            break
+        content_at = start + _CHUNK_START.size
+        end = content_at + length + _CHECKSUM_BYTES
+        if chunk_type in _METADATA_CHUNKS:
+            kept.append(whole[kept_from:start])
+            kept_from = end
+            content = whole[content_at : content_at + min(length, _MOST_TEXT_BYTES)]
+            keyword = bytes(content[:80]).partition(b"\0")[0]
+            if standard := "exif" if chunk_type == b"eXIf" else _STANDARD_OF_KEYWORD.get(keyword):
+                chunks[standard] = chunk_type, content
+        start = end
+    metadata = {}
+    for standard, (chunk_type, content) in chunks.items():
+        with suppress(ValueError, zlib.error):  # Broken metadata does not spoil the picture.
+            metadata[standard] = _unpack(chunk_type, bytes(content))
+    return b"".join((*kept, whole[kept_from:])) if kept else data, metadata
+
+
+def _unpack(chunk_type: bytes, content: bytes) -> bytes:
+    if chunk_type == b"eXIf":
+        return content
+    keyword, _, text = content.partition(b"\0")
+    is_compressed = chunk_type == b"zTXt"
+    if is_compressed:
+        text = text[1:]
+    elif chunk_type == b"iTXt":
+        is_compressed = text.startswith(b"\1")
+        _language, _translation, text = text[2:].split(b"\0", 2)
+    if is_compressed:
+        text = zlib.decompressobj().decompress(text, _MOST_TEXT_BYTES)
+    if keyword.startswith(_RAW_PROFILE):
+        _name, _length, digits = text.split(maxsplit=2)
+        return bytes.fromhex(digits.decode())
+    return text
+
+
+def _deep_colour(data: bytes) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black."""
+    import cv2
+
+    samples = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if samples is None:
+        raise Unreadable("a damaged or truncated 16-bit PNG file")
+    colour = samples[..., 2::-1]
+    return values.without_alpha(colour, samples[..., 3]) if samples.shape[2] == 4 else colour

@@ -1,0 +1,31 @@
+"""Names the files of which some pages, frames or bands are not used."""
+
+import numpy as np
+
+from datamodules.images.listing.listing import Listing
+from datamodules.images.storage.store import Store
+from datamodules.preparing.report import Described, Report
+from datamodules.preparing.split_data import Selection
+
+
+def note_unused_parts(store: Store, listing: Listing, report: Report) -> None:
+    for field, kind, describe in (
+        ("unused_frames", "unused frames", _describe_frames),
+        ("unused_bands", "unused bands", _describe_bands),
+    ):
+        counts = store.records[field]
+        found = np.flatnonzero(counts)
+        splits = np.array([listing.splits[row] for row in found.tolist()])
+        for split in dict.fromkeys(splits.tolist()):
+            rows = found[splits == split]
+            reasons = Described(counts[rows], describe)
+            report.add(kind, "noted", split, Selection(listing.originals.names, rows), reasons)
+
+
+def _describe_frames(unused: int) -> str:
+    return f"it has {unused + 1:,} pages or frames, of which only one is used"
+
+
+def _describe_bands(unused: int) -> str:
+    bands = "1 band, which is" if unused == 1 else f"{unused} bands, which are"
+    return f"beside its picture it has {bands} not used"
