@@ -1,6 +1,27 @@
 """The cache: folders of flat, memory-mapped files that are whole and current, or are rebuilt."""
 
-from datamodules.cache.entries import Cache, Draft, Entry, digest, file_stamp
+from datamodules.cache.blobs import Blobs, write_blobs
+from datamodules.cache.checksums import DamagedCacheError
+from datamodules.cache.drafts import Draft
+from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped
+from datamodules.cache.root import Cache
+from datamodules.cache.stamps import digest, file_stamp
+from datamodules.cache.units import BuiltUnit, Unit, UnitResult, map_on_executor, stable_groups
 
-__all__ = ["Cache", "Draft", "Entry", "Mapped", "digest", "file_stamp"]
+__all__ = [
+    "Blobs",
+    "BuiltUnit",
+    "Cache",
+    "DamagedCacheError",
+    "Draft",
+    "Entry",
+    "Mapped",
+    "Unit",
+    "UnitResult",
+    "digest",
+    "file_stamp",
+    "map_on_executor",
+    "stable_groups",
+    "write_blobs",
+]

@@ -1,17 +1,30 @@
-"""A memory-mapped array that travels to other processes as its path."""
+"""A memory-mapped array that is checked as it is read, and travels to workers as its path."""
 
+import math
+import mmap
 import os
+import sys
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
+
+from datamodules.cache.checksums import FileChecksums, all_set, unverified_blocks
+from datamodules.errors import DataError
+
+_SPARE_OPEN_FILES = 256
 
 
 class Mapped:
     """A read-only view of a `.npy` file or, given `dtype`, of raw binary.
 
-    `array` is a plain `ndarray`, since indexing a `np.memmap` costs several times as much.
+    `array`, indexing and `checked` all refuse a file that has become shorter, since reading past
+    its end would kill the process. In a file of the cache, they also verify each block the first
+    time that it is asked for. So call one of them for each batch, and keep no array in between.
+
+    Attributes:
+        unchecked: The array with no check. It is for its shape, type and address, never its values.
     """
 
     def __init__(
@@ -21,22 +34,99 @@ class Mapped:
         shape: tuple[int, ...] | None = None,
         offset: int = 0,
         order: Literal["C", "F"] = "C",
+        checksums: FileChecksums | None = None,
     ) -> None:
         self.path = Path(path).absolute()
-        self._arguments = (self.path, dtype, shape, offset, order)
-        self.array: np.ndarray
+        self._arguments = (self.path, dtype, shape, offset, order, checksums)
+        self._checksums = checksums
+        self._is_verified = checksums is None
+        self._map = self._open()
+        self._content = memoryview(b"" if self._map is None else self._map)
+        if checksums and len(self._content) != checksums.size:
+            checksums.refuse()
         if dtype is None:
-            self.array = np.asarray(np.load(self.path, mmap_mode="r"))
-        elif self.path.stat().st_size == offset:  # Nothing cannot be mapped.
-            self.array = np.empty(shape or 0, dtype)
-        else:
-            self.array = np.asarray(np.memmap(self.path, dtype, "r", offset, shape, order))
+            self._verify_bytes(np.array([0]), np.array([1]))  # The header is in the first block.
+            header = np.load(self.path, mmap_mode="r")
+            dtype, shape, offset = header.dtype, header.shape, header.offset
+            order = "C" if header.flags.c_contiguous else "F"
+        if shape is None:
+            shape = ((len(self._content) - offset) // np.dtype(dtype).itemsize,)
+        self._offset = offset
+        values = np.frombuffer(self._content, dtype, math.prod(shape), offset)
+        self.unchecked: np.ndarray = values.reshape(shape, order=order)
+
+    @property
+    def array(self) -> np.ndarray:
+        """The whole array, all of it verified. To read a part of bulk data, index this object."""
+        self.refuse_shortened()
+        if self._checksums and not self._is_verified:
+            self._checksums.verify(self._content, np.flatnonzero(~self._checksums.verified))
+            self._is_verified = True
+        return self.unchecked
+
+    def checked(self, starts: ArrayLike, counts: ArrayLike = 1) -> np.ndarray:
+        """The whole array, of which only `counts` rows from each of `starts` may be read."""
+        if self._is_verified or not self.unchecked.flags.c_contiguous:
+            return self.array
+        self.refuse_shortened()
+        starts, counts = np.asarray(starts, np.int64), np.asarray(counts, np.int64)
+        if ((starts < 0) | (starts + counts > len(self))).any():
+            raise IndexError(f"Some of the rows lie outside the {len(self):,} of {self.path}.")
+        row_bytes = self.unchecked[:1].nbytes
+        starts, counts = np.broadcast_arrays(starts, counts)
+        self._verify_bytes(self._offset + starts.ravel() * row_bytes, counts.ravel() * row_bytes)
+        return self.unchecked
+
+    def refuse_shortened(self) -> None:
+        if self._map is not None and self._map.size() < len(self._content):
+            if self._checksums:
+                self._checksums.refuse()
+            raise DataError(
+                f"{self.path} changed while it was in use: it was made shorter. "
+                "Call setup() again, and leave the file alone while it is read."
+            )
 
     def __len__(self) -> int:
-        return len(self.array)
+        return len(self.unchecked)
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        return self.array[index]
+        if self._is_verified:
+            return self.array[index]
+        if isinstance(index, slice) and index.step in (None, 1):
+            start, stop, _ = index.indices(len(self))
+            return self.checked(start, max(stop - start, 0))[index]
+        if isinstance(index, tuple) or (rows := np.asarray(index)).dtype.kind not in "iu":
+            return self.array[index]
+        return self.checked(np.where(rows < 0, rows.astype(np.int64) + len(self), rows))[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
+
+    def _open(self) -> mmap.mmap | None:
+        """None for an empty file, which cannot be mapped."""
+        if self._checksums and not self.path.exists():
+            self._checksums.refuse()
+        with self.path.open("rb") as file:
+            if not os.fstat(file.fileno()).st_size:
+                return None
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _verify_bytes(self, starts: np.ndarray, sizes: np.ndarray) -> None:
+        if not self._checksums:
+            return
+        verified = self._checksums.verified
+        self._checksums.verify(self._content, unverified_blocks(verified, starts, sizes))
+        self._is_verified = all_set(verified)
+
+
+def allow_open_files(count: int) -> None:
+    """Each map keeps its file open, and the usual allowance is only 1,024 files."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = len(os.listdir("/dev/fd")) + count + _SPARE_OPEN_FILES
+    if soft != resource.RLIM_INFINITY and needed > soft:
+        most = needed if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, most), hard))

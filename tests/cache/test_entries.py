@@ -35,8 +35,14 @@ def test_a_new_stamp_replaces_the_entry_and_other_settings_do_not(tmp_path):
     old, other = entry(tmp_path), entry(tmp_path, size=2)
     still_open = old.mapped("numbers.npy")
     assert entry(tmp_path, stamp=1).details["had_previous"]
-    assert not old.folder.exists() and other.folder.exists()
-    assert still_open[-1] == 99_999
+    assert pickle.loads(pickle.dumps(still_open))[-1] == 99_999  # As a spawned worker would.
+    old_folder = old.folder
+    del old, still_open
+    entry(tmp_path, stamp=1)
+    assert not old_folder.exists() and other.folder.exists()
+    newer_folder = entry(tmp_path, stamp=1).folder
+    entry(tmp_path, stamp=2)
+    assert not newer_folder.exists()
 
 
 @pytest.mark.parametrize(
@@ -67,11 +73,11 @@ def test_a_mapped_array_pickles_as_its_path(tmp_path):
 
 
 def test_the_command_lists_and_clears_only_what_is_cache(tmp_path, capsys):
-    cached, foreign = entry(tmp_path), tmp_path / f"mine-{'0' * 20}"
+    cached, foreign = entry(tmp_path).folder, tmp_path / f"mine-{'0' * 20}"
     foreign.mkdir()
     main(["cache", "--cache_dir", str(tmp_path)])
     assert "/some/source" in capsys.readouterr().out
     main(["cache", "clear", "other", "--cache_dir", str(tmp_path)])
-    assert cached.folder.exists()
+    assert cached.exists()
     main(["cache", "clear", "--cache_dir", str(tmp_path)])
-    assert not cached.folder.exists() and foreign.exists()
+    assert not cached.exists() and foreign.exists()

@@ -77,7 +77,7 @@ class Search:
 
         labels = [xxhash.xxh3_64_hexdigest(_labels(one).data) for one in (part, train)]
         stamp = [own.folder.name, voting.folder.name, labels]
-        source, settings = own.manifest["source"], own.manifest["settings"]
+        source, settings = own.source, own.manifest["settings"]
         return self.cache.entry("suspects", source, settings, stamp, build)
 
     def _vectors(self, split: str, part: SplitData[Any]) -> Entry:

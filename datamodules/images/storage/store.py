@@ -61,7 +61,7 @@ class Store:
     @property
     def name(self) -> str:
         """Stands for the source and its settings, in the caches of what is worked out from them."""
-        return f"{self.entry.manifest['source']} ({self.entry.folder.parent.name})"
+        return f"{self.entry.source} ({self.entry.folder.parent.name})"
 
     @property
     def records(self) -> np.ndarray:

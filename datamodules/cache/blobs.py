@@ -1,0 +1,118 @@
+"""Byte strings of any size, such as images, numbered through the units of an entry.
+
+Each unit writes its blobs to a pack file of its own, from whichever thread, process or machine
+builds it. When an entry is updated, the packs of unchanged units are linked, not copied.
+"""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from datamodules.cache.checksums import BLOCK_BYTES, all_set, checksums_of, unverified_blocks
+from datamodules.cache.entries import Entry
+from datamodules.cache.mapped import Mapped, allow_open_files
+
+PACKS = "pack-*.bin"
+SPANS = "blob-spans.npy"  # For each blob, its offset in its pack and its size.
+COUNTS = "blob-counts.npy"  # For each pack, the number of its blobs.
+ALIGNMENT = 16
+
+
+def pack_name(number: int) -> str:
+    return PACKS.replace("*", str(number))
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One unit's blobs, in a file of the draft that has yet to get its number."""
+
+    name: str
+    spans: np.ndarray
+    checksums: np.ndarray
+
+
+def write_blobs(folder: Path, blobs: Iterable[bytes | np.ndarray]) -> Pack:
+    """Writes a unit's blobs into a draft's folder, each as soon as `blobs` yields it."""
+    path = folder / f"{uuid.uuid4().hex}.pack"
+    spans, end = [], 0
+    with path.open("wb") as file:
+        for blob in blobs:
+            end += file.write(bytes(-end % ALIGNMENT))
+            size = file.write(blob if isinstance(blob, bytes) else blob.data)
+            spans.append((end, size))
+            end += size
+    return Pack(path.name, np.array(spans, np.int64).reshape(-1, 2), checksums_of(path))
+
+
+class Blobs:
+    """Reads an entry's blobs, and verifies each the first time. It pickles as its path.
+
+    Attributes:
+        sizes: The bytes in each blob.
+    """
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self._offsets, self.sizes = entry.mapped(SPANS).array.T
+        self._ends = np.cumsum(entry.mapped(COUNTS).array)
+        self._checksums = [entry.file_checksums(pack_name(n)) for n in range(len(self._ends))]
+        self._first_blocks = np.array([pack.first_block for pack in self._checksums], np.int64)
+        self._packs: dict[int, Mapped] = {}  # Each is mapped when it is first read.
+        self._pack_addresses = np.zeros(len(self._ends), np.int64)
+        allow_open_files(len(self._ends))
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(pack.size for pack in self._checksums)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, number: int) -> np.ndarray:
+        """A blob's bytes, as a read-only uint8 array."""
+        pack = self._pack(int(self._ends.searchsorted(number, side="right")))
+        start = int(self._offsets[number])
+        return pack[start : start + int(self.sizes[number])]
+
+    def addresses(self, numbers: np.ndarray) -> np.ndarray:
+        """Where these blobs lie in this process's memory, for a kernel to read them."""
+        packs = self._ends.searchsorted(numbers, side="right")
+        verified = self._entry.checksums.verified
+        if not all_set(verified):
+            starts = self._first_blocks[packs] * BLOCK_BYTES + self._offsets[numbers]
+            self._verify(unverified_blocks(verified, starts, self.sizes[numbers]), packs)
+        return self._addresses_of_packs(packs) + self._offsets[numbers]
+
+    def unchecked_addresses(self, numbers: np.ndarray) -> np.ndarray:
+        """The same without verifying, only to ask the system to read the blobs ahead."""
+        packs = self._ends.searchsorted(numbers, side="right")
+        return self._addresses_of_packs(packs) + self._offsets[numbers]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Blobs, (self._entry,)
+
+    def _verify(self, blocks: np.ndarray, packs: np.ndarray) -> None:
+        """`blocks` are numbered through the whole entry, and lie in `packs`."""
+        for number in np.unique(packs).tolist() if len(blocks) else ():
+            checksums = self._checksums[number]
+            first = checksums.first_block
+            start, stop = blocks.searchsorted([first, first + len(checksums.expected)])
+            if start < stop:
+                pack = self._pack(number)
+                pack.refuse_shortened()
+                checksums.verify(pack.unchecked.data, blocks[start:stop] - first)
+
+    def _addresses_of_packs(self, packs: np.ndarray) -> np.ndarray:
+        for number in packs[self._pack_addresses[packs] == 0].tolist():
+            self._pack_addresses[number] = self._pack(number).unchecked.ctypes.data
+        return self._pack_addresses[packs]
+
+    def _pack(self, number: int) -> Mapped:
+        if number not in self._packs:
+            # If two threads get here at once, both must go on with the same map.
+            self._packs.setdefault(number, self._entry.mapped(pack_name(number), np.uint8))
+        return self._packs[number]

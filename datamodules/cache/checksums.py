@@ -1,0 +1,111 @@
+"""An xxh3 checksum for each block of an entry's files, and which blocks have been verified."""
+
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from datamodules.cache.locks import Lease
+from datamodules.errors import DataError
+
+MANIFEST = "manifest.json"
+CHECKSUMS = "checksums.bin"
+BLOCK_BYTES = 1 << 16
+CHECKSUM_TYPE = np.dtype("<u8")
+
+
+class DamagedCacheError(DataError):
+    """A cached file is not as it was written. Its entry is rebuilt when it is next asked for."""
+
+
+def count_blocks(size: int) -> int:
+    return (size + BLOCK_BYTES - 1) // BLOCK_BYTES
+
+
+def checksums_of(path: Path) -> np.ndarray:
+    with path.open("rb", buffering=0) as file:
+        blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
+        return np.fromiter(map(xxh3_64_intdigest, blocks), CHECKSUM_TYPE)
+
+
+class Checksums:
+    """The checksums of all files of an entry, one file after another. It holds the entry's lease.
+
+    Attributes:
+        verified: A flag for each block. Forked workers share the flags with their parent, so that
+            a block is verified once however often they are started.
+    """
+
+    def __init__(self, folder: Path, digest: str) -> None:
+        self.folder, self.digest = folder, digest
+        try:
+            self._lease = Lease(folder / CHECKSUMS)
+            data = (folder / CHECKSUMS).read_bytes()
+        except FileNotFoundError:
+            self.refuse(CHECKSUMS)
+        if xxh3_64_hexdigest(data) != digest:
+            self.refuse(CHECKSUMS)
+        self.expected = np.frombuffer(data, CHECKSUM_TYPE)
+        self.verified = np.frombuffer(mmap.mmap(-1, len(data) + 1), np.bool_, len(self.expected))
+
+    def refuse(self, name: str) -> NoReturn:
+        """Withdraws the entry, so that it is rebuilt, and raises the error that says so."""
+        remedy = "Start again, and it will be rebuilt."
+        with suppress(OSError):
+            (self.folder / MANIFEST).unlink()
+        if (self.folder / MANIFEST).exists():
+            remedy = "Have its owner delete that folder, or set cache_dir to another."
+        raise DamagedCacheError(
+            f"The cache {self.folder} is damaged: {name} is not as it was written. {remedy}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checksums, (self.folder, self.digest)
+
+
+@dataclass(frozen=True)
+class FileChecksums:
+    """One file's part of an entry's checksums."""
+
+    of_entry: Checksums
+    name: str
+    first_block: int
+    size: int
+
+    @property
+    def expected(self) -> np.ndarray:
+        return self.of_entry.expected[self.first_block :][: count_blocks(self.size)]
+
+    @property
+    def verified(self) -> np.ndarray:
+        return self.of_entry.verified[self.first_block :][: count_blocks(self.size)]
+
+    def verify(self, content: memoryview, blocks: np.ndarray) -> None:
+        """Compares these blocks of the file's content with their checksums."""
+        starts = (blocks * BLOCK_BYTES).tolist()
+        found = [xxh3_64_intdigest(content[start : start + BLOCK_BYTES]) for start in starts]
+        if found != self.expected[blocks].tolist():
+            self.refuse()
+        self.verified[blocks] = True
+
+    def refuse(self) -> NoReturn:
+        self.of_entry.refuse(self.name)
+
+
+def all_set(flags: np.ndarray) -> bool:
+    """Like `flags.all()`, but quick enough for each batch: `argmin` stops at the first False."""
+    return not len(flags) or bool(flags[flags.argmin()])
+
+
+def unverified_blocks(verified: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The blocks that hold these spans of bytes and are not flagged in `verified`, ascending."""
+    firsts = starts // BLOCK_BYTES
+    counts = np.where(sizes > 0, (starts + sizes - 1) // BLOCK_BYTES - firsts + 1, 0)
+    ends = np.cumsum(counts)
+    blocks = np.repeat(firsts - (ends - counts), counts) + np.arange(counts.sum())
+    blocks = blocks[~verified[blocks]]
+    return np.unique(blocks) if len(blocks) else blocks

@@ -1,0 +1,74 @@
+"""Keeps jobs that share a cache out of each other's way.
+
+One job at a time writes to a slot, under the slot's lock. Any number read an entry, and each holds
+a lease on it. An entry with a lease is never deleted, so workers that start later still find it.
+"""
+
+import os
+import shutil
+import sys
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+if sys.platform != "win32":
+    import fcntl
+
+LOCK = "lock"
+
+
+@contextmanager
+def locked(slot: Path, wait: bool = True) -> Iterator[None]:
+    """Creates the slot and holds its lock. Without `wait`, a busy slot raises `Timeout`."""
+    lock = FileLock(slot / LOCK)
+    while not lock.is_locked:
+        # `datamodules cache clear` may delete the slot at any moment until the lock is ours.
+        with suppress(FileNotFoundError, FileExistsError):
+            slot.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=wait)
+        if slot.is_file() or (slot.is_symlink() and not slot.exists()):
+            raise NotADirectoryError(slot)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Lease:
+    """Keeps a file's folder from `remove_unless_leased` for as long as this object lives."""
+
+    def __init__(self, path: Path) -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        # On Windows, the open file alone keeps its folder from being renamed.
+        if sys.platform != "win32":
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def remove_unless_leased(path: Path) -> bool:
+    """Deletes the folder of `path`, unless a `Lease` is held on `path`."""
+    if sys.platform == "win32" or not path.exists():
+        return remove(path.parent)
+    with path.open("r+b") as file:  # NFS grants an exclusive lock only to a writer.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # This file system has no locks.
+            pass
+        return remove(path.parent)
+
+
+def remove(folder: Path) -> bool:
+    """Renames a folder before deleting it, so that nobody sees half of it."""
+    try:
+        doomed = folder.rename(folder.with_name(f"{uuid.uuid4().hex}.removed"))
+    except OSError:
+        return False
+    shutil.rmtree(doomed, ignore_errors=True)
+    return True

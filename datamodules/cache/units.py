@@ -1,0 +1,94 @@
+"""Units: the parts into which a source is split, so that each can be built by itself."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from datamodules.cache.blobs import Pack
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Unit(NamedTuple):
+    """A part of the source.
+
+    Attributes:
+        key: A JSON value. Under the same settings, units with equal keys must give equal results.
+        task: What the builder is given, if no result is known for the key.
+    """
+
+    key: Any
+    task: Any
+
+
+@dataclass(frozen=True)
+class UnitResult:
+    """What building one unit gives. Nothing in it may depend on the units before it.
+
+    Attributes:
+        arrays: Rows to append to the `.npy` file of each name.
+        details: JSON values for the merge, such as counts and problems.
+        blobs: What `write_blobs` returned, if the unit has blobs.
+    """
+
+    arrays: Mapping[str, np.ndarray]
+    details: Any = None
+    blobs: Pack | None = None
+
+
+@dataclass(frozen=True)
+class BuiltUnit:
+    """A unit whose result is in the files.
+
+    Attributes:
+        key: The digest of the unit's key.
+        spans: For each file that the unit added to, its first row and the row after its last.
+        checksum: Of the unit's rows and blobs, to tell after a kill whether they reached the disk.
+        is_new: Whether this build had to compute it.
+    """
+
+    key: str
+    details: Any
+    spans: dict[str, list[int]]
+    checksum: str
+    is_new: bool = field(default=False, compare=False)
+
+    def rows(self, name: str) -> slice:
+        return slice(*self.spans.get(name, (0, 0)))
+
+
+def map_on_executor(
+    executor: Executor, work: Callable[[Task], Result], tasks: Iterable[Task], ahead: int = 64
+) -> Iterator[Result]:
+    """Like `executor.map`, but with at most `ahead` tasks and results in memory."""
+    running: deque[Future[Result]] = deque()
+    try:
+        for task in tasks:
+            running.append(executor.submit(work, task))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def stable_groups(hashes: np.ndarray, size: int) -> list[slice]:
+    """Splits items into runs of about `size`, given a well-mixed uint64 for each.
+
+    The hashes decide where runs end, so adding, changing or removing an item alters only the runs
+    near it. No run is longer than twice `size`.
+    """
+    cuts = np.flatnonzero(hashes % np.uint64(size) == 0) + 1
+    return [
+        slice(start, min(start + 2 * size, stop))
+        for first, stop in pairwise([0, *cuts.tolist(), len(hashes)])
+        for start in range(first, stop, 2 * size)
+    ]
