@@ -11,7 +11,7 @@ from torch import Tensor
 from augment import pixels
 from augment.base import Augmentation, Batch, chosen, colour, colour_for
 from augment.errors import AugmentError, positive, probability
-from augment.lazy import lazy_kernel
+from augment.kernels.lazy import lazy_kernel
 
 
 class Cutout(Augmentation):

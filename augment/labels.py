@@ -7,8 +7,8 @@ from torch import Tensor
 
 from augment import pixels
 from augment.errors import AugmentError
+from augment.kernels.transfer import upload
 from augment.pieces import Pieces, layers
-from augment.transfer import upload
 
 
 def mix_labels(y: Tensor | None, pieces: Pieces, num_classes: int | None) -> Tensor | None:

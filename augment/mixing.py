@@ -13,8 +13,8 @@ from augment import pixels
 from augment.base import Augmentation, Batch, chosen
 from augment.cutout import draw_boxes
 from augment.errors import AugmentError, interval, positive, probability, several, whole
+from augment.kernels.lazy import lazy_kernel
 from augment.labels import mix_labels, soft_labels
-from augment.lazy import lazy_kernel
 from augment.normalize import Normalize
 from augment.pieces import Pieces, inset, layers
 

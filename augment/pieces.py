@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from augment.lazy import lazy_kernel
+from augment.kernels.lazy import lazy_kernel
 
 SHARE_STEPS = 2**24  # Multiples of 1 / 2**24 add up exactly in float32, in any order.
 # The sides of an inset's five pieces, as places in (top, left, bottom, right, 0, height, width).

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from augment import pixels
-from augment.transfer import upload
+from augment.kernels.transfer import upload
 
 LEVELS = np.arange(256, dtype=np.uint8)
 

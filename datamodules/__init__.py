@@ -63,7 +63,7 @@ def _refuse_hidden_augment() -> None:
     from importlib.machinery import PathFinder
 
     spec = importlib.util.find_spec("augment")
-    if spec and not PathFinder.find_spec("buffers", spec.submodule_search_locations or []):
+    if spec and not PathFinder.find_spec("kernels", spec.submodule_search_locations or []):
         raise ImportError(
             f"{spec.origin or 'A folder named augment'} hides the `augment` package that "
             "datamodules needs. Rename it."

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from augment import buffers
+from augment.kernels import buffers
 from datamodules.arrays.shard import Shard, address
 from datamodules.errors import DataError
 

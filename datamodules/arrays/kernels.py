@@ -6,8 +6,8 @@ import numpy as np
 from numba import extending, types
 from numba.core import cgutils
 
-from augment.jit import kernel
-from augment.pixels.compiled.memory import prefetch
+from augment.kernels.jit import kernel
+from augment.kernels.memory import prefetch
 
 _BYTES_AHEAD = 1 << 14
 _MOST_ROWS_AHEAD = 32

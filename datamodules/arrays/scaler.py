@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment import buffers
-from augment.transfer import upload
+from augment.kernels import buffers
+from augment.kernels.transfer import upload
 from datamodules.errors import DataError
 
 NO_LIMIT = sys.float_info.max

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment.transfer import upload
+from augment.kernels.transfer import upload
 from datamodules.arrays.column import Column
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from augment import buffers
-from augment.transfer import upload
+from augment.kernels import buffers
+from augment.kernels.transfer import upload
 from datamodules.cache import Mapped
 from datamodules.loading import transfer
 from datamodules.loading.hashing import derive_key, hash_numbers

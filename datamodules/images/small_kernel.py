@@ -3,8 +3,8 @@
 import numpy as np
 from numba import uint64
 
-from augment.jit import kernel
-from augment.pixels.compiled.memory import copy_run, prefetch
+from augment.kernels.jit import kernel
+from augment.kernels.memory import copy_run, prefetch
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from augment.jit import kernel
+from augment.kernels.jit import kernel
 
 _madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment import buffers
+from augment.kernels import buffers
 from augment.pixels import portable
 from augment.pixels.layout import is_channels_last
 

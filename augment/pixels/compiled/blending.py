@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment import buffers
-from augment.jit import helper, kernel
+from augment.kernels import buffers
+from augment.kernels.jit import helper, kernel
 from augment.pixels import portable
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes, rows
 from augment.pixels.compiled.boxes import Shape, fill_box, grid

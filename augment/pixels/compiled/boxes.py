@@ -7,9 +7,9 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
+from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes, rows
-from augment.pixels.compiled.memory import copy_run
 from augment.pixels.parameters import Erase, Paste
 
 Shape = tuple[int, ...]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
+from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
-from augment.pixels.compiled.memory import copy_run
 from augment.pixels.parameters import LUMA
 
 RED, GREEN, BLUE = np.array(LUMA, np.float32)

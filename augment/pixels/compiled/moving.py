@@ -7,10 +7,10 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
-from augment import buffers
-from augment.jit import helper, kernel
+from augment.kernels import buffers
+from augment.kernels.jit import helper, kernel
+from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes
-from augment.pixels.compiled.memory import copy_run
 from augment.pixels.parameters import Windows
 
 

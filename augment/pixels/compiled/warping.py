@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
+from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
-from augment.pixels.compiled.memory import copy_run
 
 
 @uint8_only

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from augment.kernels.transfer import channel_values, upload
 from augment.pixels.layout import memory_format
 from augment.pixels.parameters import Blend, Edit, Paste, Scaling
 from augment.pixels.portable.moving import erase, paste
 from augment.pixels.portable.tensors import like
-from augment.transfer import channel_values, upload
 
 
 def blend(x: Tensor, blend: Blend) -> Tensor:

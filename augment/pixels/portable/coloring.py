@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from augment.kernels.transfer import channel_values, upload
 from augment.pixels.parameters import LUMA
 from augment.pixels.portable.tensors import floats, like
-from augment.transfer import channel_values, upload
 
 
 def brightness(x: Tensor, factors: np.ndarray) -> Tensor:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from augment.kernels.transfer import channel_values, upload
 from augment.pixels.parameters import Erase, Paste, Windows
 from augment.pixels.portable.tensors import like
-from augment.transfer import channel_values, upload
 
 
 def copy(x: Tensor) -> Tensor:

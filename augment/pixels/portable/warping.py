@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from augment.kernels.transfer import channel_values, upload
 from augment.pixels.portable.tensors import floats, like
-from augment.transfer import channel_values, upload
 
 
 def warp(x: Tensor, maps: np.ndarray, nearest: bool, fill: tuple[float, ...]) -> Tensor:

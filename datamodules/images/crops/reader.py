@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import simplejpeg
 
-from augment import buffers
+from augment.kernels import buffers
 from datamodules.errors import DataError
 from datamodules.images.crops.resample import ADDRESS, CHANNELS, ROW_BYTES, resample
 from datamodules.images.formats import Unreadable

@@ -17,8 +17,8 @@ from numba import carray, njit, types
 from numba.extending import intrinsic
 from numpy import uint8, uint16, uint64
 
-from augment.jit import helper, kernel
-from augment.pixels.compiled.memory import prefetch
+from augment.kernels.jit import helper, kernel
+from augment.kernels.memory import prefetch
 
 # A job is one int64 row: where the crop's first pixel lies in memory, and where it goes.
 ADDRESS, ROW_BYTES, CHANNELS, HEIGHT, WIDTH, FLIP = range(6)

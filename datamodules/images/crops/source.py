@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from augment import buffers
+from augment.kernels import buffers
 from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
 

@@ -7,7 +7,7 @@ undoes a crop, and is found by Lucas-Kanade steps, first on half-size copies.
 import numpy as np
 from numpy import float32, uint64
 
-from augment.jit import helper
+from augment.kernels.jit import helper
 from datamodules.images.quality.layout import BLUE_AT, BOX_AT, COLOUR_SIDE, FILLED_AT, RED_AT, SIDE
 
 Box = tuple[int, int, int, int]  # Top, bottom, left and right.

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import float32, uint8, uint16, uint32, uint64
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
 from datamodules.images.quality import scores, sketching
 from datamodules.images.quality.layout import (
     BLANK,

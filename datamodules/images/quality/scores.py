@@ -6,7 +6,7 @@
 import numpy as np
 from numpy import float32, int32, uint64
 
-from augment.jit import helper
+from augment.kernels.jit import helper
 
 LEAST_BLURRED_SIDE = 20  # Below this, a soft edge is the whole picture.
 PATCHES, PATCH_HEIGHT, PATCH_WIDTH = 7, 6, 16

@@ -9,7 +9,7 @@ import numpy as np
 from numba import carray
 from numpy import int32, uint64
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
 from datamodules.images.crops.resample import pointer
 from datamodules.images.quality.compare import similarity
 from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM, SKETCH_BYTES

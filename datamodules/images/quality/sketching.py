@@ -6,7 +6,7 @@
 import numpy as np
 from numpy import float32, int32, uint8, uint64
 
-from augment.jit import helper
+from augment.kernels.jit import helper
 from datamodules.images.quality.layout import (
     BOX_AT,
     COLOUR_SIDE,

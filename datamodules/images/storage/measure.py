@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from augment.jit import kernel
+from augment.kernels.jit import kernel
 
 _LANES = 384  # A multiple of the channels, and of any vector width.
 _BLOCKS_BEFORE_OVERFLOW = 65_536

@@ -10,9 +10,9 @@ Stored form: uint16 lengths of the header and of each tile, then the JPEG itself
 import numpy as np
 from numba import carray
 
-from augment import buffers
-from augment.jit import helper, kernel
-from augment.pixels.compiled.memory import copy_run, prefetch
+from augment.kernels import buffers
+from augment.kernels.jit import helper, kernel
+from augment.kernels.memory import copy_run, prefetch
 from datamodules.errors import DataError
 from datamodules.images.crops.resample import CACHE_LINE, pointer
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from augment import buffers
+from augment.kernels import buffers
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.loading.source import Step, TokenSource
 from datamodules.text.batches import NO_LOSS, packed_batch, with_loss_divisor

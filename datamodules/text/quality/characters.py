@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from augment.jit import kernel
+from augment.kernels.jit import kernel
 from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
 from datamodules.text.widths import BYTE_TOKEN
 

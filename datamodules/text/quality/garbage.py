@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
 from datamodules.text.quality.characters import (
     CONTROL,
     IDEOGRAPH,

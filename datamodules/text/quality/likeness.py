@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from augment.jit import helper, kernel
+from augment.kernels.jit import helper, kernel
 from datamodules.loading.hashing import hash_numbers
 from datamodules.text.quality.phrases import Phrases
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from augment.jit import kernel
+from augment.kernels.jit import kernel
 from datamodules.text.quality.phrases import Phrases
 
 _MOST_INDEXED = 1 << 22

@@ -1,0 +1,1 @@
+"""What fast code is made with: Numba decorators, recycled memory, and uploads to a device."""
