@@ -26,7 +26,7 @@ from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
 from datamodules.text.chat.sources import PackedChats, PaddedChats
 from datamodules.text.chat.store import ChatNames, ChatStore
-from datamodules.text.chat.templates.formatter import NO_TOOLS, TrainOn
+from datamodules.text.chat.templates.formatter import FLAGS, TrainOn
 from datamodules.text.chat.templates.rendering import find_templates
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.quality.corpus import Corpus
@@ -69,7 +69,7 @@ class ChatSFTDataModule(TextDataModule):
         batch_size: Chats, or packed rows, in a batch on each device.
     """
 
-    flag_kinds = (*TextDataModule.flag_kinds, NO_TOOLS)
+    flag_kinds = (*TextDataModule.flag_kinds, *FLAGS)
     location_arguments = (*TextDataModule.location_arguments, "tokenizer", "chat_template")
 
     def __init__(

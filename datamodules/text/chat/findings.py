@@ -14,7 +14,7 @@ from datamodules.preparing.split_data import Selection, SplitData
 from datamodules.text.chat.cleaning import EMPTY_REPLY, REMARK_BITS
 from datamodules.text.chat.formats.shapes import SHAPES, UNKNOWN_COLUMNS
 from datamodules.text.chat.store import KEPT, ChatNames, ChatStore
-from datamodules.text.chat.templates.formatter import NO_TOOLS, REFUSED, REMARKS
+from datamodules.text.chat.templates.formatter import FLAGS, REFUSED, REMARKS
 from datamodules.text.chat.templates.masking import UNMASKABLE
 from datamodules.text.chat.tokens import TOO_LONG
 
@@ -81,7 +81,7 @@ def usable_part(
         lambda row: f"the template leaves out {table['removed_tokens'][row]:,} reply tokens",
     )
     for remark, bit in REMARK_BITS.items():
-        action: Action = "flagged" if remark == NO_TOOLS else "changed"
+        action: Action = "flagged" if remark in FLAGS else "changed"
         add(remark, action, is_kept & (table["remarks"] & bit > 0), lambda _, r=remark: REMARKS[r])  # type: ignore[misc]
     _account_for_tokens(table, is_original & ~is_repeat, split, max_lost, report)
     rows = np.flatnonzero(is_kept)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.text.chat.formats.messages import BadChat
+from datamodules.text.chat.formats.chat import BadChat
 from datamodules.text.chat.templates.grammar import REPLY_MARKER, Grammar
 from datamodules.text.encoder import BatchEncoder, encode_with_offsets
 

@@ -1,89 +1,80 @@
-"""What a template accepts, found by trying it, and chats rewritten to suit."""
+"""What a template accepts and what it shows, found by trying it."""
 
 import json
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.sources.chunks import TOO_DEEP
-from datamodules.text.chat.formats.messages import BadChat, Message, shallow
-from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
-
-# Words that no template writes by itself, so that each can be found again in the text.
-SYSTEM, ASK, REPLY, ASK_2, REPLY_2, THOUGHT, NAME, VALUE, RESULT, RESULT_2, ABOUT = (
-    f"Zq{word}qZ"
-    for word in [
-        "system",
-        "ask",
-        "reply",
-        "askmore",
-        "replymore",
-        "thought",
-        "name",
-        "value",
-        "result",
-        "resultmore",
-        "about",
-    ]
+from datamodules.text.chat.formats.chat import BadChat, Message
+from datamodules.text.chat.formats.values import shallow
+from datamodules.text.chat.templates.probes import (
+    ABOUT,
+    ASK,
+    NAME,
+    REPLY,
+    RESULT,
+    SYSTEM,
+    THOUGHT,
+    THOUGHTFUL_REPLY,
+    TOOLS,
+    VALUE,
+    probe_call,
+    probe_result,
+    say,
 )
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
-TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": NAME, "description": ABOUT, "parameters": _PARAMETERS},
-    }
-]
+from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
+from datamodules.text.chat.templates.rewriting import fold_system
+
 _ABSENT = object()
-
-
-def say(role: str, content: str, **more: Any) -> Message:
-    return {"role": role, "content": content, **more}
-
-
-def probe_call(count: int = 1) -> Message:
-    function = {"name": NAME, "arguments": {"key": VALUE}}
-    calls = [{"id": f"call0000{i}", "type": "function", "function": function} for i in range(count)]
-    return {"role": "assistant", "tool_calls": calls}
-
-
-def probe_result(content: str = RESULT, number: int = 0) -> Message:
-    return say("tool", content, name=NAME, tool_call_id=f"call0000{number}")
+_ASK, _REPLY, _SYSTEM = say("user", ASK), say("assistant", REPLY), say("system", SYSTEM)
+_DOCUMENT = {"title": "A title", "text": "A text"}
+_remembered = lru_cache(maxsize=1024)
 
 
 class Dialect:
     """The form in which one template wants its messages.
 
     Attributes:
-        shows_calls: Whether it writes tool calls; likewise `shows_results` and `shows_tools`.
+        shows_calls: Whether it writes tool calls.
+        shows_results: Whether it writes their results.
     """
 
     def __init__(self, render: Renderer) -> None:
-        self.render = render
+        self._renderer = render
         self._argument_types: list[type] = [dict]
         self._call_contents: list[Any] = [_ABSENT]
-        ask, reply = say("user", ASK), say("assistant", REPLY)
-        self._wants_parts = False
-        if not self._shows([ask, reply], ASK, REPLY):
-            self._wants_parts = True
-            if not self._shows([ask, reply], ASK, REPLY):
-                raise DataError(f"The chat template cannot be used: {self._failure([ask, reply])}.")
-        system = say("system", SYSTEM)
-        self._takes_first_system = self._shows([system, ask, reply], SYSTEM)
-        # Some templates keep only one system message, so a later one could cost the first.
-        first = [system] * self._takes_first_system
-        later = [*first, ask, reply, say("system", THOUGHT), ask, reply]
-        self._takes_later_system = self._shows(later, THOUGHT, *[SYSTEM] * len(first))
-        self.shows_tools = self._shows([ask, reply], ABOUT, tools=TOOLS)
+        self._wants_parts = self._wants_lists = self._wants_thinking_parts = False
+        self._find_plain_form()
+        self._shown_system_places = {
+            has_tools: self._find_system_places(has_tools) for has_tools in (False, True)
+        }
+        reads_reasoning = self._shows([_ASK, THOUGHTFUL_REPLY], THOUGHT)
+        self._wants_thinking_parts = not reads_reasoning and self.reads_thinking_parts("assistant")
         self.shows_calls = self._find_call_forms()
-        before = probe_call() if self.shows_calls else reply
-        self.shows_results = self._shows([ask, before, probe_result(), reply], RESULT)
+        before = probe_call() if self.shows_calls else _REPLY
+        self.shows_results = self._shows([_ASK, before, probe_result(), _REPLY], RESULT)
 
-    def try_render(
-        self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        documents: list[Any] | None = None,
+        prompt: bool = False,
+        is_plain: bool = False,
     ) -> str:
+        """The chat's text. It `is_plain` if its messages have nothing but a role and text."""
+        if self._wants_lists:
+            tools, documents = tools or [], documents or []
+        else:
+            tools, documents = tools or None, documents or None
+        return self._renderer(self.adapt(messages, is_plain), tools, documents, prompt)
+
+    def try_render(self, messages: list[Message], **options: Any) -> str:
         """The text of a probe; "" if the template refuses it."""
         try:
-            return self.render(self.adapt(messages), tools, prompt)
+            return self.render(messages, **options)
         except TemplateRefusal:
             return ""
 
@@ -91,59 +82,10 @@ class Dialect:
         """The same messages, with content and tool arguments in a form that renders rightly."""
         if not is_plain:
             messages = [self.adapt_call(m) if "tool_calls" in m else m for m in messages]
+            messages = [self._adapt_reasoning(m) if "thinking" in m else m for m in messages]
         if self._wants_parts:
-            parts = ([{"type": "text", "text": m.get("content") or ""}] for m in messages)
-            messages = [m | {"content": part} for m, part in zip(messages, parts, strict=True)]
+            messages = [m | {"content": _as_parts(m.get("content") or "")} for m in messages]
         return messages
-
-    def fold_system(self, messages: list[Message]) -> list[Message] | None:
-        """Moves system text that would be lost into the next user turn; None if none would be."""
-        lost = [
-            at
-            for at, message in enumerate(messages)
-            if message["role"] == "system"
-            and not (self._takes_later_system if at else self._takes_first_system)
-        ]
-        if not lost:
-            return None
-        folded = list(messages)
-        for at in reversed(lost):
-            text = folded.pop(at)["content"]
-            users = [i for i, message in enumerate(folded) if message["role"] == "user"]
-            if not users:
-                raise BadChat("it has no user turn to hold its system message")
-            to = next((i for i in users if i >= at), users[-1])
-            both = (text, folded[to]["content"])[:: 1 if to >= at else -1]
-            folded[to] = folded[to] | {"content": "\n\n".join(filter(None, both))}
-        return folded
-
-    def _shows(self, messages: list[Message], *words: str, tools: Any = None) -> bool:
-        text = self.try_render(messages, tools)
-        return all(word in text for word in words)
-
-    def _failure(self, messages: list[Message]) -> str:
-        try:
-            self.render(messages)
-        except TemplateRefusal as error:
-            return f"on a user turn and a reply it fails with {str(error)!r}"
-        return "it leaves the user's or the assistant's text out"
-
-    def _find_call_forms(self) -> bool:
-        working = []
-        texts: dict[Any, str] = {}
-        for content, kind in product((_ABSENT, "", None), (dict, str)):
-            self._call_contents, self._argument_types = [content], [kind]
-            text = self.try_render([say("user", ASK), probe_call()]).partition(ASK)[2]
-            # Arguments of the wrong type come out encoded twice, or as Python prints a dict.
-            is_mangled = f'\\"{VALUE}' in text or f"{{'key': '{VALUE}" in text or "None" in text
-            is_unlike_dict = kind is str and texts.get(content, text) != text
-            if NAME in text and VALUE in text and not is_mangled and not is_unlike_dict:
-                working.append((content, kind))
-                texts[content] = text
-        if working:
-            self._call_contents = [content for content, _ in working]
-            self._argument_types = [kind for _, kind in working]
-        return bool(working)
 
     def adapt_call(self, message: Message) -> Message:
         calls = message["tool_calls"]
@@ -156,16 +98,116 @@ class Dialect:
                 message["content"] = self._call_contents[0]
         return message
 
+    def fold_system(self, messages: list[Message], has_tools: bool = False) -> list[Message] | None:
+        """Moves system text that would be lost into the next user turn; None if none would be."""
+        shows_first, shows_later = self._shown_system_places[has_tools]
+        return fold_system(messages, lambda at: shows_later if at else shows_first)
+
+    @_remembered
+    def shows_tools(self, has_system: bool) -> bool:
+        """Whether it writes the tools' definitions. Some do so only in their own system message."""
+        messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
+        return self._shows(messages, ABOUT, tools=TOOLS)
+
+    @_remembered
+    def shows_document_field(self, field: str, has_system: bool) -> bool:
+        messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
+        return self._shows(messages, ABOUT, documents=[_DOCUMENT | {field: ABOUT}])
+
+    @_remembered
+    def reads_key(self, role: str, key: str) -> bool:
+        """Whether the text changes when a message of this role has this key."""
+        if role == "tool":
+            messages = [_ASK, probe_call(), probe_result(), _REPLY]
+        else:
+            messages = [_SYSTEM, _ASK, _REPLY] if role == "system" else [_ASK, _REPLY]
+        changed = [m | {key: ABOUT} if m["role"] == role else m for m in messages]
+        return self.try_render(changed) != self.try_render(messages)
+
+    @_remembered
+    def reads_thinking_parts(self, role: str) -> bool:
+        """Whether it writes a part of the type "thinking" in a message of this role."""
+        parts = [{"type": "thinking", "thinking": THOUGHT}, *_as_parts(ABOUT)]
+        messages = [_SYSTEM, _ASK, _REPLY] if role == "system" else [_ASK, _REPLY]
+        text = self.try_render([say(role, parts) if m["role"] == role else m for m in messages])
+        is_printed_as_list = f"{THOUGHT}'" in text or f'{THOUGHT}"' in text
+        return THOUGHT in text and ABOUT in text and not is_printed_as_list
+
+    def _shows(self, messages: list[Message], *words: str, **options: Any) -> bool:
+        text = self.try_render(messages, **options)
+        return all(word in text for word in words)
+
+    def _find_plain_form(self) -> None:
+        """Some templates need content as a list of parts, or loop over tools that may be None."""
+        for form in product((False, True), repeat=2):
+            self._wants_lists, self._wants_parts = form
+            if self._shows([_ASK, _REPLY], ASK, REPLY):
+                return
+        try:
+            self._renderer([_ASK, _REPLY])
+            reason = "it leaves the user's or the assistant's text out"
+        except TemplateRefusal as error:
+            reason = f"on a user turn and a reply it fails with {str(error)!r}"
+        raise DataError(f"The chat template cannot be used: {reason}.")
+
+    def _find_system_places(self, has_tools: bool) -> tuple[bool, bool]:
+        """Whether it shows a system message at the start of a chat, and one further on."""
+        tools = TOOLS if has_tools and self.try_render([_ASK, _REPLY], tools=TOOLS) else None
+        shows_first = self._shows([_SYSTEM, _ASK, _REPLY], SYSTEM, tools=tools)
+        later = [_ASK, _REPLY, say("system", THOUGHT), _ASK, _REPLY]
+        if shows_first:
+            # Some templates keep only one system message, so a later one could cost the first.
+            return True, self._shows([_SYSTEM, *later], SYSTEM, THOUGHT, tools=tools)
+        return False, self._shows(later, THOUGHT, tools=tools)
+
+    def _find_call_forms(self) -> bool:
+        """Tries a call with each form of empty content and of arguments. True if any works."""
+        as_last, before_result = [], []
+        texts: dict[Any, str] = {}
+        for content, kind in product((_ABSENT, "", None), (dict, str)):
+            self._call_contents, self._argument_types = [content], [kind]
+            text = self.try_render([_ASK, probe_call()]).partition(ASK)[2]
+            # Arguments of the wrong type come out encoded twice, or as Python prints a dict.
+            is_mangled = f'\\"{VALUE}' in text or f"{{'key': '{VALUE}" in text or "None" in text
+            is_unlike_dict = kind is str and texts.get(content, text) != text
+            if NAME in text and VALUE in text and not is_mangled and not is_unlike_dict:
+                as_last.append((content, kind))
+                texts[content] = text
+                if self.try_render([_ASK, probe_call(), probe_result(), _REPLY]):
+                    before_result.append((content, kind))
+        if working := before_result or as_last:
+            self._call_contents = [content for content, _ in working]
+            self._argument_types = [kind for _, kind in working]
+        return bool(working)
+
+    def _adapt_reasoning(self, message: Message) -> Message:
+        """Puts reasoning into the content, for a template that looks for it there."""
+        role = message["role"]
+        has_own_order = "content_parts" in message
+        is_needed = has_own_order or role != "assistant" or self._wants_thinking_parts
+        if not (is_needed and message["thinking"] and self.reads_thinking_parts(role)):
+            return message
+        parts = message.get("content_parts") or [
+            {"type": "thinking", "thinking": message["thinking"]},
+            *_as_parts(message.get("content") or ""),
+        ]
+        others = {k: v for k, v in message.items() if k not in ("reasoning_content", "thinking")}
+        return others | {"content": parts}
+
     def _adapt_arguments(self, call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         if type(arguments) is str and str not in self._argument_types:
-            arguments = parse_arguments(arguments)
+            arguments = _parse_arguments(arguments)
         elif type(arguments) is not str and dict not in self._argument_types:
             arguments = json.dumps(arguments, ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def parse_arguments(text: str) -> Any:
+def _as_parts(content: str | list[Any]) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _parse_arguments(text: str) -> Any:
     try:
         arguments = json.loads(text)
     except ValueError:
@@ -173,22 +215,3 @@ def parse_arguments(text: str) -> Any:
     except RecursionError:
         raise BadChat(TOO_DEEP) from None
     return shallow(arguments) if len(text) > 128 else arguments
-
-
-def merge_neighbours(messages: list[Message]) -> list[Message] | None:
-    """Joins messages of one role that follow each other; None if there are none to join."""
-    merged: list[Message] = []
-    for message in messages:
-        last = merged[-1] if merged else {}
-        if (
-            message["role"] == last.get("role") != "tool"
-            and message.get("weight", 1) == last.get("weight", 1)
-            and "tool_calls" not in last
-        ):
-            merged[-1] = last | message
-            for key in ("content", "reasoning_content", "thinking"):
-                if last.get(key):
-                    merged[-1][key] = "\n\n".join(filter(None, (last[key], message.get(key))))
-        else:
-            merged.append(message)
-    return merged if len(merged) < len(messages) else None

@@ -2,30 +2,43 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from datamodules.errors import DataError
-from datamodules.text.chat.formats.messages import BadChat, Message
-from datamodules.text.chat.formats.shapes import Chat
+from datamodules.text.chat.formats.chat import BadChat, Chat, Message
 from datamodules.text.chat.templates.control_tokens import ControlTokens, Span
-from datamodules.text.chat.templates.dialect import Dialect, merge_neighbours
+from datamodules.text.chat.templates.dialect import Dialect
 from datamodules.text.chat.templates.grammar import Grammar
 from datamodules.text.chat.templates.masking import Reply, ReplyFinder, outside
 from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
+from datamodules.text.chat.templates.rewriting import fit_call_ids, merge_neighbours, unwrap_results
 
 TrainOn = Literal["assistant", "last", "all"]
 
 REFUSED = "refused by the template"
-FOLDED, MERGED, TYPED, NO_TOOLS = "system folded", "turns merged", "control token", "tools unused"
+FOLDED, MERGED, TYPED = "system folded", "turns merged", "control token"
+NEW_IDS, UNWRAPPED = "call ids changed", "tool markup removed"
+NO_TOOLS, NO_NAMES, NO_REASONING = "tools unused", "names unused", "reasoning unused"
+NO_FIELDS, MARKUP_TWICE = "document fields unused", "tool markup twice"
 REMARKS = {
     FOLDED: "the template refuses or drops a system message, so it joins the next user turn",
     MERGED: "the template needs turns to alternate, so neighbours of one role are joined",
     TYPED: "a control token typed in a message is kept as ordinary text",
     NO_TOOLS: "the template does not show the chat's tool definitions",
+    NEW_IDS: "the template refuses the ids of its tool calls, so calls and results get new ones",
+    UNWRAPPED: "a tool result already has the markers that the template adds, and keeps one pair",
+    NO_NAMES: "the template does not show the name of a message's author",
+    NO_REASONING: "the template does not show the reasoning in a system or user message",
+    NO_FIELDS: "the template does not show every field of the chat's documents",
+    MARKUP_TWICE: "a reply spells out a tool call in its text, and the template writes it again",
 }
+# These remarks only flag a chat. The others say how it was changed.
+FLAGS = (NO_TOOLS, NO_NAMES, NO_REASONING, NO_FIELDS, MARKUP_TWICE)
 _USE_TOOL_TEMPLATE = "Use a model that knows tools, or pass such a template with chat_template=."
+_REWRITINGS = {NEW_IDS: fit_call_ids, MERGED: merge_neighbours}
 _MOST_TEMPLATES = 32
 
 
@@ -52,66 +65,50 @@ class Template:
 
     def __init__(self, render: Renderer, tokenizer: Any, control: ControlTokens | None) -> None:
         special = [t.content for t in tokenizer.added_tokens_decoder.values() if t.special]
-        self.render = render
         self.dialect = Dialect(render)
         self.grammar = Grammar(self.dialect, special, tokenizer.eos_token)
         self.control = control or ControlTokens(tokenizer, self.grammar, render.source)
-        self._finder = ReplyFinder(self.dialect, self.grammar)
+        self._finder = ReplyFinder(self.dialect, self.grammar, render.tested_strings())
 
     def format(self, chat: Chat, train_on: TrainOn) -> Formatted:
-        messages, tools = chat.messages, chat.tools
-        remarks: tuple[str, ...] = ()
-        roles = {message["role"] for message in messages}
-        try:
-            is_plain = not tools and sum(map(len, messages)) == 2 * len(messages)
-            typed = "\0".join([m["content"] for m in messages]) if is_plain else repr(chat)
-        except KeyError:
-            is_plain, typed = False, repr(chat)
-        if not is_plain or "tool" in roles:
-            self._refuse_losing_tools(messages, roles)
-            remarks += (NO_TOOLS,) * bool(tools and not self.dialect.shows_tools)
-        if "system" in roles and (folded := self.dialect.fold_system(messages)):
-            messages, remarks = folded, (*remarks, FOLDED)
-        if not is_plain and "\\\\u00" in typed:  # JSON arguments may spell a token in escapes.
-            typed += repr(self.dialect.adapt(messages))
-        if is_marked := self.control.pattern.search(typed) is not None:
-            messages, tools = self._marked(messages), self.control.mark(tools)
-        try:
-            text, replies = self._find_replies(messages, tools, is_plain)
-        except BadChat:
-            if not (merged := merge_neighbours(messages)):
-                raise
-            messages, remarks = merged, (*remarks, MERGED)
-            text, replies = self._find_replies(messages, tools, is_plain)
+        remarks: list[str] = []
+        roles = {message["role"] for message in chat.messages}
+        is_plain = not (chat.tools or chat.documents or "tool" in roles) and all(
+            len(message) == 2 and "content" in message for message in chat.messages
+        )
+        if not is_plain:
+            self._refuse_losing_tools(chat.messages, roles)
+            remarks += self._flag_messages(chat.messages)
+        if "system" in roles and (
+            folded := self.dialect.fold_system(chat.messages, bool(chat.tools))
+        ):
+            chat = chat._replace(messages=folded)
+            remarks.append(FOLDED)
+        if not is_plain:
+            chat = self._with_tools_and_documents(chat, remarks)
+
+        if is_marked := self._has_control_token(chat, is_plain):
+            chat = self._marked(chat)
+        text, replies, messages = self._find_replies(chat, is_plain, remarks)
 
         ignored: list[Reply] = []
         if not is_plain:
             weights = [m.get("weight", 1) for m in messages if m["role"] == "assistant"]
-            if not all(weights):
-                ignored = [r for r, weight in zip(replies, weights, strict=True) if not weight]
-                replies = [r for r, weight in zip(replies, weights, strict=True) if weight]
-        replies = replies[-1:] if train_on == "last" else replies
-        spans = [(reply[0], reply[1]) for reply in replies]
+            ignored = [r for r, weight in zip(replies, weights, strict=True) if not weight]
+            replies = [r for r, weight in zip(replies, weights, strict=True) if weight]
+        if train_on == "last":
+            replies = replies[-1:]
         if train_on == "all":
-            spans = outside([(reply[0], reply[1]) for reply in ignored], len(text))
+            spans = outside([(reply.start, reply.end) for reply in ignored], len(text))
+        else:
+            spans = [(reply.start, reply.end) for reply in replies]
         disguised = None
         if is_marked:
             text, disguised, spans = self.control.unmark(text, spans)
-            remarks += (TYPED,) * (disguised is not None)
-        return Formatted(text, spans, "".join([r[2] for r in replies]), remarks, disguised)
-
-    def _marked(self, messages: list[Message]) -> list[Message]:
-        calls = (self.dialect.adapt_call(m) if "tool_calls" in m else m for m in messages)
-        return [self.control.mark(message) | {"role": message["role"]} for message in calls]
-
-    def _find_replies(
-        self, messages: list[Message], tools: Any, is_plain: bool
-    ) -> tuple[str, list[Reply]]:
-        try:
-            text = self.render(self.dialect.adapt(messages, is_plain), tools)
-        except TemplateRefusal as error:
-            raise BadChat(str(error), REFUSED) from None
-        return self._finder.find(text, messages, tools)
+            if disguised is not None:
+                remarks.append(TYPED)
+        removed = "".join([reply.removed for reply in replies])
+        return Formatted(text, spans, removed, tuple(remarks), disguised)
 
     def _refuse_losing_tools(self, messages: list[Message], roles: set[str]) -> None:
         if not self.grammar.ends_calls and any("tool_calls" in m for m in messages):
@@ -119,6 +116,103 @@ class Template:
             raise DataError(f"The chat template {fault} tool calls. {_USE_TOOL_TEMPLATE}")
         if "tool" in roles and not self.dialect.shows_results:
             raise DataError(f"The chat template would lose tool results. {_USE_TOOL_TEMPLATE}")
+
+    def _flag_messages(self, messages: list[Message]) -> list[str]:
+        """What the messages hold that the template leaves out, or writes twice."""
+        flags = set()
+        for message in messages:
+            role = message["role"]
+            if len(message) == 2 or role == "tool":
+                continue
+            if message.get("name") and not self.dialect.reads_key(role, "name"):
+                flags.add(NO_NAMES)
+            if role != "assistant":
+                if message.get("thinking") and not self.dialect.reads_thinking_parts(role):
+                    flags.add(NO_REASONING)
+            elif "tool_calls" in message and self.grammar.call_marker:
+                after_marker = message.get("content", "").partition(self.grammar.call_marker)[2]
+                if any(call["function"]["name"] in after_marker for call in message["tool_calls"]):
+                    flags.add(MARKUP_TWICE)
+        return sorted(flags)
+
+    def _with_tools_and_documents(self, chat: Chat, remarks: list[str]) -> Chat:
+        """The chat with its results and documents as the template takes them. Adds to `remarks`."""
+        has_system = chat.messages[0]["role"] == "system"
+        if chat.tools and not self.dialect.shows_tools(has_system):
+            remarks.append(NO_TOOLS)
+        markers = self.grammar.result_markers
+        if markers and (unwrapped := unwrap_results(chat.messages, *markers)):
+            chat = chat._replace(messages=unwrapped)
+            remarks.append(UNWRAPPED)
+        if chat.documents:
+            documents = [d if isinstance(d, dict) else {"text": d} for d in chat.documents]
+            chat = chat._replace(documents=documents)
+            hides_fields = [self._hides_fields(document, has_system) for document in documents]
+            if any(hides_fields):
+                remarks.append(NO_FIELDS)
+        return chat
+
+    def _hides_fields(self, document: dict[str, Any], has_system: bool) -> bool:
+        """Whether the template leaves out a field. Leaving out the text is an error."""
+        sizes = {field: len(str(value)) for field, value in document.items() if value is not None}
+        hidden = [f for f in sizes if not self.dialect.shows_document_field(f, has_system)]
+        text_field = "text" if "text" in sizes else max(sizes, key=sizes.__getitem__, default=None)
+        if text_field in hidden:
+            raise DataError(
+                f"The chat template does not show the field {text_field!r} of a chat's documents, "
+                "so the replies would draw on text that the model never sees. Pass a template that "
+                "shows it with chat_template=, or leave them out with ignore=['documents']."
+            )
+        return bool(hidden)
+
+    def _has_control_token(self, chat: Chat, is_plain: bool) -> bool:
+        if is_plain:
+            typed = "\0".join([message["content"] for message in chat.messages])
+        else:
+            typed = repr(chat)
+            if "\\\\u00" in typed:  # JSON arguments may spell a token in escapes.
+                typed += repr(self.dialect.adapt(chat.messages))
+        return self.control.pattern.search(typed) is not None
+
+    def _marked(self, chat: Chat) -> Chat:
+        mark = self.control.mark
+        adapted = (self.dialect.adapt_call(m) if "tool_calls" in m else m for m in chat.messages)
+        messages = [mark(message) | {"role": message["role"]} for message in adapted]
+        return chat._replace(
+            messages=messages, tools=mark(chat.tools), documents=mark(chat.documents)
+        )
+
+    def _find_replies(
+        self, chat: Chat, is_plain: bool, remarks: list[str]
+    ) -> tuple[str, list[Reply], list[Message]]:
+        """The text, its replies, and the messages, rewritten if the template needs that."""
+        try:
+            return *self._render_and_find(chat, is_plain), chat.messages
+        except BadChat as first_error:
+            error = first_error
+        # The fewest changes that work are taken.
+        for changes in ([NEW_IDS], [MERGED], [MERGED, NEW_IDS]):
+            messages: list[Message] | None = chat.messages
+            for change in changes:
+                messages = messages and _REWRITINGS[change](messages)
+            if messages:
+                try:
+                    text, replies = self._render_and_find(
+                        chat._replace(messages=messages), is_plain
+                    )
+                except BadChat as later_error:
+                    error = later_error
+                else:
+                    remarks += changes
+                    return text, replies, messages
+        raise error
+
+    def _render_and_find(self, chat: Chat, is_plain: bool) -> tuple[str, list[Reply]]:
+        try:
+            text = self.dialect.render(chat.messages, chat.tools, chat.documents, is_plain=is_plain)
+        except TemplateRefusal as error:
+            raise BadChat(str(error), REFUSED) from None
+        return self._finder.find(text, chat)
 
 
 class ChatFormatter:
@@ -150,7 +244,32 @@ class ChatFormatter:
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
         if name == "default" and not chat.template_kwargs:
             return self.usual.format(chat, self._train_on)
-        own = {key: item for key, item in (chat.template_kwargs or {}).items() if item is not None}
+        return self._template(name, chat.template_kwargs or {}).format(chat, self._train_on)
+
+    def reads_key(self, role: str, key: str) -> bool:
+        """Whether a template's text changes when a message of this role has this key."""
+        return any(template.dialect.reads_key(role, key) for template in self._named_templates)
+
+    @cached_property
+    def stop_tokens(self) -> list[str]:
+        """What ends generation: after a reply, then after a tool call."""
+        grammars = [template.grammar for template in self._named_templates]
+        endings = [ending for g in grammars for ending in (g.after_text, g.after_call)]
+        return list(dict.fromkeys(ending.last for ending in endings))
+
+    @property
+    def control_tokens(self) -> list[str]:
+        return self.usual.control.tokens
+
+    @cached_property
+    def _named_templates(self) -> list[Template]:
+        if "tool_use" in self._sources:
+            with suppress(DataError):  # It is an error only once a chat needs this template.
+                return [self.usual, self._template("tool_use", {})]
+        return [self.usual]
+
+    def _template(self, name: str, row_variables: Mapping[str, Any]) -> Template:
+        own = {key: item for key, item in row_variables.items() if item is not None}
         key = (name, json.dumps(own, sort_keys=True, default=str))
         if key not in self._others:
             if len(self._others) >= _MOST_TEMPLATES:
@@ -158,14 +277,4 @@ class ChatFormatter:
             variables = self._variables | self.usual.control.mark(own)
             render = Renderer(self._sources[name], variables, self._now)
             self._others[key] = Template(render, self._tokenizer, self.usual.control)
-        return self._others[key].format(chat, self._train_on)
-
-    @cached_property
-    def stop_tokens(self) -> list[str]:
-        """What ends generation: after a reply, then after a tool call."""
-        grammar = self.usual.grammar
-        return list(dict.fromkeys([grammar.after_text.last, grammar.after_call.last]))
-
-    @property
-    def control_tokens(self) -> list[str]:
-        return self.usual.control.tokens
+        return self._others[key]

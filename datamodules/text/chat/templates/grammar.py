@@ -12,18 +12,20 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from datamodules.errors import DataError
-from datamodules.text.chat.formats.messages import Message
-from datamodules.text.chat.templates.dialect import (
+from datamodules.text.chat.formats.chat import Message
+from datamodules.text.chat.templates.dialect import Dialect
+from datamodules.text.chat.templates.probes import (
     ASK,
     ASK_2,
+    NAME,
     REPLY,
     REPLY_2,
     RESULT,
     RESULT_2,
     SYSTEM,
-    THOUGHT,
+    THOUGHTFUL_REPLY,
     VALUE,
-    Dialect,
+    between,
     probe_call,
     probe_result,
     say,
@@ -34,6 +36,7 @@ MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 REPLY_MARKER = re.compile(
     r"think|thought|reason|(tool|function).?call|<\|channel>|<channel\|>", re.I
 )
+_CALL_MARKER = re.compile(r"[<\[][^<>\[\]\s]*(?:tool|function)[^<>\[\]\s]*[>\]]", re.I)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Opening:
     """What stands before a reply.
 
     Attributes:
-        header: Stands before every reply.
+        header: Stands before every reply. Empty if a reply follows a tool result with no marker.
         prefill: What the generation prompt adds to it, in pieces. Finished turns may lack some.
         per_message: The header really closes the message before, so each of those has one.
     """
@@ -82,38 +85,62 @@ class Grammar:
         self._piece = re.compile(rf"{self.marker.pattern}|\w+|.", re.S)
         ask, reply = say("user", ASK), say("assistant", REPLY)
         later = [say("user", ASK_2), say("assistant", REPLY_2)]
-        self._replies = [reply, reply | {"reasoning_content": THOUGHT, "thinking": THOUGHT}]
-        self._replies += [probe_call()] * dialect.shows_calls
+        self._replies = [reply, THOUGHTFUL_REPLY]
+        if dialect.shows_calls:
+            self._replies.append(probe_call())
 
-        last = _between(self._render([ask, reply]), REPLY)
-        before_user = _between(self._render([ask, reply, *later]), REPLY, ASK_2)
+        last = between(self._render([ask, reply]), REPLY)
+        before_user = between(self._render([ask, reply, *later]), REPLY, ASK_2)
         if last is None or before_user is None:
             raise _unmaskable("it does not write every turn of a chat in order")
         preambles = (self._render([say("system", SYSTEM), ask, reply]), self._render([ask, reply]))
         frames = [before_user, *(text.partition(ASK)[0] for text in preambles)]
         self.after_user = self._opening([ask], ASK, frames, [ask, later[0]], ASK_2)
+        if not self.after_user.header:
+            raise _unmaskable("nothing in its text tells where a reply begins")
         self._next_marker_stops = not last.strip()
+        # Some templates end every chat with an instruction, in a turn of their own.
+        self._has_postscript = len(self.marker.sub(" ", last).split()) > 3
         self._last_stop_differs = not self._shared(last, before_user).strip()
         follower = [say("system", SYSTEM), *later], later[1:], [probe_result(), later[1]]
-        gaps = [_between(self._render([ask, reply, *more]), REPLY) for more in follower]
+        gaps = [between(self._render([ask, reply, *more]), REPLY) for more in follower]
         self.after_text = self._ending(last, before_user, gaps)
         self.user_header = before_user.partition(self.after_text.earlier[0])[2].strip()
 
+        self.frame_markers = {marker for frame in frames for marker in self.marker.findall(frame)}
+
         self.after_call, self.after_result = self.after_text, self.after_user
         self.ends_calls = dialect.shows_calls
-        call, word = (probe_call(), VALUE) if dialect.shows_calls else (reply, REPLY)
+        self.call_marker: str | None = None
+        self.result_markers: tuple[str, str] | None = None
         if dialect.shows_results:
-            context = [ask, call, probe_result()]
-            before_result = _between(self._render([*context, later[1]]), word, RESULT) or ""
-            two = [ask, probe_call(2), probe_result(), probe_result(RESULT_2, 1)]
-            self.after_result = self._opening(context, RESULT, [before_result], two, RESULT_2)
-            if dialect.shows_calls:
-                last = _between(self._render([ask, call]), VALUE) or ""
-                self.after_call = self._ending(last, before_result, [], self.after_text.earlier)
-                # A marker that closes each single call is not what stops the model.
-                between_calls = _between(self._render([ask, probe_call(2)]), VALUE, VALUE) or ""
-                self.ends_calls = self.after_call.last not in between_calls
-        self.frame_markers = {marker for frame in frames for marker in self.marker.findall(frame)}
+            self._learn_tool_turns(dialect.shows_calls)
+
+    def _learn_tool_turns(self, shows_calls: bool) -> None:
+        ask, reply = say("user", ASK), say("assistant", REPLY)
+        call, word = (probe_call(), VALUE) if shows_calls else (reply, REPLY)
+        context = [ask, call, probe_result()]
+        text = self._render([*context, say("assistant", REPLY_2)])
+        before_result = between(text, word, RESULT) or ""
+        two = [ask, probe_call(2), probe_result(), probe_result(RESULT_2, 1)]
+        self.after_result = self._opening(
+            context, RESULT, [before_result], two, RESULT_2, self.after_user.header
+        )
+        if around := re.search(rf"({MARKER})\s*{RESULT}\s*({MARKER})", text):
+            self.result_markers = around[1], around[2]
+        if not shows_calls:
+            return
+        before_name = between(text, ASK, NAME) or ""
+        self.call_marker = next(iter(_CALL_MARKER.findall(before_name)), None)
+        last = between(self._render([ask, call]), VALUE) or ""
+        try:
+            self.after_call = self._ending(last, before_result, [], self.after_text.earlier)
+        except DataError:  # The template still serves for chats without calls.
+            self.ends_calls = False
+            return
+        # A marker that closes each single call is not what stops the model.
+        between_calls = between(self._render([ask, probe_call(2)]), VALUE, VALUE) or ""
+        self.ends_calls = self.after_call.last not in between_calls
 
     def pieces(self, text: str) -> tuple[str, ...]:
         """Splits text into markers, words and single characters."""
@@ -129,27 +156,40 @@ class Grammar:
         return shared
 
     def _opening(
-        self, context: list[Message], word: str, frames: list[str], two: list[Message], word_2: str
+        self,
+        context: list[Message],
+        word: str,
+        frames: list[str],
+        two: list[Message],
+        word_2: str,
+        usual: str = "",
     ) -> Opening:
-        """The opening after `context`, which ends in `word`. No header may occur in `frames`."""
-        prompt = _between(self._render(context, prompt=True), word)
+        """The opening after `context`, which ends in `word`. No header may occur in `frames`.
+
+        `two` ends in two messages of that role, the second with `word_2`. `usual` is the header
+        after a user's turn, once that is known.
+        """
+        prompt = between(self._render(context, prompt=True), word)
         if prompt is None:
             raise _unmaskable("it fails with add_generation_prompt=True")
         finished = []
         for reply in self._replies:
             answer = [probe_result()] if "tool_calls" in reply else []
             for more in ([], [*answer, say("user", ASK_2), say("assistant", REPLY_2)]):
-                finished.append(_between(self._render([*context, reply, *more]), word))
+                finished.append(between(self._render([*context, reply, *more]), word))
         plain = (finished[0] or "").partition(REPLY)[0]
         if not self._header(self._shared(prompt, plain), frames):
             # A template that ignores add_generation_prompt: take the header of a finished turn.
             prompt = plain.rstrip(" ")
         shared = self._shared(prompt, *filter(None, finished))
         header = self._header(shared, frames)
+        if usual and usual not in shared and usual in prompt and usual in plain:
+            # The template closes a result in another way when it is the chat's last message.
+            header = usual
         if not header:
-            raise _unmaskable("nothing in its text tells where a reply begins")
+            return Opening("", self.pieces(plain), per_message=False)
         prefill = prompt[prompt.index(header) + len(header) :]
-        in_between = _between(self._render([*two, self._replies[0]]), word, word_2) or ""
+        in_between = between(self._render([*two, self._replies[0]]), word, word_2) or ""
         return Opening(header, self.pieces(prefill), per_message=header in in_between)
 
     def _header(self, shared: str, frames: list[str]) -> str:
@@ -172,7 +212,15 @@ class Grammar:
         shared = self._shared(last, earlier)
         rest_of_last, rest = last[len(shared) :].strip(), earlier[len(shared) :]
         if self._next_marker_stops:
+            # The markers that a last call has too are part of the call, even if ids differ.
+            own_markers = self.marker.findall(last)
+            if own_markers:
+                rest = earlier
+                for marker in own_markers:
+                    rest = rest.partition(marker)[2]
             if not self.marker.search(rest):
+                if own_markers:
+                    return Ending(own_markers[-1], (own_markers[-1],))
                 raise _unmaskable(
                     "it puts no stop token after a reply, so a model could not learn to stop"
                 )
@@ -188,21 +236,17 @@ class Grammar:
         markers = self.marker.findall(shared) or [shared.strip()]
         if self._eos and self._eos in markers:
             stop = self._eos
+        elif self._has_postscript:
+            # Where a call has no stop of its own, the marker that opens the next turn serves.
+            stop = next((marker for marker in markers if marker in usual), markers[0])
+        elif self.after_user.header in last:
+            stop = markers[0]  # The template always writes the next header, after the stop.
         else:
-            # A template that always writes the next header has the stop before that.
-            stop = markers[0] if self.after_user.header in last else markers[-1]
+            stop = markers[-1]
         return Ending(stop, (stop,))
 
     def _first_marker(self, text: str) -> str:
         return marker[0] if (marker := self.marker.search(text)) else text.strip()
-
-
-def _between(text: str, first: str, second: str | None = None) -> str | None:
-    """What follows `first`, up to `second`; None if either is missing."""
-    _, found, rest = text.partition(first)
-    if not found or (second is not None and second not in rest):
-        return None
-    return rest if second is None else rest.partition(second)[0]
 
 
 def _unmaskable(reason: str) -> DataError:

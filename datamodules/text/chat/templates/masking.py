@@ -1,14 +1,20 @@
 """Finds, in a chat's text, what the model would have had to generate."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
-from datamodules.text.chat.formats.messages import BadChat, Message
+from datamodules.text.chat.formats.chat import BadChat, Chat, Message
 from datamodules.text.chat.templates.control_tokens import Span
-from datamodules.text.chat.templates.dialect import ASK, Dialect, say
+from datamodules.text.chat.templates.dialect import Dialect
 from datamodules.text.chat.templates.grammar import Grammar
+from datamodules.text.chat.templates.probes import ASK, say
 
 UNMASKABLE = "unmaskable"
+# Unicode sets this character aside for programs' internal use.
+_END_OF_RESULT = "\ufdd1"
+_MOST_CONTEXT_MESSAGES = 64
 
 
 class Reply(NamedTuple):
@@ -20,18 +26,26 @@ class Reply(NamedTuple):
 
 
 class ReplyFinder:
-    """Walks a chat's text from header to stop, and checks each reply against its message."""
+    """Walks a chat's text from header to stop, and checks each reply against its message.
 
-    def __init__(self, dialect: Dialect, grammar: Grammar) -> None:
+    Args:
+        dialect: Renders the chats.
+        grammar: Their openings and endings.
+        tested_strings: The strings that the template looks for.
+    """
+
+    def __init__(self, dialect: Dialect, grammar: Grammar, tested_strings: set[str]) -> None:
         self._dialect, self._grammar = dialect, grammar
-        self._switches = self._find_switches()
+        self._switches = self._find_switches(tested_strings)
 
-    def find(self, text: str, messages: list[Message], tools: Any) -> tuple[str, list[Reply]]:
+    def find(self, text: str, chat: Chat) -> tuple[str, list[Reply]]:
         """The text, with its last stop token if the template leaves that out, and the replies."""
-        grammar = self._grammar
+        grammar, messages = self._grammar, chat.messages
+        result_ends = None if grammar.after_result.header else self._result_ends(text, chat)
         if grammar.after_text.unwritten and messages[-1]["role"] == "assistant":
             ending = grammar.after_call if "tool_calls" in messages[-1] else grammar.after_text
-            text += ending.last
+            if ending.unwritten:
+                text += ending.last
         has_switch = self._switches and any(switch in text for switch in self._switches)
         usual_stop = grammar.after_text.earlier[0]
         replies: list[Reply] = []
@@ -48,11 +62,16 @@ class ReplyFinder:
             if opening.per_message:
                 for _ in range((results if previous == "tool" else users) - 1):
                     position = text.find(header, position) + 1
-            start = text.find(header, position)
+            if result_ends is not None and not header:
+                start = next(result_ends, -1)
+            else:
+                start = text.find(header, position)
             if start < 0:
                 raise BadChat(f"the template gives message {at + 1} no header", UNMASKABLE)
             start = opened = start + len(header)
-            prefill = self._prefill(messages[:at], tools, header) if has_switch else opening.prefill
+            prefill = opening.prefill
+            if has_switch and header:
+                prefill = self._prefill(chat._replace(messages=_context(messages, at)), header)
             for piece in prefill:
                 if not text.startswith(piece, start):
                     break
@@ -62,10 +81,23 @@ class ReplyFinder:
                 replies.append(Reply(start, start + len(content) + len(usual_stop)))
             else:
                 replies.append(self._read_reply(text, opened, start, messages, at))
-            # Where the next role's marker is the stop, it may be the next header too.
-            position = replies[-1].end - grammar.after_text.unwritten * len(header)
+            position = replies[-1].end
+            if grammar.after_text.unwritten:
+                position -= len(header)  # The marker that is the stop may be the next header too.
             users = results = 0
         return text, replies
+
+    def _result_ends(self, text: str, chat: Chat) -> Iterator[int]:
+        """Where each tool result ends that a reply follows, found by marking those places."""
+        marked = list(chat.messages)
+        for at, (message, follower) in enumerate(pairwise(chat.messages)):
+            if message["role"] == "tool" and follower["role"] == "assistant":
+                marked[at] = message | {"content": message["content"] + _END_OF_RESULT}
+        pieces = self._dialect.try_render(marked, tools=chat.tools, documents=chat.documents).split(
+            _END_OF_RESULT
+        )
+        if "".join(pieces) == text:
+            yield from accumulate(map(len, pieces[:-1]))
 
     def _read_reply(
         self, text: str, opened: int, start: int, messages: list[Message], at: int
@@ -96,41 +128,52 @@ class ReplyFinder:
         reasoning = message.get("reasoning_content", "")
         if content in written and reasoning in written:
             return Reply(start, end)
-        follower = next((m["role"] for m in messages[at + 1 :] if m["role"] != "tool"), None)
+        later_roles = (messages[later]["role"] for later in range(at + 1, len(messages)))
+        follower = next((role for role in later_roles if role != "tool"), None)
         if calls and follower == "assistant":  # Its text may stand in that reply, and be trained.
             written = text[opened : _first_end(text, grammar.after_text.earlier, end) or end]
         squeezed = "".join(written.split())
-        parts = [*grammar.marker.split(reasoning), *grammar.marker.split(content)]
-        parts = [part for part in parts if part.strip()]
+        texts = [part[part["type"]] for part in message.get("content_parts", ())]
+        if not all(text in written for text in texts) or not texts:
+            texts = [reasoning, content]
+        parts = [part for text in texts for part in grammar.marker.split(text) if part.strip()]
         removed = [part for part in parts if "".join(part.split()) not in squeezed]
         if visible and not calls and removed and removed[-1] is parts[-1]:
             raise BadChat(f"the template moves or rewrites message {at + 1}", UNMASKABLE)
         return Reply(start, end, "".join(removed))
 
-    def _prefill(self, context: list[Message], tools: Any, header: str) -> tuple[str, ...]:
-        _, found, prefill = self._dialect.try_render(context, tools, prompt=True).rpartition(header)
+    def _prefill(self, context: Chat, header: str) -> tuple[str, ...]:
+        prompt = self._dialect.try_render(
+            context.messages, tools=context.tools, documents=context.documents, prompt=True
+        )
+        _, found, prefill = prompt.rpartition(header)
         return self._grammar.pieces(prefill) if found else ()
 
-    def _find_switches(self) -> list[str]:
+    def _find_switches(self, tested_strings: set[str]) -> list[str]:
         """Words such as "/no_think" that change the generation prompt when a message has them."""
-        from jinja2 import nodes
-
-        render = self._dialect.render
-        tree = render.template.environment.parse(render.source)
-        words = {
-            constant.value
-            for test in tree.find_all((nodes.Compare, nodes.Call))
-            for constant in test.find_all(nodes.Const)
-            if isinstance(constant.value, str) and re.search("think|reason", constant.value, re.I)
-        }
+        words = [word for word in tested_strings if re.search("think|reason", word, re.I)]
         header = self._grammar.after_user.header
-        usual = self._prefill([say("user", ASK)], None, header)
+        usual = self._prefill(Chat([say("user", ASK)]), header)
 
         def prefills(word: str) -> list[tuple[str, ...]]:
             contexts = [say("system", word), say("user", ASK)], [say("user", f"{ASK} {word}")]
-            return [self._prefill(context, None, header) or usual for context in contexts]
+            return [self._prefill(Chat(context), header) or usual for context in contexts]
 
         return [word for word in words if prefills(word) != [usual, usual]]
+
+
+def _context(messages: list[Message], at: int) -> list[Message]:
+    """The messages before a reply. Of a long chat, the middle exchanges are left out, for speed."""
+    if at <= _MOST_CONTEXT_MESSAGES:
+        return messages[:at]
+    # What follows a message of one role may follow any other of that role.
+    half = _MOST_CONTEXT_MESSAGES // 2
+    for role in ("user", "tool"):
+        early = [i for i in range(half) if messages[i]["role"] == role]
+        late = [i for i in range(at - half, at) if messages[i]["role"] == role]
+        if early and late:
+            return messages[: early[-1] + 1] + messages[late[0] + 1 : at]
+    return messages[:half] + messages[at - half : at]
 
 
 def _first_end(text: str, stops: tuple[str, ...], start: int) -> int:

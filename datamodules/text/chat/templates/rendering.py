@@ -1,5 +1,6 @@
-"""Renders chats with a model's own template, in the sandbox that transformers gives it."""
+"""Renders chats with a model's own template."""
 
+import json
 import os
 from collections.abc import Mapping
 from datetime import datetime
@@ -8,10 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.errors import DataError, MissingFileError
-from datamodules.text.chat.formats.messages import Message
-
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_FACTS = frozenset(("first", "last", "index", "index0", "length"))
+from datamodules.text.chat.formats.chat import Message
 
 
 class TemplateRefusal(Exception):
@@ -40,6 +38,21 @@ def find_templates(tokenizer: Any, given: str | os.PathLike[str] | None) -> dict
         raise DataError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def unread_variables(sources: Mapping[str, str], variables: Mapping[str, Any]) -> list[str]:
+    """The names of those of the user's variables that none of the templates reads."""
+    return [name for name in variables if not any(str(name) in text for text in sources.values())]
+
+
+def with_defaults(source: str, variables: Mapping[str, Any]) -> str:
+    """A template that takes these values for the variables that its caller does not give."""
+    lines = [
+        f"{{% set {name} = {name} if {name} is defined and {name} is not none else {value!r} %}}\n"
+        for name, value in json.loads(json.dumps(dict(variables), default=str)).items()
+        if name.isidentifier() and name in source
+    ]
+    return "".join(lines) + source
+
+
 class Renderer:
     """Gives the text of `apply_chat_template`, without copying each chat on the way.
 
@@ -60,13 +73,32 @@ class Renderer:
             **variables,
         }
 
+    def tested_strings(self) -> set[str]:
+        """The strings that the template compares something with, or passes to a function."""
+        from jinja2 import nodes
+
+        tree = self.template.environment.parse(self.source)
+        return {
+            constant.value
+            for test in tree.find_all((nodes.Compare, nodes.Call))
+            for constant in test.find_all(nodes.Const)
+            if isinstance(constant.value, str)
+        }
+
     def __call__(
-        self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        documents: list[Any] | None = None,
+        prompt: bool = False,
     ) -> str:
         """The chat's text; with `prompt`, followed by the generation prompt."""
         variables = {**self._variables, "messages": messages, "add_generation_prompt": prompt}
-        if tools:
+        # The user's variables may give tools or documents for the chats that have none.
+        if tools or variables["tools"] is None:
             variables["tools"] = tools
+        if documents or variables["documents"] is None:
+            variables["documents"] = documents
         try:
             sandbox = self.template.environment
             context = sandbox.context_class(sandbox, variables, None, self.template.blocks)
@@ -79,39 +111,11 @@ class Renderer:
 def _compile(source: str) -> Any:
     from jinja2 import TemplateSyntaxError
 
+    from datamodules.text.chat.templates.sandbox import ChatSandbox
+
     try:
-        return _sandbox().from_string(source)
+        return ChatSandbox().from_string(source)
     except TemplateSyntaxError as error:
         raise DataError(
             f"The chat template is not valid Jinja: line {error.lineno}: {error}"
         ) from None
-
-
-@lru_cache(maxsize=1)
-def _sandbox() -> Any:
-    """transformers' sandbox with the same rules, and shortcuts that halve rendering time."""
-    from jinja2.runtime import LoopContext
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    sandbox = _compile_jinja_template("").environment.overlay()
-    checked_attribute, undefined = sandbox.getattr, sandbox.undefined
-
-    def attribute(owner: Any, name: str) -> Any:
-        kind = type(owner)
-        if kind is dict and name not in _DICT_ATTRIBUTES:
-            return owner[name] if name in owner else undefined(obj=owner, name=name)
-        if kind is LoopContext and name in _LOOP_FACTS:
-            return getattr(owner, name)
-        return checked_attribute(owner, name)
-
-    verdicts: dict[tuple[type, str], bool] = {}
-    is_safe = sandbox.is_safe_attribute
-
-    def is_safe_remembered(owner: Any, name: str, value: Any) -> bool:
-        key = (type(owner), name)
-        if key not in verdicts:
-            verdicts[key] = is_safe(owner, name, value)
-        return verdicts[key]
-
-    sandbox.getattr, sandbox.is_safe_attribute = attribute, is_safe_remembered
-    return sandbox

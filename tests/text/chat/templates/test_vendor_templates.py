@@ -8,7 +8,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from datamodules import DataError
-from datamodules.text.chat.formats.messages import BadChat
+from datamodules.text.chat.formats.chat import BadChat
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.templates.formatter import FOLDED, ChatFormatter
 from datamodules.text.chat.templates.grammar import REPLY_MARKER
