@@ -7,6 +7,14 @@ import numpy as np
 import torch
 
 NO_LOSS = -100
+PACKING_KEYS = (
+    "position_ids",
+    "use_cache",
+    "cu_seq_lens_q",
+    "cu_seq_lens_k",
+    "max_length_q",
+    "max_length_k",
+)
 
 
 def padded_batch(
@@ -35,10 +43,9 @@ def packed_batch(
     pad_id: int,
     width: int | None = None,
 ) -> dict[str, Any]:
-    """Several sequences a row: `input_ids`, `labels`, `position_ids` and `use_cache`.
+    """Several sequences a row: `input_ids`, `labels`, and the `packing_arguments`.
 
-    transformers keeps the sequences apart if positions restart, there is no `attention_mask` and
-    the cache is off. A sequence's first token has no loss: only its neighbour could predict it.
+    A sequence's first token has no loss: only its neighbour could predict it.
 
         lengths [3, 2, 4], counts [2, 1]  ->  position_ids [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0]]
 
@@ -57,7 +64,28 @@ def packed_batch(
     positions[filled] = np.arange(len(ids)) - np.repeat(bounds[:-1], lengths)
     batch = _ids_and_labels(ids, has_loss, filled, pad_id)
     batch["labels"].numpy()[positions == 0] = NO_LOSS
-    return batch | {"position_ids": torch.from_numpy(positions), "use_cache": False}
+    return batch | packing_arguments(torch.from_numpy(positions))
+
+
+def packing_arguments(position_ids: torch.Tensor) -> dict[str, Any]:
+    """What makes transformers keep a row's sequences apart, as long as it gets no `attention_mask`.
+
+    Most kinds of attention go by the restarts in `position_ids`, if the cache is off. Flash
+    attention does so only for a single row. For several, it needs the bounds of all sequences,
+    counted through the rows.
+    """
+    is_start = position_ids.cpu().numpy() == 0
+    is_start[:, 0] = True
+    bounds = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
+    longest = int(np.diff(bounds).max())
+    return {
+        "position_ids": position_ids,
+        "use_cache": False,
+        "cu_seq_lens_q": torch.tensor(bounds, device=position_ids.device),
+        "cu_seq_lens_k": torch.tensor(bounds, device=position_ids.device),
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
 
 
 def with_loss_divisor(batch: dict[str, Any], divisor: float | None) -> dict[str, Any]:
