@@ -1,0 +1,1 @@
+"""Checks that the Trainer's language model does what the batches assume."""

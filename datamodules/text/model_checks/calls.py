@@ -1,0 +1,210 @@
+"""Checks how a LightningModule gives one batch to its language models.
+
+A model alone proves nothing. It may be a judge that never sees the batch, or the module may
+unpack the rows, build a mask or compute the loss by itself. And a sound model leaks if the module
+holds back `position_ids`. So each model is tried with the arguments that it really gets.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import lightning as L
+import torch
+from torch import Tensor, nn
+
+from datamodules.errors import DataError
+from datamodules.text.batches import NO_LOSS, PACKING_KEYS, packing_arguments
+from datamodules.text.model_checks.isolation import NO_PACKING, keeps_sequences_apart, leak_error
+from datamodules.text.model_checks.loss import ignores_divisor, loss_in
+
+# Any other tensor, such as `seq_idx`, may be the module's own way to keep sequences apart.
+_USUAL_TENSORS = frozenset(
+    (
+        "input_ids",
+        "labels",
+        "shift_labels",
+        "num_items_in_batch",
+        "position_ids",
+        "cu_seq_lens_q",
+        "cu_seq_lens_k",
+    )
+)
+_OWN_LOSS = (
+    "Compute the loss from the logits: sum it over the tokens, and divide by "
+    "batch['num_items_in_batch']."
+)
+
+
+def language_models(module: nn.Module) -> list[nn.Module]:
+    """Outer ones come first: a wrapper such as peft's, the model in it, and then its backbone."""
+    return [
+        inner
+        for inner in module.modules()
+        if not isinstance(inner, L.LightningModule)
+        and hasattr(inner, "get_input_embeddings")
+        and hasattr(getattr(inner, "config", None), "get_text_config")
+    ]
+
+
+class _Call(NamedTuple):
+    """The arguments that a model got, without those that are None."""
+
+    model: Any
+    arguments: dict[str, Any]
+
+
+class CallChecker:
+    """Hooks the module's models until it is closed.
+
+    Args:
+        module: It is about to get the batch.
+        batch: One of ours.
+        has_neighbours: Whether some row of the batch has several sequences.
+        may_probe: Whether models may be run. Under FSDP, all ranks must do so at the same batch.
+    """
+
+    def __init__(
+        self,
+        module: L.LightningModule,
+        batch: Mapping[str, Any],
+        has_neighbours: bool,
+        may_probe: bool,
+    ) -> None:
+        self._trainer, self._batch = module.trainer, dict(batch)
+        self._has_neighbours, self._may_probe = has_neighbours, may_probe
+        self._models = language_models(module)
+        self._checked: set[nn.Module] = set()
+        self._compiled_calls: dict[int, _Call] = {}
+        self._handles = [
+            model.register_forward_pre_hook(
+                partial(self._before_call, number), prepend=True, with_kwargs=True
+            )
+            for number, model in enumerate(self._models)
+        ]
+
+    def check_compiled_calls(self) -> None:
+        """No model can be probed inside a compiled graph, so those calls are checked afterwards."""
+        for number in sorted(self._compiled_calls):
+            self._check(self._compiled_calls.pop(number))
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles = []
+
+    def _before_call(self, number: int, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if not self._handles:  # A compiled graph may keep a hook that was removed.
+            return
+        arguments = {name: value for name, value in kwargs.items() if value is not None}
+        if len(args) > 1:  # What the others mean differs from model to model.
+            arguments["unnamed"] = args[1]
+        if args:
+            arguments["input_ids"] = args[0]
+        if torch.compiler.is_compiling():
+            self._compiled_calls[number] = _Call(model, arguments)
+        else:
+            self._check(_Call(model, arguments))
+
+    def _check(self, call: _Call) -> None:
+        if call.model in self._checked:
+            return
+        self._checked.update(call.model.modules())
+        if "position_ids" in self._batch and self._gets_packed_rows(call):
+            self._check_isolation(call)
+        if self._may_probe and "num_items_in_batch" in self._batch and "labels" in call.arguments:
+            self._check_loss(call)
+
+    def _gets_packed_rows(self, call: _Call) -> bool:
+        """Whether the model gets the rows with nothing of the module's own to part them."""
+        tensors = {k: v for k, v in call.arguments.items() if isinstance(v, Tensor | Mapping)}
+        mask = tensors.pop("attention_mask", None)
+        if mask is not None and not (
+            isinstance(mask, Tensor) and mask.ndim == 2 and mask.max() <= 1
+        ):
+            return False
+        if "input_ids" not in tensors or not tensors.keys() <= _USUAL_TENSORS:
+            return False
+        rows, length = self._batch["input_ids"].shape
+        # A module that shifts the labels by itself may leave out the last token.
+        return call.arguments["input_ids"].shape in ((rows, length), (rows, length - 1))
+
+    def _check_isolation(self, call: _Call) -> None:
+        model, given = call
+
+        def as_given(positions: Tensor) -> dict[str, Any]:
+            whole = packing_arguments(positions) | {"attention_mask": torch.ones_like(positions)}
+            whole["use_cache"] = given.get("use_cache")
+            return {name: value for name, value in whole.items() if name in given}
+
+        if given.keys() & {"position_ids", "cu_seq_lens_q"}:
+            if not self._may_probe or _probe(keeps_sequences_apart, model, as_given) is not False:
+                return
+            if not _probe(keeps_sequences_apart, model):
+                raise leak_error(model)
+        elif not self._has_neighbours:
+            return
+        lacking = [name for name in PACKING_KEYS if name not in given]
+        faults = [f"without {', '.join(lacking)}"] if lacking else []
+        if "attention_mask" in given:
+            faults.append("with an attention_mask")
+        if given.get("use_cache"):
+            faults.append("with use_cache=True")
+        raise DataError(
+            f"The {model.config.model_type} model gets packed rows {' and '.join(faults)}, so it "
+            f"does not keep their sequences apart. Call it as model(**batch). Or else: {NO_PACKING}"
+        )
+
+    def _check_loss(self, call: _Call) -> None:
+        """A model's mean loss is right only if each optimiser step has one batch."""
+        tokens = int((self._batch["labels"][:, 1:] != NO_LOSS).sum())
+        is_uneven = not math.isclose(tokens, self._batch["num_items_in_batch"], rel_tol=1e-3)
+        kind = call.model.config.model_type
+        if "num_items_in_batch" in call.arguments:
+            has_several = self._trainer.accumulate_grad_batches * self._trainer.world_size > 1
+            if (has_several or is_uneven) and _probe(ignores_divisor, call.model):
+                error = DataError(
+                    f"This {kind} model ignores num_items_in_batch, so its loss gives a wrong "
+                    f"gradient when a step has several batches. {_OWN_LOSS}"
+                )
+                self._when_loss_is_used(call.model, partial(_raise, error))
+        elif is_uneven:
+            advice = (
+                f"The {kind} model does not get the batch's num_items_in_batch, so each batch of a "
+                "step weighs the same, however few tokens it has. Call it as model(**batch)."
+            )
+            self._when_loss_is_used(call.model, partial(warnings.warn, advice))
+
+    def _when_loss_is_used(self, model: nn.Module, react: Callable[[], None]) -> None:
+        """Reacts if the model's own loss is trained on as it is, neither replaced nor rescaled."""
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        scale = scaler.get_scale() if scaler else 1.0
+        plain_gradient = scale / self._trainer.accumulate_grad_batches
+
+        def on_gradient(gradient: Tensor) -> None:
+            tolerance = max(1e-5, torch.finfo(gradient.dtype).eps)
+            if math.isclose(float(gradient), plain_gradient, rel_tol=tolerance):
+                react()
+
+        def after_call(_: Any, __: Any, output: Any) -> None:
+            if (loss := loss_in(output)) is not None and loss.requires_grad:
+                loss.register_hook(on_gradient)
+
+        self._handles.append(model.register_forward_hook(after_call))
+
+
+def _probe(question: Callable[..., bool], model: Any, *more: Any) -> bool | None:
+    """The answer; None for a model that cannot run on made-up tokens, which proves no fault."""
+    try:
+        return question(model, *more)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(f"{type(model).__name__} could not be checked: {error!r}", stacklevel=2)
+        return None
+
+
+def _raise(error: Exception) -> None:
+    raise error

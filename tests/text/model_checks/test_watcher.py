@@ -1,0 +1,222 @@
+"""The user's own LightningModule is refused when it would train wrongly, and only then."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.nn.utils import parameters_to_vector
+from torch.nn.utils.rnn import pad_sequence
+
+from datamodules import DataError, TokenDataModule
+from datamodules.text.model_checks import watcher
+from datamodules.text.model_checks.isolation import keeps_sequences_apart
+from datamodules.text.model_checks.watcher import check_language_models
+from tests.ranks import on_two_ranks
+from tests.text.support import module, numbered_chats, sequences, tiny_model, usual_tokenizer
+from tests.training import quiet_trainer
+
+NEW_LFM2 = {"layer_types": ["conv", "full_attention"], "initializer_range": 0.02}
+BART = {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8}
+
+
+def whole_batch(model, batch):
+    return model(**batch).loss
+
+
+class Own(L.LightningModule):
+    def __init__(self, model, loss=whole_batch):
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(self.model, batch)
+
+    validation_step = test_step = training_step
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    def on_fit_start(self):  # TEMP
+        check_language_models(self)  # TEMP
+
+    def on_test_start(self):  # TEMP
+        check_language_models(self)  # TEMP
+
+
+def chats(packing=True):
+    rows = numbered_chats(24)
+    return module(rows, test=rows[:6], packing=packing, max_length=128, batch_size=2)
+
+
+def fit(lm, data=None, **options):
+    trainer = quiet_trainer(max_steps=2, **options)
+    trainer.fit(lm, data or chats())
+    return trainer
+
+
+def assert_refused(lm, reason, data=None, **options):
+    before = parameters_to_vector(lm.parameters()).clone()
+    with pytest.raises(DataError, match=reason):
+        fit(lm, data, **options)
+    assert parameters_to_vector(lm.parameters()).equal(before)
+    assert not any(inner._forward_pre_hooks or inner._forward_hooks for inner in lm.modules())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "precision"),
+    [
+        ("bloom", {}, "32-true"),
+        ("mamba", {}, "32-true"),
+        ("lfm2", NEW_LFM2, "bf16-mixed"),
+        ("lfm2", NEW_LFM2 | {"hidden_size": 16}, "bf16-mixed"),
+    ],
+)
+def test_a_model_that_mixes_packed_chats_is_refused_but_trains_padded(kind, settings, precision):
+    lm = Own(tiny_model(kind, **settings))
+    assert_refused(lm, f"{kind} model does not keep.*packing=False", precision=precision)
+    assert fit(lm, chats(packing=False), precision=precision).global_step == 2
+
+
+def test_isolated_documents_and_evaluation_are_checked_too():
+    texts = [f"question {i}" for i in range(40)]
+    data = TokenDataModule(texts, 32, usual_tokenizer(), isolate_documents=True, val_split=0)
+    assert_refused(Own(tiny_model("bloom")), "isolate_documents=False", data)
+    with pytest.raises(DataError, match="does not keep"):
+        quiet_trainer().test(Own(tiny_model("bloom")), chats())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_in_a_mixture_of_experts_is_no_leak_but_a_faint_convolution_is(dtype):
+    assert keeps_sequences_apart(tiny_model("mixtral", num_hidden_layers=4).to(dtype))
+    assert not keeps_sequences_apart(tiny_model("lfm2", **NEW_LFM2).to(dtype))
+
+
+def only(*names):
+    return lambda model, batch: model(**{name: batch[name] for name in names}).loss
+
+
+def with_mask(model, batch):
+    return model(**batch, attention_mask=torch.ones_like(batch["input_ids"])).loss
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (only("input_ids", "labels"), "without position_ids"),
+        (only("input_ids", "labels", "position_ids"), "without use_cache"),
+        (with_mask, "with an attention_mask"),
+    ],
+)
+def test_a_sound_model_that_is_called_so_that_it_leaks_is_refused(loss, reason):
+    assert_refused(Own(tiny_model(), loss), reason)
+
+
+def test_wrapped_and_compiled_models_are_seen():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2)
+    assert_refused(Own(peft.get_peft_model(tiny_model("bloom"), config)), "bloom")
+    assert_refused(Own(torch.compile(tiny_model("bloom"), backend="eager")), "bloom")
+
+
+def unpacked(model, batch):
+    ids, labels = zip(*sequences(batch), strict=True)
+    padded = pad_sequence(ids, True), pad_sequence(labels, True, -100)
+    return model(padded[0], labels=padded[1], num_items_in_batch=batch["num_items_in_batch"]).loss
+
+
+def test_a_module_that_unpacks_the_rows_or_holds_an_idle_model_is_not_refused():
+    assert fit(Own(tiny_model("bloom"), unpacked)).global_step == 2
+    lm = Own(tiny_model())
+    lm.judge = tiny_model("bloom")
+    assert fit(lm).global_step == 2
+
+
+def from_logits(model, batch):
+    logits = model(**batch).logits[:, :-1].flatten(0, 1)
+    summed = F.cross_entropy(logits, batch["labels"][:, 1:].flatten(), reduction="sum")
+    return summed / batch["num_items_in_batch"]
+
+
+def rescaled(model, batch):
+    tokens = (batch["labels"][:, 1:] != -100).sum()
+    return model(**batch).loss * tokens / batch["num_items_in_batch"]
+
+
+def test_a_loss_that_ignores_the_divisor_is_refused_only_where_it_gives_a_wrong_gradient():
+    model = tiny_model("bart", **BART)
+    assert_refused(
+        Own(model), "ignores num_items_in_batch", chats(False), accumulate_grad_batches=3
+    )
+    assert fit(Own(model), chats(False)).global_step == 2
+    for loss in (from_logits, rescaled):
+        assert fit(Own(model, loss), chats(False), accumulate_grad_batches=3).global_step == 2
+
+
+def test_a_module_that_holds_back_the_divisor_is_told():
+    lm = Own(tiny_model(), only("input_ids", "labels", "attention_mask"))
+    with pytest.warns(UserWarning, match="does not get the batch's num_items_in_batch"):
+        fit(lm, chats(False), accumulate_grad_batches=3)
+
+
+def trained_weights(lm, is_checked, **options):
+    """After two accumulated steps with dropout."""
+    torch.manual_seed(0)
+    trainer = quiet_trainer(max_steps=2, accumulate_grad_batches=2, **options)
+    if is_checked:
+        trainer.fit(lm, chats())
+    else:
+        with mock.patch.object(watcher, "language_models", return_value=[]):
+            trainer.fit(lm, chats())
+    assert not any(isinstance(callback, watcher.ModelWatcher) for callback in trainer.callbacks)
+    weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in lm.parameters()]
+    return parameters_to_vector([*weights, lm.model.calls.float()])
+
+
+def counting_model():
+    """It has dropout, and draws a random number and changes a buffer in every call."""
+
+    def count(model, _):
+        model.calls += 1 + torch.rand(1)
+
+    model = tiny_model(attention_dropout=0.3)
+    model.register_buffer("calls", torch.zeros(1))
+    model.register_forward_pre_hook(count)
+    return model
+
+
+def test_the_check_changes_neither_weights_nor_buffers_nor_random_draws():
+    assert trained_weights(Own(counting_model()), True).equal(
+        trained_weights(Own(counting_model()), False)
+    )
+
+
+class Sharded(Own):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        for inner in (*self.model.base_model.children(), self.model):
+            for layer in inner if isinstance(inner, torch.nn.ModuleList) else ():
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+        fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
+
+
+def test_it_works_on_two_ranks_under_ddp_and_fsdp2(tmp_path):
+    on_two_ranks(__name__, tmp_path)
+    assert len(list(tmp_path.glob("*.done"))) == 2
+
+
+if __name__ == "__main__":
+    for kind, strategy in ((Own, lambda: "ddp"), (Sharded, lambda: ModelParallelStrategy(2, 1))):
+        checked, unchecked = (
+            trained_weights(kind(counting_model()), is_checked, devices=2, strategy=strategy())
+            for is_checked in (True, False)
+        )
+        assert checked.equal(unchecked)
+        with pytest.raises(DataError, match="does not keep"):
+            fit(kind(tiny_model("bloom")), devices=2, strategy=strategy())
+    Path(sys.argv[1], f"{torch.distributed.get_rank()}.done").touch()
