@@ -14,12 +14,15 @@ from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.text.batches import NO_LOSS
-from recipes.packing_check import not_isolated, prepare_for_packing
-from recipes.pretrained import load_model, most_positions, save_model, with_lora
+from datamodules.text.batches import NO_LOSS, PACKING_KEYS
+from datamodules.text.model_checks.isolation import leak_error
+from recipes import output_folder
+from recipes.packed_attention import prepare_for_packing
+from recipes.pretrained import adapter_folder, load_model, most_positions, save_model, with_lora
 from recipes.schedule import Decay, with_schedule
 from recipes.sharding import Shards, wants_shards
-from recipes.token_loss import token_losses
+from recipes.token_loss import Losses, batch_losses
+from recipes.window_loss import WindowLoss
 
 Batch = dict[str, Any]
 
@@ -42,7 +45,8 @@ class CausalLM(L.LightningModule):
         warmup: The share of all steps over which the learning rate rises.
         decay: How it then falls to zero.
         output_dir: Where `fit` saves a folder for `from_pretrained`. By default "model" in the
-            run's log folder, unless the Trainer's checkpointing is off.
+            run's log folder, unless the Trainer's checkpointing is off. It must be new,
+            empty, or one that a recipe wrote.
     """
 
     def __init__(
@@ -66,10 +70,19 @@ class CausalLM(L.LightningModule):
         is_built = isinstance(model, torch.nn.Module)
         model = model if is_built or model is None else str(model)
         output_dir = output_dir and str(output_dir)
-        self.save_hyperparameters(ignore=["model"] * is_built)
+        self.save_hyperparameters(ignore=["model"] if is_built else [])
         checks.whole_number("lora_rank", lora_rank, least=0)
         checks.one_of("dtype", dtype, ("float32", "bfloat16"))
-        usual_lr = 6e-4 if from_config or model is None else 2e-4 if lora_rank else 2e-5
+        if not lora_rank and (lora_alpha or lora_dropout or lora_targets):
+            raise DataError("lora_alpha, lora_dropout and lora_targets need a lora_rank.")
+        if is_built and (from_config or config or dtype != "float32"):
+            raise DataError("from_config, config and dtype need a model's name, not a built model.")
+        if from_config or model is None:
+            usual_lr = 6e-4
+        elif lora_rank:
+            usual_lr = 2e-4
+        else:
+            usual_lr = 2e-5
         self.lr = checks.number("lr", usual_lr if lr is None else lr)
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.warmup = checks.number("warmup", warmup, below=1)
@@ -88,8 +101,12 @@ class CausalLM(L.LightningModule):
         self._shards: Shards | None = None
         self._cudnn_was_enabled = True
         self._summed_loss, self._num_tokens = 0.0, 0
+        self._train_loss = WindowLoss()
+        self._output_folder: Path | None = None
 
     def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self._output_folder = self._checked_output_folder()
         # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
         self._cudnn_was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -109,6 +126,10 @@ class CausalLM(L.LightningModule):
 
     def token_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of each token that has one, and the row that it is in."""
+        losses = self._losses(batch)
+        return losses.tokens, losses.rows
+
+    def _losses(self, batch: Batch) -> Losses:
         ids: Tensor = batch["input_ids"]
         labels: Tensor = batch["labels"] if "labels" in batch else _all_but_padding(batch)
         if (highest := int(ids.max())) >= self._vocabulary:
@@ -121,17 +142,21 @@ class CausalLM(L.LightningModule):
         if "position_ids" in inputs and "attention_mask" not in inputs:
             if self._packed_arguments is None:
                 if self._shards:
-                    raise not_isolated(self.model)
+                    raise leak_error(self.model)
                 self._packed_arguments = prepare_for_packing(self.model)
-            inputs |= self._packed_arguments(inputs["position_ids"])
-        losses, places = token_losses(self.model, inputs | {"use_cache": False}, labels)
-        return losses, places // ids.shape[1]
+            inputs = {name: value for name, value in inputs.items() if name not in PACKING_KEYS}
+            inputs |= self._packed_arguments(batch["position_ids"])
+        return batch_losses(self.model, inputs | {"use_cache": False}, labels)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        losses, _ = self.token_losses(batch)
-        summed, count = losses.sum(), max(len(losses), 1)
-        self.log("train_loss", summed.detach() / count, prog_bar=True, batch_size=count)
-        return summed / batch.get("num_items_in_batch", count)
+        losses = self._losses(batch)
+        summed, count = losses.tokens.sum(), len(losses.tokens)
+        self._train_loss.log(self, batch_idx, summed, count, prog_bar=True)
+        loss = summed / batch.get("num_items_in_batch", max(count, 1))
+        if losses.balancing is None:
+            return loss
+        self.log("balancing_loss", losses.balancing.detach(), batch_size=1)
+        return loss + losses.balancing
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         losses, _ = self.token_losses(batch)
@@ -179,13 +204,36 @@ class CausalLM(L.LightningModule):
 
     def on_fit_end(self) -> None:
         trainer: Any = self.trainer
-        if trainer.fast_dev_run or not (self.output_dir or trainer.checkpoint_callback):
+        if self._output_folder is None:
             return
-        folder = Path(self.output_dir or Path(trainer.log_dir or ".", "model")).expanduser()
         model = self._shards.whole() if self._shards else self.model
         if trainer.is_global_zero:
-            save_model(model, trainer.datamodule, folder)
-            rank_zero_info(f"Saved the model to {folder}")
+            save_model(model, trainer.datamodule, self._output_folder)
+            rank_zero_info(f"Saved the model to {self._output_folder}")
+
+    def _checked_output_folder(self) -> Path | None:
+        """Where this fit will save the model, if anywhere. Rank 0 looks, and all ranks refuse."""
+        trainer: Any = self.trainer
+        if trainer.fast_dev_run or not (self.output_dir or trainer.checkpoint_callback):
+            return None
+        if "://" in (self.output_dir or ""):
+            raise DataError(f"output_dir must be a local folder, not {self.output_dir!r}.")
+        log_dir = trainer.log_dir or "."
+        folder = Path(self.output_dir or Path(log_dir, "model")).expanduser()
+        tokenizer = getattr(trainer.datamodule, "tokenizer", None)
+        inputs = [getattr(source, "name_or_path", "") for source in (self.model, tokenizer)]
+        checkpoint_folders = [getattr(c, "dirpath", None) for c in trainer.checkpoint_callbacks]
+        run_folders = [log_dir, *filter(None, checkpoint_folders)]
+        refusal = None
+        if trainer.is_global_zero:
+            try:
+                for output in filter(None, (folder, adapter_folder(self.model, folder))):
+                    output_folder.refuse_unsafe(output, inputs, run_folders)
+            except DataError as error:
+                refusal = str(error)
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise DataError(refusal)
+        return folder
 
     def _refuse_overlong(self, batch: Batch) -> None:
         length, most = batch["input_ids"].shape[1], self._most_positions

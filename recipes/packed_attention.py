@@ -4,11 +4,17 @@ On CUDA in half precision it is one call of the variable-length flash kernel tha
 Elsewhere it is one `scaled_dot_product_attention` for each sequence.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from datamodules.text.batches import packing_arguments
+from datamodules.text.model_checks.isolation import keeps_sequences_apart, leak_error
+from datamodules.text.model_checks.probing import made_up_ids, probing
 
 NAME = "per_sequence"
 _LARGEST_FLASH_HEAD = 256
@@ -30,25 +36,59 @@ class Sequences:
         self.lengths: list[int] = self.bounds.diff().tolist()
 
 
-class _How(NamedTuple):
+class _Options(NamedTuple):
     dropout: float
     scale: float | None
     window: int | None
 
 
-def register() -> None:
-    """Makes `NAME` an attention implementation. Batches that are not packed get "sdpa"."""
+def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
+    """Returns what gives the model's arguments for a packed batch's `position_ids`.
+
+    The model gets this attention if that gives its own results, and else keeps its own.
+    Raises `DataError` if neither keeps the sequences apart.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+    if model.config._attn_implementation == "sdpa":
+        AttentionInterface.register(NAME, _attention)
+        AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation(NAME)
+    if model.config._attn_implementation == NAME:
+        with suppress(NotImplementedError, RuntimeError, TypeError, ValueError, IndexError):
+            if _gives_own_logits(model) and keeps_sequences_apart(model, _arguments):
+                return _arguments
+        model.set_attn_implementation("sdpa")
+    if keeps_sequences_apart(model):
+        return packing_arguments
+    raise leak_error(model)
 
 
-def packed_arguments(position_ids: Tensor) -> dict[str, Any]:
-    """What a model with this attention takes besides the batch."""
-    # transformers passes a 4-D mask on unread, in place of building one.
-    no_mask = position_ids.new_ones((1, 1, 1, 1), dtype=torch.bool)
-    return {"attention_mask": no_mask, "sequences": Sequences(position_ids)}
+def _arguments(position_ids: Tensor) -> dict[str, Any]:
+    # transformers passes a 4-D mask on unread, in place of building one. It has a place for each
+    # token, since a mixture of experts weighs its balancing loss by it.
+    no_mask = torch.ones_like(position_ids, dtype=torch.bool)[:, None, None]
+    return {
+        "position_ids": position_ids,
+        "use_cache": False,
+        "attention_mask": no_mask,
+        "sequences": Sequences(position_ids),
+    }
+
+
+def _gives_own_logits(model: Any) -> bool:
+    """Whether a sequence that is packed after another has the logits that it has alone."""
+    first, second = 10, 6
+    ids = made_up_ids(model, 1, first + second)
+    positions = torch.tensor([[*range(first), *range(second)]], device=ids.device)
+    with probing(model):
+        alone = model(input_ids=ids[:, first:], use_cache=False).logits
+        joined = model(input_ids=ids, use_cache=False).logits[:, first:]
+        packed = model(input_ids=ids, **_arguments(positions)).logits[:, first:]
+    is_half = alone.dtype != torch.float32 or torch.is_autocast_enabled(ids.device.type)
+    # The difference is measured against what a whole leak does, so no scale of logits is assumed.
+    limit = (0.3 if is_half else 0.05) * F.l1_loss(joined.float(), alone.float())
+    return bool(F.l1_loss(packed.float(), alone.float()) <= limit)
 
 
 def _attention(
@@ -60,7 +100,10 @@ def _attention(
     sequences: Sequences | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (batch, heads, tokens, size), and returns (batch, tokens, heads, size)."""
+    """Takes (batch, heads, tokens, size), and returns (batch, tokens, heads, size).
+
+    Batches that are not packed get "sdpa".
+    """
     if sequences is None:
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -72,8 +115,8 @@ def _attention(
     window = options.get("sliding_window")
     window = window if window and window < max(sequences.lengths) else None
     attend = _flash if _suits_flash(q, v) else _one_by_one
-    how = _How(options.get("dropout", 0.0), options.get("scaling"), window)
-    return attend(q, k, v, sequences, how).unflatten(0, (len(query), -1)), None
+    chosen = _Options(options.get("dropout", 0.0), options.get("scaling"), window)
+    return attend(q, k, v, sequences, chosen).unflatten(0, (len(query), -1)), None
 
 
 def _refuse_other_attention(module: nn.Module, options: dict[str, Any]) -> None:
@@ -100,8 +143,8 @@ def _suits_flash(q: Tensor, v: Tensor) -> bool:
     )
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, how: _How) -> Tensor:
-    dropout, scale, window = how
+def _flash(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: _Options) -> Tensor:
+    dropout, scale, window = options
     # The operator behind torch.nn.attention.varlen, whose own signature changes by release.
     bounds, longest = sequences.bounds, max(2, *sequences.lengths)
     limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
@@ -110,8 +153,8 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, how: _How) -> 
     )[0]
 
 
-def _one_by_one(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, how: _How) -> Tensor:
-    dropout, scale, window = how
+def _one_by_one(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: _Options) -> Tensor:
+    dropout, scale, window = options
     outputs = []
     for pieces in zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True):
         length, mask = len(pieces[0]), None

@@ -1,12 +1,15 @@
 """Loads Hugging Face language models, and saves them ready for `from_pretrained`."""
 
 import copy
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from datamodules.errors import DataError
+from datamodules.text.chat.templates.rendering import with_defaults
+from recipes import output_folder
 
 
 def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
@@ -54,21 +57,37 @@ def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -
     return get_peft_model(model, config)
 
 
+def adapter_folder(model: Any, folder: Path) -> Path | None:
+    """Where the model's LoRA adapter is kept by itself; None if it has none."""
+    if not hasattr(model, "merge_and_unload"):
+        return None
+    return Path(f"{os.path.abspath(folder)}-lora")
+
+
 def save_model(model: Any, data: Any, folder: Path) -> None:
     """Writes the model and the DataModule's tokenizer, template and stop tokens.
 
     LoRA is merged into the weights, and is also kept by itself in a folder beside them.
     """
-    if hasattr(model, "merge_and_unload"):
-        model.save_pretrained(folder.with_name(f"{folder.name}-lora"))
+    if adapter := adapter_folder(model, folder):
+        output_folder.write(adapter, model.save_pretrained)
         model = copy.deepcopy(model).merge_and_unload()
     tokenizer: Any = copy.deepcopy(getattr(data, "tokenizer", None))
     if tokenizer is not None and (templates := getattr(data, "chat_templates", None)):
-        tokenizer.chat_template = templates["default"] if len(templates) == 1 else dict(templates)
+        # The model then gets the prompts that it was trained on, with no variables passed.
+        variables = getattr(data, "chat_template_kwargs", None) or {}
+        templates = {name: with_defaults(text, variables) for name, text in templates.items()}
+        tokenizer.chat_template = templates["default"] if len(templates) == 1 else templates
         _set_stop_tokens(model, tokenizer, data.stop_token_ids, "".join(templates.values()))
-    model.save_pretrained(folder)
-    if hasattr(tokenizer, "save_pretrained"):
-        tokenizer.save_pretrained(folder)
+
+    def save(staging: Path) -> None:
+        model.save_pretrained(staging)
+        if not any(staging.iterdir()):  # transformers only logs some of its failures.
+            raise DataError(f"The model wrote no files, so nothing was saved to {folder}.")
+        if hasattr(tokenizer, "save_pretrained"):
+            tokenizer.save_pretrained(staging)
+
+    output_folder.write(folder, save)
 
 
 def _set_stop_tokens(model: Any, tokenizer: Any, stops: list[int], template: str) -> None:

@@ -1,19 +1,34 @@
 """A language model's loss, with logits only where a token has loss."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS
 
 _MOST_FLOAT_LOGITS = 2**30
 
 
-def token_losses(model: Any, inputs: dict[str, Any], labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss of each token that has one, and the place in the flattened batch that predicts it.
+class Losses(NamedTuple):
+    """The losses of one batch.
+
+    Attributes:
+        tokens: The loss of each token that has one.
+        rows: The row that each of those is in.
+        balancing: What a mixture of experts adds to its loss, to use its experts evenly.
+    """
+
+    tokens: Tensor
+    rows: Tensor
+    balancing: Tensor | None
+
+
+def batch_losses(model: Any, inputs: dict[str, Any], labels: Tensor) -> Losses:
+    """Runs the model on a batch.
 
     The model's own forward pass runs, so whatever it does to its logits (scaling, capping) holds.
     A hook hands its output layer only the places that count.
@@ -28,14 +43,36 @@ def token_losses(model: Any, inputs: dict[str, Any], labels: Tensor) -> tuple[Te
 
     head = model.get_output_embeddings() or torch.nn.Identity()
     with head.register_forward_pre_hook(select):
-        logits = model(**inputs).logits.flatten(0, 1)
-    logits, targets = logits if was_called else logits[places], targets[places]
+        output = model(**inputs)
+    logits = output.logits.flatten(0, 1)
+    if not was_called:
+        logits = logits[places]
+    tokens = _cross_entropy_in_pieces(logits, targets[places])
+    return Losses(tokens, places // labels.shape[1], _balancing_loss(model, output))
+
+
+def _balancing_loss(model: Any, output: Any) -> Tensor | None:
+    """It is there when the model's config has `output_router_logits=True`."""
+    loss = getattr(output, "aux_loss", None)
+    if not isinstance(loss, Tensor):
+        return None
+    for owner in (model, model.config.get_text_config()):
+        for name in ("router_aux_loss_coef", "aux_loss_coef"):
+            if (weight := getattr(owner, name, None)) is not None:
+                return weight * loss
+    raise DataError(
+        "The model gives a balancing loss, but its config has no router_aux_loss_coef to weigh it "
+        "by. Set that, or output_router_logits=False."
+    )
+
+
+def _cross_entropy_in_pieces(logits: Tensor, targets: Tensor) -> Tensor:
     if logits.numel() <= _MOST_FLOAT_LOGITS:
-        return _cross_entropy(logits, targets), places
+        return _cross_entropy(logits, targets)
     # Three float32 copies of all logits would outweigh the model, so work through them in pieces.
     size = max(1, _MOST_FLOAT_LOGITS // 4 // logits.shape[1])
     pieces = zip(logits.split(size), targets.split(size), strict=True)
-    return torch.cat([checkpoint(_cross_entropy, *p, use_reentrant=False) for p in pieces]), places
+    return torch.cat([checkpoint(_cross_entropy, *piece, use_reentrant=False) for piece in pieces])
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import math
 
 import pytest
 import torch
+from lightning import Callback
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from datamodules import ChatSFTDataModule, DataError
@@ -74,12 +75,14 @@ def test_packed_losses_and_gradients_equal_separate_ones(device, kind, settings,
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 12})])
 def test_in_mixed_precision_packing_adds_only_rounding(device, kind, settings, monkeypatch):
-    if device == "cuda":
-        monkeypatch.setattr(packed_attention, "_one_by_one", None)  # The flash kernel must serve.
     model = tiny_model(kind, hidden_size=128, initializer_range=0.08, **settings).to(device)
     reference, batch = copy.deepcopy(model), a_batch(device, packing=True)
     with torch.autocast(device, torch.bfloat16):
-        losses, _ = CausalLM(model).token_losses(batch)
+        lm = CausalLM(model)
+        lm.token_losses(batch)
+        if device == "cuda":  # Once the model is checked, the flash kernel must serve.
+            monkeypatch.setattr(packed_attention, "_one_by_one", None)
+        losses, _ = lm.token_losses(batch)
     expected = separate_losses(reference, batch)
     assert model.config._attn_implementation == packed_attention.NAME
     assert relative_error(losses, expected) < 0.01
@@ -93,6 +96,42 @@ def test_a_model_that_mixes_packed_chats_is_refused_but_trains_padded(kind):
         CausalLM(model).token_losses(a_batch(packing=True))
     losses, _ = CausalLM(model).token_losses(a_batch())
     assert relative_error(losses, separate_losses(model, a_batch())) < 1e-5
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_a_mixture_of_experts_is_trained_with_its_balancing_loss(packing):
+    experts = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model, batch = tiny_model("mixtral", **experts), a_batch(packing=packing)
+    reference = copy.deepcopy(model)
+    lm, expected = CausalLM(model), reference(**batch).loss
+    lm.log = lambda *_, **__: None
+    loss = lm.training_step(batch, 0)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert relative_error(gradient(loss, model), gradient(expected, reference)) < 1e-4
+
+
+def test_train_loss_is_that_of_the_whole_window():
+    def logged(batch_size, accumulate):
+        losses = {}
+
+        class Record(Callback):
+            def on_train_batch_end(self, trainer, *_):
+                losses.setdefault(
+                    trainer.global_step, float(trainer.callback_metrics["train_loss"])
+                )
+
+        data = module(numbered_chats(16), batch_size=batch_size, shuffle=True)
+        options = {"max_epochs": 1, "accumulate_grad_batches": accumulate, "callbacks": [Record()]}
+        quiet_trainer(**options).fit(PlainDescent(tiny_model()), data)
+        return [losses[1], losses[2]]
+
+    assert logged(2, 6) == pytest.approx(logged(12, 1), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"lora_alpha": 8}, {"config": {"n_layer": 1}}])
+def test_an_option_that_could_not_act_is_refused(options):
+    with pytest.raises(DataError, match=next(iter(options))):
+        CausalLM(tiny_model(), **options)
 
 
 def test_logits_in_pieces_give_the_same_gradient(monkeypatch):
