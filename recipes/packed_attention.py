@@ -12,12 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from datamodules.errors import DataError
 from datamodules.text.batches import packing_arguments
-from datamodules.text.model_checks.isolation import keeps_sequences_apart, leak_error
+from datamodules.text.model_checks.isolation import NO_PACKING, keeps_sequences_apart, leak_error
 from datamodules.text.model_checks.probing import made_up_ids, probing
 
 NAME = "per_sequence"
 _LARGEST_FLASH_HEAD = 256
+_MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
 
 
 class Sequences:
@@ -55,12 +57,19 @@ def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
         AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(NAME)
     if model.config._attn_implementation == NAME:
-        with suppress(NotImplementedError, RuntimeError, TypeError, ValueError, IndexError):
+        with suppress(*_MODEL_FAILURES):
             if _gives_own_logits(model) and keeps_sequences_apart(model, _arguments):
                 return _arguments
         model.set_attn_implementation("sdpa")
-    if keeps_sequences_apart(model):
-        return packing_arguments
+    try:
+        if keeps_sequences_apart(model):
+            return packing_arguments
+    except torch.OutOfMemoryError:
+        raise
+    except _MODEL_FAILURES as error:
+        raise DataError(
+            f"This {model.config.model_type} model fails on packed rows with {error!r}. {NO_PACKING}"
+        ) from error
     raise leak_error(model)
 
 

@@ -24,6 +24,13 @@ from tests.text.support import (
 )
 from tests.training import quiet_trainer
 
+SMALL_QWEN3_NEXT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -89,9 +96,12 @@ def test_in_mixed_precision_packing_adds_only_rounding(device, kind, settings, m
     assert relative_error(gradient(losses.sum(), model), gradient(expected.sum(), reference)) < 0.05
 
 
-@pytest.mark.parametrize("kind", ["bloom", "mamba"])
-def test_a_model_that_mixes_packed_chats_is_refused_but_trains_padded(kind):
-    model = tiny_model(kind)
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("bloom", {}), ("mamba", {}), ("qwen3_next", SMALL_QWEN3_NEXT)],
+)
+def test_a_model_that_mixes_packed_chats_is_refused_but_trains_padded(kind, settings):
+    model = tiny_model(kind, **settings)
     with pytest.raises(DataError, match="packing=False"):
         CausalLM(model).token_losses(a_batch(packing=True))
     losses, _ = CausalLM(model).token_losses(a_batch())
