@@ -11,8 +11,12 @@ if TYPE_CHECKING:
     from datamodules.dataset import DatasetDataModule
     from datamodules.errors import DataError
     from datamodules.image_folder import ImageFolderDataModule
+    from datamodules.loading.source import Source
     from datamodules.memmap import MemmapDataModule
+    from datamodules.preparing.class_settings import ClassArguments
+    from datamodules.preparing.kind import Batches, Kind
     from datamodules.preparing.scoring import Sample, Scorer
+    from datamodules.preparing.split_data import SplitData
     from datamodules.targets.sampler import BalancedSampler
     from datamodules.token import TokenDataModule
     from datamodules.tuning.monitor import DataWaitMonitor
@@ -20,15 +24,20 @@ if TYPE_CHECKING:
 __all__ = [
     "BalancedSampler",
     "BaseDataModule",
+    "Batches",
     "CIFAR10DataModule",
     "ChatSFTDataModule",
+    "ClassArguments",
     "DataError",
     "DataWaitMonitor",
     "DatasetDataModule",
     "ImageFolderDataModule",
+    "Kind",
     "MemmapDataModule",
     "Sample",
     "Scorer",
+    "Source",
+    "SplitData",
     "TokenDataModule",
 ]
 
@@ -36,15 +45,20 @@ __all__ = [
 _HOMES = {
     "BalancedSampler": "targets.sampler",
     "BaseDataModule": "base",
+    "Batches": "preparing.kind",
     "CIFAR10DataModule": "cifar10",
     "ChatSFTDataModule": "chat_sft",
+    "ClassArguments": "preparing.class_settings",
     "DataError": "errors",
     "DataWaitMonitor": "tuning.monitor",
     "DatasetDataModule": "dataset",
     "ImageFolderDataModule": "image_folder",
+    "Kind": "preparing.kind",
     "MemmapDataModule": "memmap",
     "Sample": "preparing.scoring",
     "Scorer": "preparing.scoring",
+    "Source": "loading.source",
+    "SplitData": "preparing.split_data",
     "TokenDataModule": "token",
 }
 

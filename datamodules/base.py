@@ -1,264 +1,257 @@
-"""What every DataModule shares: arguments, splits, loaders and checkpoints."""
+"""The DataModule itself: it joins a kind of data to Lightning."""
 
 import os
 import warnings
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from datamodules.cache import Cache, digest
-from datamodules.common import checks
+from datamodules.cache import digest
+from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
+from datamodules.inspection import show
+from datamodules.inspection.page import Page
 from datamodules.loading import run
 from datamodules.loading.loader import Loader
-from datamodules.loading.order import EveryRow, Order
 from datamodules.loading.passes import FirstEpochs, Passes
-from datamodules.loading.plan import Plan
 from datamodules.loading.resume import ExactResume
-from datamodules.loading.settings import WorkerSettings, WorkerType
-from datamodules.loading.source import Source, Split, TokenSource
-from datamodules.preparing import arguments, scoring, selection
-from datamodules.preparing.exclusions import Exclusions
+from datamodules.loading.source import Split
+from datamodules.preparing import prepare, selection
+from datamodules.preparing.arguments import call_with, declare, record_arguments
+from datamodules.preparing.class_settings import ClassArguments, ClassSettings
+from datamodules.preparing.kind import Kind, Prepared
+from datamodules.preparing.loaders import make_loader
+from datamodules.preparing.plain_values import describe, plain_arguments
 from datamodules.preparing.report import Report
-from datamodules.preparing.scoring import Scorer
-from datamodules.preparing.selection import Check
-from datamodules.preparing.split import SplitRule
-from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.restored import Restored, refuse_changes
+from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings, SharedArguments
+from datamodules.preparing.split_data import Splits
 
 if TYPE_CHECKING:
-    from datamodules.inspection.page import Page
     from datamodules.tuning.search import Tuning
 
-STATE_VERSION = 1
-_SPLITS: tuple[Split, ...] = ("train", "val", "test", "predict")
-_STAGE_SPLITS = {"fit": _SPLITS[:2], "validate": _SPLITS[1:2], "test": _SPLITS[2:3]}
+_STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+}
+# Changing one of these needs new loaders, but no new preparation.
+_LOADER_ARGUMENTS = ("batch_size", "drop_last", "device", "accumulate", *WORKER_ARGUMENTS)
+_USE_LIGHTNING = (
+    "Take the Trainer and the LightningModule from the `lightning` package: write "
+    "`import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
+)
 
 
-@dataclass
-class _Opened:
-    parts: Splits
-    report: Report
-    items: Splits  # Before they were arranged into rows and split.
-    waiting: list[Check]
-    statistics: dict[str, Any] | None = None
-    announced: bool = False
+class BaseDataModule(SharedArguments, L.LightningDataModule):
+    """A subclass names its `kind_type`, and declares its own arguments as a dataclass would.
 
-
-class BaseDataModule(L.LightningDataModule, ABC):
-    """A subclass says what rows there are (`_open`) and how to read them (`_source`).
-
-    Args:
-        batch_size: Samples a batch on each device. No batch is larger.
-        seed: Decides order and augmentation. By default that of `seed_everything`, else 0.
-        val_split: Share of the training data held out when no validation data is given. By
-            default 10%, at most 10,000 samples. 0 for none.
-        split_seed: Decides the split and the subset, apart from `seed`.
-        fold: Which of `num_folds` folds to hold out, from 0, in place of `val_split`.
-        num_folds: The number of cross-validation folds.
-        subset: Train on this many samples, stratified.
-        shuffle: Shuffle the training data each epoch.
-        drop_last: Leave out the last training step if it is not full.
-        num_workers: Threads or processes that read batches. By default chosen for the source and
-            the machine.
-        prefetch_factor: Batches that each worker reads ahead.
-        pin_memory: Use page-locked memory. By default, when batches go to a CUDA device.
-        persistent_workers: Keep worker processes between epochs. By default, where they are
-            spawned rather than forked.
-        worker_type: Whether workers are threads or processes.
-        drop: Kinds of flagged samples to drop as well.
-        exclude: Items to leave out, named as in `report`, or row numbers of the training data.
-            Or an issues.csv: its items are left out, unless their action is changed to "keep".
-        scorers: Your own checks by name, each a function of a `Sample` or a `Scorer`. What they
-            find is flagged under that name, which `drop` accepts.
-        cache_dir: By default `DATAMODULES_CACHE`, else the user's cache folder.
-        device: Where batches go when there is no Trainer, such as "cuda".
-        accumulate: Batches in an optimiser step when there is no Trainer.
+    Every argument is also an attribute. Assigning one checks it, and applies to later loaders.
     """
 
-    # The kinds that `drop` may name.
-    flag_kinds: ClassVar[tuple[str, ...]] = ()
+    kind_type: ClassVar[type[Kind]]
     # These may change between a checkpoint and its resume: the data is known by its fingerprint.
     location_arguments: ClassVar[tuple[str, ...]] = (
         *("data", "data_dir", "root", "train", "val", "test", "predict", "exclude"),
         *("labels", "val_labels", "test_labels"),
     )
     machine_arguments: ClassVar[tuple[str, ...]] = (
-        *(field.name for field in fields(WorkerSettings)),
+        *WORKER_ARGUMENTS,
         *("cache_dir", "device", "accumulate", "channels_last", "download"),
     )
 
-    def __init__(
-        self,
-        batch_size: int = 32,
-        seed: int | None = None,
-        val_split: float | None = None,
-        split_seed: int = 0,
-        fold: int | None = None,
-        num_folds: int | None = None,
-        subset: int | None = None,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        num_workers: int | None = None,
-        prefetch_factor: int | None = None,
-        pin_memory: bool | None = None,
-        persistent_workers: bool | None = None,
-        worker_type: WorkerType = "auto",
-        drop: Sequence[str] | str = (),
-        exclude: Sequence[str | int] | str | Path = (),
-        scorers: dict[str, Scorer | Callable] | None = None,
-        cache_dir: str | Path | None = None,
-        device: str | None = None,
-        accumulate: int = 1,
-        **unknown: Any,
-    ) -> None:
-        super().__init__()
-        given = arguments.constructor_arguments(self)
-        arguments.refuse_unknown(type(self).__name__, unknown, given)
-        self.batch_size = checks.whole_number("batch_size", batch_size)
-        self._given_seed = checks.optional_whole_number("seed", seed, least=None)
-        self._found_seed = run.global_seed()
-        self.val_split, self.split_seed = val_split, split_seed
-        self.fold, self.num_folds = fold, num_folds
-        self.subset = checks.optional_whole_number("subset", subset)
-        self.shuffle = checks.switch("shuffle", shuffle)
-        self.drop_last = checks.switch("drop_last", drop_last)
-        self.num_workers, self.worker_type = num_workers, worker_type
-        self.prefetch_factor, self.pin_memory = prefetch_factor, pin_memory
-        self.persistent_workers = persistent_workers
-        _ = self.split_rule, self.workers  # They check their arguments.
-        self.scorers = scoring.named_scorers(scorers, self.flag_kinds)
-        self.drop = selection.kinds_to_drop(drop, (*self.flag_kinds, *self.scorers))
-        self.exclude = Exclusions.of(exclude)
-        self.cache = Cache(cache_dir)
-        self.device = run.plain_device(device)
-        self.accumulate = checks.whole_number("accumulate", accumulate)
-        self._opened: _Opened | None = None
-        self._restored: dict[str, Any] = {}
+    def __init_subclass__(cls, **options: Any) -> None:
+        inherited = cls.declared_arguments
+        super().__init_subclass__(**options)
+        if "kind_type" in vars(cls):
+            declare(cls, BaseDataModule.__init__)
+            return
+        cls.declared_arguments = inherited
+        if "__init__" in vars(cls):
+            cls.__init__ = record_arguments(cls.__init__)  # type: ignore[method-assign]
+
+    def __init__(self, **arguments: Any) -> None:
+        L.LightningDataModule.__init__(self)
+        vars(self).update(arguments)
+        self._restored, self._found_seed = Restored(), run.global_seed()
+        self._prepared: Prepared | None = None
+        self._only_predicts = self._fitting = self._model_checked = False
+        self._last_summary = ""
+        self._last_ranks: dict[str, str] = {}
         self._loaders: weakref.WeakSet[Passes] = weakref.WeakSet()
-        self._first_epochs, self._fitting = FirstEpochs(), False
-
-        shaping = given.keys() - {*self.location_arguments, *self.machine_arguments}
-        self._given_settings = {name: arguments.describe(given[name]) for name in shaping}
+        self._training_loader: Passes | None = None
+        self._first_epochs = FirstEpochs()
+        self._kind: Any = call_with(self.kind_type, arguments)
+        self._settings = self._checked(arguments, self._kind)
         # A user's subclass is rebuilt from its own arguments, not from those that it passes on.
-        is_ours = str(type(self).__init__.__module__).startswith("datamodules.")
-        self._set_hparams(
-            arguments.plain_arguments(given if is_ours else arguments.outermost_arguments(self))
+        self.hparams.update(plain_arguments(vars(self).get("_own_arguments", arguments)))
+        self._hparams_initial = dict(self.hparams)
+
+    # Arguments.
+
+    @property
+    def given_arguments(self) -> dict[str, Any]:
+        """Every argument, as it was given."""
+        return {name: vars(self)[name] for name in self.declared_arguments}
+
+    @property
+    def checked_settings(self) -> Settings:
+        """The shared arguments in their checked form."""
+        return replace(self._settings, seed=self.seed)
+
+    @property
+    def seed(self) -> int:  # type: ignore[override]
+        seeds = (vars(self)["seed"], self._restored.seed, self._found_seed)
+        return next((int(seed) for seed in seeds if seed is not None), 0)
+
+    @property
+    def input_paths(self) -> list[Path]:
+        """The files and folders that the arguments name."""
+        places = (vars(self).get(name) for name in self.location_arguments)
+        return [path for place in places for path in existing_paths(place)]
+
+    def assign(self, name: str, value: Any) -> None:
+        """Change an argument, as `dm.name = value` does. A wrong value changes nothing."""
+        if "_settings" not in vars(self) or value is vars(self)[name]:
+            vars(self)[name] = value
+            return
+        trainer: Any = run.running(self.trainer)
+        keeps_loader = trainer and not trainer.reload_dataloaders_every_n_epochs
+        # Lightning's batch size finder asks for new loaders itself.
+        if keeps_loader and self._training_loader is not None and name != "batch_size":
+            raise DataError(
+                f"{name} cannot change now, since the Trainer would go on with the loader that it "
+                "has. Give the Trainer reload_dataloaders_every_n_epochs=1."
+            )
+        arguments = {**self.given_arguments, name: value}
+        kind = self._kind if name in _LOADER_ARGUMENTS else call_with(self.kind_type, arguments)
+        self._settings = self._checked(arguments, kind)
+        vars(self)[name] = value
+        if kind is not self._kind:
+            self._kind, self._prepared = kind, None
+        if name in self.hparams or "_own_arguments" not in vars(self):
+            self.hparams.pop(name, None)
+            self.hparams.update(plain_arguments({name: value}))
+        self._carry_over()
+
+    def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
+        classes = ClassSettings()
+        if isinstance(self, ClassArguments):
+            classes = call_with(ClassSettings.check, arguments)
+        settings = call_with(
+            Settings.check, {**arguments, "classes": classes, "flag_kinds": kind.flag_kinds}
         )
-
-    # What a subclass supplies.
-
-    @abstractmethod
-    def _open(self, report: Report) -> Splits:
-        """Build any missing cache, and return the cleaned data of each split that the user gave."""
-
-    @abstractmethod
-    def _source(self, split: Split, part: SplitData[Any]) -> Source:
-        """How to read the rows of a split."""
-
-    def _checks(self, parts: Splits, report: Report) -> list[Check]:
-        """Checks too slow for every start. One runs once `drop` names it or `report` is read."""
-        return scoring.checks(self, self.scorers, parts, report)
-
-    def _arrange(self, parts: Splits, report: Report) -> Splits:
-        """Turn the items that are left into rows, if those are something else."""
-        return parts
-
-    def _measure(self, train: SplitData[Any]) -> dict[str, Any]:
-        """Statistics of the training split, as plain values. Cache them if they are slow."""
-        return {}
-
-    def _hold_out(self, whole: SplitData[Any]) -> tuple[SplitData[Any], SplitData[Any]]:
-        """Carve the training and validation splits from the main data."""
-        rows = self.split_rule.held_out(whole)
-        return whole.without(rows), whole.only(rows)
-
-    def _order(self, split: Split, part: SplitData[Any]) -> Order:
-        return EveryRow(part.rows, shuffle=self.shuffle and split == "train")
-
-    def _summarise(self, parts: Splits, report: Report) -> None:
-        """Add notes on the final splits."""
-
-    def _facts(self) -> dict[str, Any]:
-        """What a trained model depends on besides statistics, such as classes and image size.
-
-        A checkpoint carries them. After loading one, `_restored_fact` must take precedence.
-        """
-        return {}
-
-    def preview(self) -> str:
-        """A few samples as text for a terminal."""
-        return ""
+        kind.check_settings(settings)
+        return settings
 
     # What users ask.
 
     @property
-    def seed(self) -> int:
-        seeds = (self._given_seed, self._restored.get("seed"), self._found_seed)
-        return next((seed for seed in seeds if seed is not None), 0)
-
-    @property
-    def split_rule(self) -> SplitRule:
-        return SplitRule(self.val_split, self.split_seed, self.fold, self.num_folds)
-
-    @property
-    def workers(self) -> WorkerSettings:
-        return WorkerSettings(**{f.name: getattr(self, f.name) for f in fields(WorkerSettings)})
-
-    @property
-    def report(self) -> Report:
-        """What was found, dropped and flagged. Reading it runs the checks that have waited."""
-        data = self._data()
-        selection.run_checks(data.waiting)
-        data.report.render = partial(_show().findings, self)
-        return data.report
+    def prepared(self) -> Prepared:
+        """The splits, statistics and report. The data is prepared when this is first read."""
+        if self._prepared is None:
+            title = type(self).__name__
+            self._prepared = prepare.prepare(
+                self._kind, self.checked_settings, self._restored, title, self._only_predicts
+            )
+        return self._prepared
 
     @property
     def parts(self) -> Splits:
         """The splits in use."""
-        return self._data().parts
+        return self.prepared.splits
+
+    @property
+    def model_metadata(self) -> dict[str, Any]:
+        """What a model is built for, such as the classes. Reading it prepares nothing."""
+        if self._prepared is not None:
+            return dict(self._prepared.metadata)
+        return prepare.resolve_metadata(self._kind, self.checked_settings, self._restored)
 
     @property
     def statistics(self) -> dict[str, Any]:
         """Those of a loaded checkpoint, else those of the training split."""
-        if "statistics" in self._restored:
-            return self._restored["statistics"]
-        data = self._data()
-        if data.statistics is None:
-            part = data.parts.get("train") or data.parts.get("predict")
-            data.statistics = self._measure(part) if part else {}
-        return data.statistics
+        restored = prepare.restored_statistics(self._kind, self._restored)
+        return restored or dict(self._prepared_for("train").statistics)
+
+    @property
+    def classes(self) -> list[Any]:
+        """The class names in label order: those of a loaded checkpoint, else those of the data."""
+        return list(self.model_metadata.get("classes", ()))
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.classes)
+
+    @property
+    def class_counts(self) -> np.ndarray:
+        """Training samples of each class, before balancing."""
+        return self._prepared_for("train").split("train").class_counts(self.num_classes)
+
+    @property
+    def class_weights(self) -> torch.Tensor:
+        """Loss weights that even out whatever imbalance `balance` leaves. They average 1."""
+        return self._settings.classes.weights(self.class_counts)
+
+    @property
+    def report(self) -> Report:
+        """What was found, dropped and flagged. Reading it runs the checks that have waited."""
+        prepared = self.prepared
+        selection.run_checks(prepared.waiting)
+        prepared.report.render = partial(show.findings, self._subject(prepared))
+        return prepared.report
 
     def summary(self) -> str:
         """The report in short, without running the checks that have waited."""
-        return selection.summary_so_far(self._data().report, self._data().waiting)
+        return selection.summary_so_far(self.prepared.report, self.prepared.waiting)
+
+    def preview(self) -> str:
+        """A few samples as text for a terminal."""
+        prepared = self._prepared_for("train")
+        train = prepared.splits.get("train")
+        return prepared.viewer.preview(train) if train else ""
 
     def items(self, index: Any, split: Split = "predict") -> Any:
-        """The paths or ids of a predict batch's `index`: a list, or one for a single number."""
-        rows = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
-        names = self._part(split).names
-        found = [None if row < 0 else names[row] for row in rows.reshape(-1).tolist()]
-        return found if rows.ndim else found[0]
+        """The paths or ids of samples: a list, or one for a single number.
 
-    def inspect(self, out: str | os.PathLike | None = "report") -> "Page":
+        Args:
+            index: That of a predict batch. For another split, places in its unshuffled order.
+            split: The split that the samples are from.
+        """
+        numbers = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
+        data = self._prepared_for(split).split(split)
+        rows = numbers.reshape(-1).astype(np.int64)
+        if split != "predict":
+            if len(rows) and not 0 <= rows.min() <= rows.max() < len(data.rows):
+                raise DataError(f"index must be from 0 to {len(data.rows) - 1} for {split}.")
+            rows = data.rows.take(rows)
+        found = [None if row < 0 else data.names[row] for row in rows.tolist()]
+        return found if numbers.ndim else found[0]
+
+    def inspect(self, out: str | os.PathLike | None = "report") -> Page:
         """Print the summary, and return the whole report as a page, which a notebook shows.
 
         Args:
             out: The folder to write report.html and issues.csv into, or None.
         """
-        return _show().inspect(self, out)
+        page_path = None if out is None else show.claim_page(out)
+        self.prepare_data()
+        subject = self._subject(self._prepared_for("train"))
+        print(self.report)
+        if preview := self.preview():
+            print(f"\n{preview}")
+        return show.whole_report(subject, page_path)
 
-    def show_batch(self, split: Split = "train", count: int = 24) -> "Page":
+    def show_batch(self, split: Split = "train", count: int = 24) -> Page:
         """The first `count` samples of a batch as the model gets it, for a notebook to show."""
-        return _show().batch(self, split, count)
+        return show.batch(self._subject(self._prepared_for(split)), split, count)
 
     def tune(
         self,
@@ -276,41 +269,75 @@ class BaseDataModule(L.LightningDataModule, ABC):
             seconds: About how long to take, once the data is prepared.
             trainer_options: For the Trainer that runs the model, such as `precision`.
         """
-        from datamodules.tuning.search import tune
+        from datamodules.tuning.search import claim_config, tune
 
+        path = None if out is None else claim_config(out)
         tuning = tune(self, model, seconds, trainer_options)
         print(tuning)
-        if out is not None:
-            tuning.write(out, class_path=f"{type(self).__module__}.{type(self).__qualname__}")
+        if path:
+            tuning.write(path, class_path=f"{type(self).__module__}.{type(self).__qualname__}")
         return tuning
+
+    def __repr__(self) -> str:
+        """The arguments that differ from their defaults. Nothing is read for it."""
+        described = {name: describe(value) for name, value in self.given_arguments.items()}
+        changed = (
+            f"{name}={text:.100}"
+            for name, text in described.items()
+            if text != describe(self.declared_arguments[name].default)
+        )
+        return f"{type(self).__name__}({', '.join(changed)})"
+
+    __str__ = __repr__
+
+    def __iter__(self) -> NoReturn:
+        # A Trainer from `pytorch_lightning` takes this class for a loader, and ends up here.
+        raise DataError(f"A DataModule is not a loader: use train_dataloader(). {_USE_LIGHTNING}")
 
     # Lightning's hooks.
 
+    @property
+    def trainer(self) -> L.Trainer | None:
+        return vars(self).get("trainer")
+
+    @trainer.setter
+    def trainer(self, trainer: L.Trainer | None) -> None:
+        if any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__):
+            raise DataError(f"This Trainer is from pytorch_lightning. {_USE_LIGHTNING}")
+        vars(self)["trainer"] = trainer
+
     def prepare_data(self) -> None:
-        if "train" in self.parts:
-            _ = self.statistics
+        trainer = run.running(self.trainer)
+        self._prepare_stage(trainer.state.fn if trainer else None)
 
     def setup(self, stage: str | None = None) -> None:
         trainer = run.running(self.trainer)
-        if stage in ("fit", None) and self._given_seed is None:
-            self._found_seed = run.shared_seed(self._found_seed, trainer)
-        elif trainer and stage == "fit":
-            self._given_seed = run.shared_seed(self._given_seed, trainer)
+        if stage in ("fit", None):
+            self._share_seed(trainer)
         if trainer and stage == "fit":
             ExactResume.add_to(trainer)
             self._fitting = True
+        self._model_checked, self._training_loader = False, None
+        prepared = self._prepare_stage(stage)
         for split in _STAGE_SPLITS.get(stage or "fit", ()):
-            if split in self.parts:  # Whatever is wrong with a loader shows now, before step 1.
-                self._check_loader(self._loader(split))
-        if not self._data().announced:
-            self._data().announced = True
-            rank_zero_info(self.summary())
+            if split in prepared.splits:  # Whatever is wrong with a loader shows before step 1.
+                self._check_loader(split, prepared)
+        if (summary := self.summary()) != self._last_summary:
+            self._last_summary = summary
+            rank_zero_info(summary)
 
     def train_dataloader(self) -> Any:
-        return self._loader("train")
+        loader = self._training_loader = self._loader("train")
+        loader.first_epochs = self._first_epochs
+        if self.trainer and self.trainer.training and not self._fitting:
+            rank_zero_warn(
+                f"Call super().setup(stage) in {type(self).__name__}.setup. Without it, ranks "
+                "that were seeded apart overlap, and resuming is not exact."
+            )
+        return loader
 
     def val_dataloader(self) -> Any:
-        if self._has("val"):
+        if "val" in self._prepared_for("val").splits or "val" in self._kind.streamed:
             return self._loader("val")
         # An empty list is Lightning's way to say "none", and the summary has said why.
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
@@ -319,10 +346,11 @@ class BaseDataModule(L.LightningDataModule, ABC):
     def test_dataloader(self) -> Any:
         return self._loader("test")
 
-    def predict_dataloader(self) -> Loader:
+    def predict_dataloader(self) -> Any:
         return self._loader("predict")
 
     def teardown(self, stage: str | None = None) -> None:
+        self._training_loader = None
         for loader in list(self._loaders):
             loader.close()
 
@@ -330,124 +358,104 @@ class BaseDataModule(L.LightningDataModule, ABC):
         self.teardown()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "version": STATE_VERSION,
-            "seed": self.seed,
-            "settings": self._settings(),
-            "statistics": self.statistics,
-            "facts": self._facts(),
-        }
+        return Restored(
+            self.seed, self.run_settings(), self.model_metadata, self.statistics
+        ).state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["version"] > STATE_VERSION:
-            raise DataError("This checkpoint is from a newer release of datamodules. Upgrade it.")
-        stale = self._opened is not None and state_dict["facts"] != self._facts()
-        self._restored = state_dict
-        if stale:
-            self._opened = None
+        self._restored = Restored.from_state(state_dict)
+        self._carry_over()
 
     def check_resume(self, mid_epoch: bool) -> None:
         """Say what keeps a resumed run from seeing the batches of an unbroken one."""
-        arguments.refuse_changes(self._restored.get("settings", {}), self._settings(), mid_epoch)
+        refuse_changes(self._restored.settings, self.run_settings(), mid_epoch)
+
+    def run_settings(self) -> dict[str, str]:
+        """Everything that shapes the training batches, as text for comparing."""
+        described = {}
+        for name, value in self.given_arguments.items():
+            if name in self.location_arguments or name in self.machine_arguments:
+                continue
+            described[name] = describe(value)
+            is_default = described[name] == describe(self.declared_arguments[name].default)
+            if is_default and name in self._kind.restorable:
+                in_use = describe(getattr(self, name))
+                described[name] = self._restored.settings.get(name, in_use)
+        described["seed"] = str(self.seed)
+        now = self._run()
+        if run.running(self.trainer) or now.world_size > 1:  # A checkpoint may be saved afterwards.
+            self._last_ranks["the number of ranks"] = str(now.world_size)
+            self._last_ranks["accumulate_grad_batches"] = str(now.accumulate)
+        if train := self.parts.get("train"):
+            content = digest([train.fingerprint, train.rows.digest()])[:8]
+            described["the training data"] = f"{len(train.rows):,} samples (fingerprint {content})"
+        return described | self._last_ranks
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process opens the cache for itself, rather than receive a copy of it.
-        return {**self.__dict__, "_opened": None, "_loaders": None}
+        return vars(self) | dict.fromkeys(("_prepared", "_kind", "_loaders", "_training_loader"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _loaders=weakref.WeakSet())
+        vars(self).update(state, _loaders=weakref.WeakSet())
+        self._kind = call_with(self.kind_type, self.given_arguments)
 
-    # The shared machinery.
+    # Preparing and loading.
 
-    def _restored_fact(self, name: str, default: Any = None) -> Any:
-        return self._restored.get("facts", {}).get(name, default)
+    def _prepare_stage(self, stage: str | None) -> Prepared:
+        if self._prepared is not None and self._kind.has_changed(self._prepared):
+            self._kind, self._prepared = call_with(self.kind_type, self.given_arguments), None
+        if stage == "predict" and self._prepared is None:
+            self._only_predicts = True
+        return self._prepared_for("predict" if stage == "predict" else "train")
 
-    def _data(self) -> _Opened:
-        if self._opened is None:
-            report = Report(type(self).__name__)
-            parts = dict(self._open(report))
-            for split, part in parts.items():
-                report.refuse_heavy_loss(split, kept=len(part.rows))
-            selection.exclude_items(parts, self.exclude, report)
-            selection.refuse_empty(items := dict(parts))
-            waiting = self._run_checks_to_drop(items, report)
-            selection.drop_flagged(parts, self.drop, self.exclude.kept, report)
-            selection.refuse_empty(parts)
-            parts = self._arrange(parts, report)
-            to_predict = parts.get("predict") or parts.get("test") or parts.get("train")
-            if "train" in parts:
-                selection.carve(parts, self.split_rule, self._hold_out, self.subset, report)
-            report.counts = {split: len(parts[split].rows) for split in _SPLITS if split in parts}
-            if to_predict := to_predict or parts.get("val"):
-                parts["predict"] = to_predict
-            self._summarise(parts, report)
-            self._opened = _Opened(parts, report, items, waiting)
-        return self._opened
+    def _prepared_for(self, split: Split) -> Prepared:
+        """A kind may open the predict split alone, and is opened again when another is needed."""
+        if self._only_predicts and split != "predict":
+            self._only_predicts = False
+            if self._prepared is not None and "train" not in self._prepared.splits:
+                self._prepared = None
+        return self.prepared
 
-    def _run_checks_to_drop(self, items: Splits, report: Report) -> list[Check]:
-        waiting = self._checks(items, report)
-        self._opened = _Opened(items, report, items, [])  # Reading a row may need statistics.
-        try:
-            selection.run_checks(waiting, only=self.drop)
-        finally:
-            self._opened = None
-        return waiting
+    def _carry_over(self) -> None:
+        if self._prepared is not None:
+            self._prepared = prepare.carry_over(
+                self._prepared, self._kind, self.checked_settings, self._restored
+            )
 
-    def _has(self, split: Split) -> bool:
-        return split in self.parts
-
-    def _part(self, split: Split) -> SplitData[Any]:
-        if split not in self.parts:
-            raise DataError(f"{type(self).__name__} was given no {split} data.")
-        return self.parts[split]
+    def _share_seed(self, trainer: L.Trainer | None) -> None:
+        given = vars(self)["seed"]
+        if given is None:
+            self._found_seed = run.shared_seed(self._found_seed, trainer)
+        elif trainer:
+            vars(self)["seed"] = run.shared_seed(given, trainer)
+        self._carry_over()
 
     def _run(self) -> run.Run:
         if trainer := run.running(self.trainer):
             return run.trainer_run(trainer)
-        return run.plain_run(self.device, self.accumulate)
+        return run.plain_run(self._settings.device, self._settings.accumulate)
 
-    def _loader(self, split: Split) -> Loader:
-        part = self._part(split)
-        source = self._source(split, part)
-        tokens = source if isinstance(source, TokenSource) else None
-        order = self._order(split, part)
-        plan = Plan(order, split, self.batch_size, self.seed, self.drop_last, tokens=tokens)
-        loader = Loader(source, plan, self.workers, self._run)
-        self._keep_track(loader, split)
+    def _loader(self, split: Split) -> Any:
+        prepared, stream_start = self._prepared_for(split), None
+        if trainer := run.running(self.trainer):
+            if not self._model_checked:  # Only now is the model sure to be built and in place.
+                self._kind.check_model(trainer.lightning_module, prepared)
+                self._model_checked = True
+            if split == "train" and (callback := ExactResume.of(trainer)):
+                stream_start = callback.stream_start(trainer)
+        loader = make_loader(self._kind, split, prepared, self._run, stream_start)
+        self._loaders.add(loader)
         return loader
 
-    def _keep_track(self, loader: Passes, split: Split) -> None:
-        self._loaders.add(loader)
-        if split != "train":
-            return
-        loader.first_epochs = self._first_epochs
-        if self.trainer and self.trainer.training and not self._fitting:
-            rank_zero_warn(
-                f"Call super().setup(stage) in {type(self).__name__}.setup. Without it, ranks "
-                "that were seeded apart overlap, and resuming is not exact."
-            )
-
-    def _check_loader(self, loader: Loader) -> None:
+    def _check_loader(self, split: Split, prepared: Prepared) -> None:
+        loader = make_loader(self._kind, split, prepared, self._run)
+        assert isinstance(loader, Loader)
         plan = loader.plan(self._run())
-        if len(plan) and (repeats := plan.repeats):
-            note = f"{repeats} training samples are repeated to even out the batches."
-            self._data().report.note(note)
+        if len(plan) and plan.repeats:
+            note = f"{plan.repeats} training samples are repeated to even out the batches."
+            prepared.report.note(note)
 
-    def _settings(self) -> dict[str, str]:
-        """Everything that shapes the training batches."""
-        now = self._run()
-        settings = {"batch_size": self.batch_size, "seed": self.seed}
-        if run.running(self.trainer) or now.world_size > 1:
-            self._given_settings["the number of ranks"] = str(now.world_size)
-            self._given_settings["accumulate_grad_batches"] = str(now.accumulate)
-        described = self._given_settings | {name: str(value) for name, value in settings.items()}
-        if train := self.parts.get("train"):
-            content = digest([train.fingerprint, train.rows.digest()])[:8]
-            described["the training data"] = f"{len(train.rows):,} samples (fingerprint {content})"
-        return described
-
-
-def _show() -> Any:
-    from datamodules.inspection import show  # It imports every DataModule.
-
-    return show
+    def _subject(self, prepared: Prepared) -> show.Subject:
+        given = plain_arguments(self.given_arguments)
+        places = {name: given[name] for name in self.location_arguments if given.get(name)}
+        return show.Subject(self._kind, prepared, places, self.run_settings())

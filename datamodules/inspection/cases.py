@@ -7,15 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.inspection.markup import Html, number, shortened, tag
-from datamodules.inspection.viewers import Viewer
+from datamodules.inspection.figures import (
+    Captioned,
+    Excerpt,
+    Thumbnail,
+    excerpt,
+    number,
+    sample_figure,
+    shortened,
+)
 from datamodules.preparing.report import Finding, Report, kind_title
 from datamodules.preparing.split_data import Selection, SplitData
+from datamodules.preparing.viewer import Viewer
 
 _ORDER = ("dropped", "flagged", "cut", "changed", "noted", "skipped")
 _MOST_FIGURES = 480
 # Figures of one kind, in whole lines of the grid.
-_FIGURES = {"cases": 12, "texts": 4}
+_PICTURES_OF_A_KIND, _TEXTS_OF_A_KIND = 12, 4
 
 Place = tuple[SplitData[Any], int]
 
@@ -28,6 +36,15 @@ class Case(NamedTuple):
     def reason(self) -> str:
         reasons = self.finding.reasons
         return str(reasons if isinstance(reasons, str) else reasons[self.position])
+
+
+class Example(NamedTuple):
+    """A case as the page shows it. Without a figure, it is a line of a table."""
+
+    item: str
+    reason: str
+    figure: Captioned | None
+    twin: Captioned | None
 
 
 @dataclass
@@ -54,6 +71,16 @@ class Group:
     def has_scores(self) -> bool:
         return all(finding.scores is not None for finding in self.findings)
 
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(finding.split for finding in self.findings))
+
+    @property
+    def can_drop(self) -> bool:
+        """Whether `drop` could name this kind."""
+        has_rows = any(f.split == "train" and f.rows is not None for f in self.findings)
+        return self.action == "flagged" and has_rows
+
     def worst(self, count: int) -> list[Case]:
         """Those with the highest scores, or the first."""
         cases = [Case(f, at) for f in self.findings for at in worst_first(f)[:count].tolist()]
@@ -76,12 +103,23 @@ def groups_of(report: Report) -> list[Group]:
     return sorted(groups.values(), key=lambda group: (_ORDER.index(group.action), -group.count))
 
 
+def count_items(report: Report, action: str) -> int:
+    """The items that were treated so. One with two issues counts once."""
+    findings = [finding for finding in report.findings if finding.action == action]
+    count = sum(len(finding.items) for finding in findings if finding.rows is None)
+    for split in {finding.split for finding in findings}:
+        rows = [f.rows for f in findings if f.split == split and f.rows is not None]
+        count += len(np.unique(np.concatenate(rows))) if rows else 0
+    return count
+
+
 class Gallery:
     """Chooses the cases to show, within a budget for the whole page, and draws them."""
 
     def __init__(self, viewer: Viewer, groups: list[Group]) -> None:
         self._viewer = viewer
-        figures = min(_FIGURES[viewer.layout], _MOST_FIGURES // max(len(groups), 1))
+        wanted = _TEXTS_OF_A_KIND if viewer.is_text else _PICTURES_OF_A_KIND
+        figures = min(wanted, _MOST_FIGURES // max(len(groups), 1))
         self._cases = {id(g): g.worst(figures // (1 + g.has_twins) or 1) for g in groups}
         self._places = self._locate([case for some in self._cases.values() for case in some])
         self._folder = _shared_folder(viewer)
@@ -94,46 +132,47 @@ class Gallery:
         case = self._cases[id(group)][0]
         return f"{self.short(case.finding.items[case.position], 60)}: {self.short(case.reason, 90)}"
 
-    def draw(self, group: Group) -> list[Html]:
-        cases, drawn, listed = self._cases[id(group)], [], []
+    def shown(self, group: Group) -> int:
+        return len(self._cases[id(group)])
+
+    def examples(self, group: Group) -> list[Example]:
+        examples = []
         pairs: set[tuple[str, str]] = set()
-        for case in cases:
+        for case in self._cases[id(group)]:
             finding, at = case
-            if finding.twins is not None:  # Both sides of a conflict are one pair.
-                if (finding.twins[at], finding.items[at]) in pairs:
+            item, twin = str(finding.items[at]), None
+            if finding.twins is not None:
+                if (finding.twins[at], item) in pairs:  # Both sides of a conflict are one pair.
                     continue
-                pairs.add((finding.items[at], finding.twins[at]))
-            own = self._figure(str(finding.items[at]), group.kind)
-            twin = None if finding.twins is None else self._figure(finding.twins[at], group.kind)
+                pairs.add((item, finding.twins[at]))
+                twin = self._figure(finding.twins[at], group.kind)
             why = self.short(case.reason, 300)
             is_graded = finding.scores is not None and np.ptp(finding.scores) > 0
             if finding.scores is not None and is_graded and not any(map(str.isdigit, why)):
                 why += f" (score {number(finding.scores[at])})"
-            if own is None:
-                listed.append(tag("tr", tag("td", self.short(finding.items[at])), tag("td", why)))
-            else:
-                drawn.append(
-                    tag("div", tag("div.pair", own, twin) if twin else own, tag("p.why", why))
-                )
-        grid = f"div.grid.{self._viewer.layout}" + ".pairs" * group.has_twins
-        which = "worst" if group.has_scores else "first"
-        rest = f"The {which} {len(cases)} of {group.count:,}. All are in issues.csv."
-        parts = (drawn, tag(grid, drawn)), (listed, tag("table.listed", listed))
-        more = [tag("p.muted", rest)] * (group.count > len(cases))
-        return [markup for content, markup in parts if content] + more
+            examples.append(Example(self.short(item), why, self._figure(item, group.kind), twin))
+        return examples
 
-    def _figure(self, name: str, kind: str) -> Html | None:
+    def _figure(self, name: str, kind: str) -> Captioned | None:
         if (place := self._places.get(name)) is None:
             return None
-        if (figure := self._viewer.figure(*place, kind)) is None:
-            return None
-        caption, label = self.short(name, 80), self._viewer.label(*place)
+        viewer = self._viewer
+        figure: Thumbnail | Excerpt
+        if viewer.is_text:
+            if not (runs := viewer.runs(*place)):
+                return None
+            figure = excerpt(runs, viewer.highlights_loss, kind)
+        else:
+            if (sample := viewer.figure(*place, kind)) is None:
+                return None
+            figure = sample_figure(sample, viewer.feature_names)
+        caption, label = self.short(name, 80), viewer.label(*place)
         if isinstance(label, str) and label not in caption:
             caption += f" · {shortened(label, 60)}"
-        return tag("figure", figure, tag("figcaption", caption))
+        return Captioned(figure, caption)
 
     def _locate(self, cases: list[Case]) -> dict[str, Place]:
-        parts = {id(part.names): part for part in self._viewer.parts.values()}
+        parts = {id(part.names): part for part in self._viewer.items.values()}
         places: dict[str, Place] = {}
         unplaced = set()
         for finding, at in cases:
@@ -149,7 +188,7 @@ class Gallery:
 
 
 def _shared_folder(viewer: Viewer) -> str:
-    ends = [part.names[at] for part in viewer.parts.values() for at in (0, len(part.names) - 1)]
+    ends = [part.names[at] for part in viewer.items.values() for at in (0, len(part.names) - 1)]
     if not ends or not all(map(os.path.isabs, ends)):
         return ""
     folder = os.path.commonpath([os.path.dirname(end) for end in ends])

@@ -1,70 +1,81 @@
-"""Bar charts and histograms in plain HTML, so that they fit any width without a script."""
+"""The numbers behind the bar charts and histograms."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.inspection.markup import Html, number, shortened, tag
+from datamodules.inspection.figures import number
+from datamodules.preparing.viewer import Histogram
 
 _BINS = 36
 _LARGEST_CLASSES, _SMALLEST_CLASSES = 20, 10
 _SKEW_FOR_A_LOG_AXIS = 12
+_LOWEST_BAR = 0.02
 
 
-def histogram(title: str, values: np.ndarray, mark: tuple[str, float] | None = None) -> Html | None:
-    """`mark` is a name and a value. The bars beyond it stand out."""
+class Bar(NamedTuple):
+    start: float
+    stop: float
+    samples: int
+    height: float
+    is_beyond: bool
+
+
+class Chart(NamedTuple):
+    """A histogram. It has no bars if all values are the same."""
+
+    title: str
+    low: float
+    high: float
+    facts: list[str]
+    bars: list[Bar]
+
+
+class ClassChart(NamedTuple):
+    """Each line is a class's name, with its count before and, if there is any, after balancing."""
+
+    largest: list[tuple[Any, list[int]]]
+    hidden: int
+    smallest: list[tuple[Any, list[int]]]
+    most: int
+    is_balanced: bool
+
+
+def binned(histogram: Histogram) -> Chart | None:
+    """The chart of the finite values, if there are any."""
+    title, values, mark = histogram
     values = np.asarray(values, np.float64).reshape(-1)
     if not len(values := values[np.isfinite(values)]):
         return None
     low, median, high = np.percentile(values, [0, 50, 100], method="lower")
     if low == high:
-        return tag("figure.chart", tag("h3", title), tag("p.constant", f"All {number(low)}"))
-    is_log = low > 0 and high > _SKEW_FOR_A_LOG_AXIS * median
-    edges = (np.geomspace if is_log else np.linspace)(low, high, _BINS + 1)
-    if not is_log and (values == values.round()).all():  # Bins of equally many whole numbers.
+        return Chart(title, low, high, [], [])
+    facts = [f"median {number(median)}"]
+    if low > 0 and high > _SKEW_FOR_A_LOG_AXIS * median:
+        edges = np.geomspace(low, high, _BINS + 1)
+        facts.append("log scale")
+    elif (values == values.round()).all():  # Each bin takes equally many whole numbers.
         width = np.ceil((high - low + 1) / _BINS)
         edges = low + width * np.arange(np.ceil((high - low + 1) / width) + 1)
+    else:
+        edges = np.linspace(low, high, _BINS + 1)
+    if mark:
+        facts.append(f"{mark[0]} {number(mark[1])}")
+    limit = mark[1] if mark and high >= mark[1] else np.inf
     counts = np.histogram(values, edges)[0]
-    bars = (
-        tag(
-            "i.beyond" if mark and (start + stop) / 2 >= mark[1] and high >= mark[1] else "i",
-            style=f"height:{max(count / counts.max(), 0.02 * bool(count)):.1%}",
-            title=f"{number(start)} to {number(stop)}: {count:,}",
-        )
-        for start, stop, count in zip(edges, edges[1:], counts, strict=False)
-    )
-    facts = [f"median {number(median)}", *(["log scale"] * bool(is_log))]
-    facts += [f"{mark[0]} {number(mark[1])}"] if mark else []
-    ticks = (number(low), number(edges[len(edges) // 2]) if len(counts) > 9 else "", number(high))
-    return tag(
-        "figure.chart",
-        tag("h3", title),
-        tag("p.muted", " · ".join(facts)),
-        tag("div.bins", bars),
-        tag("div.axis", (tag("span", tick) for tick in ticks)),
-    )
+    heights = np.where(counts > 0, np.maximum(counts / counts.max(), _LOWEST_BAR), 0)
+    bars = list(map(Bar, edges, edges[1:], counts, heights, (edges[:-1] + edges[1:]) / 2 >= limit))
+    return Chart(title, low, high, facts, bars)
 
 
-def class_bars(classes: Sequence[Any], before: np.ndarray, after: np.ndarray | None) -> Html:
+def class_chart(classes: Sequence[Any], before: np.ndarray, after: np.ndarray | None) -> ClassChart:
     """Samples of each class, largest first. `after` is an epoch's, if classes are balanced."""
-    series = [("before", before)] + ([] if after is None else [("after", after)])
-    most = max(max(counts.max() for _, counts in series), 1)
-
-    def bar(kind: str, count: int) -> Html:
-        width = f"width:calc((100% - 5.5em)*{count / most:.4f})"
-        return tag(f"div.bar.{kind}", tag("i", style=width), f"{count:,}")
-
-    def line(label: int) -> list[Html]:
-        bars = (bar(kind, int(counts[label])) for kind, counts in series)
-        return [tag("div.name", shortened(classes[label], 60)), tag("div", bars)]
-
-    order = np.argsort(-before, kind="stable").tolist()
-    hidden = len(order) - _LARGEST_CLASSES - _SMALLEST_CLASSES
-    lines: list[Any] = list(map(line, order if hidden < 2 else order[:_LARGEST_CLASSES]))
-    if hidden >= 2:
-        lines.append([tag("div"), tag("div.muted", f"{hidden:,} more classes")])
-        lines += map(line, order[-_SMALLEST_CLASSES:])
-    keys = {"before": "in the training split", "after": "in each epoch, after balancing"}
-    legend = (tag(f"span.key.{kind}", keys[kind]) for kind, _ in series)
-    return tag("figure.chart", tag("p.legend", legend), tag("div.classes", lines))
+    counts = np.stack([before] if after is None else [before, after], axis=1)
+    lines = [(classes[at], counts[at].tolist()) for at in np.argsort(-before, kind="stable")]
+    most, is_balanced = max(counts.max(), 1), after is not None
+    hidden = len(lines) - _LARGEST_CLASSES - _SMALLEST_CLASSES
+    if hidden < 2:
+        return ClassChart(lines, 0, [], most, is_balanced)
+    largest, smallest = lines[:_LARGEST_CLASSES], lines[-_SMALLEST_CLASSES:]
+    return ClassChart(largest, hidden, smallest, most, is_balanced)

@@ -1,107 +1,196 @@
 """What `inspect`, `show_batch` and a notebook's view of `report` do."""
 
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from importlib import metadata
 from itertools import count as numbers_from
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
-from datamodules.base import BaseDataModule
 from datamodules.common import checks
+from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.inspection.batch_view import BatchView, view_batch
+from datamodules.inspection.cases import Gallery, count_items, groups_of
+from datamodules.inspection.charts import ClassChart, binned, class_chart
+from datamodules.inspection.figures import as_array, number, shortened
 from datamodules.inspection.issue_table import write_issues
-from datamodules.inspection.markup import joined
-from datamodules.inspection.page import Page
-from datamodules.inspection.sections import Sections, batch_section
+from datamodules.inspection.page import Page, head_of, is_our_page, render
+from datamodules.loading.order import balanced_counts
+from datamodules.loading.run import Run
 from datamodules.loading.source import Split
+from datamodules.loading.transfer import tensors_in
+from datamodules.preparing.kind import Kind, Prepared
+from datamodules.preparing.loaders import make_loader
+from datamodules.preparing.report import kind_title
+from datamodules.preparing.viewer import Histogram
 
 _BATCH_SAMPLES = 24
+_MOST_NOTES, _MOST_SCORE_CHARTS = 40, 18
+_UNSET = ("None", "[]", "{}")
 
 
-def findings(datamodule: BaseDataModule) -> str:
-    sections = Sections(datamodule, datamodule.report)
-    body = [sections.header(), sections.overview(), sections.cases(), sections.preparation()]
-    return Page(sections.title, joined(body))._repr_html_()
+@dataclass(frozen=True)
+class Subject:
+    """The data that a page is about.
+
+    Attributes:
+        places: The arguments that say where it is.
+        settings: Those that shape its batches, as text.
+    """
+
+    kind: Kind
+    prepared: Prepared
+    places: Mapping[str, Any]
+    settings: Mapping[str, str]
+
+    @property
+    def title(self) -> str:
+        """The name of the data's file or folder, if it has one."""
+        place = self.places.get("root") or self.places.get("data")
+        if isinstance(place, str):
+            place = [place]
+        elif not place or not all(isinstance(p, str) and os.path.exists(p) for p in place):
+            return self.prepared.report.title
+        return shortened(", ".join(os.path.basename(os.path.abspath(p)) or p for p in place), 80)
 
 
-def batch(datamodule: BaseDataModule, split: Split, count: int) -> Page:
+def findings(subject: Subject) -> str:
+    """The report without its charts and its batch."""
+    return _report(subject, classes=None, charts=[], batch=None)
+
+
+def batch(subject: Subject, split: Split, count: int) -> Page:
     checks.one_of("split", split, ("train", "val", "test"))
     checks.whole_number("count", count)
-    if (first := _first_batch(datamodule, split)) is None:
+    if (first := _first_batch(subject, split)) is None:
         raise DataError(f"There is no {split} data to show.")
-    return Page(f"A {split} batch", batch_section(datamodule, first, split, count))
+    return Page(f"A {split} batch", render("batch.html", batch=_view(subject, first, split, count)))
 
 
-def inspect(datamodule: BaseDataModule, out: str | os.PathLike | None) -> Page:
-    folder = None if out is None else _folder(out)
-    datamodule.prepare_data()
-    print(report := datamodule.report)
-    if preview := datamodule.preview():
-        print(f"\n{preview}")
-    sections, first = Sections(datamodule, report), _first_batch(datamodule, "train")
-    body = [
-        sections.header(),
-        sections.overview(),
-        sections.distributions(first),
-        None if first is None else batch_section(datamodule, first, "train", _BATCH_SAMPLES),
-        sections.cases(),
-        sections.preparation(),
-    ]
-    page = Page(f"Data report: {sections.title}", joined(body))
-    if folder is not None:
-        _write(datamodule, page, folder)
+def claim_page(out: str | os.PathLike) -> Path:
+    """Where report.html goes in the folder `out`."""
+    return claim_file("out", checks.path("out", out) / "report.html", is_our_page)
+
+
+def whole_report(subject: Subject, path: Path | None) -> Page:
+    """The page. Given a `path`, it is written there, with issues.csv beside it."""
+    prepared, first = subject.prepared, _first_batch(subject, "train")
+    histograms = list(prepared.viewer.histograms())
+    if not histograms:
+        inputs = islice(tensors_in(first), 1)
+        histograms = [Histogram("Values in one batch", as_array(values)) for values in inputs]
+    charts = [chart for h in [*histograms, *_score_histograms(prepared)] if (chart := binned(h))]
+    view = None if first is None else _view(subject, first, "train", _BATCH_SAMPLES)
+    body = _report(subject, classes=_class_chart(prepared), charts=charts, batch=view)
+    page = Page(f"Data report: {subject.title}", body)
+    if path is not None:
+        _write(prepared, page, path)
     return page
 
 
-def _first_batch(datamodule: BaseDataModule, split: Split) -> Any:
-    """From a loader of its own, so that no other loses an epoch."""
-    if split not in datamodule.parts and split not in getattr(datamodule, "streams", ()):
+def _report(subject: Subject, **sections: Any) -> Any:
+    prepared = subject.prepared
+    report, viewer, groups = prepared.report, prepared.viewer, groups_of(prepared.report)
+    notes = [*report.ledger.sentences(), *report.notes[:_MOST_NOTES]]
+    if "val" in viewer.items:
+        notes.insert(0, "The validation split came with the data.")
+    elif "val" in report.counts:
+        notes.insert(0, "The validation split was held out from the main data.")
+    if "train" in viewer.items:
+        dropped = ", ".join(group.title for group in groups if group.action == "dropped")
+        notes.insert(0, f"Left out: {dropped}." if dropped else "Nothing was left out.")
+    settings = {name: value.strip("'") for name, value in subject.settings.items()}
+    settings["scorers"] = ", ".join(prepared.settings.scorers) or "None"
+    for name in prepared.statistics.keys() & {"mean", "std"}:
+        settings[name] = ", ".join(map(number, prepared.statistics[name]))
+    installed = next(iter(metadata.distributions(name="datamodules")), None)
+    return render(
+        "report.html",
+        title=subject.title,
+        report=report,
+        noun="windows" if viewer.noun == "documents" else viewer.noun,
+        is_text=viewer.is_text,
+        totals={action: count_items(report, action) for action in ("dropped", "flagged")},
+        groups=groups,
+        gallery=Gallery(viewer, groups),
+        notes=notes,
+        places=subject.places,
+        settings={name: value for name, value in settings.items() if value not in _UNSET},
+        release=f"datamodules {installed.version}" if installed else "datamodules",
+        **sections,
+    )
+
+
+def _class_chart(prepared: Prepared) -> ClassChart | None:
+    train, balance = prepared.splits.get("train"), prepared.settings.classes.balance
+    if train is None or (counts := prepared.viewer.class_counts(train)) is None:
         return None
-    loader = getattr(datamodule, f"{split}_dataloader")()
-    try:
+    after = None if balance == "none" else balanced_counts(counts, balance)
+    return class_chart(prepared.classes, counts, after)
+
+
+def _score_histograms(prepared: Prepared) -> Iterator[Histogram]:
+    for name, scores in islice(prepared.report.scores.items(), _MOST_SCORE_CHARTS):
+        if np.isin(scores.values, (0, 1)).all():  # A rule's count says it all.
+            continue
+        has_threshold = np.isfinite(scores.threshold)
+        is_built_in = name not in prepared.settings.scorers
+        if is_built_in and has_threshold and not (scores.values >= scores.threshold).any():
+            continue
+        mark = ("flagged from", scores.threshold) if has_threshold else None
+        yield Histogram(f"Score: {kind_title(name)}", scores.values, mark)
+
+
+def _first_batch(subject: Subject, split: Split) -> Any:
+    """From a loader of its own, so that no other loses an epoch."""
+    if split not in subject.prepared.splits and split not in subject.kind.streamed:
+        return None
+    with closing(make_loader(subject.kind, split, subject.prepared, Run)) as loader:
         return next(iter(loader), None)
-    finally:
-        getattr(loader, "close", lambda: None)()
 
 
-def _folder(out: str | os.PathLike) -> Path:
-    folder = checks.path("out", out)
+def _view(subject: Subject, first: Any, split: Split, count: int) -> BatchView:
+    scale = subject.kind.batches(split, subject.prepared, Run()).pixel_scale
+    return view_batch(first, split, count, subject.prepared.viewer, scale)
+
+
+def _write(prepared: Prepared, page: Page, path: Path) -> None:
+    exclusions = prepared.settings.exclusions
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise DataError(f"out {folder} cannot be made a folder: {error.strerror}.") from None
-    return folder
-
-
-def _write(datamodule: BaseDataModule, page: Page, folder: Path) -> None:
-    html = folder / "report.html"
-    try:
-        table = _free_table(folder, html, datamodule.exclude.tables)
-        write_issues(datamodule.report, datamodule.exclude.kept, table)
-        page.save(html, note=_checksum(table))
+        table = _free_table(path, exclusions.tables)
+        write_issues(prepared.report, exclusions.kept, table)
+        page.save(path, _checksum(table))
     except OSError as error:
         raise DataError(
-            f"{error.filename or folder} cannot be written ({error.strerror}). Close it, or give "
-            "another folder as out."
+            f"{error.filename or path.parent} cannot be written ({error.strerror}). Close it, or "
+            "give another folder as out."
         ) from None
     left = "" if table.name == "issues.csv" else " (issues.csv is edited or in use, and stays)"
-    print("\n" + printable(f"Wrote {html} and {table}{left}"))
+    print("\n" + printable(f"Wrote {path} and {table}{left}"))
 
 
-def _free_table(folder: Path, html: Path, in_use: list[Path]) -> Path:
+def _free_table(page_path: Path, in_use: list[Path]) -> Path:
     """issues.csv or, if that holds somebody's decisions, issues-2.csv and so on.
 
     The page beside a table carries its checksum, which tells whether it is as it was written.
     """
-    last_page = html.read_bytes()[:1000].decode(errors="replace") if html.is_file() else ""
-    paths = (folder / f"issues{f'-{n}' * (n > 1)}.csv" for n in numbers_from(1))
-    return next(
-        path
-        for path in paths
-        if not path.exists() or (path.resolve() not in in_use and _checksum(path) in last_page)
-    )
+    last_page = head_of(page_path) if page_path.is_file() else b""
+
+    def is_free(path: Path) -> bool:
+        if not path.exists():
+            return True
+        return path.resolve() not in in_use and _checksum(path).encode() in last_page
+
+    names = ("issues.csv" if n == 1 else f"issues-{n}.csv" for n in numbers_from(1))
+    return next(filter(is_free, map(page_path.with_name, names)))
 
 
 def _checksum(path: Path) -> str:

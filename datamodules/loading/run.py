@@ -26,6 +26,8 @@ class Run:
         limit: The Trainer's number of training batches an epoch, once it is known.
         epoch: The Trainer's epoch, or None if the loader is to count its own passes.
         resumed_step: How many batches of this epoch a resumed Trainer has behind it.
+        max_epochs: The Trainer's.
+        model: The Trainer's module.
     """
 
     rank: int = 0
@@ -36,6 +38,8 @@ class Run:
     limit: int | None = None
     epoch: int | None = None
     resumed_step: int = 0
+    max_epochs: int | None = None
+    model: torch.nn.Module | None = None
 
 
 def running(trainer: L.Trainer | None) -> L.Trainer | None:
@@ -110,4 +114,6 @@ def trainer_run(trainer: L.Trainer) -> Run:
         limit,
         epoch,
         resumed_step,
+        trainer.max_epochs,
+        trainer.lightning_module,
     )

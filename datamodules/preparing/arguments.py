@@ -1,107 +1,172 @@
-"""A DataModule's arguments as plain values, for checkpoints and for saying what changed."""
+"""Arguments that are declared once, as annotated attributes, and show everywhere.
+
+A DataModule declares its own arguments as a dataclass does, and inherits groups of shared ones.
+`declare` gathers them into its signature and its docstring. Real dataclasses would not do, since
+Lightning's `save_hyperparameters` stores every field of one, data sets included.
+"""
 
 import difflib
+import functools
 import inspect
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from numbers import Integral, Real
-from typing import Any
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from inspect import Parameter
+from typing import Any, ClassVar, TypeVar, dataclass_transform, get_origin
 
-from lightning.pytorch.utilities import rank_zero_warn
+from datamodules.errors import UnknownArgumentError
 
-from datamodules.common.plain_text import printable
-from datamodules.errors import DataError, UnknownArgumentError
+T = TypeVar("T")
 
-_LONGEST_LIST = 100
-_DEEPEST = 2  # Anything deeper is data rather than a setting.
-_NOT_PLAIN = object()
-
-
-def constructor_arguments(instance: object) -> dict[str, Any]:
-    """The named arguments of every `__init__` of `instance` that is under way."""
-    return {name: value for named, _ in _constructors(instance) for name, value in named.items()}
+_ARGS_HEADING = "\n\nArgs:\n"
 
 
-def outermost_arguments(instance: object) -> dict[str, Any]:
-    """The arguments of the `__init__` that its caller called, `**options` included."""
-    *_, (named, options) = _constructors(instance)
-    return named | options
+@dataclass_transform(eq_default=False)
+class ArgumentGroup:
+    """Annotated attributes with defaults, described under "Args:" in the class's docstring."""
+
+    declared_arguments: ClassVar[dict[str, Parameter]] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.declared_arguments = _declared_by(cls)
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
 
 
-def _constructors(instance: object) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """The named and the further arguments of each `__init__`, from the innermost outwards."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name != "__init__":
-            continue
-        names, _, options, values = inspect.getargvalues(frame)
-        if names and values.get(names[0]) is instance:
-            named = {name: values[name] for name in names[1:] if name in values}
-            yield named, values.get(options or "", {})
+class Argument:
+    """The attribute for one argument. Assigning it goes through its owner's `assign`.
+
+    Args:
+        read: Gives the value in use, where that is more than what the user gave.
+    """
+
+    def __init__(self, name: str, read: Callable[[Any], Any] | None) -> None:
+        self.name, self.read = name, read
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return self
+        if self.name not in vars(instance):
+            raise AttributeError(self.name)
+        return self.read(instance) if self.read else vars(instance)[self.name]
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        instance.assign(self.name, value)
 
 
-def refuse_unknown(owner: str, unknown: Iterable[str], known: Iterable[str]) -> None:
-    for name in unknown:
-        close = difflib.get_close_matches(name, list(known), n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(sorted(known))}."
-        raise UnknownArgumentError(f"{owner} has no argument {name!r}. {advice}")
+def in_use(name: str) -> Callable[[T], T]:
+    """Mark the method that gives the value of the argument `name` when it is read back."""
+
+    def mark(method: Any) -> Any:
+        method.reads_argument = name
+        return method
+
+    return mark
 
 
-def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are small and load with `weights_only=True`, with paths as text."""
-    plain = {name: _plain(value) for name, value in arguments.items()}
-    return {name: value for name, value in plain.items() if value is not _NOT_PLAIN}
+def declare(cls: Any, construct: Callable[..., None]) -> None:
+    """Give a class an `__init__` with all of its arguments, which passes them to `construct`."""
+    parameters: dict[str, Parameter] = {}
+    descriptions: dict[str, str] = {}
+    for group in cls.__mro__:
+        if issubclass(group, ArgumentGroup):
+            parameters |= {n: p for n, p in group.declared_arguments.items() if n not in parameters}
+            descriptions = _descriptions(group) | descriptions
+    ordered = sorted(parameters.values(), key=lambda parameter: parameter.kind)
+    signature = inspect.Signature([Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), *ordered])
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        for name in kwargs.keys() - parameters.keys():
+            close = difflib.get_close_matches(name, parameters, n=1)
+            known = ", ".join(sorted(parameters))
+            advice = f"Did you mean {close[0]}?" if close else f"It takes {known}."
+            raise UnknownArgumentError(f"{type(self).__name__} has no argument {name!r}. {advice}")
+        construct(self, **_bound(signature, self, args, kwargs))
+
+    listed = "\n".join(descriptions[p.name] for p in ordered if p.name in descriptions)
+    summary = inspect.cleandoc(cls.__doc__ or cls.__name__).partition(_ARGS_HEADING)[0]
+    cls.__doc__ = summary + _ARGS_HEADING + listed
+    __init__.__signature__ = signature  # type: ignore[attr-defined]
+    __init__.__annotations__ = {p.name: p.annotation for p in ordered}
+    __init__.__qualname__, __init__.__module__ = f"{cls.__qualname__}.__init__", cls.__module__
+    cls.__init__, cls.declared_arguments = __init__, {p.name: p for p in ordered}
+    readers = _readers(cls)
+    for name in parameters:
+        setattr(cls, name, Argument(name, readers.get(name)))
 
 
-def describe(value: Any) -> str:
-    """Text that is the same in every run for the same setting."""
-    plain = _plain(value)
-    if plain is not _NOT_PLAIN:
-        return repr(plain)
-    if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
-        return f"[{', '.join(map(describe, value))}]"
-    stable = type(value).__module__.partition(".")[0] in (
-        "augment",
-        "albumentations",
-        "torchvision",
-    )
-    text = " ".join(repr(value).split()) if stable else ""
-    return (
-        text if text and " at 0x" not in text else getattr(value, "__name__", type(value).__name__)
-    )
+def record_arguments(init: Callable[..., None]) -> Callable[..., None]:
+    """Make a subclass's own `__init__` keep what it was called with, as `_own_arguments`."""
+
+    @functools.wraps(init)
+    def recording(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "_own_arguments" not in vars(self):
+            self._own_arguments = _bound(inspect.signature(init), self, args, kwargs)
+        init(self, *args, **kwargs)
+
+    return recording
 
 
-def refuse_changes(saved: Mapping[str, str], current: Mapping[str, str], mid_epoch: bool) -> None:
-    """Say what keeps a resumed run from seeing the batches of an unbroken one."""
-    # Settings that only one side has come from another release, and do not count.
-    changes = "; ".join(
-        f"{name} was {saved[name]} and is now {value}"
-        for name, value in current.items()
-        if saved.get(name, value) != value
-    )
-    if changes and mid_epoch:
-        raise DataError(
-            f"This checkpoint is from the middle of an epoch, and {changes}. The epoch cannot be "
-            "finished like that. Undo the change, resume from the end of an epoch, or load only "
-            "the weights with load_from_checkpoint."
-        )
-    if changes:
-        rank_zero_warn(printable(f"Batches will differ from an unbroken run's: {changes}."))
+def call_with(target: Callable[..., T], values: Mapping[str, Any]) -> T:
+    """Call `target` with the values that it names. A parameter typed as a group gets that group."""
+    chosen = {}
+    for name, parameter in inspect.signature(target, eval_str=True).parameters.items():
+        group = parameter.annotation
+        if isinstance(group, type) and issubclass(group, ArgumentGroup):
+            chosen[name] = group(**{member: values[member] for member in group.declared_arguments})
+        elif name in values:
+            chosen[name] = values[name]
+    return target(**chosen)
 
 
-def _plain(value: Any, depth: int = _DEEPEST) -> Any:
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str | os.PathLike):
-        return str.__str__(os.fsdecode(value))
-    if isinstance(value, Real):
-        return int(value) if isinstance(value, Integral) else float(value)
-    if depth and isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
-        items = [_plain(item, depth - 1) for item in value]
-        is_table = any(isinstance(item, dict) for item in items)
-        return _NOT_PLAIN if is_table or any(item is _NOT_PLAIN for item in items) else items
-    if depth and isinstance(value, dict) and len(value) <= _LONGEST_LIST:
-        keys, values = _plain(list(value), 1), _plain(list(value.values()), depth)
-        if _NOT_PLAIN not in (keys, values):
-            return dict(zip(keys, values, strict=True))
-    return _NOT_PLAIN
+def _declared_by(cls: type) -> dict[str, Parameter]:
+    parameters = {}
+    kind: Any = Parameter.POSITIONAL_OR_KEYWORD
+    for name, annotation in inspect.get_annotations(cls).items():
+        if annotation is KW_ONLY:
+            kind = Parameter.KEYWORD_ONLY
+        elif get_origin(annotation) is not ClassVar:
+            default = vars(cls).get(name, Parameter.empty)
+            parameters[name] = Parameter(name, kind, default=default, annotation=annotation)
+    return parameters
+
+
+def _descriptions(group: type) -> dict[str, str]:
+    """Each entry under "Args:", with its further lines, by the argument's name."""
+    section = inspect.cleandoc(group.__doc__ or "").partition(_ARGS_HEADING)[2]
+    entries = re.findall(r"^\w+:.*(?:\n .*)*", textwrap.dedent(section), re.MULTILINE)
+    return {entry.partition(":")[0]: textwrap.indent(entry, "    ") for entry in entries}
+
+
+def _readers(cls: type) -> dict[str, Callable[[Any], Any]]:
+    """The methods marked `in_use`, and the inherited properties that arguments take over."""
+    readers = {}
+    for owner in reversed(cls.__mro__):
+        for name, member in vars(owner).items():
+            if isinstance(member, property) and member.fget:
+                readers[name] = member.fget
+            elif inspect.isfunction(member) and hasattr(member, "reads_argument"):
+                readers[member.reads_argument] = member
+    return readers
+
+
+def _bound(
+    signature: inspect.Signature, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The named arguments of a call to `__init__`, with defaults, and with `**options` spread."""
+    try:
+        call = signature.bind(instance, *args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{type(instance).__name__}: {error}") from None
+    call.apply_defaults()
+    named = {}
+    for name, value in list(call.arguments.items())[1:]:
+        kind = signature.parameters[name].kind
+        if kind == Parameter.VAR_KEYWORD:
+            named |= value
+        elif kind != Parameter.VAR_POSITIONAL:
+            named[name] = value
+    return named

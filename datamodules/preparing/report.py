@@ -10,7 +10,6 @@ import numpy as np
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.images.quality import kinds
 from datamodules.preparing.split_data import Selection
 from datamodules.sources.ledger import Ledger
 
@@ -20,11 +19,17 @@ Action = Literal["dropped", "cut", "changed", "flagged", "noted", "skipped"]
 
 _EXAMPLES = 3
 _LONGEST_EXAMPLE = 200
+_BUILT_IN_WITH_UNDERSCORES = (
+    "low_resolution",
+    "odd_aspect_ratio",
+    "near_duplicate",
+    "suspect_label",
+)
 
 
 def kind_title(kind: str) -> str:
     """As people read it: built-in kinds have spaces, and a scorer keeps the name it was given."""
-    return kind.replace("_", " ") if kind in kinds.KINDS else kind
+    return kind.replace("_", " ") if kind in _BUILT_IN_WITH_UNDERSCORES else kind
 
 
 class Issue(NamedTuple):

@@ -5,24 +5,21 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from datamodules.cache import Draft
+from datamodules.cache import Cache, Draft
 from datamodules.common import checks as argument_checks
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.loading import global_random
 from datamodules.preparing.report import Described, Report, Scores
 from datamodules.preparing.selection import Check
-from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split_data import SplitData
+from datamodules.preparing.viewer import Viewer
 from datamodules.sources.tables import column_key
-
-if TYPE_CHECKING:
-    from datamodules.base import BaseDataModule
-    from datamodules.inspection.viewers.viewer import Viewer
 
 # Scores that lie this many interquartile ranges above the third quartile are Tukey's "far out".
 _FAR_OUT = 3
@@ -31,7 +28,7 @@ _FAR_OUT = 3
 class Sample:
     """What a scorer is given. Nothing is read until it is asked for."""
 
-    def __init__(self, viewer: "Viewer", part: SplitData[Any], row: int) -> None:
+    def __init__(self, viewer: Viewer, part: SplitData[Any], row: int) -> None:
         self._viewer, self._part, self._row = viewer, part, row
 
     @property
@@ -97,25 +94,20 @@ def named_scorers(given: Any, taken: Collection[str]) -> dict[str, Scorer]:
 
 
 def checks(
-    datamodule: "BaseDataModule", scorers: Mapping[str, Scorer], parts: Splits, report: Report
+    scorers: Mapping[str, Scorer], viewer: Viewer, cache: Cache, report: Report
 ) -> list[Check]:
-    if scorers and "train" in getattr(datamodule, "streams", ()):
-        raise DataError("scorers need data with a length and an index. Filter a stream itself.")
+    """A check for each scorer, over the viewer's items."""
     return [
-        Check((name,), partial(_flag, datamodule, name, scorer, parts, report))
+        Check((name,), partial(_flag, name, scorer, viewer, cache, report))
         for name, scorer in scorers.items()
     ]
 
 
-def _flag(
-    datamodule: "BaseDataModule", name: str, scorer: Scorer, parts: Splits, report: Report
-) -> None:
-    from datamodules.inspection.viewers import viewer_for
-
-    viewer, threshold = viewer_for(datamodule, parts), scorer.threshold
+def _flag(name: str, scorer: Scorer, viewer: Viewer, cache: Cache, report: Report) -> None:
+    parts, threshold = viewer.items, scorer.threshold
     # All splits are scored before any is reported, so a scorer that fails leaves no trace.
     scored = {
-        split: _cached_scores(viewer, name, scorer, split, part)
+        split: _cached_scores(cache, viewer, name, scorer, split, part)
         for split, part in parts.items()
         if split != "predict"
     }
@@ -142,7 +134,7 @@ def _far_out(scores: np.ndarray) -> float:
 
 
 def _cached_scores(
-    viewer: "Viewer", name: str, scorer: Scorer, split: str, part: SplitData[Any]
+    cache: Cache, viewer: Viewer, name: str, scorer: Scorer, split: str, part: SplitData[Any]
 ) -> np.ndarray:
     rows, stamp = part.rows.array(), viewer.stamp(part)
     if scorer.version is None or stamp is None:
@@ -159,12 +151,12 @@ def _cached_scores(
         return {"data": stamp}
 
     settings = {"scorer": name, "version": scorer.version, "split": split}
-    cache, stamps = viewer.datamodule.cache, [stamp, part.rows.digest()]
+    stamps = [stamp, part.rows.digest()]
     return cache.entry("scores", part.names[0], settings, stamps, build).mapped("scores.npy")[1]
 
 
 def _scores(
-    viewer: "Viewer", name: str, scorer: Scorer, part: SplitData[Any], rows: np.ndarray
+    viewer: Viewer, name: str, scorer: Scorer, part: SplitData[Any], rows: np.ndarray
 ) -> np.ndarray:
     from tqdm.auto import tqdm
 

@@ -13,8 +13,8 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.preparing.exclusions import Exclusions
 from datamodules.preparing.report import Finding, Report, kind_title
-from datamodules.preparing.split import SplitRule
-from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split import SplitRule, hold_out_tail
+from datamodules.preparing.split_data import Splits
 from datamodules.sources.tables import column_key
 
 
@@ -34,9 +34,11 @@ def run_checks(waiting: list[Check], only: Collection[str] | None = None) -> Non
 
 
 def summary_so_far(report: Report, waiting: list[Check]) -> str:
+    """The summary, with the names of the checks that have not run yet."""
     kinds = ", ".join(printable(kind_title(kind)) for check in waiting for kind in check.kinds)
-    hint = f"\n  Checked by `datamodules inspect` or dm.report, not here: {kinds}."
-    return str(report) + hint * bool(kinds)
+    if not kinds:
+        return str(report)
+    return f"{report}\n  Checked by `datamodules inspect` or dm.report, not here: {kinds}."
 
 
 def kind_named(argument: str, name: Any, known: Collection[str]) -> str:
@@ -120,26 +122,20 @@ def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None
         )
 
 
-def carve(
-    parts: Splits,
-    rule: SplitRule,
-    hold_out: Callable[[SplitData[Any]], tuple[SplitData[Any], SplitData[Any]]],
-    subset: int | None,
-    report: Report,
-) -> None:
-    """Take a validation split from the main data, unless there is one, and then the subset."""
-    if "val" not in parts:
-        parts["train"], val = hold_out(parts["train"])
-        if len(val.rows):
-            parts["val"] = val
-        elif rule.val_split != 0:
-            report.note("No validation split: too few samples or groups to hold one out.")
-    elif rule.fold is not None:
-        raise DataError("fold needs data with no validation set of its own. Leave one out.")
-    train = parts["train"]
-    if subset is not None and subset < len(train.rows):
-        parts["train"] = train.only(rule.subset(train, subset))
-        report.note(f"subset: training on {subset:,} of {len(train.rows):,} samples.")
+def carve(parts: Splits, rule: SplitRule, report: Report) -> None:
+    """Hold out a validation split from the main data."""
+    whole = parts["train"]
+    if whole.hold_out == "tail":
+        parts["train"], val = hold_out_tail(whole, rule)
+    else:
+        rows = rule.held_out(whole)
+        parts["train"], val = whole.without(rows), whole.only(rows)
+    if between := len(whole.rows) - len(parts["train"].rows) - len(val.rows):
+        report.note(f"{between:,} samples overlap the validation split, and are not trained on.")
+    if len(val.rows):
+        parts["val"] = val
+    elif rule.val_split != 0:
+        report.note("No validation split: too few samples or groups to hold one out.")
 
 
 def refuse_empty(parts: Splits) -> None:

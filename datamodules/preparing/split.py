@@ -84,8 +84,10 @@ def hold_out_tail(whole: SplitData[Any], rule: SplitRule) -> tuple[SplitData[Any
         fold = rule.fold or 0
         start, stop = (total * edge // rule.num_folds for edge in (fold, fold + 1))
     held_out = whole.only(whole.rows.between(start, stop))
+    if start < stop:
+        start, stop = max(start - whole.gap, 0), min(stop + whole.gap, total)
     if stop < total:
-        return whole.without(held_out.rows.array()), held_out
+        return whole.without(whole.rows.between(start, stop).array()), held_out
     return whole.only(whole.rows.between(0, start)), held_out
 
 

@@ -1,11 +1,13 @@
 """One split of the data, as the shared planning code sees it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import numpy as np
+import xxhash
 
+from datamodules.errors import DataError
 from datamodules.loading.rows import Rows, Scattered
 from datamodules.loading.source import Split
 
@@ -56,6 +58,12 @@ class SplitData(Generic[T]):
             split. Rows that share a key stay together. By default, the row number.
         fingerprint: Stands for the content, so that a resumed run can tell that it changed. It
             should survive moving the data to another place.
+        hold_out: Which rows a validation split takes: "random" ones, or the "tail".
+        gap: With "tail", how many rows on either side of the held-out ones overlap them, and so
+            are not trained on.
+        variants: Gives the extra rows, such as reworded chats, that join these training rows.
+        rows_to_predict: The rows to predict when no data was given for that, if they are more
+            than `rows`: each file should get an answer, even a copy or one without a label.
     """
 
     data: T
@@ -64,6 +72,24 @@ class SplitData(Generic[T]):
     labels: np.ndarray | None = None
     split_keys: np.ndarray | None = None
     fingerprint: str = ""
+    hold_out: Literal["random", "tail"] = "random"
+    gap: int = 0
+    variants: Callable[[np.ndarray], np.ndarray] | None = None
+    rows_to_predict: Rows | None = None
+
+    @classmethod
+    def of_array(
+        cls, name: str, values: np.ndarray, labels: np.ndarray | None = None
+    ) -> "SplitData[np.ndarray]":
+        """All rows of an array in memory, named "name/0" and so on. `labels` are class numbers."""
+        content = xxhash.xxh3_64(np.ascontiguousarray(values).data)
+        if labels is not None:
+            if (labels != labels.astype(np.int64)).any() or (labels < 0).any():
+                raise DataError(f"The labels of {name} must be class numbers from 0.")
+            labels = labels.astype(np.int64)
+            content.update(labels.data)
+        rows, names = Rows(len(values)), Numbered(name, len(values))
+        return SplitData(values, rows, names, labels, fingerprint=content.hexdigest())
 
     def only(self, rows: np.ndarray | Rows) -> Self:
         return replace(self, rows=rows if isinstance(rows, Rows) else Rows.of(rows))
@@ -83,7 +109,12 @@ class SplitData(Generic[T]):
         return {row: name for row, name in enumerate(self.names) if name in wanted}
 
     def class_counts(self, num_classes: int = 0) -> np.ndarray:
-        assert self.labels is not None
+        """How many of the rows in use each class has."""
+        if self.labels is None:
+            raise DataError(
+                "Balancing and class weights need one class label for each training sample, "
+                "which this data lacks. See the labels argument."
+            )
         return self.rows.count_by(self.labels, num_classes)
 
 

@@ -108,9 +108,8 @@ class Ledger:
             shown = ", ".join(repr(name[:100]) for name in list(names)[:_SHOWN_NAMES])
             more = " and more" if len(names) > _SHOWN_NAMES else ""
             plural = "s" if len(names) > 1 else ""
-            lines.append(
-                f"Unused {sort}{plural}: {shown}{more} (see {next(iter(names.values()))})."
-            )
+            example = next(iter(names.values()))
+            lines.append(f"Unused {sort}{plural}: {shown}{more} (see {example}).")
         if self.ignored:
             lines.append(f"Ignored as asked: {', '.join(map(repr, sorted(self.ignored)))}.")
         return lines

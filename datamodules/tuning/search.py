@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import lightning as L
 import yaml
 
 from datamodules.common import checks
+from datamodules.common.outputs import claim_file
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.settings import WorkerType
 from datamodules.tuning.batch_size import largest_batch
@@ -47,7 +48,6 @@ class Tuning:
         data = (
             {"class_path": class_path, "init_args": self.settings} if class_path else self.settings
         )
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(yaml.safe_dump({"data": data}, sort_keys=False), encoding="utf-8")
         print(f"Wrote {path}. Pass it last, with --config.")
 
@@ -66,6 +66,21 @@ class Tuning:
         return "\n".join(lines)
 
 
+def claim_config(out: str | os.PathLike[str]) -> Path:
+    """The file for the result. It may replace only an earlier result."""
+    return claim_file("out", out, _holds_only_tuned_settings)
+
+
+def _holds_only_tuned_settings(path: Path) -> bool:
+    try:
+        config = yaml.safe_load(path.read_bytes())
+        settings = config["data"].get("init_args", config["data"])
+        names = settings.keys() - {"batch_size"}
+    except (yaml.YAMLError, TypeError, KeyError, AttributeError):
+        return False
+    return list(config) == ["data"] and names == {field.name for field in fields(Setting)}
+
+
 def tune(
     datamodule: Any,
     model: L.LightningModule | None,
@@ -82,12 +97,14 @@ def tune(
     try:
         if model is not None:
             fit = largest_batch(model, datamodule, seconds / 2, trainer_options, divisor_of)
-            datamodule.batch_size, model_rate, datamodule.device = fit
+            datamodule.batch_size, model_rate, model_device = fit
+            datamodule.device = str(model_device)
         search = _Search(datamodule, deadline)
         best = search.run(model_rate)
     finally:
         datamodule.device = device
-        vars(datamodule).update(before)
+        for name, value in before.items():
+            setattr(datamodule, name, value)
     best.apply_to(datamodule)
     return Tuning(list(search.trials.values()), best, datamodule.batch_size, model_rate)
 

@@ -58,8 +58,8 @@ class Trial:
             while count % burst or time.perf_counter() - start < seconds:
                 next(batches)
                 count += 1
-            if datamodule.device.type == "cuda":
-                torch.cuda.synchronize(datamodule.device)
+            if (device := datamodule.checked_settings.device).type == "cuda":
+                torch.cuda.synchronize(device)
             self.rates.append(count / (time.perf_counter() - start))
             self.memory = self.memory or _memory_with_workers()
 

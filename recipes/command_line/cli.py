@@ -26,7 +26,7 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.images.finish import check_normalize
 from datamodules.tuning.monitor import DataWaitMonitor
-from datamodules.tuning.search import tune
+from datamodules.tuning.search import claim_config, tune
 from recipes.command_line import accumulation
 from recipes.command_line.checkpoints import Checkpoint, newest_checkpoint
 from recipes.command_line.overrides import CommandLineOverrides
@@ -169,7 +169,7 @@ class RecipeCLI(LightningCLI):
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
         by_default = getattr(self.datamodule, "normalize", None) == "dataset"
         scale = getattr(self.model, "pretrained_scale", None)
-        if scale and by_default and "normalize" not in self.typed.names:
+        if scale and by_default and not self.checkpoint and "normalize" not in self.typed.names:
             self.datamodule.normalize = check_normalize(scale)
             rank_zero_info(f"Normalising as the pretrained model expects: mean and std {scale}")
 
@@ -204,13 +204,13 @@ class RecipeCLI(LightningCLI):
         )
 
     def tune(self, model: Any, datamodule: Any, out: str, seconds: float) -> None:
-        options, per_device = {}, None
+        options, per_device, path = {}, None, claim_config(out)
         if model is not None:
             options = {"accelerator": self.trainer.accelerator, "precision": self.trainer.precision}
             if effective := self._get(self.config, "effective_batch_size"):
                 per_device = max(effective // self.trainer.world_size, 1)
         print(tuning := tune(datamodule, model, seconds, options, per_device))
-        tuning.write(out, self._get(self.config, "data").get("class_path"))
+        tuning.write(path, self._get(self.config, "data").get("class_path"))
 
     def before_fit(self) -> None:
         trainer, batch_size = self.trainer, getattr(self.datamodule, "batch_size", None)

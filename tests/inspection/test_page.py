@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 
 from datamodules import DataError, DatasetDataModule, ImageFolderDataModule, MemmapDataModule
-from datamodules.inspection.charts import histogram
+from datamodules.inspection.charts import binned
 from datamodules.preparing.scoring import Scorer
+from datamodules.preparing.viewer import Histogram
 from recipes.command import main
 from tests.inspection.support import Parsed, numbers, read_issues, read_page
 from tests.promises.case import all_cases
@@ -108,8 +109,8 @@ def test_a_stream_is_shown_by_its_first_batch(tmp_path):
 
 @pytest.mark.parametrize("values", [[1, 1, 2, 70], [0.1, np.nan, np.inf, 0.3], [1, 2, 3, 1e9]])
 def test_a_histogram_counts_every_finite_value(values):
-    bars = [a["title"] for name, a in Parsed(histogram("", values)).elements if name == "i"]
-    assert sum(int(bar.rpartition(" ")[2]) for bar in bars) == np.isfinite(values).sum()
+    bars = binned(Histogram("", values)).bars
+    assert sum(bar.samples for bar in bars) == np.isfinite(values).sum()
 
 
 def test_bad_requests_name_their_cause(tmp_path):

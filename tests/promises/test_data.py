@@ -44,9 +44,7 @@ def test_subset_trains_on_so_many_of_the_training_samples(case):
 
 def test_excluded_items_are_left_out_and_named(case):
     options = {"val_split": 0, **case.plain}
-    items = case.make(**options).items(
-        case.make(**options).parts["train"].rows.array()[:3], "train"
-    )
+    items = case.make(**options).items(range(3), "train")
     data = ready(case.make(exclude=items, **options))
     assert len(ids_in(case, data.train_dataloader())) == case.count - 3
     assert [issue.item for issue in data.report.dropped if issue.issue == "excluded"] == items

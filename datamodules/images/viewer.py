@@ -1,0 +1,85 @@
+"""Shows whole images to scorers and to the report."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from datamodules.images.folder_part import Images
+from datamodules.images.storage.store import UNREADABLE
+from datamodules.images.transform import ReadImage
+from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.viewer import Histogram, Viewer, count_ones, sample_rows
+
+Moments = tuple[np.ndarray, np.ndarray]
+
+
+class ImageViewer(Viewer):
+    """Images of any kind.
+
+    Attributes:
+        reader: Gives a split's function from a row to its whole image.
+        moments: Gives the mean and mean square by channel of a split's images, from 0 to 1.
+    """
+
+    noun = "images"
+
+    def __init__(
+        self,
+        items: Splits,
+        classes: Sequence[Any],
+        reader: Callable[[SplitData[Any]], ReadImage],
+        moments: Callable[[SplitData[Any]], Moments],
+    ) -> None:
+        super().__init__(items, classes)
+        self.reader, self.moments = reader, moments
+        self._readers: dict[int, ReadImage] = {}
+
+    def data(self, split: SplitData[Any], row: int) -> np.ndarray:
+        if id(split.data) not in self._readers:
+            self._readers[id(split.data)] = self.reader(split)
+        return np.array(self._readers[id(split.data)](row))
+
+    def stamp(self, split: SplitData[Any]) -> Any:
+        return str([split.fingerprint, self.classes])
+
+    def pixel_versions(self, split: SplitData[Any]) -> tuple[str, np.ndarray]:
+        """A name for the split's images, and a number for each that changes with its pixels."""
+        return split.fingerprint, np.arange(len(split.names), dtype=np.uint64)
+
+    def histograms(self) -> Iterator[Histogram]:
+        split = next(iter(self.items.values()))
+        means, squares = self.moments(split.only(sample_rows(split)))
+        yield Histogram("Brightness, from 0 to 1", means.mean(1))
+        deviations = np.sqrt((squares - means**2).clip(0))
+        yield Histogram("Contrast, as a standard deviation", deviations.mean(1))
+
+
+class FolderViewer(ImageViewer):
+    """Images from a listing, which also knows those that were dropped."""
+
+    def label(self, split: SplitData[Images], row: int) -> Any:
+        return split.data.listing.labels[row]
+
+    def stamp(self, split: SplitData[Images]) -> Any:
+        return str([split.fingerprint, split.data.store.entry.folder, self.classes])
+
+    def pixel_versions(self, split: SplitData[Images]) -> tuple[str, np.ndarray]:
+        return split.data.store.name, split.data.store.records["file_hash"]
+
+    def figure(self, split: SplitData[Images], row: int, issue: str) -> Any:
+        is_readable = split.data.store.records[row]["encoding"] != UNREADABLE
+        return self.data(split, row) if is_readable else None
+
+    def class_counts(self, train: SplitData[Images]) -> np.ndarray | None:
+        targets = train.data.targets
+        if targets is None or targets.ndim == 1:
+            return super().class_counts(train)
+        return count_ones(targets.__getitem__, train)
+
+    def histograms(self) -> Iterator[Histogram]:
+        split = next(iter(self.items.values()))
+        heights, widths = split.data.store.records["original_shape"][sample_rows(split)].T
+        yield Histogram("Shorter side, in pixels", np.minimum(heights, widths))
+        yield Histogram("Width over height", widths / heights)
+        yield from super().histograms()

@@ -1,0 +1,151 @@
+"""The protocol for a kind of data, and the values that pass through it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+
+from augment import Augmentation
+from datamodules.errors import DataError
+from datamodules.loading.order import Order
+from datamodules.loading.run import Run
+from datamodules.loading.source import Source, Split
+from datamodules.loading.streams.loader import Stream
+from datamodules.preparing.report import Report
+from datamodules.preparing.restored import Restored
+from datamodules.preparing.selection import Check
+from datamodules.preparing.settings import Settings
+from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.viewer import Viewer
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a kind is given while its data is prepared.
+
+    Attributes:
+        settings: The shared arguments, with the cache and the seed in use.
+        restored: The loaded checkpoint, without the values that the arguments replace.
+        metadata: What `Kind.describe` gave, with the checkpoint's values in its place.
+        report: Where to record what is dropped, flagged, guessed or left unused.
+        only_predicts: Nothing but the predict split is needed, so faults that would matter only in
+            training need not stop the run.
+        splits: The final splits. It is empty until they have been made.
+    """
+
+    settings: Settings
+    restored: Restored
+    metadata: Mapping[str, Any]
+    report: Report
+    only_predicts: bool = False
+    splits: Splits = field(default_factory=dict)
+
+    @property
+    def classes(self) -> list[Any]:
+        return list(self.metadata.get("classes", ()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepared(Context):
+    """The result of `prepare`.
+
+    Attributes:
+        statistics: Those of the checkpoint, else those of the training split.
+        viewer: Shows the items.
+        waiting: The checks that have not run yet.
+    """
+
+    statistics: Mapping[str, Any]
+    viewer: Viewer
+    waiting: list[Check]
+
+    def split(self, name: Split) -> SplitData[Any]:
+        if name not in self.splits:
+            raise DataError(f"{self.report.title} was given no {name} data.")
+        return self.splits[name]
+
+
+@dataclass(frozen=True)
+class Batches:
+    """How the batches of one split are made.
+
+    Attributes:
+        source: Reads them.
+        order: The rows of an epoch. By default each row once, or as `balance` says.
+        then: Operations that follow the user's augmentations, in every split.
+        pixel_scale: The mean and std by which images are normalised, so that they can be shown.
+        dataset: The user's own data set, for `loader.dataset`.
+    """
+
+    source: Source | Stream
+    order: Order | None = None
+    then: Sequence[Augmentation] = ()
+    pixel_scale: tuple[Sequence[float], Sequence[float]] | None = None
+    dataset: Any = None
+
+
+class Kind(ABC):
+    """A kind of data. It must have `open` and `batches`, and the rest is optional.
+
+    Its constructor names the DataModule's arguments that it wants, checks them, and reads nothing.
+
+    Attributes:
+        flag_kinds: The kinds of issue that it flags, which `drop` may name.
+        restorable: The arguments that follow a checkpoint when they are left at their default.
+        streamed: The splits that are streams. They have no rows, so `open` leaves them out.
+    """
+
+    flag_kinds: ClassVar[tuple[str, ...]] = ()
+    restorable: ClassVar[tuple[str, ...]] = ()
+    streamed: Collection[Split] = ()
+
+    @abstractmethod
+    def open(self, context: Context) -> Splits:
+        """Build any missing cache, and return the cleaned items of each split that was given."""
+
+    @abstractmethod
+    def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
+        """How to read a split."""
+
+    def check_settings(self, settings: Settings) -> None:  # noqa: B027
+        """Raise `DataError` if the shared arguments do not go with this kind's own."""
+
+    def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
+        """The metadata: what a model is built for, such as "classes", as plain values.
+
+        It should be quick, since models ask before the data is prepared. Checkpoints carry it.
+        """
+        return {}
+
+    def replaced(self, restored: Restored) -> Collection[str]:
+        """The names of the checkpoint's metadata and statistics that the arguments overrule."""
+        return ()
+
+    def checks(self, viewer: Viewer, context: Context) -> list[Check]:
+        """Checks too slow for every start. One runs once `drop` names it or `report` is read."""
+        return []
+
+    def rows(self, items: Splits, context: Context) -> Splits:
+        """Turn the items that are left into rows, as documents are cut into windows."""
+        return items
+
+    def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:
+        """Statistics of the training split, as plain values. Checkpoints carry them."""
+        return {}
+
+    def notes(self, prepared: Prepared) -> Iterable[str]:
+        """Sentences on the final splits, for the summary."""
+        return ()
+
+    def viewer(self, items: Splits, context: Context) -> Viewer:
+        """What shows the samples to scorers and to the report."""
+        return Viewer(items, context.classes)
+
+    def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:  # noqa: B027
+        """Raise `DataError` if the Trainer's module would misread the batches."""
+
+    def has_changed(self, prepared: Prepared) -> bool:
+        """Whether data that is read in place has changed since it was prepared."""
+        return False

@@ -1,0 +1,130 @@
+"""The arguments that every DataModule takes, and their checked form."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from datamodules.cache import Cache
+from datamodules.common import checks
+from datamodules.errors import DataError
+from datamodules.loading.run import plain_device
+from datamodules.loading.settings import WorkerSettings, WorkerType
+from datamodules.preparing.arguments import ArgumentGroup
+from datamodules.preparing.class_settings import ClassSettings
+from datamodules.preparing.exclusions import Exclusions
+from datamodules.preparing.scoring import Scorer, named_scorers
+from datamodules.preparing.selection import kinds_to_drop
+from datamodules.preparing.split import SplitRule
+
+WORKER_ARGUMENTS = tuple(field.name for field in fields(WorkerSettings))
+
+
+class SharedArguments(ArgumentGroup):
+    """The arguments of every DataModule.
+
+    Args:
+        batch_size: Samples a batch on each device. No batch is larger.
+        seed: Decides order and augmentation. By default that of `seed_everything`, else 0.
+        val_split: Share of the training data held out when no validation data is given. By
+            default 10%, at most 10,000 samples. 0 for none.
+        split_seed: Decides the split and the subset, apart from `seed`.
+        fold: Which of `num_folds` folds to hold out, from 0, in place of `val_split`.
+        num_folds: The number of cross-validation folds.
+        subset: Train on this many samples, stratified.
+        shuffle: Shuffle the training data each epoch.
+        drop_last: Leave out the last training step if it is not full.
+        num_workers: Threads or processes that read batches. By default chosen for the source and
+            the machine.
+        prefetch_factor: Batches that each worker reads ahead.
+        pin_memory: Use page-locked memory. By default, when batches go to a CUDA device.
+        persistent_workers: Keep worker processes between epochs. By default, where they are
+            spawned rather than forked.
+        worker_type: Whether workers are threads or processes.
+        drop: Kinds of flagged samples to drop as well.
+        exclude: Items to leave out, named as in `report`, or row numbers of the training data.
+            Or an issues.csv: its items are left out, unless their action is changed to "keep".
+        ignore: Columns and keys of the input to leave out on purpose.
+        scorers: Your own checks by name, each a function of a `Sample` or a `Scorer`. What they
+            find is flagged under that name, which `drop` accepts.
+        cache_dir: By default `DATAMODULES_CACHE`, else the user's cache folder.
+        device: Where batches go when there is no Trainer, such as "cuda".
+        accumulate: Batches in an optimiser step when there is no Trainer.
+    """
+
+    _: KW_ONLY
+    batch_size: int = 32
+    seed: int | None = None
+    val_split: float | None = None
+    split_seed: int = 0
+    fold: int | None = None
+    num_folds: int | None = None
+    subset: int | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    num_workers: int | None = None
+    prefetch_factor: int | None = None
+    pin_memory: bool | None = None
+    persistent_workers: bool | None = None
+    worker_type: WorkerType = "auto"
+    drop: Sequence[str] | str | None = ()
+    exclude: Sequence[str | int] | str | Path | None = ()
+    ignore: Sequence[str] | str | None = ()
+    scorers: dict[str, Scorer | Callable] | None = None
+    cache_dir: str | Path | None = None
+    device: str | None = None
+    accumulate: int = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`SharedArguments`, checked and ready for use."""
+
+    batch_size: int
+    seed: int
+    split_rule: SplitRule
+    subset: int | None
+    shuffle: bool
+    drop_last: bool
+    workers: WorkerSettings
+    drop: Sequence[str]
+    exclusions: Exclusions
+    ignore: Sequence[str]
+    scorers: Mapping[str, Scorer]
+    cache: Cache
+    device: torch.device
+    accumulate: int
+    classes: ClassSettings
+
+    @classmethod
+    def check(
+        cls, given: SharedArguments, classes: ClassSettings, flag_kinds: Collection[str]
+    ) -> Self:
+        """`flag_kinds` are the built-in kinds of issue that `drop` may name."""
+        scorers = named_scorers(given.scorers, flag_kinds)
+        return cls(
+            batch_size=checks.whole_number("batch_size", given.batch_size),
+            seed=checks.optional_whole_number("seed", given.seed, least=None) or 0,
+            split_rule=SplitRule(given.val_split, given.split_seed, given.fold, given.num_folds),
+            subset=checks.optional_whole_number("subset", given.subset),
+            shuffle=checks.switch("shuffle", given.shuffle),
+            drop_last=checks.switch("drop_last", given.drop_last),
+            workers=WorkerSettings(**{name: getattr(given, name) for name in WORKER_ARGUMENTS}),
+            drop=kinds_to_drop(given.drop, (*flag_kinds, *scorers)),
+            exclusions=Exclusions.of(given.exclude),
+            ignore=_ignored_names(given.ignore),
+            scorers=scorers,
+            cache=Cache(given.cache_dir),
+            device=plain_device(given.device),
+            accumulate=checks.whole_number("accumulate", given.accumulate),
+            classes=classes,
+        )
+
+
+def _ignored_names(ignore: Sequence[str] | str | None) -> list[str]:
+    names = [ignore] if isinstance(ignore, str) else ignore or []
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise DataError(f"ignore must list names of columns or keys, not {ignore!r}.")
+    return list(names)

@@ -1,0 +1,207 @@
+"""The user's own `Dataset` or stream as a kind of data."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from datamodules.common import checks
+from datamodules.errors import DataError
+from datamodules.loading import global_random
+from datamodules.loading.dataset_source import DatasetSource, TensorSource
+from datamodules.loading.loader import Loader
+from datamodules.loading.order import EveryRow
+from datamodules.loading.plan import Plan
+from datamodules.loading.rows import RowList, Rows
+from datamodules.loading.run import Run
+from datamodules.loading.sampler_order import SamplerOrder
+from datamodules.loading.settings import WorkerSettings
+from datamodules.loading.source import Source, Split, Step
+from datamodules.loading.streams.loader import Stream
+from datamodules.preparing.kind import Batches, Context, Kind, Prepared
+from datamodules.preparing.restored import Restored
+from datamodules.preparing.settings import Settings
+from datamodules.preparing.split_data import Numbered, SplitData, Splits
+from datamodules.preparing.viewer import Viewer
+from datamodules.targets.classes import encode_labels, label_array
+from datamodules.targets.sampler import BalancedSampler
+from datamodules.user_datasets import labels as dataset_labels
+from datamodules.user_datasets.stream_arguments import is_stream, refuse_what_streams_lack
+
+
+class UserDatasets(Kind):
+    """A split's data is the user's object, whose samples are not read until batches are."""
+
+    def __init__(
+        self,
+        train: Any,
+        val: Any,
+        test: Any,
+        labels: Any,
+        sampler: Iterable[int] | None,
+        collate_fn: Callable | None,
+        predict: Any,
+        num_classes: int | None,
+        shard_streams: bool | None,
+    ) -> None:
+        given: dict[Split, Any] = {"train": train, "val": val, "test": test, "predict": predict}
+        self.streams = {split: data for split, data in given.items() if is_stream(data)}
+        self.datasets = {
+            split: _indexed(split, data)
+            for split, data in given.items()
+            if split not in self.streams and (data is not None or split == "train")
+        }
+        self.sampler, self.collate_fn = _whole_sampler(sampler), collate_fn
+        if collate_fn is not None and not callable(collate_fn):
+            raise DataError(f"collate_fn must be a function, not {collate_fn!r}.")
+        self.shard_streams = checks.one_of("shard_streams", shard_streams, (None, True, False))
+        self._given_classes = checks.optional_whole_number("num_classes", num_classes) or 0
+        self._train = train
+        self.streamed, self._has_given_labels = tuple(self.streams), labels is not None
+        self._labels = None if labels is None else label_array(labels)
+        if self._labels is None and "train" in self.datasets:
+            self._labels = dataset_labels.stored_labels(train)
+        if self._labels is not None and len(self._labels) != len(train):
+            raise DataError(f"labels has {len(self._labels):,} values for {len(train):,} samples.")
+        self._encoded: tuple[list[Any], np.ndarray | None] | None = None
+
+    def check_settings(self, settings: Settings) -> None:
+        has_sampler = self.sampler is not None
+        refuse_what_streams_lack(self.streams, settings, has_sampler, self._has_given_labels)
+        if has_sampler and settings.classes.balance != "none":
+            raise DataError("sampler and balance both decide the order: give only one of them.")
+
+    def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
+        return {"classes": self.encoded(settings)[0]} if self._uses_classes(settings) else {}
+
+    def open(self, context: Context) -> Splits:
+        if self.streams:
+            streamed = ", ".join(self.streams)
+            context.report.note(f"Streamed in its own order, and not counted: {streamed}.")
+        settings = context.settings
+        labels = {"train": self.encoded(settings)[1]} if self._uses_classes(settings) else {}
+        return {
+            split: SplitData(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
+            for split, data in self.datasets.items()
+        }
+
+    def viewer(self, items: Splits, context: Context) -> Viewer:
+        return DatasetViewer(items, context.classes)
+
+    def notes(self, prepared: Prepared) -> Iterator[str]:
+        is_carved = "val" in prepared.splits and "val" not in self.datasets
+        if is_carved and getattr(self._train, "transform", None):
+            yield "Validation goes through train's transform. If that augments, give val."
+
+    def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
+        settings = prepared.settings
+        if split in self.streams:
+            stream = Stream(
+                self.streams[split],
+                split,
+                settings.batch_size,
+                settings.seed,
+                settings.drop_last,
+                self.collate_fn or default_collate,
+                self.shard_streams,
+                augmenter=None,
+            )
+            return Batches(stream)
+        data, order = prepared.split(split), None
+        if split == "train" and self.sampler is not None:
+            order = SamplerOrder(self.sampler, data.rows, len(data.data))
+        is_whole = len(data.rows) == len(data.data)
+        dataset = data.data if is_whole else Subset(data.data, RowList(data.rows))
+        return Batches(self._source(split, prepared), order, dataset=dataset)
+
+    def encoded(self, settings: Settings) -> tuple[list[Any], np.ndarray | None]:
+        """The classes, and each training sample's place among them."""
+        if self._encoded is None:
+            self._encoded = self._encode(settings.workers)
+        return self._encoded
+
+    def _uses_classes(self, settings: Settings) -> bool:
+        classes = settings.classes
+        return self._labels is not None or classes.balance != "none" or classes.mixes_labels
+
+    def _encode(self, workers: WorkerSettings) -> tuple[list[Any], np.ndarray | None]:
+        labels = self._labels
+        if labels is None and "train" in self.datasets:
+            labels = self._read_labels(workers)
+        if labels is not None and not dataset_labels.are_class_numbers(labels):
+            return encode_labels(labels)
+        count = max(self._given_classes, 0 if labels is None else labels.max() + 1)
+        names = dataset_labels.stored_class_names(self._train)
+        classes = names if len(names) >= count else list(range(count))
+        return classes, None if labels is None else labels.astype(np.int64)
+
+    def _read_labels(self, workers: WorkerSettings) -> np.ndarray | None:
+        """The last resort: one pass over the training data."""
+        train = self.datasets["train"]
+        source = DatasetSource(train, Numbered("train", len(train)), dataset_labels.labels_of)
+        plan = Plan(EveryRow(Rows(len(train)), shuffle=False), "val", batch_size=256)
+        labels = []
+        with closing(Loader(source, plan, workers)) as loader:
+            for batch in loader:
+                if None in batch:
+                    return None
+                labels += batch
+        return np.array(labels)
+
+    def _source(self, split: Split, prepared: Prepared) -> Source:
+        data, settings = prepared.split(split), prepared.settings
+        if type(data.data) is TensorDataset and self.collate_fn is None:
+            return TensorSource(data.data)
+        source = DatasetSource(data.data, data.names, self.collate_fn)
+        if settings.workers.worker_type == "thread" and settings.workers.num_workers != 0:
+            positions = np.arange(min(settings.batch_size, len(data.rows)))
+            if not source.allow_threads(Step(data.rows.take(positions), positions, split)):
+                note = f"The {split} data draws random numbers, so it uses processes."
+                prepared.report.note(note)
+        return source
+
+
+class DatasetViewer(Viewer):
+    def figure(self, split: SplitData[Any], row: int, issue: str) -> Any:
+        if issue == "excluded":  # It may be excluded because reading it fails.
+            return None
+        with global_random.seeded(0):
+            return self.data(split, row)
+
+
+def _whole_sampler(sampler: Any) -> Iterable[int] | None:
+    """The sampler, drawing for all ranks: the plan deals its draws out."""
+    if isinstance(sampler, BalancedSampler):
+        return sampler.unsharded()
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        raise DataError("sampler must not shard the data: DatasetDataModule does that.")
+    if isinstance(sampler, Iterator | BatchSampler):
+        raise DataError(
+            "sampler must give single indices anew in each epoch, as a Sampler or a list does. "
+            f"A {type(sampler).__name__} does not."
+        )
+    return sampler
+
+
+def _indexed(name: str, data: Any) -> Any:
+    if hasattr(data, "iloc") or (isinstance(data, Mapping) and 0 not in data):
+        raise DataError(
+            f"{name} is a {type(data).__name__}, whose index gives no sample. Pick one split of "
+            "it, or give tables and arrays to MemmapDataModule."
+        )
+    if isinstance(data, str | bytes) or not (
+        hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    ):
+        raise DataError(
+            f"{name} must be a Dataset with a length and an index, or an IterableDataset, "
+            f"not a {type(data).__name__}."
+        )
+    return data
