@@ -24,7 +24,7 @@ from datamodules.loading.passes import FirstEpochs, Passes
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
 from datamodules.preparing import prepare, selection
-from datamodules.preparing.arguments import call_with, declare, record_arguments
+from datamodules.preparing.arguments import call_with, declare, in_use, record_arguments
 from datamodules.preparing.class_settings import ClassArguments, ClassSettings
 from datamodules.preparing.kind import Kind, Prepared
 from datamodules.preparing.loaders import make_loader
@@ -104,10 +104,10 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     @property
     def checked_settings(self) -> Settings:
         """The shared arguments in their checked form."""
-        return replace(self._settings, seed=self.seed)
+        return replace(self._settings, seed=self._seed())
 
-    @property
-    def seed(self) -> int:  # type: ignore[override]
+    @in_use("seed")
+    def _seed(self) -> int:
         seeds = (vars(self)["seed"], self._restored.seed, self._found_seed)
         return next((int(seed) for seed in seeds if seed is not None), 0)
 

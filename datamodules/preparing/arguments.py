@@ -162,7 +162,7 @@ def _bound(
     except TypeError as error:
         raise TypeError(f"{type(instance).__name__}: {error}") from None
     call.apply_defaults()
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in list(call.arguments.items())[1:]:
         kind = signature.parameters[name].kind
         if kind == Parameter.VAR_KEYWORD:

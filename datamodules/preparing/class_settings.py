@@ -114,7 +114,7 @@ class ClassSettings:
             notes = [f"{sentence}. See balance and class_weights."]
         else:
             notes = [f"{sentence}."]
-        if empty := [str(classes[label]) for label in np.flatnonzero(counts == 0)]:
+        if empty := [str(classes[label]) for label in np.flatnonzero(counts == 0).tolist()]:
             notes.append(f"{len(empty):,} classes have no training sample: {', '.join(empty[:5])}.")
         if self.mixes_labels:
             notes.append("Training labels are soft: give accuracy metrics y.argmax(1).")

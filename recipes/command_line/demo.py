@@ -90,5 +90,7 @@ def clean_and_train(root: Path, cache_dir: Path, report: Path, epochs: int) -> N
     )
     trainer.fit(model, data)
     (scores,) = trainer.test(model, data, verbose=False)
-    recalls = ", ".join(f"{name} {scores[f'test_recall/{name}']:.0%}" for name in data.classes)
+    recalls = ", ".join(
+        f"{name} {scores[f'test_recall/{name}']:.0%}" for name in data.prepared.classes
+    )
     print(f"\nTest accuracy: {scores['test_accuracy']:.1%} ({recalls})")
