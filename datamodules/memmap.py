@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any, Literal
 
+from datamodules.arrays import inputs
 from datamodules.arrays.kind import ArrayData
 from datamodules.arrays.scaler import Scaler, scalers_in
 from datamodules.arrays.statistics import Method, Summary
@@ -112,6 +113,13 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         labels, cache = train.data.labels.column, self.checked_settings.cache
         axis = 0 if len(labels.row_shape) == 1 else None
         return Summary.measure(labels, train.rows, axis, cache).scaler("standard")
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An `np.memmap` reaches another process as its path, not as a copy of its content.
+        places = {name: vars(self)[name] for name in self.location_arguments if name in vars(self)}
+        del places["exclude"]
+        portable = {name: inputs.checked(given, may_be_key=True) for name, given in places.items()}
+        return super().__getstate__() | portable
 
     @in_use("task")
     def _task(self) -> Task | None:
