@@ -42,7 +42,7 @@ def torchvision_loaders(dm, size):
     }
     for split, view in views.items():
         dataset = ImageFolder(dm.root, v2.Compose(view + finish))
-        paths = set(dm.items(dm.parts[split].rows.array(), split))
+        paths = set(dm.items(range(len(dm.parts[split].rows)), split))
         dataset.samples = [sample for sample in dataset.samples if sample[0] in paths]
         training = split == "train"
         workers = min(usable_cores(), 12) if training else 0

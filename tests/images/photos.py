@@ -58,7 +58,8 @@ def short(dm, item):
 
 
 def names_in(dm, split="train"):
-    return [short(dm, item) for item in dm.items(dm.parts[split].rows.array(), split)]
+    data = dm.parts[split]
+    return [short(dm, item) for item in data.names_of(data.rows.array())]
 
 
 def labels_in(dm, split="train"):
