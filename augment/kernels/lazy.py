@@ -8,7 +8,7 @@ from typing import Any
 
 
 def lazy_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As `augment.kernels.jit.kernel`. On a small batch, one such call beats a dozen NumPy calls."""
+    """As `jit.kernel`. On a small batch, one such call beats a dozen NumPy calls."""
 
     @cache
     def compiled() -> Any:

@@ -45,9 +45,10 @@ def test_a_kernel_follows_a_helper_and_a_constant_in_other_files(tmp_path, monke
         )
         importlib.invalidate_caches()
         run = importlib.import_module("the_kernel").run
+        outcome = run(10), len(run.stats.cache_hits)
         for name in ("the_kernel", "the_helper", "the_constant"):
             del sys.modules[name]
-        return run(10), len(run.stats.cache_hits)
+        return outcome
 
     results = [result("+", 1), result("+", 1), result("-", 1), result("-", 2)]
     assert results == [(11, 0), (11, 1), (9, 0), (8, 0)]
