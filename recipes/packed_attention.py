@@ -68,7 +68,7 @@ def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
         raise
     except _MODEL_FAILURES as error:
         raise DataError(
-            f"This {model.config.model_type} model fails on packed rows with {error!r}. {NO_PACKING}"
+            f"This {model.config.model_type} model fails on packed rows: {error!r}. {NO_PACKING}"
         ) from error
     raise leak_error(model)
 
