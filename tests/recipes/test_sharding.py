@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from recipes.causal_lm import CausalLM
 from tests.ranks import on_two_ranks
 from tests.recipes.test_causal_lm import relative_error, weight_change
+from tests.text.model_checks.test_watcher import check_under_ddp_and_fsdp2
 from tests.text.support import module, numbered_chats, tiny_model
 from tests.training import quiet_trainer
 
@@ -99,5 +100,6 @@ def test_sharding_on_a_gpu_equals_plain_training(tmp_path, precision, tolerance)
 
 if __name__ == "__main__":
     sharded_runs(Path(sys.argv[1]), 2, devices=2)
+    check_under_ddp_and_fsdp2()
     under_ddp = weight_change(2, accumulate_grad_batches=3, devices=2, strategy="ddp")
     torch.save(under_ddp, Path(sys.argv[1], f"ddp-{os.environ['RANK']}.pt"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
+import torch
 
 from augment import TextAugmentation
 from datamodules.common import checks
@@ -30,9 +31,10 @@ from datamodules.text.chat.preparation import ChatPreparation
 from datamodules.text.chat.sources import PackedChats, PaddedChats
 from datamodules.text.chat.store import ChatNames, ChatStore
 from datamodules.text.chat.templates.formatter import FLAGS, TrainOn
-from datamodules.text.chat.templates.rendering import find_templates
+from datamodules.text.chat.templates.rendering import find_templates, unread_variables
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.viewer import ChatViewer
+from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
 from datamodules.text.tokenizer import load_tokenizer, padding_id
 
@@ -158,9 +160,14 @@ class Chats(Kind):
         if self.packing:
             packed = self._pack("train", train, ranks=1)
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
+        for name in unread_variables(self.chat_templates, self.chat_template_kwargs):
+            yield f"chat_template_kwargs has {name!r}, which the template never reads."
         if not self.stop_token_ids:
             stop = self._stop_tokens[0]
             yield f"The template's stop, {stop}, is not one token of this tokenizer."
+
+    def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
+        check_language_models(module)
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, training = prepared.split(split), split == "train"

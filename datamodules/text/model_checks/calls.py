@@ -38,7 +38,7 @@ _OWN_LOSS = (
 )
 
 
-def language_models(module: nn.Module) -> list[nn.Module]:
+def _language_models(module: nn.Module) -> list[nn.Module]:
     """Outer ones come first: a wrapper such as peft's, the model in it, and then its backbone."""
     return [
         inner
@@ -75,9 +75,10 @@ class CallChecker:
     ) -> None:
         self._trainer, self._batch = module.trainer, dict(batch)
         self._has_neighbours, self._may_probe = has_neighbours, may_probe
-        self._models = language_models(module)
+        self._models = _language_models(module)
         self._checked: set[nn.Module] = set()
         self._compiled_calls: dict[int, _Call] = {}
+        self._is_closed = False
         self._handles = [
             model.register_forward_pre_hook(
                 partial(self._before_call, number), prepend=True, with_kwargs=True
@@ -93,10 +94,10 @@ class CallChecker:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._handles = []
+        self._is_closed = True
 
     def _before_call(self, number: int, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if not self._handles:  # A compiled graph may keep a hook that was removed.
+        if self._is_closed:  # A compiled graph may keep a hook that was removed.
             return
         arguments = {name: value for name, value in kwargs.items() if value is not None}
         if len(args) > 1:  # What the others mean differs from model to model.
@@ -106,7 +107,7 @@ class CallChecker:
         if torch.compiler.is_compiling():
             self._compiled_calls[number] = _Call(model, arguments)
         else:
-            self._check(_Call(model, arguments))
+            torch.compiler.disable(self._check)(_Call(model, arguments))
 
     def _check(self, call: _Call) -> None:
         if call.model in self._checked:
@@ -133,6 +134,9 @@ class CallChecker:
 
     def _check_isolation(self, call: _Call) -> None:
         model, given = call
+        recomputes = any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
+        if recomputes and self._trainer.training and model.training:
+            given = given | {"use_cache": False}  # As transformers itself does then.
 
         def as_given(positions: Tensor) -> dict[str, Any]:
             whole = packing_arguments(positions) | {"attention_mask": torch.ones_like(positions)}

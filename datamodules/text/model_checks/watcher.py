@@ -6,17 +6,17 @@ from typing import Any
 import lightning as L
 
 from datamodules.text.batches import NO_LOSS
-from datamodules.text.model_checks.calls import CallChecker, language_models
+from datamodules.text.model_checks.calls import CallChecker
 
 
-def check_language_models(module: L.LightningModule) -> None:
+def check_language_models(module: Any) -> None:
     """Has the module's Hugging Face models checked on the first batch of each stage of this run.
 
     A fault raises a `DataError` before the optimiser's first step.
     """
-    trainer: Any = module.trainer
+    trainer = module.trainer
     others = [callback for callback in trainer.callbacks if not isinstance(callback, ModelWatcher)]
-    trainer.callbacks = [ModelWatcher(), *others] if language_models(module) else others
+    trainer.callbacks = [ModelWatcher(), *others]
 
 
 class ModelWatcher(L.Callback):

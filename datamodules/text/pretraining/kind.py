@@ -25,6 +25,7 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.sources.origins import Origin
+from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.pretraining import inputs
 from datamodules.text.pretraining.documents import Documents
 from datamodules.text.pretraining.files import flat_tokens, open_tokens
@@ -131,6 +132,9 @@ class Tokens(Kind):
                 stream = Stream(Column([kept.tokens]), self.seq_len, starts)
                 parts[split] = self._windows(stream, split, f"{split}/window", report)
         return parts
+
+    def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
+        check_language_models(module)
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data = prepared.split(split)

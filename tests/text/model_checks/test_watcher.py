@@ -1,7 +1,5 @@
 """The user's own LightningModule is refused when it would train wrongly, and only then."""
 
-import sys
-from pathlib import Path
 from unittest import mock
 
 import lightning as L
@@ -15,8 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 from datamodules import DataError, TokenDataModule
 from datamodules.text.model_checks import watcher
 from datamodules.text.model_checks.isolation import keeps_sequences_apart
-from datamodules.text.model_checks.watcher import check_language_models
-from tests.ranks import on_two_ranks
 from tests.text.support import module, numbered_chats, sequences, tiny_model, usual_tokenizer
 from tests.training import quiet_trainer
 
@@ -40,12 +36,6 @@ class Own(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
-
-    def on_fit_start(self):  # TEMP
-        check_language_models(self)  # TEMP
-
-    def on_test_start(self):  # TEMP
-        check_language_models(self)  # TEMP
 
 
 def chats(packing=True):
@@ -123,6 +113,18 @@ def test_wrapped_and_compiled_models_are_seen():
     assert_refused(Own(torch.compile(tiny_model("bloom"), backend="eager")), "bloom")
 
 
+def test_a_sound_model_may_be_compiled_as_one_graph():
+    model = tiny_model(num_hidden_layers=1)
+    lm = Own(torch.compile(model, backend="eager", fullgraph=True, dynamic=True))
+    assert fit(lm, chats(packing=False), accumulate_grad_batches=2).global_step == 2
+
+
+def test_gradient_checkpointing_turns_the_cache_off_by_itself():
+    model = tiny_model()
+    model.gradient_checkpointing_enable()
+    assert fit(Own(model, only("input_ids", "labels", "position_ids"))).global_step == 2
+
+
 def unpacked(model, batch):
     ids, labels = zip(*sequences(batch), strict=True)
     padded = pad_sequence(ids, True), pad_sequence(labels, True, -100)
@@ -170,7 +172,7 @@ def trained_weights(lm, is_checked, **options):
     if is_checked:
         trainer.fit(lm, chats())
     else:
-        with mock.patch.object(watcher, "language_models", return_value=[]):
+        with mock.patch.object(watcher, "CallChecker"):
             trainer.fit(lm, chats())
     assert not any(isinstance(callback, watcher.ModelWatcher) for callback in trainer.callbacks)
     weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in lm.parameters()]
@@ -205,12 +207,8 @@ class Sharded(Own):
         fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
 
 
-def test_it_works_on_two_ranks_under_ddp_and_fsdp2(tmp_path):
-    on_two_ranks(__name__, tmp_path)
-    assert len(list(tmp_path.glob("*.done"))) == 2
-
-
-if __name__ == "__main__":
+def check_under_ddp_and_fsdp2():
+    """The sharding test calls it on each of its two ranks, which are slow to start."""
     for kind, strategy in ((Own, lambda: "ddp"), (Sharded, lambda: ModelParallelStrategy(2, 1))):
         checked, unchecked = (
             trained_weights(kind(counting_model()), is_checked, devices=2, strategy=strategy())
@@ -219,4 +217,3 @@ if __name__ == "__main__":
         assert checked.equal(unchecked)
         with pytest.raises(DataError, match="does not keep"):
             fit(kind(tiny_model("bloom")), devices=2, strategy=strategy())
-    Path(sys.argv[1], f"{torch.distributed.get_rank()}.done").touch()

@@ -217,6 +217,11 @@ def test_a_template_that_shows_either_tools_or_a_system_message_loses_neither_si
     assert "Ask nicely." in found.text and found.remarks == ("system folded",)
 
 
+def test_a_variable_that_the_template_never_reads_is_named():
+    data = module([chat("a", "b")], chat_template_kwargs={"enable_thinking": False})
+    assert "'enable_thinking', which the template never reads" in str(data.report)
+
+
 def test_a_long_chat_with_a_switch_is_not_rendered_whole_for_each_reply(monkeypatch):
     switch = "{% if '/no_think' in messages[0].content %}<think></think>{% endif %}"
     source = CHATML.replace("assistant\n{% endif %}", f"assistant\n{switch}{{% endif %}}")
