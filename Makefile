@@ -12,6 +12,7 @@ test: .venv/.tools
 lint: .venv/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 $(BIN)/pip:

@@ -8,7 +8,7 @@ import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from datamodules.tuning.causes import seconds_by_cause
+from datamodules.tuning.stages import seconds_by_stage
 
 ADVICE = {
     "disk": "Most of it is waiting for the disk. Put the data, or cache_dir, on a fast local disk, "
@@ -124,7 +124,7 @@ class DataWaitMonitor(L.Callback):
         if self._fetching < self._waiting / 2:
             return "transfer"
         try:
-            seconds = seconds_by_cause(loader)
+            seconds = seconds_by_stage(loader)
         except Exception:  # Advice is not worth a training run.
             return "unknown"
         return max(seconds, key=seconds.__getitem__, default="unknown")

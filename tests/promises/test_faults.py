@@ -22,7 +22,14 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX sig
 def fresh():
     """Starts clean processes quickly, from a server that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    libraries = ["augment.kernels.jit", "numba.np.arrayobj", "cv2", "pi_heif", "simplejpeg", "pandas"]
+    libraries = [
+        "augment.kernels.jit",
+        "numba.np.arrayobj",
+        "cv2",
+        "pi_heif",
+        "simplejpeg",
+        "pandas",
+    ]
     context.set_forkserver_preload(
         [__name__, *libraries, *(kind.__module__ for kind in all_cases())]
     )

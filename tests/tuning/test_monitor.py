@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from datamodules import DatasetDataModule, DataWaitMonitor
-from datamodules.tuning import causes
+from datamodules.tuning import stages
 from tests.training import Toy, quiet_trainer
 
 
@@ -33,8 +33,8 @@ clock = Clock()
 @pytest.fixture(autouse=True)
 def _made_up_time(monkeypatch):
     monkeypatch.setattr("datamodules.tuning.monitor.time", clock)
-    monkeypatch.setattr(causes, "time", clock)
-    monkeypatch.setattr(causes, "_busy_seconds", lambda: clock.busy)
+    monkeypatch.setattr(stages, "time", clock)
+    monkeypatch.setattr(stages, "_busy_seconds", lambda: clock.busy)
 
 
 def heavy(sample):
