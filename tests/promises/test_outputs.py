@@ -10,7 +10,8 @@ from tests.inspection.support import numbers
 def test_a_report_replaces_only_an_earlier_report(tmp_path):
     numbers().inspect(tmp_path)
     numbers(30).inspect(tmp_path)
-    assert "30" in (page := tmp_path / "report.html").read_text()
+    page = tmp_path / "report.html"
+    assert "<b>30</b>" in page.read_text()
     page.write_text("<p>My thesis</p>")
     for write in (lambda: numbers().inspect(tmp_path), lambda: numbers().show_batch().save(page)):
         with pytest.raises(DataError, match="did not write"):
