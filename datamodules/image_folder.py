@@ -18,8 +18,9 @@ class ImageFolderDataModule(ImageArguments, ReviewArguments, ClassArguments, Bas
     Args:
         root: A folder of class folders, of train, val and test folders, or of plain images. Or a
             Hugging Face data set: an object, a name such as "owner/name", or parquet files.
-        labels: A CSV, TSV, JSON or JSONL file with a row for each image, or such files by split.
-            For a data set, a column. By default the folders' names; False for no labels.
+        labels: A CSV, TSV, JSON or JSONL file with a row for each image, or a list of `path label`
+            lines; or such files by split. For a data set, a column. By default, and in splits
+            without a file, the folders' names. False for no labels.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 224.
         val: Validation images that are not inside `root`.
@@ -30,6 +31,8 @@ class ImageFolderDataModule(ImageArguments, ReviewArguments, ClassArguments, Bas
         label_column: The column of labels, or a list of 0/1 columns, if not recognised.
         label_separator: What divides several labels in one cell, or "" for nothing. By default
             told from the cells.
+        task: "classification" says that the labels are classes, even if they look like masks,
+            boxes, captions or measurements. By default such data is an error.
         group_by: A column, or a regular expression on file names whose brackets capture the
             group. A group, such as one patient, stays on one side of the split.
         clean: False keeps duplicates, label conflicts and training copies of held-out images.
@@ -60,6 +63,7 @@ class ImageFolderDataModule(ImageArguments, ReviewArguments, ClassArguments, Bas
     image_column: str | None = None
     label_column: str | list[str] | None = None
     label_separator: str | None = None
+    task: str | None = None
     group_by: str | None = None
     clean: bool = True
     crop_scale: tuple[float, float] = (0.08, 1.0)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 # Control characters, bidirectional overrides, and the surrogates of undecodable file names.
@@ -12,6 +13,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 def printable(text: object, keep: str = "") -> str:
     """Show control characters, other than those in `keep`, as escapes."""
     return _ACTIVE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(text))
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """A few names for a message."""
+    listed = list(names)
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(map(repr, listed[:most])) + more
 
 
 def csv_cell(text: object) -> str:

@@ -13,6 +13,9 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import DataError, MissingFileError
+from datamodules.sources.files import File
+from datamodules.sources.parquet import open_parquet
+from datamodules.sources.splits import split_mentioned
 
 BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_batch"]}
 IMAGE_SHAPE = (32, 32, 3)
@@ -31,11 +34,15 @@ class Copy:
 
     files: list[Path]
 
+    def stamp(self) -> str:
+        """Changes when one of the files does."""
+        return " ".join(File.at(path).stamp() for path in self.files)
+
     def read(self) -> dict[str, Samples]:
         """Images as uint8 (count, 32, 32, 3), and labels, for "train" and "test"."""
         if self.files[0].suffix == ".parquet":
             return {
-                split: _joined([_read_parquet(f) for f in self.files if f.name.startswith(split)])
+                split: _joined([_read_parquet(path) for path in _of_split(self.files, split)])
                 for split in BATCHES
             }
         batches = {
@@ -47,7 +54,9 @@ class Copy:
 
     def _blobs(self) -> Iterator[tuple[str, bytes]]:
         if len(self.files) > 1:
-            yield from ((path.as_posix(), path.read_bytes()) for path in self.files)
+            for path in self.files:
+                with File.at(path).open() as stream:
+                    yield path.as_posix(), stream.read(LARGEST_BATCH_BYTES)
             return
         archive = self.files[0]
         try:
@@ -79,7 +88,8 @@ def find_copy(place: Path) -> Copy | None:
         # Any data set has files of these names, so the folder's own name has to tell.
         below = folder.relative_to(place).as_posix().lower()
         if folder == place or below == "plain_text" or ("cifar" in below and "100" not in below):
-            train, test = (sorted(folder.glob(f"{split}*.parquet")) for split in BATCHES)
+            parquet = sorted(folder.glob("[!.]*.parquet"))
+            train, test = (_of_split(parquet, split) for split in BATCHES)
             if train and test:
                 return Copy(train + test)
     for path in sorted(place.glob("*")):
@@ -92,6 +102,10 @@ def find_copy(place: Path) -> Copy | None:
             f"{incomplete} is missing. Restore it, or delete its folder to download a new copy."
         )
     return None
+
+
+def _of_split(files: list[Path], split: str) -> list[Path]:
+    return [path for path in files if split_mentioned(path.name) == split]
 
 
 def _members(archive: Path) -> Iterator[tuple[str, int, Any]]:
@@ -123,11 +137,11 @@ def _read_batch(name: str, data: bytes) -> Samples:
 
 
 def _read_parquet(path: Path) -> Samples:
-    import pyarrow.parquet
     from PIL import Image
 
     try:
-        table = pyarrow.parquet.read_table(path)
+        with open_parquet(File.at(path)) as parquet:
+            table = parquet.read()
         cells = table["img" if "img" in table.column_names else "image"].to_pylist()
         images = np.empty((len(cells), *IMAGE_SHAPE), np.uint8)
         for pixels, cell in zip(images, cells, strict=True):

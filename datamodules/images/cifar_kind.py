@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.cache import Draft, Mapped, file_stamp
+from datamodules.cache import Draft, Mapped
 from datamodules.common import checks
 from datamodules.errors import MissingFileError
 from datamodules.images.cifar_files import Copy, find_copy
@@ -64,6 +64,7 @@ class CIFAR10(Kind):
 
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)
+        self.pipeline.check_augmentations(settings.classes.operations)
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         return {"classes": list(CLASSES), "channels": 3, "image_size": (32, 32)}
@@ -74,7 +75,7 @@ class CIFAR10(Kind):
     def open(self, context: Context) -> Splits:
         copy, cache, report = self._find_or_download(), context.settings.cache, context.report
         build = partial(_write_cache, copy)
-        entry = cache.entry("cifar10", str(self.data_dir), {}, file_stamp(copy.files), build)
+        entry = cache.entry("cifar10", str(self.data_dir), {}, copy.stamp(), build)
         parts: Splits = {}
         for split in ("train", "test"):
             images, moments, labels = (entry.mapped(f"{split}-{name}.npy") for name in _ARRAYS)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.listing.listing import Listing, some
+from datamodules.images.listing.listing import Listing
 from datamodules.images.storage import store
 from datamodules.images.storage.copies import identities
 from datamodules.images.storage.store import Store

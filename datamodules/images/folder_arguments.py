@@ -1,8 +1,6 @@
 """Checks of the arguments that only image folders have. Results are plain, for checkpoints."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from datamodules.common import checks
@@ -20,7 +18,9 @@ def _pair(value: Any) -> tuple[float, float]:
     return first, second
 
 
-def height_and_width(size: Any) -> tuple[int, int]:
+def height_and_width(size: Any) -> tuple[int, int] | None:
+    if size is None:
+        return None
     sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
     height, width = (checks.whole_number("image_size", side) for side in sides)
     if max(height, width) > LARGEST_SIDE:
@@ -42,16 +42,3 @@ def value_range(value: Any) -> tuple[float, float] | None:
     if not -math.inf < low < high < math.inf:
         raise DataError(f"value_range must be (low, high), such as (0, 4095), not {value!r}.")
     return low, high
-
-
-def class_names(classes: Any) -> list[str] | None:
-    if classes is None:
-        return None
-    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | dict)
-    names = list(map(str, classes)) if is_ordered else []
-    if not names:
-        raise DataError(f"classes must be a list of class names in label order, not {classes!r}.")
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise DataError(f"classes names {name!r} {count} times. Name each class once.")
-    return names

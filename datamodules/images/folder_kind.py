@@ -12,8 +12,8 @@ from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.folder_part import Images, deep_range, unit_moments
 from datamodules.images.listing import locate
 from datamodules.images.listing.folders import Vanished
-from datamodules.images.listing.label_join import ColumnChoice
 from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.options import LabelOptions
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
 from datamodules.images.quality import faults, kinds
 from datamodules.images.quality.near_duplicates import NearDuplicates
@@ -28,6 +28,7 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.targets.classes import check_class_names
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
@@ -57,6 +58,7 @@ class ImageFolder(Kind):
         image_column: str | None,
         label_column: str | list[str] | None,
         label_separator: str | None,
+        task: str | None,
         group_by: str | None,
         clean: bool,
         crop_scale: tuple[float, float],
@@ -71,12 +73,13 @@ class ImageFolder(Kind):
     ) -> None:
         others = {"val": val, "test": test, "predict": predict}
         self.labels, self.places = labels, locate.locate_all(root, labels, others)
-        self.columns = ColumnChoice(image_column, label_column, label_separator, group_by)
+        classes = check_class_names(classes)
+        self.options = LabelOptions(
+            image_column, label_column, label_separator, group_by, task, classes or ()
+        )
         given = {
-            "classes": folder_arguments.class_names(classes),
-            "image_size": None
-            if image_size is None
-            else folder_arguments.height_and_width(image_size),
+            "classes": classes,
+            "image_size": folder_arguments.height_and_width(image_size),
             "channels": checks.one_of("channels", channels, (1, 3, None)),
             "resize": checks.one_of("resize", resize, (*get_args(Resize), None)),
             "value_range": folder_arguments.value_range(value_range),
@@ -93,10 +96,12 @@ class ImageFolder(Kind):
 
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)
+        self.pipeline.check_augmentations(settings.classes.operations)
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         metadata = {**_DEFAULT_VIEW, **restored.metadata, **self.given}
         if "classes" not in metadata:
+            self.listing(settings).raise_objection()
             metadata["classes"] = self.listing(settings).classes()
         if "multi_label" not in metadata:
             metadata["multi_label"] = self.listing(settings).multi_label
@@ -114,9 +119,8 @@ class ImageFolder(Kind):
 
     def listing(self, settings: Settings) -> Listing:
         if self._listing is None:
-            known = self.given.get("classes", ())
             self._listing = locate.list_images(
-                self.places, self.labels, self.columns, settings.cache.root, known
+                self.places, self.labels, self.options, settings.cache, settings.ignore
             )
         return self._listing
 
@@ -134,6 +138,8 @@ class ImageFolder(Kind):
         listing, classes = self.listing(context.settings), context.classes
         cache, report, thresholds = context.settings.cache, context.report, self.review.thresholds
         if not context.only_predicts:  # Before the slow part.
+            listing.raise_objection()
+            listing.encode_accents_like(classes)
             origin = "data" if classes == listing.classes() else "checkpoint"
             cleaning.check_classes(
                 listing, classes, "argument" if "classes" in self.given else origin
@@ -144,7 +150,7 @@ class ImageFolder(Kind):
             return {"predict": splits.prediction_part(listing, images, report)}
         near = NearDuplicates.of(cache, images, thresholds[kinds.NEAR_DUPLICATE])
         parts = splits.training_parts(
-            listing, images, classes, self.clean, self.columns.group_by, near.groups, report
+            listing, images, classes, self.clean, self.options.group_by, near.groups, report
         )
         side = min(context.metadata["image_size"])
         ranks = faults.flag_faults(parts, images.records, side, thresholds, report)

@@ -1,12 +1,12 @@
 """One split of an image folder, and the statistics of its records."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.lookup import find_rows
 from datamodules.images.storage.store import Store
 from datamodules.preparing.split_data import SplitData
 
@@ -22,12 +22,7 @@ class Images:
 
 class FolderData(SplitData[Images]):
     def find(self, names: Iterable[str]) -> dict[int, str]:
-        """A file may be named by its full path, or from the working folder, or from its root."""
-        given = {name: name for name in names}
-        spellings = {os.path.abspath(name): name for name in given} | given
-        both = zip(self.names, self.data.listing.short_names, strict=True)
-        found = (spellings.get(full) or given.get(short) for full, short in both)
-        return {row: name for row, name in enumerate(found) if name}
+        return find_rows(self.data.listing, names)
 
 
 def deep_range(records: np.ndarray, rows: np.ndarray | None = None) -> tuple[float, float] | None:

@@ -1,7 +1,7 @@
 """What all kinds of images share: normalisation, memory layout and the user's transforms."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, NamedTuple
 
@@ -85,6 +85,17 @@ class ImagePipeline:
         """The statistics of a checkpoint that `normalize` overrules."""
         return [] if self.normalize == "dataset" else ["mean", "std"]
 
+    def check_augmentations(self, operations: Iterable[Augmentation]) -> None:
+        """`augment` acts on training alone, and before the normalisation that all splits get."""
+        for operation in operations:
+            if isinstance(operation, Normalize):
+                raise DataError(
+                    "augment holds a Normalize, which would scale training images otherwise than "
+                    "validation and test images. Take it out, and pass "
+                    f"normalize=({list(operation.mean)}, {list(operation.std)})."
+                )
+            self.check_augmentations(getattr(operation, "ops", ()))
+
     def is_raw(self, restored: Restored) -> bool:
         """Whether batches stay uint8. The default follows a checkpoint."""
         if self.normalize == "dataset":
@@ -163,6 +174,11 @@ class ImagePipeline:
                 f"{given} returns floats, which are final, but the other splits would be scaled "
                 f"by normalize={self.normalize!r}. Give a matching {missing}, or let {given} "
                 "return uint8 images."
+            )
+        if train.scale and evaluation.scale and not _same_scale(train.scale, evaluation.scale):
+            raise DataError(
+                f"transform scales images by the mean and std {train.scale}, but eval_transform "
+                f"by {evaluation.scale}. Give both the same Normalize."
             )
 
 

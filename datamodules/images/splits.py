@@ -8,13 +8,13 @@ import xxhash
 from datamodules.images.cleaning import Cleaner
 from datamodules.images.folder_part import FolderData, Images
 from datamodules.images.listing.listing import Listing
-from datamodules.images.listing.spelling import note_odd_classes
 from datamodules.images.storage import store
 from datamodules.images.storage.store import Store
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Split
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import Splits
+from datamodules.targets.spelling import notes_on_odd_classes
 
 
 def training_parts(
@@ -27,6 +27,7 @@ def training_parts(
     report: Report,
 ) -> Splits:
     """Every split that the user gave. A test set without labels is only for predicting."""
+    report.ledger.merge(listing.report.ledger.state())
     report.notes += listing.report.notes
     report.findings += listing.report.findings
     cleaner = Cleaner(listing, images, report)
@@ -43,7 +44,9 @@ def training_parts(
         for split in [split for split in splits[:3] if split in rows]:
             rows[split] = cleaner.labelled(split, rows[split], classes)
         targets = listing.encode(classes)
-        note_odd_classes(classes, report)
+        report.notes += notes_on_odd_classes(classes)
+        if listing.multi_label and (left_out := listing.classes_in("train") - set(classes)):
+            report.ledger.close(sorted(left_out), "label", "classes")
     else:
         report.note("There are no labels, so a batch is x alone. A label file goes in labels=.")
 

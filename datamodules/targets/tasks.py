@@ -6,7 +6,7 @@ from datamodules.errors import DataError
 
 OtherTask = Literal["segmentation", "detection", "captioning", "regression"]
 
-_NEEDS: dict[OtherTask, str] = {
+NEEDS: dict[OtherTask, str] = {
     "segmentation": "SegmentationDataModule",
     "detection": "DetectionDataModule",
     "captioning": "ImageCaptionDataModule",
@@ -22,6 +22,4 @@ def other_task_error(task: OtherTask, evidence: str, otherwise: str) -> DataErro
         evidence: What was found and where, as a sentence without its full stop.
         otherwise: The sentence that says how to go on if the labels really are classes.
     """
-    return DataError(
-        f"{evidence}. That is data for {task}, which needs {_NEEDS[task]}. {otherwise}"
-    )
+    return DataError(f"{evidence}. That is data for {task}, which needs {NEEDS[task]}. {otherwise}")

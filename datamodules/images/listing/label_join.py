@@ -3,46 +3,57 @@
 import gc
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.listing import label_columns
-from datamodules.images.listing.label_columns import (
-    LABEL_NAMES,
-    SPLIT_NAMES,
-    Label,
-    cell_text,
-    find_column,
-)
-from datamodules.images.listing.label_file import Columns, read_columns
-from datamodules.images.listing.listing import Listing, some, split_named
-from datamodules.images.listing.matching import FileFinder
-from datamodules.images.listing.spelling import in_one_spelling
-
-IMAGE_NAMES = (
-    *("path", "file_path", "image_path", "img_path", "file_name", "file", "image_name", "img_name"),
-    *("image_file", "image", "img", "image_id", "img_id", "image_index", "id_code", "id", "name"),
-)
-_ROWS_TO_TRY = 200
+from datamodules.images.listing.image_column import IMAGE_NAMES, find_image_column, is_row_index
+from datamodules.images.listing.label_file import read_columns
+from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.matching import FileFinder, id_text
+from datamodules.images.listing.options import LabelOptions
+from datamodules.images.listing.other_columns import refuse_boxes_and_masks
+from datamodules.images.listing.split_column import take_splits
+from datamodules.images.listing.table_labels import account_for_columns, pick_label_columns
+from datamodules.sources.files import File
+from datamodules.sources.ledger import Ledger
+from datamodules.targets.classes import Label
+from datamodules.targets.label_columns import LABEL_NAMES, Columns, find_column, read_labels
+from datamodules.targets.missing import cell_text
+from datamodules.targets.spelling import respelt, usual_spellings
 
 
-@dataclass(frozen=True)
-class ColumnChoice:
-    """The user's say on how to read a table, with None for "recognise it"."""
+@dataclass
+class _Rows:
+    """The rows of all label files as one table, so that their labels are read in one way.
 
-    image_column: str | None = None
-    label_column: str | Sequence[str] | None = None
-    label_separator: str | None = None
-    group_by: str | None = None
+    Attributes:
+        ids: What each row calls its image.
+        splits: The split that a row's file or its split column gives it.
+        columns: All other columns.
+    """
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            is_list = name == "label_column" and isinstance(value, list | tuple) and value
-            if not all(isinstance(text, str | None) for text in (value if is_list else [value])):
-                raise DataError(f"{name} must be text, not {value!r}.")
+    ids: list[str] = field(default_factory=list)
+    splits: list[str | None] = field(default_factory=list)
+    columns: Columns = field(default_factory=dict)
+
+    def extend(self, other: "_Rows") -> None:
+        """A column that only one side has is empty on the other, unless both are the labels."""
+        new = [name for name in other.columns if not find_column(self.columns, [name])]
+        old = [name for name in self.columns if not find_column(other.columns, [name])]
+        if len(self.columns) == len(other.columns) == 1:
+            renamed = dict(zip(new, old, strict=True))
+        else:
+            renamed = {find_column(new, LABEL_NAMES) or "": find_column(old, LABEL_NAMES) or ""}
+        for name, cells in other.columns.items():
+            name = renamed.get(name) or find_column(self.columns, [name]) or name
+            self.columns.setdefault(name, [None] * len(self.ids)).extend(cells)
+        self.ids += other.ids
+        self.splits += other.splits
+        for cells in self.columns.values():
+            cells += [None] * (len(self.ids) - len(cells))
 
 
 @contextmanager
@@ -58,46 +69,118 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def join_labels(
-    listing: Listing,
-    files: Mapping[str | None, Path],
-    choice: ColumnChoice,
-    classes: Collection[str],
-) -> None:
-    """Fills in `listing` from label files, each for one split or, under None, for any."""
-    depths = [name.count("/") + 1 for name in listing.short_names]
-    finder = FileFinder(listing.originals.names, depths)
-    where = " and ".join(dict.fromkeys(path.name for path in files.values()))
-    ids, splits, columns = _read_all(files, finder, choice)
-    rows_of_file = _rows_of_files(listing, finder, ids, splits, where)
-    group_column = find_column(columns, [choice.group_by] if choice.group_by else [])
+def join_labels(listing: Listing, files: Mapping[str | None, File], options: LabelOptions) -> None:
+    """Fills in `listing` from label files, each for one split or, under None, for any.
+
+    A split in which no row names an image keeps the labels of its class folders.
+    """
+    report, where = listing.report, " and ".join(dict.fromkeys(f.name for f in files.values()))
+    finder = _finder(listing, files)
+    rows = _Rows()
+    for split in sorted(files, key=lambda split: split != "train"):
+        rows.extend(_read_file(files[split], split, finder, options, report.ledger))
+    rows_of_file = _rows_of_files(listing, finder, rows.ids, rows.splits, where)
+    for file, own_rows in rows_of_file.items():
+        if named := [split for row in own_rows if (split := rows.splits[row])]:
+            # An image that is listed for both training and evaluation must not be trained on.
+            listing.splits[file] = min(named, key=("test", "val", "train", "predict").index)
+
+    group_column = find_column(rows.columns, filter(None, [options.group_by]))
     if group_column:
-        cells = {file: columns[group_column][rows[0]] for file, rows in rows_of_file.items()}
-        listing.groups = [cell_text(cells.get(file)) for file in range(len(depths))]
-        if choice.label_column is None and len(columns) > 1:
-            del columns[group_column]
+        cells = {file: rows.columns[group_column][own[0]] for file, own in rows_of_file.items()}
+        listing.groups = [cell_text(cells.get(file)) for file in range(len(listing.splits))]
+        if options.label_column is None and len(rows.columns) > 1:
+            del rows.columns[group_column]
 
     # Only rows that name an image have a say, not a row of totals or units.
-    used = [row for rows in rows_of_file.values() for row in rows]
-    columns = {name: [cells[row] for row in used] for name, cells in columns.items()}
-    labels = label_columns.read_labels(columns, choice.label_column, choice.label_separator, where)
+    used = [row for own_rows in rows_of_file.values() for row in own_rows]
+    columns = {name: [cells[row] for row in used] for name, cells in rows.columns.items()}
+    chosen = {name: columns.pop(name) for name in pick_label_columns(columns, options, where)}
+    columns.pop(group_column or "", None)
+    account_for_columns(columns, options, report, where)
+    labels = read_labels(chosen, options.label_separator, where)
     if not any(labels.values):
-        raise DataError(f"The labels in {where} are all empty. {labels.note} See label_column.")
-    listing.report.note(labels.note)
-    values = in_one_spelling(labels.values, labels.classes or classes, listing.report)
-    label_of_row = dict(zip(used, values, strict=True))
+        raise DataError(f"The labels in {labels.description} are all empty. See label_column.")
+    report.ledger.guess("the labels", labels.description, "label_column=")
 
-    listing.declared_classes = labels.classes
+    folder_classes = _keep_folder_labels(listing, {listing.splits[file] for file in rows_of_file})
+    spellings = usual_spellings(labels.values, labels.classes or options.classes or folder_classes)
+    if spellings:
+        report.note(
+            f"The labels {some(spellings)} were read as {some(spellings.values())}. "
+            "To keep them apart, list them all in classes=."
+        )
+    label_of_row = dict(zip(used, respelt(labels.values, spellings), strict=True))
+    listing.declared_classes = folder_classes or labels.classes
     listing.labels_select = True
     listing.why_unlabelled = f"no row of {where} gives it a label"
-    for file, rows in rows_of_file.items():
-        given = {label_of_row[row] for row in rows} - {None}
+    for file, own_rows in rows_of_file.items():
+        given = {label_of_row[row] for row in own_rows} - {None}
         listing.labels[file] = _merged(given)
         if given and listing.labels[file] is None:
             listing.disputed[file] = f"{where} labels it {some(sorted(map(str, given)))}"
-        if named := [split for row in rows if (split := splits[row])]:
-            # An image that is listed for both training and evaluation must not be trained on.
-            listing.splits[file] = min(named, key=("test", "val", "train", "predict").index)
+    _unlabel_blank_test_rows(listing, rows_of_file, chosen)
+    _drop_foreign_folder_labels(listing, rows_of_file)
+
+
+def _finder(listing: Listing, files: Mapping[str | None, File]) -> FileFinder:
+    """If each file is for a held-out split with its own folder, no id means a training image."""
+    has_own_folders = "train" not in files and set(files) <= set(listing.splits)
+    among = (row for row, own in enumerate(listing.splits) if own in files or not has_own_folders)
+    depths = [name.count("/") + 1 for name in listing.short_names]
+    return FileFinder(listing.originals.names, depths, among)
+
+
+def _read_file(
+    file: File, split: str | None, finder: FileFinder, options: LabelOptions, ledger: Ledger
+) -> _Rows:
+    named = (*options.reserved_columns, *filter(None, [options.image_column]))
+    known = (*IMAGE_NAMES, *LABEL_NAMES, *named)
+    columns = ledger.open(read_columns(file, known, finder.knows, ledger))
+    is_sure = options.confirms_classes
+    if not is_sure and options.label_column is None:  # Before a mask can pass for the image.
+        refuse_boxes_and_masks(columns, file.name)
+    image_column = find_image_column(columns, finder, options, file.name)
+    ledger.guess("the image column", f"{image_column!r} of {file.name}", "image_column=")
+    ids = list(map(id_text, columns.pop(image_column)))
+    if not is_sure and len(set(ids)) < len(ids):  # A named column does not make objects classes.
+        refuse_boxes_and_masks(columns, file.name)
+
+    for name in [name for name in columns if is_row_index(name, columns[name])]:
+        if not find_column([name], named):
+            ledger.close([name], "column", file.name)
+            del columns[name]
+    # The file for the training split may itself hold some rows out.
+    own = take_splits(columns, options, ledger, file.name) if split in (None, "train") else None
+    splits = [named_split or split for named_split in own] if own else [split] * len(ids)
+    return _Rows(ids, splits, columns)
+
+
+def _keep_folder_labels(listing: Listing, splits_with_rows: set[str]) -> list[str]:
+    """Forgets the folder names in splits that have rows. Returns the training folders' classes."""
+    pairs = zip(listing.labels, listing.splits, strict=True)
+    listing.labels = [None if split in splits_with_rows else label for label, split in pairs]
+    return sorted(listing.classes_in("train"))
+
+
+def _drop_foreign_folder_labels(listing: Listing, rows_of_file: dict[int, list[int]]) -> None:
+    """Beside a label file, test folders such as "batch1" are classes only if training has one."""
+    classes = listing.classes_in("train")
+    for split in {"val", "test"} - {listing.splits[file] for file in rows_of_file}:
+        if classes.isdisjoint(listing.classes_in(split)):
+            for row in listing.rows_of(split):
+                listing.labels[row] = None
+
+
+def _unlabel_blank_test_rows(
+    listing: Listing, rows_of_file: dict[int, list[int]], label_cells: Columns
+) -> None:
+    """Blank cells mean "none of the classes", unless a whole test set has nothing else."""
+    files = [file for file, own_rows in rows_of_file.items() for _ in own_rows]
+    tested = [at for at, file in enumerate(files) if listing.splits[file] == "test"]
+    if not any(cell_text(cells[at]) for cells in label_cells.values() for at in tested):
+        for at in tested:
+            listing.labels[files[at]] = None
 
 
 def _merged(labels: set[Label]) -> Label:
@@ -106,77 +189,6 @@ def _merged(labels: set[Label]) -> Label:
         return next(iter(labels))
     tags = [label for label in labels if isinstance(label, tuple)]
     return tuple(sorted({tag for label in tags for tag in label})) if tags else None
-
-
-def _read_all(
-    files: Mapping[str | None, Path], finder: FileFinder, choice: ColumnChoice
-) -> tuple[list[str], list[str | None], Columns]:
-    """All files as one table, so that their labels are read in one way: ids, splits, the rest."""
-    named = [choice.label_column] if isinstance(choice.label_column, str) else choice.label_column
-    known = (
-        *IMAGE_NAMES,
-        *LABEL_NAMES,
-        *filter(None, (choice.image_column, choice.group_by, *(named or ()))),
-    )
-    ids: list[str] = []
-    splits: list[str | None] = []
-    merged: Columns = {}
-    for split, path in files.items():
-        columns = read_columns(path, known, lambda cell: bool(finder.find(cell)[0]))
-        own_ids = [
-            _id_text(cell) for cell in columns.pop(_image_column(columns, finder, choice, path))
-        ]
-        own_splits = _take_splits(columns, path) or [None] * len(own_ids)
-        splits += [split or own for own in own_splits]
-        for name, cells in columns.items():
-            merged.setdefault(find_column(merged, [name]) or name, [None] * len(ids)).extend(cells)
-        ids += own_ids
-        for cells in merged.values():
-            cells += [None] * (len(ids) - len(cells))
-    return ids, splits, merged
-
-
-def _id_text(cell: object) -> str:
-    """An image may well be called "nan"."""
-    return cell_text(cell) or ("" if cell is None else str(cell).strip())
-
-
-def _image_column(columns: Columns, finder: FileFinder, choice: ColumnChoice, path: Path) -> str:
-    """The column that finds the most different files. Its name only settles a tie."""
-    if choice.image_column is not None:
-        return label_columns.require_column(columns, choice.image_column, "image_column", path.name)
-    found = {}
-    for name, cells in columns.items():
-        sample = cells[:: max(len(cells) // _ROWS_TO_TRY, 1)]
-        found[name] = len({tuple(finder.find(_id_text(cell))[0]) for cell in sample} - {()})
-    # Row numbers find files that are named by number, so a column of file names goes first.
-    spelled = [name for name in columns if found[name] and "." in _id_text(columns[name][0])]
-    most = max(found[name] for name in spelled or columns)
-    best = [name for name in spelled or columns if found[name] == most]
-    recognised = find_column(best, IMAGE_NAMES)
-    if most == 0 and not recognised:
-        first = {name: cells[0] for name, cells in list(columns.items())[:5]}
-        raise DataError(
-            f"No column of {path} names any of the images; its first row is {first}. "
-            "Check the root, and name the column with image_column=."
-        )
-    return recognised or best[0]
-
-
-def _take_splits(columns: Columns, path: Path) -> list[str | None] | None:
-    """Removes and reads a column that says which split each row is in."""
-    name = find_column(columns, SPLIT_NAMES)
-    if name is None:
-        return None
-    meanings = {text: split_named(text) for text in set(map(cell_text, columns[name]))}
-    if not any(meanings.values()):
-        return None
-    if unknown := sorted(text for text, split in meanings.items() if text and not split):
-        raise DataError(
-            f"The column {name!r} of {path} names splits, but {some(unknown)} is none of "
-            "train, val, test and predict. Correct it, or rename the column."
-        )
-    return [meanings[cell_text(cell)] for cell in columns.pop(name)]
 
 
 def _rows_of_files(

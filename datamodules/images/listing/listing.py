@@ -1,7 +1,6 @@
 """What is known about a set of images before any is decoded: names, splits, labels and groups."""
 
 import io
-import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,36 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.images.listing.label_columns import Label
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
+from datamodules.targets.classes import Label, class_numbers, in_numeric_order, multi_hot, names_in
+from datamodules.targets.spelling import respelt, same_letters
 
 _NAMES_AT_ONCE = 4096
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "val": "val|valid|validation|dev",
-    "test": "test|testing",
-    "predict": "predict|pred|unlabell?ed",
-}
-_SPLIT_NAME = re.compile(
-    r"(?:(?:seg|images?|imgs?|data)[\s_-])?(?:"
-    + "|".join(f"(?P<{split}>{words})" for split, words in _SPLIT_WORDS.items())
-    + r")(?:[\s_-]?(?:set|data|images|imgs|\d+))?",
-    re.IGNORECASE,
-)
-
-
-def split_named(name: str) -> str | None:
-    """The split that a name such as "Valid", "train_images" or "test2017" stands for."""
-    match = _SPLIT_NAME.fullmatch(name)
-    return match.lastgroup if match else None
-
-
-def some(names: Iterable[str], most: int = 5) -> str:
-    """A few names for a message."""
-    listed = list(names)
-    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
-    return ", ".join(map(repr, listed[:most])) + more
 
 
 class PackedNames(Sequence[str]):
@@ -81,6 +56,10 @@ class Originals(Protocol):
 
     def read(self, row: int) -> bytes: ...
 
+    def denied(self) -> np.ndarray:
+        """The rows whose files this user may not read."""
+        ...
+
 
 @dataclass
 class Listing:
@@ -89,6 +68,7 @@ class Listing:
     Attributes:
         source: Where the images are, which names their cache.
         short_names: Paths below their root, or ids.
+        roots: The folders that were listed, if the images are files.
         splits: "train", "val", "test" or "predict".
         labels: Text, as found.
         declared_classes: The classes in the data's own order, if it gives one.
@@ -96,6 +76,7 @@ class Listing:
         why_unlabelled: The reason to report for an image without a label.
         labels_select: The labels come from a table, which may list only some images on purpose.
         disputed: For each image that has no label because it was given several, the reason.
+        objection: Why the data must not be trained on as it was read. Predicting is still fine.
         report: What was passed over or assumed while listing.
     """
 
@@ -109,7 +90,13 @@ class Listing:
     why_unlabelled: str = "it has no label"
     labels_select: bool = False
     disputed: dict[int, str] = field(default_factory=dict)
+    roots: Sequence[str] = ()
+    objection: DataError | None = None
     report: Report = field(default_factory=Report)
+
+    def raise_objection(self) -> None:
+        if self.objection is not None:
+            raise self.objection
 
     def rows_of(self, split: str) -> np.ndarray:
         return np.flatnonzero([own == split for own in self.splits])
@@ -129,17 +116,21 @@ class Listing:
         if self.declared_classes is not None:
             return self.declared_classes
         names = self.classes_in("train") or self.classes_in("val") | self.classes_in("test")
-        return sorted(names, key=_numbers_first if self.labels_select else None)
+        return in_numeric_order(names) if self.labels_select else sorted(names)
+
+    def encode_accents_like(self, classes: Sequence[str]) -> None:
+        """Gives each class one name: that in `classes`, or else that in the training split."""
+        names = {name for label in set(self.labels) for name in names_in(label)}
+        if all(map(str.isascii, names)):
+            return
+        preferred = (*classes, *sorted(self.classes_in("train")), *sorted(names))
+        self.labels = respelt(self.labels, same_letters(names, preferred))
 
     def encode(self, classes: Sequence[str]) -> np.ndarray:
         """Class numbers, with -1 for none; or, for multi-label data, float32 rows of 0 and 1."""
-        number = {name: position for position, name in enumerate(classes)}
-        if not self.multi_label:
-            return np.array([number.get(label, -1) for label in self.labels], np.int64)  # type: ignore[arg-type]
-        marks = np.zeros((len(self.labels), len(classes)), np.float32)
-        for row, label in enumerate(self.labels):
-            marks[row, [number[name] for name in names_in(label) if name in number]] = 1
-        return marks
+        if self.multi_label:
+            return multi_hot(self.labels, classes)
+        return class_numbers(self.labels, classes)
 
     def group_keys(self, group_by: str) -> np.ndarray:
         """A uint64 for each image's group, or 0 if it has none."""
@@ -167,11 +158,3 @@ class Listing:
             f"finds fewer than two groups in names like {paths[0]!r}. "
             "Put the part that names the group in brackets, as in r'(patient\\d+)_'."
         )
-
-
-def _numbers_first(name: str) -> tuple[float, str]:
-    return int(name) if re.fullmatch(r"-?\d{1,30}", name) else math.inf, name
-
-
-def names_in(label: Label) -> tuple[str, ...]:
-    return (label,) if isinstance(label, str) else label or ()

@@ -1,20 +1,26 @@
 """Works out what the user pointed at, and lists it."""
 
-import glob
 import os
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from datamodules.cache import Cache
 from datamodules.errors import DataError, MissingFileError
-from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
 from datamodules.images.listing import hub
 from datamodules.images.listing.folders import list_folders
-from datamodules.images.listing.label_join import ColumnChoice, join_labels
-from datamodules.images.listing.listing import Listing, split_named
+from datamodules.images.listing.label_join import join_labels
+from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.matching import is_image_name
+from datamodules.images.listing.options import LabelOptions
 from datamodules.preparing.report import Report
+from datamodules.sources import folders
+from datamodules.sources.files import File
+from datamodules.sources.finding import find_files, matches_something
+from datamodules.sources.hub import is_hub_name, is_saved_dataset, load_from_hub, load_saved
+from datamodules.sources.splits import split_named
+from datamodules.targets.tasks import NEEDS
 
 
 class HubData(Protocol):
@@ -25,7 +31,8 @@ class HubData(Protocol):
 
 @dataclass(frozen=True)
 class Parquet:
-    paths: list[Path]
+    files: list[File]
+    skipped: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ def locate(argument: str, given: Any) -> Any:
         found = [locate(argument, one) for one in given]
         if not found or not all(isinstance(one, Parquet) for one in found):
             raise DataError(f"A list as {argument} must name parquet files.")
-        return Parquet([path for one in found for path in one.paths])
+        return Parquet([file for one in found for file in one.files])
     if isinstance(given, Mapping) or hasattr(given, "features"):
         return given
     if not isinstance(given, str | os.PathLike) or given == "":
@@ -60,27 +67,26 @@ def locate(argument: str, given: Any) -> Any:
     path = Path(os.path.abspath(os.path.expanduser(text)))
     if path.is_dir():
         return path
-    matches = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))
-    if matches and all(match.endswith(".parquet") for match in matches):
-        return Parquet([Path(match) for match in matches])
-    if matches:
+    if path.exists() or matches_something(path):
+        files = find_files(path, ()).files if not path.exists() else [File.at(path)]
+        if all(file.suffix == ".parquet" for file in files):
+            return Parquet(files)
         raise DataError(
             f"{argument}={text!r} is neither a folder nor parquet files. Give the folder "
             "of the images: unpack an archive first, and pass a label file as labels=."
         )
-    owner_and_name = isinstance(given, str) and re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", text)
-    if owner_and_name and not os.path.exists(owner_and_name[1]) and path.suffix != ".parquet":
+    if is_hub_name(given):
         return HubName(text)
     raise MissingFileError(
         f"{argument}={text!r} does not exist (looked for {path}). Check the path."
     )
 
 
-def locate_labels(labels: Any, root: Any) -> dict[str | None, Path]:
+def locate_labels(labels: Any, root: Any) -> dict[str | None, File]:
     """The label file of each split, or under None one for all. It may lie inside the root."""
     if labels is None or labels is False:
         return {}
-    files: dict[str | None, Path] = {}
+    files: dict[str | None, File] = {}
     for key, given in labels.items() if isinstance(labels, Mapping) else [(None, labels)]:
         split = None if key is None else split_named(str(key))
         if not isinstance(given, str | os.PathLike) or (key is not None and split is None):
@@ -89,75 +95,101 @@ def locate_labels(labels: Any, root: Any) -> dict[str | None, Path]:
                 f"{{'train': 'train.csv', 'val': 'val.csv'}}, not {str(labels)[:80]}."
             )
         places = [Path(given).expanduser().absolute(), root / given]
+        if not any(map(Path.is_file, places)) and any(map(Path.is_dir, places)):
+            raise DataError(
+                f"labels={str(given)!r} is a folder, but classes come from one file. A folder of "
+                f"masks needs {NEEDS['segmentation']}, and one of boxes {NEEDS['detection']}."
+            )
         if not (found := [place for place in places if place.is_file()]):
             raise MissingFileError(
                 f"The label file {given} is neither in {Path.cwd()} nor in {root}."
             )
-        files[split] = found[0]
+        if split in files:
+            raise DataError(f"labels gives two files for the {split} split. Join them into one.")
+        files[split] = File.at(found[0])
     return files
 
 
 def list_images(
     places: Mapping[str, Any],
     labels: Any,
-    choice: ColumnChoice,
-    cache_root: Path,
-    classes: Collection[str],
+    options: LabelOptions,
+    cache: Cache,
+    ignore: Collection[str] = (),
 ) -> Listing:
     """Lists what `locate` found for each split.
 
     Args:
         places: By split. That of "train" may hold the other splits too.
         labels: Label files; for a data set, a column; or False to ignore all labels.
-        choice: How to read a table's columns.
-        cache_root: Never listed.
-        classes: Folder names that are known to be classes.
+        options: How to read the labels.
+        cache: Its folder is never listed.
+        ignore: The columns to leave out on purpose.
     """
-    places = {split: _parquet_inside(place) or place for split, place in places.items()}
-    folders = [place for place in places.values() if isinstance(place, Path)]
-    if len(folders) == len(places):
-        files = locate_labels(labels, places["train"])
-        listing = list_folders(places, cache_root, by_folder=labels is None, classes=classes)
-        if files:
-            join_labels(listing, files, choice, classes)
-        elif choice.label_column or choice.image_column:
-            raise DataError("image_column and label_column need a label file. Pass it as labels=.")
-        return listing
-    if folders:
+    report = Report(ignore=ignore)
+    places = {split: _data_set_inside(place, cache) or place for split, place in places.items()}
+    are_folders = [isinstance(place, Path) for place in places.values()]
+    if all(are_folders):
+        listing = _list_files(places, labels, options, cache, report)
+    elif any(are_folders):
         raise DataError("root, val, test and predict must all be folders, or all be data sets.")
-    report = Report()
-    shards = [
-        shard
-        for split, place in places.items()
-        for shard in _shards(place, split, report)
-        if shard.split == split or shard.split not in places
-    ]
-    listing = hub.list_shards(
-        shards, replace(choice, label_column=labels) if labels else choice, report
-    )
-    if labels is False:
-        listing.labels, listing.declared_classes = [None] * len(listing.labels), None
+    else:
+        tables = [
+            table
+            for split, place in places.items()
+            for table in _split_tables(place, split, cache, report)
+            if table.split == split or table.split not in places
+        ]
+        options = replace(options, label_column=labels) if labels else options
+        listing = hub.list_rows(tables, options, labels is not False, report)
+    listing.encode_accents_like(listing.declared_classes or options.classes)
+    if options.task is None and any(label is not None for label in listing.labels):
+        task = "multi-label classification" if listing.multi_label else "classification"
+        report.ledger.guess("the task", task, "task= or labels=False")
     return listing
 
 
-def _parquet_inside(place: Any) -> Parquet | None:
-    """A downloaded Hub repository: parquet files, and no image files."""
+def _list_files(
+    roots: Mapping[str, Path], labels: Any, options: LabelOptions, cache: Cache, report: Report
+) -> Listing:
+    files = locate_labels(labels, roots["train"])
+    for name in ("image_column", "label_column", "label_separator"):
+        if not files and labels is not False and getattr(options, name) is not None:
+            raise DataError(f"{name} needs a label file. Pass it as labels=.")
+    listing = list_folders(roots, cache.root, options, report, None if labels is False else files)
+    if files:
+        join_labels(listing, files, options)
+    elif any(label is not None for label in listing.labels):
+        report.ledger.guess("the labels", "the names of the folders", "labels=")
+    return listing
+
+
+def _data_set_inside(place: Any, cache: Cache) -> Any:
+    """What `save_to_disk` wrote, or a downloaded Hub repository: parquet, and no image files."""
     if not isinstance(place, Path):
         return None
-    files: list[Path] = []
-    for folder, folders, names in os.walk(place):
-        folders[:] = sorted(name for name in folders if name[0] != ".")
-        if any(suffix_of(name) in IMAGE_SUFFIXES for name in names):
+    root = File.at(place)
+    if is_saved_dataset(root):
+        return load_saved(root)
+    # One image settles it, so a large folder of images is not listed twice.
+    for _, inner, names in os.walk(place):
+        inner[:] = [name for name in inner if not folders.is_hidden(name)]
+        if any(map(is_image_name, names)):
             return None
-        if any(os.path.islink(os.path.join(folder, name)) for name in folders):
-            return None  # It may lead to images.
-        files += [Path(folder, name) for name in sorted(names) if suffix_of(name) == "parquet"]
-    return Parquet(files) if files else None
+    contents = folders.list_folder(root, [File.at(cache.root)])
+    parquet = [name for name in contents.stamps if File(name).suffix == ".parquet"]
+    if not parquet or any(map(is_image_name, contents.stamps)):
+        return None
+    # A folder's own files come before those of the folders in it.
+    parquet.sort(key=lambda name: (name.split("/")[:-1], name))
+    others = sorted({*contents.stamps, *contents.skipped}.difference(parquet))
+    return Parquet([root / name for name in parquet], others)
 
 
-def _shards(place: Any, split: str, report: Report) -> list[hub.Shard]:
+def _split_tables(place: Any, split: str, cache: Cache, report: Report) -> list[hub.SplitTable]:
     if isinstance(place, Parquet):
-        return hub.shards_of_parquet(place.paths, split)
+        report.ledger.close(place.skipped, "file", str(place.files[0].parent))
+        return hub.tables_of_parquet(place.files, split, cache, report)
     if isinstance(place, HubName):
-        return hub.shards_of_name(place.name, split, report)
-    return hub.shards_of_object(place, split, report)
+        return hub.tables_of_object(load_from_hub(place.name), split, report, place.name)
+    return hub.tables_of_object(place, split, report)

@@ -2,11 +2,21 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from datamodules.images.formats import IMAGE_SUFFIXES
+from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
+from datamodules.targets.missing import cell_text
 
 SAME_STEM, SAME_NAME, EXACT = 1, 2, 1 << 30
+
+
+def is_image_name(cell: object) -> bool:
+    return isinstance(cell, str) and suffix_of(cell) in IMAGE_SUFFIXES
+
+
+def id_text(cell: object) -> str:
+    """A cell as the id of an image, which may well be called "nan"."""
+    return cell_text(cell) or ("" if cell is None else str(cell).strip())
 
 
 def _portable(path: str) -> str:
@@ -14,14 +24,14 @@ def _portable(path: str) -> str:
     return unicodedata.normalize("NFC", path).replace("\\", "/")
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     stem, _, suffix = name.rpartition(".")
     return stem if stem and suffix.lower() in IMAGE_SUFFIXES else name
 
 
 def _loose(parts: list[str]) -> str:
     """Without case, extension, or the leading zeros that a spreadsheet strips from a number."""
-    stem = _stem(parts[-1])
+    stem = stem_of(parts[-1])
     if stem.isdigit():
         stem = stem.lstrip("0") or "0"
     return ("/".join(parts[:-1]) + "/" + stem).casefold()
@@ -36,9 +46,11 @@ class FileFinder:
     Args:
         paths: Each file's full path.
         depths: How many of its parts lie below its root.
+        among: The files that may be found.
     """
 
-    def __init__(self, paths: Sequence[str], depths: Sequence[int]) -> None:
+    def __init__(self, paths: Sequence[str], depths: Sequence[int], among: Iterable[int]) -> None:
+        self._among = list(among)
         self._paths = list(map(_portable, paths))
         self._depths = depths
         self._longest = max(depths, default=0) + 1
@@ -61,18 +73,21 @@ class FileFinder:
                 return files, EXACT if is_exact else (SAME_NAME + 1) * length + best
         return [], 0
 
+    def knows(self, image_id: str) -> bool:
+        return bool(self.find(image_id)[0])
+
     def _closeness(self, file: int, tail: list[str]) -> int:
         *folders, name = self._paths[file].rsplit("/", len(tail))[-len(tail) :]
         if folders != tail[:-1]:
             return 0
-        if tail[-1] in (name, _stem(name)):
+        if tail[-1] in (name, stem_of(name)):
             return SAME_NAME
-        return SAME_STEM if _stem(name) == _stem(tail[-1]) else 0
+        return SAME_STEM if stem_of(name) == stem_of(tail[-1]) else 0
 
     def _index(self, length: int) -> dict[str, list[int]]:
         if length not in self._by_length:
             index = defaultdict(list)
-            for file, path in enumerate(self._paths):
-                index[_loose(path.rsplit("/", length)[-length:])].append(file)
+            for file in self._among:
+                index[_loose(self._paths[file].rsplit("/", length)[-length:])].append(file)
             self._by_length[length] = dict(index)
         return self._by_length[length]

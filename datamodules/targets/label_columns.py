@@ -1,28 +1,33 @@
 """Finds the labels among a table's columns: one class a row, one-hot columns, or several tags."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.listing.label_file import Columns
 from datamodules.sources.tables import column_key
+from datamodules.targets.classes import Label
+from datamodules.targets.missing import cell_text
 
-Label = str | tuple[str, ...] | None  # A class, the sorted tags of a multi-label row, or nothing.
+Columns = dict[str, list[Any]]
 
-# Most telling first.
-LABEL_NAMES = (
+# A column with one of the first names is preferred to one with a name of the second sort.
+_PLAIN_LABEL_NAMES = (
     *("label", "labels", "class", "classes", "class_name", "label_name", "target", "targets"),
+)
+_LIKELY_LABEL_NAMES = (
     *("category", "categories", "tags", "finding_labels", "class_id", "label_id", "category_id"),
     *("species", "breed", "diagnosis", "dx", "tag", "fine_label", "y"),
 )
-SPLIT_NAMES = ("split", "subset", "set", "partition")
-_MISSING = frozenset(("", "nan", "null", "n/a", "<na>", "#n/a", "#div/0!", "#ref!", "#value!"))
-_NO_LABEL = re.compile(r"(^|[\s_-]|[a-z](?=I))(?i:id)$|^(?i:notes?|remarks?|comments?|k?fold)$")
-_YES = frozenset(("1", "1,0", "true", "yes"))
-_NO = frozenset(("0", "0,0", "false", "no", ""))
+LABEL_NAMES = (*_PLAIN_LABEL_NAMES, *_LIKELY_LABEL_NAMES)
+YES = frozenset(("1", "1,0", "true", "yes"))
+NO = frozenset(("0", "0,0", "false", "no", ""))
+
+_NO_LABEL = re.compile(
+    r"(^|[\s_-]|[a-z](?=I))(?i:id)$|^(?i:notes?|remarks?|comments?|k?fold|index|idx|uu?id)$"
+)
 
 
 @dataclass(frozen=True)
@@ -31,20 +36,7 @@ class Labels:
 
     values: list[Label]
     classes: list[str] | None
-    note: str
-
-
-def cell_text(value: Any) -> str:
-    """A cell as text, where 3, 3.0 and " 3" are all "3", and a missing value is ""."""
-    text = "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
-    if text.lower() in _MISSING:
-        return ""
-    if text.isascii() and (text.isdigit() or not text[-1].isdigit()):
-        return text
-    number = unicodedata.normalize("NFKC", text)
-    if re.fullmatch(r"-?\d{1,15}(\.\d+)?([eE][+-]\d\d?)?", number) and float(number).is_integer():
-        return number if number.isdigit() else str(int(float(number)))  # "007" keeps its zeros.
-    return text
+    description: str
 
 
 def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
@@ -62,52 +54,75 @@ def require_column(columns: Columns, name: str, argument: str, where: str) -> st
     raise DataError(f"{argument}={name!r}, but the columns of {where} are {list(columns)}.")
 
 
-def read_labels(
-    columns: Columns, named: str | Sequence[str] | None, separator: str | None, where: str
-) -> Labels:
-    """Interprets the label column or columns.
+def possible_label_columns(columns: Columns) -> list[str]:
+    """The columns that are named like labels, or else all that are not ids or notes."""
+    others = [name for name in columns if not _NO_LABEL.search(name)] or list(columns)
+    for names in (_PLAIN_LABEL_NAMES, _LIKELY_LABEL_NAMES):
+        found = (find_column(columns, [name]) for name in names)
+        if named := list(dict.fromkeys(filter(None, found))):
+            # One class among many may happen to be called "y" or "target".
+            is_one_hot = named[0] in others and _are_one_hot([columns[name] for name in others])
+            return others if is_one_hot else named
+    return others
+
+
+def choose_label_columns(
+    columns: Columns, named: str | Sequence[str] | None, where: str
+) -> list[str]:
+    """The column of labels, or the 0/1 columns.
 
     Args:
-        columns: The table without the columns that name the image, its group and its split.
-        named: The user's choice of column, or of 0/1 columns.
-        separator: What divides a cell's tags; "" for nothing; None to tell from the cells.
+        columns: The table without the columns that name the sample, its group and its split.
+        named: The user's choice.
         where: The table's name, for messages.
     """
-    if named is None:
-        chosen = _recognise(columns, where)
-    else:
+    if named is not None:
         names = [named] if isinstance(named, str) else named
-        chosen = [require_column(columns, name, "label_column", where) for name in names]
-    if len(chosen) > 1:
-        return _from_indicators({name: columns[name] for name in chosen}, where)
-    return _from_column(chosen[0], columns[chosen[0]], separator, where)
-
-
-def _recognise(columns: Columns, where: str) -> list[str]:
-    rest = [name for name in columns if not _NO_LABEL.search(name)] or list(columns)
-    if column := find_column(columns, LABEL_NAMES):
-        # One class among many may happen to be called "y" or "target".
-        return rest if column in rest and _are_one_hot([columns[n] for n in rest]) else [column]
-    # A few stray cells are left for `_from_indicators` to name.
-    if len(rest) == 1 or (
-        rest and all(len(_strays(columns[n])) <= len(columns[n]) / 4 for n in rest)
-    ):
-        return rest
+        return [require_column(columns, name, "label_column", where) for name in names]
     if not columns:
         raise DataError(
             f"{where} has no column of labels. Add one, after a comma, semicolon or tab."
         )
+    possible = possible_label_columns(columns)
+    if all(find_column([name], LABEL_NAMES) for name in possible):
+        if all(_group_alike(columns[possible[0]], columns[name]) for name in possible[1:]):
+            return possible[:1]
+    # A few stray cells are left for `_from_indicators` to name.
+    elif len(possible) == 1 or all(
+        len(_strays(columns[name])) <= len(columns[name]) / 4 for name in possible
+    ):
+        return possible
     raise DataError(
-        f"It is unclear which column of {where} holds the labels: {list(columns)}. "
+        f"It is unclear which column of {where} holds the labels: {possible[:20]}. "
         "Name it with label_column=, or give a list of its 0/1 columns."
     )
+
+
+def read_labels(columns: Columns, separator: str | None, where: str) -> Labels:
+    """Interprets one column of labels, or several 0/1 columns.
+
+    Args:
+        columns: Only those columns.
+        separator: What divides a cell's tags; "" for nothing; None to tell from the cells.
+        where: The table's name, for messages.
+    """
+    if len(columns) > 1:
+        return _from_indicators(columns, where)
+    ((name, values),) = columns.items()
+    return _from_column(name, values, separator, where)
+
+
+def _group_alike(one: list[Any], other: list[Any]) -> bool:
+    """Whether two columns are two spellings of the same classes, as names and numbers are."""
+    pairs = set(zip(map(cell_text, one), map(cell_text, other), strict=True))
+    return len(pairs) == len(dict(pairs)) == len({second for _, second in pairs})
 
 
 def _are_one_hot(columns: list[list[Any]]) -> bool:
     if len(columns) < 3 or any(map(_strays, columns)):
         return False
     rows = zip(*map(_marks, columns), strict=True)
-    return all(sum(mark in _YES for mark in marks) == 1 for marks in rows)
+    return all(sum(mark in YES for mark in marks) == 1 for marks in rows)
 
 
 def _marks(values: list[Any]) -> list[str]:
@@ -120,7 +135,7 @@ def _strays(values: list[Any]) -> list[Any]:
     if any(isinstance(value, list | dict) for value in values):
         return values
     marks = _marks(values)
-    allowed = _YES | _NO if "0" in marks else _YES | _NO | {"-1"}
+    allowed = YES | NO if "0" in marks else YES | NO | {"-1"}
     return [value for value, mark in zip(values, marks, strict=True) if mark not in allowed]
 
 
@@ -132,26 +147,32 @@ def _from_indicators(columns: Columns, where: str) -> Labels:
                 "belongs. Correct it, or name a single column of classes with label_column=."
             )
     table = list(zip(*map(_marks, columns.values()), strict=True))
-    # Where zeros are written out, a row with a gap and no 1 has lost its label.
-    has_zeros = any(mark and mark not in _YES for marks in table for mark in marks)
-    rows: list[tuple[str, ...] | None] = []
-    for marks in table:
-        tags = tuple(
-            sorted(name for name, mark in zip(columns, marks, strict=True) if mark in _YES)
-        )
-        rows.append(None if not tags and has_zeros and "" in marks else tags)
-    if all(row is None or len(row) == 1 for row in rows):
-        note = f"Labels are the {len(columns)} one-hot columns of {where}."
-        return Labels([row[0] if row else None for row in rows], list(columns), note)
-    note = f"Labels are {len(columns)} 0/1 columns of {where}, any number an image (multi-label)."
-    return Labels(list(rows), list(columns), note)
+    rows = [
+        tuple(sorted(name for name, mark in zip(columns, marks, strict=True) if mark in YES))
+        for marks in table
+    ]
+    description = f"the columns {some(columns, 20)} of {where}"
+    if _has_one_class_a_row(table, rows):
+        classes: list[Label] = [tags[0] if tags else None for tags in rows]
+        return Labels(classes, list(columns), f"{description}, which are one-hot")
+    return Labels(list(rows), list(columns), description)
+
+
+def _has_one_class_a_row(table: list[tuple[str, ...]], rows: list[tuple[str, ...]]) -> bool:
+    """A row without a 1 has lost its class only if it has a gap, which no labelled row has."""
+    if any(len(tags) > 1 for tags in rows):
+        return False
+    return all(rows) or all(
+        ("" in marks) != bool(tags) for marks, tags in zip(table, rows, strict=True)
+    )
 
 
 def _from_column(name: str, values: list[Any], separator: str | None, where: str) -> Labels:
-    note = f"Labels are the column {name!r} of {where}"
-    if any(isinstance(value, dict) for value in values):
+    description = f"the column {name!r} of {where}"
+    if any(map(_is_nested, values)):
         raise DataError(
-            f"The column {name!r} of {where} holds objects. Labels are names or numbers."
+            f"The column {name!r} of {where} holds objects or lists of lists. Labels are names or "
+            "numbers: name another column with label_column=."
         )
     values = [_as_list(value) for value in values] if separator is None else values
     lists = [value for value in values if isinstance(value, list)]
@@ -165,22 +186,27 @@ def _from_column(name: str, values: list[Any], separator: str | None, where: str
         tags = [value if isinstance(value, list) else [value] for value in values]
         rows = [None if row == [None] else _tags(row) for row in tags]
         if all(row is None or len(row) == 1 for row in rows):
-            return Labels([row[0] if row else None for row in rows], None, f"{note}.")
-        return Labels(list(rows), None, f"{note}, any number an image (multi-label).")
+            return Labels([row[0] if row else None for row in rows], None, description)
+        return Labels(list(rows), None, description)
     cleaned = {value: cell_text(value) for value in set(values)}
     distinct = set(cleaned.values()) - {""}
     if separator is None:
-        _refuse_measurements(name, distinct, len(values), where)
         separator = _find_separator(name, distinct, where)
         if separator and all(len(_tags(text.split(separator))) < 2 for text in distinct):
             # A stray mark, as in "cat;", does not make the data multi-label.
             cleaned = {raw: "".join(_tags(text.split(separator))) for raw, text in cleaned.items()}
             separator = ""
     if not separator:
-        return Labels([cleaned[value] or None for value in values], None, f"{note}.")
+        return Labels([cleaned[value] or None for value in values], None, description)
     split = {value: _tags(text.split(separator)) for value, text in cleaned.items()}
-    note += f", divided at {separator!r} (multi-label; label_separator='' keeps them whole)."
-    return Labels([None if value is None else split[value] for value in values], None, note)
+    description += f", divided at {separator!r} (label_separator='' keeps the cells whole)"
+    return Labels([None if value is None else split[value] for value in values], None, description)
+
+
+def _is_nested(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(isinstance(item, list | dict) for item in value)
+    return isinstance(value, dict)
 
 
 def _as_list(value: Any) -> Any:
@@ -201,15 +227,6 @@ def _are_indicator_vectors(lists: list[list[Any]]) -> bool:
 
 def _tags(cells: Iterable[Any]) -> tuple[str, ...]:
     return tuple(sorted(set(map(cell_text, cells)) - {""}))
-
-
-def _refuse_measurements(name: str, distinct: set[str], rows: int, where: str) -> None:
-    fractions = [text for text in distinct if re.fullmatch(r"-?\d*\.\d+", text)]
-    if len(fractions) > max(rows / 2, 10) or len(fractions) > 100:
-        raise DataError(
-            f"The column {name!r} of {where} holds measurements such as {min(fractions)}, not "
-            "classes. Name another with label_column=, or sort the values into classes first."
-        )
 
 
 def _find_separator(name: str, distinct: set[str], where: str) -> str:

@@ -122,7 +122,7 @@ def test_an_image_that_is_given_two_classes_is_dropped(load):
         (rows("1,0", "0,1", "?,0", header="id,a,b"), {"label_column": ["a", "b"]}, r"holds '\?'"),
         ("id,label\n", {}, "no rows"),
         (rows(",", ",", ",", header="id,label,x"), {}, "labels .* empty"),
-        ('{"id": "001", "label": "a"}\n{"id": ', {"name": "a.jsonl"}, "line 2: not valid JSON"),
+        ('{"id": "001", "label": "a"}\n{"id": ', {"name": "a.jsonl"}, "line 2 is not valid JSON"),
         ("PK", {"name": "a.xlsx"}, "Save the labels as CSV"),
     ],
 )

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 
@@ -11,9 +13,12 @@ from tests.images.photos import (
     plain,
     put,
     reported,
+    write,
 )
 
 datasets = pytest.importorskip("datasets")
+
+ZIPPED = ("cat/1.png", "dog/2.png")
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +54,7 @@ def test_a_name_that_is_neither_a_folder_nor_on_the_hub_says_both(monkeypatch):
         raise FileNotFoundError("no such data set")
 
     monkeypatch.setattr(datasets, "load_dataset", missing)
-    with pytest.raises(DataError, match=r"no folder .*my/photos.* Hub"):
+    with pytest.raises(DataError, match=r"no file or folder my/photos.* Hub"):
         plain("my/photos").prepare_data()
 
 
@@ -86,7 +91,7 @@ def test_columns_can_be_named_for_labels_and_groups():
 def test_data_without_encoded_images_is_refused(tmp_path):
     with pytest.raises(DataError, match="image_column="):
         plain(datasets.Dataset.from_dict({"x": [[1, 2]], "label": [0]})).prepare_data()
-    with pytest.raises(DataError, match="no readable parquet file"):
+    with pytest.raises(DataError, match="cannot be read as parquet"):
         plain(put(tmp_path / "cut.parquet", "PAR1")).prepare_data()
 
 
@@ -94,3 +99,31 @@ def test_a_test_split_without_a_label_column_does_not_hide_the_training_labels(t
     pets([0, 1]).to_parquet(tmp_path / "data/train.parquet")
     pets([0], seed=1).remove_columns("pet").to_parquet(tmp_path / "data/test.parquet")
     assert list(labels_in(plain(tmp_path / "data")).values()) == ["dog", "cat"]
+
+
+@pytest.mark.parametrize("storage", ["raw", "none"])
+def test_images_that_datasets_left_in_a_zip_file_are_read(tmp_path, storage):
+    archive = shutil.make_archive(tmp_path / "pets", "zip", write(tmp_path / "p", *ZIPPED))
+    data = datasets.load_dataset("imagefolder", data_files=archive, drop_labels=True)["train"]
+    data = data.add_column("label", ["cat", "dog"])
+    assert data.data["image"][0].as_py()["path"].startswith("zip://")
+    dm = plain(data, image_size=(12, 16), storage=storage)
+    assert labels_in(dm) == {"train/0/1.png": "cat", "train/1/2.png": "dog"}
+    assert np.array_equal(pixels_of(dm)["train/1/2.png"], picture("dog/2.png"))
+
+
+def test_a_split_column_is_used_and_other_columns_are_named():
+    dm = plain(pets([0, 1, 0], phase=["train", "train", "test"], camera=list("abc")))
+    assert dm.report.counts == {"train": 2, "test": 1}
+    assert "Unused column: 'camera'" in str(dm.report)
+
+
+def test_a_data_set_of_another_task_is_refused():
+    images = pets([0, 1]).remove_columns("pet")
+    masked = images.map(lambda row: {"annotation": row["img"]})
+    captioned = images.add_column("text", ["a cat on a mat", "a dog on a log"])
+    boxed = images.add_column("objects", [{"bbox": [[1, 2, 3, 4]]}] * 2)
+    for data, name in ((masked, "Segmentation"), (captioned, "Caption"), (boxed, "Detection")):
+        with pytest.raises(DataError, match=f"{name}DataModule"):
+            plain(data).prepare_data()
+        assert plain(data, False).report.counts == {"train": 2}

@@ -5,7 +5,7 @@ import torch
 
 from datamodules import DataError
 from datamodules.images.listing.listing import PackedNames
-from tests.images.photos import labels_in, names_in, plain, put, reported, write
+from tests.images.photos import labels_in, names_in, picture, pixels_of, plain, put, reported, write
 
 PETS = ("cat/1.png", "cat/2.png", "dog/1.png", "dog/2.png")
 
@@ -185,3 +185,33 @@ def test_packed_names_come_back_in_order_however_many_they_are(count):
     names = [f"é{number}" * (number % 3) for number in range(count)]
     packed = PackedNames(iter(names))
     assert list(packed) == [packed[row] for row in range(len(packed))] == names
+
+
+def test_loose_test_images_beside_the_classes_are_not_taken_for_a_class(tmp_path):
+    with pytest.raises(DataError, match="'test' may be the test split or a class"):
+        plain(write(tmp_path / "a", *PETS, "test/1.png")).prepare_data()
+    verdicts = write(tmp_path / "b", "valid/1.png", "invalid/1.png")
+    assert plain(verdicts).classes == ["invalid", "valid"]
+
+
+@pytest.mark.parametrize("spellings", [("caf\xe9", "cafe\u0301"), ("cafe\u0301", "caf\xe9")])
+def test_a_class_is_one_however_its_accents_are_encoded(tmp_path, spellings):
+    first, second = spellings
+    write(tmp_path, f"train/{first}/1.png", "train/tea/1.png", f"val/{second}/2.png")
+    assert labels_in(plain(tmp_path), "val") == {f"val/{second}/2.png": first}
+    assert plain(tmp_path, classes=["tea", second]).report.counts == {"train": 2, "val": 1}
+
+
+def test_the_summary_says_what_was_taken_for_the_labels_the_split_and_the_task(tmp_path):
+    summary = str(plain(write(tmp_path, *inside("train"), *inside("dev"))).report)
+    for taken in ("labels: the names of the folders", "'dev' for val", "task: classification"):
+        assert taken in summary
+
+
+def test_class_folders_that_swap_names_are_noticed(tmp_path):
+    for name in ("cat/1.bmp", "dog/1.bmp"):
+        os.utime(put(tmp_path / name, picture(name)), (0, 0))
+    before = pixels_of(plain(tmp_path))
+    for old, new in (("cat", "spare"), ("dog", "cat"), ("spare", "dog")):
+        (tmp_path / old).rename(tmp_path / new)
+    assert (pixels_of(plain(tmp_path))["cat/1.bmp"] == before["dog/1.bmp"]).all()

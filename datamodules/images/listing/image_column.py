@@ -1,0 +1,129 @@
+"""Finds the column of a label file that names the images."""
+
+import re
+from enum import IntEnum
+from typing import Any
+
+from datamodules.errors import DataError
+from datamodules.images.listing.matching import FileFinder, id_text, is_image_name
+from datamodules.images.listing.options import LabelOptions
+from datamodules.sources.tables import column_key
+from datamodules.targets.label_columns import LABEL_NAMES, Columns, find_column, require_column
+
+IMAGE_NAMES = (
+    *("path", "file_path", "image_path", "img_path", "file_name", "file", "image_name", "img_name"),
+    *("image_file", "image", "img", "image_id", "img_id", "image_index", "id_code", "id", "name"),
+)
+_FILE_WORD = re.compile(r"(image|img|file|photo|picture|pic)(id|name|no|num|number|index|idx)?")
+_ID_WORD = re.compile(r"(id|name|key|code)$")
+_COUNTER_NAME = re.compile(r"index|idx|row(id|no|num\w*|index)?|level0|unnamed:[\d.]+|#|s?no|nr")
+_ROWS_TO_TRY = 200
+
+
+class _Evidence(IntEnum):
+    """How much it means that a column's cells find files. Any small number finds "7.png"."""
+
+    ROW_COUNTER = 0
+    NUMBERS = 1
+    NAMED_FOR_FILES = 2
+    FILE_NAMES = 3
+
+
+def is_row_index(name: str, cells: list[Any]) -> bool:
+    """Whether a column has the name and the numbers that pandas, R or a spreadsheet give rows."""
+    if not _COUNTER_NAME.fullmatch(column_key(name)):
+        return False
+    numbers = set(map(id_text, cells))
+    return all(map(str.isdecimal, numbers)) and len(numbers) >= min(len(cells), 3)
+
+
+def _counts_rows(name: str, cells: list[Any]) -> bool:
+    key = column_key(name)
+    if is_row_index(name, cells):
+        return True
+    if _FILE_WORD.fullmatch(key) or _ID_WORD.search(key) or len(cells) < 3:
+        return False
+    first = 1 if id_text(cells[0]) == "1" else 0
+    return all(id_text(cell) == str(number) for number, cell in enumerate(cells, first))
+
+
+def find_image_column(
+    columns: Columns, finder: FileFinder, options: LabelOptions, where: str
+) -> str:
+    """The column that finds the most different files. Two that disagree on them are an error."""
+    if options.image_column is not None:
+        return require_column(columns, options.image_column, "image_column", where)
+    evidence = {name: _evidence(name, cells, finder) for name, cells in columns.items()}
+    hits = {name: weight for name, weight in evidence.items() if weight is not None}
+    reserved = [*LABEL_NAMES, *options.reserved_columns]
+    hits = {name: hits[name] for name in hits if not find_column([name], reserved)} or hits
+    if not hits:
+        if recognised := find_column(columns, IMAGE_NAMES):
+            return recognised
+        first = {name: cells[0] for name, cells in list(columns.items())[:5]}
+        raise DataError(
+            f"No column of {where} names any of the images; its first row is {first!s:.300}. "
+            "Check the root, and name the column with image_column=."
+        )
+    chosen, *rivals = _best_fitting(columns, hits, finder) if len(hits) > 1 else hits
+    if hits[chosen] == _Evidence.ROW_COUNTER:
+        rivals += [name for name in columns if name != chosen and _may_be_ids(name, columns[name])]
+    if rivals:
+        raise DataError(
+            f"In {where}, {chosen!r} or {rivals[0]!r} could be the column that names the images, "
+            "and they disagree. Pass image_column= to say which."
+        )
+    return chosen
+
+
+def _evidence(name: str, cells: list[Any], finder: FileFinder) -> _Evidence | None:
+    sample = map(id_text, cells[:: max(len(cells) // _ROWS_TO_TRY, 1)])
+    found = [text for text in set(sample) if finder.knows(text)]
+    if not found:
+        return None
+    if not all(map(str.isdecimal, found)):
+        return _Evidence.FILE_NAMES
+    if _FILE_WORD.fullmatch(column_key(name)):
+        return _Evidence.NAMED_FOR_FILES
+    return _Evidence.ROW_COUNTER if _counts_rows(name, cells) else _Evidence.NUMBERS
+
+
+def _may_be_ids(name: str, cells: list[Any]) -> bool:
+    key = column_key(name)
+    is_named_so = _FILE_WORD.fullmatch(key) or _ID_WORD.search(key)
+    is_label = find_column([name], LABEL_NAMES)
+    return not is_label and bool(is_named_so or is_image_name(cells[0]))
+
+
+def _best_fitting(columns: Columns, hits: dict[str, _Evidence], finder: FileFinder) -> list[str]:
+    """The column to take, followed by any that fit as well and mean other files."""
+    files = {name: _files_of(columns[name], finder) for name in hits}
+    counts = {name: len(set(found) - {()}) for name, found in files.items()}
+    most = max(counts.values())
+
+    def fits(name: str) -> bool:
+        """An id whose files are partly missing fits, but an age that many rows share does not."""
+        if counts[name] >= 0.9 * most:
+            return True
+        is_unique = len(set(map(id_text, columns[name]))) >= 0.9 * len(columns[name])
+        return is_unique and (counts[name] >= most / 2 or hits[name] > _Evidence.NUMBERS)
+
+    fitting = sorted(filter(fits, hits), key=lambda name: (-hits[name], -counts[name]))
+    best = fitting[0]
+    is_clear = hits[best] > _Evidence.NUMBERS or _may_be_ids(best, columns[best])
+    rivals = [
+        name
+        for name in fitting[1:]
+        if (hits[name] == hits[best] or not is_clear) and _disagree(files[best], files[name])
+    ]
+    return [best, *rivals]
+
+
+def _files_of(cells: list[Any], finder: FileFinder) -> list[tuple[int, ...]]:
+    texts = list(map(id_text, cells))
+    files = {text: tuple(finder.find(text)[0]) for text in set(texts)}
+    return [files[text] for text in texts]
+
+
+def _disagree(one: list[tuple[int, ...]], other: list[tuple[int, ...]]) -> bool:
+    return any(a and b and set(a).isdisjoint(b) for a, b in zip(one, other, strict=True))
