@@ -10,10 +10,10 @@ from datamodules.arrays.kind import ArrayData
 from datamodules.arrays.scaler import Scaler, scalers_in
 from datamodules.arrays.statistics import Method, Summary
 from datamodules.arrays.table import ONLY
-from datamodules.arrays.targets import Targets, Task
 from datamodules.base import BaseDataModule
 from datamodules.preparing.arguments import in_use
 from datamodules.preparing.class_settings import ClassArguments
+from datamodules.targets.forms import LabelForm, Task
 
 
 class MemmapDataModule(ClassArguments, BaseDataModule):
@@ -28,7 +28,8 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         task: By default "regression" if the labels are floats, else "classification".
         normalize: For each feature or channel, by the training rows' mean and standard deviation,
             their range, or their median and quartiles. For a dict, it may be a dict too.
-        clean: Leave out rows with NaN or infinity. False opens the data without reading it.
+        clean: Leave out rows with NaN or infinity, and keep equal rows on one side of the split.
+            False opens the data without reading it.
         group_by: A value for each row, or a column's name. A group stays on one side of the split.
         collate_fn: Makes a batch from a list of samples.
         val: Validation data, in any form that `data` takes.
@@ -36,7 +37,8 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         test: Test data, likewise.
         test_labels: Its labels.
         predict: The data to predict on. By default `test`, else all of `data`.
-        hold_out: Which rows `val_split` takes: "random", or the last ones for a time series.
+        hold_out: Which rows `val_split` takes: "random" ones, or the "tail" of a time series. By
+            default the tail if the rows are overlapping windows.
         fill: Keep rows with NaN or infinity, with this in its place: the training rows' "mean" or
             "median", or a number.
         classes: The class labels in order. By default the sorted distinct values of `labels`;
@@ -68,11 +70,11 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     test: Any = None
     test_labels: Any = None
     predict: Any = None
-    hold_out: Literal["random", "tail"] = "random"
+    hold_out: Literal["random", "tail"] | None = None
     fill: Literal["mean", "median"] | float | None = None
     classes: list[Any] | None = None  # type: ignore[assignment]
     feature_axis: int | dict[str, int] | None = None
-    channels_first: bool = False
+    channels_first: bool | None = None
     out_dtype: Any = None
     label_dtype: Any = None
     label_out_dtype: Any = None
@@ -99,7 +101,7 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     @property
     def label_key(self) -> str | None:
         """Where a dict batch holds its labels."""
-        return self._kind.label_key(self._restored)
+        return self._kind.label_key(self.checked_settings, self._restored)
 
     @property
     def scaler(self) -> Any:
@@ -121,7 +123,11 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         portable = {name: inputs.checked(given, may_be_key=True) for name, given in places.items()}
         return super().__getstate__() | portable
 
+    @in_use("channels_first")
+    def _channels_first(self) -> bool:
+        return self.model_metadata["features"]["channels_first"]
+
     @in_use("task")
     def _task(self) -> Task | None:
         form = self.model_metadata["label_form"]
-        return Targets(form, self.model_metadata["classes"]).task if form else None
+        return LabelForm(form).task if form else None

@@ -17,9 +17,9 @@ class TokenDataModule(TextArguments, BaseDataModule):
     model's loss exact under gradient accumulation and DDP.
 
     Args:
-        data: Token ids in nanoGPT, llm.c, Megatron or .npy files or an array; or text in .txt,
-            JSONL, CSV or parquet files, a `datasets` object or column, or a list. Also a folder,
-            a glob, or a list of files.
+        data: Token ids in nanoGPT, llm.c, Megatron, lit-gpt or .npy files or an array; or text in
+            .txt, JSONL, CSV or parquet files, a `datasets` object or column, or a list. Also a
+            folder, a glob, or a list of files.
         seq_len: The tokens in a window.
         tokenizer: A Hub name, a folder or a tokenizer. Text needs one.
         isolate_documents: Keep attention within each document. The model must keep them apart by

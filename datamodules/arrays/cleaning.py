@@ -1,19 +1,23 @@
-"""Finds the rows that hold NaN or infinity."""
+"""One pass over a column finds the rows with NaN or infinity, and the values that lose digits."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from datamodules.arrays import casts
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Pieces, derive
+from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.scaler import NO_LIMIT
 from datamodules.cache import Cache
+from datamodules.errors import DataError
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 
 MOST_SCANNING_THREADS = 8
+_NONE = np.empty(0, np.int64)
 
 
 class Faults(Sequence[str]):
@@ -29,17 +33,6 @@ class Faults(Sequence[str]):
     ) -> None:
         self.column, self.rows, self.places, self.names = column, rows, places, names
 
-    @classmethod
-    def find(
-        cls, column: Column, limit: float, cache: Cache, names: Sequence[str] = ()
-    ) -> "Faults":
-        """Values count as infinite too if their magnitude is beyond the limit."""
-        if column.dtype.kind not in "fc":
-            return cls(column, np.empty(0, np.int64), np.empty(0, np.int64))
-        scan = partial(_scan, column, limit)
-        found = derive(cache, "array-faults", column, {"limit": limit}, scan)
-        return cls(column, found["rows"].array, found["places"].array, names)
-
     def besides(self, rows: np.ndarray) -> "Faults":
         kept = ~np.isin(self.rows, rows)
         return Faults(self.column, self.rows[kept], self.places[kept], self.names)
@@ -49,17 +42,62 @@ class Faults(Sequence[str]):
 
     def __getitem__(self, position: Any) -> Any:
         row, place = int(self.rows[position]), int(self.places[position])
-        value = self.column.take(np.array([row])).reshape(-1)[place]
-        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"
-        where = f"in {self.column.describe_row(row)}"
+        value = self.column.take_few(np.array([row])).reshape(-1)[place]
+        where = self.column.describe_row(row)
         if self.column.row_shape:
-            where = f"in {name_of_value(self.column.row_shape, place, self.names)} of {where[3:]}"
-        return f"{what} {where}" + (", too large for its output type" if np.isfinite(value) else "")
+            where = f"{name_of_value(self.column.row_shape, place, self.names)} of {where}"
+        if np.isfinite(value):
+            return f"{value:g} in {where}, too large for its output type"
+        return f"{'NaN' if np.isnan(value) else 'infinity'} in {where}"
+
+
+@dataclass(frozen=True)
+class ColumnCheck:
+    """What is wrong with a column on its way into a batch.
+
+    Attributes:
+        dtype: The type that its values are cast to.
+        limit: Values of a larger magnitude count as infinite.
+        argument: The one that chooses `dtype`.
+        names: Those of its features, if they have any.
+    """
+
+    column: Column
+    dtype: np.dtype
+    limit: float
+    argument: str
+    names: Sequence[str] = ()
+
+    def run(self, reads_all: bool, cache: Cache) -> tuple[Faults, str | None]:
+        """The faults, and a sentence on lost digits. Only a sample is read unless `reads_all`."""
+        column, stored = self.column, self.column.dtype
+        if stored.kind == "c" and self.dtype.kind != "c":
+            raise DataError(
+                f"{column.name} is complex, which {self.dtype} cannot hold. Leave "
+                f"{self.argument} out, or pass the real and imaginary parts."
+            )
+        is_exact = casts.is_exact(stored, self.dtype)
+        losses = [(_NONE, _NONE) if is_exact else casts.sampled_losses(column, self.dtype)]
+        faults = Faults(column, _NONE, _NONE)
+        # Whole numbers beyond a 64-bit type are so throughout, and are not worth a pass.
+        if reads_all and (stored.kind in "fc" or not (is_exact or self.dtype.itemsize == 8)):
+            settings = {"limit": self.limit, "dtype": self.dtype.name}
+            found = derive(cache, "array-faults", [column], settings, partial(_scan, self))
+            faults = Faults(column, found["rows"].checked(), found["places"].checked(), self.names)
+            losses.insert(0, (found["altered_rows"].checked(), found["altered_places"].checked()))
+        rows, places = np.concatenate(losses, axis=1)
+        if not len(rows):
+            return faults, None
+        places, firsts = np.unique(places, return_index=True)
+        names = {at: name_of_value(column.row_shape, at, self.names) for at in places.tolist()}
+        return faults, casts.describe_losses(column, self.dtype, rows[firsts], names, self.argument)
 
 
 def name_of_value(shape: Sequence[int], place: int, names: Sequence[str] = ()) -> str:
     if names:
         return f"column {names[place]!r}"
+    if not shape:
+        return "the values"
     index = tuple(map(int, np.unravel_index(place, shape)))
     return f"feature {index[0]}" if len(index) == 1 else f"position {index}"
 
@@ -73,21 +111,27 @@ def largest_in(dtype: np.dtype) -> float:
 
 
 def within(values: np.ndarray, limit: float) -> np.ndarray:
-    """Which floats are finite and of no larger magnitude than the limit."""
+    """Which values are finite and of no larger magnitude than the limit."""
     return np.isfinite(values) if limit >= largest_in(values.dtype) else np.abs(values) <= limit
 
 
-def _scan(column: Column, limit: float) -> Pieces:
-    def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _scan(check: ColumnCheck) -> Results:
+    is_exact, harmless = casts.is_exact(check.column.dtype, check.dtype), check.limit
+    if not is_exact and check.dtype.kind in "fc":
+        harmless = min(harmless, casts.largest_exact_whole_number(check.dtype))
+
+    def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, ...]:
         start, block = numbered
-        finite = within(block, limit)
-        if finite.all():
-            return np.empty(0, np.int64), np.empty(0, np.int64)
-        finite = finite.reshape(len(block), -1)
+        if (is_exact or check.dtype.kind in "fc") and within(block, harmless).all():
+            return _NONE, _NONE, _NONE, _NONE
+        finite = within(block, check.limit).reshape(len(block), -1)
         rows = np.flatnonzero(~finite.all(1))
-        return start + rows, finite[rows].argmin(1)
+        altered_rows, altered_places = _NONE, _NONE
+        if not is_exact:
+            marks = casts.altered(block, check.dtype)
+            altered_rows, altered_places = casts.first_in_each_feature(marks)
+        return start + rows, finite[rows].argmin(1), start + altered_rows, altered_places
 
     threads = scanning_threads()
-    for rows, places in map_on_threads(scan_block, column.blocks(), threads, 2 * threads):
-        yield "rows", rows
-        yield "places", places
+    for found in map_on_threads(scan_block, check.column.blocks(), threads, 2 * threads):
+        yield dict(zip(("rows", "places", "altered_rows", "altered_places"), found, strict=True))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -16,7 +16,16 @@ from datamodules.errors import DataError
 
 BLOCK_BYTES = 1 << 22
 _MOST_HASHED_BYTES = 1 << 22
-_SAMPLED_ROWS = 16
+_SAMPLED_ROWS, _SAMPLED_VALUES = 16, 64
+_FEW_FILES = 32
+_PROBED_ROWS, _PROBED_VALUES = 128, 1024
+
+
+class _FileState(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int
 
 
 class Column:
@@ -25,11 +34,12 @@ class Column:
     Attributes:
         dtype: The stored type, in this machine's byte order.
         starts: The first row of each shard, and then the number of rows.
-        fingerprint: A hash of the content or, if that is large, of a few rows.
+        fingerprint: A hash of the content or, if that is large, of a few rows. Checkpoints hold it.
     """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.name = shards[0].name + (f" and {len(shards) - 1:,} more" if len(shards) > 1 else "")
+        self.empty_shards = [shard.name for shard in shards if not shard.array.size]
         self.shards = _agreeing(shards, self.name)
         arrays = [shard.array for shard in self.shards]
         self.row_shape: tuple[int, ...] = arrays[0].shape[1:]
@@ -37,13 +47,20 @@ class Column:
         self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
         self.starts = np.cumsum([0, *map(len, arrays)])
         self.paths = list(dict.fromkeys(s.file.path for s in self.shards if s.file is not None))
+        # With a few files and nothing to verify, checking all is quicker than finding the rows'.
+        files = [shard.file for shard in self.shards if shard.file is not None]
+        is_simple = len(files) <= _FEW_FILES and not any(s.is_cached for s in self.shards)
+        self._users_files = files if is_simple else None
         # Where each shard's first row lies in memory, and the distance to the next.
         self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
         self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
         is_flat = self.rows_are_runs and len(arrays) == 1 and not self.row_shape
         self._flat = arrays[0] if is_flat and _is_plain(arrays[0]) else None
-        self.fingerprint = self._fingerprint()
+        for shard in self.shards if not self._is_hashed_whole else ():
+            shard.write_back()
         self._states = self._file_states()
+        self.fingerprint = self._hash(_SAMPLED_ROWS, _SAMPLED_VALUES)
+        self._first_probe = self._probe()
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -53,6 +70,7 @@ class Column:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A new contiguous array of these rows, which must all exist."""
+        self.check(rows)
         if self._flat is not None:
             return self._flat.take(rows)
         if not self.rows_are_runs:
@@ -62,11 +80,31 @@ class Column:
         _kernels().copy_rows(self.addresses, self.starts, rows, target, self.row_bytes)
         return out
 
+    def check(self, rows: np.ndarray) -> None:
+        """Raise unless these rows are safe to read. It costs a system call for each file."""
+        if self._users_files is not None:
+            for file in self._users_files:
+                file.refuse_shortened()
+        elif len(self.shards) == 1:
+            self.shards[0].check(rows)
+        else:
+            shards = self.shards_of(rows)
+            for at in np.flatnonzero(np.bincount(shards)).tolist():
+                shard = self.shards[at]
+                shard.check(rows[shards == at] - self.starts[at] if shard.is_cached else rows)
+
+    def span(self, start: int, stop: int) -> np.ndarray:
+        """The rows from `start` up to `stop`, without a copy if they lie in one shard."""
+        first, last = self.shards_of(np.array([start, stop - 1]))
+        shards = zip(self.shards[first : last + 1], self.starts[first:], strict=False)
+        pieces = [shard.span(max(start - at, 0), stop - at) for shard, at in shards]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, dtype=self.dtype)
+
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
         """All rows in order, a few megabytes at a time, each block with its first row's number."""
         for shard, first in zip(self.shards, self.starts.tolist(), strict=False):
             for start in range(0, len(shard), self.block_rows):
-                yield first + start, shard.array[start : start + self.block_rows]
+                yield first + start, shard.span(start, start + self.block_rows)
 
     @property
     def block_rows(self) -> int:
@@ -79,21 +117,41 @@ class Column:
         shard = int(self.shards_of(np.asarray(row)))
         return f"row {row - self.starts[shard]} of {self.shards[shard].name}"
 
+    @property
+    def stamp(self) -> list[Any]:
+        """Stands for the state of the files when they were opened."""
+        return [self._states, self.fingerprint, self._first_probe]
+
     def was_touched(self) -> bool:
         """Whether a file may have changed since it was opened."""
-        return self._file_states() != self._states
+        if self._file_states() != self._states:
+            return True
+        return self._probe() != self._first_probe
 
     def refuse_changed(self) -> None:
-        """Raise if a file was rewritten under its map: reading on could kill the process."""
+        """Raise if a file was written under its map, since what was measured no longer holds."""
         for path, old, new in zip(self.paths, self._states, self._file_states(), strict=True):
-            same_file = old and new and old[0] == new[0]
-            resized = same_file and old[1] != new[1]
-            if resized or (same_file and old != new and self._fingerprint() != self.fingerprint):
-                raise DataError(f"{path} changed while it was in use. Call setup() again.")
+            if not old or not new or old.inode != new.inode:
+                continue  # The map still shows the file that was opened.
+            # Of large data, a few rows cannot show that all the others are as they were.
+            may_differ = old.modified != new.modified and not self._is_hashed_whole
+            if old.size != new.size or may_differ:
+                raise _changed(path)
+        if self._probe() != self._first_probe:
+            raise _changed(self.name)
 
-    def _file_states(self) -> list[tuple[int, ...]]:
+    @property
+    def _is_hashed_whole(self) -> bool:
+        return len(self) * self.row_bytes <= _MOST_HASHED_BYTES
+
+    def _file_states(self) -> list[_FileState | None]:
         stats = (os.stat(path) if path.exists() else None for path in self.paths)
-        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) if s else () for s in stats]
+        return [s and _FileState(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+
+    def take_few(self, rows: np.ndarray) -> np.ndarray:
+        """As `take`, but slower. It suits any layout, and loads no compiled code."""
+        self.check(rows)
+        return self._take_any_layout(rows)
 
     def _take_any_layout(self, rows: np.ndarray) -> np.ndarray:
         if len(self.shards) == 1:
@@ -106,24 +164,33 @@ class Column:
             out[places] = self.shards[shard].array[rows[places] - self.starts[shard]]
         return out
 
-    def _fingerprint(self) -> str:
+    def _probe(self) -> str:
+        """A hash of more rows, for edits that leave the times of a user's file as they were."""
+        is_users_file = any(shard.file is not None and not shard.is_cached for shard in self.shards)
+        return self._hash(_PROBED_ROWS, _PROBED_VALUES) if is_users_file else ""
+
+    def _hash(self, row_count: int, value_count: int) -> str:
         digest = xxhash.xxh3_64(f"{len(self)} {self.row_shape} {self.dtype}".encode())
-        if len(self) * self.row_bytes <= _MOST_HASHED_BYTES:
+        if self._is_hashed_whole:
             for _, block in self.blocks():
                 digest.update(block.astype(self.dtype).tobytes())
             return digest.hexdigest()
-        rows = np.linspace(0, len(self) - 1, _SAMPLED_ROWS).astype(np.int64)
+        rows = np.linspace(0, len(self) - 1, row_count).astype(np.int64)
         for row, shard in zip(rows, self.shards_of(rows), strict=True):
-            values = self.shards[shard].array[row - self.starts[shard], ...]
-            digest.update(
-                values.flat[: 64 if self.rows_are_runs else 1].astype(self.dtype).tobytes()
-            )
+            place = row - self.starts[shard]
+            values = self.shards[shard].span(place, place + 1)
+            leading = values.flat[: value_count if self.rows_are_runs else 1]
+            digest.update(leading.astype(self.dtype).tobytes())
         return digest.hexdigest()
 
 
 @cache
 def _kernels() -> Any:
     return import_module("datamodules.arrays.kernels")
+
+
+def _changed(name: object) -> DataError:
+    return DataError(f"{name} changed while it was in use. Call setup() again.")
 
 
 def _is_plain(array: np.ndarray) -> bool:

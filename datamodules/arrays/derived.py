@@ -1,57 +1,60 @@
 """Flat arrays that one pass over some columns gives, cached if the columns are files."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache, Draft, Entry, digest, file_stamp
+from datamodules.cache import Cache, Draft, Unit, UnitResult, digest
 
-Pieces = Iterable[tuple[str, np.ndarray]]
+# What a pass yields for each block that it reads: values to append to the array of each name.
+Results = Iterable[Mapping[str, np.ndarray]]
 
 
 def derive(
     cache: Cache,
     kind: str,
-    column: Column,
+    columns: Sequence[Column],
     settings: Mapping[str, Any],
-    compute: Callable[[], Pieces],
+    compute: Callable[[], Results],
+    bulk: Sequence[str] = (),
 ) -> dict[str, Shard]:
-    """The arrays that `compute` yields, as pieces to append to the array of each name."""
-    in_files = [shard for shard in column.shards if shard.file is not None]
-    if len(in_files) < len(column.shards):  # Nothing would tell that memory has changed.
+    """The arrays that `compute` yields. Those named in `bulk` are verified as they are read."""
+    shards = [shard for column in columns for shard in column.shards]
+    if any(shard.file is None for shard in shards):  # Nothing would tell that memory has changed.
         pieces = defaultdict(list)
-        for name, piece in compute():
-            pieces[name].append(piece.reshape(-1))
+        for result in compute():
+            for name, values in result.items():
+                pieces[name].append(values.reshape(-1))
         return {name: Shard(np.concatenate(some), name) for name, some in pieces.items()}
-    source = str(column.paths[0].resolve())
-    places = digest([column.paths, [shard.place for shard in in_files]])
-    stamp = [file_stamp(column.paths), column.fingerprint]
-    settings = {**settings, "arrays": places}
-    return open_pieces(cache.entry(kind, source, settings, stamp, partial(write_pieces, compute)))
+    paths = [path for column in columns for path in column.paths]
+    places = digest([paths, [shard.place for shard in shards], list(map(len, columns))])
+    source, settings = str(paths[0].resolve()), {**settings, "arrays": places}
+    stamp = [column.stamp for column in columns]
+    return cached_results(cache, kind, source, settings, stamp, compute, bulk)
 
 
-def write_pieces(compute: Callable[[], Pieces], draft: Draft) -> dict[str, Any]:
-    streams: dict[str, IO[bytes]] = {}
-    dtypes = {}
-    with ExitStack() as stack:
-        for name, piece in compute():
-            if name not in streams:
-                streams[name] = stack.enter_context((draft.folder / name).open("wb"))
-                dtypes[name] = piece.dtype.str
-            streams[name].write(piece.astype(dtypes[name], copy=False).tobytes())
-    return {"dtypes": dtypes}
+def cached_results(
+    cache: Cache,
+    kind: str,
+    source: str,
+    settings: Mapping[str, Any],
+    stamp: Any,
+    compute: Callable[[], Results],
+    bulk: Sequence[str] = (),
+) -> dict[str, Shard]:
+    """Like `Cache.entry`, for an entry whose units are the results that `compute` yields."""
+    key = digest(stamp)
 
+    def build(draft: Draft) -> dict[str, Any]:
+        flat = ({f"{k}.npy": v.reshape(-1) for k, v in result.items()} for result in compute())
+        units = (Unit([key, position], arrays) for position, arrays in enumerate(flat))
+        return {"files": list(draft.build_units(units, partial(map, UnitResult))[0].spans)}
 
-def open_pieces(entry: Entry) -> dict[str, Shard]:
-    shards = {}
-    for name, dtype in entry.details["dtypes"].items():
-        file = entry.mapped(name, np.uint8)
-        count = len(file) // np.dtype(dtype).itemsize
-        shards[name] = Shard.in_file(file, name, 0, np.dtype(dtype), (count,))
-    return shards
+    entry = cache.entry(kind, source, settings, key, build, bulk=[f"{name}.npy" for name in bulk])
+    names = [file.removesuffix(".npy") for file in entry.details["files"]]
+    return {name: Shard.in_entry(entry, f"{name}.npy", name) for name in names}

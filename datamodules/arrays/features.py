@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from datamodules.arrays.cleaning import Faults, largest_in
+from datamodules.arrays.cleaning import ColumnCheck, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
 from datamodules.arrays.inputs import for_key
@@ -21,6 +21,7 @@ from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
 
+_TRAINED_WITH = ("normalize", "fill", "feature_axis", "channels_first")
 _NAMED_FEATURES = 5
 _SAMPLED_ROWS = 64
 _HUGE = 1e30
@@ -34,14 +35,16 @@ class Features:
     Attributes:
         floats: The keys that hold floats in the training data. Other splits follow it, whatever
             type they were saved in.
+        is_restored: They are those of a checkpoint.
     """
 
     normalize: Any
     fill: Fill | None
     feature_axis: Any
     out_dtype: Any
-    channels_first: bool
+    channels_first: bool | None
     floats: Sequence[str] = ()
+    is_restored: bool = False
 
     def __post_init__(self) -> None:
         for method in _each(self.normalize):
@@ -53,29 +56,72 @@ class Features:
         for dtype in _each(self.out_dtype):
             if dtype is not None:
                 number_type("out_dtype", dtype)
-        checks.switch("channels_first", self.channels_first)
+        if self.channels_first is not None:
+            checks.switch("channels_first", self.channels_first)
 
     def state(self) -> dict[str, Any]:
         """What a model's inputs depend on besides the scalers, as plain values."""
-        names = ("normalize", "fill", "feature_axis", "channels_first", "floats")
-        return {name: _plain(getattr(self, name)) for name in names}
+        state = {name: _plain(getattr(self, name)) for name in (*_TRAINED_WITH, "floats")}
+        return state | {"channels_first": bool(self.channels_first)}
 
-    def as_trained(self, train: Table, state: Mapping[str, Any]) -> "Features":
-        """For this training data or, if there is one, a checkpoint's `state`."""
-        if state and self.fill is not None and state["fill"] is None:
-            raise DataError(
-                "The checkpoint was trained without fill, so it holds nothing to fill with. "
-                "Leave fill out, or train again with it."
-            )
+    def out_dtype_names(self) -> Any:
+        """`out_dtype` as plain values."""
+
+        def name(dtype: Any) -> str | None:
+            return None if dtype is None else number_type("out_dtype", dtype).name
+
+        if isinstance(self.out_dtype, Mapping):
+            return {key: name(dtype) for key, dtype in self.out_dtype.items()}
+        return name(self.out_dtype)
+
+    def as_trained(self, train: Table, metadata: Mapping[str, Any]) -> "Features":
+        """For this training data or, if there is one, a checkpoint's metadata."""
         floats = [key for key, column in train.inputs.items() if column.dtype.kind == "f"]
-        return replace(self, **{"floats": floats, **state})
+        out_dtype = metadata.get("out_dtype", self.out_dtype)
+        own = replace(self, floats=floats, out_dtype=out_dtype)
+        if "features" not in metadata:
+            return own
+        trained = replace(own, **metadata["features"], is_restored=True)
+        for name in _TRAINED_WITH:
+            given = getattr(self, name)
+            asked = replace(trained, **{name: given})
+            if given is not None and asked._effects(train) != trained._effects(train):
+                raise differs_from_checkpoint(name, given, getattr(trained, name))
+        return trained
 
-    def check_keys(self, table: Table) -> None:
+    def refuse_unusable(self, table: Table) -> None:
         for name in ("normalize", "feature_axis", "out_dtype"):
             setting = getattr(self, name)
             if isinstance(setting, Mapping) and (unknown := setting.keys() - table.inputs.keys()):
                 keys = "is one array" if ONLY in table.inputs else f"has {list(table.inputs)}"
                 raise DataError(f"{name} names {sorted(unknown)}, but the data {keys}.")
+        shape = max((column.row_shape for column in table.inputs.values()), key=len)
+        if self.channels_first and len(shape) < 2:
+            raise DataError(f"channels_first is for images, but the rows have shape {shape}.")
+        if self.feature_axis is not None and not shape:
+            raise DataError("feature_axis was given, but each row is a single value.")
+
+    def state_guesses(self, table: Table, augments_images: bool, report: Report) -> None:
+        for key, column in table.inputs.items():
+            of_key, shape = f" of {key!r}" if key else "", column.row_shape
+            dtype = self.field(key, column, None, False).dtype
+            is_narrowed = dtype.kind in "fc" and dtype.itemsize < column.dtype.itemsize
+            if is_narrowed and self._setting(self.out_dtype, key, column) is None:
+                taken = f"{dtype}, from {column.dtype}"
+                report.ledger.guess(f"the type{of_key or ' of x'}", taken, "out_dtype")
+            is_scaled = self.method(key, column) or self.fills(key, column)
+            if self.normalize and not isinstance(self.normalize, Mapping) and not is_scaled:
+                report.note(f"{key!r} holds whole numbers, so it is not normalised. See normalize.")
+            matters = is_scaled or self.channels_first or augments_images
+            if matters and len(shape) > 1 and self._setting(self.feature_axis, key, column) is None:
+                axis = self.axis(key, column)
+                taken = "none, as for grey images" if axis is None else str(axis + 1)
+                report.ledger.guess(f"the feature axis{of_key}", taken, "feature_axis")
+                if len(shape) > 2 and shape[0] == shape[-1] > 1 and not self.is_restored:
+                    raise DataError(
+                        f"{column.name} has rows of shape {shape}, so axis 1 or axis {len(shape)} "
+                        "could hold the channels. Pass feature_axis to say which."
+                    )
 
     def method(self, key: str, column: Column) -> Method | None:
         method = self._setting(self.normalize, key, column)
@@ -109,11 +155,14 @@ class Features:
         if needs_floats and dtype.kind != "f":
             raise DataError(f"Normalised, filled or mixed data cannot have out_dtype {dtype}.")
         at_end = len(column.row_shape) > 1 and self.axis(key, column) == len(column.row_shape) - 1
-        return Field(column, dtype, scaler, self.channels_first and at_end)
+        return Field(column, dtype, scaler, bool(self.channels_first) and at_end)
 
-    def faults(self, key: str, table: Table, cache: Cache) -> Faults:
+    def check(self, key: str, table: Table, mixed: bool) -> ColumnCheck:
         column = table.inputs[key]
-        return Faults.find(column, self.limit(key, column), cache, table.feature_names)
+        dtype = self.field(key, column, None, mixed or self.fills(key, column)).dtype
+        if self.method(key, column):
+            dtype = np.dtype(np.float64)  # Values are centred before they are narrowed.
+        return ColumnCheck(column, dtype, self.limit(key, column), "out_dtype", table.feature_names)
 
     def limit(self, key: str, column: Column) -> float:
         """The magnitude beyond which a value would reach the model as infinity."""
@@ -142,11 +191,32 @@ class Features:
                     _describe(summary, method, key, table.feature_names, report)
         return states
 
+    def _effects(self, table: Table) -> list[Any]:
+        """What happens to each input, however the arguments spell it."""
+        return [
+            (
+                self.method(key, column),
+                self.fill if self.fills(key, column) else None,
+                self.axis(key, column),
+                self.field(key, column, None, False).channels_first,
+            )
+            for key, column in table.inputs.items()
+        ]
+
     def _setting(self, setting: Any, key: str, column: Column) -> Any:
         """One setting for a whole dict is meant for its measurements, not its ids or masks."""
         is_pixels = column.dtype == np.uint8 and len(column.row_shape) > 1
         applies = key == ONLY or isinstance(setting, Mapping) or key in self.floats or is_pixels
         return for_key(setting, key) if applies else None
+
+
+def differs_from_checkpoint(argument: str, given: Any, trained: Any) -> DataError:
+    before = f"without {argument}" if trained is None else f"with {argument}={trained!r:.200}"
+    return DataError(
+        f"{argument} is {given!r:.200}, but the checkpoint was trained {before}, and its model "
+        f"depends on that. Leave {argument} out or, to train on in another way, load only the "
+        "weights with load_from_checkpoint."
+    )
 
 
 def _each(setting: Any) -> list[Any]:
@@ -163,9 +233,10 @@ def _plain(setting: Any) -> Any:
 def _describe(summary: Summary, method: Method, key: str, names: list[str], report: Report) -> None:
     def listed(features: np.ndarray) -> str:
         shown = [repr(names[at]) if names else str(at) for at in features[:_NAMED_FEATURES]]
-        return ", ".join(shown) + ", ..." * (len(features) > _NAMED_FEATURES)
+        return ", ".join([*shown, "..."] if len(features) > _NAMED_FEATURES else shown)
 
-    title, count = f"normalize={method}" + f" ({key})" * bool(key), len(summary.count)
+    title = f"normalize={method} ({key})" if key else f"normalize={method}"
+    count = len(summary.count)
     if summary.axis is not None and count < math.prod(summary.row_shape):
         report.note(f"{title}: for each of {count:,} channels on axis {summary.axis + 1}.")
     else:

@@ -1,6 +1,6 @@
 """Finds array files and maps them: `.npy`, `.npz` and raw binary. Nothing is ever unpickled."""
 
-import glob
+import io
 import math
 import os
 import re
@@ -8,8 +8,7 @@ import shutil
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -20,13 +19,21 @@ import numpy as np
 from numpy.lib import format as npy
 
 from datamodules.arrays.shard import Shard, map_file
-from datamodules.cache import Cache, Draft, file_stamp
-from datamodules.errors import DataError, MissingFileError
+from datamodules.arrays.signatures import refuse_other_format
+from datamodules.cache import Cache, Draft, Mapped
+from datamodules.errors import DataError
+from datamodules.sources.files import File
+from datamodules.sources.finding import Address, find_files
+from datamodules.sources.ledger import Ledger
+from datamodules.sources.splits import split_mentioned
 
 SUFFIXES = (".npy", ".npz", ".bin", ".dat", ".raw", ".memmap", ".mmap")
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".txt")
 _MEMBER = re.compile(r"(.*\.npz):(.+)", re.IGNORECASE)
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of two fields that follow.
+
+_LONGEST_HEADER = 1 << 14  # NumPy refuses any of over 10,000 bytes.
+_UNPACKED = "array.npy"
 
 Named = dict[str, Shard]
 
@@ -60,34 +67,30 @@ def number_type(argument: str, dtype: Any) -> np.dtype:
     return found
 
 
-def natural_key(path: object) -> list[Any]:
-    """Sorts "x_2" before "x_10"."""
-    pieces = re.split(r"(\d+)", str(path))
-    return [[int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)]
+def split_member(name: str) -> tuple[str, str | None]:
+    """The file and the array that "a.npz:x" names. Any other name is just a file."""
+    match = _MEMBER.fullmatch(name)
+    return (match[1], match[2]) if match and not os.path.exists(name) else (name, None)
 
 
-def find_files(given: str | os.PathLike[str]) -> list[tuple[Path, str | None]]:
+def find_arrays(given: Address, ledger: Ledger) -> list[tuple[Path, str | None]]:
     """The files of a path, folder or glob, each with the member that "a.npz:x" names."""
-    name, member = os.path.expanduser(given), None
-    if not os.path.exists(name) and (match := _MEMBER.fullmatch(name)):
-        name, member = match.groups()
-    paths: Iterable[Path]
-    if os.path.isfile(name):
-        return [(Path(name), member)]
-    if os.path.isdir(name):
-        paths = (path for path in Path(name).iterdir() if path.suffix.lower() in SUFFIXES)
-    else:
-        paths = map(Path, glob.glob(name, recursive=True))
-    files = [path for path in paths if path.is_file() and not path.name.startswith(".")]
-    if not files:
-        raise MissingFileError(f"No array file matches {name}. Check the path.")
-    if os.path.isdir(name) and len({re.sub(r"\d+", "", path.name) for path in files}) > 1:
-        names = ", ".join(sorted(path.name for path in files)[:6])
+    name, member = split_member(File.at(given).path)
+    found = find_files(name, SUFFIXES, natural=True, recursive=False)
+    found.name_skipped(ledger)
+    if found.kind == "folder" and len({re.sub(r"\d+", "", name) for name in found.names}) > 1:
         raise DataError(
-            f"{name} holds files that are not numbered shards of one array: {names}. "
-            "Name one, or give a glob or a list."
+            f"{name} holds files that are not numbered shards of one array: "
+            f"{', '.join(found.names[:6])}. Name one, or give a glob or a list."
         )
-    return [(path, member) for path in sorted(files, key=natural_key)]
+    by_split = {split_mentioned(name): name for name in found.names}
+    if len(by_split) > 1 and (held_out := by_split.get("val") or by_split.get("test")):
+        other = next(name for name in by_split.values() if name != held_out)
+        raise DataError(
+            f"{name} matches {held_out} as well as {other}, which belongs to another split. "
+            "Give a glob for each of data, val and test, or a list if they are one array."
+        )
+    return [(file.local_path(), member) for file in found.files]
 
 
 def is_npy(path: Path) -> bool:
@@ -95,28 +98,31 @@ def is_npy(path: Path) -> bool:
         return file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
 
 
-def open_file(path: Path, member: str | None, raw: RawFormat, cache: Cache) -> Shard | Named:
+def open_file(
+    path: Path, member: str | None, raw: RawFormat, cache: Cache, ledger: Ledger
+) -> Shard | Named:
     """The array in a file, or by name if it holds several."""
     if path.suffix.lower() == ".npz":
-        members = _open_npz(path, member, cache)
+        members = _open_npz(path, member, cache, ledger)
         return next(iter(members.values())) if len(members) == 1 else members
     if (path.suffix.lower() == ".npy" and raw.dtype is None) or is_npy(path):
-        return _open_npy(path, str(path))
+        return _open_npy(map_file(path), str(path))
     return open_raw(path, raw)
 
 
-def open_raw(path: Path, raw: RawFormat, header_bytes: int = 0) -> Shard:
+def open_raw(path: Path, raw: RawFormat) -> Shard:
     if path.suffix.lower() in _TABLES:
         raise DataError(
             f"{path} is not an array file. Read it with pandas, and pass the DataFrame."
         )
+    file = map_file(path)
+    refuse_other_format(path, file.array[:32].tobytes())
     if raw.shape is None or raw.dtype is None:
         raise DataError(
             f"{path} is no .npy or .npz file. If it is raw binary, give its shape and dtype, as in "
             "shape=(-1, 64), dtype='float32', or label_dtype if it holds labels."
         )
-    file = map_file(path)
-    size, row_bytes = len(file) - header_bytes, math.prod(raw.shape[1:]) * raw.dtype.itemsize
+    size, row_bytes = len(file), math.prod(raw.shape[1:]) * raw.dtype.itemsize
     if size % row_bytes:
         needs = f"rows of {row_bytes:,} bytes"
         needs += f", {raw.shape[0] * row_bytes:,} in all" if raw.shape[0] >= 0 else ""
@@ -125,12 +131,11 @@ def open_raw(path: Path, raw: RawFormat, header_bytes: int = 0) -> Shard:
             "Check the shape and dtype, and that the file is whole."
         )
     shape = (size // row_bytes, *raw.shape[1:])
-    return Shard.in_file(file, str(path), header_bytes, raw.dtype, shape)
+    return Shard.in_file(file, str(path), 0, raw.dtype, shape)
 
 
-def _open_npy(path: Path, name: str, start: int = 0, stop: int | None = None) -> Shard:
-    with path.open("rb") as stream:
-        stream.seek(start)
+def _open_npy(file: Mapped, name: str, start: int = 0, stop: int | None = None) -> Shard:
+    with io.BytesIO(file[start : start + _LONGEST_HEADER].tobytes()) as stream:
         try:
             old = npy.read_magic(stream) == (1, 0)
             read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
@@ -140,13 +145,12 @@ def _open_npy(path: Path, name: str, start: int = 0, stop: int | None = None) ->
                 f"{name} has no valid .npy header. If np.memmap or tofile wrote it, give its shape "
                 "and dtype. Otherwise save it again with np.save."
             ) from None
-        offset = stream.tell()
+        offset = start + stream.tell()
     if dtype.hasobject:
         raise DataError(
             f"{name} holds Python objects, and loading them could run code. Save numbers or text "
             "instead, as in np.save(path, array.astype('float32')) or astype(str)."
         )
-    file = map_file(path)
     size, needed = (stop or len(file)) - offset, math.prod(shape) * dtype.itemsize
     if size != needed:
         cause = "It was cut short" if size < needed else "More was appended to it"
@@ -158,13 +162,15 @@ def _open_npy(path: Path, name: str, start: int = 0, stop: int | None = None) ->
     return shard.view(shard.array.T) if fortran else shard
 
 
-def _open_npz(path: Path, wanted: str | None, cache: Cache) -> Named:
+def _open_npz(path: Path, wanted: str | None, cache: Cache, ledger: Ledger) -> Named:
     try:
         with zipfile.ZipFile(path) as archive:
             infos = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
             if not infos or wanted not in (None, *infos):
                 raise DataError(f"{path} holds no array {wanted or ''}, only {list(infos)}.")
-            keys = [wanted] if wanted else infos
+            keys = [wanted] if wanted else ledger.open(infos)
+            if not keys:
+                raise DataError(f"ignore names all the arrays of {path}: {list(infos)}.")
             return {key: _open_member(path, archive, infos[key], cache) for key in keys}
     except (zipfile.BadZipFile, zlib.error, EOFError, struct.error) as error:
         raise DataError(f"{path} is not a whole .npz file ({error}). Copy it again.") from None
@@ -176,17 +182,18 @@ def _open_member(
     name = f"{path}:{info.filename[:-4]}"
     if info.compress_type != zipfile.ZIP_STORED:
         settings, unpack = {"member": info.filename}, partial(_unpack, archive, info)
-        entry = cache.entry("npz", str(path.resolve()), settings, file_stamp([path]), unpack)
-        return _open_npy(entry.folder / "array.npy", name)
+        source, stamp = File.at(path).identity, File.at(path).stamp()
+        entry = cache.entry("npz", source, settings, stamp, unpack, bulk=[_UNPACKED])
+        return replace(_open_npy(entry.mapped(_UNPACKED, np.uint8), name), is_cached=True)
     with path.open("rb") as stream:
         stream.seek(info.header_offset)
         lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
     start = info.header_offset + _ZIP_HEADER.size + sum(lengths)
-    return _open_npy(path, name, start, start + info.file_size)
+    return _open_npy(map_file(path), name, start, start + info.file_size)
 
 
 def _unpack(archive: zipfile.ZipFile, info: zipfile.ZipInfo, draft: Draft) -> dict[str, int]:
     draft.require_space(info.file_size)
-    with archive.open(info) as packed, (draft.folder / "array.npy").open("wb") as unpacked:
+    with archive.open(info) as packed, (draft.folder / _UNPACKED).open("wb") as unpacked:
         shutil.copyfileobj(packed, unpacked, 1 << 20)
     return {"bytes": info.file_size}

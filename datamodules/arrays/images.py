@@ -1,6 +1,6 @@
 """Lets the image augmentations work on arrays, whichever way their rows are laid out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,15 @@ from torch import Tensor
 
 from augment import Augmentation
 from augment.base import Batch
+from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import Field
 from datamodules.arrays.table import ONLY, Table
-from datamodules.arrays.targets import Targets
 from datamodules.errors import DataError
+from datamodules.targets.forms import LabelForm
+
+_SAMPLED_IMAGES = 16
+_PIXEL_MARGIN = 0.25  # Resizing with a cubic filter overshoots a little.
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,12 @@ class Finish(Augmentation):
 
 
 def needs_images(ops: Sequence[Augmentation]) -> bool:
-    return any(needs_images(op.ops) if hasattr(op, "ops") else op.needs_images for op in ops)
+    return any(op.needs_images for op in _leaves(ops))
+
+
+def _leaves(ops: Sequence[Augmentation]) -> Iterator[Augmentation]:
+    for op in ops:
+        yield from _leaves(op.ops) if hasattr(op, "ops") else [op]
 
 
 def around_augmentations(field: Field, axis: int | None) -> tuple[Field, Finish]:
@@ -61,14 +70,30 @@ def around_augmentations(field: Field, axis: int | None) -> tuple[Field, Finish]
 
 
 def refuse_unfit(
-    ops: Sequence[Augmentation], table: Table, targets: Targets | None, collate_fn: Any
+    ops: Sequence[Augmentation], table: Table, form: LabelForm | None, collate_fn: Any
 ) -> None:
     if not ops or collate_fn is not None:
         return
     if ONLY not in table.inputs:
         raise DataError("mixup, cutmix and augment need data that is one array, not a dict.")
-    if table.labels and targets and (targets.form == "ids" or len(table.labels.row_shape) > 1):
+    if table.labels and form and (form.form == "ids" or len(table.labels.row_shape) > 1):
         raise DataError(
             f"mixup, cutmix and augment would not change labels of shape {table.labels.row_shape} "
             "along with the inputs. Augment both in collate_fn or in the model."
+        )
+    for op in _leaves(ops):
+        if op.needs_plain_pixels:
+            _refuse_other_range(table.inputs[ONLY], op)
+
+
+def _refuse_other_range(column: Column, op: Augmentation) -> None:
+    if column.dtype == np.uint8:
+        return
+    rows = np.linspace(0, len(column) - 1, min(_SAMPLED_IMAGES, column.block_rows))
+    pixels = np.nan_to_num(column.take_few(rows.astype(np.int64)).real, posinf=0, neginf=0)
+    if pixels.min() < -_PIXEL_MARGIN or pixels.max() > 1 + _PIXEL_MARGIN:
+        raise DataError(
+            f"{type(op).__name__} clips pixels to the range from 0 to 1, but {column.name} holds "
+            f"values from {pixels.min():g} to {pixels.max():g}. Save them as uint8, or as floats "
+            "from 0 to 1, and leave the scaling to normalize."
         )

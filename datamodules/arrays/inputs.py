@@ -9,15 +9,15 @@ import numpy as np
 import torch
 
 from datamodules.arrays import files
+from datamodules.arrays.casts import altered
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import Named, RawFormat
-from datamodules.arrays.shard import Shard, allow_open_files
+from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
+from datamodules.cache.mapped import allow_open_files
 from datamodules.errors import DataError
-
-
-def is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
+from datamodules.sources.finding import is_address
+from datamodules.sources.ledger import Ledger
 
 
 def is_frame(value: Any) -> bool:
@@ -31,24 +31,28 @@ def checked(given: Any, may_be_key: bool = False) -> Any:
         return {key: checked(value) for key, value in given.items()}
     if isinstance(given, np.memmap):
         return Shard.of(given, "the np.memmap")
-    if is_path(given) and not (may_be_key and isinstance(given, str) and not _names_files(given)):
-        files.find_files(given)
+    if is_address(given) and not (
+        may_be_key and isinstance(given, str) and not _names_files(given)
+    ):
+        files.find_arrays(given, Ledger())
     elif isinstance(given, list | tuple) and _shard_list(given) is given:
         return [checked(item) for item in given]
     return given
 
 
-def open_columns(given: Any, name: str, raw: RawFormat, cache: Cache) -> Column | dict[str, Column]:
+def open_columns(
+    given: Any, name: str, raw: RawFormat, cache: Cache, ledger: Ledger
+) -> Column | dict[str, Column]:
     """One column, or several by name if the files or arrays hold several."""
     opened: list[Shard | Named] = []
     for item in _shard_list(given):
-        if is_path(item):
-            found = files.find_files(item)
+        if is_address(item):
+            found = files.find_arrays(item, ledger)
             allow_open_files(len(found))
-            opened += [files.open_file(path, member, raw, cache) for path, member in found]
+            opened += [files.open_file(path, member, raw, cache, ledger) for path, member in found]
         else:
             opened.append(item if isinstance(item, Shard) else Shard.of(as_array(item, name), name))
-    groups = [_fields(item) if isinstance(item, Shard) else item for item in opened]
+    groups = [_fields(item, ledger) if isinstance(item, Shard) else item for item in opened]
     for group in groups:
         if group.keys() != groups[0].keys():
             one, other = (next(iter(named.values())).name for named in (groups[0], group))
@@ -63,8 +67,8 @@ def open_columns(given: Any, name: str, raw: RawFormat, cache: Cache) -> Column 
     return columns[""]
 
 
-def open_column(given: Any, name: str, raw: RawFormat, cache: Cache) -> Column:
-    found = open_columns(given, name, raw, cache)
+def open_column(given: Any, name: str, raw: RawFormat, cache: Cache, ledger: Ledger) -> Column:
+    found = open_columns(given, name, raw, cache, ledger)
     if isinstance(found, dict):
         raise DataError(
             f"{name} must be one array, but holds {list(found)}. "
@@ -79,6 +83,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if np.ma.isMaskedArray(values) and values.mask.any():
+        refuse_rounding(values.compressed(), name)
         return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     if not isinstance(values, np.ndarray | Sequence) and not hasattr(values, "to_numpy"):
         raise DataError(
@@ -86,11 +91,24 @@ def as_array(values: Any, name: str) -> np.ndarray:
             f"those, not a {type(values).__name__}. DatasetDataModule reads anything else."
         )
     mixed = isinstance(values, Sequence) and len(values) and not _all_of_one_type(values)
+    # pandas turns whole numbers into floats if some are missing.
+    has_gaps = getattr(values, "hasnans", False) and holds_whole_numbers(values)
+    if has_gaps:
+        refuse_rounding(np.array(values.dropna().tolist()), name)
     try:
         array = np.asarray(values, object if mixed else None)
     except ValueError:
         array = np.empty(0, object)
     return _without_objects(array, name) if array.dtype.kind in "OT" else array
+
+
+def refuse_rounding(values: np.ndarray, name: str) -> None:
+    """For whole numbers that must become float64, since they lie among floats or gaps."""
+    if values.dtype.kind in "iu" and (lost := values[altered(values, np.dtype(np.float64))]).size:
+        raise DataError(
+            f"{name} holds {lost[0]} among floats or missing values, where it would lose digits. "
+            "Give ids as text, or fill the gaps."
+        )
 
 
 def holds_whole_numbers(values: Any) -> bool:
@@ -118,6 +136,9 @@ def _without_objects(array: np.ndarray, name: str) -> np.ndarray:
             f"{name} holds Python objects ({kinds}). Give only numbers or only text, in rows of "
             "one shape."
         )
+    wholes = [value for value in present if isinstance(value, int | np.integer)]
+    if len(wholes) < len(values):
+        refuse_rounding(np.array(wholes), name)
     blank = "" if is_text and present else math.nan
     return np.array([blank if _is_missing(v) else v for v in values]).reshape(array.shape)
 
@@ -132,7 +153,7 @@ def _shard_list(given: Any) -> Sequence[Any]:
     first = given[0] if isinstance(given, list | tuple) and given else None
     if isinstance(first, str):
         return given if _names_files(first) else [given]
-    is_shard = is_path(first) or isinstance(first, Shard) or bool(getattr(first, "ndim", None))
+    is_shard = is_address(first) or isinstance(first, Shard) or bool(getattr(first, "ndim", None))
     return given if is_shard else [given]
 
 
@@ -142,12 +163,15 @@ def _names_files(text: str) -> bool:
     return has_ending or (bool({".", os.sep} & set(text)) and os.path.isfile(text))
 
 
-def _fields(shard: Shard) -> Named:
+def _fields(shard: Shard, ledger: Ledger) -> Named:
     """The fields of a structured array, or a plain array under the name ""."""
     names = shard.array.dtype.names
     if names is None:
         return {"": shard}
-    return {name: shard.view(shard.array[name], f"{shard.name}:{name}") for name in names}
+    kept = ledger.open(dict.fromkeys(names))
+    if not kept:
+        raise DataError(f"ignore names all the fields of {shard.name}: {list(names)}.")
+    return {name: shard.view(shard.array[name], f"{shard.name}[{name!r}]") for name in kept}
 
 
 def _check_format(column: Column, raw: RawFormat) -> None:

@@ -108,3 +108,16 @@ def rescale(
             for j in range(len(source)):
                 value = np.float64(source[j])
                 target[j] = (value - center) * factor if abs(value) <= limit else fill
+
+
+@kernel
+def hash_rows(words: np.ndarray, hashes: np.ndarray) -> None:
+    """Mix each row of uint64 words into its hash. Each word is scrambled with its place."""
+    for i in range(len(words)):
+        row, total = words[i], hashes[i] * np.uint64(0xD6E8FEB86659FD93)
+        for j in range(len(row)):
+            mixed = row[j] + np.uint64(j + 1) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            total += mixed ^ (mixed >> np.uint64(31))
+        hashes[i] = total

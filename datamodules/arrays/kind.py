@@ -1,22 +1,21 @@
 """Arrays as a kind of data. They are read in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal, get_args
 
-from datamodules.arrays import images, inputs
-from datamodules.arrays.features import Features
+from datamodules.arrays import copies, images, inputs
+from datamodules.arrays.features import Features, differs_from_checkpoint
 from datamodules.arrays.files import number_type
-from datamodules.arrays.opener import TableOpener
-from datamodules.arrays.parts import Arrays, PartMaker, describe_task
+from datamodules.arrays.opener import Opened, RawFormats, TableOpener
+from datamodules.arrays.overlap import window_gap
+from datamodules.arrays.parts import Arrays, Cleaner, describe_task
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import scalers_in
 from datamodules.arrays.source import ArraySource, CollatedArrays
-from datamodules.arrays.table import ONLY, Table
-from datamodules.arrays.targets import Targets, Task
+from datamodules.arrays.table import ONLY
+from datamodules.arrays.targets import label_form
 from datamodules.arrays.viewer import ArrayViewer
-from datamodules.cache import Cache
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.block_shuffle import BlockShuffle
@@ -27,10 +26,21 @@ from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.sources.ledger import Ledger
+from datamodules.targets.forms import LabelForm, Task
+
+# What a checkpoint says of the columns. The data is opened again if that changes.
+_COLUMN_METADATA = ("feature_names", "row_shapes", "not_inputs")
 
 
 class ArrayData(Kind):
-    """Each split is a table of columns: the inputs, and their labels and groups."""
+    """Each split is some columns of one length: the inputs, and their labels and groups."""
+
+    flag_kinds = (copies.OVERLAP,)
+    restorable = (
+        *("normalize", "fill", "feature_axis", "channels_first", "classes", "task"),
+        *("out_dtype", "label_out_dtype", "hold_out"),
+    )
 
     def __init__(
         self,
@@ -48,82 +58,138 @@ class ArrayData(Kind):
         test: Any,
         test_labels: Any,
         predict: Any,
-        hold_out: Literal["random", "tail"],
+        hold_out: Literal["random", "tail"] | None,
         fill: Any,
         classes: list[Any] | None,
         feature_axis: Any,
-        channels_first: bool,
+        channels_first: bool | None,
         out_dtype: Any,
         label_dtype: Any,
         label_out_dtype: Any,
         block_shuffle: int | None,
-        cache_dir: str | Path | None,
     ) -> None:
-        self.cache = Cache(cache_dir)
         self.clean, self.collate_fn = checks.switch("clean", clean), collate_fn
-        self.hold_out = checks.one_of("hold_out", hold_out, ("random", "tail"))
+        self.hold_out = checks.one_of("hold_out", hold_out, ("random", "tail", None))
         self.block_shuffle = checks.optional_whole_number("block_shuffle", block_shuffle)
         self._task = checks.one_of("task", task, (*get_args(Task), None))
         self._classes = None if classes is None else inputs.class_list(classes)
         self._asked = Features(normalize, fill, feature_axis, out_dtype, channels_first)
-        self._label_out_dtype = label_out_dtype and number_type("label_out_dtype", label_out_dtype)
-        given = {"train": (data, labels), "val": (val, val_labels), "test": (test, test_labels)}
-        given["predict"] = (predict, None)
-        self._opener = TableOpener(self.cache, given, group_by, shape, dtype, label_dtype)
-        self._tables: dict[str, Table] = {}
-        self._opened_as: tuple[Any, ...] | None = None
+        self._label_out_dtype = None
+        if label_out_dtype is not None:
+            self._label_out_dtype = number_type("label_out_dtype", label_out_dtype).name
+        self._formats = RawFormats(shape, dtype, label_dtype)
+        self._group_by = inputs.checked(group_by, may_be_key=True)
+        self._given = {"train": (inputs.checked(data), inputs.checked(labels, may_be_key=True))}
+        others = {"val": (val, val_labels), "test": (test, test_labels), "predict": (predict, None)}
+        for split, (rows, answers) in others.items():
+            if rows is not None:
+                self._given[split] = inputs.checked(rows), inputs.checked(answers, may_be_key=True)
+            elif answers is not None:
+                raise DataError(f"{split}_labels was given without {split}.")
         if hold_out == "tail" and group_by is not None:
             raise DataError("hold_out='tail' and group_by both decide the split: give only one.")
+        self._opened: tuple[dict[str, Any], Opened] | None = None
+        self._copies: copies.Copies | None = None
 
     def check_settings(self, settings: Settings) -> None:
         if self.block_shuffle and settings.classes.balance != "none":
             raise DataError("block_shuffle and balance both decide the order: give only one.")
+        if copies.OVERLAP in settings.drop and not self.clean:
+            raise DataError(f"drop names {copies.OVERLAP!r}, but clean=False does not look for it.")
+
+    def replaced(self, restored: Restored) -> Collection[str]:
+        """Types of batches can change, and so can the names of the labels' columns."""
+        known, names = restored.metadata, []
+        if self._asked.out_dtype is not None:
+            names.append("out_dtype")
+        if self._label_out_dtype is not None:
+            names.append("label_out_dtype")
+        if not known.get("label_form"):
+            return names
+        trained = LabelForm(known["label_form"], known["classes"])
+        if self._task not in (None, trained.task):
+            raise differs_from_checkpoint("task", self._task, trained.task)
+        if self._classes not in (None, trained.classes):
+            if trained.form == "classes" or len(self._classes or ()) != len(trained.classes):
+                raise differs_from_checkpoint("classes", self._classes, trained.classes)
+            names.append("classes")
+        return names
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
-        train = self._open_tables(restored)["train"]
-        targets, labels = self._targets(restored), train.labels
+        opened, form = self._open(settings, restored), self._form(settings, restored)
+        train = opened.tables["train"]
         return {
-            "classes": list(targets.classes) if targets else [],
-            "label_form": targets and targets.form,
-            "label_shape": labels and list(labels.row_shape),
+            "classes": list(form.classes) if form else [],
+            "label_form": form and form.form,
+            "label_shape": train.labels and list(train.labels.row_shape),
             "row_shapes": train.row_shapes,
             "feature_names": train.feature_names,
-            "not_inputs": train.not_inputs,
-            "features": self._features(restored).state(),
+            "not_inputs": [*train.not_inputs, *sorted(opened.ledger.ignored)],
+            "features": self._features(settings, restored).state(),
+            "out_dtype": self._asked.out_dtype_names(),
+            "label_out_dtype": self._label_out_dtype,
         }
 
-    def label_key(self, restored: Restored) -> str | None:
-        return self._open_tables(restored)["train"].label_key
+    def label_key(self, settings: Settings, restored: Restored) -> str | None:
+        return self._open(settings, restored).tables["train"].label_key
 
     def open(self, context: Context) -> Splits:
-        tables, targets = self._open_tables(context.restored), self._targets(context.restored)
-        report, operations = context.report, context.settings.classes.operations
-        if targets and (labels := tables["train"].labels):
-            report.note(describe_task(targets, labels, self._task is not None))
-        images.refuse_unfit(operations, tables["train"], targets, self.collate_fn)
-        features = self._features(context.restored)
-        maker = PartMaker(features, targets, self._label_out_dtype, self.clean, self.cache)
-        splits: Any = {split: maker.part(split, table, report) for split, table in tables.items()}
-        splits["train"] = replace(splits["train"], hold_out=self.hold_out)
+        settings, restored, report = context.settings, context.restored, context.report
+        opened, form = self._open(settings, restored), self._form(settings, restored)
+        train, features = opened.tables["train"], self._features(settings, restored)
+        report.ledger.merge(opened.ledger.state())
+        # A checkpoint decides the inputs, and data to predict on need not have labels.
+        if not context.only_predicts and not restored.metadata:
+            if opened.objection:
+                raise DataError(opened.objection)
+            if train.labels is None:
+                self._refuse_label_arguments()
+        if form and train.labels:
+            report.note(describe_task(form, train.labels, self._task is not None))
+        images.refuse_unfit(settings.classes.operations, train, form, self.collate_fn)
+        features.state_guesses(train, self._augments_images(settings), report)
+        label_dtype = context.metadata["label_out_dtype"]
+        cleaner = Cleaner(
+            features,
+            form,
+            label_dtype and number_type("label_out_dtype", label_dtype),
+            self.clean,
+            settings.classes.mixes_labels,
+            settings.cache,
+            report,
+        )
+        splits: Any = {name: cleaner.rows_of(name, table) for name, table in opened.tables.items()}
+        splits["train"] = self._without_leaks(splits, context)
         return splits
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return ArrayViewer(items, context.classes, context.metadata["label_form"])
 
     def measure(self, train: SplitData[Arrays], context: Context) -> dict[str, Any]:
-        features, table = self._features(context.restored), train.data.table
-        return {"scalers": features.measure(table, train.rows, self.cache, context.report)}
+        features, cache = self._features(context.settings, context.restored), context.settings.cache
+        return {"scalers": features.measure(train.data.table, train.rows, cache, context.report)}
+
+    def notes(self, prepared: Prepared) -> Iterator[str]:
+        splits = prepared.splits
+        if "val" in self._given:
+            for name, value in (("hold_out", self.hold_out), ("group_by", self._group_by)):
+                if value is not None:
+                    yield f"{name} splits nothing, since the data has a validation set of its own."
+        elif self._copies is not None and "val" in splits:
+            sentence = copies.describe_copies(self._copies, splits["train"], splits["val"])
+            if sentence:
+                yield sentence
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, settings = prepared.split(split), prepared.settings
         table, labels, scalers = data.data.table, data.data.labels, scalers_in(prepared.statistics)
-        features, training = self._features(prepared.restored), split == "train"
+        features, training = self._features(settings, prepared.restored), split == "train"
         fields = {
             key: features.field(key, column, scalers.get(key), settings.classes.mixes_labels)
             for key, column in table.inputs.items()
         }
         last: list[images.Finish] = []
-        if training and not self.collate_fn and images.needs_images(settings.classes.operations):
+        if training and self._augments_images(settings):
             axis = features.axis(ONLY, table.inputs[ONLY])
             fields[ONLY], *last = images.around_augmentations(fields[ONLY], axis)
         columns = [field.column for field in (*fields.values(), labels) if field]
@@ -136,32 +202,72 @@ class ArrayData(Kind):
         return Batches(source, order, then=last)
 
     def has_changed(self, prepared: Prepared) -> bool:
-        tables = self._tables.values()
+        tables = self._opened[1].tables.values() if self._opened else ()
         return any(column.was_touched() for table in tables for column in table.columns())
 
-    def _open_tables(self, restored: Restored) -> dict[str, Table]:
-        """The tables, with the columns that a checkpoint was trained on."""
+    def _without_leaks(self, splits: Splits, context: Context) -> SplitData[Arrays]:
+        """The training data, set up so that what is carved from it shares nothing with the rest."""
+        train, report = splits["train"], context.report
+        table, keys = train.data.table, list(train.data.table.inputs)
+        will_be_carved = "val" not in splits and context.settings.split_rule.val_split != 0
+        gap = window_gap(list(table.inputs.values()), table.labels) if will_be_carved else 0
+        if gap and (self.hold_out == "random" or table.groups is not None):
+            argument = "hold_out='random'" if table.groups is None else "group_by"
+            report.note(
+                f"The rows are overlapping windows, and {argument} decides the split. Rows on its "
+                "two sides share values if they are neighbours in one series."
+            )
+        elif gap:
+            report.ledger.guess(
+                "the validation split",
+                "one unbroken stretch, since the rows are overlapping windows of a series",
+                "hold_out or val",
+            )
+            train = replace(train, hold_out="tail", gap=gap)
+        if self.hold_out == "tail":
+            train = replace(train, hold_out="tail")
+        if self.clean and ((will_be_carved and not gap) or splits.keys() & {"val", "test"}):
+            columns = {name: [s.data.table.inputs[k] for k in keys] for name, s in splits.items()}
+            train, self._copies = copies.with_copies_together(
+                {**splits, "train": train}, columns, context.settings.cache, report
+            )
+        return train
+
+    def _refuse_label_arguments(self) -> None:
+        arguments = {
+            "task": self._task,
+            "classes": self._classes,
+            "label_dtype": self._formats.label_dtype,
+            "label_out_dtype": self._label_out_dtype,
+        }
+        for name, value in arguments.items():
+            if value is not None:
+                raise DataError(f"{name} needs labels, but there are none. Pass labels.")
+
+    def _augments_images(self, settings: Settings) -> bool:
+        return self.collate_fn is None and images.needs_images(settings.classes.operations)
+
+    def _open(self, settings: Settings, restored: Restored) -> Opened:
+        """The arrays of each split, with the columns that a checkpoint was trained on."""
         known = restored.metadata
-        wanted = (
-            known.get("feature_names", ()),
-            known.get("row_shapes"),
-            known.get("not_inputs", ()),
+        trained = {name: known[name] for name in _COLUMN_METADATA if name in known}
+        if self._opened is None or self._opened[0] != trained:
+            opener = TableOpener(self._formats, settings.cache, Ledger(settings.ignore), trained)
+            opened = opener.open_all(self._given, self._group_by)
+            self._asked.refuse_unusable(opened.tables["train"])
+            self._opened = trained, opened
+        return self._opened[1]
+
+    def _features(self, settings: Settings, restored: Restored) -> Features:
+        return self._asked.as_trained(
+            self._open(settings, restored).tables["train"], restored.metadata
         )
-        if wanted != self._opened_as:
-            self._tables = self._opener.open_all(*wanted)
-            self._asked.check_keys(self._tables["train"])
-            self._opened_as = wanted
-        return self._tables
 
-    def _features(self, restored: Restored) -> Features:
-        train = self._open_tables(restored)["train"]
-        return self._asked.as_trained(train, restored.metadata.get("features", {}))
-
-    def _targets(self, restored: Restored) -> Targets | None:
+    def _form(self, settings: Settings, restored: Restored) -> LabelForm | None:
         if form := restored.metadata.get("label_form"):
-            return Targets(form, restored.metadata["classes"])
-        train = self._open_tables(restored)["train"]
+            return LabelForm(form, restored.metadata.get("classes", self._classes))
+        train = self._open(settings, restored).tables["train"]
         if train.labels is None:
             return None
         task = self._task or ("classification" if self._classes or train.labels_have_gaps else None)
-        return Targets.of(train.labels, task, self.cache).named(self._classes)
+        return label_form(train.labels, task, self._classes, settings.cache)

@@ -1,12 +1,12 @@
-"""Opens what was given for each split as a table."""
+"""Opens what was given for each split, and sorts it into inputs, labels and groups."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from datamodules.arrays import inputs
+from datamodules.arrays import accounting, casts, inputs
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import RawFormat
 from datamodules.arrays.shard import Shard
@@ -19,56 +19,94 @@ from datamodules.arrays.table import (
 )
 from datamodules.cache import Cache
 from datamodules.errors import DataError, MissingFileError
+from datamodules.sources.finding import is_address
+from datamodules.sources.ledger import Ledger
+
+_MOST_NAMED_INPUTS = 100
 
 
-class TableOpener:
-    """Opens each split's `(data, labels)`. `shape` and `dtype` may be dicts by key."""
+@dataclass(frozen=True)
+class RawFormats:
+    """The arguments that describe raw files. `shape` and `dtype` may be dicts by key."""
 
-    def __init__(
-        self,
-        cache: Cache,
-        given: Mapping[str, tuple[Any, Any]],
-        group_by: Any,
-        shape: Any,
-        dtype: Any,
-        label_dtype: Any,
-    ) -> None:
-        self.cache, self.shape, self.dtype, self.label_dtype = cache, shape, dtype, label_dtype
-        self.group_by = inputs.checked(group_by, may_be_key=True)
-        self.given, self._columns_by_key = {}, dict[str, list[str]]()
-        for split, (data, labels) in given.items():
-            if data is not None or split == "train":
-                self.given[split] = inputs.checked(data), inputs.checked(labels, may_be_key=True)
-            elif labels is not None:
-                raise DataError(f"{split}_labels was given without {split}.")
-        self.raw_format()
+    shape: Any
+    dtype: Any
+    label_dtype: Any
 
-    def open_all(
-        self,
-        feature_names: Sequence[str],
-        row_shapes: Mapping[str, list[int]] | None,
-        not_inputs: Collection[str],
-    ) -> dict[str, Table]:
-        """The arguments are those of a checkpoint, if one is loaded."""
-        train = self.open(
-            "data", *self.given["train"], self.group_by, feature_names, (None, None), not_inputs
-        )
-        refuse_other_shapes("data", train, row_shapes or train.row_shapes, "the checkpoint")
-        tables = {"train": train}
-        for split in [*self.given][1:]:
-            table = self.open(
-                split, *self.given[split], None, train.feature_names, train.side_names, not_inputs
-            )
-            refuse_other_shapes(split, table, train.row_shapes, "the training data")
-            refuse_other_labels(split, table.labels, train.labels)
-            unused = {"groups": None} | ({"labels": None} if split == "predict" else {})
-            tables[split] = replace(table, **unused)  # type: ignore[arg-type]
-        return tables
+    def __post_init__(self) -> None:
+        for key in (ONLY, *self._keys):
+            self.of(key)
+        RawFormat.parse(None, self.label_dtype)
 
-    def raw_format(self, key: str = ONLY) -> RawFormat:
+    def of(self, key: str) -> RawFormat:
         return RawFormat.parse(inputs.for_key(self.shape, key), inputs.for_key(self.dtype, key))
 
-    def open(
+    def refuse_unused(self, data: Any, train: Table) -> None:
+        keys = list(data) if isinstance(data, Mapping) else []
+        if unknown := [key for key in self._keys if key not in keys]:
+            raise DataError(f"shape or dtype names {unknown}, but data is no dict with those keys.")
+        asked = RawFormat.parse(None, self.label_dtype).dtype
+        if asked is not None and train.labels and train.labels.dtype.name != asked.name:
+            raise DataError(
+                f"label_dtype is {asked}, but the labels are no raw file of that type. "
+                "label_out_dtype chooses their type in the batches."
+            )
+
+    @property
+    def _keys(self) -> list[str]:
+        return [key for one in (self.shape, self.dtype) if isinstance(one, Mapping) for key in one]
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The arrays of each split.
+
+    Attributes:
+        ledger: What was taken for the inputs, and what was left unused.
+        objection: Why a new model should not be trained on those inputs, if it should not.
+    """
+
+    tables: dict[str, Table]
+    ledger: Ledger
+    objection: str | None
+
+
+@dataclass
+class TableOpener:
+    """Opens the splits once.
+
+    Attributes:
+        ledger: It is told what is taken for the inputs, and what is left unused.
+        trained: The metadata of a checkpoint, whose columns and shapes the data must have.
+    """
+
+    formats: RawFormats
+    cache: Cache
+    ledger: Ledger
+    trained: Mapping[str, Any]
+    _objection: str | None = None
+    _columns_by_key: dict[str, list[str]] = field(default_factory=dict)
+
+    def open_all(self, given: Mapping[str, tuple[Any, Any]], group_by: Any) -> Opened:
+        """`given` has the data and the labels of each split, and "train" first."""
+        data, labels = given["train"]
+        train = self._open("data", data, labels, group_by, self.trained.get("feature_names", ()))
+        self.formats.refuse_unused(data, train)
+        shapes = self.trained.get("row_shapes", train.row_shapes)
+        refuse_other_shapes("data", train, shapes, "the checkpoint")
+        tables = {"train": train}
+        for split in [*given][1:]:
+            table = self._open(split, *given[split], None, train.feature_names, train.side_names)
+            refuse_other_shapes(split, table, train.row_shapes, "the training data")
+            refuse_other_labels(split, table.labels, train.labels)
+            tables[split] = replace(table, groups=None)
+            if split == "predict":
+                tables[split].labels = None
+        columns = [column for table in tables.values() for column in table.columns()]
+        accounting.name_unused(columns, self.ledger)
+        return Opened(tables, self.ledger, self._objection)
+
+    def _open(
         self,
         name: str,
         data: Any,
@@ -76,7 +114,6 @@ class TableOpener:
         group_by: Any = None,
         feature_names: Sequence[str] = (),
         side_names: tuple[Any, Any] = (None, None),
-        not_inputs: Collection[str] = (),
     ) -> Table:
         """Open `data`, with labels and groups that are arrays or name one of its columns.
 
@@ -84,67 +121,98 @@ class TableOpener:
             name: The argument that held `data`.
             feature_names: The columns to take from a DataFrame, in order. By default all others.
             side_names: Columns to take as labels and groups, if they exist and none are given.
-            not_inputs: Columns that are no inputs, even if nothing else takes them.
         """
-        named = self._named(name, data)
+        named, is_dict = self._named(name, data), isinstance(data, Mapping)
         labels, group_by = (
             usual if given is None and _is_key(usual, named) else given
             for given, usual in zip((labels, group_by), side_names, strict=True)
         )
-        is_dict = isinstance(data, Mapping)
-        label_key = labels if is_dict and _is_key(labels, named) else None
-        labels_name = f"{name}_labels".removeprefix("data_")
+        label_name, group_name = (k if _is_key(k, named) else None for k in (labels, group_by))
+        labels_argument = f"{name}_labels".removeprefix("data_")
         table = Table(
             {},
-            self._side_column(labels_name, labels, named, self.label_dtype),
+            self._side_column(labels_argument, labels, named, self.formats.label_dtype),
             self._side_column("group_by", group_by, named, None),
-            label_key,
+            label_key=label_name if is_dict else None,
+            side_names=(label_name, group_name),
         )
-        label_name, group_name = (
-            key if _is_key(key, named) else None for key in (labels, group_by)
-        )
-        table.side_names = label_name, group_name
         if table.labels and table.labels.dtype.kind == "f" and not table.labels.row_shape:
             given = labels if label_name is None else (data if is_dict else named)[label_name]
             table.labels_have_gaps = inputs.holds_whole_numbers(given)
-        left_out = [key for key in (*table.side_names, *not_inputs) if key in named]
-        if is_dict and _is_key(group_by, named) and named[group_by].dtype.kind not in "US":
-            left_out.remove(group_by)
-        rest = {key: column for key, column in named.items() if key not in left_out}
-        if not rest:
-            raise DataError(f"{name} holds nothing besides {left_out}.")
-        if inputs.is_frame(data):
+        # The numbers that a dict's rows are grouped by stay in its batches.
+        keeps_groups = is_dict and group_name and named[group_name].dtype.kind not in "US"
+        taken = [label_name] if keeps_groups else [label_name, group_name]
+        rest = self._inputs(name, named, taken, feature_names)
+        is_frame = inputs.is_frame(data)
+        if name.startswith("data") and ONLY not in rest:
+            self._account_for(name, rest, group_name, is_frame)
+        if is_frame:
             table.feature_names = list(feature_names or map(str, rest))
-            rest = {ONLY: _matrix(name, rest, table.feature_names)}
+            matrix, table.notes = _matrix(name, rest, table.feature_names)
+            rest = {ONLY: matrix}
         table.inputs = {ONLY: rest.popitem()[1]} if len(rest) == 1 and not is_dict else rest
         refuse_unusable(table)
         return table
 
+    def _inputs(
+        self, name: str, named: dict[Any, Any], taken: Collection[Any], feature_names: Sequence[str]
+    ) -> dict[Any, Any]:
+        """Those that are not `taken`, and that the training data or the checkpoint had too."""
+        wanted, not_inputs = set(feature_names), self.trained.get("not_inputs", ())
+        rest = {key: column for key, column in named.items() if key not in taken}
+        is_series = not all(isinstance(column, Column) for column in rest.values())
+        unused = [
+            key
+            for key in rest
+            if key in not_inputs or (is_series and wanted and str(key) not in wanted)
+        ]
+        self.ledger.close(unused, "column" if is_series else "array", name)
+        for key in unused:
+            del rest[key]
+        if not rest and not (is_series and wanted):
+            raise DataError(f"{name} holds nothing besides {list(named)}.")
+        return rest
+
+    def _account_for(self, name: str, rest: dict[Any, Any], group: Any, is_frame: bool) -> None:
+        fed = {key: column for key, column in rest.items() if key != group}
+        if objection := accounting.object_to_marks(name, fed, is_frame):
+            self._objection = objection
+            # Text, or arrays of several lengths, would get a less helpful error next.
+            kinds = {getattr(column.dtype, "kind", "O") for column in rest.values()}
+            if kinds & set("OUS") or len(set(map(len, rest.values()))) > 1:
+                raise DataError(objection)
+        names = casts.listed([repr(str(key)[:100]) for key in rest], _MOST_NAMED_INPUTS)
+        self.ledger.guess("the inputs" if name == "data" else name, names, "ignore")
+
     def _named(self, name: str, data: Any) -> dict[Any, Any]:
+        """The columns of a DataFrame as they are, or else each array as a `Column`."""
         if inputs.is_frame(data):
             frame = data if hasattr(data, "iloc") else data.to_pandas()
             if frame.columns.has_duplicates:
                 raise DataError(f"{name} has two columns of one name. Rename or drop one.")
-            return dict(frame.items())
+            accounting.name_index(name, frame, self.ledger)
+            kept = self.ledger.open(dict.fromkeys(map(str, frame.columns)))
+            return {key: series for key, series in frame.items() if str(key) in kept}
         if isinstance(data, Mapping):
-            return {key: self._entry(f"{name}[{key!r}]", key, data[key]) for key in data}
-        found = inputs.open_columns(data, name, self._format_of(name, ONLY), self.cache)
+            entries = self.ledger.open(data).items()
+            return {key: self._entry(f"{name}[{key!r}]", key, given) for key, given in entries}
+        found = inputs.open_columns(data, name, self._format(name, ONLY), self.cache, self.ledger)
         return found if isinstance(found, dict) else {ONLY: found}
 
     def _entry(self, name: str, key: str, given: Any) -> Column:
         if not isinstance(key, str) or not key:
             raise DataError(f"The key of {name} must be a name.")
         if inputs.is_frame(given):
-            table = self.open(name, given, feature_names=self._columns_by_key.get(key, ()))
+            table = self._open(name, given, feature_names=self._columns_by_key.get(key, ()))
             self._columns_by_key[key] = table.feature_names
             return table.inputs[ONLY]
-        described = isinstance(self.shape, Mapping) or _is_raw(given)
-        raw = self._format_of(name, key) if described else RawFormat()
-        return inputs.open_column(given, name, raw, self.cache)
+        is_described = isinstance(self.formats.shape, Mapping) or _is_raw(given)
+        raw = self._format(name, key) if is_described else RawFormat()
+        return inputs.open_column(given, name, raw, self.cache, self.ledger)
 
-    def _format_of(self, name: str, key: str) -> RawFormat:
+    def _format(self, name: str, key: str) -> RawFormat:
         """The row count in `shape` is that of the main data alone."""
-        raw = self.raw_format(key)
+        raw = self.formats.of(key)
         if raw.shape is None or name.startswith("data"):
             return raw
         return RawFormat((-1, *raw.shape[1:]), raw.dtype)
@@ -152,6 +220,8 @@ class TableOpener:
     def _side_column(self, name: str, given: Any, named: dict[Any, Any], dtype: Any) -> Any:
         if given is None:
             return None
+        if isinstance(given, str) and given in self.ledger.ignore:
+            raise DataError(f"{name} and ignore both name {given!r}. Take it out of one.")
         if _is_key(given, named):
             if isinstance(named[given], Column):
                 return named[given]
@@ -165,7 +235,7 @@ class TableOpener:
             )
         raw = RawFormat.parse(-1, dtype) if dtype is not None and _is_raw(given) else RawFormat()
         try:
-            return inputs.open_column(given, name, raw, self.cache)
+            return inputs.open_column(given, name, raw, self.cache, self.ledger)
         except MissingFileError:
             if ONLY in named:
                 raise
@@ -185,11 +255,13 @@ def _are_keys(given: Any, named: Mapping[Any, Any]) -> bool:
 
 def _is_raw(given: Any) -> bool:
     first = given[0] if isinstance(given, list | tuple) and given else given
-    return inputs.is_path(first) and ".np" not in str(first)[-4:] and ".npz:" not in str(first)
+    return is_address(first) and ".np" not in str(first)[-4:] and ".npz:" not in str(first)
 
 
-def _matrix(name: str, series: Mapping[Any, Any], wanted: Sequence[str]) -> Column:
-    """A DataFrame's columns side by side, row after row in memory."""
+def _matrix(
+    name: str, series: Mapping[Any, Any], wanted: Sequence[str]
+) -> tuple[Column, list[str]]:
+    """A DataFrame's columns side by side, and a sentence for each that loses digits by it."""
     by_name = {str(key): values for key, values in series.items()}
     if missing := [key for key in wanted if key not in by_name]:
         raise DataError(f"{name} lacks the columns {missing}, which the training data has.")
@@ -197,8 +269,14 @@ def _matrix(name: str, series: Mapping[Any, Any], wanted: Sequence[str]) -> Colu
     if others := [key for key, array in arrays.items() if array.dtype.kind not in "biuf"]:
         raise DataError(
             f"The columns {others} of {name} are not numbers. Name one as labels or group_by, "
-            "encode it (see pandas.get_dummies), or drop it."
+            "encode it (see pandas.get_dummies), or name it in ignore."
         )
     dtype = np.result_type(*{array.dtype for array in arrays.values()})
+    notes = [
+        f"Digits are lost in column {key!r} of {name}, whose whole numbers are too long to lie "
+        "beside floats. If they are ids, pass a dict, with them under a key of their own."
+        for key, array in arrays.items()
+        if not casts.is_exact(array.dtype, dtype) and casts.altered(array, dtype).any()
+    ]
     matrix = np.empty((len(arrays[wanted[0]]), len(wanted)), dtype)
-    return Column([Shard(np.stack(list(arrays.values()), axis=1, out=matrix), name)])
+    return Column([Shard(np.stack(list(arrays.values()), axis=1, out=matrix), name)]), notes

@@ -1,102 +1,141 @@
-"""From a table to the cleaned rows of a split."""
+"""From a split's arrays to its cleaned rows."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.cleaning import Faults, largest_in
+from datamodules.arrays import casts
+from datamodules.arrays.cleaning import ColumnCheck, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.features import Features
 from datamodules.arrays.source import Field
 from datamodules.arrays.table import Table
-from datamodules.arrays.targets import Targets, group_keys
+from datamodules.arrays.targets import group_keys, number_labels
 from datamodules.cache import Cache, digest
+from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
-from datamodules.preparing.report import Action, Report
+from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import Numbered, Selection, SplitData
+from datamodules.targets.forms import LabelForm
 
 NOT_FINITE, UNLABELLED = "not finite", "unlabelled"
 _FEW_VALUES = 20
+_NO_ROWS = np.empty(0, np.int64)
+_FORM_SENTENCES = {
+    "one-hot": "One-hot rows arrive as class numbers.",
+    "multi-label": "A sample can have several classes: labels are rows of zeros and ones.",
+    "soft": "Labels are rows of class probabilities.",
+    "ids": "Labels arrive as they are, in shape {shape}.",
+}
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """A table, with its labels as batches hold them."""
+    """A split's arrays, with its labels as batches hold them."""
 
     table: Table
     labels: Field | None
 
 
 @dataclass(frozen=True)
-class PartMaker:
-    """Numbers the labels, and leaves out what a model cannot learn from."""
+class Cleaner:
+    """Numbers the labels, and leaves out what a model cannot learn from.
+
+    Attributes:
+        clean: Whether all values are read. Otherwise only class labels and a few rows are.
+        mixed: Whether rows are blended, which makes them floats.
+    """
 
     features: Features
-    targets: Targets | None
+    form: LabelForm | None
     label_out_dtype: np.dtype | None
     clean: bool
+    mixed: bool
     cache: Cache
+    report: Report
 
-    def part(self, split: str, table: Table, report: Report) -> SplitData[Arrays]:
-        names, lost = Numbered(split, len(table)), np.empty(0, np.int64)
-        labels, numbers = None, None
+    def rows_of(self, split: str, table: Table) -> SplitData[Arrays]:
+        names = Numbered(split, len(table))
+        for note in table.notes:
+            self.report.note(note)
+        labels, numbers, unlabelled = self._labels(table.labels, names)
+        unusable = self._unusable(table, names, unlabelled)
+        return SplitData(
+            Arrays(table, labels),
+            Rows(len(table)).without(np.concatenate([unlabelled, unusable])),
+            names,
+            numbers,
+            split_keys=None if table.groups is None else group_keys(table.groups, self.cache),
+            fingerprint=digest([column.fingerprint for column in table.columns()]),
+            rows_to_predict=Rows(len(table)).without(unusable) if len(unlabelled) else None,
+        )
 
-        def record(kind: str, action: Action, rows: np.ndarray, reasons: Any, remedy: str) -> None:
-            report.add(kind, action, split, Selection(names, rows), reasons, remedy=remedy)
-
-        if table.labels is not None and self.targets is not None:
-            column = table.labels
-            dtype: np.dtype = np.dtype(np.int64)
+    def _labels(
+        self, column: Column | None, names: Numbered
+    ) -> tuple[Field | None, np.ndarray | None, np.ndarray]:
+        """The labels' field, each row's class number, and the rows that have no label."""
+        if column is None or self.form is None:
+            return None, None, _NO_ROWS
+        is_whole = self.form.is_numbered or self.form.form == "ids"
+        dtype = self.label_out_dtype or np.dtype(np.int64 if is_whole else np.float32)
+        numbers = None
+        if self.form.is_numbered:
+            if casts.altered(np.arange(len(self.form.classes))[-2:], dtype).any():
+                raise DataError(
+                    f"label_out_dtype is {dtype}, which cannot number "
+                    f"{len(self.form.classes):,} classes. Leave it out."
+                )
             reasons: Any = f"no label in {column.name}"
-            if self.targets.is_numbered:
-                shard, lost = self.targets.number(column, self.cache)
-                column, numbers = Column([shard]), shard.array
-            elif self.targets.form != "ids":
-                dtype = np.dtype(np.float32)
-            labels = Field(column, self.label_out_dtype or dtype)
-            if self.clean and not self.targets.is_numbered:
-                reasons = Faults.find(column, largest_in(labels.dtype), self.cache)
-                lost = reasons.rows
-            record(UNLABELLED, "dropped", lost, reasons, "Label them, or leave them out.")
-        for key, column in table.inputs.items() if self.clean else ():
-            faults = self.features.faults(key, table, self.cache).besides(lost)
-            is_filled = self.features.fills(key, column)
-            remedy = "Set fill='mean' (or 'median', or a number), or drop those features."
-            record(NOT_FINITE, "changed" if is_filled else "dropped", faults.rows, faults, remedy)
-            lost = lost if is_filled else np.concatenate([lost, faults.rows])
-        keys = None if table.groups is None else group_keys(table.groups, self.cache)
-        fingerprint = digest([column.fingerprint for column in table.columns()])
-        rows = Rows(len(table)).without(lost)
-        return SplitData(Arrays(table, labels), rows, names, numbers, keys, fingerprint)
+            shard, lost = number_labels(column, self.form.classes, self.cache)
+            column, numbers = Column([shard]), shard.checked()
+        else:
+            reasons = self._run(ColumnCheck(column, dtype, largest_in(dtype), "label_out_dtype"))
+            lost = reasons.rows
+        items, remedy = Selection(names, lost), "Label them, or leave them out."
+        self.report.add(UNLABELLED, "dropped", names.prefix, items, reasons, remedy=remedy)
+        return Field(column, dtype), numbers, lost
+
+    def _unusable(self, table: Table, names: Numbered, unlabelled: np.ndarray) -> np.ndarray:
+        """The rows with NaN or infinity that nothing fills. Each is reported only once."""
+        unusable = _NO_ROWS
+        remedy = "Set fill='mean' (or 'median', or a number), or name those features in ignore."
+        for key, column in table.inputs.items():
+            faults = self._run(self.features.check(key, table, self.mixed))
+            new = faults.besides(np.concatenate([unlabelled, unusable]))
+            action: Any = "changed" if self.features.fills(key, column) else "dropped"
+            items = Selection(names, new.rows)
+            self.report.add(NOT_FINITE, action, names.prefix, items, new, remedy=remedy)
+            if action == "dropped":
+                unusable = np.concatenate([unusable, faults.rows])
+        return unusable
+
+    def _run(self, check: ColumnCheck) -> Any:
+        faults, lost_digits = check.run(self.clean, self.cache)
+        if lost_digits:
+            self.report.note(lost_digits)
+        return faults
 
 
-def describe_task(targets: Targets, labels: Column, was_asked: bool) -> str:
+def describe_task(form: LabelForm, labels: Column, was_asked: bool) -> str:
     """What the labels were taken for, and how to say otherwise."""
-    has_gaps = targets.task == "classification" and labels.dtype.kind == "f"
+    has_gaps = form.task == "classification" and labels.dtype.kind == "f"
     stored = "whole numbers" if has_gaps else labels.dtype
-    text = f"task={targets.task}" + ("" if was_asked else f", since the labels are {stored}")
-    if targets.form == "values":
+    sentences = [f"task={form.task}" + ("." if was_asked else f", since the labels are {stored}.")]
+    if form.form == "values":
         values = np.unique(next(labels.blocks())[1])
         values = values[np.isfinite(values)]
-        looks_like_classes = len(values) <= _FEW_VALUES and (values == values.round()).all()
-        hint = ". If they are classes, set task='classification'"
-        return text + hint * bool(looks_like_classes and not was_asked) + "."
-    if targets.form == "classes":
-        if targets.classes != list(range(len(targets.classes))):
-            place = next(at for at, label in enumerate(targets.classes) if label != at)
-            text += ". Labels are numbered by their place in `classes`"
-            text += f", so {targets.classes[place]!r} arrives as {place}"
-        is_numeric = labels.dtype.kind in "iuf" and not was_asked
-        if is_numeric and len(targets.classes) > max(_FEW_VALUES, len(labels) // 5):
-            text += ". If they are quantities, set task='regression'"
-        return text + "."
-    return (
-        f"{text}. "
-        + {
-            "one-hot": "One-hot rows arrive as class numbers.",
-            "multi-label": "A sample can have several classes: labels are rows of zeros and ones.",
-            "soft": "Labels are rows of class probabilities.",
-            "ids": f"Labels arrive as they are, in shape {labels.row_shape}.",
-        }[targets.form]
-    )
+        if not was_asked and len(values) <= _FEW_VALUES and (values == values.round()).all():
+            sentences.append("If they are classes, set task='classification'.")
+    elif form.form == "classes":
+        moved = next((at for at, label in enumerate(form.classes) if label != at), None)
+        if moved is not None:
+            sentences.append(
+                "Labels are numbered by their place in `classes`, "
+                f"so {form.classes[moved]!r} arrives as {moved}."
+            )
+        if not was_asked and labels.dtype.kind in "iuf" and len(form.classes) > _FEW_VALUES:
+            sentences.append("If they are quantities, set task='regression'.")
+    else:
+        sentences.append(_FORM_SENTENCES[form.form].format(shape=labels.row_shape))
+    return " ".join(sentences)

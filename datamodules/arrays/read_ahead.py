@@ -19,6 +19,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.grouping import grouped
+from datamodules.cache import Mapped
 from datamodules.loading import paging
 from datamodules.loading.source import Step
 from datamodules.loading.threads import end_pool
@@ -113,6 +114,8 @@ class ReadAhead:
                 continue
             shards, corner = column.shards_of(probed), (0,) * len(column.row_shape)
             for shard, row in zip(shards.tolist(), probed - column.starts[shards], strict=True):
+                if (file := column.shards[shard].file) is not None:
+                    file.refuse_shortened()
                 column.shards[shard].array.item(row, *corner)
                 if _disk_faults() > before:
                     return True
@@ -124,16 +127,18 @@ class ReadAhead:
         is_mostly_needed = self.epoch_rows >= _SWEPT_SHARE * len(self.columns[0])
         return is_mostly_needed and paging.fits_in_memory(size)
 
-    def _spans(self) -> deque[np.ndarray]:
+    def _spans(self) -> deque[tuple[Mapped, np.ndarray]]:
         """The files' bytes in pieces, in order."""
-        spans: deque[np.ndarray] = deque()
+        spans: deque[tuple[Mapped, np.ndarray]] = deque()
         for shard in (shard for column in self.columns for shard in column.shards):
             if shard.file is not None:
-                whole = shard.file.array
+                whole = shard.file.unchecked
                 base, _ = byte_bounds(whole)
                 start, stop = (bound - base for bound in byte_bounds(shard.array))
                 starts = range(start, stop, _SWEEP_BYTES)
-                spans.extend(whole[at : min(at + _SWEEP_BYTES, stop)] for at in starts)
+                spans.extend(
+                    (shard.file, whole[at : min(at + _SWEEP_BYTES, stop)]) for at in starts
+                )
         return spans
 
     def _request(self, blocks: np.ndarray) -> None:
@@ -152,12 +157,13 @@ def _once_requested(window: list[Step], request: Future[None] | None) -> list[St
     return window
 
 
-def _sweep(spans: deque[np.ndarray], stop: threading.Event) -> None:
+def _sweep(spans: deque[tuple[Mapped, np.ndarray]], stop: threading.Event) -> None:
     while not stop.is_set():
         try:
-            span = spans.popleft()
+            file, span = spans.popleft()
         except IndexError:
             return
+        file.refuse_shortened()
         span[:: mmap.PAGESIZE].max()
 
 

@@ -2,17 +2,20 @@
 
 import mmap
 import os
-import sys
+import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
-from datamodules.cache import Mapped
+from datamodules.cache import Entry, Mapped
 from datamodules.errors import DataError
 
-_SPARE_OPEN_FILES = 256
+_LONGEST_WRITE_BACK_SECONDS = 600
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,14 +23,16 @@ class Shard:
     """A view of a file pickles as its place there, so that no worker is sent a copy.
 
     Attributes:
-        array: Any layout.
+        array: Any layout. Its values may be read only after `checked` or `check`.
         name: What messages call it.
         file: The bytes of the whole file that `array` looks into, if there is one.
+        is_cached: The file is one of ours, whose blocks are verified as they are first read.
     """
 
     array: np.ndarray
     name: str
     file: Mapped | None = None
+    is_cached: bool = False
 
     @classmethod
     def in_file(
@@ -38,8 +43,17 @@ class Shard:
         dtype: np.dtype,
         shape: tuple[int, ...],
         strides: tuple[int, ...] | None = None,
+        is_cached: bool = False,
     ) -> "Shard":
-        return cls(np.ndarray(shape, dtype, file.array.data, offset, strides), name, file)
+        array = np.ndarray(shape, dtype, file.unchecked.data, offset, strides)
+        return cls(array, name, file, is_cached)
+
+    @classmethod
+    def in_entry(cls, entry: Entry, file_name: str, name: str) -> "Shard":
+        """A `.npy` file of the cache."""
+        array, file = entry.mapped(file_name).unchecked, entry.mapped(file_name, np.uint8)
+        offset = len(file) - array.nbytes
+        return cls.in_file(file, name, offset, *_layout(array), is_cached=True)
 
     @classmethod
     def of(cls, array: np.ndarray, name: str) -> "Shard":
@@ -61,6 +75,48 @@ class Shard:
         same = all(twin.array.flat[[at]].tobytes() == array.flat[[at]].tobytes() for at in ends)
         return twin if same else plain
 
+    def checked(self) -> np.ndarray:
+        """The whole array, once all of it is safe to read."""
+        return self.span(0, len(self))
+
+    def span(self, start: int, stop: int) -> np.ndarray:
+        """The rows from `start` up to `stop`, once they are safe to read."""
+        rows = self.array[start:stop]
+        if self.file is not None and rows.size:
+            first, last = byte_bounds(rows)
+            self.file.checked(first - self._file_address, last - first)
+        return rows
+
+    def check(self, rows: np.ndarray) -> None:
+        """Raise unless these rows are safe to read: the file may be damaged, or cut short."""
+        if self.file is not None and self.is_cached:
+            first, last = self._first_row_bounds
+            self.file.checked(first + rows * self.array.strides[0], last - first)
+        elif self.file is not None:
+            self.file.refuse_shortened()
+
+    def write_back(self) -> None:
+        """Make sure that the next edit through somebody's open map moves the file's time.
+
+        The system sets that time only at the first write to a page since it went to the disk.
+        """
+        if self.file is None or self.is_cached:
+            return
+        # The file may be gone by now, and some systems sync only for a writer.
+        with suppress(OSError), self.file.path.open("rb") as stream:
+            if time.time() - os.fstat(stream.fileno()).st_mtime < _LONGEST_WRITE_BACK_SECONDS:
+                os.fsync(stream.fileno())
+
+    @cached_property
+    def _file_address(self) -> int:
+        assert self.file is not None
+        return address(self.file.unchecked)
+
+    @cached_property
+    def _first_row_bounds(self) -> tuple[int, int]:
+        first, last = byte_bounds(self.array[:1])
+        return first - self._file_address, last - self._file_address
+
     def view(self, array: np.ndarray, name: str | None = None) -> "Shard":
         """`array` must be a view of this one's."""
         return replace(self, array=array, name=name or self.name)
@@ -68,8 +124,7 @@ class Shard:
     @property
     def place(self) -> tuple[Any, ...]:
         """Where in its file the array lies: offset, type, shape and strides."""
-        assert self.file is not None
-        offset = address(self.array) - address(self.file.array) if self.array.size else 0
+        offset = address(self.array) - self._file_address if self.array.size else 0
         return offset, *_layout(self.array)
 
     def __len__(self) -> int:
@@ -78,7 +133,7 @@ class Shard:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.file is None:
             return Shard, (self.array, self.name)
-        return Shard.in_file, (self.file, self.name, *self.place)
+        return Shard.in_file, (self.file, self.name, *self.place, self.is_cached)
 
 
 def address(array: np.ndarray) -> int:
@@ -92,19 +147,6 @@ def map_file(path: Path) -> Mapped:
         raise
     except OSError as error:
         raise DataError(f"{path} cannot be mapped into memory: {error.strerror}.") from None
-
-
-def allow_open_files(count: int) -> None:
-    """Each map keeps its file open, and the usual allowance is only 1,024 files."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = len(os.listdir("/dev/fd")) + count + _SPARE_OPEN_FILES
-    if soft != resource.RLIM_INFINITY and needed > soft:
-        most = needed if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, most), hard))
 
 
 def _layout(array: np.ndarray) -> tuple[np.dtype, tuple[int, ...], tuple[int, ...]]:

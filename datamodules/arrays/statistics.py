@@ -10,7 +10,7 @@ import numpy as np
 
 from datamodules.arrays.cleaning import scanning_threads, within
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Pieces, derive
+from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.scaler import NO_LIMIT, Scaler, for_kernel
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
@@ -66,7 +66,7 @@ class Summary:
     ) -> "Summary":
         settings = {"rows": rows.digest(), "axis": axis, "limit": limit}
         compute = partial(_measure, column, rows, axis, limit)
-        found = derive(cache, "array-statistics", column, settings, compute)["table"].array
+        found = derive(cache, "array-statistics", [column], settings, compute)["table"].checked()
         table = found.reshape(5 + len(QUANTILES), -1)
         return cls(axis, column.row_shape, limit, *table[:5], table[5:])  # type: ignore[call-arg]
 
@@ -95,7 +95,7 @@ class Summary:
         return np.flatnonzero((bulk > 0) & (bulk < _SQUASHED_SHARE * (self.high - self.low)))
 
 
-def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Pieces:
+def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Results:
     from datamodules.arrays.kernels import add_moments
 
     shape, width = column.row_shape, math.prod(column.row_shape)
@@ -124,7 +124,7 @@ def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Piec
     offset = sums / np.maximum(count, 1)
     std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - offset**2, 0))
     low, high = np.where(count > 0, low, 0), np.where(count > 0, high, 0)
-    yield "table", np.stack([count, median + offset, std, low, high, *quantiles])
+    yield {"table": np.stack([count, median + offset, std, low, high, *quantiles])}
 
 
 def _combine(totals: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

@@ -20,6 +20,7 @@ class Table:
         feature_names: The columns of a DataFrame.
         side_names: The names that `labels` and `group_by` gave, if they named columns.
         labels_have_gaps: They are whole numbers, held as floats only because some are missing.
+        notes: Sentences for the summary on how the columns were read.
     """
 
     inputs: dict[str, Column]
@@ -29,6 +30,7 @@ class Table:
     feature_names: list[str] = field(default_factory=list)
     side_names: tuple[Any, Any] = (None, None)
     labels_have_gaps: bool = False
+    notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(next(self.columns()))
@@ -61,7 +63,7 @@ def refuse_unusable(table: Table) -> None:
             kind = "text" if column.dtype.kind in "US" else column.dtype
             raise DataError(
                 f"{column.name} holds {kind}, which no tensor can. Name it as labels or group_by, "
-                "turn it into numbers, or leave it out."
+                "turn it into numbers, or name it in ignore."
             )
 
 

@@ -69,4 +69,4 @@ def test_a_file_that_fits_in_memory_is_read_from_front_to_back(cold, monkeypatch
     monkeypatch.setattr(read_ahead, "_sweep", lambda *a: (swept.append(a[0].copy()), sweep(*a)))
     monkeypatch.setattr(paging, "free_memory", lambda: 1 << 40)
     assert len(joined(cold().train_dataloader())) == 300
-    assert b"".join(max(swept, key=len)) == numbered(300, 1024).tobytes()
+    assert b"".join(span for _, span in max(swept, key=len)) == numbered(300, 1024).tobytes()

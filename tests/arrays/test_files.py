@@ -183,7 +183,7 @@ def test_sizes_that_disagree_are_named_with_both_numbers(tmp_path):
         (X, {"labels": np.arange(11)}, "12 rows.* 11"),
         (X, {"val": X[:, 0]}, r"\(2,\).*\(3, 2\)"),
         (X[:0], {}, "empty"),
-        (tmp_path / "none_*.npy", {}, "No array file matches"),
+        (tmp_path / "none_*.npy", {}, "No file matches"),
     ]:
         with pytest.raises(DataError, match=message):
             read(data, **options)

@@ -166,3 +166,18 @@ def test_new_data_may_still_hold_the_array_that_a_checkpoint_had_as_labels(tmp_p
     new = in_order(tmp_path / "new.npz")
     new.load_state_dict(in_order(tmp_path / "old.npz", "price").state_dict())
     assert_array_equal(joined(new.predict_dataloader())[0], X)
+
+
+def test_rows_without_a_label_are_still_predicted():
+    x = X.copy()
+    x[5] = np.nan
+    assert_array_equal(
+        joined(in_order(x, ["a", None, "b", "a", "b", None]).predict_dataloader())[0], X[:5]
+    )
+
+
+def test_colour_changes_refuse_floats_that_they_would_clip():
+    pixels = numbered(4, 8, 8, 3) % 256
+    assert read(pixels / 255, augment=[Brightness()]).max() <= 1
+    with pytest.raises(DataError, match="Brightness clips.*0 to 255"):
+        read(pixels, augment=[Brightness()])

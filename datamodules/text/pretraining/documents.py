@@ -1,56 +1,81 @@
 """Tokenised documents. They are checked and dropped whole, before they are cut into windows."""
 
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Pieces, derive
+from datamodules.arrays.derived import Results, derive
+from datamodules.arrays.grouping import grouped
 from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache
+from datamodules.cache import Cache, Entry
 from datamodules.loading.rows import Rows
 from datamodules.sources.origins import Origin
 from datamodules.text.quality.corpus import Corpus
 
+TOKENS = "tokens.npy"
 _COPIED_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
 class Documents:
-    """All tokens, in the cache, and where each document starts in them."""
+    """All tokens, in the cache.
 
+    Attributes:
+        starts: Where each document starts in them.
+        hashes: Equal documents have equal hashes.
+    """
+
+    entry: Entry
     tokens: Shard
     starts: np.ndarray
+    hashes: np.ndarray
+
+    @classmethod
+    def in_entry(cls, entry: Entry, name: str) -> "Documents":
+        starts, hashes = (entry.mapped(file).array for file in ("starts.npy", "hashes.npy"))
+        return cls(entry, Shard.in_entry(entry, TOKENS, name), starts, hashes)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts, append=len(self.tokens))
 
     @cached_property
     def corpus(self) -> Corpus:
-        assert self.tokens.file is not None
-        lengths = np.diff(self.starts, append=len(self.tokens))
-        return Corpus(self.tokens.file.path.parent, self.tokens.array, self.starts, lengths)
+        return Corpus(self.entry.folder, self.entry.mapped(TOKENS), self.starts, self.lengths)
 
-    def only(self, rows: Rows, cache: Cache) -> "Documents":
+    def starts_among(self, rows: Rows) -> np.ndarray:
+        """Where these documents start once they are laid end to end."""
+        if len(rows) == len(self.starts):
+            return self.starts
+        lengths = self.lengths[rows.array()]
+        return np.cumsum(lengths) - lengths
+
+    def tokens_of(self, rows: Rows, cache: Cache) -> Shard:
         """These documents, end to end. If some are gone, that takes a second cache entry."""
         if len(rows) == len(self.starts):
-            return self
+            return self.tokens
 
-        def compute() -> Pieces:
+        def pieces() -> Iterator[np.ndarray]:
             kept = rows.array()
-            starts, lengths = self.starts[kept], self.corpus.lengths[kept]
-            yield "starts", np.cumsum(lengths) - lengths
+            starts, stops = self.starts[kept], self.starts[kept] + self.lengths[kept]
             ends_run = np.diff(kept, append=-1) != 1
-            runs = zip(starts[np.roll(ends_run, 1)], (starts + lengths)[ends_run], strict=True)
-            for start, stop in runs:
+            for start, stop in zip(starts[np.roll(ends_run, 1)], stops[ends_run], strict=True):
                 for at in range(start, stop, _COPIED_AT_ONCE):
-                    yield "tokens", self.tokens.array[at : min(at + _COPIED_AT_ONCE, stop)]
+                    yield self.tokens.span(at, min(at + _COPIED_AT_ONCE, stop))
 
-        arrays = derive(
-            cache, "tokens-kept", Column([self.tokens]), {"rows": rows.digest()}, compute
-        )
-        tokens = arrays["tokens"]
-        return Documents(tokens.view(tokens.array, self.tokens.name), arrays["starts"].array)
+        def compute() -> Results:
+            groups = grouped(pieces(), len, _COPIED_AT_ONCE)
+            return ({"tokens": np.concatenate(group)} for group in groups)
+
+        columns, settings = [Column([self.tokens])], {"rows": rows.digest()}
+        tokens = derive(cache, "tokens-kept", columns, settings, compute, ["tokens"])["tokens"]
+        return tokens.view(tokens.array, self.tokens.name)
 
 
 class DocumentNames(Sequence[str]):
@@ -58,15 +83,17 @@ class DocumentNames(Sequence[str]):
 
     Args:
         origins: Where they were read from.
-        places: For each document, the index of its origin and its number there.
+        counts: How many each origin has.
+        numbers: Each document's number in its origin.
     """
 
-    def __init__(self, origins: Sequence[Origin], places: np.ndarray) -> None:
-        self._namers, self._places = [origin.namer for origin in origins], places
+    def __init__(self, origins: Sequence[Origin], counts: list[int], numbers: np.ndarray) -> None:
+        self._namers, self._numbers = [origin.namer for origin in origins], numbers
+        self._stops = list(accumulate(counts))
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._numbers)
 
     def __getitem__(self, row: Any) -> Any:
-        origin, number = self._places[row].tolist()
-        return self._namers[origin](number)
+        number = int(self._numbers[row])
+        return self._namers[bisect_right(self._stops, row % len(self))](number)

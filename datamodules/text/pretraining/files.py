@@ -1,8 +1,9 @@
-"""Maps token files: nanoGPT, llm.c, Megatron and `.npy`."""
+"""Maps token files: nanoGPT, llm.c, Megatron, lit-gpt and `.npy`."""
 
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,66 +11,129 @@ from datamodules.arrays.files import RawFormat, is_npy, open_file, open_raw
 from datamodules.arrays.shard import Shard, map_file
 from datamodules.cache import Cache
 from datamodules.errors import DataError
+from datamodules.sources.ledger import Ledger
+from datamodules.text.pretraining.headerless import refuse_misread
 
 SUFFIXES = (".bin", ".npy", ".npz")
 
-_LLMC_HEADER_BYTES = 1024
+_LLMC_HEADER = struct.Struct("<iiI1012x")  # Magic, version and tokens.
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
+_LITGPT_MAGIC = b"LITPKDS"
+_LITGPT_HEADER = struct.Struct("<7sQBQ")  # Magic, version, type and tokens.
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 # Magic, version, type, sequences, documents. Then lengths, byte offsets and document starts.
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2"}
-_INSPECTED_TOKENS = 4096
+# Megatron, fairseq and lit-gpt agree on these codes. The two that are missing are floats.
+_TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+_SEARCHED_AT_ONCE = 1 << 20
+_SAMPLED_ROWS = 64
+_SHORTEST_PADDING = 4
+
+
+class MegatronIndex(NamedTuple):
+    """Each sequence's length and byte offset, and the sequence that starts each document."""
+
+    path: Path
+    dtype: np.dtype
+    lengths: np.ndarray
+    offsets: np.ndarray
+    documents: np.ndarray
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenFile:
     """Token ids, flat.
 
     Attributes:
-        index: A Megatron index, which knows where the documents start.
+        index: It knows where the documents start, if there is one.
+        is_guessed: The file does not say what type its ids have, and neither did the user.
+        filler: How many tokens at the end of the file only filled it up, and were left out.
     """
 
     shard: Shard
-    index: Path | None = None
+    index: MegatronIndex | None = None
+    is_guessed: bool = False
+    filler: int = 0
 
     def indexed_starts(self) -> np.ndarray:
         assert self.index is not None
-        _, _, offsets, documents = _read_index(self.index)
-        firsts = documents[(documents >= 0) & (documents < len(offsets))]
-        return offsets[firsts] // self.shard.array.itemsize
+        path, dtype, _, offsets, documents = self.index
+        if ((documents >= 0) & (documents <= len(offsets))).all():
+            starts, rests = np.divmod(offsets[documents[documents < len(offsets)]], dtype.itemsize)
+            if not rests.any() and ((starts >= 0) & (starts <= len(self.shard))).all():
+                return starts
+        raise DataError(f"{path} puts documents outside {self.shard.name}. Write it again.")
 
 
-def open_tokens(path: Path, dtype: np.dtype | None, vocab_size: int | None, cache: Cache) -> Tokens:
-    if (path.suffix.lower() in (".npy", ".npz") and dtype is None) or is_npy(path):
-        found = open_file(path, None, RawFormat(), cache)
-        if isinstance(found, dict):
-            raise DataError(f"{path} must hold one array of token ids, but holds {list(found)}.")
-        return flat_tokens(found)
-    if (index := path.with_suffix(".idx")).is_file():
-        return Tokens(_open_megatron(path, index), index)
-    with path.open("rb") as file:
-        magic, _, count = struct.unpack("<iiI", file.read(12).ljust(12, b"\0"))
-    if magic in _LLMC_TYPES:
-        dtype = np.dtype(_LLMC_TYPES[magic])
-        _refuse_other_size(path, _LLMC_HEADER_BYTES + count * dtype.itemsize, "its llm.c header")
-        return Tokens(open_raw(path, RawFormat((-1,), dtype), _LLMC_HEADER_BYTES))
-    usual = np.dtype("<u4" if (vocab_size or 0) > 2**16 else "<u2")
-    tokens = flat_tokens(open_raw(path, RawFormat((-1,), dtype or usual)))
-    if dtype is None:
-        _refuse_wider_ids(tokens.shard)
+def open_tokens(
+    path: Path,
+    dtype: np.dtype | None,
+    vocab_size: int | None,
+    cache: Cache,
+    ledger: Ledger,
+) -> TokenFile:
+    """The ids of a file in any of the formats. `dtype` must agree with a header, if it has one."""
+    tokens = _open_with_header(path, dtype, cache, ledger)
+    if tokens is None:
+        usual = np.dtype("<u4" if (vocab_size or 0) > 2**16 else "<u2")
+        shard = flat_tokens(open_raw(path, RawFormat((-1,), dtype or usual))).shard
+        if dtype is None:
+            refuse_misread(shard)
+        return TokenFile(shard, is_guessed=dtype is None)
+    refuse_other_type(tokens.shard, dtype)
     return tokens
 
 
-def flat_tokens(shard: Shard) -> Tokens:
+def refuse_other_type(shard: Shard, dtype: np.dtype | None) -> None:
+    if dtype is not None and dtype.name != shard.array.dtype.name:
+        raise DataError(
+            f"{shard.name} says that it holds {shard.array.dtype.name}, but dtype is {dtype}. "
+            "Leave dtype out: it is for files with no header."
+        )
+
+
+def flat_tokens(shard: Shard) -> TokenFile:
     """Rows of tokens follow one another."""
     if shard.array.dtype.kind not in "iu":
         raise DataError(f"{shard.name} holds {shard.array.dtype}, but token ids are whole numbers.")
+    if shard.array.ndim > 1 and shard.array.size:
+        _refuse_padding(shard)
     if shard.array.ndim == 1 or shard.array.flags.c_contiguous:
-        return Tokens(shard.view(shard.array.reshape(-1)))
+        return TokenFile(shard.view(shard.array.reshape(-1)))
     if shard.file is not None:
         raise DataError(f"The rows of {shard.name} do not follow one another. Save it in C order.")
-    return Tokens(Shard(shard.array.reshape(-1), shard.name))
+    return TokenFile(Shard(shard.array.reshape(-1), shard.name))
+
+
+def _open_with_header(
+    path: Path, dtype: np.dtype | None, cache: Cache, ledger: Ledger
+) -> TokenFile | None:
+    suffix = path.suffix.lower()
+    if suffix == ".npz" or (suffix == ".npy" and dtype is None) or is_npy(path):
+        found = open_file(path, None, RawFormat(), cache, ledger)
+        if isinstance(found, dict):
+            raise DataError(
+                f"{path} must hold one array of token ids, but holds {list(found)}. "
+                "Name the others in ignore."
+            )
+        return flat_tokens(found)
+    if (index := path.with_suffix(".idx")).is_file():
+        return _open_megatron(path, _read_index(index))
+    with path.open("rb") as file:
+        head = file.read(_LLMC_HEADER.size).ljust(_LLMC_HEADER.size, b"\0")
+    if head.startswith(_LITGPT_MAGIC):
+        return _open_litgpt(path, head)
+    magic, _, count = _LLMC_HEADER.unpack(head)
+    if magic in _LLMC_TYPES:
+        stored = np.dtype(_LLMC_TYPES[magic])
+        return TokenFile(_after_header(path, _LLMC_HEADER.size, count, stored, "its llm.c header"))
+    _refuse_chunk_of_items(path, head)
+    return None
+
+
+def _after_header(path: Path, start: int, count: int, dtype: np.dtype, authority: str) -> Shard:
+    _refuse_other_size(path, start + count * dtype.itemsize, authority)
+    return Shard.in_file(map_file(path), str(path), start, dtype, (count,))
 
 
 def _refuse_other_size(path: Path, expected: int, authority: str) -> None:
@@ -79,42 +143,87 @@ def _refuse_other_size(path: Path, expected: int, authority: str) -> None:
         )
 
 
-def _refuse_wider_ids(shard: Shard) -> None:
-    """Wider ids read as narrower ones are all valid, and would be trained on without a sign."""
-    ids = shard.array[:_INSPECTED_TOKENS]
-    high_halves = 4 if ids.itemsize == 2 else 1  # No vocabulary is beyond 4 x 65,536 by much.
-    if len(ids) >= 64 and ids[1::2].max() < high_halves < len(np.unique(ids[::2])) // 2:
+def _refuse_chunk_of_items(path: Path, head: bytes) -> None:
+    """litdata and MosaicML write a count of items, and then offsets that end at the file's size."""
+    count, first_offset = struct.unpack_from("<II", head)
+    table_bytes = 4 * (count + 2)
+    size = path.stat().st_size
+    if not count or not table_bytes <= first_offset <= size:
+        return
+    if np.fromfile(path, "<u4", 1, offset=table_bytes - 4)[0] == size:
         raise DataError(
-            f"Read as {ids.dtype}, every second token of {shard.name} is about 0, so its ids are "
-            "probably wider. Give their type, as in dtype='uint32' or 'int64'."
+            f"{path} is a chunk of litdata or MosaicML Streaming, with offsets among its ids. "
+            "Read it with that library, and pass the data set to DatasetDataModule."
         )
 
 
-def _read_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+def _refuse_padding(shard: Shard) -> None:
+    """Rows that were padded to one length would be trained on with their padding."""
+    array = shard.array
+    places = np.linspace(0, len(array) - 1, min(len(array), _SAMPLED_ROWS)).astype(np.int64)
+    shard.check(places)
+    rows = array[places].reshape(-1, array.shape[-1])
+    if rows.shape[1] <= _SHORTEST_PADDING:
+        return
+    for ends in (rows[:, -_SHORTEST_PADDING:], rows[:, :_SHORTEST_PADDING]):
+        is_run = (ends == ends[:, :1]).all(1) & (rows != ends[:, :1]).any(1)
+        ids, counts = np.unique(ends[is_run, 0], return_counts=True)
+        if len(ids) and counts.max() > max(1, len(rows) / 4):
+            pad = ids[counts.argmax()]
+            raise DataError(
+                f"The rows of {shard.name} are padded with the id {pad}, which would be trained "
+                f"on. Pass ids[ids != {pad}], or ids.reshape(-1) if that is no padding."
+            )
+
+
+def _open_litgpt(path: Path, head: bytes) -> TokenFile:
+    _, version, code, count = _LITGPT_HEADER.unpack_from(head)
+    if version != 1 or code not in _TYPE_CODES:
+        raise DataError(f"{path} is no lit-gpt file of version 1 with whole ids. Write it again.")
+    dtype = np.dtype(_TYPE_CODES[code])
+    shard = _after_header(path, _LITGPT_HEADER.size, count, dtype, "its lit-gpt header")
+    length = _length_without_filler(shard.array)
+    return TokenFile(shard.view(shard.array[:length]), filler=count - length)
+
+
+def _length_without_filler(ids: np.ndarray) -> int:
+    """lit-gpt fills up the last file with the token that parts the documents."""
+    if len(ids) < 2 or ids[-1] != ids[-2]:
+        return len(ids)
+    for stop in range(len(ids), 0, -_SEARCHED_AT_ONCE):
+        start = max(stop - _SEARCHED_AT_ONCE, 0)
+        if len(others := np.flatnonzero(ids[start:stop] != ids[-1])):
+            length = start + int(others[-1]) + 1
+            # Where that token ends the documents, the first of the run is the last one's own.
+            ends_documents = ids[0] != ids[-1] and (ids[start:length] == ids[-1]).any()
+            return length + 1 if ends_documents else length
+    return 0
+
+
+def _read_index(path: Path) -> MegatronIndex:
     content = map_file(path).array
     size = _MEGATRON_HEADER.size
-    magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(
-        content[:size].tobytes().ljust(size, b"\0")
+    head = content[:size].tobytes().ljust(size, b"\0")
+    magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
+    if magic != _MEGATRON_MAGIC or version != 1 or code not in _TYPE_CODES:
+        raise DataError(
+            f"{path} is no Megatron index of version 1 with whole ids. Remove or rewrite it."
+        )
+    offsets_start, documents_start = size + 4 * sequences, size + 12 * sequences
+    end = documents_start + 8 * documents
+    if len(content) < end:
+        _refuse_other_size(path, end, "its header")
+    return MegatronIndex(
+        path,
+        np.dtype(_TYPE_CODES[code]),
+        lengths=content[size:offsets_start].view("<i4"),
+        offsets=content[offsets_start:documents_start].view("<i8"),
+        documents=content[documents_start:end].view("<i8"),
     )
-    if magic != _MEGATRON_MAGIC or version != 1 or code not in _MEGATRON_TYPES:
-        raise DataError(f"{path} is no Megatron index of version 1. Remove it, or write it again.")
-    bounds = [
-        size,
-        size + 4 * sequences,
-        size + 12 * sequences,
-        size + 12 * sequences + 8 * documents,
-    ]
-    if len(content) < bounds[-1]:
-        _refuse_other_size(path, bounds[-1], "its header")
-    lengths, offsets, starts = (
-        content[start:stop].view(kind)
-        for start, stop, kind in zip(bounds, bounds[1:], ("<i4", "<i8", "<i8"), strict=False)
-    )
-    return np.dtype(_MEGATRON_TYPES[code]), lengths, offsets, starts
 
 
-def _open_megatron(path: Path, index: Path) -> Shard:
-    dtype, lengths, offsets, _ = _read_index(index)
-    end = int(offsets[-1]) + int(lengths[-1]) * dtype.itemsize if len(offsets) else 0
-    _refuse_other_size(path, end, str(index))
-    return open_raw(path, RawFormat((-1,), dtype))
+def _open_megatron(path: Path, index: MegatronIndex) -> TokenFile:
+    count = 0
+    if len(index.offsets):
+        count = int(index.offsets[-1]) // index.dtype.itemsize + int(index.lengths[-1])
+    return TokenFile(_after_header(path, 0, count, index.dtype, str(index.path)), index)

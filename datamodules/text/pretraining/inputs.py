@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from datamodules.arrays.files import is_npy, natural_key
-from datamodules.arrays.inputs import as_array, checked, is_path
+from datamodules.arrays.files import is_npy
+from datamodules.arrays.inputs import as_array, checked
 from datamodules.arrays.shard import Shard
 from datamodules.errors import DataError, MissingFileError
-from datamodules.preparing.report import Report
-from datamodules.sources.origins import Origin, files_inside, find_origins, refuse_missing
-from datamodules.sources.records import format_of
-from datamodules.text.pretraining import files, text
+from datamodules.sources.files import File
+from datamodules.sources.finding import Address, is_address
+from datamodules.sources.ledger import Ledger
+from datamodules.sources.origins import Origin, find_origins, refuse_missing
+from datamodules.text.pretraining import files, reading
 
-Found = Sequence[Origin] | Sequence[Path | Shard]
+Found = Sequence[Origin] | Sequence[File | Shard]
 
 
 def checked_data(data: Any, text_column: str | None) -> Any:
@@ -39,70 +39,87 @@ def checked_data(data: Any, text_column: str | None) -> Any:
         return alone.rename_columns({data.column_name: column})
     if getattr(data, "ndim", None) == 1 or _are_texts(data):
         return _rows(data, column)
-    if items and all(map(is_path, items)):
+    if items and all(map(is_address, items)):
         data = [_data_file(item) for item in items]
     refuse_missing(data)
     return data
 
 
-def find(data: Any, split: str, is_binary: bool) -> dict[str, Found]:
-    """For each split, its token files and arrays, or else its origins of text."""
+def find(data: Any, split: str, is_binary: bool, ledger: Ledger) -> dict[str, Found]:
+    """For each split, its token files and arrays, or else its origins of text.
+
+    Args:
+        is_binary: Whether a file with an unknown suffix holds ids.
+    """
     if isinstance(data, list) and data and isinstance(data[0], Shard):
         return {split: data}
     try:  # A folder of token files often holds the text that they came from, too.
-        found = find_origins(data, split, files.SUFFIXES)
+        found, noticed = _origins(data, split, files.SUFFIXES)
     except MissingFileError:
         try:
-            found = find_origins(data, split, text.SUFFIXES)
+            found, noticed = _origins(data, split, reading.SUFFIXES)
         except MissingFileError as error:
             raise MissingFileError(str(error).replace(".txt,", ".bin, .npy, .txt,")) from None
-    is_list = isinstance(data, list) and len(data) > 1
-    return {side: _classified(some, is_binary, not is_list) for side, some in found.items()}
+    for origin in (origin for origins in found.values() for origin in origins if origin.file):
+        noticed.unused.get("file", {}).pop(File(origin.name).with_suffix(".idx").path, None)
+    ledger.merge(noticed.state())
+    return {side: _classified(origins, is_binary) for side, origins in found.items()}
 
 
-def report_other_files(data: Any, found: dict[str, Found], split: str, report: Report) -> None:
-    """Names what a folder of text holds besides the files that are read."""
-    read = {item.path for some in found.values() for item in some if isinstance(item, Origin)}
-    given = data if isinstance(data, list) and read - {None} else ()
-    folders = [path for item in given if is_path(item) and (path := Path(item)).is_dir()]
-    paths = (folder / file for folder in folders for file in files_inside(folder))
-    others = [str(path) for path in paths if path not in read]
-    report.add("other file", "skipped", split, others, "it is read only if a glob or list names it")
+def name_of(source: Origin | File | Shard) -> str:
+    return source.path if isinstance(source, File) else source.name
 
 
-def _classified(origins: list[Origin], is_binary: bool, reorder: bool) -> Found:
-    if reorder:
-        origins = sorted(origins, key=lambda origin: natural_key(origin.name))
-    origins = [o for o in origins if o.path is None or o.path.suffix != ".idx"] or origins
-    binary = [o.path for o in origins if o.path and _holds_ids(o.path, is_binary)]
-    if binary and len(binary) < len(origins):
-        other = next(origin.name for origin in origins if origin.path not in binary)
-        raise DataError(f"{binary[0]} holds token ids, but {other} holds text. Give only one kind.")
-    return binary or origins
+def source_name(data: Any, origins: Sequence[Origin]) -> str:
+    """Names the data in the cache. A folder or glob keeps its name when its files change."""
+    if isinstance(data, list) and all(map(is_address, data)):
+        return ", ".join(File.at(given).identity for given in data)
+    return ", ".join(origin.identity for origin in origins)
 
 
-def _holds_ids(path: Path, is_binary: bool) -> bool:
-    if format_of(path) in files.SUFFIXES and path.suffix.lower() not in files.SUFFIXES:
-        raise DataError(f"{path} is compressed, so it cannot be mapped. Unpack it first.")
-    is_text = format_of(path) in text.SUFFIXES
-    return path.suffix.lower() in files.SUFFIXES or (not is_text and (is_binary or is_npy(path)))
+def _origins(data: Any, split: str, formats: Sequence[str]) -> tuple[dict[str, Any], Ledger]:
+    ledger, is_list = Ledger(), isinstance(data, list) and len(data) > 1
+    return find_origins(data, split, formats, ledger, natural=not is_list), ledger
 
 
-def _data_file(given: str | os.PathLike[str]) -> str:
+def _classified(origins: list[Origin], is_binary: bool) -> Found:
+    origins = [o for o in origins if o.file is None or o.file.suffix != ".idx"] or origins
+    binary = {o.name: o.file for o in origins if o.file and _holds_ids(o.file, is_binary)}
+    if not binary:
+        return origins
+    for origin in origins:
+        if origin.name not in binary:
+            raise DataError(
+                f"{next(iter(binary))} holds token ids, but {origin.name} holds text. "
+                "Give only one kind."
+            )
+    return [binary[origin.name] for origin in origins]
+
+
+def _holds_ids(file: File, is_binary: bool) -> bool:
+    if file.format in files.SUFFIXES:
+        if file.compression:
+            raise DataError(f"{file} is compressed, so it cannot be mapped. Unpack it first.")
+        return True
+    if file.format in reading.SUFFIXES:
+        return False
+    return is_binary or (file.is_local and is_npy(file.local_path()))
+
+
+def _data_file(given: Address) -> str:
     """Megatron data goes by its index, or by the prefix of both files."""
-    name = os.path.expanduser(given)
-    prefix = name.removesuffix(".idx")
-    if name.lower().endswith(files.SUFFIXES):
-        checked(name)
-    is_megatron = prefix != name or (not os.path.exists(name) and os.path.isfile(f"{name}.bin"))
-    return f"{prefix}.bin" if is_megatron else name
+    file = File.at(given)
+    if file.suffix == ".idx":
+        return file.with_suffix(".bin").path
+    is_prefix = not file.exists() and File(f"{file}.bin").is_file()
+    return f"{file}.bin" if is_prefix else file.path
 
 
 def _are_texts(data: Any) -> bool:
     """A list of strings holds documents unless one of them looks like a file or a Hub name."""
     if not isinstance(data, list | tuple) or not all(isinstance(item, str) for item in data):
         return False
-    endings = (*files.SUFFIXES, *text.SUFFIXES, ".idx")
+    endings = (*files.SUFFIXES, *reading.SUFFIXES, ".idx")
     is_prose = any(len(item.split(None, 1)) > 1 or not item.isascii() for item in data)
     return is_prose and not (
         all(item.lower().endswith(endings) for item in data) or os.path.exists(data[0])

@@ -1,6 +1,8 @@
 """Pretraining tokens as a kind of data."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,9 @@ import torch
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
 from datamodules.arrays.read_ahead import ReadAhead
-from datamodules.arrays.shard import allow_open_files
+from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
+from datamodules.cache.mapped import allow_open_files
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.block_shuffle import BlockShuffle
@@ -24,15 +27,24 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.sources.files import File
+from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin
 from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.pretraining import inputs
 from datamodules.text.pretraining.documents import Documents
-from datamodules.text.pretraining.files import flat_tokens, open_tokens
+from datamodules.text.pretraining.files import (
+    TokenFile,
+    flat_tokens,
+    open_tokens,
+    refuse_other_type,
+)
+from datamodules.text.pretraining.reading import is_plain_text
 from datamodules.text.pretraining.source import Windows
 from datamodules.text.pretraining.stream import Stream, starts_after
-from datamodules.text.pretraining.text import TextPreparation
+from datamodules.text.pretraining.tokenising import Tokeniser
 from datamodules.text.pretraining.viewer import TokenViewer
+from datamodules.text.quality.findings import NEAR_DUPLICATE, OVERLAP
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
 from datamodules.text.tokenizer import load_tokenizer, padding_id
 
@@ -69,7 +81,8 @@ class Tokens(Kind):
         self.text_column, self.separator = text_column, separator
         self._vocab_size = checks.optional_whole_number("vocab_size", vocab_size)
         self._eos_token_id = checks.optional_whole_number("eos_token_id", eos_token_id, least=0)
-        self._tokenizer, self._kept_documents = tokenizer, Rows(0)
+        self._tokenizer = tokenizer
+        self._documents_kept: SplitData[Documents] | None = None
         given = {"val": val, "test": test}
         given = {"train": data} | {split: some for split, some in given.items() if some is not None}
         self._given = {
@@ -97,41 +110,57 @@ class Tokens(Kind):
 
     def open(self, context: Context) -> Splits:
         report = context.report
-        found: dict[str, inputs.Found] = {}
-        for split, given in self._given.items():
-            sides = inputs.find(given, split, self.dtype is not None)
-            inputs.report_other_files(given, sides, split, report)
-            found |= sides if split == "train" else {split: sides[split]}
-        parts: Any = {}
-        for split, sources in found.items():
+        found = self._find(report.ledger)
+        splits: Any = {}
+        for split, (given, sources) in found.items():
             if isinstance(sources[0], Origin):
-                parts[split] = self._documents(split, sources, report)
+                splits[split] = self._documents(split, given, sources, report)
             else:
-                parts[split] = self._windows(self._stream(sources), split, split, report)
-        return parts
+                stream = self._stream(split, sources, report)
+                splits[split] = self._windows(stream, split, split, report)
+        return splits
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return TokenViewer(items, self.tokenizer, self.seq_len)
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
-        def is_held_out(documents: np.ndarray) -> np.ndarray:
-            kept, lengths = self._kept_documents.array(), viewer.items["train"].data.corpus.lengths
-            starts = np.cumsum(np.append(0, lengths[kept]))[kept.searchsorted(documents)]
-            return np.isin(starts // self.seq_len, context.splits["val"].rows.array())
-
-        return self.review.checks(viewer, context, is_held_out)
+        return self.review.checks(viewer, context, partial(self._is_held_out, context))
 
     def rows(self, items: Splits, context: Context) -> Splits:
-        parts, report = dict(items), context.report
-        for split, part in parts.items():
-            if isinstance(part.data, Documents):
+        splits = dict(items)
+        for split, documents in items.items():
+            if isinstance(documents.data, Documents):
                 if split == "train":
-                    self._kept_documents = part.rows
-                kept = part.data.only(part.rows, self.cache)
-                starts = kept.starts if self.isolate_documents else None
-                stream = Stream(Column([kept.tokens]), self.seq_len, starts)
-                parts[split] = self._windows(stream, split, f"{split}/window", report)
-        return parts
+                    self._documents_kept = documents
+                tokens = Column([documents.data.tokens_of(documents.rows, self.cache)])
+                starts = documents.data.starts_among(documents.rows)
+                stream = Stream(tokens, self.seq_len, starts if self.isolate_documents else None)
+                splits[split] = self._windows(stream, split, f"{split}/window", context.report)
+        return splits
+
+    def notes(self, prepared: Prepared) -> Iterator[str]:
+        """Repeats of whole documents. Those that are only alike are found by the checks."""
+        kept, items = self._documents_kept, prepared.viewer.items
+        if kept is None:
+            return
+        rows = kept.rows.array()
+        trained = kept.data.hashes[rows]
+        evaluated = {name: (s, s.rows.array()) for name, s in items.items() if name != "train"}
+        if "val" in prepared.splits and "val" not in items:
+            is_held_out = self._is_held_out(prepared, rows)
+            trained, evaluated["val"] = trained[~is_held_out], (kept, rows[is_held_out])
+        for name, (split, theirs) in evaluated.items():
+            if not isinstance(split.data, Documents):
+                continue
+            hashes = split.data.hashes[theirs]
+            leaked = theirs[np.isin(hashes, trained[np.isin(trained, hashes)])]
+            if len(leaked):
+                kind = OVERLAP if name in items else NEAR_DUPLICATE
+                yield (
+                    f"{len(leaked):,} of {len(theirs):,} {name} documents are duplicates of "
+                    f"training documents, such as {split.names[int(leaked[0])]}. They flatter its "
+                    f"scores: drop=[{kind!r}] keeps one of each."
+                )
 
     def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
         check_language_models(module)
@@ -148,14 +177,71 @@ class Tokens(Kind):
         order = BlockShuffle(data.rows, blocks) if blocks and prepared.settings.shuffle else None
         return Batches(source, order)
 
-    def _documents(self, split: str, origins: Any, report: Report) -> SplitData[Documents]:
+    def _find(self, ledger: Ledger) -> dict[str, tuple[Any, inputs.Found]]:
+        """For each split, the argument that it comes from, and its files or origins."""
+        found, seen = {}, []
+        for split, given in self._given.items():
+            for side, sources in inputs.find(given, split, self.dtype is not None, ledger).items():
+                seen += map(inputs.name_of, sources)
+                if side == split or split == "train":  # A later argument takes its place.
+                    found[side] = given, sources
+        used = [source for _, sources in found.values() for source in sources]
+        unused = set(seen) - set(map(inputs.name_of, used))
+        ledger.close(sorted(unused), "file", "val and test, which take their place")
+        self._refuse_unused_arguments(used)
+        return found
+
+    def _is_held_out(self, context: Context, documents: np.ndarray) -> np.ndarray:
+        """Whether these documents of the main data begin in a validation window."""
+        kept = self._documents_kept
+        assert kept is not None
+        starts = kept.data.starts_among(kept.rows)[kept.rows.array().searchsorted(documents)]
+        held_out = context.splits["val"].rows
+        first, last = held_out.take(np.array([0, len(held_out) - 1]))
+        return (starts >= first * self.seq_len) & (starts < (last + 1) * self.seq_len)
+
+    def _refuse_unused_arguments(self, sources: list[Any]) -> None:
+        texts = [source for source in sources if isinstance(source, Origin)]
+        plain_texts = sum(map(is_plain_text, texts))
+        for name, value, count, what in (
+            ("dtype", self.dtype, len(sources) - len(texts), "token files"),
+            ("separator", self.separator, plain_texts, "plain text files"),
+            ("text_column", self.text_column, len(texts) - plain_texts, "rows with columns"),
+        ):
+            if value is not None and not count:
+                raise DataError(
+                    f"{name} is for {what}, but the data ({inputs.name_of(sources[0])}) has none. "
+                    f"Leave {name} out."
+                )
+
+    def _documents(
+        self, split: str, given: Any, origins: Any, report: Report
+    ) -> SplitData[Documents]:
+        name = origins[0].name
         if self.tokenizer is None:
             raise DataError(
-                f"{origins[0].name} is taken for text, which needs a tokenizer. If it holds "
-                "token ids, give their dtype."
+                f"{name} is taken for text, which needs a tokenizer. If it holds token ids, give "
+                "their dtype."
             )
-        text = TextPreparation(self.tokenizer, self._stop_id(), self.text_column, self.separator)
-        return text.open(origins, split, self.cache, report)
+        tokeniser = Tokeniser(
+            self.tokenizer, self._stop_id(), self.text_column, self.separator, report.ledger.ignore
+        )
+        source = f"{inputs.source_name(given, origins)} ({split})"
+        documents = tokeniser.open(source, origins, split, self.cache, report)
+        count = len(documents.rows)
+        if split == "train" and all(map(is_plain_text, origins)) and count <= len(origins):
+            # A shell passes on "\n" as a backslash and a letter.
+            if self.separator and (count == 1 or "\\" in self.separator):
+                raise DataError(
+                    f"separator is {self.separator!r}, which parts nothing in {name}. In a shell, "
+                    "write a newline as $'\\n'."
+                )
+            if self.isolate_documents and count == 1:
+                raise DataError(
+                    f"isolate_documents would isolate nothing, since {name} is one document. "
+                    "Pass the separator that parts its documents."
+                )
+        return documents
 
     def _windows(
         self, stream: Stream, split: str, prefix: str, report: Report
@@ -166,26 +252,44 @@ class Tokens(Kind):
             last = [f"{prefix}/{len(stream)}"]
             report.add("lone token", "cut", split, last, "a window of one token has no loss")
         rows, names = Rows(len(stream)), Numbered(prefix, len(stream))
-        return SplitData(
-            stream, rows, names, fingerprint=stream.tokens.fingerprint, hold_out="tail"
-        )
+        fingerprint = stream.tokens.fingerprint
+        return SplitData(stream, rows, names, fingerprint=fingerprint, hold_out="tail")
 
-    def _stream(self, sources: Any) -> Stream:
+    def _stream(self, split: str, sources: Any, report: Report) -> Stream:
         allow_open_files(len(sources))
-        files = [
-            open_tokens(source, self.dtype, self.vocab_size, self.cache)
-            if isinstance(source, Path)
-            else flat_tokens(source)
-            for source in sources
-        ]
+        files = [self._tokens(source, report) for source in sources]
         tokens = Column([file.shard for file in files])
+        report.add("empty", "skipped", split, tokens.empty_shards, "it has no tokens")
+        if filler := sum(file.filler for file in files):
+            report.note(f"{split}: {filler:,} tokens that only fill up a file are left out.")
         if not self.isolate_documents:
             return Stream(tokens, self.seq_len)
-        if not all(file.index for file in files):
-            return Stream(tokens, self.seq_len, starts_after(tokens, self._stop_id(), self.cache))
-        firsts = np.cumsum([0, *(len(file.shard) for file in files)])
-        each = [first + file.indexed_starts() for first, file in zip(firsts, files, strict=False)]
-        return Stream(tokens, self.seq_len, np.unique(np.concatenate(each)))
+        if all(file.index for file in files):
+            firsts = accumulate((len(file.shard) for file in files), initial=0)
+            each = [at + file.indexed_starts() for at, file in zip(firsts, files, strict=False)]
+            return Stream(tokens, self.seq_len, np.unique(np.concatenate(each)))
+        starts = starts_after(tokens, self._stop_id(), self.cache)
+        if not len(starts):
+            lack = f"the stop id {self._stop_id():,} never occurs in {tokens.name}"
+            if split == "train":
+                raise DataError(
+                    f"isolate_documents would isolate nothing, since {lack}. Pass the id that ends "
+                    "its documents as eos_token_id."
+                )
+            report.note(f"{split} is one document, since {lack}.")
+        return Stream(tokens, self.seq_len, starts)
+
+    def _tokens(self, source: File | Shard, report: Report) -> TokenFile:
+        if isinstance(source, Shard):
+            refuse_other_type(source, self.dtype)
+            return flat_tokens(source)
+        path = source.local_path()
+        file = open_tokens(path, self.dtype, self.vocab_size, self.cache, report.ledger)
+        if file.is_guessed:
+            report.ledger.guess(
+                "the ids of files with no header", file.shard.array.dtype.name, "dtype"
+            )
+        return file
 
     def _stop_id(self) -> int:
         if self.eos_token_id is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Pieces, derive
+from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
 from datamodules.errors import DataError
@@ -61,19 +61,16 @@ class Stream:
     def check_ids(self, limit: int | None, cache: Cache) -> None:
         if limit is None or len(self.tokens) > MOST_TOKENS_CHECKED_AT_ONCE:
             return
-        places = derive(cache, "token-range", self.tokens, {}, self._extremes)["places"].array
+        places = derive(cache, "token-range", [self.tokens], {}, self._extremes)["places"].checked()
         ids = np.array([self.between(place, place + 1) for place in places.tolist()])
         self.refuse_ids_beyond(limit, ids, places.tolist())
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        first, last = self.tokens.shards_of(np.array([start, stop - 1]))
-        shards = zip(self.tokens.shards[first : last + 1], self.tokens.starts[first:], strict=False)
-        pieces = [shard.array[max(start - at, 0) : stop - at] for shard, at in shards]
-        return np.concatenate(pieces, dtype=self.tokens.dtype)
+        return np.asarray(self.tokens.span(start, stop), self.tokens.dtype)
 
-    def _extremes(self) -> Pieces:
+    def _extremes(self) -> Results:
         for start, block in self.tokens.blocks():
-            yield "places", start + np.array([block.argmin(), block.argmax()])
+            yield {"places": start + np.array([block.argmin(), block.argmax()])}
 
     def _cut(self) -> Iterator[Shard]:
         size, done = self.seq_len, 0
@@ -92,9 +89,9 @@ class Stream:
 def starts_after(tokens: Column, stop_id: int, cache: Cache) -> np.ndarray:
     """The places that follow a stop token."""
 
-    def scan() -> Pieces:
+    def scan() -> Results:
         for start, block in tokens.blocks():
-            yield "starts", start + 1 + np.flatnonzero(block == stop_id)
+            yield {"starts": start + 1 + np.flatnonzero(block == stop_id)}
 
-    found = derive(cache, "token-documents", tokens, {"stop": stop_id}, scan)
-    return found["starts"].array
+    found = derive(cache, "token-documents", [tokens], {"stop": stop_id}, scan)
+    return found["starts"].checked()

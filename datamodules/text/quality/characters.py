@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from augment.kernels.jit import kernel
+from datamodules.cache import Mapped
 from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
 from datamodules.text.widths import BYTE_TOKEN
 
@@ -46,7 +47,10 @@ class Speller:
         starts = corpus.starts[rows].astype(np.int64)
         stops = starts + np.minimum(corpus.lengths[rows], MOST_TOKENS)
         has_loss = np.frombuffer(b"", bool) if corpus.has_loss is None else corpus.has_loss
-        return Turns(*_spell(corpus.ids, has_loss, starts, stops, self._bytes, self._bounds))
+        ids = corpus.ids
+        if isinstance(ids, Mapped):
+            ids = ids.checked(starts, stops - starts)
+        return Turns(*_spell(ids, has_loss, starts, stops, self._bytes, self._bounds))
 
 
 @cache

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.cache import Mapped
+
 # Of a longer text, such as a whole corpus in one file, only so much is looked at.
 MOST_TOKENS = 1 << 20
 
@@ -23,7 +25,7 @@ class Corpus:
     """
 
     folder: Path
-    ids: np.ndarray
+    ids: np.ndarray | Mapped
     starts: np.ndarray
     lengths: np.ndarray
     has_loss: np.ndarray | None = None

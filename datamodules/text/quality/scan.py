@@ -8,7 +8,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from datamodules.arrays.cleaning import scanning_threads
-from datamodules.arrays.derived import Pieces, open_pieces, write_pieces
+from datamodules.arrays.derived import Results, cached_results
 from datamodules.cache import Cache
 from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
@@ -17,7 +17,7 @@ from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
 T = TypeVar("T")
 
 # Raise it when the same tokens would get other scores.
-VERSION = 2
+VERSION = 3
 _BLOCK_TOKENS = 1 << 18
 _STOCK_SAMPLE_TEXTS, _STOCK_SAMPLE_TOKENS = 1000, 1 << 20
 
@@ -52,12 +52,12 @@ class Scan:
     def near_duplicates(self) -> tuple[np.ndarray, np.ndarray]:
         """For each training row in use: the most similar earlier one, and how similar it is."""
 
-        def compute() -> Pieces:
+        def compute() -> Results:
             from datamodules.text.quality.likeness import SIGNATURE_BYTES, closest_earlier
 
             signatures = self._scores("train")["signatures"].reshape(-1, SIGNATURE_BYTES)
             found = closest_earlier(signatures, self._rows["train"].array())
-            return zip(("twins", "similarity"), found, strict=True)
+            return [dict(zip(("twins", "similarity"), found, strict=True))]
 
         arrays = self._cached("text-twins", "train", ["train"], compute)
         return arrays["twins"], arrays["similarity"]
@@ -67,17 +67,16 @@ class Scan:
         return self._cached("text-scores", split, others, partial(self._scan, split))
 
     def _cached(
-        self, kind: str, split: str, others: list[str], compute: Callable[[], Pieces]
+        self, kind: str, split: str, others: list[str], compute: Callable[[], Results]
     ) -> dict[str, np.ndarray]:
         """`others` are the splits whose rows in use bear on the result."""
         folder = self._corpora[split].folder
         stamp = [folder.name, [(self._corpora[s].folder, self._rows[s].digest()) for s in others]]
         settings = {"version": VERSION, "split": split, "others": others}
-        build = partial(write_pieces, compute)
-        entry = self._cache.entry(kind, folder.parent.name, settings, stamp, build)
-        return {name: shard.array for name, shard in open_pieces(entry).items()}
+        found = cached_results(self._cache, kind, folder.parent.name, settings, stamp, compute)
+        return {name: shard.checked() for name, shard in found.items()}
 
-    def _scan(self, split: str) -> Pieces:
+    def _scan(self, split: str) -> Results:
         from datamodules.text.quality.garbage import garbage_scores
         from datamodules.text.quality.likeness import signatures
         from datamodules.text.quality.phrases import phrases_of
@@ -95,8 +94,7 @@ class Scan:
                     arrays["contained"], arrays["share"] = index.most_contained(phrases)
             return arrays
 
-        for arrays in self._map(score, corpus, np.arange(len(corpus.lengths))):
-            yield from arrays.items()
+        return self._map(score, corpus, np.arange(len(corpus.lengths)))
 
     def _evaluation_index(self) -> Any:
         from datamodules.text.quality.overlap import EvaluationIndex

@@ -72,7 +72,7 @@ def test_the_tail_is_held_out_and_only_padding_has_no_loss():
     st.booleans(),
 )
 def test_windows_cover_the_stream_and_their_loss_is_counted_exactly(shards, seq_len, isolate):
-    shards = [np.array(ids, np.uint16) for ids in [*shards, [1, 2]]]
+    shards = [np.array(ids, np.uint16) for ids in [*shards, [1, 0, 2]]]
     whole = np.concatenate(shards).tolist()
     loader = in_order(shards, seq_len, isolate_documents=isolate, eos_token_id=0).train_dataloader()
     rows = np.append(np.arange(len(loader.dataset)), -1)

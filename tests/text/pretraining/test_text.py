@@ -1,7 +1,8 @@
 import copy
+import gc
 import gzip
 import json
-import shutil
+from itertools import islice
 
 import pandas as pd
 import pytest
@@ -9,8 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError
-from datamodules.cache.journal import Journal
-from datamodules.text.pretraining import text
+from datamodules.text.pretraining import reading, tokenising
 from tests.text.pretraining.conftest import TEXT
 from tests.text.pretraining.reading import in_order, read, stream_of
 from tests.training import as_bytes
@@ -48,11 +48,11 @@ def test_every_source_of_text_gives_documents_with_stop_tokens(tokenizer, tmp_pa
 
 @given(st.lists(st.integers(0, 200), min_size=1, max_size=5), st.integers(12, 60))
 def test_reading_a_file_in_pieces_changes_no_id(tokenizer, tmp_path_factory, sizes, piece):
-    documents = [(TEXT * 3)[:size] for size in [*sizes, 5]]
+    documents = [(TEXT * 3)[:size] for size in [*sizes, 5, 3]]
     path = tmp_path_factory.mktemp("text") / "corpus.txt"
     path.write_text("=====".join(documents))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_PIECE_CHARACTERS", piece + 20)
+        patch.setattr(reading, "_PASSAGE_CHARACTERS", piece + 20)
         ids = read(path, 4096, tokenizer, separator="=====")
     assert ids == tokenizer.encode("".join(f"{d}<|end|>" for d in documents if d))
 
@@ -80,7 +80,7 @@ def test_bad_rows_are_named_and_the_text_is_tokenised_once(tokenizer, tmp_path, 
     path = tmp_path / "corpus.jsonl"
     path.write_text("\n".join([*lines, *bad]))
     read(path, 4096, tokenizer)
-    monkeypatch.setattr(text, "BatchEncoder", None)
+    monkeypatch.setattr(tokenising, "BatchEncoder", None)
     data = in_order(path, 2048, tokenizer)
     assert tokenizer.decode(stream_of(data.train_dataloader())) == JOINED
     assert [issue.item for issue in data.report.dropped] == [f"{path}:4", f"{path}:6"]
@@ -94,31 +94,64 @@ def test_text_that_is_not_utf8_or_is_blank_is_refused(tokenizer, tmp_path):
             read(tmp_path / "a.txt", 8, tokenizer)
 
 
-def test_tokenising_that_was_killed_does_only_the_rest(tokenizer, tmp_path, monkeypatch):
-    documents, encoded, encode = [f"dog {n}" for n in range(12)], [], text.TextPreparation._encode
-    commit = Journal.commit
+@pytest.fixture
+def encoded(monkeypatch):
+    """Every text that reaches the tokenizer."""
+    texts, encode = [], tokenising.Tokeniser._encode
 
-    def commit_and_copy(journal):
-        commit(journal)
-        if journal.done == 5 and not (tmp_path / "killed").exists():  # What a kill would leave.
-            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
+    def record(tokeniser, batches):
+        texts.extend(passage.text for batch in batches for passage in batch.passages)
+        return encode(tokeniser, batches)
+
+    monkeypatch.setattr(tokenising.Tokeniser, "_encode", record)
+    return texts
+
+
+def test_tokenising_that_was_stopped_does_only_the_rest(tokenizer, tmp_path, monkeypatch, encoded):
+    documents, encode_all = [f"dog {n}" for n in range(12)], tokenising.Tokeniser._encode_all
+
+    def stop_after_five(tokeniser, tasks):
+        yield from islice(encode_all(tokeniser, tasks), 5)
+        raise KeyboardInterrupt
 
     def epoch(cache):
         data = in_order(documents, 8, tokenizer, isolate_documents=True, cache_dir=tmp_path / cache)
         return [as_bytes(batch) for batch in data.train_dataloader()]
 
-    monkeypatch.setattr(text, "_BATCH_CHARACTERS", 1)
-    monkeypatch.setattr(Journal, "commit", commit_and_copy)
     expected = epoch("whole")
-    monkeypatch.setattr(text.TextPreparation, "_encode", lambda *a: encoded.append(1) or encode(*a))
-    assert epoch("killed") == expected and len(encoded) == 7
+    monkeypatch.setattr(reading, "BATCH_CHARACTERS", 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(tokenising.Tokeniser, "_encode_all", stop_after_five)
+        epoch("stopped")
+    encoded.clear()
+    assert epoch("stopped") == expected and encoded == documents[5:]
+
+
+def test_a_folder_that_gains_a_file_has_only_that_one_read(
+    tokenizer, tmp_path, monkeypatch, encoded
+):
+    monkeypatch.setattr(reading, "BATCH_CHARACTERS", 8)
+    folder, options = tmp_path / "text", {"cache_dir": tmp_path / "cache"}
+    folder.mkdir()
+    for day in (1, 3, 2):
+        rows = [{"text": f"dog {day} {n}", "url": ""} for n in range(5)] + [{"text": ""}]
+        (folder / f"{day}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        encoded.clear()
+        gc.collect()  # An entry stays for as long as a DataModule holds it.
+        text = decoded(folder, tokenizer, **options)
+        assert encoded == [f"dog {day} {n}" for n in range(5)]
+    assert text == "".join(f"dog {day} {n}<|end|>" for day in (1, 2, 3) for n in range(5))
+    assert len(list(tmp_path.glob("cache/tokens-*/*/tokens.npy"))) == 1
+    data = in_order(folder, 8, tokenizer, exclude=[f"{folder}/2.jsonl:1"], **options)
+    assert "skipped 3 empty" in data.summary() and "Unused column: 'url'" in data.summary()
+    assert "dog 2 0" not in tokenizer.decode(stream_of(data.train_dataloader()))
 
 
 def test_a_folders_other_files_are_named_and_a_glob_reads_them(tokenizer, tmp_path):
     for name in ("a.txt", "b.md", ".hidden"):
         (tmp_path / name).write_text("The quick brown fox")
     report = in_order(tmp_path, 100, tokenizer).report
-    assert [issue.item for issue in report] == [str(tmp_path / "b.md")]
+    assert f"'{tmp_path / 'b.md'}'" in str(report)
     assert read(tmp_path / "*.md", 100, tokenizer) == read(tmp_path, 100, tokenizer)
 
 
