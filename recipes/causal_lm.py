@@ -204,12 +204,13 @@ class CausalLM(L.LightningModule):
 
     def on_fit_end(self) -> None:
         trainer: Any = self.trainer
-        if self._output_folder is None:
+        folder = self._output_folder or self._checked_output_folder()
+        if folder is None:
             return
         model = self._shards.whole() if self._shards else self.model
         if trainer.is_global_zero:
-            save_model(model, trainer.datamodule, self._output_folder)
-            rank_zero_info(f"Saved the model to {self._output_folder}")
+            save_model(model, trainer.datamodule, folder)
+            rank_zero_info(f"Saved the model to {folder}")
 
     def _checked_output_folder(self) -> Path | None:
         """Where this fit will save the model, if anywhere. Rank 0 looks, and all ranks refuse."""

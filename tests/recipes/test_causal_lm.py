@@ -250,6 +250,10 @@ def test_the_recipe_trains_saves_and_predicts_from_the_command_line(tmp_path, mo
     assert "with loss" in capsys.readouterr().out
 
 
+def test_torch_still_has_the_private_test_for_a_cpu_with_bfloat16():
+    assert torch.cpu._is_avx512_bf16_supported() in (True, False)
+
+
 def test_a_batch_without_labels_is_scored_on_all_but_its_padding():
     batch = a_batch()
     del batch["labels"]

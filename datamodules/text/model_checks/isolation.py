@@ -37,7 +37,7 @@ def keeps_sequences_apart(
 
     def middle_output(before: Tensor, after: Tensor) -> Tensor:
         output = model(input_ids=torch.cat([before, middle, after], 1), **arguments_for(positions))
-        values = output.get("logits", output[0]) if isinstance(output, dict) else output[0]
+        values = output.logits if hasattr(output, "logits") else output[0]
         return values[:, _LENGTH : 2 * _LENGTH].flatten(1).float()
 
     # Half precision could round a faint leak away, but flash attention has no other.

@@ -44,7 +44,11 @@ class ModelWatcher(L.Callback):
         self.on_after_backward()
         self._stop()
 
-    on_validation_batch_end = on_test_batch_end = on_train_batch_end
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self.on_train_batch_end()
+
+    def on_test_batch_end(self, *_: Any, **__: Any) -> None:
+        self.on_train_batch_end()
 
     def teardown(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._stop()

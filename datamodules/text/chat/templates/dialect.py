@@ -29,7 +29,6 @@ from datamodules.text.chat.templates.rewriting import fold_system
 
 _ABSENT = object()
 _ASK, _REPLY, _SYSTEM = say("user", ASK), say("assistant", REPLY), say("system", SYSTEM)
-_DOCUMENT = {"title": "A title", "text": "A text"}
 _remembered = lru_cache(maxsize=1024)
 
 
@@ -46,6 +45,7 @@ class Dialect:
         self._argument_types: list[type] = [dict]
         self._call_contents: list[Any] = [_ABSENT]
         self._wants_parts = self._wants_lists = self._wants_thinking_parts = False
+        self._hidden_fields: dict[tuple[Any, ...], list[str]] = {}
         self._find_plain_form()
         self._shown_system_places = {
             has_tools: self._find_system_places(has_tools) for has_tools in (False, True)
@@ -109,10 +109,19 @@ class Dialect:
         messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
         return self._shows(messages, ABOUT, tools=TOOLS)
 
-    @_remembered
-    def shows_document_field(self, field: str, has_system: bool) -> bool:
-        messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
-        return self._shows(messages, ABOUT, documents=[_DOCUMENT | {field: ABOUT}])
+    def hidden_fields(self, document: dict[str, Any], has_system: bool) -> list[str]:
+        """The fields of a document that have no effect on the text."""
+        layout = (has_system, *document)
+        if layout not in self._hidden_fields:
+            messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
+            if not (text := self.try_render(messages, documents=[document])):
+                return []  # The template will refuse the chat, and give its reason.
+            self._hidden_fields[layout] = [
+                field
+                for field in document
+                if self.try_render(messages, documents=[document | {field: ABOUT}]) == text
+            ]
+        return self._hidden_fields[layout]
 
     @_remembered
     def reads_key(self, role: str, key: str) -> bool:

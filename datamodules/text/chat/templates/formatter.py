@@ -155,7 +155,7 @@ class Template:
     def _hides_fields(self, document: dict[str, Any], has_system: bool) -> bool:
         """Whether the template leaves out a field. Leaving out the text is an error."""
         sizes = {field: len(str(value)) for field, value in document.items() if value is not None}
-        hidden = [f for f in sizes if not self.dialect.shows_document_field(f, has_system)]
+        hidden = sizes.keys() & self.dialect.hidden_fields(document, has_system)
         text_field = "text" if "text" in sizes else max(sizes, key=sizes.__getitem__, default=None)
         if text_field in hidden:
             raise DataError(

@@ -61,8 +61,10 @@ class _GenerationTag(Extension):
 class _DictMaker:
     """Stands for `dict`, through whose unbound methods a template could change a message."""
 
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 class _Namespace(Namespace):

@@ -193,6 +193,13 @@ def test_documents_are_shown_as_text_and_their_other_fields_are_named():
     assert found.remarks == (formatter.NO_FIELDS, formatter.TYPED)
 
 
+def test_a_template_may_need_fields_of_its_own_in_each_document():
+    source = "{% for d in documents or [] %}{{ d.id + 1 }} {{ d.source.url + d.body }}{% endfor %}"
+    document = {"id": 1, "source": {"url": "a/"}, "body": "b"}
+    found = formatter_for(source + CHATML)(Chat([ASK, REPLY], documents=[document]))
+    assert found.text.startswith("2 a/b<|im_start|>") and not found.remarks
+
+
 @pytest.mark.parametrize(("source", "field"), [(CHATML, "text"), (WITH_DOCUMENTS, "body")])
 def test_documents_whose_text_would_not_be_shown_are_refused(source, field):
     with pytest.raises(DataError, match=f"'{field}' of a chat's documents.*ignore="):
