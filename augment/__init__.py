@@ -1,10 +1,10 @@
 """Augmentations for whole batches, with a draw for each sample, on a CPU or a GPU."""
 
-from augment.base import Augmentation
+from augment.base import Augmentation, FieldAugmentation
+from augment.checks import AugmentError
 from augment.color import Brightness, ColorJitter, Contrast, Saturation
 from augment.compose import Compose, OneOf
 from augment.cutout import Cutout
-from augment.errors import AugmentError
 from augment.geometry import Affine, Crop, Flip, Rotate
 from augment.mixing import CutMix, MixUp, Mosaic
 from augment.normalize import Normalize
@@ -22,6 +22,7 @@ __all__ = [
     "Crop",
     "CutMix",
     "Cutout",
+    "FieldAugmentation",
     "Flip",
     "MixUp",
     "Mosaic",

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment.errors import AugmentError, for_channels, number, several
+from augment.checks import AugmentError
+from augment.fields import VOID, Fields, Sort, as_images, holds_class_indices, with_room_for_void
 
 Batch = tuple[Tensor, Tensor | None]
 
@@ -39,12 +40,13 @@ class Augmentation(Configured, ABC):
 
     Every random value is drawn on the host, so one seed gives the same draws on any device.
     Inputs are never modified, and an operation keeps no state, so threads can share it.
-    A subclass writes `apply`.
+    A subclass writes `apply`, and is itself responsible for the `y` that it is given.
     """
 
     needs_images = True  # False if it takes batches of any shape.
     needs_plain_pixels = False  # True if it clips to black and white, so precedes Normalize.
     keeps_places = False  # True if it moves no pixel and ignores the labels.
+    leaves_gaps = False  # True if some pixels of its result may come from outside the image.
 
     @overload
     def __call__(
@@ -63,15 +65,33 @@ class Augmentation(Configured, ABC):
 
         Args:
             x: Images of shape (batch, channels, height, width): uint8, or floats from 0 to 1.
-            y: One label for each sample, or None.
+            y: One label or one mask for each sample, or None.
             rng: The source of every draw. Left out, `torch.manual_seed` governs.
         """
         self.check(x)
-        return self.apply(x, y, generator(rng))
+        fields = self._on_checked_images(Fields.of(x, y), rng)
+        return fields.x, fields.y
+
+    def on_fields(self, fields: Fields, rng: np.random.Generator | None = None) -> Fields:
+        """Augment a batch of any number of fields."""
+        self.check(fields.x)
+        return self._on_checked_images(fields, rng)
+
+    def _on_checked_images(self, fields: Fields, rng: np.random.Generator | None) -> Fields:
+        for name, sort in fields.sorts.items():
+            if sort in ("mask", "boxes", "text"):
+                self.check_field(name, fields)
+        if self.leaves_gaps:
+            fields = fields.change("mask", with_room_for_void)
+        return self.apply_to_fields(fields, generator(rng))
 
     @abstractmethod
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
         """Augment a batch that has passed `check`."""
+
+    def apply_to_fields(self, fields: Fields, rng: np.random.Generator) -> Fields:
+        """Augment fields that have passed `check` and `check_field`."""
+        return fields.with_pair(*self.apply(fields.x, fields.y, rng))
 
     def steps(self, count: int, rng: np.random.Generator) -> list[Augmentation]:
         """The single operations that this one comes to, for a batch of `count` samples."""
@@ -110,6 +130,89 @@ class Augmentation(Configured, ABC):
                 f"{tuple(x.shape)} has its channels at the end. Pass x.permute(0, 3, 1, 2)."
             )
 
+    def check_field(self, name: str, fields: Fields) -> None:
+        """Raise `AugmentError` unless this operation treats a mask, boxes or text rightly."""
+        if name != fields.target and fields.sorts[name] != "text" and not self.keeps_places:
+            raise AugmentError(
+                f"{type(self).__name__}.apply sees only x and y, so it would leave the "
+                f"{fields.sorts[name]} in {name!r} behind. If it moves no pixel, give its class "
+                "`keeps_places = True`."
+            )
+
+
+class FieldAugmentation(Augmentation):
+    """An operation that first draws its parameters, and then applies them to each field.
+
+    A subclass writes `draw` and `change_images`. If it moves pixels, it also writes
+    `change_masks`, or else masks are refused.
+    """
+
+    @abstractmethod
+    def draw(self, x: Tensor, rng: np.random.Generator) -> Any:
+        """The parameters for a batch of the shape of `x`."""
+
+    @abstractmethod
+    def change_images(self, x: Tensor, drawn: Any) -> Tensor:
+        """New images, from `x` and what `draw` returned."""
+
+    def change_masks(self, masks: Tensor, drawn: Any) -> Tensor:
+        """The same for masks of shape (batch, channels, height, width). It blends no values."""
+        raise NotImplementedError
+
+    def change_fields(self, fields: Fields, drawn: Any) -> Fields:
+        return self.follow(fields.change("image", self.change_images, drawn), drawn)
+
+    def follow(self, fields: Fields, drawn: Any) -> Fields:
+        """Moves all that lies on the images as `drawn` moves their pixels."""
+        if self.keeps_places:
+            return fields
+        return fields.change("mask", as_images, self.change_masks, drawn)
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        fields = self._draw_and_change(Fields.of(x, y), rng)
+        return fields.x, fields.y
+
+    def apply_to_fields(self, fields: Fields, rng: np.random.Generator) -> Fields:
+        if self.has_own_apply:
+            return super().apply_to_fields(fields, rng)
+        return self._draw_and_change(fields, rng)
+
+    @property
+    def has_own_apply(self) -> bool:
+        """Whether this is a user's subclass of one of our operations that overrides `apply`."""
+        return type(self).apply is not FieldAugmentation.apply
+
+    def check_field(self, name: str, fields: Fields) -> None:
+        if self.has_own_apply:
+            super().check_field(name, fields)
+        if not self.keeps_places and (problem := self._why_not(fields.sorts[name], name, fields)):
+            raise AugmentError(
+                f"{type(self).__name__} cannot change the {fields.sorts[name]} in {name!r} along "
+                f"with the images: {problem}. Leave it out, or augment both in your own transform."
+            )
+
+    def _draw_and_change(self, fields: Fields, rng: np.random.Generator) -> Fields:
+        return self.change_fields(fields, self.draw(fields.x, rng))
+
+    def _why_not(self, sort: Sort, name: str, fields: Fields) -> str | None:
+        if sort == "text":
+            return "text cannot be mixed" if self.mixes_labels else None
+        if sort == "boxes":
+            return "no operation moves boxes or keypoints"
+        if type(self).change_masks is FieldAugmentation.change_masks:
+            return "it has no way to change masks"
+        masks, x = fields.values[name], fields.x
+        if not isinstance(masks, Tensor):
+            return f"masks must be one tensor for the batch, not a {type(masks).__name__}"
+        if masks.ndim > 4 or len(masks) != len(x) or masks.shape[-2:] != x.shape[2:]:
+            return f"its shape {tuple(masks.shape)} does not fit images of {tuple(x.shape)}"
+        if self.leaves_gaps and not holds_class_indices(masks):
+            return (
+                f"pixels from outside the image become {VOID}, which suits only one channel of "
+                f"class indices, not {masks.dtype} of shape {tuple(masks.shape)}"
+            )
+        return None
+
 
 class _TorchSeeds(np.random.bit_generator.ISeedSequence):
     """Seeds straight from torch's global generator, without NumPy's slow hashing of them."""
@@ -130,15 +233,3 @@ def generator(rng: np.random.Generator | None) -> np.random.Generator:
 def chosen(rng: np.random.Generator, count: int, p: float) -> np.ndarray:
     """Which of `count` samples an operation with probability `p` applies to."""
     return np.ones(count, bool) if p == 1 else rng.random(count) < p
-
-
-def colour(fill: Any) -> tuple[float, ...]:
-    """A `fill` argument as a tuple of numbers."""
-    return tuple(number("fill", value) for value in several(fill))
-
-
-def colour_for(x: Tensor, fill: tuple[float, ...]) -> tuple[float, ...]:
-    """`fill` with one value for each channel of `x`."""
-    if x.dtype == torch.uint8 and not all(0 <= value <= 255 and value % 1 == 0 for value in fill):
-        raise AugmentError(f"For uint8 images, fill must be whole numbers from 0 to 255: {fill}.")
-    return for_channels("fill", fill, x.shape[1])

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from augment import pixels
-from augment.base import Augmentation, Batch, chosen
-from augment.errors import AugmentError, interval, probability
+from augment.base import FieldAugmentation, chosen
+from augment.checks import AugmentError, checks
+from augment.pixels.engines import engine
 
 Factors = float | tuple[float, float]
 
 
-class Recolouring(Augmentation):
+class Recolouring(FieldAugmentation):
     """An augmentation that needs black at 0 and white at 255, or at 1 for floats."""
 
     keeps_places = True
@@ -43,11 +43,11 @@ class Adjustment(Recolouring):
             factor: The range of factors: (low, high), or a number for 1 plus or minus it.
             p: The chance that a sample is changed.
         """
-        self.factor = interval("factor", factor, middle=1, low=0)
-        self.p = probability("p", p)
+        self.factor = checks.interval("factor", factor, middle=1, least=0)
+        self.p = checks.probability("p", p)
 
-    def _draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return _factors(rng, self.factor, chosen(rng, count, self.p))
+    def draw(self, x: Tensor, rng: np.random.Generator) -> np.ndarray:
+        return _factors(rng, self.factor, chosen(rng, len(x), self.p))
 
 
 class Brightness(Adjustment):
@@ -55,22 +55,22 @@ class Brightness(Adjustment):
 
     needs_grey_or_rgb = False
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return pixels.engine(x).brightness(x, self._draw(rng, len(x))), y
+    def change_images(self, x: Tensor, factors: np.ndarray) -> Tensor:
+        return engine(x).brightness(x, factors)
 
 
 class Contrast(Adjustment):
     """Lower or raise each image's contrast. A factor of 0 gives its mean grey."""
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return pixels.engine(x).contrast(x, self._draw(rng, len(x))), y
+    def change_images(self, x: Tensor, factors: np.ndarray) -> Tensor:
+        return engine(x).contrast(x, factors)
 
 
 class Saturation(Adjustment):
     """Weaken or strengthen each image's colours. A factor of 0 gives greyscale."""
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return pixels.engine(x).saturation(x, self._draw(rng, len(x))), y
+    def change_images(self, x: Tensor, factors: np.ndarray) -> Tensor:
+        return engine(x).saturation(x, factors)
 
 
 class ColorJitter(Recolouring):
@@ -90,16 +90,21 @@ class ColorJitter(Recolouring):
         saturation: Factors = 0.4,
         p: float = 1.0,
     ) -> None:
-        self.brightness = interval("brightness", brightness, middle=1, low=0)
-        self.contrast = interval("contrast", contrast, middle=1, low=0)
-        self.saturation = interval("saturation", saturation, middle=1, low=0)
-        self.p = probability("p", p)
+        self.brightness = checks.interval("brightness", brightness, middle=1, least=0)
+        self.contrast = checks.interval("contrast", contrast, middle=1, least=0)
+        self.saturation = checks.interval("saturation", saturation, middle=1, least=0)
+        self.p = checks.probability("p", p)
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        engine, changed = pixels.engine(x), chosen(rng, len(x), self.p)
-        x = engine.brightness(x, _factors(rng, self.brightness, changed))
-        x = engine.contrast(x, _factors(rng, self.contrast, changed))
-        return engine.saturation(x, _factors(rng, self.saturation, changed)), y
+    def draw(self, x: Tensor, rng: np.random.Generator) -> list[np.ndarray]:
+        changed = chosen(rng, len(x), self.p)
+        ranges = (self.brightness, self.contrast, self.saturation)
+        return [_factors(rng, ends, changed) for ends in ranges]
+
+    def change_images(self, x: Tensor, factors: list[np.ndarray]) -> Tensor:
+        brightness, contrast, saturation = factors
+        x = engine(x).brightness(x, brightness)
+        x = engine(x).contrast(x, contrast)
+        return engine(x).saturation(x, saturation)
 
 
 def _factors(

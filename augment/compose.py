@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from bisect import bisect
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, combinations
 from typing import Self, cast
@@ -12,21 +13,23 @@ import numpy as np
 from torch import Tensor
 
 from augment.base import Augmentation, Batch
+from augment.checks import AugmentError, as_list, checks
 from augment.cutout import Cutout
-from augment.errors import AugmentError, number, several
+from augment.fields import Fields
 from augment.labels import mix_labels, soft_labels
 from augment.mixing import Mixing
 from augment.normalize import Normalize
-from augment.pieces import Pieces
+from augment.patches import Patches
+from augment.pixels.parameters import Edit
 
-MOST_PIECES = 125  # Each mix multiplies them by up to 5, so any four mixes in a row are exact.
+MOST_PATCHES = 125  # Each mix multiplies them by up to 5, so any four mixes in a row are exact.
 
 
 class Group(Augmentation):
     """Holds other augmentations, and passes settings on to them."""
 
     def __init__(self, ops: Sequence[Augmentation]) -> None:
-        self.ops: list[Augmentation] = several(ops)
+        self.ops: list[Augmentation] = as_list(ops)
         for op in self.ops:
             if not isinstance(op, Augmentation):
                 raise AugmentError(
@@ -34,6 +37,7 @@ class Group(Augmentation):
                     f"augment.Cutout(), but one is {op!r}."
                 )
         self.needs_plain_pixels = any(op.needs_plain_pixels for op in self.ops)
+        self.leaves_gaps = any(op.leaves_gaps for op in self.ops)
 
     @property
     def mixes_labels(self) -> bool:
@@ -42,7 +46,8 @@ class Group(Augmentation):
     @property
     def num_classes(self) -> int | None:
         """The number of classes that the mixing operations inside were given, if any."""
-        return next(filter(None, (getattr(op, "num_classes", None) for op in self.ops)), None)
+        given = (getattr(op, "num_classes", None) for op in self.ops)
+        return next((count for count in given if count), None)
 
     def with_num_classes(self, num_classes: int) -> Self:
         return self._holding([op.with_num_classes(num_classes) for op in self.ops])
@@ -54,32 +59,53 @@ class Group(Augmentation):
         for op in self.ops:
             op.check(x)
 
+    def check_field(self, name: str, fields: Fields) -> None:
+        for op in self.ops:
+            op.check_field(name, fields)
+
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        waiting = self.steps(len(x), rng)[::-1]
+        fields = self._apply_steps(Fields.of(x, y), rng)
+        return fields.x, fields.y
+
+    def apply_to_fields(self, fields: Fields, rng: np.random.Generator) -> Fields:
+        if type(self).apply is not Group.apply:  # A user's subclass has its own.
+            return super().apply_to_fields(fields, rng)
+        return self._apply_steps(fields, rng)
+
+    def _apply_steps(self, fields: Fields, rng: np.random.Generator) -> Fields:
+        waiting = deque(self.steps(len(fields.x), rng))
         # Labels wait for the last of several mixes, as a later one may cover an earlier one's box.
-        pieces: Pieces | None = None
+        patches: Patches | None = None
         while waiting:
-            op = waiting.pop()
-            is_mixing = isinstance(op, Mixing)
-            if pieces and (len(pieces.sources) > MOST_PIECES or not (is_mixing or op.keeps_places)):
-                y, pieces = mix_labels(y, pieces, self.num_classes), None
-            fused = (is_mixing or type(op) is Cutout) and waiting and type(waiting[-1]) is Normalize
-            normalize = cast("Normalize", waiting.pop()) if fused else None
+            op = waiting.popleft()
+            labels_can_wait = isinstance(op, Mixing) or op.keeps_places
+            if patches and (not labels_can_wait or len(patches.sources) > MOST_PATCHES):
+                fields, patches = mix_labels(fields, patches, self.num_classes), None
+            normalize_follows = bool(waiting) and type(waiting[0]) is Normalize
             if isinstance(op, Mixing):
-                x, latest = op.mix(x, rng, normalize)
-                pieces = pieces.then(latest) if pieces else latest
-            elif normalize:
-                x = normalize.finish(x, cast("Cutout", op).draw(x, rng))
+                mix = op.draw(fields.x, rng)
+                patches = patches.then(mix.patches) if patches else mix.patches
+                if normalize_follows and mix.edit:
+                    fields = op.follow(_normalize(waiting.popleft(), fields, mix.edit), mix)
+                else:
+                    fields = op.change_fields(fields, mix)
+            elif normalize_follows and type(op) is Cutout:
+                fields = _normalize(waiting.popleft(), fields, op.draw(fields.x, rng))
             else:
-                x, y = op.apply(x, y, rng)
-        if pieces:
-            return x, mix_labels(y, pieces, self.num_classes)
-        return x, soft_labels(y, len(x), self.num_classes) if self.mixes_labels else y
+                fields = op.apply_to_fields(fields, rng)
+        if patches:
+            return mix_labels(fields, patches, self.num_classes)
+        return soft_labels(fields, self.num_classes) if self.mixes_labels else fields
 
     def _holding(self, ops: list[Augmentation]) -> Self:
         other = copy.copy(self)
         other.ops = ops
         return other
+
+
+def _normalize(op: Augmentation, fields: Fields, edit: Edit) -> Fields:
+    """Makes `edit` and normalises in one pass over the pixels."""
+    return cast("Normalize", op).change_fields(fields, edit)
 
 
 class Compose(Group):
@@ -117,8 +143,8 @@ class OneOf(Group):
         super().__init__(ops)
         if not self.ops:
             raise AugmentError("ops of OneOf must hold at least one augmentation.")
-        given = [1] * len(self.ops) if weights is None else several(weights)
-        self.weights = [number("weights", weight, low=0) for weight in given]
+        given = [1] * len(self.ops) if weights is None else as_list(weights)
+        self.weights = [checks.number("weights", weight) for weight in given]
         if len(self.weights) != len(self.ops) or not any(self.weights):
             raise AugmentError(
                 f"weights must hold one number for each of the {len(self.ops)} ops, "

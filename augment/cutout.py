@@ -8,13 +8,15 @@ from numbers import Integral
 import numpy as np
 from torch import Tensor
 
-from augment import pixels
-from augment.base import Augmentation, Batch, chosen, colour, colour_for
-from augment.errors import AugmentError, positive, probability
+from augment.base import FieldAugmentation, chosen
+from augment.channels import colour, colour_for
+from augment.checks import AugmentError, checks
 from augment.kernels.lazy import lazy_kernel
+from augment.pixels.engines import engine
+from augment.pixels.parameters import Erase
 
 
-class Cutout(Augmentation):
+class Cutout(FieldAugmentation):
     """Blank a square of each image (DeVries and Taylor, 2017). The edge may cut the square.
 
     Args:
@@ -28,23 +30,22 @@ class Cutout(Augmentation):
     def __init__(
         self, size: int | float = 0.5, fill: float | Sequence[float] = 0, p: float = 1.0
     ) -> None:
-        share = positive("size", size)
+        share = checks.positive("size", size)
         self.size = int(size) if isinstance(size, Integral) else share
         if isinstance(self.size, float) and share > 1:
             raise AugmentError(f"size must be an int (pixels) or a share up to 1, but is {size}.")
         self.fill = colour(fill)
-        self.p = probability("p", p)
+        self.p = checks.probability("p", p)
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return pixels.engine(x).erase(x, self.draw(x, rng)), y
-
-    def draw(self, x: Tensor, rng: np.random.Generator) -> pixels.Erase:
-        """The squares for the batch `x`."""
+    def draw(self, x: Tensor, rng: np.random.Generator) -> Erase:
         count, _, height, width = x.shape
         side = self.size if isinstance(self.size, int) else round(self.size * min(height, width))
         scales = chosen(rng, count, self.p).astype(float)
         boxes = draw_boxes(rng, scales, (max(side, 1), max(side, 1)), (height, width))
-        return pixels.Erase(boxes, colour_for(x, self.fill))
+        return Erase(boxes, colour_for(x, self.fill))
+
+    def change_images(self, x: Tensor, erase: Erase) -> Tensor:
+        return engine(x).erase(x, erase)
 
 
 def draw_boxes(

@@ -8,15 +8,18 @@ from typing import Literal, get_args
 import numpy as np
 from torch import Tensor
 
-from augment import pixels
-from augment.base import Augmentation, Batch, chosen, colour, colour_for
-from augment.errors import AugmentError, interval, number, one_of, probability, several, whole
+from augment.base import FieldAugmentation, chosen
+from augment.channels import colour, colour_for
+from augment.checks import AugmentError, as_list, checks
+from augment.fields import VOID
+from augment.pixels.engines import engine
+from augment.pixels.parameters import Windows
 
 Interpolation = Literal["bilinear", "nearest"]
 PaddingMode = Literal["constant", "reflect", "edge"]
 
 
-class Crop(Augmentation):
+class Crop(FieldAugmentation):
     """Pad each image, then cut a window from a random place.
 
     Args:
@@ -35,15 +38,16 @@ class Crop(Augmentation):
     ) -> None:
         self.size = None
         if size is not None:
-            sides = [whole("size", side, 1) for side in several(size)]
+            sides = [checks.whole_number("size", side, 1) for side in as_list(size)]
             if len(sides) not in (1, 2):
                 raise AugmentError(f"size must be a side or (height, width), but is {size!r}.")
             self.size = (sides[0], sides[-1])
-        self.padding = whole("padding", padding, 0)
-        self.padding_mode = one_of("padding_mode", padding_mode, get_args(PaddingMode))
+        self.padding = checks.whole_number("padding", padding, 0)
+        self.padding_mode = checks.one_of("padding_mode", padding_mode, get_args(PaddingMode))
         self.fill = colour(fill)
+        self.leaves_gaps = self.padding > 0 and self.padding_mode == "constant"
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+    def draw(self, x: Tensor, rng: np.random.Generator) -> Windows:
         count, _, height, width = x.shape
         size = self.size or (height, width)
         room = (height + 2 * self.padding - size[0], width + 2 * self.padding - size[1])
@@ -58,11 +62,17 @@ class Crop(Augmentation):
             )
         tops, lefts = (rng.integers(spare + 1, size=count) for spare in room)
         fill = colour_for(x, self.fill)
-        windows = pixels.Windows(tops, lefts, size, self.padding, self.padding_mode, fill)
-        return pixels.engine(x).crop(x, windows), y
+        return Windows(tops, lefts, size, self.padding, self.padding_mode, fill)
+
+    def change_images(self, x: Tensor, windows: Windows) -> Tensor:
+        return engine(x).crop(x, windows)
+
+    def change_masks(self, masks: Tensor, windows: Windows) -> Tensor:
+        fill = VOID if self.leaves_gaps else 0
+        return engine(masks).crop(masks, windows._replace(fill=(fill,) * masks.shape[1]))
 
 
-class Flip(Augmentation):
+class Flip(FieldAugmentation):
     """Mirror images left to right.
 
     Args:
@@ -71,14 +81,19 @@ class Flip(Augmentation):
     """
 
     def __init__(self, p: float = 0.5, vertical: bool = False) -> None:
-        self.p = probability("p", p)
+        self.p = checks.probability("p", p)
         self.vertical = bool(vertical)
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return pixels.engine(x).flip(x, chosen(rng, len(x), self.p), self.vertical), y
+    def draw(self, x: Tensor, rng: np.random.Generator) -> np.ndarray:
+        return chosen(rng, len(x), self.p)
+
+    def change_images(self, x: Tensor, flipped: np.ndarray) -> Tensor:
+        return engine(x).flip(x, flipped, self.vertical)
+
+    change_masks = change_images
 
 
-class Affine(Augmentation):
+class Affine(FieldAugmentation):
     """Rotate, move, scale and shear each image about its centre, as torchvision's `RandomAffine`.
 
     Args:
@@ -92,6 +107,8 @@ class Affine(Augmentation):
         p: The chance that a sample is warped.
     """
 
+    leaves_gaps = True
+
     def __init__(
         self,
         degrees: float | tuple[float, float] = 0,
@@ -103,28 +120,35 @@ class Affine(Augmentation):
         fill: float | Sequence[float] = 0,
         p: float = 1.0,
     ) -> None:
-        self.degrees = interval("degrees", degrees)
-        moves = [number("translate", share, 0, 1) for share in several(translate)]
+        self.degrees = checks.interval("degrees", degrees)
+        moves = [checks.number("translate", share, most=1) for share in as_list(translate)]
         if len(moves) not in (1, 2):
             raise AugmentError(f"translate must be one share or two, but is {translate!r}.")
         self.translate = (moves[0], moves[-1])
-        self.scale = interval("scale", scale, middle=1)
+        self.scale = checks.interval("scale", scale, middle=1)
         if self.scale[0] < 0.001:
             raise AugmentError(f"scale must stay above 0, as in (0.8, 1.2), but is {scale!r}.")
-        self.shear = interval("shear", shear, low=-89, high=89)
-        self.shear_y = interval("shear_y", shear_y, low=-89, high=89)
-        self.interpolation = one_of("interpolation", interpolation, get_args(Interpolation))
+        self.shear = checks.interval("shear", shear, least=-89, most=89)
+        self.shear_y = checks.interval("shear_y", shear_y, least=-89, most=89)
+        self.interpolation = checks.one_of("interpolation", interpolation, get_args(Interpolation))
         self.fill = colour(fill)
-        self.p = probability("p", p)
+        self.p = checks.probability("p", p)
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+    def draw(self, x: Tensor, rng: np.random.Generator) -> np.ndarray:
         count, _, height, width = x.shape
-        maps = self._draw(rng, count, height, width)
+        maps = self._draw_maps(rng, count, height, width)
         maps[~chosen(rng, count, self.p)] = np.eye(2, 3)
-        fill = colour_for(x, self.fill)
-        return pixels.engine(x).warp(x, maps, self.interpolation == "nearest", fill), y
+        return maps
 
-    def _draw(self, rng: np.random.Generator, count: int, height: int, width: int) -> np.ndarray:
+    def change_images(self, x: Tensor, maps: np.ndarray) -> Tensor:
+        return engine(x).warp(x, maps, self.interpolation == "nearest", colour_for(x, self.fill))
+
+    def change_masks(self, masks: Tensor, maps: np.ndarray) -> Tensor:
+        return engine(masks).warp_masks(masks, maps, VOID)
+
+    def _draw_maps(
+        self, rng: np.random.Generator, count: int, height: int, width: int
+    ) -> np.ndarray:
         angles = np.radians(rng.uniform(*self.degrees, count))
         moves = np.rint(rng.uniform(-1, 1, (count, 2)) * self.translate * (width, height))
         scales = rng.uniform(*self.scale, count)
@@ -152,7 +176,9 @@ class Rotate(Affine):
     ) -> None:
         super().__init__(degrees, interpolation=interpolation, fill=fill, p=p)
 
-    def _draw(self, rng: np.random.Generator, count: int, height: int, width: int) -> np.ndarray:
+    def _draw_maps(
+        self, rng: np.random.Generator, count: int, height: int, width: int
+    ) -> np.ndarray:
         angles = np.radians(rng.uniform(*self.degrees, count))
         return source_maps(unrotate(-angles), centre(height, width), np.zeros((count, 2)))
 

@@ -5,31 +5,39 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from augment import pixels
-from augment.errors import AugmentError
+from augment.checks import AugmentError
+from augment.fields import Fields
 from augment.kernels.transfer import upload
-from augment.pieces import Pieces, layers
+from augment.patches import Patches, layers
+from augment.pixels.engines import engine
 
 
-def mix_labels(y: Tensor | None, pieces: Pieces, num_classes: int | None) -> Tensor | None:
-    """Give each sample the labels of its pieces, weighted by their shares, as float32.
+def mix_labels(fields: Fields, patches: Patches, num_classes: int | None) -> Fields:
+    """Give each sample the labels of its patches, weighted by their shares, as float32.
 
     Class indices count as one-hot rows.
     """
+    fields = fields.change("values", _mixed, patches, num_classes)
+    return fields.change("class", _mixed, patches, num_classes)
+
+
+def soft_labels(fields: Fields, num_classes: int | None) -> Fields:
+    """The labels of unmixed samples, in the form that mixed labels have."""
+    count = len(fields.x)
+    whole_images = layers(np.arange(count)[None], np.ones((1, count)), 1, 1)
+    return mix_labels(fields, whole_images, num_classes)
+
+
+def _mixed(y: Tensor | None, patches: Patches, num_classes: int | None) -> Tensor | None:
     if y is None:
         return None
-    count = pieces.sources.shape[1]
+    count = patches.sources.shape[1]
     _check(y, count, num_classes)
     if y.ndim == 1 and not y.is_floating_point():
         y = y.long()
-        return pixels.engine(y).tally(y, pieces.sources, pieces.shares(), num_classes)
-    rows, shares = upload(y.device, pieces.sources, pieces.shares())
+        return engine(y).tally(y, patches.sources, patches.shares(), num_classes)
+    rows, shares = upload(y.device, patches.sources, patches.shares())
     return (y.float()[rows] * (shares if y.ndim == 1 else shares[..., None])).sum(0)
-
-
-def soft_labels(y: Tensor | None, count: int, num_classes: int | None) -> Tensor | None:
-    """The labels of `count` unmixed samples, in the form that mixed labels have."""
-    return mix_labels(y, layers(np.arange(count)[None], np.ones((1, count)), 1, 1), num_classes)
 
 
 def _check(y: Tensor, count: int, num_classes: int | None) -> None:
@@ -53,7 +61,10 @@ def _check(y: Tensor, count: int, num_classes: int | None) -> None:
                 "If y holds regression targets, pass it as floats."
             )
         # On a GPU this would wait for the device, whose own bounds check stops a wrong index.
-        if y.is_cpu and not 0 <= (indices := y.numpy()).min() <= indices.max() < num_classes:
+        if not y.is_cpu:
+            return
+        indices = y.numpy()
+        if indices.min() < 0 or indices.max() >= num_classes:
             raise AugmentError(
                 f"y holds class indices from {indices.min()} to {indices.max()}, "
                 f"but num_classes={num_classes} allows 0 to {num_classes - 1}."

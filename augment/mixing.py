@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import copy
-from abc import abstractmethod
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
-from augment import pixels
-from augment.base import Augmentation, Batch, chosen
+from augment.base import Augmentation, FieldAugmentation, chosen
+from augment.checks import AugmentError, as_list, checks
 from augment.cutout import draw_boxes
-from augment.errors import AugmentError, interval, positive, probability, several, whole
+from augment.fields import Fields
 from augment.kernels.lazy import lazy_kernel
 from augment.labels import mix_labels, soft_labels
-from augment.normalize import Normalize
-from augment.pieces import Pieces, inset, layers
+from augment.patches import Patches, inset, layers
+from augment.pixels.engines import engine
+from augment.pixels.parameters import Blend, Paste
 
-Mixed = tuple[Tensor, Pieces]
+
+class Mix(NamedTuple):
+    """What a mixing operation draws.
+
+    Attributes:
+        patches: What each sample will be made of.
+        edit: The same as the engines take it, if `Normalize` can make it in its own pass.
+    """
+
+    patches: Patches
+    edit: Blend | Paste | None = None
 
 
-class Mixing(Augmentation):
+class Mixing(FieldAugmentation):
     """An augmentation whose labels become weighted sums of the batch's labels."""
 
     def __init__(self, num_classes: int | None, p: float) -> None:
-        self.num_classes = None if num_classes is None else whole("num_classes", num_classes, 1)
-        self.p = probability("p", p)
+        self.num_classes = checks.optional_whole_number("num_classes", num_classes)
+        self.p = checks.probability("p", p)
 
     @property
     def mixes_labels(self) -> bool:
@@ -34,7 +44,7 @@ class Mixing(Augmentation):
 
     def with_num_classes(self, num_classes: int) -> Self:
         other = copy.copy(self)
-        other.num_classes = self.num_classes or whole("num_classes", num_classes, 1)
+        other.num_classes = self.num_classes or checks.whole_number("num_classes", num_classes, 1)
         return other
 
     def without_mixing(self) -> Self:
@@ -45,15 +55,11 @@ class Mixing(Augmentation):
     def steps(self, count: int, rng: np.random.Generator) -> list[Augmentation]:
         return [self] if self.p > 0 and count > 1 else []
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        if not self.steps(len(x), rng):
-            return x, soft_labels(y, len(x), self.num_classes)
-        x, pieces = self.mix(x, rng, None)
-        return x, mix_labels(y, pieces, self.num_classes)
-
-    @abstractmethod
-    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
-        """The mixed batch, normalised on the way if asked, and what its samples are made of."""
+    def _draw_and_change(self, fields: Fields, rng: np.random.Generator) -> Fields:
+        if not self.steps(len(fields.x), rng):
+            return soft_labels(fields, self.num_classes)
+        mix = self.draw(fields.x, rng)
+        return mix_labels(self.change_fields(fields, mix), mix.patches, self.num_classes)
 
 
 class MixUp(Mixing):
@@ -71,15 +77,17 @@ class MixUp(Mixing):
 
     def __init__(self, alpha: float = 0.2, num_classes: int | None = None, p: float = 1.0) -> None:
         super().__init__(num_classes, p)
-        self.alpha = positive("alpha", alpha)
+        self.alpha = checks.positive("alpha", alpha)
 
-    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
+    def draw(self, x: Tensor, rng: np.random.Generator) -> Mix:
         sources = draw_sources(rng, len(x), 2)
         kept = _draw_kept(rng, len(x), self.alpha, self.p)
-        blend = pixels.Blend(sources[1], kept.astype(np.float32))
+        blend = Blend(sources[1], kept.astype(np.float32))
         height, width = x.shape[2:] if x.ndim == 4 else (1, 1)
-        out = normalize.finish(x, blend) if normalize else pixels.engine(x).blend(x, blend)
-        return out, layers(sources, np.array([kept, 1 - kept]), height, width)
+        return Mix(layers(sources, np.array([kept, 1 - kept]), height, width), blend)
+
+    def change_images(self, x: Tensor, mix: Mix) -> Tensor:
+        return engine(x).blend(x, mix.edit)
 
 
 class CutMix(Mixing):
@@ -95,15 +103,19 @@ class CutMix(Mixing):
 
     def __init__(self, alpha: float = 1.0, num_classes: int | None = None, p: float = 1.0) -> None:
         super().__init__(num_classes, p)
-        self.alpha = positive("alpha", alpha)
+        self.alpha = checks.positive("alpha", alpha)
 
-    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
+    def draw(self, x: Tensor, rng: np.random.Generator) -> Mix:
         count, _, height, width = x.shape
         sources = draw_sources(rng, count, 2)
         sides = np.sqrt(1 - _draw_kept(rng, count, self.alpha, self.p))
-        paste = pixels.Paste(sources[1], draw_boxes(rng, sides, (height, width), (height, width)))
-        out = normalize.finish(x, paste) if normalize else pixels.engine(x).paste(x, paste)
-        return out, inset(sources, paste.boxes, height, width)
+        paste = Paste(sources[1], draw_boxes(rng, sides, (height, width), (height, width)))
+        return Mix(inset(sources, paste.boxes, height, width), paste)
+
+    def change_images(self, x: Tensor, mix: Mix) -> Tensor:
+        return engine(x).paste(x, mix.edit)
+
+    change_masks = change_images
 
 
 class Mosaic(Mixing):
@@ -124,23 +136,27 @@ class Mosaic(Mixing):
         p: float = 1.0,
     ) -> None:
         super().__init__(num_classes, p)
-        if len(several(center)) != 2:
+        if len(as_list(center)) != 2:
             raise AugmentError(f"center must be a (low, high) pair, but is {center!r}.")
-        self.center = interval("center", center, low=0, high=1)
+        self.center = checks.interval("center", center, least=0, most=1)
 
-    def mix(self, x: Tensor, rng: np.random.Generator, normalize: Normalize | None) -> Mixed:
+    def draw(self, x: Tensor, rng: np.random.Generator) -> Mix:
         count, _, height, width = x.shape
         sources = draw_sources(rng, count, 4)
         size = np.array([height, width])[:, None, None]
         places = np.where(chosen(rng, count, self.p), rng.uniform(*self.center, (2, 1, count)), 1)
         meeting = np.rint(places * size).astype(np.int64)
-        beyond = np.array([[0, 0, 1, 1], [0, 1, 0, 1]], bool)[..., None]  # below it, right of it
+        # For the four crops in reading order: which lie below that point, and which right of it.
+        beyond = np.array([[0, 0, 1, 1], [0, 1, 0, 1]], bool)[..., None]
         starts, ends = np.where(beyond, meeting, 0), np.where(beyond, size, meeting)
         origins = (rng.random(starts.shape) * (size - (ends - starts) + 1)).astype(np.int64)
         boxes, shifts = np.concatenate([starts, ends]), origins - starts
-        out = pixels.engine(x).mosaic(x, sources, boxes, shifts)
-        pieces = Pieces(sources, boxes, np.ones(sources.shape), shifts)
-        return normalize.finish(out) if normalize else out, pieces
+        return Mix(Patches(sources, boxes, np.ones(sources.shape), shifts))
+
+    def change_images(self, x: Tensor, mix: Mix) -> Tensor:
+        return engine(x).mosaic(x, mix.patches.sources, mix.patches.boxes, mix.patches.shifts)
+
+    change_masks = change_images
 
 
 def draw_sources(rng: np.random.Generator, count: int, each: int) -> np.ndarray:

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment import pixels
-from augment.base import Augmentation, Batch
-from augment.errors import for_channels, number, positive, several
+from augment.base import FieldAugmentation
+from augment.channels import for_channels
+from augment.checks import as_list, checks
+from augment.pixels.engines import engine
+from augment.pixels.parameters import Edit, Scaling
 
 
-class Normalize(Augmentation):
+class Normalize(FieldAugmentation):
     """Turn uint8 images, or floats from 0 to 1, into float32 ``(x - mean) / std``.
 
     Args:
@@ -31,25 +33,25 @@ class Normalize(Augmentation):
         std: float | Sequence[float],
         channels_last: bool = False,
     ) -> None:
-        self.mean = tuple(number("mean (0 to 1 scale)", value, -1, 1) for value in several(mean))
-        self.std = tuple(positive("std", value) for value in several(std))
+        self.mean = tuple(
+            checks.number("mean (0 to 1 scale)", value, -1, most=1) for value in as_list(mean)
+        )
+        self.std = tuple(checks.positive("std", value) for value in as_list(std))
         self.channels_last = bool(channels_last)
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        return self.finish(x), y
+    def draw(self, x: Tensor, rng: np.random.Generator) -> None:
+        return None
 
-    def finish(self, x: Tensor, edit: pixels.Edit | None = None) -> Tensor:
-        """Normalise `x`, making `edit` on the way."""
+    def change_images(self, x: Tensor, edit: Edit | None) -> Tensor:
+        """Normalise `x`, making another operation's `edit` on the way."""
         scaling = _scaling(self.mean, self.std, x.shape[1], 255 if x.dtype == torch.uint8 else 1)
-        return pixels.engine(x).normalize(x, scaling, self.channels_last, edit)
+        return engine(x).normalize(x, scaling, self.channels_last, edit)
 
 
 @lru_cache(maxsize=64)
-def _scaling(
-    mean: tuple[float, ...], std: tuple[float, ...], channels: int, white: int
-) -> pixels.Scaling:
+def _scaling(mean: tuple[float, ...], std: tuple[float, ...], channels: int, white: int) -> Scaling:
     means, stds = for_channels("mean", mean, channels), for_channels("std", std, channels)
-    return pixels.Scaling(
+    return Scaling(
         times=tuple(1 / (white * std) for std in stds),
         plus=tuple(-mean / std for mean, std in zip(means, stds, strict=True)),
     )

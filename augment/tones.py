@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment import pixels
 from augment.kernels.transfer import upload
+from augment.pixels.engines import engine
 
 LEVELS = np.arange(256, dtype=np.uint8)
 
@@ -41,12 +41,12 @@ def _remap(x: Tensor, tables_for: Callable[[Tensor], Tensor]) -> Tensor:
     if x.is_floating_point():
         levels = (x.float() * 255).round().clamp(0, 255).byte()
         return (_remap(levels, tables_for) / 255).to(x.dtype)
-    return pixels.engine(x).look_up(x, tables_for(x).expand(-1, x.shape[1], -1))
+    return engine(x).look_up(x, tables_for(x).expand(-1, x.shape[1], -1))
 
 
 def _stretching(x: Tensor) -> Tensor:
     levels = torch.arange(256, dtype=torch.int32, device=x.device)
-    present = pixels.engine(x).histograms(x).clamp(max=1)
+    present = engine(x).histograms(x).clamp(max=1)
     high = (present * levels).amax(2, keepdim=True)
     low = 255 - (present * (255 - levels)).amax(2, keepdim=True)
     stretched = ((levels - low) * 255 / (high - low).clamp(min=1)).clamp(0, 255)
@@ -55,7 +55,7 @@ def _stretching(x: Tensor) -> Tensor:
 
 def _equalizing(x: Tensor) -> Tensor:
     levels = torch.arange(256, dtype=torch.int32, device=x.device)
-    counts = pixels.engine(x).histograms(x)
+    counts = engine(x).histograms(x)
     darker = counts.cumsum(2, dtype=torch.int32) - counts
     # As in Pillow, the pixels of the brightest level do not count towards the size of a step.
     step = (darker * counts.clamp(max=1)).amax(2, keepdim=True) // 255

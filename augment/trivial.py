@@ -8,11 +8,14 @@ from typing import Literal, get_args
 import numpy as np
 from torch import Tensor
 
-from augment import pixels, tones
-from augment.base import Batch, chosen, colour, colour_for
+from augment.base import chosen
+from augment.channels import colour, colour_for
+from augment.checks import AugmentError, as_list, checks
 from augment.color import Recolouring
-from augment.errors import AugmentError, one_of, probability, several, whole
+from augment.fields import VOID
 from augment.geometry import Interpolation, centre, source_maps, unrotate, unshear
+from augment.pixels.engines import engine
+from augment.tones import autocontrast, equalize, posterize, solarize
 
 Operation = Literal[
     "identity",
@@ -57,45 +60,57 @@ class TrivialAugment(Recolouring):
         operations: Sequence[Operation] = OPERATIONS,
         p: float = 1.0,
     ) -> None:
-        self.num_magnitude_bins = whole("num_magnitude_bins", num_magnitude_bins, 2)
-        self.interpolation = one_of("interpolation", interpolation, get_args(Interpolation))
+        self.num_magnitude_bins = checks.whole_number("num_magnitude_bins", num_magnitude_bins, 2)
+        self.interpolation = checks.one_of("interpolation", interpolation, get_args(Interpolation))
         self.fill = colour(fill)
-        self.operations = tuple(one_of("operations", o, OPERATIONS) for o in several(operations))
+        self.operations = tuple(
+            checks.one_of("operations", o, OPERATIONS) for o in as_list(operations)
+        )
         if not self.operations:
             raise AugmentError("operations must name at least one operation.")
-        self.p = probability("p", p)
+        self.p = checks.probability("p", p)
+        self.leaves_gaps = any(name in WARPS for name in self.operations)
 
-    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+    def draw(self, x: Tensor, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         count, bins = len(x), self.num_magnitude_bins
         names = np.array(self.operations)[rng.integers(len(self.operations), size=count)]
         names = np.where(chosen(rng, count, self.p), names, "identity")
         strengths = rng.integers(bins, size=count) / (bins - 1)
         strengths[rng.random(count) < 0.5] *= -1
-        return self.apply_operations(x, names, strengths), y
+        return names, strengths
+
+    def change_images(self, x: Tensor, drawn: tuple[np.ndarray, np.ndarray]) -> Tensor:
+        return self.apply_operations(x, *drawn)
+
+    def change_masks(self, masks: Tensor, drawn: tuple[np.ndarray, np.ndarray]) -> Tensor:
+        if not self.leaves_gaps:
+            return masks
+        return engine(masks).warp_masks(masks, _warp_maps(*drawn, *masks.shape[2:]), VOID)
 
     def apply_operations(self, x: Tensor, names: np.ndarray, strengths: np.ndarray) -> Tensor:
         """Give image i the operation `names[i]` at `strengths[i]`, from -1 to 1."""
-        engine = pixels.engine(x)
-        out = engine.copy(x)
+        out = engine(x).copy(x)
         for rows in _groups(names):
-            part = self._change(engine.take(x, rows), names[rows], strengths[rows])
-            engine.put(out, rows, part)
+            part = self._change(engine(x).take(x, rows), names[rows], strengths[rows])
+            engine(x).put(out, rows, part)
         return out
 
     def _change(self, x: Tensor, names: np.ndarray, strengths: np.ndarray) -> Tensor:
-        engine, name = pixels.engine(x), names[0]
+        name = names[0]
         if name in WARPS:
             maps = _warp_maps(names, strengths, *x.shape[2:])
-            return engine.warp(x, maps, self.interpolation == "nearest", colour_for(x, self.fill))
+            return engine(x).warp(
+                x, maps, self.interpolation == "nearest", colour_for(x, self.fill)
+            )
         if name == "posterize":
-            return tones.posterize(x, np.rint(8 - 6 * abs(strengths)).astype(np.int64))
+            return posterize(x, np.rint(8 - 6 * abs(strengths)).astype(np.int64))
         if name == "solarize":
-            return tones.solarize(x, 255 * (1 - abs(strengths)))
+            return solarize(x, 255 * (1 - abs(strengths)))
         if name == "autocontrast":
-            return tones.autocontrast(x)
+            return autocontrast(x)
         if name == "equalize":
-            return tones.equalize(x)
-        return getattr(engine, name)(x, (1 + 0.99 * strengths).astype(np.float32))
+            return equalize(x)
+        return getattr(engine(x), name)(x, (1 + 0.99 * strengths).astype(np.float32))
 
 
 def _groups(names: np.ndarray) -> Iterator[np.ndarray]:
@@ -107,7 +122,7 @@ def _groups(names: np.ndarray) -> Iterator[np.ndarray]:
 
 def _warp_maps(names: np.ndarray, strengths: np.ndarray, height: int, width: int) -> np.ndarray:
     def amount(name: str, most: float) -> np.ndarray:
-        return (names == name) * strengths * most
+        return np.where(names == name, strengths * most, 0)
 
     linear = unshear(amount("shear_x", 0.99), amount("shear_y", 0.99))
     linear = linear @ unrotate(-np.radians(amount("rotate", 135)))

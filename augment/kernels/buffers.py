@@ -35,9 +35,11 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 def _take(size: int) -> np.ndarray:
     unsuitable = []
     try:
-        while not size <= len(block := _idle.pop()) <= 2 * size:
+        block = _idle.pop()
+        while not size <= len(block) <= 2 * size:
             unsuitable.append(block)
-    except IndexError:
+            block = _idle.pop()
+    except IndexError:  # No idle block fits.
         block = np.empty(size + _ALIGNMENT, np.uint8)
         start = -block.ctypes.data % _ALIGNMENT
         block = block[start : start + size]

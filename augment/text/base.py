@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from augment.base import Configured, generator
-from augment.errors import AugmentError
+from augment.checks import AugmentError
 
 
 class TextAugmentation(Configured, ABC):

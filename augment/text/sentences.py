@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from augment.errors import probability
+from augment.checks import checks
 from augment.text.base import TextAugmentation
 from augment.text.protected import HAN, HIDDEN, hide_literals
 
@@ -42,7 +42,7 @@ class ReorderSentences(TextAugmentation):
     """
 
     def __init__(self, p: float = 1.0) -> None:
-        self.p = probability("p", p)
+        self.p = checks.probability("p", p)
 
     def apply(self, text: str, rng: np.random.Generator) -> str:
         lines, visible = text.split("\n"), hide_literals(text).split("\n")
@@ -88,7 +88,7 @@ def _shuffled(line: str, spans: list[tuple[int, int]], rng: np.random.Generator)
     gaps = [line[left[1] : right[0]] for left, right in pairwise(spans)]
     # Chinese needs no space after a sentence, but an English one that lands there does.
     joined = "".join(
-        sentence + (gap or " " * sentence.endswith("."))
+        sentence + (" " if not gap and sentence.endswith(".") else gap)
         for sentence, gap in zip(sentences, gaps, strict=False)
     )
     return line[: spans[0][0]] + joined + sentences[-1] + line[spans[-1][1] :]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from augment.errors import probability
+from augment.checks import checks
 from augment.text.base import TextAugmentation
 from augment.text.protected import HAN, hide_literals, hide_numbers
-from augment.text.table import Table
+from augment.text.synonym_table import SynonymTable
 from augment.text.wordnet import WordNet
 
 # A Chinese character, or a word with its hyphens and apostrophes.
@@ -47,8 +47,8 @@ class ReplaceSynonyms(TextAugmentation):
         self, table: dict[str, list[str]] | str | Path | None = None, p: float = 0.3
     ) -> None:
         self.table = os.fspath(table) if isinstance(table, os.PathLike) else table
-        self.p = probability("p", p)
-        self._thesaurus = WordNet() if self.table is None else Table(self.table)
+        self.p = checks.probability("p", p)
+        self._thesaurus = WordNet() if self.table is None else SynonymTable(self.table)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self._thesaurus.contents().encode()).hexdigest()

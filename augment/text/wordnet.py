@@ -12,7 +12,7 @@ import warnings
 from functools import cache, lru_cache
 from typing import Any
 
-from augment.errors import AugmentError
+from augment.checks import AugmentError
 from augment.text.protected import HAN, HIDDEN, hide_numbers
 
 LEAST_SHARE_OF_USES = 0.6

@@ -1,21 +1,27 @@
 """Finishing batches with augmentations."""
 
 import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from augment import Augmentation, Compose, Normalize
+from augment.fields import Fields, Sort, sort_of
 from datamodules.errors import DataError
 from datamodules.loading.source import Source, Step
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "x")
 LABEL_KEYS = ("label", "labels", "y")
+_TARGET_NAME = re.compile(r"label|target|class(?!_?name)", re.IGNORECASE)
 
 
 class BatchAugmenter:
-    """Applies `ops` to a batch that is `(x, y)`, `x`, or a dict with an image and a label.
+    """Applies `ops` to a batch that is `x`, a tuple that begins with `x`, or a dict with an image.
+
+    Masks follow the images, and what an operation cannot treat rightly is refused. Other parts of
+    a batch, such as ids and file names, stay with their sample.
 
     Args:
         ops: The augmentations, in order.
@@ -34,16 +40,69 @@ class BatchAugmenter:
             return op(batch, None, rng)[0]
         if isinstance(batch, tuple | list) and len(batch) == 2:
             return op(batch[0], batch[1], rng)
-        if isinstance(batch, Mapping) and (x_key := _first_key(batch, _INPUT_KEYS)):
-            y_key = _first_key(batch, LABEL_KEYS)
-            if y_key or not op.mixes_labels:  # Or labels under another name would go unmixed.
-                x, y = op(batch[x_key], batch.get(y_key), rng)
-                return {**batch, x_key: x, **({y_key: y} if y_key else {})}
+        if isinstance(batch, tuple | list) and batch and isinstance(batch[0], torch.Tensor):
+            parts = {f"batch[{place}]": part for place, part in enumerate(batch)}
+            changed = {**parts, **op.on_fields(_fields_of_tuple(parts, op), rng).values}
+            return tuple(changed[name] for name in parts)
+        if isinstance(batch, Mapping) and (fields := _fields_of_dict(batch, op)):
+            changed = op.on_fields(fields, rng).values
+            return {key: changed.get(key, value) for key, value in batch.items()}
         raise DataError(
             "mixup, cutmix and augment need batches of (x, y), of x alone, or dicts with one of "
             f"{_INPUT_KEYS} and one of {LABEL_KEYS}. These are a {type(batch).__name__} of "
             f"{list(batch) if isinstance(batch, Mapping) else len(batch)}."
         )
+
+
+def _fields_of_tuple(parts: dict[str, Any], op: Augmentation) -> Fields:
+    """For any length but two. Nothing but its shape tells what a part is."""
+    (x_name, x), *others = parts.items()
+    sorts: dict[str, Sort] = {name: sort_of(name, part, x) for name, part in others}
+    for name, part in others:
+        if sorts[name] == "mask" and getattr(part, "shape", None) == x.shape and x.shape[1] == 3:
+            raise DataError(
+                f"augment cannot tell whether {name} is a second image or a target. Give batches "
+                "of (x, y), or augment in your own transform."
+            )
+    labels = [name for name in sorts if sorts[name] in ("class", "values")]
+    if op.mixes_labels and len(labels) > 1:
+        raise DataError(
+            f"mixup and cutmix cannot tell which of {' and '.join(labels)} holds the labels. "
+            "Give batches of (x, y), or dicts with the keys 'image' and 'label'."
+        )
+    target = next(iter(labels), None)
+    return _fields(parts, x_name, target, sorts)
+
+
+def _fields_of_dict(batch: Mapping[str, Any], op: Augmentation) -> Fields | None:
+    """None if it has no images, or nothing to mix with them."""
+    x_key, y_key = _first_key(batch, _INPUT_KEYS), _first_key(batch, LABEL_KEYS)
+    if x_key is None:
+        return None
+    op.check(batch[x_key])
+    sorts = {key: sort_of(str(key), batch[key], batch[x_key]) for key in batch if key != x_key}
+    if op.mixes_labels:
+        if y_key is None and "mask" not in sorts.values():
+            return None
+        for key, sort in sorts.items():
+            is_number = sort in ("class", "values")
+            if is_number and key != y_key and _TARGET_NAME.search(str(key)):
+                raise DataError(
+                    f"mixup and cutmix mix only the first of {LABEL_KEYS}, so they would leave "
+                    f"{key!r} unmixed. Rename it, or leave it out of the batch."
+                )
+    return _fields(batch, x_key, y_key, sorts)
+
+
+def _fields(
+    parts: Mapping[str, Any], x_name: str, target: str | None, sorts: Mapping[str, Sort]
+) -> Fields:
+    """The images, the target, and all that lies on the images."""
+    chosen: dict[str, Sort] = {x_name: "image"}
+    for name, sort in sorts.items():
+        if name == target or sort in ("mask", "boxes"):
+            chosen[name] = sort
+    return Fields({name: parts[name] for name in chosen}, chosen, target)
 
 
 def _first_key(batch: Mapping[str, Any], keys: Sequence[str]) -> str | None:

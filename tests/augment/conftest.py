@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from augment import pixels
+from augment.pixels import engines
 from tests.augment.batches import noise
 
 
@@ -9,7 +9,7 @@ from tests.augment.batches import noise
 def engine(request, monkeypatch):
     """Runs a test on the CPU's kernels, then on the code that a GPU runs."""
     if request.param == "portable":
-        monkeypatch.setattr(pixels, "COMPILED_DTYPES", ())
+        monkeypatch.setattr(engines, "COMPILED_DTYPES", ())
 
 
 @pytest.fixture(

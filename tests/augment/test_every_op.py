@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import augment as A
-from augment import pixels
+from augment.pixels import engines
 from tests.augment.batches import EVERY_OP, labels, levels_apart, name_of, noise, rng
 
 every_op = pytest.mark.parametrize("op", EVERY_OP, ids=name_of)
@@ -33,7 +33,7 @@ def test_both_engines_agree_on_batches_of_any_shape(op, monkeypatch):
         x = noise(count, [3, 3, 1][seed % 3], height, width, channels_last=seed % 3 == 1)
         fast, fast_labels = op(x, labels(count), rng(seed))
         with monkeypatch.context() as patch:
-            patch.setattr(pixels, "COMPILED_DTYPES", ())
+            patch.setattr(engines, "COMPILED_DTYPES", ())
             plain, plain_labels = op(x, labels(count), rng(seed))
         assert levels_apart(fast, plain).max() <= (3 if isinstance(op, A.ColorJitter) else 1)
         assert torch.equal(fast_labels, plain_labels)

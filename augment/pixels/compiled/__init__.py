@@ -11,7 +11,7 @@ from augment.pixels.compiled.coloring import (
     sharpness,
 )
 from augment.pixels.compiled.moving import copy, crop, flip, mosaic, put, take
-from augment.pixels.compiled.warping import warp
+from augment.pixels.compiled.warping import warp, warp_masks
 
 __all__ = [
     "blend",
@@ -32,4 +32,5 @@ __all__ = [
     "take",
     "tally",
     "warp",
+    "warp_masks",
 ]

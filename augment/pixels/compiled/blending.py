@@ -54,7 +54,7 @@ def normalize(x: Tensor, scaling: Scaling, channels_last: bool, edit: Edit | Non
 
 
 def tally(indices: Tensor, sources: Array, shares: Array, num_classes: int) -> Tensor:
-    """For each sample, the sum of the `shares` (pieces, batch) that come from each class."""
+    """For each sample, the sum of the `shares` (patches, batch) that come from each class."""
     totals = np.zeros((sources.shape[1], num_classes), np.float32)
     _tally(np.ascontiguousarray(indices.numpy()), sources, shares, totals)
     return torch.from_numpy(totals)
@@ -68,9 +68,9 @@ def _tiled(scaling: Scaling) -> Array:
 
 @kernel
 def _tally(indices: Array, sources: Array, shares: Array, totals: Array) -> None:
-    for piece in range(len(sources)):
+    for patch in range(len(sources)):
         for n in range(len(totals)):
-            totals[n, indices[sources[piece, n]]] += shares[piece, n]
+            totals[n, indices[sources[patch, n]]] += shares[patch, n]
 
 
 @kernel
@@ -93,7 +93,8 @@ def _normalize(
     blanks: Any,
 ) -> None:
     source_depth, spare = shape[4], np.empty(7 * TILE_PIXELS, x.dtype)
-    tiles = spare[-np.intp(spare.ctypes.data) % 64 // x.itemsize :]  # From a cache line's start.
+    bytes_to_cache_line = -np.intp(spare.ctypes.data) % 64
+    tiles = spare[bytes_to_cache_line // x.itemsize :]
     for n in range(len(x)):
         own, other, mix = x[n], x[partners[n]], mix_for(plan, n)
         if source_depth == depth == 1:

@@ -51,7 +51,7 @@ def crop(x: Tensor, windows: Windows) -> Tensor:
 
 
 def mosaic(x: Tensor, sources: Array, boxes: Array, shifts: Array) -> Tensor:
-    """Join four crops into each image, given as in `Pieces` and in reading order."""
+    """Join four crops into each image, given as in `Patches` and in reading order."""
     source = planes(x)
     out = empty_like(source)
     _mosaic(source, out, sources, boxes, shifts)

@@ -7,6 +7,7 @@ Then one read fetches all channels, and clamping a place is all that the outside
 from __future__ import annotations
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from augment.kernels.jit import helper, kernel
@@ -25,6 +26,27 @@ def warp(x: Tensor, maps: Array, nearest: bool, fill: tuple[float, ...]) -> Tens
     framed = np.full((height + 3, width + 3), outside, np.uint32)
     _warp(rows(source), rows(out), framed, maps.astype(np.float32), len(fill), depth, nearest)
     return images(out)
+
+
+def warp_masks(masks: Tensor, maps: Array, fill: int) -> Tensor:
+    """Like a nearest `warp`, for one channel of integers of any size."""
+    source = np.ascontiguousarray(masks.numpy()[:, 0])
+    out = empty_like(source)
+    _warp_masks(source, out, maps.astype(np.float32), fill)
+    return torch.from_numpy(out[:, None])
+
+
+@kernel
+def _warp_masks(masks: Array, out: Array, maps: Array, fill: int) -> None:
+    count, height, width = masks.shape
+    for n in range(count):
+        m = maps[n]
+        for row in range(height):
+            for column in range(width):
+                x = np.rint(m[0, 0] * np.float32(column) + m[0, 1] * np.float32(row) + m[0, 2])
+                y = np.rint(m[1, 0] * np.float32(column) + m[1, 1] * np.float32(row) + m[1, 2])
+                is_inside = 0 <= x < width and 0 <= y < height
+                out[n, row, column] = masks[n, int(y), int(x)] if is_inside else fill
 
 
 @kernel

@@ -10,7 +10,7 @@ from augment.pixels.portable.coloring import (
     sharpness,
 )
 from augment.pixels.portable.moving import copy, crop, erase, flip, mosaic, paste, put, take
-from augment.pixels.portable.warping import warp
+from augment.pixels.portable.warping import warp, warp_masks
 
 __all__ = [
     "blend",
@@ -31,4 +31,5 @@ __all__ = [
     "take",
     "tally",
     "warp",
+    "warp_masks",
 ]

@@ -34,7 +34,7 @@ def normalize(x: Tensor, scaling: Scaling, channels_last: bool, edit: Edit | Non
 
 
 def tally(indices: Tensor, sources: np.ndarray, shares: np.ndarray, num_classes: int) -> Tensor:
-    """For each sample, the sum of the `shares` (pieces, batch) that come from each class."""
+    """For each sample, the sum of the `shares` (patches, batch) that come from each class."""
     rows, weights = upload(indices.device, sources.T, shares.T)
     return weights.new_zeros(len(indices), num_classes).scatter_add_(1, indices.take(rows), weights)
 

@@ -63,7 +63,7 @@ def crop(x: Tensor, windows: Windows) -> Tensor:
 
 
 def mosaic(x: Tensor, sources: np.ndarray, boxes: np.ndarray, shifts: np.ndarray) -> Tensor:
-    """Join four crops into each image, given as in `Pieces` and in reading order."""
+    """Join four crops into each image, given as in `Patches` and in reading order."""
     _, channels, height, width = x.shape
     # How far each tile's pixels lie from their source, with all pixels of the batch in one line.
     jumps = (sources * height + shifts[0]) * width + shifts[1]

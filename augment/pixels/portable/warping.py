@@ -27,3 +27,16 @@ def warp(x: Tensor, maps: np.ndarray, nearest: bool, fill: tuple[float, ...]) ->
         return like(F.grid_sample(values, grid, mode, align_corners=False), x)
     outside = channel_values(fill, x.device, values.dtype)
     return like(F.grid_sample(values - outside, grid, mode, align_corners=False) + outside, x)
+
+
+def warp_masks(masks: Tensor, maps: np.ndarray, fill: int) -> Tensor:
+    """Like a nearest `warp`, for one channel of integers of any size."""
+    height, width = masks.shape[2:]
+    parts = upload(masks.device, maps.astype(np.float32).transpose(2, 1, 0)[..., None, None])[0]
+    across, down, origin = parts
+    places = torch.arange(max(height, width), dtype=torch.float32, device=masks.device)
+    x, y = (across * places[:width] + down * places[:height, None] + origin).round().long()
+    is_inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+    sources = torch.where(is_inside, y * width + x, 0)
+    values = masks.flatten(1).gather(1, sources.flatten(1)).view_as(sources)
+    return torch.where(is_inside, values, fill)[:, None]

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from augment.errors import AugmentError, several
+from augment.checks import AugmentError, as_list
 from augment.text.protected import HAN
 
 _SEPARATOR = re.compile(r"[,;:\t|，；：、]")
@@ -19,7 +19,7 @@ _HEADER = re.compile(
 )
 
 
-class Table:
+class SynonymTable:
     """Synonyms from a mapping or a file. Words are looked up whatever their case."""
 
     def __init__(self, source: Mapping[str, Any] | str) -> None:
@@ -29,7 +29,7 @@ class Table:
             raise AugmentError(f'{name} must map words to synonyms, as in {{"big": ["large"]}}.')
         self._entries: dict[str, tuple[str, ...]] = {}
         for word, synonyms in entries.items():
-            texts = [word, *several(synonyms)]
+            texts = [word, *as_list(synonyms)]
             if not all(isinstance(text, str) and text.strip() for text in texts):
                 raise AugmentError(f"{name} must hold only words, but has {word!r}: {synonyms!r}.")
             key = word.strip().lower()
