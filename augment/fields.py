@@ -58,15 +58,17 @@ class Fields(NamedTuple):
         """These fields, with `function(value, *arguments)` in place of each value of this sort."""
         if sort not in self.sorts.values():
             return self
-        values = {
-            name: function(value, *arguments) if self.sorts[name] == sort else value
-            for name, value in self.values.items()
-        }
+        values = self.values.copy()
+        for name, own_sort in self.sorts.items():
+            if own_sort == sort:
+                values[name] = function(values[name], *arguments)
         return Fields(values, self.sorts, self.target)
 
 
 def sort_of(name: str, value: Any, x: Tensor) -> Sort:
     """The sort of a field beside the images `x`, going by its shape and its name."""
+    if isinstance(value, Tensor) and value.ndim == 1:
+        return "values" if value.is_floating_point() else "class"
     if isinstance(value, Mapping):
         return _sort_of_parts({sort_of(str(key), part, x) for key, part in value.items()})
     if isinstance(value, str):
@@ -81,10 +83,7 @@ def sort_of(name: str, value: Any, x: Tensor) -> Sort:
         # Each part may be one sample's, which lacks the batch's axis, or a whole field.
         arrays = (part[None] if getattr(part, "ndim", 0) == 2 else part for part in value)
         return _sort_of_parts({sort_of(name, part, x) for part in arrays})
-    if name != "y" and value is not None and _BOX_NAME.search(name):
-        return "boxes"
-    is_index = isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
-    return "class" if is_index else "values"
+    return "boxes" if value is not None and _BOX_NAME.search(name) else "values"
 
 
 def _sort_of_parts(sorts: set[Sort]) -> Sort:
