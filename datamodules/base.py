@@ -19,8 +19,8 @@ from datamodules.errors import DataError
 from datamodules.inspection import show
 from datamodules.inspection.page import Page
 from datamodules.loading import run
+from datamodules.loading.base_loader import BaseLoader, EpochCounter
 from datamodules.loading.loader import Loader
-from datamodules.loading.passes import FirstEpochs, Passes
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
 from datamodules.preparing import prepare, selection
@@ -85,9 +85,9 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._only_predicts = self._fitting = self._model_checked = False
         self._last_summary = ""
         self._last_ranks: dict[str, str] = {}
-        self._loaders: weakref.WeakSet[Passes] = weakref.WeakSet()
-        self._training_loader: Passes | None = None
-        self._first_epochs = FirstEpochs()
+        self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
+        self._training_loader: BaseLoader | None = None
+        self._epoch_counter = EpochCounter()
         self._kind: Any = call_with(self.kind_type, arguments)
         self._settings = self._checked(arguments, self._kind)
         # A user's subclass is rebuilt from its own arguments, not from those that it passes on.
@@ -328,7 +328,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def train_dataloader(self) -> Any:
         loader = self._training_loader = self._loader("train")
-        loader.first_epochs = self._first_epochs
+        loader.count_epochs_with(self._epoch_counter)
         if self.trainer and self.trainer.training and not self._fitting:
             rank_zero_warn(
                 f"Call super().setup(stage) in {type(self).__name__}.setup. Without it, ranks "

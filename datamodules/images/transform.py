@@ -77,11 +77,11 @@ class TransformSource(Source):
     ) -> None:
         self.read_image, self.labels, self.names = read_image, labels, names
         self.transform = transform
-        self._pipelines = user_code.pipelines_in(transform.pipeline)
+        self._generators = user_code.OwnGenerators(transform.pipeline)
 
     def images(self, step: Step) -> torch.Tensor:
         rows = step.rows.tolist()
-        with user_code.seeded_for(step, self._pipelines):
+        with user_code.seeded_for(step, self._generators):
             images = [self._transformed(row) for row in rows]
         for row, image in zip(rows, images, strict=True):
             if (image.shape, image.dtype) != (images[0].shape, images[0].dtype):

@@ -1,5 +1,8 @@
 """Reading batches from a map-style torch `Dataset`."""
 
+import io
+import mmap
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -9,32 +12,35 @@ from torch.utils.data import TensorDataset, default_collate
 
 from datamodules.errors import SampleError
 from datamodules.loading import global_random, user_code
+from datamodules.loading.held_objects import held_by
 from datamodules.loading.source import Source, Step
 
 Collate = Callable[[list[Any]], Any]
 
 
 class DatasetSource(Source):
-    """Calls the data set for each sample, with the global generators seeded for the step."""
+    """Calls the data set for each sample, with all its generators seeded for the step."""
 
     work = "python"
     thread_safe = False
 
     def __init__(self, dataset: Any, names: Sequence[str], collate: Collate | None) -> None:
         self.dataset, self.names, self.collate = dataset, names, collate or default_collate
-        self._pipelines = user_code.pipelines_in(dataset)
+        self._generators = user_code.OwnGenerators(dataset, self.collate)
 
     def allow_threads(self, step: Step) -> bool:
-        """Let threads read, unless this step draws from a generator that they would share."""
+        """Let threads read, unless they would share a generator or a place in an open file."""
+        if self._generators or held_by(self.dataset, _is_open_file):
+            return False
         with global_random.seeded(0):
             untouched = global_random.draw_from_each()
         with global_random.seeded(0):
             self._collated(step.rows.tolist())
-            self.thread_safe = global_random.draw_from_each() == untouched and not self._pipelines
+            self.thread_safe = global_random.draw_from_each() == untouched
         return self.thread_safe
 
     def read(self, step: Step) -> Any:
-        with nullcontext() if self.thread_safe else user_code.seeded_for(step, self._pipelines):
+        with nullcontext() if self.thread_safe else user_code.seeded_for(step, self._generators):
             return self._collated(step.rows.tolist())
 
     def _collated(self, rows: list[int]) -> Any:
@@ -64,6 +70,10 @@ class DatasetSource(Source):
             return self.dataset[row]
         except Exception as error:
             raise user_code.sample_error(self.names[row], error) from error
+
+
+def _is_open_file(value: Any) -> bool:
+    return issubclass(type(value), io.IOBase | mmap.mmap) and value not in (sys.stdout, sys.stderr)
 
 
 class TensorSource(Source):

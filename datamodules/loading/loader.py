@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from datamodules.loading import transfer
+from datamodules.loading.base_loader import BaseLoader
 from datamodules.loading.order import Order
-from datamodules.loading.passes import Passes
+from datamodules.loading.other_libraries import BatchIndices, uneven_gathers
 from datamodules.loading.plan import Plan
 from datamodules.loading.processes import ProcessPool
 from datamodules.loading.run import Run
@@ -19,7 +20,7 @@ from datamodules.loading.source import Source, Step
 from datamodules.loading.threads import map_on_threads
 
 
-class Loader(Passes):
+class Loader(BaseLoader):
     """Finished batches of one split. Each new pass over a training loader is the next epoch.
 
     Ranks, device and epoch are looked up at a pass's first `next()`, because Lightning makes its
@@ -28,6 +29,7 @@ class Loader(Passes):
     Attributes:
         dataset: The split of the user's own data set, if there is one. Otherwise it has only a
             length: the number of samples in an epoch, over all ranks.
+        batch_sampler: In prediction, where Lightning finds the rows of each batch.
     """
 
     def __init__(
@@ -37,13 +39,14 @@ class Loader(Passes):
         settings: WorkerSettings,
         find_run: Callable[[], Run] = Run,
     ) -> None:
-        super().__init__()
+        super().__init__(find_run)
         self.source, self.settings = source, settings
-        self._plan, self._find_run = plan, find_run
+        self._plan = plan
         self.dataset: Sized = plan.order
         self._has_resumed = False
-        self._epoch, self._step = 0, 0  # Where the next pass begins.
-        self._position = (0, 0)  # Of the next batch.
+        self.batch_sampler = BatchIndices() if plan.split == "predict" else None
+        self._step = 0  # Where the next pass begins.
+        self._position: tuple[int, int] | None = None  # The epoch and step of the next batch.
         self._current_plan: Plan | None = None
         self._residents: dict[torch.device, Source | None] = {}
         self._pool: ProcessPool | None = None
@@ -93,11 +96,11 @@ class Loader(Passes):
 
     def state_dict(self) -> dict[str, int]:
         """The place of the next batch, for resuming without a Trainer."""
-        return dict(zip(("epoch", "step"), self._position, strict=True))
+        epoch, step = self._position or (self._next_epoch(self._find_run()), 0)
+        return {"epoch": epoch, "step": step}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._position = self._epoch, self._step = state["epoch"], state["step"]
-        self.first_epochs = None
 
     def close(self) -> None:
         super().close()
@@ -105,34 +108,45 @@ class Loader(Passes):
             self._pool.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        place = {"_epoch": self._epoch, "_step": self._step, "dataset": self.dataset}
+        kept = ("_epoch", "_step", "_first_epoch_by_rank", "dataset")
+        place = {name: getattr(self, name) for name in kept}
         return Loader, (self.source, self._plan, self.settings, self._find_run), place
 
     def _pass(self) -> Generator[Any, None, None]:
         run = self._find_run()
         plan = self.plan(run)
-        epoch, step = self._begin(run, len(plan))
+        epoch, cycle, step = self._begin(run, len(plan))
         self._current_plan, last = plan, len(plan)
         with ExitStack() as stack:
-            for batch in self._batches(run, plan, epoch, step, stack):
+            if plan.split != "train" and run.world_size > 1:
+                stack.enter_context(uneven_gathers(plan.layout.padding > 0 and not plan.tokens))
+            for batch in self._batches(run, plan, epoch, cycle, step, stack):
+                if self.batch_sampler is not None:
+                    self.batch_sampler.add(step, batch[1])
                 step += 1
                 self._position = (epoch, step) if step < last else (epoch + 1, 0)
+                # A loop may stop at the last batch. A look at the first is no epoch, though.
+                if step == last > 1:
+                    self._count_epoch(run, epoch)
                 yield batch
-        if self.first_epochs and epoch == 0 and run.epoch is None:
-            self.first_epochs.count(run.rank)
+        self._count_epoch(run, epoch)
+        self._end_cycle(cycle)
 
-    def _begin(self, run: Run, steps: int) -> tuple[int, int]:
+    def _begin(self, run: Run, steps: int) -> tuple[int, int, int]:
+        """The epoch, the cycle within it and the step at which a pass begins."""
         if self._plan.split != "train":
-            return 0, 0
-        epoch, step = self._epoch, self._step
-        if run.epoch is not None:
-            epoch, step = run.epoch, 0 if self._has_resumed else run.resumed_step % steps
-            self._has_resumed |= step > 0
+            return 0, 0, 0
+        epoch, cycle, step = self._next_epoch(run), self._next_cycle(run), 0
+        if run.epoch is None:
+            step = self._step
+        elif not cycle and not self._has_resumed:
+            cycle, step = divmod(run.resumed_step, steps)
+            self._has_resumed = run.resumed_step > 0
         self._epoch, self._step = epoch + 1, 0
-        return epoch, step
+        return epoch, cycle, step
 
     def _batches(
-        self, run: Run, plan: Plan, epoch: int, first_step: int, stack: ExitStack
+        self, run: Run, plan: Plan, epoch: int, cycle: int, first_step: int, stack: ExitStack
     ) -> Iterator[Any]:
         on_gpu = run.device.type == "cuda"
         if on_gpu and run.device not in self._residents:
@@ -140,7 +154,7 @@ class Loader(Passes):
         resident = self._residents.get(run.device)
         source = resident or self.source
         execution = self.execution(run, resident)
-        steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge))
+        steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge, cycle))
         if execution.spreads:
             helpers = stack.enter_context(ThreadPoolExecutor(execution.workers, "datamodules"))
             steps = _helped(steps, helpers, execution.workers)

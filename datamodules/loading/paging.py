@@ -4,6 +4,7 @@ import mmap
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
 
@@ -38,12 +39,9 @@ def fits_in_memory(size: int) -> bool:
 
 
 def free_memory() -> int:
-    """What the page cache could grow to, within a container's limit. 0 where it is not known."""
+    """What the page cache could grow to, within a container's limit."""
     sizes = []
     for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         if Path(name).exists() and (limit := Path(name).read_text().strip()).isdecimal():
             sizes.append(int(limit))
-    if not Path("/proc/meminfo").exists():
-        return 0
-    words = Path("/proc/meminfo").read_text().split()
-    return min([*sizes, int(words[words.index("MemAvailable:") + 1]) << 10])
+    return min([*sizes, psutil.virtual_memory().available])

@@ -16,6 +16,11 @@ from datamodules.loading.source import FILLER, Split, Step, TokenSource
 _ROWS_PER_BLOCK = 1 << 15
 
 
+def epoch_key(seed: int, epoch: int, cycle: int = 0) -> int:
+    """What a training pass's order and random draws are derived from."""
+    return derive_key(seed, epoch, cycle) if cycle else derive_key(seed, epoch)
+
+
 @dataclass(frozen=True)
 class Plan:
     """Index arithmetic only: nothing is read, and no more than a block of rows is ever held.
@@ -70,7 +75,7 @@ class Plan:
         if self.split == "train" or self.tokens or not self.layout.padding:
             return steps
         # Only at batch size 1: a repeat would bias the metrics, so some ranks stop a step early.
-        return steps - (self.rank >= self.world_size - self.layout.padding)
+        return steps - 1 if self.rank >= self.world_size - self.layout.padding else steps
 
     def sample_divisor(self, step: int) -> float:
         """`Step.loss_divisor` of a training step whose samples all count alike."""
@@ -79,16 +84,22 @@ class Plan:
         start, stop = self.layout.starts(window)
         return int(stop - start) / (self.accumulate * self.world_size)
 
-    def steps(self, epoch: int, first_step: int = 0, merge: int = 1) -> Iterator[Step]:
-        """The epoch's steps from `first_step` on, with up to `merge` of them in each `Step`."""
+    def steps(
+        self, epoch: int, first_step: int = 0, merge: int = 1, cycle: int = 0
+    ) -> Iterator[Step]:
+        """The epoch's steps from `first_step` on, with up to `merge` of them in each `Step`.
+
+        `cycle` counts the earlier passes within this epoch, as a `CombinedLoader` makes them.
+        """
         training = self.split == "train"
-        key = derive_key(self.seed, epoch) if training else 0
-        rows_at = self.order.for_epoch(derive_key(key, "order"))
+        key = epoch_key(self.seed, epoch, cycle) if training else self.seed
+        rows_at = self.order.for_epoch(derive_key(key if training else 0, "order"))
         by_window = training and self.tokens is not None
         unit = self.accumulate if by_window else merge
         rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)
         block = unit * max(1, _ROWS_PER_BLOCK // rows_per_unit)
-        for start in range(first_step - first_step % unit * by_window, self.stop, block):
+        first_block = first_step - first_step % unit if by_window else first_step
+        for start in range(first_block, self.stop, block):
             numbers = np.arange(start, min(start + block, self.stop))
             positions, bounds = self._positions(numbers)
             if by_window:

@@ -1,10 +1,13 @@
 """Reading in `DataLoader` worker processes, for sources that run Python code for each sample."""
 
+import errno
 import gc
 import pickle
 import time
+import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from datamodules.errors import DataError
+from datamodules.loading import open_files
 from datamodules.loading.machine import keep_process_to_one_core, start_method
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Source, Step
@@ -27,6 +31,12 @@ from datamodules.loading.transport import (
 _SECONDS_PER_TRIP = 0.01
 _BYTES_PER_TRIP = 1 << 20
 _MOST_STEPS_PER_TRIP = 64
+# How making a queue fails where /dev/shm is full, read-only or missing.
+_NO_SEMAPHORES = (errno.ENOSPC, errno.EROFS, errno.ENOSYS)
+
+
+class NoSharedMemory(DataError):
+    """Worker processes cannot start, since their queues need a little shared memory."""
 
 
 class _Reader(Dataset[Any]):
@@ -78,6 +88,10 @@ class ProcessPool:
             self._running = _start(self._loader)
             for batches, trips.size in _results(self._running):
                 yield from zip(trips.sent.popleft(), from_transport(batches), strict=True)
+        except NoSharedMemory as error:
+            keep = False
+            warnings.warn(f"{error} For now, batches are read without workers.", stacklevel=1)
+            yield from ((step, self._source.read(step)) for step in trips.steps)
         except (Exception, KeyboardInterrupt):
             keep = False
             raise
@@ -103,6 +117,7 @@ def read_stream(stream: IterableDataset[Any], execution: Execution) -> Generator
 def _data_loader(
     dataset: Dataset[Any], execution: Execution, sampler: Any = None
 ) -> DataLoader[Any]:
+    inherited = open_files.files_open_for_reading() if start_method() == "fork" else []
     return DataLoader(
         dataset,
         batch_size=None,
@@ -112,7 +127,7 @@ def _data_loader(
         prefetch_factor=execution.prefetch_factor,
         persistent_workers=execution.persistent,
         pin_memory=execution.pin,
-        worker_init_fn=_set_up_worker,
+        worker_init_fn=partial(_set_up_worker, inherited),
         multiprocessing_context=start_method(),
         generator=torch.Generator(),  # Or it would draw from the model's generator.
     )
@@ -120,7 +135,16 @@ def _data_loader(
 
 def _start(loader: DataLoader[Any]) -> Iterator[Any]:
     try:
+        # Failing within `iter` would leave half an iterator, which prints a traceback of its own.
+        loader.multiprocessing_context.Queue().close()
         return iter(loader)
+    except OSError as error:
+        if error.errno not in _NO_SEMAPHORES:
+            raise
+        raise NoSharedMemory(
+            f"Worker processes cannot start, because /dev/shm is full or unusable ({error}). Free "
+            "or enlarge it (in Docker, with --shm-size), or pass num_workers=0."
+        ) from error
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         if "pickle" not in str(error) and "local object" not in str(error):
             raise
@@ -163,7 +187,8 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _set_up_worker(_: int) -> None:
+def _set_up_worker(inherited: list[open_files.OpenFile], _: int) -> None:
+    open_files.reopen(inherited)
     gc.freeze()  # Collecting what it inherited would copy that: over 100 MB for each worker.
     keep_process_to_one_core()
     spare_shared_memory()

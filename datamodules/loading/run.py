@@ -103,7 +103,7 @@ def trainer_run(trainer: L.Trainer) -> Run:
         epoch = 0 if trainer.overfit_batches else trainer.current_epoch  # type: ignore[attr-defined]
         if trainer.training and trainer.num_training_batches != float("inf"):
             limit = int(trainer.num_training_batches)
-        if trainer.fit_loop.restarting and not _is_side_pass(trainer):
+        if trainer.train_dataloader is not None and not _is_side_pass(trainer):
             resumed_step = trainer.fit_loop.epoch_loop.batch_progress.current.completed
     return Run(
         shard.get("rank", 0),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from datamodules.errors import DataError
-from datamodules.loading import global_random
+from datamodules.loading import user_code
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.rows import Rows
@@ -18,6 +18,7 @@ class SamplerOrder(Order):
 
     def __init__(self, sampler: Iterable[int], rows: Rows, dataset_size: int) -> None:
         self.sampler = sampler
+        self._generators = user_code.OwnGenerators(sampler).generators
         self._allowed = np.zeros(dataset_size, bool)
         self._allowed[rows.array()] = True
         self._length = len(self._draw(0))
@@ -38,7 +39,7 @@ class SamplerOrder(Order):
             sampler.generator = torch.Generator().manual_seed(key)  # type: ignore[attr-defined]
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(key >> 40)
-        with global_random.seeded(key):
+        with user_code.seeded_with(key, generators=self._generators):
             rows = np.array(list(sampler))
         size = len(self._allowed)
         if rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= size:

@@ -27,7 +27,7 @@ class Step:
         positions: Where each row stands in the epoch, over all ranks.
         split: Which loader asks.
         epoch: 0 in evaluation.
-        key: Stands for the seed and the epoch. It is constant in evaluation.
+        key: Stands for the seed and the epoch. In evaluation it stands for the seed alone.
         loss_divisor: What to divide the summed loss of a `TokenSource` batch by, so that
             accumulation and DDP give the gradient of one large batch. None in evaluation.
         sizes: The batch sizes, if this stands for several steps of a `rowwise` source.

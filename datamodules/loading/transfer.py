@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch.nn.utils.rnn import PackedSequence
 
 from datamodules.loading.source import Step
 
@@ -12,7 +13,14 @@ RESIDENT_SHARE = 0.1
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    return apply_to_collection(batch, torch.Tensor, function, allow_frozen=True)
+    def apply(value: torch.Tensor | PackedSequence) -> Any:
+        if isinstance(value, torch.Tensor):
+            return function(value)
+        # Its batch sizes have to stay on the CPU.
+        data, *orders = map_tensors(function, (value.data, *value[2:]))
+        return PackedSequence(data, value.batch_sizes, *orders)
+
+    return apply_to_collection(batch, (torch.Tensor, PackedSequence), apply, allow_frozen=True)
 
 
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:

@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from datamodules.errors import DataError
+from datamodules.loading.base_loader import EpochCounter
 from datamodules.loading.settings import WorkerType
 
 
@@ -48,7 +49,7 @@ class Trial:
     def run(self, datamodule: Any, seconds: float) -> None:
         self.setting.apply_to(datamodule)
         with closing(datamodule.train_dataloader()) as loader, closing(_endless(loader)) as batches:
-            loader.set_epoch(0)  # On purpose, so it is not warned of.
+            loader.count_epochs_with(EpochCounter())  # A trial is not an epoch of the user's.
             next(batches)
             # Workers deliver in bursts, so time runs from the end of one burst to that of another.
             burst = max(self.setting.num_workers, 1)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from datamodules.errors import DataError
-from datamodules.loading.streams.reader import is_datasets_stream
+from datamodules.loading.streams.datasets_streams import is_datasets_stream
 from datamodules.preparing.settings import Settings
 
 

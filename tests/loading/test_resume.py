@@ -101,17 +101,6 @@ def test_a_look_at_the_data_neither_takes_nor_shares_the_resumed_place(tmp_path)
     assert resumed.seen == unbroken.seen[2:] and resumed.count == 5
 
 
-def test_a_new_loader_for_each_epoch_is_warned_of_once(recwarn):
-    datamodule, counts = data(), []
-    for _ in range(5):
-        chosen = datamodule.train_dataloader()
-        chosen.set_epoch(0)
-        loaders = chosen, datamodule.val_dataloader(), datamodule.train_dataloader()
-        assert next(iter(datamodule.train_dataloader())) and all(map(list, loaders))
-        counts.append(sum("third time" in str(warning.message) for warning in recwarn))
-    assert counts == [0, 0, 1, 1, 1]
-
-
 def test_a_plain_loop_resumes_from_the_loaders_state():
     loader = data().train_dataloader()
     seen = [(as_bytes(batch), loader.state_dict()) for _ in range(2) for batch in loader]

@@ -23,6 +23,12 @@ def from_all_ranks(number: int) -> list[int]:
     return [int(number) for number in numbers]
 
 
+def from_rank_zero(value: Any) -> Any:
+    parcel = [value]
+    dist.broadcast_object_list(parcel, 0, _cpu_group(dist.group.WORLD), torch.device("cpu"))
+    return parcel[0]
+
+
 def in_step(batches: Iterator[Any], training: bool, fresh: bool) -> Iterator[Any]:
     """This rank's batches. Once its own run out, ranks that have more hand it theirs.
 

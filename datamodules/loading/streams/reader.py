@@ -3,7 +3,8 @@
 import copy
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -14,37 +15,25 @@ from torch.utils.data import IterableDataset, get_worker_info
 from datamodules.loading import transport, user_code
 from datamodules.loading.dataset_source import Collate
 from datamodules.loading.hashing import derive_key
+from datamodules.loading.sample_digest import sample_digest
 
 # How to go on after a batch: load this state of the stream, if any, and skip so many samples.
 Place = tuple[Any, int]
 
 
-class Piece(NamedTuple):
+class StreamBatch(NamedTuple):
     batch: Any
     worker: int
     place: Place
 
 
-def is_datasets_stream(stream: Any) -> bool:
-    return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(stream).__mro__)
-
-
-def sharded(stream: Any, rank: int, world_size: int) -> Any:
-    """A `datasets` stream's share for one rank, unless the user has split it already."""
-    from datasets.distributed import split_dataset_by_node
-
-    own = copy.deepcopy(stream)  # Epoch and state are set on it.
-    return (
-        own if world_size == 1 or own._distributed else split_dataset_by_node(own, rank, world_size)
-    )
-
-
 @dataclass
-class StreamReader(IterableDataset[Piece]):
+class StreamReader(IterableDataset[StreamBatch]):
     """Cuts a stream into batches, and notes with each where the stream stood.
 
     Attributes:
         key: Seeds the global generators while the stream's code runs.
+        epoch_key: Moves the stream's own generators on to this pass. 0 leaves them as they are.
         stride: Take every so-manyth sample, from `offset` on.
         places: Where each worker is to go on from.
     """
@@ -55,14 +44,40 @@ class StreamReader(IterableDataset[Piece]):
     key: int
     training: bool
     drop_last: bool = False
+    epoch_key: int = 0
     offset: int = 0
     stride: int = 1
     places: dict[int, Place] = field(default_factory=dict)
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Generator[StreamBatch, None, None]:
+        with self._own_generators() as pipelines:
+            yield from self._batches(pipelines)
+
+    def first_sample(self) -> Any:
+        key = derive_key(self.key, 0, 0)
+        with self._own_generators() as pipelines, user_code.seeded_with(key, pipelines):
+            return next(iter(self.stream), None)
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[list[Any]]:
+        """Makes the stream's own generators differ by epoch, and gives its albumentations.
+
+        They are not seeded for each batch, as a data set's are. A stream may shuffle with one and
+        then take its share, so those that agree between ranks or workers must go on agreeing.
+        A stream that has `set_epoch` sees to this itself.
+        """
+        own = user_code.OwnGenerators(self.stream)
+        generators = [] if hasattr(self.stream, "set_epoch") else own.generators
+        with user_code.restoring(generators):
+            for generator in generators if self.epoch_key else ():
+                state = sample_digest(user_code.state_of(generator))
+                user_code.reseed(generator, derive_key(self.epoch_key, state))
+            yield own.pipelines
+
+    def _batches(self, pipelines: list[Any]) -> Iterator[StreamBatch]:
         info = get_worker_info()
         worker = info.id if info else 0
-        chunks = self._chunks(worker)
+        chunks = self._chunks(worker, pipelines)
         before = self.places.get(worker, (None, 0))
         current = next(chunks, None)
         while current is not None:
@@ -78,18 +93,13 @@ class StreamReader(IterableDataset[Piece]):
                     following[0].insert(0, samples.pop())
                     place = before[0], before[1] + len(samples) * self.stride
             batch = self.collate(samples)
-            yield Piece(transport.for_transport(batch) if info else batch, worker, place)
+            yield StreamBatch(transport.for_transport(batch) if info else batch, worker, place)
             before, current = place, following
 
-    def first_sample(self) -> Any:
-        with user_code.seeded_with(derive_key(self.key, 0, 0), user_code.pipelines_in(self.stream)):
-            return next(iter(self.stream), None)
-
-    def _chunks(self, worker: int) -> Iterator[tuple[list[Any], Place]]:
+    def _chunks(self, worker: int, pipelines: list[Any]) -> Iterator[tuple[list[Any], Place]]:
         state, skip = self.places.get(worker, (None, 0))
         if state is not None:
             self.stream.load_state_dict(copy.deepcopy(state))
-        pipelines = user_code.pipelines_in(self.stream)
         keeps_state = self.training and hasattr(self.stream, "load_state_dict")
         samples, taken, span = None, 0, self.batch_size * self.stride
         key = derive_key(self.key, repr(state)) if state is not None else self.key
