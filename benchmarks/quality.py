@@ -169,10 +169,9 @@ def search(args):
     rows = []
     for count in args.counts:
         hashes, sketches, pairs, alike = data.many_sketches(args.photos, args.work, count, _look)
-        addresses = sketches.ctypes.data + np.arange(count) * sketches.shape[1]
-        find_groups(hashes[:10], addresses, 1)
+        find_groups(hashes[:10], sketches, 1)
         start = time.perf_counter()
-        groups, _ = find_groups(hashes, addresses, THRESHOLDS[NEAR_DUPLICATE])
+        groups, _ = find_groups(hashes, sketches, THRESHOLDS[NEAR_DUPLICATE])
         seconds = time.perf_counter() - start
         paired = np.mean(groups[pairs[0]] == groups[pairs[1]])
         largest = np.bincount(groups[alike]).max()

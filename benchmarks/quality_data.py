@@ -97,6 +97,10 @@ def repost(image, rng):
     return ImageEnhance.Brightness(scaled(cropped, 0.7)).enhance(1.15)
 
 
+def turn(image, rng):
+    return image.transpose(Image.Transpose(rng.integers(len(Image.Transpose))))
+
+
 FAULTS = [
     Fault("low_resolution", "128 px", False, shrink(128)),
     Fault("low_resolution", "64 px", True, shrink(64)),
@@ -112,6 +116,7 @@ FAULTS = [
     Fault("noisy", "speckle 5%", True, speckle(0.05)),
     Fault("overexposed", "gain 2", False, levels(2)),
     Fault("overexposed", "gain 4", True, levels(4)),
+    Fault("overexposed", "gain 4, offset 130", True, levels(4, 130)),
     Fault("overexposed", "offset 160", True, levels(1, 160)),
     Fault("overexposed", "washed out", True, levels(0.25, 191)),
     Fault("dark", "gain 0.4", False, levels(0.4)),
@@ -131,6 +136,8 @@ COPIES = [
     Fault("near_duplicate", "5% off each side", True, trim(0.05, 0.05, 0.05, 0.05)),
     Fault("near_duplicate", "8% off two sides", True, trim(0.08, 0.08, 0, 0)),
     Fault("near_duplicate", "cropped, resized and brightened", True, repost),
+    Fault("near_duplicate", "mirrored or turned", True, turn),
+    Fault("near_duplicate", "grey", True, lambda image, rng: image.convert("L")),
     Fault("near_duplicate", "10% off each side", False, trim(0.1, 0.1, 0.1, 0.1)),
 ]
 

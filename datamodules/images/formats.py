@@ -47,9 +47,11 @@ class Unreadable(Exception):
     """The file gives no image. The message is the reason, worded for the report."""
 
 
-class Denied(Unreadable):
-    """This user may not read the file. Another user may, so it is no fact about the file."""
+class Unavailable(Unreadable):
+    """The file gives no image to this user at this moment. It is tried again at each start."""
 
+
+class Denied(Unavailable):
     def __init__(self, reason: str = "no permission to read it") -> None:
         super().__init__(reason)
 
@@ -66,7 +68,7 @@ def read_file(path: str) -> bytes:
         raise Denied from None
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
-            raise Unreadable("a missing file, or a broken link") from None
+            raise Unavailable("a missing file, or a broken link") from None
         # This may pass, so it must not be cached as the file's fault.
         raise DataError(f"{path} cannot be read ({error.strerror}). Check the disk.") from error
 

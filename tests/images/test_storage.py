@@ -8,8 +8,10 @@ import pytest
 from PIL import ImageFile
 
 from datamodules import DataError
-from datamodules.images.quality.layout import SKETCH_BYTES
-from datamodules.images.storage import build, estimate, store
+from datamodules.cache import entries
+from datamodules.images import formats
+from datamodules.images.storage import build, copies, estimate, store
+from datamodules.images.storage.decoders import png
 from datamodules.loading import paging
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, reported, write
 
@@ -36,9 +38,7 @@ def test_a_warm_start_opens_no_image(tmp_path, monkeypatch):
     assert len(pixels_of(plain(tmp_path, seed=3, batch_size=4))) == 10
 
 
-@pytest.mark.parametrize("smallest_linked", [0, 1 << 30])
-def test_an_update_decodes_only_what_changed(tmp_path, monkeypatch, smallest_linked):
-    monkeypatch.setattr(build, "SMALLEST_LINKED_BYTES", smallest_linked)
+def test_an_update_decodes_only_what_changed(tmp_path):
     seeds = {name: name for name in NAMES}
     plain(write(tmp_path, *NAMES), image_size=(12, 16)).prepare_data()
     for turn in range(10):
@@ -51,9 +51,8 @@ def test_an_update_decodes_only_what_changed(tmp_path, monkeypatch, smallest_lin
         dm = plain(tmp_path, image_size=(12, 16))
         assert decoded_by(dm) == 2
         assert_shows_the_files(dm, seeds)
-    packs = list(store_of(dm).entry.folder.glob("*.bin"))
-    assert len(packs) <= build.MOST_LINKED_PACKS + 1
-    assert sum(pack.stat().st_size for pack in packs) <= 1.4 * 10 * (12 * 16 * 3 + SKETCH_BYTES)
+    packs = store_of(dm).entry.folder.glob("pack-*")
+    assert sum(pack.stat().st_size for pack in packs) == 10 * 12 * 16 * 3
 
 
 def test_a_file_swapped_for_one_of_the_same_size_and_date_is_noticed(tmp_path):
@@ -62,24 +61,95 @@ def test_a_file_swapped_for_one_of_the_same_size_and_date_is_noticed(tmp_path):
         assert_shows_the_files(plain(tmp_path, image_size=(12, 16)), {"a.bmp": seed})
 
 
-def test_a_killed_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
-    root, cache = write(tmp_path / "set", *NAMES), tmp_path / "cache"
-    decode_all = build._decode_all
+def test_a_stopped_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
+    root, ingest = write(tmp_path, *NAMES), build.ingest
 
-    def killed_after_six(*arguments):
-        for done, chunk in enumerate(decode_all(*arguments)):
-            if done == 6:
-                shutil.copytree(cache, tmp_path / "as killed")
-            yield chunk
+    def stopped_at_the_last(originals, row, *arguments):
+        if row == 9:
+            raise KeyboardInterrupt
+        return ingest(originals, row, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(build, "ingest", stopped_at_the_last)
+        plain(root, image_size=(12, 16)).prepare_data()
+    dm = plain(root, image_size=(12, 16))
+    assert 1 <= decoded_by(dm) <= 2 * build.SMALLEST_UNIT
+    assert_shows_the_files(dm, {name: name for name in NAMES})
+
+
+def test_class_folders_that_swap_names_are_noticed(tmp_path):
+    for name in ("a/0.bmp", "b/0.bmp"):
+        os.utime(put(tmp_path / name, picture(name)), (0, 0))
+    plain(tmp_path, image_size=(12, 16)).prepare_data()
+    for old, new in ("ac", "ba", "cb"):
+        (tmp_path / old).rename(tmp_path / new)
+    swapped = {"a/0.bmp": "b/0.bmp", "b/0.bmp": "a/0.bmp"}
+    assert_shows_the_files(plain(tmp_path, image_size=(12, 16)), swapped)
+
+
+@pytest.mark.parametrize("first_may_read", [True, False])
+def test_users_who_share_a_cache_each_get_what_they_may_read(tmp_path, monkeypatch, first_may_read):
+    root, access = write(tmp_path, *NAMES), os.access
+
+    def limited_access(path, *arguments, **options):
+        return not str(path).endswith("3.png") and access(path, *arguments, **options)
+
+    for may_read in (first_may_read, not first_may_read, first_may_read):
+        monkeypatch.setattr(os, "access", access if may_read else limited_access)
+        dm = plain(root, image_size=(12, 16))
+        assert reported(dm) == ({} if may_read else {NAMES[3]: "unreadable"})
+        assert_shows_the_files(dm, {name: name for name in NAMES if may_read or name != NAMES[3]})
+
+
+@pytest.mark.parametrize(
+    ("function", "error"), [("formats.read_limited", PermissionError), ("png.decode", MemoryError)]
+)
+def test_a_failure_of_the_moment_is_tried_again(tmp_path, monkeypatch, function, error):
+    module, name = function.split(".")
+    module = {"formats": formats, "png": png}[module]
+    root, working = write(tmp_path, *NAMES), getattr(module, name)
+    cursed = (root / NAMES[3]).read_bytes()
+
+    def failing(*arguments):
+        result = working(*arguments)
+        if any(value == cursed for value in (result, *arguments) if isinstance(value, bytes)):
+            raise error
+        return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(build, "_decode_all", killed_after_six)
-        plain(root, image_size=(12, 16), cache_dir=cache).prepare_data()
-    for leftover in (tmp_path / "as killed").glob("*/*/*.bin"):
-        leftover.write_bytes(leftover.read_bytes() + b"half a write")
-    dm = plain(root, image_size=(12, 16), cache_dir=tmp_path / "as killed")
-    assert decoded_by(dm) == 4
-    assert_shows_the_files(dm, {name: name for name in NAMES})
+        patch.setattr(module, name, failing)
+        for _cold_then_warm in range(2):
+            assert reported(plain(root, image_size=(12, 16))) == {NAMES[3]: "unreadable"}
+    for _updated_then_warm in range(2):
+        dm = plain(root, image_size=(12, 16))
+        assert decoded_by(dm) <= 1
+        assert_shows_the_files(dm, {name: name for name in NAMES})
+
+
+@pytest.mark.parametrize("storage", ["raw", "jpeg"])
+def test_damaged_pixels_are_refused_when_first_read_and_rebuilt(tmp_path, monkeypatch, storage):
+    monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
+    dm = plain(write(tmp_path, *NAMES), storage=storage)
+    expected = pixels_of(dm)
+    with (store_of(dm).entry.folder / "pack-0.bin").open("r+b") as pack:
+        pack.write(b"damage")
+    del dm
+    with pytest.raises(DataError, match="is damaged"):
+        pixels_of(plain(tmp_path, storage=storage))
+    rebuilt = pixels_of(plain(tmp_path, storage=storage))
+    assert all(np.array_equal(rebuilt[name], expected[name]) for name in NAMES)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("shape", 4000), ("shape", -1), ("channels", 4), ("encoding", 9)]
+)
+def test_an_index_that_points_past_its_pixels_is_refused(tmp_path, monkeypatch, field, value):
+    def spoil(records, originals):
+        records[field][2] = value
+
+    monkeypatch.setattr(copies, "settle_exact_hashes", spoil)
+    with pytest.raises(DataError, match=r"is damaged: index\.npy"):
+        plain(write(tmp_path, *NAMES)).prepare_data()
 
 
 def test_the_cache_shrinks_to_max_size_and_never_enlarges(tmp_path):
@@ -122,7 +192,7 @@ def test_the_source_folder_is_only_read(tmp_path):
     assert state() == before
 
 
-@pytest.mark.parametrize("content", [b"", picture(0, 4, 4)])
+@pytest.mark.parametrize("content", [b"", picture(0, 4, 4), picture("of the same size")])
 def test_an_original_that_changes_during_training_is_named(tmp_path, content):
     dm = plain(write(tmp_path, *NAMES), storage="none")
     dm.prepare_data()
@@ -172,6 +242,6 @@ def test_a_cache_beyond_memory_requests_what_it_reads(tmp_path, monkeypatch, sto
     assert not requested
     monkeypatch.setattr(paging, "free_memory", lambda: 0)
     (x, _), *_ = (dm := plain(tmp_path, **options)).train_dataloader()
-    records = store_of(dm).records
-    assert requested == dict(zip(store_of(dm).addresses(records), records["size"], strict=True))
+    blobs = store_of(dm).blobs
+    assert requested == dict(zip(blobs.addresses(np.arange(10)), blobs.sizes, strict=True))
     assert x.equal(expected)

@@ -1,9 +1,11 @@
 """Reads cached images: a batch of crops at the output size, or one image whole."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import simplejpeg
+import xxhash
 
 from augment.kernels import buffers
 from datamodules.errors import DataError
@@ -53,20 +55,21 @@ class Reader:
         records = self.store.records[rows]
         channels = records["channels"].astype(np.int64)
         row_bytes = records["shape"][:, 1] * channels
-        starts = self.store.addresses(records)
-        corners = starts + boxes[:, 0] * row_bytes + boxes[:, 1] * channels
-        jobs = np.column_stack(
-            (corners, row_bytes, channels, boxes[:, 2:], flips, places, np.arange(len(rows)))
-        )
+        offsets = boxes[:, 0] * row_bytes + boxes[:, 1] * channels
         in_place = (records["encoding"] == store.PIXELS) & (records["depth"] == 1)
         tiled = records["encoding"] == store.TILES
-        if self.store.outgrows_memory:  # Faults would read an image at a time, with its neighbours.
-            sizes = np.where(in_place, boxes[:, 2] * row_bytes, records["size"])
-            paging.request(np.where(in_place, corners, starts), sizes)
+        if self.store.outgrows_memory:
+            self._request(rows, in_place, offsets, boxes[:, 2] * row_bytes)
+        starts = self.store.blobs.addresses(rows)
+        images = np.arange(len(rows))
+        jobs = np.column_stack(
+            (starts + offsets, row_bytes, channels, boxes[:, 2:], flips, places, images)
+        )
         if in_place.any():
             resample(jobs[in_place], out)
         if tiled.any():
-            self._crop_tiles(records[tiled], boxes[tiled], jobs[tiled], out)
+            columns = starts, self.store.blobs.sizes[rows], records["shape"], records["tile_height"]
+            self._crop_tiles(np.column_stack(columns)[tiled], boxes[tiled], jobs[tiled], out)
         for at in np.flatnonzero(~in_place & ~tiled).tolist():
             top, left, height, width = boxes[at].tolist()
             pixels = self._pixels(int(rows[at]), records[at], top + height)
@@ -78,21 +81,39 @@ class Reader:
         """A new uint8 array, (height, width, channels)."""
         record = self.store.records[row]
         if self.store.outgrows_memory:
-            paging.request(self.store.addresses(self.store.records[[row]]), record["size"])
+            blobs = self.store.blobs
+            paging.request(blobs.unchecked_addresses(np.array([row])), blobs.sizes[[row]])
         pixels = to_bytes(self._pixels(row, record), self.deep_range)
         return (
             pixels.copy() if pixels.shape[2] == self.preparation.channels else pixels.repeat(3, 2)
         )
 
+    def _request(
+        self, rows: np.ndarray, in_place: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
+    ) -> None:
+        """Asks the disk for a batch at once. Faults would read an image at a time, and more.
+
+        Of pixels that are cropped in place, `sizes` bytes from `offsets` on are enough, unless
+        this is their first read, which verifies all of them.
+        """
+        blobs, in_part = self.store.blobs, in_place & self._was_read[rows]
+        starts = blobs.unchecked_addresses(rows) + np.where(in_part, offsets, 0)
+        paging.request(starts, np.where(in_part, sizes, blobs.sizes[rows]))
+        self._was_read[rows] = True
+
+    @cached_property
+    def _was_read(self) -> np.ndarray:
+        return np.zeros(len(self.store.blobs), bool)
+
     def _pixels(self, row: int, record: np.void, rows: int | None = None) -> np.ndarray:
         """At least the first `rows` rows, at the record's depth."""
         height, width = record["shape"].tolist()
         if record["encoding"] == store.PIXELS:
-            values = self.store.stored(record).view(store.DEPTH_TYPES[record["depth"]])
+            values = self.store.blobs[row].view(store.DEPTH_TYPES[record["depth"]])
             return values.reshape(height, width, -1)
         if record["encoding"] == store.TILES:
             jpeg = tiled_jpeg.whole(
-                self.store.stored(record), height, width, int(record["tile_height"])
+                self.store.blobs[row], height, width, int(record["tile_height"])
             )
             return _decode_tiles(jpeg, record["channels"])[:, :width]
         return self._decode_original(row, record, rows)
@@ -102,25 +123,27 @@ class Reader:
         height, width = record["shape"].tolist()
         min_side = self.preparation.max_size if width < record["original_shape"][1] else None
         try:
-            pixels = decode(self.originals.read(row), min_side, rows).pixels
+            data = self.originals.read(row)
+            if xxhash.xxh3_64_intdigest(data) != record["file_hash"]:
+                raise Unreadable("it has other content")
+            pixels = decode(data, min_side, rows).pixels
             if pixels.shape[1] != width or not (rows or height) <= len(pixels) <= height:
-                raise Unreadable("an image of another size")
+                raise Unreadable("it has another size")  # The kernel would read past its end.
         except Unreadable as reason:
             raise DataError(
-                f"{self.originals.names[row]} has changed since it was checked, and is now "
-                f"{reason}. Start again, and leave the files alone while storage='none' reads them."
+                f"{self.originals.names[row]} has changed since it was checked ({reason}). "
+                "Start again, and leave the files alone while storage='none' reads them."
             ) from None
         return self.preparation.convert(pixels)
 
     def _crop_tiles(
-        self, records: np.ndarray, boxes: np.ndarray, jobs: np.ndarray, out: np.ndarray
+        self, stored: np.ndarray, boxes: np.ndarray, jobs: np.ndarray, out: np.ndarray
     ) -> None:
+        """`stored` describes the images as `tiled_jpeg.splice` takes them."""
+        _, sizes, _, _, tile_heights = stored.T
         tiles = np.full((len(jobs), 2), tiled_jpeg.TILE_WIDTH)
-        tiles[:, 0] = records["tile_height"]
-        stored = np.column_stack(
-            (self.store.addresses(records), records["size"], records["shape"], tiles[:, 0])
-        )
-        jpegs = buffers.empty((int(records["size"].sum()),), np.uint8)
+        tiles[:, 0] = tile_heights
+        jpegs = buffers.empty((int(sizes.sum()),), np.uint8)
         bounds = tiled_jpeg.splice(stored, boxes, jpegs).tolist()
         margins = boxes[:, :2] % tiles
         spans = -(-(margins + boxes[:, 2:]) // tiles) * tiles

@@ -9,6 +9,7 @@ from numpy import float32, uint64
 
 from augment.kernels.jit import helper
 from datamodules.images.quality.layout import BLUE_AT, BOX_AT, COLOUR_SIDE, FILLED_AT, RED_AT, SIDE
+from datamodules.images.quality.scores import spread
 
 Box = tuple[int, int, int, int]  # Top, bottom, left and right.
 
@@ -18,6 +19,9 @@ LEAST_CORRELATIONS = (0.3, 0.45, 0.6, 0.7, 0.75, 0.8, 0.8, 0.8, 0.8, 0.8)  # Bef
 SETTLED = 0.005  # A shorter step ends the search for the warp.
 FAINT_SLOPES = 32  # The squared slopes, in levels, at which a pixel's detail counts half.
 AMPLE_DETAIL = 390  # In pixels of a sketch.
+PAPER_LEVEL, PAPER_COLOUR = 150, 6  # Half of a sheet is so bright, and its colour varies less.
+FAINT_MARKS, FEWEST_MARKS = 8, 4  # As `FAINT_SLOPES` and `AMPLE_DETAIL`, for marks on paper.
+LEAST_SHARED_MARKS = 0.6
 
 
 @helper
@@ -43,6 +47,12 @@ def similarity(one: np.ndarray, other: np.ndarray) -> float:
     # Simple pictures, such as digits and drawn shapes, can be alike by chance.
     tolerance = min(max(detail / AMPLE_DETAIL, 0.2), 1.0) ** 2
     if not (crop <= LARGEST_CROP * tolerance and max(gain, 1 / gain) <= LARGEST_GAIN):
+        return 0.0
+    if (
+        _is_paper(one)
+        and _is_paper(other)
+        and _shared_marks(a, laid, box, gain) < LEAST_SHARED_MARKS
+    ):
         return 0.0
     # One spot tells two things before one backdrop apart. Brightening clips, which makes spots too.
     spot = worst / (30 + 1.5 * brightening)
@@ -81,8 +91,42 @@ def _compare_detail(
 
 
 @helper
+def _is_paper(sketch: np.ndarray) -> bool:
+    bright = 0
+    for at in range(RED_AT):
+        bright += sketch[at] >= PAPER_LEVEL
+    return 2 * bright > RED_AT and _colour_spread(sketch) < PAPER_COLOUR
+
+
+@helper
+def _colour_spread(sketch: np.ndarray) -> float:
+    return max(spread(sketch[RED_AT:BLUE_AT]), spread(sketch[BLUE_AT:BOX_AT]))
+
+
+@helper
+def _shared_marks(a: np.ndarray, b: np.ndarray, box: Box, gain: float) -> float:
+    """How far two sheets agree in what is written on them, from 0 to 1.
+
+    Different sheets share their shading, margins and rows of text. The slope across of the slope
+    down is blind to all of those, and sees the words.
+    """
+    top, bottom, left, right = box
+    shared = marks = 0.0
+    for y in range(top, bottom - 1):
+        for x in range(left, right - 1):
+            mark_a = a[y, x] - a[y, x + 1] - a[y + 1, x] + a[y + 1, x + 1]
+            mark_b = gain * (b[y, x] - b[y, x + 1] - b[y + 1, x] + b[y + 1, x + 1])
+            squares = mark_a * mark_a + mark_b * mark_b
+            shared += 2 * mark_a * mark_b / (squares + FAINT_MARKS)
+            marks += squares / (squares + FAINT_MARKS)
+    return shared / (marks + FEWEST_MARKS)
+
+
+@helper
 def _compare_colour(one: np.ndarray, other: np.ndarray, warp: np.ndarray) -> float:
-    """The share of colour that differs."""
+    """The share of colour that differs. A copy that was made grey has none to compare."""
+    if min(_colour_spread(one), _colour_spread(other)) == 0:
+        return 0.0
     unlike = total = 0.0
     for at in (RED_AT, BLUE_AT):
         a = _plane(one[at:], COLOUR_SIDE, 1)

@@ -14,7 +14,7 @@ from datamodules.images.storage.store import Store
 from datamodules.preparing.report import Described, Report
 from datamodules.preparing.split_data import Selection, Splits
 
-SEARCH_VERSION = 1
+SEARCH_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class NearDuplicates:
         def build(draft: Draft) -> dict[str, Any]:
             from datamodules.images.quality.search import find_groups
 
-            found = find_groups(records["measures"]["hash"], store.sketch_addresses(), threshold)
+            found = find_groups(records["measures"]["hash"], store.sketches.array, threshold)
             np.save(draft.folder / "groups.npy", found[0])
             np.save(draft.folder / "similarities.npy", found[1])
             return {"images": len(records), "groups": len(np.unique(found[0]))}
 
-        settings, stamp = {"threshold": threshold}, [SEARCH_VERSION, store.entry.folder.name]
+        settings, stamp = {"threshold": threshold}, [SEARCH_VERSION, store.entry.key]
         entry = cache.entry("near-duplicates", store.name, settings, stamp, build)
         return cls(entry.mapped("groups.npy").array, entry.mapped("similarities.npy").array)
 
@@ -90,4 +90,6 @@ def _reason(listing: Listing, rows: np.ndarray, twins: np.ndarray, at: int) -> s
     reason = f"nearly the same as {listing.short_names[twin]}"
     if listing.splits[twin] != listing.splits[row]:
         reason += f" in your {listing.splits[twin]} set"
-    return reason + ", under another label" * (listing.labels[row] != listing.labels[twin])
+    if listing.labels[row] != listing.labels[twin]:
+        reason += ", under another label"
+    return reason

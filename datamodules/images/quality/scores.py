@@ -10,7 +10,8 @@ from augment.kernels.jit import helper
 
 LEAST_BLURRED_SIDE = 20  # Below this, a soft edge is the whole picture.
 PATCHES, PATCH_HEIGHT, PATCH_WIDTH = 7, 6, 16
-LIT, BRIGHT, WHITE, CLIPPED = 64, 160, 240, 250
+COLOUR_FRINGE = 24
+LIT, BRIGHT, DULL, WHITE, CLIPPED = 64, 160, 220, 240, 250
 
 
 @helper
@@ -86,8 +87,9 @@ def _grain(patch: np.ndarray) -> float:
 def exposure(samples: np.ndarray) -> tuple[float, float]:
     """How overexposed and how dark a grid of RGB samples is, both from 0 to 1.
 
-    Overexposed is the share of lit pixels that are clipped, or the level of the deepest shadows
-    if that is higher. Dark is how far the highlights stay below white.
+    Overexposed is the share of lit pixels that are clipped or, if that is higher, how far the
+    shadows are lifted in a picture that reaches white.
+    Dark is how far the highlights stay below white.
     """
     side = len(samples)
     shadows, highlights = np.zeros(256, int32), np.zeros(256, int32)
@@ -96,7 +98,8 @@ def exposure(samples: np.ndarray) -> tuple[float, float]:
         for x in range(side):
             red, green, blue = samples[y, x, 0], samples[y, x, 1], samples[y, x, 2]
             least, most = min(red, green, blue), max(red, green, blue)
-            shadows[least] += 1
+            # Vivid colours have a dark channel, and JPEG leaves a slightly darker one at edges.
+            shadows[min((77 * red + 150 * green + 29 * blue) >> 8, least + COLOUR_FRINGE)] += 1
             highlights[most] += 1
             bright += green >= BRIGHT
             clipped += green >= CLIPPED
@@ -109,9 +112,11 @@ def exposure(samples: np.ndarray) -> tuple[float, float]:
     has_backdrop = white_border > 0.9 * 4 * (side - 1)
     share = (share + (0 if has_backdrop else clipped / (bright + count / 100))) / 2
     deepest = _level_at(shadows, count // 200)
-    return max(share, 0.75 * deepest / 255), 1 - _level_at(
-        highlights, count - count // 100 - 1
-    ) / 255
+    brightest = _level_at(highlights, count - count // 100 - 1)
+    # A dull picture has no deep shadows either, but it stays well below white.
+    whiteness = min(max((brightest - DULL) / (WHITE - DULL), 0.0), 1.0)
+    washed_out = 0.85 * whiteness * deepest / 255
+    return max(share, washed_out), 1 - brightest / 255
 
 
 @helper

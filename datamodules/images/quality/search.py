@@ -2,20 +2,24 @@
 
 Hashes are sorted by the signs of random projections, which brings alike ones close, and each is
 compared with a fixed number of those that follow. So the work grows with the number of images,
-however many are alike.
+however many are alike. A second search finds mirrored and quarter-turned copies: it first turns
+all hashes by one rule, which makes those of such copies alike.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
-from numba import carray
 from numpy import int32, uint64
 
 from augment.kernels.jit import helper, kernel
-from datamodules.images.crops.resample import pointer
+from datamodules.images.quality import symmetry
 from datamodules.images.quality.compare import similarity
-from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM, SKETCH_BYTES
+from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM
 
 NEIGHBOURS = 6
 LEAST_PRODUCT = int(0.5 * HASH_NORM**2)
+LEAST_TURNED_PRODUCT = int(0.75 * HASH_NORM**2)  # Higher, since a pair has eight chances.
+TURNED_SORTS, LEAST_TURNED_COMPARISONS = 8, 500_000
 MOST_COMPARED_IN_FULL = 5000
 SORTS, WINDOW = 24, 48
 LONGEST_CHAIN = 12
@@ -30,16 +34,21 @@ def find_groups(
 
     Args:
         hashes: int8 (images, HASH_BYTES). An image with only zeros stays alone.
-        sketches: The address in memory of each image's sketch.
+        sketches: uint8 (images, SKETCH_BYTES).
         threshold: Copies are at least this similar.
     """
+    hashes = np.array(hashes)  # Contiguous and writeable, so that the kernels compile only once.
     leaders, sizes = np.arange(len(hashes)), np.ones(len(hashes), np.int64)
     similarities = np.zeros(len(hashes), np.float32)
     rows = np.flatnonzero(hashes.any(1)).astype(int32)
     for _ in range(MOST_PASSES):
-        pairs = rows[likely_pairs(hashes[rows])]
-        most_misses = 100_000 + len(rows) // 2
-        if not _join(pairs, sketches, threshold, most_misses, leaders, sizes, similarities):
+        most_misses, joins = 100_000 + len(rows) // 2, 0
+        for propose in (likely_pairs, likely_turned_pairs):
+            pairs = rows[propose(hashes[rows])]
+            joins += _join(
+                pairs, hashes, sketches, threshold, most_misses, leaders, sizes, similarities
+            )
+        if not joins:
             break
         # An image with many copies saw only those, so the groups now look at each other.
         rows = rows[(leaders[rows] == rows) & (sizes[rows] > 1)]
@@ -59,6 +68,27 @@ def likely_pairs(hashes: np.ndarray) -> np.ndarray:
             order = _random_order(hashes, rng)
             _scan(hashes.take(order, 0), order, WINDOW, nearest, products)
     return _best_first(nearest, products)
+
+
+def likely_turned_pairs(hashes: np.ndarray) -> np.ndarray:
+    """As `likely_pairs`, but with no regard to how each image is mirrored or turned."""
+    count = len(hashes)
+    if count < 2:
+        return np.empty((0, 2), int32)
+    nearest = np.full((count, NEIGHBOURS), -1, int32)
+    products = np.full((count, NEIGHBOURS), LEAST_TURNED_PRODUCT, int32)
+    window = max(WINDOW, LEAST_TURNED_COMPARISONS // count)
+    rng = np.random.default_rng(0)
+    for _ in range(TURNED_SORTS):  # Each has its own rule, since edited copies may fall apart.
+        direction = rng.standard_normal(HASH_BYTES, np.float32)
+        turned = np.concatenate([symmetry.turned_alike(own, direction) for own in _chunks(hashes)])
+        order = _random_order(turned, rng)
+        _scan(turned.take(order, 0), order, window, nearest, products)
+    return _best_first(nearest, products)
+
+
+def _chunks(hashes: np.ndarray) -> Iterator[np.ndarray]:
+    return (hashes[at : at + _CHUNK] for at in range(0, len(hashes), _CHUNK))
 
 
 @kernel
@@ -97,7 +127,7 @@ def _random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     directions = rng.standard_normal((HASH_BYTES, 32), np.float32)
     # Splitting at the median keeps the halves even when all images have much in common.
     middles = np.median(hashes[rng.integers(len(hashes), size=1000)] @ directions, 0)
-    chunks = (hashes[at : at + _CHUNK].astype(np.float32) for at in range(0, len(hashes), _CHUNK))
+    chunks = (chunk.astype(np.float32) for chunk in _chunks(hashes))
     signs = np.concatenate([np.packbits(chunk @ directions > middles) for chunk in chunks])
     keys = signs.view(">u4").astype(uint64) << uint64(32) | np.arange(len(hashes), dtype=uint64)
     return (np.sort(keys) & uint64(0xFFFF_FFFF)).astype(np.int64)
@@ -140,6 +170,7 @@ def _insert(nearest: np.ndarray, products: np.ndarray, row: int, product: int) -
 @kernel
 def _join(
     pairs: np.ndarray,
+    hashes: np.ndarray,
     sketches: np.ndarray,
     threshold: float,
     most_misses: int,
@@ -160,7 +191,7 @@ def _join(
             continue
         if sizes[first] + sizes[second] > LONGEST_CHAIN:
             one, other = first, second
-        score = similarity(_sketch(sketches[one]), _sketch(sketches[other]))
+        score = _best_similarity(hashes, sketches, one, other, threshold)
         if score >= threshold and score > 0:
             if sizes[first] < sizes[second]:
                 first, second = second, first
@@ -177,12 +208,24 @@ def _join(
 
 
 @helper
+def _best_similarity(
+    hashes: np.ndarray, sketches: np.ndarray, one: int, other: int, enough: float
+) -> float:
+    """The images as they are, and then in each other symmetry that their hashes allow."""
+    best = 0.0
+    for turn in range(symmetry.SYMMETRIES):
+        product = symmetry.turned_product(hashes[one], hashes[other], turn)
+        if turn and product < LEAST_TURNED_PRODUCT:
+            continue
+        sketch = symmetry.turned_sketch(sketches[other], turn)
+        best = max(best, similarity(sketches[one], sketch))
+        if best >= enough and best > 0:
+            break
+    return best
+
+
+@helper
 def _leader(leaders: np.ndarray, row: int) -> int:
     while leaders[row] != row:
         row = leaders[row]
     return row
-
-
-@helper
-def _sketch(address: int) -> np.ndarray:
-    return carray(pointer(address), SKETCH_BYTES)  # type: ignore[call-arg]

@@ -22,11 +22,12 @@ PLAIN_CORNERS, PLAIN_BACKGROUND = 6, 16  # By how many levels they may vary.
 _FREQUENCIES = 7
 _COSINES = np.cos(np.outer(np.arange(_FREQUENCIES), np.arange(SIDE) + 0.5) * np.pi / SIDE)
 _COSINES = _COSINES.astype(float32)
-_LOWEST = np.array(
+# Pairs of frequencies, down and across. With each pair, its transpose must be among them.
+HASHED_FREQUENCIES = np.array(
     sorted(np.ndindex(_FREQUENCIES, _FREQUENCIES), key=lambda pair: np.hypot(*pair))
 )[1 : HASH_BYTES + 1]
 # Photos are mostly their lowest frequencies, which would make all hashes alike.
-_WEIGHTS = np.hypot(*_LOWEST.T) ** 0.5
+_WEIGHTS = np.hypot(*HASHED_FREQUENCIES.T) ** 0.5
 
 
 @helper
@@ -117,7 +118,11 @@ def write_hash(sketch: np.ndarray, image_hash: np.ndarray) -> None:
                 waves[frequency, x] += _COSINES[frequency, y] * float32(sketch[y * SIDE + x])
     values, squares = np.zeros(HASH_BYTES), 1.0
     for at in range(HASH_BYTES):
-        down, across, total = waves[_LOWEST[at, 0]], _COSINES[_LOWEST[at, 1]], 0.0
+        down, across, total = (
+            waves[HASHED_FREQUENCIES[at, 0]],
+            _COSINES[HASHED_FREQUENCIES[at, 1]],
+            0.0,
+        )
         for x in range(SIDE):
             total += down[x] * across[x]
         values[at] = total * _WEIGHTS[at]

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 import xxhash
 
-from datamodules.cache import Cache, Draft, Entry, file_stamp
+from datamodules.cache import Cache, Draft, Entry
 from datamodules.images.quality import embedding
 from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.transform import ReadImage
 from datamodules.preparing.report import Described, Report, Scores
 from datamodules.preparing.split import SplitRule
 from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.sources.files import File
 
 NEIGHBOURS = 10
 MOST_VOTERS = 50_000  # More would make the search quadratic.
@@ -76,7 +77,7 @@ class Search:
             return {"images": len(scores)}
 
         labels = [xxhash.xxh3_64_hexdigest(_labels(one).data) for one in (part, train)]
-        stamp = [own.folder.name, voting.folder.name, labels]
+        stamp = [own.key, voting.key, labels]
         source, settings = own.source, own.manifest["settings"]
         return self.cache.entry("suspects", source, settings, stamp, build)
 
@@ -100,7 +101,8 @@ class Search:
             return {"images": len(rows), "embedded": int(new.sum())}
 
         folder = Path(self.model)
-        weights = file_stamp(sorted(folder.absolute().glob("*.*"))) if folder.is_dir() else None
+        files = sorted(folder.glob("*.*")) if folder.is_dir() else []
+        weights = [File.at(path).stamp() for path in files]
         settings = {"model": self.model, "weights": weights, "split": split}
         stamp = xxhash.xxh3_128_hexdigest(versions.data)
         return self.cache.entry("embeddings", source, settings, stamp, build)

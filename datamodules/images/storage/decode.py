@@ -1,6 +1,6 @@
 """Turns a file's bytes into upright pixels, or says why it cannot."""
 
-from datamodules.images.formats import Unreadable, image_format
+from datamodules.images.formats import Unavailable, Unreadable, image_format
 from datamodules.images.storage.decoders import jpeg, pillow, png
 from datamodules.images.storage.decoders.decoded import Decoded
 
@@ -26,9 +26,11 @@ def decode(data: bytes, min_side: int | None = None, rows: int | None = None) ->
 
             return tiff.decode(data)
         return pillow.decode(data, kind)
-    except (Unreadable, MemoryError, ImportError):  # The last two are not the file's fault.
+    except (Unreadable, ImportError):
         raise
-    except Exception as error:  # Decoders raise almost any type on damaged input.
+    except Exception as error:  # Decoders raise almost any type, also when memory runs out.
+        if isinstance(error, MemoryError) or "memory" in str(error).lower():
+            raise Unavailable(f"a {kind} file that there was not enough memory to decode") from None
         raise Unreadable(f"a damaged or unsupported {kind} file ({str(error).strip()})") from error
 
 

@@ -7,9 +7,8 @@ import numpy as np
 import xxhash
 
 from datamodules.images.crops.resample import resize
-from datamodules.images.formats import Unreadable, format_of
+from datamodules.images.formats import Unavailable, Unreadable, format_of
 from datamodules.images.listing.listing import Originals
-from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.quality.measure import JUDGED_SIDE, measure_quality
 from datamodules.images.storage import measure, store, tiled_jpeg
 from datamodules.images.storage.decode import decode
@@ -66,18 +65,20 @@ def encoding_for(policy: Policy, kind: str | None, depth: int, shape: tuple[int,
 
 
 def ingest(
-    originals: Originals, row: int, preparation: Preparation, policy: Policy, record: np.void
-) -> tuple[np.ndarray, np.ndarray]:
-    """Fills in `record`, but for its place in a pack. Returns the bytes to store and the sketch."""
-    record["version"] = originals.versions[row]
+    originals: Originals,
+    row: int,
+    preparation: Preparation,
+    policy: Policy,
+    record: np.void,
+    sketch: np.ndarray,
+) -> np.ndarray:
+    """Fills in `record` and `sketch`, and returns the bytes to store."""
     try:
         data = originals.read(row)
         decoded = decode(data, preparation.max_size)
         judged = _judged_pixels(data, decoded, preparation.max_size)
     except Unreadable as reason:
-        record["encoding"] = store.UNREADABLE
-        text = np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
-        return text, np.zeros(SKETCH_BYTES, np.uint8)
+        return unreadable(record, reason)
     pixels = without_false_colour(decoded.pixels)
     record["file_hash"] = xxhash.xxh3_64_intdigest(data)
     record["pixel_hash"] = hash_pixels(pixels)
@@ -86,7 +87,7 @@ def ingest(
     record["original_shape"] = decoded.size
     record["unused_frames"] = min(decoded.unused_frames, 0xFFFF_FFFF)
     record["unused_bands"] = min(decoded.unused_bands, 0xFFFF)
-    sketch = measure_quality(judged, record["measures"])
+    sketch[:] = measure_quality(judged, record["measures"])
 
     pixels = preparation.convert(pixels)
     if policy != "none":
@@ -102,8 +103,14 @@ def ingest(
     if encoding == store.TILES:
         halved = decoded.halved_colour and pixels.shape == (*decoded.size, 3)
         record["tile_height"] = tiled_jpeg.tile_height(halved)
-        return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved), sketch
-    return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING, sketch
+        return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved)
+    return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING
+
+
+def unreadable(record: np.void, reason: Unreadable) -> np.ndarray:
+    """Marks `record` as that of a file without an image, and returns the bytes to store."""
+    record["encoding"], record["unavailable"] = store.UNREADABLE, isinstance(reason, Unavailable)
+    return np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
 
 
 def _judged_pixels(data: bytes, decoded: Decoded, max_size: int | None) -> np.ndarray:

@@ -1,20 +1,21 @@
-"""A cached image set: an index with one record an image, and a few packs of their bytes."""
+"""A cached image set: for each image a record, a blob of bytes, and a sketch."""
 
 import sys
 
 import numpy as np
 
-from datamodules.cache import Entry
-from datamodules.images.quality.layout import MEASURES, SKETCH_BYTES
+from datamodules.cache import Blobs, Entry
+from datamodules.images.quality.layout import MEASURES
 from datamodules.loading import paging
 
 INDEX = "index.npy"
+SKETCHES = "sketches.npy"
 
-# What a record's bytes are. In the pack they are followed by its sketch, which `size` leaves out.
+# What an image's blob holds.
 UNREADABLE = 0  # The reason, as text.
 PIXELS = 1  # Height x width x channels values of `depth` bytes.
 TILES = 2  # A `tiled_jpeg`.
-ORIGINAL = 3  # None: the user's file is decoded each time.
+ORIGINAL = 3  # Nothing: the user's file is decoded each time.
 
 DEPTH_TYPES = {1: np.uint8, 2: np.uint16, 4: np.float32}
 
@@ -24,8 +25,6 @@ RECORD = np.dtype(
         ("file_hash", np.uint64),
         ("pixel_hash", np.uint64),  # Of the decoded pixels, which may be a reduced JPEG's.
         ("exact_hash", np.uint64),  # Of the pixels at full size; 0 until that is needed.
-        ("offset", np.int64),
-        ("size", np.int64),
         ("shape", np.int64, 2),  # Height and width, as read in training.
         ("original_shape", np.int32, 2),
         ("mean", np.float64, 3),  # For each channel, in the stored values' units.
@@ -34,28 +33,28 @@ RECORD = np.dtype(
         ("measures", MEASURES),
         ("unused_frames", np.uint32),
         ("unused_bands", np.uint16),
-        ("pack", np.uint8),
+        ("unavailable", np.bool_),  # It was unreadable for that user, or at that moment.
         ("encoding", np.uint8),
         ("depth", np.uint8),
         ("channels", np.uint8),
         ("tile_height", np.uint8),
-    ],
-    align=True,
+        ("padding", np.uint8),  # Keeps the next record aligned.
+    ]
 )
 
 
-def pack_name(number: int) -> str:
-    return f"pack-{number}.bin"
-
-
 class Store:
-    """Reads a published cache entry. It pickles as its paths."""
+    """Reads a published cache entry. It pickles as its paths.
+
+    The index is verified on opening. `blobs` and `sketches` verify what is first read of them.
+    """
 
     def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self._index = entry.mapped(INDEX)
-        self._packs = [entry.mapped(pack_name(n), np.uint8) for n in range(entry.details["packs"])]
-        size = sum(map(len, self._packs))
+        self.entry, self.blobs = entry, Blobs(entry)
+        self._index, self.sketches = entry.mapped(INDEX), entry.mapped(SKETCHES)
+        if not _fits(self.records, self.blobs.sizes):
+            entry.checksums.refuse(INDEX)
+        size = self.blobs.total_bytes
         self.outgrows_memory = sys.platform == "linux" and not paging.fits_in_memory(size)
 
     @property
@@ -67,20 +66,25 @@ class Store:
     def records(self) -> np.ndarray:
         return self._index.array
 
-    def stored(self, record: np.void) -> np.ndarray:
-        """A record's bytes."""
-        return self._packs[record["pack"]].array[record["offset"] :][: record["size"]]
-
-    def sketch(self, record: np.void) -> np.ndarray:
-        return self._packs[record["pack"]].array[record["offset"] + record["size"] :][:SKETCH_BYTES]
-
-    def sketch_addresses(self) -> np.ndarray:
-        return self.addresses(self.records) + self.records["size"]
-
-    def addresses(self, records: np.ndarray) -> np.ndarray:
-        """Where the records' bytes lie in this process's memory."""
-        starts = np.array([pack.array.ctypes.data for pack in self._packs], np.int64)
-        return starts[records["pack"]] + records["offset"]
-
     def why_unreadable(self, row: int) -> str:
-        return self.stored(self.records[row]).tobytes().decode(errors="replace")
+        return self.blobs[row].tobytes().decode(errors="replace")
+
+
+def _fits(records: np.ndarray, blob_sizes: np.ndarray) -> bool:
+    """Whether every pixel that the records describe lies in its blob. Kernels do not check."""
+    if records.dtype != RECORD or len(records) != len(blob_sizes):
+        return False
+    heights, widths = records["shape"].T
+    encodings, channels, depths = (records[name] for name in ("encoding", "channels", "depth"))
+    is_image = (
+        (np.minimum(heights, widths) > 0)
+        & (np.maximum(heights, widths) < 1 << 29)
+        & ((channels == 1) | (channels == 3))
+        & np.isin(depths, list(DEPTH_TYPES))
+    )
+    fits_blob = np.select(
+        [encodings == PIXELS, encodings == TILES],
+        [heights * widths * channels * depths == blob_sizes, records["tile_height"] > 0],
+        encodings == ORIGINAL,
+    )
+    return bool(((encodings == UNREADABLE) | (is_image & fits_blob)).all())

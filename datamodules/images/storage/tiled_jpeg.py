@@ -13,11 +13,11 @@ from numba import carray
 from augment.kernels import buffers
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run, prefetch
-from datamodules.errors import DataError
 from datamodules.images.crops.resample import CACHE_LINE, pointer
 
 TILE_WIDTH = 16
 LONGEST_SIDE = 65_000
+MARKER_BYTES, SHORTEST_HEADER = 2, 16
 FIRST_RESTART, END_OF_IMAGE, START_OF_FRAME, START_OF_SCAN = 0xD0, 0xD9, 0xC0, 0xDA
 
 
@@ -111,6 +111,9 @@ def splice(images: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> np.ndarray
 
     Returns:
         The n + 1 positions that bound them.
+
+    Raises:
+        ValueError: A stored form is not as `encode` makes it, or a box is outside its image.
     """
     bounds = np.zeros(len(boxes) + 1, np.int64)
     for index in range(len(boxes)):
@@ -124,10 +127,18 @@ def _splice_one(image: np.ndarray, box: np.ndarray, out: np.ndarray) -> int:
     address, stored_size, image_height, image_width, tile_height = image
     stored = carray(pointer(address), stored_size)  # type: ignore[call-arg]
     table = 2 * (_count_tiles(image_height, image_width, tile_height) + 1)
-    starts, jpeg = np.cumsum(stored[:table].view(np.uint16).astype(np.int64)), stored[table:]
-    if starts[-1] != len(jpeg):
-        raise DataError("The image cache is damaged. Clear it with `datamodules cache`.")
+    if not 0 < table < stored_size:
+        raise ValueError("The tile table is longer than the stored image.")
+    lengths, jpeg = stored[:table].view(np.uint16), stored[table:]
+    starts = np.cumsum(lengths.astype(np.int64))
+    if starts[-1] != len(jpeg) or lengths.min() < MARKER_BYTES or lengths[0] < SHORTEST_HEADER:
+        raise ValueError("The tile table does not fit the stored image.")
+    size_at = _segment(jpeg[: starts[0]], START_OF_FRAME)[0] + 5
+    if size_at + 4 > starts[0]:
+        raise ValueError("The stored image has no frame header.")
     top, left, height, width = box
+    if not (0 <= top < top + height <= image_height and 0 <= left < left + width <= image_width):
+        raise ValueError("The box is not inside the image.")
     across = -(-image_width // TILE_WIDTH)
     first_row, end_row = top // tile_height, -(-(top + height) // tile_height)
     first, end = left // TILE_WIDTH, -(-(left + width) // TILE_WIDTH)
@@ -136,7 +147,6 @@ def _splice_one(image: np.ndarray, box: np.ndarray, out: np.ndarray) -> int:
             prefetch(address + table + offset)
     size = starts[0]
     copy_run(out, 0, jpeg, 0, size)
-    size_at = _segment(jpeg, START_OF_FRAME)[0] + 5
     out[size_at], out[size_at + 1] = divmod((end_row - first_row) * tile_height, 256)
     out[size_at + 2], out[size_at + 3] = divmod((end - first) * TILE_WIDTH, 256)
     count = 0

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, ImageOps
 
 from datamodules import ImageFolderDataModule
 from datamodules.errors import DataError
-from datamodules.images.quality.layout import MEASURES, SKETCH_BYTES
+from datamodules.images.quality.kinds import THRESHOLDS
+from datamodules.images.quality.layout import MEASURES, PIXEL_KINDS, SKETCH_BYTES
 from datamodules.images.quality.measure import measure_quality
 from datamodules.images.storage import build
 from tests.images.photos import names_in, plain, put, reported
@@ -38,8 +39,28 @@ def test_each_fault_is_flagged_as_its_own_kind_and_kept(faulty, storage):
     dm = plain(faulty, image_size=64, storage=storage)
     found = [(issue.item, issue.issue) for issue in dm.report]
     assert sorted(found) == sorted((str(faulty / f"a/{kind}.png"), kind) for kind in FAULTS)
-    assert all(issue.score >= dm.thresholds[issue.issue] for issue in dm.report)
+    assert all(issue.score >= THRESHOLDS[issue.issue] for issue in dm.report)
     assert len(names_in(dm)) == 17
+
+
+def test_the_scores_do_not_depend_on_the_image_size(tmp_path):
+    soft = scene(0, 500, 375).filter(ImageFilter.GaussianBlur(2))
+    folder_of(tmp_path, {"a/soft.jpg": soft, "a/large.jpg": scene(1, 1200, 900)})
+    first, *others = (plain(tmp_path, image_size=side).report.scores for side in (224, 16, 64, 512))
+    for kind in PIXEL_KINDS:
+        assert all(np.array_equal(own[kind].values, first[kind].values) for own in others)
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset", "is_overexposed"),
+    [(0.2, 140, False), (0.25, 160, False), (4, 130, True), (0.25, 195, True)],
+)
+def test_a_dull_photo_is_not_overexposed_but_a_washed_out_one_is(
+    tmp_path, gain, offset, is_overexposed
+):
+    images = [ImageOps.autocontrast(scene(n)) for n in range(6)]
+    folder_of(tmp_path, [changed(image, lambda v: gain * v + offset) for image in images])
+    assert len(flagged(plain(tmp_path), "overexposed")) == (6 if is_overexposed else 0)
 
 
 def test_only_the_named_kinds_are_dropped(faulty):

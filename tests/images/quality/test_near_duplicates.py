@@ -3,7 +3,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 from datamodules.images.quality import search
-from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM
+from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM, MEASURES
+from datamodules.images.quality.measure import measure_quality
 from recipes.command_line.demo_images import draw_shape
 from tests.images.photos import encoded, names_in, plain, put, reported
 from tests.images.quality.scenes import changed, flagged, folder_of, on_background, scene
@@ -59,6 +60,33 @@ def test_they_stay_on_one_side_of_a_carved_split(edited, options):
     assert len(val) == 4 and len(train) == 8 and not train & val
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_mirrored_turned_and_grey_copies_stay_on_one_side(tmp_path, background):
+    images = {}
+    for n in range(7):
+        image = scene(n)
+        if background:
+            image = on_background(image, side=90).crop((0, 10, 150, 135))
+        turned = image.transpose(Image.Transpose(n))
+        images[f"a/{n}_whole.png"] = image
+        images[f"a/{n}_exported.jpg"] = turned.resize((128, 128))
+        images[f"a/{n + 10}_whole.png"] = scene(n + 10)
+        images[f"a/{n + 10}_grey.png"] = scene(n + 10).convert("L")
+    dm = plain(folder_of(tmp_path, images), val_split=0.5)
+    train, val = ({name.split("_")[0] for name in names_in(dm, s)} for s in ("train", "val"))
+    assert len(flagged(dm, "near_duplicate")) == 14 and val and not train & val
+
+
+@pytest.mark.parametrize("count", [2, 30_000])
+def test_turned_hashes_are_proposed_in_a_set_of_any_size(count):
+    measures = np.zeros(2, MEASURES)
+    measure_quality(np.asarray(scene(0)), measures[0])
+    others = np.random.default_rng(0).normal(0, 22, (count - 2, HASH_BYTES)).astype(np.int8)
+    for turn in (Image.Transpose.ROTATE_90, Image.Transpose.FLIP_LEFT_RIGHT):
+        measure_quality(np.asarray(scene(0).transpose(turn)), measures[1])
+        assert [0, 1] in search.likely_turned_pairs(np.vstack((measures["hash"], others))).tolist()
+
+
 def test_none_turns_the_search_off(edited):
     assert not flagged(plain(edited, thresholds={"near_duplicate": None}), "near_duplicate")
 
@@ -95,7 +123,26 @@ def random_pixels(rng, mean, sigma):
     return Image.fromarray(rng.normal(mean, sigma, (40, 40, 3)).clip(0, 255).astype(np.uint8))
 
 
+def sheet_of_paper(rng, lines):
+    """Lit from its middle, with so many lines of other words than any other sheet."""
+    y, x = np.mgrid[-1:1:320j, -1:1:240j]
+    light = 250 - rng.uniform(25, 35) * (x**2 + y**2) + rng.normal(0, 2, x.shape)
+    image = Image.fromarray(light.clip(0, 255).astype(np.uint8))
+    for line in range(lines):
+        text = "".join(rng.choice(list("abcdefghijklmnopqrstuvwxyz    "), 34))
+        ImageDraw.Draw(image).text((30, 40 + 30 * line), text, 20)
+    return image
+
+
+def test_a_copy_of_a_written_sheet_is_found_among_other_sheets(tmp_path):
+    rng = np.random.default_rng(0)
+    sheets = [sheet_of_paper(rng, 8) for _ in range(10)]
+    dm = plain(folder_of(tmp_path, [*sheets, sheets[3].resize((180, 240))]))
+    assert flagged(dm, "near_duplicate") == {"a/010.png"}
+
+
 UNRELATED = {
+    "blank paper": lambda n, rng: sheet_of_paper(rng, 0),
     "things on white": lambda n, rng: on_background(scene(n)),
     "tiny things on grey": lambda n, rng: on_background(scene(n), "grey", side=20),
     "flat colours": lambda n, rng: Image.new("RGB", (32, 32), (n, 100, 100)),
