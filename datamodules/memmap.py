@@ -8,8 +8,8 @@ from typing import Any, Literal
 from datamodules.arrays import inputs
 from datamodules.arrays.kind import ArrayData
 from datamodules.arrays.scaler import Scaler, scalers_in
+from datamodules.arrays.split_arrays import ONLY
 from datamodules.arrays.statistics import Method, Summary
-from datamodules.arrays.table import ONLY
 from datamodules.base import BaseDataModule
 from datamodules.preparing.arguments import in_use
 from datamodules.preparing.class_settings import ClassArguments

@@ -21,7 +21,7 @@ _X, _Y = np.arange(120).reshape(20, 2, 3) / 7, np.arange(20) % 3
 EXAMPLES = [
     _saved(np.save, _X),
     _saved(np.save, np.asfortranarray(_X.astype(">i2"))),
-    _saved(np.save, np.rec.fromarrays([_X[:, 0, 0], _Y.astype("U3")], names=["x", "y"])),
+    _saved(np.save, np.rec.fromarrays([_X[:, 0, 0], _Y.astype("U3")], [("x", "f8"), ("y", "U3")])),
     _saved(np.savez, x=_X.astype("f2"), y=_Y),
     _saved(np.savez_compressed, x=_X.astype("u1"), y=_Y / 2),
 ]

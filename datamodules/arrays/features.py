@@ -13,8 +13,8 @@ from datamodules.arrays.files import number_type
 from datamodules.arrays.inputs import for_key
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import Field, default_dtype
+from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.arrays.statistics import Fill, Method, Summary, guess_feature_axis
-from datamodules.arrays.table import ONLY, Table
 from datamodules.cache import Cache
 from datamodules.common import checks
 from datamodules.errors import DataError
@@ -74,7 +74,7 @@ class Features:
             return {key: name(dtype) for key, dtype in self.out_dtype.items()}
         return name(self.out_dtype)
 
-    def as_trained(self, train: Table, metadata: Mapping[str, Any]) -> "Features":
+    def as_trained(self, train: SplitArrays, metadata: Mapping[str, Any]) -> "Features":
         """For this training data or, if there is one, a checkpoint's metadata."""
         floats = [key for key, column in train.inputs.items() if column.dtype.kind == "f"]
         out_dtype = metadata.get("out_dtype", self.out_dtype)
@@ -89,20 +89,20 @@ class Features:
                 raise differs_from_checkpoint(name, given, getattr(trained, name))
         return trained
 
-    def refuse_unusable(self, table: Table) -> None:
+    def refuse_unusable(self, arrays: SplitArrays) -> None:
         for name in ("normalize", "feature_axis", "out_dtype"):
             setting = getattr(self, name)
-            if isinstance(setting, Mapping) and (unknown := setting.keys() - table.inputs.keys()):
-                keys = "is one array" if ONLY in table.inputs else f"has {list(table.inputs)}"
+            if isinstance(setting, Mapping) and (unknown := setting.keys() - arrays.inputs.keys()):
+                keys = "is one array" if ONLY in arrays.inputs else f"has {list(arrays.inputs)}"
                 raise DataError(f"{name} names {sorted(unknown)}, but the data {keys}.")
-        shape = max((column.row_shape for column in table.inputs.values()), key=len)
+        shape = max((column.row_shape for column in arrays.inputs.values()), key=len)
         if self.channels_first and len(shape) < 2:
             raise DataError(f"channels_first is for images, but the rows have shape {shape}.")
         if self.feature_axis is not None and not shape:
             raise DataError("feature_axis was given, but each row is a single value.")
 
-    def state_guesses(self, table: Table, augments_images: bool, report: Report) -> None:
-        for key, column in table.inputs.items():
+    def state_guesses(self, arrays: SplitArrays, augments_images: bool, report: Report) -> None:
+        for key, column in arrays.inputs.items():
             of_key, shape = f" of {key!r}" if key else "", column.row_shape
             dtype = self.field(key, column, None, False).dtype
             is_narrowed = dtype.kind in "fc" and dtype.itemsize < column.dtype.itemsize
@@ -157,12 +157,14 @@ class Features:
         at_end = len(column.row_shape) > 1 and self.axis(key, column) == len(column.row_shape) - 1
         return Field(column, dtype, scaler, bool(self.channels_first) and at_end)
 
-    def check(self, key: str, table: Table, mixed: bool) -> ColumnCheck:
-        column = table.inputs[key]
+    def check(self, key: str, arrays: SplitArrays, mixed: bool) -> ColumnCheck:
+        column = arrays.inputs[key]
         dtype = self.field(key, column, None, mixed or self.fills(key, column)).dtype
         if self.method(key, column):
             dtype = np.dtype(np.float64)  # Values are centred before they are narrowed.
-        return ColumnCheck(column, dtype, self.limit(key, column), "out_dtype", table.feature_names)
+        return ColumnCheck(
+            column, dtype, self.limit(key, column), "out_dtype", arrays.feature_names
+        )
 
     def limit(self, key: str, column: Column) -> float:
         """The magnitude beyond which a value would reach the model as infinity."""
@@ -178,20 +180,22 @@ class Features:
                 return _LARGEST_TO_SQUARE
         return largest_in(np.dtype(np.float32))
 
-    def measure(self, table: Table, rows: Rows, cache: Cache, report: Report) -> dict[str, Any]:
+    def measure(
+        self, arrays: SplitArrays, rows: Rows, cache: Cache, report: Report
+    ) -> dict[str, Any]:
         """The state of each input's scaler, with notes on what was found."""
         states = {}
-        for key, column in table.inputs.items():
+        for key, column in arrays.inputs.items():
             method, fill = self.method(key, column), self.fill if self.fills(key, column) else None
             if method or fill is not None:
                 axis, limit = self.axis(key, column), self.limit(key, column)
                 summary = Summary.measure(column, rows, axis, cache, limit)
                 states[key] = summary.scaler(method, fill).state()
                 if method:
-                    _describe(summary, method, key, table.feature_names, report)
+                    _describe(summary, method, key, arrays.feature_names, report)
         return states
 
-    def _effects(self, table: Table) -> list[Any]:
+    def _effects(self, arrays: SplitArrays) -> list[Any]:
         """What happens to each input, however the arguments spell it."""
         return [
             (
@@ -200,7 +204,7 @@ class Features:
                 self.axis(key, column),
                 self.field(key, column, None, False).channels_first,
             )
-            for key, column in table.inputs.items()
+            for key, column in arrays.inputs.items()
         ]
 
     def _setting(self, setting: Any, key: str, column: Column) -> Any:

@@ -12,7 +12,7 @@ from augment.base import Batch
 from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import Field
-from datamodules.arrays.table import ONLY, Table
+from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.errors import DataError
 from datamodules.targets.forms import LabelForm
 
@@ -70,20 +70,20 @@ def around_augmentations(field: Field, axis: int | None) -> tuple[Field, Finish]
 
 
 def refuse_unfit(
-    ops: Sequence[Augmentation], table: Table, form: LabelForm | None, collate_fn: Any
+    ops: Sequence[Augmentation], arrays: SplitArrays, form: LabelForm | None, collate_fn: Any
 ) -> None:
     if not ops or collate_fn is not None:
         return
-    if ONLY not in table.inputs:
+    if ONLY not in arrays.inputs:
         raise DataError("mixup, cutmix and augment need data that is one array, not a dict.")
-    if table.labels and form and (form.form == "ids" or len(table.labels.row_shape) > 1):
+    if arrays.labels and form and (form.form == "ids" or len(arrays.labels.row_shape) > 1):
         raise DataError(
-            f"mixup, cutmix and augment would not change labels of shape {table.labels.row_shape} "
+            f"mixup, cutmix and augment would not change labels of shape {arrays.labels.row_shape} "
             "along with the inputs. Augment both in collate_fn or in the model."
         )
     for op in _leaves(ops):
         if op.needs_plain_pixels:
-            _refuse_other_range(table.inputs[ONLY], op)
+            _refuse_other_range(arrays.inputs[ONLY], op)
 
 
 def _refuse_other_range(column: Column, op: Augmentation) -> None:

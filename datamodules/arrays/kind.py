@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from datamodules.arrays import copies, images, inputs
+from datamodules.arrays.cleaner import CleanedArrays, Cleaner, describe_task
 from datamodules.arrays.features import Features, differs_from_checkpoint
 from datamodules.arrays.files import number_type
-from datamodules.arrays.opener import Opened, RawFormats, TableOpener
+from datamodules.arrays.opener import ArrayOpener, Opened, RawFormats
 from datamodules.arrays.overlap import window_gap
-from datamodules.arrays.parts import Arrays, Cleaner, describe_task
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import scalers_in
 from datamodules.arrays.source import ArraySource, CollatedArrays
-from datamodules.arrays.table import ONLY
+from datamodules.arrays.split_arrays import ONLY
 from datamodules.arrays.targets import label_form
 from datamodules.arrays.viewer import ArrayViewer
 from datamodules.common import checks
@@ -117,7 +117,7 @@ class ArrayData(Kind):
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         opened, form = self._open(settings, restored), self._form(settings, restored)
-        train = opened.tables["train"]
+        train = opened.splits["train"]
         return {
             "classes": list(form.classes) if form else [],
             "label_form": form and form.form,
@@ -131,12 +131,12 @@ class ArrayData(Kind):
         }
 
     def label_key(self, settings: Settings, restored: Restored) -> str | None:
-        return self._open(settings, restored).tables["train"].label_key
+        return self._open(settings, restored).splits["train"].label_key
 
     def open(self, context: Context) -> Splits:
         settings, restored, report = context.settings, context.restored, context.report
         opened, form = self._open(settings, restored), self._form(settings, restored)
-        train, features = opened.tables["train"], self._features(settings, restored)
+        train, features = opened.splits["train"], self._features(settings, restored)
         report.ledger.merge(opened.ledger.state())
         # A checkpoint decides the inputs, and data to predict on need not have labels.
         if not context.only_predicts and not restored.metadata:
@@ -158,16 +158,18 @@ class ArrayData(Kind):
             settings.cache,
             report,
         )
-        splits: Any = {name: cleaner.rows_of(name, table) for name, table in opened.tables.items()}
+        splits: Any = {
+            name: cleaner.rows_of(name, arrays) for name, arrays in opened.splits.items()
+        }
         splits["train"] = self._without_leaks(splits, context)
         return splits
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return ArrayViewer(items, context.classes, context.metadata["label_form"])
 
-    def measure(self, train: SplitData[Arrays], context: Context) -> dict[str, Any]:
+    def measure(self, train: SplitData[CleanedArrays], context: Context) -> dict[str, Any]:
         features, cache = self._features(context.settings, context.restored), context.settings.cache
-        return {"scalers": features.measure(train.data.table, train.rows, cache, context.report)}
+        return {"scalers": features.measure(train.data.arrays, train.rows, cache, context.report)}
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         splits = prepared.splits
@@ -182,37 +184,41 @@ class ArrayData(Kind):
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, settings = prepared.split(split), prepared.settings
-        table, labels, scalers = data.data.table, data.data.labels, scalers_in(prepared.statistics)
+        arrays, labels, scalers = (
+            data.data.arrays,
+            data.data.labels,
+            scalers_in(prepared.statistics),
+        )
         features, training = self._features(settings, prepared.restored), split == "train"
         fields = {
             key: features.field(key, column, scalers.get(key), settings.classes.mixes_labels)
-            for key, column in table.inputs.items()
+            for key, column in arrays.inputs.items()
         }
         last: list[images.Finish] = []
         if training and self._augments_images(settings):
-            axis = features.axis(ONLY, table.inputs[ONLY])
+            axis = features.axis(ONLY, arrays.inputs[ONLY])
             fields[ONLY], *last = images.around_augmentations(fields[ONLY], axis)
         columns = [field.column for field in (*fields.values(), labels) if field]
         blocks = self.block_shuffle if training else None
         read_ahead = ReadAhead(columns, len(data.rows), blocks or 1)
-        source = ArraySource(fields, labels, table.label_key, read_ahead)
+        source = ArraySource(fields, labels, arrays.label_key, read_ahead)
         order = BlockShuffle(data.rows, blocks) if blocks and settings.shuffle else None
         if self.collate_fn is not None:
             return Batches(CollatedArrays(source, data.names, self.collate_fn), order)
         return Batches(source, order, then=last)
 
     def has_changed(self, prepared: Prepared) -> bool:
-        tables = self._opened[1].tables.values() if self._opened else ()
-        return any(column.was_touched() for table in tables for column in table.columns())
+        splits = self._opened[1].splits.values() if self._opened else ()
+        return any(column.was_touched() for arrays in splits for column in arrays.columns())
 
-    def _without_leaks(self, splits: Splits, context: Context) -> SplitData[Arrays]:
+    def _without_leaks(self, splits: Splits, context: Context) -> SplitData[CleanedArrays]:
         """The training data, set up so that what is carved from it shares nothing with the rest."""
         train, report = splits["train"], context.report
-        table, keys = train.data.table, list(train.data.table.inputs)
+        arrays, keys = train.data.arrays, list(train.data.arrays.inputs)
         will_be_carved = "val" not in splits and context.settings.split_rule.val_split != 0
-        gap = window_gap(list(table.inputs.values()), table.labels) if will_be_carved else 0
-        if gap and (self.hold_out == "random" or table.groups is not None):
-            argument = "hold_out='random'" if table.groups is None else "group_by"
+        gap = window_gap(list(arrays.inputs.values()), arrays.labels) if will_be_carved else 0
+        if gap and (self.hold_out == "random" or arrays.groups is not None):
+            argument = "hold_out='random'" if arrays.groups is None else "group_by"
             report.note(
                 f"The rows are overlapping windows, and {argument} decides the split. Rows on its "
                 "two sides share values if they are neighbours in one series."
@@ -227,7 +233,7 @@ class ArrayData(Kind):
         if self.hold_out == "tail":
             train = replace(train, hold_out="tail")
         if self.clean and ((will_be_carved and not gap) or splits.keys() & {"val", "test"}):
-            columns = {name: [s.data.table.inputs[k] for k in keys] for name, s in splits.items()}
+            columns = {name: [s.data.arrays.inputs[k] for k in keys] for name, s in splits.items()}
             train, self._copies = copies.with_copies_together(
                 {**splits, "train": train}, columns, context.settings.cache, report
             )
@@ -252,21 +258,21 @@ class ArrayData(Kind):
         known = restored.metadata
         trained = {name: known[name] for name in _COLUMN_METADATA if name in known}
         if self._opened is None or self._opened[0] != trained:
-            opener = TableOpener(self._formats, settings.cache, Ledger(settings.ignore), trained)
+            opener = ArrayOpener(self._formats, settings.cache, Ledger(settings.ignore), trained)
             opened = opener.open_all(self._given, self._group_by)
-            self._asked.refuse_unusable(opened.tables["train"])
+            self._asked.refuse_unusable(opened.splits["train"])
             self._opened = trained, opened
         return self._opened[1]
 
     def _features(self, settings: Settings, restored: Restored) -> Features:
         return self._asked.as_trained(
-            self._open(settings, restored).tables["train"], restored.metadata
+            self._open(settings, restored).splits["train"], restored.metadata
         )
 
     def _form(self, settings: Settings, restored: Restored) -> LabelForm | None:
         if form := restored.metadata.get("label_form"):
             return LabelForm(form, restored.metadata.get("classes", self._classes))
-        train = self._open(settings, restored).tables["train"]
+        train = self._open(settings, restored).splits["train"]
         if train.labels is None:
             return None
         task = self._task or ("classification" if self._classes or train.labels_have_gaps else None)

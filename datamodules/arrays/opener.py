@@ -10,9 +10,9 @@ from datamodules.arrays import accounting, casts, inputs
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import RawFormat
 from datamodules.arrays.shard import Shard
-from datamodules.arrays.table import (
+from datamodules.arrays.split_arrays import (
     ONLY,
-    Table,
+    SplitArrays,
     refuse_other_labels,
     refuse_other_shapes,
     refuse_unusable,
@@ -41,7 +41,7 @@ class RawFormats:
     def of(self, key: str) -> RawFormat:
         return RawFormat.parse(inputs.for_key(self.shape, key), inputs.for_key(self.dtype, key))
 
-    def refuse_unused(self, data: Any, train: Table) -> None:
+    def refuse_unused(self, data: Any, train: SplitArrays) -> None:
         keys = list(data) if isinstance(data, Mapping) else []
         if unknown := [key for key in self._keys if key not in keys]:
             raise DataError(f"shape or dtype names {unknown}, but data is no dict with those keys.")
@@ -66,13 +66,13 @@ class Opened:
         objection: Why a new model should not be trained on those inputs, if it should not.
     """
 
-    tables: dict[str, Table]
+    splits: dict[str, SplitArrays]
     ledger: Ledger
     objection: str | None
 
 
 @dataclass
-class TableOpener:
+class ArrayOpener:
     """Opens the splits once.
 
     Attributes:
@@ -94,17 +94,17 @@ class TableOpener:
         self.formats.refuse_unused(data, train)
         shapes = self.trained.get("row_shapes", train.row_shapes)
         refuse_other_shapes("data", train, shapes, "the checkpoint")
-        tables = {"train": train}
+        splits = {"train": train}
         for split in [*given][1:]:
-            table = self._open(split, *given[split], None, train.feature_names, train.side_names)
-            refuse_other_shapes(split, table, train.row_shapes, "the training data")
-            refuse_other_labels(split, table.labels, train.labels)
-            tables[split] = replace(table, groups=None)
+            arrays = self._open(split, *given[split], None, train.feature_names, train.side_names)
+            refuse_other_shapes(split, arrays, train.row_shapes, "the training data")
+            refuse_other_labels(split, arrays.labels, train.labels)
+            splits[split] = replace(arrays, groups=None)
             if split == "predict":
-                tables[split].labels = None
-        columns = [column for table in tables.values() for column in table.columns()]
+                splits[split].labels = None
+        columns = [column for arrays in splits.values() for column in arrays.columns()]
         accounting.name_unused(columns, self.ledger)
-        return Opened(tables, self.ledger, self._objection)
+        return Opened(splits, self.ledger, self._objection)
 
     def _open(
         self,
@@ -114,7 +114,7 @@ class TableOpener:
         group_by: Any = None,
         feature_names: Sequence[str] = (),
         side_names: tuple[Any, Any] = (None, None),
-    ) -> Table:
+    ) -> SplitArrays:
         """Open `data`, with labels and groups that are arrays or name one of its columns.
 
         Args:
@@ -129,16 +129,16 @@ class TableOpener:
         )
         label_name, group_name = (k if _is_key(k, named) else None for k in (labels, group_by))
         labels_argument = f"{name}_labels".removeprefix("data_")
-        table = Table(
+        arrays = SplitArrays(
             {},
             self._side_column(labels_argument, labels, named, self.formats.label_dtype),
             self._side_column("group_by", group_by, named, None),
             label_key=label_name if is_dict else None,
             side_names=(label_name, group_name),
         )
-        if table.labels and table.labels.dtype.kind == "f" and not table.labels.row_shape:
+        if arrays.labels and arrays.labels.dtype.kind == "f" and not arrays.labels.row_shape:
             given = labels if label_name is None else (data if is_dict else named)[label_name]
-            table.labels_have_gaps = inputs.holds_whole_numbers(given)
+            arrays.labels_have_gaps = inputs.holds_whole_numbers(given)
         # The numbers that a dict's rows are grouped by stay in its batches.
         keeps_groups = is_dict and group_name and named[group_name].dtype.kind not in "US"
         taken = [label_name] if keeps_groups else [label_name, group_name]
@@ -147,12 +147,12 @@ class TableOpener:
         if name.startswith("data") and ONLY not in rest:
             self._account_for(name, rest, group_name, is_frame)
         if is_frame:
-            table.feature_names = list(feature_names or map(str, rest))
-            matrix, table.notes = _matrix(name, rest, table.feature_names)
+            arrays.feature_names = list(feature_names or map(str, rest))
+            matrix, arrays.notes = _matrix(name, rest, arrays.feature_names)
             rest = {ONLY: matrix}
-        table.inputs = {ONLY: rest.popitem()[1]} if len(rest) == 1 and not is_dict else rest
-        refuse_unusable(table)
-        return table
+        arrays.inputs = {ONLY: rest.popitem()[1]} if len(rest) == 1 and not is_dict else rest
+        refuse_unusable(arrays)
+        return arrays
 
     def _inputs(
         self, name: str, named: dict[Any, Any], taken: Collection[Any], feature_names: Sequence[str]
@@ -203,9 +203,9 @@ class TableOpener:
         if not isinstance(key, str) or not key:
             raise DataError(f"The key of {name} must be a name.")
         if inputs.is_frame(given):
-            table = self._open(name, given, feature_names=self._columns_by_key.get(key, ()))
-            self._columns_by_key[key] = table.feature_names
-            return table.inputs[ONLY]
+            arrays = self._open(name, given, feature_names=self._columns_by_key.get(key, ()))
+            self._columns_by_key[key] = arrays.feature_names
+            return arrays.inputs[ONLY]
         is_described = isinstance(self.formats.shape, Mapping) or _is_raw(given)
         raw = self._format(name, key) if is_described else RawFormat()
         return inputs.open_column(given, name, raw, self.cache, self.ledger)

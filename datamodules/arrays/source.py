@@ -14,7 +14,7 @@ from augment.kernels.transfer import upload
 from datamodules.arrays.column import Column
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler
-from datamodules.arrays.table import ONLY
+from datamodules.arrays.split_arrays import ONLY
 from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.dataset_source import Collate, DatasetSource

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.table import ONLY
+from datamodules.arrays.split_arrays import ONLY
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Histogram, Viewer, count_ones, sample_rows
 
@@ -22,10 +22,10 @@ class ArrayViewer(Viewer):
     def __init__(self, items: Splits, classes: Sequence[Any], label_form: str | None) -> None:
         super().__init__(items, classes)
         self.label_form = label_form
-        self.feature_names = items["train"].data.table.feature_names
+        self.feature_names = items["train"].data.arrays.feature_names
 
     def data(self, split: SplitData[Any], row: int) -> Any:
-        inputs = split.data.table.inputs
+        inputs = split.data.arrays.inputs
         values = {key: column.take(np.array([row]))[0] for key, column in inputs.items()}
         return values.get(ONLY, values)
 
@@ -43,7 +43,7 @@ class ArrayViewer(Viewer):
         train = self.items["train"]
         if self.label_form == "values":
             yield Histogram("Target", _sample(train, train.data.labels.column))
-        inputs = train.data.table.inputs
+        inputs = train.data.arrays.inputs
         for key, column in list(inputs.items())[:_SHOWN_FEATURES]:
             values, name = _sample(train, column), key or "x"
             is_table = values.ndim == 2 and len(inputs) == 1

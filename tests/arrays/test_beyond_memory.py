@@ -54,7 +54,7 @@ def test_each_missing_row_is_requested_before_it_is_read(cold, monkeypatch, bloc
     probes = iter([True])  # Later ones would hit, as they do by luck in a file that is half cached.
     monkeypatch.setattr(ReadAhead, "_misses", lambda *_: next(probes, False))
     data, rows = cold(block_shuffle=block_shuffle), []
-    first_row = data.parts["train"].data.table.inputs[""].addresses[0, 0]
+    first_row = data.parts["train"].data.arrays.inputs[""].addresses[0, 0]
     for batch in data.train_dataloader():
         rows += (batch[:, 0].long() // 1024).tolist()
         for place in first_row + batch[:, 0].long().numpy() * 4:

@@ -165,7 +165,7 @@ def test_a_terabyte_opens_unread_and_its_billion_rows_are_planned_in_little_memo
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 30e6 and first.rows.max() > 1 << 24
-    assert data.parts["val"].data.table.inputs[""].take(np.array([rows - 1]))[0, -1] == 7
+    assert data.parts["val"].data.arrays.inputs[""].take(np.array([rows - 1]))[0, -1] == 7
 
 
 def test_sizes_that_disagree_are_named_with_both_numbers(tmp_path):

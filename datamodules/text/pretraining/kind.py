@@ -40,8 +40,8 @@ from datamodules.text.pretraining.files import (
     refuse_other_type,
 )
 from datamodules.text.pretraining.reading import is_plain_text
-from datamodules.text.pretraining.source import Windows
-from datamodules.text.pretraining.stream import Stream, starts_after
+from datamodules.text.pretraining.source import WindowSource
+from datamodules.text.pretraining.stream import TokenStream, starts_after
 from datamodules.text.pretraining.tokenising import Tokeniser
 from datamodules.text.pretraining.viewer import TokenViewer
 from datamodules.text.quality.findings import NEAR_DUPLICATE, OVERLAP
@@ -134,7 +134,9 @@ class Tokens(Kind):
                     self._documents_kept = documents
                 tokens = Column([documents.data.tokens_of(documents.rows, self.cache)])
                 starts = documents.data.starts_among(documents.rows)
-                stream = Stream(tokens, self.seq_len, starts if self.isolate_documents else None)
+                stream = TokenStream(
+                    tokens, self.seq_len, starts if self.isolate_documents else None
+                )
                 splits[split] = self._windows(stream, split, f"{split}/window", context.report)
         return splits
 
@@ -173,7 +175,9 @@ class Tokens(Kind):
         pad_id = 0 if self.tokenizer is None else padding_id(self.tokenizer)
         blocks = self.block_shuffle if split == "train" else None
         read_ahead = ReadAhead([data.data.windows], len(data.rows), blocks or 1)
-        source = Windows(data.data, pad_id if pad_id < (limit or np.inf) else 0, limit, read_ahead)
+        source = WindowSource(
+            data.data, pad_id if pad_id < (limit or np.inf) else 0, limit, read_ahead
+        )
         order = BlockShuffle(data.rows, blocks) if blocks and prepared.settings.shuffle else None
         return Batches(source, order)
 
@@ -244,8 +248,8 @@ class Tokens(Kind):
         return documents
 
     def _windows(
-        self, stream: Stream, split: str, prefix: str, report: Report
-    ) -> SplitData[Stream]:
+        self, stream: TokenStream, split: str, prefix: str, report: Report
+    ) -> SplitData[TokenStream]:
         stream.check_ids(self.vocab_size, self.cache)
         report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
         if len(stream) < len(stream.windows):
@@ -255,7 +259,7 @@ class Tokens(Kind):
         fingerprint = stream.tokens.fingerprint
         return SplitData(stream, rows, names, fingerprint=fingerprint, hold_out="tail")
 
-    def _stream(self, split: str, sources: Any, report: Report) -> Stream:
+    def _stream(self, split: str, sources: Any, report: Report) -> TokenStream:
         allow_open_files(len(sources))
         files = [self._tokens(source, report) for source in sources]
         tokens = Column([file.shard for file in files])
@@ -263,11 +267,11 @@ class Tokens(Kind):
         if filler := sum(file.filler for file in files):
             report.note(f"{split}: {filler:,} tokens that only fill up a file are left out.")
         if not self.isolate_documents:
-            return Stream(tokens, self.seq_len)
+            return TokenStream(tokens, self.seq_len)
         if all(file.index for file in files):
             firsts = accumulate((len(file.shard) for file in files), initial=0)
             each = [at + file.indexed_starts() for at, file in zip(firsts, files, strict=False)]
-            return Stream(tokens, self.seq_len, np.unique(np.concatenate(each)))
+            return TokenStream(tokens, self.seq_len, np.unique(np.concatenate(each)))
         starts = starts_after(tokens, self._stop_id(), self.cache)
         if not len(starts):
             lack = f"the stop id {self._stop_id():,} never occurs in {tokens.name}"
@@ -277,7 +281,7 @@ class Tokens(Kind):
                     "its documents as eos_token_id."
                 )
             report.note(f"{split} is one document, since {lack}.")
-        return Stream(tokens, self.seq_len, starts)
+        return TokenStream(tokens, self.seq_len, starts)
 
     def _tokens(self, source: File | Shard, report: Report) -> TokenFile:
         if isinstance(source, Shard):

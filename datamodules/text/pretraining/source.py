@@ -11,14 +11,14 @@ from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.loading.source import Step, TokenSource
 from datamodules.text.batches import NO_LOSS, packed_batch, with_loss_divisor
 from datamodules.text.chat.store import ranges
-from datamodules.text.pretraining.stream import Stream
+from datamodules.text.pretraining.stream import TokenStream
 
 
-class Windows(TokenSource):
+class WindowSource(TokenSource):
     """Rows of `seq_len` tokens. `id_limit` is the size of the vocabulary, if it is known."""
 
     def __init__(
-        self, stream: Stream, pad_id: int, id_limit: int | None, read_ahead: ReadAhead
+        self, stream: TokenStream, pad_id: int, id_limit: int | None, read_ahead: ReadAhead
     ) -> None:
         self.stream, self.pad_id, self.id_limit = stream, pad_id, id_limit
         self.read_ahead = read_ahead

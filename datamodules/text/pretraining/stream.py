@@ -14,7 +14,7 @@ from datamodules.errors import DataError
 MOST_TOKENS_CHECKED_AT_ONCE = 1 << 28
 
 
-class Stream:
+class TokenStream:
     """Window `i` is tokens `i * seq_len` to `(i + 1) * seq_len`, whichever files they are in.
 
     Attributes:

@@ -10,7 +10,7 @@ from datamodules.arrays.cleaning import ColumnCheck, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.features import Features
 from datamodules.arrays.source import Field
-from datamodules.arrays.table import Table
+from datamodules.arrays.split_arrays import SplitArrays
 from datamodules.arrays.targets import group_keys, number_labels
 from datamodules.cache import Cache, digest
 from datamodules.errors import DataError
@@ -31,10 +31,10 @@ _FORM_SENTENCES = {
 
 
 @dataclass(frozen=True)
-class Arrays:
+class CleanedArrays:
     """A split's arrays, with its labels as batches hold them."""
 
-    table: Table
+    arrays: SplitArrays
     labels: Field | None
 
 
@@ -55,20 +55,20 @@ class Cleaner:
     cache: Cache
     report: Report
 
-    def rows_of(self, split: str, table: Table) -> SplitData[Arrays]:
-        names = Numbered(split, len(table))
-        for note in table.notes:
+    def rows_of(self, split: str, arrays: SplitArrays) -> SplitData[CleanedArrays]:
+        names = Numbered(split, len(arrays))
+        for note in arrays.notes:
             self.report.note(note)
-        labels, numbers, unlabelled = self._labels(table.labels, names)
-        unusable = self._unusable(table, names, unlabelled)
+        labels, numbers, unlabelled = self._labels(arrays.labels, names)
+        unusable = self._unusable(arrays, names, unlabelled)
         return SplitData(
-            Arrays(table, labels),
-            Rows(len(table)).without(np.concatenate([unlabelled, unusable])),
+            CleanedArrays(arrays, labels),
+            Rows(len(arrays)).without(np.concatenate([unlabelled, unusable])),
             names,
             numbers,
-            split_keys=None if table.groups is None else group_keys(table.groups, self.cache),
-            fingerprint=digest([column.fingerprint for column in table.columns()]),
-            rows_to_predict=Rows(len(table)).without(unusable) if len(unlabelled) else None,
+            split_keys=None if arrays.groups is None else group_keys(arrays.groups, self.cache),
+            fingerprint=digest([column.fingerprint for column in arrays.columns()]),
+            rows_to_predict=Rows(len(arrays)).without(unusable) if len(unlabelled) else None,
         )
 
     def _labels(
@@ -96,12 +96,12 @@ class Cleaner:
         self.report.add(UNLABELLED, "dropped", names.prefix, items, reasons, remedy=remedy)
         return Field(column, dtype), numbers, lost
 
-    def _unusable(self, table: Table, names: Numbered, unlabelled: np.ndarray) -> np.ndarray:
+    def _unusable(self, arrays: SplitArrays, names: Numbered, unlabelled: np.ndarray) -> np.ndarray:
         """The rows with NaN or infinity that nothing fills. Each is reported only once."""
         unusable = _NO_ROWS
         remedy = "Set fill='mean' (or 'median', or a number), or name those features in ignore."
-        for key, column in table.inputs.items():
-            faults = self._run(self.features.check(key, table, self.mixed))
+        for key, column in arrays.inputs.items():
+            faults = self._run(self.features.check(key, arrays, self.mixed))
             new = faults.besides(np.concatenate([unlabelled, unusable]))
             action: Any = "changed" if self.features.fills(key, column) else "dropped"
             items = Selection(names, new.rows)

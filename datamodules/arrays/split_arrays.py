@@ -11,7 +11,7 @@ ONLY = ""  # The key of the inputs when they are one array, not a dict.
 
 
 @dataclass
-class Table:
+class SplitArrays:
     """Columns of one length.
 
     Attributes:
@@ -49,16 +49,16 @@ class Table:
         return {key: list(column.row_shape) for key, column in self.inputs.items()}
 
 
-def refuse_unusable(table: Table) -> None:
-    first = next(table.columns())
-    for column in table.columns():
+def refuse_unusable(arrays: SplitArrays) -> None:
+    first = next(arrays.columns())
+    for column in arrays.columns():
         if len(column) != len(first):
             raise DataError(
                 f"{first.name} has {len(first):,} rows, but {column.name} has {len(column):,}. "
                 "They need one row for each sample."
                 + (" 'file.npz:name' picks one array of a file." if ".npz:" in column.name else "")
             )
-    for column in table.inputs.values():
+    for column in arrays.inputs.values():
         if column.dtype.kind not in "biufc":
             kind = "text" if column.dtype.kind in "US" else column.dtype
             raise DataError(
@@ -67,13 +67,15 @@ def refuse_unusable(table: Table) -> None:
             )
 
 
-def refuse_other_shapes(name: str, table: Table, shapes: Mapping[str, list[int]], of: str) -> None:
+def refuse_other_shapes(
+    name: str, arrays: SplitArrays, shapes: Mapping[str, list[int]], of: str
+) -> None:
     def worded(by_key: Mapping[str, list[int]]) -> str:
         return ", ".join(f"{key} {tuple(shape)}".strip() for key, shape in by_key.items())
 
-    if table.row_shapes != shapes:
+    if arrays.row_shapes != shapes:
         raise DataError(
-            f"{name} has rows of shape {worded(table.row_shapes)}, but {of} has {worded(shapes)}. "
+            f"{name} has rows of shape {worded(arrays.row_shapes)}, but {of} has {worded(shapes)}. "
             "Give data of the same kind."
         )
 
