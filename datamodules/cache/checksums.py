@@ -42,13 +42,14 @@ class Checksums:
 
     def __init__(self, folder: Path, digest: str) -> None:
         self.folder, self.digest = folder, digest
-        try:
+        data = None
+        with suppress(FileNotFoundError):
             self._lease = Lease(folder / CHECKSUMS)
             data = (folder / CHECKSUMS).read_bytes()
-        except FileNotFoundError:
-            self.refuse(CHECKSUMS)
-        if xxh3_64_hexdigest(data) != digest:
-            self.refuse(CHECKSUMS)
+        if data is None or xxh3_64_hexdigest(data) != digest:
+            raise DamagedCacheError(
+                f"The cache {folder} was deleted or changed while it was in use. Start again."
+            )
         self.expected = np.frombuffer(data, CHECKSUM_TYPE)
         self.verified = np.frombuffer(mmap.mmap(-1, len(data) + 1), np.bool_, len(self.expected))
 

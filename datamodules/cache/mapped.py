@@ -45,7 +45,7 @@ class Mapped:
         if checksums and len(self._content) != checksums.size:
             checksums.refuse()
         if dtype is None:
-            self._verify_bytes(np.array([0]), np.array([1]))  # The header is in the first block.
+            self._verify_header()
             header = np.load(self.path, mmap_mode="r")
             dtype, shape, offset = header.dtype, header.shape, header.offset
             order = "C" if header.flags.c_contiguous else "F"
@@ -110,6 +110,12 @@ class Mapped:
             if not os.fstat(file.fileno()).st_size:
                 return None
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _verify_header(self) -> None:
+        """That of a `.npy` file, which is a line of text after ten bytes of binary."""
+        if self._map is not None:
+            end = max(self._map.find(b"\n", 10), 0)
+            self._verify_bytes(np.array([0]), np.array([end + 1]))
 
     def _verify_bytes(self, starts: np.ndarray, sizes: np.ndarray) -> None:
         if not self._checksums:

@@ -1,0 +1,161 @@
+import errno
+import json
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from datamodules import DataError
+from datamodules.cache import Cache, entries, root
+from recipes.command import main
+
+
+def write_numbers(draft):
+    np.save(draft.folder / "numbers.npy", np.arange(100_000))
+    return {"had_previous": draft.previous is not None}
+
+
+def entry(folder, stamp=0, build=write_numbers, **settings):
+    return Cache(folder).entry("numbers", "/some/source", settings, stamp, build)
+
+
+def test_racing_builders_build_once(tmp_path):
+    builds = []
+
+    def build(draft):
+        builds.append(draft)
+        return write_numbers(draft)
+
+    with ThreadPoolExecutor(4) as pool:
+        folders = set(pool.map(lambda _: entry(tmp_path, build=build).folder, range(4)))
+    assert len(builds) == len(folders) == 1
+
+
+def test_a_new_stamp_replaces_the_entry_and_other_settings_do_not(tmp_path):
+    old, other = entry(tmp_path), entry(tmp_path, size=2)
+    still_open = old.mapped("numbers.npy")
+    assert entry(tmp_path, stamp=1).details["had_previous"]
+    assert pickle.loads(pickle.dumps(still_open))[-1] == 99_999  # As a spawned worker would.
+    old_folder = old.folder
+    del old, still_open
+    entry(tmp_path, stamp=1)
+    assert not old_folder.exists() and other.folder.exists()
+    newer_folder = entry(tmp_path, stamp=1).folder
+    entry(tmp_path, stamp=2)
+    assert not newer_folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), DataError)],
+)
+def test_an_interrupted_build_leaves_nothing_behind(tmp_path, fault, raised):
+    def build(draft):
+        write_numbers(draft)
+        raise fault
+
+    with pytest.raises(raised):
+        entry(tmp_path, build=build)
+    assert not list(tmp_path.rglob("*.npy"))
+
+
+def test_too_little_space_and_an_unusable_folder_are_named(tmp_path):
+    with pytest.raises(DataError, match="MB free"):
+        entry(tmp_path, build=lambda draft: draft.require_space(1 << 60))
+    (tmp_path / "file").touch()
+    with pytest.raises(DataError, match="cache_dir"):
+        entry(tmp_path / "file" / "cache")
+
+
+def test_a_mapped_array_pickles_as_its_path(tmp_path):
+    pickled = pickle.dumps(entry(tmp_path).mapped("numbers.npy"))
+    assert len(pickled) < 1000 and pickle.loads(pickled)[5] == 5
+
+
+def test_the_command_lists_and_clears_only_what_is_cache(tmp_path, capsys):
+    cached, foreign = entry(tmp_path).folder, tmp_path / f"mine-{'0' * 20}"
+    foreign.mkdir()
+    main(["cache", "--cache_dir", str(tmp_path)])
+    assert "/some/source" in capsys.readouterr().out
+    main(["cache", "clear", "other", "--cache_dir", str(tmp_path)])
+    assert cached.exists()
+    main(["cache", "clear", "--cache_dir", str(tmp_path)])
+    assert not cached.exists() and foreign.exists()
+
+
+def test_clearing_spares_what_a_job_reads(tmp_path, capsys):
+    for_a_worker = pickle.dumps(numbers := entry(tmp_path).mapped("numbers.npy"))
+    main(["cache", "clear", "--cache_dir", str(tmp_path)])
+    assert "stays" in capsys.readouterr().out
+    assert pickle.loads(for_a_worker)[7] == numbers[7] == 7
+
+
+def test_jobs_start_while_others_clear_and_replace_their_cache(tmp_path):
+    done = threading.Event()
+
+    def clear():
+        while not done.is_set():
+            main(["cache", "clear", "--cache_dir", str(tmp_path)])
+
+    def job(stamp):
+        numbers = entry(tmp_path, stamp % 2).mapped("numbers.npy")
+        return pickle.loads(pickle.dumps(numbers))[-1]
+
+    with ThreadPoolExecutor(4) as pool:
+        clearing = pool.submit(clear)
+        try:
+            assert set(pool.map(job, range(30))) == {99_999}
+        finally:
+            done.set()
+        clearing.result()
+
+
+def test_the_command_needs_no_lock_file_and_knows_the_first_format(tmp_path, capsys):
+    slot = entry(tmp_path).folder.parent
+    (slot / "lock").unlink()  # As filelock does on Windows.
+    old = tmp_path / f"chat-{'1' * 20}" / ("2" * 20)
+    old.mkdir(parents=True)
+    (old / "manifest.json").write_text(json.dumps({"format": 1, "source": "/old/source"}))
+    main(["cache", "clear", "--cache_dir", str(tmp_path)])
+    listed = capsys.readouterr().out
+    assert "/some/source" in listed and "/old/source" in listed
+    assert [path.name for path in tmp_path.iterdir()] == ["CACHEDIR.TAG"]
+
+
+def test_another_user_reads_an_entry_and_never_replaces_it(tmp_path, monkeypatch):
+    first = entry(tmp_path).folder
+    other_user = root._user() + 1
+    monkeypatch.setattr(root, "_user", lambda: other_user)
+    assert entry(tmp_path).folder == first
+    own = entry(tmp_path, stamp=1).folder
+    assert first.exists() and own.parent != first.parent
+    assert entry(tmp_path, stamp=1, build=None).folder == own
+
+
+def test_only_folders_that_hold_nothing_but_cache_are_tagged(tmp_path):
+    (tmp_path / "photo.jpg").touch()
+    slots = [entry(folder).folder.parent for folder in (tmp_path, tmp_path / "cache")]
+    assert {tag.parent for tag in tmp_path.rglob("CACHEDIR.TAG")} == {*slots, tmp_path / "cache"}
+
+
+def test_every_file_is_synced_before_the_entry_appears(tmp_path, monkeypatch):
+    synced, fsync = set(), os.fsync
+
+    def record(descriptor):
+        if any(tmp_path.glob("*/*.draft")):
+            synced.add(os.fstat(descriptor).st_ino)
+        fsync(descriptor)
+
+    monkeypatch.setattr(entries.os, "fsync", record)
+    folder = entry(tmp_path).folder
+    assert synced >= {path.stat().st_ino for path in (folder, *folder.iterdir())}
+
+
+def test_the_cache_is_imported_without_torch():
+    code = "import sys, recipes.command_line.cache_command; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,77 @@
+"""No damaged cache is trusted: each file of each kind of cache is damaged in turn."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from datamodules import DataError, MemmapDataModule, TokenDataModule
+from datamodules.cache import blobs, checksums, entries
+from tests.cache.damage import DAMAGES, damage
+from tests.text.support import numbered_chats, usual_tokenizer
+from tests.training import as_bytes, ready
+
+
+@pytest.fixture(autouse=True)
+def like_large_data(monkeypatch):
+    """Bulk data is verified only as it is read, and a read covers only some of its blocks."""
+    monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
+    for module in (checksums, blobs):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 256)
+
+
+def batches(make, cache_dir):
+    data = ready(make(cache_dir=cache_dir, val_split=0.2, batch_size=8))
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        yield from map(as_bytes, loader)
+
+
+def files_to_damage(cache_dir):
+    """Every file once, and bulk data, whose readers must each do the verifying, three times."""
+    for manifest in sorted(cache_dir.rglob("manifest.json")):
+        files = json.loads(manifest.read_bytes())["files"]
+        for path in sorted(manifest.parent.iterdir()):
+            is_bulk = files.get(path.name, {}).get("bulk")
+            yield path.relative_to(cache_dir), is_bulk
+
+
+def assert_no_damage_reaches_a_batch(make, folder, seed=0):
+    rng = np.random.default_rng(seed)
+    expected = list(batches(make, folder / "whole"))
+    files = list(files_to_damage(folder / "whole"))
+    assert files
+    for file, is_bulk in files:
+        for how in DAMAGES if is_bulk else [rng.choice(DAMAGES)]:
+            cache_dir = shutil.copytree(folder / "whole", folder / "damaged")
+            damage(cache_dir / file, how, rng)
+            try:
+                for batch, right in zip(batches(make, cache_dir), expected, strict=True):
+                    assert batch == right, f"{file} was {how}"
+            except DataError as error:
+                assert is_bulk and str(cache_dir) in str(error), f"{file} was {how}: {error}"
+                assert list(batches(make, cache_dir)) == expected
+            shutil.rmtree(cache_dir)
+
+
+def test_the_cache_of_each_datamodule(case, tmp_path):
+    if not case.caches:
+        pytest.skip("has no cache")
+    assert_no_damage_reaches_a_batch(case.make, tmp_path)
+
+
+def test_the_cache_of_tokenised_text(tmp_path):
+    texts = [chat["messages"][1]["content"] * 3 for chat in numbered_chats(40)]
+    path = tmp_path / "text.jsonl"
+    path.write_text("\n".join(json.dumps({"text": text}) for text in texts))
+
+    def make(**options):
+        return TokenDataModule(path, 16, tokenizer=usual_tokenizer(), **options)
+
+    assert_no_damage_reaches_a_batch(make, tmp_path)
+
+
+def test_the_cache_of_a_compressed_npz(tmp_path):
+    path = tmp_path / "data.npz"
+    np.savez_compressed(path, x=np.random.default_rng(0).random((60, 20)), y=np.arange(60) % 3)
+    assert_no_damage_reaches_a_batch(lambda **options: MemmapDataModule(path, **options), tmp_path)
