@@ -22,18 +22,18 @@ def like_large_data(monkeypatch):
 
 
 def batches(make, cache_dir):
-    data = ready(make(cache_dir=cache_dir, val_split=0.2, batch_size=8))
+    data = ready(make(cache_dir=cache_dir, val_split=0.2, batch_size=8, num_workers=0))
     for loader in (data.train_dataloader(), data.val_dataloader()):
         yield from map(as_bytes, loader)
 
 
 def files_to_damage(cache_dir):
-    """Every file once, and bulk data, whose readers must each do the verifying, three times."""
+    """Each file, but of the packs, which are all alike, only one; and whether it is bulk data."""
     for manifest in sorted(cache_dir.rglob("manifest.json")):
         files = json.loads(manifest.read_bytes())["files"]
         for path in sorted(manifest.parent.iterdir()):
-            is_bulk = files.get(path.name, {}).get("bulk")
-            yield path.relative_to(cache_dir), is_bulk
+            if not path.match(blobs.PACKS) or path.name == blobs.pack_name(1):
+                yield path.relative_to(cache_dir), files.get(path.name, {}).get("bulk", False)
 
 
 def assert_no_damage_reaches_a_batch(make, folder, seed=0):
@@ -42,6 +42,7 @@ def assert_no_damage_reaches_a_batch(make, folder, seed=0):
     files = list(files_to_damage(folder / "whole"))
     assert files
     for file, is_bulk in files:
+        # Each reader of bulk data has to do the verifying, so that gets every kind of damage.
         for how in DAMAGES if is_bulk else [rng.choice(DAMAGES)]:
             cache_dir = shutil.copytree(folder / "whole", folder / "damaged")
             damage(cache_dir / file, how, rng)
