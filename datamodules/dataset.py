@@ -24,6 +24,9 @@ class DatasetDataModule(ClassArguments, BaseDataModule):
         num_classes: For a stream that does not name its classes, or labels that lack the last.
         shard_streams: False says that a stream shards itself, by rank and by worker. By default
             it is sharded here, after a check that it begins alike on all ranks; True skips that.
+        eval_transform: Takes the place of the data set's `transform` in evaluation, on a copy.
+            It is needed when validation is held out from a `train` that augments. "same" says
+            that validation is meant to be as random as training.
     """
 
     kind_type = UserDatasets
@@ -37,6 +40,7 @@ class DatasetDataModule(ClassArguments, BaseDataModule):
     predict: Any = None
     num_classes: int | None = None  # type: ignore[assignment]
     shard_streams: bool | None = None
+    eval_transform: Callable | str | None = None
 
     @property
     def classes(self) -> list[Any]:

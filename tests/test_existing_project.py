@@ -50,7 +50,6 @@ def test_a_loaders_dataset_is_the_users_own_or_a_subset_of_it():
     loader = data.val_dataloader()
     assert [sample["id"] for sample in loader.dataset] == column(loader, "id")
     assert (loader.num_workers, loader.drop_last, len(loader.dataset)) == (0, False, 2)
-    assert "goes through train's transform" in data.summary()
 
 
 def test_classes_are_found_in_dict_samples_and_in_a_label_column():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from datamodules.arrays.copies import OVERLAP
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading import global_random
@@ -27,18 +29,28 @@ from datamodules.loading.settings import WorkerSettings
 from datamodules.loading.source import Source, Split, Step
 from datamodules.loading.streams.loader import Stream
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
+from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.targets.classes import encode_labels, label_array
+from datamodules.targets.classes import UNLABELLED, are_class_numbers, encode_labels, label_array
 from datamodules.targets.sampler import BalancedSampler
+from datamodules.user_datasets import copies
 from datamodules.user_datasets import labels as dataset_labels
+from datamodules.user_datasets.eval_transform import (
+    SAME,
+    NoTransform,
+    refuse_random_validation,
+    with_transform,
+)
 from datamodules.user_datasets.stream_arguments import is_stream, refuse_what_streams_lack
 
 
 class UserDatasets(Kind):
     """A split's data is the user's object, whose samples are not read until batches are."""
+
+    flag_kinds = (OVERLAP,)
 
     def __init__(
         self,
@@ -51,6 +63,7 @@ class UserDatasets(Kind):
         predict: Any,
         num_classes: int | None,
         shard_streams: bool | None,
+        eval_transform: Callable | str | None,
     ) -> None:
         given: dict[Split, Any] = {"train": train, "val": val, "test": test, "predict": predict}
         self.streams = {split: data for split, data in given.items() if is_stream(data)}
@@ -62,6 +75,12 @@ class UserDatasets(Kind):
         self.sampler, self.collate_fn = _whole_sampler(sampler), collate_fn
         if collate_fn is not None and not callable(collate_fn):
             raise DataError(f"collate_fn must be a function, not {collate_fn!r}.")
+        if not callable(eval_transform) and eval_transform not in (None, SAME):
+            raise DataError(
+                f"eval_transform must be a function or {SAME!r}, not {eval_transform!r}."
+            )
+        self.eval_transform = eval_transform if callable(eval_transform) else None
+        self._may_validate_randomly = eval_transform == SAME
         self.shard_streams = checks.one_of("shard_streams", shard_streams, (None, True, False))
         self._given_classes = checks.optional_whole_number("num_classes", num_classes) or 0
         self._train = train
@@ -83,29 +102,42 @@ class UserDatasets(Kind):
         return {"classes": self.encoded(settings)[0]} if self._uses_classes(settings) else {}
 
     def open(self, context: Context) -> Splits:
+        settings, report = context.settings, context.report
         if self.streams:
-            streamed = ", ".join(self.streams)
-            context.report.note(f"Streamed in its own order, and not counted: {streamed}.")
-        settings = context.settings
+            report.note(f"Streamed in its own order, and not counted: {', '.join(self.streams)}.")
         labels = {"train": self.encoded(settings)[1]} if self._uses_classes(settings) else {}
-        return {
-            split: SplitData(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
-            for split, data in self.datasets.items()
-        }
+        splits: Splits = {}
+        for split, data in self.datasets.items():
+            whole = SplitData(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
+            splits[split] = whole if split == "predict" else _labelled(whole, split, report)
+        if "train" in splits:
+            copies.flag_overlap(splits, report)
+            if self._holds_out(settings) and not context.only_predicts:
+                splits["train"] = copies.kept_together(splits["train"], settings.cache, report)
+        return splits
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return DatasetViewer(items, context.classes)
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
-        is_carved = "val" in prepared.splits and "val" not in self.datasets
-        if is_carved and getattr(self._train, "transform", None):
-            yield "Validation goes through train's transform. If that augments, give val."
+        if self.eval_transform is None:
+            return
+        given = {split: data.data for split, data in prepared.splits.items()} | self.streams
+        replaced = [
+            split for split in given if self._for_split(split, given[split]) is not given[split]
+        ]
+        if not replaced:
+            raise DataError(
+                "eval_transform takes the place of a data set's `transform`, but no evaluation "
+                "data has one. Leave it out."
+            )
+        yield f"eval_transform takes the place of the transform in: {', '.join(replaced)}."
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         settings = prepared.settings
         if split in self.streams:
             stream = Stream(
-                self.streams[split],
+                self._for_split(split, self.streams[split]),
                 split,
                 settings.batch_size,
                 settings.seed,
@@ -118,9 +150,13 @@ class UserDatasets(Kind):
         data, order = prepared.split(split), None
         if split == "train" and self.sampler is not None:
             order = SamplerOrder(self.sampler, data.rows, len(data.data))
+        if split == "val" and self._holds_out(settings) and not self._may_validate_randomly:
+            refuse_random_validation(self._train, data.rows, self.eval_transform, settings.workers)
+            self._may_validate_randomly = True  # Trying once is enough.
+        data = replace(data, data=self._for_split(split, data.data))
         is_whole = len(data.rows) == len(data.data)
         dataset = data.data if is_whole else Subset(data.data, RowList(data.rows))
-        return Batches(self._source(split, prepared), order, dataset=dataset)
+        return Batches(self._source(split, data, prepared), order, dataset=dataset)
 
     def encoded(self, settings: Settings) -> tuple[list[Any], np.ndarray | None]:
         """The classes, and each training sample's place among them."""
@@ -132,16 +168,42 @@ class UserDatasets(Kind):
         classes = settings.classes
         return self._labels is not None or classes.balance != "none" or classes.mixes_labels
 
+    def _holds_out(self, settings: Settings) -> bool:
+        has_val = "val" in self.datasets or "val" in self.streams
+        return not has_val and settings.split_rule.val_split != 0
+
+    def _for_split(self, split: Split, dataset: Any) -> Any:
+        """In evaluation, a copy with `eval_transform`, unless the data has no transform."""
+        if split == "train" or self.eval_transform is None:
+            return dataset
+        try:
+            return with_transform(dataset, self.eval_transform, split)
+        except NoTransform:
+            if split == "val" and dataset is self._train:
+                raise
+            return dataset
+
     def _encode(self, workers: WorkerSettings) -> tuple[list[Any], np.ndarray | None]:
         labels = self._labels
         if labels is None and "train" in self.datasets:
             labels = self._read_labels(workers)
-        if labels is not None and not dataset_labels.are_class_numbers(labels):
-            return encode_labels(labels)
-        count = max(self._given_classes, 0 if labels is None else labels.max() + 1)
         names = dataset_labels.stored_class_names(self._train)
-        classes = names if len(names) >= count else list(range(count))
-        return classes, None if labels is None else labels.astype(np.int64)
+        count = self._given_classes
+        if labels is not None:
+            known = (
+                labels[labels != UNLABELLED] if self._marks_unlabelled(labels, names) else labels
+            )
+            if not len(known) or not are_class_numbers(known):
+                return encode_labels(labels)
+            count, labels = max(count, int(known.max()) + 1), labels.astype(np.int64)
+        return names if len(names) >= count else list(range(count)), labels
+
+    def _marks_unlabelled(self, labels: np.ndarray, names: list[str]) -> bool:
+        """-1 is no class if `datasets` says so, or if the declared classes are there without it."""
+        if labels.dtype.kind != "i" or labels.min() != UNLABELLED:
+            return False
+        is_spare = labels.max() + 1 == (len(names) or self._given_classes)
+        return bool(is_spare or len(dataset_labels.unlabelled_rows(self._train)))
 
     def _read_labels(self, workers: WorkerSettings) -> np.ndarray | None:
         """The last resort: one pass over the training data."""
@@ -156,15 +218,17 @@ class UserDatasets(Kind):
                 labels += batch
         return np.array(labels)
 
-    def _source(self, split: Split, prepared: Prepared) -> Source:
-        data, settings = prepared.split(split), prepared.settings
+    def _source(self, split: Split, data: SplitData[Any], prepared: Prepared) -> Source:
+        settings = prepared.settings
         if type(data.data) is TensorDataset and self.collate_fn is None:
             return TensorSource(data.data)
         source = DatasetSource(data.data, data.names, self.collate_fn)
         if settings.workers.worker_type == "thread" and settings.workers.num_workers != 0:
             positions = np.arange(min(settings.batch_size, len(data.rows)))
             if not source.allow_threads(Step(data.rows.take(positions), positions, split)):
-                note = f"The {split} data draws random numbers, so it uses processes."
+                note = (
+                    f"The {split} data draws random numbers or holds a file, so it uses processes."
+                )
                 prepared.report.note(note)
         return source
 
@@ -175,6 +239,23 @@ class DatasetViewer(Viewer):
             return None
         with global_random.seeded(0):
             return self.data(split, row)
+
+
+def _labelled(data: SplitData[Any], split: Split, report: Report) -> SplitData[Any]:
+    """Without the samples that are marked as unlabelled. They can still be predicted."""
+    if data.labels is None:
+        rows = dataset_labels.unlabelled_rows(data.data)
+    else:
+        rows = np.flatnonzero(data.labels == UNLABELLED)
+    if not len(rows):
+        return data
+    if len(rows) == len(data.rows):
+        report.note(f"No {split} sample has a label: all are -1, so do not compute a loss on them.")
+        return data
+    report.add(
+        "unlabelled", "dropped", split, data.names_of(rows), "its label is -1", requested=True
+    )
+    return replace(data.without(rows), rows_to_predict=data.rows)
 
 
 def _whole_sampler(sampler: Any) -> Iterable[int] | None:

@@ -4,27 +4,60 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from datamodules.errors import DataError
 from datamodules.loading.augmented import LABEL_KEYS
-from datamodules.targets.classes import label_array
+from datamodules.sources.hub import is_instance
+from datamodules.targets.classes import UNLABELLED, are_class_numbers, label_array
+from datamodules.user_datasets.wrappers import per_sample, unwrapped
 
 
 def stored_labels(dataset: Any) -> np.ndarray | None:
     """Class numbers from where data sets usually keep them, or None."""
-    if isinstance(dataset, Subset):
-        whole = stored_labels(dataset.dataset)
-        return None if whole is None else whole[np.asarray(dataset.indices)]
-    if isinstance(dataset, ConcatDataset):
-        found = [labels for d in dataset.datasets if (labels := stored_labels(d)) is not None]
-        return np.concatenate(found) if len(found) == len(dataset.datasets) else None
+    return per_sample(dataset, _stored_labels)
+
+
+def unlabelled_rows(dataset: Any) -> np.ndarray:
+    """The rows whose `ClassLabel` is -1 or missing, which is how `datasets` says "no label"."""
+
+    def is_unlabelled(inner: Any) -> np.ndarray:
+        column = _class_label_column(inner)
+        return np.zeros(len(inner), bool) if column is None else _class_numbers(inner, column) < 0
+
+    has_column = any(map(_class_label_column, unwrapped(dataset)))
+    marks = per_sample(dataset, is_unlabelled) if has_column else None
+    return np.empty(0, np.int64) if marks is None else np.flatnonzero(marks)
+
+
+def _class_label_column(dataset: Any) -> str | None:
+    if not is_instance(dataset, "datasets", "Dataset"):
+        return None
+    typed = [name for name, kind in dataset.features.items() if hasattr(kind, "int2str")]
+    usual = [name for name in LABEL_KEYS if name in dataset.features]
+    if usual:
+        return usual[0] if usual[0] in typed else None
+    return typed[0] if len(typed) == 1 else None
+
+
+def _column(dataset: Any, name: str) -> Any:
+    return dataset.with_format("arrow").select_columns([name])[:][name]
+
+
+def _class_numbers(dataset: Any, column: str) -> np.ndarray:
+    return _column(dataset, column).fill_null(UNLABELLED).to_numpy()
+
+
+def _stored_labels(dataset: Any) -> np.ndarray | None:
+    if _class_label_column(dataset) == "label":
+        labels = _class_numbers(dataset, "label")
+        return labels if (labels != UNLABELLED).any() else None
     if getattr(dataset, "target_transform", None) is not None:
         return None  # What is stored is not what comes out.
     if isinstance(dataset, TensorDataset):
         stored = dataset.tensors[1] if len(dataset.tensors) == 2 else None
     elif hasattr(dataset, "select_columns") and "label" in dataset.column_names:
-        stored = dataset.with_format("arrow").select_columns(["label"])[:]["label"].to_numpy()
+        stored = _column(dataset, "label").to_numpy()
     else:
         stored = getattr(dataset, "targets", getattr(dataset, "labels", None))
     try:
@@ -32,11 +65,6 @@ def stored_labels(dataset: Any) -> np.ndarray | None:
     except (DataError, ValueError, TypeError):
         return None
     return labels if len(labels) == len(dataset) and are_class_numbers(labels) else None
-
-
-def are_class_numbers(labels: np.ndarray) -> bool:
-    # Far larger numbers are ids or regression targets.
-    return labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < max(len(labels), 1e5)
 
 
 def stored_class_names(dataset: Any) -> list[str]:

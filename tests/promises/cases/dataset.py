@@ -11,15 +11,17 @@ class Noisy(torch.utils.data.Dataset):
     """Draws from all three global generators, as users' data sets do."""
 
     def __init__(self, values, noise):
-        self.values, self.noise = values, noise
+        self.values, self.noise, self.transform = values, noise, self.add_noise
         self.targets = [row % 5 for row in range(len(values))]
 
     def __len__(self):
         return len(self.values)
 
     def __getitem__(self, row):
-        noise = random.random() + np.random.rand() + torch.rand(())
-        return self.values[row] + self.noise * noise, self.targets[row]
+        return self.transform(self.values[row]), self.targets[row]
+
+    def add_noise(self, values):
+        return values + self.noise * (random.random() + np.random.rand() + torch.rand(()))
 
 
 class UserDataset(Case):
@@ -33,4 +35,5 @@ class UserDataset(Case):
 
     def make(self, noise=0, **options):
         values = torch.from_numpy(np.load(self.folder / "values.npy"))
-        return DatasetDataModule(Noisy(values, noise), **{"num_workers": 0, **options})
+        options = {"num_workers": 0, "eval_transform": torch.clone, **options}
+        return DatasetDataModule(Noisy(values, noise), **options)
