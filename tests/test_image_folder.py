@@ -5,7 +5,8 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from datamodules import DataError, ImageFolderDataModule
+from augment import Compose, Flip, Normalize
+from datamodules import CIFAR10DataModule, DataError, ImageFolderDataModule
 from tests.images.photos import picture, plain, put, write
 
 PETS = [f"{label}/{number}.png" for label in ("cat", "dog") for number in range(10)]
@@ -139,3 +140,19 @@ def test_a_checkpoint_is_not_evaluated_without_the_eval_transform_it_was_trained
         forgetful.predict_dataloader()
     (same := plain(pets, eval_transform=resize)).load_state_dict(state)
     assert len(next(iter(same.predict_dataloader()))[0]) == 20
+
+
+@pytest.mark.parametrize("module", [ImageFolderDataModule, CIFAR10DataModule])
+def test_a_normalize_among_the_augmentations_is_refused(pets, module):
+    for augment in ([Normalize(0.5, 0.25)], [Compose([Flip(), Normalize(0.5, 0.25)])]):
+        with pytest.raises(DataError, match=r"normalize=\(\[0.5\], \[0.25\]\)"):
+            module(pets, augment=augment)
+
+
+def test_pipelines_that_normalise_differently_are_refused(pets):
+    floats = [v2.Resize((8, 8)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    normalised = v2.Compose([*floats, v2.Normalize([0.5] * 3, [0.25] * 3)])
+    options = {"transform": normalised, "val_split": 0.25}
+    with pytest.raises(DataError, match="Give both the same Normalize"):
+        plain(pets, eval_transform=v2.Compose(floats), **options).val_dataloader()
+    assert len(plain(pets, eval_transform=normalised, **options).val_dataloader()) == 1

@@ -27,6 +27,7 @@ NO = frozenset(("0", "0,0", "false", "no", ""))
 
 _NO_LABEL = re.compile(
     r"(^|[\s_-]|[a-z](?=I))(?i:id)$|^(?i:notes?|remarks?|comments?|k?fold|index|idx|uu?id)$"
+    r"|^(?i:(caption|comment)_number)$"
 )
 
 
@@ -132,7 +133,7 @@ def _marks(values: list[Any]) -> list[str]:
 
 def _strays(values: list[Any]) -> list[Any]:
     """The cells that keep a column from being one of 0 and 1, -1 and 1, or true and false."""
-    if any(isinstance(value, list | dict) for value in values):
+    if not {list, dict}.isdisjoint(map(type, values)):
         return values
     marks = _marks(values)
     allowed = YES | NO if "0" in marks else YES | NO | {"-1"}
@@ -140,13 +141,16 @@ def _strays(values: list[Any]) -> list[Any]:
 
 
 def _from_indicators(columns: Columns, where: str) -> Labels:
+    marks_by_column = {name: _marks(values) for name, values in columns.items()}
+    has_zeros = any("0" in marks for marks in marks_by_column.values())
     for name, values in columns.items():
-        if strays := _strays(values):
+        # Beside zeros and blanks, -1 means "uncertain" and not "no".
+        if strays := _strays([*values, 0] if has_zeros and "" in marks_by_column[name] else values):
             raise DataError(
                 f"The label column {name!r} of {where} holds {strays[0]!r:.40} where 0 or 1 "
                 "belongs. Correct it, or name a single column of classes with label_column=."
             )
-    table = list(zip(*map(_marks, columns.values()), strict=True))
+    table = list(zip(*marks_by_column.values(), strict=True))
     rows = [
         tuple(sorted(name for name, mark in zip(columns, marks, strict=True) if mark in YES))
         for marks in table
@@ -159,17 +163,21 @@ def _from_indicators(columns: Columns, where: str) -> Labels:
 
 
 def _has_one_class_a_row(table: list[tuple[str, ...]], rows: list[tuple[str, ...]]) -> bool:
-    """A row without a 1 has lost its class only if it has a gap, which no labelled row has."""
+    """Whether the columns are one-hot, so that a row without a 1 has lost its class."""
     if any(len(tags) > 1 for tags in rows):
         return False
-    return all(rows) or all(
-        ("" in marks) != bool(tags) for marks, tags in zip(table, rows, strict=True)
-    )
+    unmarked = [marks for marks, tags in zip(table, rows, strict=True) if not tags]
+    if not unmarked:
+        return True
+    blank_means_no = any("" in marks for marks, tags in zip(table, rows, strict=True) if tags)
+    # One row with zeros and a gap is a slip. Several, or one without a gap, say "none of these".
+    with_zeros = [marks for marks in unmarked if any(marks)]
+    return not blank_means_no and len(with_zeros) < 2 and all("" in marks for marks in unmarked)
 
 
 def _from_column(name: str, values: list[Any], separator: str | None, where: str) -> Labels:
     description = f"the column {name!r} of {where}"
-    if any(map(_is_nested, values)):
+    if not {list, dict}.isdisjoint(map(type, values)) and any(map(_is_nested, values)):
         raise DataError(
             f"The column {name!r} of {where} holds objects or lists of lists. Labels are names or "
             "numbers: name another column with label_column=."
@@ -211,7 +219,11 @@ def _is_nested(value: Any) -> bool:
 
 def _as_list(value: Any) -> Any:
     """pandas saves a list in a CSV cell as "['a', 'b']"."""
-    if isinstance(value, str) and re.fullmatch(r"""\[(['"].*['"]|[\d., ]*)\]""", value):
+    if (
+        isinstance(value, str)
+        and value[:1] == "["
+        and re.fullmatch(r"""\[(['"].*['"]|[\d., ]*)\]""", value)
+    ):
         return [a or b or c for a, b, c in re.findall(r"""'([^']*)'|"([^"]*)"|([\d.]+)""", value)]
     return value
 

@@ -27,6 +27,7 @@ from datamodules.targets.classes import Label
 
 # What people call the one folder that torchvision makes them put unlabelled images in.
 _PLACEHOLDERS = frozenset(("images", "imgs", "unknown", "unlabeled", "unlabelled", "test", "data"))
+_NO_CLASSES = ("images", "imgs", "jpegimages")
 
 
 class Vanished(DataError):
@@ -143,7 +144,8 @@ def list_folders(
         report=report,
     )
     if by_folder and not options.confirms_classes and not label_files:
-        has_classes = len(set(labels) - {None}) > 1
+        classes = {str(label) for label in set(labels) if label}
+        has_classes = len(classes) > 1 and not any(name.lower() in _NO_CLASSES for name in classes)
         listing.objection = None if has_classes else unused_annotations(training_files)
     return listing
 
@@ -158,7 +160,7 @@ def _places(
 ) -> list[tuple[str | None, str]]:
     """Each image's split, or None if it lies outside all, and its path below the split's folder."""
     wrapper = _wrapper_of_splits(found.images, classes)
-    inner = [name[len(wrapper) :] for name in found.images]
+    inner = [name[len(wrapper) :] for name in found.images] if wrapper else found.images
     folders = {}
     if given == "train":
         root = Path(found.root.path, wrapper)
@@ -211,9 +213,9 @@ def _split_folders(
 ) -> dict[str, str]:
     """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
     depths: dict[str, set[int]] = defaultdict(set)
-    for name in names:
-        if depth := name.count("/"):
-            depths[name.partition("/")[0]].add(depth)
+    for folder in dict.fromkeys(name.rpartition("/")[0] for name in names):
+        if folder:
+            depths[folder.partition("/")[0]].add(folder.count("/") + 1)
     named = {top: split for top in depths if top not in classes and (split := split_named(top))}
     others = [top for top in depths if top not in named]
     kinds = set(named.values())
@@ -247,7 +249,7 @@ def _folder_labels(
     labels: list[Label] = [None] * len(names)
     classes = set(known)
     for split in ("train", "val", "test"):
-        rows = np.flatnonzero([own == split for own in splits])
+        rows = [row for row, own in enumerate(splits) if own == split]
         tops = _top_folders([names[row] for row in rows], classes, report)
         found = set(tops) - {None}
         only_placeholder = len(found) == 1 and str(*found).lower() in _PLACEHOLDERS

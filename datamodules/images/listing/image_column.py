@@ -15,7 +15,7 @@ IMAGE_NAMES = (
     *("image_file", "image", "img", "image_id", "img_id", "image_index", "id_code", "id", "name"),
 )
 _FILE_WORD = re.compile(r"(image|img|file|photo|picture|pic)(id|name|no|num|number|index|idx)?")
-_ID_WORD = re.compile(r"(id|name|key|code)$")
+_ID_WORD = re.compile(r"(?i:(^|[\s_.-])(\w|uu|gu)?id|name|key|code)$|[a-z]I[Dd]$")
 _COUNTER_NAME = re.compile(r"index|idx|row(id|no|num\w*|index)?|level0|unnamed:[\d.]+|#|s?no|nr")
 _ROWS_TO_TRY = 200
 
@@ -38,10 +38,9 @@ def is_row_index(name: str, cells: list[Any]) -> bool:
 
 
 def _counts_rows(name: str, cells: list[Any]) -> bool:
-    key = column_key(name)
     if is_row_index(name, cells):
         return True
-    if _FILE_WORD.fullmatch(key) or _ID_WORD.search(key) or len(cells) < 3:
+    if _is_named_for_ids(name) or len(cells) < 3:
         return False
     first = 1 if id_text(cells[0]) == "1" else 0
     return all(id_text(cell) == str(number) for number, cell in enumerate(cells, first))
@@ -55,8 +54,9 @@ def find_image_column(
         return require_column(columns, options.image_column, "image_column", where)
     evidence = {name: _evidence(name, cells, finder) for name, cells in columns.items()}
     hits = {name: weight for name, weight in evidence.items() if weight is not None}
-    reserved = [*LABEL_NAMES, *options.reserved_columns]
-    hits = {name: hits[name] for name in hits if not find_column([name], reserved)} or hits
+    hits = {
+        name: hits[name] for name in hits if not _is_label(name, columns[name], options)
+    } or hits
     if not hits:
         if recognised := find_column(columns, IMAGE_NAMES):
             return recognised
@@ -88,42 +88,63 @@ def _evidence(name: str, cells: list[Any], finder: FileFinder) -> _Evidence | No
     return _Evidence.ROW_COUNTER if _counts_rows(name, cells) else _Evidence.NUMBERS
 
 
+def _is_named_for_ids(name: str) -> bool:
+    return bool(_FILE_WORD.fullmatch(column_key(name)) or _ID_WORD.search(name))
+
+
 def _may_be_ids(name: str, cells: list[Any]) -> bool:
-    key = column_key(name)
-    is_named_so = _FILE_WORD.fullmatch(key) or _ID_WORD.search(key)
+    looks_so = _is_named_for_ids(name) or is_image_name(cells[0])
     is_label = find_column([name], LABEL_NAMES)
-    return not is_label and bool(is_named_so or is_image_name(cells[0]))
+    return looks_so and not is_label and 2 * len(_distinct_ids(cells)) > len(cells)
+
+
+def _is_label(name: str, cells: list[Any], options: LabelOptions) -> bool:
+    """Labels and flags find the files "0.png" and "1.png" by chance."""
+    if find_column([name], [*LABEL_NAMES, *options.reserved_columns]):
+        return True
+    return not _is_named_for_ids(name) and all(id_text(cell) in ("0", "1", "") for cell in cells)
 
 
 def _best_fitting(columns: Columns, hits: dict[str, _Evidence], finder: FileFinder) -> list[str]:
     """The column to take, followed by any that fit as well and mean other files."""
-    files = {name: _files_of(columns[name], finder) for name in hits}
-    counts = {name: len(set(found) - {()}) for name, found in files.items()}
+    ids = {name: _distinct_ids(columns[name]) for name in hits}
+    counts = {name: _files_found(ids[name], finder) for name in hits}
     most = max(counts.values())
 
     def fits(name: str) -> bool:
         """An id whose files are partly missing fits, but an age that many rows share does not."""
         if counts[name] >= 0.9 * most:
             return True
-        is_unique = len(set(map(id_text, columns[name]))) >= 0.9 * len(columns[name])
+        is_unique = len(ids[name]) >= 0.9 * len(columns[name])
         return is_unique and (counts[name] >= most / 2 or hits[name] > _Evidence.NUMBERS)
 
     fitting = sorted(filter(fits, hits), key=lambda name: (-hits[name], -counts[name]))
     best = fitting[0]
-    is_clear = hits[best] > _Evidence.NUMBERS or _may_be_ids(best, columns[best])
+    is_clear = hits[best] > _Evidence.NUMBERS or _is_named_for_ids(best)
     rivals = [
         name
         for name in fitting[1:]
-        if (hits[name] == hits[best] or not is_clear) and _disagree(files[best], files[name])
+        if (hits[name] == hits[best] or not is_clear)
+        and _disagree(columns[best], columns[name], finder)
     ]
     return [best, *rivals]
 
 
-def _files_of(cells: list[Any], finder: FileFinder) -> list[tuple[int, ...]]:
-    texts = list(map(id_text, cells))
-    files = {text: tuple(finder.find(text)[0]) for text in set(texts)}
-    return [files[text] for text in texts]
+def _distinct_ids(cells: list[Any]) -> list[str]:
+    return list(dict.fromkeys(map(str, cells)))
 
 
-def _disagree(one: list[tuple[int, ...]], other: list[tuple[int, ...]]) -> bool:
-    return any(a and b and set(a).isdisjoint(b) for a, b in zip(one, other, strict=True))
+def _files_found(ids: list[str], finder: FileFinder) -> float:
+    """How many different files the ids name, estimated from some of them."""
+    sample = ids[:: max(len(ids) // _ROWS_TO_TRY, 1)]
+    files = {tuple(finder.find(id_text(cell))[0]) for cell in sample} - {()}
+    return len(ids) * len(files) / len(sample)
+
+
+def _disagree(one: list[Any], other: list[Any], finder: FileFinder) -> bool:
+    """Whether two columns name different files in any row."""
+    for cells in zip(one, other, strict=True):
+        first, second = (finder.find(id_text(cell))[0] for cell in cells)
+        if first and second and set(first).isdisjoint(second):
+            return True
+    return False

@@ -15,6 +15,7 @@ from datamodules.sources.files import File
 from datamodules.sources.folders import list_folder
 
 NOT_AN_IMAGE = "not an image"
+_USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG")  # A shortcut for folders of millions.
 
 
 @dataclass
@@ -42,7 +43,7 @@ def find_images(root: Path, leave_out: Iterable[Path] = ()) -> ImageFiles:
     contents = list_folder(folder, [File.at(other) for other in leave_out])
     images, skipped = [], dict(contents.skipped)
     for name in contents.stamps:
-        if reason := _why_not_an_image(folder, name):
+        if not name.endswith(_USUAL_SUFFIXES) and (reason := _why_not_an_image(folder, name)):
             skipped[name] = reason
         else:
             images.append(name)

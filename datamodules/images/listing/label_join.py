@@ -1,10 +1,8 @@
 """Gives listed files the labels, groups and splits of a label file's rows."""
 
-import gc
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from datamodules.common.plain_text import some
@@ -56,19 +54,6 @@ class _Rows:
             cells += [None] * (len(self.ids) - len(cells))
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A small list for each row sets off full garbage collections, which double the time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
-
-
-@_collector_paused()
 def join_labels(listing: Listing, files: Mapping[str | None, File], options: LabelOptions) -> None:
     """Fills in `listing` from label files, each for one split or, under None, for any.
 

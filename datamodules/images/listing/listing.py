@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, pairwise
+from itertools import compress, islice, pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -103,12 +103,10 @@ class Listing:
 
     @property
     def multi_label(self) -> bool:
-        return any(isinstance(label, tuple) for label in self.labels)
+        return tuple in set(map(type, self.labels))
 
     def classes_in(self, split: str) -> set[str]:
-        labels = {
-            label for label, own in zip(self.labels, self.splits, strict=True) if own == split
-        }
+        labels = set(compress(self.labels, [own == split for own in self.splits]))
         return {name for label in labels for name in names_in(label)}
 
     def classes(self) -> list[str]:

@@ -1,7 +1,9 @@
 """Works out what the user pointed at, and lists it."""
 
+import gc
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -110,6 +112,19 @@ def locate_labels(labels: Any, root: Any) -> dict[str | None, File]:
     return files
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A small list for each row sets off full garbage collections, which double the time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+@_collector_paused()
 def list_images(
     places: Mapping[str, Any],
     labels: Any,

@@ -16,6 +16,8 @@ def is_image_name(cell: object) -> bool:
 
 def id_text(cell: object) -> str:
     """A cell as the id of an image, which may well be called "nan"."""
+    if isinstance(cell, str) and cell.isascii() and cell.isalnum():
+        return cell
     return cell_text(cell) or ("" if cell is None else str(cell).strip())
 
 
@@ -80,7 +82,7 @@ class FileFinder:
         *folders, name = self._paths[file].rsplit("/", len(tail))[-len(tail) :]
         if folders != tail[:-1]:
             return 0
-        if tail[-1] in (name, stem_of(name)):
+        if tail[-1] == name or tail[-1] == stem_of(name):
             return SAME_NAME
         return SAME_STEM if stem_of(name) == stem_of(tail[-1]) else 0
 

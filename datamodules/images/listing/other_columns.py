@@ -123,7 +123,7 @@ def _task_of_column(name: str, cells: list[Any]) -> OtherTask | None:
         return "segmentation"
     if _are_captions(name, texts):
         return "captioning"
-    has_lists = any(isinstance(cell, list) for cell in cells)
+    has_lists = list in map(type, cells)
     return "regression" if not has_lists and _are_measurements(name, texts) else None
 
 

@@ -34,7 +34,7 @@ _LARGEST_MASK_PIXELS = 1 << 24
 _ANNOTATION_MARKS: dict[OtherTask, re.Pattern[str]] = {
     "detection": re.compile(
         r'<bndbox>|"(?:bbox|iscrowd|shapes|supercategory)"\s*:|\bx_?min\W+y_?min\b'
-        r"|\A\d+(?:[ \t]+[01](?:\.\d+)?(?:e-\d+)?){4,}\s*$",  # A line of YOLO.
+        r"|\A\d+(?:[ \t]+(?:[01]|[01]?\.\d+|\d\.?\d*e-\d+)){4,}\s*$",  # A line of YOLO.
         re.MULTILINE,
     ),
     "captioning": re.compile(r'"(?:captions?|text|sentences)"\s*:'),

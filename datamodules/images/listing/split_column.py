@@ -16,6 +16,7 @@ from datamodules.targets.missing import cell_text
 RowSplits = list[str | None]
 
 _MOST_SPELLINGS = 24
+_INITIALS = {"y": "yes", "n": "no", "t": "true", "f": "false"}
 _CERTAIN_NAMES = ("split", "partition")
 _LIKELY_NAMES = (*_CERTAIN_NAMES, "subset", "set")
 _FLAG_NAME = re.compile(
@@ -72,7 +73,7 @@ def _held_out(splits: RowSplits) -> list[bool]:
 
 def _few_texts(cells: list[Any]) -> dict[Any, str]:
     """The text of each distinct cell, or nothing if there are too many to be splits."""
-    if any(isinstance(cell, list | dict) for cell in cells):
+    if not {list, dict}.isdisjoint(map(type, cells)):
         return {}
     distinct = set(cells)
     if len(distinct) > _MOST_SPELLINGS:
@@ -115,8 +116,15 @@ def _from_flag(
 ) -> RowSplits | None:
     """A column such as `is_valid`. Rows that it does not mark get None."""
     match = _FLAG_NAME.fullmatch(column_key(name))
-    marks = {cell: text.lower() for cell, text in texts.items()}
-    if not match or not set(marks.values()) <= YES | NO:
+    marks = {cell: _INITIALS.get(text.lower(), text.lower()) for cell, text in texts.items()}
+    if not match:
+        return None
+    if strays := sorted(set(marks.values()) - YES - NO):
+        if match["verb"] and not any(map(split_named, strays)):
+            raise DataError(
+                f"The column {name!r} of {where} marks a split, but holds {some(strays)} where 0 "
+                f"or 1 belongs. Correct it, or leave the column out with ignore=[{name!r}]."
+            )
         return None
     is_bare = not match["verb"] and not match["noun"]
     if is_bare and not find_column(columns, LABEL_NAMES) and (match["train"] or len(columns) < 2):

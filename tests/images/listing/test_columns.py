@@ -80,7 +80,7 @@ def test_two_label_columns_are_an_error_unless_they_group_the_images_alike(load)
         ("is_valid", False, True, "val"),
         ("isTest", "", 1, "test"),
         ("is_training_image", 1, 0, "test"),
-        ("validation", "no", "yes", "val"),
+        ("validation", "N", "Y", "val"),
         ("phase", "train", "test", "test"),
         ("Usage", "Training", "PublicTest", "test"),
         ("part", "", "holdout", "test"),
@@ -111,6 +111,7 @@ def test_a_vehicle_called_train_is_no_split(load):
         ({"phase": ["train", "test", "spare"] * 2}, "'spare' is none of"),
         ({"partition": [0, 1, 2] * 2}, "is none of"),
         ({"phase": ["train", "test"] * 3, "set": ["test", "train"] * 3}, "they disagree"),
+        ({"is_test": [0, 0, 0, 1, 1, "?"]}, "where 0 or 1 belongs"),
         ({"is_valid": [1, 1, 1, 1, 1, 0]}, "true in most rows"),
         ({"exclude": [0, 0, 0, 0, 0, 1]}, "how much of a row to train on"),
     ],
@@ -129,6 +130,21 @@ def test_rows_without_a_one_are_kept_where_blanks_mean_no(tmp_path, second):
     put(write(tmp_path, *FILES) / "a.csv", "\n".join(["Path,a,b,c", *rows]))
     labels = labels_in(plain(tmp_path, "a.csv"))
     assert [labels[file] for file in FILES[2:]] == [set(), set(), set(), {"c"}]
+
+
+def test_healthy_rows_are_kept_even_if_no_image_has_two_findings(load):
+    dm = load({"file": FILES, "a": [1, 0, 1, 0, "", 0], "b": [0, 1, 0, "", 0, 1]})
+    assert dm.multi_label and dm.report.counts == {"train": 6}
+
+
+def test_an_uncertain_mark_is_not_read_as_no(load):
+    with pytest.raises(DataError, match="'a' .* holds '-1'"):
+        load({"file": FILES, "a": [1, -1, "", 1, 1, 1], "b": [0, 1] * 3}).prepare_data()
+
+
+def test_flags_do_not_compete_with_ids_that_count_up(load):
+    columns = {"f": range(6), "covid": [1, 0] * 3, "flu": [0, 1] * 3, "is_valid": [0, 0, 1] * 2}
+    assert labels_in(load(columns), "val") == {"2.png": "covid", "5.png": "flu"}
 
 
 def test_a_test_set_with_only_blanks_has_no_labels(load):

@@ -125,6 +125,7 @@ def labelled(root, header, cell):
         ("file,mask", lambda n: f"{13 - n}.png", MASKS),
         ("file,caption", lambda n: f"cat {n}", CAPTIONS),
         ("file,label", lambda n: f"a photo of {n} cats", CAPTIONS),
+        ("file,caption_number,caption", lambda n: f"{n % 2},cat {n}", CAPTIONS),
         ("file,age", lambda n: 20 + n % 4 * 9, VALUES),
         ("file,target", lambda n: 18 + 3 * n, VALUES),
         ("file,angle,throttle", lambda n: f"0.{n}1,0.{n}7", VALUES),
