@@ -1,6 +1,6 @@
 """Supervised fine-tuning on conversations."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,15 @@ class ChatSFTDataModule(TextArguments, BaseDataModule):
         test: Test data, likewise.
         weights: For each source in `data`, its share of the chats in an epoch.
         columns: Your column for each of messages, prompt, completion, input, system, history,
-            reasoning and tools that is not recognised, such as {"prompt": "ask"}.
+            reasoning, tools, documents and label that is not recognised, such as {"prompt": "ask"}.
         roles: What your own roles mean, such as {"customer": "user"}. None drops their chats.
         overlong: What becomes of a chat longer than `max_length`.
         max_lost: The share of reply tokens that `max_length` and the template may take before
             that is an error.
         augment: Text augmentations from `augment`. They reword user turns into extra training rows.
         variants: How many such rows to make of each chat.
+        convert: A function from a row of your own to one of the known shapes, or to None to leave
+            the row out. It runs each time that the data is opened.
         batch_size: Chats, or packed rows, in a batch on each device.
     """
 
@@ -68,6 +70,7 @@ class ChatSFTDataModule(TextArguments, BaseDataModule):
     augment: list[TextAugmentation] | None = None
     variants: int = 1
     _: KW_ONLY
+    convert: Callable[[Any], Any] | None = None
     batch_size: int = 8
 
     @property

@@ -89,7 +89,7 @@ def test_wrong_arguments_are_named_at_construction(tmp_path):
 
 
 def test_an_empty_file_is_an_error(tmp_path):
-    with pytest.raises(DataError, match="No train samples"):
+    with pytest.raises(DataError, match="a.jsonl is empty"):
         module(write(tmp_path / "a.jsonl", [])).prepare_data()
 
 

@@ -204,7 +204,7 @@ def _from_dataset(dataset: Any, name: str, folder: str | None) -> Origin:
 
 
 def _from_rows(rows: Iterable[Any], name: str) -> Origin:
-    lines = [_as_json_line(row) for row in rows]
+    lines = [as_json_line(row) for row in rows]
     digest = xxhash.xxh3_128()
     for line in lines:
         digest.update(line if isinstance(line, bytes) else b"\n")
@@ -213,7 +213,7 @@ def _from_rows(rows: Iterable[Any], name: str) -> Origin:
     )
 
 
-def _as_json_line(row: Any) -> bytes | Unreadable:
+def as_json_line(row: Any) -> bytes | Unreadable:
     try:
         return _encoder.encode(row).encode()
     except (TypeError, ValueError, RecursionError) as error:

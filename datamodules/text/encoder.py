@@ -42,7 +42,8 @@ class BatchEncoder:
 
     def __init__(self, tokenizer: Any, expected_characters: int = 0) -> None:
         self.tokenizer = tokenizer
-        self.dtype = np.dtype(np.uint16 if _id_limit(tokenizer) <= 2**16 else np.uint32)
+        self.id_limit = _id_limit(tokenizer)
+        self.dtype = np.dtype(np.uint16 if self.id_limit <= 2**16 else np.uint32)
         self._characters_seen, self._expected_characters = 0, expected_characters
 
     @cached_property

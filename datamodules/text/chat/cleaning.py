@@ -1,22 +1,56 @@
 """The per-row work of preparing chats: read, check, render and fingerprint each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from augment import TextAugmentation
+from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
 from datamodules.sources.chunks import TOO_DEEP, Chunk, Unreadable
-from datamodules.sources.origins import Origin
-from datamodules.text.chat.formats.messages import BadChat, Message, UnknownRole
-from datamodules.text.chat.formats.shapes import Chat, ChatReader, unknown_role_error
-from datamodules.text.chat.templates.formatter import REMARKS, ChatFormatter, Formatted
+from datamodules.sources.origins import Namer
+from datamodules.text.chat.accounts import Account, account_of
+from datamodules.text.chat.conversion import LeftOut
+from datamodules.text.chat.formats.chat import (
+    MALFORMED,
+    NO_REPLY,
+    UNWANTED_ROW,
+    BadChat,
+    Chat,
+    Message,
+    TokenisedChat,
+)
+from datamodules.text.chat.formats.columns import SHAPES
+from datamodules.text.chat.formats.messages import UnknownRole
+from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.values import show_row
+from datamodules.text.chat.sketches import BINS, sketch_texts
+from datamodules.text.chat.templates.formatter import REMARKS, Formatted, TrainOn
 
-NO_REPLY, EMPTY_REPLY = "no reply", "empty reply"
+EMPTY_REPLY = "empty reply"
 FACTS = ("number", "identity", "opening", "remarks", "variant")
 REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
+_NO_TEXT = Formatted("", [], "", (), None)
+
+
+class Gist(NamedTuple):
+    """What a chat says, apart from any template. It decides which chats stay together."""
+
+    opening: str
+    prompts: str
+    replies: str
+
+
+class Unseen(NamedTuple):
+    """The characters of a very long chat that were not tokenised."""
+
+    text: int
+    with_loss: int
+    removed: int
 
 
 @dataclass
@@ -29,8 +63,11 @@ class CleanChunk:
             variants follow their original).
         spans: The start and end of every span with loss, within its text.
         span_counts: How many of them each row has.
+        sketches: For each row, those of its prompts and of its replies, side by side.
         removed: By row, reply text that the template left out.
         disguised: By row, what to tokenise in place of the text.
+        tokenised: By row, the tokens that it came with. Its text is empty.
+        unseen: By row, how much was cut off its text.
         problems: By row, the kind of problem and the reason.
     """
 
@@ -38,9 +75,13 @@ class CleanChunk:
     facts: np.ndarray = field(default_factory=lambda: np.empty(0))
     spans: np.ndarray = field(default_factory=lambda: np.empty(0))
     span_counts: np.ndarray = field(default_factory=lambda: np.empty(0))
+    sketches: np.ndarray = field(default_factory=lambda: np.empty(0))
     removed: dict[int, str] = field(default_factory=dict)
     disguised: dict[int, str] = field(default_factory=dict)
+    tokenised: dict[int, TokenisedChat] = field(default_factory=dict)
+    unseen: dict[int, Unseen] = field(default_factory=dict)
     problems: dict[int, tuple[str, str]] = field(default_factory=dict)
+    account: Account = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -70,72 +111,80 @@ class Variants:
 
 @dataclass(frozen=True)
 class Cleaner:
-    """Turns a chunk of raw rows into texts. It runs in worker processes when there are many."""
+    """Turns a chunk of raw rows into texts. It runs in worker processes when there are many.
 
-    reader: ChatReader
-    formatter: ChatFormatter
+    Attributes:
+        new_reader: Makes a reader with an empty ledger.
+        most_characters: So much text is sure to fill `max_length`. The rest is only counted.
+        id_limit: The tokenizer's ids are below this.
+    """
+
+    new_reader: Callable[[], ChatReader]
+    formatter: Callable[[Chat], Formatted]
+    train_on: TrainOn
     keeps_empty_replies: bool
     variants: Variants | None
+    most_characters: int
+    id_limit: int
 
-    def __call__(self, chunk: Chunk, origin: Origin, is_training: bool) -> CleanChunk:
-        result = CleanChunk()
-        facts: list[tuple[int, ...]] = []
-        spans: list[list[tuple[int, int]]] = []
-
-        def add(number: int, example: Formatted, opening: int, variant: int) -> int:
-            text, own_spans, removed, remarks, disguised = example
-            identity = xxh3_64_intdigest(text.encode(), sum(map(sum, own_spans)))
-            if removed:
-                result.removed[len(facts)] = removed.encode(errors="replace").decode()
-            if disguised:
-                result.disguised[len(facts)] = disguised
-            bits = sum(REMARK_BITS[remark] for remark in remarks) if remarks else 0
-            facts.append((number, identity, opening, bits, variant))
-            spans.append(own_spans)
-            result.texts.append(text)
-            return identity
-
+    def __call__(self, chunk: Chunk, namer: Namer, is_training: bool) -> CleanChunk:
+        reader, rows = self.new_reader(), _Rows(self.most_characters)
         for number, row in chunk:
+            item = reader.reading.item = namer(number)
             try:
-                if type(row) is Unreadable:
-                    raise BadChat(row.reason)
-                chat = self.reader.read(row)
-                opening = xxh3_64_intdigest(self._checked_opening(chat.messages).encode())
-                identity = add(number, self.formatter(chat), opening, 0)
+                chat = _read(row, reader)
+                if isinstance(chat, TokenisedChat):
+                    rows.add_tokenised(number, self._checked_tokens(chat, item))
+                    continue
+                gist = self._checked_gist(chat.messages)
+                identity = rows.add(number, self.formatter(chat), gist)
             except UnknownRole as error:
-                raise unknown_role_error(error, origin.namer(number), row) from None
+                raise DataError(
+                    f"{printable(item)} has a message with the unknown role "
+                    f"{error.args[0][:60]!r}. The row is {show_row(row)}. {SHAPES} A role mapped "
+                    "to None drops its chats."
+                ) from None
             except (BadChat, UnicodeEncodeError, RecursionError) as error:
-                result.problems[len(facts)] = _describe(error)
-                add(number, Formatted("", [], "", (), None), 0, 0)
+                rows.add_problem(number, _describe(error))
                 continue
             if self.variants and is_training:
                 for variant, example in enumerate(self._variants(chat, identity), 1):
-                    add(number, example, opening, variant)
-        result.facts = np.array(facts, np.uint64).reshape(-1, len(FACTS))
-        result.span_counts = np.fromiter(map(len, spans), np.int64)
-        bounds = chain.from_iterable(chain.from_iterable(spans))
-        result.spans = np.fromiter(bounds, np.int64).reshape(-1, 2)
-        return result
+                    rows.add(number, example, Gist(gist.opening, "", ""), variant)
+        return rows.finish(account_of(reader, namer.origin))
 
-    def _checked_opening(self, messages: list[Message]) -> str:
-        """The first user turn of a chat that has something to learn from."""
-        opening, has_reply = None, False
+    def _checked_gist(self, messages: list[Message]) -> Gist:
+        """Raises `BadChat` unless the chat has something to learn from."""
+        prompts, replies = [], []
         for message in messages:
             role = message["role"]
-            if role == "assistant":
-                if message.get("weight", 1):
-                    has_reply = True
-                    if "tool_calls" not in message and not message["content"].strip():
-                        self._allow_empty_reply()
-            elif opening is None and role == "user":
-                opening = message["content"].strip()
-        if not has_reply:
+            if role == "user":
+                prompts.append(message["content"])
+            elif role == "assistant" and message.get("weight", 1):
+                reply = message.get("content", "")
+                if "tool_calls" in message:
+                    for call in message["tool_calls"]:
+                        reply += f" {call['function']['arguments']}"
+                elif not self.keeps_empty_replies and (not reply or reply.isspace()):
+                    raise BadChat("an assistant turn has no text and no tool call", EMPTY_REPLY)
+                replies.append(reply)
+        if not replies:
             raise BadChat("it has no assistant turn to train on", NO_REPLY)
-        return repr(messages) if opening is None else opening
+        opening = prompts[0].strip() if prompts else repr(messages)
+        return Gist(opening, " ".join(prompts), " ".join(replies))
 
-    def _allow_empty_reply(self) -> None:
-        if not self.keeps_empty_replies:
-            raise BadChat("an assistant turn has no text and no tool call", EMPTY_REPLY)
+    def _checked_tokens(self, chat: TokenisedChat, item: str) -> TokenisedChat:
+        ids, has_loss = chat
+        if not has_loss[1:].any():
+            raise BadChat("none of its tokens has loss", NO_REPLY)
+        for wrong in ids[(ids < 0) | (ids >= self.id_limit)][:1]:
+            raise DataError(
+                f"{printable(item)} has the id {wrong} in its input_ids, but the tokenizer's ids "
+                f"are 0 to {self.id_limit - 1}. Pass the tokenizer that made them."
+            )
+        if self.train_on == "last":
+            starts = np.flatnonzero(np.diff(has_loss.astype(np.int8), prepend=0) == 1)
+            has_loss[: starts[-1]] = False
+        return chat
 
     def _variants(self, chat: Chat, identity: int) -> Iterator[Formatted]:
         assert self.variants is not None
@@ -146,8 +195,85 @@ class Cleaner:
                 continue
 
 
+class _Rows:
+    """Collects the rows of a `CleanChunk`."""
+
+    def __init__(self, most_characters: int) -> None:
+        self._chunk, self._most_characters = CleanChunk(), most_characters
+        self._facts: list[tuple[int, ...]] = []
+        self._spans: list[list[tuple[int, int]]] = []
+        self._sketched: list[str] = []
+
+    def add(self, number: int, example: Formatted, gist: Gist, variant: int = 0) -> int:
+        """Returns the hash of the example."""
+        identity = xxh3_64_intdigest(example.text.encode(), sum(map(sum, example.spans)))
+        opening = xxh3_64_intdigest(gist.opening.encode())
+        if len(example.text) + len(example.removed) > self._most_characters:
+            example = self._shortened(example)
+        row = len(self._facts)
+        if example.removed:
+            self._chunk.removed[row] = example.removed.encode(errors="replace").decode()
+        if example.disguised:
+            self._chunk.disguised[row] = example.disguised
+        bits = sum(REMARK_BITS[remark] for remark in set(example.remarks)) if example.remarks else 0
+        self._append((number, identity, opening, bits, variant), example, gist)
+        return identity
+
+    def add_tokenised(self, number: int, chat: TokenisedChat) -> None:
+        ids, has_loss = chat
+        self._chunk.tokenised[len(self._facts)] = chat
+        identity = xxh3_64_intdigest(ids.tobytes() + has_loss.tobytes())
+        first_prompt = ids[: has_loss.argmax()]
+        opening = xxh3_64_intdigest(first_prompt.tobytes()) if len(first_prompt) else identity
+        prompts, replies = (str(ids[chosen].tolist()) for chosen in (~has_loss, has_loss))
+        self._append((number, identity, opening, 0, 0), _NO_TEXT, Gist("", prompts, replies))
+
+    def add_problem(self, number: int, problem: tuple[str, str]) -> None:
+        self._chunk.problems[len(self._facts)] = problem
+        self._append((number, xxh3_64_intdigest(b""), 0, 0, 0), _NO_TEXT, Gist("", "", ""))
+
+    def finish(self, account: Account) -> CleanChunk:
+        chunk = self._chunk
+        chunk.facts = np.array(self._facts, np.uint64).reshape(-1, len(FACTS))
+        chunk.span_counts = np.fromiter(map(len, self._spans), np.int64)
+        bounds = chain.from_iterable(chain.from_iterable(self._spans))
+        chunk.spans = np.fromiter(bounds, np.int64).reshape(-1, 2)
+        chunk.sketches = sketch_texts(self._sketched).reshape(-1, 2 * BINS)
+        chunk.account = account
+        return chunk
+
+    def _append(self, facts: tuple[int, ...], example: Formatted, gist: Gist) -> None:
+        self._facts.append(facts)
+        self._spans.append(example.spans)
+        self._sketched += gist.prompts, gist.replies
+        self._chunk.texts.append(example.text)
+
+    def _shortened(self, example: Formatted) -> Formatted:
+        """Tokenising megabytes that `max_length` will cut takes seconds, and a gigabyte."""
+        most, spans = self._most_characters, example.spans
+        self._chunk.unseen[len(self._facts)] = Unseen(
+            text=max(len(example.text) - most, 0),
+            with_loss=sum(end - max(start, most) for start, end in spans if end > most),
+            removed=max(len(example.removed) - most, 0),
+        )
+        return example._replace(
+            text=example.text[:most],
+            spans=[(start, min(end, most)) for start, end in spans if start < most],
+            removed=example.removed[:most],
+            disguised=example.disguised and example.disguised[:most],
+        )
+
+
+def _read(row: Any, reader: ChatReader) -> Chat | TokenisedChat:
+    if type(row) is Unreadable:
+        raise BadChat(row.reason)
+    if type(row) is LeftOut:
+        raise BadChat("convert returned None", UNWANTED_ROW)
+    return reader.read(row)
+
+
 def _describe(error: Exception) -> tuple[str, str]:
     if isinstance(error, BadChat):
         return error.kind, str(error)[:1000]
     is_deep = isinstance(error, RecursionError)
-    return "malformed", TOO_DEEP if is_deep else "it holds half a surrogate pair"
+    return MALFORMED, TOO_DEEP if is_deep else "it holds half a surrogate pair"

@@ -1,6 +1,6 @@
 """Decides from a store's table which chats are used, and tells the report about the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,17 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Action, Described, Report
-from datamodules.preparing.split import DEFAULT_MOST_ROWS, DEFAULT_SHARE
 from datamodules.preparing.split_data import Selection, SplitData
 from datamodules.text.chat.cleaning import EMPTY_REPLY, REMARK_BITS
-from datamodules.text.chat.formats.shapes import SHAPES, UNKNOWN_COLUMNS
+from datamodules.text.chat.formats.chat import (
+    MALFORMED,
+    MARKED_BAD,
+    UNFINISHED,
+    UNKNOWN_COLUMNS,
+    UNWANTED_ROLE,
+    UNWANTED_ROW,
+)
+from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.store import KEPT, ChatNames, ChatStore
 from datamodules.text.chat.templates.formatter import FLAGS, REFUSED, REMARKS
 from datamodules.text.chat.templates.masking import UNMASKABLE
@@ -21,16 +28,18 @@ from datamodules.text.chat.tokens import TOO_LONG
 _ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."
 _REMEDIES = {
     UNKNOWN_COLUMNS: SHAPES,
-    "malformed": f"Mend or remove them. {SHAPES}",
+    UNFINISHED: "Generate the replies again, with room to finish.",
+    MALFORMED: f"Mend or remove them. {SHAPES}",
     EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
     TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
     REFUSED: _ANOTHER_TEMPLATE,
     UNMASKABLE: _ANOTHER_TEMPLATE,
 }
-_SMALLEST_COMMON_GROUP = 10
+# The data or the arguments say to leave these out, so they may be most of the rows.
+_REQUESTED = (MARKED_BAD, UNWANTED_ROLE, UNWANTED_ROW)
 
 
-def usable_part(
+def usable_chats(
     store: ChatStore, names: ChatNames, split: str, clean: bool, max_lost: float, report: Report
 ) -> SplitData[ChatStore]:
     """The chats of one store that are fit to use. Variants are left out until after the split."""
@@ -52,7 +61,7 @@ def usable_part(
             "dropped",
             is_original & _has_problem(store, kind),
             lambda row: store.problems[table["problem"][row]][1],
-            requested=kind == "unwanted role" or (kind == TOO_LONG and max_lost > 0.5),
+            requested=kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5),
             remedy=_REMEDIES.get(kind, ""),
         )
     is_repeat = is_kept & (store.first_copies != np.arange(len(table))) & clean
@@ -82,12 +91,29 @@ def usable_part(
     )
     for remark, bit in REMARK_BITS.items():
         action: Action = "flagged" if remark in FLAGS else "changed"
-        add(remark, action, is_kept & (table["remarks"] & bit > 0), lambda _, r=remark: REMARKS[r])  # type: ignore[misc]
+        rows = np.flatnonzero(is_kept & (table["remarks"] & bit > 0))
+        report.add(remark, action, split, Selection(names, rows), REMARKS[remark], rows=rows)
     _account_for_tokens(table, is_original & ~is_repeat, split, max_lost, report)
-    rows = np.flatnonzero(is_kept)
     return SplitData(
-        store, Rows.of(rows), names, split_keys=_split_keys(table, rows, split, report)
+        store, Rows.of(np.flatnonzero(is_kept)), names, fingerprint=store.details["content"]
     )
+
+
+def describe_groups(train: ChatStore, joins_near_duplicates: bool) -> Iterator[str]:
+    """What keeps chats together, or does not, when a validation split is carved."""
+    details = train.details
+    if details["common_openings"]:
+        yield (
+            f"{details['with_common_opening']:,} chats share {details['common_openings']:,} very "
+            "common first user turns, which do not keep them on one side of the split."
+        )
+    if joins_near_duplicates and details["joined"]:
+        yield f"{details['joined']:,} chats follow a near-duplicate to its side of the split."
+    if joins_near_duplicates and details["too_many_to_join"]:
+        yield (
+            f"{details['too_many_to_join']:,} chats are near-duplicates of each other. That is too "
+            "many for one side of the split, which flatters the validation scores. Pass val= of your own."
+        )
 
 
 def flag_overlap(parts: dict[Any, SplitData[ChatStore]], report: Report) -> None:
@@ -155,19 +181,3 @@ def _account_for_tokens(
         f"{split} data: chat lengths median {median:,}, 95th percentile {high:,}, longest "
         f"{longest:,}; {total:,} reply tokens, {losses}."
     )
-
-
-def _split_keys(table: np.ndarray, rows: np.ndarray, split: str, report: Report) -> np.ndarray:
-    """Chats stay with those that open alike, unless they would be half of a validation set."""
-    keys = table["opening"].copy()
-    ordered = np.sort(keys[rows])
-    most = max(_SMALLEST_COMMON_GROUP, int(min(len(rows) * DEFAULT_SHARE, DEFAULT_MOST_ROWS) / 2))
-    common = np.unique(ordered[most:][ordered[most:] == ordered[:-most]])
-    if len(common) and split == "train":
-        is_common = np.isin(keys, common)
-        keys[is_common] = table["identity"][is_common]
-        report.note(
-            f"{np.count_nonzero(is_common[rows]):,} chats share {len(common):,} very common first "
-            "user turns, so they are split one by one."
-        )
-    return keys

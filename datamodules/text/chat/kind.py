@@ -1,6 +1,8 @@
 """Chats as a kind of data."""
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 
 from augment import TextAugmentation
+from datamodules.cache import Entry
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.order import ByQuota, EveryRow
@@ -22,10 +25,18 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.sources.origins import find_origins, refuse_missing
+from datamodules.sources.files import File
+from datamodules.sources.finding import is_address
+from datamodules.sources.ledger import Ledger
+from datamodules.sources.origins import Origin, find_origins, refuse_missing
+from datamodules.text.chat.accounts import combined, refuse_absent_columns, refuse_held_out_rows
 from datamodules.text.chat.cleaning import Variants
-from datamodules.text.chat.findings import flag_overlap, usable_part
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.clock import template_date
+from datamodules.text.chat.conversion import converted
+from datamodules.text.chat.findings import describe_groups, flag_overlap, usable_chats
+from datamodules.text.chat.formats.columns import checked_columns
+from datamodules.text.chat.formats.messages import checked_roles
+from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
 from datamodules.text.chat.sources import PackedChats, PaddedChats
@@ -35,8 +46,11 @@ from datamodules.text.chat.templates.rendering import find_templates, unread_var
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.viewer import ChatViewer
 from datamodules.text.model_checks.watcher import check_language_models
+from datamodules.text.quality.findings import NEAR_DUPLICATE
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
 from datamodules.text.tokenizer import load_tokenizer, padding_id
+
+_JOINS = "joins_near_duplicates"
 
 
 class Chats(Kind):
@@ -63,6 +77,7 @@ class Chats(Kind):
         max_lost: float,
         augment: list[TextAugmentation] | None,
         variants: int,
+        convert: Callable[[Any], Any] | None,
         text: TextArguments,
     ) -> None:
         self.review = TextReview(text)
@@ -77,10 +92,14 @@ class Chats(Kind):
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise DataError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
-        self._given = {"val": val, "test": test}
+        self._data, self._evaluation_data = data, {"val": val, "test": test}
         self._mixture = Mixture(data, weights)
         self._tokenizer, self._chat_template = tokenizer, chat_template
-        self._reader = ChatReader(columns, roles)
+        self._columns = checked_columns({} if columns is None else columns)
+        self._roles = checked_roles({} if roles is None else roles)
+        if convert is not None and not callable(convert):
+            raise DataError(f"convert must be a function of one row, not {convert!r}.")
+        self._convert = convert
         self._packed: dict[Split, PackedChats] = {}
         self._stop_tokens: list[str] = []
         for source in (data, val, test):
@@ -92,7 +111,12 @@ class Chats(Kind):
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
-        """The template in use, under "default", and under "tool_use" if tools have their own."""
+        """The template in use, under "default", and under "tool_use" if tools have their own.
+
+        It is empty if there is none, since rows that hold their tokens need no template.
+        """
+        if self._chat_template is None and not self.tokenizer.chat_template:
+            return {}
         return find_templates(self.tokenizer, self._chat_template)
 
     @property
@@ -107,42 +131,102 @@ class Chats(Kind):
         self.review.check_drop(settings.drop)
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
-        # Variants depend on the seed, so another seed must reopen the data.
-        return {"variant_seed": settings.seed} if self.augment else {}
+        metadata: dict[str, Any] = {}
+        if self.augment:  # Variants depend on the seed, so another seed must reopen the data.
+            metadata["variant_seed"] = settings.seed
+        if date := template_date(self.chat_templates, self._addresses(), settings.cache):
+            metadata["template_date"] = date
+        # A checkpoint from before near-duplicates were joined keeps its split, or its model would
+        # be validated on chats that it was trained on.
+        has_old_split = bool(restored.settings) and _JOINS not in restored.metadata
+        is_wanted = math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
+        metadata[_JOINS] = is_wanted and not has_old_split
+        return metadata
 
     def replaced(self, restored: Restored) -> Collection[str]:
-        return ["variant_seed"]
+        is_turned_off = not math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
+        return ["variant_seed", _JOINS] if is_turned_off else ["variant_seed"]
 
     def open(self, context: Context) -> Splits:
-        settings, report = context.settings, context.report
-        origins = self._mixture.find_origins()
-        for split, given in self._given.items():
-            if given is not None:
-                origins[split] = find_origins(given, split)[split]
-        entry = ChatPreparation(
-            self.tokenizer,
-            self.chat_templates,
-            self.chat_template_kwargs,
-            self._reader,
-            self.train_on,
-            self.max_length,
-            self.overlong,
-            self.clean,
-            Variants(self.augment, self.variants, settings.seed) if self.augment else None,
-            settings.workers.num_workers,
-        ).open(settings.cache, origins)
+        report = context.report
+        origins = self._find_origins(report.ledger)
+        entry = self._open_entry(origins, context)
         self._packed, self._stop_tokens = {}, entry.details["stop_tokens"]
-        parts: dict[Any, SplitData[ChatStore]] = {}
-        for split, some in origins.items():
-            store = ChatStore(entry, split)
-            part = usable_part(
-                store, ChatNames(store, some), split, self.clean, self.max_lost, report
+        stores = {split: ChatStore(entry, split) for split in origins}
+        self._account_for_fields(stores, origins, report.ledger)
+        chats: dict[Any, SplitData[ChatStore]] = {}
+        for split, store in stores.items():
+            names = ChatNames(store, origins[split])
+            chats[split] = usable_chats(store, names, split, self.clean, self.max_lost, report)
+        flag_overlap(chats, report)
+        train, joins = stores["train"], context.metadata[_JOINS]
+        variants = train.variants_of if self.augment else None
+        keys = train.split_keys(joins)
+        chats["train"] = replace(chats["train"], split_keys=keys, variants=variants)
+        if "val" not in chats and context.settings.split_rule.val_split != 0:
+            report.notes += describe_groups(train, joins)
+        return chats
+
+    def _find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:
+        origins = self._mixture.find_origins(ledger)
+        for split, given in self._evaluation_data.items():
+            if given is not None:
+                for replaced in origins.get(split, ()):
+                    ledger.close([replaced.name], "file" if replaced.file else "split", f"{split}=")
+                origins[split] = find_origins(given, split, ledger=ledger)[split]
+        return origins
+
+    def _addresses(self) -> str:
+        """The files, folders and globs that were given. They stay the same as a folder grows."""
+        given = [self._data, *self._evaluation_data.values()]
+        sources = (some if isinstance(some, list | tuple) else [some] for some in given)
+        return ", ".join(File.at(s).identity for some in sources for s in some if is_address(s))
+
+    def _open_entry(self, origins: dict[str, list[Origin]], context: Context) -> Entry:
+        settings = context.settings
+        preparation = ChatPreparation(
+            tokenizer=self.tokenizer,
+            templates=self.chat_templates,
+            template_kwargs=self.chat_template_kwargs,
+            date=context.metadata.get("template_date"),
+            columns=self._columns,
+            roles=self._roles,
+            ignore=frozenset(settings.ignore),
+            train_on=self.train_on,
+            max_length=self.max_length,
+            overlong=self.overlong,
+            clean=self.clean,
+            variants=Variants(self.augment, self.variants, settings.seed) if self.augment else None,
+            workers=settings.workers.num_workers,
+        )
+        others = [
+            origin.identity for some in origins.values() for origin in some if not origin.file
+        ]
+        source = ", ".join(filter(None, [self._addresses(), *others]))
+        if self._convert is None:
+            return preparation.open(settings.cache, source, origins)
+        with ExitStack() as open_files:
+            results = {}
+            for split, some in origins.items():
+                reading = Reading(self._roles, context.report.ledger)
+                results[split] = [converted(o, self._convert, reading, open_files) for o in some]
+                if split == "train":
+                    refuse_held_out_rows(reading.split_cells)
+            return preparation.open(settings.cache, f"{source}, converted", results)
+
+    def _account_for_fields(
+        self, stores: Mapping[str, ChatStore], origins: Mapping[str, list[Origin]], ledger: Ledger
+    ) -> None:
+        accounts = {
+            split: combined(
+                zip((o.name for o in origins[split]), store.details["accounts"], strict=True)
             )
-            parts[split] = replace(part, fingerprint=entry.details["splits"][split]["content"])
-        flag_overlap(parts, report)
-        if self.augment:
-            parts["train"] = replace(parts["train"], variants=parts["train"].data.variants_of)
-        return parts
+            for split, store in stores.items()
+        }
+        of_all = combined(("", account) for account in accounts.values())
+        refuse_absent_columns(of_all, self._columns)
+        refuse_held_out_rows(accounts["train"]["split_cells"])
+        ledger.merge(of_all)
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return ChatViewer(items, self.tokenizer, self.max_length, self.clean, self.train_on)
@@ -162,7 +246,7 @@ class Chats(Kind):
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
         for name in unread_variables(self.chat_templates, self.chat_template_kwargs):
             yield f"chat_template_kwargs has {name!r}, which the template never reads."
-        if not self.stop_token_ids:
+        if self.chat_templates and not self.stop_token_ids:
             stop = self._stop_tokens[0]
             yield f"The template's stop, {stop}, is not one token of this tokenizer."
 
@@ -187,7 +271,9 @@ class Chats(Kind):
         chats = part.rows.array()
         pack = partial(PackedChats, part.data, padding_id(self.tokenizer), self.max_length, chats)
         if split not in self._packed:
-            sources = self._mixture.sources_of(part.data)[chats] if split == "train" else chats * 0
+            sources = np.zeros_like(chats)
+            if split == "train":
+                sources = self._mixture.sources_of(part.data)[chats]
             self._packed[split] = pack(sources)
         if len(self._packed[split].groups) < ranks:  # Every rank needs a row to evaluate.
             return pack(np.arange(len(chats)) % ranks)
@@ -195,7 +281,9 @@ class Chats(Kind):
 
 
 def _text_augmentations(given: Any) -> list[TextAugmentation]:
-    operations = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    if given is None:
+        return []
+    operations = list(given) if isinstance(given, list | tuple) else [given]
     for operation in operations:
         if not isinstance(operation, TextAugmentation):
             raise DataError(f"augment takes text augmentations from `augment`, not {operation!r}.")

@@ -10,6 +10,7 @@ from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
 from datamodules.preparing.split_data import SplitData
+from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin, find_origins
 from datamodules.text.chat.store import ChatStore
 
@@ -30,11 +31,11 @@ class Mixture:
             self._sources = list(data)
         self._source_of_origin: list[int] = []
 
-    def find_origins(self) -> dict[str, list[Origin]]:
+    def find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:
         origins: dict[str, list[Origin]] = {"train": []}
         self._source_of_origin = []
         for number, source in enumerate(self._sources):
-            found = find_origins(source)
+            found = find_origins(source, ledger=ledger)
             self._source_of_origin += [number] * len(found["train"])
             for split, some in found.items():
                 origins.setdefault(split, []).extend(some)

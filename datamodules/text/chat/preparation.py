@@ -1,40 +1,69 @@
-"""Builds the cache of a chat data set: origins -> chunks -> texts -> tokens."""
+"""Builds the cache of a chat data set: origins -> chunks -> texts -> tokens.
 
-from collections.abc import Iterator, Mapping
+Each chunk of rows is a unit of the cache's builder, keyed by its content. So a build that was
+killed goes on, and when files are added or grow, only the new chunks are tokenised.
+"""
+
+import pickle
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import chain, islice
-from typing import Any
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
+import xxhash
 from tqdm.auto import tqdm
 
-from datamodules.cache import Cache, Draft, Entry, digest
-from datamodules.cache.journal import Journal
+from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, digest
 from datamodules.loading.threads import map_on_threads
 from datamodules.sources.chunks import Chunk
-from datamodules.sources.origins import Origin
+from datamodules.sources.ledger import Ledger
+from datamodules.sources.origins import Namer, Origin
+from datamodules.text.chat.accounts import combined
 from datamodules.text.chat.cleaning import CleanChunk, Cleaner, Variants
-from datamodules.text.chat.formats.shapes import KNOWN_COLUMNS, ChatReader
+from datamodules.text.chat.formats.chat import Chat
+from datamodules.text.chat.formats.columns import KNOWN_COLUMNS
+from datamodules.text.chat.formats.reading import Reading
+from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.merging import Problems, merge_split
+from datamodules.text.chat.store import BULK_FILES, KEPT
 from datamodules.text.chat.templates.formatter import ChatFormatter, TrainOn
+from datamodules.text.chat.templates.rendering import find_templates
 from datamodules.text.chat.tokens import ChatTokeniser, Overlong
-from datamodules.text.chat.writer import ChatWriter
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.parallel import map_on_processes
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 3
+VERSION = 4
+_MOST_REASONS_IN_A_CHUNK = 200
+_MOST_CHARACTERS_IN_A_TOKEN = 64
+_FEWEST_CHARACTERS_TOKENISED = 1 << 18
+
+
+class _Task(NamedTuple):
+    split: str
+    namer: Namer
+    pickled_chunk: bytes
 
 
 @dataclass(frozen=True)
 class ChatPreparation:
-    """Everything that shapes the cache. See `ChatSFTDataModule` for the meanings."""
+    """Everything that shapes the cache. See `ChatSFTDataModule` for the meanings.
+
+    Attributes:
+        templates: Empty if the tokenizer has none, which rows that are tokenised do not need.
+        date: What a template's clock shows, if a template has one.
+    """
 
     tokenizer: Any
     templates: Mapping[str, str]
     template_kwargs: Mapping[str, Any]
-    reader: ChatReader
+    date: str | None
+    columns: Mapping[str, str]
+    roles: Mapping[str, str | None]
+    ignore: frozenset[str]
     train_on: TrainOn
     max_length: int
     overlong: Overlong
@@ -42,77 +71,119 @@ class ChatPreparation:
     variants: Variants | None
     workers: int | None
 
-    def open(self, cache: Cache, origins: Mapping[str, list[Origin]]) -> Entry:
-        """One entry holds all splits, so that a template's clock shows one date in all."""
+    def open(self, cache: Cache, source: str, origins: Mapping[str, list[Origin]]) -> Entry:
+        """One entry holds all splits. It replaces that of an earlier state of `source`."""
         settings = {
             "version": VERSION,
             "tokenizer": tokenizer_fingerprint(self.tokenizer),
             "template": digest(dict(self.templates)),
             "template_kwargs": repr(dict(self.template_kwargs)),
-            "columns": self.reader.columns,
-            "roles": digest(self.reader.roles),
+            "date": self.date,
+            "columns": dict(self.columns),
+            "roles": digest(self.roles),
+            "ignore": sorted(self.ignore),
             "train_on": self.train_on,
             "max_length": self.max_length,
             "overlong": self.overlong,
             "clean": self.clean,
             "variants": self.variants and self.variants.fingerprint(),
-            "splits": {split: len(some) for split, some in origins.items()},
         }
-        every = [origin for some in origins.values() for origin in some]
-        source = ", ".join(origin.identity for origin in every)
-        stamp = [origin.stamp for origin in every]
-
-        def build(draft: Draft) -> dict[str, Any]:
-            with Journal(draft.folder) as journal:
-                # Rows that were there before the source changed keep their text, and so their side.
-                now = datetime.now().isoformat(timespec="seconds")
-                journal.state.setdefault(
-                    "date", draft.previous.details["date"] if draft.previous else now
-                )
-                return self._build(journal, origins)
-
-        return cache.entry("chat", source, settings, stamp, build, resumable=True)
-
-    def _build(self, journal: Journal, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
-        every = [origin for some in origins.values() for origin in some]
-        # The head of each origin first: a column map may be meant for the last one alone.
-        heads = (chunk for origin in every for chunk in islice(origin.chunks(self._known), 1))
-        chunks = chain(heads, (chunk for *_, chunk in self._tasks(origins)))
-        self.reader.refuse_absent_columns(row for chunk in chunks for _, row in chunk)
-        files = [origin.path for origin in every if origin.path]
-        encoder = BatchEncoder(self.tokenizer, sum(file.stat().st_size for file in files))
-        now = datetime.fromisoformat(journal.state["date"])
-        formatter = ChatFormatter(
-            self.tokenizer, self.templates, self.template_kwargs, self.train_on, now
+        stamp = {split: [[o.identity, o.stamp] for o in some] for split, some in origins.items()}
+        return cache.entry(
+            "chat", source, settings, stamp, lambda d: self._build(d, origins), bulk=BULK_FILES
         )
-        tokenise = ChatTokeniser(encoder, formatter.control_tokens, self.max_length, self.overlong)
-        cleaner = Cleaner(self.reader, formatter, not self.clean, self.variants)
-        writers = {split: ChatWriter(journal, split) for split in origins}
 
-        def clean(split: str, origin: int, chunk: Chunk) -> tuple[str, int, CleanChunk]:
-            return split, origin, cleaner(chunk, origins[split][origin], split == "train")
+    def _build(self, draft: Draft, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
+        files = [origin.file for some in origins.values() for origin in some if origin.file]
+        encoder = BatchEncoder(self.tokenizer, sum(file.size() for file in files))
+        formatter = None
+        if self.templates:
+            now = datetime.fromisoformat(self.date) if self.date else datetime.now()
+            formatter = ChatFormatter(
+                self.tokenizer, self.templates, self.template_kwargs, self.train_on, now
+            )
+        places: list[tuple[str, int]] = []
+        units = draft.build_units(
+            self._units(origins, places), lambda tasks: self._tokenise(tasks, formatter, encoder)
+        )
+        splits = {}
+        for split in origins:
+            own = [
+                (n, unit) for (side, n), unit in zip(places, units, strict=True) if side == split
+            ]
+            splits[split] = merge_split(draft, split, own, self.clean)
+            splits[split]["accounts"] = [
+                combined(("", unit.details["account"]) for _, unit in of_one_origin)
+                for _, of_one_origin in groupby(own, lambda numbered: numbered[0])
+            ]
+        stops = formatter.stop_tokens if formatter else [self.tokenizer.eos_token or ""]
+        return {"stop_tokens": stops, "splits": splits}
 
-        tasks = islice(self._tasks(origins), journal.done, None)
-        texts = map_on_processes(clean, tasks, self.workers)
-        # Two threads, so that one's NumPy work overlaps the other's tokenising.
-        tokens = map_on_threads(lambda job: (*job[:2], tokenise(job[2])), texts, 2, ahead=2)
-        bar = tqdm(desc="Preparing", unit=" chats", unit_scale=True, delay=2, disable=None)
-        with closing(texts), closing(tokens), bar:
-            for split, origin, chunk in tokens:
-                writers[split].write(chunk, origin)
-                bar.update(len(chunk.table))
-        return {
-            "date": journal.state["date"],
-            "dtype": encoder.dtype.name,
-            "stop_tokens": formatter.stop_tokens,
-            "splits": {split: writer.finish() for split, writer in writers.items()},
-        }
-
-    @property
-    def _known(self) -> tuple[str, ...]:
-        return *KNOWN_COLUMNS, *self.reader.columns.values()
-
-    def _tasks(self, origins: Mapping[str, list[Origin]]) -> Iterator[tuple[str, int, Chunk]]:
+    def _units(
+        self, origins: Mapping[str, list[Origin]], places: list[tuple[str, int]]
+    ) -> Iterator[Unit]:
+        """At least one for each origin. Adds the split and the origin of each to `places`."""
+        known_columns = (*KNOWN_COLUMNS, *self.columns.values())
         for split, some in origins.items():
             for number, origin in enumerate(some):
-                yield from ((split, number, chunk) for chunk in origin.chunks(self._known))
+                chunks = origin.chunks(known_columns)
+                for chunk in chain([next(chunks, Chunk((), ()))], chunks):
+                    pickled = pickle.dumps(chunk)
+                    key = [split, origin.namer.is_file, xxhash.xxh3_128_hexdigest(pickled)]
+                    places.append((split, number))
+                    yield Unit(key, _Task(split, origin.namer, pickled))
+
+    def _tokenise(
+        self, tasks: Iterator[_Task], formatter: ChatFormatter | None, encoder: BatchEncoder
+    ) -> Generator[UnitResult, None, None]:
+        cleaner = self._cleaner(formatter, encoder)
+        control_tokens = formatter.control_tokens if formatter else []
+        tokeniser = ChatTokeniser(encoder, control_tokens, self.max_length, self.overlong)
+
+        def clean(split: str, namer: Namer, pickled_chunk: bytes) -> tuple[str, CleanChunk]:
+            return split, cleaner(pickle.loads(pickled_chunk), namer, split == "train")
+
+        def tokenise(cleaned: tuple[str, CleanChunk]) -> tuple[UnitResult, int]:
+            split, chunk = cleaned
+            tokens, problems = tokeniser(chunk), Problems(_MOST_REASONS_IN_A_CHUNK)
+            tokens.table["problem"] = KEPT
+            for row, problem in tokens.problems.items():
+                tokens.table["problem"][row] = problems.code(*problem)
+            arrays = {"ids": tokens.ids, "loss": tokens.has_loss, "chunk_rows": tokens.table}
+            if split == "train":
+                arrays["sketches"] = chunk.sketches
+            files = {f"{split}.{name}.npy": array for name, array in arrays.items()}
+            details = {"problems": list(problems.codes), "account": chunk.account}
+            return UnitResult(files, details), len(tokens.table)
+
+        texts = map_on_processes(clean, tasks, self.workers)
+        # Two threads, so that one's NumPy work overlaps the other's tokenising.
+        results = map_on_threads(tokenise, texts, 2, ahead=2)
+        bar = tqdm(desc="Preparing", unit=" chats", unit_scale=True, delay=2, disable=None)
+        with closing(texts), closing(results), bar:
+            for result, count in results:
+                bar.update(count)
+                yield result
+
+    def _cleaner(self, formatter: ChatFormatter | None, encoder: BatchEncoder) -> Cleaner:
+        def new_reader() -> ChatReader:
+            reading = Reading(
+                self.roles, Ledger(self.ignore), trains_prompts=self.train_on == "all"
+            )
+            if formatter:
+                reading.template_reads = formatter.reads_key
+            return ChatReader(self.columns, reading)
+
+        def refuse_text(_: Chat) -> Any:
+            find_templates(self.tokenizer, None)  # It explains that there is no template.
+
+        enough = max(_FEWEST_CHARACTERS_TOKENISED, _MOST_CHARACTERS_IN_A_TOKEN * self.max_length)
+        return Cleaner(
+            new_reader,
+            formatter or refuse_text,
+            self.train_on,
+            keeps_empty_replies=not self.clean,
+            variants=self.variants,
+            most_characters=enough,
+            id_limit=encoder.id_limit,
+        )

@@ -11,6 +11,8 @@ from datamodules.sources.origins import Origin
 from datamodules.text.quality.corpus import Corpus
 
 KEPT = -1
+# A warm start does not read these, so they are verified as they are used.
+BULK_FILES = ("*.ids.npy", "*.loss.npy", "*.sketches.npy", "*.chunk_rows.npy")
 ROW = np.dtype(
     [
         ("start", "i8"),  # Of its tokens in the store.
@@ -34,15 +36,23 @@ class ChatStore:
     """One split's files. It pickles as their paths.
 
     Attributes:
+        details: What `merge_split` returned.
         problems: The distinct `(kind, reason)` pairs of dropped rows.
     """
 
     def __init__(self, entry: Entry, split: str) -> None:
-        self._ids = entry.mapped(f"{split}.ids", entry.details["dtype"])
-        self._has_loss = entry.mapped(f"{split}.loss", np.bool_)
+        self._folder = entry.folder
+        self._ids = entry.mapped(f"{split}.ids.npy")
+        self._has_loss = entry.mapped(f"{split}.loss.npy")
         self._table = entry.mapped(f"{split}.rows", ROW)
-        self._first_copies = entry.mapped(f"{split}.copies", np.int64)
-        self.problems: list[list[str]] = entry.details["splits"][split]["problems"]
+        self._first_copies = entry.mapped(f"{split}.copies.npy")
+        if split == "train":
+            self._keys = {
+                False: entry.mapped("train.opening_keys.npy"),
+                True: entry.mapped("train.keys.npy"),
+            }
+        self.details: dict[str, Any] = entry.details["splits"][split]
+        self.problems: list[list[str]] = self.details["problems"]
 
     @property
     def table(self) -> np.ndarray:
@@ -54,21 +64,25 @@ class ChatStore:
         """For each row, the first row that is the same example: itself, unless it is a repeat."""
         return self._first_copies.array
 
+    def split_keys(self, joins_near_duplicates: bool) -> np.ndarray:
+        """For each training row, a key. Rows with the same key stay on one side of a split."""
+        return self._keys[joins_near_duplicates].array
+
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids and loss flags of these rows, one after another, and their lengths."""
-        starts, lengths = self.table["start"][rows], self.table["length"][rows].astype(np.int64)
+        lines = self.table[rows]
+        starts, lengths = lines["start"], lines["length"].astype(np.int64)
+        ids, has_loss = self._ids.checked(starts, lengths), self._has_loss.checked(starts, lengths)
         places = ranges(starts, lengths)
-        return self._ids.array.take(places), self._has_loss.array.take(places), lengths
+        return ids.take(places), has_loss.take(places), lengths
 
     def corpus(self, with_repeats: bool, with_loss: bool) -> Corpus:
         """The original chats, for the text checks."""
         table = self.table
         is_first = self.first_copies == np.arange(len(table))
         lengths = table["length"] * ((table["variant"] == 0) & (is_first | with_repeats))
-        has_loss = self._has_loss.array if with_loss else None
-        return Corpus(
-            self._ids.path.parent, self._ids.array, table["start"], lengths, has_loss, True
-        )
+        has_loss = self._has_loss if with_loss else None
+        return Corpus(self._folder, self._ids, table["start"], lengths, has_loss, True)
 
     def variants_of(self, originals: np.ndarray) -> np.ndarray:
         """The usable variants of these rows."""

@@ -1,5 +1,6 @@
 """Tokenises clean chunks, turns their spans into loss flags, and applies `max_length`."""
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class ChatTokeniser:
             _, counts = self._encoder.encode(list(chunk.removed.values()))
             table["removed_tokens"][list(chunk.removed)] = counts
         ids, has_loss = self._cut(table, *self._tokenise(chunk))
+        _count_unseen(table, chunk)
         what = "it is longer than" if self._overlong == "drop" else "its prompt fills"
         too_long = TOO_LONG, f"{what} max_length={self._max_length}"
         problems = dict.fromkeys(np.flatnonzero(table["length"] == 0).tolist(), too_long)
@@ -65,23 +67,25 @@ class ChatTokeniser:
         )
 
     def _tokenise(self, chunk: CleanChunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if not chunk.disguised:
+        if not chunk.disguised and not chunk.tokenised:
             ids, lengths, ends = self._encoder.encode_with_ends(chunk.texts)
             return ids, loss_flags(chunk.texts, chunk.spans, chunk.span_counts, ends), lengths
-        # Each encoder gets its own rows, and empty texts in place of the others.
+        # Each group holds ids, their loss flags, and the row that each belongs to.
+        groups = [(*chat, np.full(len(chat.ids), row)) for row, chat in chunk.tokenised.items()]
         rows = np.arange(len(chunk.texts))
         is_disguised = np.isin(rows, list(chunk.disguised))
-        groups = []
-        for encoder in (self._encoder, self._disguised_encoder):
-            chosen = is_disguised == (encoder is self._disguised_encoder)
+        encoders = (self._encoder, ~is_disguised), (self._disguised_encoder, is_disguised)
+        for encoder, chosen in encoders:
+            # Each encoder gets its own rows, and empty texts in place of the others.
             texts = [
-                chunk.disguised.get(i, chunk.texts[i]) if chosen[i] else ""
-                for i in range(len(rows))
+                chunk.disguised.get(row, text) if chosen[row] else ""
+                for row, text in enumerate(chunk.texts)
             ]
-            ids, lengths, ends = encoder.encode_with_ends(texts)
-            spans = chunk.spans[np.repeat(chosen, chunk.span_counts)]
-            has_loss = loss_flags(texts, spans, chunk.span_counts * chosen, ends)
-            groups.append((ids, has_loss, np.repeat(rows, lengths)))
+            if any(texts):
+                ids, lengths, ends = encoder.encode_with_ends(texts)
+                spans = chunk.spans[np.repeat(chosen, chunk.span_counts)]
+                has_loss = loss_flags(texts, spans, np.where(chosen, chunk.span_counts, 0), ends)
+                groups.append((ids, has_loss, np.repeat(rows, lengths)))
         ids, has_loss, owners = map(np.concatenate, zip(*groups, strict=True))
         order = np.argsort(owners, kind="stable")
         return ids[order], has_loss[order], np.bincount(owners, minlength=len(rows))
@@ -102,6 +106,15 @@ class ChatTokeniser:
             return ids, has_loss
         stays = ~_every_other(_interleave(kept, lengths - kept))
         return ids[stays], has_loss[stays]
+
+
+def _count_unseen(table: np.ndarray, chunk: CleanChunk) -> None:
+    """Estimates the tokens of text that was cut off unread, from the text before it."""
+    for row, unseen in chunk.unseen.items():
+        tokens_per_character = table["full_length"][row] / len(chunk.texts[row])
+        table["full_length"][row] += math.ceil(unseen.text * tokens_per_character)
+        table["cut_tokens"][row] += math.ceil(unseen.with_loss * tokens_per_character)
+        table["removed_tokens"][row] += math.ceil(unseen.removed * tokens_per_character)
 
 
 def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:

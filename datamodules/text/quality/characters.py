@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from augment.kernels.jit import kernel
-from datamodules.cache import Mapped
 from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
 from datamodules.text.widths import BYTE_TOKEN
 
@@ -45,12 +44,9 @@ class Speller:
 
     def __call__(self, corpus: Corpus, rows: np.ndarray) -> Turns:
         starts = corpus.starts[rows].astype(np.int64)
-        stops = starts + np.minimum(corpus.lengths[rows], MOST_TOKENS)
-        has_loss = np.frombuffer(b"", bool) if corpus.has_loss is None else corpus.has_loss
-        ids = corpus.ids
-        if isinstance(ids, Mapped):
-            ids = ids.checked(starts, stops - starts)
-        return Turns(*_spell(ids, has_loss, starts, stops, self._bytes, self._bounds))
+        lengths = np.minimum(corpus.lengths[rows], MOST_TOKENS)
+        ids, has_loss = corpus.checked(starts, lengths)
+        return Turns(*_spell(ids, has_loss, starts, starts + lengths, self._bytes, self._bounds))
 
 
 @cache

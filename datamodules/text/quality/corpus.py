@@ -25,11 +25,18 @@ class Corpus:
     """
 
     folder: Path
-    ids: np.ndarray | Mapped
+    ids: Mapped | np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
-    has_loss: np.ndarray | None = None
+    has_loss: Mapped | None = None
     is_chat: bool = False
+
+    def checked(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All ids and loss flags, for a kernel to read these spans. No flags means all loss."""
+        ids = self.ids.checked(starts, counts) if isinstance(self.ids, Mapped) else self.ids
+        if self.has_loss is None:
+            return ids, np.frombuffer(b"", bool)
+        return ids, self.has_loss.checked(starts, counts)
 
     def read(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """A text's ids and loss flags."""

@@ -2,7 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Message = dict[str, Any]
+
+# The kinds under which readers drop a row.
+MALFORMED, UNKNOWN_COLUMNS, NO_REPLY = "malformed", "unknown columns", "no reply"
+MARKED_BAD, UNFINISHED = "marked bad", "unfinished reply"
+UNWANTED_ROLE, UNWANTED_ROW = "unwanted role", "left out by convert"
 
 
 class Chat(NamedTuple):
@@ -12,6 +19,7 @@ class Chat(NamedTuple):
         messages: Each has a `role` (system, user, assistant or tool), and text as its `content`
             unless it is a bare tool call. A reply may have `tool_calls`, its reasoning under both
             `reasoning_content` and `thinking`, and a `weight` of 0, which makes it context only.
+            Where thoughts and text alternate, `content_parts` has them in order.
             Other keys of the row's messages, such as `name`, are passed on for the template.
         tools: The definitions of the tools, as {"type": "function", "function": ...}.
         template_kwargs: The row's own variables for the template.
@@ -24,9 +32,16 @@ class Chat(NamedTuple):
     documents: list[Any] | None = None
 
 
+class TokenisedChat(NamedTuple):
+    """A row that came with its own tokens and mask, and so needs no template."""
+
+    ids: np.ndarray
+    has_loss: np.ndarray
+
+
 class BadChat(Exception):
     """One row cannot be used. It is dropped and reported under `kind`."""
 
-    def __init__(self, reason: str, kind: str = "malformed") -> None:
+    def __init__(self, reason: str, kind: str = MALFORMED) -> None:
         super().__init__(reason)
         self.kind = kind

@@ -3,8 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from datamodules.text.chat.formats.chat import BadChat, Message
-from datamodules.text.chat.formats.values import as_structure, as_text, shallow
+from datamodules.errors import DataError
+from datamodules.text.chat.formats import tools
+from datamodules.text.chat.formats.chat import UNWANTED_ROLE, BadChat, Message
+from datamodules.text.chat.formats.columns import SHAPES
+from datamodules.text.chat.formats.parts import are_parts, read_parts, read_text
+from datamodules.text.chat.formats.reading import LOSS_MARKS, Reading
+from datamodules.text.chat.formats.values import (
+    as_list,
+    as_structure,
+    as_switch,
+    as_text,
+    is_empty,
+    pop_first,
+    show_row,
+)
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -14,120 +27,227 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "function_call"),
 }
 ROLE_KEYS = ("role", "from", "speaker")
-CONTENT_KEYS = ("content", "value", "text")
+CONTENT_KEYS = ("content", "value", "text", "parts")
+CALL_KEYS = ("tool_calls", "function_call")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+TOOLS_KEYS = ("tools", "functions")
+# OpenAI's Responses list these beside messages. Each is read as a message with that one part.
+ITEM_ROLES = {
+    "reasoning": "assistant",
+    "function_call": "assistant",
+    "function_call_output": "tool",
+}
 
 
 class UnknownRole(Exception):
     pass
 
 
-def read_messages(raw: Any, roles: Mapping[str, str | None]) -> list[Message]:
+def checked_roles(roles: Any) -> dict[str, str | None]:
+    """`ROLES`, and the user's own."""
+    if not isinstance(roles, Mapping):
+        raise DataError(f"roles must be a dict, not {roles!r}. {SHAPES}")
+    for name, role in roles.items():
+        if role is not None and role not in tuple(ROLES):
+            raise DataError(
+                f"roles maps {name!r} to {role!r}, not system, user, assistant, tool or None."
+            )
+    return ROLES | {name: None if role is None else ROLES[role] for name, role in roles.items()}
+
+
+def is_message(value: Any, reading: Reading) -> bool:
+    """Tells a message from other objects, such as a reply that is JSON."""
+    if not isinstance(value, dict):
+        return False
+    role = next((value[key] for key in ROLE_KEYS if value.get(key)), None)
+    is_known = isinstance(role, str) and (role in reading.roles or role.strip().lower() in ROLES)
+    return is_known and not value.keys().isdisjoint((*CONTENT_KEYS, *CALL_KEYS))
+
+
+def read_messages(raw: Any, reading: Reading) -> list[Message]:
     """Each result has a `role`, and text as its `content` unless it is a bare tool call."""
     raw = raw if type(raw) is list else as_structure(raw, "messages")
     if not isinstance(raw, list):
         raise BadChat("its messages are not a list")
-    messages = []
-    for message in raw:
+    roles = reading.roles
+    messages: list[Message] = []
+    call_names: dict[str, str] = {}
+    follows_item = False
+    for entry in raw:
+        if type(entry) is not dict:
+            raise BadChat("a message is not an object with a role and content")
         # Nearly all messages are a role and a text, in OpenAI's words or ShareGPT's.
-        if type(message) is dict and len(message) == 2:
-            role = message.get("role") or message.get("from")
-            content = message.get("content") or message.get("value")
+        if len(entry) == 2 and not follows_item:
+            role = entry.get("role") or entry.get("from")
+            content = entry.get("content") or entry.get("value")
             role = roles.get(role) if type(role) is str else None
-            if type(content) is str and role and role != "function_call":
+            if type(content) is str and role in ("user", "assistant", "system"):
                 messages.append({"role": role, "content": content})
                 continue
-        messages.append(_read_message(message, roles))
+        is_item = bool(entry.get("type")) and not any(map(entry.get, ROLE_KEYS))
+        if is_item:
+            entry = _item_as_message(entry, reading)
+        for message in _read_message(entry, call_names, reading) if entry else ():
+            if (is_item or follows_item) and messages and _continues(messages[-1], message):
+                messages[-1] = _joined(messages[-1], message)
+            else:
+                messages.append(message)
+        follows_item = is_item
     return messages
 
 
-def _read_message(raw: Any, roles: Mapping[str, str | None]) -> Message:
-    if not isinstance(raw, dict):
-        raise BadChat("a message is not an object with a role and content")
-    message = {key: value for key, value in raw.items() if value is not None}
-    role = message["role"] = _read_role(_pop_first(message, ROLE_KEYS), roles)
-    content = _pop_first(message, CONTENT_KEYS)
-    if type(content) is str and role in ("tool", "user", "system") and "tool_calls" not in message:
-        message["content"] = content
-        return message
-    calls = as_structure(_pop_first(message, ("tool_calls", "function_call")), "tool calls")
+def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] | None:
+    kind = str(item["type"])
+    if kind in reading.ledger.ignore:
+        reading.ledger.ignored.add(kind)
+        return None
+    if kind not in ITEM_ROLES:
+        raise BadChat(f"a message has no role, and is of the type {kind[:60]!r}")
+    part = dict(item)
+    marks = {key: part.pop(key) for key in LOSS_MARKS if key in part}
+    return {"role": ITEM_ROLES[kind], "content": [part], **marks}
+
+
+def _continues(earlier: Message, later: Message) -> bool:
+    return earlier["role"] == later["role"] == "assistant"
+
+
+def _joined(earlier: Message, later: Message) -> Message:
+    """One reply from the items of one response: its reasoning, its text and its calls."""
+    joined = earlier | later
+    for key in ("content", "reasoning_content", "thinking"):
+        if key in joined:
+            joined[key] = "\n\n".join(filter(None, (earlier.get(key), later.get(key))))
+    if "tool_calls" in joined:
+        joined["tool_calls"] = earlier.get("tool_calls", []) + later.get("tool_calls", [])
+        if not joined.get("content"):
+            joined.pop("content", None)
+    if "weight" in joined:
+        joined["weight"] = min(earlier.get("weight", 1), later.get("weight", 1))
+    return joined
+
+
+def _read_message(
+    raw: dict[str, Any], call_names: dict[str, str], reading: Reading
+) -> list[Message]:
+    """The message, after any tool results among its parts. `call_names` are the calls so far."""
+    fields = reading.open(raw)
+    # Gemini lets the user's role go unsaid.
+    role = _read_role(pop_first(fields, ROLE_KEYS) or ("parts" in fields and "user"), reading)
+    content = pop_first(fields, CONTENT_KEYS)
     if role == "function_call":
-        message["role"], calls, content = "assistant", as_structure(content, "tool calls"), None
+        role = "assistant"
+        if isinstance(content, str):
+            fields |= tools.split_written_calls(content, reading)
+        elif content is not None:
+            fields["tool_calls"] = content
+        content = fields.pop("content", None)
+    message: Message = {"role": role}
+    calls = []
+    while not fields.keys().isdisjoint(CALL_KEYS) and not calls:
+        written = as_structure(pop_first(fields, CALL_KEYS), "tool calls")
+        calls = [tools.read_call(call, reading) for call in as_list(written or [])]
+
+    results: list[Message] = []
     if role != "tool" and isinstance(content, dict) and "type" in content:
         content = [content]
-    if isinstance(content, list) and (role != "tool" or _are_parts(content)):
-        content = _join_parts(content, message)
+    if isinstance(content, list) and (role != "tool" or are_parts(content)):
+        parts = read_parts(content, reading)
+        content, results, calls = parts.joined("text"), parts.results, calls or parts.calls
+        if content is None and not calls and not results:
+            content = ""
+        _add_thoughts(message, parts.written)
     if calls:
-        if message["role"] != "assistant":
+        if role != "assistant":
             raise BadChat(f"a {role} message has tool calls")
-        message["tool_calls"] = [_read_call(c) for c in (calls if type(calls) is list else [calls])]
-    elif content is None and role in ("user", "system"):
+        message["tool_calls"] = calls
+        call_names |= {str(call.get("id")): call["function"]["name"] for call in calls}
+    for result in results:
+        if role == "assistant":
+            raise BadChat("a reply holds a tool's result, which the model did not write")
+        if name := call_names.get(str(result.get("tool_call_id"))):
+            result.setdefault("name", name)
+    if is_empty(content) and role == "assistant" and "refusal" in fields:
+        content = fields.pop("refusal")
+    holds_only_tools = role == "system" and not fields.keys().isdisjoint(TOOLS_KEYS)
+    if content is None and role in ("user", "system") and not results and not holds_only_tools:
         raise BadChat(f"a {role} message has no content")
     if content is not None or not calls:
-        message["content"] = as_text(message.get("refusal") if content is None else content)
-    if len(message) > 2:
-        _read_extras(message)
-    return message
+        message["content"] = as_text(content)
+    if fields:
+        _read_other_keys(fields, message, reading)
+
+    if role == "assistant" and len(message) > 2 and "</" in message.get("content", ""):
+        message["content"] = tools.without_repeated_markup(message)
+    return results if results and content is None else [*results, message]
 
 
-def _pop_first(message: Message, keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if key in message:
-            return message.pop(key)
-    return None
-
-
-def _read_role(name: Any, roles: Mapping[str, str | None]) -> str:
+def _read_role(name: Any, reading: Reading) -> str:
     if not isinstance(name, str):
         raise BadChat("a message has no role")
-    key = name if name in roles else name.strip().lower()
-    if key not in roles:
+    key = name if name in reading.roles else name.strip().lower()
+    if key not in reading.roles:
         raise UnknownRole(name)
-    if (role := roles[key]) is None:
-        raise BadChat(f"roles leaves out chats with {name!r} messages", "unwanted role")
+    if (role := reading.roles[key]) is None:
+        raise BadChat(f"roles leaves out chats with {name!r} messages", UNWANTED_ROLE)
     return role
 
 
-def _read_extras(message: Message) -> None:
+def _add_thoughts(message: Message, written: list[tuple[str, str]]) -> None:
+    kinds = [kind for kind, _ in written]
+    if "thinking" in kinds:
+        set_reasoning(message, "".join(text for kind, text in written if kind == "thinking"))
+        if "thinking" in kinds[1:]:
+            message["content_parts"] = [{"type": kind, kind: text} for kind, text in written]
+
+
+def set_reasoning(message: Message, text: str) -> None:
+    """Templates differ in which name they read."""
+    message["reasoning_content"] = message["thinking"] = text
+
+
+def _read_other_keys(fields: dict[str, Any], message: Message, reading: Reading) -> None:
+    role = message["role"]
+    if role == "tool":
+        message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if key in fields}
+        if not fields:
+            return
+    if fields.get("type") == "message":
+        del fields["type"]
     for key in REASONING_KEYS:
-        if key in message:
-            # Templates differ in which name they read.
-            message["reasoning_content"] = message["thinking"] = as_text(message[key])
-            break
-    if message.get("weight", 1) not in (0, 1):
-        raise BadChat(f"a message's weight is {message['weight']!r}, not 0 or 1")
+        if key in fields:
+            text, known = read_text(fields[key], reading), message.get("reasoning_content")
+            if not known:
+                set_reasoning(message, text)
+            if not known or text in ("", known):
+                message.setdefault(key, text)
+                del fields[key]
+    _read_marks(fields, message, reading)
+    if role == "system":  # The chat's reader takes the tools from there.
+        message |= {key: fields.pop(key) for key in TOOLS_KEYS if key in fields}
+    if "name" in fields:  # The template's code flags a speaker's name that it does not show.
+        message["name"] = fields.pop("name")
+    unread = {key: value for key, value in fields.items() if not reading.template_reads(role, key)}
+    reading.close(unread, "message key")
+    for key, value in fields.items():
+        message.setdefault(key, value)
 
 
-def _are_parts(content: list[Any]) -> bool:
-    return all(isinstance(part, dict) and part.get("type") == "text" for part in content)
-
-
-def _join_parts(parts: list[Any], message: Message) -> str:
-    texts = []
-    for part in parts:
-        part = {"text": part} if isinstance(part, str) else part
-        kind = (part.get("type") or "text") if isinstance(part, dict) else type(part).__name__
-        if kind in ("thinking", "reasoning"):
-            thought = as_text(part.get(kind) or part.get("text"))
-            message["reasoning_content"] = as_text(message.get("reasoning_content")) + thought
-        elif kind in ("text", "input_text", "output_text", "refusal"):
-            texts.append(as_text(part.get("text") or part.get("refusal") or part.get("content")))
-        else:
-            raise BadChat(f"a message has a part of type {kind!r}, and only text can be trained on")
-    return "".join(texts)
-
-
-def _read_call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadChat("a tool call has no function name")
-    arguments = function.get("arguments", function.get("parameters"))
-    if type(arguments) is not str or not arguments.strip():
-        function = {"name": function["name"], "arguments": shallow(arguments or {})}
-    if "function" in call:
-        return call | {"function": function}
-    return {
-        **({"id": call["id"]} if "id" in call else {}),
-        "type": "function",
-        "function": function,
-    }
+def _read_marks(fields: dict[str, Any], message: Message, reading: Reading) -> None:
+    keys = [key for key in LOSS_MARKS if key in fields]
+    if isinstance(fields.get("label"), bool):
+        keys.append("label")
+    for key in keys:
+        value = fields.pop(key)
+        is_trained = as_switch(value)
+        if message["role"] == "assistant":
+            if is_trained is None:
+                raise BadChat(f"a message's {key} is {show_row(value)}, not 0 or 1")
+            message["weight"] = min(message.get("weight", 1), int(is_trained))
+        elif reading.trains_prompts and is_trained is False:
+            raise reading.error(
+                f"a {message['role']} message whose {key!r} says not to train on it, but "
+                f"train_on='all' would. Pass train_on='assistant', or ignore=[{key!r}]."
+            )
+        elif is_trained is not reading.trains_prompts:
+            reading.ledger.close([key], "mark on a prompt", reading.item)

@@ -2,17 +2,56 @@
 
 import ast
 import json
+import reprlib
+from collections.abc import Iterable
 from typing import Any
 
+from datamodules.common.plain_text import printable
 from datamodules.sources.chunks import TOO_DEEP
 from datamodules.text.chat.formats.chat import BadChat
 
 MAX_DEPTH = 64
+_SWITCH_WORDS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
+
+_short = reprlib.Repr()
+_short.maxstring, _short.maxdict, _short.maxlist = 60, 12, 8
+
+
+def show_row(row: Any) -> str:
+    return printable(_short.repr(row)[:1000])
+
+
+def pop_first(fields: dict[str, Any], names: Iterable[str]) -> Any:
+    """Takes out the first of these fields that is there."""
+    for name in names:
+        if name in fields:
+            return fields.pop(name)
+    return None
 
 
 def is_missing(value: Any) -> bool:
     """None, or the NaN with which pandas fills an empty cell."""
     return value is None or value != value
+
+
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return not value if isinstance(value, list | dict) else is_missing(value)
+
+
+def as_switch(value: Any) -> bool | None:
+    """True or False, also from a number or a table's text. None for any other value."""
+    if isinstance(value, str | int | float):
+        return _SWITCH_WORDS.get(str(value).strip().lower())
+    return None
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if type(value) is list else [value]
 
 
 def as_text(value: Any) -> str:

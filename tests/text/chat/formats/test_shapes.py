@@ -5,7 +5,10 @@ import json
 import pytest
 
 from datamodules import DataError
-from datamodules.text.chat.formats.messages import BadChat
+from datamodules.text.chat.formats.chat import BadChat
+from datamodules.text.chat.formats.columns import checked_columns
+from datamodules.text.chat.formats.messages import checked_roles
+from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.formats.shapes import ChatReader
 from tests.text.support import chat
 
@@ -13,8 +16,9 @@ SIMPLE = chat("Q", "A")["messages"]
 LONGER = chat("Q0", "A0", "Q\n\nmore", "A", system="S")["messages"]
 
 
-def read(row, **options):
-    return ChatReader(**options).read(row)
+def read(row, columns=None, roles=None):
+    reading = Reading(checked_roles(roles or {}))
+    return ChatReader(checked_columns(columns or {}), reading).read(row)
 
 
 @pytest.mark.parametrize(
@@ -74,9 +78,9 @@ def test_roles_can_be_named_and_wrong_maps_are_refused():
     row = [{"role": "customer", "content": "Q"}, {"role": "agent", "content": "A"}]
     assert read(row, roles={"customer": "user", "agent": "assistant"}).messages == SIMPLE
     with pytest.raises(DataError, match="'client'"):
-        ChatReader(roles={"customer": "client"})
+        checked_roles({"customer": "client"})
     with pytest.raises(DataError, match="columns must map"):
-        ChatReader(columns={"a": "b"})
+        checked_columns({"a": "b"})
 
 
 @pytest.mark.parametrize(

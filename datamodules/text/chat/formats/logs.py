@@ -1,0 +1,118 @@
+"""Opens the envelopes in which APIs and their logs keep a request and its response."""
+
+from typing import Any
+
+from datamodules.text.chat.formats.chat import NO_REPLY, UNFINISHED, BadChat
+from datamodules.text.chat.formats.messages import is_message
+from datamodules.text.chat.formats.reading import Reading
+from datamodules.text.chat.formats.values import as_list, as_structure, show_row
+
+REQUEST_KEYS = frozenset(
+    ("request", "request_body", "body", "params", "modelInput", "input", "inputBodyJson")
+)
+# The keys that lead from a response to its message, and the APIs that use them.
+_RESPONSE_KEYS = (
+    "choices",  # OpenAI's Chat Completions.
+    "candidates",  # Gemini.
+    "output",  # OpenAI's Responses, and Bedrock.
+    "message",  # Chat Completions, Bedrock, Ollama and Anthropic's batches.
+    "content",  # Gemini.
+    "body",  # OpenAI's batches.
+    "outputBodyJson",  # Bedrock's invocation logs.
+)
+_STOP_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason", "status")
+_UNFINISHED = frozenset(
+    (
+        *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "in_progress"),
+        *("content_filter", "content_filtered", "safety", "recitation", "guardrail_intervened"),
+    )
+)
+_MOST_ENVELOPES = 6
+
+
+def with_request_unpacked(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    """The row with the fields of its request, such as `messages` and `tools`, as its columns."""
+    for key in row:
+        if key in REQUEST_KEYS and (request := _request_in(key, row[key])):
+            fields = {name: value for name, value in row.items() if name != key}
+            inner = reading.open(request)
+            hidden = {
+                name: fields[name] for name in inner if fields.get(name, inner[name]) != inner[name]
+            }
+            reading.close(hidden, "column")
+            if isinstance(row[key], str):  # A table holds the response as text too.
+                for name in fields.keys() & {"response", "response_body"}:
+                    if str(fields[name]).startswith("{"):
+                        fields[name] = as_structure(fields[name], "response's fields")
+            return with_request_unpacked(fields | inner, reading)
+    return row
+
+
+def _request_in(key: str, value: Any) -> dict[str, Any] | None:
+    if key.startswith("request") and isinstance(value, str) and value.startswith("{"):
+        value = as_structure(value, "request's fields")
+    if not isinstance(value, dict):
+        return None
+    # An Alpaca row's `input` may be any object, so only a list of messages makes it a request.
+    has_messages = type(value.get("messages") or value.get("contents")) is list
+    is_envelope = "inputBodyJson" in value if key == "input" else REQUEST_KEYS & value.keys()
+    return value if has_messages or is_envelope else None
+
+
+def is_response(value: Any, reading: Reading, depth: int = _MOST_ENVELOPES) -> bool:
+    """Whether a value is a message, or an API's envelope around one."""
+    if type(value) is list:
+        return depth > 0 and any(is_response(item, reading, depth - 1) for item in value)
+    if type(value) is not dict or depth <= 0:
+        return False
+    if is_message(value, reading) or value.get("type") in ("function_call", "reasoning"):
+        return True
+    return any(is_response(value.get(key), reading, depth - 1) for key in _RESPONSE_KEYS)
+
+
+def messages_in_response(value: Any, reading: Reading) -> list[Any]:
+    """The raw messages of a value for which `is_response` holds."""
+    entries = as_list(value)
+    keys = [_key_to_message(entry, reading) for entry in entries]
+    if not any(keys):
+        return [_without_stop_reason(entry, reading) for entry in entries]
+    if len(entries) > 1:
+        raise reading.error(
+            f"{len(entries)} replies to choose from. Pick one with convert=, or save each in a row."
+        )
+    fields = _without_stop_reason(entries[0], reading)
+    inner = fields.pop(keys[0], None)
+    reading.close(fields, "response key")
+    return messages_in_response(inner, reading)
+
+
+def drop_failed_request(response: Any) -> None:
+    """A log keeps a server's error where the reply would be, and that must not be trained on."""
+    if isinstance(response, dict):
+        body = response.get("body", response)
+        has_failed = isinstance(body, dict) and isinstance(body.get("error"), dict)
+        if has_failed or not response.keys().isdisjoint(("candidates", "promptFeedback", "usage")):
+            raise BadChat(f"its response has no message: {show_row(response)}", NO_REPLY)
+
+
+def drop_unfinished(fields: dict[str, Any]) -> None:
+    """A reply that the server cut off would teach the model to stop in the middle."""
+    for key in _STOP_KEYS:
+        if isinstance(fields.get(key), str):
+            reason = fields.pop(key)
+            if reason.lower() in _UNFINISHED:
+                raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
+
+
+def _key_to_message(entry: Any, reading: Reading) -> str | None:
+    if type(entry) is not dict or is_message(entry, reading):
+        return None
+    return next((key for key in _RESPONSE_KEYS if is_response(entry.get(key), reading)), None)
+
+
+def _without_stop_reason(entry: Any, reading: Reading) -> Any:
+    if type(entry) is not dict:
+        return entry
+    fields = reading.open(entry)
+    drop_unfinished(fields)
+    return fields
