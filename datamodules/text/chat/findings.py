@@ -112,7 +112,8 @@ def describe_groups(train: ChatStore, joins_near_duplicates: bool) -> Iterator[s
     if joins_near_duplicates and details["too_many_to_join"]:
         yield (
             f"{details['too_many_to_join']:,} chats are near-duplicates of each other. That is too "
-            "many for one side of the split, which flatters the validation scores. Pass val= of your own."
+            "many for one side of the split, which flatters the validation scores. "
+            "Pass val= of your own."
         )
 
 

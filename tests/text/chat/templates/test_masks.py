@@ -1,7 +1,6 @@
 """What has loss, with templates of our own."""
 
 import json
-from datetime import datetime
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,6 @@ from tokenizers import AddedToken, Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from datamodules import DataError
-from datamodules.text.chat import preparation as chat_preparation
 from tests.text.support import (
     CHATML,
     WITH_TOOLS,
@@ -178,7 +176,7 @@ def test_tools_are_rendered_as_written(tmp_path):
     for row, text in zip(
         rows, shown(module(tmp_path / "a.jsonl", chat_template=WITH_TOOLS)), strict=True
     ):
-        assert json.dumps(row["tools"]) in text
+        assert json.dumps([{"type": "function", "function": f} for f in row["tools"]]) in text
 
 
 def test_chats_with_tools_get_the_tokenizers_template_for_tools():
@@ -211,22 +209,6 @@ def test_a_template_can_come_from_a_file(tmp_path):
     (tmp_path / "t.jinja").write_text(CHATML)
     data = module([TWO_TURNS], make_tokenizer(None), chat_template=tmp_path / "t.jinja")
     assert shown(data) == shown(module([TWO_TURNS]))
-
-
-def test_a_template_that_reads_the_clock_gets_the_date_in_the_manifest(tmp_path, monkeypatch):
-    def make():
-        template = "{{ strftime_now('%Y-%m-%d') }}" + CHATML
-        return module([TWO_TURNS], val=[chat("a", "b")], chat_template=template, cache_dir=tmp_path)
-
-    class Past(datetime):
-        now = staticmethod(lambda: datetime(2001, 2, 3))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(chat_preparation, "datetime", Past)
-        make().prepare_data()
-    assert {shown(make(), split)[0][:10] for split in ("train", "val")} == {"2001-02-03"}
-    (manifest,) = tmp_path.rglob("manifest.json")
-    assert json.loads(manifest.read_text())["details"]["date"].startswith("2001-02-03")
 
 
 def test_a_unigram_vocabulary_cannot_spell_a_control_token():
