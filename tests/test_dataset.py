@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, WeightedRandomSampler
 
+from augment import Compose, Normalize
 from datamodules import DataError, DatasetDataModule
 from tests.training import ready
 
@@ -116,6 +117,8 @@ def test_ragged_samples_ask_for_a_collate_fn_and_get_it():
         ({"labels": [0, 1]}, "2 values for 1,000 samples"),
         ({"sampler": [0], "balance": "sqrt"}, "sampler and balance"),
         ({"balance": "even"}, "balance must be one of"),
+        ({"augment": [Compose([Normalize([0.5], [0.2])])]}, "augment holds a Normalize"),
+        ({"eval_transform": "resize"}, "eval_transform must be"),
         ({"mixup": -1}, "mixup"),
         ({"train": {"train": NUMBERED}}, "Pick one split"),
         ({"sampler": iter([0])}, "anew in each epoch"),

@@ -4,11 +4,11 @@ import codecs
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 CHUNK_BYTES = 2**19
 CHUNK_ROWS = 1024
+_LARGEST_CHUNK_BYTES = 4 * 2**20
 MAX_ROW_BYTES = 8 * 2**20
 TOO_DEEP = "it is nested too deeply"
 TOO_LARGE = f"it is larger than {MAX_ROW_BYTES >> 20} MiB"
@@ -60,9 +60,23 @@ class Chunk:
 
 
 def in_chunks(numbered_rows: Iterable[tuple[int, Any]]) -> Iterator[Chunk]:
-    remaining = iter(numbered_rows)
-    while some := list(islice(remaining, CHUNK_ROWS)):
-        yield Chunk(*zip(*some, strict=True))
+    """A chunk ends at so many rows or, if they are long, at about so many bytes."""
+    numbers, rows, size = [], [], 0
+    for number, row in numbered_rows:
+        numbers.append(number)
+        rows.append(row)
+        size += _rough_size(row)
+        if len(rows) == CHUNK_ROWS or size >= _LARGEST_CHUNK_BYTES:
+            yield Chunk(numbers, rows)
+            numbers, rows, size = [], [], 0
+    if rows:
+        yield Chunk(numbers, rows)
+
+
+def _rough_size(row: Any) -> int:
+    if isinstance(row, dict):
+        return sum(len(cell) for cell in row.values() if isinstance(cell, str))
+    return len(row) if isinstance(row, bytes) else 0
 
 
 def is_blank(line: bytes) -> bool:

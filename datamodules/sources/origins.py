@@ -124,12 +124,6 @@ def refuse_missing(data: Any) -> None:
             raise MissingFileError(f"No file matches {source}. A Hub name looks like 'owner/name'.")
 
 
-def files_inside(folder: Path) -> list[Path]:
-    from datamodules.sources.folders import list_folder
-
-    return [Path(name) for name in list_folder(File.at(folder)).stamps]
-
-
 def _is_source(value: Any) -> bool:
     if isinstance(value, list):  # Rows, unless they are the messages of one chat.
         return bool(value) and all(
@@ -223,10 +217,13 @@ def as_json_line(row: Any) -> bytes | Unreadable:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if type(value).__name__ in ("NAType", "NaTType"):  # How pandas marks an empty cell.
+        return None
     for method in ("tolist", "model_dump", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()
-    return None  # Such as pandas' NA, or a picture in a column that nobody reads.
+    # A picture, say, must not look like an empty cell, or it would be left out unnoticed.
+    return {"object": type(value).__name__}
 
 
 _encoder = json.JSONEncoder(default=_plain)

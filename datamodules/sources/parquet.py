@@ -11,6 +11,8 @@ from datamodules.sources.chunks import CHUNK_ROWS, Unreadable, parse_line
 from datamodules.sources.files import File
 from datamodules.sources.tables import refuse_repeated_columns
 
+_BATCH_BYTES = 64 * 2**20
+
 
 @contextmanager
 def open_parquet(file: File) -> Iterator[Any]:
@@ -34,7 +36,14 @@ def open_parquet(file: File) -> Iterator[Any]:
 
 def parquet_rows(file: File) -> Iterator[dict[str, Any] | Unreadable]:
     with open_parquet(file) as parquet:
-        for batch in parquet.iter_batches(CHUNK_ROWS):
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
+        if row_bytes > _BATCH_BYTES:
+            raise DataError(
+                f"{file} has rows of about {row_bytes >> 20:,} MiB, and the limit is "
+                f"{_BATCH_BYTES >> 20} MiB. Remove them, or cut them into several."
+            )
+        for batch in parquet.iter_batches(min(CHUNK_ROWS, _BATCH_BYTES // max(row_bytes, 1))):
             yield from plain_rows(batch.to_pylist(), batch.schema)
 
 

@@ -2,9 +2,8 @@
 
 import codecs
 from collections.abc import Collection, Iterator
-from typing import Any
 
-from datamodules.sources.chunks import CHUNK_BYTES, Chunk, Unreadable, in_chunks  # noqa: F401
+from datamodules.sources.chunks import CHUNK_BYTES, Chunk, in_chunks
 from datamodules.sources.files import File
 from datamodules.sources.json_files import is_document, read_document, read_lines
 from datamodules.sources.parquet import open_parquet, parquet_rows
@@ -17,14 +16,6 @@ FORMATS = (*JSON_FORMATS, *TABLE_FORMATS, *PARQUET_FORMATS)
 
 # A larger file is not opened just to see whether it has rows.
 _LARGEST_EMPTY_BYTES = 8192
-
-
-def format_of(path: Any) -> str:
-    return File.at(path).format
-
-
-def open_bytes(path: Any) -> Any:
-    return File.at(path).open()
 
 
 def has_no_rows(file: File) -> bool:

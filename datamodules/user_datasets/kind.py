@@ -14,6 +14,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from augment import Augmentation, Normalize
 from datamodules.arrays.copies import OVERLAP
 from datamodules.common import checks
 from datamodules.errors import DataError
@@ -97,6 +98,13 @@ class UserDatasets(Kind):
         refuse_what_streams_lack(self.streams, settings, has_sampler, self._has_given_labels)
         if has_sampler and settings.classes.balance != "none":
             raise DataError("sampler and balance both decide the order: give only one of them.")
+        given = self.datasets.keys() | self.streams.keys()
+        evaluates = given != {"train"} or ("train" in self.datasets and self._holds_out(settings))
+        if evaluates and _normalises(settings.classes.augment):
+            raise DataError(
+                "augment holds a Normalize, but acts on training alone, so evaluation would be "
+                "scaled otherwise. Normalise in the data sets' transforms, or in the model."
+            )
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         return {"classes": self.encoded(settings)[0]} if self._uses_classes(settings) else {}
@@ -256,6 +264,13 @@ def _labelled(data: SplitData[Any], split: Split, report: Report) -> SplitData[A
         "unlabelled", "dropped", split, data.names_of(rows), "its label is -1", requested=True
     )
     return replace(data.without(rows), rows_to_predict=data.rows)
+
+
+def _normalises(operations: Iterable[Augmentation]) -> bool:
+    return any(
+        isinstance(operation, Normalize) or _normalises(getattr(operation, "ops", ()))
+        for operation in operations
+    )
 
 
 def _whole_sampler(sampler: Any) -> Iterable[int] | None:

@@ -251,3 +251,18 @@ def test_a_whole_json_file_gives_its_values_or_a_named_error(tmp_path, content, 
             json_files.read_json(File.at(tmp_path / "a.json"))
     else:
         assert json_files.read_json(File.at(tmp_path / "a.json")) == expected
+
+
+def test_an_object_in_a_row_does_not_look_like_an_empty_cell():
+    (row,) = rows_of([{"image": object(), "note": pd.NA, "date": pd.NaT}])
+    assert row == {"image": {"object": "object"}, "note": None, "date": None}
+
+
+def test_long_rows_come_in_small_chunks_and_oversized_parquet_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text("text\n" + ("x" * 2**21 + "\n") * 3)
+    (origin,) = find_origins(tmp_path / "a.csv")["train"]
+    assert [len(chunk.rows) for chunk in origin.chunks(())] == [2, 1]
+    monkeypatch.setattr("datamodules.sources.parquet._BATCH_BYTES", 1000)
+    pq.write_table(pa.table({"text": ["x" * 5000]}), tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="a.parquet has rows of about"):
+        rows_of(tmp_path / "a.parquet")
