@@ -29,7 +29,8 @@ from datamodules.text.chat.formats.messages import UnknownRole
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.formats.values import show_row
 from datamodules.text.chat.sketches import BINS, sketch_texts
-from datamodules.text.chat.templates.formatter import REMARKS, Formatted, TrainOn
+from datamodules.text.chat.templates.formatter import Formatted, TrainOn
+from datamodules.text.chat.templates.remarks import REMARKS
 
 EMPTY_REPLY = "empty reply"
 FACTS = ("number", "identity", "opening", "remarks", "variant")

@@ -21,8 +21,9 @@ from datamodules.text.chat.formats.chat import (
 )
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.store import KEPT, ChatNames, ChatStore
-from datamodules.text.chat.templates.formatter import FLAGS, REFUSED, REMARKS
+from datamodules.text.chat.templates.formatter import REFUSED
 from datamodules.text.chat.templates.masking import UNMASKABLE
+from datamodules.text.chat.templates.remarks import FLAGS, REMARKS
 from datamodules.text.chat.tokens import TOO_LONG
 
 _ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."

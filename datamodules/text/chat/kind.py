@@ -41,7 +41,8 @@ from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
 from datamodules.text.chat.sources import PackedChats, PaddedChats
 from datamodules.text.chat.store import ChatNames, ChatStore
-from datamodules.text.chat.templates.formatter import FLAGS, TrainOn
+from datamodules.text.chat.templates.formatter import TrainOn
+from datamodules.text.chat.templates.remarks import FLAGS
 from datamodules.text.chat.templates.rendering import find_templates, unread_variables
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.viewer import ChatViewer

@@ -9,35 +9,26 @@ from typing import Any, Literal, NamedTuple
 
 from datamodules.errors import DataError
 from datamodules.text.chat.formats.chat import BadChat, Chat, Message
+from datamodules.text.chat.templates import omissions
 from datamodules.text.chat.templates.control_tokens import ControlTokens, Span
 from datamodules.text.chat.templates.dialect import Dialect
 from datamodules.text.chat.templates.grammar import Grammar
 from datamodules.text.chat.templates.masking import Reply, ReplyFinder, outside
+from datamodules.text.chat.templates.remarks import (
+    FOLDED,
+    MERGED,
+    NEW_IDS,
+    NO_FIELDS,
+    NO_TOOLS,
+    TYPED,
+    UNWRAPPED,
+)
 from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
 from datamodules.text.chat.templates.rewriting import fit_call_ids, merge_neighbours, unwrap_results
 
 TrainOn = Literal["assistant", "last", "all"]
 
 REFUSED = "refused by the template"
-FOLDED, MERGED, TYPED = "system folded", "turns merged", "control token"
-NEW_IDS, UNWRAPPED = "call ids changed", "tool markup removed"
-NO_TOOLS, NO_NAMES, NO_REASONING = "tools unused", "names unused", "reasoning unused"
-NO_FIELDS, MARKUP_TWICE = "document fields unused", "tool markup twice"
-REMARKS = {
-    FOLDED: "the template refuses or drops a system message, so it joins the next user turn",
-    MERGED: "the template needs turns to alternate, so neighbours of one role are joined",
-    TYPED: "a control token typed in a message is kept as ordinary text",
-    NO_TOOLS: "the template does not show the chat's tool definitions",
-    NEW_IDS: "the template refuses the ids of its tool calls, so calls and results get new ones",
-    UNWRAPPED: "a tool result already has the markers that the template adds, and keeps one pair",
-    NO_NAMES: "the template does not show the name of a message's author",
-    NO_REASONING: "the template does not show the reasoning in a system or user message",
-    NO_FIELDS: "the template does not show every field of the chat's documents",
-    MARKUP_TWICE: "a reply spells out a tool call in its text, and the template writes it again",
-}
-# These remarks only flag a chat. The others say how it was changed.
-FLAGS = (NO_TOOLS, NO_NAMES, NO_REASONING, NO_FIELDS, MARKUP_TWICE)
-_USE_TOOL_TEMPLATE = "Use a model that knows tools, or pass such a template with chat_template=."
 _REWRITINGS = {NEW_IDS: fit_call_ids, MERGED: merge_neighbours}
 _MOST_TEMPLATES = 32
 
@@ -49,7 +40,7 @@ class Formatted(NamedTuple):
         text: What `apply_chat_template` gives.
         spans: The character ranges that have loss.
         removed: The text of trained replies that the template leaves out.
-        remarks: Keys of `REMARKS`.
+        remarks: Keys of `remarks.REMARKS`.
         disguised: What to tokenise in place of `text`, if a message holds a control token.
     """
 
@@ -77,8 +68,8 @@ class Template:
             len(message) == 2 and "content" in message for message in chat.messages
         )
         if not is_plain:
-            self._refuse_losing_tools(chat.messages, roles)
-            remarks += self._flag_messages(chat.messages)
+            omissions.refuse_losing_tools(self.dialect, self.grammar, chat.messages)
+            remarks += omissions.flag_messages(self.dialect, self.grammar, chat.messages)
         if "system" in roles and (
             folded := self.dialect.fold_system(chat.messages, bool(chat.tools))
         ):
@@ -110,31 +101,6 @@ class Template:
         removed = "".join([reply.removed for reply in replies])
         return Formatted(text, spans, removed, tuple(remarks), disguised)
 
-    def _refuse_losing_tools(self, messages: list[Message], roles: set[str]) -> None:
-        if not self.grammar.ends_calls and any("tool_calls" in m for m in messages):
-            fault = "puts no stop token after" if self.dialect.shows_calls else "would lose"
-            raise DataError(f"The chat template {fault} tool calls. {_USE_TOOL_TEMPLATE}")
-        if "tool" in roles and not self.dialect.shows_results:
-            raise DataError(f"The chat template would lose tool results. {_USE_TOOL_TEMPLATE}")
-
-    def _flag_messages(self, messages: list[Message]) -> list[str]:
-        """What the messages hold that the template leaves out, or writes twice."""
-        flags = set()
-        for message in messages:
-            role = message["role"]
-            if len(message) == 2 or role == "tool":
-                continue
-            if message.get("name") and not self.dialect.reads_key(role, "name"):
-                flags.add(NO_NAMES)
-            if role != "assistant":
-                if message.get("thinking") and not self.dialect.reads_thinking_parts(role):
-                    flags.add(NO_REASONING)
-            elif "tool_calls" in message and self.grammar.call_marker:
-                after_marker = message.get("content", "").partition(self.grammar.call_marker)[2]
-                if any(call["function"]["name"] in after_marker for call in message["tool_calls"]):
-                    flags.add(MARKUP_TWICE)
-        return sorted(flags)
-
     def _with_tools_and_documents(self, chat: Chat, remarks: list[str]) -> Chat:
         """The chat with its results and documents as the template takes them. Adds to `remarks`."""
         has_system = chat.messages[0]["role"] == "system"
@@ -147,23 +113,10 @@ class Template:
         if chat.documents:
             documents = [d if isinstance(d, dict) else {"text": d} for d in chat.documents]
             chat = chat._replace(documents=documents)
-            hides_fields = [self._hides_fields(document, has_system) for document in documents]
+            hides_fields = [omissions.hides_fields(self.dialect, d, has_system) for d in documents]
             if any(hides_fields):
                 remarks.append(NO_FIELDS)
         return chat
-
-    def _hides_fields(self, document: dict[str, Any], has_system: bool) -> bool:
-        """Whether the template leaves out a field. Leaving out the text is an error."""
-        sizes = {field: len(str(value)) for field, value in document.items() if value is not None}
-        hidden = sizes.keys() & self.dialect.hidden_fields(document, has_system)
-        text_field = "text" if "text" in sizes else max(sizes, key=sizes.__getitem__, default=None)
-        if text_field in hidden:
-            raise DataError(
-                f"The chat template does not show the field {text_field!r} of a chat's documents, "
-                "so the replies would draw on text that the model never sees. Pass a template that "
-                "shows it with chat_template=, or leave them out with ignore=['documents']."
-            )
-        return bool(hidden)
 
     def _has_control_token(self, chat: Chat, is_plain: bool) -> bool:
         if is_plain:
