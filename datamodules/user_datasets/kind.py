@@ -100,7 +100,7 @@ class UserDatasets(Kind):
             raise DataError("sampler and balance both decide the order: give only one of them.")
         given = self.datasets.keys() | self.streams.keys()
         evaluates = given != {"train"} or ("train" in self.datasets and self._holds_out(settings))
-        if evaluates and _normalises(settings.classes.augment):
+        if evaluates and _normalises(settings.classes.operations):
             raise DataError(
                 "augment holds a Normalize, but acts on training alone, so evaluation would be "
                 "scaled otherwise. Normalise in the data sets' transforms, or in the model."
