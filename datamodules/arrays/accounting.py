@@ -10,6 +10,7 @@ import numpy as np
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import split_member
+from datamodules.arrays.targets import as_text
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import SPLIT_WORDS, split_mentioned, split_named
 
@@ -85,8 +86,10 @@ def _marks_splits(name: Any, column: Any) -> bool:
     values = (
         column.span(0, count) if isinstance(column, Column) else np.asarray(column.iloc[:count])
     )
-    if values.dtype.kind in "USO":
-        return all(split_named(text) for text in values.astype(str).tolist())
+    if values.dtype.kind in "US":
+        values = as_text(values, column.name)
+    if values.dtype.kind in "UO":
+        return all(split_named(str(text)) for text in values.tolist())
     if not names_a_split_column(name) or values.dtype.kind not in "biuf":
         return False
     distinct = np.unique(np.nan_to_num(values.astype(np.float64)))

@@ -1,6 +1,7 @@
 """Finds array files and maps them: `.npy`, `.npz` and raw binary. Nothing is ever unpickled."""
 
 import io
+import lzma
 import math
 import os
 import re
@@ -33,6 +34,11 @@ _MEMBER = re.compile(r"(.*\.npz):(.+)", re.IGNORECASE)
 _ZIP_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of two fields that follow.
 
 _LONGEST_HEADER = 1 << 14  # NumPy refuses any of over 10,000 bytes.
+# An unknown method or a password is a RuntimeError, and an offset outside the file an OSError.
+_ZIP_ERRORS = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, struct.error),
+    *(EOFError, OSError, RuntimeError, ValueError),
+)
 _UNPACKED = "array.npy"
 
 Named = dict[str, Shard]
@@ -140,7 +146,8 @@ def _open_npy(file: Mapped, name: str, start: int = 0, stop: int | None = None) 
             old = npy.read_magic(stream) == (1, 0)
             read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
             shape, fortran, dtype = read_header(stream)
-        except (ValueError, SyntaxError, TokenError):
+            np.broadcast_to(False, shape)  # It raises if no array can have that shape.
+        except (ValueError, TypeError, SyntaxError, RecursionError, TokenError):
             raise DataError(
                 f"{name} has no valid .npy header. If np.memmap or tofile wrote it, give its shape "
                 "and dtype. Otherwise save it again with np.save."
@@ -151,7 +158,7 @@ def _open_npy(file: Mapped, name: str, start: int = 0, stop: int | None = None) 
             f"{name} holds Python objects, and loading them could run code. Save numbers or text "
             "instead, as in np.save(path, array.astype('float32')) or astype(str)."
         )
-    size, needed = (stop or len(file)) - offset, math.prod(shape) * dtype.itemsize
+    size, needed = min(stop or len(file), len(file)) - offset, math.prod(shape) * dtype.itemsize
     if size != needed:
         cause = "It was cut short" if size < needed else "More was appended to it"
         raise DataError(
@@ -172,7 +179,9 @@ def _open_npz(path: Path, wanted: str | None, cache: Cache, ledger: Ledger) -> N
             if not keys:
                 raise DataError(f"ignore names all the arrays of {path}: {list(infos)}.")
             return {key: _open_member(path, archive, infos[key], cache) for key in keys}
-    except (zipfile.BadZipFile, zlib.error, EOFError, struct.error) as error:
+    except DataError:
+        raise
+    except _ZIP_ERRORS as error:
         raise DataError(f"{path} is not a whole .npz file ({error}). Copy it again.") from None
 
 

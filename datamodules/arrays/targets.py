@@ -1,5 +1,6 @@
 """Reads columns of labels and groups, a block at a time, and caches what it finds."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, get_args
@@ -68,12 +69,20 @@ def group_keys(column: Column, cache: Cache) -> np.ndarray:
     return derive(cache, "array-groups", [column], {}, compute)["keys"].checked()
 
 
+def as_text(values: np.ndarray, name: str) -> np.ndarray:
+    """Flat bytes or text, as text without spaces around it."""
+    if values.dtype.kind == "S":
+        values = np.strings.decode(values, "utf-8", "backslashreplace")
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    if values.itemsize and values.view(np.uint32).max() > sys.maxunicode:
+        raise DataError(f"{name} holds damaged text. Copy or save it again.")
+    return np.strings.strip(values)
+
+
 def _values(column: Column) -> Iterator[tuple[int, np.ndarray]]:
     for start, block in column.blocks():
         values = block.reshape(-1).astype(column.dtype, copy=False)
-        if values.dtype.kind == "S":
-            values = np.strings.decode(values, "utf-8", "backslashreplace")
-        yield start, np.strings.strip(values) if values.dtype.kind == "U" else values
+        yield start, as_text(values, column.name) if values.dtype.kind in "SU" else values
 
 
 def _distinct(column: Column) -> Results:

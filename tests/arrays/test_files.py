@@ -189,6 +189,22 @@ def test_sizes_that_disagree_are_named_with_both_numbers(tmp_path):
             read(data, **options)
 
 
+def test_damaged_headers_and_text_are_refused_by_name(tmp_path):
+    np.savez(tmp_path / "a.npz", x=X)
+    archive, array = (tmp_path / "a.npz").read_bytes(), saved(tmp_path, "a", X).read_bytes()
+    method = archive.index(b"PK\1\2") + 10
+    text = saved(tmp_path, "b", np.array(["z"] * 12)).read_bytes()
+    for name, content in {
+        "method.npz": archive[:method] + b"\x63" + archive[method + 1 :],
+        "shifted.npz": archive[:40] + archive[60:],
+        "negative.npy": array.replace(b"(12, 3, 2)", b"(-36,  -2)"),
+        "text.npy": text[:-1] + b"\xff",
+    }.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(DataError, match=name):
+            read(X, tmp_path / name)
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
