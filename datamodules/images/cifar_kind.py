@@ -76,17 +76,17 @@ class CIFAR10(Kind):
         copy, cache, report = self._find_or_download(), context.settings.cache, context.report
         build = partial(_write_cache, copy)
         entry = cache.entry("cifar10", str(self.data_dir), {}, copy.stamp(), build)
-        parts: Splits = {}
+        splits: Splits = {}
         for split in ("train", "test"):
             images, moments, labels = (entry.mapped(f"{split}-{name}.npy") for name in _ARRAYS)
             rows, names = Rows(len(labels)), Numbered(split, len(labels))
             fingerprint = entry.details[split]["fingerprint"]
-            parts[split] = SplitData(
+            splits[split] = SplitData(
                 (images, moments), rows, names, labels.array, None, fingerprint
             )
-        if (counts := [len(part.rows) for part in parts.values()]) != [50_000, 10_000]:
+        if (counts := [len(split.rows) for split in splits.values()]) != [50_000, 10_000]:
             report.note(f"This copy has {sum(counts):,} of CIFAR-10's 60,000 images.")
-        return parts
+        return splits
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return ImageViewer(items, context.classes, _reader, _moments_in_use)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from datamodules.common import checks
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
-from datamodules.images.folder_part import Images, deep_range, unit_moments
+from datamodules.images.folder_data import Images, deep_range, unit_moments
 from datamodules.images.listing import locate
 from datamodules.images.listing.folders import Vanished
 from datamodules.images.listing.listing import Listing
@@ -147,16 +147,16 @@ class ImageFolder(Kind):
         images = build.open_store(cache, listing, self._preparation(context), self.storage)
         unused.note_unused_parts(images, listing, report)
         if context.only_predicts:
-            return {"predict": splits.prediction_part(listing, images, report)}
+            return {"predict": splits.prediction_split(listing, images, report)}
         near = NearDuplicates.of(cache, images, thresholds[kinds.NEAR_DUPLICATE])
-        parts = splits.training_parts(
+        found = splits.training_splits(
             listing, images, classes, self.clean, self.options.group_by, near.groups, report
         )
         side = min(context.metadata["image_size"])
-        ranks = faults.flag_faults(parts, images.records, side, thresholds, report)
-        near.flag(parts, listing, ranks, report)
-        readable = splits.prediction_part(listing, images).rows
-        return {split: replace(part, rows_to_predict=readable) for split, part in parts.items()}
+        ranks = faults.flag_faults(found, images.records, side, thresholds, report)
+        near.flag(found, listing, ranks, report)
+        readable = splits.prediction_split(listing, images).rows
+        return {name: replace(split, rows_to_predict=readable) for name, split in found.items()}
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         def read_image(split: SplitData[Images]) -> ReadImage:

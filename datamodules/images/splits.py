@@ -1,4 +1,4 @@
-"""From a listing and its cache to the splits that a DataModule hands to its base."""
+"""From a listing and its cache to the splits that are ready to be checked and carved."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from datamodules.images.cleaning import Cleaner
-from datamodules.images.folder_part import FolderData, Images
+from datamodules.images.folder_data import FolderData, Images
 from datamodules.images.listing.listing import Listing
 from datamodules.images.storage import store
 from datamodules.images.storage.store import Store
@@ -17,7 +17,7 @@ from datamodules.preparing.split_data import Splits
 from datamodules.targets.spelling import notes_on_odd_classes
 
 
-def training_parts(
+def training_splits(
     listing: Listing,
     images: Store,
     classes: Sequence[str],
@@ -66,7 +66,7 @@ def training_parts(
     }
 
 
-def prediction_part(listing: Listing, images: Store, report: Report | None = None) -> FolderData:
+def prediction_split(listing: Listing, images: Store, report: Report | None = None) -> FolderData:
     """The images to predict, else the test set, else all. Copies stay: each file gets an answer."""
     choices = (listing.rows_of("predict"), listing.rows_of("test"), np.arange(len(listing.splits)))
     rows = next(own for own in choices if len(own))

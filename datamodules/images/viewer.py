@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.images.folder_part import Images
+from datamodules.images.folder_data import Images
 from datamodules.images.storage.store import UNREADABLE
 from datamodules.images.transform import ReadImage
 from datamodules.preparing.split_data import SplitData, Splits

@@ -1,20 +1,17 @@
-"""Lists images that lie in folders, and reads splits and classes from the folders' names."""
+"""Lists images that lie in folders."""
 
 import os
-import posixpath
-import sys
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import compress, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable, read_file
+from datamodules.images.listing.folder_names import folder_labels, image_places
 from datamodules.images.listing.image_files import ImageFiles, find_images
 from datamodules.images.listing.listing import Listing, PackedNames
 from datamodules.images.listing.options import LabelOptions
@@ -22,11 +19,10 @@ from datamodules.images.listing.other_layouts import find_masks, mask_error, unu
 from datamodules.loading.hashing import derive_key, hash_numbers
 from datamodules.preparing.report import Report
 from datamodules.sources.files import File
-from datamodules.sources.splits import split_named
+from datamodules.sources.splits import SPLIT_WORDS
 from datamodules.targets.classes import Label
 
-# What people call the one folder that torchvision makes them put unlabelled images in.
-_PLACEHOLDERS = frozenset(("images", "imgs", "unknown", "unlabeled", "unlabelled", "test", "data"))
+# A "class" of this name is only the folder that holds the images.
 _NO_CLASSES = ("images", "imgs", "jpegimages")
 
 
@@ -95,45 +91,42 @@ def list_folders(
     """
     by_folder = label_files is not None and not label_files.keys() & {None, "train"}
     prefixes = [os.path.join(root, "") for root in roots.values()]
-    label_paths = {os.path.abspath(file.path) for file in (label_files or {}).values()}
     ends: list[int] = []
     versions: list[np.ndarray] = []
     short_names: list[str] = []
-    splits: list[str] = []
-    below_split: list[str] = []
-    for (given, root), prefix in zip(roots.items(), prefixes, strict=True):
-        found = find_images(root, leave_out=(cache_root, *roots.values()))
-        skipped = {prefix + name: reason for name, reason in found.skipped.items()}
-        skipped = {path: reason for path, reason in skipped.items() if path not in label_paths}
-        report.add("non-image", "skipped", given, list(skipped), list(skipped.values()))
+    places: list[tuple[Any, str]] = []
+    found_in: dict[str, ImageFiles] = {}
+    for given, root in roots.items():
+        found = found_in[given] = find_images(root, leave_out=(cache_root, *roots.values()))
+        _report_other_files(found, given, (label_files or {}).values(), report)
         masks = find_masks(found) if by_folder and given != "predict" else {}
         if masks and not options.confirms_classes:
             raise mask_error(found, masks)
-        if given == "train":
-            training_files = found
-        places = _places(found, given, by_folder, options.classes, label_files or {}, report)
-        masks_in_classes = _masks_in_class_folders(masks, found.images, places)
-        used = np.ones(len(found.images), bool)
-        outside = []
-        for at, (name, (split, below)) in enumerate(zip(found.images, places, strict=True)):
-            if split is None or (split != given and split in roots):
-                outside.append(prefix + name)
-            elif name not in masks_in_classes:
-                short_names.append(name)
-                splits.append(split)
-                below_split.append(below)
-                continue
-            used[at] = False
+        own = image_places(found, given, by_folder, options.classes, label_files or {}, report)
+        # A split that the user gave by itself replaces its folder inside the root.
+        in_use = {given, *(split for split in SPLIT_WORDS if split not in roots)}
+        is_outside = np.array([split not in in_use for split, _ in own])
+        is_mask = _are_masks_in_class_folders(masks, found.images, own) & ~is_outside
+        for kind, marks, reason in (
+            ("unused", is_outside, "outside the split folders in use"),
+            ("mask", is_mask, "the mask of another image"),
+        ):
+            paths = [os.path.join(root, found.images[at]) for at in np.flatnonzero(marks)]
+            report.add(kind, "skipped", given, paths, reason)
+        is_used = ~is_outside & ~is_mask
+        short_names += compress(found.images, is_used.tolist())
+        places += compress(own, is_used.tolist())
         ends.append(len(short_names))
-        versions.append(hash_numbers(derive_key(given), found.versions[used]))
-        report.add("unused", "skipped", given, outside, "outside the split folders in use")
-        mask_paths = [prefix + name for name in sorted(masks_in_classes)]
-        report.add("mask", "skipped", given, mask_paths, "the mask of another image")
+        versions.append(hash_numbers(derive_key(given), found.versions[is_used]))
+    splits = [split for split, _ in places]
     labels: list[Label] = [None] * len(splits)
     if label_files is not None:
-        labels = _folder_labels(below_split, splits, options.classes, report)
+        labels = folder_labels([below for _, below in places], splits, options.classes, report)
+    objection = None
+    if label_files == {} and not _are_classes(set(labels), options.classes):
+        objection = unused_annotations(found_in["train"])
     names = PackedNames(short_names)
-    listing = Listing(
+    return Listing(
         source=", ".join(map(str, roots.values())),
         originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions)),
         short_names=names,
@@ -141,134 +134,34 @@ def list_folders(
         labels=labels,
         why_unlabelled="it lies beside the class folders",
         roots=prefixes,
+        objection=objection,
         report=report,
     )
-    if by_folder and not options.confirms_classes and not label_files:
-        classes = {str(label) for label in set(labels) if label}
-        has_classes = len(classes) > 1 and not any(name.lower() in _NO_CLASSES for name in classes)
-        listing.objection = None if has_classes else unused_annotations(training_files)
-    return listing
 
 
-def _places(
-    found: ImageFiles,
-    given: str,
-    by_folder: bool,
-    classes: Collection[str],
-    label_files: Collection[str | None],
-    report: Report,
-) -> list[tuple[str | None, str]]:
-    """Each image's split, or None if it lies outside all, and its path below the split's folder."""
-    wrapper = _wrapper_of_splits(found.images, classes)
-    inner = [name[len(wrapper) :] for name in found.images] if wrapper else found.images
-    folders = {}
-    if given == "train":
-        root = Path(found.root.path, wrapper)
-        folders = _split_folders(root, inner, by_folder, classes, label_files)
-    if not folders:
-        return [(given, name) for name in found.images]
-    taken = ", ".join(f"{wrapper + top!r} for {split}" for top, split in folders.items())
-    report.ledger.guess("the split", f"the folders {taken}", "val=, test= or classes=")
-    has_training_folder = "train" in folders.values()
-    places: list[tuple[str | None, str]] = []
-    for name in inner:
-        top, _, rest = name.partition("/")
-        if top in folders:
-            places.append((folders[top], rest))
-        elif not has_training_folder and label_files:
-            places.append((given, name))
-        else:
-            # A label file may still name it, but its folder is no class.
-            places.append((None if by_folder else given, ""))
-    return places
+def _report_other_files(
+    found: ImageFiles, split: str, label_files: Iterable[File], report: Report
+) -> None:
+    in_use = {os.path.abspath(file.path) for file in label_files}
+    reasons = {os.path.join(found.root.path, name): why for name, why in found.skipped.items()}
+    paths = [path for path in reasons if path not in in_use]
+    report.add("non-image", "skipped", split, paths, [reasons[path] for path in paths])
 
 
-def _masks_in_class_folders(
+def _are_classes(labels: set[Label], given_classes: Collection[str]) -> bool:
+    folders = {label for label in labels if isinstance(label, str)}
+    if not folders.isdisjoint(given_classes):
+        return True
+    return len(folders) > 1 and not any(name.lower() in _NO_CLASSES for name in folders)
+
+
+def _are_masks_in_class_folders(
     masks: Collection[str], names: list[str], places: list[tuple[str | None, str]]
-) -> set[str]:
-    """The masks that share a class folder with images. Other folders of masks are classes."""
+) -> np.ndarray:
+    """Marks the masks that share a class folder with images. Other folders of masks are classes."""
     if not masks:
-        return set()
+        return np.zeros(len(names), bool)
     tops = [below.partition("/")[0] if "/" in below else "" for _, below in places]
     with_images = {top for name, top in zip(names, tops, strict=True) if name not in masks}
     pairs = zip(names, tops, strict=True)
-    return {name for name, top in pairs if name in masks and top in with_images}
-
-
-def _wrapper_of_splits(names: list[str], classes: Collection[str]) -> str:
-    """Such as "pets/", when that is all an archive holds, and train/ and test/ lie inside it."""
-    wrapper = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[-1])])
-    if not wrapper or any(split_named(part) or part in classes for part in wrapper.split("/")):
-        return ""
-    tops = {name[len(wrapper) + 1 :].partition("/")[0] for name in names}
-    return f"{wrapper}/" if len(set(map(split_named, tops)) - {None}) > 1 else ""
-
-
-def _split_folders(
-    root: Path,
-    names: list[str],
-    by_folder: bool,
-    classes: Collection[str],
-    with_label_file: Collection[str | None],
-) -> dict[str, str]:
-    """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
-    depths: dict[str, set[int]] = defaultdict(set)
-    for folder in dict.fromkeys(name.rpartition("/")[0] for name in names):
-        if folder:
-            depths[folder.partition("/")[0]].add(folder.count("/") + 1)
-    named = {top: split for top in depths if top not in classes and (split := split_named(top))}
-    others = [top for top in depths if top not in named]
-    kinds = set(named.values())
-    if not by_folder or not others or ("train" in kinds and len(kinds) > 1):
-        return named
-    if certain := {top: split for top, split in named.items() if split in with_label_file}:
-        return certain
-    for top, split in named.items():
-        if split == "train" and 1 not in depths[top]:
-            raise DataError(
-                f"In {root}, {top!r} may be the training split or a class beside {some(others)}. "
-                f"Pass {root / top} as the root, or list the class folders in classes=."
-            )
-        inside = {name.split("/")[1] for name in names if name.startswith(f"{top}/")}
-        if split != "train" and inside <= set(others):
-            raise DataError(
-                f"In {root}, {top!r} holds folders named like the classes beside it. Pass "
-                f"{split}={str(root / top)!r}, or if it is a class, list them all in classes=."
-            )
-        if split != "train" and f"in{top.lower()}" not in map(str.lower, others):  # "invalid"
-            raise DataError(
-                f"In {root}, {top!r} may be the {split} split or a class beside {some(others)}. "
-                f"Pass {split}={str(root / top)!r}, or if it is a class, list them all in classes=."
-            )
-    return {}
-
-
-def _folder_labels(
-    names: list[str], splits: list[str], known: Collection[str], report: Report
-) -> list[Label]:
-    labels: list[Label] = [None] * len(names)
-    classes = set(known)
-    for split in ("train", "val", "test"):
-        rows = [row for row, own in enumerate(splits) if own == split]
-        tops = _top_folders([names[row] for row in rows], classes, report)
-        found = set(tops) - {None}
-        only_placeholder = len(found) == 1 and str(*found).lower() in _PLACEHOLDERS
-        if split == "test" and only_placeholder and not found & classes:
-            continue
-        for row, top in zip(rows, tops, strict=True):
-            labels[row] = top
-        classes |= {top for top in found if top}
-    return labels
-
-
-def _top_folders(names: list[str], classes: set[str], report: Report) -> list[str | None]:
-    """Each name's first folder, inside any lone folder that an archive wrapped the classes in."""
-    tops = [sys.intern(name.partition("/")[0]) if "/" in name else None for name in names]
-    if len(set(tops)) == 1 and tops[0] and tops[0] not in classes:
-        inner = _top_folders([name.partition("/")[2] for name in names], classes, report)
-        if None not in inner and (len(set(inner)) > 1 or inner[0] in classes):
-            report.note(
-                f"The classes are the folders inside {tops[0]!r}, the only folder above them."
-            )
-            return inner
-    return tops
+    return np.array([name in masks and top in with_images for name, top in pairs])

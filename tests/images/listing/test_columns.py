@@ -165,6 +165,12 @@ def test_class_folders_and_a_label_file_serve_different_splits(tmp_path, trainin
     assert list(reported(dm).values()) == ["missing"]
 
 
+def test_a_test_folder_is_no_class_beside_a_labelled_validation_folder(tmp_path):
+    write(tmp_path, "cat/a.png", "dog/b.png", "val/c.png", "test/d.png")
+    dm = plain(tmp_path, {"val": put(tmp_path / "val.csv", "id,label\nc,dog\n")})
+    assert dm.report.counts == {"train": 2, "val": 1, "predict": 1}
+
+
 def test_validation_folders_keep_their_classes_beside_a_training_file(tmp_path):
     write(tmp_path, "train/a.png", "train/b.png", "val/dog/c.png", "test/batch1/d.png")
     dm = plain(tmp_path, put(tmp_path / "train.csv", "id,label\na,cat\nb,dog\n"))

@@ -1,0 +1,130 @@
+"""Reads splits and classes from the names of folders."""
+
+import posixpath
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+from datamodules.common.plain_text import some
+from datamodules.errors import DataError
+from datamodules.images.listing.image_files import ImageFiles
+from datamodules.preparing.report import Report
+from datamodules.sources.splits import split_named
+from datamodules.targets.classes import Label
+
+# What people call the one folder that torchvision makes them put unlabelled images in.
+_PLACEHOLDERS = frozenset(("images", "imgs", "unknown", "unlabeled", "unlabelled", "test", "data"))
+
+
+def image_places(
+    found: ImageFiles,
+    given: str,
+    by_folder: bool,
+    classes: Collection[str],
+    label_files: Collection[str | None],
+    report: Report,
+) -> list[tuple[str | None, str]]:
+    """Each image's split, or None if it lies outside all, and its path below the split's folder."""
+    wrapper = _wrapper_of_splits(found.images, classes)
+    inner = [name[len(wrapper) :] for name in found.images] if wrapper else found.images
+    folders = {}
+    if given == "train":
+        root = Path(found.root.path, wrapper)
+        folders = _split_folders(root, inner, by_folder, classes, label_files)
+    if not folders:
+        return [(given, name) for name in found.images]
+    taken = ", ".join(f"{wrapper + top!r} for {split}" for top, split in folders.items())
+    report.ledger.guess("the split", f"the folders {taken}", "val=, test= or classes=")
+    has_training_folder = "train" in folders.values()
+    places: list[tuple[str | None, str]] = []
+    for name in inner:
+        top, _, rest = name.partition("/")
+        if top in folders:
+            places.append((folders[top], rest))
+        elif not has_training_folder and label_files:
+            places.append((given, name))
+        else:
+            # A label file may still name it, but its folder is no class.
+            places.append((None if by_folder else given, ""))
+    return places
+
+
+def _wrapper_of_splits(names: list[str], classes: Collection[str]) -> str:
+    """Such as "pets/", when that is all an archive holds, and train/ and test/ lie inside it."""
+    wrapper = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[-1])])
+    if not wrapper or any(split_named(part) or part in classes for part in wrapper.split("/")):
+        return ""
+    tops = {name[len(wrapper) + 1 :].partition("/")[0] for name in names}
+    return f"{wrapper}/" if len(set(map(split_named, tops)) - {None}) > 1 else ""
+
+
+def _split_folders(
+    root: Path,
+    names: list[str],
+    by_folder: bool,
+    classes: Collection[str],
+    with_label_file: Collection[str | None],
+) -> dict[str, str]:
+    """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
+    depths: dict[str, set[int]] = defaultdict(set)
+    for folder in dict.fromkeys(name.rpartition("/")[0] for name in names):
+        if folder:
+            depths[folder.partition("/")[0]].add(folder.count("/") + 1)
+    named = {top: split for top in depths if top not in classes and (split := split_named(top))}
+    others = [top for top in depths if top not in named]
+    kinds = set(named.values())
+    if not by_folder or not others or ("train" in kinds and len(kinds) > 1):
+        return named
+    if not kinds.isdisjoint(with_label_file):
+        return {top: split for top, split in named.items() if split != "train"}
+    for top, split in named.items():
+        if split == "train" and 1 not in depths[top]:
+            raise DataError(
+                f"In {root}, {top!r} may be the training split or a class beside {some(others)}. "
+                f"Pass {root / top} as the root, or list the class folders in classes=."
+            )
+        inside = {name.split("/")[1] for name in names if name.startswith(f"{top}/")}
+        if split != "train" and inside <= set(others):
+            raise DataError(
+                f"In {root}, {top!r} holds folders named like the classes beside it. Pass "
+                f"{split}={str(root / top)!r}, or if it is a class, list them all in classes=."
+            )
+        if split != "train" and f"in{top.lower()}" not in map(str.lower, others):  # "invalid"
+            raise DataError(
+                f"In {root}, {top!r} may be the {split} split or a class beside {some(others)}. "
+                f"Pass {split}={str(root / top)!r}, or if it is a class, list them all in classes=."
+            )
+    return {}
+
+
+def folder_labels(
+    names: list[str], splits: list[str], known: Collection[str], report: Report
+) -> list[Label]:
+    """Each image's class folder. `names` are paths below the folders of their `splits`."""
+    labels: list[Label] = [None] * len(names)
+    classes = set(known)
+    for split in ("train", "val", "test"):
+        rows = [row for row, own in enumerate(splits) if own == split]
+        tops = _top_folders([names[row] for row in rows], classes, report)
+        found = set(tops) - {None}
+        only_placeholder = len(found) == 1 and str(*found).lower() in _PLACEHOLDERS
+        if split == "test" and only_placeholder and not found & classes:
+            continue
+        for row, top in zip(rows, tops, strict=True):
+            labels[row] = top
+        classes |= {top for top in found if top}
+    return labels
+
+
+def _top_folders(names: list[str], classes: set[str], report: Report) -> list[str | None]:
+    """Each name's first folder, inside any lone folder that an archive wrapped the classes in."""
+    tops = [sys.intern(name.partition("/")[0]) if "/" in name else None for name in names]
+    if len(set(tops)) == 1 and tops[0] and tops[0] not in classes:
+        inner = _top_folders([name.partition("/")[2] for name in names], classes, report)
+        if None not in inner and (len(set(inner)) > 1 or inner[0] in classes):
+            report.note(
+                f"The classes are the folders inside {tops[0]!r}, the only folder above them."
+            )
+            return inner
+    return tops
