@@ -17,7 +17,7 @@ from datamodules.errors import DataError
 BLOCK_BYTES = 1 << 22
 _MOST_HASHED_BYTES = 1 << 22
 _SAMPLED_ROWS, _SAMPLED_VALUES = 16, 64
-_FEW_FILES = 32
+_FEW_FILES = 128  # Up to here, checking all is quicker than finding those of a batch.
 _PROBED_ROWS, _PROBED_VALUES = 128, 1024
 
 
@@ -47,10 +47,10 @@ class Column:
         self.row_bytes = math.prod(self.row_shape) * self.dtype.itemsize
         self.starts = np.cumsum([0, *map(len, arrays)])
         self.paths = list(dict.fromkeys(s.file.path for s in self.shards if s.file is not None))
-        # With a few files and nothing to verify, checking all is quicker than finding the rows'.
-        files = [shard.file for shard in self.shards if shard.file is not None]
-        is_simple = len(files) <= _FEW_FILES and not any(s.is_cached for s in self.shards)
-        self._users_files = files if is_simple else None
+        self._files = list({id(s.file): s.file for s in self.shards if s.file is not None}.values())
+        # Once so many more rows are read, verifying the rest is cheaper than finding each row's.
+        has_cached = any(shard.is_cached for shard in self.shards)
+        self._rows_until_verified = len(self) // 2 + 1 if has_cached else 0
         # Where each shard's first row lies in memory, and the distance to the next.
         self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
         self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
@@ -82,16 +82,18 @@ class Column:
 
     def check(self, rows: np.ndarray) -> None:
         """Raise unless these rows are safe to read. It costs a system call for each file."""
-        if self._users_files is not None:
-            for file in self._users_files:
-                file.refuse_shortened()
-        elif len(self.shards) == 1:
+        if self._rows_until_verified <= 0 and len(self._files) <= _FEW_FILES:
+            for file in self._files:
+                file.array  # noqa: B018 (Asking for it checks it.)
+            return
+        self._rows_until_verified -= len(rows)
+        if len(self.shards) == 1:
             self.shards[0].check(rows)
-        else:
-            shards = self.shards_of(rows)
-            for at in np.flatnonzero(np.bincount(shards)).tolist():
-                shard = self.shards[at]
-                shard.check(rows[shards == at] - self.starts[at] if shard.is_cached else rows)
+            return
+        shards = self.shards_of(rows)
+        for at in np.flatnonzero(np.bincount(shards)).tolist():
+            shard = self.shards[at]
+            shard.check(rows[shards == at] - self.starts[at] if shard.is_cached else rows)
 
     def span(self, start: int, stop: int) -> np.ndarray:
         """The rows from `start` up to `stop`, without a copy if they lie in one shard."""

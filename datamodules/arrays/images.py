@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from augment import Augmentation
+from augment import Augmentation, Normalize
 from augment.base import Batch
 from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
@@ -72,6 +72,11 @@ def around_augmentations(field: Field, axis: int | None) -> tuple[Field, Finish]
 def refuse_unfit(
     ops: Sequence[Augmentation], arrays: SplitArrays, form: LabelForm | None, collate_fn: Any
 ) -> None:
+    if any(isinstance(op, Normalize) for op in _leaves(ops)):
+        raise DataError(
+            "augment applies to training alone, so Normalize would leave evaluation unscaled. "
+            "Take it out, and pass normalize='standard'."
+        )
     if not ops or collate_fn is not None:
         return
     if ONLY not in arrays.inputs:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from datamodules import DataError
+from datamodules.cache import entries
 from tests.arrays.reading import in_order, joined, numbered, saved
 from tests.training import ready
 
@@ -34,7 +35,7 @@ def test_edits_through_an_open_map_are_noticed_each_time(tmp_path):
         assert len(joined(in_order(tmp_path / "x.npy").train_dataloader())) == ROWS + 1 - stop
 
 
-@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("count", [1, 200])
 def test_a_file_that_is_made_shorter_within_an_epoch_is_named(tmp_path, count):
     paths = [saved(tmp_path, f"x_{n}", some) for n, some in enumerate(np.split(LARGE, count))]
     batches = iter(in_order(paths, num_workers=0, batch_size=10).train_dataloader())
@@ -49,3 +50,19 @@ def test_a_folder_with_brackets_in_its_name_is_taken_literally(tmp_path):
         (tmp_path / name).mkdir()
         saved(tmp_path / name, "x", np.full(2, value))
     assert joined(in_order(tmp_path / "run[1]" / "*.npy").train_dataloader()).tolist() == [7, 7]
+
+
+def test_damage_to_an_unpacked_archive_never_reaches_a_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
+    x, options = (
+        LARGE[:, :60].astype(np.int64),
+        {"cache_dir": tmp_path / "cache", "batch_size": 500},
+    )
+    np.savez_compressed(tmp_path / "x.npz", x=x)
+    in_order(tmp_path / "x.npz", **options).summary()
+    with next(tmp_path.glob("cache/npz-*/*/array.npy")).open("r+b") as file:
+        file.seek(300_000)
+        file.write(bytes(4096))
+    with pytest.raises(DataError, match="cache"):
+        joined(in_order(tmp_path / "x.npz", **options).train_dataloader())
+    assert (joined(in_order(tmp_path / "x.npz", **options).train_dataloader()) == x).all()

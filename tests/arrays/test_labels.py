@@ -4,7 +4,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from augment import Brightness, Flip
+from augment import Brightness, Flip, Normalize
 from datamodules import DataError, MemmapDataModule
 from tests.arrays.reading import in_order, joined, numbered, read, saved
 
@@ -181,3 +181,8 @@ def test_colour_changes_refuse_floats_that_they_would_clip():
     assert read(pixels / 255, augment=[Brightness()]).max() <= 1
     with pytest.raises(DataError, match="Brightness clips.*0 to 255"):
         read(pixels, augment=[Brightness()])
+
+
+def test_training_is_not_normalised_apart_from_evaluation():
+    with pytest.raises(DataError, match="normalize='standard'"):
+        read(numbered(4, 3, 8, 8), augment=[Normalize([0.5] * 3, [0.2] * 3)])
