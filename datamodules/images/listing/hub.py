@@ -23,7 +23,11 @@ from datamodules.images.listing.image_column import IMAGE_NAMES
 from datamodules.images.listing.listing import Listing, PackedNames
 from datamodules.images.listing.options import IF_CLASSES, LabelOptions
 from datamodules.images.listing.split_column import may_hold_splits, take_splits
-from datamodules.images.listing.table_labels import account_for_columns, pick_label_columns
+from datamodules.images.listing.table_labels import (
+    account_for_columns,
+    may_mark_rows,
+    pick_label_columns,
+)
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
 from datamodules.sources.files import File
@@ -181,6 +185,7 @@ def list_rows(
     if has_labels:
         used += _fill_in_labels(listing, tables, features, first, options)
     unused = {name: cells for name, cells in first.items() if name not in used}
+    unused |= {name: _cells(tables, name) for name in unused if may_mark_rows(name)}
     account_for_columns(unused, options, report, _WHERE)
     known = {*main.features, *report.ledger.ignore}
     for table in tables:

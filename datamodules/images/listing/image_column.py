@@ -33,8 +33,9 @@ def is_row_index(name: str, cells: list[Any]) -> bool:
     """Whether a column has the name and the numbers that pandas, R or a spreadsheet give rows."""
     if not _COUNTER_NAME.fullmatch(column_key(name)):
         return False
-    numbers = set(map(id_text, cells))
-    return all(map(str.isdecimal, numbers)) and len(numbers) >= min(len(cells), 3)
+    numbers = [text for text in map(id_text, cells) if text.isdecimal()]
+    # A row of units or totals has no number.
+    return 2 * len(numbers) > len(cells) and len(set(numbers)) >= min(len(numbers), 3)
 
 
 def _counts_rows(name: str, cells: list[Any]) -> bool:

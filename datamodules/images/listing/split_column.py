@@ -18,7 +18,7 @@ RowSplits = list[str | None]
 _MOST_SPELLINGS = 24
 _INITIALS = {"y": "yes", "n": "no", "t": "true", "f": "false"}
 _CERTAIN_NAMES = ("split", "partition")
-_LIKELY_NAMES = (*_CERTAIN_NAMES, "subset", "set")
+_LIKELY_NAMES = (*_CERTAIN_NAMES, "subset", "set", "phase", "usage", "data_split", "split_name")
 _FLAG_NAME = re.compile(
     r"(?P<verb>is|in|for|usefor|usedfor)?(?:"
     + "|".join(f"(?P<{split}>{'|'.join(SPLIT_WORDS[split])})" for split in ("train", "val", "test"))

@@ -36,6 +36,10 @@ def pick_label_columns(columns: Columns, options: LabelOptions, where: str) -> l
     return choose_label_columns(columns, options.label_column, where)
 
 
+def may_mark_rows(name: str) -> bool:
+    return any(pattern.fullmatch(column_key(name)) for pattern in _ROW_MARKS)
+
+
 def account_for_columns(unused: Columns, options: LabelOptions, report: Report, where: str) -> None:
     """Names the unused columns in the summary, and refuses those that keep rows from training."""
     for name, cells in unused.items():

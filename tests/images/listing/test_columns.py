@@ -34,6 +34,7 @@ def load(tmp_path):
     [
         ({"index": range(6), "uid": ORDER}, "uid"),
         ({"Row No": range(1, 7), "photo": ORDER}, "photo"),
+        ({"index": [0, 1, 2, 3, 4, "Total"], "uid": ORDER}, "uid"),
         ({"n": range(6), "id": ORDER}, "id"),
         ({"": range(6), "code": ORDER}, "code"),
         ({"id": range(6), "image_id": ORDER}, "image_id"),
@@ -109,6 +110,7 @@ def test_a_vehicle_called_train_is_no_split(load):
     ("columns", "message"),
     [
         ({"phase": ["train", "test", "spare"] * 2}, "'spare' is none of"),
+        ({"phase": ["fit", "test"] * 3}, "'fit' is none of"),
         ({"partition": [0, 1, 2] * 2}, "is none of"),
         ({"phase": ["train", "test"] * 3, "set": ["test", "train"] * 3}, "they disagree"),
         ({"is_test": [0, 0, 0, 1, 1, "?"]}, "where 0 or 1 belongs"),
