@@ -7,6 +7,8 @@ builds it. When an entry is updated, the packs of unchanged units are linked, no
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,9 @@ class Blobs:
         self._ends = np.cumsum(entry.mapped(COUNTS).array)
         self._checksums = [entry.file_checksums(pack_name(n)) for n in range(len(self._ends))]
         self._first_blocks = np.array([pack.first_block for pack in self._checksums], np.int64)
+        # An empty pack has the same first block as the next, and must come before it.
+        self._in_block_order = np.lexsort(([p.size for p in self._checksums], self._first_blocks))
+        self._ascending_first_blocks = self._first_blocks[self._in_block_order]
         self._packs: dict[int, Mapped] = {}  # Each is mapped when it is first read.
         self._pack_addresses = np.zeros(len(self._ends), np.int64)
         allow_open_files(len(self._ends))
@@ -84,7 +89,7 @@ class Blobs:
         verified = self._entry.checksums.verified
         if not all_set(verified):
             starts = self._first_blocks[packs] * BLOCK_BYTES + self._offsets[numbers]
-            self._verify(unverified_blocks(verified, starts, self.sizes[numbers]), packs)
+            self._verify(unverified_blocks(verified, starts, self.sizes[numbers]))
         return self._addresses_of_packs(packs) + self._offsets[numbers]
 
     def unchecked_addresses(self, numbers: np.ndarray) -> np.ndarray:
@@ -95,16 +100,12 @@ class Blobs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Blobs, (self._entry,)
 
-    def _verify(self, blocks: np.ndarray, packs: np.ndarray) -> None:
-        """`blocks` are numbered through the whole entry, and lie in `packs`."""
-        for number in np.unique(packs).tolist() if len(blocks) else ():
-            checksums = self._checksums[number]
-            first = checksums.first_block
-            start, stop = blocks.searchsorted([first, first + len(checksums.expected)])
-            if start < stop:
-                pack = self._pack(number)
-                pack.refuse_shortened()
-                checksums.verify(pack.unchecked.data, blocks[start:stop] - first)
+    def _verify(self, blocks: np.ndarray) -> None:
+        """`blocks` are numbered through the whole entry, and ascend."""
+        packs = self._in_block_order[self._ascending_first_blocks.searchsorted(blocks, "right") - 1]
+        places = zip(packs.tolist(), (blocks - self._first_blocks[packs]).tolist(), strict=True)
+        for number, in_pack in groupby(places, key=itemgetter(0)):
+            self._pack(number).verify_blocks([block for _, block in in_pack])
 
     def _addresses_of_packs(self, packs: np.ndarray) -> np.ndarray:
         for number in packs[self._pack_addresses[packs] == 0].tolist():

@@ -1,6 +1,7 @@
 """An xxh3 checksum for each block of an entry's files, and which blocks have been verified."""
 
 import mmap
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,13 +86,14 @@ class FileChecksums:
     def verified(self) -> np.ndarray:
         return self.of_entry.verified[self.first_block :][: count_blocks(self.size)]
 
-    def verify(self, content: memoryview, blocks: np.ndarray) -> None:
+    def verify(self, content: memoryview, blocks: Iterable[int]) -> None:
         """Compares these blocks of the file's content with their checksums."""
-        starts = (blocks * BLOCK_BYTES).tolist()
-        found = [xxh3_64_intdigest(content[start : start + BLOCK_BYTES]) for start in starts]
-        if found != self.expected[blocks].tolist():
-            self.refuse()
-        self.verified[blocks] = True
+        expected, verified = self.of_entry.expected, self.of_entry.verified
+        for block in blocks:
+            found = xxh3_64_intdigest(content[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES])
+            if found != expected.item(self.first_block + block):
+                self.refuse()
+            verified[self.first_block + block] = True
 
     def refuse(self) -> NoReturn:
         self.of_entry.refuse(self.name)

@@ -60,7 +60,7 @@ class Mapped:
         """The whole array, all of it verified. To read a part of bulk data, index this object."""
         self.refuse_shortened()
         if self._checksums and not self._is_verified:
-            self._checksums.verify(self._content, np.flatnonzero(~self._checksums.verified))
+            self.verify_blocks(np.flatnonzero(~self._checksums.verified).tolist())
             self._is_verified = True
         return self.unchecked
 
@@ -76,6 +76,11 @@ class Mapped:
         starts, counts = np.broadcast_arrays(starts, counts)
         self._verify_bytes(self._offset + starts.ravel() * row_bytes, counts.ravel() * row_bytes)
         return self.unchecked
+
+    def verify_blocks(self, blocks: list[int]) -> None:
+        if blocks and self._checksums:
+            self.refuse_shortened()
+            self._checksums.verify(self._content, blocks)
 
     def refuse_shortened(self) -> None:
         if self._map is not None and self._map.size() < len(self._content):
@@ -104,9 +109,13 @@ class Mapped:
 
     def _open(self) -> mmap.mmap | None:
         """None for an empty file, which cannot be mapped."""
-        if self._checksums and not self.path.exists():
-            self._checksums.refuse()
-        with self.path.open("rb") as file:
+        try:
+            file = self.path.open("rb", buffering=0)
+        except FileNotFoundError:
+            if self._checksums:
+                self._checksums.refuse()
+            raise
+        with file:
             if not os.fstat(file.fileno()).st_size:
                 return None
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -121,7 +130,7 @@ class Mapped:
         if not self._checksums:
             return
         verified = self._checksums.verified
-        self._checksums.verify(self._content, unverified_blocks(verified, starts, sizes))
+        self.verify_blocks(unverified_blocks(verified, starts, sizes).tolist())
         self._is_verified = all_set(verified)
 
 

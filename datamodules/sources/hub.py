@@ -75,7 +75,9 @@ def load_parquet(file: File, cache: Cache) -> Any:
 
     datasets = _library(file)
     entry = cache.entry("parquet", file.identity, {}, file.stamp(), convert)
-    return datasets.Dataset.from_file(str(entry.folder / "rows.arrow"))
+    dataset = datasets.Dataset.from_file(str(entry.folder / "rows.arrow"))
+    dataset.cache_entry = entry  # It keeps the file on disk for workers that start later.
+    return dataset
 
 
 def dataset_identity(dataset: Any) -> str:
