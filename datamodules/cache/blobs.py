@@ -60,11 +60,15 @@ class Blobs:
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
         self._offsets, self.sizes = entry.mapped(SPANS).array.T
-        self._ends = np.cumsum(entry.mapped(COUNTS).array)
+        counts = entry.mapped(COUNTS).array
+        self._ends = np.cumsum(counts)
         self._checksums = [entry.file_checksums(pack_name(n)) for n in range(len(self._ends))]
+        pack_sizes = np.array([pack.size for pack in self._checksums], np.int64)
+        if not _lie_inside(self._offsets, self.sizes, counts, pack_sizes):
+            entry.checksums.refuse(SPANS)
         self._first_blocks = np.array([pack.first_block for pack in self._checksums], np.int64)
         # An empty pack has the same first block as the next, and must come before it.
-        self._in_block_order = np.lexsort(([p.size for p in self._checksums], self._first_blocks))
+        self._in_block_order = np.lexsort((pack_sizes, self._first_blocks))
         self._ascending_first_blocks = self._first_blocks[self._in_block_order]
         self._packs: dict[int, Mapped] = {}  # Each is mapped when it is first read.
         self._pack_addresses = np.zeros(len(self._ends), np.int64)
@@ -117,3 +121,13 @@ class Blobs:
             # If two threads get here at once, both must go on with the same map.
             self._packs.setdefault(number, self._entry.mapped(pack_name(number), np.uint8))
         return self._packs[number]
+
+
+def _lie_inside(
+    offsets: np.ndarray, sizes: np.ndarray, counts: np.ndarray, pack_sizes: np.ndarray
+) -> bool:
+    """Whether every blob lies inside its pack. Kernels take addresses on trust."""
+    if (counts < 0).any() or counts.sum() != len(sizes):
+        return False
+    room = np.repeat(pack_sizes, counts) - offsets
+    return bool(((offsets >= 0) & (sizes >= 0) & (sizes <= room)).all())

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import takewhile
+from itertools import chain
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -38,15 +38,22 @@ def read_log(folder: Path) -> list[BuiltUnit]:
     """The units that a folder's log lists, up to the first line that is not whole."""
     if not (folder / LOG).exists():
         return []
-    lines = (line.partition(b" ") for line in (folder / LOG).read_bytes().splitlines())
-    whole = takewhile(lambda line: line[0] == xxhash.xxh3_64_hexdigest(line[2]).encode(), lines)
-    return [BuiltUnit(*json.loads(text)) for _, _, text in whole]
+    units = []
+    for line in (folder / LOG).read_bytes().splitlines():
+        checksum, _, text = line.partition(b" ")
+        if checksum != xxhash.xxh3_64_hexdigest(text).encode():
+            break
+        units.append(BuiltUnit(*json.loads(text)))
+    return units
 
 
 def files_of(unit: BuiltUnit) -> list[str]:
-    return (
-        [*unit.spans, pack_name(unit.spans[COUNTS][0])] if COUNTS in unit.spans else [*unit.spans]
-    )
+    packs = [_pack_of(unit)] if COUNTS in unit.spans else []
+    return [*unit.spans, *packs]
+
+
+def _pack_of(unit: BuiltUnit) -> str:
+    return pack_name(unit.rows(COUNTS).start)
 
 
 class Builder:
@@ -125,14 +132,14 @@ class Builder:
         self._log = self._resources.enter_context((self.folder / LOG).open("wb"))
         for unit in self._built:
             self._write_to_log(unit)
-        return (unit for some in (first_missing, units) for unit in some)
+        return chain(first_missing, units)
 
     def _survived(self, unit: BuiltUnit) -> bool:
         pack = None
         try:
             arrays = {name: self._array(name).read(*span) for name, span in unit.spans.items()}
             if COUNTS in unit.spans:
-                name = pack_name(unit.spans[COUNTS][0])
+                name = _pack_of(unit)
                 pack = self.pack_checksums[name] = checksums_of(self.folder / name)
         # NumPy parses a header as Python, so a damaged one can raise any of these.
         except (FileNotFoundError, EOFError, ValueError, TypeError, SyntaxError, TokenError):
@@ -146,7 +153,7 @@ class Builder:
         arrays = {name: self._inherited_arrays[name][unit.rows(name)] for name in unit.spans}
         if COUNTS not in unit.spans:
             return UnitResult(arrays, unit.details)
-        old_name, name = pack_name(unit.spans[COUNTS][0]), f"{uuid.uuid4().hex}.pack"
+        old_name, name = _pack_of(unit), f"{uuid.uuid4().hex}.pack"
         try:
             os.link(self.previous.folder / old_name, self.folder / name)
         except OSError:  # The file system has no hard links.

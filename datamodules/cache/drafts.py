@@ -26,7 +26,7 @@ class Draft:
         previous: The entry for an earlier state of the source, if there is one.
     """
 
-    def __init__(self, folder: Path, previous: Entry | None, keep_all: bool = False) -> None:
+    def __init__(self, folder: Path, previous: Entry | None) -> None:
         self.folder, self.previous = folder, previous
         folder.mkdir(exist_ok=True)
         # Of a build that was killed, only the finished units are of use.
@@ -34,7 +34,7 @@ class Draft:
         if useful:
             useful |= {LOG, _REMEMBERED}
         for path in folder.iterdir():
-            if keep_all or path.name in useful:
+            if path.name in useful:
                 continue
             if path.is_dir():
                 shutil.rmtree(path)

@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import platformdirs
 from filelock import Timeout
 
@@ -57,8 +58,6 @@ class Cache:
         settings: Mapping[str, Any],
         stamp: Any,
         build: Build,
-        resumable: bool = False,
-        *,
         bulk: Sequence[str] = (),
     ) -> Entry:
         """Open the entry for this state of the source, building it first if need be.
@@ -87,7 +86,7 @@ class Cache:
             slot = common if _claim(common) else personal
             with locks.locked(slot):
                 return Entry.open(slot / name, source) or _build(
-                    slot / name, source, header, build, [*bulk, PACKS], resumable
+                    slot / name, source, header, build, [*bulk, PACKS]
                 )
         except OSError as error:
             short_write = error.errno is None and "written" in str(error)  # As NumPy reports it.
@@ -160,45 +159,43 @@ def _source_of(slot: Path) -> str | None:
 
 
 def _build(
-    folder: Path,
-    source: str,
-    header: dict[str, Any],
-    build: Build,
-    bulk: Sequence[str],
-    resumable: bool,
+    folder: Path, source: str, header: dict[str, Any], build: Build, bulk: Sequence[str]
 ) -> Entry:
-    slot, draft_folder = folder.parent, folder.with_suffix(_DRAFT_SUFFIX)
+    slot, draft = folder.parent, folder.with_suffix(_DRAFT_SUFFIX)
     (slot / TAG).write_text(_TAG_TEXT, encoding="ascii")
     (slot / _SOURCE).write_text(json.dumps({"source": source}), encoding="ascii")
     locks.remove(folder)  # If it is there, it is damaged.
-    newest_first = sorted(slot.glob(_ENTRY_NAMES), key=os.path.getmtime, reverse=True)
-    previous = next(filter(None, (Entry.open(path, source) for path in newest_first)), None)
     for log in slot.glob(f"*{_DRAFT_SUFFIX}/{LOG}"):
-        if not draft_folder.exists():  # The source has changed since that build was killed.
-            log.parent.rename(draft_folder)
-    _remove_folders(slot, keep=[draft_folder, previous.folder if previous else None])
+        if not draft.exists():  # The source has changed since that build was killed.
+            log.parent.rename(draft)
     try:
-        try:
-            draft = Draft(draft_folder, previous, resumable)
-            details = build(draft)
-        except DamagedCacheError:
-            if previous is None or (previous.folder / MANIFEST).exists():
-                raise  # The damage is in another entry, which this one is worked out from.
-            draft = Draft(draft_folder, None)
-            details = build(draft)
+        details, pack_checksums = _fill(draft, source, build)
         header = {**header, "details": dict(details)}
-        published = entries.publish(
-            draft_folder, folder, header, bulk, draft.builder.pack_checksums
-        )
+        manifest, checksums = entries.publish(draft, folder, header, bulk, pack_checksums)
     except BaseException as error:
         was_stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-        if not (was_stopped and (draft_folder / LOG).exists()):
-            shutil.rmtree(draft_folder, ignore_errors=True)
+        if not (was_stopped and (draft / LOG).exists()):
+            shutil.rmtree(draft, ignore_errors=True)
         raise
-    draft.previous = draft.builder.previous = previous = None  # This ends our lease on it.
-    del draft
     _remove_folders(slot, keep=[folder])
-    return Entry(folder, *published, source)
+    return Entry(folder, manifest, checksums, source)
+
+
+def _fill(
+    folder: Path, source: str, build: Build
+) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
+    """Runs `build` in a draft. Our lease on the previous entry ends when this returns."""
+    newest_first = sorted(folder.parent.glob(_ENTRY_NAMES), key=os.path.getmtime, reverse=True)
+    previous = next(filter(None, (Entry.open(path, source) for path in newest_first)), None)
+    _remove_folders(folder.parent, keep=[folder, previous.folder if previous else None])
+    draft = Draft(folder, previous)
+    try:
+        return build(draft), draft.builder.pack_checksums
+    except DamagedCacheError:
+        if previous is None or (previous.folder / MANIFEST).exists():
+            raise  # The damage is in another entry, which this one is worked out from.
+    draft = Draft(folder, None)
+    return build(draft), draft.builder.pack_checksums
 
 
 def _tidy(entry: Entry) -> None:

@@ -137,3 +137,14 @@ def test_an_added_item_changes_few_groups():
     )
     assert b"".join(after) == hashes.tobytes() and max(map(len, after)) <= 64 * 8
     assert 1 <= len(set(after) - set(before)) <= 4
+
+
+def test_a_blob_that_reaches_past_its_pack_is_refused_though_its_checksum_is_right(tmp_path):
+    def build(draft):
+        pack = write_blobs(draft.folder, [b"abc"])
+        pack.spans[0, 1] += 1
+        draft.build_units([Unit(0, 0)], partial(map, lambda _: UnitResult({}, blobs=pack)))
+        return {}
+
+    with pytest.raises(DamagedCacheError, match="spans"):
+        Blobs(Cache(tmp_path).entry("test", "", {}, 0, build))

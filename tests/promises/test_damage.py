@@ -1,6 +1,8 @@
 """No damaged cache is trusted: each file of each kind of cache is damaged in turn."""
 
+import gc
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 
 from datamodules import DataError, MemmapDataModule, TokenDataModule
 from datamodules.cache import blobs, checksums, entries
+from recipes.command import main
 from tests.cache.damage import DAMAGES, damage
 from tests.text.support import numbered_chats, usual_tokenizer
 from tests.training import as_bytes, ready
@@ -76,3 +79,17 @@ def test_the_cache_of_a_compressed_npz(tmp_path):
     path = tmp_path / "data.npz"
     np.savez_compressed(path, x=np.random.default_rng(0).random((60, 20)), y=np.arange(60) % 3)
     assert_no_damage_reaches_a_batch(lambda **options: MemmapDataModule(path, **options), tmp_path)
+
+
+def test_workers_that_start_late_find_a_cache_that_was_replaced_and_cleared(own_case, tmp_path):
+    if not own_case.caches:
+        pytest.skip("has no cache")
+    options = {"cache_dir": tmp_path / "cache", "num_workers": 0}
+    loader = ready(own_case.make(**options)).train_dataloader()
+    for_a_worker = pickle.dumps(loader)
+    for path in own_case.folder.rglob("*.*"):
+        path.touch()
+    ready(own_case.make(**options))
+    gc.collect()
+    main(["cache", "clear", "--cache_dir", str(tmp_path / "cache")])
+    assert list(map(as_bytes, pickle.loads(for_a_worker))) == list(map(as_bytes, loader))

@@ -5,7 +5,7 @@ A symmetry is a number of three bits. The picture is first transposed, and then 
 
 import numpy as np
 
-from augment.jit import helper
+from augment.kernels.jit import helper
 from datamodules.images.quality.layout import BLUE_AT, BOX_AT, COLOUR_SIDE, FILLED_AT, RED_AT, SIDE
 from datamodules.images.quality.sketching import HASHED_FREQUENCIES
 

@@ -1,1 +1,0 @@
-from augment.kernels.buffers import empty  # noqa: F401

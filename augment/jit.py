@@ -1,1 +1,0 @@
-from augment.kernels.jit import helper, kernel  # noqa: F401

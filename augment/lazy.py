@@ -1,1 +1,0 @@
-from augment.kernels.lazy import lazy_kernel  # noqa: F401

@@ -1,1 +1,0 @@
-from augment.kernels.memory import copy_run, prefetch  # noqa: F401

@@ -1,1 +1,0 @@
-from augment.kernels.transfer import channel_values, upload  # noqa: F401
