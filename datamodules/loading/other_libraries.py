@@ -1,8 +1,9 @@
 """What Lightning's prediction writers and Accelerate expect of a `DataLoader`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from datamodules.errors import DataError
 from datamodules.loading.transfer import map_tensors
 
 _RECENT_BATCHES = 4
+_open_passes: list[bool] = []  # The `steps_differ` of each evaluation pass.
 
 
 class BatchIndices(_IndexBatchSamplerWrapper):
@@ -33,23 +35,35 @@ class BatchIndices(_IndexBatchSamplerWrapper):
 def uneven_gathers(steps_differ: bool) -> Iterator[None]:
     """Lets Accelerate's `gather_for_metrics` join batches whose sizes differ between ranks.
 
-    Evaluation repeats no sample to even them out, and Accelerate would abort the process.
+    Evaluation repeats no sample to even them out, and Accelerate would abort the process. So its
+    method is replaced for as long as any evaluation pass is open.
 
     Args:
         steps_differ: Some ranks stop a step early, so that the others would wait for ever.
     """
     accelerator = getattr(sys.modules.get("accelerate"), "Accelerator", None)
-    if accelerator is None or hasattr(accelerator.gather_for_metrics, "joins_uneven_batches"):
+    if accelerator is None:
         yield
         return
-    original = accelerator.gather_for_metrics
+    if not _open_passes:
+        accelerator.gather_for_metrics = _joining(accelerator.gather_for_metrics)
+    _open_passes.append(steps_differ)
+    try:
+        yield
+    finally:
+        _open_passes.remove(steps_differ)
+        if not _open_passes:
+            accelerator.gather_for_metrics = accelerator.gather_for_metrics.__wrapped__
 
+
+def _joining(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
     def gather_for_metrics(self: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-        if steps_differ:
+        if any(_open_passes):
             raise DataError(
-                "With batch_size=1, some ranks have one evaluation batch fewer, so "
-                "gather_for_metrics cannot be called for each. Use a batch_size of 2 or more, or "
-                "collect the results in a list and gather that after the loop."
+                "Some ranks have one evaluation batch fewer, so gather_for_metrics cannot be "
+                "called for each. Collect the results in a list and gather that after the loop. "
+                "With data that has an index, a batch_size of 2 or more avoids this too."
             )
 
         def join(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,12 +74,7 @@ def uneven_gathers(steps_differ: bool) -> Iterator[None]:
             return original(self, input_data, use_gather_object)
         return map_tensors(join, input_data)
 
-    gather_for_metrics.joins_uneven_batches = True  # type: ignore[attr-defined]
-    accelerator.gather_for_metrics = gather_for_metrics
-    try:
-        yield
-    finally:
-        accelerator.gather_for_metrics = original
+    return gather_for_metrics
 
 
 def _is_all_tensors(value: Any) -> bool:

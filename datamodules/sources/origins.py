@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -51,10 +50,6 @@ class Origin:
     stamp: Any
     chunks: Callable[[Collection[str]], Iterator[Chunk]]
     file: File | None = None
-
-    @property
-    def path(self) -> Path | None:
-        return self.file.local_path() if self.file else None
 
     @property
     def namer(self) -> Namer:

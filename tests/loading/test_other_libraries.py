@@ -95,6 +95,11 @@ def run_rank():
         for batch in DatasetDataModule(rows, rows, batch_size=1).val_dataloader():
             accelerator.gather_for_metrics(batch)
 
+    options = {"batch_size": 4, "num_workers": 0}
+    loader = DatasetDataModule(rows, numbers_stream(15, 1), **options).val_dataloader()
+    gathered = [accelerator.gather_for_metrics(batch["id"]) for batch in loader]
+    assert sorted(torch.cat(gathered).tolist()) == list(range(15))
+
     for shards in (16, 3):
         unseeded = numbers_stream(64, shards).shuffle(buffer_size=5).map(lambda row: row)
         # This also fails if `datasets` changes where a stream notes that it was split.

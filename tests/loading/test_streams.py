@@ -61,6 +61,10 @@ def library_stream(sizes=SHARD_SIZES):
     return whole.to_iterable_dataset(num_shards=len(sizes))
 
 
+def shuffled_stream():
+    return library_stream([10, 11]).shuffle(seed=0, buffer_size=6)
+
+
 @pytest.mark.parametrize("stream", [Counting(), ShardsItself()], ids=["whole", "self-sharding"])
 @pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 2}, {}])
 def test_a_stream_gives_every_sample_once_and_no_batch_of_one(stream, options):
@@ -88,7 +92,7 @@ def test_mixing_and_the_streams_own_draws_follow_the_seed_and_the_epoch():
     torch.testing.assert_close([first, second], again)
 
 
-@pytest.mark.parametrize("make", [Counting, partial(library_stream, [10, 11])])
+@pytest.mark.parametrize("make", [Counting, partial(library_stream, [10, 11]), shuffled_stream])
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_resumed_stream_goes_on_with_the_next_batch(tmp_path, make, accumulate):
     def fit(checkpoint=None, **options):
@@ -104,6 +108,19 @@ def test_a_resumed_stream_goes_on_with_the_next_batch(tmp_path, make, accumulate
         resumed = fit(path)
         assert resumed.seen == unbroken.seen[behind:]
         assert resumed.weights().equal(unbroken.weights())
+
+
+def test_far_into_a_shuffled_stream_a_resume_says_what_it_leaves_out(tmp_path, monkeypatch):
+    def fit(steps, checkpoint=None):
+        data = DatasetDataModule(shuffled_stream(), batch_size=4, num_workers=0)
+        trainer = quiet_trainer(max_steps=steps)
+        trainer.fit(Ids(), data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+
+    monkeypatch.setattr("datamodules.loading.streams.reader._MOST_REREAD_SAMPLES", 4)
+    fit(2)
+    with pytest.warns(UserWarning, match="shuffle buffer are left out"):
+        fit(3, tmp_path / "last.ckpt")
 
 
 @pytest.mark.parametrize("option", [{"val_split": 0.1}, {"balance": "sqrt"}, {"subset": 5}])

@@ -14,14 +14,21 @@ def is_datasets_stream(stream: Any) -> bool:
     return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(stream).__mro__)
 
 
+def is_shuffled(stream: Any) -> bool:
+    return is_datasets_stream(stream) and bool(_generators_in(stream))
+
+
 def shuffle_key(stream: Any) -> int:
     """Stands for the seeds that the stream was shuffled or interleaved with."""
+    states = (str(generator.bit_generator.state) for generator in _generators_in(stream))
+    return derive_key(*states) >> 1
 
+
+def _generators_in(stream: Any) -> list[np.random.Generator]:
     def is_librarys(value: Any) -> bool:
         return isinstance(value, list) or type(value).__module__.startswith("datasets.iterable")
 
-    generators = held_by(stream, lambda value: isinstance(value, np.random.Generator), is_librarys)
-    return derive_key(*(str(generator.bit_generator.state) for generator in generators)) >> 1
+    return held_by(stream, lambda value: isinstance(value, np.random.Generator), is_librarys)
 
 
 def share_of(stream: Any, rank: int, world_size: int) -> Any:

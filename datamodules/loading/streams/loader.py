@@ -156,9 +156,8 @@ class StreamLoader(BaseLoader):
         wanted = self.settings.num_workers
         if is_datasets_stream(reader.stream):
             cores = min(usable_cores(run.ranks_on_node), _MOST_DEFAULT_WORKERS)
-            return min(
-                cores if wanted is None else wanted, reader.stream.num_shards
-            )  # This rank's.
+            own_shards = reader.stream.num_shards  # The stream has been split by rank already.
+            return min(cores if wanted is None else wanted, own_shards)
         # Each further worker would have to read all of any other stream, and so gain nothing.
         wanted = 1 if wanted is None else wanted
         return wanted if self.stream.shard is False else min(wanted, 1)

@@ -1,6 +1,7 @@
 """Keeping ranks in step when nobody knows how long their streams are."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import DataError
+from datamodules.loading.other_libraries import uneven_gathers
 
 
 @cache
@@ -39,7 +41,8 @@ def in_step(batches: Iterator[Any], training: bool, fresh: bool) -> Iterator[Any
         batch, holders = _share(batches)
         if len(holders) == dist.get_world_size():
             fresh = False
-            yield batch
+            with nullcontext() if training else uneven_gathers(steps_differ=False):
+                yield batch
             continue
         if fresh and holders:
             raise DataError(
@@ -49,7 +52,8 @@ def in_step(batches: Iterator[Any], training: bool, fresh: bool) -> Iterator[Any
         if holders and training:
             rank_zero_warn(f"The stream's last {len(holders)} batches are too few for a step.")
         elif batch is not None:
-            yield batch
+            with uneven_gathers(steps_differ=True):
+                yield batch
         return
 
 

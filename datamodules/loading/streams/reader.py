@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,9 +17,14 @@ from datamodules.loading import transport, user_code
 from datamodules.loading.dataset_source import Collate
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.sample_digest import sample_digest
+from datamodules.loading.streams.datasets_streams import is_shuffled
 
 # How to go on after a batch: load this state of the stream, if any, and skip so many samples.
 Place = tuple[Any, int]
+
+# The state of a `datasets` stream lacks its shuffle buffer. Reading from the start loses nothing,
+# so that is how a worker resumes until it would take too long.
+_MOST_REREAD_SAMPLES = 50_000
 
 
 class StreamBatch(NamedTuple):
@@ -98,8 +104,15 @@ class StreamReader(IterableDataset[StreamBatch]):
 
     def _chunks(self, worker: int, pipelines: list[Any]) -> Iterator[tuple[list[Any], Place]]:
         state, skip = self.places.get(worker, (None, 0))
+        has_buffer = is_shuffled(self.stream)
         if state is not None:
             self.stream.load_state_dict(copy.deepcopy(state))
+            if has_buffer:
+                warnings.warn(
+                    "The stream goes on from its own state, so the samples that were in its "
+                    "shuffle buffer are left out of this epoch.",
+                    stacklevel=1,
+                )
         keeps_state = self.training and hasattr(self.stream, "load_state_dict")
         samples, taken, span = None, 0, self.batch_size * self.stride
         key = derive_key(self.key, repr(state)) if state is not None else self.key
@@ -115,7 +128,9 @@ class StreamReader(IterableDataset[StreamBatch]):
                     f"{taken} or a later one of the stream", error
                 ) from error
             taken += span
-            if chunk:
+            if chunk and has_buffer and taken <= _MOST_REREAD_SAMPLES:
+                yield chunk, (state, taken)
+            elif chunk:
                 now = copy.deepcopy(self.stream.state_dict()) if keeps_state else None
                 keeps_state = keeps_state and (taken - span > skip or _is_plain(now))
                 yield chunk, (now, 0) if keeps_state else (state, taken)
