@@ -28,6 +28,7 @@ _RECORD = np.dtype([("hash", np.uint64), ("row", np.int64)])
 # Where columns have few values, a row that occurs more often than this is simply a common one.
 _MOST_COPIES = 10
 _FEW = 8
+_LARGEST_JOINED_SHARE = 0.5
 _LEAST_CHANCE_OF_A_REPEAT = 1e-6
 _SAMPLED_ROWS = 512
 _WIDEST_SAMPLED_ROW = 4096
@@ -75,7 +76,7 @@ def with_copies_together(
         inputs: Each split's input columns, in one order.
 
     Returns:
-        The training data, in which copies share a split key unless it had keys, and those copies.
+        The training data, in which copies share a split key, and those copies.
     """
     train = parts["train"]
     splits = [split for split in ("train", "val", "test") if split in parts]
@@ -95,8 +96,9 @@ def with_copies_together(
         report.add(
             OVERLAP, "flagged", "train", train.names_of(rows), reasons, rows=rows, twins=names
         )
-    if len(own.rows) and train.split_keys is None and "val" not in parts:
-        train = replace(train, split_keys=own)  # type: ignore[arg-type]
+    if len(own.rows) and "val" not in parts:
+        keys: Any = own if train.split_keys is None else _joined_groups(train.split_keys, own)
+        train = replace(train, split_keys=keys)
     return train, own
 
 
@@ -118,6 +120,19 @@ def describe_copies(copies: Copies, train: SplitData[Any], held_out: SplitData[A
         f"{len(leaked):,} validation rows, such as {held_out.names[int(leaked[0])]}, have copies "
         "in training, because group_by or the order of the rows decides the split."
     )
+
+
+def _joined_groups(keys: np.ndarray, copies: Copies) -> np.ndarray:
+    """The keys, with one for all groups that share a row, unless that leaves too few to split."""
+    distinct, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    leaders, left, right = np.arange(len(distinct)), groups[copies.rows], groups[copies.firsts]
+    while (apart := leaders[left] != leaders[right]).any():
+        pairs = np.sort([leaders[left[apart]], leaders[right[apart]]], axis=0)
+        np.minimum.at(leaders, pairs[1], pairs[0])
+        while (leaders[leaders] != leaders).any():
+            leaders = leaders[leaders]
+    is_too_large = np.bincount(leaders, sizes)[leaders] > _LARGEST_JOINED_SHARE * len(keys)
+    return np.where(is_too_large, distinct, distinct[leaders])[groups]
 
 
 def _among(rows: Rows, numbers: np.ndarray) -> np.ndarray:

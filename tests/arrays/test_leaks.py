@@ -111,10 +111,20 @@ def test_training_rows_that_val_or_test_holds_are_flagged_and_can_be_dropped():
         MemmapDataModule(x, drop="overlap", clean=False, **others)
 
 
-@pytest.mark.parametrize("options", [{"hold_out": "tail"}, {"group_by": np.arange(400) // 10}])
+@pytest.mark.parametrize(
+    "options", [{"hold_out": "tail"}, {"group_by": np.random.default_rng(0).integers(20, size=400)}]
+)
 def test_copies_across_a_split_that_the_user_chose_are_named(options):
     summary = MemmapDataModule(np.tile(DISTINCT["floats"], (2, 1)), **options).summary()
     assert "have copies in training" in summary
+
+
+@pytest.mark.parametrize("fold", range(3))
+def test_groups_that_share_a_row_stay_on_one_side(fold):
+    x, groups = RNG(0).normal(size=(600, 3)), np.arange(600) // 10
+    x[10::30], x[21::30] = x[0::30], x[11::30]  # Each three groups form a chain.
+    train, val = sides(MemmapDataModule(x, group_by=groups, fold=fold, num_folds=3))
+    assert not set(train // 30) & set(val // 30) and 180 <= len(val) <= 210
 
 
 SERIES = np.arange(600.0)
