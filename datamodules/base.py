@@ -18,7 +18,7 @@ from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
 from datamodules.inspection import show
 from datamodules.inspection.page import Page
-from datamodules.loading import run
+from datamodules.loading import agreement, run
 from datamodules.loading.base_loader import BaseLoader, EpochCounter
 from datamodules.loading.loader import Loader
 from datamodules.loading.resume import ExactResume
@@ -32,7 +32,7 @@ from datamodules.preparing.plain_values import describe, plain_arguments
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored, refuse_changes
 from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings, SharedArguments
-from datamodules.preparing.split_data import Splits
+from datamodules.preparing.split_data import SplitData, Splits
 
 if TYPE_CHECKING:
     from datamodules.tuning.search import Tuning
@@ -85,6 +85,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._only_predicts = self._fitting = self._model_checked = False
         self._last_summary = ""
         self._last_ranks: dict[str, str] = {}
+        self._failure: Exception | None = None
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
         self._epoch_counter = EpochCounter()
@@ -308,20 +309,28 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def prepare_data(self) -> None:
         trainer = run.running(self.trainer)
-        self._prepare_stage(trainer.state.fn if trainer else None)
+        try:
+            self._prepare_stage(trainer.state.fn if trainer else None)
+        except Exception as error:
+            if trainer is None or trainer.world_size == 1:
+                raise
+            self._failure = error  # It is raised in `setup`, where the other ranks can be told.
 
     def setup(self, stage: str | None = None) -> None:
         trainer = run.running(self.trainer)
         if stage in ("fit", None):
             self._share_seed(trainer)
+            self._note_ranks(trainer)
         if trainer and stage == "fit":
             ExactResume.add_to(trainer)
             self._fitting = True
         self._model_checked, self._training_loader = False, None
-        prepared = self._prepare_stage(stage)
-        for split in _STAGE_SPLITS.get(stage or "fit", ()):
-            if split in prepared.splits:  # Whatever is wrong with a loader shows before step 1.
-                self._check_loader(split, prepared)
+        if trainer:
+            agreement.average_counts_exactly(trainer)
+        if trainer or stage in ("fit", None):
+            agreement.agree(partial(self._set_up_stage, stage or "fit"))
+        else:  # In the user's own loop, one rank may evaluate by itself.
+            self._set_up_stage(stage or "fit")
         if (summary := self.summary()) != self._last_summary:
             self._last_summary = summary
             rank_zero_info(summary)
@@ -382,13 +391,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
                 in_use = describe(getattr(self, name))
                 described[name] = self._restored.settings.get(name, in_use)
         described["seed"] = str(self.seed)
-        now = self._run()
-        if run.running(self.trainer) or now.world_size > 1:  # A checkpoint may be saved afterwards.
-            self._last_ranks["the number of ranks"] = str(now.world_size)
-            self._last_ranks["accumulate_grad_batches"] = str(now.accumulate)
         if train := self.parts.get("train"):
-            content = digest([train.fingerprint, train.rows.digest()])[:8]
-            described["the training data"] = f"{len(train.rows):,} samples (fingerprint {content})"
+            described["the training data"] = _describe_data(train)
         return described | self._last_ranks
 
     def __getstate__(self) -> dict[str, Any]:
@@ -400,6 +404,32 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._kind = call_with(self.kind_type, self.given_arguments)
 
     # Preparing and loading.
+
+    def _set_up_stage(self, stage: str) -> dict[str, str]:
+        """Prepare, check the loaders, and describe what all ranks must have in common."""
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+        prepared = self._prepare_stage(stage)
+        for split in _STAGE_SPLITS.get(stage, ()):
+            if split in prepared.splits:  # Whatever is wrong with a loader shows before step 1.
+                self._check_loader(split, prepared)
+        if run.distributed_ranks()[1] == 1:
+            return {}
+        described = self.run_settings() | {"the list of classes": digest(self.classes)[:8]}
+        if stage != "fit":
+            del described["seed"]  # Ranks share one only for training.
+        for split in _STAGE_SPLITS.get(stage, ("predict",)):
+            if split != "train" and split in prepared.splits:
+                described[f"the {split} data"] = _describe_data(prepared.splits[split])
+        return described
+
+    def _note_ranks(self, trainer: L.Trainer | None) -> None:
+        """As the run was set up. A callback may change the accumulation from epoch to epoch."""
+        now = self._run()
+        if trainer or now.world_size > 1:
+            self._last_ranks["the number of ranks"] = str(now.world_size)
+            self._last_ranks["accumulate_grad_batches"] = str(now.accumulate)
 
     def _prepare_stage(self, stage: str | None) -> Prepared:
         if self._prepared is not None and self._kind.has_changed(self._prepared):
@@ -459,3 +489,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         given = plain_arguments(self.given_arguments)
         places = {name: given[name] for name in self.location_arguments if given.get(name)}
         return show.Subject(self._kind, prepared, places, self.run_settings())
+
+
+def _describe_data(data: SplitData[Any]) -> str:
+    content = digest([data.fingerprint, data.rows.digest()])[:8]
+    return f"{len(data.rows):,} samples (fingerprint {content})"

@@ -3,6 +3,7 @@
 import errno
 import gc
 import pickle
+import signal
 import time
 import warnings
 from collections import deque
@@ -189,6 +190,8 @@ def _unchanged(batch: Any) -> Any:
 
 def _set_up_worker(inherited: list[open_files.OpenFile], _: int) -> None:
     open_files.reopen(inherited)
+    # Ctrl-C reaches the workers too, but the training process may want one more batch from them.
+    signal.signal(signal.SIGINT, lambda *_: None)
     gc.freeze()  # Collecting what it inherited would copy that: over 100 MB for each worker.
     keep_process_to_one_core()
     spare_shared_memory()

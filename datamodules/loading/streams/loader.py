@@ -103,14 +103,16 @@ class StreamLoader(BaseLoader):
         # The workers' places mean nothing to another number of workers.
         workers = start.get("workers", self._worker_count(reader, run))
         places: dict[int, Place] = dict(start.get("places", {}))
+        next_worker = start.get("next_worker", 0)
         reader = replace(reader, places=dict(places))
         execution = Execution("process", workers, self.settings.prefetch_factor or 2)
         pin = run.device.type == "cuda" and self.settings.pin_memory is not False
         read = processes.read_stream(reader, execution) if workers else iter(reader)
 
         def own_batches() -> Iterator[Any]:
-            for batch, worker, place in read:
-                places[worker] = place
+            nonlocal next_worker
+            for batch, worker, place in _in_turn(read, next_worker):
+                places[worker], next_worker = place, (worker + 1) % max(workers, 1)
                 yield transport.from_transport(batch)
 
         with closing(read):
@@ -121,6 +123,7 @@ class StreamLoader(BaseLoader):
                 self._recent[number + 1] = {
                     "workers": workers,
                     "places": dict(places),
+                    "next_worker": next_worker,
                     "shuffled_by": shuffled_by,
                 }
                 self._recent.pop(number - run.accumulate - _FETCHED_AHEAD, None)
@@ -171,3 +174,19 @@ def _refuse_unequal_streams(reader: StreamReader) -> None:
             "shard_streams=False. If not, give it one order on all ranks and set "
             "shard_streams=True."
         )
+
+
+def _in_turn(batches: Iterator[Any], first_worker: int) -> Iterator[Any]:
+    """Begin each round of the workers with the one whose turn it was when the run was saved."""
+    held: list[Any] = []
+    previous = -1
+    for batch in batches:
+        if batch.worker <= previous:
+            yield from held
+            held = []
+        previous = batch.worker
+        if batch.worker < first_worker:
+            held.append(batch)
+        else:
+            yield batch
+    yield from held

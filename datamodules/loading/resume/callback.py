@@ -1,0 +1,333 @@
+"""The callback that a DataModule adds to its Trainer, to make resuming exact."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from datamodules.errors import DataError
+from datamodules.loading import global_random
+from datamodules.loading.resume import loops
+from datamodules.loading.resume.buffers import Buffers
+from datamodules.loading.resume.position import Position
+from datamodules.loading.resume.stopping import StopTogether
+
+CHECKPOINT_KEY = "datamodules_resume"
+_HALF_A_STEP = "it was saved after an exception in the middle of an optimiser step"
+_RANKS_APART = "it was saved after an exception that did not stop all ranks in the same step"
+
+
+class ExactResume(L.Callback):
+    """Saves the position after the last whole optimiser step, and each rank's state there.
+
+    A checkpoint holds no gradients, so batches since that step are taken again. For that, the
+    random state and the model's buffers are noted whenever an accumulation window begins.
+
+    Args:
+        allow_inexact: Go on from a checkpoint that cannot lead to an unbroken run's weights.
+    """
+
+    def __init__(self, allow_inexact: bool = False) -> None:
+        self.allow_inexact = allow_inexact
+        self._position: Position | None = None
+        # This rank's state at `_position`. It is None while that is still the present state.
+        self._snapshot: dict[str, Any] | None = None
+        # A checkpoint's entry, from when it is loaded until training goes on from it.
+        self._loaded: dict[str, Any] | None = None
+        # The entry and the data's settings of a fit that ended in the middle of an epoch.
+        self._unfinished: tuple[dict[str, Any], Any] | None = None
+        self._earlier_sums: loops.EpochSums = {}
+        self._buffers: Buffers | None = None
+        self._together: StopTogether | None = None
+        self._cancel_resume: Callable[[], None] | None = None
+        self._steps_before_batch: int | None = None
+        self._is_stepping = False
+        self._inexact: str | None = None
+
+    @classmethod
+    def of(cls, trainer: L.Trainer) -> "ExactResume | None":
+        """The Trainer's own. It has none while Lightning's tuner has set the callbacks aside."""
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        return next((callback for callback in callbacks if isinstance(callback, cls)), None)
+
+    @classmethod
+    def add_to(cls, trainer: L.Trainer) -> None:
+        """It comes first, so that it has seen each hook before another callback saves there."""
+        own = cls.of(trainer) or cls()
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks[:] = [own, *(callback for callback in callbacks if callback is not own)]
+
+    def stream_start(self, trainer: L.Trainer) -> dict[str, Any] | None:
+        """Where this rank's stream is to go on, if the run is being resumed."""
+        if self._loaded is None:
+            return None
+        epoch, _ = Position.from_saved(self._loaded).next_batch
+        return _own_part(self._loaded, trainer).get("stream") or {"epoch": epoch}
+
+    # The start and the end of a run.
+
+    def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if stage != TrainerFn.FITTING:
+            return
+        self._position = self._snapshot = self._loaded = self._inexact = None
+        self._is_stepping, self._steps_before_batch, self._earlier_sums = False, None, {}
+        if trainer.world_size > 1 and dist.is_initialized():
+            self._together = StopTogether()
+        if self._unfinished and self._unfinished[1] == _data_settings(trainer):
+            # Lightning counts the epoch as done. A checkpoint, if there is one, is loaded later.
+            self._loaded = self._unfinished[0]
+            counters = trainer.fit_loop.state_dict()
+            loops.rewrite_counters(counters, Position.from_saved(self._loaded))
+            trainer.fit_loop.load_state_dict(counters)
+
+    def on_sanity_check_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._together:
+            self._together.take_over_sigterm()
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._together:
+            self._together.take_over_sigterm()
+        self._buffers, self._unfinished = Buffers(pl_module), None
+        if self._loaded:
+            position = Position.from_saved(self._loaded)
+            self._cancel_resume = loops.before_next_batches(
+                trainer, partial(self._go_on, trainer, position)
+            )
+
+    def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._position and self._position.is_mid_epoch:
+            # The model lives on, so only the stream and the epoch's sums need to be put back.
+            own = self._snapshot or self._own_state(trainer, self._position)
+            kept = {"stream": own["stream"], "sums": own["sums"]}
+            entry = asdict(self._present_position(trainer)) | {"ranks": [kept] * trainer.world_size}
+            self._unfinished = entry, _data_settings(trainer)
+        if self._together:
+            self._together.poll(trainer)
+            if trainer.received_sigterm:
+                raise SIGTERMException
+
+    def on_exception(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, exception: BaseException
+    ) -> None:
+        if self._cancel_resume:
+            self._cancel_resume()
+        has_stepped = self._steps_before_batch not in (None, trainer.global_step)
+        can_strike_anywhere = isinstance(exception, KeyboardInterrupt | torch.OutOfMemoryError)
+        if has_stepped or (self._is_stepping and can_strike_anywhere):
+            self._inexact = _HALF_A_STEP
+
+    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
+        if self._together:
+            self._together.close()
+        self._together = self._cancel_resume = None
+
+    # Following the run.
+
+    def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._loaded:
+            self._restore(trainer)
+        self._position = replace(loops.position_now(trainer), step=0, is_last=False)
+        self._earlier_sums = {}
+        self._take_snapshot(trainer)
+
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._steps_before_batch = trainer.global_step
+        if self._snapshot is None:
+            self._position = replace(loops.position_now(trainer), is_last=False)
+            self._take_snapshot(trainer)
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        self._is_stepping = True
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
+        if self._earlier_sums:
+            loops.add_epoch_sums(trainer, self._earlier_sums)
+        now = loops.position_now(trainer)
+        if now.is_last or now.step % trainer.accumulate_grad_batches == 0:
+            self._position, self._snapshot = replace(now, pending="validation"), None
+        self._is_stepping, self._steps_before_batch = False, None
+        if self._together:
+            self._together.poll(trainer)
+
+    def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._validation_is_pending(trainer):
+            self._take_snapshot(trainer)
+
+    def on_validation_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if self._position and self._validation_is_pending(trainer):
+            self._position, self._snapshot = replace(self._position, pending="step_end"), None
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        now = loops.position_now(trainer)
+        self._steps_before_batch = None
+        if not now.is_last:  # The run stops early, and Lightning is about to clear its sums.
+            self._earlier_sums |= loops.epoch_sums(trainer)
+            return
+        # These metrics were not logged again after a resume, so Lightning does not know them.
+        for name, (total, count) in self._earlier_sums.items():
+            trainer.callback_metrics[name] = total if count is None else total / count
+        self._earlier_sums, self._snapshot = {}, None
+        self._position = Position(
+            now.epoch + 1, 0, now.total_steps, now.logger_step, pending="epoch_schedulers"
+        )
+
+    # Saving.
+
+    def on_save_checkpoint(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._position is None:
+            if self._loaded:
+                checkpoint[CHECKPOINT_KEY] = self._loaded
+            return
+        position = self._present_position(trainer)
+        own = self._snapshot or self._own_state(trainer, position)
+        # Ranks of DDP share rank 0's buffers, but those of a sharded model keep their own.
+        has_own_buffers = trainer.world_size > 1 and not isinstance(trainer.strategy, DDPStrategy)
+        if self._snapshot is None and self._buffers and has_own_buffers:
+            own = own | {"buffers": self._buffers.copy()}
+        logged = trainer.callback_metrics.items()
+        metrics = {name: value.detach() for name, value in logged if torch.is_tensor(value)}
+        own = move_data_to_device(own | {"metrics": metrics}, torch.device("cpu"))
+        ranks, inexact = self._from_all_ranks(trainer, own, position)
+        checkpoint[CHECKPOINT_KEY] = asdict(position) | {
+            "accumulate": trainer.accumulate_grad_batches,
+            "ranks": ranks,
+            "inexact": inexact,
+        }
+
+    def _present_position(self, trainer: L.Trainer) -> Position:
+        """The position, less what Lightning has done since without calling a hook."""
+        position, now = self._position, loops.position_now(trainer)
+        assert position is not None
+        if position.pending == "epoch_schedulers":
+            is_done = now.epoch == position.epoch
+            return replace(position, pending=None) if is_done else position
+        if position.pending and now.logger_step > position.logger_step:
+            return replace(position, pending=None, logger_step=now.logger_step)
+        return position
+
+    def _validation_is_pending(self, trainer: L.Trainer) -> bool:
+        is_fitting = trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking
+        return is_fitting and self._position is not None and self._position.pending == "validation"
+
+    def _take_snapshot(self, trainer: L.Trainer) -> None:
+        assert self._position is not None and self._buffers is not None
+        self._snapshot = self._own_state(trainer, self._position) | {
+            "buffers": self._buffers.copy()
+        }
+
+    def _own_state(self, trainer: L.Trainer, position: Position) -> dict[str, Any]:
+        stream_state = getattr(trainer.train_dataloader, "stream_state", None)
+        return {
+            "random": global_random.capture(trainer.strategy.root_device),
+            "stream": stream_state(*position.next_batch) if stream_state else None,
+            "sums": self._earlier_sums | loops.epoch_sums(trainer) if position.step else {},
+        }
+
+    def _from_all_ranks(
+        self, trainer: L.Trainer, own: dict[str, Any], position: Position
+    ) -> tuple[list[dict[str, Any]], str | None]:
+        """Every rank's state, and why resuming from them would not be exact, if so."""
+        if trainer.world_size == 1 or not dist.is_initialized():
+            return [own], self._inexact
+        report = own, position, self._inexact
+        reports: Any = [None] * trainer.world_size
+        if trainer.received_sigterm or not trainer.interrupted:
+            dist.all_gather_object(reports, report)
+        else:
+            reports = self._together and self._together.gather_after_exception(report)
+        if not reports or any(other != position for _, other, _ in reports):
+            return [own], _RANKS_APART
+        states, _, reasons = zip(*reports, strict=True)
+        return list(states), next(filter(None, reasons), None)
+
+    # Resuming.
+
+    def on_load_checkpoint(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._position = self._snapshot = self._unfinished = None
+        self._loaded = checkpoint.get(CHECKPOINT_KEY)
+        if self._loaded is None or "loops" not in checkpoint:
+            return
+        # The first release saved no such count.
+        self._loaded.setdefault("logger_step", loops.saved_logger_step(checkpoint))
+        if trainer.state.fn != TrainerFn.FITTING:
+            return
+        position = Position.from_saved(self._loaded)
+        if (reason := self._loaded.get("inexact")) and not self.allow_inexact:
+            raise DataError(
+                f"This checkpoint cannot lead to the weights of an unbroken run, because {reason}. "
+                "Resume from an earlier one or, to go on all the same, give the Trainer the "
+                "callback datamodules.loading.resume.ExactResume(allow_inexact=True)."
+            )
+        if check := getattr(trainer.datamodule, "check_resume", None):  # type: ignore[attr-defined]
+            check(mid_epoch=position.is_mid_epoch)
+        loops.rewrite_counters(checkpoint["loops"]["fit_loop"], position)
+        # Sharded strategies load late, when a schedule's length may have asked for a loader.
+        if trainer.train_dataloader is not None:
+            if close := getattr(trainer.train_dataloader, "close", None):
+                close()
+            loops.forget_train_loader(trainer)
+
+    def _restore(self, trainer: L.Trainer) -> None:
+        """This comes after every `on_train_start`, which an unbroken run does not repeat."""
+        assert self._loaded is not None and self._buffers is not None
+        saved, self._loaded = self._loaded, None
+        own, device = _own_part(saved, trainer), trainer.strategy.root_device
+        self._position = position = Position.from_saved(saved)
+        if "random" in own:
+            global_random.restore(own["random"], device)
+        self._buffers.restore(own.get("buffers", []))
+        self._earlier_sums = move_data_to_device(dict(own.get("sums", {})), device)
+        # Rank 0's serve where the number of ranks has changed.
+        metrics = (own or saved["ranks"][0]).get("metrics", {})
+        trainer.callback_metrics.update(move_data_to_device(metrics, device))
+        if position.is_mid_epoch and "accumulate" in saved:
+            # A callback may have set it at the epoch's start, and that hook is not run again.
+            trainer.accumulate_grad_batches = saved["accumulate"]
+        if position.pending == "epoch_schedulers":
+            _step_plateau_schedulers(trainer, position.epoch)
+
+    def _go_on(self, trainer: L.Trainer, position: Position) -> None:
+        if self._loaded:  # Otherwise a new epoch has begun, and its first hook has restored it.
+            self._restore(trainer)
+        if position.pending in ("validation", "step_end"):
+            loops.finish_batch(trainer, validate=position.pending == "validation")
+
+
+def _own_part(saved: dict[str, Any], trainer: L.Trainer) -> dict[str, Any]:
+    """What this rank saved. There is nothing if the run had another number of ranks."""
+    ranks = saved["ranks"]
+    return ranks[trainer.global_rank] if len(ranks) == trainer.world_size else {}
+
+
+def _data_settings(trainer: Any) -> Any:
+    return trainer.datamodule and trainer.datamodule.state_dict().get("settings")
+
+
+def _step_plateau_schedulers(trainer: L.Trainer, epochs_done: int) -> None:
+    """Lightning steps them after the hook in which it saves an epoch's checkpoint."""
+    model = trainer.lightning_module
+    for config in trainer.lr_scheduler_configs if model.automatic_optimization else []:
+        is_due = config.interval == "epoch" and epochs_done % config.frequency == 0
+        if not (config.reduce_on_plateau and is_due):
+            continue
+        if (metric := trainer.callback_metrics.get(str(config.monitor))) is None:
+            rank_zero_warn(
+                f"The checkpoint was saved before {config.monitor} was logged, so the scheduler "
+                "that follows it misses one epoch."
+            )
+        else:
+            model.lr_scheduler_step(config.scheduler, metric)
