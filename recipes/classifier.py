@@ -11,6 +11,7 @@ from torchmetrics import classification
 
 from datamodules.common import checks
 from recipes.command_line.accumulation import loss_divisor
+from recipes.window_loss import WindowLoss
 
 _MOST_CLASSES_WITH_RECALL = 1000  # torchmetrics counts every pair of classes.
 _MOST_CLASSES_LISTED = 100
@@ -39,6 +40,7 @@ class Classifier(L.LightningModule):
         self.num_classes = checks.whole_number("num_classes (has the data labels?)", num_classes)
         self.multi_label, self.weighted_loss = bool(multi_label), weighted_loss
         self.label_smoothing = checks.number("label_smoothing", label_smoothing, below=1)
+        self._train_loss = WindowLoss()
         self.register_buffer("class_weights", None, persistent=False)
         self.metrics = nn.ModuleDict({split: self._new_metrics() for split in ("val", "test")})
 
@@ -52,7 +54,7 @@ class Classifier(L.LightningModule):
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         loss = self._summed_loss(self(x), y, self.label_smoothing, self.class_weights)
-        self.log("train_loss", loss.detach() / len(y), batch_size=len(y))
+        self._train_loss.log(self, batch_idx, loss, len(y))
         return loss / loss_divisor(self.trainer, batch_idx, len(y))
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:

@@ -97,9 +97,9 @@ class MLP(Classifier):
         x, y = self._pair(batch)
         if not self.regresses:
             return super().training_step((x, y), batch_idx)
-        loss = F.mse_loss(self._outputs(x).float(), self._standardised(y))
-        self.log("train_loss", loss.detach(), batch_size=len(y))
-        return loss * len(y) / loss_divisor(self.trainer, batch_idx, len(y))
+        summed = F.mse_loss(self._outputs(x).float(), self._standardised(y)) * len(y)
+        self._train_loss.log(self, batch_idx, summed, len(y))
+        return summed / loss_divisor(self.trainer, batch_idx, len(y))
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", *self._pair(batch))

@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -17,32 +18,32 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from augment import AugmentError
 from datamodules.base import BaseDataModule
 from datamodules.common import checks
+from datamodules.common.outputs import existing_paths
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.images.finish import check_normalize
 from datamodules.tuning.monitor import DataWaitMonitor
 from datamodules.tuning.search import claim_config, tune
-from recipes.command_line import accumulation
+from recipes.command_line import accumulation, saved_options
 from recipes.command_line.checkpoints import Checkpoint, newest_checkpoint
 from recipes.command_line.overrides import CommandLineOverrides
 from recipes.command_line.predictions import PredictionWriter
+from recipes.command_line.preemption import SaveForResume
+from recipes.command_line.run_record import RunRecord
+from recipes.command_line.saved_options import LINKED, RUN_OPTIONS, SavedOptions
 from recipes.command_line.trainer import RecipeTrainer
 
-# A model's arguments of these names are filled from the DataModule's attributes.
-LINKED = ("num_classes", "in_channels", "multi_label", "num_features", "num_outputs", "task")
 DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
 _PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
-_RUN_OPTIONS = (
-    *("trainer", "model", "ckpt_path", "weights_only"),
-    *("effective_batch_size", "lr_scaling", "lr_batch_size"),
-)
+# Lightning finds these itself.
+_NAMED_CHECKPOINTS = ("last", "best", "hpc")
 
 
 class RecipeCLI(LightningCLI):
@@ -66,10 +67,13 @@ class RecipeCLI(LightningCLI):
         **options: Any,
     ) -> None:
         self.typed = CommandLineOverrides(sys.argv[1:] if args is None else args)
-        untuned_model = self.typed.command == "tune" and not (model_class or self.typed.has_model)
-        self._data_only = self.typed.command in ("prepare", "inspect") or untuned_model
-        self._use_newest_checkpoint = use_newest_checkpoint
         self.checkpoint: Checkpoint | None = None
+        self._fixed_model, self._fixed_data = model_class, datamodule_class
+        self._use_newest_checkpoint = use_newest_checkpoint
+        self._saved: SavedOptions | None = None
+        self._ckpt_path: str | None = None
+        tunes_data = self.typed.command == "tune" and not (model_class or self.typed.has_model)
+        self._data_only = self.typed.command in ("prepare", "inspect") or tunes_data
         files = {"default_config_files": [str(defaults)] if defaults else []}
         super().__init__(
             model_class,
@@ -78,22 +82,33 @@ class RecipeCLI(LightningCLI):
             trainer_class=RecipeTrainer,
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             parser_kwargs={name: dict(files) for name in self.subcommands()},
-            save_config_kwargs={"overwrite": True},
+            save_config_callback=RunRecord,
+            save_config_kwargs={"config_files": self.typed.config_files},
             auto_configure_optimizers=False,
             **options,
         )
 
+    @property
+    def options(self) -> Any:
+        """The parsed options of the command."""
+        return self.config[self.config.subcommand]
+
+    # Parsing.
+
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         known = LightningCLI.subcommands() | {n: {"model", "datamodule"} for n in DATA_COMMANDS}
         # Each command's parser takes a while to build, so only the one in use is.
-        return {name: known[name] for name in [self.typed.command] if name in known} or known
+        command = self.typed.command
+        return {command: known[command]} if command in known else known
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if not self._data_only:
             return super().add_core_arguments_to_parser(parser)
-        parser.add_lightning_class_args(self._datamodule_class, "data", self.subclass_mode_data)
-        for unused in _RUN_OPTIONS:  # So that the config of a run can be given.
-            kind = dict | str | int | bool | None
+        data_class = self._fixed_data or L.LightningDataModule
+        parser.add_lightning_class_args(data_class, "data", self.subclass_mode_data)
+        # These are accepted so that the config of a run can be given.
+        for unused in ("trainer", "model", "ckpt_path", "weights_only", *RUN_OPTIONS):
+            kind = dict | str | int | float | bool | None
             parser.add_argument(f"--{unused}", type=kind, help=argparse.SUPPRESS)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -115,11 +130,15 @@ class RecipeCLI(LightningCLI):
             type=int | None,
             help="The batch size that the learning rate is meant for. By default data.batch_size.",
         )
+        parser.add_argument(
+            "--checkpoint_minutes",
+            type=float,
+            default=5.0,
+            help="How often fit saves a checkpoint to resume from, besides the Trainer's own.",
+        )
         if self.typed.command == "predict":
             parser.add_argument("--out", default="predictions.csv", help="The CSV file to write.")
-        takes = (
-            LINKED if self.subclass_mode_model else inspect.signature(self._model_class).parameters
-        )
+        takes = inspect.signature(self._fixed_model).parameters if self._fixed_model else LINKED
         group = "model.init_args" if self.subclass_mode_model else "model"
         for name in LINKED:
             if name in takes:
@@ -134,67 +153,100 @@ class RecipeCLI(LightningCLI):
         return getattr(data, name) if hasattr(type(data), name) or name in vars(data) else None
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        typed, options = self.typed, self.typed.options
-        if path := self._checkpoint_path():
-            self.checkpoint = saved = Checkpoint(path)
-            model = saved.model_options(typed, not self.subclass_mode_model, LINKED)
-            data = saved.data_options(
-                typed, None if self.subclass_mode_data else self._datamodule_class
-            )
-            options = [*model, *data, *options, f"--ckpt_path={path}"]
-        self.config = parser.parse_args([typed.command, *options] if typed.command else [])
+        typed = self.typed
+        self._saved = self._find_saved_options()
+        arguments = [*(self._saved.arguments() if self._saved else []), *typed.options]
+        self.config = parser.parse_args([typed.command, *arguments] if typed.command else [])
+        if self._saved:
+            self._saved.check(self.options)
+        # It is held back for now, or LightningCLI would let the checkpoint override what was typed.
+        given = self.options.pop("ckpt_path", None)
+        self._ckpt_path = str(self.checkpoint.path) if self.checkpoint else given
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning lets a checkpoint override the command line. Here it is the other way round."""
-
-    def _checkpoint_path(self) -> str | Path | None:
-        path = self.typed.ckpt_path
-        if not path and self._use_newest_checkpoint and self.typed.command in EVALUATIONS:
-            path = newest_checkpoint(self.typed.root, self._datamodule_class.__name__)
+    def _find_saved_options(self) -> SavedOptions | None:
+        """Also sets `checkpoint`, if the model's weights are to come from one."""
+        typed, path = self.typed, self.typed.ckpt_path
+        if typed.command in DATA_COMMANDS or path in _NAMED_CHECKPOINTS or "://" in str(path):
+            return None
+        if path:
+            self.checkpoint = Checkpoint(path)
+            saved_options.refuse_other_base_model(typed, self.checkpoint)
+        elif self._use_newest_checkpoint and self._fixed_data and typed.command in EVALUATIONS:
+            newest = newest_checkpoint(typed.root, self._fixed_data.__name__)
+            if newest and saved_options.names_model_to_evaluate(typed, newest):
+                rank_zero_info(f"The model is as named. Only the data is taken from {newest.path}")
+                return SavedOptions(newest, typed, None, self._fixed_data, with_model=False)
             rank_zero_info(
-                f"The newest checkpoint is {path}" if path else "There is no checkpoint."
+                f"The newest checkpoint is {newest.path}" if newest else "There is no checkpoint."
             )
-        for_lightning = path in ("last", "best", "hpc") or "://" in str(path)
-        return None if for_lightning or self.typed.command in DATA_COMMANDS else path
+            self.checkpoint = newest
+        if self.checkpoint is None:
+            return None
+        return SavedOptions(self.checkpoint, typed, self._fixed_model, self._fixed_data)
+
+    # Building the run.
 
     def instantiate_classes(self) -> None:
+        if self.subcommand != "tune" or self._data_only:
+            self.options["ckpt_path"] = self._ckpt_path
         if self._data_only:
             self.config_init = self.parser.instantiate_classes(self.config)
-            self.model, self.datamodule = None, self._get(self.config_init, "data")
+            self.model, self.datamodule = None, self.config_init[self.subcommand].get("data")
             self.trainer = cast(L.Trainer, RecipeTrainer)  # Its data commands are static.
             return
         super().instantiate_classes()
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
             kind = type(self.model)
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
-        by_default = getattr(self.datamodule, "normalize", None) == "dataset"
+        self._normalise_for_pretrained_model()
+        if self._saved and isinstance(self.datamodule, BaseDataModule):
+            self._adapt_data_to_checkpoint(self.datamodule, self._saved)
+
+    def _normalise_for_pretrained_model(self) -> None:
         scale = getattr(self.model, "pretrained_scale", None)
-        if scale and by_default and not self.checkpoint and "normalize" not in self.typed.names:
+        by_default = getattr(self.datamodule, "normalize", None) == "dataset"
+        if not scale or not by_default or "data.normalize" in self.typed.chosen:
+            return
+        if self.checkpoint:
+            self.datamodule.normalize = self.checkpoint.data_arguments.get("normalize", "dataset")
+        else:
             self.datamodule.normalize = check_normalize(scale)
             rank_zero_info(f"Normalising as the pretrained model expects: mean and std {scale}")
 
+    def _adapt_data_to_checkpoint(self, data: Any, saved: SavedOptions) -> None:
+        # A path that is only spelt otherwise is no change. The data's fingerprint still counts.
+        data.location_arguments = (*data.location_arguments, *saved.relocated)
+        seed, state = self.options.seed_everything, saved.checkpoint.data_state or {}
+        is_typed = "seed_everything" in self.typed.values and seed is not False
+        follows_it = self.subcommand == "fit" and data.given_arguments["seed"] is None
+        if is_typed and follows_it and seed != state.get("seed", seed):
+            data.seed = seed  # Or the checkpoint's would go first.
+
     def instantiate_trainer(self, **overrides: Any) -> L.Trainer:
-        given = self._get(self.config, "trainer")
-        if given["max_epochs"] is None and given["max_steps"] == -1:
+        given = self.options.trainer
+        if given.max_epochs is None and given.max_steps == -1:
             overrides["max_epochs"] = DEFAULT_EPOCHS
-        if given["precision"] is None and not given["plugins"]:
-            overrides["precision"] = self._mixed_precision(given["accelerator"])
-        if given["logger"] is None:  # Lightning's own choice without TensorBoard, less its warning.
-            overrides["logger"] = bool(find_spec("tensorboard")) or CSVLogger(
-                given["default_root_dir"] or "."
-            )
+        if given.precision is None and not given.plugins:
+            overrides["precision"] = self._mixed_precision(given.accelerator)
+        if given.logger is None:  # Lightning's own choice without TensorBoard, less its warning.
+            has_tensorboard = find_spec("tensorboard") is not None
+            overrides["logger"] = has_tensorboard or CSVLogger(given.default_root_dir or ".")
         try:
             trainer = super().instantiate_trainer(**overrides)
         except ValueError as error:
             raise DataError(f"A --trainer option is wrong. {error}") from error
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.subcommand == "predict":
-            callbacks.append(PredictionWriter(self._get(self.config, "out")))
+            callbacks.append(PredictionWriter(self.options.out, self._input_paths()))
         if not any(isinstance(callback, DataWaitMonitor) for callback in callbacks):
             callbacks.append(DataWaitMonitor())
-        if self.subcommand in EVALUATIONS and not self._get(self.config, "ckpt_path"):
+        if self.subcommand in EVALUATIONS and not self._ckpt_path:
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
+
+    def _input_paths(self) -> list[Path]:
+        data_paths = getattr(self.datamodule, "input_paths", [])
+        return [*data_paths, *self.typed.config_files, *existing_paths(self._ckpt_path)]
 
     def _mixed_precision(self, accelerator: Any) -> str | None:
         if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
@@ -203,33 +255,51 @@ class RecipeCLI(LightningCLI):
             "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
         )
 
+    # The commands.
+
     def tune(self, model: Any, datamodule: Any, out: str, seconds: float) -> None:
         options, per_device, path = {}, None, claim_config(out)
         if model is not None:
             options = {"accelerator": self.trainer.accelerator, "precision": self.trainer.precision}
-            if effective := self._get(self.config, "effective_batch_size"):
+            if effective := self.options.effective_batch_size:
                 per_device = max(effective // self.trainer.world_size, 1)
         print(tuning := tune(datamodule, model, seconds, options, per_device))
-        tuning.write(path, self._get(self.config, "data").get("class_path"))
+        tuning.write(path, self.options.data.get("class_path"))
 
-    def before_fit(self) -> None:
-        trainer, batch_size = self.trainer, getattr(self.datamodule, "batch_size", None)
-        if batch_size is None:
-            return
-        if (wanted := self._get(self.config, "effective_batch_size")) is not None:
-            needed = accumulation.accumulation_for(wanted, batch_size, trainer.world_size)
+    def fit(self, **arguments: Any) -> None:
+        trainer: Any = self.trainer
+        if batch_size := getattr(self.datamodule, "batch_size", None):
+            self._set_effective_batch_size(batch_size)
+        elif self.options.effective_batch_size or self.options.lr_scaling != "none":
+            raise DataError("effective_batch_size and lr_scaling need data with a batch_size.")
+        saver = SaveForResume(checks.number("checkpoint_minutes", self.options.checkpoint_minutes))
+        if trainer.checkpoint_callback and not trainer.fast_dev_run:
+            trainer.callbacks.append(saver)
+        try:
+            trainer.fit(**arguments)
+        except SIGTERMException:  # Its own exit status would say that the run had finished.
+            sys.exit(128 + (saver.stopped_by or signal.SIGTERM))
+
+    def _set_effective_batch_size(self, batch_size: int) -> None:
+        trainer, options = self.trainer, self.options
+        devices = trainer.world_size
+        if options.effective_batch_size is not None:
+            needed = accumulation.accumulation_for(
+                options.effective_batch_size, batch_size, devices
+            )
             if trainer.accumulate_grad_batches not in (1, needed):
                 raise DataError("Give effective_batch_size or accumulate_grad_batches, not both.")
             trainer.accumulate_grad_batches = needed
-        factors = batch_size, trainer.accumulate_grad_batches, trainer.world_size
-        effective = factors[0] * factors[1] * factors[2]
-        line = f"batch x accumulation x devices: {' x '.join(map(str, factors))} = {effective}"
-        if (scaling := self._get(self.config, "lr_scaling")) != "none":
+        batches = trainer.accumulate_grad_batches
+        effective = batch_size * batches * devices
+        line = f"batch x accumulation x devices: {batch_size} x {batches} x {devices} = {effective}"
+        if options.lr_scaling != "none":
             if not isinstance(getattr(self.model, "lr", None), float):
                 raise DataError("lr_scaling needs a model that keeps its learning rate in `lr`.")
-            given = self._get(self.config, "lr_batch_size")
-            tuned = checks.optional_whole_number("lr_batch_size", given) or batch_size
-            self.model.lr *= accumulation.lr_multiplier(scaling, effective, tuned)
+            tuned = checks.optional_whole_number("lr_batch_size", options.lr_batch_size)
+            self.model.lr *= accumulation.lr_multiplier(
+                options.lr_scaling, effective, tuned or batch_size
+            )
             line += f", learning rate {self.model.lr:g}"
         if trainer.is_global_zero:
             print(line, flush=True)

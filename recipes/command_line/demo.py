@@ -32,6 +32,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"--out {args.out} is in use. Name a new or empty folder.")
 
     start = time.perf_counter()
+    from datamodules.errors import DataError
+    from datamodules.inspection.show import claim_page
+
+    try:
+        claim_page(args.report)
+    except DataError as error:
+        parser.error(f"--report cannot be used: {error}")
     with tempfile.TemporaryDirectory(prefix="demo-") as scratch:
         root = (args.out or Path(scratch, "shapes")).absolute()
         counts = ", ".join(f"{count} {name}s" for name, count in TRAINING_COUNTS.items())

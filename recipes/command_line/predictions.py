@@ -1,6 +1,11 @@
 """Writes a model's predictions as a CSV file."""
 
 import csv
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +14,16 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import csv_cell
-from datamodules.errors import DataError
 
 Columns = dict[str, torch.Tensor]
+_RECIPES_HEADER = re.compile(
+    rb"(path|item),(class,confidence|loss,tokens|prediction|prediction_0(,prediction_\d+)+)\r\n"
+)
+# The user's own model may write any columns, even those of a label file. Its file is known by a
+# digest of the content, in an extended attribute.
+_DIGEST_ATTRIBUTE = "user.datamodules.predictions"
 
 
 class PredictionWriter(L.Callback):
@@ -21,14 +32,9 @@ class PredictionWriter(L.Callback):
     The column "index" becomes the item's path or id, and "class" the class's name.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, inputs: Iterable[Path] = ()) -> None:
+        self.path = claim_file("out", path, _holds_predictions, inputs)
         self._batches: list[Columns] = []
-
-    def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self.path.is_dir():
-            raise DataError(f"out must name a CSV file, but {self.path} is a folder.")
-        self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def on_predict_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, *_: Any, **__: Any
@@ -42,9 +48,10 @@ class PredictionWriter(L.Callback):
             )
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        ranks, self._batches = [self._batches] * trainer.world_size, []
+        own, self._batches = self._batches, []
+        ranks = [own] * trainer.world_size
         if trainer.world_size > 1:
-            dist.all_gather_object(ranks, ranks[0])
+            dist.all_gather_object(ranks, own)
         batches = [batch for rank in ranks for batch in rank]
         if batches and trainer.is_global_zero:
             columns = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
@@ -58,7 +65,23 @@ class PredictionWriter(L.Callback):
             table |= _cells(name, column[order], data)
         with self.path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
             csv.writer(file).writerows([list(table), *zip(*table.values(), strict=True)])
+        with suppress(OSError, AttributeError):  # Not every system has extended attributes.
+            if self.path.is_file():
+                os.setxattr(self.path, _DIGEST_ATTRIBUTE, _digest(self.path))
         rank_zero_info(f"Wrote {len(index):,} predictions to {self.path}")
+
+
+def _holds_predictions(path: Path) -> bool:
+    """A file that has been edited since it was written is the user's."""
+    with suppress(OSError, AttributeError):
+        return os.getxattr(path, _DIGEST_ATTRIBUTE) == _digest(path)
+    with path.open("rb") as file:
+        return bool(_RECIPES_HEADER.fullmatch(file.readline(1 << 20)))
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _cells(name: str, column: torch.Tensor, data: Any) -> dict[str, Any]:

@@ -1,0 +1,32 @@
+"""No output replaces an input, or a file that the command line did not write."""
+
+import pytest
+
+from recipes.command import main
+from tests.recipes.command_line.support import ARRAYS, run
+
+
+def test_predictions_replace_only_earlier_predictions(project):
+    run("fit", *ARRAYS, "--trainer.max_steps=1")
+    for _ in range(2):
+        run("predict")
+    (project / "labels.csv").write_text("item,class\r\n0,1\r\n")
+    for name, message in [("y.npy", "one of the inputs"), ("labels.csv", "did not write")]:
+        before = (project / name).read_bytes()
+        with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+            run("predict", f"--out={name}")
+        assert (project / name).read_bytes() == before
+
+
+def test_a_run_without_a_logger_spares_the_users_config(project):
+    (project / "config.yaml").write_text(own := "trainer: {logger: false, max_steps: 1}  # Mine.")
+    run("fit", *ARRAYS, "--config=config.yaml")
+    assert (project / "config.yaml").read_text() == own
+    assert "x.npy" in (project / "config-1.yaml").read_text()
+
+
+def test_the_demo_refuses_a_foreign_report_before_it_draws(project, capsys):
+    (project / "report.html").write_text("<p>Mine.</p>")
+    with pytest.raises(SystemExit):
+        main(["demo", "--report=.", "--out=shapes"])
+    assert "did not write" in capsys.readouterr().err and not (project / "shapes").exists()
