@@ -92,7 +92,7 @@ def test_the_newest_checkpoint_is_sought_under_the_configs_root(folder):
 
 
 def test_predictions_that_cannot_be_written_are_warned_of():
-    with pytest.warns(UserWarning, match="Nothing is written to out.csv"):
+    with pytest.warns(UserWarning, match="Nothing is written to .*out.csv"):
         PredictionWriter("out.csv").on_predict_batch_end(None, None, torch.ones(2))
 
 
