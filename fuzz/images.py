@@ -11,6 +11,7 @@ import numpy as np
 import tifffile
 from PIL import Image, PngImagePlugin
 
+from datamodules.images.formats import Unreadable
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
 from datamodules.images.storage.decode import decode
@@ -74,18 +75,21 @@ def cache(data: bytes, folder: Path) -> None:
     policy: Any = "raw" if len(data) % 2 else "jpeg"
     blob = ingest(originals, 0, Preparation(16, channels, None, 90), policy, record, sketch)
     if record["encoding"] == store.UNREADABLE:
-        assert len(blob)
-        return
+        raise Unreadable(blob.tobytes().decode())
     assert record["channels"] in (1, 3) and record["shape"].min() > 0
     assert np.isfinite(record["measures"]["scores"]).all() and np.isfinite(record["mean"]).all()
     if record["encoding"] == store.PIXELS:
         assert len(blob) == record["shape"].prod() * record["channels"] * record["depth"]
     # With storage="none", the top of the image alone must have the width of the whole.
-    assert decode(data, rows=1).pixels.shape[1] == record["original_shape"][1]
+    try:
+        top = decode(data, rows=1).pixels
+    except Unreadable as reason:
+        raise AssertionError("It was readable as a whole.") from reason
+    assert top.shape[1] == record["original_shape"][1]
 
 
 if __name__ == "__main__":
     decoded.MAX_DECODED_BYTES = 20_000_000  # Huge images would use up the time.
     warnings.simplefilter("ignore")
     logging.disable()
-    harness.run(cache, examples(), TOKENS)
+    harness.run(cache, examples(), TOKENS, allowed=(Unreadable,))

@@ -11,7 +11,7 @@ from augment.kernels.jit import helper
 LEAST_BLURRED_SIDE = 20  # Below this, a soft edge is the whole picture.
 PATCHES, PATCH_HEIGHT, PATCH_WIDTH = 7, 6, 16
 COLOUR_FRINGE = 24
-LIT, BRIGHT, DULL, WHITE, CLIPPED = 64, 160, 220, 240, 250
+LIT, BRIGHT, DULL, WHITE, CLIPPED, BURNT = 64, 160, 220, 240, 250, 254
 
 
 @helper
@@ -115,7 +115,8 @@ def exposure(samples: np.ndarray) -> tuple[float, float]:
     brightest = _level_at(highlights, count - count // 100 - 1)
     # A dull picture has no deep shadows either, but it stays well below white.
     whiteness = min(max((brightest - DULL) / (WHITE - DULL), 0.0), 1.0)
-    washed_out = 0.85 * whiteness * deepest / 255
+    # If the highlights are not burnt out, the shadows must be paler still.
+    washed_out = (0.85 if brightest >= BURNT else 0.68) * whiteness * deepest / 255
     return max(share, washed_out), 1 - brightest / 255
 
 

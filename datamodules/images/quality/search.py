@@ -16,9 +16,9 @@ from datamodules.images.quality import symmetry
 from datamodules.images.quality.compare import similarity
 from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM
 
-NEIGHBOURS = 6
+NEIGHBOURS, TURNED_NEIGHBOURS = 6, 2
 LEAST_PRODUCT = int(0.5 * HASH_NORM**2)
-LEAST_TURNED_PRODUCT = int(0.75 * HASH_NORM**2)  # Higher, since a pair has eight chances.
+LEAST_TURNED_PRODUCT = int(0.8 * HASH_NORM**2)  # Higher, since a pair has eight chances.
 TURNED_SORTS, LEAST_TURNED_COMPARISONS = 8, 500_000
 MOST_COMPARED_IN_FULL = 5000
 SORTS, WINDOW = 24, 48
@@ -43,10 +43,18 @@ def find_groups(
     rows = np.flatnonzero(hashes.any(1)).astype(int32)
     for _ in range(MOST_PASSES):
         most_misses, joins = 100_000 + len(rows) // 2, 0
-        for propose in (likely_pairs, likely_turned_pairs):
+        for propose, turned in ((likely_pairs, False), (likely_turned_pairs, True)):
             pairs = rows[propose(hashes[rows])]
             joins += _join(
-                pairs, hashes, sketches, threshold, most_misses, leaders, sizes, similarities
+                pairs,
+                turned,
+                hashes,
+                sketches,
+                threshold,
+                most_misses,
+                leaders,
+                sizes,
+                similarities,
             )
         if not joins:
             break
@@ -82,8 +90,9 @@ def likely_turned_pairs(hashes: np.ndarray) -> np.ndarray:
     for _ in range(TURNED_SORTS):  # Each has its own rule, since edited copies may fall apart.
         direction = rng.standard_normal(HASH_BYTES, np.float32)
         turned = np.concatenate([symmetry.turned_alike(own, direction) for own in _chunks(hashes)])
-        order = _random_order(turned, rng)
+        order = _random_order(turned, rng) if count > window else np.arange(count)
         _scan(turned.take(order, 0), order, window, nearest, products)
+    nearest[:, TURNED_NEIGHBOURS:] = -1
     return _best_first(nearest, products)
 
 
@@ -170,6 +179,7 @@ def _insert(nearest: np.ndarray, products: np.ndarray, row: int, product: int) -
 @kernel
 def _join(
     pairs: np.ndarray,
+    turned: bool,
     hashes: np.ndarray,
     sketches: np.ndarray,
     threshold: float,
@@ -191,7 +201,7 @@ def _join(
             continue
         if sizes[first] + sizes[second] > LONGEST_CHAIN:
             one, other = first, second
-        score = _best_similarity(hashes, sketches, one, other, threshold)
+        score = _best_similarity(hashes, sketches, one, other, turned)
         if score >= threshold and score > 0:
             if sizes[first] < sizes[second]:
                 first, second = second, first
@@ -209,18 +219,16 @@ def _join(
 
 @helper
 def _best_similarity(
-    hashes: np.ndarray, sketches: np.ndarray, one: int, other: int, enough: float
+    hashes: np.ndarray, sketches: np.ndarray, one: int, other: int, turned: bool
 ) -> float:
-    """The images as they are, and then in each other symmetry that their hashes allow."""
+    """That of the images as they are or, if `turned`, in the symmetries that their hashes allow."""
     best = 0.0
-    for turn in range(symmetry.SYMMETRIES):
-        product = symmetry.turned_product(hashes[one], hashes[other], turn)
-        if turn and product < LEAST_TURNED_PRODUCT:
-            continue
-        sketch = symmetry.turned_sketch(sketches[other], turn)
-        best = max(best, similarity(sketches[one], sketch))
-        if best >= enough and best > 0:
-            break
+    for turn in range(symmetry.SYMMETRIES if turned else 1):
+        if turned:
+            product = symmetry.turned_product(hashes[one], hashes[other], turn)
+            if product < LEAST_TURNED_PRODUCT:
+                continue
+        best = max(best, similarity(sketches[one], symmetry.turned_sketch(sketches[other], turn)))
     return best
 
 
