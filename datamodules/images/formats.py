@@ -1,6 +1,7 @@
 """What a file is, judged by its first bytes, and whether it is worth reading."""
 
 import errno
+import math
 import os
 import re
 import stat
@@ -76,9 +77,8 @@ def read_file(path: str) -> bytes:
 def read_limited(file: BinaryIO, size: int) -> bytes:
     """All of a file of `size` bytes. A large one is first judged by its size and its start."""
     if size > MAX_FILE_BYTES:
-        raise Unreadable(
-            f"a file of {size / 1e6:,.0f} MB is over the limit of {MAX_FILE_BYTES / 1e6:,.0f} MB"
-        )
+        megabytes, limit = math.ceil(size / 1e6), MAX_FILE_BYTES // 10**6
+        raise Unreadable(f"a file of {megabytes:,} MB is over the limit of {limit} MB")
     if size > _READ_WITHOUT_A_LOOK_BYTES:
         image_format(file.read(HEAD_BYTES))
         file.seek(0)

@@ -66,6 +66,7 @@ def test_a_cut_jpeg_is_unreadable_even_with_an_end_marker(progressive):
     for data in (
         whole[: len(whole) * 6 // 10],
         whole[: len(whole) * 6 // 10] + b"\xff\xd9",
+        whole[: len(whole) * 6 // 10] + bytes(100_000),
         whole[:99],
     ):
         with pytest.raises(Unreadable, match="truncated"):
@@ -75,7 +76,13 @@ def test_a_cut_jpeg_is_unreadable_even_with_an_end_marker(progressive):
 def test_harmless_flaws_leave_a_jpeg_readable():
     whole = encoded(PHOTO, "JPEG")
     broken_exif = whole[:2] + b"\xff\xe1\x00\x0cExif\0\0junk" + whole[2:]
-    for data in (whole[:-2], whole + b"trailer", whole[:-2] + bytes(40) + whole[-2:], broken_exif):
+    for data in (
+        whole[:-2],
+        whole + bytes(999),
+        whole + b"trailer",
+        whole[:-2] + bytes(40) + whole[-2:],
+        broken_exif,
+    ):
         assert np.array_equal(decode(data).pixels, decode(whole).pixels)
 
 

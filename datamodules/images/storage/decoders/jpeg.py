@@ -21,6 +21,7 @@ _PROGRESSIVE_MARKERS = frozenset((0xC2, 0xC6, 0xCA, 0xCE))
 _START_OF_SCAN, _APP1, _APP2 = 0xDA, 0xE1, 0xE2
 _END_OF_IMAGE = b"\xff\xd9"
 _EXIF, _XMP, _MULTI_PICTURE = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"MPF\0"
+_UNWRITTEN = bytes(256)
 _PICTURE_LIST_TAG = 0xB002
 
 
@@ -44,6 +45,9 @@ def reduction(size: tuple[int, int], min_side: int | None) -> int:
 
 
 def decode(data: bytes, min_side: int | None, rows: int | None) -> Decoded:
+    if data.endswith(_UNWRITTEN):
+        # A download that stopped leaves zeros, which would decode as pixels without complaint.
+        data = data.rstrip(b"\0") + bytes(2)
     header = _read_header(data)
     decoded = _decode_quickly(data, header, min_side, rows)
     if decoded is None:
