@@ -89,14 +89,25 @@ def test_class_folders_that_swap_names_are_noticed(tmp_path):
 
 @pytest.mark.parametrize("first_may_read", [True, False])
 def test_users_who_share_a_cache_each_get_what_they_may_read(tmp_path, monkeypatch, first_may_read):
-    root, access = write(tmp_path, *NAMES), os.access
+    root = write(tmp_path, *NAMES)
+    secret, access = str(root / NAMES[3]), os.access
 
     def limited_access(path, *arguments, **options):
-        return not str(path).endswith("3.png") and access(path, *arguments, **options)
+        return path != secret and access(path, *arguments, **options)
 
-    for may_read in (first_may_read, not first_may_read, first_may_read):
-        monkeypatch.setattr(os, "access", access if may_read else limited_access)
-        dm = plain(root, image_size=(12, 16))
+    def limited_read(path):
+        if path == secret:
+            raise formats.Denied
+        return formats.read_file(path)
+
+    for may_read in (first_may_read, not first_may_read) * 2:
+        with monkeypatch.context() as patch:
+            if not may_read:
+                patch.setattr(os, "getgroups", lambda: [54321])
+                patch.setattr(os, "access", limited_access)
+                patch.setattr("datamodules.images.listing.folders.read_file", limited_read)
+            dm = plain(root, image_size=(12, 16))
+            dm.prepare_data()
         assert reported(dm) == ({} if may_read else {NAMES[3]: "unreadable"})
         assert_shows_the_files(dm, {name: name for name in NAMES if may_read or name != NAMES[3]})
 

@@ -70,7 +70,8 @@ class Files:
 
 
 def is_denied(path: str) -> bool:
-    return not os.access(path, os.R_OK) and os.path.exists(path)
+    effective_ids = os.access in os.supports_effective_ids
+    return not os.access(path, os.R_OK, effective_ids=effective_ids) and os.path.exists(path)
 
 
 def list_folders(

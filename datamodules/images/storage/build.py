@@ -1,5 +1,8 @@
 """Opens the cache of a listing. Its units are runs of images, each decoded by one thread."""
 
+import getpass
+import os
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -10,7 +13,7 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from datamodules.cache import Cache, Draft, Unit, UnitResult, stable_groups, write_blobs
+from datamodules.cache import Cache, Draft, Unit, UnitResult, digest, stable_groups, write_blobs
 from datamodules.images.formats import Denied, Unavailable, Unreadable
 from datamodules.images.listing.listing import Listing, Originals
 from datamodules.images.quality.layout import SKETCH_BYTES
@@ -22,11 +25,11 @@ from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, Store
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 MOST_THREADS = 32  # They share one interpreter and one disk.
 UNITS_PER_THREAD, SMALLEST_UNIT, LARGEST_UNIT = 32, 4, 2048
-# Stands in for the version of a file that this user may not read. So users who may read
-# different files never get each other's entries or units.
+# Stands in for the version of a file that this user may not read, so that they get an entry of
+# their own in place of one with its pixels.
 DENIED_VERSION = 0
 _UNIT_RECORDS = "unit-records.npy"  # As the index, before copies are told apart.
 
@@ -35,21 +38,32 @@ def open_store(cache: Cache, listing: Listing, preparation: Preparation, storage
     """The cache of a listing, with a record for each of its rows, built or updated if need be."""
     originals = listing.originals
     settings = {"layout": LAYOUT_VERSION, "storage": storage, **asdict(preparation)}
-    versions = originals.versions.copy()
-    versions[originals.denied()] = DENIED_VERSION
-    build = partial(_build, originals, versions, preparation, storage)
 
-    def store_for(stamp: Any) -> Store:
+    def store_for(versions: np.ndarray, retry: Any = None) -> Store:
+        stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
+        build = partial(_build, originals, versions, preparation, storage)
         bulk = (SKETCHES, _UNIT_RECORDS)
-        return Store(cache.entry("images", listing.source, settings, stamp, build, bulk=bulk))
+        with refusing_truncated_files():
+            return Store(cache.entry("images", listing.source, settings, stamp, build, bulk=bulk))
 
-    stamp = xxhash.xxh3_128_hexdigest(versions.data)
-    with refusing_truncated_files():
-        store = store_for(stamp)
-        missed = np.flatnonzero(store.records["unavailable"]).tolist()
-        if any(_is_available(originals, row) for row in missed):
-            return store_for([stamp, store.entry.key])
+    versions = originals.versions
+    store = store_for(versions)
+    # What a user has read, they may still read: new permissions give a file a new version.
+    if store.entry.details["read_by"] != _user() and len(denied := originals.denied()):
+        versions = versions.copy()
+        versions[denied] = DENIED_VERSION
+        store = store_for(versions)
+    missed = np.flatnonzero(store.records["unavailable"]).tolist()
+    if any(_is_available(originals, row) for row in missed):
+        store = store_for(versions, retry=[store.entry.key, _user()])
     return store
+
+
+def _user() -> str:
+    """Stands for all that decides which files this process may read."""
+    if sys.platform == "win32":
+        return digest(getpass.getuser())
+    return digest([os.geteuid(), os.getegid(), sorted(os.getgroups())])
 
 
 def _is_available(originals: Originals, row: int) -> bool:
@@ -134,7 +148,13 @@ def _build(
         records["exact_hash"][kept] = previous.records["exact_hash"][previous_rows[kept]]
     copies.settle_exact_hashes(records, originals)
     np.save(draft.folder / INDEX, records)
-    return {"images": len(records), "decoded": len(to_decode), "policy": policy}
+    is_all_own = previous is None or previous.entry.details["read_by"] == _user()
+    return {
+        "images": len(records),
+        "decoded": len(to_decode),
+        "policy": policy,
+        "read_by": _user() if is_all_own else None,
+    }
 
 
 def _find_in(previous: Store | None, versions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
