@@ -242,6 +242,16 @@ def test_transparency_is_white_in_deep_artwork_and_a_gap_in_measurements():
     assert (measured[0] == rgb.min()).all() and np.array_equal(measured[1:], rgb[1:])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mark"), [(np.int16, -9999), (np.uint16, 65535), (np.float32, -3.4028235e38)]
+)
+def test_the_mark_for_missing_data_does_not_widen_the_range(dtype, mark):
+    heights = DEEP[..., 0].astype(dtype)
+    heights[0] = mark
+    pixels = decode(tiff_of(heights, extratags=[(42113, "s", 0, str(mark))])).pixels[..., 0]
+    assert (pixels[0] == heights[1:].min()).all() and np.array_equal(pixels[1:], heights[1:])
+
+
 @pytest.mark.parametrize("options", [{"planarconfig": "contig"}, {}])
 def test_a_tiff_of_many_bands_is_refused_for_what_it_is(options):
     with pytest.raises(Unreadable, match="a TIFF with 13 bands"):

@@ -116,6 +116,8 @@ def _decode_samples(page: TiffPage, file_bytes: int) -> Decoded:
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         black = (1 << page.bitspersample) - 1 if samples.dtype.kind == "u" else 1
         np.subtract(black, pixels, out=pixels)
+    if page.nodata and pixels.dtype != np.uint8:  # A mark such as -9999 would spoil the range.
+        _fill_gaps(pixels, page.nodata)
     used_bands = colours
     if alpha_at is not None:
         premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
@@ -144,6 +146,13 @@ def _read_samples(page: TiffPage, file_bytes: int) -> np.ndarray:
     planes, _slices, height, width, interleaved = page.shaped
     samples = page.asarray(squeeze=False, maxworkers=1, buffersize=1 << 24)[:, 0]
     return np.moveaxis(samples, 0, 2).reshape(height, width, planes * interleaved)
+
+
+def _fill_gaps(pixels: np.ndarray, mark: float) -> None:
+    """Gives the samples that hold `mark` the lowest of the other values."""
+    gaps = pixels == pixels.dtype.type(mark)
+    if not gaps.all():
+        pixels[gaps] = np.nanmin(pixels[~gaps])
 
 
 def _find_alpha(page: TiffPage, samples: np.ndarray) -> int | None:
