@@ -154,10 +154,10 @@ class FieldAugmentation(Augmentation):
         """The parameters for a batch of the shape of `x`."""
 
     @abstractmethod
-    def change_images(self, x: Tensor, drawn: Any) -> Tensor:
+    def change_images(self, x: Tensor, drawn: Any, /) -> Tensor:
         """New images, from `x` and what `draw` returned."""
 
-    def change_masks(self, masks: Tensor, drawn: Any) -> Tensor:
+    def change_masks(self, masks: Tensor, drawn: Any, /) -> Tensor:
         """The same for masks of shape (batch, channels, height, width). It blends no values."""
         raise NotImplementedError
 

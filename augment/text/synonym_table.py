@@ -70,7 +70,8 @@ def _read(path: Path) -> Any:
     text = unicodedata.normalize("NFC", text)
     lines = [line for line in text.splitlines() if not line.lstrip().startswith(("#", "```"))]
     cells = ([cell.strip().strip('"').strip() for cell in _SEPARATOR.split(line)] for line in lines)
-    rows = [words for row in cells if (words := list(filter(None, row)))]
+    rows = [[cell for cell in row if cell] for row in cells]
+    rows = [row for row in rows if row]
     headers = (place for place, row in enumerate(rows[:5], 1) if _HEADER.match(",".join(row)))
     entries: dict[str, list[str]] = {}
     for word, *synonyms in rows[next(headers, 0) :]:  # Titles above a header go with it.

@@ -40,6 +40,7 @@ def tally(indices: Tensor, sources: np.ndarray, shares: np.ndarray, num_classes:
 
 
 def _blended(x: Tensor, blend: Blend) -> Tensor:
-    weights = np.stack([blend.kept, 1 - blend.kept]).reshape(2, -1, *[1] * (x.ndim - 1))
+    one_for_each_sample = (len(x),) + (1,) * (x.ndim - 1)
+    weights = np.stack([blend.kept, 1 - blend.kept]).reshape(2, *one_for_each_sample)
     partners, (kept, rest) = upload(x.device, blend.partners, weights)
     return torch.addcmul(x * kept, x[partners], rest)
