@@ -4,7 +4,7 @@ Within each class, rows are ranked by a hash of their identity, and a split is a
 ranking. New rows fall in between the old, so they move only those next to the cut.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from datamodules.preparing.split_data import SplitData
 
 DEFAULT_SHARE = 0.1
 DEFAULT_MOST_ROWS = 10_000
+_MOST_RANKED_COPIES = 1 << 21
 _MOST_RANKED_UNLABELLED_ROWS = 1 << 24
 _MOST_LISTED_HELD_OUT_ROWS = 1 << 20
 
@@ -108,6 +109,9 @@ def _first(part: SplitData[Any], count: int, key: int, spare_one: bool) -> np.nd
     """The `count` rows that rank first, class by class."""
     total = len(part.rows)
     if part.split_keys is not None:
+        # Keys that are looked up, not listed, join only copies, and those are in small groups.
+        if total > _MOST_RANKED_COPIES and not isinstance(part.split_keys, np.ndarray):
+            return _first_with_copies(part, count, key, spare_one)
         ranking = _Ranking(part, part.rows.array(), key)
         return ranking.first(_quotas(ranking.class_sizes, count, spare_one), spare_one)
     if part.labels is None and total > _MOST_RANKED_UNLABELLED_ROWS:
@@ -121,6 +125,14 @@ def _first(part: SplitData[Any], count: int, key: int, spare_one: bool) -> np.nd
         for rows in part.rows.chunks()
     ]
     return _Ranking(part, np.concatenate(candidates), key).first(quotas, spare_one=False)
+
+
+def _first_with_copies(part: SplitData[Any], count: int, key: int, spare_one: bool) -> np.ndarray:
+    """As `_first`, with no list of all rows: the first copy of a row decides for the others."""
+    keys, chosen = part.split_keys, _first(replace(part, split_keys=None), count, key, spare_one)
+    assert keys is not None
+    firsts = chosen[keys[chosen] == chosen].astype(np.uint64)
+    return np.concatenate([rows[np.isin(keys[rows], firsts)] for rows in part.rows.chunks()])
 
 
 class _Ranking:
