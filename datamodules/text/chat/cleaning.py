@@ -46,14 +46,6 @@ class Gist(NamedTuple):
     replies: str
 
 
-class Unseen(NamedTuple):
-    """The characters of a very long chat that were not tokenised."""
-
-    text: int
-    with_loss: int
-    removed: int
-
-
 @dataclass
 class CleanChunk:
     """One chunk's rows as columns. A dropped row has an empty text and an entry in `problems`.
@@ -68,7 +60,6 @@ class CleanChunk:
         removed: By row, reply text that the template left out.
         disguised: By row, what to tokenise in place of the text.
         tokenised: By row, the tokens that it came with. Its text is empty.
-        unseen: By row, how much was cut off its text.
         problems: By row, the kind of problem and the reason.
     """
 
@@ -80,7 +71,6 @@ class CleanChunk:
     removed: dict[int, str] = field(default_factory=dict)
     disguised: dict[int, str] = field(default_factory=dict)
     tokenised: dict[int, TokenisedChat] = field(default_factory=dict)
-    unseen: dict[int, Unseen] = field(default_factory=dict)
     problems: dict[int, tuple[str, str]] = field(default_factory=dict)
     account: Account = field(default_factory=dict)
 
@@ -116,7 +106,6 @@ class Cleaner:
 
     Attributes:
         new_reader: Makes a reader with an empty ledger.
-        most_characters: So much text is sure to fill `max_length`. The rest is only counted.
         id_limit: The tokenizer's ids are below this.
     """
 
@@ -125,11 +114,10 @@ class Cleaner:
     train_on: TrainOn
     keeps_empty_replies: bool
     variants: Variants | None
-    most_characters: int
     id_limit: int
 
     def __call__(self, chunk: Chunk, namer: Namer, is_training: bool) -> CleanChunk:
-        reader, rows = self.new_reader(), _Rows(self.most_characters)
+        reader, rows = self.new_reader(), _Rows()
         for number, row in chunk:
             item = reader.reading.item = namer(number)
             try:
@@ -199,8 +187,8 @@ class Cleaner:
 class _Rows:
     """Collects the rows of a `CleanChunk`."""
 
-    def __init__(self, most_characters: int) -> None:
-        self._chunk, self._most_characters = CleanChunk(), most_characters
+    def __init__(self) -> None:
+        self._chunk = CleanChunk()
         self._facts: list[tuple[int, ...]] = []
         self._spans: list[list[tuple[int, int]]] = []
         self._sketched: list[str] = []
@@ -209,8 +197,6 @@ class _Rows:
         """Returns the hash of the example."""
         identity = xxh3_64_intdigest(example.text.encode(), sum(map(sum, example.spans)))
         opening = xxh3_64_intdigest(gist.opening.encode())
-        if len(example.text) + len(example.removed) > self._most_characters:
-            example = self._shortened(example)
         row = len(self._facts)
         if example.removed:
             self._chunk.removed[row] = example.removed.encode(errors="replace").decode()
@@ -248,21 +234,6 @@ class _Rows:
         self._spans.append(example.spans)
         self._sketched += gist.prompts, gist.replies
         self._chunk.texts.append(example.text)
-
-    def _shortened(self, example: Formatted) -> Formatted:
-        """Tokenising megabytes that `max_length` will cut takes seconds, and a gigabyte."""
-        most, spans = self._most_characters, example.spans
-        self._chunk.unseen[len(self._facts)] = Unseen(
-            text=max(len(example.text) - most, 0),
-            with_loss=sum(end - max(start, most) for start, end in spans if end > most),
-            removed=max(len(example.removed) - most, 0),
-        )
-        return example._replace(
-            text=example.text[:most],
-            spans=[(start, min(end, most)) for start, end in spans if start < most],
-            removed=example.removed[:most],
-            disguised=example.disguised and example.disguised[:most],
-        )
 
 
 def _read(row: Any, reader: ChatReader) -> Chat | TokenisedChat:

@@ -77,12 +77,14 @@ def _mark_stock(sketches: np.ndarray, most_copies: int) -> None:
 
     Such a phrase is an instruction, a greeting or a stock reply, and makes no two chats alike.
     """
-    for column in sketches.T:
-        values = column.astype(np.intp)
-        is_stock = np.bincount(values, minlength=1) > most_copies
-        is_stock[EMPTY] = False
-        if is_stock.any():
-            column[is_stock[values]] |= _STOCK
+    for band in sketches.view(np.uint64).T:  # Several bins at a time, to read memory less often.
+        bins = np.ascontiguousarray(band).view(np.uint16).reshape(-1, _BINS_IN_A_BAND)
+        for values in bins.T:
+            is_stock = np.bincount(values, minlength=1) > most_copies
+            is_stock[EMPTY] = False
+            if is_stock.any():
+                values |= np.where(is_stock, _STOCK, EMPTY).take(values)
+        band[:] = bins.view(np.uint64).ravel()
 
 
 def _candidates(marked: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -169,13 +169,18 @@ class Chats(Kind):
         return chats
 
     def _find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:
-        origins = self._mixture.find_origins(ledger)
-        for split, given in self._evaluation_data.items():
-            if given is not None:
-                for replaced in origins.get(split, ()):
-                    ledger.close([replaced.name], "file" if replaced.file else "split", f"{split}=")
-                origins[split] = find_origins(given, split, ledger=ledger)[split]
-        return origins
+        given = {
+            split: find_origins(data, split, ledger=ledger)[split]
+            for split, data in self._evaluation_data.items()
+            if data is not None
+        }
+        held_out = {origin.identity for some in given.values() for origin in some}
+        found = self._mixture.find_origins(ledger, held_out)
+        for split in given.keys() & found.keys():
+            for origin in found[split]:
+                if origin.identity not in held_out:
+                    ledger.close([origin.name], "file" if origin.file else "split", f"{split}=")
+        return found | given
 
     def _addresses(self) -> str:
         """The files, folders and globs that were given. They stay the same as a folder grows."""

@@ -1,6 +1,6 @@
 """Several sources of chats, each with its share of an epoch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,17 @@ class Mixture:
             self._sources = list(data)
         self._source_of_origin: list[int] = []
 
-    def find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:
+    def find_origins(self, ledger: Ledger, held_out: Collection[str]) -> dict[str, list[Origin]]:
+        """`held_out` are the identities of the files given as `val` and `test`."""
         origins: dict[str, list[Origin]] = {"train": []}
         self._source_of_origin = []
         for number, source in enumerate(self._sources):
             found = find_origins(source, ledger=ledger)
+            # A folder or glob may take in those files, whatever they are called.
+            others = [origin for origin in found["train"] if origin.identity not in held_out]
+            if 0 < len(others) < len(found["train"]):
+                found["train"] = others
+                ledger.guess("training", "the files not given as val or test", "a list of files")
             self._source_of_origin += [number] * len(found["train"])
             for split, some in found.items():
                 origins.setdefault(split, []).extend(some)

@@ -38,8 +38,6 @@ from datamodules.text.tokenizer import tokenizer_fingerprint
 # Raise it when the same settings would give other tokens or masks.
 VERSION = 4
 _MOST_REASONS_IN_A_CHUNK = 200
-_MOST_CHARACTERS_IN_A_TOKEN = 64
-_FEWEST_CHARACTERS_TOKENISED = 1 << 18
 
 
 class _Task(NamedTuple):
@@ -177,13 +175,11 @@ class ChatPreparation:
         def refuse_text(_: Chat) -> Any:
             find_templates(self.tokenizer, None)  # It explains that there is no template.
 
-        enough = max(_FEWEST_CHARACTERS_TOKENISED, _MOST_CHARACTERS_IN_A_TOKEN * self.max_length)
         return Cleaner(
             new_reader,
             formatter or refuse_text,
             self.train_on,
             keeps_empty_replies=not self.clean,
             variants=self.variants,
-            most_characters=enough,
             id_limit=encoder.id_limit,
         )

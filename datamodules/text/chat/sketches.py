@@ -17,7 +17,9 @@ EMPTY, LARGEST_VALUE = 0, 0x7FFF
 
 _BIN_BITS = 5
 _MOST_CHARACTERS = 1 << 16
-_GAP = "\0" * 16  # No phrase reaches from one text into the next.
+# No phrase reaches across it into the next text, and no UTF-8 text holds the byte 0xFF.
+_SEPARATOR = b"\0" * 16 + b"\xff "
+_UNFILLED = 0xFFFF8000  # Nearly every hash is less, and its low bits are `EMPTY`.
 _FOLDED = bytes.maketrans(
     (string.ascii_uppercase + "\t\n\r").encode(), (string.ascii_lowercase + "   ").encode()
 )
@@ -27,9 +29,8 @@ _FACTORS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], np.uint64)
 
 def sketch_texts(texts: list[str]) -> np.ndarray:
     """A row of `BINS` values for each text."""
-    # No UTF-8 text holds the byte 0xFF, so it can mark where each text begins.
-    pieces = [f" {text[:_MOST_CHARACTERS]}{_GAP}".encode(errors="replace") for text in texts]
-    joined = b"\xff".join([b"", *pieces]).translate(_FOLDED, _PUNCTUATION) + _GAP.encode()
+    pieces = [text[:_MOST_CHARACTERS].encode("utf-8", "replace") for text in texts]
+    joined = _SEPARATOR.join([b"", *pieces, b""]).translate(_FOLDED, _PUNCTUATION)
     data = np.frombuffer(joined, np.uint8)
     # Some scripts have no spaces, so a quarter of UTF-8's continuation bytes begin a phrase too.
     is_space = data == ord(" ")
@@ -43,12 +44,9 @@ def sketch_texts(texts: list[str]) -> np.ndarray:
     hashes += words[8:][starts]
     hashes *= _FACTORS[1]
     hashes >>= np.uint64(32)
-    counts = np.diff(starts.searchsorted(np.flatnonzero(data == 0xFF)), append=len(starts))
+    counts = np.diff(starts.searchsorted(np.flatnonzero(data == 0xFF)))
     bins = np.repeat(np.arange(len(texts)) * BINS, counts)
     bins += hashes.view(np.int64) >> (32 - _BIN_BITS)
-    unfilled = np.iinfo(np.uint32).max
-    least = np.full(len(texts) * BINS, unfilled, np.uint32)
+    least = np.full(len(texts) * BINS, _UNFILLED, np.uint32)
     np.minimum.at(least, bins, hashes.astype(np.uint32))
-    values = (least % LARGEST_VALUE + 1).astype(np.uint16)
-    values[least == unfilled] = EMPTY
-    return values.reshape(-1, BINS)
+    return (least.astype(np.uint16) & np.uint16(LARGEST_VALUE)).reshape(-1, BINS)

@@ -13,6 +13,10 @@ from datamodules.text.encoder import BatchEncoder
 Overlong = Literal["truncate", "drop"]
 
 TOO_LONG = "too long"
+# Of a longer text, the tokens that are not used are estimated and not counted.
+_LONG_TEXT = 1 << 18
+_GENEROUS_CHARACTERS_PER_TOKEN = 8
+_COUNTED_CHARACTERS, _SPARE_TOKENS = 1 << 16, 256
 
 
 class TokenChunk(NamedTuple):
@@ -55,16 +59,49 @@ class ChatTokeniser:
         for name, column in zip(FACTS, chunk.facts.T, strict=True):
             table[name] = column
         if chunk.removed:
-            _, counts = self._encoder.encode(list(chunk.removed.values()))
-            table["removed_tokens"][list(chunk.removed)] = counts
+            texts = list(chunk.removed.values())
+            _, counts = self._encoder.encode([text[:_LONG_TEXT] for text in texts])
+            scales = [max(1, len(text) / _LONG_TEXT) for text in texts]
+            table["removed_tokens"][list(chunk.removed)] = counts * scales
+        unread = self._shorten_long_texts(chunk)
         ids, has_loss = self._cut(table, *self._tokenise(chunk))
-        _count_unseen(table, chunk)
+        for row, (characters, with_loss) in unread.items():
+            tokens_per_character = table["full_length"][row] / len(chunk.texts[row])
+            table["full_length"][row] += math.ceil(characters * tokens_per_character)
+            table["cut_tokens"][row] += math.ceil(with_loss * tokens_per_character)
         what = "it is longer than" if self._overlong == "drop" else "its prompt fills"
         too_long = TOO_LONG, f"{what} max_length={self._max_length}"
         problems = dict.fromkeys(np.flatnonzero(table["length"] == 0).tolist(), too_long)
         return TokenChunk(
             ids.astype(self._encoder.dtype), has_loss, table, problems | chunk.problems
         )
+
+    def _shorten_long_texts(self, chunk: CleanChunk) -> dict[int, tuple[int, int]]:
+        """Tokenising megabytes that `max_length` will cut would take seconds, and gigabytes.
+
+        Returns:
+            By row, the characters that were cut off, and how many of them had loss.
+        """
+        unread = {}
+        longest = max(_LONG_TEXT, _GENEROUS_CHARACTERS_PER_TOKEN * self._max_length)
+        for row, text in enumerate(chunk.texts):
+            if len(text) > longest and (size := self._enough_of(text)) < len(text):
+                first = chunk.span_counts[:row].sum()
+                spans = chunk.spans[first : first + chunk.span_counts[row]]
+                unread[row] = len(text) - size, int(np.diff(spans.clip(min=size)).sum())
+                spans[:] = spans.clip(max=size)
+                chunk.texts[row] = text[:size]
+                if row in chunk.disguised:
+                    chunk.disguised[row] = chunk.disguised[row][:size]
+        return unread
+
+    def _enough_of(self, text: str) -> int:
+        """How many characters give more than `max_length` tokens, with a wide margin."""
+        size = tokens = 0
+        while size < len(text) and tokens < 1.1 * self._max_length + _SPARE_TOKENS:
+            ids, _ = self._encoder.encode([text[size : size + _COUNTED_CHARACTERS]])
+            size, tokens = size + _COUNTED_CHARACTERS, tokens + len(ids)
+        return size
 
     def _tokenise(self, chunk: CleanChunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if not chunk.disguised and not chunk.tokenised:
@@ -106,15 +143,6 @@ class ChatTokeniser:
             return ids, has_loss
         stays = ~_every_other(_interleave(kept, lengths - kept))
         return ids[stays], has_loss[stays]
-
-
-def _count_unseen(table: np.ndarray, chunk: CleanChunk) -> None:
-    """Estimates the tokens of text that was cut off unread, from the text before it."""
-    for row, unseen in chunk.unseen.items():
-        tokens_per_character = table["full_length"][row] / len(chunk.texts[row])
-        table["full_length"][row] += math.ceil(unseen.text * tokens_per_character)
-        table["cut_tokens"][row] += math.ceil(unseen.with_loss * tokens_per_character)
-        table["removed_tokens"][row] += math.ceil(unseen.removed * tokens_per_character)
 
 
 def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -75,3 +75,13 @@ def test_linked_groups_get_their_least_member(links):
         low, high = sorted((expected[one], expected[other]))
         expected = [low if root == high else root for root in expected]
     assert _united(np.arange(12), *np.array(links, int).reshape(-1, 2).T).tolist() == expected
+
+
+def test_a_checkpoint_from_before_the_joining_keeps_its_split():
+    say = sentences(2)
+    pairs = [(say(9), say(30)) for _ in range(20)]
+    rows = [chat(greeting + ask, reply) for ask, reply in pairs for greeting in GREETINGS]
+    old, resumed = module(rows, val_split=0.2, **APART), module(rows, val_split=0.2)
+    assert resumed.parts["val"].rows.digest() != old.parts["val"].rows.digest()
+    resumed.load_state_dict(old.state_dict() | {"facts": {}})
+    assert resumed.parts["val"].rows.digest() == old.parts["val"].rows.digest()

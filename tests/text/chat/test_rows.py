@@ -269,3 +269,45 @@ def test_real_preference_and_picture_files(real_data):
         module(real_data / "preference" / "dpo_en_demo.json").prepare_data()
     with pytest.raises(DataError, match="chats.jsonl:1 .*'images'"):
         module(real_data / "vision" / "vqa_rad" / "chats.jsonl").prepare_data()
+
+
+def test_ignoring_a_column_spares_the_keys_of_that_name_in_parts_and_calls():
+    row = {"messages": [say("user", [text("q")]), say("assistant", None, tool_calls=[CALL])]}
+    data = with_tools([row | {"id": 1, "name": "n", "text": "t"}], ignore=["id", "name", "text"])
+    assert shown(data) == shown(with_tools([row]))
+
+
+def test_a_log_without_its_response_does_not_train_its_history():
+    rows = [{"messages": HISTORY, "response": reply} for reply in ("a2", None)]
+    assert trained(module(rows)) == [[f"a2{END}"]]
+    mixed = {"messages": HISTORY, "question": None, "answer": None}
+    assert trained(module([mixed])) == [[f"a1{END}"]]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "input": "q",
+            "user": "account-7",
+            "output": [say("assistant", [text("a", "output_text")])],
+        },
+        {"prompt": say("user", "q"), "response": {"content": [text("a")], "usage": {}}},
+        {
+            "prompt": [text("q")],
+            "response": {"candidates": [{"content": {"parts": [{"text": "a"}]}}]},
+        },
+        {"question": "q", "choices": ["a", "b"], "answer": text("a")},
+    ],
+)
+def test_structure_never_reaches_the_text(row):
+    assert shown(module([row])) == shown(module([chat("q", "a")]))
+
+
+def test_a_validation_file_inside_the_data_folder_is_not_trained_on(tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    for name in ("monday", "tuesday"):
+        (folder / f"{name}.jsonl").write_text(json.dumps(chat("q", name)))
+    data = module(folder, val=folder / "tuesday.jsonl")
+    assert (trained(data), trained(data, "val")) == ([[f"monday{END}"]], [[f"tuesday{END}"]])

@@ -4,10 +4,11 @@ from typing import Any
 
 from datamodules.text.chat.formats.chat import NO_REPLY, UNFINISHED, BadChat
 from datamodules.text.chat.formats.messages import is_message
+from datamodules.text.chat.formats.parts import are_parts
 from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.formats.values import as_list, as_structure, show_row
 
-REQUEST_KEYS = frozenset(
+_REQUEST_KEYS = frozenset(
     ("request", "request_body", "body", "params", "modelInput", "input", "inputBodyJson")
 )
 # The keys that lead from a response to its message, and the APIs that use them.
@@ -33,9 +34,9 @@ _MOST_ENVELOPES = 6
 def with_request_unpacked(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
     """The row with the fields of its request, such as `messages` and `tools`, as its columns."""
     for key in row:
-        if key in REQUEST_KEYS and (request := _request_in(key, row[key])):
+        if key in _REQUEST_KEYS and row[key] and (request := _request_in(key, row[key])):
             fields = {name: value for name, value in row.items() if name != key}
-            inner = reading.open(request)
+            inner = reading.open(reading.ledger.open(request))
             hidden = {
                 name: fields[name] for name in inner if fields.get(name, inner[name]) != inner[name]
             }
@@ -55,7 +56,7 @@ def _request_in(key: str, value: Any) -> dict[str, Any] | None:
         return None
     # An Alpaca row's `input` may be any object, so only a list of messages makes it a request.
     has_messages = type(value.get("messages") or value.get("contents")) is list
-    is_envelope = "inputBodyJson" in value if key == "input" else REQUEST_KEYS & value.keys()
+    is_envelope = "inputBodyJson" in value if key == "input" else _REQUEST_KEYS & value.keys()
     return value if has_messages or is_envelope else None
 
 
@@ -65,7 +66,9 @@ def is_response(value: Any, reading: Reading, depth: int = _MOST_ENVELOPES) -> b
         return depth > 0 and any(is_response(item, reading, depth - 1) for item in value)
     if type(value) is not dict or depth <= 0:
         return False
-    if is_message(value, reading) or value.get("type") in ("function_call", "reasoning"):
+    if is_message(value, reading) or _is_reply_without_role(value):
+        return True
+    if value.get("type") in ("function_call", "reasoning"):  # Items of OpenAI's Responses.
         return True
     return any(is_response(value.get(key), reading, depth - 1) for key in _RESPONSE_KEYS)
 
@@ -75,12 +78,12 @@ def messages_in_response(value: Any, reading: Reading) -> list[Any]:
     entries = as_list(value)
     keys = [_key_to_message(entry, reading) for entry in entries]
     if not any(keys):
-        return [_without_stop_reason(entry, reading) for entry in entries]
+        return [_opened(entry, reading) for entry in entries]
     if len(entries) > 1:
         raise reading.error(
             f"{len(entries)} replies to choose from. Pick one with convert=, or save each in a row."
         )
-    fields = _without_stop_reason(entries[0], reading)
+    fields = _opened(entries[0], reading)
     inner = fields.pop(keys[0], None)
     reading.close(fields, "response key")
     return messages_in_response(inner, reading)
@@ -95,13 +98,16 @@ def drop_failed_request(response: Any) -> None:
             raise BadChat(f"its response has no message: {show_row(response)}", NO_REPLY)
 
 
-def drop_unfinished(fields: dict[str, Any]) -> None:
+def drop_unfinished(fields: dict[str, Any], reading: Reading) -> None:
     """A reply that the server cut off would teach the model to stop in the middle."""
     for key in _STOP_KEYS:
-        if isinstance(fields.get(key), str):
-            reason = fields.pop(key)
-            if reason.lower() in _UNFINISHED:
-                raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
+        reason = fields.get(key)
+        if (
+            type(reason) is str
+            and reason.lower() in _UNFINISHED
+            and key not in reading.ledger.ignore
+        ):
+            raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
 
 
 def _key_to_message(entry: Any, reading: Reading) -> str | None:
@@ -110,9 +116,17 @@ def _key_to_message(entry: Any, reading: Reading) -> str | None:
     return next((key for key in _RESPONSE_KEYS if is_response(entry.get(key), reading)), None)
 
 
-def _without_stop_reason(entry: Any, reading: Reading) -> Any:
+def _opened(entry: Any, reading: Reading) -> Any:
     if type(entry) is not dict:
         return entry
     fields = reading.open(entry)
-    drop_unfinished(fields)
-    return fields
+    drop_unfinished(fields, reading)
+    return {"role": "assistant", **fields} if _is_reply_without_role(entry) else fields
+
+
+def _is_reply_without_role(value: dict[str, Any]) -> bool:
+    """As some loggers keep a response. A reply that is JSON may have a list of words there."""
+    parts = value.get("content") or value.get("parts")
+    if value.get("role") or value.get("type") or type(parts) is not list or not parts:
+        return False
+    return isinstance(parts[0], dict) and are_parts(parts, may_lack_type="parts" in value)

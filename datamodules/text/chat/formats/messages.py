@@ -60,6 +60,8 @@ def is_message(value: Any, reading: Reading) -> bool:
     if not isinstance(value, dict):
         return False
     role = next((value[key] for key in ROLE_KEYS if value.get(key)), None)
+    if value.keys() in ({"role", "content"}, {"from", "value"}):
+        return True
     is_known = isinstance(role, str) and (role in reading.roles or role.strip().lower() in ROLES)
     return is_known and not value.keys().isdisjoint((*CONTENT_KEYS, *CALL_KEYS))
 
@@ -135,6 +137,7 @@ def _read_message(
     # Gemini lets the user's role go unsaid.
     role = _read_role(pop_first(fields, ROLE_KEYS) or ("parts" in fields and "user"), reading)
     content = pop_first(fields, CONTENT_KEYS)
+    fields = reading.ledger.open(fields)
     if role == "function_call":
         role = "assistant"
         if isinstance(content, str):

@@ -49,7 +49,7 @@ def read_parts(parts: Any, reading: Reading) -> Content:
         if not fields:
             continue
         kind = _kind_of(fields)
-        if kind in reading.ledger.ignore:
+        if kind in reading.ledger.ignore and kind not in _TEXT_KEYS:
             reading.ledger.ignored.add(kind)
             continue
         if (read := PART_READERS.get(column_key(kind))) is None:

@@ -67,12 +67,14 @@ class Reading:
     _guesses: set[tuple[str, str]] = field(default_factory=set)
 
     def open(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy without ignored fields, and without the nulls with which Arrow fills records."""
-        fields = self.ledger.open(record) if self.ledger.ignore else record
-        return {name: value for name, value in fields.items() if value is not None}
+        """A copy without the nulls with which Arrow fills records.
+
+        Ignored names stay until `close`, since `ignore=["id"]` is not meant for a tool call's id.
+        """
+        return {name: value for name, value in record.items() if value is not None}
 
     def close(self, fields: Mapping[str, Any], sort: str) -> None:
-        for name, value in fields.items():
+        for name, value in self.ledger.open(fields).items():
             advice = _why_it_matters(str(name), value)
             self.ledger.close([name], sort, self.item, {name.lower(): advice} if advice else None)
 
@@ -92,6 +94,11 @@ class Reading:
         if (what, taken) not in self._guesses:
             self._guesses.add((what, taken))
             self.ledger.guess(what, taken, argument)
+
+    def guess_column(self, field: str, column: str) -> None:
+        if (field, column) not in self._guesses:
+            self._guesses.add((field, column))
+            self.ledger.guess(f"the {field}", repr(column), f"columns={{{field!r}: ...}}")
 
     def error(self, what_it_has: str) -> DataError:
         return DataError(f"{self.item} has {what_it_has}")
