@@ -116,8 +116,8 @@ def _decode_samples(page: TiffPage, file_bytes: int) -> Decoded:
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         black = (1 << page.bitspersample) - 1 if samples.dtype.kind == "u" else 1
         np.subtract(black, pixels, out=pixels)
-    if page.nodata and pixels.dtype != np.uint8:  # A mark such as -9999 would spoil the range.
-        _fill_gaps(pixels, page.nodata)
+    if pixels.dtype != np.uint8:
+        _fill_gaps(pixels, page)
     used_bands = colours
     if alpha_at is not None:
         premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
@@ -148,10 +148,18 @@ def _read_samples(page: TiffPage, file_bytes: int) -> np.ndarray:
     return np.moveaxis(samples, 0, 2).reshape(height, width, planes * interleaved)
 
 
-def _fill_gaps(pixels: np.ndarray, mark: float) -> None:
-    """Gives the samples that hold `mark` the lowest of the other values."""
-    gaps = pixels == pixels.dtype.type(mark)
-    if not gaps.all():
+def _fill_gaps(pixels: np.ndarray, page: TiffPage) -> None:
+    """A GeoTIFF's mark for no data, such as -9999, becomes the lowest of the other values."""
+    try:
+        # `page.nodata` rejects the lowest float32 as programs round it, which is the usual mark.
+        mark = float(page.tags.valueof("GDAL_NODATA", 0))
+    except (TypeError, ValueError):
+        return
+    if mark == 0:  # It is black already.
+        return
+    with np.errstate(over="ignore"):
+        gaps = pixels == mark
+    if gaps.any() and not gaps.all():
         pixels[gaps] = np.nanmin(pixels[~gaps])
 
 
