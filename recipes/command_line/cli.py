@@ -166,6 +166,8 @@ class RecipeCLI(LightningCLI):
     def _find_saved_options(self) -> SavedOptions | None:
         """Also sets `checkpoint`, if the model's weights are to come from one."""
         typed, path = self.typed, self.typed.ckpt_path
+        if typed.command in DATA_COMMANDS and "ckpt_path" in typed.on_command_line:
+            raise DataError(f"{typed.command} reads no checkpoint. Give its run's config.yaml.")
         if typed.command in DATA_COMMANDS or path in _NAMED_CHECKPOINTS or "://" in str(path):
             return None
         if path:
@@ -187,7 +189,7 @@ class RecipeCLI(LightningCLI):
     # Building the run.
 
     def instantiate_classes(self) -> None:
-        if self.subcommand != "tune" or self._data_only:
+        if self.subcommand not in DATA_COMMANDS:
             self.options["ckpt_path"] = self._ckpt_path
         if self._data_only:
             self.config_init = self.parser.instantiate_classes(self.config)

@@ -68,13 +68,16 @@ class SavedOptions:
         saved |= self._data(data_class)
         if self._is_fit:
             saved |= self._run()
-        if not with_model and saved.get("data.tokenizer") == _base_model(checkpoint):
-            saved.pop("data.tokenizer", None)
         self.values: dict[str, Any] = {}
         self.relocated: list[str] = []
         for name, value in saved.items():
             if name not in typed.values or name in ("model", "data"):
                 self._take(name, value)
+        typed_model = typed.values.get(BASE_MODEL)
+        was_models_own = saved.get("data.tokenizer") == _base_model(checkpoint)
+        if typed_model and was_models_own and "data.tokenizer" in self.values:
+            self.values["data.tokenizer"] = typed_model
+            self.relocated.append("tokenizer")
 
     def arguments(self) -> list[str]:
         """For the parser, before the user's own."""

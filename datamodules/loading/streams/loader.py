@@ -59,7 +59,10 @@ class StreamLoader(BaseLoader):
         super().__init__(find_run)
         self.stream, self.settings = stream, settings
         self._resumed = resumed
-        self._recent: dict[int, dict[str, Any]] = {}
+        # By epoch, the states at each pass's last few steps. The user may run a pass of their own.
+        self._recent: dict[int, list[dict[int, dict[str, Any]]]] = {}
+        if resumed:
+            self._recent[resumed["epoch"]] = [{resumed.get("step", 0): resumed}]
 
     @property
     def batch_size(self) -> int:
@@ -70,7 +73,8 @@ class StreamLoader(BaseLoader):
 
     def stream_state(self, epoch: int, step: int) -> dict[str, Any]:
         """How this rank would go on with the given step, which must be a recent one."""
-        return {**(self._recent[step] if step else {}), "epoch": epoch, "step": step}
+        states = (recent[step] for recent in self._recent.get(epoch, ()) if step in recent)
+        return {**(next(states) if step else {}), "epoch": epoch, "step": step}
 
     def _pass(self) -> Generator[Any, None, None]:
         run, training = self._find_run(), self.stream.split == "train"
@@ -79,7 +83,7 @@ class StreamLoader(BaseLoader):
         epoch = max(self._next_epoch(run), resumed["epoch"]) if training else 0
         cycle = self._next_cycle(run) if training else 0
         start = resumed if resumed["epoch"] == epoch and not cycle else {}
-        self._epoch, self._recent = epoch + 1, {start.get("step", 0): start}
+        self._epoch = epoch + 1
         with closing(self._steps(run, epoch, cycle, start)) as steps:
             on_gpu = run.device.type == "cuda"
             for step, batch in transfer.move_ahead(steps, run.device) if on_gpu else steps:
@@ -109,6 +113,10 @@ class StreamLoader(BaseLoader):
         pin = run.device.type == "cuda" and self.settings.pin_memory is not False
         read = processes.read_stream(reader, execution) if workers else iter(reader)
 
+        recent: dict[int, dict[str, Any]] = {}
+        if reader.training:
+            self._recent = {epoch: [*self._recent.get(epoch, ()), recent]}
+
         def own_batches() -> Iterator[Any]:
             nonlocal next_worker
             for batch, worker, place in _in_turn(read, next_worker):
@@ -120,13 +128,13 @@ class StreamLoader(BaseLoader):
             if run.world_size > 1:
                 batches = ranks.in_step(batches, reader.training, fresh=not start.get("step"))
             for number, batch in enumerate(batches, start.get("step", 0)):
-                self._recent[number + 1] = {
+                recent[number + 1] = {
                     "workers": workers,
                     "places": dict(places),
                     "next_worker": next_worker,
                     "shuffled_by": shuffled_by,
                 }
-                self._recent.pop(number - run.accumulate - _FETCHED_AHEAD, None)
+                recent.pop(number - _FETCHED_AHEAD, None)
                 where = np.array([number * run.world_size + run.rank])
                 step = Step(where, where, self.stream.split, epoch, key)
                 yield step, transfer.pin(batch) if pin else batch

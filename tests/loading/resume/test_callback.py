@@ -168,3 +168,19 @@ def test_a_streams_workers_keep_their_turns(tmp_path):
     unbroken = run(callbacks=[saver])
     for path, behind in saver.saved[0:5:2]:
         assert run(path) == unbroken[behind:]
+
+
+@pytest.mark.parametrize("options", [{}, {"limit_train_batches": 4, "val_check_interval": 2}])
+def test_a_stream_resumes_under_a_limit_and_a_look_at_its_batches(tmp_path, options):
+    class Curious(Sensitive):
+        def on_train_start(self):
+            list(self.trainer.train_dataloader)
+
+    def run(checkpoint=None, callbacks=None):
+        settings = options | {"callbacks": callbacks, "accumulate_grad_batches": 1, "max_epochs": 2}
+        return fit(Curious(), data("stream"), checkpoint, **settings).values()
+
+    saver = SaveAt(tmp_path)
+    unbroken = run(callbacks=[saver])
+    for path, _ in saver.saved[:4]:
+        assert torch.equal(run(path), unbroken)

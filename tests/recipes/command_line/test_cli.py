@@ -116,6 +116,8 @@ def test_prepare_takes_the_config_of_a_run(folder, capsys):
     (folder / "run.yaml").write_text(capsys.readouterr().out)
     main(["prepare", "--config=run.yaml"])
     assert "45 train, 5 val, 10 test" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="^error: prepare reads no checkpoint"):
+        main(["prepare", "--config=run.yaml", "--ckpt_path=some.ckpt"])
 
 
 @pytest.mark.parametrize(
