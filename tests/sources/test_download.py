@@ -4,7 +4,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from datamodules import CIFAR10DataModule, DataError, cifar10
+from datamodules import CIFAR10DataModule, DataError
+from datamodules.images import cifar_kind
 from datamodules.sources import download
 from tests.test_cifar10 import IMAGES, LABELS, WRITERS
 
@@ -31,7 +32,7 @@ def mirrors(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         urls = [f"http://127.0.0.1:{server.server_port}{path}" for path in answers]
         md5 = hashlib.md5(content).hexdigest()
-        monkeypatch.setattr(cifar10, "MIRRORS", [download.Remote(url, md5) for url in urls])
+        monkeypatch.setattr(cifar_kind, "MIRRORS", [download.Remote(url, md5) for url in urls])
         yield answers
         server.shutdown()
 
