@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from datamodules.cache import digest
+from datamodules.cache import DamagedCacheError, digest
 from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
 from datamodules.inspection import show
@@ -158,10 +158,11 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     def prepared(self) -> Prepared:
         """The splits, statistics and report. The data is prepared when this is first read."""
         if self._prepared is None:
-            title = type(self).__name__
-            self._prepared = prepare.prepare(
-                self._kind, self.checked_settings, self._restored, title, self._only_predicts
-            )
+            try:
+                self._prepared = self._prepare()
+            except DamagedCacheError:  # The entry is now marked as damaged, so it is rebuilt.
+                self._kind = call_with(self.kind_type, self.given_arguments)
+                self._prepared = self._prepare()
         return self._prepared
 
     @property
@@ -404,6 +405,10 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._kind = call_with(self.kind_type, self.given_arguments)
 
     # Preparing and loading.
+
+    def _prepare(self) -> Prepared:
+        settings, title = self.checked_settings, type(self).__name__
+        return prepare.prepare(self._kind, settings, self._restored, title, self._only_predicts)
 
     def _set_up_stage(self, stage: str) -> dict[str, str]:
         """Prepare, check the loaders, and describe what all ranks must have in common."""
