@@ -22,7 +22,7 @@ from datamodules.text.quality.findings import (
     TextFindings,
 )
 from datamodules.text.quality.loss import loss_scorer
-from datamodules.text.quality.scan import Scan
+from datamodules.text.quality.scores import TextScores
 from datamodules.text.viewer import TextViewer
 
 FLAG_KINDS = tuple(THRESHOLDS)
@@ -67,8 +67,8 @@ class TextReview:
             return []
         texts = {split: items[split] for split in corpora}
         rows = {split: data.rows for split, data in texts.items()}
-        scan = Scan(corpora, rows, viewer.tokenizer, cache)
-        findings = TextFindings(scan, texts, self.thresholds, context.report)
+        scores = TextScores(corpora, rows, viewer.tokenizer, cache)
+        findings = TextFindings(scores, texts, self.thresholds, context.report)
 
         def note_split_twins() -> None:
             if "val" in context.splits:
@@ -78,7 +78,7 @@ class TextReview:
             Check(tuple(GARBAGE), findings.garbage),
             Check((NEAR_DUPLICATE,), findings.near_duplicates),
         ]
-        if scan.evaluation:
+        if scores.evaluation:
             waiting.append(Check((OVERLAP,), findings.overlap))
         if corpora["train"].is_chat and corpora["train"].has_loss is not None:
             waiting.append(Check((), findings.several_answers))

@@ -1,4 +1,4 @@
-"""Applies the thresholds to a scan, and tells the report."""
+"""Applies the thresholds to the scores, and tells the report."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,11 @@ import numpy as np
 
 from datamodules.preparing.report import Action, Described, Report
 from datamodules.preparing.split_data import SplitData, Splits
-from datamodules.text.quality.scan import Scan
+from datamodules.text.quality.scores import TextScores
 
 NEAR_DUPLICATE, OVERLAP, HIGH_LOSS = "near duplicate", "overlap", "high loss"
 SEVERAL_ANSWERS = "several answers"
-# In the order of `Scan.garbage`.
+# In the order of `TextScores.garbage`.
 GARBAGE = {
     "broken encoding": "it has wrongly decoded characters",
     "control characters": "it has control characters",
@@ -31,7 +31,7 @@ THRESHOLDS: dict[str, float | None] = {
 class TextFindings:
     """Each public method is one check."""
 
-    scan: Scan
+    scores: TextScores
     parts: Splits
     thresholds: Mapping[str, Any]
     report: Report
@@ -39,7 +39,7 @@ class TextFindings:
     def garbage(self) -> None:
         for split, part in self.parts.items():
             rows = part.rows.array()
-            for kind, scores in zip(GARBAGE, self.scan.garbage(split)[rows].T, strict=True):
+            for kind, scores in zip(GARBAGE, self.scores.garbage(split)[rows].T, strict=True):
                 bad = self._reaches(kind, scores)
                 self._add(kind, split, rows[bad], scores[bad], GARBAGE[kind].format)
 
@@ -50,14 +50,14 @@ class TextFindings:
         self._add(NEAR_DUPLICATE, "train", rows, scores, reason, names)
 
     def overlap(self) -> None:
-        if not self.scan.evaluation:
+        if not self.scores.evaluation:
             return
         rows = self.parts["train"].rows.array()
         for finding in self.report.findings:  # Exact copies may have been flagged already.
             if finding.kind == OVERLAP and finding.rows is not None:
                 rows = rows[~np.isin(rows, finding.rows)]
-        twins, shares = (column[rows] for column in self.scan.overlaps())
-        for split in self.scan.evaluation:
+        twins, shares = (column[rows] for column in self.scores.overlaps())
+        for split in self.scores.evaluation:
             theirs: SplitData[Any] = self.parts[split]
             bad = self._reaches(OVERLAP, shares) & (twins >= 0) & (twins < len(theirs.rows))
             names = theirs.names_of(theirs.rows.take(twins[bad]))
@@ -67,7 +67,7 @@ class TextFindings:
 
     def several_answers(self) -> None:
         rows = self.parts["train"].rows.array()
-        prompts, replies = self.scan.exact_hashes()[rows].T
+        prompts, replies = self.scores.exact_hashes()[rows].T
         _, firsts, groups = np.unique(prompts, return_index=True, return_inverse=True)
         differs = replies != replies[firsts[groups]]
         answers = 1 + np.bincount(groups, differs)[groups[differs]]
@@ -85,7 +85,7 @@ class TextFindings:
             )
 
     def _near_duplicates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        twins, scores = self.scan.near_duplicates()
+        twins, scores = self.scores.near_duplicates()
         bad = self._reaches(NEAR_DUPLICATE, scores)
         return self.parts["train"].rows.array()[bad], twins[bad], scores[bad]
 

@@ -50,7 +50,7 @@ def test_a_marked_prompt_is_not_trained_by_train_on_all():
 
 
 @pytest.mark.parametrize(
-    "mark", [{"label": False}, {"label": "False"}, {"kto_tag": 0}, {"weight": 0}]
+    "mark", [{"label": False}, {"label": "False"}, {"kto_tag": 0}, {"Weight": "0.00"}]
 )
 def test_rows_marked_bad_are_left_out_and_counted_even_if_they_are_most(mark):
     rows = [{"prompt": f"q{i}", "completion": "bad"} | mark for i in range(3)]
@@ -114,6 +114,7 @@ def test_pairs_are_refused_with_the_way_to_train_on_the_chosen_replies(pair):
         (chat("q", "a") | {"audios": ["a.wav"]}, "audios"),
         (chat("q", "a") | {"video_path": "clips/7"}, "video_path"),
         (chat("q", "a") | {"file_name": "a.JPG"}, "file_name"),
+        (chat("q", "a") | {"scan": {"bytes": None, "path": "7"}}, "scan"),
         (chat("q", "a") | {"weight": 0.5}, "weight"),
         (chat("q", "a") | {"split": "test"}, "split"),
         (chat("q", "a") | {"is_valid": True}, "is_valid"),
@@ -172,6 +173,15 @@ def test_documents_reach_a_template_that_shows_them():
     assert shown(module([row], make_tokenizer(template)))[0].startswith("[fact]")
     with pytest.raises(DataError, match="documents"):
         module([row]).prepare_data()
+
+
+def test_thinking_parts_give_the_text_of_a_template_that_reads_them():
+    parts = "{% for p in m.content %}{{ p.text or '[' ~ p.thinking ~ ']' }}{% endfor %}"
+    either = "{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    thought = {"type": "thinking", "thinking": [text("h"), text("m")]}
+    row = {"messages": [say("user", "q"), say("assistant", [text("a"), thought, text("b")])]}
+    data = module([row], make_tokenizer(CHATML.replace("{{ m.content }}", either)))
+    assert trained(data) == [[f"a[hm]b{END}"]]
 
 
 def test_a_thought_before_a_written_call_is_trained_with_it():

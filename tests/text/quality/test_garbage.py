@@ -79,7 +79,7 @@ def test_thresholds_and_drop_decide_from_one_cached_scan(monkeypatch):
     data = module(rows)
     assert found(data, "control characters") == ["train/1", "train/2", "train/3"]
     assert data.report.counts == {"train": 4}
-    monkeypatch.setattr("datamodules.text.quality.scan.Scan._scan", pytest.fail)
+    monkeypatch.setattr("datamodules.text.quality.scores.TextScores._scan", pytest.fail)
     data = module(rows, thresholds={"control_characters": 3}, drop=["control characters"])
     assert [(issue.item, issue.score) for issue in data.report.dropped] == [("train/3", 3)]
     with pytest.raises(DataError, match="thresholds names 'soup'"):

@@ -108,6 +108,8 @@ def drop_unfinished(fields: dict[str, Any], reading: Reading) -> None:
             and key not in reading.ledger.ignore
         ):
             raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
+        if key != "status" and key not in reading.ledger.ignore:  # A status may mean anything.
+            fields.pop(key, None)
 
 
 def _key_to_message(entry: Any, reading: Reading) -> str | None:

@@ -108,8 +108,7 @@ def _why_it_matters(name: str, value: Any) -> str | None:
     """The advice for a field that must not be left out unasked; None for any other field."""
     role = _role_of_name(name)
     if role is None:
-        is_media = type(value) is str and _MEDIA_FILE.match(value[:500])
-        return f"It holds {show_row(value)}. {_ONLY_TEXT}" if is_media else None
+        return f"It holds {show_row(value)}. {_ONLY_TEXT}" if _is_media(value) else None
     if is_empty(value):
         return None
     if role == "media":
@@ -128,6 +127,17 @@ def _why_it_matters(name: str, value: Any) -> str | None:
         f"It is {show_row(value)}, and may say what to train on. Only whole replies can be marked: "
         'give such a message "weight": 0 or 1, for example with convert=.'
     )
+
+
+def _is_media(value: Any) -> bool:
+    """Whether a value names or holds a picture, a sound or a film, or is a list of those."""
+    if type(value) is list:
+        value = value[0] if value else None
+    if type(value) is str:
+        return _MEDIA_FILE.match(value[:500]) is not None
+    if type(value) is dict:  # As `datasets` saves them.
+        return value.keys() == {"bytes", "path"} or "sampling_rate" in value
+    return type(value).__module__.partition(".")[0] in ("PIL", "torchcodec")
 
 
 @lru_cache(maxsize=4096)

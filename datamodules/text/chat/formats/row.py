@@ -6,7 +6,7 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.values import is_empty
+from datamodules.text.chat.formats.values import is_empty, is_missing
 
 
 @dataclass(slots=True)
@@ -35,6 +35,13 @@ class Row:
             if self.cells[other] != self.cells[first]:
                 raise self.tie(first, other, field)
         return self.cells.pop(first, None)
+
+    def forget_empty_cells(self) -> None:
+        """In a table that mixes shapes, the other shapes' columns are empty, but not unused."""
+        for columns in self.layout.values():
+            for column in columns:
+                if column in self.cells and is_missing(self.cells[column]):
+                    del self.cells[column]
 
     def tie(self, first: str, other: str, field: str) -> DataError:
         return self.reading.error(

@@ -61,6 +61,7 @@ class ChatReader:
         if chat is None:
             raise BadChat(f"the row is {show_row(raw)}", UNKNOWN_COLUMNS)
         if cells:
+            row.forget_empty_cells()
             logs.drop_unfinished(cells, reading)
             verdicts.drop_if_marked(row)
             reading.close_row(cells)

@@ -11,10 +11,7 @@ from datamodules.sources.chunks import TOO_DEEP
 from datamodules.text.chat.formats.chat import BadChat
 
 MAX_DEPTH = 64
-_SWITCH_WORDS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-}
+_SWITCH_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 _short = reprlib.Repr()
 _short.maxstring, _short.maxdict, _short.maxlist = 60, 12, 8
@@ -45,9 +42,13 @@ def is_empty(value: Any) -> bool:
 
 def as_switch(value: Any) -> bool | None:
     """True or False, also from a number or a table's text. None for any other value."""
-    if isinstance(value, str | int | float):
-        return _SWITCH_WORDS.get(str(value).strip().lower())
-    return None
+    if isinstance(value, str):
+        word = value.strip().lower()
+        try:
+            value = _SWITCH_WORDS[word] if word in _SWITCH_WORDS else float(word)
+        except ValueError:
+            return None
+    return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
 
 
 def as_list(value: Any) -> list[Any]:

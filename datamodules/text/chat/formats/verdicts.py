@@ -16,6 +16,8 @@ from datamodules.text.chat.formats.values import (
 
 # As a label, each of these may be a verdict on the reply, or a class that the reply is to name.
 _DOUBTFUL_LABELS = frozenset(("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"))
+# The marks of a message may also be on a whole row, where `loss` could be a measurement.
+_ROW_MARKS = frozenset(LOSS_MARKS) - {"loss"}
 
 
 def drop_if_labelled_bad(row: Row) -> None:
@@ -48,7 +50,6 @@ def refuse_pairs(row: Row) -> None:
 
 
 def drop_if_marked(row: Row) -> None:
-    """The marks of a message may also be on a whole row. There, `loss` may be a measurement."""
     for column, value in row.cells.items():
-        if column in LOSS_MARKS and column != "loss" and as_switch(value) is False:
+        if column.lower() in _ROW_MARKS and as_switch(value) is False:
             raise BadChat(f"its {column} is {value!r}", MARKED_BAD)

@@ -22,7 +22,7 @@ _BLOCK_TOKENS = 1 << 18
 _STOCK_SAMPLE_TEXTS, _STOCK_SAMPLE_TOKENS = 1000, 1 << 20
 
 
-class Scan:
+class TextScores:
     """The scores of each split's texts, from the cache if they are there.
 
     Args:
