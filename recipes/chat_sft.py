@@ -25,10 +25,10 @@ class ChatCLI(RecipeCLI):
         if self.subcommand in LightningCLI.subcommands() and settings.trainer.strategy == "fsdp":
             settings.trainer.strategy = sharding.NAME
 
-    def _mixed_precision(self, accelerator: Any) -> str | None:
+    def mixed_precision(self, accelerator: Any) -> str | None:
         # Language models are nearly all matrix products, which such a CPU does twice as fast.
         has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
-        return super()._mixed_precision(accelerator) or ("bf16-mixed" if has_bf16 else None)
+        return super().mixed_precision(accelerator) or ("bf16-mixed" if has_bf16 else None)
 
 
 if __name__ == "__main__":

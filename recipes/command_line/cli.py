@@ -229,7 +229,7 @@ class RecipeCLI(LightningCLI):
         if given.max_epochs is None and given.max_steps == -1:
             overrides["max_epochs"] = DEFAULT_EPOCHS
         if given.precision is None and not given.plugins:
-            overrides["precision"] = self._mixed_precision(given.accelerator)
+            overrides["precision"] = self.mixed_precision(given.accelerator)
         if given.logger is None:  # Lightning's own choice without TensorBoard, less its warning.
             has_tensorboard = find_spec("tensorboard") is not None
             overrides["logger"] = has_tensorboard or CSVLogger(given.default_root_dir or ".")
@@ -250,7 +250,7 @@ class RecipeCLI(LightningCLI):
         data_paths = getattr(self.datamodule, "input_paths", [])
         return [*data_paths, *self.typed.config_files, *existing_paths(self._ckpt_path)]
 
-    def _mixed_precision(self, accelerator: Any) -> str | None:
+    def mixed_precision(self, accelerator: Any) -> str | None:
         if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
             return None
         return (

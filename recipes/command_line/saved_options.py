@@ -106,6 +106,7 @@ class SavedOptions:
         """The same split and batches and, unless other data is named, its place."""
         checkpoint, typed = self.checkpoint, self.typed
         recorded = checkpoint.config.get("data") or {}
+        name: str | None
         if fixed_class:
             name, chosen = fixed_class.__name__, {}
         else:

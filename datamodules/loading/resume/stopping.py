@@ -27,7 +27,7 @@ class StopTogether:
         self._users_handler = signal.getsignal(signal.SIGTERM)
         self._pid = os.getpid()
         self._was_signalled = False
-        self._group = dist.new_group(backend="gloo", timeout=_WAIT_AFTER_EXCEPTION)
+        self._group: Any = dist.new_group(backend="gloo", timeout=_WAIT_AFTER_EXCEPTION)
 
     def take_over_sigterm(self) -> None:
         """Lightning puts the user's handler back when the run ends."""
