@@ -31,6 +31,8 @@ CONTENT_KEYS = ("content", "value", "text", "parts")
 CALL_KEYS = ("tool_calls", "function_call")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TOOLS_KEYS = ("tools", "functions")
+_RESULT_KEYS = frozenset(("role", "content", "name", "tool_call_id"))
+_CALLING_KEYS = frozenset(("role", "content", "tool_calls"))
 # OpenAI's Responses list these beside messages. Each is read as a message with that one part.
 ITEM_ROLES = {
     "reasoning": "assistant",
@@ -86,6 +88,9 @@ def read_messages(raw: Any, reading: Reading) -> list[Message]:
             if type(content) is str and role in ("user", "assistant", "system"):
                 messages.append({"role": role, "content": content})
                 continue
+        if not follows_item and (usual := _read_usual_tool_message(entry, reading)):
+            messages.append(usual)
+            continue
         is_item = bool(entry.get("type")) and not any(map(entry.get, ROLE_KEYS))
         if is_item:
             entry = _item_as_message(entry, reading)
@@ -96,6 +101,25 @@ def read_messages(raw: Any, reading: Reading) -> list[Message]:
                 messages.append(message)
         follows_item = is_item
     return messages
+
+
+def _read_usual_tool_message(raw: dict[str, Any], reading: Reading) -> Message | None:
+    """A quick way for calls and results just as OpenAI writes them, which fill agents' logs."""
+    role, content = raw.get("role"), raw.get("content")
+    if role not in ("tool", "assistant") or reading.roles[role] != role or reading.ledger.ignore:
+        return None
+    if role == "tool":
+        is_usual = type(content) is str and raw.keys() <= _RESULT_KEYS and None not in raw.values()
+        return raw if is_usual else None
+    calls = raw.get("tool_calls")
+    if (
+        content is not None
+        or not calls
+        or type(calls) is not list
+        or not raw.keys() <= _CALLING_KEYS
+    ):
+        return None
+    return {"role": role, "tool_calls": [tools.read_call(call, reading) for call in calls]}
 
 
 def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] | None:

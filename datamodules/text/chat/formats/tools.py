@@ -59,6 +59,8 @@ def _bare_function(fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
 
 
 def read_call(raw: Any, reading: Reading) -> dict[str, Any]:
+    if _is_usual_call(raw):
+        return raw
     call = as_structure(raw, "tool calls")
     if not isinstance(call, dict):
         raise BadChat("a tool call has no function name")
@@ -79,6 +81,17 @@ def read_call(raw: Any, reading: Reading) -> dict[str, Any]:
     read |= {"type": "function", "function": {"name": name, "arguments": arguments}}
     # Some templates print a call as JSON, so a call in OpenAI's form keeps its order of keys.
     return call if call == read else read
+
+
+def _is_usual_call(call: Any) -> bool:
+    """Whether it is just as OpenAI writes it, as most are."""
+    if type(call) is not dict or len(call) != 3 or call.get("type") != "function":
+        return False
+    function = call.get("function")
+    if type(function) is not dict or len(function) != 2 or call.get("id") is None:
+        return False
+    arguments = function.get("arguments")
+    return type(function.get("name")) is str and type(arguments) is str and arguments.strip() != ""
 
 
 def split_written_calls(text: str, reading: Reading) -> Message:
