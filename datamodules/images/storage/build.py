@@ -27,7 +27,7 @@ from datamodules.loading.threads import map_on_threads
 
 LAYOUT_VERSION = 5
 MOST_THREADS = 32  # They share one interpreter and one disk.
-UNITS_PER_THREAD, SMALLEST_UNIT, LARGEST_UNIT = 32, 4, 2048
+UNITS_PER_THREAD, SMALLEST_UNIT, LARGEST_UNIT = 16, 4, 2048
 # Stands in for the version of a file that this user may not read, so that they get an entry of
 # their own in place of one with its pixels.
 DENIED_VERSION = 0

@@ -16,9 +16,9 @@ def orientation_in(exif: bytes | None, xmp: bytes | None) -> int:
         tags = Image.Exif()
         try:
             tags.load(exif)
-            orientation = tags.get(ExifTags.Base.Orientation)
+            orientation = tags.get(ExifTags.Base.Orientation, 0)
         except Exception:  # Broken metadata does not spoil the picture.
-            orientation = None
+            orientation = 0
         if orientation in range(1, 9):
             return int(orientation)
     match = _IN_XMP.search(xmp or b"")

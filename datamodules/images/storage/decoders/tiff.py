@@ -58,7 +58,8 @@ def _count_other_pages(file: TiffFile) -> int:
     if count > _MOST_PAGES_LOOKED_AT:
         return count - 1
     try:
-        return sum(not file.pages.get(number).keyframe.is_reduced for number in range(1, count))
+        others = (file.pages[number].aspage() for number in range(1, count))
+        return sum(not page.is_reduced for page in others)
     except Exception:  # A later page is damaged, which does not spoil the first.
         return count - 1
 

@@ -51,7 +51,7 @@ def without_alpha(colour: np.ndarray, alpha: np.ndarray, premultiplied: bool = F
         mode = "RGBa" if premultiplied else "RGBA"
         return on_white(Image.frombytes(mode, (width, height), high_bytes.tobytes()))
 
-    return in_strips(*alpha.shape, lay_on_white)
+    return in_strips(len(alpha), alpha.shape[1], lay_on_white)
 
 
 def in_stored_type(values: np.ndarray) -> np.ndarray:
