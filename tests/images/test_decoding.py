@@ -151,7 +151,7 @@ def test_deep_images_share_the_range_of_the_training_set(scans):
 
 def test_a_checkpoint_carries_the_range_to_new_images(scans, tmp_path_factory):
     new = put(tmp_path_factory.mktemp("new") / "a.png", Image.fromarray(ramp(1000))).parent
-    dm = plain(new)
+    dm = plain(new, image_size=(2, 256))
     dm.load_state_dict(plain(scans, image_size=(2, 256)).state_dict())
     assert brightest(dm) == [64]
 
