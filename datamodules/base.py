@@ -194,13 +194,14 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     @property
     def class_counts(self) -> np.ndarray:
-        """Training samples of each class, before balancing."""
-        return self._prepared_for("train").split("train").class_counts(self.num_classes)
+        """Training samples (or pixels, or boxes) of each class, before balancing."""
+        return self._prepared_for("train").split("train").class_totals(self.num_classes)
 
     @property
     def class_weights(self) -> torch.Tensor:
         """Loss weights that even out whatever imbalance `balance` leaves. They average 1."""
-        return self._settings.classes.weights(self.class_counts)
+        train = self._prepared_for("train").split("train")
+        return self._settings.classes.weights(train, self.num_classes)
 
     @property
     def report(self) -> Report:

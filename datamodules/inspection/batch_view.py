@@ -8,17 +8,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.inspection import figures
+from datamodules.inspection import figures, overlays
 from datamodules.inspection.figures import Captioned, as_array, shortened
 from datamodules.loading.transfer import tensors_in
-from datamodules.preparing.viewer import Viewer
+from datamodules.preparing.viewer import Annotated, Overlay, Viewer
 
 _SHOWN_ROWS, _SHOWN_COLUMNS, _SHOWN_CLASSES, _SHOWN_TEXTS, _SHOWN_SHAPES = 8, 10, 3, 4, 12
+_MOST_COLOURS = 40
 
 
 @dataclass
 class BatchView:
-    """It has either `figures`, or a table of `header` and `rows`."""
+    """It has either `figures`, or a table of `header` and `rows`.
+
+    Attributes:
+        legend: The name and the CSS colour of each class that is drawn over the figures.
+    """
 
     split: str
     shapes: list[str]
@@ -27,6 +32,7 @@ class BatchView:
     figures: list[Captioned] = field(default_factory=list)
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
+    legend: Sequence[tuple[str, str]] = ()
 
 
 def view_batch(batch: Any, split: str, count: int, viewer: Viewer, pixel_scale: Any) -> BatchView:
@@ -40,6 +46,10 @@ def view_batch(batch: Any, split: str, count: int, viewer: Viewer, pixel_scale: 
     view = BatchView(split, shapes, viewer.is_text, viewer.highlights_loss)
     if viewer.is_text:
         view.figures = list(islice(_texts(batch, viewer), min(count, _SHOWN_TEXTS)))
+        return view
+    if drawn := viewer.batch_overlays(batch)[:count]:
+        images = fields["x"] if "x" in fields else fields["pixel_values"]
+        _add_annotated(view, images, drawn, viewer.classes, pixel_scale)
         return view
     targets = fields.get("y", fields.get("label", fields.get("labels")))
     labels = []
@@ -55,6 +65,24 @@ def view_batch(batch: Any, split: str, count: int, viewer: Viewer, pixel_scale: 
     columns |= _columns(inputs, min(count, _SHOWN_ROWS), viewer.feature_names)
     view.header, view.rows = list(columns), list(zip(*columns.values(), strict=False))
     return view
+
+
+def _add_annotated(
+    view: BatchView, images: Any, drawn: Sequence[Overlay], classes: Sequence[Any], pixel_scale: Any
+) -> None:
+    """`images` is one tensor, or a list with one for each sample."""
+    shown: set[int] = set()
+    for image, overlay in zip(images, drawn, strict=False):
+        if (pictures := _pictures(image[None], 1, pixel_scale)) is None:
+            continue
+        shown.update(labels := overlays.classes_in(overlay, classes))
+        figure = figures.annotated_thumbnail(Annotated(pictures[0], overlay), classes)
+        caption = shortened(", ".join(str(classes[label]) for label in labels), 80)
+        view.figures.append(Captioned(figure, caption))
+    view.legend = [
+        (shortened(classes[label], 40), "#" + bytes(overlays.class_colour(label)).hex())
+        for label in sorted(shown)[:_MOST_COLOURS]
+    ]
 
 
 def _fields_of(batch: Any) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from datamodules.inspection.figures import (
     Captioned,
     Excerpt,
     Thumbnail,
+    annotated_thumbnail,
     excerpt,
     number,
     sample_figure,
@@ -18,7 +19,7 @@ from datamodules.inspection.figures import (
 )
 from datamodules.preparing.report import Finding, Report, kind_title
 from datamodules.preparing.split_data import Selection, SplitData
-from datamodules.preparing.viewer import Viewer
+from datamodules.preparing.viewer import Annotated, Viewer
 
 _ORDER = ("dropped", "flagged", "cut", "changed", "noted", "skipped")
 _MOST_FIGURES = 480
@@ -165,7 +166,10 @@ class Gallery:
         else:
             if (sample := viewer.figure(*place, kind)) is None:
                 return None
-            figure = sample_figure(sample, viewer.feature_names)
+            if isinstance(sample, Annotated):
+                figure = annotated_thumbnail(sample, viewer.classes)
+            else:
+                figure = sample_figure(sample, viewer.feature_names)
         caption, label = self.short(name, 80), viewer.label(*place)
         if isinstance(label, str) and label not in caption:
             caption += f" · {shortened(label, 60)}"

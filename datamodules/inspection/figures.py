@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from datamodules.preparing.viewer import Runs
+from datamodules.inspection import overlays
+from datamodules.preparing.viewer import Annotated, Runs
 
 _THUMBNAIL_SIDE = 224
 _MOST_THUMBNAIL_BYTES = 11_000
@@ -76,6 +77,10 @@ def thumbnail(pixels: np.ndarray) -> Thumbnail:
             break
     content = base64.b64encode(encoded.getvalue()).decode()
     return Thumbnail(f"data:image/{kind};base64,{content}", is_tiny)
+
+
+def annotated_thumbnail(sample: Annotated, classes: Sequence[Any]) -> Thumbnail:
+    return thumbnail(overlays.draw(sample.image, sample.overlay, classes, _THUMBNAIL_SIDE))
 
 
 def sample_figure(sample: Any, feature_names: Sequence[str]) -> Thumbnail | Excerpt:

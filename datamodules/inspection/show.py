@@ -23,7 +23,6 @@ from datamodules.inspection.charts import ClassChart, binned, class_chart
 from datamodules.inspection.figures import as_array, number, shortened
 from datamodules.inspection.issue_table import write_issues
 from datamodules.inspection.page import Page, head_of, is_our_page, render
-from datamodules.loading.order import balanced_counts
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.loading.transfer import tensors_in
@@ -130,10 +129,10 @@ def _report(subject: Subject, **sections: Any) -> Any:
 
 
 def _class_chart(prepared: Prepared) -> ClassChart | None:
-    train, balance = prepared.splits.get("train"), prepared.settings.classes.balance
+    train, settings = prepared.splits.get("train"), prepared.settings.classes
     if train is None or (counts := prepared.viewer.class_counts(train)) is None:
         return None
-    after = None if balance == "none" else balanced_counts(counts, balance)
+    after = None if settings.balance == "none" else settings.balanced_totals(train, len(counts))
     return class_chart(prepared.classes, counts, after)
 
 

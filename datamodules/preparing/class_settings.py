@@ -78,9 +78,18 @@ class ClassSettings:
     def mixes_labels(self) -> bool:
         return any(operation.mixes_labels for operation in self.operations)
 
-    def weights(self, counts: np.ndarray) -> torch.Tensor:
-        """Loss weights that even out the imbalance that `balance` leaves of these class counts."""
-        counts = balanced_counts(counts, self.balance)
+    def balanced_totals(self, train: SplitData[Any], num_classes: int) -> np.ndarray:
+        """The samples, pixels or boxes of each class in an epoch."""
+        counts = train.class_counts(num_classes)
+        quotas = balanced_counts(counts, self.balance)
+        if train.amounts is None or train.labels is None:
+            return quotas
+        rows = train.rows.array()
+        return train.amounts.totals(rows, (quotas / np.maximum(counts, 1))[train.labels[rows]])
+
+    def weights(self, train: SplitData[Any], num_classes: int) -> torch.Tensor:
+        """Loss weights that even out the imbalance that `balance` leaves."""
+        counts = self.balanced_totals(train, num_classes)
         even = counts.sum() / np.count_nonzero(counts)
         return torch.tensor(even / np.where(counts > 0, counts, even), dtype=torch.float32)
 
@@ -104,10 +113,13 @@ class ClassSettings:
 
     def notes(self, train: SplitData[Any], classes: Sequence[Any]) -> list[str]:
         """What the summary says of the training split's classes."""
-        counts = train.class_counts(len(classes))
+        counts = train.class_totals(len(classes))
+        if not counts.any():
+            return []
         fewest, most = counts[counts > 0].min(), counts.max()
         sizes = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
-        sentence = f"{len(classes):,} classes of {sizes} training samples"
+        unit = "samples" if train.amounts is None else train.amounts.unit
+        sentence = f"{len(classes):,} classes of {sizes} training {unit}"
         if self.balance != "none":
             notes = [f"{sentence}, balance={self.balance}."]
         elif most >= _IMBALANCE_WORTH_A_NOTE * fewest:
@@ -116,6 +128,6 @@ class ClassSettings:
             notes = [f"{sentence}."]
         if empty := [str(classes[label]) for label in np.flatnonzero(counts == 0).tolist()]:
             notes.append(f"{len(empty):,} classes have no training sample: {', '.join(empty[:5])}.")
-        if self.mixes_labels:
+        if self.mixes_labels and train.amounts is None:
             notes.append("Training labels are soft: give accuracy metrics y.argmax(1).")
         return notes

@@ -10,6 +10,7 @@ import xxhash
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows, Scattered
 from datamodules.loading.source import Split
+from datamodules.preparing.class_amounts import ClassAmounts
 
 T = TypeVar("T")
 
@@ -64,6 +65,8 @@ class SplitData(Generic[T]):
         variants: Gives the extra rows, such as reworded chats, that join these training rows.
         rows_to_predict: The rows to predict when no data was given for that, if they are more
             than `rows`: each file should get an answer, even a copy or one without a label.
+        amounts: The pixels or boxes of each class, where a row holds several classes. `labels`
+            are then `amounts.rarest`.
     """
 
     data: T
@@ -76,6 +79,7 @@ class SplitData(Generic[T]):
     gap: int = 0
     variants: Callable[[np.ndarray], np.ndarray] | None = None
     rows_to_predict: Rows | None = None
+    amounts: ClassAmounts | None = None
 
     @classmethod
     def of_array(
@@ -116,6 +120,12 @@ class SplitData(Generic[T]):
                 "which this data lacks. See the labels argument."
             )
         return self.rows.count_by(self.labels, num_classes)
+
+    def class_totals(self, num_classes: int) -> np.ndarray:
+        """The pixels or boxes of each class if there are such, and otherwise its rows."""
+        if self.amounts is None:
+            return self.class_counts(num_classes)
+        return self.amounts.totals(self.rows.array())
 
 
 Splits = dict[Split, SplitData[Any]]

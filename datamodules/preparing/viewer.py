@@ -19,6 +19,27 @@ class Histogram(NamedTuple):
     mark: tuple[str, float] | None = None
 
 
+class Overlay(NamedTuple):
+    """What lies on one picture.
+
+    Attributes:
+        mask: (height, width) class numbers. Any other value is a pixel that the loss ignores.
+        boxes: Rows of left, top, right and bottom, in the picture's pixels.
+        labels: The class number of each box.
+    """
+
+    mask: np.ndarray | None = None
+    boxes: np.ndarray | None = None
+    labels: np.ndarray | None = None
+
+
+class Annotated(NamedTuple):
+    """A figure: uint8 (height, width, channels), and what to draw over it."""
+
+    image: np.ndarray
+    overlay: Overlay
+
+
 class Viewer:
     """This default suits data whose samples are `SplitData.data[row]`.
 
@@ -63,8 +84,12 @@ class Viewer:
         """What to draw for a row that has this issue, or None if there is nothing to see."""
         return self.data(split, row)
 
+    def batch_overlays(self, batch: Any) -> Sequence[Overlay]:
+        """What to draw over each picture of a finished batch, if anything."""
+        return ()
+
     def class_counts(self, train: SplitData[Any]) -> np.ndarray | None:
-        return None if train.labels is None else train.class_counts(len(self.classes))
+        return None if train.labels is None else train.class_totals(len(self.classes))
 
     def histograms(self) -> Iterator[Histogram]:
         """Charts of the main data. Without any, the report charts one batch."""
