@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import xxhash
 
 from augment.kernels import buffers
 from datamodules.arrays.shard import Shard, address
+from datamodules.cache.watching import Watch
 from datamodules.errors import DataError
 
 BLOCK_BYTES = 1 << 22
@@ -48,6 +50,7 @@ class Column:
         self.starts = np.cumsum([0, *map(len, arrays)])
         self.paths = list(dict.fromkeys(s.file.path for s in self.shards if s.file is not None))
         self._files = list({id(s.file): s.file for s in self.shards if s.file is not None}.values())
+        self._watch = Watch(self._files)
         # Once so many more rows are read, verifying the rest is cheaper than finding each row's.
         has_cached = any(shard.is_cached for shard in self.shards)
         self._rows_until_verified = len(self) // 2 + 1 if has_cached else 0
@@ -81,7 +84,9 @@ class Column:
         return out
 
     def check(self, rows: np.ndarray) -> None:
-        """Raise unless these rows are safe to read. It costs a system call for each file."""
+        """Raise unless these rows are safe to read."""
+        if self._rows_until_verified <= 0 and self._watch.vouches():
+            return
         if self._rows_until_verified <= 0 and len(self._files) <= _FEW_FILES:
             for file in self._files:
                 file.array  # noqa: B018 (Asking for it checks it.)
@@ -94,6 +99,13 @@ class Column:
         for at in np.flatnonzero(np.bincount(shards)).tolist():
             shard = self.shards[at]
             shard.check(rows[shards == at] - self.starts[at] if shard.is_cached else rows)
+
+    def refuse_shortened(self, shards: np.ndarray) -> None:
+        """As `check`, for a touch of these shards that uses no value. It reads nothing itself."""
+        if self._rows_until_verified > 0 or not self._watch.vouches():
+            for at in shards.tolist():
+                if (file := self.shards[at].file) is not None:
+                    file.refuse_shortened()
 
     def span(self, start: int, stop: int) -> np.ndarray:
         """The rows from `start` up to `stop`, without a copy if they lie in one shard."""
@@ -147,8 +159,7 @@ class Column:
         return len(self) * self.row_bytes <= _MOST_HASHED_BYTES
 
     def _file_states(self) -> list[_FileState | None]:
-        stats = (os.stat(path) if path.exists() else None for path in self.paths)
-        return [s and _FileState(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+        return list(map(_state_of, self.paths))
 
     def take_few(self, rows: np.ndarray) -> np.ndarray:
         """As `take`, but slower. It suits any layout, and loads no compiled code."""
@@ -178,17 +189,28 @@ class Column:
                 digest.update(block.astype(self.dtype).tobytes())
             return digest.hexdigest()
         rows = np.linspace(0, len(self) - 1, row_count).astype(np.int64)
-        for row, shard in zip(rows, self.shards_of(rows), strict=True):
-            place = row - self.starts[shard]
-            values = self.shards[shard].span(place, place + 1)
-            leading = values.flat[: value_count if self.rows_are_runs else 1]
-            digest.update(leading.astype(self.dtype).tobytes())
+        shards = self.shards_of(rows)
+        self.check(rows)
+        for shard, place in zip(
+            shards.tolist(), (rows - self.starts[shards]).tolist(), strict=True
+        ):
+            values = self.shards[shard].array[place : place + 1]
+            leading = values.reshape(-1)[:value_count] if self.rows_are_runs else values.flat[:1]
+            digest.update(leading.astype(self.dtype, copy=False).tobytes())
         return digest.hexdigest()
 
 
 @cache
 def _kernels() -> Any:
     return import_module("datamodules.arrays.kernels")
+
+
+def _state_of(path: Path) -> _FileState | None:
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return _FileState(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _changed(name: object) -> DataError:

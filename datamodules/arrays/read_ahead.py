@@ -113,9 +113,8 @@ class ReadAhead:
             if len(column) * column.row_bytes < _SMALLEST_PROBED_BYTES:
                 continue
             shards, corner = column.shards_of(probed), (0,) * len(column.row_shape)
+            column.refuse_shortened(shards)
             for shard, row in zip(shards.tolist(), probed - column.starts[shards], strict=True):
-                if (file := column.shards[shard].file) is not None:
-                    file.refuse_shortened()
                 column.shards[shard].array.item(row, *corner)
                 if _disk_faults() > before:
                     return True

@@ -91,6 +91,13 @@ class Mapped:
                 "Call setup() again, and leave the file alone while it is read."
             )
 
+    def is_still_at_its_path(self) -> bool:
+        """A map outlives the deletion or replacement of its file."""
+        try:
+            return os.path.samestat(self._status, self.path.stat())
+        except OSError:
+            return False
+
     def __len__(self) -> int:
         return len(self.unchecked)
 
@@ -116,7 +123,8 @@ class Mapped:
                 self._checksums.refuse()
             raise
         with file:
-            if not os.fstat(file.fileno()).st_size:
+            self._status = os.fstat(file.fileno())
+            if not self._status.st_size:
                 return None
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
