@@ -6,12 +6,15 @@ from typing import Literal
 
 from datamodules.base import BaseDataModule
 from datamodules.images.cifar_kind import CIFAR10
-from datamodules.images.pipeline import ImageArguments, image_shape
+from datamodules.images.pipeline import ImageArguments
+from datamodules.images.properties import ImageProperties
 from datamodules.images.quality.review import ReviewArguments
 from datamodules.preparing.class_settings import ClassArguments
 
 
-class CIFAR10DataModule(ImageArguments, ReviewArguments, ClassArguments, BaseDataModule):
+class CIFAR10DataModule(
+    ImageArguments, ReviewArguments, ClassArguments, BaseDataModule, ImageProperties
+):
     """CIFAR-10, from a copy in `data_dir` or downloaded.
 
     Validation images are held out from the training set. Test and predict use the test set.
@@ -34,22 +37,3 @@ class CIFAR10DataModule(ImageArguments, ReviewArguments, ClassArguments, BaseDat
     padding_mode: Literal["zeros", "reflect"] = "zeros"
     alternate_flip: bool = False
     download: bool = True
-
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        """Channels, height and width of the built-in view."""
-        return image_shape(self.model_metadata)
-
-    @property
-    def in_channels(self) -> int:
-        return self.image_shape[0]
-
-    @property
-    def mean(self) -> tuple[float, ...]:
-        """What is subtracted from each channel, on the 0 to 1 scale."""
-        return tuple(self.statistics["mean"])
-
-    @property
-    def std(self) -> tuple[float, ...]:
-        """What each channel is then divided by."""
-        return tuple(self.statistics["std"])

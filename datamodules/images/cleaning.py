@@ -1,6 +1,7 @@
 """Which images each split uses, and why the others are left out."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,7 @@ class Cleaner:
     def readable(self, split: str, rows: np.ndarray) -> np.ndarray:
         bad = self.images.records["encoding"][rows] == store.UNREADABLE
         reasons = [self.images.why_unreadable(row) for row in rows[bad]]
-        return self._drop("unreadable", split, rows, bad, reasons)
+        return self.drop("unreadable", split, rows, bad, reasons)
 
     def labelled(self, split: str, rows: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         """Those with one label, among `classes`."""
@@ -34,7 +35,7 @@ class Cleaner:
         disputed = np.isin(rows, list(listing.disputed))
         reasons = [listing.disputed[row] for row in rows[disputed]]
         remedy = "If an image may have several labels, pass label_separator='|'."
-        rows = self._drop("conflict", split, rows, disputed, reasons, remedy)
+        rows = self.drop("conflict", split, rows, disputed, reasons, remedy)
 
         bare = np.array([labels[row] is None for row in rows.tolist()], bool)
         remedy = (
@@ -46,19 +47,21 @@ class Cleaner:
                 f"{listing.originals.names[rows[0]]}: {listing.why_unlabelled}. {remedy}"
             )
         reason = listing.why_unlabelled
-        rows = self._drop("unlabelled", split, rows, bare, reason, remedy, listing.labels_select)
+        rows = self.drop("unlabelled", split, rows, bare, reason, remedy, listing.labels_select)
 
         unwanted = {label for label in set(labels) if isinstance(label, str)} - set(classes)
         other = np.array([labels[row] in unwanted for row in rows.tolist()], bool)
-        return self._drop("unlisted class", split, rows, other, "not in classes", requested=True)
+        return self.drop("unlisted class", split, rows, other, "not in classes", requested=True)
 
-    def without_copies(self, train: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    def without_copies(
+        self, train: np.ndarray, held_out: np.ndarray, labels: Sequence[Any] | np.ndarray
+    ) -> np.ndarray:
         """Drops copies of held-out images, all sides of a label conflict, and repeats."""
         leaked = np.isin(self.identities[train], self.identities[held_out])
         self._report_copies("leak", train[leaked], self._first_copies(train[leaked], held_out))
         train = train[~leaked]
 
-        labels, firsts = self.listing.labels, self._first_copies(train, train)
+        firsts = self._first_copies(train, train)
         repeated = train != firsts
         repeats = zip(train[repeated].tolist(), firsts[repeated].tolist(), strict=True)
         rivals = {first: row for row, first in repeats if labels[row] != labels[first]}
@@ -114,7 +117,7 @@ class Cleaner:
         items, others = (Selection(self.listing.originals.names, own) for own in (rows, twins))
         self.report.add(kind, "dropped", "train", items, reasons, remedy=_KEEP_COPIES, twins=others)
 
-    def _drop(
+    def drop(
         self,
         kind: str,
         split: str,

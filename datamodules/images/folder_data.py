@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from datamodules.preparing.split_data import SplitData
 
 @dataclass(frozen=True)
 class Images:
-    """What all splits share. `targets` are class numbers, float32 rows of 0 and 1, or None."""
+    """What all splits share. `targets` is whatever the kind of data needs for its batches."""
 
     listing: Listing
     store: Store
-    targets: np.ndarray | None
+    targets: Any
 
 
 class FolderData(SplitData[Images]):

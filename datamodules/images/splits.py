@@ -1,6 +1,7 @@
 """From a listing and its cache to the splits that are ready to be checked and carved."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -8,70 +9,144 @@ import xxhash
 from datamodules.images.cleaning import Cleaner
 from datamodules.images.folder_data import FolderData, Images
 from datamodules.images.listing.listing import Listing
-from datamodules.images.storage import store
-from datamodules.images.storage.store import Store
+from datamodules.images.quality import faults, kinds
+from datamodules.images.quality.near_duplicates import NearDuplicates
+from datamodules.images.storage.store import UNREADABLE, Store
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Split
-from datamodules.preparing.report import Report
+from datamodules.preparing.kind import Context
 from datamodules.preparing.split_data import Splits
-from datamodules.targets.spelling import notes_on_odd_classes
+
+ANNOTATED_SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
-def training_splits(
-    listing: Listing,
-    images: Store,
-    classes: Sequence[str],
-    clean: bool,
-    group_by: str | None,
-    near_groups: np.ndarray,
-    report: Report,
-) -> Splits:
-    """Every split that the user gave. A test set without labels is only for predicting."""
-    report.ledger.merge(listing.report.ledger.state())
-    report.notes += listing.report.notes
-    report.findings += listing.report.findings
-    cleaner = Cleaner(listing, images, report)
-    splits: tuple[Split, ...] = ("train", "val", "test", "predict")
-    listed = {split: listing.rows_of(split) for split in splits}
-    rows = {split: cleaner.readable(split, own) for split, own in listed.items() if len(own)}
-    held_out = np.concatenate([rows.get(split, np.empty(0, np.int64)) for split in splits[1:3]])
+class PhotoSplitter:
+    """Cached images on their way to being splits. A kind drops what it cannot use, in between.
 
-    targets = None
-    if any(label is not None for label in listing.labels):
-        if "test" in rows and all(listing.labels[row] is None for row in listed["test"].tolist()):
-            rows.setdefault("predict", rows.pop("test"))
-            report.note("The test images have no labels, so they are only for predicting.")
-        for split in [split for split in splits[:3] if split in rows]:
-            rows[split] = cleaner.labelled(split, rows[split], classes)
-        targets = listing.encode(classes)
-        report.notes += notes_on_odd_classes(classes)
-        if listing.multi_label and (left_out := listing.classes_in("train") - set(classes)):
-            report.ledger.close(sorted(left_out), "label", "classes")
-    else:
-        report.note("There are no labels, so a batch is x alone. A label file goes in labels=.")
+    Attributes:
+        rows: The readable rows of each split that was given. It is empty if only predicting.
+    """
 
-    keys, labels = None, None if listing.multi_label else targets
-    if "train" in rows:
-        if clean:
-            rows["train"] = cleaner.without_copies(rows["train"], held_out)
-        keys = cleaner.split_keys(rows["train"], held_out, group_by)
-        if "val" not in rows:
-            cleaner.tie_near_duplicates(keys, rows["train"], near_groups, labels)
-    content = xxhash.xxh3_64(images.records["file_hash"].tobytes())
-    content.update(b"" if targets is None else targets.data)
-    shared, names = Images(listing, images, targets), listing.originals.names
-    return {
-        split: FolderData(shared, Rows.of(own), names, labels, keys, content.hexdigest())
-        for split, own in rows.items()
-    }
+    def __init__(
+        self,
+        listing: Listing,
+        store: Store,
+        context: Context,
+        thresholds: Mapping[str, Any],
+        clean: bool,
+        group_by: str | None,
+    ) -> None:
+        self.listing, self.store, self.context, self.report = (
+            listing,
+            store,
+            context,
+            context.report,
+        )
+        self.thresholds, self.clean, self.group_by = thresholds, clean, group_by
+        self.cleaner = Cleaner(listing, store, self.report)
+        self.rows: dict[Split, np.ndarray] = {}
+        if not context.only_predicts:
+            self.report.ledger.merge(listing.report.ledger.state())
+            self.report.notes += listing.report.notes
+            self.report.findings += listing.report.findings
+            for split in (*ANNOTATED_SPLITS, "predict"):
+                if len(listed := listing.rows_of(split)):
+                    self.rows[split] = self.cleaner.readable(split, listed)
+        # An image is a leak even if its held-out copy is dropped for want of an annotation.
+        nothing = np.empty(0, np.int64)
+        self._held_out = np.concatenate([self.rows.get(s, nothing) for s in ("val", "test")])
 
+    def drop(
+        self,
+        kind: str,
+        reasons: Mapping[int, str],
+        remedy: str = "",
+        requested: bool = False,
+    ) -> None:
+        """Drop and report the rows that have a reason. Images to predict need no annotation.
 
-def prediction_split(listing: Listing, images: Store, report: Report | None = None) -> FolderData:
-    """The images to predict, else the test set, else all. Copies stay: each file gets an answer."""
-    choices = (listing.rows_of("predict"), listing.rows_of("test"), np.arange(len(listing.splits)))
-    rows = next(own for own in choices if len(own))
-    if report is not None:
-        report.findings += [found for found in listing.report.findings if found.action == "skipped"]
-        Cleaner(listing, images, report).readable("predict", rows)
-    rows = rows[images.records["encoding"][rows] != store.UNREADABLE]
-    return FolderData(Images(listing, images, None), Rows.of(rows), listing.originals.names)
+        Args:
+            kind: The name of the issue.
+            reasons: By row.
+            remedy: What to do, for the error that comes if too much of a split is lost.
+            requested: The user asked for it, so that no loss is too much.
+        """
+        for split in ANNOTATED_SPLITS:
+            if split in self.rows and reasons:
+                rows = self.rows[split]
+                dropped = np.isin(rows, list(reasons))
+                why = [reasons[row] for row in rows[dropped].tolist()]
+                kept = self.cleaner.drop(kind, split, rows, dropped, why, remedy, requested)
+                self.rows[split] = kept
+
+    def test_is_for_predicting(self) -> None:
+        """Say that the test images have no annotations."""
+        if "test" in self.rows:
+            self.rows.setdefault("predict", self.rows.pop("test"))
+            self.report.note("The test images have no labels, so they are only for predicting.")
+
+    def splits(
+        self,
+        targets: Any = None,
+        content: bytes | memoryview = b"",
+        labels: np.ndarray | None = None,
+        annotations: Sequence[Any] | np.ndarray | None = None,
+    ) -> Splits:
+        """Drop copies and leaks, tie groups and near-duplicates together, and flag faults.
+
+        Args:
+            targets: Anything that the kind needs for its batches. It becomes `split.data.targets`.
+            content: Bytes that change when the targets do, for the data's fingerprint.
+            labels: A class number for each row, to stratify and balance by.
+            annotations: A value for each row. Copies whose values differ are a conflict, and all
+                go. By default the listing's labels.
+        """
+        listing, rows, cleaner = self.listing, self.rows, self.cleaner
+        near_threshold = self.thresholds[kinds.NEAR_DUPLICATE]
+        near = NearDuplicates.of(self.context.settings.cache, self.store, near_threshold)
+        keys = None
+        if "train" in rows:
+            if self.clean:
+                compared = listing.labels if annotations is None else annotations
+                rows["train"] = cleaner.without_copies(rows["train"], self._held_out, compared)
+            keys = cleaner.split_keys(rows["train"], self._held_out, self.group_by)
+            if "val" not in rows:
+                cleaner.tie_near_duplicates(keys, rows["train"], near.groups, labels)
+        fingerprint = xxhash.xxh3_64(self.store.records["file_hash"].tobytes())
+        fingerprint.update(content)
+        images, to_predict = Images(listing, self.store, targets), self._readable_to_predict()
+        found: Splits = {
+            split: FolderData(
+                images,
+                Rows.of(own),
+                listing.originals.names,
+                labels,
+                keys,
+                fingerprint.hexdigest(),
+                rows_to_predict=to_predict,
+            )
+            for split, own in rows.items()
+        }
+        side = min(self.context.metadata["image_size"])
+        ranks = faults.flag_faults(found, self.store.records, side, self.thresholds, self.report)
+        near.flag(found, listing, ranks, self.report)
+        return found
+
+    def for_predicting(self, targets: Any = None) -> Splits:
+        """The predict split alone. Copies stay in it, since each file gets an answer."""
+        listing = self.listing
+        self.report.findings += [one for one in listing.report.findings if one.action == "skipped"]
+        rows = self.cleaner.readable("predict", self._listed_to_predict())
+        images = Images(listing, self.store, targets)
+        return {"predict": FolderData(images, Rows.of(rows), listing.originals.names)}
+
+    def _listed_to_predict(self) -> np.ndarray:
+        """The images to predict, else the test set, else all."""
+        for split in ("predict", "test"):
+            if len(rows := self.listing.rows_of(split)):
+                return rows
+        return np.arange(len(self.listing.splits))
+
+    def _readable_to_predict(self) -> Rows:
+        rows = self._listed_to_predict()
+        return Rows.of(rows[self.store.records["encoding"][rows] != UNREADABLE])

@@ -73,7 +73,7 @@ class FolderViewer(ImageViewer):
 
     def class_counts(self, train: SplitData[Images]) -> np.ndarray | None:
         targets = train.data.targets
-        if targets is None or targets.ndim == 1:
+        if not isinstance(targets, np.ndarray) or targets.ndim != 2:
             return super().class_counts(train)
         return count_ones(targets.__getitem__, train)
 

@@ -44,6 +44,10 @@ class Restored:
             "facts": dict(self.metadata),
         }
 
+    def changed_by(self, chosen: Mapping[str, Any]) -> list[str]:
+        """The names of the metadata to which `chosen` gives another value."""
+        return [name for name, value in chosen.items() if self.metadata.get(name, value) != value]
+
     def without(self, names: Collection[str]) -> Self:
         """The state without the metadata and statistics of these names."""
         return replace(

@@ -16,9 +16,9 @@ from datamodules.images.listing.image_files import ImageFiles, find_images
 from datamodules.images.listing.listing import Listing, PackedNames
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.other_layouts import find_masks, mask_error, unused_annotations
-from datamodules.loading.hashing import derive_key, hash_numbers
+from datamodules.loading.hashing import derive_key, hash_names, hash_numbers
 from datamodules.preparing.report import Report
-from datamodules.sources.files import File
+from datamodules.sources.files import File, local_stamp
 from datamodules.sources.splits import SPLIT_WORDS
 from datamodules.targets.classes import Label
 
@@ -137,6 +137,31 @@ def list_folders(
         roots=prefixes,
         objection=objection,
         report=report,
+    )
+
+
+def list_files(
+    root: str | Path, names: Sequence[str], splits: Sequence[str], report: Report
+) -> Listing:
+    """Lists the given files, in their order and without labels.
+
+    Args:
+        root: The folder that the names start from. It also names the cache.
+        names: "/"-separated paths below `root`, of files that exist.
+        splits: The split of each.
+        report: What was passed over or assumed while they were found.
+    """
+    if not names:
+        raise DataError(f"There are no images to use in {root}.")
+    prefix, packed = os.path.join(os.path.abspath(root), ""), PackedNames(names)
+    try:
+        versions = hash_names(f"{name} {local_stamp(os.stat(prefix + name))}" for name in names)
+    except OSError as error:
+        raise Vanished(f"{error.filename} cannot be found ({error.strerror}).") from None
+    originals = Files(_Paths(packed, [prefix], [len(packed)]), versions)
+    labels: list[Label] = [None] * len(packed)
+    return Listing(
+        str(root), originals, packed, list(splits), labels, roots=[prefix], report=report
     )
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import accumulate
@@ -154,16 +154,25 @@ def tables_of_parquet(
 
 
 def list_rows(
-    tables: Sequence[SplitTable], options: LabelOptions, has_labels: bool, report: Report
+    tables: Sequence[SplitTable],
+    options: LabelOptions,
+    has_labels: bool,
+    report: Report,
+    taken: Collection[str] = (),
 ) -> Listing:
-    """Rows are named "train/0", followed by the file name if they have one."""
+    """Rows are named "train/0", followed by the file name if they have one.
+
+    `taken` are the columns that the caller reads itself, with `column_cells` or `encoded_images`.
+    """
     # A test split may lack the labels, so the training data says which columns there are.
     main = min(tables, key=lambda table: table.split != "train").dataset
     features = report.ledger.open(main.features)
+    for name in taken:
+        features.pop(name, None)
     image_column = _image_column(main.features, features, options, has_labels)
     report.ledger.guess("the image column", repr(image_column), "image_column=")
     del features[image_column]
-    originals = _originals(tables, image_column)
+    originals = encoded_images(tables, image_column)
     source = ", ".join(dict.fromkeys(table.place for table in tables))
     splits = [table.split for table in tables for _ in range(len(table.dataset))]
     unlabelled: list[Label] = [None] * len(splits)
@@ -172,7 +181,9 @@ def list_rows(
 
     # Only the first rows of a column are read until it is known to be of use.
     first = {name: _first_cells(main, name) for name in features}
-    columns = {name: _cells(tables, name) for name in first if may_hold_splits(name, first[name])}
+    columns = {
+        name: column_cells(tables, name) for name in first if may_hold_splits(name, first[name])
+    }
     possible = list(columns)
     own_splits = take_splits(columns, options, report.ledger, _WHERE)
     for row, split in enumerate(own_splits or ()):
@@ -180,12 +191,12 @@ def list_rows(
             splits[row] = split
     used = [name for name in possible if name not in columns]
     if group_column := find_column(features, filter(None, [options.group_by])):
-        listing.groups = list(map(cell_text, _cells(tables, group_column)))
+        listing.groups = list(map(cell_text, column_cells(tables, group_column)))
         used.append(group_column)
     if has_labels:
         used += _fill_in_labels(listing, tables, features, first, options)
     unused = {name: cells for name, cells in first.items() if name not in used}
-    unused |= {name: _cells(tables, name) for name in unused if may_mark_rows(name)}
+    unused |= {name: column_cells(tables, name) for name in unused if may_mark_rows(name)}
     account_for_columns(unused, options, report, _WHERE)
     known = {*main.features, *report.ledger.ignore}
     for table in tables:
@@ -193,7 +204,7 @@ def list_rows(
     return listing
 
 
-def _originals(tables: Sequence[SplitTable], column: str) -> DatasetRows:
+def encoded_images(tables: Sequence[SplitTable], column: str) -> DatasetRows:
     @cache
     def stamp_of(path: str) -> str:
         return File(path).stamp() if os.path.exists(path) else ""
@@ -290,7 +301,7 @@ def _first_cells(dataset: Any, name: str) -> list[Any]:
     return [] if is_binary else _column(dataset, name, slice(_ROWS_TO_TRY))
 
 
-def _cells(tables: Sequence[SplitTable], name: str) -> list[Any]:
+def column_cells(tables: Sequence[SplitTable], name: str) -> list[Any]:
     """One column of all tables."""
     cells: list[Any] = []
     for table in tables:
@@ -321,7 +332,7 @@ def _fill_in_labels(
                 other_columns.refuse_other_targets(first_cells, [name], _WHERE, _IF_UNLABELLED)
         listing.report.note("No column of labels was recognised; label_column= names one.")
         return []
-    columns = {name: _cells(tables, name) for name in possible}
+    columns = {name: column_cells(tables, name) for name in possible}
     if set(possible) <= set(typed):  # The data set itself says that they are classes.
         options = replace(options, task="classification")
     columns = {name: columns[name] for name in pick_label_columns(columns, options, _WHERE)}

@@ -142,19 +142,10 @@ def list_images(
         ignore: The columns to leave out on purpose.
     """
     report = Report(ignore=ignore)
-    places = {split: _data_set_inside(place, cache) or place for split, place in places.items()}
-    are_folders = [isinstance(place, Path) for place in places.values()]
-    if all(are_folders):
+    tables = data_set_tables(places, cache, report)
+    if tables is None:
         listing = _list_files(places, labels, options, cache, report)
-    elif any(are_folders):
-        raise DataError("root, val, test and predict must all be folders, or all be data sets.")
     else:
-        tables = [
-            table
-            for split, place in places.items()
-            for table in _split_tables(place, split, cache, report)
-            if table.split == split or table.split not in places
-        ]
         options = replace(options, label_column=labels) if labels else options
         listing = hub.list_rows(tables, options, labels is not False, report)
     listing.encode_accents_like(listing.declared_classes or options.classes)
@@ -162,6 +153,24 @@ def list_images(
         task = "multi-label classification" if listing.multi_label else "classification"
         report.ledger.guess("the task", task, "task= or labels=False")
     return listing
+
+
+def data_set_tables(
+    places: Mapping[str, Any], cache: Cache, report: Report
+) -> list[hub.SplitTable] | None:
+    """The splits of Hugging Face data sets, or None if the places are folders of image files."""
+    places = {split: _data_set_inside(place, cache) or place for split, place in places.items()}
+    are_folders = [isinstance(place, Path) for place in places.values()]
+    if all(are_folders):
+        return None
+    if any(are_folders):
+        raise DataError("root, val, test and predict must all be folders, or all be data sets.")
+    return [
+        table
+        for split, place in places.items()
+        for table in _split_tables(place, split, cache, report)
+        if table.split == split or table.split not in places
+    ]
 
 
 def _list_files(

@@ -1,0 +1,177 @@
+"""What every DataModule of photos shares: their cache, cleaning, statistics and pixels."""
+
+from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+
+from datamodules.common import checks
+from datamodules.images import folder_arguments
+from datamodules.images.folder_data import Images, deep_range, unit_moments
+from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.locate import HubData
+from datamodules.images.pipeline import ImagePipeline, image_shape
+from datamodules.images.quality import kinds
+from datamodules.images.quality.review import Review
+from datamodules.images.transform import ReadImage
+from datamodules.images.viewer import FolderViewer, Moments
+from datamodules.preparing.arguments import ArgumentGroup
+from datamodules.preparing.kind import Context, Prepared
+from datamodules.preparing.restored import Restored
+from datamodules.preparing.split_data import SplitData, Splits
+
+if TYPE_CHECKING:
+    from datamodules.images.crops.reader import Reader
+    from datamodules.images.splits import PhotoSplitter
+    from datamodules.images.storage.ingest import Preparation
+
+Storage = Literal["auto", "raw", "jpeg", "none"]
+Place = str | Path | list[str] | HubData
+AnyViewer = TypeVar("AnyViewer", bound=FolderViewer)
+
+FLAG_KINDS = (*kinds.KINDS, "no group", "shared group")
+RESTORABLE = ("normalize", "image_size", "channels", "value_range")
+
+
+class PhotoArguments(ArgumentGroup):
+    """The arguments of DataModules whose images are files or cells of a data set.
+
+    Args:
+        val: Validation images that are not inside `root`.
+        test: Test images that are not inside `root`.
+        predict: Images to predict. By default the test images, else all.
+        group_by: A column, or a regular expression on file names whose brackets capture the
+            group. A group, such as one patient, stays on one side of the split.
+        clean: False keeps duplicates, label conflicts and training copies of held-out images.
+        channels: 3 for colour, or 1 for grey. By default that of a loaded checkpoint, else 3.
+        value_range: The values of 16-bit and float images that become black and white. By
+            default the least and the greatest in the training split.
+        storage: Cache decoded pixels ("raw") or JPEGs, or read the originals every epoch
+            ("none"). "auto" is raw up to 4 GB; past that, JPEG sources are cached as JPEG.
+        max_size: The longest that a cached image's short side may be. By default twice
+            `image_size`, and no limit with a transform.
+        jpeg_quality: That of the JPEG cache, from 1 to 100.
+    """
+
+    _: KW_ONLY
+    val: Place | None = None
+    test: Place | None = None
+    predict: Place | None = None
+    group_by: str | None = None
+    clean: bool = True
+    channels: int | None = None
+    value_range: tuple[float, float] | None = None
+    storage: Storage = "auto"
+    max_size: int | None = None
+    jpeg_quality: int = 90
+
+
+class Photos:
+    """The part of a kind of data that does not depend on what the images are annotated with.
+
+    Its methods are named after those of `Kind` that call them.
+
+    Args:
+        image_size: As the user gave it.
+        default_size: The side to use if neither the user nor a checkpoint gives one.
+
+    Attributes:
+        other_places: The `val`, `test` and `predict` arguments, by split.
+        chosen: The metadata that the user gave, which overrules a checkpoint's.
+    """
+
+    def __init__(
+        self,
+        given: PhotoArguments,
+        pipeline: ImagePipeline,
+        review: Review,
+        image_size: int | tuple[int, int] | None,
+        default_size: int,
+    ) -> None:
+        self.pipeline, self.review, self.default_size = pipeline, review, default_size
+        self.other_places = {"val": given.val, "test": given.test, "predict": given.predict}
+        chosen = {
+            "image_size": folder_arguments.height_and_width(image_size),
+            "channels": checks.one_of("channels", given.channels, (1, 3, None)),
+            "value_range": folder_arguments.value_range(given.value_range),
+        }
+        self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
+        self.group_by = given.group_by
+        self.clean = checks.switch("clean", given.clean)
+        self.storage = checks.one_of("storage", given.storage, get_args(Storage))
+        self.max_size = checks.optional_whole_number("max_size", given.max_size)
+        self.jpeg_quality = checks.whole_number("jpeg_quality", given.jpeg_quality)
+        checks.number("jpeg_quality", given.jpeg_quality, least=1, below=101)
+
+    def describe(self, restored: Restored) -> dict[str, Any]:
+        size = (self.default_size, self.default_size)
+        defaults = {"image_size": size, "channels": 3, "value_range": None}
+        return {**defaults, **restored.metadata, **self.chosen}
+
+    def replaced(self, restored: Restored) -> list[str]:
+        changed = restored.changed_by(self.chosen)
+        if "channels" in changed or "value_range" in changed:
+            changed += ["mean", "std", "value_range"]
+        return [*changed, *self.pipeline.replaced]
+
+    def open(self, listing: Listing, context: Context) -> "PhotoSplitter":
+        """Cache the images. This is the slow part, so check the annotations first."""
+        from datamodules.images.splits import PhotoSplitter
+        from datamodules.images.storage import build, unused
+
+        cache, preparation = context.settings.cache, self.preparation(context)
+        store = build.open_store(cache, listing, preparation, self.storage)
+        unused.note_unused_parts(store, listing, context.report)
+        thresholds = self.review.thresholds
+        return PhotoSplitter(listing, store, context, thresholds, self.clean, self.group_by)
+
+    def viewer(self, items: Splits, context: Context, viewer_type: type[AnyViewer]) -> AnyViewer:
+        def read_image(split: SplitData[Images]) -> ReadImage:
+            scale = context.restored.statistics.get("value_range")
+            return self._reader(split, context, scale or _deep_range(items.get("train"))).whole
+
+        moments = partial(_moments, channels=context.metadata["channels"])
+        return viewer_type(items, context.classes, read_image, moments)
+
+    def measure(self, train: SplitData[Images], context: Context) -> dict[str, Any]:
+        channels = context.metadata["channels"]
+        scale = self.pipeline.measure(partial(_moments, train, channels), channels)
+        return {**scale, "value_range": _deep_range(train)}
+
+    def notes(self, prepared: Prepared) -> Iterator[str]:
+        if found := _deep_range(prepared.splits.get("train")):
+            low, high = prepared.statistics.get("value_range") or found
+            yield f"Deep images run from {low:g} (black) to {high:g} (white); see value_range."
+
+    def reader(self, split: SplitData[Images], prepared: Prepared) -> "Reader":
+        """Reads crops and whole images of a split, as uint8."""
+        return self._reader(split, prepared, prepared.statistics.get("value_range"))
+
+    def preparation(self, context: Context) -> "Preparation":
+        """The settings that shape the stored pixels."""
+        from datamodules.images.storage.ingest import Preparation
+
+        channels, *size = image_shape(context.metadata)
+        max_size = self.max_size or (None if self.pipeline.has_transform else 2 * max(size))
+        return Preparation(max_size, channels, context.metadata["value_range"], self.jpeg_quality)
+
+    def _reader(
+        self, split: SplitData[Images], context: Context, value_range: tuple[float, float] | None
+    ) -> "Reader":
+        """`value_range` is that of the deep images in training, if it had any."""
+        from datamodules.images.crops.reader import Reader
+
+        images = split.data
+        originals = images.listing.originals if self.storage == "none" else None
+        # If training had no deep image, those of other splits can only be scaled by their own.
+        scale = value_range or deep_range(images.store.records) or (0, 255)
+        return Reader(images.store, originals, self.preparation(context), scale)
+
+
+def _deep_range(split: SplitData[Images] | None) -> tuple[float, float] | None:
+    return deep_range(split.data.store.records, split.rows.array()) if split else None
+
+
+def _moments(split: SplitData[Images], channels: int) -> Moments:
+    return unit_moments(split.data.store.records, split.rows.array(), channels)

@@ -1,0 +1,47 @@
+"""What models ask of every DataModule of images."""
+
+from abc import abstractmethod
+from typing import Any
+
+from datamodules.images.pipeline import image_shape
+from datamodules.preparing.arguments import in_use
+
+
+class ImageProperties:
+    """Goes after `BaseDataModule` among a DataModule's base classes."""
+
+    @property
+    @abstractmethod
+    def model_metadata(self) -> dict[str, Any]: ...
+
+    @property
+    @abstractmethod
+    def statistics(self) -> dict[str, Any]: ...
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width of the built-in view."""
+        return image_shape(self.model_metadata)
+
+    @property
+    def in_channels(self) -> int:
+        return self.image_shape[0]
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        """What is subtracted from each channel, on the 0 to 1 scale."""
+        return tuple(self.statistics["mean"])
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        """What each channel is then divided by."""
+        return tuple(self.statistics["std"])
+
+    @in_use("image_size")
+    def _image_size(self) -> int | tuple[int, int]:
+        _, height, width = self.image_shape
+        return height if height == width else (height, width)
+
+    @in_use("channels")
+    def _channels(self) -> int:
+        return self.in_channels
