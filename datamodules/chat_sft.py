@@ -1,20 +1,20 @@
 """Supervised fine-tuning on conversations."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any
 
 from augment import TextAugmentation
 from datamodules.base import BaseDataModule
-from datamodules.preparing.arguments import in_use
 from datamodules.text.chat.kind import Chats
+from datamodules.text.chat.properties import TemplateProperties
 from datamodules.text.chat.templates.formatter import TrainOn
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.review import TextArguments
 
 
-class ChatSFTDataModule(TextArguments, BaseDataModule):
+class ChatSFTDataModule(TemplateProperties, TextArguments, BaseDataModule):
     """Chats in the model's own template, with loss on the replies and their stop tokens.
 
     A batch is a dict for `model(**batch)`: `input_ids`, `labels`, and `attention_mask` (padded) or
@@ -72,18 +72,3 @@ class ChatSFTDataModule(TextArguments, BaseDataModule):
     _: KW_ONLY
     convert: Callable[[Any], Any] | None = None
     batch_size: int = 8
-
-    @property
-    def chat_templates(self) -> Mapping[str, str]:
-        """The template in use, under "default", and under "tool_use" if tools have their own."""
-        return self._kind.chat_templates
-
-    @property
-    def stop_token_ids(self) -> list[int]:
-        """The tokens with which the model learns to end a reply or a tool call."""
-        self.prepare_data()
-        return self._kind.stop_token_ids
-
-    @in_use("tokenizer")
-    def _tokenizer(self) -> Any:
-        return self._kind.tokenizer

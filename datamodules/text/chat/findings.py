@@ -19,7 +19,6 @@ from datamodules.text.chat.formats.chat import (
     UNWANTED_ROLE,
     UNWANTED_ROW,
 )
-from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.store import KEPT, ChatNames, ChatStore
 from datamodules.text.chat.templates.formatter import REFUSED
 from datamodules.text.chat.templates.masking import UNMASKABLE
@@ -28,9 +27,9 @@ from datamodules.text.chat.tokens import TOO_LONG
 
 _ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."
 _REMEDIES = {
-    UNKNOWN_COLUMNS: SHAPES,
+    UNKNOWN_COLUMNS: "{shapes}",
     UNFINISHED: "Generate the replies again, with room to finish.",
-    MALFORMED: f"Mend or remove them. {SHAPES}",
+    MALFORMED: "Mend or remove them. {shapes}",
     EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
     TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
     REFUSED: _ANOTHER_TEMPLATE,
@@ -63,7 +62,7 @@ def usable_chats(
             is_original & _has_problem(store, kind),
             lambda row: store.problems[table["problem"][row]][1],
             requested=kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5),
-            remedy=_REMEDIES.get(kind, ""),
+            remedy=_REMEDIES.get(kind, "").replace("{shapes}", store.shapes),
         )
     is_repeat = is_kept & (store.first_copies != np.arange(len(table))) & clean
     add(
@@ -94,7 +93,7 @@ def usable_chats(
         action: Action = "flagged" if remark in FLAGS else "changed"
         rows = np.flatnonzero(is_kept & (table["remarks"] & bit > 0))
         report.add(remark, action, split, Selection(names, rows), REMARKS[remark], rows=rows)
-    _account_for_tokens(table, is_original & ~is_repeat, split, max_lost, report)
+    _account_for_tokens(store, is_original & ~is_repeat, split, max_lost, report)
     return SplitData(
         store, Rows.of(np.flatnonzero(is_kept)), names, fingerprint=store.details["content"]
     )
@@ -153,12 +152,15 @@ def _refuse_unknown_origins(store: ChatStore, names: ChatNames) -> None:
         is_mostly_unknown = 2 * np.bincount(origins, is_unknown) > np.bincount(origins)
         for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
             reason = store.problems[store.table["problem"][row]][1]
-            raise DataError(f"{printable(names[row])} has unknown columns: {reason}. {SHAPES}")
+            raise DataError(
+                f"{printable(names[row])} has unknown columns: {reason}. {store.shapes}"
+            )
 
 
 def _account_for_tokens(
-    table: np.ndarray, counted: np.ndarray, split: str, max_lost: float, report: Report
+    store: ChatStore, counted: np.ndarray, split: str, max_lost: float, report: Report
 ) -> None:
+    table, noun = store.table, store.noun
     kept, cut, removed = (
         int(table[name].sum(where=counted, dtype=np.int64))
         for name in ("loss_tokens", "cut_tokens", "removed_tokens")
@@ -170,7 +172,7 @@ def _account_for_tokens(
     losses = f"{cut / total:.1%} cut by max_length, {removed / total:.1%} removed by the template"
     if cut + removed > max_lost * total:
         remedy = (
-            f"Raise max_length (the median chat has {median:,} tokens, the longest {longest:,})"
+            f"Raise max_length (the median {noun} has {median:,} tokens, the longest {longest:,})"
             if cut >= removed
             else "Use a template that keeps reasoning; if it keeps only the last turn's, make a "
             "chat of each turn and set train_on='last'"
@@ -180,6 +182,6 @@ def _account_for_tokens(
             f"{losses}. {remedy}, or accept the loss with max_lost=1."
         )
     report.note(
-        f"{split} data: chat lengths median {median:,}, 95th percentile {high:,}, longest "
+        f"{split} data: {noun} lengths median {median:,}, 95th percentile {high:,}, longest "
         f"{longest:,}; {total:,} reply tokens, {losses}."
     )

@@ -64,7 +64,7 @@ def join_near_duplicates(
         apart = roots[ordered_groups[one]] != roots[ordered_groups[other]]
         one, other = one[apart], other[apart]
         alike = _are_alike(marked, one, other)
-        roots = _united(roots, ordered_groups[one[alike]], ordered_groups[other[alike]])
+        roots = united(roots, ordered_groups[one[alike]], ordered_groups[other[alike]])
     sizes = np.bincount(roots[groups], minlength=len(distinct))[roots[groups]]
     is_joined = np.bincount(roots)[roots[groups]] > 1
     # The split leaves a large group in training, but one that holds most chats leaves no choice.
@@ -140,7 +140,7 @@ def _as_bits(flags: np.ndarray) -> np.ndarray:
     return np.packbits(flags.ravel(), bitorder="little").view("<u8")
 
 
-def _united(roots: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+def united(roots: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """For each group, the least group that it is linked with, once these pairs are linked too."""
     while (apart := roots[one] != roots[other]).any():
         one, other = one[apart], other[apart]

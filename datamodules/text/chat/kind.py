@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ClassVar, get_args
 
 import numpy as np
 import torch
@@ -58,6 +58,8 @@ class Chats(Kind):
     """A split's data is a store of tokenised chats. Its rows are chats, packed or not."""
 
     flag_kinds = (*FLAG_KINDS, *FLAGS)
+    preparation_type: ClassVar[type[ChatPreparation]] = ChatPreparation
+    store_type: ClassVar[type[ChatStore]] = ChatStore
 
     def __init__(
         self,
@@ -153,7 +155,7 @@ class Chats(Kind):
         origins = self._find_origins(report.ledger)
         entry = self._open_entry(origins, context)
         self._packed, self._stop_tokens = {}, entry.details["stop_tokens"]
-        stores = {split: ChatStore(entry, split) for split in origins}
+        stores = {split: self.store_type(entry, split) for split in origins}
         self._account_for_fields(stores, origins, report.ledger)
         chats: dict[Any, SplitData[ChatStore]] = {}
         for split, store in stores.items():
@@ -190,7 +192,7 @@ class Chats(Kind):
 
     def _open_entry(self, origins: dict[str, list[Origin]], context: Context) -> Entry:
         settings = context.settings
-        preparation = ChatPreparation(
+        preparation = self.preparation_type(
             tokenizer=self.tokenizer,
             templates=self.chat_templates,
             template_kwargs=self.chat_template_kwargs,

@@ -10,8 +10,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, groupby
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
@@ -30,7 +31,7 @@ from datamodules.text.chat.merging import Problems, merge_split
 from datamodules.text.chat.store import BULK_FILES, KEPT
 from datamodules.text.chat.templates.formatter import ChatFormatter, TrainOn
 from datamodules.text.chat.templates.rendering import find_templates
-from datamodules.text.chat.tokens import ChatTokeniser, Overlong
+from datamodules.text.chat.tokens import ChatTokeniser, Overlong, TokenChunk
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.parallel import map_on_processes
 from datamodules.text.tokenizer import tokenizer_fingerprint
@@ -54,6 +55,8 @@ class ChatPreparation:
         templates: Empty if the tokenizer has none, which rows that are tokenised do not need.
         date: What a template's clock shows, if a template has one.
     """
+
+    cache_kind: ClassVar[str] = "chat"
 
     tokenizer: Any
     templates: Mapping[str, str]
@@ -88,7 +91,12 @@ class ChatPreparation:
         }
         stamp = {split: [[o.identity, o.stamp] for o in some] for split, some in origins.items()}
         return cache.entry(
-            "chat", source, settings, stamp, lambda d: self._build(d, origins), bulk=BULK_FILES
+            self.cache_kind,
+            source,
+            settings,
+            stamp,
+            lambda d: self._build(d, origins),
+            bulk=BULK_FILES,
         )
 
     def _build(self, draft: Draft, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
@@ -143,13 +151,12 @@ class ChatPreparation:
 
         def tokenise(cleaned: tuple[str, CleanChunk]) -> tuple[UnitResult, int]:
             split, chunk = cleaned
-            tokens, problems = tokeniser(chunk), Problems(_MOST_REASONS_IN_A_CHUNK)
+            tokens, arrays = self._as_rows(chunk, tokeniser(chunk), split)
+            problems = Problems(_MOST_REASONS_IN_A_CHUNK)
             tokens.table["problem"] = KEPT
             for row, problem in tokens.problems.items():
                 tokens.table["problem"][row] = problems.code(*problem)
-            arrays = {"ids": tokens.ids, "loss": tokens.has_loss, "chunk_rows": tokens.table}
-            if split == "train":
-                arrays["sketches"] = chunk.sketches
+            arrays |= {"ids": tokens.ids, "loss": tokens.has_loss, "chunk_rows": tokens.table}
             files = {f"{split}.{name}.npy": array for name, array in arrays.items()}
             details = {"problems": list(problems.codes), "account": chunk.account}
             return UnitResult(files, details), len(tokens.table)
@@ -162,6 +169,12 @@ class ChatPreparation:
             for result, count in results:
                 bar.update(count)
                 yield result
+
+    def _as_rows(
+        self, chunk: CleanChunk, tokens: TokenChunk, split: str
+    ) -> tuple[TokenChunk, dict[str, np.ndarray]]:
+        """The store's rows for a chunk, and by name any further arrays with a line for each."""
+        return tokens, {"sketches": chunk.sketches} if split == "train" else {}
 
     def _cleaner(self, formatter: ChatFormatter | None, encoder: BatchEncoder) -> Cleaner:
         def new_reader() -> ChatReader:

@@ -8,6 +8,7 @@ import numpy as np
 
 from datamodules.cache import Entry
 from datamodules.sources.origins import Origin
+from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.quality.corpus import Corpus
 
 KEPT = -1
@@ -38,7 +39,12 @@ class ChatStore:
     Attributes:
         details: What `merge_split` returned.
         problems: The distinct `(kind, reason)` pairs of dropped rows.
+        noun: What messages call a row.
+        shapes: The sentences that tell users which rows are understood.
     """
+
+    noun = "chat"
+    shapes = SHAPES
 
     def __init__(self, entry: Entry, split: str) -> None:
         self._folder = entry.folder

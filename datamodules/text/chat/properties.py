@@ -1,0 +1,28 @@
+"""What DataModules with a chat template tell a model about it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from datamodules.preparing.arguments import in_use
+
+
+class TemplateProperties:
+    """A part of each DataModule whose kind is `Chats` or builds on it."""
+
+    _kind: Any
+    prepare_data: Callable[[], None]
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """The template in use, under "default", and under "tool_use" if tools have their own."""
+        return self._kind.chat_templates
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens with which the model learns to end a reply or a tool call."""
+        self.prepare_data()
+        return self._kind.stop_token_ids
+
+    @in_use("tokenizer")
+    def _tokenizer(self) -> Any:
+        return self._kind.tokenizer
