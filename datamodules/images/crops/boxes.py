@@ -1,5 +1,5 @@
-"""Which part of each image is shown, and where in the output. All boxes are rows of int64:
-top, left, height, width."""
+"""Which part of each image is shown, and where in the output. A box is a row of top, left,
+height and width, as int64 unless a function says otherwise."""
 
 import numpy as np
 
@@ -38,6 +38,15 @@ def centred_boxes(shapes: np.ndarray, aspect: float | np.ndarray) -> np.ndarray:
     wanted = np.stack((shapes[:, 1] / aspect, shapes[:, 0] * aspect), 1).round()
     sides = wanted.astype(np.int64).clip(1, shapes)
     return np.hstack(((shapes - sides) // 2, sides))
+
+
+def zoomed_boxes(
+    shapes: np.ndarray, resized: np.ndarray, frames: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For images that are resized and centred on frames: what shows of each, as floats, and where."""
+    shown = np.minimum(resized, frames)
+    boxes = np.hstack((((resized - shown) / 2).round(), shown)) * np.tile(shapes / resized, 2)
+    return boxes, np.hstack(((frames - shown) // 2, shown)).astype(np.int64)
 
 
 def whole_boxes(shapes: np.ndarray) -> np.ndarray:

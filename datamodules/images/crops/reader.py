@@ -9,7 +9,8 @@ import xxhash
 
 from augment.kernels import buffers
 from datamodules.errors import DataError
-from datamodules.images.crops.resample import ADDRESS, CHANNELS, ROW_BYTES, resample
+from datamodules.images.crops.precise import plan_crops, run_jobs
+from datamodules.images.crops.resample import ADDRESS, CHANNELS, ROW_BYTES
 from datamodules.images.formats import Unreadable
 from datamodules.images.listing.listing import Originals
 from datamodules.images.storage import store, tiled_jpeg
@@ -42,17 +43,20 @@ class Reader:
         flips: np.ndarray,
         places: np.ndarray,
         out: np.ndarray,
+        interpolation: str = "bilinear",
     ) -> None:
         """Resizes box `i` of each row's image into the box `places[i]` of `out[i]`.
 
         Args:
             rows: Readable rows of the store.
-            boxes: Top, left, height and width, inside each record's `shape`.
+            boxes: Top, left, height and width, inside each record's `shape`. See `plan_crops`.
             flips: Whether to mirror each.
             places: Top, left, height and width, inside the output.
             out: uint8 (images, height, width, channels), interleaved or in planes.
+            interpolation: "bilinear" or "bicubic".
         """
         records = self.store.records[rows]
+        boxes, filters = plan_crops(boxes, records["shape"], places[:, 2:], interpolation)
         channels = records["channels"].astype(np.int64)
         row_bytes = records["shape"][:, 1] * channels
         offsets = boxes[:, 0] * row_bytes + boxes[:, 1] * channels
@@ -63,10 +67,10 @@ class Reader:
         starts = self.store.blobs.addresses(rows)
         images = np.arange(len(rows))
         jobs = np.column_stack(
-            (starts + offsets, row_bytes, channels, boxes[:, 2:], flips, places, images)
+            (starts + offsets, row_bytes, channels, boxes[:, 2:], flips, places, images, filters)
         )
         if in_place.any():
-            resample(jobs[in_place], out)
+            run_jobs(jobs[in_place], out)
         if tiled.any():
             columns = starts, self.store.blobs.sizes[rows], records["shape"], records["tile_height"]
             self._crop_tiles(np.column_stack(columns)[tiled], boxes[tiled], jobs[tiled], out)
@@ -75,7 +79,7 @@ class Reader:
             pixels = self._pixels(int(rows[at]), records[at], top + height)
             crop = to_bytes(pixels[top : top + height, left : left + width], self.deep_range)
             jobs[at, :3] = crop.ctypes.data, crop.strides[0], crop.shape[2]
-            resample(jobs[at : at + 1], out)
+            run_jobs(jobs[at : at + 1], out)
 
     def whole(self, row: int) -> np.ndarray:
         """A new uint8 array, (height, width, channels)."""
@@ -155,7 +159,7 @@ class Reader:
         for first in range(0, len(jobs), DECODED_AT_ONCE):
             for at, slot in zip(range(first, len(jobs)), slots, strict=False):
                 _decode_tiles(jpegs[bounds[at] : bounds[at + 1]], channels[at], slot)
-            resample(jobs[first : first + DECODED_AT_ONCE], out)
+            run_jobs(jobs[first : first + DECODED_AT_ONCE], out)
 
 
 def _decode_tiles(jpeg: np.ndarray, channels: int, into: np.ndarray | None = None) -> np.ndarray:

@@ -112,26 +112,28 @@ def _blend_columns(starts: Any, weights: Any, taps: int, step: int, into: int) -
 
 
 @njit(inline="always")
-def _put_row(blended: np.ndarray, channels: int, width: int, target: int, out: np.ndarray) -> None:
-    """Narrows a finished row into `out`, at the address of its first value."""
+def put_row(
+    blended: np.ndarray, shift: int, channels: int, width: int, target: int, out: np.ndarray
+) -> None:
+    """Writes a finished row, less its `shift` lowest bits, to the address `target` in `out`."""
     _, _, pixel_step, channel_step = out.strides
     if pixel_step == channels and (channel_step == 1 or channels == 1):
         for copy in range(out.shape[3] // channels):
             values = carray(pointer(target + copy * channel_step), width * channels)
             for i in range(len(values)):
-                values[i] = uint8(blended[i] >> 8)
+                values[i] = uint8(blended[i] >> shift)
     elif pixel_step == 1:
         red = carray(pointer(target), width)
         green = carray(pointer(target + channel_step), width)
         blue = carray(pointer(target + 2 * channel_step), width)
         for x in range(width):
-            red[x] = uint8(blended[3 * x] >> 8)
-            green[x] = uint8(blended[3 * x + 1] >> 8)
-            blue[x] = uint8(blended[3 * x + 2] >> 8)
+            red[x] = uint8(blended[3 * x] >> shift)
+            green[x] = uint8(blended[3 * x + 1] >> shift)
+            blue[x] = uint8(blended[3 * x + 2] >> shift)
     else:
         values = carray(pointer(target), 3 * width)
         for x in range(width):
-            values[3 * x] = values[3 * x + 1] = values[3 * x + 2] = uint8(blended[x] >> 8)
+            values[3 * x] = values[3 * x + 1] = values[3 * x + 2] = uint8(blended[x] >> shift)
 
 
 @kernel
@@ -176,7 +178,7 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
             else:
                 _blend_columns(starts, weights, taps, step, into)
             target = corner + y * out.strides[1]
-            _put_row(blended, channels, out_width, target, out)
+            put_row(blended, 8, channels, out_width, target, out)
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:

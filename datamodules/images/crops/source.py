@@ -1,19 +1,21 @@
 """Batches of an image folder's built-in view: a random resized crop, or the evaluation view."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
 from augment.kernels import buffers
-from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes
+from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes, zoomed_boxes
 from datamodules.loading.source import Source, Step
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
 
 Resize = Literal["crop", "pad", "stretch"]
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,24 @@ class View:
         resize: The centre, the whole image between black bars, or the whole image distorted.
         crop_scale: Take a random crop with this share of the area instead.
         flip: Mirror half of the images.
+        crop_pct: Without a random crop, the share of each side that is kept around the centre.
+        interpolation: The filter.
     """
 
     shape: tuple[int, int, int]
     resize: Resize
     crop_scale: tuple[float, float] | None = None
     flip: bool = False
+    crop_pct: float = 1.0
+    interpolation: Interpolation = "bilinear"
 
-    def draw(self, shapes: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """For images of these shapes: the boxes to take, the flips, and the boxes to fill."""
+    def draw(
+        self, shapes: np.ndarray, rng: np.random.Generator, originals: np.ndarray | None = None
+    ) -> tuple[np.ndarray, ...]:
+        """For images of these shapes: the boxes to take, the flips, and the boxes to fill.
+
+        `originals` are the images' shapes before the cache shrank them.
+        """
         _, height, width = self.shape
         flips = (rng.random(len(shapes)) < 0.5) & self.flip
         frames = np.tile((height, width), (len(shapes), 1))
@@ -42,12 +53,27 @@ class View:
                 flips,
                 whole_boxes(frames),
             )
+        if self.crop_pct < 1 or (self.resize, self.interpolation) == ("crop", "bicubic"):
+            resized = self._resized_shapes(shapes if originals is None else originals)
+            boxes, places = zoomed_boxes(shapes, resized, frames)
+            return boxes, flips, places
         if self.resize == "pad":
             return whole_boxes(shapes), flips, centred_boxes(frames, shapes[:, 1] / shapes[:, 0])
         boxes = (
             centred_boxes(shapes, width / height) if self.resize == "crop" else whole_boxes(shapes)
         )
         return boxes, flips, whole_boxes(frames)
+
+    def _resized_shapes(self, shapes: np.ndarray) -> np.ndarray:
+        """The shapes that timm resizes to before it crops the centre, rounded as it rounds."""
+        frame = np.floor(np.array(self.shape[1:]) / self.crop_pct)
+        if self.resize == "stretch":
+            return np.tile(frame, (len(shapes), 1))
+        if self.resize == "crop" and frame[0] == frame[1]:
+            return np.floor(frame * shapes / shapes.min(1, keepdims=True))
+        ratios = shapes / frame
+        ratio = ratios.max(1) if self.resize == "pad" else ratios.min(1)
+        return (shapes / ratio[:, None]).round().clip(1)
 
 
 class Crops(Source):
@@ -70,9 +96,10 @@ class Crops(Source):
             pixels = pixels.reshape(-1, *self.view.shape).transpose(0, 2, 3, 1)
         if self.view.resize == "pad":
             pixels.fill(0)
-        shapes = self.reader.store.records["shape"][step.rows]
-        boxes, flips, places = self.view.draw(shapes, step.rng())
-        columns = step.rows, boxes, flips, places, pixels
-        step.in_pieces(lambda piece: self.reader.crops(*(column[piece] for column in columns)))
+        records = self.reader.store.records[step.rows]
+        drawn = self.view.draw(records["shape"], step.rng(), records["original_shape"])
+        crops = partial(self.reader.crops, interpolation=self.view.interpolation)
+        columns = step.rows, *drawn, pixels
+        step.in_pieces(lambda piece: crops(*(column[piece] for column in columns)))
         x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         return x if self.targets is None else (x, torch.from_numpy(self.targets[step.rows]))
