@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import DataError
+from datamodules.loading.buckets import BucketLayout, ByBucket
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.layout import Layout
 from datamodules.loading.order import Order, RowsAt
@@ -43,14 +44,19 @@ class Plan:
     tokens: TokenSource | None = None
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> Layout | BucketLayout:
         count, per_step = len(self.order), self.batch_size * self.world_size
-        if self.split != "train":
-            if 0 < count < self.world_size:
-                raise DataError(
-                    f"The {self.split} split has {count} samples for {self.world_size} ranks, so "
-                    "a rank would get none. Use more samples (see val_split) or fewer devices."
-                )
+        training = self.split == "train"
+        if not training and 0 < count < self.world_size:
+            raise DataError(
+                f"The {self.split} split has {count} samples for {self.world_size} ranks, so "
+                "a rank would get none. Use more samples (see val_split) or fewer devices."
+            )
+        if isinstance(self.order, ByBucket):
+            return BucketLayout(
+                self.order, self.batch_size, self.world_size, training, self.drop_last
+            )
+        if not training:
             return Layout(count, self.batch_size, self.world_size, least=1)
         if self.drop_last:
             if count < per_step:
@@ -93,7 +99,8 @@ class Plan:
         """
         training = self.split == "train"
         key = epoch_key(self.seed, epoch, cycle) if training else self.seed
-        rows_at = self.order.for_epoch(derive_key(key if training else 0, "order"))
+        order = self.layout if isinstance(self.layout, BucketLayout) else self.order
+        rows_at = order.for_epoch(derive_key(key if training else 0, "order"))
         by_window = training and self.tokens is not None
         unit = self.accumulate if by_window else merge
         rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)
