@@ -52,7 +52,7 @@ def test_a_scorer_waits_for_the_report_and_runs_once():
 def test_the_users_own_validation_data_is_flagged_but_stays_whole():
     samples = [(torch.tensor([float(i)]), i % 2) for i in range(6)]
     zero = {"zero": lambda sample: sample.data[0] == 0}
-    data = DatasetDataModule(samples, val=samples, scorers=zero, drop="zero")
+    data = DatasetDataModule(samples, val=list(samples), scorers=zero, drop="zero")
     assert data.report.counts == {"train": 5, "val": 6} and flagged(data) == [("val/0", "zero")]
 
 
@@ -98,7 +98,7 @@ def test_a_faulty_scorer_is_named_with_its_cause(scorer, message):
 def test_bad_arguments_are_refused_at_once():
     with pytest.raises(DataError, match="dict from names"):
         numbers(scorers=[len])
-    with pytest.raises(DataError, match="flags 'mine'"):
+    with pytest.raises(DataError, match="flags .*'mine'"):
         numbers(scorers={"mine": len}, drop=["yours"])
     with pytest.raises(DataError, match="another check has"):
         module([chat("a", "b")], scorers={"symbol_soup": len})

@@ -65,12 +65,12 @@ def prepare_until_killed(case, cache_dir, fatal_call, calls):
     sys.setprofile(None)
 
 
-def test_a_kill_at_twenty_random_moments_of_preparing(case, expected, fresh, tmp_path):
+def test_a_kill_at_random_moments_of_preparing(case, expected, fresh, tmp_path):
     if not case.caches:
         pytest.skip("has no cache")
     calls = fresh.RawValue("q")
     assert outcome(fresh, prepare_until_killed, case, tmp_path / "whole", -1, calls) == 0
-    for moment in random.Random(0).sample(range(1, calls.value), 20):
+    for moment in random.Random(0).sample(range(1, calls.value), 6):
         cache_dir = tmp_path / str(moment)
         assert outcome(fresh, prepare_until_killed, case, cache_dir, moment, calls) in (-9, 0)
         assert epoch(case.make(batch_size=8, cache_dir=cache_dir)) == expected

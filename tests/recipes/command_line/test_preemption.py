@@ -19,8 +19,9 @@ SET_UP = (
 def test_a_stopped_recipe_goes_on_from_its_checkpoint_alone(project):
     unbroken = run("fit", *SET_UP)
     assert len(list(project.rglob("*.ckpt"))) == 1
+    handler = signal.getsignal(signal.SIGINT)
     first = stopped(*SET_UP, by=signal.SIGINT)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     second = stopped(f"--ckpt_path={first}", after_steps=7)
     resumed = run("fit", f"--ckpt_path={second}")
     assert resumed.current_epoch == 3 and torch.equal(weights(resumed), weights(unbroken))
