@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from augment import TextAugmentation
 from datamodules.base import BaseDataModule
+from datamodules.common import checks
+from datamodules.loading.source import Split
 from datamodules.text.chat.kind import Chats
 from datamodules.text.chat.properties import TemplateProperties
 from datamodules.text.chat.templates.formatter import TrainOn
@@ -31,7 +33,8 @@ class ChatSFTDataModule(TemplateProperties, TextArguments, BaseDataModule):
         train_on: What has loss: every reply, the last reply, or all tokens.
         clean: Drop exact duplicates and chats with an empty reply. Rows that cannot be read or
             have no reply are always dropped.
-        chat_template: Jinja text or a .jinja file, in place of the tokenizer's template.
+        chat_template: In place of the tokenizer's template: "chatml", "llama3", another model's
+            name, Jinja text or a .jinja file.
         chat_template_kwargs: Variables for the template, such as {"enable_thinking": False}.
         val: Validation data, in any form that `data` takes.
         test: Test data, likewise.
@@ -39,13 +42,16 @@ class ChatSFTDataModule(TemplateProperties, TextArguments, BaseDataModule):
         columns: Your column for each of messages, prompt, completion, input, system, history,
             reasoning, tools, documents and label that is not recognised, such as {"prompt": "ask"}.
         roles: What your own roles mean, such as {"customer": "user"}. None drops their chats.
-        overlong: What becomes of a chat longer than `max_length`.
+        overlong: What becomes of a chat longer than `max_length`. "truncate" cuts it after the
+            last reply that fits.
         max_lost: The share of reply tokens that `max_length` and the template may take before
             that is an error.
         augment: Text augmentations from `augment`. They reword user turns into extra training rows.
         variants: How many such rows to make of each chat.
         convert: A function from a row of your own to one of the known shapes, or to None to leave
             the row out. It runs each time that the data is opened.
+        add_tokens: Add the template's markers that the tokenizer lacks to a copy of it, which is
+            then `dm.tokenizer`. The model's embeddings must be resized to match.
         batch_size: Chats, or packed rows, in a batch on each device.
     """
 
@@ -71,4 +77,14 @@ class ChatSFTDataModule(TemplateProperties, TextArguments, BaseDataModule):
     variants: int = 1
     _: KW_ONLY
     convert: Callable[[Any], Any] | None = None
+    add_tokens: bool = True
     batch_size: int = 8
+
+    def to_dataset(self, split: Split = "train") -> Any:
+        """A `datasets.Dataset` of `input_ids` and `labels`, for TRL or the Hugging Face Trainer.
+
+        It has a row for each sample, neither padded nor packed. With `weights`, the training rows
+        are one epoch's draw.
+        """
+        checks.one_of("split", split, get_args(Split))
+        return self._kind.to_dataset(split, self._prepared_for(split))

@@ -48,6 +48,7 @@ OTHER_VALUES = {
     **{"chat_template": "nothing", "chat_template_kwargs": {"a": 1}, "weights": [1.0]},
     **{"columns": {"prompt": "x"}, "roles": {"user": "system"}, "overlong": "drop"},
     **{"max_lost": 0.9, "variants": 2, "loss_model": None, "convert": dict},
+    "add_tokens": False,
     **{"seq_len": 5, "isolate_documents": False, "vocab_size": 10, "eos_token_id": 5},
     **{"text_column": "x", "separator": "\n"},
 }

@@ -33,7 +33,7 @@ from datamodules.text.chat.templates.formatter import Formatted, TrainOn
 from datamodules.text.chat.templates.remarks import REMARKS
 
 EMPTY_REPLY = "empty reply"
-FACTS = ("number", "identity", "opening", "remarks", "variant")
+FACTS = ("number", "identity", "opening", "remarks", "variant", "sample")
 REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
 _NO_TEXT = Formatted("", [], "", (), None)
 
@@ -46,20 +46,24 @@ class Gist(NamedTuple):
     replies: str
 
 
+_NO_GIST = Gist("", "", "")
+
+
 @dataclass
 class CleanChunk:
     """One chunk's rows as columns. A dropped row has an empty text and an entry in `problems`.
 
     Attributes:
         facts: `FACTS` for each row: its number in the origin, a hash of the example, a hash of its
-            first user turn, its remarks as bits, and which variant it is (0 for an original;
-            variants follow their original).
+            first user turn, its remarks as bits, which variant it is (0 for an original;
+            variants follow their original), and which sample of its chat.
         spans: The start and end of every span with loss, within its text.
         span_counts: How many of them each row has.
         sketches: For each row, those of its prompts and of its replies, side by side.
         removed: By row, reply text that the template left out.
         disguised: By row, what to tokenise in place of the text.
         tokenised: By row, the tokens that it came with. Its text is empty.
+        reply_ends: By row, where its replies end, if its spans do not tell.
         problems: By row, the kind of problem and the reason.
     """
 
@@ -71,6 +75,7 @@ class CleanChunk:
     removed: dict[int, str] = field(default_factory=dict)
     disguised: dict[int, str] = field(default_factory=dict)
     tokenised: dict[int, TokenisedChat] = field(default_factory=dict)
+    reply_ends: dict[int, list[int]] = field(default_factory=dict)
     problems: dict[int, tuple[str, str]] = field(default_factory=dict)
     account: Account = field(default_factory=dict)
 
@@ -106,18 +111,19 @@ class Cleaner:
 
     Attributes:
         new_reader: Makes a reader with an empty ledger.
+        formatter: Gives the samples of a chat.
         id_limit: The tokenizer's ids are below this.
     """
 
     new_reader: Callable[[], ChatReader]
-    formatter: Callable[[Chat], Formatted]
+    formatter: Callable[[Chat], list[Formatted]]
     train_on: TrainOn
     keeps_empty_replies: bool
     variants: Variants | None
     id_limit: int
 
     def __call__(self, chunk: Chunk, namer: Namer, is_training: bool) -> CleanChunk:
-        reader, rows = self.new_reader(), _Rows()
+        reader, rows = self.new_reader(), _Rows(notes_reply_ends=self.train_on == "all")
         for number, row in chunk:
             item = reader.reading.item = namer(number)
             try:
@@ -137,8 +143,8 @@ class Cleaner:
                 rows.add_problem(number, _describe(error))
                 continue
             if self.variants and is_training:
-                for variant, example in enumerate(self._variants(chat, identity), 1):
-                    rows.add(number, example, Gist(gist.opening, "", ""), variant)
+                for variant, samples in enumerate(self._variants(chat, identity), 1):
+                    rows.add(number, samples, Gist(gist.opening, "", ""), variant)
         return rows.finish(account_of(reader, namer.origin))
 
     def _checked_gist(self, messages: list[Message]) -> Gist:
@@ -175,7 +181,7 @@ class Cleaner:
             has_loss[: starts[-1]] = False
         return chat
 
-    def _variants(self, chat: Chat, identity: int) -> Iterator[Formatted]:
+    def _variants(self, chat: Chat, identity: int) -> Iterator[list[Formatted]]:
         assert self.variants is not None
         for variant in self.variants.of(chat, identity):
             try:
@@ -187,23 +193,29 @@ class Cleaner:
 class _Rows:
     """Collects the rows of a `CleanChunk`."""
 
-    def __init__(self) -> None:
-        self._chunk = CleanChunk()
+    def __init__(self, notes_reply_ends: bool) -> None:
+        self._chunk, self._notes_reply_ends = CleanChunk(), notes_reply_ends
         self._facts: list[tuple[int, ...]] = []
         self._spans: list[list[tuple[int, int]]] = []
         self._sketched: list[str] = []
 
-    def add(self, number: int, example: Formatted, gist: Gist, variant: int = 0) -> int:
-        """Returns the hash of the example."""
-        identity = xxh3_64_intdigest(example.text.encode(), sum(map(sum, example.spans)))
-        opening = xxh3_64_intdigest(gist.opening.encode())
-        row = len(self._facts)
-        if example.removed:
-            self._chunk.removed[row] = example.removed.encode(errors="replace").decode()
-        if example.disguised:
-            self._chunk.disguised[row] = example.disguised
-        bits = sum(REMARK_BITS[remark] for remark in set(example.remarks)) if example.remarks else 0
-        self._append((number, identity, opening, bits, variant), example, gist)
+    def add(self, number: int, samples: list[Formatted], gist: Gist, variant: int = 0) -> int:
+        """Adds a row for each sample of one chat, and returns the hash of them all."""
+        identity, opening = 0, xxh3_64_intdigest(gist.opening.encode())
+        for sample in samples:
+            seed = identity + sum(map(sum, sample.spans))
+            identity = xxh3_64_intdigest(sample.text.encode(), seed % 2**64)
+        for count, sample in enumerate(samples):
+            row, remarks = len(self._facts), sample.remarks
+            if sample.removed:
+                self._chunk.removed[row] = sample.removed.encode(errors="replace").decode()
+            if sample.disguised:
+                self._chunk.disguised[row] = sample.disguised
+            if self._notes_reply_ends:
+                self._chunk.reply_ends[row] = [reply.end for reply in sample.replies]
+            bits = sum(REMARK_BITS[remark] for remark in set(remarks)) if remarks else 0
+            facts = number, identity, opening, bits, variant, count
+            self._append(facts, sample, _NO_GIST if count else gist)
         return identity
 
     def add_tokenised(self, number: int, chat: TokenisedChat) -> None:
@@ -213,11 +225,11 @@ class _Rows:
         first_prompt = ids[: has_loss.argmax()]
         opening = xxh3_64_intdigest(first_prompt.tobytes()) if len(first_prompt) else identity
         prompts, replies = (str(ids[chosen].tolist()) for chosen in (~has_loss, has_loss))
-        self._append((number, identity, opening, 0, 0), _NO_TEXT, Gist("", prompts, replies))
+        self._append((number, identity, opening, 0, 0, 0), _NO_TEXT, Gist("", prompts, replies))
 
     def add_problem(self, number: int, problem: tuple[str, str]) -> None:
         self._chunk.problems[len(self._facts)] = problem
-        self._append((number, xxh3_64_intdigest(b""), 0, 0, 0), _NO_TEXT, Gist("", "", ""))
+        self._append((number, xxh3_64_intdigest(b""), 0, 0, 0, 0), _NO_TEXT, _NO_GIST)
 
     def finish(self, account: Account) -> CleanChunk:
         chunk = self._chunk

@@ -19,7 +19,7 @@ from datamodules.text.chat.formats.chat import (
     UNWANTED_ROLE,
     UNWANTED_ROW,
 )
-from datamodules.text.chat.store import KEPT, ChatNames, ChatStore
+from datamodules.text.chat.store import KEPT, ChatNames, ChatStore, is_original
 from datamodules.text.chat.templates.formatter import REFUSED
 from datamodules.text.chat.templates.masking import UNMASKABLE
 from datamodules.text.chat.templates.remarks import FLAGS, REMARKS
@@ -42,10 +42,10 @@ _REQUESTED = (MARKED_BAD, UNWANTED_ROLE, UNWANTED_ROW)
 def usable_chats(
     store: ChatStore, names: ChatNames, split: str, clean: bool, max_lost: float, report: Report
 ) -> SplitData[ChatStore]:
-    """The chats of one store that are fit to use. Variants are left out until after the split."""
+    """The chats of one store that are fit to use. Their further samples and variants join later."""
     table = store.table
-    is_original = table["variant"] == 0
-    is_kept = is_original & (table["problem"] == KEPT)
+    is_chat = is_original(table)
+    is_kept = is_chat & (table["problem"] == KEPT)
     _refuse_unknown_origins(store, names)
 
     def add(
@@ -59,7 +59,7 @@ def usable_chats(
         add(
             kind,
             "dropped",
-            is_original & _has_problem(store, kind),
+            is_chat & _has_problem(store, kind),
             lambda row: store.problems[table["problem"][row]][1],
             requested=kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5),
             remedy=_REMEDIES.get(kind, "").replace("{shapes}", store.shapes),
@@ -74,26 +74,28 @@ def usable_chats(
         twins=Selection(names, store.first_copies[is_repeat]),
     )
     is_kept &= ~is_repeat
+    length, full_length, cut, removed = map(
+        store.chat_totals, ("length", "full_length", "cut_tokens", "removed_tokens")
+    )
     add(
         "truncated",
         "cut",
-        is_kept & (table["length"] < table["full_length"]),
+        is_kept & (length < full_length),
         lambda row: (
-            f"from {table['full_length'][row]:,} tokens to {table['length'][row]:,}, "
-            f"losing {table['cut_tokens'][row]:,} with loss"
+            f"from {full_length[row]:,} tokens to {length[row]:,}, losing {cut[row]:,} with loss"
         ),
     )
     add(
         "text removed",
         "cut",
-        is_kept & (table["removed_tokens"] > 0),
-        lambda row: f"the template leaves out {table['removed_tokens'][row]:,} reply tokens",
+        is_kept & (removed > 0),
+        lambda row: f"the template leaves out {removed[row]:,} reply tokens",
     )
     for remark, bit in REMARK_BITS.items():
         action: Action = "flagged" if remark in FLAGS else "changed"
         rows = np.flatnonzero(is_kept & (table["remarks"] & bit > 0))
         report.add(remark, action, split, Selection(names, rows), REMARKS[remark], rows=rows)
-    _account_for_tokens(store, is_original & ~is_repeat, split, max_lost, report)
+    _account_for_tokens(store, is_chat & ~is_repeat, split, max_lost, report)
     return SplitData(
         store, Rows.of(np.flatnonzero(is_kept)), names, fingerprint=store.details["content"]
     )
@@ -162,7 +164,7 @@ def _account_for_tokens(
 ) -> None:
     table, noun = store.table, store.noun
     kept, cut, removed = (
-        int(table[name].sum(where=counted, dtype=np.int64))
+        int(store.chat_totals(name).sum(where=counted, dtype=np.int64))
         for name in ("loss_tokens", "cut_tokens", "removed_tokens")
     )
     if not (total := kept + cut + removed):
@@ -174,8 +176,7 @@ def _account_for_tokens(
         remedy = (
             f"Raise max_length (the median {noun} has {median:,} tokens, the longest {longest:,})"
             if cut >= removed
-            else "Use a template that keeps reasoning; if it keeps only the last turn's, make a "
-            "chat of each turn and set train_on='last'"
+            else "Use a template that shows reasoning"
         )
         raise DataError(
             f"{(cut + removed) / total:.0%} of the reply tokens in the {split} data would be lost: "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, get_args
 
@@ -15,6 +15,7 @@ from augment import TextAugmentation
 from datamodules.cache import Entry
 from datamodules.common import checks
 from datamodules.errors import DataError
+from datamodules.loading.hashing import derive_key
 from datamodules.loading.order import ByQuota, EveryRow
 from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
@@ -33,6 +34,7 @@ from datamodules.text.chat.accounts import combined, refuse_absent_columns, refu
 from datamodules.text.chat.cleaning import Variants
 from datamodules.text.chat.clock import template_date
 from datamodules.text.chat.conversion import converted
+from datamodules.text.chat.export import as_dataset
 from datamodules.text.chat.findings import describe_groups, flag_overlap, usable_chats
 from datamodules.text.chat.formats.columns import checked_columns
 from datamodules.text.chat.formats.messages import checked_roles
@@ -43,15 +45,18 @@ from datamodules.text.chat.sources import PackedChats, PaddedChats
 from datamodules.text.chat.store import ChatNames, ChatStore
 from datamodules.text.chat.templates.formatter import TrainOn
 from datamodules.text.chat.templates.remarks import FLAGS
-from datamodules.text.chat.templates.rendering import find_templates, unread_variables
+from datamodules.text.chat.templates.rendering import unread_variables
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.viewer import ChatViewer
+from datamodules.text.chat.vocabulary import ChatVocabulary
+from datamodules.text.model_checks.vocabulary import refuse_small_embeddings
 from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.quality.findings import NEAR_DUPLICATE
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
-from datamodules.text.tokenizer import load_tokenizer, padding_id
+from datamodules.text.tokenizer import padding_id
 
 _JOINS = "joins_near_duplicates"
+_WHOLE_REPLIES = "keeps_replies_whole"
 
 
 class Chats(Kind):
@@ -82,6 +87,7 @@ class Chats(Kind):
         variants: int,
         convert: Callable[[Any], Any] | None,
         text: TextArguments,
+        add_tokens: bool = True,
     ) -> None:
         self.review = TextReview(text)
         self.max_length = checks.whole_number("max_length", max_length, least=2)
@@ -97,7 +103,10 @@ class Chats(Kind):
         self.chat_template_kwargs = dict(chat_template_kwargs or {})
         self._data, self._evaluation_data = data, {"val": val, "test": test}
         self._mixture = Mixture(data, weights)
-        self._tokenizer, self._chat_template = tokenizer, chat_template
+        checks.switch("add_tokens", add_tokens)
+        self.vocabulary = ChatVocabulary(
+            tokenizer, chat_template, self.chat_template_kwargs, add_tokens
+        )
         self._columns = checked_columns({} if columns is None else columns)
         self._roles = checked_roles({} if roles is None else roles)
         if convert is not None and not callable(convert):
@@ -105,22 +114,17 @@ class Chats(Kind):
         self._convert = convert
         self._packed: dict[Split, PackedChats] = {}
         self._stop_tokens: list[str] = []
+        self._training_origins: list[Origin] = []
         for source in (data, val, test):
             refuse_missing(source)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self._tokenizer)
+        return self.vocabulary.tokenizer
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
-        """The template in use, under "default", and under "tool_use" if tools have their own.
-
-        It is empty if there is none, since rows that hold their tokens need no template.
-        """
-        if self._chat_template is None and not self.tokenizer.chat_template:
-            return {}
-        return find_templates(self.tokenizer, self._chat_template)
+        return self.vocabulary.templates
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -144,6 +148,8 @@ class Chats(Kind):
         has_old_split = bool(restored.settings) and _JOINS not in restored.metadata
         is_wanted = math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
         metadata[_JOINS] = is_wanted and not has_old_split
+        # Likewise, one from before replies were kept whole keeps its samples.
+        metadata[_WHOLE_REPLIES] = not restored.settings or _WHOLE_REPLIES in restored.metadata
         return metadata
 
     def replaced(self, restored: Restored) -> Collection[str]:
@@ -155,6 +161,7 @@ class Chats(Kind):
         origins = self._find_origins(report.ledger)
         entry = self._open_entry(origins, context)
         self._packed, self._stop_tokens = {}, entry.details["stop_tokens"]
+        self._training_origins = origins["train"]
         stores = {split: self.store_type(entry, split) for split in origins}
         self._account_for_fields(stores, origins, report.ledger)
         chats: dict[Any, SplitData[ChatStore]] = {}
@@ -206,6 +213,7 @@ class Chats(Kind):
             clean=self.clean,
             variants=Variants(self.augment, self.variants, settings.seed) if self.augment else None,
             workers=settings.workers.num_workers,
+            keeps_replies_whole=context.metadata[_WHOLE_REPLIES],
         )
         others = [
             origin.identity for some in origins.values() for origin in some if not origin.file
@@ -245,10 +253,21 @@ class Chats(Kind):
 
         return self.review.checks(viewer, context, is_held_out)
 
+    def rows(self, items: Splits, context: Context) -> Splits:
+        return {
+            split: part.only(part.data.with_samples(part.rows.array()))
+            if part.data.has_samples
+            else part
+            for split, part in items.items()
+        }
+
     def notes(self, prepared: Prepared) -> Iterator[str]:
         train = prepared.split("train")
         if self._mixture.weights is not None:
             yield self._mixture.describe(train)
+        yield from self._mixture.describe_loss(train, self._training_origins)
+        if added := self._added_tokens():
+            yield f"New tokens for the chat template: {', '.join(added)}."
         if self.packing:
             packed = self._pack("train", train, ranks=1)
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
@@ -259,7 +278,13 @@ class Chats(Kind):
             yield f"The template's stop, {stop}, is not one token of this tokenizer."
 
     def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
+        refuse_small_embeddings(
+            module, list(self.vocabulary.added_token_pieces), self._added_tokens()
+        )
         check_language_models(module)
+
+    def _added_tokens(self) -> list[str]:
+        return self.tokenizer.convert_ids_to_tokens(list(self.vocabulary.added_token_pieces))
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, training = prepared.split(split), split == "train"
@@ -274,6 +299,16 @@ class Chats(Kind):
         strata = self._mixture.sources_of(data.data) if groups is None else groups
         quotas = self._mixture.quotas(data, rows, strata)
         return Batches(source, ByQuota(rows, strata, quotas, shuffle))
+
+    def to_dataset(self, split: Split, prepared: Prepared) -> Any:
+        part = prepared.split(split)
+        rows = part.rows.array()
+        if split == "train" and self._mixture.weights is not None:
+            sources = self._mixture.sources_of(part.data)
+            quotas = self._mixture.quotas(part, part.rows, sources)
+            order = ByQuota(part.rows, sources, quotas, shuffle=False)
+            rows = order.for_epoch(derive_key(prepared.settings.seed))(np.arange(len(order)))
+        return as_dataset(part.data, rows)
 
     def _pack(self, split: Split, part: SplitData[ChatStore], ranks: int) -> PackedChats:
         chats = part.rows.array()

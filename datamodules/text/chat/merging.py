@@ -8,7 +8,7 @@ import xxhash
 
 from datamodules.cache import BuiltUnit, Draft
 from datamodules.text.chat.grouping import join_near_duplicates, keys_by_opening
-from datamodules.text.chat.store import KEPT, ROW
+from datamodules.text.chat.store import KEPT, ROW, is_original
 
 _MOST_REASONS = 2000
 
@@ -50,6 +50,7 @@ def merge_split(
     details = {
         "content": xxhash.xxh3_64_hexdigest(identities.tobytes(), num_tokens),
         "problems": list(problems.codes),
+        "has_samples": bool(table["sample"].any()),
     }
     if split == "train":
         details |= _write_split_keys(draft, table, first_copies, clean)
@@ -58,7 +59,7 @@ def merge_split(
 
 def _first_copies(table: np.ndarray, identities: np.ndarray) -> np.ndarray:
     # Originals come first, so that a variant never displaces one.
-    rows = np.flatnonzero(table["length"])
+    rows = np.flatnonzero((table["length"] > 0) & (table["sample"] == 0))
     rows = rows[np.argsort(table["variant"][rows] > 0, kind="stable")]
     _, firsts, groups = np.unique(identities[rows], return_index=True, return_inverse=True)
     first_copies = np.arange(len(table))
@@ -70,15 +71,16 @@ def _write_split_keys(
     draft: Draft, table: np.ndarray, first_copies: np.ndarray, clean: bool
 ) -> dict[str, int]:
     """Writes keys by opening alone, and keys that also keep near-duplicates together."""
-    usable = np.flatnonzero((table["variant"] == 0) & (table["problem"] == KEPT))
+    usable = np.flatnonzero(is_original(table) & (table["problem"] == KEPT))
     distinct = usable[first_copies[usable] == usable]
     in_use = distinct if clean else usable
     by_opening = keys_by_opening(table, in_use)
     keys, sketches = by_opening.copy(), draft.mapped("train.sketches.npy").array
     keys[distinct], too_many = join_near_duplicates(by_opening[distinct], sketches, distinct)
     keys[usable] = keys[first_copies[usable]]
-    np.save(draft.folder / "train.opening_keys.npy", by_opening)
-    np.save(draft.folder / "train.keys.npy", keys)
+    first_samples = np.arange(len(table)) - table["sample"]
+    np.save(draft.folder / "train.opening_keys.npy", by_opening[first_samples])
+    np.save(draft.folder / "train.keys.npy", keys[first_samples])
     is_common = by_opening[in_use] != table["opening"][in_use]
     return {
         "with_common_opening": int(is_common.sum()),

@@ -1,6 +1,6 @@
 """Several sources of chats, each with its share of an epoch."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
 from datamodules.preparing.split_data import SplitData
+from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin, find_origins
 from datamodules.text.chat.store import ChatStore
+
+_MOST_LISTED = 20
 
 
 class Mixture:
@@ -61,6 +64,27 @@ class Mixture:
             f"{wanted:,} from {have:,}" for have, wanted in zip(*self._chats(train), strict=True)
         )
         return f"weights: chats an epoch, by source: {', '.join(counts)}."
+
+    def describe_loss(self, train: SplitData[ChatStore], origins: list[Origin]) -> Iterator[str]:
+        """Each source's share of an epoch's loss tokens. Without weights, each file's."""
+        if len(origins if self.weights is None else self.weights) < 2:
+            return
+        rows, names = train.rows.array(), [origin.name for origin in origins]
+        loss_tokens = train.data.table["loss_tokens"][rows]
+        if self.weights is None:
+            tokens = np.bincount(train.data.table["origin"][rows], loss_tokens, len(names))
+        else:
+            have, wanted = self._chats(train)
+            tokens = np.bincount(self.sources_of(train.data)[rows], loss_tokens, len(have))
+            tokens *= wanted / np.maximum(have, 1)
+            names = [str(s) if is_address(s) else "" for s in self._sources]
+        if len(set(names)) < len(names) or "" in names:
+            names = [f"source {number}" for number in range(1, len(names) + 1)]
+        largest = np.sort(np.argsort(-tokens, kind="stable")[:_MOST_LISTED])
+        shares = [f"{names[at]} {tokens[at] / tokens.sum():.1%}" for at in largest]
+        if len(names) > len(largest):
+            shares.append(f"{len(names) - len(largest):,} smaller ones")
+        yield f"share of the loss tokens: {', '.join(shares)}."
 
     def _chats(self, train: SplitData[ChatStore]) -> tuple[np.ndarray, np.ndarray]:
         """How many chats each source has, and how many an epoch of the same length takes."""

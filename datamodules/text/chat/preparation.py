@@ -17,6 +17,7 @@ import xxhash
 from tqdm.auto import tqdm
 
 from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, digest
+from datamodules.errors import DataError
 from datamodules.loading.threads import map_on_threads
 from datamodules.sources.chunks import Chunk
 from datamodules.sources.ledger import Ledger
@@ -29,16 +30,18 @@ from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.merging import Problems, merge_split
 from datamodules.text.chat.store import BULK_FILES, KEPT
-from datamodules.text.chat.templates.formatter import ChatFormatter, TrainOn
-from datamodules.text.chat.templates.rendering import find_templates
+from datamodules.text.chat.templates.formatter import ChatFormatter, Formatted, TrainOn
+from datamodules.text.chat.templates.rendering import NO_TEMPLATE
+from datamodules.text.chat.templates.samples import samples_of
 from datamodules.text.chat.tokens import ChatTokeniser, Overlong, TokenChunk
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.parallel import map_on_processes
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 4
+VERSION = 5
 _MOST_REASONS_IN_A_CHUNK = 200
+_MOST_CHARACTERS_PER_TOKEN = 16
 
 
 class _Task(NamedTuple):
@@ -54,6 +57,8 @@ class ChatPreparation:
     Attributes:
         templates: Empty if the tokenizer has none, which rows that are tokenised do not need.
         date: What a template's clock shows, if a template has one.
+        keeps_replies_whole: Make several samples of a chat if that saves reply text, and cut long
+            chats at the end of a reply.
     """
 
     cache_kind: ClassVar[str] = "chat"
@@ -71,6 +76,7 @@ class ChatPreparation:
     clean: bool
     variants: Variants | None
     workers: int | None
+    keeps_replies_whole: bool = True
 
     def open(self, cache: Cache, source: str, origins: Mapping[str, list[Origin]]) -> Entry:
         """One entry holds all splits. It replaces that of an earlier state of `source`."""
@@ -87,6 +93,7 @@ class ChatPreparation:
             "max_length": self.max_length,
             "overlong": self.overlong,
             "clean": self.clean,
+            "whole_replies": self.keeps_replies_whole,
             "variants": self.variants and self.variants.fingerprint(),
         }
         stamp = {split: [[o.identity, o.stamp] for o in some] for split, some in origins.items()}
@@ -144,7 +151,9 @@ class ChatPreparation:
     ) -> Generator[UnitResult, None, None]:
         cleaner = self._cleaner(formatter, encoder)
         control_tokens = formatter.control_tokens if formatter else []
-        tokeniser = ChatTokeniser(encoder, control_tokens, self.max_length, self.overlong)
+        tokeniser = ChatTokeniser(
+            encoder, control_tokens, self.max_length, self.overlong, self.keeps_replies_whole
+        )
 
         def clean(split: str, namer: Namer, pickled_chunk: bytes) -> tuple[str, CleanChunk]:
             return split, cleaner(pickle.loads(pickled_chunk), namer, split == "train")
@@ -185,12 +194,18 @@ class ChatPreparation:
                 reading.template_reads = formatter.reads_key
             return ChatReader(self.columns, reading)
 
-        def refuse_text(_: Chat) -> Any:
-            find_templates(self.tokenizer, None)  # It explains that there is no template.
+        longest = _MOST_CHARACTERS_PER_TOKEN * self.max_length
+
+        def samples(chat: Chat) -> list[Formatted]:
+            if formatter is None:
+                raise DataError(NO_TEMPLATE)
+            if not self.keeps_replies_whole:
+                return [formatter(chat)]
+            return samples_of(chat, formatter, self.train_on, longest)
 
         return Cleaner(
             new_reader,
-            formatter or refuse_text,
+            samples,
             self.train_on,
             keeps_empty_replies=not self.clean,
             variants=self.variants,

@@ -23,6 +23,21 @@ class TemplateProperties:
         self.prepare_data()
         return self._kind.stop_token_ids
 
+    @property
+    def added_token_ids(self) -> list[int]:
+        """The template's markers that `tokenizer` gained. The model needs embeddings for them."""
+        return list(self.added_token_pieces)
+
+    @property
+    def added_token_pieces(self) -> dict[int, list[int]]:
+        """For each added id, the ids that spelt it. Their mean embedding is a good start."""
+        return self._kind.vocabulary.added_token_pieces
+
+    @property
+    def marker_token_ids(self) -> list[int]:
+        """The tokens that open and close turns, and all added ones."""
+        return self._kind.vocabulary.marker_token_ids
+
     @in_use("tokenizer")
     def _tokenizer(self) -> Any:
         return self._kind.tokenizer

@@ -29,6 +29,7 @@ ROW = np.dtype(
         ("problem", "i4"),  # Why it was dropped, as an index into `problems`; else KEPT.
         ("variant", "u2"),
         ("remarks", "u2"),
+        ("sample", "u4"),  # A chat's further samples follow it, and count from 1.
     ]
 )
 
@@ -70,6 +71,24 @@ class ChatStore:
         """For each row, the first row that is the same example: itself, unless it is a repeat."""
         return self._first_copies.array
 
+    @property
+    def has_samples(self) -> bool:
+        """Whether any chat has several samples."""
+        return self.details["has_samples"]
+
+    def chat_totals(self, column: str) -> np.ndarray:
+        """A column of the table, in which each chat's row has the sum over all its samples."""
+        values = self.table[column]
+        if not self.has_samples:
+            return values
+        firsts = np.arange(len(values)) - self.table["sample"]
+        return np.bincount(firsts, values, len(values)).astype(np.int64)
+
+    def with_samples(self, chats: np.ndarray) -> np.ndarray:
+        """These rows, and their further samples."""
+        rows = np.flatnonzero((self.table["sample"] > 0) & (self.table["problem"] == KEPT))
+        return np.union1d(chats, rows[np.isin(rows - self.table["sample"][rows], chats)])
+
     def split_keys(self, joins_near_duplicates: bool) -> np.ndarray:
         """For each training row, a key. Rows with the same key stay on one side of a split."""
         return self._keys[joins_near_duplicates].array
@@ -83,18 +102,22 @@ class ChatStore:
         return ids.take(places), has_loss.take(places), lengths
 
     def corpus(self, with_repeats: bool, with_loss: bool) -> Corpus:
-        """The original chats, for the text checks."""
+        """The original chats, for the text checks. A chat's samples are one text."""
         table = self.table
         is_first = self.first_copies == np.arange(len(table))
-        lengths = table["length"] * ((table["variant"] == 0) & (is_first | with_repeats))
+        lengths = np.where(
+            is_original(table) & (is_first | with_repeats), self.chat_totals("length"), 0
+        )
         has_loss = self._has_loss if with_loss else None
         return Corpus(self._folder, self._ids, table["start"], lengths, has_loss, True)
 
     def variants_of(self, originals: np.ndarray) -> np.ndarray:
         """The usable variants of these rows."""
-        rows = np.flatnonzero((self.table["variant"] > 0) & (self.table["problem"] == KEPT))
+        table = self.table
+        is_variant = (table["variant"] > 0) & (table["sample"] == 0)
+        rows = np.flatnonzero(is_variant & (table["problem"] == KEPT))
         rows = rows[self.first_copies[rows] == rows]
-        return rows[np.isin(rows - self.table["variant"][rows], originals)]
+        return self.with_samples(rows[np.isin(original_rows(table)[rows], originals)])
 
 
 class ChatNames(Sequence[str]):
@@ -115,7 +138,19 @@ class ChatNames(Sequence[str]):
     def __getitem__(self, row: Any) -> Any:
         facts = self._store.table[row]
         name = self._namers[facts["origin"]](int(facts["number"]))
-        return f"{name}, variant {facts['variant']}" if facts["variant"] else name
+        if facts["variant"]:
+            name += f", variant {facts['variant']}"
+        return f"{name}, sample {facts['sample'] + 1}" if facts["sample"] else name
+
+
+def is_original(table: np.ndarray) -> np.ndarray:
+    """Whether each row stands for a record of the data, and is no variant or further sample."""
+    return (table["variant"] == 0) & (table["sample"] == 0)
+
+
+def original_rows(table: np.ndarray) -> np.ndarray:
+    """For each row, that of the record from which it was made."""
+    return np.maximum.accumulate(np.where(is_original(table), np.arange(len(table)), 0))
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -48,11 +48,19 @@ def loss_flags(
 
 
 class ChatTokeniser:
+    """`keeps_replies_whole` cuts a long chat after the last reply that fits, if one does."""
+
     def __init__(
-        self, encoder: BatchEncoder, control_tokens: list[str], max_length: int, overlong: Overlong
+        self,
+        encoder: BatchEncoder,
+        control_tokens: list[str],
+        max_length: int,
+        overlong: Overlong,
+        keeps_replies_whole: bool = True,
     ) -> None:
         self._encoder, self._disguised_encoder = encoder, DisguisedEncoder(encoder, control_tokens)
         self._max_length, self._overlong = max_length, overlong
+        self._keeps_replies_whole = keeps_replies_whole
 
     def __call__(self, chunk: CleanChunk) -> TokenChunk:
         table = np.zeros(len(chunk.texts), ROW)
@@ -64,7 +72,7 @@ class ChatTokeniser:
             scales = [max(1, len(text) / _LONG_TEXT) for text in texts]
             table["removed_tokens"][list(chunk.removed)] = counts * scales
         unread = self._shorten_long_texts(chunk)
-        ids, has_loss = self._cut(table, *self._tokenise(chunk))
+        ids, has_loss = self._cut(chunk, table, *self._tokenise(chunk))
         for row, (characters, with_loss) in unread.items():
             tokens_per_character = table["full_length"][row] / len(chunk.texts[row])
             table["full_length"][row] += math.ceil(characters * tokens_per_character)
@@ -128,14 +136,28 @@ class ChatTokeniser:
         return ids[order], has_loss[order], np.bincount(owners, minlength=len(rows))
 
     def _cut(
-        self, table: np.ndarray, ids: np.ndarray, has_loss: np.ndarray, lengths: np.ndarray
+        self,
+        chunk: CleanChunk,
+        table: np.ndarray,
+        ids: np.ndarray,
+        has_loss: np.ndarray,
+        lengths: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
         """Fills in the table's counts, and returns the tokens that stay."""
-        has_loss[(np.cumsum(lengths) - lengths)[lengths > 0]] = False  # Nothing predicts a first.
+        starts = np.cumsum(lengths) - lengths
+        has_loss[starts[lengths > 0]] = False  # Nothing predicts a first token.
         kept = np.minimum(lengths, self._max_length)
         if self._overlong == "drop":
             kept[lengths > self._max_length] = 0
+        elif self._keeps_replies_whole:
+            for row in np.flatnonzero(lengths > self._max_length).tolist():
+                flags = has_loss[starts[row] :][: self._max_length + 1]
+                kept[row] = self._fitting_length(chunk, row, flags)
         counts = _run_sums(has_loss, _interleave(kept, lengths - kept))
+        # A chat's first sample stands for it, so the others go if that does.
+        is_orphan = counts[::2][np.arange(len(table)) - table["sample"]] == 0
+        counts[1::2][is_orphan] += counts[::2][is_orphan]
+        counts[::2][is_orphan] = 0
         table["loss_tokens"], table["cut_tokens"] = counts[::2], counts[1::2]
         kept[table["loss_tokens"] == 0] = 0
         table["length"], table["full_length"] = kept, lengths
@@ -143,6 +165,19 @@ class ChatTokeniser:
             return ids, has_loss
         stays = ~_every_other(_interleave(kept, lengths - kept))
         return ids[stays], has_loss[stays]
+
+    def _fitting_length(self, chunk: CleanChunk, row: int, has_loss: np.ndarray) -> int:
+        """Where to cut a long chat. `has_loss` goes one token beyond `max_length`."""
+        if row in chunk.reply_ends:
+            encoder = self._disguised_encoder if row in chunk.disguised else self._encoder
+            _, _, token_ends = encoder.encode_with_ends(
+                [chunk.disguised.get(row, chunk.texts[row])]
+            )
+            ends = token_ends.searchsorted(chunk.reply_ends[row]) + 1
+        else:
+            ends = np.flatnonzero(has_loss[:-1] & ~has_loss[1:]) + 1
+        fitting = ends[ends <= self._max_length]
+        return int(fitting[-1]) if len(fitting) else self._max_length
 
 
 def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -38,7 +38,7 @@ _OWN_LOSS = (
 )
 
 
-def _language_models(module: nn.Module) -> list[nn.Module]:
+def language_models(module: nn.Module) -> list[nn.Module]:
     """Outer ones come first: a wrapper such as peft's, the model in it, and then its backbone."""
     return [
         inner
@@ -75,7 +75,7 @@ class CallChecker:
     ) -> None:
         self._trainer, self._batch = module.trainer, dict(batch)
         self._has_neighbours, self._may_probe = has_neighbours, may_probe
-        self._models = _language_models(module)
+        self._models = language_models(module)
         self._checked: set[nn.Module] = set()
         self._compiled_calls: dict[int, _Call] = {}
         self._is_closed = False

@@ -45,6 +45,7 @@ class Dialect:
         self._argument_types: list[type] = [dict]
         self._call_contents: list[Any] = [_ABSENT]
         self._wants_parts = self._wants_lists = self._wants_thinking_parts = False
+        self._wants_blocks = False
         self._hidden_fields: dict[tuple[Any, ...], list[str]] = {}
         self._find_plain_form()
         self._shown_system_places = {
@@ -52,6 +53,8 @@ class Dialect:
         }
         reads_reasoning = self._shows([_ASK, THOUGHTFUL_REPLY], THOUGHT)
         self._wants_thinking_parts = not reads_reasoning and self.reads_thinking_parts("assistant")
+        if not reads_reasoning and not self._wants_thinking_parts:
+            self._wants_blocks = self._reads_blocks()
         self.shows_calls = self._find_call_forms()
         before = probe_call() if self.shows_calls else _REPLY
         self.shows_results = self._shows([_ASK, before, probe_result(), _REPLY], RESULT)
@@ -83,6 +86,8 @@ class Dialect:
         if not is_plain:
             messages = [self.adapt_call(m) if "tool_calls" in m else m for m in messages]
             messages = [self._adapt_reasoning(m) if "thinking" in m else m for m in messages]
+            if self._wants_blocks and any(m.get("thinking") for m in messages):
+                messages = [_as_blocks(m) if m["role"] == "assistant" else m for m in messages]
         if self._wants_parts:
             messages = [m | {"content": _as_parts(m.get("content") or "")} for m in messages]
         return messages
@@ -141,6 +146,11 @@ class Dialect:
         text = self.try_render([say(role, parts) if m["role"] == role else m for m in messages])
         is_printed_as_list = f"{THOUGHT}'" in text or f'{THOUGHT}"' in text
         return THOUGHT in text and ABOUT in text and not is_printed_as_list
+
+    def _reads_blocks(self) -> bool:
+        """Whether it takes a reply's reasoning in a list of blocks, as that of Apertus does."""
+        text = self.try_render([_ASK, say("assistant", _as_blocks(THOUGHTFUL_REPLY)["content"])])
+        return THOUGHT in text and REPLY in text and "blocks" not in text.partition(ASK)[2]
 
     def _shows(self, messages: list[Message], *words: str, **options: Any) -> bool:
         text = self.try_render(messages, **options)
@@ -214,6 +224,16 @@ class Dialect:
 
 def _as_parts(content: str | list[Any]) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _as_blocks(reply: Message) -> Message:
+    parts = reply.get("content_parts") or [
+        {"type": "thinking", "thinking": reply.get("thinking")},
+        {"type": "text", "text": reply.get("content")},
+    ]
+    names = {"thinking": "thoughts", "text": "response"}
+    blocks = [{"type": names[p["type"]], "text": p[p["type"]]} for p in parts if p[p["type"]]]
+    return reply | {"content": {"blocks": blocks}}
 
 
 def _parse_arguments(text: str) -> Any:

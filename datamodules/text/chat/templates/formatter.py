@@ -1,7 +1,7 @@
 """From a chat to the text that the model sees, and the spans of it that have loss."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
@@ -42,6 +42,7 @@ class Formatted(NamedTuple):
         removed: The text of trained replies that the template leaves out.
         remarks: Keys of `remarks.REMARKS`.
         disguised: What to tokenise in place of `text`, if a message holds a control token.
+        replies: Where each reply that has loss lies.
     """
 
     text: str
@@ -49,6 +50,7 @@ class Formatted(NamedTuple):
     removed: str
     remarks: tuple[str, ...]
     disguised: str | None
+    replies: Sequence[Reply] = ()
 
 
 class Template:
@@ -89,17 +91,20 @@ class Template:
             replies = [r for r, weight in zip(replies, weights, strict=True) if weight]
         if train_on == "last":
             replies = replies[-1:]
-        if train_on == "all":
-            spans = outside([(reply.start, reply.end) for reply in ignored], len(text))
-        else:
-            spans = [(reply.start, reply.end) for reply in replies]
         disguised = None
         if is_marked:
-            text, disguised, spans = self.control.unmark(text, spans)
+            every = [*replies, *ignored]
+            text, disguised, places = self.control.unmark(text, [reply[:2] for reply in every])
+            every = [Reply(*place, old.removed) for place, old in zip(places, every, strict=True)]
+            replies, ignored = every[: len(replies)], every[len(replies) :]
             if disguised is not None:
                 remarks.append(TYPED)
+        if train_on == "all":
+            spans = outside([reply[:2] for reply in ignored], len(text))
+        else:
+            spans = [reply[:2] for reply in replies]
         removed = "".join([reply.removed for reply in replies])
-        return Formatted(text, spans, removed, tuple(remarks), disguised)
+        return Formatted(text, spans, removed, tuple(remarks), disguised, replies)
 
     def _with_tools_and_documents(self, chat: Chat, remarks: list[str]) -> Chat:
         """The chat with its results and documents as the template takes them. Adds to `remarks`."""

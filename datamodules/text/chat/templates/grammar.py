@@ -116,6 +116,15 @@ class Grammar:
         if dialect.shows_results:
             self._learn_tool_turns(dialect.shows_calls)
 
+    @property
+    def turn_markers(self) -> set[str]:
+        """The markers that open or close a turn."""
+        texts = [self.after_user.header, self.after_result.header, self.user_header]
+        for ending in (self.after_text, self.after_call):
+            texts += [ending.last, *ending.earlier]
+        markers = self.frame_markers.union(*map(self.marker.findall, texts))
+        return {marker for marker in markers if not REPLY_MARKER.search(marker)}
+
     def _learn_tool_turns(self, shows_calls: bool) -> None:
         ask, reply = say("user", ASK), say("assistant", REPLY)
         call, word = (probe_call(), VALUE) if shows_calls else (reply, REPLY)

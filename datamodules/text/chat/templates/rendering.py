@@ -11,27 +11,59 @@ from typing import Any
 from datamodules.errors import DataError, MissingFileError
 from datamodules.text.chat.formats.chat import Message
 
+NO_TEMPLATE = (
+    "The tokenizer has no chat template, as is usual for a base model. Pass chat_template= with "
+    "'chatml', another model's name, Jinja text or a .jinja file, or use the instruct model's "
+    "tokenizer."
+)
+
+
+def _turn_template(opening: str, closing: str) -> str:
+    """A template that puts each message between two texts. ROLE in `opening` is its role."""
+    return (
+        "{% for message in messages %}"
+        + opening.replace("ROLE", "{{ message['role'] }}")
+        + "{{ message['content'] }}"
+        + closing
+        + "{% endfor %}{% if add_generation_prompt %}"
+        + opening.replace("ROLE", "assistant")
+        + "{% endif %}"
+    )
+
+
+NAMED_TEMPLATES = {
+    "chatml": _turn_template("<|im_start|>ROLE\n", "<|im_end|>\n"),
+    "llama3": "{{ bos_token }}"
+    + _turn_template("<|start_header_id|>ROLE<|end_header_id|>\n\n", "<|eot_id|>"),
+}
+
 
 class TemplateRefusal(Exception):
     """The template raised an error on a chat."""
 
 
-def find_templates(tokenizer: Any, given: str | os.PathLike[str] | None) -> dict[str, str]:
-    """The template's source under "default", and under "tool_use" if tools have their own."""
-    own = tokenizer.chat_template or {}
+def find_templates(own: Any, given: str | os.PathLike[str] | None) -> dict[str, str]:
+    """The template's source under "default", and under "tool_use" if tools have their own.
+
+    Args:
+        own: The tokenizer's `chat_template`.
+        given: The user's: Jinja text, a file, or the name of one of `own` or `NAMED_TEMPLATES`.
+    """
+    own = own or {}
     own = {"default": own} if isinstance(own, str) else own
     if given is None:
         if "default" not in own:
-            raise DataError(
-                "The tokenizer has no chat template, as is usual for a base model. Pass "
-                "chat_template= with Jinja text or a .jinja file, or use the instruct model's "
-                "tokenizer."
-            )
+            raise DataError(NO_TEMPLATE)
         return {name: own[name] for name in ("default", "tool_use") if name in own}
     if isinstance(given, str) and ("{{" in given or "{%" in given or given in own):
         return {"default": own.get(given, given)}
+    if isinstance(given, str) and given.lower() in NAMED_TEMPLATES and not os.path.isfile(given):
+        return {"default": NAMED_TEMPLATES[given.lower()]}
     if not isinstance(given, str | os.PathLike) or not os.path.isfile(os.path.expanduser(given)):
-        raise MissingFileError(f"chat_template={given!r} is neither Jinja text nor a file.")
+        raise MissingFileError(
+            f"chat_template={given!r} is neither Jinja text nor a file, a model's Hub name or "
+            f"folder, or one of {', '.join(NAMED_TEMPLATES)}."
+        )
     try:
         return {"default": Path(given).expanduser().read_text(encoding="utf-8-sig")}
     except UnicodeDecodeError:

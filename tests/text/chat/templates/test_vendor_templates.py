@@ -194,12 +194,13 @@ class TestReportedCases:
         markers = sorted(set(MARKER.findall(TEMPLATES[name])))
         return module(rows, make_tokenizer(TEMPLATES[name], markers=markers), **options)
 
-    def test_qwen3_keeps_only_the_last_reasoning_and_says_so(self):
+    def test_qwen3_keeps_only_the_last_reasoning_so_each_reply_gets_a_sample(self):
         data = self.make("qwen3", [TEXT_CHATS["reasoning"]])
         assert trained(data) == [
-            ["Say one.<|im_end|>", "<think>\nThought 3.\n</think>\n\nSay two.<|im_end|>"]
+            ["<think>\nThought 1.\n</think>\n\nSay one.<|im_end|>"],
+            ["<think>\nThought 3.\n</think>\n\nSay two.<|im_end|>"],
         ]
-        assert [issue.issue for issue in data.report] == ["text removed"]
+        assert [issue.issue for issue in data.report] == ["several samples"]
 
     def test_a_prefilled_empty_think_block_has_no_loss(self):
         row, off = TEXT_CHATS["one turn"], {"enable_thinking": False}

@@ -1,0 +1,139 @@
+"""The tokenizer and the chat template in use, made to fit each other."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from datamodules.errors import DataError
+from datamodules.sources.hub import is_hub_name
+from datamodules.text.chat.templates.formatter import ChatFormatter
+from datamodules.text.chat.templates.grammar import MARKER
+from datamodules.text.chat.templates.rendering import find_templates
+from datamodules.text.tokenizer import load_tokenizer
+
+
+class ChatVocabulary:
+    """Adds to a copy of the tokenizer the template's markers that it would spell in pieces.
+
+    A model that has to spell out "<|im_end|>" seldom learns to stop, and no server would notice if
+    it did. Markers that the model's own template has as plain text stay so, since it knows them.
+
+    Args:
+        tokenizer: A tokenizer, or its name or folder.
+        chat_template: The DataModule's argument of that name.
+        variables: The user's `chat_template_kwargs`.
+        add_tokens: Whether any token may be added.
+    """
+
+    def __init__(
+        self, tokenizer: Any, chat_template: Any, variables: Mapping[str, Any], add_tokens: bool
+    ) -> None:
+        self._given, self._chat_template = tokenizer, chat_template
+        self._variables, self._add_tokens = variables, add_tokens
+
+    @cached_property
+    def templates(self) -> Mapping[str, str]:
+        """The template in use, under "default", and under "tool_use" if tools have their own.
+
+        It is empty if there is none, since rows that hold their tokens need no template.
+        """
+        if self._lender is not None:
+            if not self._lender.chat_template:
+                raise DataError(f"chat_template names {self._chat_template}, which has none.")
+            return find_templates(self._lender.chat_template, None)
+        own = self._original.chat_template
+        if self._chat_template is None and not own:
+            return {}
+        return find_templates(own, self._chat_template)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self._missing:
+            return self._original
+        tokenizer = copy.deepcopy(self._original)
+        tokenizer.add_tokens(self._missing)
+        templates = dict(self.templates)
+        tokenizer.chat_template = templates if len(templates) > 1 else templates["default"]
+        return tokenizer
+
+    @cached_property
+    def added_token_pieces(self) -> dict[int, list[int]]:
+        """For each new id, the ids with which the original tokenizer spells it."""
+        texts = [token.content for token in self._missing]
+        known = self._original.get_vocab() if texts else {}
+        to_id = self.tokenizer.convert_tokens_to_ids
+        return {to_id(text): self._spell(text) for text in texts if text not in known}
+
+    @property
+    def marker_token_ids(self) -> list[int]:
+        """The tokens that open and close turns, and any others that were added."""
+        markers = self._grammar.turn_markers if self._grammar else set()
+        ids = {i for marker, i in self.tokenizer.get_added_vocab().items() if marker in markers}
+        return sorted(ids | self.added_token_pieces.keys())
+
+    @cached_property
+    def _original(self) -> Any:
+        return load_tokenizer(self._given)
+
+    @cached_property
+    def _lender(self) -> Any:
+        """The tokenizer of the model that `chat_template` names, if it names one."""
+        given = self._chat_template
+        if not isinstance(given, str | os.PathLike) or str(given).endswith(".jinja"):
+            return None
+        is_model = os.path.isdir(os.path.expanduser(given)) or is_hub_name(given)
+        return load_tokenizer(given) if is_model else None
+
+    @cached_property
+    def _grammar(self) -> Any:
+        """None for a template that cannot be used, which is an error once a chat needs it."""
+        if not self.templates:
+            return None
+        try:
+            formatter = ChatFormatter(
+                self._original, self.templates, self._variables, "assistant", datetime.now()
+            )
+        except DataError:
+            return None
+        return formatter.usual.grammar
+
+    @cached_property
+    def _missing(self) -> list[Any]:
+        """The `AddedToken`s to add."""
+        from tokenizers import AddedToken
+
+        if not self._add_tokens or not self.templates:
+            return []
+        source = "".join(self.templates.values())
+        if self._lender is not None:
+            lent = self._lender.added_tokens_decoder.values()
+            wanted = [token for token in lent if token.content.strip() and token.content in source]
+        else:
+            wanted = [AddedToken(m, special=True, normalized=False) for m in self._markers(source)]
+        return [token for token in wanted if self._lacks(token.content)]
+
+    def _markers(self, source: str) -> list[str]:
+        """The turn markers that the model has not been trained on as plain text."""
+        own, eos = str(self._original.chat_template or ""), self._original.eos_token
+        if self._chat_template is None and eos and (eos in source or "eos_token" in source):
+            return []  # The usual case, which saves a warm start from trying the template out.
+        if not any(map(self._lacks, set(re.findall(MARKER, source)))) or self._grammar is None:
+            return []
+        markers = sorted(self._grammar.turn_markers)
+        if self._lacks(self._grammar.after_text.last):
+            return markers  # No model was trained on this template with this tokenizer.
+        return [marker for marker in markers if self._chat_template and marker not in own]
+
+    def _lacks(self, text: str) -> bool:
+        return text not in self._added_before and len(self._spell(text)) > 1
+
+    @cached_property
+    def _added_before(self) -> Mapping[str, int]:
+        return self._original.get_added_vocab()
+
+    def _spell(self, text: str) -> list[int]:
+        return self._original.encode(text, add_special_tokens=False)
