@@ -168,6 +168,8 @@ class ChatTokeniser:
 
     def _fitting_length(self, chunk: CleanChunk, row: int, has_loss: np.ndarray) -> int:
         """Where to cut a long chat. `has_loss` goes one token beyond `max_length`."""
+        if row in chunk.tokenised:  # Its mask need not mark whole replies.
+            return self._max_length
         if row in chunk.reply_ends:
             encoder = self._disguised_encoder if row in chunk.disguised else self._encoder
             _, _, token_ends = encoder.encode_with_ends(

@@ -57,7 +57,6 @@ def test_an_accelerate_loop_has_the_gradient_of_one_large_batch():
     data = module(numbered_chats(4), batch_size=2, accumulate=2, device=accelerator.device)
     model, reference = accelerator.prepare(tiny_model()), tiny_model()
     for batch in data.train_dataloader():
-        with accelerator.accumulate(model):
-            accelerator.backward(model(**batch).loss)
+        accelerator.backward(model(**batch).loss)
     reference(**next(iter(module(numbered_chats(4)).train_dataloader()))).loss.backward()
     torch.testing.assert_close(model.lm_head.weight.grad, reference.lm_head.weight.grad)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules.text.chat.grouping import _united
+from datamodules.text.chat.grouping import united
 from datamodules.text.chat.sketches import sketch_texts
 from tests.text.support import chat, module, numbered_chats
 
@@ -74,7 +74,7 @@ def test_linked_groups_get_their_least_member(links):
     for one, other in links:
         low, high = sorted((expected[one], expected[other]))
         expected = [low if root == high else root for root in expected]
-    assert _united(np.arange(12), *np.array(links, int).reshape(-1, 2).T).tolist() == expected
+    assert united(np.arange(12), *np.array(links, int).reshape(-1, 2).T).tolist() == expected
 
 
 def test_a_checkpoint_from_before_the_joining_keeps_its_split():

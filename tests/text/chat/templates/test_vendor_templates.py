@@ -13,6 +13,7 @@ from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.templates.formatter import ChatFormatter
 from datamodules.text.chat.templates.grammar import REPLY_MARKER
 from datamodules.text.chat.templates.remarks import FOLDED
+from datamodules.text.chat.templates.samples import samples_of
 from tests.text.chat.templates import vendor_chats
 from tests.text.chat.templates.vendor_chats import (
     MARKER,
@@ -172,10 +173,11 @@ def test_masks_equal_those_of_the_twin_with_generation_tags(vendor):
 def test_ids_and_masks_hold_for_each_kind_of_tokenizer(name, style):
     vendor = Vendor(name)
     tokenizer = make_tokenizer(vendor.source, style, vendor.markers)
-    rows, results = zip(
-        *(((TEXT_CHATS | TOOL_CHATS)[k], r) for k, _, _, r in vendor.chats()), strict=True
-    )
-    part = module(list(rows), tokenizer, clean=False, max_length=8192).parts["train"]
+    rows, results = [], []
+    for kind, chat, _, _ in vendor.chats():
+        rows.append((TEXT_CHATS | TOOL_CHATS)[kind])
+        results += samples_of(chat, vendor.format, "assistant", 10**6)
+    part = module(rows, tokenizer, clean=False, max_length=8192).parts["train"]
     untrimmed = tokenizer.backend_tokenizer
     untrimmed.post_processor = None
     for row, result in zip(part.rows.array(), results, strict=True):
