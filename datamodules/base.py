@@ -3,10 +3,11 @@
 import os
 import warnings
 import weakref
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 
 import lightning as L
 import numpy as np
@@ -26,7 +27,7 @@ from datamodules.loading.source import Split
 from datamodules.preparing import prepare, selection
 from datamodules.preparing.arguments import call_with, declare, in_use, record_arguments
 from datamodules.preparing.class_settings import ClassArguments, ClassSettings
-from datamodules.preparing.kind import Kind, Prepared
+from datamodules.preparing.kind import Context, Kind, Prepared
 from datamodules.preparing.loaders import make_loader
 from datamodules.preparing.plain_values import describe, plain_arguments
 from datamodules.preparing.report import Report
@@ -44,6 +45,7 @@ _STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
 }
 # Changing one of these needs new loaders, but no new preparation.
 _LOADER_ARGUMENTS = ("batch_size", "drop_last", "device", "accumulate", *WORKER_ARGUMENTS)
+_IS_LOADING_CHECKPOINT = ContextVar("is_loading_checkpoint", default=False)
 _USE_LIGHTNING = (
     "Take the Trainer and the LightningModule from the `lightning` package: write "
     "`import lightning.pytorch as pl` in place of `import pytorch_lightning as pl`."
@@ -89,11 +91,21 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
         self._epoch_counter = EpochCounter()
+        self._may_lack_data = _IS_LOADING_CHECKPOINT.get()
         self._kind: Any = call_with(self.kind_type, arguments)
         self._settings = self._checked(arguments, self._kind)
         # A user's subclass is rebuilt from its own arguments, not from those that it passes on.
         self.hparams.update(plain_arguments(vars(self).get("_own_arguments", arguments)))
         self._hparams_initial = dict(self.hparams)
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """As Lightning's. The data need not be there until it is read."""
+        token = _IS_LOADING_CHECKPOINT.set(True)
+        try:
+            return super().load_from_checkpoint(*args, **kwargs)
+        finally:
+            _IS_LOADING_CHECKPOINT.reset(token)
 
     # Arguments.
 
@@ -124,9 +136,15 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             vars(self)[name] = value
             return
         trainer: Any = run.running(self.trainer)
+        has_trained = self._training_loader is not None and (
+            trainer or self._epoch_counter.next_epoch
+        )
+        if has_trained and name in self._kind.adjustable:
+            self._adjust(name, value)
+            return
         keeps_loader = trainer and not trainer.reload_dataloaders_every_n_epochs
         # Lightning's batch size finder asks for new loaders itself.
-        if keeps_loader and self._training_loader is not None and name != "batch_size":
+        if keeps_loader and has_trained and name != "batch_size":
             raise DataError(
                 f"{name} cannot change now, since the Trainer would go on with the loader that it "
                 "has. Give the Trainer reload_dataloaders_every_n_epochs=1."
@@ -134,15 +152,48 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         arguments = {**self.given_arguments, name: value}
         kind = self._kind if name in _LOADER_ARGUMENTS else call_with(self.kind_type, arguments)
         self._settings = self._checked(arguments, kind)
-        vars(self)[name] = value
         if kind is not self._kind:
             self._kind, self._prepared = kind, None
+        self._record(name, value)
+
+    def _adjust(self, name: str, value: Any) -> None:
+        """Go on with the run's statistics and cache. A Trainer's loaders take the new value too."""
+        arguments, before = {**self.given_arguments, name: value}, self.prepared
+        kind = call_with(self.kind_type, arguments)
+        self._checked(arguments, kind)
+        metadata = {**self._restored.metadata, **kind.adjusted(before)}
+        restored = replace(self._restored, metadata=metadata, statistics=before.statistics)
+        after = before
+        if prepare.resolve_metadata(kind, before.settings, restored) != before.metadata:
+            after = prepare.prepare(kind, before.settings, restored, before.report.title)
+        if after is not before and run.running(self.trainer):
+            self._replace_sources(name, kind, after)
+        self._kind, self._restored, self._prepared = kind, restored, after
+        self._record(name, value)
+
+    def _replace_sources(self, name: str, kind: Kind, after: Prepared) -> None:
+        loaders = [loader for loader in self._loaders if isinstance(loader, Loader)]
+        for split in {loader.split for loader in loaders}:
+            if _describe_data(after.split(split)) != _describe_data(self.prepared.split(split)):
+                raise DataError(
+                    f"{name} cannot change now, since the {split} data would change with it. "
+                    "Either its files have changed, or drop names an issue that depends on it."
+                )
+        made = [make_loader(kind, loader.split, after, self._run) for loader in loaders]
+        for loader, new in zip(loaders, made, strict=True):
+            assert isinstance(new, Loader)
+            loader.replace_source(new.source)
+
+    def _record(self, name: str, value: Any) -> None:
+        vars(self)[name] = value
         if name in self.hparams or "_own_arguments" not in vars(self):
             self.hparams.pop(name, None)
             self.hparams.update(plain_arguments({name: value}))
         self._carry_over()
 
     def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
+        if not self._may_lack_data:
+            kind.check_paths()
         classes = ClassSettings()
         if isinstance(self, ClassArguments):
             classes = call_with(ClassSettings.check, arguments)
@@ -182,6 +233,14 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         """Those of a loaded checkpoint, else those of the training split."""
         restored = prepare.restored_statistics(self._kind, self._restored)
         return restored or dict(self._prepared_for("train").statistics)
+
+    @property
+    def _context(self) -> Context:
+        """The metadata and the checkpoint in use, which need no data if a checkpoint has them."""
+        restored = self._restored.without(self._kind.replaced(self._restored))
+        return self._prepared or Context(
+            self.checked_settings, restored, self.model_metadata, Report()
+        )
 
     @property
     def classes(self) -> list[Any]:

@@ -3,8 +3,12 @@
 from dataclasses import KW_ONLY
 from pathlib import Path
 
+import torch
+from PIL import Image
+
 from datamodules.base import BaseDataModule
-from datamodules.images.crops.source import Resize
+from datamodules.images.crops.source import Interpolation, Resize
+from datamodules.images.crops.views import ViewArguments
 from datamodules.images.folder_kind import ImageFolder
 from datamodules.images.photos import PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments
@@ -15,7 +19,13 @@ from datamodules.preparing.class_settings import ClassArguments
 
 
 class ImageFolderDataModule(
-    PhotoArguments, ImageArguments, ReviewArguments, ClassArguments, BaseDataModule, ImageProperties
+    ViewArguments,
+    PhotoArguments,
+    ImageArguments,
+    ReviewArguments,
+    ClassArguments,
+    BaseDataModule,
+    ImageProperties,
 ):
     """Any folder of images, cleaned and cached.
 
@@ -58,6 +68,24 @@ class ImageFolderDataModule(
     def multi_label(self) -> bool:
         """Whether `y` is float32 rows of 0 and 1, for `binary_cross_entropy_with_logits`."""
         return self.model_metadata["multi_label"]
+
+    def preprocess(self, image: str | Path | bytes | Image.Image) -> torch.Tensor:
+        """An image as evaluation gives it, of shape (channels, height, width).
+
+        With a checkpoint loaded, this needs none of the data.
+        """
+        statistics = self._restored.statistics if self._prepared is None else None
+        if not statistics or "value_range" in self._kind.replaced(self._restored):
+            statistics = self.statistics
+        return self._kind.preprocess(image, self._context, statistics)
+
+    @in_use("crop_pct")
+    def _crop_pct(self) -> float:
+        return self.model_metadata["crop_pct"]
+
+    @in_use("interpolation")
+    def _interpolation(self) -> Interpolation:
+        return self.model_metadata["interpolation"]
 
     @in_use("resize")
     def _resize(self) -> Resize:

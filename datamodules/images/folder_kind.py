@@ -1,18 +1,21 @@
 """Image folders as a kind of data: list, cache, clean, and crop."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 from typing import Any, get_args
 
+import torch
+
 from datamodules.common import checks
-from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
+from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
 from datamodules.images.folder_data import Images
 from datamodules.images.listing import locate
 from datamodules.images.listing.folders import Vanished
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
-from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
+from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.review import Review, ReviewArguments
 from datamodules.images.viewer import FolderViewer
 from datamodules.loading.run import Run
@@ -31,7 +34,8 @@ class ImageFolder(Kind):
     """All splits share one listing and one store of pixels."""
 
     flag_kinds = FLAG_KINDS
-    restorable = (*RESTORABLE, "classes", "resize")
+    restorable = (*RESTORABLE, "classes", "resize", *DEFAULT_VIEW)
+    adjustable = ("image_size",)
 
     def __init__(
         self,
@@ -48,10 +52,19 @@ class ImageFolder(Kind):
         photos: PhotoArguments,
         images: ImageArguments,
         review: ReviewArguments,
+        views: ViewArguments,
     ) -> None:
         self.pipeline, self.review = ImagePipeline(images), Review(review, self.flag_kinds)
-        self.photos = Photos(photos, self.pipeline, self.review, image_size, default_size=224)
-        self.labels, self.places = labels, locate.locate_all(root, labels, self.photos.other_places)
+        self.views = Views(views, crop_scale, self.pipeline)
+        self.photos = Photos(
+            photos,
+            self.pipeline,
+            self.review,
+            image_size,
+            default_size=224,
+            longest_view=self.views.longest_side,
+        )
+        self.root, self.labels = root, labels
         classes = check_class_names(classes)
         self.options = LabelOptions(
             image_column, label_column, label_separator, photos.group_by, task, classes or ()
@@ -59,17 +72,30 @@ class ImageFolder(Kind):
         chosen = {
             "classes": classes,
             "resize": checks.one_of("resize", resize, (*get_args(Resize), None)),
+            **self.views.chosen,
         }
         self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
-        self.crop_scale = folder_arguments.crop_scale(crop_scale)
         self._listing: Listing | None = None
 
+    @cached_property
+    def places(self) -> dict[str, Any]:
+        return locate.locate_all(self.root, self.labels, self.photos.other_places)
+
+    def check_paths(self) -> None:
+        _ = self.places
+
     def check_settings(self, settings: Settings) -> None:
+        self.views.check_settings(settings)
         self.review.check_drop(settings.drop)
         self.pipeline.check_augmentations(settings.classes.operations)
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
-        metadata = {"resize": "crop", **self.photos.describe(restored), **self.chosen}
+        metadata = {
+            "resize": "crop",
+            **DEFAULT_VIEW,
+            **self.photos.describe(restored),
+            **self.chosen,
+        }
         if "classes" not in metadata:
             self.listing(settings).raise_objection()
             metadata["classes"] = self.listing(settings).classes()
@@ -79,6 +105,9 @@ class ImageFolder(Kind):
 
     def replaced(self, restored: Restored) -> Collection[str]:
         return [*restored.changed_by(self.chosen), *self.photos.replaced(restored)]
+
+    def adjusted(self, before: Prepared) -> dict[str, Any]:
+        return self.photos.adjusted(before)
 
     def listing(self, settings: Settings) -> Listing:
         if self._listing is None:
@@ -135,12 +164,26 @@ class ImageFolder(Kind):
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, pipeline, training = prepared.split(split), self.pipeline, split == "train"
         reader = self.photos.reader(data, prepared)
-        crop_scale = self.crop_scale if training and pipeline.crop else None
-        shape, resize = image_shape(prepared.metadata), prepared.metadata["resize"]
-        view = View(shape, resize, crop_scale, training and pipeline.flip)
         # With nothing left to do to the pixels, they are written in their final layout at once.
-        is_augmented = training and prepared.settings.classes.operations
+        is_augmented = training and (prepared.settings.classes.operations or self.views.each)
         is_final = pipeline.is_raw(prepared.restored) and not is_augmented
         targets = None if split == "predict" else data.data.targets
-        crops = Crops(reader, view, targets, is_final and not pipeline.channels_last)
-        return pipeline.batches(split, prepared, ImageSplit(data, reader.whole, targets), crops)
+
+        def crops(view: View) -> Crops:
+            return Crops(reader, view, targets, is_final and not pipeline.channels_last)
+
+        view = self.views.view(prepared.metadata, training)
+        images = ImageSplit(data, reader.whole, targets)
+        batches = pipeline.batches(split, prepared, images, crops(view))
+        return self.views.for_training(batches, view, crops) if training else batches
+
+    def preprocess(
+        self, image: Any, context: Context, statistics: Mapping[str, Any]
+    ) -> torch.Tensor:
+        """`statistics` may lack what `normalize` gives."""
+        reader = self.photos.reader_of_one(image, context, statistics)
+        crops = Crops(reader, self.views.view(context.metadata, training=False), None, planar=False)
+        scale = {**statistics, **self.pipeline.given_statistics(context.metadata["channels"])}
+        return self.pipeline.evaluated(
+            reader.whole, crops, context.restored, (scale["mean"], scale["std"])
+        )

@@ -1,6 +1,6 @@
 """What every DataModule of photos shares: their cache, cleaning, statistics and pixels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from datamodules.images.listing.locate import HubData
 from datamodules.images.pipeline import ImagePipeline, image_shape
 from datamodules.images.quality import kinds
 from datamodules.images.quality.review import Review
+from datamodules.images.storage.store import Store
 from datamodules.images.transform import ReadImage
 from datamodules.images.viewer import FolderViewer, Moments
 from datamodules.preparing.arguments import ArgumentGroup
@@ -75,6 +76,7 @@ class Photos:
     Args:
         image_size: As the user gave it.
         default_size: The side to use if neither the user nor a checkpoint gives one.
+        longest_view: The longest side of any view that has a size of its own.
 
     Attributes:
         other_places: The `val`, `test` and `predict` arguments, by split.
@@ -88,7 +90,9 @@ class Photos:
         review: Review,
         image_size: int | tuple[int, int] | None,
         default_size: int,
+        longest_view: int = 0,
     ) -> None:
+        self.longest_view = longest_view
         self.pipeline, self.review, self.default_size = pipeline, review, default_size
         self.other_places = {"val": given.val, "test": given.test, "predict": given.predict}
         chosen = {
@@ -113,7 +117,21 @@ class Photos:
         changed = restored.changed_by(self.chosen)
         if "channels" in changed or "value_range" in changed:
             changed += ["mean", "std", "value_range"]
+        if "image_size" in changed:
+            changed.append("cached_side")
         return [*changed, *self.pipeline.replaced]
+
+    def adjusted(self, before: Prepared) -> dict[str, Any]:
+        """A run whose `image_size` changes keeps its cache, unless a new one would hold more."""
+        size = self.chosen.get("image_size", before.metadata["image_size"])
+        if size == before.metadata["image_size"]:
+            return {}
+        cached, wanted = self.preparation(before).max_size, self._side_to_cache(size)
+        if self.max_size or cached is None:
+            return {"image_size": size}
+        short_sides = _store_of(before).records["original_shape"].min(1)
+        suffices = cached >= min(wanted, short_sides.max())
+        return {"image_size": size, "cached_side": cached if suffices else wanted}
 
     def open(self, listing: Listing, context: Context) -> "PhotoSplitter":
         """Cache the images. This is the slow part, so check the annotations first."""
@@ -137,7 +155,10 @@ class Photos:
     def measure(self, train: SplitData[Images], context: Context) -> dict[str, Any]:
         channels = context.metadata["channels"]
         scale = self.pipeline.measure(partial(_moments, train, channels), channels)
-        return {**scale, "value_range": _deep_range(train)}
+        measured = {**scale, "value_range": _deep_range(train)}
+        if train.data.store.entry.details["policy"] == "mixed":
+            measured["auto_storage"] = "mixed"  # For `reader_of_one`, where the data is gone.
+        return measured
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         if found := _deep_range(prepared.splits.get("train")):
@@ -148,13 +169,30 @@ class Photos:
         """Reads crops and whole images of a split, as uint8."""
         return self._reader(split, prepared, prepared.statistics.get("value_range"))
 
+    def reader_of_one(
+        self, image: Any, context: Context, statistics: Mapping[str, Any]
+    ) -> "Reader":
+        """Reads an image from outside the data as row 0, just as if it were cached."""
+        from datamodules.images.one_image import reader_of
+
+        policy: Any = self.storage
+        if isinstance(context, Prepared):
+            policy = _store_of(context).entry.details["policy"]
+        elif policy == "auto":
+            policy = statistics.get("auto_storage", "raw")
+        return reader_of(image, self.preparation(context), policy, statistics.get("value_range"))
+
     def preparation(self, context: Context) -> "Preparation":
         """The settings that shape the stored pixels."""
         from datamodules.images.storage.ingest import Preparation
 
         channels, *size = image_shape(context.metadata)
-        max_size = self.max_size or (None if self.pipeline.has_transform else 2 * max(size))
+        usual = context.metadata.get("cached_side") or self._side_to_cache(size)
+        max_size = self.max_size or (None if self.pipeline.has_transform else usual)
         return Preparation(max_size, channels, context.metadata["value_range"], self.jpeg_quality)
+
+    def _side_to_cache(self, image_size: Sequence[int]) -> int:
+        return 2 * max(*image_size, self.longest_view)
 
     def _reader(
         self, split: SplitData[Images], context: Context, value_range: tuple[float, float] | None
@@ -167,6 +205,10 @@ class Photos:
         # If training had no deep image, those of other splits can only be scaled by their own.
         scale = value_range or deep_range(images.store.records) or (0, 255)
         return Reader(images.store, originals, self.preparation(context), scale)
+
+
+def _store_of(prepared: Prepared) -> Store:
+    return next(iter(prepared.splits.values())).data.store
 
 
 def _deep_range(split: SplitData[Images] | None) -> tuple[float, float] | None:

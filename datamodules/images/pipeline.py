@@ -106,12 +106,17 @@ class ImagePipeline:
         self, moments: Callable[[], tuple[np.ndarray, np.ndarray]], channels: int
     ) -> dict[str, Any]:
         """`moments` gives each training image's mean and mean square by channel, from 0 to 1."""
+        if self.normalize != "dataset":
+            return self.given_statistics(channels)
+        mean, std = finish.pooled_mean_and_std(*moments())
+        return {"mean": list(mean), "std": list(std)}
+
+    def given_statistics(self, channels: int) -> dict[str, Any]:
+        """The mean and std that `normalize` gives, unless it leaves them to the data."""
         if self.normalize == "dataset":
-            scale = finish.pooled_mean_and_std(*moments())
-        elif isinstance(self.normalize, str):
-            scale = finish.NAMED_SCALES[self.normalize]
-        else:
-            scale = self.normalize
+            return {}
+        given = self.normalize
+        scale = finish.NAMED_SCALES[given] if isinstance(given, str) else given
         mean, std = (finish.for_channels(values, channels) for values in scale)
         return {"mean": list(mean), "std": list(std)}
 
@@ -126,21 +131,40 @@ class ImagePipeline:
             self._refuse_mismatch(self._appearance(True, prepared, images), looks)
         is_raw = self.is_raw(prepared.restored)
         source.row_bytes = math.prod(looks.shape) * (1 if is_raw else 4)
-        last: Augmentation = finish.MemoryLayout(self.channels_last)
-        if not looks.is_final and not is_raw:
-            assert looks.scale is not None
-            mean, std = (finish.for_channels(tuple(v), looks.shape[0]) for v in looks.scale)
-            last = Normalize(mean, std, self.channels_last)
+        last = self._last_step(None if looks.is_final or is_raw else looks.scale, looks.shape[0])
         return Batches(source, then=[last], pixel_scale=looks.scale)
+
+    def evaluated(
+        self, read_image: ReadImage, built_in: Source, restored: Restored, scale: Scale
+    ) -> torch.Tensor:
+        """Row 0 as evaluation gives it, without the batch's axis. `built_in` gives `x` alone."""
+        first = np.zeros(1, np.int64)
+        if transform := self._user_transform(False, restored):
+            x = transform(read_image(0))[None]
+        else:
+            x = built_in.read(Step(first, first, "val"))
+        is_final = x.dtype != torch.uint8 or self.is_raw(restored)
+        last = self._last_step(None if is_final else scale, x.shape[1])
+        return last.apply(x, None, np.random.default_rng(0))[0][0]
+
+    def _last_step(self, scale: Scale | None, channels: int) -> Augmentation:
+        if scale is None:
+            return finish.MemoryLayout(self.channels_last)
+        mean, std = (finish.for_channels(tuple(values), channels) for values in scale)
+        return Normalize(mean, std, self.channels_last)
 
     def _transformed(
         self, training: bool, prepared: Prepared, images: ImageSplit
     ) -> TransformSource | None:
+        if transform := self._user_transform(training, prepared.restored):
+            return TransformSource(images.read_image, images.targets, images.data.names, transform)
+        return None
+
+    def _user_transform(self, training: bool, restored: Restored) -> UserTransform | None:
         pipeline = self.transform if training else self.eval_transform
         if pipeline is not None:
-            transform = UserTransform(pipeline)
-            return TransformSource(images.read_image, images.targets, images.data.names, transform)
-        used = prepared.restored.settings.get("eval_transform", "None")
+            return UserTransform(pipeline)
+        used = restored.settings.get("eval_transform", "None")
         if not training and used != "None":
             raise DataError(
                 f"The checkpoint was trained with eval_transform={used:.60}, which it cannot "

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -38,6 +38,11 @@ class BatchView:
 def view_batch(batch: Any, split: str, count: int, viewer: Viewer, pixel_scale: Any) -> BatchView:
     """`pixel_scale` is the mean and std by which images were normalised, if that is known."""
     fields = dict(_fields_of(batch))
+    if _is_list_of_views(views := fields.get("x")):
+        del fields["x"]
+        fields = {f"x[{at}]": view for at, view in enumerate(views)} | fields
+    elif _is_list_of_views(batch):
+        fields = {f"x[{at}]": view for at, view in enumerate(batch)}
     shapes = [
         f"{shortened(name, 40)}: {str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
         for name, value in islice(fields.items(), _SHOWN_SHAPES)
@@ -95,6 +100,10 @@ def _fields_of(batch: Any) -> Iterator[tuple[str, Any]]:
             yield from _fields_of(value) if isinstance(value, Mapping) else [(name, value)]
     else:
         yield "x", batch
+
+
+def _is_list_of_views(x: Any) -> TypeGuard[list[torch.Tensor]]:
+    return isinstance(x, list) and all(torch.is_tensor(view) and view.ndim == 4 for view in x)
 
 
 def _pictures(values: Any, count: int, pixel_scale: Any) -> np.ndarray | None:

@@ -10,6 +10,7 @@ import torch
 from augment import Augmentation, Compose, Normalize
 from augment.fields import Fields, Sort, sort_of
 from datamodules.errors import DataError
+from datamodules.loading.several_views import PendingViews
 from datamodules.loading.source import Source, Step
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "x")
@@ -36,6 +37,10 @@ class BatchAugmenter:
     def __call__(self, batch: Any, step: Step) -> Any:
         mixes = self.mix_until is None or step.epoch < self.mix_until
         op, rng = self.op if mixes else self.unmixed_op, step.rng("finish")
+        if isinstance(batch, PendingViews):
+            return batch.augmented(op, rng)
+        if isinstance(batch, tuple) and batch and isinstance(batch[0], PendingViews):
+            return batch[0].augmented(op, rng), *batch[1:]
         if isinstance(batch, torch.Tensor):
             return op(batch, None, rng)[0]
         if isinstance(batch, tuple | list) and len(batch) == 2:

@@ -16,7 +16,7 @@ from datamodules.loading.plan import Plan
 from datamodules.loading.processes import ProcessPool
 from datamodules.loading.run import Run
 from datamodules.loading.settings import Execution, WorkerSettings
-from datamodules.loading.source import Source, Step
+from datamodules.loading.source import Source, Split, Step
 from datamodules.loading.threads import map_on_threads
 
 
@@ -54,6 +54,10 @@ class Loader(BaseLoader):
     @property
     def order(self) -> Order:
         return self._plan.order
+
+    @property
+    def split(self) -> Split:
+        return self._plan.split
 
     @property
     def batch_size(self) -> int:
@@ -101,6 +105,10 @@ class Loader(BaseLoader):
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._position = self._epoch, self._step = state["epoch"], state["step"]
+
+    def replace_source(self, source: Source) -> None:
+        """Read the same rows from `source`, from the next pass on."""
+        self.source, self._residents = source, {}
 
     def close(self) -> None:
         super().close()
@@ -195,6 +203,9 @@ class Loader(BaseLoader):
             return (read(step) for step in steps)
         # A pass borrows the idle pool, so that two passes at once never share workers.
         pool, self._pool = self._pool, None
+        if pool is not None and pool.source is not self.source:
+            pool.close()
+            pool = None
         if pool is None or pool.execution != execution:
             pool = ProcessPool(self.source, execution)
         stack.callback(setattr, self, "_pool", pool)

@@ -40,6 +40,20 @@ class EveryRow(Order):
         return lambda positions: self.rows.take(permutation(positions))
 
 
+class Repeated(Order):
+    """Each position of another order several times in a row."""
+
+    def __init__(self, order: Order, times: int) -> None:
+        self.order, self.times = order, times
+
+    def __len__(self) -> int:
+        return len(self.order) * self.times
+
+    def for_epoch(self, key: int) -> RowsAt:
+        rows_at = self.order.for_epoch(key)
+        return lambda positions: rows_at(positions // self.times)
+
+
 class ByQuota(Order):
     """A set number of rows from each stratum, such as a class, drawn afresh each epoch.
 

@@ -75,7 +75,7 @@ class ProcessPool:
 
     def __init__(self, source: Source, execution: Execution) -> None:
         self.execution = execution
-        self._source, self._trips = source, _Trips()
+        self.source, self._trips = source, _Trips()
         self._loader: DataLoader[Any] | None = None
         self._running: Any = None
 
@@ -83,7 +83,7 @@ class ProcessPool:
         trips = self._trips
         trips.steps, trips.size, trips.sent = iter(steps), 1, deque()
         if self._loader is None:
-            self._loader = _data_loader(_Reader(self._source), self.execution, trips)
+            self._loader = _data_loader(_Reader(self.source), self.execution, trips)
         keep = self.execution.persistent
         try:
             self._running = _start(self._loader)
@@ -92,7 +92,7 @@ class ProcessPool:
         except NoSharedMemory as error:
             keep = False
             warnings.warn(f"{error} For now, batches are read without workers.", stacklevel=1)
-            yield from ((step, self._source.read(step)) for step in trips.steps)
+            yield from ((step, self.source.read(step)) for step in trips.steps)
         except (Exception, KeyboardInterrupt):
             keep = False
             raise

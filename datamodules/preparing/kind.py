@@ -77,6 +77,7 @@ class Batches:
         then: Operations that follow the user's augmentations, in every split.
         pixel_scale: The mean and std by which images are normalised, so that they can be shown.
         dataset: The user's own data set, for `loader.dataset`.
+        repeats: How many times in a row each row of the order is read.
     """
 
     source: Source | Stream
@@ -84,6 +85,7 @@ class Batches:
     then: Sequence[Augmentation] = ()
     pixel_scale: tuple[Sequence[float], Sequence[float]] | None = None
     dataset: Any = None
+    repeats: int = 1
 
 
 class Kind(ABC):
@@ -94,11 +96,13 @@ class Kind(ABC):
     Attributes:
         flag_kinds: The kinds of issue that it flags, which `drop` may name.
         restorable: The arguments that follow a checkpoint when they are left at their default.
+        adjustable: The arguments that may be assigned between the epochs of a run.
         streamed: The splits that are streams. They have no rows, so `open` leaves them out.
     """
 
     flag_kinds: ClassVar[tuple[str, ...]] = ()
     restorable: ClassVar[tuple[str, ...]] = ()
+    adjustable: ClassVar[tuple[str, ...]] = ()
     streamed: Collection[Split] = ()
 
     @abstractmethod
@@ -108,6 +112,9 @@ class Kind(ABC):
     @abstractmethod
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         """How to read a split."""
+
+    def check_paths(self) -> None:  # noqa: B027
+        """Raise `DataError` if a path is wrong. `load_from_checkpoint` does not ask."""
 
     def check_settings(self, settings: Settings) -> None:  # noqa: B027
         """Raise `DataError` if the shared arguments do not go with this kind's own."""
@@ -122,6 +129,10 @@ class Kind(ABC):
     def replaced(self, restored: Restored) -> Collection[str]:
         """The names of the checkpoint's metadata and statistics that the arguments overrule."""
         return ()
+
+    def adjusted(self, before: Prepared) -> dict[str, Any]:
+        """The metadata with which a run goes on, now that an `adjustable` argument is assigned."""
+        return {}
 
     def checks(self, viewer: Viewer, context: Context) -> list[Check]:
         """Checks too slow for every start. One runs once `drop` names it or `report` is read."""

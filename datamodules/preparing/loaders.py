@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from datamodules.loading.augmented import Augmented
 from datamodules.loading.loader import Loader
-from datamodules.loading.order import ByQuota, EveryRow, Order, balanced_counts
+from datamodules.loading.order import ByQuota, EveryRow, Order, Repeated, balanced_counts
 from datamodules.loading.plan import Plan
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split, TokenSource
@@ -32,6 +32,8 @@ def make_loader(
         return StreamLoader(stream, settings.workers, find_run, stream_start)
 
     order = _usual_order(split, prepared) if batches.order is None else batches.order
+    if batches.repeats > 1:
+        order = Repeated(order, batches.repeats)
     tokens = source if isinstance(source, TokenSource) else None
     plan = Plan(order, split, settings.batch_size, settings.seed, settings.drop_last, tokens=tokens)
     if augmenter:

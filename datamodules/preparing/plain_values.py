@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import is_dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -23,12 +24,21 @@ def describe(value: Any) -> str:
     if plain is not _NOT_PLAIN:
         return repr(plain)
     if isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:
-        return f"[{', '.join(map(describe, value))}]"
+        return f"[{', '.join(map(_describe_item, value))}]"
     if type(value).__module__.partition(".")[0] in _PACKAGES_WITH_STABLE_REPRS:
         text = " ".join(repr(value).split())
         if " at 0x" not in text:
             return text
     return getattr(value, "__name__", type(value).__name__)
+
+
+def _describe_item(item: Any) -> str:
+    """In a list, a dict or one of our dataclasses is a group of settings."""
+    if is_dataclass(item) and type(item).__module__.startswith("datamodules."):
+        item = vars(item)
+    if not isinstance(item, dict) or _plain(item) is not _NOT_PLAIN:
+        return describe(item)
+    return "{" + ", ".join(f"{key!r}: {describe(value)}" for key, value in item.items()) + "}"
 
 
 def _plain(value: Any, depth: int = _DEEPEST) -> Any:

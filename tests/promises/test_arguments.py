@@ -37,6 +37,7 @@ OTHER_VALUES = {
     **{"thresholds": {"nothing": 1}, "download": False, "alternate_flip": True},
     **{"crop_padding": 1, "padding_mode": "reflect", "image_size": 12, "channels": 1},
     **{"resize": "stretch", "value_range": (0, 100), "crop_scale": (0.5, 0.6), "max_size": 8},
+    **{"crop_pct": 0.8, "interpolation": "bicubic", "repeats": 2, "views": 2},
     **{"storage": "jpeg", "jpeg_quality": 30, "clean": False, "group_by": "(.)"},
     **{"image_column": "x", "label_column": "x", "label_separator": ";"},
     **{"labels": np.arange(50) % 2, "val_labels": [0], "test_labels": [0]},

@@ -43,7 +43,7 @@ def centred_boxes(shapes: np.ndarray, aspect: float | np.ndarray) -> np.ndarray:
 def zoomed_boxes(
     shapes: np.ndarray, resized: np.ndarray, frames: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For images that are resized and centred on frames: what shows of each, as floats, and where."""
+    """Of images that are resized and centred on frames: what shows, as floats, and where."""
     shown = np.minimum(resized, frames)
     boxes = np.hstack((((resized - shown) / 2).round(), shown)) * np.tile(shapes / resized, 2)
     return boxes, np.hstack(((frames - shown) // 2, shown)).astype(np.int64)
