@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from datamodules.image_folder import ImageFolderDataModule
     from datamodules.loading.source import Source
     from datamodules.memmap import MemmapDataModule
+    from datamodules.preference import PreferenceDataModule
     from datamodules.preparing.class_settings import ClassArguments
     from datamodules.preparing.kind import Batches, Kind
     from datamodules.preparing.scoring import Sample, Scorer
@@ -34,6 +35,7 @@ __all__ = [
     "ImageFolderDataModule",
     "Kind",
     "MemmapDataModule",
+    "PreferenceDataModule",
     "Sample",
     "Scorer",
     "Source",
@@ -55,6 +57,7 @@ _HOMES = {
     "ImageFolderDataModule": "image_folder",
     "Kind": "preparing.kind",
     "MemmapDataModule": "memmap",
+    "PreferenceDataModule": "preference",
     "Sample": "preparing.scoring",
     "Scorer": "preparing.scoring",
     "Source": "loading.source",

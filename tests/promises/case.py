@@ -42,6 +42,10 @@ class Case:
         """A hashable identity for each real sample of a batch made with `plain`."""
         return [row.numpy().tobytes() for row in batch[0].cpu()]
 
+    def size(self, batch):
+        """How many samples a batch has, fillers included."""
+        return len(next(tensors_in(batch)))
+
     def features(self, batch):
         """A few floats for each row, that change if the batch does. A toy model trains on them."""
         columns = [t.reshape(len(t), -1).float() for t in tensors_in(batch) if t.ndim]

@@ -52,6 +52,10 @@ def chats(folder, rows, **options):
     return datamodules.ChatSFTDataModule(as_jsonl(folder, rows), usual_tokenizer(), **options)
 
 
+def pairs(folder, rows, **options):
+    return datamodules.PreferenceDataModule(as_jsonl(folder, rows), usual_tokenizer(), **options)
+
+
 def documents(folder, rows, **options):
     return datamodules.TokenDataModule(as_jsonl(folder, rows), 4, usual_tokenizer(), **options)
 
@@ -72,6 +76,12 @@ READERS = {
         lambda n: {"question": f"ask {n}", "answer": f"reply {n}"},
         "answer",
         lambda n: {"response": f"other {n}"},
+    ),
+    "PreferenceDataModule": Reader(
+        pairs,
+        lambda n: {"prompt": f"ask {n}", "chosen_response": f"yes {n}", "rejected": f"no {n}"},
+        "chosen_response",
+        lambda n: {"preferred_output": f"other {n}"},
     ),
     "TokenDataModule": Reader(
         documents,

@@ -79,7 +79,7 @@ def test_ranks_share_every_sample_in_equal_steps(case, monkeypatch, batch_size, 
     assert seen.total() == case.count + repeats
     data.setup("fit")
     assert ("repeated" in str(data.report)) == bool(repeats)
-    sizes = [len(next(tensors_in(batch))) for batches in ranks for batch in batches]
+    sizes = [case.size(batch) for batches in ranks for batch in batches]
     assert max(sizes) <= batch_size
     assert min(sizes) > 1 or batch_size == 1 or case.fills_without_loss
 

@@ -123,7 +123,7 @@ def _take_target(row: Row) -> list[Message]:
 def _read_target(value: Any, reading: Reading) -> list[Message]:
     if type(value) is str and not value.startswith(("{", "[")):
         return [{"role": "assistant", "content": value}]
-    value = _parsed(value, reading)
+    value = parsed_messages(value, reading)
     if logs.is_response(value, reading):
         value = logs.messages_in_response(value, reading)
     elif are_parts(value) or (are_parts([value]) and "text" in value):
@@ -146,7 +146,7 @@ def _take_prompt(row: Row) -> list[Message]:
     if len(columns) > 1:
         columns = row.filled("prompt") or columns[:1]
     row.state("prompt", columns[0])
-    prompt = _parsed(row.cells.pop(columns[0]), row.reading)
+    prompt = parsed_messages(row.cells.pop(columns[0]), row.reading)
     if type(prompt) is not str:
         if are_parts(prompt):
             prompt = read_text(prompt, row.reading)
@@ -171,7 +171,7 @@ def _has_api_response(row: Row) -> bool:
     return any(logs.is_response(row.cells[name], row.reading) for name in _target_columns(row))
 
 
-def _parsed(value: Any, reading: Reading) -> Any:
+def parsed_messages(value: Any, reading: Reading) -> Any:
     """The messages that a cell of text spells out, or else the value as it is."""
     if type(value) is str and _WRITTEN_MESSAGES.match(value):
         try:

@@ -1,0 +1,1 @@
+"""Preference pairs: two chats to a row, on the machinery for chats."""
