@@ -57,9 +57,10 @@ def join_near_duplicates(
     reply_hashes = sketches[:, BINS:].view(np.uint64).sum(1)
     order = np.argsort(reply_hashes[rows], kind="stable")
     marked = sketches.take(rows[order], axis=0)
-    _mark_stock(marked, most_copies)
-    roots = np.arange(len(distinct))
     ordered_groups = groups[order]
+    repeats = _repeats_of_rare_replies(marked, reply_hashes[rows[order]], most_copies)
+    roots = united(np.arange(len(distinct)), ordered_groups[repeats], ordered_groups[repeats - 1])
+    _mark_stock(marked, most_copies)
     for one, other in _candidates(marked):
         apart = roots[ordered_groups[one]] != roots[ordered_groups[other]]
         one, other = one[apart], other[apart]
@@ -70,6 +71,24 @@ def join_near_duplicates(
     # The split leaves a large group in training, but one that holds most chats leaves no choice.
     is_too_large = is_joined & (2 * sizes > len(keys))
     return np.where(is_too_large, keys, distinct[roots[groups]]), int(is_too_large.sum())
+
+
+def _repeats_of_rare_replies(
+    sketches: np.ndarray, reply_hashes: np.ndarray, most_copies: int
+) -> np.ndarray:
+    """The chats that have the whole sentence of reply, and most of the prompt, of the one before.
+
+    Chats that follow one pattern have hardly a phrase of their own, so stock phrases count here.
+    """
+    _, replies, copies = np.unique(reply_hashes, return_inverse=True, return_counts=True)
+    is_repeat = (replies[1:] == replies[:-1]) & (copies[replies[1:]] <= most_copies)
+    repeats = np.flatnonzero(is_repeat) + 1
+    one, other = sketches[repeats], sketches[repeats - 1]
+    is_sentence = np.count_nonzero(one[:, BINS:] != EMPTY, axis=1) >= _LEAST_BINS
+    one, other = one[:, :BINS], other[:, :BINS]
+    shared = np.count_nonzero((one == other) & (one != EMPTY), axis=1)
+    size = np.minimum((one != EMPTY).sum(1), (other != EMPTY).sum(1))
+    return repeats[is_sentence & (shared >= _LEAST_SHARE_WITH_EQUAL_REPLIES * size)]
 
 
 def _mark_stock(sketches: np.ndarray, most_copies: int) -> None:

@@ -85,3 +85,12 @@ def test_a_checkpoint_from_before_the_joining_keeps_its_split():
     assert resumed.parts["val"].rows.digest() != old.parts["val"].rows.digest()
     resumed.load_state_dict(old.state_dict() | {"facts": {}})
     assert resumed.parts["val"].rows.digest() == old.parts["val"].rows.digest()
+
+
+def test_copies_of_chats_that_all_follow_one_pattern_stay_together():
+    rows = [
+        chat(f"{greeting}What is the capital of country {n}?", f"The capital of it is City{n}.")
+        for n in range(200)
+        for greeting in GREETINGS
+    ]
+    assert set(np.bincount(held_out(rows) // 4)) == {0, 4}
