@@ -2,7 +2,9 @@
 
 from dataclasses import KW_ONLY
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -10,6 +12,8 @@ from datamodules.base import BaseDataModule
 from datamodules.images.crops.source import Interpolation, Resize
 from datamodules.images.crops.views import ViewArguments
 from datamodules.images.folder_kind import ImageFolder
+from datamodules.images.folder_targets import TargetArguments
+from datamodules.images.listing.label_sources import DataFrame
 from datamodules.images.photos import PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments
 from datamodules.images.properties import ImageProperties
@@ -17,8 +21,12 @@ from datamodules.images.quality.review import ReviewArguments
 from datamodules.preparing.arguments import in_use
 from datamodules.preparing.class_settings import ClassArguments
 
+if TYPE_CHECKING:
+    from datamodules.arrays.scaler import Scaler
+
 
 class ImageFolderDataModule(
+    TargetArguments,
     ViewArguments,
     PhotoArguments,
     ImageArguments,
@@ -30,37 +38,29 @@ class ImageFolderDataModule(
     """Any folder of images, cleaned and cached.
 
     Args:
-        root: A folder of class folders, of train, val and test folders, or of plain images. Or a
-            Hugging Face data set: an object, a name such as "owner/name", or parquet files.
-        labels: A CSV, TSV, JSON or JSONL file with a row for each image, or a list of `path label`
-            lines; or such files by split. For a data set, a column. By default, and in splits
-            without a file, the folders' names. False for no labels.
+        root: A folder of class folders, of train, val and test folders, or of plain images, or a
+            list of such folders. Or a Hugging Face data set: an object, a name such as
+            "owner/name", or parquet files.
+        labels: A CSV, TSV, JSON, JSONL or parquet file or a DataFrame with a row for each image,
+            or a list of `path label` lines; or such by split. For a data set, a column. By
+            default, and in splits without a file, the folders' names. False for no labels.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 224.
-        classes: The classes to use, in label order. By default all, sorted as torchvision does.
-        image_column: The column of file names or ids, if it is not recognised.
-        label_column: The column of labels, or a list of 0/1 columns, if not recognised.
-        label_separator: What divides several labels in one cell, or "" for nothing. By default
-            told from the cells.
-        task: "classification" says that the labels are classes, even if they look like masks,
-            boxes, captions or measurements. By default such data is an error.
+        predict_split: Predict this split. With "val" and `fold`, those are out-of-fold predictions.
         crop_scale: The least and the greatest share of the area that a random crop takes.
         resize: The evaluation view: the centre ("crop"), the whole image between bars, or
             stretched. By default that of a loaded checkpoint, else "crop".
     """
 
     kind_type = ImageFolder
+    machine_arguments = (*BaseDataModule.machine_arguments, "predict_split")
 
     root: Place
-    labels: bool | str | Path | dict[str, str] | None = None
+    labels: bool | str | Path | DataFrame | dict[str, str | DataFrame] | None = None
     image_size: int | tuple[int, int] | None = None
     _: KW_ONLY
     batch_size: int = 64
-    classes: list[str] | None = None  # type: ignore[assignment]
-    image_column: str | None = None
-    label_column: str | list[str] | None = None
-    label_separator: str | None = None
-    task: str | None = None
+    predict_split: Literal["train", "val", "test"] | None = None
     crop_scale: tuple[float, float] = (0.08, 1.0)
     resize: Resize | None = None
 
@@ -86,6 +86,37 @@ class ImageFolderDataModule(
     @in_use("interpolation")
     def _interpolation(self) -> Interpolation:
         return self.model_metadata["interpolation"]
+
+    @property
+    def target_names(self) -> list[str]:
+        """The columns of `y` in a regression."""
+        return list(self.model_metadata.get("target_names", ()))
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of classes, or of values to regress on."""
+        return len(self.target_names) or self.num_classes
+
+    @property
+    def extra_classes(self) -> dict[str, list[str]]:
+        """For each extra column of text, the text that each number in a batch stands for."""
+        forms = self.model_metadata.get("extras", {})
+        return {name: list(form) for name, form in forms.items() if not isinstance(form, str)}
+
+    def measure_targets(self) -> "Scaler":
+        """A scaler that standardises the regression targets. Batches hold them unscaled."""
+        from datamodules.arrays.scaler import Scaler
+
+        train = self.prepared.split("train")
+        values = train.data.targets[train.rows.array()].astype(np.float64)
+        deviations = values.std(0)
+        return Scaler(values.mean(0), np.where(deviations > 0, deviations, 1))
+
+    @in_use("task")
+    def _task(self) -> str | None:
+        if self.target_names:
+            return "regression"
+        return "classification" if self.classes else None
 
     @in_use("resize")
     def _resize(self) -> Resize:

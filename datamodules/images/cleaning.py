@@ -1,6 +1,6 @@
 """Which images each split uses, and why the others are left out."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,30 @@ class Cleaner:
         self._report_copies("conflict", train[torn], np.array(others), ", under another label")
         self._report_copies("duplicate", train[repeated & ~torn], firsts[repeated & ~torn])
         return train[~repeated & ~torn]
+
+    def settle_conflicts(
+        self,
+        train: np.ndarray,
+        trusted: Collection[int],
+        relabelled: Collection[int],
+        labels: Sequence[Any] | np.ndarray,
+    ) -> np.ndarray:
+        """Where copies disagree and the user has vouched for one label, drops the other copies."""
+        vouched = train[np.isin(train, list(trusted))]
+        copies = train[np.isin(self.identities[train], self.identities[vouched])]
+        winner_of = dict(
+            zip(copies.tolist(), self._first_copies(copies, vouched).tolist(), strict=True)
+        )
+        rivals = [row for row, winner in winner_of.items() if labels[row] != labels[winner]]
+        still_torn = {winner_of[row] for row in rivals if row in trusted}
+        # Copies that a new label has brought into agreement are settled too.
+        settled = {*(winner_of[row] for row in rivals), *relabelled} - still_torn
+        losers = [row for row, won in winner_of.items() if won in settled and row != won]
+        winners = np.array([winner_of[row] for row in losers], np.int64)
+        self._report_copies("duplicate", np.array(losers, np.int64), winners)
+        names = Selection(self.listing.originals.names, np.unique(winners))
+        self.report.add("chosen copy", "noted", "train", names, "it stands for its copies")
+        return train[~np.isin(train, losers)]
 
     def split_keys(
         self, train: np.ndarray, held_out: np.ndarray, group_by: str | None

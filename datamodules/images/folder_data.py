@@ -1,6 +1,6 @@
 """One split of an image folder, and the statistics of its records."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ class Images:
     listing: Listing
     store: Store
     targets: Any
+    extras: Mapping[str, np.ndarray] | None = None
 
 
 class FolderData(SplitData[Images]):

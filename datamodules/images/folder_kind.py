@@ -1,19 +1,22 @@
 """Image folders as a kind of data: list, cache, clean, and crop."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, get_args
 
 import torch
 
 from datamodules.common import checks
+from datamodules.errors import DataError
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
 from datamodules.images.folder_data import Images
+from datamodules.images.folder_targets import FolderTargets, TargetArguments
 from datamodules.images.listing import locate
 from datamodules.images.listing.folders import Vanished
 from datamodules.images.listing.listing import Listing
-from datamodules.images.listing.options import LabelOptions
+from datamodules.images.listing.relabel import relabel
 from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.review import Review, ReviewArguments
@@ -26,8 +29,6 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.targets.classes import check_class_names
-from datamodules.targets.spelling import notes_on_odd_classes
 
 
 class ImageFolder(Kind):
@@ -36,17 +37,15 @@ class ImageFolder(Kind):
     flag_kinds = FLAG_KINDS
     restorable = (*RESTORABLE, "classes", "resize", *DEFAULT_VIEW)
     adjustable = ("image_size",)
+    can_relabel = True
 
     def __init__(
         self,
         root: Place,
         labels: Any,
         image_size: int | tuple[int, int] | None,
-        classes: list[str] | None,
-        image_column: str | None,
-        label_column: str | list[str] | None,
-        label_separator: str | None,
-        task: str | None,
+        predict_split: Split | None,
+        targets: TargetArguments,
         crop_scale: tuple[float, float],
         resize: Resize | None,
         photos: PhotoArguments,
@@ -65,12 +64,13 @@ class ImageFolder(Kind):
             longest_view=self.views.longest_side,
         )
         self.root, self.labels = root, labels
-        classes = check_class_names(classes)
-        self.options = LabelOptions(
-            image_column, label_column, label_separator, photos.group_by, task, classes or ()
-        )
+        self.targets = FolderTargets(targets, photos.group_by)
+        choices = ("train", "val", "test", None)
+        self.predict_split = checks.one_of("predict_split", predict_split, choices)
+        if predict_split is not None and photos.predict is not None:
+            raise DataError("predict and predict_split both say what to predict: give only one.")
         chosen = {
-            "classes": classes,
+            "classes": self.targets.classes,
             "resize": checks.one_of("resize", resize, (*get_args(Resize), None)),
             **self.views.chosen,
         }
@@ -79,7 +79,8 @@ class ImageFolder(Kind):
 
     @cached_property
     def places(self) -> dict[str, Any]:
-        return locate.locate_all(self.root, self.labels, self.photos.other_places)
+        others = self.photos.other_places
+        return locate.locate_all(self.root, self.labels, others, several_folders=True)
 
     def check_paths(self) -> None:
         _ = self.places
@@ -96,24 +97,33 @@ class ImageFolder(Kind):
             **self.photos.describe(restored),
             **self.chosen,
         }
+        self.targets.check_checkpoint(restored)
         if "classes" not in metadata:
             self.listing(settings).raise_objection()
-            metadata["classes"] = self.listing(settings).classes()
-        if "multi_label" not in metadata:
-            metadata["multi_label"] = self.listing(settings).multi_label
+        if "classes" not in metadata or "multi_label" not in metadata:
+            metadata = self.targets.describe(self.listing(settings)) | metadata
+        if self.targets.options.extras and "extras" not in metadata:
+            metadata["extras"] = self.targets.describe_extras(self.listing(settings))
         return metadata
 
     def replaced(self, restored: Restored) -> Collection[str]:
-        return [*restored.changed_by(self.chosen), *self.photos.replaced(restored)]
+        changed = [*restored.changed_by(self.chosen), *self.photos.replaced(restored)]
+        if not set(self.targets.options.extras) <= set(restored.metadata.get("extras", ())):
+            changed.append("extras")
+        return changed
 
     def adjusted(self, before: Prepared) -> dict[str, Any]:
         return self.photos.adjusted(before)
 
     def listing(self, settings: Settings) -> Listing:
         if self._listing is None:
-            self._listing = locate.list_images(
-                self.places, self.labels, self.options, settings.cache, settings.ignore
+            options = self.targets.options
+            listing = locate.list_images(
+                self.places, self.labels, options, settings.cache, settings.ignore
             )
+            if settings.exclusions.new_labels and self.labels is not False:
+                relabel(listing, settings.exclusions.new_labels, options.classes)
+            self._listing = listing
         return self._listing
 
     def open(self, context: Context) -> Splits:
@@ -124,30 +134,13 @@ class ImageFolder(Kind):
             return self._open_listing(context)
 
     def _open_listing(self, context: Context) -> Splits:
-        from datamodules.images import cleaning
-
-        listing, classes = self.listing(context.settings), context.classes
+        listing = self.listing(context.settings)
         if context.only_predicts:
-            return self.photos.open(listing, context).for_predicting()
-        listing.raise_objection()
-        listing.encode_accents_like(classes)
-        origin = "data" if classes == listing.classes() else "checkpoint"
-        cleaning.check_classes(listing, classes, "argument" if "classes" in self.chosen else origin)
-
-        splitter, report = self.photos.open(listing, context), context.report
-        if all(label is None for label in listing.labels):
-            report.note("There are no labels, so a batch is x alone. A label file goes in labels=.")
-            return splitter.splits()
-        if all(listing.labels[row] is None for row in listing.rows_of("test").tolist()):
-            splitter.test_is_for_predicting()
-        for split, rows in splitter.rows.items():
-            if split != "predict":
-                splitter.rows[split] = splitter.cleaner.labelled(split, rows, classes)
-        targets = listing.encode(classes)
-        report.notes += notes_on_odd_classes(classes)
-        if listing.multi_label and (left_out := listing.classes_in("train") - set(classes)):
-            report.ledger.close(sorted(left_out), "label", "classes")
-        return splitter.splits(targets, targets.data, None if listing.multi_label else targets)
+            splits = self.photos.open(listing, context).for_predicting()
+        else:
+            self.targets.check_listing(listing, context)
+            splits = self.targets.splits(self.photos.open(listing, context), context)
+        return self.targets.with_extras(splits, context)
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return self.photos.viewer(items, context, FolderViewer)
@@ -159,7 +152,15 @@ class ImageFolder(Kind):
         return self.photos.measure(train, context)
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
-        return self.photos.notes(prepared)
+        yield from self.photos.notes(prepared)
+        moves_images = self.pipeline.transform is None and (
+            self.pipeline.crop or self.pipeline.flip
+        )
+        if "target_names" in prepared.metadata and "train" in prepared.splits and moves_images:
+            yield (
+                "Training crops or mirrors the images, and leaves their targets as they are. If "
+                "those depend on the view, as angles and counts do, pass crop=False, flip=False."
+            )
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, pipeline, training = prepared.split(split), self.pipeline, split == "train"
@@ -175,6 +176,7 @@ class ImageFolder(Kind):
         view = self.views.view(prepared.metadata, training)
         images = ImageSplit(data, reader.whole, targets)
         batches = pipeline.batches(split, prepared, images, crops(view))
+        batches = replace(batches, extras=data.data.extras)
         return self.views.for_training(batches, view, crops) if training else batches
 
     def preprocess(

@@ -9,6 +9,7 @@ import xxhash
 from datamodules.images.cleaning import Cleaner
 from datamodules.images.folder_data import FolderData, Images
 from datamodules.images.listing.listing import Listing
+from datamodules.images.listing.lookup import find_rows
 from datamodules.images.quality import faults, kinds
 from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.storage.store import UNREADABLE, Store
@@ -108,6 +109,7 @@ class PhotoSplitter:
         if "train" in rows:
             if self.clean:
                 compared = listing.labels if annotations is None else annotations
+                rows["train"] = self._with_conflicts_settled(rows["train"], compared)
                 rows["train"] = cleaner.without_copies(rows["train"], self._held_out, compared)
             keys = cleaner.split_keys(rows["train"], self._held_out, self.group_by)
             if "val" not in rows:
@@ -139,6 +141,16 @@ class PhotoSplitter:
         rows = self.cleaner.readable("predict", self._listed_to_predict())
         images = Images(listing, self.store, targets)
         return {"predict": FolderData(images, Rows.of(rows), listing.originals.names)}
+
+    def _with_conflicts_settled(
+        self, train: np.ndarray, annotations: Sequence[Any] | np.ndarray
+    ) -> np.ndarray:
+        exclusions = self.context.settings.exclusions
+        if not exclusions.kept:
+            return train
+        trusted = find_rows(self.listing, exclusions.kept)
+        relabelled = [row for row, name in trusted.items() if name in exclusions.new_labels]
+        return self.cleaner.settle_conflicts(train, trusted, relabelled, annotations)
 
     def _listed_to_predict(self) -> np.ndarray:
         """The images to predict, else the test set, else all."""

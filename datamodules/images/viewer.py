@@ -13,6 +13,8 @@ from datamodules.preparing.viewer import Histogram, Viewer, count_ones, sample_r
 
 Moments = tuple[np.ndarray, np.ndarray]
 
+_CHARTED_TARGETS = 4
+
 
 class ImageViewer(Viewer):
     """Images of any kind.
@@ -59,6 +61,8 @@ class FolderViewer(ImageViewer):
     """Images from a listing, which also knows those that were dropped."""
 
     def label(self, split: SplitData[Images], row: int) -> Any:
+        if split.data.listing.values is not None and split.data.targets is not None:
+            return split.data.targets[row].tolist()
         return split.data.listing.labels[row]
 
     def stamp(self, split: SplitData[Images]) -> Any:
@@ -73,12 +77,18 @@ class FolderViewer(ImageViewer):
 
     def class_counts(self, train: SplitData[Images]) -> np.ndarray | None:
         targets = train.data.targets
+        if train.data.listing.values is not None:  # Soft labels add up to each class's share.
+            return targets[train.rows.array()].sum(0).round().astype(int) if self.classes else None
         if not isinstance(targets, np.ndarray) or targets.ndim != 2:
             return super().class_counts(train)
         return count_ones(targets.__getitem__, train)
 
     def histograms(self) -> Iterator[Histogram]:
         split = next(iter(self.items.values()))
+        if (values := split.data.listing.values) is not None and not values.are_classes:
+            for name, column in zip(values.names[:_CHARTED_TARGETS], values.table.T, strict=False):
+                numbers = column[sample_rows(split)]
+                yield Histogram(f"The target {name}", numbers[~np.isnan(numbers)])
         heights, widths = split.data.store.records["original_shape"][sample_rows(split)].T
         yield Histogram("Shorter side, in pixels", np.minimum(heights, widths))
         yield Histogram("Width over height", widths / heights)

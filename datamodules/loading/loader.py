@@ -183,7 +183,7 @@ class Loader(BaseLoader):
             if not finish_early:
                 batch = source.finish(batch, step)
             if step.split == "predict":
-                batch = source.inputs(batch), torch.tensor(step.rows)
+                batch = source.for_predicting(batch, torch.tensor(step.rows))
             if step.sizes:
                 yield from _cut(batch, step.sizes)
             else:

@@ -98,6 +98,10 @@ class Source(ABC):
         """A finished batch without its labels, for predicting."""
         return batch[0] if isinstance(batch, tuple | list) else batch
 
+    def for_predicting(self, batch: Any, index: torch.Tensor) -> Any:
+        """A finished batch as `predict_step` gets it."""
+        return self.inputs(batch), index
+
     def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
         """Pass the steps on. A source may run ahead here, to ask the disk for rows early."""
         return steps

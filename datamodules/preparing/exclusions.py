@@ -1,6 +1,7 @@
 """What `exclude=` takes: names, row numbers, and an issues.csv that somebody has edited."""
 
 import os
+import re
 from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
@@ -13,7 +14,9 @@ from datamodules.sources.tables import column_key, read_table
 
 COLUMNS = ("item", "split", "issue", "action", "score", "reason", "twin")
 KEEP = "keep"
+RELABELLED = "relabelled"
 
+_NEW_LABEL = re.compile(r"\s*(?:re)?label\s*[=:]\s*(.*?)\s*", re.IGNORECASE | re.DOTALL)
 _TABLES = (".csv", ".tsv", ".txt")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 _MEANS_OUT = {*get_args(Action), "", "drop", "exclude", "remove", "delete"}
@@ -24,6 +27,7 @@ class Exclusions(set[str]):
 
     Attributes:
         kept: Items that a table marks "keep". `drop` spares them too.
+        new_labels: The label that a table gives an item, as in "label=cat". It is kept too.
         tables: The files that were read.
         doubts: What the user should be warned of.
     """
@@ -31,6 +35,7 @@ class Exclusions(set[str]):
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
         self.kept: set[str] = set()
+        self.new_labels: dict[str, str] = {}
         self.tables: list[Path] = []
         self.doubts: list[str] = []
 
@@ -75,6 +80,13 @@ class Exclusions(set[str]):
             action = "" if action_at is None else column_key(cells[action_at])
             if not name or action == "noted":
                 continue
+            if action_at is not None and (asked := _NEW_LABEL.fullmatch(cells[action_at])):
+                if self.new_labels.setdefault(name, asked[1]) != asked[1]:
+                    raise DataError(
+                        f"{path}, line {line}: {name} is relabelled as {asked[1]!r}, but before "
+                        f"as {self.new_labels[name]!r}. Give it one label."
+                    )
+                action = KEEP
             if action in (KEEP, "kept"):
                 self.kept.add(name)
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from augment import Augmentation
@@ -78,6 +79,7 @@ class Batches:
         pixel_scale: The mean and std by which images are normalised, so that they can be shown.
         dataset: The user's own data set, for `loader.dataset`.
         repeats: How many times in a row each row of the order is read.
+        extras: By name, a further value for each row. Batches then end with a dict of them.
     """
 
     source: Source | Stream
@@ -86,6 +88,7 @@ class Batches:
     pixel_scale: tuple[Sequence[float], Sequence[float]] | None = None
     dataset: Any = None
     repeats: int = 1
+    extras: Mapping[str, np.ndarray] | None = None
 
 
 class Kind(ABC):
@@ -98,12 +101,16 @@ class Kind(ABC):
         restorable: The arguments that follow a checkpoint when they are left at their default.
         adjustable: The arguments that may be assigned between the epochs of a run.
         streamed: The splits that are streams. They have no rows, so `open` leaves them out.
+        can_relabel: It gives items the labels that `exclude`'s table asks for.
+        predict_split: The final split to predict, if the user asked for one.
     """
 
     flag_kinds: ClassVar[tuple[str, ...]] = ()
     restorable: ClassVar[tuple[str, ...]] = ()
     adjustable: ClassVar[tuple[str, ...]] = ()
+    can_relabel: ClassVar[bool] = False
     streamed: Collection[Split] = ()
+    predict_split: Split | None = None
 
     @abstractmethod
     def open(self, context: Context) -> Splits:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from datamodules.loading.augmented import Augmented
+from datamodules.loading.extras import WithExtras
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import ByQuota, EveryRow, Order, Repeated, balanced_counts
 from datamodules.loading.plan import Plan
@@ -38,6 +39,8 @@ def make_loader(
     plan = Plan(order, split, settings.batch_size, settings.seed, settings.drop_last, tokens=tokens)
     if augmenter:
         source = Augmented(source, augmenter)
+    if batches.extras:
+        source = WithExtras(source, batches.extras)
     loader = Loader(source, plan, settings.workers, find_run)
     if batches.dataset is not None:
         loader.dataset = batches.dataset

@@ -35,6 +35,7 @@ def prepare(
     report = Report(title, settings.ignore)
     metadata = resolve_metadata(kind, settings, restored)
     kept = restored.without(kind.replaced(restored))
+    only_predicts = only_predicts and kind.predict_split is None
     context = Context(settings, kept, metadata, report, only_predicts)
 
     items = _open(kind, context)
@@ -46,6 +47,10 @@ def prepare(
     selection.refuse_empty(items)
     splits = context.splits
     splits.update(_split(kind.rows(items, context), "val" in kind.streamed, context))
+    if kind.predict_split is not None:
+        if kind.predict_split not in splits:
+            raise DataError(f"predict_split is {kind.predict_split!r}, but there is no such split.")
+        splits["predict"] = splits[kind.predict_split]
 
     statistics = restored_statistics(kind, restored)
     if statistics is None:
@@ -72,6 +77,11 @@ def carry_over(
 
 
 def _open(kind: Kind, context: Context) -> Splits:
+    if (new_labels := context.settings.exclusions.new_labels) and not kind.can_relabel:
+        raise DataError(
+            f"exclude relabels {min(new_labels)}, which only ImageFolderDataModule can do. "
+            "Correct the label in the data, and change the action to keep."
+        )
     items, report = dict(kind.open(context)), context.report
     if not context.only_predicts:  # Data to predict on often has fewer columns.
         report.ledger.refuse_needless_ignores()

@@ -45,7 +45,8 @@ class SharedArguments(ArgumentGroup):
         worker_type: Whether workers are threads or processes.
         drop: Kinds of flagged samples to drop as well.
         exclude: Items to leave out, named as in `report`, or row numbers of the training data.
-            Or an issues.csv: its items are left out, unless their action is changed to "keep".
+            Or an issues.csv: its items are left out, unless their action is changed to "keep"
+            or, for an image folder, to a new label as in "label=cat".
         ignore: Columns and keys of the input to leave out on purpose.
         scorers: Your own checks by name, each a function of a `Sample` or a `Scorer`. What they
             find is flagged under that name, which `drop` accepts.
@@ -100,14 +101,24 @@ class Settings:
 
     @classmethod
     def check(
-        cls, given: SharedArguments, classes: ClassSettings, flag_kinds: Collection[str]
+        cls,
+        given: SharedArguments,
+        classes: ClassSettings,
+        flag_kinds: Collection[str],
+        fold_column: str | None = None,
     ) -> Self:
         """`flag_kinds` are the built-in kinds of issue that `drop` may name."""
         scorers = named_scorers(given.scorers, flag_kinds)
         return cls(
             batch_size=checks.whole_number("batch_size", given.batch_size),
             seed=checks.optional_whole_number("seed", given.seed, least=None) or 0,
-            split_rule=SplitRule(given.val_split, given.split_seed, given.fold, given.num_folds),
+            split_rule=SplitRule(
+                given.val_split,
+                given.split_seed,
+                given.fold,
+                given.num_folds,
+                fold_column is not None,
+            ),
             subset=checks.optional_whole_number("subset", given.subset),
             shuffle=checks.switch("shuffle", given.shuffle),
             drop_last=checks.switch("drop_last", given.drop_last),

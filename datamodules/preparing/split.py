@@ -31,19 +31,23 @@ class SplitRule:
     split_seed: int
     fold: int | None
     num_folds: int | None
+    has_fold_column: bool = False
 
     def __post_init__(self) -> None:
         checks.whole_number("split_seed", self.split_seed, least=None)
         if self.val_split is not None:
             checks.number("val_split", self.val_split, below=1)
-        if (self.fold is None) != (self.num_folds is None):
+        checks.optional_whole_number("fold", self.fold, least=0)
+        checks.optional_whole_number("num_folds", self.num_folds, least=2)
+        if self.has_fold_column:
+            if self.fold is None:
+                raise DataError("fold_column needs fold, to say which fold is held out.")
+        elif (self.fold is None) != (self.num_folds is None):
             raise DataError("fold and num_folds go together: give both, or neither.")
-        if self.num_folds is not None:
-            checks.whole_number("num_folds", self.num_folds, least=2)
-            if checks.whole_number("fold", self.fold, least=0) >= self.num_folds:
-                raise DataError(f"fold must be from 0 to {self.num_folds - 1}, not {self.fold}.")
-            if self.val_split is not None:
-                raise DataError("fold takes the place of val_split: give only one of them.")
+        elif self.fold is not None and self.num_folds is not None and self.fold >= self.num_folds:
+            raise DataError(f"fold must be from 0 to {self.num_folds - 1}, not {self.fold}.")
+        if self.fold is not None and self.val_split is not None:
+            raise DataError("fold takes the place of val_split: give only one of them.")
 
     def count(self, total: int) -> int:
         """How many of `total` rows `val_split` asks for."""
@@ -55,6 +59,9 @@ class SplitRule:
 
     def held_out(self, part: SplitData[Any]) -> np.ndarray | Scattered:
         """The validation rows: stratified, with rows of one key together."""
+        if part.in_fold is not None:
+            rows = part.rows.array()
+            return rows[part.in_fold[rows]]
         key = derive_key("split", self.split_seed)
         if self.num_folds is not None:
             rows = _Ranking(part, part.rows.array(), key).fold(self.fold or 0, self.num_folds)
@@ -84,6 +91,10 @@ def hold_out_tail(whole: SplitData[Any], rule: SplitRule) -> tuple[SplitData[Any
             raise DataError(f"{total:,} samples do not fill num_folds={rule.num_folds} folds.")
         fold = rule.fold or 0
         start, stop = (total * edge // rule.num_folds for edge in (fold, fold + 1))
+    if whole.times is not None:
+        rows = whole.rows.array()
+        stretch = rows[np.argsort(whole.times[rows], kind="stable")[start:stop]]
+        return whole.without(stretch), whole.only(stretch)
     held_out = whole.only(whole.rows.between(start, stop))
     if start < stop:
         start, stop = max(start - whole.gap, 0), min(stop + whole.gap, total)

@@ -62,6 +62,8 @@ class SplitData(Generic[T]):
         hold_out: Which rows a validation split takes: "random" ones, or the "tail".
         gap: With "tail", how many rows on either side of the held-out ones overlap them, and so
             are not trained on.
+        times: With "tail", each row's place in time. By default its number.
+        in_fold: Marks the rows to hold out, where the data gives its own folds.
         variants: Gives the extra rows, such as reworded chats, that join these training rows.
         rows_to_predict: The rows to predict when no data was given for that, if they are more
             than `rows`: each file should get an answer, even a copy or one without a label.
@@ -79,6 +81,8 @@ class SplitData(Generic[T]):
     gap: int = 0
     variants: Callable[[np.ndarray], np.ndarray] | None = None
     rows_to_predict: Rows | None = None
+    times: np.ndarray | None = None
+    in_fold: np.ndarray | None = None
     amounts: ClassAmounts | None = None
 
     @classmethod

@@ -14,14 +14,14 @@ from datamodules.targets.missing import cell_text
 Columns = dict[str, list[Any]]
 
 # A column with one of the first names is preferred to one with a name of the second sort.
-_PLAIN_LABEL_NAMES = (
+PLAIN_LABEL_NAMES = (
     *("label", "labels", "class", "classes", "class_name", "label_name", "target", "targets"),
 )
 _LIKELY_LABEL_NAMES = (
     *("category", "categories", "tags", "finding_labels", "class_id", "label_id", "category_id"),
     *("species", "breed", "diagnosis", "dx", "tag", "fine_label", "y"),
 )
-LABEL_NAMES = (*_PLAIN_LABEL_NAMES, *_LIKELY_LABEL_NAMES)
+LABEL_NAMES = (*PLAIN_LABEL_NAMES, *_LIKELY_LABEL_NAMES)
 YES = frozenset(("1", "1,0", "true", "yes"))
 NO = frozenset(("0", "0,0", "false", "no", ""))
 
@@ -58,7 +58,7 @@ def require_column(columns: Columns, name: str, argument: str, where: str) -> st
 def possible_label_columns(columns: Columns) -> list[str]:
     """The columns that are named like labels, or else all that are not ids or notes."""
     others = [name for name in columns if not _NO_LABEL.search(name)] or list(columns)
-    for names in (_PLAIN_LABEL_NAMES, _LIKELY_LABEL_NAMES):
+    for names in (PLAIN_LABEL_NAMES, _LIKELY_LABEL_NAMES):
         found = (find_column(columns, [name]) for name in names)
         if named := list(dict.fromkeys(filter(None, found))):
             # One class among many may happen to be called "y" or "target".

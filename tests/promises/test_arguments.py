@@ -39,6 +39,7 @@ OTHER_VALUES = {
     **{"resize": "stretch", "value_range": (0, 100), "crop_scale": (0.5, 0.6), "max_size": 8},
     **{"crop_pct": 0.8, "interpolation": "bicubic", "repeats": 2, "views": 2},
     **{"storage": "jpeg", "jpeg_quality": 30, "clean": False, "group_by": "(.)"},
+    **{"label_pattern": r"(\d)\.", "extras": ["index"], "fold_column": "x", "predict_split": "val"},
     **{"image_column": "x", "label_column": "x", "label_separator": ";"},
     **{"labels": np.arange(50) % 2, "val_labels": [0], "test_labels": [0]},
     **{"shape": (-1, 4), "dtype": "uint32", "label_dtype": "int8", "task": "regression"},

@@ -13,6 +13,7 @@ from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable, read_file
 from datamodules.images.listing.folder_names import folder_labels, image_places
 from datamodules.images.listing.image_files import ImageFiles, find_images
+from datamodules.images.listing.label_sources import LabelSource
 from datamodules.images.listing.listing import Listing, PackedNames
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.other_layouts import find_masks, mask_error, unused_annotations
@@ -74,31 +75,37 @@ def is_denied(path: str) -> bool:
     return not os.access(path, os.R_OK, effective_ids=effective_ids) and os.path.exists(path)
 
 
+def folders_of(place: Path | list[Path]) -> list[Path]:
+    return place if isinstance(place, list) else [place]
+
+
 def list_folders(
-    roots: Mapping[str, Path],
+    roots: Mapping[str, Path | list[Path]],
     cache_root: Path,
     options: LabelOptions,
     report: Report,
-    label_files: Mapping[str | None, File] | None,
+    label_files: Mapping[str | None, LabelSource] | None,
 ) -> Listing:
     """Lists each split's folder, and labels each image by its class folder.
 
     Args:
-        roots: The folder of each split that the user named. That of "train" may hold the others.
+        roots: The folders of each split that the user named. Those of "train" may hold the others.
         cache_root: Never listed, even if it lies among the images.
         options: Its classes are known to be classes, even if they look like splits.
         report: Gets what is passed over or assumed.
         label_files: By split, or under None one for all. None if there are to be no labels.
     """
     by_folder = label_files is not None and not label_files.keys() & {None, "train"}
-    prefixes = [os.path.join(root, "") for root in roots.values()]
+    pairs = [(split, root) for split, place in roots.items() for root in folders_of(place)]
+    all_roots = [root for _, root in pairs]
+    prefixes = [os.path.join(root, "") for root in all_roots]
     ends: list[int] = []
     versions: list[np.ndarray] = []
     short_names: list[str] = []
     places: list[tuple[Any, str]] = []
     found_in: dict[str, ImageFiles] = {}
-    for given, root in roots.items():
-        found = found_in[given] = find_images(root, leave_out=(cache_root, *roots.values()))
+    for given, root in pairs:
+        found = found_in[given] = find_images(root, leave_out=(cache_root, *all_roots))
         _report_other_files(found, given, (label_files or {}).values(), report)
         masks = find_masks(found) if by_folder and given != "predict" else {}
         if masks and not options.confirms_classes:
@@ -128,7 +135,7 @@ def list_folders(
         objection = unused_annotations(found_in["train"])
     names = PackedNames(short_names)
     return Listing(
-        source=", ".join(map(str, roots.values())),
+        source=", ".join(map(str, all_roots)),
         originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions)),
         short_names=names,
         splits=splits,
@@ -166,9 +173,9 @@ def list_files(
 
 
 def _report_other_files(
-    found: ImageFiles, split: str, label_files: Iterable[File], report: Report
+    found: ImageFiles, split: str, label_files: Iterable[LabelSource], report: Report
 ) -> None:
-    in_use = {os.path.abspath(file.path) for file in label_files}
+    in_use = {os.path.abspath(file.path) for file in label_files if isinstance(file, File)}
     reasons = {os.path.join(found.root.path, name): why for name, why in found.skipped.items()}
     paths = [path for path in reasons if path not in in_use]
     report.add("non-image", "skipped", split, paths, [reasons[path] for path in paths])

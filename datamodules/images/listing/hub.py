@@ -25,7 +25,9 @@ from datamodules.images.listing.options import IF_CLASSES, LabelOptions
 from datamodules.images.listing.split_column import may_hold_splits, take_splits
 from datamodules.images.listing.table_labels import (
     account_for_columns,
+    further_columns,
     may_mark_rows,
+    numeric_labels,
     pick_label_columns,
 )
 from datamodules.loading.hashing import hash_names
@@ -193,7 +195,15 @@ def list_rows(
     if group_column := find_column(features, filter(None, [options.group_by])):
         listing.groups = list(map(cell_text, column_cells(tables, group_column)))
         used.append(group_column)
-    if has_labels:
+    for name, column in further_columns(first, options, _WHERE).items():
+        listing.cells[name] = column_cells(tables, column)
+        used.append(column)
+    if has_labels and options.regresses:
+        candidates = {name: cells for name, cells in first.items() if name not in used}
+        names = pick_label_columns(first if options.label_column else candidates, options, _WHERE)
+        _fill_in_values(listing, {name: column_cells(tables, name) for name in names}, options)
+        used += names
+    elif has_labels:
         used += _fill_in_labels(listing, tables, features, first, options)
     unused = {name: cells for name, cells in first.items() if name not in used}
     unused |= {name: column_cells(tables, name) for name in unused if may_mark_rows(name)}
@@ -312,6 +322,12 @@ def column_cells(tables: Sequence[SplitTable], name: str) -> list[Any]:
     return cells
 
 
+def _fill_in_values(listing: Listing, chosen: Columns, options: LabelOptions) -> bool:
+    """Returns whether the labels are numbers."""
+    listing.values = numeric_labels(chosen, listing.short_names, options, listing.report, _WHERE)
+    return listing.values is not None
+
+
 def _fill_in_labels(
     listing: Listing,
     tables: Sequence[SplitTable],
@@ -336,6 +352,8 @@ def _fill_in_labels(
     if set(possible) <= set(typed):  # The data set itself says that they are classes.
         options = replace(options, task="classification")
     columns = {name: columns[name] for name in pick_label_columns(columns, options, _WHERE)}
+    if _fill_in_values(listing, columns, options):
+        return list(columns)
     name, *others = columns
     if not others and (declared := _class_names(features[name])):
         listing.labels = [

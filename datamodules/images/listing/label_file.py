@@ -8,10 +8,12 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.images.formats import IMAGE_SUFFIXES
+from datamodules.images.listing.label_sources import LabelFrame
 from datamodules.images.listing.matching import is_image_name
 from datamodules.sources.files import File
 from datamodules.sources.json_files import read_json
 from datamodules.sources.ledger import Ledger
+from datamodules.sources.parquet import open_parquet
 from datamodules.sources.records import JSON_FORMATS
 from datamodules.sources.tables import (
     DELIMITERS,
@@ -31,7 +33,7 @@ _SAVE_A_TABLE = "For classes, save a table with an image and its label in each r
 
 
 def read_columns(
-    file: File, known: Collection[str], is_image: Callable[[str], bool], ledger: Ledger
+    file: File | LabelFrame, known: Collection[str], is_image: Callable[[str], bool], ledger: Ledger
 ) -> Columns:
     """The file's columns by name. Those without a name are called "column 1" and so on.
 
@@ -41,23 +43,36 @@ def read_columns(
         is_image: Whether a cell names an image, which shows that a first row is no header.
         ledger: Gets the keys of a JSON file that hold no rows.
     """
-    if file.format in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
+    if isinstance(file, LabelFrame):
+        columns = file.columns()
+    else:
+        columns = _read_file(file, known, is_image, ledger)
+    if not any(columns.values()):
+        raise DataError(f"{file} has no rows. It needs one for each image.")
+    return columns
+
+
+def _read_file(
+    file: File, known: Collection[str], is_image: Callable[[str], bool], ledger: Ledger
+) -> Columns:
+    if file.format in (".xlsx", ".xls", ".ods", ".numbers"):
         raise DataError(
-            f"{file} is a {file.format} file. Save the labels as CSV, TSV, JSON or JSONL."
+            f"{file} is a {file.format} file. Save the labels as CSV, TSV, JSON or parquet."
         )
     if file.format in (".yaml", ".yml", ".xml"):
         evidence = f"{file} is a {file.format} file, as the YOLO and Pascal VOC layouts have"
         raise other_task_error("detection", evidence, _SAVE_A_TABLE)
+    if file.format == ".parquet":
+        with open_parquet(file) as parquet:
+            columns = parquet.read().to_pydict()
+        # pandas saves an index without a name like this.
+        return {re.sub(r"__index_level_(\d+)__", r"level_\1", n): c for n, c in columns.items()}
     if file.format in JSON_FORMATS:
-        columns = _from_records(_json_records(file, ledger), file)
-    elif rows := _spaced_rows(file, is_image):
-        columns = _from_spaced_rows(rows, known, is_image, file)
-    else:
-        table = read_table(file, known, lambda cell: is_image_name(cell) or is_image(cell))
-        columns = _from_rows(table.columns, [cells for _, cells in table.rows()], file)
-    if not any(columns.values()):
-        raise DataError(f"{file} has no rows. It needs one for each image.")
-    return columns
+        return _from_records(_json_records(file, ledger), file)
+    if rows := _spaced_rows(file, is_image):
+        return _from_spaced_rows(rows, known, is_image, file)
+    table = read_table(file, known, lambda cell: is_image_name(cell) or is_image(cell))
+    return _from_rows(table.columns, [cells for _, cells in table.rows()], file)
 
 
 def _from_rows(header: list[str], rows: list[list[str]], file: File) -> Columns:

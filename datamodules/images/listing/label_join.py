@@ -3,24 +3,40 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
+
+import numpy as np
 
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing.image_column import IMAGE_NAMES, find_image_column, is_row_index
 from datamodules.images.listing.label_file import read_columns
+from datamodules.images.listing.label_sources import LabelFrame, LabelSource, NamePattern
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import FileFinder, id_text
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.other_columns import refuse_boxes_and_masks
 from datamodules.images.listing.split_column import take_splits
-from datamodules.images.listing.table_labels import account_for_columns, pick_label_columns
+from datamodules.images.listing.table_labels import (
+    account_for_columns,
+    further_columns,
+    numeric_labels,
+    pick_label_columns,
+)
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 from datamodules.targets.classes import Label
-from datamodules.targets.label_columns import LABEL_NAMES, Columns, find_column, read_labels
+from datamodules.targets.label_columns import (
+    LABEL_NAMES,
+    PLAIN_LABEL_NAMES,
+    Columns,
+    find_column,
+    read_labels,
+)
 from datamodules.targets.missing import cell_text
 from datamodules.targets.spelling import respelt, usual_spellings
+from datamodules.targets.values import Values
 
 
 @dataclass
@@ -54,35 +70,99 @@ class _Rows:
             cells += [None] * (len(self.ids) - len(cells))
 
 
-def join_labels(listing: Listing, files: Mapping[str | None, File], options: LabelOptions) -> None:
+def join_labels(
+    listing: Listing, sources: Mapping[str | None, LabelSource], options: LabelOptions
+) -> None:
     """Fills in `listing` from label files, each for one split or, under None, for any.
 
     A split in which no row names an image keeps the labels of its class folders.
     """
-    report, where = listing.report, " and ".join(dict.fromkeys(f.name for f in files.values()))
-    finder = _finder(listing, files)
-    rows = _Rows()
-    for split in sorted(files, key=lambda split: split != "train"):
-        rows.extend(_read_file(files[split], split, finder, options, report.ledger))
-    rows_of_file = _rows_of_files(listing, finder, rows.ids, rows.splits, where)
-    for file, own_rows in rows_of_file.items():
-        if named := [split for row in own_rows if (split := rows.splits[row])]:
-            # An image that is listed for both training and evaluation must not be trained on.
-            listing.splits[file] = min(named, key=("test", "val", "train", "predict").index)
+    report, where = listing.report, " and ".join(dict.fromkeys(s.name for s in sources.values()))
+    rows, rows_of_file = _read_rows(listing, sources, options, where)
+    listing.table_rows = np.full(len(listing.splits), -1)
+    listing.table_rows[list(rows_of_file)] = [own[0] for own in rows_of_file.values()]
+    listing.labels_select = True
+    listing.why_unlabelled = f"no row of {where} gives it a label"
+    if options.label_pattern is not None:
+        listing.why_unlabelled = "its name does not fit label_pattern"
 
+    further = further_columns(rows.columns, options, where)
+    for name, column in further.items():
+        cells = rows.columns[column]
+        listing.cells[name] = [cells[at] if at >= 0 else None for at in listing.table_rows.tolist()]
+    for column in set(further.values()):
+        other_uses = [*PLAIN_LABEL_NAMES, *options.label_columns, *filter(None, [options.group_by])]
+        if not find_column([column], other_uses):
+            del rows.columns[column]
     group_column = find_column(rows.columns, filter(None, [options.group_by]))
     if group_column:
-        cells = {file: rows.columns[group_column][own[0]] for file, own in rows_of_file.items()}
-        listing.groups = [cell_text(cells.get(file)) for file in range(len(listing.splits))]
+        groups = {file: rows.columns[group_column][own[0]] for file, own in rows_of_file.items()}
+        listing.groups = [cell_text(groups.get(file)) for file in range(len(listing.splits))]
         if options.label_column is None and len(rows.columns) > 1:
             del rows.columns[group_column]
 
     # Only rows that name an image have a say, not a row of totals or units.
     used = [row for own_rows in rows_of_file.values() for row in own_rows]
     columns = {name: [cells[row] for row in used] for name, cells in rows.columns.items()}
+    if further and not columns and options.label_column is None:
+        # The table only adds to the labels that the folders give.
+        listing.labels_select, listing.why_unlabelled = False, "it lies beside the class folders"
+        return
     chosen = {name: columns.pop(name) for name in pick_label_columns(columns, options, where)}
-    columns.pop(group_column or "", None)
+    for column in (group_column or "", *further.values()):
+        columns.pop(column, None)
     account_for_columns(columns, options, report, where)
+    if values := numeric_labels(chosen, [rows.ids[row] for row in used], options, report, where):
+        _join_values(listing, values, rows_of_file, where)
+    else:
+        _join_classes(listing, chosen, rows_of_file, options, where)
+
+
+def _read_rows(
+    listing: Listing, sources: Mapping[str | None, LabelSource], options: LabelOptions, where: str
+) -> tuple[_Rows, dict[int, list[int]]]:
+    """All rows, and those that mean each file. It moves files to the splits that rows name."""
+    ledger = listing.report.ledger
+    if isinstance(pattern := sources.get(None), NamePattern):
+        files, columns = pattern.match(listing.short_names)
+        names = [listing.short_names[file] for file in files]
+        rows = _Rows(names, [None] * len(files), ledger.open(columns))
+        return rows, {file: [row] for row, file in enumerate(files)}
+    finder, rows = _finder(listing, sources), _Rows()
+    for split in sorted(sources, key=lambda split: split != "train"):
+        table = cast(File | LabelFrame, sources[split])
+        rows.extend(_read_file(table, split, finder, options, ledger))
+    rows_of_file = _rows_of_files(listing, finder, rows.ids, rows.splits, where)
+    for file, own_rows in rows_of_file.items():
+        if named := [split for row in own_rows if (split := rows.splits[row])]:
+            # An image that is listed for both training and evaluation must not be trained on.
+            listing.splits[file] = min(named, key=("test", "val", "train", "predict").index)
+    return rows, rows_of_file
+
+
+def _join_values(
+    listing: Listing, values: Values, rows_of_file: dict[int, list[int]], where: str
+) -> None:
+    """`values` has the rows of one file after those of another."""
+    files = np.repeat(list(rows_of_file), list(map(len, rows_of_file.values())))
+    table = np.full((len(listing.splits), len(values.names)), np.nan, np.float32)
+    is_whole = ~np.isnan(values.table).any(1)
+    table[files] = values.table
+    table[files[is_whole]] = values.table[is_whole]  # Such a row outweighs one with a gap.
+    for file in files[is_whole & (table[files] != values.table).any(1)].tolist():
+        listing.disputed[file] = f"{where} gives it different values in several rows"
+    listing.values, listing.labels = replace(values, table=table), [None] * len(table)
+
+
+def _join_classes(
+    listing: Listing,
+    chosen: Columns,
+    rows_of_file: dict[int, list[int]],
+    options: LabelOptions,
+    where: str,
+) -> None:
+    """`chosen` has the rows of one file after those of another."""
+    report, used = listing.report, [row for own_rows in rows_of_file.values() for row in own_rows]
     labels = read_labels(chosen, options.label_separator, where)
     if not any(labels.values):
         raise DataError(f"The labels in {labels.description} are all empty. See label_column.")
@@ -97,8 +177,6 @@ def join_labels(listing: Listing, files: Mapping[str | None, File], options: Lab
         )
     label_of_row = dict(zip(used, respelt(labels.values, spellings), strict=True))
     listing.declared_classes = folder_classes or labels.classes
-    listing.labels_select = True
-    listing.why_unlabelled = f"no row of {where} gives it a label"
     for file, own_rows in rows_of_file.items():
         given = {label_of_row[row] for row in own_rows} - {None}
         listing.labels[file] = _merged(given)
@@ -108,7 +186,7 @@ def join_labels(listing: Listing, files: Mapping[str | None, File], options: Lab
     _drop_foreign_folder_labels(listing, rows_of_file)
 
 
-def _finder(listing: Listing, files: Mapping[str | None, File]) -> FileFinder:
+def _finder(listing: Listing, files: Mapping[str | None, LabelSource]) -> FileFinder:
     """If each file is for a held-out split with its own folder, no id means a training image."""
     has_own_folders = "train" not in files and set(files) <= set(listing.splits)
     among = (row for row, own in enumerate(listing.splits) if own in files or not has_own_folders)
@@ -117,7 +195,11 @@ def _finder(listing: Listing, files: Mapping[str | None, File]) -> FileFinder:
 
 
 def _read_file(
-    file: File, split: str | None, finder: FileFinder, options: LabelOptions, ledger: Ledger
+    file: File | LabelFrame,
+    split: str | None,
+    finder: FileFinder,
+    options: LabelOptions,
+    ledger: Ledger,
 ) -> _Rows:
     named = (*options.reserved_columns, *filter(None, [options.image_column]))
     known = (*IMAGE_NAMES, *LABEL_NAMES, *named)

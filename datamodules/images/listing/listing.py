@@ -15,6 +15,7 @@ from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
 from datamodules.targets.classes import Label, class_numbers, in_numeric_order, multi_hot, names_in
 from datamodules.targets.spelling import respelt, same_letters
+from datamodules.targets.values import Values
 
 _NAMES_AT_ONCE = 4096
 
@@ -72,6 +73,9 @@ class Listing:
         splits: "train", "val", "test" or "predict".
         labels: Text, as found.
         declared_classes: The classes in the data's own order, if it gives one.
+        values: The labels, if they are numbers. `labels` then has none.
+        cells: By name, the columns that `extras` and `fold_column` ask for.
+        table_rows: Each image's first row in the label file, or -1.
         groups: The cells of the `group_by` column, if that is a column.
         why_unlabelled: The reason to report for an image without a label.
         labels_select: The labels come from a table, which may list only some images on purpose.
@@ -93,6 +97,9 @@ class Listing:
     roots: Sequence[str] = ()
     objection: DataError | None = None
     report: Report = field(default_factory=Report)
+    values: Values | None = None
+    cells: dict[str, list[Any]] = field(default_factory=dict)
+    table_rows: np.ndarray | None = None
 
     def raise_objection(self) -> None:
         if self.objection is not None:
@@ -100,6 +107,13 @@ class Listing:
 
     def rows_of(self, split: str) -> np.ndarray:
         return np.flatnonzero([own == split for own in self.splits])
+
+    def is_in_table(self, row: int) -> bool:
+        return self.labels_select and (self.table_rows is None or self.table_rows[row] >= 0)
+
+    @property
+    def has_classes(self) -> bool:
+        return any(label is not None for label in self.labels)
 
     @property
     def multi_label(self) -> bool:

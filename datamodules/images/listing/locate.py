@@ -11,8 +11,9 @@ from typing import Any, Protocol
 from datamodules.cache import Cache
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.listing import hub
-from datamodules.images.listing.folders import list_folders
+from datamodules.images.listing.folders import folders_of, list_folders
 from datamodules.images.listing.label_join import join_labels
+from datamodules.images.listing.label_sources import LabelFrame, LabelSource, NamePattern
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import is_image_name
 from datamodules.images.listing.options import LabelOptions
@@ -20,9 +21,16 @@ from datamodules.preparing.report import Report
 from datamodules.sources import folders
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files, matches_something
-from datamodules.sources.hub import is_hub_name, is_saved_dataset, load_from_hub, load_saved
+from datamodules.sources.hub import (
+    is_hub_name,
+    is_instance,
+    is_saved_dataset,
+    load_from_hub,
+    load_saved,
+)
 from datamodules.sources.splits import split_named
 from datamodules.targets.tasks import NEEDS
+from datamodules.targets.values import read_values
 
 
 class HubData(Protocol):
@@ -42,21 +50,34 @@ class HubName:
     name: str
 
 
-def locate_all(root: Any, labels: Any, others: Mapping[str, Any]) -> dict[str, Any]:
-    """The place of each split that was given. A wrong path fails here, before any work."""
-    places = {"train": locate("root", root)}
-    places |= {split: locate(split, given) for split, given in others.items() if given is not None}
-    if isinstance(places["train"], Path) and not (isinstance(labels, str) and "." not in labels):
+def locate_all(
+    root: Any, labels: Any, others: Mapping[str, Any], several_folders: bool = False
+) -> dict[str, Any]:
+    """The place of each split that was given. A wrong path fails here, before any work.
+
+    With `several_folders`, a place may also be a list of `Path`.
+    """
+    places = {"train": locate("root", root, several_folders)}
+    for split, given in others.items():
+        if given is not None:
+            places[split] = locate(split, given, several_folders)
+    may_be_column = isinstance(labels, str) and "." not in labels
+    if isinstance(places["train"], Path | list) and not may_be_column:
         locate_labels(labels, places["train"])
     return places
 
 
-def locate(argument: str, given: Any) -> Any:
+def locate(argument: str, given: Any, several_folders: bool = False) -> Any:
     """A folder's `Path`, `Parquet`, a `HubName`, or else the object itself. Nothing is read yet."""
     if isinstance(given, list | tuple):
         found = [locate(argument, one) for one in given]
+        if found and several_folders and all(isinstance(one, Path) for one in found):
+            if len({folder.resolve() for folder in found}) < len(found):
+                raise DataError(f"{argument} names a folder twice. Name each once.")
+            return found
         if not found or not all(isinstance(one, Parquet) for one in found):
-            raise DataError(f"A list as {argument} must name parquet files.")
+            also = ", or else folders of images" if several_folders else ""
+            raise DataError(f"A list as {argument} must name parquet files{also}.")
         return Parquet([file for one in found for file in one.files])
     if isinstance(given, Mapping) or hasattr(given, "features"):
         return given
@@ -84,32 +105,51 @@ def locate(argument: str, given: Any) -> Any:
     )
 
 
-def locate_labels(labels: Any, root: Any) -> dict[str | None, File]:
-    """The label file of each split, or under None one for all. It may lie inside the root."""
+def locate_labels(labels: Any, root: Path | list[Path]) -> dict[str | None, LabelSource]:
+    """The table of labels of each split, or under None one for all."""
     if labels is None or labels is False:
         return {}
-    files: dict[str | None, File] = {}
+    tables: dict[str | None, LabelSource] = {}
     for key, given in labels.items() if isinstance(labels, Mapping) else [(None, labels)]:
         split = None if key is None else split_named(str(key))
-        if not isinstance(given, str | os.PathLike) or (key is not None and split is None):
+        is_frame = _is_frame(given)
+        if not (is_frame or isinstance(given, str | os.PathLike)) or (
+            key is not None and not split
+        ):
             raise DataError(
-                "labels must be a file, or files by split as in "
+                "labels must be a file or a pandas DataFrame, or such by split as in "
                 f"{{'train': 'train.csv', 'val': 'val.csv'}}, not {str(labels)[:80]}."
             )
-        places = [Path(given).expanduser().absolute(), root / given]
-        if not any(map(Path.is_file, places)) and any(map(Path.is_dir, places)):
-            raise DataError(
-                f"labels={str(given)!r} is a folder, but classes come from one file. A folder of "
-                f"masks needs {NEEDS['segmentation']}, and one of boxes {NEEDS['detection']}."
-            )
-        if not (found := [place for place in places if place.is_file()]):
-            raise MissingFileError(
-                f"The label file {given} is neither in {Path.cwd()} nor in {root}."
-            )
-        if split in files:
+        if split in tables:
             raise DataError(f"labels gives two files for the {split} split. Join them into one.")
-        files[split] = File.at(found[0])
-    return files
+        tables[split] = LabelFrame(given) if is_frame else _label_file(given, folders_of(root))
+    return tables
+
+
+def _is_frame(labels: Any) -> bool:
+    return any(is_instance(labels, "pandas", name) for name in ("DataFrame", "Series"))
+
+
+def _label_file(given: str | os.PathLike, roots: list[Path]) -> File:
+    """It lies in the working folder, or else inside a root."""
+    places = [Path(given).expanduser().absolute(), *(root / given for root in roots)]
+    found = [place for place in places if place.is_file()]
+    if not found and any(map(Path.is_dir, places)):
+        raise DataError(
+            f"labels={str(given)!r} is a folder, but classes come from one file. A folder of "
+            f"masks needs {NEEDS['segmentation']}, and one of boxes {NEEDS['detection']}."
+        )
+    if not found:
+        folders = " or ".join(map(str, roots))
+        raise MissingFileError(
+            f"The label file {given} is neither in {Path.cwd()} nor in {folders}."
+        )
+    if len(found) > 1 and not places[0].is_file():
+        raise DataError(
+            f"labels={str(given)!r} may be {found[0]} or {found[1]}. Join them into one table, "
+            "and give its full path."
+        )
+    return File.at(found[0])
 
 
 @contextmanager
@@ -145,11 +185,13 @@ def list_images(
     tables = data_set_tables(places, cache, report)
     if tables is None:
         listing = _list_files(places, labels, options, cache, report)
+    elif options.label_pattern is not None or _is_frame(labels):
+        raise DataError("The labels of a data set come from its columns. Name one as labels=.")
     else:
         options = replace(options, label_column=labels) if labels else options
         listing = hub.list_rows(tables, options, labels is not False, report)
     listing.encode_accents_like(listing.declared_classes or options.classes)
-    if options.task is None and any(label is not None for label in listing.labels):
+    if options.task is None and listing.has_classes:
         task = "multi-label classification" if listing.multi_label else "classification"
         report.ledger.guess("the task", task, "task= or labels=False")
     return listing
@@ -160,7 +202,7 @@ def data_set_tables(
 ) -> list[hub.SplitTable] | None:
     """The splits of Hugging Face data sets, or None if the places are folders of image files."""
     places = {split: _data_set_inside(place, cache) or place for split, place in places.items()}
-    are_folders = [isinstance(place, Path) for place in places.values()]
+    are_folders = [isinstance(place, Path | list) for place in places.values()]
     if all(are_folders):
         return None
     if any(are_folders):
@@ -174,18 +216,40 @@ def data_set_tables(
 
 
 def _list_files(
-    roots: Mapping[str, Path], labels: Any, options: LabelOptions, cache: Cache, report: Report
+    roots: Mapping[str, Any], labels: Any, options: LabelOptions, cache: Cache, report: Report
 ) -> Listing:
-    files = locate_labels(labels, roots["train"])
+    tables = locate_labels(labels, roots["train"])
+    if options.label_pattern is not None:
+        if labels is not None or options.image_column is not None:
+            raise DataError("label_pattern takes the place of labels and image_column. Give one.")
+        tables = {None: NamePattern.of(options.label_pattern)}
     for name in ("image_column", "label_column", "label_separator"):
-        if not files and labels is not False and getattr(options, name) is not None:
+        if not tables and labels is not False and getattr(options, name) is not None:
             raise DataError(f"{name} needs a label file. Pass it as labels=.")
-    listing = list_folders(roots, cache.root, options, report, None if labels is False else files)
-    if files:
-        join_labels(listing, files, options)
-    elif any(label is not None for label in listing.labels):
+    if not tables and options.further_columns:
+        name, argument = next(iter(options.further_columns.items()))
+        raise DataError(f"{argument} names the column {name!r}. Pass a table with it as labels=.")
+    listing = list_folders(roots, cache.root, options, report, None if labels is False else tables)
+    if tables:
+        join_labels(listing, tables, options)
+    elif listing.has_classes:
         report.ledger.guess("the labels", "the names of the folders", "labels=")
+    if options.regresses and listing.values is None and labels is not False:
+        _regress_on_folder_names(listing)
     return listing
+
+
+def _regress_on_folder_names(listing: Listing) -> None:
+    """Images that are only to be predicted need no values, so a failure is no error yet."""
+    try:
+        if not listing.has_classes:
+            raise DataError("The images lie in no folders whose names could be the values.")
+        columns = {"label": listing.labels}
+        listing.values = read_values(columns, listing.short_names, "the folders' names")
+    except DataError as error:
+        advice = 'task="regression" needs a table as labels=, label_pattern=, or numbered folders.'
+        listing.objection = DataError(f"{advice} {error}")
+    listing.labels = [None] * len(listing.labels)
 
 
 def _data_set_inside(place: Any, cache: Cache) -> Any:

@@ -68,6 +68,8 @@ def refuse_other_targets(
     what = {"segmentation": "masks", "captioning": "captions", "regression": "measurements"}[task]
     example = _filled(columns[name])[0]
     evidence = f"The column {name!r} of {where} holds {what}, such as {example!r:.60}"
+    if task == "regression" and len(tasks) > 1 and otherwise == IF_CLASSES:
+        otherwise = 'If the columns are the chances of classes, pass task="classification".'
     raise other_task_error(task, evidence, otherwise)
 
 

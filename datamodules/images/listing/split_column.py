@@ -37,7 +37,7 @@ def take_splits(
     columns: Columns, options: LabelOptions, ledger: Ledger, where: str
 ) -> RowSplits | None:
     """Removes the split columns from `columns`, and returns each row's split."""
-    reserved = [*LABEL_NAMES, *options.label_columns]
+    reserved = [*LABEL_NAMES, *options.label_columns, *filter(None, [options.fold_column])]
     readings: dict[str, RowSplits] = {}
     flags: dict[str, RowSplits] = {}
     for name, cells in columns.items():

@@ -1,0 +1,59 @@
+"""The frames of a video: how to recognise them, and their order in time."""
+
+import re
+
+import numpy as np
+
+from datamodules.images.listing.listing import Listing
+from datamodules.images.storage.store import Store
+
+_FEWEST_FRAMES = 50
+_PAIRS_TO_TRY = 500
+# How far apart neighbours look, as a share of the distance between any two images.
+_NEIGHBOUR_DISTANCE = 0.6
+_NUMBER = re.compile(r"\d+")
+
+
+def look_like_frames(store: Store, rows: np.ndarray, labels: np.ndarray | None) -> bool:
+    """Whether images resemble the next in the listing far more than others of their class."""
+    if len(rows) < _FEWEST_FRAMES:
+        return False
+    classes = np.zeros(len(rows), np.int64) if labels is None else labels[rows]
+    order = np.argsort(classes, kind="stable")
+    rows, classes = rows[order], classes[order]
+    rng = np.random.default_rng(0)
+    places = rng.integers(0, len(rows) - 1, _PAIRS_TO_TRY)
+    starts, ends = (classes.searchsorted(classes[places], side) for side in ("left", "right"))  # type: ignore[call-overload]
+    hashes = store.records["measures"]["hash"]
+
+    def distance_to(others: np.ndarray) -> float:
+        differences = hashes[rows[places]].astype(np.float32) - hashes[rows[others]]
+        return float(np.median(np.linalg.norm(differences, axis=1)))
+
+    return distance_to(places + 1) < _NEIGHBOUR_DISTANCE * distance_to(rng.integers(starts, ends))
+
+
+def times(listing: Listing, rows: np.ndarray, class_folders: np.ndarray | None) -> np.ndarray:
+    """For each of the listing's rows, its time from 0 to 1 among `rows` of its class folder.
+
+    The numbers in the names give the order. If the names are not numbered, the label file does.
+    """
+    names = list(listing.originals.names)
+    series = {_NUMBER.sub("", names[row]) for row in rows.tolist()}
+    if listing.table_rows is not None and 2 * len(series) > len(rows):
+        rows = rows[np.argsort(listing.table_rows[rows], kind="stable")]
+    else:
+        rows = np.array(sorted(rows.tolist(), key=lambda row: _with_padded_numbers(names[row])))
+    found = np.zeros(len(names))
+    folders = np.zeros(len(rows), np.int64) if class_folders is None else class_folders[rows]
+    order = np.argsort(folders, kind="stable")
+    rows, folders = rows[order], folders[order]
+    places = np.arange(len(rows)) - folders.searchsorted(folders)
+    found[rows] = (places + 1) / np.bincount(folders)[folders]
+    if class_folders is not None:  # A class's only image stays in training.
+        found[rows[places == 0]] = 0
+    return found
+
+
+def _with_padded_numbers(name: str) -> str:
+    return _NUMBER.sub(lambda number: number[0].zfill(20), name)
