@@ -45,6 +45,7 @@ class Augmentation(Configured, ABC):
 
     needs_images = True  # False if it takes batches of any shape.
     needs_plain_pixels = False  # True if it clips to black and white, so precedes Normalize.
+    follows_normalize = False  # True if, in a group, it waits for a later Normalize.
     keeps_places = False  # True if it moves no pixel and ignores the labels.
     leaves_gaps = False  # True if some pixels of its result may come from outside the image.
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from augment.base import Augmentation, Batch
 from augment.checks import AugmentError, as_list, checks
 from augment.cutout import Cutout
+from augment.erasing import RandomErasing
 from augment.fields import Fields
 from augment.labels import mix_labels, soft_labels
 from augment.mixing import Mixing
@@ -73,7 +74,8 @@ class Group(Augmentation):
         return self._apply_steps(fields, rng)
 
     def _apply_steps(self, fields: Fields, rng: np.random.Generator) -> Fields:
-        waiting = deque(self.steps(len(fields.x), rng))
+        waiting = deque(_in_order(self.steps(len(fields.x), rng)))
+        is_own_copy = False  # Whether the images come straight from a Normalize.
         # Labels wait for the last of several mixes, as a later one may cover an earlier one's box.
         patches: Patches | None = None
         while waiting:
@@ -91,8 +93,11 @@ class Group(Augmentation):
                     fields = op.change_fields(fields, mix)
             elif normalize_follows and type(op) is Cutout:
                 fields = _normalize(waiting.popleft(), fields, op.draw(fields.x, rng))
+            elif is_own_copy and type(op) is RandomErasing:
+                fields = fields.change("image", op.change_in_place, op.draw(fields.x, rng))
             else:
                 fields = op.apply_to_fields(fields, rng)
+            is_own_copy = type(op) is Normalize
         if patches:
             return mix_labels(fields, patches, self.num_classes)
         return soft_labels(fields, self.num_classes) if self.mixes_labels else fields
@@ -101,6 +106,15 @@ class Group(Augmentation):
         other = copy.copy(self)
         other.ops = ops
         return other
+
+
+def _in_order(steps: list[Augmentation]) -> list[Augmentation]:
+    """Moves the steps that follow a Normalize to just behind the last one."""
+    if not any(step.follows_normalize for step in steps):
+        return steps
+    ends = [place + 1 for place, step in enumerate(steps) if isinstance(step, Normalize)]
+    end = max(ends, default=0)
+    return sorted(steps[:end], key=lambda step: step.follows_normalize) + steps[end:]
 
 
 def _normalize(op: Augmentation, fields: Fields, edit: Edit) -> Fields:
@@ -112,6 +126,7 @@ class Compose(Group):
     """Apply augmentations in order.
 
     `Normalize` shares one pass with a `MixUp`, `CutMix` or `Cutout` just before it.
+    `RandomErasing` waits until after a later `Normalize`.
 
     Args:
         ops: The augmentations.

@@ -8,22 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from augment.kernels.transfer import upload
 from augment.pixels.engines import engine
+from augment.pixels.parameters import Tones
 
-LEVELS = np.arange(256, dtype=np.uint8)
-
-
-def posterize(x: Tensor, bits: np.ndarray) -> Tensor:
-    """Keep the highest `bits` of each value."""
-    masks = (256 - 2 ** (8 - bits)).astype(np.uint8)
-    return _remap(x, lambda _: upload(x.device, LEVELS & masks[:, None, None])[0])
+TONE_CHANGES = ("posterize", "solarize", "lift_shadows")
 
 
-def solarize(x: Tensor, thresholds: np.ndarray) -> Tensor:
-    """Invert the values from `thresholds` (0 to 255) upwards."""
-    tables = np.where(thresholds[:, None, None] <= LEVELS, 255 - LEVELS, LEVELS)
-    return _remap(x, lambda _: upload(x.device, tables)[0])
+def retone(x: Tensor, names: np.ndarray, amounts: np.ndarray) -> Tensor:
+    """Give each image one of `TONE_CHANGES`.
+
+    "posterize" keeps so many of the highest bits. "solarize" inverts the levels from the amount
+    upwards. "lift_shadows" adds the amount, up to 128, to the levels below 128.
+    """
+    bits = np.where(names == "posterize", amounts, 8).clip(0, 8).astype(np.int64)
+    tones = Tones(
+        masks=(256 - 2 ** (8 - bits)).astype(np.uint8),
+        thresholds=np.where(names == "solarize", np.ceil(amounts), 256).astype(np.int16),
+        lifts=np.where(names == "lift_shadows", amounts, 0).astype(np.uint8),
+    )
+    return _in_8_bits(x, lambda levels: engine(levels).retone(levels, tones))
 
 
 def autocontrast(x: Tensor) -> Tensor:
@@ -37,11 +40,14 @@ def equalize(x: Tensor) -> Tensor:
 
 
 def _remap(x: Tensor, tables_for: Callable[[Tensor], Tensor]) -> Tensor:
-    """Look `x` up in tables of shape (batch, 1 or channels, 256). Floats go through 8 bits."""
-    if x.is_floating_point():
-        levels = (x.float() * 255).round().clamp(0, 255).byte()
-        return (_remap(levels, tables_for) / 255).to(x.dtype)
-    return engine(x).look_up(x, tables_for(x).expand(-1, x.shape[1], -1))
+    """Look `x` up in tables of shape (batch, channels, 256)."""
+    return _in_8_bits(x, lambda levels: engine(levels).look_up(levels, tables_for(levels)))
+
+
+def _in_8_bits(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    if not x.is_floating_point():
+        return change(x)
+    return (change((x.float() * 255).round().clamp(0, 255).byte()) / 255).to(x.dtype)
 
 
 def _stretching(x: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,39 @@ class Erase(NamedTuple):
 
 
 Edit = Blend | Paste | Erase  # What normalising can do in the same pass.
+
+
+class Overwrite(NamedTuple):
+    """Boxes that get new values.
+
+    Attributes:
+        samples: The image that each box lies in.
+        boxes: Rows of top, left, height and width.
+        values: Those of all boxes, end to end, each in the order (channels, height, width).
+    """
+
+    samples: np.ndarray
+    boxes: np.ndarray
+    values: np.ndarray
+
+    def regions(self, channels: int) -> Iterator[tuple[tuple[Any, ...], slice, tuple[int, ...]]]:
+        """For each box: its index into the batch, its part of `values`, and its shape."""
+        start = 0
+        for sample, box in zip(self.samples.tolist(), self.boxes.tolist(), strict=True):
+            top, left, height, width = box
+            index = sample, slice(None), slice(top, top + height), slice(left, left + width)
+            end = start + channels * height * width
+            yield index, slice(start, end), (channels, height, width)
+            start = end
+
+
+class Tones(NamedTuple):
+    """In image i, levels below 128 rise by `lifts[i]`, those from `thresholds[i]` upwards are
+    inverted, and only the bits in `masks[i]` are kept."""
+
+    masks: np.ndarray
+    thresholds: np.ndarray
+    lifts: np.ndarray
 
 
 class Scaling(NamedTuple):

@@ -22,6 +22,13 @@ EVERY_OP = [
     A.CutMix(num_classes=10),
     A.Mosaic(num_classes=10, p=0.8),
     A.TrivialAugment(interpolation="bilinear"),
+    A.RandAugment(),
+    A.AutoAugment("3a"),
+    A.RandomErasing(0.6, count=2),
+    A.GaussianBlur(p=0.7),
+    A.Grayscale(0.5),
+    A.Solarize(p=0.5),
+    A.Hue(0.4),
     A.OneOf([A.MixUp(num_classes=10), A.CutMix(), A.Flip()]),
     A.Compose([A.Crop(), A.Flip(), A.CutMix(), A.MixUp()]).with_num_classes(10),
 ]

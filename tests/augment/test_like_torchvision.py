@@ -9,7 +9,7 @@ import torchvision.transforms.v2.functional as F
 from torchvision.transforms import InterpolationMode, v2
 
 import augment as A
-from augment.trivial import OPERATIONS
+from augment.policies.trivial import OPERATIONS
 from tests.augment.batches import levels_apart, noise, rng
 
 BILINEAR, NEAREST = InterpolationMode.BILINEAR, InterpolationMode.NEAREST
@@ -123,7 +123,7 @@ def test_each_operation_of_trivial_augment(x, name):
     )
     bins = np.array([0, 7, -13, 19, -23, 30])
     op = A.TrivialAugment(interpolation="bilinear")
-    ours = op.apply_operations(x, np.array([name] * 6), bins / 30)
+    ours = op.change_images(x, (np.array([name] * 6), bins / 30))
     for image, result, step in zip(x, ours, bins, strict=True):
         magnitude = 0.0 if magnitudes is None else float(magnitudes[abs(step)])
         magnitude = math.copysign(magnitude, step) if signed else magnitude
@@ -133,10 +133,8 @@ def test_each_operation_of_trivial_augment(x, name):
         assert levels_apart(result, theirs).max() <= 1.001
 
 
-def test_trivial_augment_draws_its_operations_evenly(monkeypatch):
-    op, seen = A.TrivialAugment(), []
-    monkeypatch.setattr(op, "apply_operations", lambda x, *drawn: seen.extend(drawn))
-    op(torch.zeros(14_000, 1, 1, 1), rng=rng())
+def test_trivial_augment_draws_its_operations_evenly():
+    seen = A.TrivialAugment().draw(torch.zeros(14_000, 1, 1, 1), rng())
     names, counts = np.unique(seen[0], return_counts=True)
     assert set(names) == set(OPERATIONS)
     assert 900 < counts.min() < counts.max() < 1100
@@ -150,3 +148,34 @@ def test_p_is_the_share_of_samples_that_change(kind, engine):
     x = noise(400)
     changed = (kind(p=0.25)(x, rng=rng())[0] != x).flatten(1).any(1)
     assert 70 < changed.sum() < 130
+
+
+def test_hue(x):
+    shifts = np.array([0, 0.03, -0.1, 0.27, 0.5, -0.5], np.float32)
+    for ours, image, shift in zip(A.Hue().change_images(x, shifts), x, shifts, strict=True):
+        assert_within_rounding(ours, F.adjust_hue(image, float(shift)))
+    jitter = A.ColorJitter(0, 0, 0, hue=(0.2, 0.2))
+    assert_within_rounding(jitter(x)[0], F.adjust_hue(x, 0.2))
+
+
+def test_a_jitter_without_hue_is_described_as_checkpoints_know_it():
+    assert repr(A.ColorJitter(0, 0, 0, 0.8)).endswith("saturation=(1.0, 1.0), p=0.8)")
+
+
+def test_greyscale(x):
+    assert_within_rounding(A.Grayscale(1)(x)[0], F.rgb_to_grayscale(x, x.shape[1]))
+
+
+@pytest.mark.parametrize(("threshold", "level"), [(128, 128), (0.5, 127.5), (192.0, 192), (0, 0)])
+def test_solarizing(x, threshold, level):
+    theirs = F.solarize(x, level / 255 if x.is_floating_point() else level)
+    assert torch.equal(A.Solarize(threshold, p=1)(x)[0], theirs)
+
+
+@pytest.mark.parametrize("kernel_size", [None, 3, 9])
+def test_blur(x, kernel_size):
+    sigmas = np.array([0.1, 0.4, 0.8, 1.3, 2.0, 3.0])
+    blurred = A.GaussianBlur(kernel_size).change_images(x, sigmas)
+    for ours, image, sigma in zip(blurred, x, sigmas, strict=True):
+        theirs = F.gaussian_blur(image, [kernel_size or 25] * 2, [float(sigma)] * 2)
+        assert levels_apart(ours, theirs).max() <= (1 if x.dtype == torch.uint8 else 0.2)

@@ -232,3 +232,16 @@ def test_the_image_size_changes_between_epochs_and_resumes_exactly(root, tmp_pat
     trainer = quiet_trainer(max_epochs=4, callbacks=[saver], enable_checkpointing=True)
     trainer.fit(resumed, dm, ckpt_path=tmp_path / "step=5.ckpt")
     assert list(map(as_bytes, resumed.seen)) == list(map(as_bytes, model.seen[5:]))
+
+
+@pytest.mark.parametrize("place", ["augment", "views"])
+def test_random_erasing_acts_after_normalisation(root, place):
+    erasing = [A.RandomErasing(1, "const")]
+    options = (
+        {"augment": erasing, "mixup": 1}
+        if place == "augment"
+        else {"views": [{"augment": erasing}]}
+    )
+    x, _ = next(iter(make(root, normalize="imagenet", **options).train_dataloader()))
+    x = x if place == "augment" else x[0]
+    assert (x == 0).all(1).flatten(1).any(1).all()

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy import int16
 from torch import Tensor
 
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
-from augment.pixels.parameters import LUMA
+from augment.pixels.parameters import LUMA, Tones
 
 RED, GREEN, BLUE = np.array(LUMA, np.float32)
+HUE_STEP_BITS = 13
 
 
 @uint8_only
@@ -32,6 +34,19 @@ def contrast(x: Tensor, factors: Array) -> Tensor:
 def saturation(x: Tensor, factors: Array) -> Tensor:
     """Scale each pixel's distance from its grey."""
     return x if x.shape[1] == 1 else _changed(x, _saturate, factors)
+
+
+@uint8_only
+def hue(x: Tensor, shifts: Array) -> Tensor:
+    """Turn each image's colours by a share of the colour circle, from -0.5 to 0.5."""
+    steps = np.rint(shifts * (6 << HUE_STEP_BITS)).astype(int16)
+    return x if x.shape[1] == 1 else _changed(x, _turn_hues, steps)
+
+
+@uint8_only
+def retone(x: Tensor, tones: Tones) -> Tensor:
+    """Change each level."""
+    return _changed(x, _retone, tuple(tones))
 
 
 @uint8_only
@@ -55,7 +70,7 @@ def histograms(x: Tensor) -> Tensor:
     return torch.from_numpy(counts)
 
 
-def _changed(x: Tensor, change: Any, parameters: Array) -> Tensor:
+def _changed(x: Tensor, change: Any, parameters: Any) -> Tensor:
     source = planes(x)
     out = empty_like(source)
     change(rows(source), rows(out), parameters, source.shape)
@@ -65,6 +80,14 @@ def _changed(x: Tensor, change: Any, parameters: Array) -> Tensor:
 @helper
 def _clipped(value: float) -> np.uint8:
     return np.uint8(min(max(np.int32(value), np.int32(0)), np.int32(255)))
+
+
+@helper
+def _is_kept(image: Array, out: Array, factor: float) -> bool:
+    """Copies an image whose factor changes nothing."""
+    if factor == 1:
+        copy_run(out, 0, image, 0, len(image))
+    return factor == 1
 
 
 @helper
@@ -112,13 +135,16 @@ def _mean_grey(image: Array, size: int, depth: int) -> float:
 @kernel
 def _brighten(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
     for n in range(len(x)):
-        _scale(x[n], out[n], factors[n], np.float32(0))
+        if not _is_kept(x[n], out[n], factors[n]):
+            _scale(x[n], out[n], factors[n], np.float32(0))
 
 
 @kernel
 def _add_contrast(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
     count, _, height, width, depth = shape
     for n in range(count):
+        if _is_kept(x[n], out[n], factors[n]):
+            continue
         plus = np.float32(_mean_grey(x[n], height * width, depth)) * (np.float32(1) - factors[n])
         _scale(x[n], out[n], factors[n], plus)
 
@@ -129,6 +155,8 @@ def _saturate(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> N
     size = height * width
     grey = np.empty(size, np.uint8)
     for n in range(count):
+        if _is_kept(x[n], out[n], factors[n]):
+            continue
         own, rest = factors[n], np.float32(1) - factors[n]
         _grey(x[n], grey, depth)
         for plane in range(num_planes):
@@ -143,6 +171,68 @@ def _saturate(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> N
                     green = _clipped(np.float32(image[3 * i + 1]) * own + plus)
                     blue = _clipped(np.float32(image[3 * i + 2]) * own + plus)
                     result[3 * i], result[3 * i + 1], result[3 * i + 2] = red, green, blue
+
+
+@helper
+def _turned(red: int16, green: int16, blue: int16, steps: int16) -> tuple[int16, int16, int16]:
+    """As the portable `hue`. Every result is cast, so that the compiler keeps to 16 bits."""
+    low, high = min(red, green, blue), max(red, green, blue)
+    chroma = int16(high - low)
+    place = int16(2 * chroma + blue - red) if high == green else int16(4 * chroma + red - green)
+    place = int16(green - blue) if high == red else place
+    half_levels = int16(
+        np.int32(np.int32(int16(chroma << 17 - HUE_STEP_BITS)) * np.int32(steps)) >> 16
+    )
+    place = int16(place + int16(int16(half_levels + 1) >> 1))
+    circle = int16(6 * chroma)
+    place = int16(place + circle) if place < 0 else place
+    place = int16(place - circle) if place > circle else place
+    reds = int16(_apart(place, 3 * chroma) - chroma)
+    greens = int16(2 * chroma - _apart(place, 2 * chroma))
+    blues = int16(2 * chroma - _apart(place, 4 * chroma))
+    return _above(low, reds, chroma), _above(low, greens, chroma), _above(low, blues, chroma)
+
+
+@helper
+def _apart(one: int16, other: int) -> int16:
+    return max(int16(one - other), int16(other - one))
+
+
+@helper
+def _above(low: int16, rise: int16, most: int16) -> int16:
+    return int16(low + min(max(rise, int16(0)), most))
+
+
+@kernel
+def _turn_hues(x: Array, out: Array, steps: Array, shape: tuple[int, ...]) -> None:
+    count, _, height, width, depth = shape
+    size = height * width
+    for n in range(count):
+        image, result, own = x[n], out[n], steps[n]
+        if own == 0:
+            copy_run(result, 0, image, 0, len(image))
+        elif depth == 1:
+            greens, blues = image[size:], image[2 * size :]
+            new_greens, new_blues = result[size:], result[2 * size :]
+            for i in range(size):
+                turned = _turned(int16(image[i]), int16(greens[i]), int16(blues[i]), own)
+                result[i], new_greens[i], new_blues[i] = turned
+        else:
+            for i in range(size):
+                red, green, blue = image[3 * i], image[3 * i + 1], image[3 * i + 2]
+                turned = _turned(int16(red), int16(green), int16(blue), own)
+                result[3 * i], result[3 * i + 1], result[3 * i + 2] = turned
+
+
+@kernel
+def _retone(x: Array, out: Array, tones: tuple[Array, ...], shape: tuple[int, ...]) -> None:
+    masks, thresholds, lifts = tones
+    for n in range(len(x)):
+        image, result, mask, threshold, lift = x[n], out[n], masks[n], thresholds[n], lifts[n]
+        for i in range(len(image)):
+            level = image[i]
+            lifted = np.uint8(level + lift) if level < 128 else level
+            result[i] = (np.uint8(255 - level) if int16(level) >= threshold else lifted) & mask
 
 
 @kernel

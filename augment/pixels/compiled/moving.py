@@ -11,7 +11,7 @@ from augment.kernels import buffers
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes
-from augment.pixels.parameters import Windows
+from augment.pixels.parameters import Overwrite, Windows
 
 
 def copy(x: Tensor) -> Tensor:
@@ -29,6 +29,13 @@ def take(x: Tensor, rows: Array) -> Tensor:
 def put(out: Tensor, rows: Array, part: Tensor) -> None:
     """Write `part` over the samples at `rows`."""
     out.numpy()[rows] = part.numpy()
+
+
+def overwrite(x: Tensor, boxes: Overwrite) -> None:
+    """Write new values into boxes of `x` itself."""
+    pixels = x.numpy()
+    for index, part, shape in boxes.regions(x.shape[1]):
+        pixels[index] = boxes.values[part].reshape(shape)
 
 
 def flip(x: Tensor, flipped: Array, vertical: bool) -> Tensor:

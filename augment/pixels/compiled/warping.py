@@ -12,7 +12,10 @@ from torch import Tensor
 
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
+from augment.kernels.vectors import add_scaled, load_16_bytes, quarters, scaled, store_bytes
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
+
+FRAME = 2  # How far a cubic filter reaches past the edge.
 
 
 @uint8_only
@@ -21,10 +24,21 @@ def warp(x: Tensor, maps: Array, nearest: bool, fill: tuple[float, ...]) -> Tens
     source = planes(x)
     out = empty_like(source)
     _, _, height, width, depth = source.shape
-    outside = sum(int(value) << 8 * channel for channel, value in enumerate(fill))
     # The last row and column of the frame are only ever read with a weight of zero.
-    framed = np.full((height + 3, width + 3), outside, np.uint32)
+    framed = np.full((height + 3, width + 3), _word(fill), np.uint32)
     _warp(rows(source), rows(out), framed, maps.astype(np.float32), len(fill), depth, nearest)
+    return images(out)
+
+
+@uint8_only
+def warp_with_hard_edges(x: Tensor, maps: Array, cubic: bool, fill: tuple[float, ...]) -> Tensor:
+    """As `warp`, but as Pillow does it: bicubic or bilinear, and never blended with `fill`."""
+    source = planes(x)
+    out = empty_like(source)
+    _, _, height, width, depth = source.shape
+    framed = np.empty((height + 2 * FRAME, width + 2 * FRAME), np.uint32)
+    settings = len(fill), depth, np.float32(cubic), np.uint32(_word(fill))
+    _warp_with_hard_edges(rows(source), rows(out), framed, maps.astype(np.float32), *settings)
     return images(out)
 
 
@@ -34,6 +48,91 @@ def warp_masks(masks: Tensor, maps: Array, fill: int) -> Tensor:
     out = empty_like(source)
     _warp_masks(source, out, maps.astype(np.float32), fill)
     return torch.from_numpy(out[:, None])
+
+
+def _word(colour: tuple[float, ...]) -> int:
+    return sum(int(value) << 8 * channel for channel, value in enumerate(colour))
+
+
+@kernel
+def _warp_with_hard_edges(
+    x: Array,
+    out: Array,
+    framed: Array,
+    maps: Array,
+    channels: int,
+    depth: int,
+    cubic: float,
+    outside: int,
+) -> None:
+    """`cubic` is 1 or 0. One read fetches four pixels of a row, with all their channels."""
+    height, width = framed.shape[0] - 2 * FRAME, framed.shape[1] - 2 * FRAME
+    size, step = height * width, framed.strides[0]
+    packed, result = np.empty(size, np.uint32), np.empty(width, np.uint32)
+    places = np.empty(width, np.int32)
+    across, down = np.empty((width, 4), np.float32), np.empty((width, 4), np.float32)
+    right, below = np.empty(width, np.float32), np.empty(width, np.float32)
+    first_word, into = np.int64(framed.ctypes.data), np.int64(result.ctypes.data)
+    for n in range(len(x)):
+        _pack(x[n], packed, channels, depth)
+        _frame_with_edges(packed, framed)
+        for row in range(height):
+            _locate_inside(maps[n], row, height, places, right, below)
+            _weigh(right, cubic, across.reshape(-1))
+            _weigh(below, cubic, down.reshape(-1))
+            for i in range(width):
+                if places[i] < 0:
+                    result[i] = outside
+                    continue
+                corner = first_word + 4 * places[i]
+                blended = scaled(load_16_bytes(corner), down[i, 0])
+                for tap in range(1, 4):
+                    blended = add_scaled(blended, load_16_bytes(corner + tap * step), down[i, tap])
+                a, b, c, d = quarters(blended)
+                pixel = add_scaled(scaled(a, across[i, 0]), b, across[i, 1])
+                pixel = add_scaled(add_scaled(pixel, c, across[i, 2]), d, across[i, 3])
+                store_bytes(into + 4 * i, pixel)
+            _unpack(result, out[n, row * width * depth :], size, channels, depth)
+
+
+@helper
+def _frame_with_edges(packed: Array, framed: Array) -> None:
+    height, width = framed.shape[0] - 2 * FRAME, framed.shape[1] - 2 * FRAME
+    for row in range(len(framed)):
+        start = min(max(row - FRAME, 0), height - 1) * width
+        copy_run(framed[row], FRAME, packed, start, width)
+        for column in range(FRAME):
+            framed[row, column] = packed[start]
+            framed[row, FRAME + width + column] = packed[start + width - 1]
+
+
+@helper
+def _locate_inside(
+    m: Array, row: int, height: int, places: Array, right: Array, below: Array
+) -> None:
+    """For each pixel of a row, the first of the 16 words that it reads, or -1 if it is outside."""
+    width, half = len(places), np.float32(0.5)
+    xx, xy, x0, yx, yy, y0 = m[0, 0], m[0, 1], m[0, 2], m[1, 0], m[1, 1], m[1, 2]
+    last_x, last_y = np.float32(width) - half, np.float32(height) - half
+    for i in range(width):
+        column = np.float32(np.int32(i))
+        x, y = xx * column + xy * np.float32(row) + x0, yx * column + yy * np.float32(row) + y0
+        left, top = np.floor(x), np.floor(y)
+        place = (np.int32(top) + FRAME - 1) * (width + 2 * FRAME) + np.int32(left) + FRAME - 1
+        is_inside = (x >= -half) & (x < last_x) & (y >= -half) & (y < last_y)
+        places[i] = np.int32(place) if is_inside else np.int32(-1)
+        right[i], below[i] = x - left, y - top
+
+
+@helper
+def _weigh(fractions: Array, cubic: float, weights: Array) -> None:
+    """Pillow's four weights for each fraction. Without the cubic terms they are bilinear."""
+    for i in range(len(fractions)):
+        past = fractions[i]
+        short = np.float32(1) - past
+        first, last = -cubic * past * short * short, -cubic * past * past * short
+        weights[4 * i], weights[4 * i + 1] = first, short - first
+        weights[4 * i + 2], weights[4 * i + 3] = past - last, last
 
 
 @kernel

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from augment.kernels.transfer import channel_values, upload
-from augment.pixels.parameters import LUMA
+from augment.pixels.parameters import LUMA, Tones
 from augment.pixels.portable.tensors import floats, like
 
 
@@ -25,6 +25,32 @@ def contrast(x: Tensor, factors: np.ndarray) -> Tensor:
 def saturation(x: Tensor, factors: np.ndarray) -> Tensor:
     """Scale each pixel's distance from its grey."""
     return x if x.shape[1] == 1 else _away_from(_grey(x), x, factors)
+
+
+def hue(x: Tensor, shifts: np.ndarray) -> Tensor:
+    """Turn each image's colours by a share of the colour circle, from -0.5 to 0.5."""
+    if x.shape[1] == 1:
+        return x
+    values = floats(x)
+    red, green, blue = values.split(1, 1)
+    low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+    chroma = high - low
+    # A place on the circle is measured in levels, and the circle is six times the chroma long.
+    place = torch.where(high == green, 2 * chroma + blue - red, 4 * chroma + red - green)
+    place = torch.where(high == red, green - blue, place)
+    place = place + chroma * upload(x.device, 6 * shifts.reshape(-1, 1, 1, 1))[0]
+    place = torch.where(place < 0, place + 6 * chroma, place)
+    place = torch.where(place > 6 * chroma, place - 6 * chroma, place)
+    reds = (place - 3 * chroma).abs() - chroma
+    greens, blues = (2 * chroma - (place - at * chroma).abs() for at in (2, 4))
+    return like(low + torch.cat([reds, greens, blues], 1).clamp(min=0).minimum(chroma), x)
+
+
+def retone(x: Tensor, tones: Tones) -> Tensor:
+    """Change each level of uint8 images."""
+    masks, thresholds, lifts = upload(x.device, *(part.reshape(-1, 1, 1, 1) for part in tones))
+    lifted = torch.where(x < 128, x + lifts, x)
+    return like(torch.where(x >= thresholds, 255 - x, lifted) & masks, x)
 
 
 def sharpness(x: Tensor, factors: np.ndarray) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from augment.kernels.transfer import channel_values, upload
-from augment.pixels.parameters import Erase, Paste, Windows
+from augment.pixels.parameters import Erase, Overwrite, Paste, Windows
 from augment.pixels.portable.tensors import like
 
 
@@ -25,6 +25,13 @@ def take(x: Tensor, rows: np.ndarray) -> Tensor:
 def put(out: Tensor, rows: np.ndarray, part: Tensor) -> None:
     """Write `part` over the samples at `rows`."""
     out.index_copy_(0, upload(out.device, rows)[0], part)
+
+
+def overwrite(x: Tensor, boxes: Overwrite) -> None:
+    """Write new values into boxes of `x` itself."""
+    values = upload(x.device, boxes.values)[0]
+    for index, part, shape in boxes.regions(x.shape[1]):
+        x[index] = values[part].view(shape)
 
 
 def paste(x: Tensor, paste: Paste) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import numpy as np
@@ -11,11 +11,9 @@ from torch import Tensor
 from augment.base import chosen
 from augment.channels import colour, colour_for
 from augment.checks import AugmentError, as_list, checks
-from augment.color import Recolouring
-from augment.fields import VOID
 from augment.geometry import Interpolation, centre, source_maps, unrotate, unshear
 from augment.pixels.engines import engine
-from augment.tones import autocontrast, equalize, posterize, solarize
+from augment.policies.layers import Layer, Policy
 
 Operation = Literal[
     "identity",
@@ -37,7 +35,7 @@ OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 WARPS = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
 
 
-class TrivialAugment(Recolouring):
+class TrivialAugment(Policy):
     """Give each image one of 14 operations at a random strength (Müller and Hutter, 2021).
 
     The operations and their ranges are those of torchvision's `TrivialAugmentWide`.
@@ -49,8 +47,6 @@ class TrivialAugment(Recolouring):
         operations: The operations to draw from. Leave out any that would change your labels.
         p: The chance that a sample gets an operation.
     """
-
-    keeps_places = False
 
     def __init__(
         self,
@@ -79,45 +75,18 @@ class TrivialAugment(Recolouring):
         strengths[rng.random(count) < 0.5] *= -1
         return names, strengths
 
-    def change_images(self, x: Tensor, drawn: tuple[np.ndarray, np.ndarray]) -> Tensor:
-        return self.apply_operations(x, *drawn)
+    def layers(self, drawn: tuple[np.ndarray, np.ndarray], height: int, width: int) -> list[Layer]:
+        """Image i gets the operation `names[i]` at `strengths[i]`, from -1 to 1."""
+        names, strengths = drawn
+        amounts = np.where(
+            names == "posterize", np.rint(8 - 6 * abs(strengths)), 1 + 0.99 * strengths
+        )
+        amounts = np.where(names == "solarize", 255 * (1 - abs(strengths)), amounts)
+        maps = _warp_maps(names, strengths, height, width)
+        return [Layer(np.where(np.isin(names, WARPS), "warp", names), amounts, maps)]
 
-    def change_masks(self, masks: Tensor, drawn: tuple[np.ndarray, np.ndarray]) -> Tensor:
-        if not self.leaves_gaps:
-            return masks
-        return engine(masks).warp_masks(masks, _warp_maps(*drawn, *masks.shape[2:]), VOID)
-
-    def apply_operations(self, x: Tensor, names: np.ndarray, strengths: np.ndarray) -> Tensor:
-        """Give image i the operation `names[i]` at `strengths[i]`, from -1 to 1."""
-        out = engine(x).copy(x)
-        for rows in _groups(names):
-            part = self._change(engine(x).take(x, rows), names[rows], strengths[rows])
-            engine(x).put(out, rows, part)
-        return out
-
-    def _change(self, x: Tensor, names: np.ndarray, strengths: np.ndarray) -> Tensor:
-        name = names[0]
-        if name in WARPS:
-            maps = _warp_maps(names, strengths, *x.shape[2:])
-            return engine(x).warp(
-                x, maps, self.interpolation == "nearest", colour_for(x, self.fill)
-            )
-        if name == "posterize":
-            return posterize(x, np.rint(8 - 6 * abs(strengths)).astype(np.int64))
-        if name == "solarize":
-            return solarize(x, 255 * (1 - abs(strengths)))
-        if name == "autocontrast":
-            return autocontrast(x)
-        if name == "equalize":
-            return equalize(x)
-        return getattr(engine(x), name)(x, (1 + 0.99 * strengths).astype(np.float32))
-
-
-def _groups(names: np.ndarray) -> Iterator[np.ndarray]:
-    """The rows that can be changed in one call: all warps together, each other kind alone."""
-    kinds = np.where(np.isin(names, WARPS), "warp", names)
-    for kind in sorted(set(kinds.tolist()) - {"identity"}):
-        yield np.flatnonzero(kinds == kind)
+    def warp(self, x: Tensor, maps: np.ndarray) -> Tensor:
+        return engine(x).warp(x, maps, self.interpolation == "nearest", colour_for(x, self.fill))
 
 
 def _warp_maps(names: np.ndarray, strengths: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -1,0 +1,58 @@
+"""Gaussian blur."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from augment.base import FieldAugmentation, chosen
+from augment.checks import AugmentError, as_list, checks
+from augment.pixels.engines import engine
+
+REACH_IN_SIGMAS = 3.5  # All that lies further out weighs an eighth of a level.
+LARGEST_SIGMA = 100
+
+
+class GaussianBlur(FieldAugmentation):
+    """Blur each image, as torchvision's `GaussianBlur` does.
+
+    Args:
+        kernel_size: The odd width at which the kernel is cut off. By default it is not.
+        sigma: The standard deviation in pixels: a range (low, high), or one fixed number.
+        p: The chance that a sample is blurred.
+    """
+
+    keeps_places = True
+
+    def __init__(
+        self,
+        kernel_size: int | None = None,
+        sigma: float | tuple[float, float] = (0.1, 2.0),
+        p: float = 1.0,
+    ) -> None:
+        self.kernel_size = checks.optional_whole_number("kernel_size", kernel_size)
+        if self.kernel_size and self.kernel_size % 2 == 0:
+            raise AugmentError(f"kernel_size must be odd, not {kernel_size}.")
+        ends = as_list(sigma)
+        ends = ends * 2 if len(ends) == 1 else ends
+        self.sigma = checks.interval("sigma", ends, least=0, most=LARGEST_SIGMA)
+        self.p = checks.probability("p", p)
+
+    def draw(self, x: Tensor, rng: np.random.Generator) -> np.ndarray:
+        return np.where(chosen(rng, len(x), self.p), rng.uniform(*self.sigma, len(x)), 0)
+
+    def change_images(self, x: Tensor, sigmas: np.ndarray) -> Tensor:
+        return engine(x).blur(x, gaussian(sigmas, self.kernel_size), "reflect")
+
+
+def gaussian(sigmas: np.ndarray, kernel_size: int | None = None) -> np.ndarray:
+    """For each sigma, the weight at each distance from 0 up. Both sides together sum to 1."""
+    radius = math.ceil(REACH_IN_SIGMAS * sigmas.max())
+    if kernel_size:
+        radius = min(radius, kernel_size // 2)
+    distances, sigmas = np.arange(radius + 1), np.maximum(sigmas, 0.01)[:, None]
+    weights = np.exp(-0.5 * (distances / sigmas) ** 2)
+    weights[distances > REACH_IN_SIGMAS * sigmas + 0.5] = 0
+    return (weights / (2 * weights.sum(1, keepdims=True) - 1)).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Augmentations that draw other operations for each image. Start at `layers`."""

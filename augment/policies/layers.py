@@ -1,0 +1,83 @@
+"""What all policies share: a layer gives each image one operation, and layers follow each other."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from augment.blur import gaussian
+from augment.color import Recolouring
+from augment.fields import VOID
+from augment.pixels.engines import engine
+from augment.tones import TONE_CHANGES, autocontrast, equalize, retone
+
+
+class Layer(NamedTuple):
+    """One operation for each image.
+
+    Attributes:
+        names: "identity", "warp", "autocontrast", "equalize", "blur", one of `TONE_CHANGES`, or
+            the engines' "brightness", "contrast", "saturation" or "sharpness".
+        amounts: The operation's parameter, such as a factor or a threshold.
+        maps: Where each pixel is read from, as the engines' `warp` takes it. For any operation
+            but "warp" it is the identity.
+    """
+
+    names: np.ndarray
+    amounts: np.ndarray
+    maps: np.ndarray
+
+
+class Policy(Recolouring):
+    """A subclass writes `draw`, `layers` and `warp`."""
+
+    keeps_places = False
+
+    @abstractmethod
+    def layers(self, drawn: Any, height: int, width: int) -> Sequence[Layer]:
+        """What the draws come to, for images of this size."""
+
+    @abstractmethod
+    def warp(self, x: Tensor, maps: np.ndarray) -> Tensor:
+        """Each image, warped by its map."""
+
+    def change_images(self, x: Tensor, drawn: Any) -> Tensor:
+        out = engine(x).copy(x)
+        for layer in self.layers(drawn, *x.shape[2:]):
+            for rows in _groups(layer.names):
+                part = Layer(*(column[rows] for column in layer))
+                engine(x).put(out, rows, self._change(engine(x).take(out, rows), part))
+        return out
+
+    def change_masks(self, masks: Tensor, drawn: Any) -> Tensor:
+        if self.leaves_gaps:
+            for layer in self.layers(drawn, *masks.shape[2:]):
+                masks = engine(masks).warp_masks(masks, layer.maps, VOID)
+        return masks
+
+    def _change(self, x: Tensor, layer: Layer) -> Tensor:
+        name = layer.names[0]
+        if name == "warp":
+            return self.warp(x, layer.maps)
+        if name in TONE_CHANGES:
+            return retone(x, layer.names, layer.amounts)
+        if name == "autocontrast":
+            return autocontrast(x)
+        if name == "equalize":
+            return equalize(x)
+        if name == "blur":
+            return engine(x).blur(x, gaussian(layer.amounts), "edge")
+        return getattr(engine(x), name)(x, layer.amounts.astype(np.float32))
+
+
+def _groups(names: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows that can be changed in one call."""
+    groups: dict[str, list[int]] = {}
+    for row, name in enumerate(names.tolist()):
+        if name != "identity":
+            groups.setdefault("tones" if name in TONE_CHANGES else name, []).append(row)
+    return map(np.array, groups.values())
