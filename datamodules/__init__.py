@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from datamodules.cifar10 import CIFAR10DataModule
     from datamodules.dataset import DatasetDataModule
     from datamodules.errors import DataError
+    from datamodules.image_caption import ImageCaptionDataModule
     from datamodules.image_folder import ImageFolderDataModule
     from datamodules.loading.source import Source
     from datamodules.memmap import MemmapDataModule
@@ -32,6 +33,7 @@ __all__ = [
     "DataError",
     "DataWaitMonitor",
     "DatasetDataModule",
+    "ImageCaptionDataModule",
     "ImageFolderDataModule",
     "Kind",
     "MemmapDataModule",
@@ -54,6 +56,7 @@ _HOMES = {
     "DataError": "errors",
     "DataWaitMonitor": "tuning.monitor",
     "DatasetDataModule": "dataset",
+    "ImageCaptionDataModule": "image_caption",
     "ImageFolderDataModule": "image_folder",
     "Kind": "preparing.kind",
     "MemmapDataModule": "memmap",

@@ -293,7 +293,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         if split != "predict":
             if len(rows) and not 0 <= rows.min() <= rows.max() < len(data.rows):
                 raise DataError(f"index must be from 0 to {len(data.rows) - 1} for {split}.")
-            rows = data.rows.take(rows)
+            rows = self._kind.unshuffled_rows(split, self.prepared)(rows)
         found = [None if row < 0 else data.names[row] for row in rows.tolist()]
         return found if numbers.ndim else found[0]
 

@@ -4,7 +4,12 @@ import importlib
 from typing import Any
 
 # Imported on first use, so that `datamodules --help` need not wait for torch.
-_HOMES = {"CausalLM": "causal_lm", "ImageClassifier": "image_classifier", "MLP": "mlp"}
+_HOMES = {
+    "CausalLM": "causal_lm",
+    "ImageClassifier": "image_classifier",
+    "ImageTextModel": "image_text",
+    "MLP": "mlp",
+}
 __all__ = list(_HOMES)
 
 

@@ -36,6 +36,7 @@ FRAGMENTS = (
     "label_model=",
     "preprocess(",
     "fineweb",
+    "siglip",
 )
 
 
@@ -61,6 +62,9 @@ def files(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("docs"), np.random.default_rng(0)
     cifar_files.write_python(folder / "data", *cifar_files.made_up())
     photos.write(folder / "photos", *(f"{'ab'[n % 2]}/{n}.png" for n in range(12)))
+    photos.write(folder / "captioned", *(f"{n}.png" for n in range(4)))
+    for n in range(4):
+        (folder / "captioned" / f"{n}.txt").write_text(f"picture {n}")
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, numbered_chats(20))))
     (folder / "features").mkdir()
     for name in ("x.npy", "features/x_0.npy"):

@@ -60,6 +60,8 @@ def view_batch(batch: Any, split: str, count: int, viewer: Viewer, pixel_scale: 
     labels = []
     if torch.is_tensor(targets) and targets.ndim:
         labels = [_label_text(label, viewer.classes) for label in as_array(targets[:count])]
+    elif isinstance(targets, list) and all(isinstance(text, str) for text in targets):
+        labels = [shortened(text, 120) for text in targets[:count]]
     for values in fields.values():
         if (pictures := _pictures(values, count, pixel_scale)) is not None:
             captions = labels or [""] * len(pictures)

@@ -10,7 +10,7 @@ import torch
 
 from augment import Augmentation
 from datamodules.errors import DataError
-from datamodules.loading.order import Order
+from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.run import Run
 from datamodules.loading.source import Source, Split
 from datamodules.loading.streams.loader import Stream
@@ -156,6 +156,10 @@ class Kind(ABC):
     def notes(self, prepared: Prepared) -> Iterable[str]:
         """Sentences on the final splits, for the summary."""
         return ()
+
+    def unshuffled_rows(self, split: Split, prepared: Prepared) -> RowsAt:
+        """A function from places in a split's unshuffled loader to rows, for `dm.items`."""
+        return prepared.split(split).rows.take
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         """What shows the samples to scorers and to the report."""

@@ -26,6 +26,8 @@ class Case:
     caches = True
     # Whether batches go through the user's Python code, in worker processes.
     runs_user_code = False
+    # Whether an unshuffled loader gives the rows in ascending order.
+    keeps_order = True
 
     def __init__(self, folder):
         self.folder = folder

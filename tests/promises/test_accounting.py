@@ -48,6 +48,11 @@ def image_folder(folder, rows, **options):
     return datamodules.ImageFolderDataModule(folder / "images", labels, 16, **options)
 
 
+def captioned_images(folder, rows, **options):
+    root = image_folder(folder, rows).root
+    return datamodules.ImageCaptionDataModule(root, folder / "rows.jsonl", image_size=16, **options)
+
+
 def chats(folder, rows, **options):
     return datamodules.ChatSFTDataModule(as_jsonl(folder, rows), usual_tokenizer(), **options)
 
@@ -70,6 +75,12 @@ READERS = {
         lambda n: {"file": f"p{n}.png", "label": "ab"[n % 2]},
         "'file'",
         lambda n: {"image": f"p{(n + 1) % COUNT}.png"},
+    ),
+    "ImageCaptionDataModule": Reader(
+        captioned_images,
+        lambda n: {"file": f"p{n}.png", "caption": f"picture {n}"},
+        "'caption'",
+        lambda n: {"text": f"other {n}"},
     ),
     "ChatSFTDataModule": Reader(
         chats,

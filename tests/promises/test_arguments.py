@@ -52,6 +52,8 @@ OTHER_VALUES = {
     **{"max_lost": 0.9, "variants": 2, "loss_model": None, "convert": dict},
     "add_tokens": False,
     **{"seq_len": 5, "isolate_documents": False, "vocab_size": 10, "eos_token_id": 5},
+    **{"captions": "nothing.csv", "processor": None, "buckets": 3, "caption_column": "x"},
+    **{"split_lines": False, "crop_pct": 0.8, "interpolation": "bicubic"},
     **{"text_column": "x", "separator": "\n"},
 }
 
@@ -151,7 +153,9 @@ def test_items_of_a_split_come_in_the_order_of_its_loader(case):
     in_loader = [i for batch in data.val_dataloader() for i in case.ids(batch)]
     names = data.items(range(len(data.parts["val"].rows)), "val")
     held_out = data.parts["val"]
-    assert names == list(held_out.names_of(held_out.rows.array())) and len(names) == len(in_loader)
+    ascending = list(held_out.names_of(held_out.rows.array()))
+    assert names == ascending if case.keeps_order else sorted(names) == ascending
+    assert len(names) == len(in_loader)
 
 
 def test_printing_shows_the_arguments_that_were_changed(case):

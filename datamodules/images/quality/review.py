@@ -1,7 +1,7 @@
 """The arguments for checks on the quality of images, and the search for suspect labels."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
@@ -37,9 +37,16 @@ class ReviewArguments(ArgumentGroup):
 class Review:
     """`ReviewArguments`, checked. `flag_kinds` are the kinds of issue that the data can have."""
 
-    def __init__(self, given: ReviewArguments, flag_kinds: Collection[str]) -> None:
+    def __init__(
+        self,
+        given: ReviewArguments,
+        flag_kinds: Collection[str],
+        own_thresholds: Mapping[str, float] | None = None,
+    ) -> None:
         defaults = {kind: value for kind, value in THRESHOLDS.items() if kind in flag_kinds}
-        self.thresholds = chosen_thresholds(given.thresholds, defaults)
+        self.thresholds = chosen_thresholds(
+            given.thresholds, {**defaults, **(own_thresholds or {})}
+        )
         self.label_model = given.label_model
         if not isinstance(self.label_model, bool | str | Path | None):
             raise DataError(

@@ -1,0 +1,1 @@
+"""Images with captions. It stands on both `images` and `text`."""

@@ -1,0 +1,108 @@
+"""What a Hugging Face processor does to images and text, as settings for our own pipeline."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
+
+SIGLIP_LENGTH = 64
+_FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+_NO_LIMIT = 100_000  # A tokenizer without a limit states a huge one.
+
+
+def check_processor(given: Any) -> Any:
+    if not isinstance(given, str | os.PathLike | None) and not _has_both_parts(given):
+        raise DataError(
+            "processor must be a Hub name, a folder, or a transformers processor with a tokenizer "
+            f"and an image processor, not a {type(given).__name__}."
+        )
+    return given
+
+
+def _has_both_parts(processor: Any) -> bool:
+    return hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")
+
+
+def _load(name: str) -> Any:
+    from transformers import AutoProcessor
+
+    try:
+        processor = AutoProcessor.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DataError(
+            printable(
+                f"The processor {name!r} cannot be loaded ({cause}). Give a model's Hub name, or a "
+                "folder written by save_pretrained."
+            )
+        ) from None
+    if not _has_both_parts(processor):
+        raise DataError(f"{name!r} has no processor for both images and text. Check its name.")
+    return processor
+
+
+class Processor:
+    """A processor that gives all images one size, as those of SigLIP, CLIP and BLIP do.
+
+    Attributes:
+        max_length: The most tokens of a caption, or None for no limit.
+        pads_to_max_length: SigLIP reads a text at its last position, so it needs all of them.
+    """
+
+    def __init__(self, given: Any, max_length: int | None = None) -> None:
+        loaded = _load(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+        self.name = type(loaded).__name__
+        self.tokenizer, self.images = loaded.tokenizer, loaded.image_processor
+        if getattr(loaded, "image_token", None):
+            raise DataError(
+                f"A {self.name} puts pictures into a prompt. Give it to ChatSFTDataModule, with "
+                "each caption as a reply."
+            )
+        self.pads_to_max_length = "siglip" in self.name.lower()
+        limit = self.tokenizer.model_max_length
+        if limit >= _NO_LIMIT:
+            limit = SIGLIP_LENGTH if self.pads_to_max_length else None
+        if max_length and limit and max_length > limit:
+            raise DataError(f"max_length={max_length}, but the processor allows {limit} tokens.")
+        self.max_length = max_length or limit
+
+    @cached_property
+    def view(self) -> dict[str, Any]:
+        """The metadata that give the processor's own view of an image."""
+        images = self.images
+        size, crop_size = (
+            dict(getattr(images, name, None) or {}) for name in ("size", "crop_size")
+        )
+        view: dict[str, Any] = {"resize": "stretch", "crop_pct": 1.0}
+        if getattr(images, "do_center_crop", False) and size.get("shortest_edge"):
+            crop_pct = min(crop_size["height"], crop_size["width"]) / size["shortest_edge"]
+            size, view = crop_size, {"resize": "crop", "crop_pct": min(crop_pct, 1.0)}
+        elif getattr(images, "do_center_crop", False) and crop_size != size:
+            size = {}
+        view["interpolation"] = _FILTERS.get(getattr(images, "resample", 2))
+        if not size.get("height") or not view["interpolation"]:
+            raise DataError(
+                f"A {type(images).__name__} does more than resize and crop images to one size with "
+                "a bilinear or bicubic filter. Leave processor out, and call it on each batch."
+            )
+        return {**view, "image_size": (size["height"], size["width"])}
+
+    @property
+    def settings(self) -> str:
+        """All that it does to an image, by which a checkpoint tells it from another processor."""
+        return str({**self.view, **self.scale})
+
+    @property
+    def scale(self) -> dict[str, list[float]]:
+        """Its mean and std, on the 0 to 1 scale."""
+        images = self.images
+        mean, std = (images.image_mean, images.image_std) if images.do_normalize else (0.0, 1.0)
+        white = 255 * (images.rescale_factor if images.do_rescale else 1)
+        return {"mean": _by_channel(mean, white), "std": _by_channel(std, white)}
+
+
+def _by_channel(values: Any, white: float) -> list[float]:
+    three = values if isinstance(values, list | tuple) else [values] * 3
+    return [value / white for value in three]

@@ -1,0 +1,58 @@
+"""All captions of a data set, in flat arrays."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from datamodules.loading.hashing import hash_names
+
+
+class Captions:
+    """Captions are numbered through all images. Forked workers share arrays, but not lists.
+
+    Attributes:
+        firsts: The number of each image's first caption, and then the number of captions.
+    """
+
+    def __init__(self, by_image: Sequence[Sequence[str]]) -> None:
+        encoded = [text.encode(errors="surrogatepass") for own in by_image for text in own]
+        self.firsts = np.cumsum([0, *map(len, by_image)])
+        self._bounds = np.cumsum([0, *map(len, encoded)])
+        self._bytes = b"".join(encoded)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def texts(self, numbers: np.ndarray) -> list[str]:
+        spans = zip(self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist(), strict=True)
+        return [self._bytes[start:stop].decode(errors="replace") for start, stop in spans]
+
+    def text(self, number: int) -> str:
+        return self.texts(np.array([number]))[0]
+
+    def of_image(self, row: int) -> list[str]:
+        return self.texts(np.arange(self.firsts[row], self.firsts[row + 1]))
+
+    def hashes(self, numbers: np.ndarray) -> np.ndarray:
+        return hash_names(self.texts(numbers))
+
+    def counts(self, rows: np.ndarray) -> np.ndarray:
+        return self.firsts[rows + 1] - self.firsts[rows]
+
+    @cached_property
+    def image_rows(self) -> np.ndarray:
+        """The row of each caption's image."""
+        return np.repeat(np.arange(len(self.firsts) - 1), np.diff(self.firsts))
+
+    def numbers_of(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers of all captions of these images, in ascending order."""
+        return np.flatnonzero(np.isin(self.image_rows, rows))
+
+    @cached_property
+    def digest(self) -> str:
+        content = xxhash.xxh3_128(self._bytes)
+        content.update(self._bounds.data)
+        content.update(self.firsts.data)
+        return content.hexdigest()

@@ -1,0 +1,89 @@
+"""Images with captions, for contrastive, captioning and text-to-image models."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Any
+
+from datamodules.base import BaseDataModule
+from datamodules.captions.kind import CaptionedPhotos
+from datamodules.images.crops.source import Interpolation, Resize
+from datamodules.images.photos import PhotoArguments, Place
+from datamodules.images.pipeline import ImageArguments
+from datamodules.images.properties import ImageProperties
+from datamodules.images.quality.review import ReviewArguments
+from datamodules.preparing.arguments import in_use
+from datamodules.preparing.class_settings import ClassArguments
+
+
+class ImageCaptionDataModule(
+    PhotoArguments, ImageArguments, ReviewArguments, ClassArguments, BaseDataModule, ImageProperties
+):
+    """Batches of `(x, captions)`, or with a processor a dict for `model(**batch)`.
+
+    Args:
+        root: A folder of images, or of train, val and test folders. Or a Hugging Face data set: an
+            object, a name such as "owner/name", or parquet files.
+        captions: A table or COCO's JSON; a list of them, or a dict by split; a folder of text
+            files; or ".txt" for those beside the images. For a data set, a column. By default
+            recognised.
+        processor: The Hub name, folder or object of a processor such as SigLIP's or CLIP's. It
+            tokenises the captions, and sets the images' size, filter and normalisation.
+        buckets: Batch images of like shape together. True or a number gives aspect ratios from 1:2
+            to 2:1, at the area of `image_size`. Or a list of (height, width), or of aspect ratios.
+        image_size: The side of a square, or height and width. By default that of a loaded
+            checkpoint or the processor, else 224.
+        image_column: The column of file names or ids, if it is not recognised.
+        caption_column: The column of captions, or a list of them, if not recognised.
+        split_lines: Each line of a text file is a caption. False takes the whole file for one.
+        max_length: The most tokens of a caption. By default the processor's limit.
+        crop_scale: The least and the greatest share of the area that a random crop takes.
+        resize: The evaluation view: the centre ("crop"), the whole image between bars ("pad"), or
+            "stretch". By default that of a loaded checkpoint or the processor, else "crop".
+        crop_pct: The share of each side that the evaluation view keeps. By default that of a
+            loaded checkpoint or the processor, else 1.
+        interpolation: "bilinear" or "bicubic". By default that of a loaded checkpoint or the
+            processor, else "bilinear".
+        normalize: "dataset", "imagenet", "unit", "raw", or (mean, std) on the 0 to 1 scale. By
+            default the processor's, else measured on the training split.
+        flip: Mirror half of the training images. Captions may speak of left, right and lettering.
+        thresholds: The scores from which images are flagged, by kind, or None for no check: those
+            of image folders, "repeated caption" (2 images) and "suspect caption" (5.5).
+        label_model: Flag "suspect caption" with this SigLIP model, given by Hub name or folder.
+            True means "google/siglip-base-patch16-224".
+    """
+
+    kind_type = CaptionedPhotos
+    location_arguments = (*BaseDataModule.location_arguments, "captions")
+
+    root: Place
+    captions: str | Path | list[str] | dict[str, str] | None = None
+    processor: Any = None
+    buckets: bool | int | list[tuple[int, int]] | list[float] | None = None
+    _: KW_ONLY
+    image_size: int | tuple[int, int] | None = None
+    batch_size: int = 64
+    image_column: str | None = None
+    caption_column: str | list[str] | None = None
+    split_lines: bool = True
+    max_length: int | None = None
+    crop_scale: tuple[float, float] = (0.9, 1.0)
+    resize: Resize | None = None
+    crop_pct: float | None = None
+    interpolation: Interpolation | None = None
+    normalize: str | Sequence[float | Sequence[float]] | None = None  # type: ignore[assignment]
+    flip: bool = False
+    thresholds: dict[str, float | None] | None = None
+    label_model: bool | str | Path | None = None
+
+    @in_use("resize")
+    def _resize(self) -> Resize:
+        return self.model_metadata["resize"]
+
+    @in_use("crop_pct")
+    def _crop_pct(self) -> float:
+        return self.model_metadata["crop_pct"]
+
+    @in_use("interpolation")
+    def _interpolation(self) -> Interpolation:
+        return self.model_metadata["interpolation"]

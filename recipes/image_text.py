@@ -1,0 +1,93 @@
+"""A pretrained model that embeds images and text alike, such as SigLIP or CLIP."""
+
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from datamodules.common import checks
+from datamodules.errors import DataError
+from recipes.schedule import with_schedule
+
+
+class ImageTextModel(L.LightningModule):
+    """Fine-tunes with the model's own contrastive loss, over the pairs of each batch.
+
+    Its accuracy is the share of images whose own caption scores highest in their batch. `predict`
+    gives each image's embedding.
+
+    Args:
+        model: The Hub name or folder of a transformers model.
+        lr: AdamW's peak learning rate.
+        weight_decay: AdamW's decay of the weights.
+        warmup: The share of all steps over which the learning rate rises.
+        freeze_images: Train the text tower alone, which is quicker and forgets less.
+    """
+
+    def __init__(
+        self,
+        model: str = "google/siglip-base-patch16-224",
+        lr: float = 1e-5,
+        weight_decay: float = 0.0,
+        warmup: float = 0.1,
+        freeze_images: bool = False,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.lr = checks.number("lr", lr)
+        self.weight_decay = checks.number("weight_decay", weight_decay)
+        self.warmup = checks.number("warmup", warmup, below=1)
+        self.net = _load(model).train()
+        self.net.vision_model.requires_grad_(not checks.switch("freeze_images", freeze_images))
+
+    def training_step(self, batch: Any) -> Tensor:
+        return self._step(batch, "train")
+
+    def validation_step(self, batch: Any) -> None:
+        self._step(batch, "val")
+
+    def test_step(self, batch: Any) -> None:
+        self._step(batch, "test")
+
+    def predict_step(self, batch: Any) -> dict[str, Tensor]:
+        inputs, index = batch
+        features = self.net.get_image_features(**_as_inputs(inputs)).pooler_output
+        return {"index": index, "embedding": F.normalize(features.float())}
+
+    def configure_optimizers(self) -> Any:
+        learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in learned if p.ndim >= 2], "weight_decay": self.weight_decay},
+            {"params": [p for p in learned if p.ndim < 2], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.95))
+        return with_schedule(optimizer, self.trainer, self.warmup)
+
+    def _step(self, batch: Any, split: str) -> Tensor:
+        output = self.net(**_as_inputs(batch), return_loss=True)
+        best = output.logits_per_image.argmax(1)
+        # Another image's caption is right too, if it has the same words.
+        is_right = (batch["input_ids"][best] == batch["input_ids"]).all(1)
+        scores = {f"{split}_loss": output.loss, f"{split}_accuracy": is_right.float().mean()}
+        self.log_dict(scores, prog_bar=True, batch_size=len(best), sync_dist=split != "train")
+        return output.loss
+
+
+def _as_inputs(batch: Any) -> dict[str, Any]:
+    if not isinstance(batch, dict):
+        raise DataError("The model needs tokens. Give the data its name as the processor.")
+    return batch
+
+
+def _load(name: str) -> Any:
+    from transformers import AutoModel
+
+    try:
+        net = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise DataError(f"The model {name!r} cannot be loaded. The cause: {error}") from None
+    if not hasattr(net, "logit_scale"):
+        raise DataError(f"model must be like SigLIP or CLIP, not a {type(net).__name__}.")
+    return net
