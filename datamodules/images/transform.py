@@ -24,19 +24,26 @@ class UserTransform:
 
     def __init__(self, pipeline: Callable[..., Any]) -> None:
         self.pipeline = pipeline
-        self._takes_array = hasattr(pipeline, "set_random_seed")
+        self.is_albumentations = hasattr(pipeline, "set_random_seed")
         names = (type(op).__name__ for op in _flattened(pipeline))
         telling = next((name for name in names if name in _TAKE_PIL | _TAKE_TENSORS), None)
         self._takes_tensor = telling in _TAKE_TENSORS
 
     def __call__(self, image: np.ndarray) -> torch.Tensor:
         """From uint8 (height, width, channels) to uint8 or float32 (channels, height, width)."""
-        if self._takes_array:
-            result = self.pipeline(image=np.array(image))
-        elif self._takes_tensor:
-            result = self.pipeline(torch.tensor(image).permute(2, 0, 1))
-        else:
-            result = self.pipeline(Image.fromarray(image[..., 0] if image.shape[2] == 1 else image))
+        given = self.as_input(image)
+        result = self.pipeline(image=given) if self.is_albumentations else self.pipeline(given)
+        return self.as_tensor(result)
+
+    def as_input(self, image: np.ndarray) -> Any:
+        if self.is_albumentations:
+            return np.array(image)
+        if self._takes_tensor:
+            return torch.tensor(image).permute(2, 0, 1)
+        return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+
+    def as_tensor(self, result: Any) -> torch.Tensor:
+        """The image that the pipeline returned."""
         if isinstance(result, dict):
             result = result["image"]
         if isinstance(result, Image.Image | np.ndarray):
@@ -83,6 +90,9 @@ class TransformSource(Source):
         rows = step.rows.tolist()
         with user_code.seeded_for(step, self._generators):
             images = [self._transformed(row) for row in rows]
+        return self.stacked(rows, images)
+
+    def stacked(self, rows: Sequence[int], images: list[torch.Tensor]) -> torch.Tensor:
         for row, image in zip(rows, images, strict=True):
             if (image.shape, image.dtype) != (images[0].shape, images[0].dtype):
                 raise DataError(

@@ -13,17 +13,17 @@ from datamodules.sources.files import File
 from datamodules.sources.splits import split_named
 from datamodules.targets.tasks import NEEDS, OtherTask, other_task_error
 
-_MASK_WORD = (
+MASK_WORD = (
     r"masks?|labels?|annot(?:ations?)?|anns?|gts?|ground[ _-]?truths?|trimaps?|mattes?"
     r"|segs?|segmentations?|segmaps?"
 )
-_IMAGE_WORD = r"images?|imgs?|jpegimages|photos?|pictures?|frames?|inputs?|originals?|rgb|raw|sat"
-_MASK_FOLDER = re.compile(
-    rf"(?<![a-z])(?:(?:train|val|test)?(?:{_MASK_WORD})|gtfine|gtcoarse|segmentation[a-z]+)(?![a-z])"
+IMAGE_WORD = r"images?|imgs?|jpegimages|photos?|pictures?|frames?|inputs?|originals?|rgb|raw|sat"
+MASK_FOLDER = re.compile(
+    rf"(?<![a-z])(?:(?:train|val|test)?(?:{MASK_WORD})|gtfine|gtcoarse|segmentation[a-z]+)(?![a-z])"
 )
-_IMAGE_FOLDER = re.compile(rf"(?<![a-z])(?:{_IMAGE_WORD}|leftimg8bit)(?![a-z])")
-_MASK_AFFIX = re.compile(rf"[ _.-](?:{_MASK_WORD})(?:[ _-]?\d)?$|^(?:{_MASK_WORD})[ _-]")
-_IMAGE_AFFIX = re.compile(rf"[ _.-](?:{_IMAGE_WORD})$|^(?:{_IMAGE_WORD})[ _-]")
+IMAGE_FOLDER = re.compile(rf"(?<![a-z])(?:{IMAGE_WORD}|leftimg8bit)(?![a-z])")
+MASK_AFFIX = re.compile(rf"[ _.-](?:{MASK_WORD})(?:[ _-]?\d)?$|^(?:{MASK_WORD})[ _-]")
+_IMAGE_AFFIX = re.compile(rf"[ _.-](?:{IMAGE_WORD})$|^(?:{IMAGE_WORD})[ _-]")
 
 _NAMES_TO_TRY = 500
 _FILES_TO_OPEN = 8
@@ -110,14 +110,14 @@ def _bare_name(name: str) -> str:
 
 def _subject(name: str) -> str:
     """What an image and its mask have in common: "7" for "img_7.jpg" and for "7_mask.png"."""
-    return _IMAGE_AFFIX.sub("", _MASK_AFFIX.sub("", _bare_name(name)))
+    return _IMAGE_AFFIX.sub("", MASK_AFFIX.sub("", _bare_name(name)))
 
 
 def _masks_beside_their_images(names: list[str]) -> dict[str, str]:
     """Such as x_mask.png beside x.png. A few such pairs among many images are chance."""
 
     def is_marked(name: str) -> bool:
-        return bool(_MASK_AFFIX.search(_bare_name(name)))
+        return bool(MASK_AFFIX.search(_bare_name(name)))
 
     def place(name: str) -> tuple[str, str]:
         return name.rpartition("/")[0], _subject(name)
@@ -135,7 +135,7 @@ def _masks_beside_their_images(names: list[str]) -> dict[str, str]:
 def _masks_in_folders(found: ImageFiles) -> dict[str, str]:
     """Such as masks/ beside images/, or train_masks/ beside train/."""
     folders = {name.rpartition("/")[0] for name in found.images}
-    marked = {folder for folder in folders if _MASK_FOLDER.search(folder.lower())}
+    marked = {folder for folder in folders if MASK_FOLDER.search(folder.lower())}
     if not marked or marked == folders:
         return {}
     plain = {folder for folder in folders - marked if "mask" not in folder.lower()}
@@ -143,23 +143,23 @@ def _masks_in_folders(found: ImageFiles) -> dict[str, str]:
     for name in found.images:
         by_folder[name.rpartition("/")[0]].append(name)
     images = {_subject(name): name for folder in sorted(plain) for name in by_folder[folder]}
-    partners = {_other_words(folder) for folder in plain if _is_named_for_images(folder)}
+    partners = {other_words(folder) for folder in plain if _is_named_for_images(folder)}
     masks: dict[str, str] = {}
     for folder in sorted(marked):
         pairs = {name: images.get(_subject(name), "") for name in by_folder[folder]}
-        if _other_words(folder) in partners or _show_masks(found.root, pairs):
+        if other_words(folder) in partners or _show_masks(found.root, pairs):
             masks |= pairs
     return masks
 
 
 def _is_named_for_images(folder: str) -> bool:
-    return bool(_IMAGE_FOLDER.search(folder.lower()) or split_named(folder.rpartition("/")[2]))
+    return bool(IMAGE_FOLDER.search(folder.lower()) or split_named(folder.rpartition("/")[2]))
 
 
-def _other_words(folder: str) -> tuple[str, ...]:
+def other_words(folder: str) -> tuple[str, ...]:
     """The words of a folder's path that do not say whether it holds images or masks."""
     text = re.sub(r"(?<![a-z])(train|val|test)(?=annot|mask|label)", r"\1 ", folder.lower())
-    return tuple(re.findall(r"[^\W_]+", _IMAGE_FOLDER.sub("", _MASK_FOLDER.sub("", text))))
+    return tuple(re.findall(r"[^\W_]+", IMAGE_FOLDER.sub("", MASK_FOLDER.sub("", text))))
 
 
 def _show_masks(root: File, pairs: dict[str, str]) -> bool:
