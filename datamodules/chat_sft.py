@@ -26,7 +26,8 @@ class ChatSFTDataModule(TemplateProperties, TextArguments, BaseDataModule):
     Args:
         data: JSONL, JSON, CSV or parquet (compressed too), a folder, a glob, a Hub name, a
             `datasets` object, a list of dicts, or a list of such sources.
-        tokenizer: The model's Hub name or folder, or a tokenizer.
+        tokenizer: The model's Hub name or folder, a tokenizer, or a vision-language processor. With
+            a processor, rows may hold pictures, and batches also have its `pixel_values`.
         max_length: The most tokens in a chat, and in a packed row.
         packing: Put several chats in a row. `batch_size` then counts rows. The model must keep
             them apart by their positions, as most attention-only models do.

@@ -37,6 +37,8 @@ FRAGMENTS = (
     "preprocess(",
     "fineweb",
     "siglip",
+    "SFTTrainer(",
+    "Accelerator(",
 )
 
 

@@ -134,11 +134,12 @@ def _columns(inputs: dict[str, Any], count: int, features: Sequence[str]) -> dic
 
 def _texts(batch: Mapping[str, Any], viewer: Viewer) -> Iterator[Captioned]:
     """Each sequence of a padded or packed batch that has loss."""
-    is_packed = "position_ids" in batch
+    is_packed, positions = "position_ids" in batch, batch.get("position_ids", batch["input_ids"])
+    positions = positions[0] if positions.ndim == 3 else positions  # Qwen-VL has four rows of them.
     for row, ids in enumerate(as_array(batch["input_ids"])):
         has_loss = as_array(batch["labels"][row]) >= 0
         if is_packed:
-            bounds = [*np.flatnonzero(as_array(batch["position_ids"][row]) == 0), len(ids)]
+            bounds = [*np.flatnonzero(as_array(positions[row]) == 0), len(ids)]
         else:
             bounds = [0, int(batch["attention_mask"][row].sum())]
         for start, stop in pairwise(bounds):

@@ -16,6 +16,7 @@ from datamodules.inspection.figures import (
     number,
     sample_figure,
     shortened,
+    thumbnail,
 )
 from datamodules.preparing.report import Finding, Report, kind_title
 from datamodules.preparing.split_data import Selection, SplitData
@@ -173,7 +174,7 @@ class Gallery:
         caption, label = self.short(name, 80), viewer.label(*place)
         if isinstance(label, str) and label not in caption:
             caption += f" · {shortened(label, 60)}"
-        return Captioned(figure, caption)
+        return Captioned(figure, caption, list(map(thumbnail, viewer.pictures(*place))))
 
     def _locate(self, cases: list[Case]) -> dict[str, Place]:
         parts = {id(part.names): part for part in self._viewer.items.values()}

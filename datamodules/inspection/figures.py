@@ -45,6 +45,7 @@ class Excerpt(NamedTuple):
 class Captioned(NamedTuple):
     figure: Thumbnail | Excerpt
     caption: str
+    pictures: Sequence[Thumbnail] = ()  # Those in a text.
 
 
 def shortened(text: Any, most: int = 200) -> str:

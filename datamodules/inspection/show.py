@@ -20,11 +20,11 @@ from datamodules.errors import DataError
 from datamodules.inspection.batch_view import BatchView, view_batch
 from datamodules.inspection.cases import Gallery, count_items, groups_of
 from datamodules.inspection.charts import ClassChart, binned, class_chart
-from datamodules.inspection.figures import as_array, number, shortened
+from datamodules.inspection.figures import as_array, number, shortened, thumbnail
 from datamodules.inspection.issue_table import write_issues
 from datamodules.inspection.page import Page, head_of, is_our_page, render
 from datamodules.loading.run import Run
-from datamodules.loading.source import Split
+from datamodules.loading.source import Split, TokenSource
 from datamodules.loading.transfer import tensors_in
 from datamodules.preparing.kind import Kind, Prepared
 from datamodules.preparing.loaders import make_loader
@@ -157,8 +157,14 @@ def _first_batch(subject: Subject, split: Split) -> Any:
 
 
 def _view(subject: Subject, first: Any, split: Split, count: int) -> BatchView:
-    scale = subject.kind.batches(split, subject.prepared, Run()).pixel_scale
-    return view_batch(first, split, count, subject.prepared.viewer, scale)
+    batches = subject.kind.batches(split, subject.prepared, Run())
+    view = view_batch(first, split, count, subject.prepared.viewer, batches.pixel_scale)
+    if isinstance(batches.source, TokenSource):
+        loader: Any = make_loader(subject.kind, split, subject.prepared, Run)
+        rows = next(loader.plan(Run()).steps(0)).rows
+        for at, pictures in enumerate(islice(batches.source.pictures(rows), len(view.figures))):
+            view.figures[at] = view.figures[at]._replace(pictures=list(map(thumbnail, pictures)))
+    return view
 
 
 def _write(prepared: Prepared, page: Page, path: Path) -> None:

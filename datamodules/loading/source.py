@@ -118,6 +118,10 @@ class TokenSource(Source):
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
         """How many tokens of each row have loss, after the shift. No row is `FILLER`."""
 
+    def pictures(self, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """For the report: the pictures of each sequence in these rows, as uint8."""
+        return iter(())
+
     def padded_lengths(self, rows: np.ndarray) -> np.ndarray | None:
         """Each row's length, if sorting an optimiser step's rows by it saves padding."""
         return None

@@ -72,6 +72,10 @@ class Viewer:
     def runs(self, split: SplitData[Any], row: int) -> Runs:
         raise DataError("A Sample has runs and a reply only if it is text. Use its data.")
 
+    def pictures(self, split: SplitData[Any], row: int) -> list[np.ndarray]:
+        """The pictures in a text, as uint8 (height, width, channels)."""
+        return []
+
     def decode(self, ids: np.ndarray, has_loss: np.ndarray) -> Runs:
         """Token ids from a batch, as text."""
         return [(" ".join(map(str, ids.tolist())), True)]

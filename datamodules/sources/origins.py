@@ -180,16 +180,21 @@ def _from_datasets(
 
 
 def _from_dataset(dataset: Any, name: str, folder: str | None) -> Origin:
-    def rows() -> Iterator[dict[str, Any] | Unreadable]:
+    def rows(known_columns: Collection[str]) -> Iterator[dict[str, Any] | Unreadable]:
         has_transform = dataset.format["type"] == "custom"
         schema = dataset.features.arrow_schema
+        if "images" in known_columns and "Image(" in str(dataset.features) and not has_transform:
+            # The caller takes pictures as their files, which are far smaller than their pixels.
+            for table in dataset.with_format("arrow").iter(CHUNK_ROWS):
+                yield from plain_rows(table.to_pylist(), schema)
+            return
         for batch in (dataset if has_transform else dataset.with_format(None)).iter(CHUNK_ROWS):
             cells = zip(*batch.values(), strict=True)
             records = [dict(zip(batch, row, strict=True)) for row in cells]
             yield from plain_rows(records, schema, parse_json=False)
 
     identity, stamp = folder or hub.dataset_identity(dataset), hub.dataset_stamp(dataset)
-    return Origin(name, identity, stamp, lambda _: in_chunks(enumerate(rows(), 1)))
+    return Origin(name, identity, stamp, lambda known: in_chunks(enumerate(rows(known), 1)))
 
 
 def _from_rows(rows: Iterable[Any], name: str) -> Origin:

@@ -15,6 +15,13 @@ PACKING_KEYS = (
     "max_length_q",
     "max_length_k",
 )
+PICTURE_KEYS = (
+    "pixel_values",
+    "pixel_attention_mask",
+    "image_grid_thw",
+    "token_type_ids",
+    "mm_token_type_ids",
+)
 
 
 def padded_batch(
@@ -86,6 +93,11 @@ def packing_arguments(position_ids: torch.Tensor) -> dict[str, Any]:
         "max_length_q": longest,
         "max_length_k": longest,
     }
+
+
+def text_positions(position_ids: torch.Tensor) -> torch.Tensor:
+    """Each token's place in its sequence. Qwen-VL's `position_ids` have three more rows."""
+    return position_ids[0] if position_ids.ndim == 3 else position_ids
 
 
 def with_loss_divisor(batch: dict[str, Any], divisor: float | None) -> dict[str, Any]:

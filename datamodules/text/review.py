@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY
 from pathlib import Path
 
@@ -47,8 +47,9 @@ class TextArguments(ArgumentGroup):
 class TextReview:
     """`TextArguments`, checked."""
 
-    def __init__(self, given: TextArguments) -> None:
-        self.thresholds = chosen_thresholds(given.thresholds, THRESHOLDS)
+    def __init__(self, given: TextArguments, others: Mapping[str, float] | None = None) -> None:
+        """`others` are the default thresholds of further checks that the data has."""
+        self.thresholds = chosen_thresholds(given.thresholds, {**THRESHOLDS, **(others or {})})
         self.loss_model = given.loss_model and os.fspath(given.loss_model)
 
     def check_drop(self, drop: Collection[str]) -> None:

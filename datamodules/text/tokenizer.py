@@ -29,6 +29,30 @@ def load_tokenizer(tokenizer: Any) -> Any:
     return tokenizer
 
 
+def is_processor(value: Any) -> bool:
+    return hasattr(value, "image_processor") and hasattr(value, "tokenizer")
+
+
+def load_tokenizer_or_processor(given: Any) -> Any:
+    """As `load_tokenizer`, but a vision-language model gives its processor."""
+    if is_processor(given):
+        return given
+    tokenizer = load_tokenizer(given)
+    if tokenizer is given:
+        return tokenizer
+    # Looking for a processor takes a second, so only a tokenizer that hints at one pays for it.
+    hints = tokenizer.init_kwargs.get("processor_class") or "image" in str(tokenizer.chat_template)
+    if not hints:
+        return tokenizer
+    from transformers import AutoProcessor
+
+    try:
+        processor = AutoProcessor.from_pretrained(os.path.expanduser(given))
+    except (OSError, ValueError, ImportError):  # Text needs none, and pictures are then an error.
+        return tokenizer
+    return processor if is_processor(processor) else tokenizer
+
+
 def backend_json(tokenizer: Any) -> str | None:
     """The tokenizer as the `tokenizers` library saves it; None for one written in Python."""
     try:

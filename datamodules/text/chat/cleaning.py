@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -18,6 +18,7 @@ from datamodules.text.chat.conversion import LeftOut
 from datamodules.text.chat.formats.chat import (
     MALFORMED,
     NO_REPLY,
+    PICTURE,
     UNWANTED_ROW,
     BadChat,
     Chat,
@@ -26,11 +27,15 @@ from datamodules.text.chat.formats.chat import (
 )
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.formats.messages import UnknownRole
+from datamodules.text.chat.formats.pictures import PictureReader
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.formats.values import show_row
 from datamodules.text.chat.sketches import BINS, sketch_texts
 from datamodules.text.chat.templates.formatter import Formatted, TrainOn
 from datamodules.text.chat.templates.remarks import REMARKS
+
+if TYPE_CHECKING:
+    from datamodules.text.chat.pictures.store import PictureStore
 
 EMPTY_REPLY = "empty reply"
 FACTS = ("number", "identity", "opening", "remarks", "variant", "sample")
@@ -64,6 +69,7 @@ class CleanChunk:
         disguised: By row, what to tokenise in place of the text.
         tokenised: By row, the tokens that it came with. Its text is empty.
         reply_ends: By row, where its replies end, if its spans do not tell.
+        pictures: By row, the number of each picture, and where its tokens start and end.
         problems: By row, the kind of problem and the reason.
     """
 
@@ -76,6 +82,7 @@ class CleanChunk:
     disguised: dict[int, str] = field(default_factory=dict)
     tokenised: dict[int, TokenisedChat] = field(default_factory=dict)
     reply_ends: dict[int, list[int]] = field(default_factory=dict)
+    pictures: dict[int, list[tuple[int, int, int]]] = field(default_factory=dict)
     problems: dict[int, tuple[str, str]] = field(default_factory=dict)
     account: Account = field(default_factory=dict)
 
@@ -101,7 +108,7 @@ class Variants:
     def _reword(self, message: Message, rng: np.random.Generator) -> Message:
         text = message["content"]
         for operation in self.operations:
-            text = operation(text, rng)
+            text = PICTURE.join(operation(piece, rng) for piece in text.split(PICTURE))
         return message | {"content": text}
 
 
@@ -113,6 +120,7 @@ class Cleaner:
         new_reader: Makes a reader with an empty ledger.
         formatter: Gives the samples of a chat.
         id_limit: The tokenizer's ids are below this.
+        pictures: Those of the data, if it has any.
     """
 
     new_reader: Callable[[], ChatReader]
@@ -121,9 +129,13 @@ class Cleaner:
     keeps_empty_replies: bool
     variants: Variants | None
     id_limit: int
+    pictures: "PictureStore | None" = None
 
     def __call__(self, chunk: Chunk, namer: Namer, is_training: bool) -> CleanChunk:
         reader, rows = self.new_reader(), _Rows(notes_reply_ends=self.train_on == "all")
+        if self.pictures:
+            needs_marks = namer.origin in self.pictures.originals.marked_origins
+            reader.reading.pictures = PictureReader(needs_marks)
         for number, row in chunk:
             item = reader.reading.item = namer(number)
             try:
@@ -132,6 +144,10 @@ class Cleaner:
                     rows.add_tokenised(number, self._checked_tokens(chat, item))
                     continue
                 gist = self._checked_gist(chat.messages)
+                if self.pictures and chat.pictures:
+                    chat = chat._replace(pictures=self.pictures.find(chat.pictures, namer))
+                    # The same words about another picture are another example.
+                    gist = Gist(f"{gist.opening} {chat.pictures[0].identity}", "", "")
                 identity = rows.add(number, self.formatter(chat), gist)
             except UnknownRole as error:
                 raise DataError(
@@ -204,6 +220,8 @@ class _Rows:
         identity, opening = 0, xxh3_64_intdigest(gist.opening.encode())
         for sample in samples:
             seed = identity + sum(map(sum, sample.spans))
+            for picture, _ in sample.pictures:
+                seed = 31 * seed + picture.identity
             identity = xxh3_64_intdigest(sample.text.encode(), seed % 2**64)
         for count, sample in enumerate(samples):
             row, remarks = len(self._facts), sample.remarks
@@ -211,6 +229,8 @@ class _Rows:
                 self._chunk.removed[row] = sample.removed.encode(errors="replace").decode()
             if sample.disguised:
                 self._chunk.disguised[row] = sample.disguised
+            if sample.pictures:
+                self._chunk.pictures[row] = [(p.number, *span) for p, span in sample.pictures]
             if self._notes_reply_ends:
                 self._chunk.reply_ends[row] = [reply.end for reply in sample.replies]
             bits = sum(REMARK_BITS[remark] for remark in set(remarks)) if remarks else 0

@@ -12,10 +12,12 @@ from datamodules.preparing.report import Action, Described, Report
 from datamodules.preparing.split_data import Selection, SplitData
 from datamodules.text.chat.cleaning import EMPTY_REPLY, REMARK_BITS
 from datamodules.text.chat.formats.chat import (
+    BAD_PICTURE,
     MALFORMED,
     MARKED_BAD,
     UNFINISHED,
     UNKNOWN_COLUMNS,
+    UNMATCHED,
     UNWANTED_ROLE,
     UNWANTED_ROW,
 )
@@ -32,6 +34,8 @@ _REMEDIES = {
     MALFORMED: "Mend or remove them. {shapes}",
     EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
     TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
+    UNMATCHED: "Give each row as many <image> marks, or image parts, as pictures.",
+    BAD_PICTURE: "Paths start from the data file's folder. Mend them, for example with convert=.",
     REFUSED: _ANOTHER_TEMPLATE,
     UNMASKABLE: _ANOTHER_TEMPLATE,
 }

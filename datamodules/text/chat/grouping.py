@@ -91,6 +91,20 @@ def _repeats_of_rare_replies(
     return repeats[is_sentence & (shared >= _LEAST_SHARE_WITH_EQUAL_REPLIES * size)]
 
 
+def join_by_pictures(keys: np.ndarray, pictures: np.ndarray, chats: np.ndarray) -> np.ndarray:
+    """Gives chats that share a picture the least of their keys, unless that joins most chats.
+
+    Args:
+        keys: One for each chat.
+        pictures: The number of each picture in use.
+        chats: For each of those, its chat's place in `keys`.
+    """
+    distinct, groups = np.unique(keys, return_inverse=True)
+    _, firsts, copies = np.unique(pictures, return_index=True, return_inverse=True)
+    roots = united(np.arange(len(distinct)), groups[chats], groups[chats[firsts[copies]]])[groups]
+    return np.where(2 * np.bincount(roots)[roots] > len(keys), keys, distinct[roots])
+
+
 def _mark_stock(sketches: np.ndarray, most_copies: int) -> None:
     """Sets a bit on each phrase that very many chats have.
 

@@ -15,11 +15,12 @@ from augment import TextAugmentation
 from datamodules.cache import Entry
 from datamodules.common import checks
 from datamodules.errors import DataError
+from datamodules.images.quality import kinds as image_kinds
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.order import ByQuota, EveryRow
 from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
-from datamodules.loading.source import Source, Split
+from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.selection import Check
@@ -38,10 +39,11 @@ from datamodules.text.chat.export import as_dataset
 from datamodules.text.chat.findings import describe_groups, flag_overlap, usable_chats
 from datamodules.text.chat.formats.columns import checked_columns
 from datamodules.text.chat.formats.messages import checked_roles
+from datamodules.text.chat.formats.pictures import as_plain_data
 from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
-from datamodules.text.chat.sources import PackedChats, PaddedChats
+from datamodules.text.chat.sources import ChatSource, PackedChats, PaddedChats
 from datamodules.text.chat.store import ChatNames, ChatStore
 from datamodules.text.chat.templates.formatter import TrainOn
 from datamodules.text.chat.templates.remarks import FLAGS
@@ -57,12 +59,18 @@ from datamodules.text.tokenizer import padding_id
 
 _JOINS = "joins_near_duplicates"
 _WHOLE_REPLIES = "keeps_replies_whole"
+_PICTURE_THRESHOLDS = {
+    kind: threshold
+    for kind, threshold in image_kinds.THRESHOLDS.items()
+    if kind not in (image_kinds.NEAR_DUPLICATE, image_kinds.SUSPECT_LABEL)
+}
 
 
 class Chats(Kind):
     """A split's data is a store of tokenised chats. Its rows are chats, packed or not."""
 
-    flag_kinds = (*FLAG_KINDS, *FLAGS)
+    flag_kinds = (*FLAG_KINDS, *FLAGS, *_PICTURE_THRESHOLDS)
+    takes_pictures: ClassVar[bool] = True
     preparation_type: ClassVar[type[ChatPreparation]] = ChatPreparation
     store_type: ClassVar[type[ChatStore]] = ChatStore
 
@@ -89,7 +97,7 @@ class Chats(Kind):
         text: TextArguments,
         add_tokens: bool = True,
     ) -> None:
-        self.review = TextReview(text)
+        self.review = TextReview(text, _PICTURE_THRESHOLDS)
         self.max_length = checks.whole_number("max_length", max_length, least=2)
         self.packing = checks.switch("packing", packing)
         self.train_on = checks.one_of("train_on", train_on, get_args(TrainOn))
@@ -114,6 +122,7 @@ class Chats(Kind):
         self._convert = convert
         self._packed: dict[Split, PackedChats] = {}
         self._stop_tokens: list[str] = []
+        self._pictures: Any = None
         self._training_origins: list[Origin] = []
         for source in (data, val, test):
             refuse_missing(source)
@@ -121,6 +130,10 @@ class Chats(Kind):
     @property
     def tokenizer(self) -> Any:
         return self.vocabulary.tokenizer
+
+    @property
+    def _processor(self) -> Any:
+        return self.vocabulary.processor if self.takes_pictures else None
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
@@ -169,6 +182,12 @@ class Chats(Kind):
             names = ChatNames(store, origins[split])
             chats[split] = usable_chats(store, names, split, self.clean, self.max_lost, report)
         flag_overlap(chats, report)
+        if self._pictures:
+            from datamodules.text.chat.pictures.faults import flag_pictures
+
+            if self.review.loss_model:
+                raise DataError("loss_model sees no pictures, so it cannot score these chats.")
+            flag_pictures(chats, self._pictures, self.review.thresholds, report)
         train, joins = stores["train"], context.metadata[_JOINS]
         variants = train.variants_of if self.augment else None
         keys = train.split_keys(joins)
@@ -178,13 +197,14 @@ class Chats(Kind):
         return chats
 
     def _find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:
+        plain = as_plain_data if self._processor else lambda data: data
         given = {
-            split: find_origins(data, split, ledger=ledger)[split]
+            split: find_origins(plain(data), split, ledger=ledger)[split]
             for split, data in self._evaluation_data.items()
             if data is not None
         }
         held_out = {origin.identity for some in given.values() for origin in some}
-        found = self._mixture.find_origins(ledger, held_out)
+        found = self._mixture.find_origins(ledger, held_out, plain)
         for split in given.keys() & found.keys():
             for origin in found[split]:
                 if origin.identity not in held_out:
@@ -214,21 +234,34 @@ class Chats(Kind):
             variants=Variants(self.augment, self.variants, settings.seed) if self.augment else None,
             workers=settings.workers.num_workers,
             keeps_replies_whole=context.metadata[_WHOLE_REPLIES],
+            processor=self._processor,
         )
         others = [
             origin.identity for some in origins.values() for origin in some if not origin.file
         ]
         source = ", ".join(filter(None, [self._addresses(), *others]))
-        if self._convert is None:
-            return preparation.open(settings.cache, source, origins)
         with ExitStack() as open_files:
-            results = {}
-            for split, some in origins.items():
-                reading = Reading(self._roles, context.report.ledger)
-                results[split] = [converted(o, self._convert, reading, open_files) for o in some]
-                if split == "train":
-                    refuse_held_out_rows(reading.split_cells)
-            return preparation.open(settings.cache, f"{source}, converted", results)
+            if self._convert is not None:
+                source += ", converted"
+                origins = self._converted(origins, context.report.ledger, open_files)
+            preparation = preparation.with_pictures(settings.cache, source, origins)
+            self._pictures = preparation.pictures
+            return preparation.open(settings.cache, source, origins)
+
+    def _converted(
+        self, origins: dict[str, list[Origin]], ledger: Ledger, open_files: ExitStack
+    ) -> dict[str, list[Origin]]:
+        def convert(row: Any) -> Any:
+            assert self._convert is not None
+            return as_plain_data(self._convert(row)) if self._processor else self._convert(row)
+
+        results = {}
+        for split, some in origins.items():
+            reading = Reading(self._roles, ledger)
+            results[split] = [converted(origin, convert, reading, open_files) for origin in some]
+            if split == "train":
+                refuse_held_out_rows(reading.split_cells)
+        return results
 
     def _account_for_fields(
         self, stores: Mapping[str, ChatStore], origins: Mapping[str, list[Origin]], ledger: Ledger
@@ -245,7 +278,9 @@ class Chats(Kind):
         ledger.merge(of_all)
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
-        return ChatViewer(items, self.tokenizer, self.max_length, self.clean, self.train_on)
+        return ChatViewer(
+            items, self.tokenizer, self.max_length, self.clean, self.train_on, self._pictures
+        )
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
         def is_held_out(rows: np.ndarray) -> np.ndarray:
@@ -266,6 +301,11 @@ class Chats(Kind):
         if self._mixture.weights is not None:
             yield self._mixture.describe(train)
         yield from self._mixture.describe_loss(train, self._training_origins)
+        if self._pictures:
+            how = (
+                "cached" if self._pictures.layout["cached"] else "too large to cache, so made anew"
+            )
+            yield f"{len(self._pictures.records):,} pictures. The processor's pixels are {how}."
         if added := self._added_tokens():
             yield f"New tokens for the chat template: {', '.join(added)}."
         if self.packing:
@@ -288,11 +328,13 @@ class Chats(Kind):
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, training = prepared.split(split), split == "train"
-        source: Source = PaddedChats(data.data, padding_id(self.tokenizer), self.max_length)
+        source: ChatSource = PaddedChats(data.data, padding_id(self.tokenizer), self.max_length)
         rows, groups = data.rows, None
         if self.packing and split != "predict":
             source = self._pack(split, data, 1 if training else run.world_size)
             rows, groups = Rows(len(source.groups)), source.groups
+        if self._pictures:
+            source.show(self._pictures)
         shuffle = training and prepared.settings.shuffle
         if not training or self._mixture.weights is None:
             return Batches(source, EveryRow(rows, shuffle))
@@ -301,6 +343,8 @@ class Chats(Kind):
         return Batches(source, ByQuota(rows, strata, quotas, shuffle))
 
     def to_dataset(self, split: Split, prepared: Prepared) -> Any:
+        if self._pictures:
+            raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
         part = prepared.split(split)
         rows = part.rows.array()
         if split == "train" and self._mixture.weights is not None:
@@ -313,6 +357,10 @@ class Chats(Kind):
     def _pack(self, split: Split, part: SplitData[ChatStore], ranks: int) -> PackedChats:
         chats = part.rows.array()
         pack = partial(PackedChats, part.data, padding_id(self.tokenizer), self.max_length, chats)
+        if self._pictures:
+            from datamodules.text.chat.pictures.batches import picture_layouts
+
+            pack = partial(pack, layouts=picture_layouts(part.data, chats, self._pictures))
         if split not in self._packed:
             sources = np.zeros_like(chats)
             if split == "train":

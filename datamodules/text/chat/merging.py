@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 
 from datamodules.cache import BuiltUnit, Draft
-from datamodules.text.chat.grouping import join_near_duplicates, keys_by_opening
-from datamodules.text.chat.store import KEPT, ROW, is_original
+from datamodules.text.chat.grouping import join_by_pictures, join_near_duplicates, keys_by_opening
+from datamodules.text.chat.store import KEPT, ROW, is_original, original_rows
 
 _MOST_REASONS = 2000
 
@@ -75,13 +75,18 @@ def _write_split_keys(
     distinct = usable[first_copies[usable] == usable]
     in_use = distinct if clean else usable
     by_opening = keys_by_opening(table, in_use)
+    is_common = by_opening[in_use] != table["opening"][in_use]
+    if len(pictures := draft.mapped("train.pictures.npy").array):
+        chats = np.repeat(original_rows(table), table["pictures"])
+        is_used = np.isin(chats, usable)
+        places = usable.searchsorted(chats[is_used])
+        by_opening[usable] = join_by_pictures(by_opening[usable], pictures[is_used], places)
     keys, sketches = by_opening.copy(), draft.mapped("train.sketches.npy").array
     keys[distinct], too_many = join_near_duplicates(by_opening[distinct], sketches, distinct)
     keys[usable] = keys[first_copies[usable]]
     first_samples = np.arange(len(table)) - table["sample"]
     np.save(draft.folder / "train.opening_keys.npy", by_opening[first_samples])
     np.save(draft.folder / "train.keys.npy", keys[first_samples])
-    is_common = by_opening[in_use] != table["opening"][in_use]
     return {
         "with_common_opening": int(is_common.sum()),
         "common_openings": len(np.unique(table["opening"][in_use][is_common])),

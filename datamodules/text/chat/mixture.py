@@ -1,6 +1,6 @@
 """Several sources of chats, each with its share of an epoch."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,12 +34,20 @@ class Mixture:
             self._sources = list(data)
         self._source_of_origin: list[int] = []
 
-    def find_origins(self, ledger: Ledger, held_out: Collection[str]) -> dict[str, list[Origin]]:
-        """`held_out` are the identities of the files given as `val` and `test`."""
+    def find_origins(
+        self, ledger: Ledger, held_out: Collection[str], adapt: Callable[[Any], Any]
+    ) -> dict[str, list[Origin]]:
+        """The origins of each split.
+
+        Args:
+            ledger: It is told what is passed over.
+            held_out: The identities of the files given as `val` and `test`.
+            adapt: Applied to each source first.
+        """
         origins: dict[str, list[Origin]] = {"train": []}
         self._source_of_origin = []
         for number, source in enumerate(self._sources):
-            found = find_origins(source, ledger=ledger)
+            found = find_origins(adapt(source), ledger=ledger)
             # A folder or glob may take in those files, whatever they are called.
             others = [origin for origin in found["train"] if origin.identity not in held_out]
             if 0 < len(others) < len(found["train"]):

@@ -7,10 +7,10 @@ killed goes on, and when files are added or grow, only the new chunks are tokeni
 import pickle
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import chain, groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -26,6 +26,7 @@ from datamodules.text.chat.accounts import combined
 from datamodules.text.chat.cleaning import CleanChunk, Cleaner, Variants
 from datamodules.text.chat.formats.chat import Chat
 from datamodules.text.chat.formats.columns import KNOWN_COLUMNS
+from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader
 from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.merging import Problems, merge_split
@@ -38,8 +39,11 @@ from datamodules.text.encoder import BatchEncoder
 from datamodules.text.parallel import map_on_processes
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
+if TYPE_CHECKING:
+    from datamodules.text.chat.pictures.store import PictureStore
+
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 5
+VERSION = 6
 _MOST_REASONS_IN_A_CHUNK = 200
 _MOST_CHARACTERS_PER_TOKEN = 16
 
@@ -59,6 +63,8 @@ class ChatPreparation:
         date: What a template's clock shows, if a template has one.
         keeps_replies_whole: Make several samples of a chat if that saves reply text, and cut long
             chats at the end of a reply.
+        processor: The vision-language processor, if rows may hold pictures.
+        pictures: What `with_pictures` found.
     """
 
     cache_kind: ClassVar[str] = "chat"
@@ -77,6 +83,37 @@ class ChatPreparation:
     variants: Variants | None
     workers: int | None
     keeps_replies_whole: bool = True
+    processor: Any = None
+    pictures: "PictureStore | None" = None
+
+    def with_pictures(self, cache: Cache, source: str, origins: Mapping[str, list[Origin]]) -> Self:
+        """Prepares the data's pictures. They come first, since their sizes decide the tokens."""
+        if self.processor is None:
+            return self
+        from datamodules.text.chat.pictures.listing import list_pictures
+        from datamodules.text.chat.pictures.store import PictureStore
+
+        def new_reader(pictures: PictureReader) -> ChatReader:
+            reading = Reading(self.roles, Ledger(self.ignore), pictures=pictures)
+            reading.template_reads = lambda role, key: True  # So that no key stops a row here.
+            return ChatReader(self.columns, reading)
+
+        every = [origin for some in origins.values() for origin in some]
+        settings = {"reading": digest([dict(self.columns), self.roles, sorted(self.ignore)])}
+        originals = list_pictures(
+            cache, source, every, self._known_columns, new_reader, settings, self.workers
+        )
+        if not len(originals.names):
+            return self
+        return replace(self, pictures=PictureStore(cache, source, originals, self.processor))
+
+    @property
+    def _known_columns(self) -> tuple[str, ...]:
+        return (
+            *KNOWN_COLUMNS,
+            *self.columns.values(),
+            *(PICTURE_COLUMNS if self.processor else ()),
+        )
 
     def open(self, cache: Cache, source: str, origins: Mapping[str, list[Origin]]) -> Entry:
         """One entry holds all splits. It replaces that of an earlier state of `source`."""
@@ -96,7 +133,11 @@ class ChatPreparation:
             "whole_replies": self.keeps_replies_whole,
             "variants": self.variants and self.variants.fingerprint(),
         }
-        stamp = {split: [[o.identity, o.stamp] for o in some] for split, some in origins.items()}
+        stamp: dict[str, Any] = {
+            split: [[o.identity, o.stamp] for o in some] for split, some in origins.items()
+        }
+        if self.pictures:
+            stamp["pictures"] = self.pictures.key
         return cache.entry(
             self.cache_kind,
             source,
@@ -136,13 +177,15 @@ class ChatPreparation:
         self, origins: Mapping[str, list[Origin]], places: list[tuple[str, int]]
     ) -> Iterator[Unit]:
         """At least one for each origin. Adds the split and the origin of each to `places`."""
-        known_columns = (*KNOWN_COLUMNS, *self.columns.values())
         for split, some in origins.items():
             for number, origin in enumerate(some):
-                chunks = origin.chunks(known_columns)
+                chunks = origin.chunks(self._known_columns)
                 for chunk in chain([next(chunks, Chunk((), ()))], chunks):
                     pickled = pickle.dumps(chunk)
                     key = [split, origin.namer.is_file, xxhash.xxh3_128_hexdigest(pickled)]
+                    if self.pictures:
+                        needs_marks = origin.name in self.pictures.originals.marked_origins
+                        key += [self.pictures.key, origin.identity, needs_marks]
                     places.append((split, number))
                     yield Unit(key, _Task(split, origin.namer, pickled))
 
@@ -166,6 +209,8 @@ class ChatPreparation:
             for row, problem in tokens.problems.items():
                 tokens.table["problem"][row] = problems.code(*problem)
             arrays |= {"ids": tokens.ids, "loss": tokens.has_loss, "chunk_rows": tokens.table}
+            shown = [p for row, p in chunk.pictures.items() if tokens.table["pictures"][row]]
+            arrays["pictures"] = np.array([n for some in shown for n, _, _ in some], np.int64)
             files = {f"{split}.{name}.npy": array for name, array in arrays.items()}
             details = {"problems": list(problems.codes), "account": chunk.account}
             return UnitResult(files, details), len(tokens.table)
@@ -210,4 +255,5 @@ class ChatPreparation:
             keeps_empty_replies=not self.clean,
             variants=self.variants,
             id_limit=encoder.id_limit,
+            pictures=self.pictures,
         )

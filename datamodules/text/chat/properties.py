@@ -38,6 +38,11 @@ class TemplateProperties:
         """The tokens that open and close turns, and all added ones."""
         return self._kind.vocabulary.marker_token_ids
 
+    @property
+    def processor(self) -> Any:
+        """The vision-language processor, or None for a model that takes only text."""
+        return self._kind.vocabulary.processor
+
     @in_use("tokenizer")
     def _tokenizer(self) -> Any:
         return self._kind.tokenizer

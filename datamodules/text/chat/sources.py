@@ -1,7 +1,8 @@
 """Reads batches of chats from a store, padded or packed."""
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,17 +11,44 @@ from datamodules.text.batches import packed_batch, padded_batch, with_loss_divis
 from datamodules.text.chat.packing import best_fit
 from datamodules.text.chat.store import ChatStore, ranges
 
+if TYPE_CHECKING:
+    from datamodules.text.chat.pictures.store import PictureStore
+
 
 class ChatSource(TokenSource):
+    _pictures: "PictureStore | None" = None
+
     def __init__(self, store: ChatStore, pad_id: int, max_length: int) -> None:
         self.store, self.pad_id = store, pad_id
-        self.row_bytes = 3 * 8 * max_length
+        self.row_bytes = self._token_bytes = 3 * 8 * max_length
 
     @abstractmethod
     def _batch(self, rows: np.ndarray) -> dict[str, Any]: ...
 
+    def chats_in(self, row: int) -> np.ndarray:
+        """The store's rows that one row of a batch holds."""
+        return np.array([] if row == FILLER else [row], np.int64)
+
+    def show(self, pictures: "PictureStore") -> None:
+        """Has batches come with their chats' pictures."""
+        self._pictures = pictures
+        self.row_bytes = self._token_bytes + pictures.layout["picture_bytes"]
+        self.thread_safe = pictures.layout["cached"]
+        self.work = "native" if pictures.layout["cached"] else "python"
+
+    def pictures(self, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        if self._pictures:
+            for chat in np.concatenate([self.chats_in(row) for row in rows.tolist()]):
+                yield self._pictures.first_few(self.store.pictures_of(chat[None]))
+
     def read(self, step: Step) -> dict[str, Any]:
-        return with_loss_divisor(self._batch(step.rows), step.loss_divisor)
+        batch = self._batch(step.rows)
+        if self._pictures:
+            from datamodules.text.chat.pictures.batches import with_pictures
+
+            numbers = [self.store.pictures_of(self.chats_in(row)) for row in step.rows.tolist()]
+            batch = with_pictures(batch, numbers, self._pictures)
+        return with_loss_divisor(batch, step.loss_divisor)
 
 
 class PaddedChats(ChatSource):
@@ -45,6 +73,8 @@ class PackedChats(ChatSource):
     Args:
         chats: The store's rows to pack, ascending.
         groups: For each chat, its group; a packed row holds chats of one group.
+        layouts: For each chat, a number from `picture_layouts`, if the model needs that. A row then
+            holds chats of one layout, the longest first.
 
     Attributes:
         groups: The group of each packed row.
@@ -52,17 +82,27 @@ class PackedChats(ChatSource):
     """
 
     def __init__(
-        self, store: ChatStore, pad_id: int, max_length: int, chats: np.ndarray, groups: np.ndarray
+        self,
+        store: ChatStore,
+        pad_id: int,
+        max_length: int,
+        chats: np.ndarray,
+        groups: np.ndarray,
+        layouts: np.ndarray | None = None,
     ) -> None:
         super().__init__(store, pad_id, max_length)
         lengths = store.table["length"][chats]
         rows = np.full(len(chats), -1)
-        for group in np.unique(groups):
-            rows[groups == group] = rows.max() + 1 + best_fit(lengths[groups == group], max_length)
+        sets = groups if layouts is None else groups * (layouts.max() + 1) + layouts
+        order, num_rows = np.argsort(sets, kind="stable"), 0
+        for members in np.split(order, np.flatnonzero(np.diff(sets[order])) + 1):
+            rows[members] = num_rows + best_fit(lengths[members], max_length)
+            num_rows = rows[members].max() + 1
         # Best fit leaves rows sorted by their longest chat. Follow the file's order instead.
         _, first_chats = np.unique(rows, return_index=True)
         rows = np.argsort(np.argsort(first_chats))[rows]
-        self._chats = chats[np.argsort(rows, kind="stable")]
+        order = np.argsort(rows, kind="stable") if layouts is None else np.lexsort((-lengths, rows))
+        self._chats = chats[order]
         self._counts = np.bincount(rows)
         self._starts = np.cumsum(self._counts) - self._counts
         self._loss_tokens = np.bincount(rows, store.table["loss_tokens"][chats]).astype(np.int64)
@@ -73,6 +113,9 @@ class PackedChats(ChatSource):
         counts = np.where(rows == FILLER, 0, self._counts[rows])
         chats = self._chats[ranges(self._starts[rows], counts)]
         return packed_batch(*self.store.read(chats), counts, self.pad_id)
+
+    def chats_in(self, row: int) -> np.ndarray:
+        return self._chats[self._starts[row] :][: 0 if row == FILLER else self._counts[row]]
 
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._loss_tokens[rows]

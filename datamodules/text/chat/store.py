@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ ROW = np.dtype(
         ("variant", "u2"),
         ("remarks", "u2"),
         ("sample", "u4"),  # A chat's further samples follow it, and count from 1.
+        ("pictures", "u4"),  # How many it has.
     ]
 )
 
@@ -53,6 +55,7 @@ class ChatStore:
         self._has_loss = entry.mapped(f"{split}.loss.npy")
         self._table = entry.mapped(f"{split}.rows", ROW)
         self._first_copies = entry.mapped(f"{split}.copies.npy")
+        self._pictures = entry.mapped(f"{split}.pictures.npy")
         if split == "train":
             self._keys = {
                 False: entry.mapped("train.opening_keys.npy"),
@@ -101,13 +104,29 @@ class ChatStore:
         places = ranges(starts, lengths)
         return ids.take(places), has_loss.take(places), lengths
 
+    def pictures_of(self, rows: np.ndarray) -> np.ndarray:
+        """The numbers of these rows' pictures, one after another."""
+        counts = self.table["pictures"][rows].astype(np.int64)
+        return self._pictures[ranges(self._picture_ends[rows] - counts, counts)]
+
+    def pictures_and_chats(self) -> tuple[np.ndarray, np.ndarray]:
+        """The number of every picture, and the row of the chat that it is in."""
+        return self._pictures.array, np.repeat(original_rows(self.table), self.table["pictures"])
+
+    @cached_property
+    def _picture_ends(self) -> np.ndarray:
+        return np.cumsum(self.table["pictures"], dtype=np.int64)
+
     def corpus(self, with_repeats: bool, with_loss: bool) -> Corpus:
-        """The original chats, for the text checks. A chat's samples are one text."""
+        """The original chats, for the text checks. A chat's samples are one text.
+
+        Those with pictures are left out: their words alone do not make them alike or repetitive.
+        """
         table = self.table
         is_first = self.first_copies == np.arange(len(table))
-        lengths = np.where(
-            is_original(table) & (is_first | with_repeats), self.chat_totals("length"), 0
-        )
+        is_checked = is_original(table) & (is_first | with_repeats)
+        is_checked &= self.chat_totals("pictures") == 0
+        lengths = np.where(is_checked, self.chat_totals("length"), 0)
         has_loss = self._has_loss if with_loss else None
         return Corpus(self._folder, self._ids, table["start"], lengths, has_loss, True)
 

@@ -153,6 +153,9 @@ class ChatTokeniser:
             for row in np.flatnonzero(lengths > self._max_length).tolist():
                 flags = has_loss[starts[row] :][: self._max_length + 1]
                 kept[row] = self._fitting_length(chunk, row, flags)
+        for row in chunk.pictures:
+            if 0 < kept[row] < lengths[row]:
+                kept[row] = self._keep_pictures_whole(chunk, row, kept[row])
         counts = _run_sums(has_loss, _interleave(kept, lengths - kept))
         # A chat's first sample stands for it, so the others go if that does.
         is_orphan = counts[::2][np.arange(len(table)) - table["sample"]] == 0
@@ -161,6 +164,8 @@ class ChatTokeniser:
         table["loss_tokens"], table["cut_tokens"] = counts[::2], counts[1::2]
         kept[table["loss_tokens"] == 0] = 0
         table["length"], table["full_length"] = kept, lengths
+        for row, pictures in chunk.pictures.items():
+            table["pictures"][row] = len(pictures) if kept[row] else 0
         if kept.sum() == len(ids):
             return ids, has_loss
         stays = ~_every_other(_interleave(kept, lengths - kept))
@@ -171,15 +176,22 @@ class ChatTokeniser:
         if row in chunk.tokenised:  # Its mask need not mark whole replies.
             return self._max_length
         if row in chunk.reply_ends:
-            encoder = self._disguised_encoder if row in chunk.disguised else self._encoder
-            _, _, token_ends = encoder.encode_with_ends(
-                [chunk.disguised.get(row, chunk.texts[row])]
-            )
-            ends = token_ends.searchsorted(chunk.reply_ends[row]) + 1
+            ends = self._token_ends(chunk, row).searchsorted(chunk.reply_ends[row]) + 1
         else:
             ends = np.flatnonzero(has_loss[:-1] & ~has_loss[1:]) + 1
         fitting = ends[ends <= self._max_length]
         return int(fitting[-1]) if len(fitting) else self._max_length
+
+    def _keep_pictures_whole(self, chunk: CleanChunk, row: int, length: int) -> int:
+        """Forgets the pictures that a cut at `length` would reach, and cuts before them."""
+        ends, pictures = self._token_ends(chunk, row), chunk.pictures[row]
+        while pictures and ends.searchsorted(pictures[-1][2]) >= length:
+            length = min(length, int(ends.searchsorted(pictures.pop()[1], side="right")))
+        return length
+
+    def _token_ends(self, chunk: CleanChunk, row: int) -> np.ndarray:
+        encoder = self._disguised_encoder if row in chunk.disguised else self._encoder
+        return encoder.encode_with_ends([chunk.disguised.get(row, chunk.texts[row])])[2]
 
 
 def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:

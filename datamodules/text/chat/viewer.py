@@ -1,5 +1,6 @@
 """Shows chats, with the tokens that have loss picked out."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from datamodules.common.plain_text import printable
 from datamodules.preparing.split_data import SplitData, Splits
-from datamodules.preparing.viewer import Histogram, sample_rows
+from datamodules.preparing.viewer import Histogram, Runs, sample_rows
 from datamodules.text import preview
 from datamodules.text.chat.store import ChatStore
 from datamodules.text.quality.corpus import Corpus
 from datamodules.text.viewer import TextViewer
 
 _PREVIEWED_CHATS = 3
+_PICTURE_TOKENS = re.compile(r"(?:<[^<>\s]+>\n*){8,}")
 
 
 class ChatViewer(TextViewer):
@@ -21,10 +23,28 @@ class ChatViewer(TextViewer):
     highlights_loss = True
 
     def __init__(
-        self, items: Splits, tokenizer: Any, max_length: int, clean: bool, train_on: str
+        self,
+        items: Splits,
+        tokenizer: Any,
+        max_length: int,
+        clean: bool,
+        train_on: str,
+        pictures: Any = None,
     ) -> None:
         super().__init__(items, tokenizer)
         self.max_length, self.clean, self.train_on = max_length, clean, train_on
+        self._pictures = pictures
+
+    def pictures(self, split: SplitData[ChatStore], row: int) -> list[np.ndarray]:
+        if self._pictures is None:
+            return []
+        return self._pictures.first_few(split.data.pictures_of(np.array([row])))
+
+    def decode(self, ids: np.ndarray, has_loss: np.ndarray) -> Runs:
+        runs = super().decode(ids, has_loss)
+        if self._pictures is None:
+            return runs
+        return [(_PICTURE_TOKENS.sub("[picture]", text), flag) for text, flag in runs]
 
     def corpus(self, split: SplitData[ChatStore]) -> Corpus:
         return split.data.corpus(with_repeats=not self.clean, with_loss=self.train_on != "all")

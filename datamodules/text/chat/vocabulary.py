@@ -13,7 +13,7 @@ from datamodules.sources.hub import is_hub_name
 from datamodules.text.chat.templates.formatter import ChatFormatter
 from datamodules.text.chat.templates.grammar import MARKER
 from datamodules.text.chat.templates.rendering import find_templates
-from datamodules.text.tokenizer import load_tokenizer
+from datamodules.text.tokenizer import is_processor, load_tokenizer, load_tokenizer_or_processor
 
 
 class ChatVocabulary:
@@ -23,7 +23,7 @@ class ChatVocabulary:
     it did. Markers that the model's own template has as plain text stay so, since it knows them.
 
     Args:
-        tokenizer: A tokenizer, or its name or folder.
+        tokenizer: A tokenizer or a vision-language processor, or its name or folder.
         chat_template: The DataModule's argument of that name.
         variables: The user's `chat_template_kwargs`.
         add_tokens: Whether any token may be added.
@@ -45,10 +45,21 @@ class ChatVocabulary:
             if not self._lender.chat_template:
                 raise DataError(f"chat_template names {self._chat_template}, which has none.")
             return find_templates(self._lender.chat_template, None)
-        own = self._original.chat_template
+        own = self._own_template
         if self._chat_template is None and not own:
             return {}
-        return find_templates(own, self._chat_template)
+        templates = find_templates(own, self._chat_template)
+        if is_processor(self._loaded) and self._starts_with_bos():
+            # A processor puts this token before the text of a template that does not write it.
+            bos = self._original.bos_token
+            return {
+                name: text if "bos_token" in text or bos in text else "{{ bos_token }}" + text
+                for name, text in templates.items()
+            }
+        return templates
+
+    def _starts_with_bos(self) -> bool:
+        return self._original.encode("")[:1] == [self._original.bos_token_id]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -76,8 +87,27 @@ class ChatVocabulary:
         return sorted(ids | self.added_token_pieces.keys())
 
     @cached_property
+    def processor(self) -> Any:
+        """The vision-language processor, with `tokenizer` in it; None if there is none."""
+        if self._loaded is self._original:
+            return None
+        if not self._missing:
+            return self._loaded
+        processor = copy.copy(self._loaded)
+        processor.tokenizer, processor.chat_template = self.tokenizer, self.tokenizer.chat_template
+        return processor
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return load_tokenizer_or_processor(self._given)
+
+    @property
     def _original(self) -> Any:
-        return load_tokenizer(self._given)
+        return self._loaded.tokenizer if is_processor(self._loaded) else self._loaded
+
+    @property
+    def _own_template(self) -> Any:
+        return self._loaded.chat_template or self._original.chat_template
 
     @cached_property
     def _lender(self) -> Any:
@@ -118,7 +148,7 @@ class ChatVocabulary:
 
     def _markers(self, source: str) -> list[str]:
         """The turn markers that the model has not been trained on as plain text."""
-        own, eos = str(self._original.chat_template or ""), self._original.eos_token
+        own, eos = str(self._own_template or ""), self._original.eos_token
         if self._chat_template is None and eos and (eos in source or "eos_token" in source):
             return []  # The usual case, which saves a warm start from trying the template out.
         if not any(map(self._lacks, set(re.findall(MARKER, source)))) or self._grammar is None:

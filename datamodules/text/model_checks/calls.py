@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from datamodules.errors import DataError
-from datamodules.text.batches import NO_LOSS, PACKING_KEYS, packing_arguments
+from datamodules.text.batches import NO_LOSS, PACKING_KEYS, PICTURE_KEYS, packing_arguments
 from datamodules.text.model_checks.isolation import NO_PACKING, keeps_sequences_apart, leak_error
 from datamodules.text.model_checks.loss import ignores_divisor, loss_in
 
@@ -30,6 +30,7 @@ _USUAL_TENSORS = frozenset(
         "position_ids",
         "cu_seq_lens_q",
         "cu_seq_lens_k",
+        *PICTURE_KEYS,
     )
 )
 _OWN_LOSS = (
@@ -140,6 +141,8 @@ class CallChecker:
 
         def as_given(positions: Tensor) -> dict[str, Any]:
             whole = packing_arguments(positions) | {"attention_mask": torch.ones_like(positions)}
+            if "position_ids" in given and given["position_ids"].ndim == 3:
+                whole["position_ids"] = positions.expand(len(given["position_ids"]), -1, -1)
             whole["use_cache"] = given.get("use_cache")
             return {name: value for name, value in whole.items() if name in given}
 

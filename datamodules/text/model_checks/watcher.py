@@ -5,7 +5,7 @@ from typing import Any
 
 import lightning as L
 
-from datamodules.text.batches import NO_LOSS
+from datamodules.text.batches import NO_LOSS, text_positions
 from datamodules.text.model_checks.calls import CallChecker
 
 
@@ -80,5 +80,5 @@ class ModelWatcher(L.Callback):
 
 def _has_neighbours(batch: Mapping[str, Any]) -> bool:
     """Whether a token with loss follows another sequence in its row."""
-    is_after_first = (batch["position_ids"][..., 1:] == 0).cumsum(-1) > 0
+    is_after_first = (text_positions(batch["position_ids"])[..., 1:] == 0).cumsum(-1) > 0
     return bool((is_after_first & (batch["labels"][..., 1:] != NO_LOSS)).any())

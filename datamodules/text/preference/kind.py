@@ -33,6 +33,7 @@ class Pairs(Chats):
     flag_kinds = (*Chats.flag_kinds, CONTRADICTORY, LENGTH_BIAS)
     preparation_type = PairPreparation
     store_type = PairStore
+    takes_pictures = False
 
     def __init__(
         self,

@@ -10,6 +10,26 @@ Message = dict[str, Any]
 MALFORMED, UNKNOWN_COLUMNS, NO_REPLY = "malformed", "unknown columns", "no reply"
 MARKED_BAD, UNFINISHED = "marked bad", "unfinished reply"
 UNWANTED_ROLE, UNWANTED_ROW = "unwanted role", "left out by convert"
+UNMATCHED, BAD_PICTURE = "unmatched pictures", "unreadable picture"
+
+# In a message's text, it stands for a picture. Unicode sets it aside for programs' internal use.
+PICTURE = "\ufdd2"
+
+
+class Picture(NamedTuple):
+    """A picture that can be used.
+
+    Attributes:
+        number: Its place in the store of pictures.
+        identity: A hash of its pixels.
+        token: What the template writes for it.
+        text: What the processor puts in the place of that.
+    """
+
+    number: int
+    identity: int
+    token: str
+    text: str
 
 
 class Chat(NamedTuple):
@@ -24,12 +44,14 @@ class Chat(NamedTuple):
         tools: The definitions of the tools, as {"type": "function", "function": ...}.
         template_kwargs: The row's own variables for the template.
         documents: The texts that the replies draw on, for a template that shows `documents`.
+        pictures: One for each `PICTURE` in the messages: as the row gives it, and then a `Picture`.
     """
 
     messages: list[Message]
     tools: list[Any] | None = None
     template_kwargs: dict[str, Any] | None = None
     documents: list[Any] | None = None
+    pictures: tuple[Any, ...] = ()
 
 
 class TokenisedChat(NamedTuple):

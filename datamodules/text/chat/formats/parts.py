@@ -10,6 +10,7 @@ from typing import Any
 
 from datamodules.sources.tables import column_key
 from datamodules.text.chat.formats.chat import BadChat, Message
+from datamodules.text.chat.formats.pictures import PART_KEYS, PICTURE_PARTS
 from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.formats.tools import CALL_ID_KEYS, NAME_KEYS, read_call
 from datamodules.text.chat.formats.values import as_list, as_text, is_empty, pop_first, shallow
@@ -52,6 +53,10 @@ def read_parts(parts: Any, reading: Reading) -> Content:
         if kind in reading.ledger.ignore and kind not in _TEXT_KEYS:
             reading.ledger.ignored.add(kind)
             continue
+        if reading.pictures and column_key(kind) in PICTURE_PARTS:
+            content.written.append(("text", reading.pictures.place_of(fields)))
+            reading.close({k: v for k, v in fields.items() if k not in PART_KEYS}, "part key")
+            continue
         if (read := PART_READERS.get(column_key(kind))) is None:
             raise _not_text(kind)
         if fields.pop("type", None) is None and kind != "json" and type(fields[kind]) is dict:
@@ -92,7 +97,10 @@ def _kind_of(part: dict[str, Any]) -> str:
 
 
 def _not_text(kind: str) -> BadChat:
-    return BadChat(f"a message has a part of type {kind[:60]!r}, and only text can be trained on")
+    return BadChat(
+        f"a message has a part of type {kind[:60]!r}, and only text can be trained on (and "
+        "pictures, if tokenizer is a vision-language processor)"
+    )
 
 
 def _read_text_part(fields: dict[str, Any], content: Content, reading: Reading) -> None:

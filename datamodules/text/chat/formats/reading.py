@@ -14,6 +14,7 @@ from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import split_named
 from datamodules.sources.tables import column_key
+from datamodules.text.chat.formats.pictures import PictureReader
 from datamodules.text.chat.formats.values import as_switch, is_empty, show_row
 
 # With 0 or false, these say "do not train on this". They are the marks of OpenAI, slime,
@@ -42,7 +43,10 @@ _MEDIA = re.compile(
 )
 _MEDIA_FILE = re.compile(r"data:(image|audio|video)/|\S+\.(jpe?g|png|webp|wav|mp3|flac|mp4)$", re.I)
 _LONGEST_SPLIT_NAME = 24
-_ONLY_TEXT = "Only text can be trained on, and a reply may describe what the model never sees."
+_ONLY_TEXT = (
+    "A reply may describe what the model never sees. Only text can be trained on and, if tokenizer "
+    "is a vision-language processor, the pictures of one column named 'images' or 'image'."
+)
 
 
 @dataclass
@@ -54,6 +58,7 @@ class Reading:
         ledger: Takes the guesses and the unused fields.
         template_reads: Whether the template reads a key of a message, given the role and the key.
         trains_prompts: Whether prompts have loss too.
+        pictures: Reads pictures, if the model takes them.
         item: The name of the row that is being read.
         split_cells: By unused column, each split that a cell of it named, and the first such row.
     """
@@ -62,6 +67,7 @@ class Reading:
     ledger: Ledger = field(default_factory=Ledger)
     template_reads: Callable[[str, str], bool] = lambda role, key: False
     trains_prompts: bool = False
+    pictures: PictureReader | None = None
     item: str = "The row"
     split_cells: dict[str, dict[str, str]] = field(default_factory=dict)
     _guesses: set[tuple[str, str]] = field(default_factory=set)

@@ -50,12 +50,31 @@ class ChatReader:
 
     def read(self, raw: Any) -> Chat | TokenisedChat:
         """Raises `BadChat` for a row to drop, and `DataError` for one that needs a decision."""
+        chat = self._read(raw)
+        if self.reading.pictures is None:
+            return chat
+        if isinstance(chat, TokenisedChat):
+            if self.reading.pictures.sources:
+                raise BadChat("it has both input_ids and pictures")
+            return chat
+        chat, is_guess = self.reading.pictures.finish_row(chat)
+        if is_guess:
+            self.reading.guess(
+                "the pictures' place", "the first user turn's start", "<image> marks"
+            )
+        return chat
+
+    def _read(self, raw: Any) -> Chat | TokenisedChat:
         reading = self.reading
         if type(raw) is list:
+            if reading.pictures:
+                reading.pictures.start_row({})
             return with_settings(read_messages(raw, reading), Row({}, {}, {}, reading))
         if type(raw) is not dict:
             raise BadChat(f"it is not an object: {show_row(raw)}")
         cells = logs.with_request_unpacked(reading.ledger.open(raw), reading)
+        if reading.pictures:
+            reading.pictures.start_row(cells)
         row = Row(cells, self._layout(tuple(cells)), self.columns, reading)
         chat = _read_plain_pair(row) or _read_any_shape(row)
         if chat is None:

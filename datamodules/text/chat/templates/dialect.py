@@ -1,13 +1,14 @@
 """What a template accepts and what it shows, found by trying it."""
 
 import json
+import re
 from functools import lru_cache
 from itertools import product
 from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.sources.chunks import TOO_DEEP
-from datamodules.text.chat.formats.chat import BadChat, Message
+from datamodules.text.chat.formats.chat import PICTURE, BadChat, Message
 from datamodules.text.chat.formats.values import shallow
 from datamodules.text.chat.templates.probes import (
     ABOUT,
@@ -86,6 +87,7 @@ class Dialect:
         if not is_plain:
             messages = [self.adapt_call(m) if "tool_calls" in m else m for m in messages]
             messages = [self._adapt_reasoning(m) if "thinking" in m else m for m in messages]
+            messages = [_with_picture_parts(m) for m in messages]
             if self._wants_blocks and any(m.get("thinking") for m in messages):
                 messages = [_as_blocks(m) if m["role"] == "assistant" else m for m in messages]
         if self._wants_parts:
@@ -224,6 +226,18 @@ class Dialect:
 
 def _as_parts(content: str | list[Any]) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _with_picture_parts(message: Message) -> Message:
+    content = message.get("content")
+    if type(content) is not str or PICTURE not in content:
+        return message
+    parts = [
+        {"type": "image"} if text == PICTURE else {"type": "text", "text": text}
+        for text in re.split(f"({PICTURE})", content)
+        if text
+    ]
+    return message | {"content": parts}
 
 
 def _as_blocks(reply: Message) -> Message:

@@ -1,14 +1,17 @@
 """From a chat to the text that the model sees, and the spans of it that have loss."""
 
 import json
+import re
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from datamodules.errors import DataError
-from datamodules.text.chat.formats.chat import BadChat, Chat, Message
+from datamodules.text.chat.formats.chat import PICTURE, BadChat, Chat, Message, Picture
 from datamodules.text.chat.templates import omissions
 from datamodules.text.chat.templates.control_tokens import ControlTokens, Span
 from datamodules.text.chat.templates.dialect import Dialect
@@ -43,6 +46,7 @@ class Formatted(NamedTuple):
         remarks: Keys of `remarks.REMARKS`.
         disguised: What to tokenise in place of `text`, if a message holds a control token.
         replies: Where each reply that has loss lies.
+        pictures: Each picture, and where its tokens lie.
     """
 
     text: str
@@ -51,6 +55,7 @@ class Formatted(NamedTuple):
     remarks: tuple[str, ...]
     disguised: str | None
     replies: Sequence[Reply] = ()
+    pictures: Sequence[tuple[Picture, Span]] = ()
 
 
 class Template:
@@ -65,8 +70,12 @@ class Template:
 
     def format(self, chat: Chat, train_on: TrainOn) -> Formatted:
         remarks: list[str] = []
+        pictures = chat.pictures
+        if pictures:  # The start of a chat has only the first of them.
+            count = sum(message.get("content", "").count(PICTURE) for message in chat.messages)
+            pictures, chat = pictures[:count], chat._replace(pictures=())
         roles = {message["role"] for message in chat.messages}
-        is_plain = not (chat.tools or chat.documents or "tool" in roles) and all(
+        is_plain = not (pictures or chat.tools or chat.documents or "tool" in roles) and all(
             len(message) == 2 and "content" in message for message in chat.messages
         )
         if not is_plain:
@@ -85,6 +94,9 @@ class Template:
         text, replies, messages = self._find_replies(chat, is_plain, remarks)
 
         ignored: list[Reply] = []
+        picture_places: list[Reply] = []
+        if pictures:
+            text, replies, picture_places = _with_pictures(text, replies, pictures)
         if not is_plain:
             weights = [m.get("weight", 1) for m in messages if m["role"] == "assistant"]
             ignored = [r for r, weight in zip(replies, weights, strict=True) if not weight]
@@ -93,18 +105,21 @@ class Template:
             replies = replies[-1:]
         disguised = None
         if is_marked:
-            every = [*replies, *ignored]
-            text, disguised, places = self.control.unmark(text, [reply[:2] for reply in every])
-            every = [Reply(*place, old.removed) for place, old in zip(places, every, strict=True)]
-            replies, ignored = every[: len(replies)], every[len(replies) :]
+            groups = replies, ignored, picture_places
+            text, disguised, spans = self.control.unmark(text, [r[:2] for g in groups for r in g])
+            moved = iter(spans)
+            replies, ignored, picture_places = (
+                [Reply(*next(moved), old.removed) for old in group] for group in groups
+            )
             if disguised is not None:
                 remarks.append(TYPED)
         if train_on == "all":
-            spans = outside([reply[:2] for reply in ignored], len(text))
+            spans = outside(sorted(place[:2] for place in ignored + picture_places), len(text))
         else:
             spans = [reply[:2] for reply in replies]
         removed = "".join([reply.removed for reply in replies])
-        return Formatted(text, spans, removed, tuple(remarks), disguised, replies)
+        shown = pictures and [(p, at[:2]) for p, at in zip(pictures, picture_places, strict=True)]
+        return Formatted(text, spans, removed, tuple(remarks), disguised, replies, shown)
 
     def _with_tools_and_documents(self, chat: Chat, remarks: list[str]) -> Chat:
         """The chat with its results and documents as the template takes them. Adds to `remarks`."""
@@ -171,6 +186,26 @@ class Template:
         except TemplateRefusal as error:
             raise BadChat(str(error), REFUSED) from None
         return self._finder.find(text, chat)
+
+
+def _with_pictures(
+    text: str, replies: list[Reply], pictures: Sequence[Picture]
+) -> tuple[str, list[Reply], list[Reply]]:
+    """The text with each picture's tokens, and the places of the replies and pictures in it."""
+    token = pictures[0].token
+    starts = [found.start() for found in re.finditer(re.escape(token), text)]
+    if len(starts) != len(pictures):
+        reason = f"the template writes {token} {len(starts)} times for {len(pictures)} pictures"
+        raise BadChat(reason, REFUSED)
+    growth = [0, *accumulate(len(picture.text) - len(token) for picture in pictures)]
+
+    def moved(start: int, end: int, removed: str = "") -> Reply:
+        before_start, before_end = bisect_left(starts, start), bisect_left(starts, end)
+        return Reply(start + growth[before_start], end + growth[before_end], removed)
+
+    first, *others = text.split(token)
+    text = first + "".join(p.text + rest for p, rest in zip(pictures, others, strict=True))
+    return text, [moved(*reply) for reply in replies], [moved(at, at + len(token)) for at in starts]
 
 
 class ChatFormatter:

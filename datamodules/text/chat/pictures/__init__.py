@@ -1,0 +1,1 @@
+"""Pictures in chats, as a vision-language model's own processor prepares them."""

@@ -1,0 +1,161 @@
+"""A data set's pictures: checked by the image cache, and then kept as the processor gives them.
+
+The processor's result is often many times the size of the file. Where there is no room for that,
+only each picture's tokens are kept, and the processor runs again for each batch.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+from tqdm.auto import tqdm
+
+from datamodules.cache import Blobs, Cache, Draft, Unit, UnitResult, stable_groups, write_blobs
+from datamodules.errors import DataError
+from datamodules.images.formats import Unreadable
+from datamodules.images.listing.listing import Listing
+from datamodules.images.storage.build import open_store
+from datamodules.images.storage.copies import identities
+from datamodules.images.storage.decode import decode
+from datamodules.images.storage.ingest import Preparation, to_bytes
+from datamodules.images.storage.store import UNREADABLE
+from datamodules.sources.origins import Namer
+from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
+from datamodules.text.chat.formats.pictures import PictureSource
+from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of
+from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor
+
+MOST_CACHED_BYTES = 32_000_000_000
+
+_VERSION = 1
+_PICTURES_IN_A_UNIT, _SHOWN_PICTURES = 32, 4
+_AS_THEY_ARE = Preparation(max_size=None, channels=3, value_range=None, jpeg_quality=90)
+
+
+class PictureStore:
+    """Pictures are numbered by their pixels, so copies share a number.
+
+    Attributes:
+        records: The image cache's record of each.
+        layout: What `PictureProcessor.try_out` found, and whether pixels are "cached".
+        key: Changes whenever a row's pictures could give other tokens or numbers.
+    """
+
+    def __init__(self, cache: Cache, source: str, originals: ChatOriginals, processor: Any) -> None:
+        self.originals, self.processor = originals, PictureProcessor(processor)
+        count = len(originals.names)
+        listing = Listing(source, originals, originals.names, ["train"] * count, [None] * count)
+        self._images = open_store(cache, listing, _AS_THEY_ARE, "none")
+        records = self._images.records
+        readable = np.flatnonzero(records["encoding"] != UNREADABLE)
+        self._identities, firsts, numbers = np.unique(
+            identities(records)[readable], return_index=True, return_inverse=True
+        )
+        self._original_rows, self._numbers = readable[firsts], np.full(count, -1)
+        self._numbers[readable] = numbers
+        self.records = records[self._original_rows]
+        settings = {"version": _VERSION, "processor": self.processor.fingerprint()}
+        stamp = xxhash.xxh3_128_hexdigest(self._identities.data)
+        entry = cache.entry("chat-pixels", source, settings, stamp, self._build)
+        self._blobs, self.layout = Blobs(entry), entry.details
+        self.key = [settings, stamp, xxhash.xxh3_128_hexdigest(self._numbers.data)]
+        self.key.append(xxhash.xxh3_128_hexdigest(originals.keys.data))
+
+    def find(self, sources: Sequence[PictureSource], namer: Namer) -> tuple[Picture, ...]:
+        """The pictures of one of an origin's rows. Raises `BadChat` if one cannot be used."""
+        folder = folder_of(namer)
+        return tuple(self._find(source, folder) for source in sources)
+
+    def _find(self, source: PictureSource, folder: str) -> Picture:
+        row = int(self.originals.keys.searchsorted(np.uint64(key_of(source, folder))))
+        name = source if isinstance(source, str) else "its picture"
+        if (number := int(self._numbers[row])) < 0:
+            raise BadChat(f"{name}: {self._images.why_unreadable(row)}", BAD_PICTURE)
+        header = self._header(number)
+        if "problem" in header:
+            raise BadChat(f"{name}: the processor refuses it ({header['problem']})", BAD_PICTURE)
+        return Picture(number, int(self._identities[number]), self.processor.token, header["text"])
+
+    def name(self, number: int) -> str:
+        return self.originals.names[self._original_rows[number]] or "its picture"
+
+    def pixels(self, number: int) -> np.ndarray:
+        """The whole picture, upright, as uint8 (height, width, 1 or 3)."""
+        try:
+            pixels = decode(self.originals.read(int(self._original_rows[number]))).pixels
+        except Unreadable as reason:
+            raise DataError(f"{self.name(number)} is now {reason}. Start again.") from None
+        low, high = self.records["range"][number].tolist()
+        return to_bytes(pixels, (low, high if high > low else low + 1))
+
+    def first_few(self, numbers: np.ndarray) -> list[np.ndarray]:
+        """The pixels of as many of a chat's pictures as the report shows."""
+        return [self.pixels(number) for number in numbers[:_SHOWN_PICTURES].tolist()]
+
+    def arrays(self, number: int) -> Arrays:
+        """What `PictureProcessor.join` takes."""
+        if not self.layout["cached"]:
+            return self.processor(self._image(number)).arrays
+        data, arrays = self._blobs[2 * number + 1], {}
+        for name, (dtype, shape, start, stop) in self._header(number)["arrays"].items():
+            values = data[start:stop].view(dtype)
+            arrays[name] = (
+                values.reshape(shape) if len(values) > 1 else np.broadcast_to(values, shape)
+            )
+        return arrays
+
+    def _image(self, number: int) -> Any:
+        from PIL import Image
+
+        pixels = self.pixels(number)
+        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+
+    def _header(self, number: int) -> dict[str, Any]:
+        return json.loads(self._blobs[2 * number].tobytes())
+
+    def _build(self, draft: Draft) -> dict[str, Any]:
+        layout, count = self.processor.try_out(), len(self._identities)
+        # One picture that is larger than most stands for all.
+        large = np.argsort(self.records["original_shape"].prod(1, np.int64))[count * 3 // 4 :][:1]
+        needed = count * sum(len(self._blobs_of(int(n), True)[1]) for n in large)
+        cached = needed <= min(MOST_CACHED_BYTES, shutil.disk_usage(draft.folder).free // 4)
+        headers: dict[bytes, bytes] = {}
+
+        def blobs(run: slice, bar: tqdm) -> Iterator[bytes]:
+            for number in range(run.start, run.stop):
+                if cached:
+                    yield from self._blobs_of(number, with_arrays=True)
+                else:  # A picture's tokens depend on its size alone.
+                    size = self.records["original_shape"][number].tobytes()
+                    if size not in headers:
+                        headers[size] = self._blobs_of(number, with_arrays=False)[0]
+                    yield from (headers[size], b"")
+                bar.update()
+
+        def build_unit(bar: tqdm, run: slice) -> UnitResult:
+            return UnitResult({}, blobs=write_blobs(draft.folder, blobs(run, bar)))
+
+        runs = list(stable_groups(self._identities, _PICTURES_IN_A_UNIT)) or [slice(0, 0)]
+        units = [Unit([cached, self._identities[run].tolist()], run) for run in runs]
+        with tqdm(total=count, desc="Preparing pictures", delay=2, disable=None) as bar:
+            draft.build_units(units, partial(map, partial(build_unit, bar)))
+        return layout | {"cached": cached}
+
+    def _blobs_of(self, number: int, with_arrays: bool) -> tuple[bytes, bytes]:
+        """A header of JSON, and the arrays that it describes. A constant array keeps one value."""
+        image = self._image(number)
+        try:
+            text, arrays, _ = self.processor(image)
+        except ValueError as error:
+            return json.dumps({"problem": str(error)[:200]}).encode(), b""
+        places, pieces, end = {}, [], 0
+        for name, values in arrays.items() if with_arrays else ():
+            is_constant = values.dtype == bool and values.all()
+            pieces.append((values.flat[:1] if is_constant else values).tobytes())
+            places[name] = values.dtype.str, values.shape, end, end + len(pieces[-1])
+            end += len(pieces[-1])
+        return json.dumps({"text": text, "arrays": places}).encode(), b"".join(pieces)

@@ -1,0 +1,206 @@
+"""Chats with pictures give what the model's own processor gives, padded or packed."""
+
+import base64
+import json
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from datamodules import DataError
+from datamodules.text.chat.pictures import store
+from tests.text.chat.vision_models import FAMILIES, make_model, make_processor
+from tests.text.support import chat, module, trained
+
+SIZES = {"a": (40, 60), "b": (70, 30), "c": (32, 32)}
+ROWS = [
+    chat("<image>what is it", "four", "and two", "it is") | {"images": ["a.png"]},
+    chat("hello", "there") | {"images": []},
+    chat("two <image> plus <image>", "two") | {"images": ["b.png", "c.png"]},
+    chat("how", "you", "<image>\nand", "the number") | {"images": ["c.png"]},
+]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    rng = np.random.default_rng(0)
+    for name, size in SIZES.items():
+        small = Image.fromarray(rng.integers(0, 256, (6, 6, 3), np.uint8))
+        small.resize(size, Image.Resampling.NEAREST).save(tmp_path / f"{name}.png")
+    return tmp_path
+
+
+def from_file(folder, rows, family="qwen", **options):
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return module(folder / "chats.jsonl", make_processor(family), **options)
+
+
+def first_batch(data):
+    return next(iter(data.train_dataloader()))
+
+
+def assert_same(found, expected):
+    for name, values in expected.items():
+        assert not torch.is_tensor(values) or torch.equal(found[name], values), name
+
+
+def processed(processor, folder, rows):
+    """The batch that the processor itself gives."""
+    conversations = []
+    for row in rows:
+        names, messages = iter(row["images"]), []
+        for message in row["messages"]:
+            texts = message["content"].replace("<image>", "\0<image>\0").split("\0")
+            parts = [
+                {"type": "image", "image": Image.open(folder / next(names))}
+                if text == "<image>"
+                else {"type": "text", "text": text}
+                for text in filter(None, texts)
+            ]
+            messages.append(message | {"content": parts})
+        conversations.append(messages)
+    options = {"padding": True, "padding_side": "right"}
+    return processor.apply_chat_template(
+        conversations,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        processor_kwargs=options,
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_batch_is_the_processors_own(folder, family, is_cached, monkeypatch):
+    if not is_cached:
+        monkeypatch.setattr(store, "MOST_CACHED_BYTES", 0)
+    data = from_file(folder, ROWS, family, num_workers=0)
+    assert ("pixels are cached" in data.summary()) == is_cached
+    batch = first_batch(data)
+    rows = sorted(
+        ROWS, key=lambda row: -processed(data.processor, folder, [row])["input_ids"].numel()
+    )
+    expected = processed(data.processor, folder, rows)
+    assert batch.keys() - expected.keys() == {"labels", "num_items_in_batch"}
+    assert_same(batch, expected)
+    replies = [[text.partition("<")[0].strip() for text in texts] for texts in trained(data)]
+    assert replies == [["four", "it is"], ["there"], ["two"], ["you", "the number"]]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_logits_equal_those_of_each_chat_alone(folder, family):
+    rows = [*ROWS, *(chat("<image>a", "two " * n) | {"images": ["b.png"]} for n in (1, 30))]
+    data, model = from_file(folder, rows, family, packing=True), make_model(family)
+    data.max_length = 3 * int(data.parts["train"].data.table["length"].max())
+    batch = first_batch(data)
+    assert 1 < len(batch["input_ids"]) < len(rows)
+    packed, ids = model(**batch).logits.flatten(0, 1), batch["input_ids"].flatten()
+    for row in rows:
+        alone = processed(data.processor, folder, [row])
+        own = alone["input_ids"][0]
+        (start,) = (ids.unfold(0, len(own), 1) == own).all(1).nonzero()[0]
+        expected = model(**alone).logits[0]
+        torch.testing.assert_close(packed[start : start + len(own)], expected, atol=1e-4, rtol=0)
+
+
+def test_a_module_that_holds_back_qwens_text_positions_is_refused(folder):
+    data = from_file(folder, ROWS, packing=True, val=folder / "chats.jsonl")
+    network, trainer = L.LightningModule(), L.Trainer(barebones=True, accelerator="cpu")
+    network.model = make_model("qwen")
+    network.validation_step = lambda batch, *_: network.model(**batch).loss
+    trainer.validate(network, data)
+    network.validation_step = lambda batch, *_: network.model(
+        **batch | {"position_ids": batch["position_ids"][1:]}
+    )
+    with pytest.raises(DataError, match="apart"):
+        trainer.validate(network, data)
+
+
+def test_every_way_to_give_a_picture_gives_the_same_batch(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    content, image = (folder / "a.png").read_bytes(), Image.open(folder / "a.png")
+    encoded, text = base64.b64encode(content).decode(), {"type": "text", "text": "what"}
+    parts = [
+        {"type": "image", "image": image},
+        {"type": "image", "path": folder / "a.png"},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded}"}},
+        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": encoded}},
+        {"inline_data": {"mime_type": "image/png", "data": encoded}},
+    ]
+    sources = [[chat([part, text], "four")] for part in parts]
+    sources.append([chat([{"type": "image"}, text], "four") | {"images": [content]}])
+    sources.append([{"image": "a.png", "question": "what", "answer": "four"}])
+    datasets = pytest.importorskip("datasets")
+    sources.append(datasets.Dataset.from_list([chat("<image>what", "four") | {"image": image}]))
+    expected = first_batch(from_file(folder, [chat("<image>what", "four") | {"images": ["a.png"]}]))
+    for source in sources:
+        assert_same(first_batch(module(source, make_processor("qwen"))), expected)
+
+
+def test_bad_rows_are_dropped_by_name_and_come_back_once_mended(folder):
+    (folder / "broken.png").write_bytes((folder / "a.png").read_bytes()[:60])
+    (folder / "copy.png").write_bytes((folder / "a.png").read_bytes())
+    bad = {
+        "missing.png: a missing": chat("<image>", "a") | {"images": ["missing.png"]},
+        "broken.png": chat("<image>", "a") | {"images": ["broken.png"]},
+        "not fetched": chat("<image>", "a") | {"images": ["https://example.invalid/a.png"]},
+        "2 marks for pictures, and 1": chat("<image><image>", "a") | {"images": ["a.png"]},
+        "0 marks for pictures, and 1": chat("no mark", "a") | {"images": ["a.png"]},
+        "1 marks for pictures, and 0": chat("<image>", "a"),
+        "input_audio": chat([{"type": "input_audio", "input_audio": {"data": "AA=="}}], "a"),
+        "the same as": ROWS[0] | {"images": ["copy.png"]},
+    }
+    good = [*ROWS, *(row | {"images": ["b.png"]} for row in (ROWS[0], ROWS[3]))]
+    good += [chat(f"hello {number}", "there") for number in range(3)]
+    data = from_file(folder, [*good, *bad.values()])
+    reasons = {issue.item.rpartition(":")[2]: issue.reason for issue in data.report.dropped}
+    assert len(reasons) == len(bad)
+    for line, words in enumerate(bad, len(good) + 1):
+        assert words in reasons[str(line)]
+    Image.new("RGB", (40, 40)).save(folder / "missing.png")
+    mended = module(folder / "chats.jsonl", make_processor("qwen"))
+    assert mended.report.counts == {"train": len(good) + 1}
+    assert [i.item[-3:] for i in mended.report.flagged if i.issue == "blank"] == [":10"]
+    mended.drop = ["blank"]
+    assert mended.report.counts == {"train": len(good)}
+
+
+@pytest.mark.parametrize("column", ["videos", "audio"])
+def test_audio_and_video_are_refused_by_name(folder, column):
+    with pytest.raises(DataError, match=f"'{column}'"):
+        from_file(folder, [ROWS[0] | {column: ["a.mp4"]}]).prepare_data()
+
+
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_no_cut_falls_inside_a_picture_and_no_picture_has_loss(folder, train_on):
+    rows, model = [chat("hi <image> and <image>", "two two", "<image>", "b")], make_model("qwen")
+    rows[0]["images"] = ["a.png", "b.png", "c.png"]
+    data = from_file(folder, rows, train_on=train_on, max_lost=1)
+    whole = first_batch(data)
+    places = (whole["mm_token_type_ids"][0] == 1).nonzero()[:, 0].tolist()
+    for max_length in (places[-1], places[1], places[-6]) if train_on == "all" else (places[-1],):
+        data.max_length = max_length
+        batch = first_batch(data)
+        assert (batch["labels"][batch["mm_token_type_ids"] == 1] == -100).all()
+        grids = batch.get("image_grid_thw", torch.zeros(0, 3))
+        assert batch["mm_token_type_ids"].sum() == grids.prod(1).sum() / 4 < len(places)
+        assert model(**batch).loss.isfinite()
+
+
+def test_chats_that_share_a_picture_stay_on_one_side(folder):
+    for number in range(20):
+        Image.new("L", (28, 28), 9 * number).save(folder / f"{number}.png")
+    rows = [chat(f"<image>ask {n // 20}", "yes") | {"images": [f"{n % 20}.png"]} for n in range(60)]
+    data = from_file(folder, rows, val_split=0.25)
+    train, val = ({row % 20 for row in data.parts[s].rows.array()} for s in ("train", "val"))
+    assert len(val) == 5 and not train & val
+
+
+def test_a_saved_processor_is_found_by_name_and_the_report_shows_pictures(folder):
+    make_processor("smolvlm").save_pretrained(folder / "model")
+    expected = first_batch(from_file(folder, ROWS, "smolvlm", packing=True))
+    data = module(folder / "chats.jsonl", folder / "model", packing=True)
+    assert_same(first_batch(data), expected)
+    assert data.show_batch()._repr_html_().count("data:image/") == 4
