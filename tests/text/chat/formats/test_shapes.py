@@ -5,7 +5,7 @@ import json
 import pytest
 
 from datamodules import DataError
-from datamodules.text.chat.formats.chat import BadChat
+from datamodules.text.chat.formats.chat import BadChat, Chat
 from datamodules.text.chat.formats.columns import checked_columns
 from datamodules.text.chat.formats.messages import checked_roles
 from datamodules.text.chat.formats.reading import Reading
@@ -41,7 +41,7 @@ def read(row, columns=None, roles=None):
     ],
 )
 def test_shapes_are_recognised_untold(row):
-    assert read(row) == (SIMPLE, None, None, None)
+    assert read(row) == Chat(SIMPLE)
 
 
 def test_a_question_beside_an_instruction_is_not_lost():
