@@ -1,6 +1,7 @@
 """Trains any Hugging Face causal language model, whole or with LoRA."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,22 +17,26 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS, PACKING_KEYS
 from datamodules.text.model_checks.isolation import leak_error
-from recipes import output_folder
+from recipes import generation, lora, weights
+from recipes.model_folder import checked_output_folder
+from recipes.new_tokens import NewTokens, tokens_for, with_tokens
 from recipes.packed_attention import prepare_for_packing
-from recipes.pretrained import adapter_folder, load_model, most_positions, save_model, with_lora
+from recipes.pretrained import load_model, most_positions, save_model
 from recipes.schedule import Decay, with_schedule
-from recipes.sharding import Shards, wants_shards
+from recipes.sequences import Batch, count_tokens, labels_of, split_sequences
+from recipes.sharding import Shards, saves_whole_checkpoints, wants_shards
+from recipes.step_log import StepLog
 from recipes.token_loss import Losses, batch_losses
-from recipes.window_loss import WindowLoss
 
-Batch = dict[str, Any]
+_CHECKPOINT_KEY = "language_model"
+_TOKENS_IN_A_SAMPLE, _TOKENS_IN_A_PREDICTION = 48, 256
 
 
 class CausalLM(L.LightningModule):
     """Every token with loss weighs the same, in training steps and in the reported losses.
 
     Args:
-        model: A Hub name or a folder; from Python, also a model.
+        model: A Hub name or a folder, also that of a saved adapter; from Python, also a model.
         from_config: Start from random weights, in that model's architecture.
         config: Settings that override the model's. With a `model_type`, they need no `model`.
         lora_rank: Train LoRA adapters of this rank. 0 trains all weights.
@@ -47,7 +52,13 @@ class CausalLM(L.LightningModule):
         output_dir: Where `fit` saves a folder for `from_pretrained`. By default "model" in the
             run's log folder, unless the Trainer's checkpointing is off. It must be new,
             empty, or one that a recipe wrote.
+        adapter: A saved LoRA adapter to go on training, on top of `model`.
+        sample_replies: How many prompts the model answers at each validation, for the log.
+        max_new_tokens: The longest reply that is generated. By default 48 tokens in validation and
+            256 in `predict`. With 0, nothing is generated.
     """
+
+    usual_lr, usual_lora_lr = 2e-5, 2e-4
 
     def __init__(
         self,
@@ -65,48 +76,81 @@ class CausalLM(L.LightningModule):
         warmup: float = 0.03,
         decay: Decay = "cosine",
         output_dir: str | None = None,
+        adapter: str | None = None,
+        sample_replies: int = 3,
+        max_new_tokens: int | None = None,
     ) -> None:
         super().__init__()
         is_built = isinstance(model, torch.nn.Module)
         model = model if is_built or model is None else str(model)
         output_dir = output_dir and str(output_dir)
+        adapter = adapter and os.path.expanduser(adapter)
         self.save_hyperparameters(ignore=["model"] if is_built else [])
+        for name, value in self.hparams.items():  # A subclass's own arguments are as it got them.
+            if isinstance(value, os.PathLike):
+                self.hparams[name] = os.fspath(value)
+        if not is_built and not adapter and (base := lora.base_of_adapter(model)):
+            model, adapter = base, os.path.expanduser(model)
+        self._is_from_scratch = from_config or model is None
+        if adapter and (lora_rank or self._is_from_scratch):
+            raise DataError(
+                "A saved adapter has its own rank, and needs the trained model that it was made "
+                "for. Name that model, and leave out lora_rank and from_config."
+            )
         checks.whole_number("lora_rank", lora_rank, least=0)
         checks.one_of("dtype", dtype, ("float32", "bfloat16"))
         if not lora_rank and (lora_alpha or lora_dropout or lora_targets):
             raise DataError("lora_alpha, lora_dropout and lora_targets need a lora_rank.")
         if is_built and (from_config or config or dtype != "float32"):
             raise DataError("from_config, config and dtype need a model's name, not a built model.")
-        if from_config or model is None:
+        if self._is_from_scratch:
             usual_lr = 6e-4
-        elif lora_rank:
-            usual_lr = 2e-4
+        elif lora_rank or adapter:
+            usual_lr = self.usual_lora_lr
         else:
-            usual_lr = 2e-5
+            usual_lr = self.usual_lr
         self.lr = checks.number("lr", usual_lr if lr is None else lr)
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.warmup = checks.number("warmup", warmup, below=1)
         self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
         self.output_dir = output_dir
+        self.sample_replies = checks.whole_number("sample_replies", sample_replies, least=0)
+        self.max_new_tokens = checks.optional_whole_number(
+            "max_new_tokens", max_new_tokens, least=0
+        )
         network = model if is_built else load_model(model, from_config, config or {}, dtype)
         if gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
         self._most_positions = most_positions(network)
+        if adapter:
+            network = lora.with_saved_adapter(network, adapter)
+        self._start = weights.fingerprint_of(network)
         if lora_rank:
             alpha = lora_alpha or 2 * lora_rank
-            network = with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
+            network = lora.with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
         self.model: Any = network.train()
-        self._vocabulary = network.get_input_embeddings().weight.shape[0]
+        self._adapter = adapter
+        self._first_tokens: NewTokens = {"pieces": {}, "trained": lora.trained_rows(network)}
+        self._new_tokens = self._first_tokens
+        self._vocabulary = lora.vocabulary_size(network)
         self._packed_arguments: Callable[[Tensor], Batch] | None = None
         self._shards: Shards | None = None
         self._cudnn_was_enabled = True
-        self._summed_loss, self._num_tokens = 0.0, 0
-        self._train_loss = WindowLoss()
+        self._step_log = StepLog()
+        self._evaluation_sums: dict[str, float] = {}
         self._output_folder: Path | None = None
+
+    @property
+    def _data(self) -> Any:
+        return getattr(self._trainer, "datamodule", None)
+
+    # Setting up.
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._output_folder = self._checked_output_folder()
+        if not self._shards:
+            self.add_tokens(tokens_for(self.model, self._data, self._new_tokens))
         # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
         self._cudnn_was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -120,18 +164,26 @@ class CausalLM(L.LightningModule):
             with suppress(DataError):
                 self._packed_arguments = prepare_for_packing(self.model)
             self._shards = Shards(self.model, self.trainer)
+            # Shards cannot be filled into a checkpoint that has no frozen weights.
+            self.strict_loading = not self._omits_frozen_weights()
+
+    def add_tokens(self, tokens: NewTokens) -> None:
+        """Gives the model embeddings for the template's markers, which LoRA then trains too."""
+        self.model, self._new_tokens = with_tokens(self.model, tokens), tokens
+        self._vocabulary = lora.vocabulary_size(self.model)
+
+    # Losses.
 
     def forward(self, **batch: Any) -> Any:
         return self.model(**batch)
 
     def token_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of each token that has one, and the row that it is in."""
-        losses = self._losses(batch)
-        return losses.tokens, losses.rows
+        losses = self.losses(batch)
+        return losses.tokens, losses.places // batch["input_ids"].shape[1]
 
-    def _losses(self, batch: Batch) -> Losses:
+    def losses(self, batch: Batch, with_accuracy: bool = False) -> Losses:
         ids: Tensor = batch["input_ids"]
-        labels: Tensor = batch["labels"] if "labels" in batch else _all_but_padding(batch)
         if (highest := int(ids.max())) >= self._vocabulary:
             raise DataError(
                 f"The data has token id {highest:,}, but the model has {self._vocabulary:,} "
@@ -146,39 +198,42 @@ class CausalLM(L.LightningModule):
                 self._packed_arguments = prepare_for_packing(self.model)
             inputs = {name: value for name, value in inputs.items() if name not in PACKING_KEYS}
             inputs |= self._packed_arguments(batch["position_ids"])
-        return batch_losses(self.model, inputs | {"use_cache": False}, labels)
+        inputs["use_cache"] = False
+        return batch_losses(self.model, inputs, labels_of(batch), with_accuracy)
+
+    def summed_metrics(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | int, Losses]:
+        """The "loss" and other metrics, each summed over the batch's items, and their number."""
+        losses = self.losses(batch, with_accuracy=True)
+        assert losses.is_right is not None
+        sums = {"loss": losses.tokens.sum(), "token_accuracy": losses.is_right.sum()}
+        return sums, len(losses.tokens), losses
+
+    def _refuse_overlong(self, batch: Batch) -> None:
+        length, most = batch["input_ids"].shape[1], self._most_positions
+        if most and length > most and "position_ids" in batch:
+            length = int(batch["position_ids"].max()) + 1
+        if most and length > most:
+            raise DataError(
+                f"A sequence has {length:,} tokens, but the model has {most:,} positions. "
+                f"Set the data's max_length or seq_len to {most} at most."
+            )
+
+    # Training.
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        losses = self._losses(batch)
-        summed, count = losses.tokens.sum(), len(losses.tokens)
-        self._train_loss.log(self, batch_idx, summed, count, prog_bar=True)
-        loss = summed / batch.get("num_items_in_batch", max(count, 1))
+        sums, count, losses = self.summed_metrics(batch)
+        self._step_log.log_batch(self, batch_idx, sums, count, count_tokens(batch))
+        loss = sums["loss"] / (batch.get("num_items_in_batch") or max(int(count), 1))
         if losses.balancing is None:
             return loss
         self.log("balancing_loss", losses.balancing.detach(), batch_size=1)
         return loss + losses.balancing
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        losses, _ = self.token_losses(batch)
-        self._summed_loss += float(losses.sum())
-        self._num_tokens += len(losses)
+    def on_train_epoch_start(self) -> None:
+        self._step_log.restart_clock()
 
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_totals("val")
-
-    def on_test_epoch_end(self) -> None:
-        self._log_totals("test")
-
-    def predict_step(self, batch: tuple[Batch, Tensor], batch_idx: int) -> dict[str, Tensor]:
-        """Each row's mean loss."""
-        inputs, index = batch
-        losses, rows = self.token_losses(inputs)
-        counts = torch.bincount(rows, minlength=len(index))
-        sums = losses.new_zeros(len(index)).index_add(0, rows, losses)
-        return {"index": index, "loss": sums / counts.clamp(min=1), "tokens": counts}
+    def on_before_optimizer_step(self, optimizer: Any) -> None:
+        self._step_log.log_optimizer(self, optimizer)
 
     def configure_optimizers(self) -> Any:
         learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -202,6 +257,113 @@ class CausalLM(L.LightningModule):
         else:
             self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
+    # Evaluating and predicting.
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self.test_step(batch, batch_idx)
+        is_wanted = batch_idx == 0 and self.sample_replies and self._trainer is not None
+        if is_wanted and not self.trainer.sanity_checking:
+            self._log_replies(batch)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        sums, count, _ = self.summed_metrics(batch)
+        for name, value in {**sums, "count": count}.items():
+            self._evaluation_sums[name] = self._evaluation_sums.get(name, 0.0) + float(value)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_means("val")
+        self._step_log.restart_clock()
+
+    def on_test_epoch_end(self) -> None:
+        self._log_means("test")
+
+    def predict_step(self, batch: tuple[Batch, Tensor], batch_idx: int) -> dict[str, Any]:
+        """Each item's scores, and the reply that the model gives to its last prompt."""
+        inputs, index = batch
+        columns: dict[str, Any] = {"index": index, **self._scores_to_predict(inputs)}
+        if self._generates():
+            prompts = [generation.prompt_of(*some) for some in self._sampled_sequences(inputs)]
+            columns["reply"] = self._generate(prompts, _TOKENS_IN_A_PREDICTION)
+        return columns
+
+    def _scores_to_predict(self, batch: Batch) -> dict[str, Tensor]:
+        """Each row's mean loss."""
+        losses, rows = self.token_losses(batch)
+        counts = torch.bincount(rows, minlength=len(batch["input_ids"]))
+        sums = losses.new_zeros(len(counts)).index_add(0, rows, losses)
+        return {"loss": sums / counts.clamp(min=1), "tokens": counts}
+
+    def _log_means(self, split: str) -> None:
+        sums, self._evaluation_sums = self._evaluation_sums, {}
+        if not sums:
+            return
+        own = torch.tensor(list(sums.values()), dtype=torch.float32, device=self.device)
+        totals = self.trainer.strategy.reduce(own, reduce_op="sum").tolist()
+        count = max(totals.pop(), 1)
+        means = {name: total / count for name, total in zip(sums, totals, strict=False)}
+        means |= self._derived_metrics(means)
+        # The values are already those of all ranks, so averaging them changes nothing.
+        self.log_dict({f"{split}_{n}": v for n, v in means.items()}, prog_bar=True, sync_dist=True)
+
+    def _derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(means["loss"], 80))}
+
+    def _sampled_sequences(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """The ids and labels of one sequence for each of the batch's items."""
+        return split_sequences(batch, one_a_row=self.trainer.predicting)
+
+    def _log_replies(self, batch: Batch) -> None:
+        if not self._generates() or not (self._shards or self.trainer.is_global_zero):
+            return
+        sequences = self._sampled_sequences(batch)
+        with_loss = [(ids, labels) for ids, labels in sequences if (labels != NO_LOSS).any()]
+        # A rank that has only fillers must still take part, if the model is sharded.
+        chosen = (with_loss or sequences)[: self.sample_replies]
+        prompts = [generation.prompt_of(*sequence) for sequence in chosen]
+        replies = self._generate(prompts, _TOKENS_IN_A_SAMPLE)
+        if self.trainer.is_global_zero:
+            texts = [self._data.tokenizer.decode(prompt) for prompt in prompts]
+            generation.log_replies(self.trainer, texts, replies)
+
+    def _generates(self) -> bool:
+        return self.max_new_tokens != 0 and generation.can_generate(self.model, self._data)
+
+    def _generate(self, prompts: list[Tensor], usual_tokens: int) -> list[str]:
+        most_tokens = self.max_new_tokens or usual_tokens
+        return generation.generate(self.model, self._data, prompts, most_tokens, bool(self._shards))
+
+    # Checkpoints and the saved model.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[_CHECKPOINT_KEY] = {
+            "new_tokens": self._new_tokens,
+            "tokens": self._step_log.tokens,
+            "start": self._start if self._needs_its_start() else None,
+        }
+        if self._omits_frozen_weights():
+            weights.drop_frozen(self, checkpoint["state_dict"])
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint.get(_CHECKPOINT_KEY, {})
+        if saved.get("start") not in (None, self._start):
+            raise DataError(
+                "The checkpoint's run began with other weights than this model has, and the "
+                "checkpoint does not hold them. Give the model that it began with."
+            )
+        self._step_log.tokens = saved.get("tokens", 0)
+        if not self._shards:
+            self.add_tokens(saved.get("new_tokens", self._first_tokens))
+            if saved.get("start"):
+                weights.restore_frozen(self, checkpoint["state_dict"])
+
+    def _omits_frozen_weights(self) -> bool:
+        can_be_loaded_again = lora.is_adapted(self.model) and not self._is_from_scratch
+        return can_be_loaded_again and (not self._shards or saves_whole_checkpoints(self.trainer))
+
+    def _needs_its_start(self) -> bool:
+        """Whether a checkpoint is right only beside the weights with which its run began."""
+        return self._omits_frozen_weights()
+
     def on_fit_end(self) -> None:
         trainer: Any = self.trainer
         folder = self._output_folder or self._checked_output_folder()
@@ -213,54 +375,4 @@ class CausalLM(L.LightningModule):
             rank_zero_info(f"Saved the model to {folder}")
 
     def _checked_output_folder(self) -> Path | None:
-        """Where this fit will save the model, if anywhere. Rank 0 looks, and all ranks refuse."""
-        trainer: Any = self.trainer
-        if trainer.fast_dev_run or not (self.output_dir or trainer.checkpoint_callback):
-            return None
-        if "://" in (self.output_dir or ""):
-            raise DataError(f"output_dir must be a local folder, not {self.output_dir!r}.")
-        log_dir = trainer.log_dir or "."
-        folder = Path(self.output_dir or Path(log_dir, "model")).expanduser()
-        tokenizer = getattr(trainer.datamodule, "tokenizer", None)
-        inputs = [getattr(source, "name_or_path", "") for source in (self.model, tokenizer)]
-        checkpoint_folders = [getattr(c, "dirpath", None) for c in trainer.checkpoint_callbacks]
-        run_folders = [log_dir, *filter(None, checkpoint_folders)]
-        refusal = None
-        if trainer.is_global_zero:
-            try:
-                for output in filter(None, (folder, adapter_folder(self.model, folder))):
-                    output_folder.refuse_unsafe(output, inputs, run_folders)
-            except DataError as error:
-                refusal = str(error)
-        if refusal := trainer.strategy.broadcast(refusal):
-            raise DataError(refusal)
-        return folder
-
-    def _refuse_overlong(self, batch: Batch) -> None:
-        length, most = batch["input_ids"].shape[1], self._most_positions
-        if most and length > most and "position_ids" in batch:
-            length = int(batch["position_ids"].max()) + 1
-        if most and length > most:
-            raise DataError(
-                f"A sequence has {length:,} tokens, but the model has {most:,} positions. "
-                f"Set the data's max_length or seq_len to {most} at most."
-            )
-
-    def _log_totals(self, split: str) -> None:
-        totals = torch.tensor([self._summed_loss, self._num_tokens], dtype=torch.float32)
-        self._summed_loss, self._num_tokens = 0.0, 0
-        summed, count = self.trainer.strategy.reduce(
-            totals.to(self.device), reduce_op="sum"
-        ).tolist()
-        loss = summed / max(count, 1)
-        values = {f"{split}_loss": loss, f"{split}_perplexity": math.exp(min(loss, 80))}
-        # The values are already those of all ranks, so averaging them changes nothing.
-        self.log_dict(values, prog_bar=True, sync_dist=True)
-
-
-def _all_but_padding(batch: Batch) -> Tensor:
-    """Labels for a batch that has none. A packed sequence's first token cannot be predicted."""
-    labels = batch["input_ids"]
-    for name in batch.keys() & {"attention_mask", "position_ids"}:
-        labels = labels.masked_fill(batch[name] == 0, NO_LOSS)
-    return labels
+        return checked_output_folder(self.trainer, self.model, self.output_dir, self._adapter)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from datamodules.errors import DataError
 from datamodules.text.chat.templates.rendering import with_defaults
 from recipes import output_folder
+from recipes.lora import is_adapted
+from recipes.new_tokens import stop_tokens_of
 
 
 def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
@@ -42,24 +45,9 @@ def most_positions(model: Any) -> int | None:
     return getattr(model.config, "max_position_embeddings", None) if has_table else None
 
 
-def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -> Any:
-    try:
-        from peft import LoraConfig, get_peft_model
-    except ImportError:
-        raise DataError("lora_rank needs `pip install peft`.") from None
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=alpha,
-        lora_dropout=dropout,
-        target_modules=targets or "all-linear",
-    )
-    return get_peft_model(model, config)
-
-
 def adapter_folder(model: Any, folder: Path) -> Path | None:
     """Where the model's LoRA adapter is kept by itself; None if it has none."""
-    if not hasattr(model, "merge_and_unload"):
+    if not is_adapted(model):
         return None
     return Path(f"{os.path.abspath(folder)}-lora")
 
@@ -69,9 +57,6 @@ def save_model(model: Any, data: Any, folder: Path) -> None:
 
     LoRA is merged into the weights, and is also kept by itself in a folder beside them.
     """
-    if adapter := adapter_folder(model, folder):
-        output_folder.write(adapter, model.save_pretrained)
-        model = copy.deepcopy(model).merge_and_unload()
     tokenizer: Any = copy.deepcopy(getattr(data, "tokenizer", None))
     if tokenizer is not None and (templates := getattr(data, "chat_templates", None)):
         # The model then gets the prompts that it was trained on, with no variables passed.
@@ -80,22 +65,25 @@ def save_model(model: Any, data: Any, folder: Path) -> None:
         tokenizer.chat_template = templates["default"] if len(templates) == 1 else templates
         _set_stop_tokens(model, tokenizer, data.stop_token_ids, "".join(templates.values()))
 
-    def save(staging: Path) -> None:
+    def save(model: Any, staging: Path) -> None:
         model.save_pretrained(staging)
         if not any(staging.iterdir()):  # transformers only logs some of its failures.
             raise DataError(f"The model wrote no files, so nothing was saved to {folder}.")
         if hasattr(tokenizer, "save_pretrained"):
             tokenizer.save_pretrained(staging)
 
-    output_folder.write(folder, save)
+    if adapter := adapter_folder(model, folder):
+        if os.path.isdir(model.name_or_path):  # The adapter must find its base from any folder.
+            model.active_peft_config.base_model_name_or_path = os.path.abspath(model.name_or_path)
+        output_folder.write(adapter, partial(save, model))
+        model = copy.deepcopy(model).merge_and_unload()
+    output_folder.write(folder, partial(save, model))
 
 
 def _set_stop_tokens(model: Any, tokenizer: Any, stops: list[int], template: str) -> None:
     if not stops:
         return
-    before = model.generation_config.eos_token_id
-    every = list(dict.fromkeys([*stops, *(before if isinstance(before, list) else [before])]))
-    every = [token for token in every if token is not None]
+    every = list(dict.fromkeys([*stops, *stop_tokens_of(model)]))
     model.generation_config.eos_token_id = every if len(every) > 1 else every[0]
     if "eos_token" not in template:  # Otherwise the template would now write another text.
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stops[0])

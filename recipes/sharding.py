@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, StrategyRegistry
 
 from datamodules.errors import DataError
+from recipes.lora import is_adapted
 
 NAME = "fsdp2"
 
@@ -22,6 +23,7 @@ class FullySharded(ModelParallelStrategy):
 
     def __init__(self, save_distributed_checkpoint: bool = False) -> None:
         super().__init__(1, 1, save_distributed_checkpoint)
+        self.saves_shards = save_distributed_checkpoint
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -48,11 +50,19 @@ def wants_shards(trainer: L.Trainer) -> bool:
     return True
 
 
+def saves_whole_checkpoints(trainer: L.Trainer) -> bool:
+    return isinstance(trainer.strategy, FullySharded) and not trainer.strategy.saves_shards
+
+
 class Shards:
     """Shards a model in place, a decoder layer at a time, and can put a whole one together."""
 
     def __init__(self, model: Any, trainer: L.Trainer) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import (
+            MixedPrecisionPolicy,
+            fully_shard,
+            register_fsdp_forward_method,
+        )
 
         self._model = model
         weightless = {
@@ -67,6 +77,8 @@ class Shards:
         layers = [module for module in model.modules() if type(module).__name__ in layer_types]
         for module in [*reversed(layers), model]:  # Inner ones first.
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        if is_adapted(model):  # Its `generate` goes past its own forward pass.
+            register_fsdp_forward_method(model, "generate")
 
     def whole(self) -> Any:
         """An ordinary model on rank 0's CPU, and None elsewhere. Every rank must call it."""

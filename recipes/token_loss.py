@@ -18,16 +18,20 @@ class Losses(NamedTuple):
 
     Attributes:
         tokens: The loss of each token that has one.
-        rows: The row that each of those is in.
+        places: Where each of those is predicted, in the flattened batch.
+        is_right: Whether each was the likeliest token, if that was asked for.
         balancing: What a mixture of experts adds to its loss, to use its experts evenly.
     """
 
     tokens: Tensor
-    rows: Tensor
+    places: Tensor
+    is_right: Tensor | None
     balancing: Tensor | None
 
 
-def batch_losses(model: Any, inputs: dict[str, Any], labels: Tensor) -> Losses:
+def batch_losses(
+    model: Any, inputs: dict[str, Any], labels: Tensor, with_accuracy: bool = False
+) -> Losses:
     """Runs the model on a batch.
 
     The model's own forward pass runs, so whatever it does to its logits (scaling, capping) holds.
@@ -48,7 +52,11 @@ def batch_losses(model: Any, inputs: dict[str, Any], labels: Tensor) -> Losses:
     if not was_called:
         logits = logits[places]
     tokens = _cross_entropy_in_pieces(logits, targets[places])
-    return Losses(tokens, places // labels.shape[1], _balancing_loss(model, output))
+    is_right = None
+    if with_accuracy:  # On a CPU, `argmax` takes several times as long as this.
+        scores = logits.detach()
+        is_right = scores.gather(1, targets[places, None])[:, 0] >= scores.amax(1)
+    return Losses(tokens, places, is_right, _balancing_loss(model, output))
 
 
 def _balancing_loss(model: Any, output: Any) -> Tensor | None:

@@ -17,9 +17,10 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import csv_cell
 
-Columns = dict[str, torch.Tensor]
+Columns = dict[str, Any]
 _RECIPES_HEADER = re.compile(
-    rb"(path|item),(class,confidence|loss,tokens|prediction|prediction_0(,prediction_\d+)+)\r\n"
+    rb"(path|item),(class,confidence|(loss,tokens|chosen_reward,rejected_reward)(,reply)?"
+    rb"|prediction|prediction_0(,prediction_\d+)+)\r\n"
 )
 # The user's own model may write any columns, even those of a label file. Its file is known by a
 # digest of the content, in an extended attribute.
@@ -40,7 +41,7 @@ class PredictionWriter(L.Callback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
         if isinstance(outputs, dict) and "index" in outputs:
-            self._batches.append({name: column.cpu() for name, column in outputs.items()})
+            self._batches.append({name: _on_cpu(column) for name, column in outputs.items()})
         else:
             rank_zero_warn(
                 f"Nothing is written to {self.path}: predict_step must return a dict of tensors "
@@ -54,7 +55,7 @@ class PredictionWriter(L.Callback):
             dist.all_gather_object(ranks, own)
         batches = [batch for rank in ranks for batch in rank]
         if batches and trainer.is_global_zero:
-            columns = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
+            columns = {name: _joined([batch[name] for batch in batches]) for name in batches[0]}
             self._write(columns, trainer.datamodule)  # type: ignore[attr-defined]
 
     def _write(self, columns: Columns, data: Any) -> None:
@@ -62,13 +63,27 @@ class PredictionWriter(L.Callback):
         index, order = index[index >= 0], order[index >= 0]
         table = {"path" if hasattr(data, "root") else "item": map(csv_cell, data.items(index))}
         for name, column in columns.items():
-            table |= _cells(name, column[order], data)
+            if isinstance(column, list):
+                table[name] = map(csv_cell, [column[at] for at in order.tolist()])
+            else:
+                table |= _cells(name, column[order], data)
         with self.path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
             csv.writer(file).writerows([list(table), *zip(*table.values(), strict=True)])
         with suppress(OSError, AttributeError):  # Not every system has extended attributes.
             if self.path.is_file():
                 os.setxattr(self.path, _DIGEST_ATTRIBUTE, _digest(self.path))
         rank_zero_info(f"Wrote {len(index):,} predictions to {self.path}")
+
+
+def _on_cpu(column: Any) -> Any:
+    return column if isinstance(column, list) else column.cpu()
+
+
+def _joined(parts: list[Any]) -> Any:
+    """A column is a tensor, or a list of texts."""
+    if isinstance(parts[0], list):
+        return [text for part in parts for text in part]
+    return torch.cat(parts)
 
 
 def _holds_predictions(path: Path) -> bool:

@@ -12,7 +12,9 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from recipes.causal_lm import CausalLM
+from recipes.preference_lm import DPO
 from tests.ranks import on_two_ranks
+from tests.recipes import test_dpo
 from tests.recipes.test_causal_lm import relative_error, weight_change
 from tests.text.model_checks.test_watcher import check_under_ddp_and_fsdp2
 from tests.text.support import module, numbered_chats, tiny_model
@@ -34,12 +36,20 @@ class SteadyAdam(CausalLM):
         return found
 
 
+class SteadyDPO(DPO, SteadyAdam):
+    pass
+
+
 def train(folder, name, accumulate, resume=None, **options):
     """Clipped steps of 8 packed rows, the last one short. Returns the validation loss."""
     rows = numbered_chats(44)
     data = module(rows[:35], val=rows[35:], packing=True, max_length=80, batch_size=2, shuffle=True)
     lm = SteadyAdam(
-        tiny_model(tie_word_embeddings=True), lr=0.01, output_dir=folder / name, **RUNS[name]
+        tiny_model(tie_word_embeddings=True),
+        lr=0.01,
+        output_dir=folder / name,
+        max_new_tokens=3,
+        **RUNS[name],
     )
     saver = ModelCheckpoint(
         folder / f"{name}-steps", "{step}", every_n_train_steps=1, save_top_k=-1
@@ -77,11 +87,24 @@ def assert_same_as_one_process(folder, tolerance, **options):
             assert (change(folder / run / name) - expected).norm() < tolerance * expected.norm()
 
 
+def preference_loss(accumulate, **options):
+    """The validation loss after some steps of DPO. One rank's last validation batch is a filler."""
+    data = test_dpo.module(test_dpo.PAIRS[:8], val=test_dpo.PAIRS[8:], batch_size=1, packing=True)
+    trainer = quiet_trainer(max_epochs=1, accumulate_grad_batches=accumulate, **options)
+    trainer.fit(SteadyDPO(tiny_model(), lr=0.01, max_new_tokens=3), data)
+    return float(trainer.callback_metrics["val_loss"])
+
+
 def test_two_ranks_equal_one_process_under_fsdp_and_ddp(tmp_path):
     pytest.importorskip("peft")
     on_two_ranks(__name__, tmp_path)
     assert_same_as_one_process(tmp_path, 1e-4)
     assert relative_error(torch.load(tmp_path / "ddp-0.pt"), weight_change(12)) < 1e-5
+    checkpoint = torch.load(tmp_path / "sharded" / "lora-steps" / "step=1.ckpt")
+    assert not any("base_layer" in name for name in checkpoint["state_dict"])
+    under_ddp, sharded_loss = torch.load(tmp_path / "dpo-0.pt")
+    test_dpo.assert_equals_trl(under_ddp, tmp_path)
+    assert sharded_loss == pytest.approx(preference_loss(4), rel=1e-4)
 
 
 @pytest.mark.gpu
@@ -101,5 +124,8 @@ def test_sharding_on_a_gpu_equals_plain_training(tmp_path, precision, tolerance)
 if __name__ == "__main__":
     sharded_runs(Path(sys.argv[1]), 2, devices=2)
     check_under_ddp_and_fsdp2()
+    step = test_dpo.one_step(2, accumulate_grad_batches=4, devices=2, strategy="ddp")
+    both = step, preference_loss(2, devices=2, strategy="fsdp2")
+    torch.save(both, Path(sys.argv[1], f"dpo-{os.environ['RANK']}.pt"))
     under_ddp = weight_change(2, accumulate_grad_batches=3, devices=2, strategy="ddp")
     torch.save(under_ddp, Path(sys.argv[1], f"ddp-{os.environ['RANK']}.pt"))

@@ -1,0 +1,115 @@
+"""LoRA through peft: new and saved adapters, and rows of embeddings that are trained with them."""
+
+import copy
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules.errors import DataError
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def is_adapted(model: Any) -> bool:
+    return hasattr(model, "merge_and_unload")
+
+
+def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -> Any:
+    peft = _library("lora_rank")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        target_modules=targets or "all-linear",
+    )
+    return peft.get_peft_model(model, config)
+
+
+def base_of_adapter(name: str | None) -> str | None:
+    """The model that an adapter was trained on; None if `name` is not an adapter's folder."""
+    if name is None or not (path := Path(name).expanduser() / ADAPTER_CONFIG).is_file():
+        return None
+    try:
+        base = json.loads(path.read_bytes())["base_model_name_or_path"]
+    except (ValueError, KeyError):
+        base = None
+    if not base:
+        raise DataError(f"{path} names no base model. Give that as model, and {name} as adapter.")
+    return base
+
+
+def with_saved_adapter(model: Any, name: str) -> Any:
+    """The model with an adapter from a folder or the Hub, ready to be trained further."""
+    peft, name = _library("adapter"), os.path.expanduser(name)
+    try:
+        config = peft.PeftConfig.from_pretrained(name)
+        grow_vocabulary(model, max(_rows_in(config), default=-1) + 1)
+        return peft.PeftModel.from_pretrained(model, name, is_trainable=True, config=config)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise DataError(f"adapter {name!r} cannot be put on this model: {error!s:.500}") from None
+
+
+def vocabulary_size(model: Any) -> int:
+    embeddings = model.get_input_embeddings()
+    return getattr(embeddings, "num_embeddings", None) or embeddings.weight.shape[0]
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    """Gives a model without adapters at least so many embeddings. The new ones are zero."""
+    before = vocabulary_size(model)
+    if size > before:
+        with torch.random.fork_rng([]):
+            model.resize_token_embeddings(size, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for parameter in layer.parameters():
+                parameter.data[before:] = 0
+
+
+def trained_rows(model: Any) -> list[int]:
+    """The tokens whose embeddings are trained along with the adapter."""
+    return _rows_in(model.active_peft_config) if is_adapted(model) else []
+
+
+class Detached:
+    """An adapter that has been taken off its model, so that the embeddings can be changed.
+
+    Attributes:
+        base: The model without it.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._config = copy.deepcopy(model.active_peft_config)
+        self._weights = {n: p.data for n, p in model.named_parameters() if p.requires_grad}
+        self.base = model.unload()
+
+    def attach(self, rows: Sequence[int]) -> Any:
+        """The adapted model, which trains these rows. Any that it had before must come first."""
+        names = {module: name for name, module in self.base.named_modules()}
+        embeddings, head = self.base.get_input_embeddings(), self.base.get_output_embeddings()
+        layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+        indices = {names[layer]: list(rows) for layer in layers}
+        self._config.trainable_token_indices = indices if rows else None
+        with torch.random.fork_rng([]):
+            model = _library("LoRA").get_peft_model(self.base, self._config)
+        for name, parameter in model.named_parameters():
+            if (before := self._weights.get(name)) is not None:
+                parameter.data[: len(before)] = before
+        return model
+
+
+def _rows_in(config: Any) -> list[int]:
+    rows = getattr(config, "trainable_token_indices", None) or []
+    return list(next(iter(rows.values())) if isinstance(rows, dict) else rows)
+
+
+def _library(needed_for: str) -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise DataError(f"{needed_for} needs `pip install peft`.") from None
+    return peft

@@ -1,0 +1,169 @@
+"""Trains a causal language model on preference pairs, by DPO or one of its kin."""
+
+import copy
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from datamodules import PreferenceDataModule
+from datamodules.cache import digest
+from datamodules.common import checks
+from datamodules.errors import DataError
+from datamodules.loading.source import Split
+from datamodules.text.model_checks.probing import probing
+from recipes import weights
+from recipes.causal_lm import CausalLM
+from recipes.reference import ReferenceScores
+from recipes.sequences import Batch, sequence_numbers, split_sequences
+from recipes.token_loss import Losses
+
+Loss = Literal["dpo", "ipo", "hinge"]
+
+_SPLITS: dict[str, tuple[Split, ...]] = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+
+
+class DPO(CausalLM):
+    """Every pair weighs the same. The reference is the model as it was before training.
+
+    Args:
+        model: A Hub name or a folder, also that of a saved adapter; from Python, also a model.
+        beta: The higher it is, the closer the model stays to the reference.
+        loss: "dpo", "ipo" (on each reply's mean over its tokens), or "hinge" as in SLiC.
+        lr: The peak learning rate of AdamW. By default 1e-6, or 1e-5 with LoRA.
+    """
+
+    usual_lr, usual_lora_lr = 1e-6, 1e-5
+
+    def __init__(
+        self,
+        model: Any = None,
+        beta: float = 0.1,
+        loss: Loss = "dpo",
+        lr: float | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(model, lr=lr, **options)
+        self.beta = checks.number("beta", beta)
+        if not self.beta:
+            raise DataError("beta must be above 0.")
+        self.loss = checks.one_of("loss", loss, get_args(Loss))
+        self._has_new_adapter = bool(options.get("lora_rank"))
+        self._reference_digest = self._digest_of(self.model)
+        self._scores = ReferenceScores()
+        # By the time that the reference is needed, a checkpoint may have replaced the weights.
+        self._new_reference: Callable[[], CausalLM] = partial(CausalLM, model, **options)
+        if isinstance(model, torch.nn.Module) or self._is_from_scratch:
+            self._new_reference = partial(_copy_of, copy.deepcopy(self.model).cpu())
+        # Dropout would be noise between the model and its reference. LoRA's own was asked for.
+        for name, module in self.model.named_modules():
+            if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
+                module.p = 0.0
+            if isinstance(getattr(module, "attention_dropout", None), float):
+                module.attention_dropout = 0.0
+
+    def setup(self, stage: str) -> None:
+        import transformers
+
+        super().setup(stage)
+        data, trainer = self._data, self.trainer
+        if not isinstance(data, PreferenceDataModule):
+            raise DataError("DPO needs a PreferenceDataModule, given to the Trainer as datamodule.")
+        device, precision = trainer.strategy.root_device, trainer.precision_plugin
+        reference = {
+            "weights": self._reference_digest,
+            "added_tokens": digest(sorted(self._new_tokens["pieces"].items())),
+            "precision": trainer.precision,
+            "device": device.type,
+            "transformers": transformers.__version__,
+        }
+        load_reference = cache(self._load_reference)
+
+        def score(batch: Batch) -> Tensor:
+            lm = load_reference()
+            batch = lm.transfer_batch_to_device(batch, device, 0)
+            with probing(lm.model), precision.forward_context():
+                return _log_probabilities(lm.losses(batch), batch)[0]
+
+        self._scores = ReferenceScores()
+        for split in _SPLITS[stage]:
+            if split in data.parts:
+                self._scores.load(data, split, reference, score)
+
+    def _load_reference(self) -> CausalLM:
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices):
+            lm = self._new_reference()
+        if self._digest_of(lm.model) != self._reference_digest:
+            raise DataError("The model's files have changed since it was loaded. Start again.")
+        lm.add_tokens(self._new_tokens)
+        self.trainer.precision_plugin.convert_module(lm)
+        return lm.to(self.trainer.strategy.root_device)
+
+    def _digest_of(self, model: Any) -> str:
+        """Of the weights and the config. A new adapter is random, but changes no output yet."""
+        state = model.state_dict()
+        tensors = (x for n, x in state.items() if not (self._has_new_adapter and ".lora_" in n))
+        settings = {k: v for k, v in model.config.to_dict().items() if not k.startswith("_")}
+        return digest([weights.digest_of(tensors), repr(sorted(settings.items()))])
+
+    def _needs_its_start(self) -> bool:
+        return True
+
+    def _rewards(self, batch: Batch) -> tuple[Tensor, Tensor, Losses]:
+        """For the chosen chats and the rejected ones, their rewards and their tokens with loss."""
+        losses = self.losses(batch)
+        own, counts = _log_probabilities(losses, batch)
+        rewards = self.beta * (own - self._scores.of(batch).to(own.dtype).to(own.device))
+        return rewards.float().view(2, -1), counts.view(2, -1), losses
+
+    def summed_metrics(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | int, Losses]:
+        rewards, counts, losses = self._rewards(batch)
+        margins, is_real = rewards[0] - rewards[1], counts[0] > 0
+        if self.loss == "ipo":
+            means = rewards / self.beta / counts.clamp(min=1)
+            pair_losses = (means[0] - means[1] - 1 / (2 * self.beta)) ** 2
+        elif self.loss == "hinge":
+            pair_losses = F.relu(1 - margins)
+        else:
+            pair_losses = -F.logsigmoid(margins)
+        sums = {
+            "loss": (pair_losses * is_real).sum(),
+            "accuracy": (margins > 0).sum(),
+            "margin": margins.sum(),
+            "chosen_reward": rewards[0].sum(),
+        }
+        return sums, is_real.sum(), losses
+
+    def _derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        return {}
+
+    def _sampled_sequences(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        chats = split_sequences(batch)
+        return chats[: len(chats) // 2]
+
+    def _scores_to_predict(self, batch: Batch) -> dict[str, Tensor]:
+        chosen, rejected = self._rewards(batch)[0]
+        return {"chosen_reward": chosen, "rejected_reward": rejected}
+
+
+def _copy_of(model: Any) -> CausalLM:
+    return CausalLM(copy.deepcopy(model))
+
+
+def _log_probabilities(losses: Losses, batch: Batch) -> tuple[Tensor, Tensor]:
+    """For each chat, the sum over its tokens with loss, and their number."""
+    numbers = sequence_numbers(batch)
+    chats, count = numbers[losses.places], int(numbers[-1]) + 1
+    # The loss is a small difference of large sums. Apple's GPUs have no float64.
+    tokens = losses.tokens if chats.device.type == "mps" else losses.tokens.double()
+    sums = tokens.new_zeros(count).index_add(0, chats, tokens)
+    return -sums, torch.bincount(chats, minlength=count)
