@@ -87,7 +87,11 @@ class Shards:
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         if not (weights := get_model_state_dict(self._model, options=options)):
             return None
-        model = copy.deepcopy(self._empty_twin)
-        model.load_state_dict(weights, assign=True)
-        model.tie_weights()
+        # Layers that share a parameter then share it in the copy too.
+        filled = {
+            id(p): torch.nn.Parameter(weights[name], p.requires_grad)
+            for name, p in self._empty_twin.named_parameters()
+        }
+        model = copy.deepcopy(self._empty_twin, filled)
+        model.load_state_dict(weights)
         return model

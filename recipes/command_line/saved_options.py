@@ -31,7 +31,7 @@ _OF_TRAINING_DATA = (
 )
 _INPUT_PATHS = (
     *BaseDataModule.location_arguments,
-    *("model", "tokenizer", "chat_template", "label_model", "loss_model"),
+    *("model", "adapter", "tokenizer", "chat_template", "label_model", "loss_model"),
 )
 _OUTPUT_PATHS = ("default_root_dir", "output_dir", "cache_dir", "dirpath", "save_dir")
 # The optimiser's saved state would silently replace other values of these.

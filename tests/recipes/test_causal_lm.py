@@ -4,6 +4,7 @@ import copy
 import json
 import math
 
+import pandas as pd
 import pytest
 import torch
 from lightning import Callback
@@ -244,8 +245,9 @@ def test_the_recipe_trains_saves_and_predicts_from_the_command_line(tmp_path, mo
     cli = command("fit", *given, "--effective_batch_size=8", "--trainer.accelerator=cpu")
     assert cli.datamodule.packing and cli.trainer.accumulate_grad_batches == 2
     assert AutoTokenizer.from_pretrained("lightning_logs/version_0/model").chat_template == CHATML
-    command("predict", "--trainer.accelerator=cpu")
-    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 31
+    command("predict", "--model.max_new_tokens=2", "--trainer.accelerator=cpu")
+    predictions = pd.read_csv("predictions.csv")
+    assert len(predictions) == 30 and list(predictions) == ["item", "loss", "tokens", "reply"]
     command("inspect", *given)
     assert "with loss" in capsys.readouterr().out
 
