@@ -22,6 +22,7 @@ from recipes import ImageClassifier
 from recipes.command import main
 from tests import cifar_files
 from tests.images import photos
+from tests.text.preference.support import numbered_pairs
 from tests.text.support import numbered_chats, usual_tokenizer
 from tests.training import quiet_trainer
 
@@ -68,6 +69,7 @@ def files(tmp_path_factory):
     for n in range(4):
         (folder / "captioned" / f"{n}.txt").write_text(f"picture {n}")
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, numbered_chats(20))))
+    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, numbered_pairs(20))))
     (folder / "features").mkdir()
     for name in ("x.npy", "features/x_0.npy"):
         np.save(folder / name, rng.integers(256, size=(20, 8, 8, 3), dtype=np.uint8))
