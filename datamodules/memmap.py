@@ -1,4 +1,4 @@
-"""Arrays in files or in memory, read in place."""
+"""Arrays, tables and time series, in files or in memory."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,15 @@ from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 from datamodules.arrays import inputs
-from datamodules.arrays.kind import ArrayData
+from datamodules.arrays.kind import ArrayData, rows_read_by
 from datamodules.arrays.scaler import Scaler, scalers_in
 from datamodules.arrays.split_arrays import ONLY
 from datamodules.arrays.statistics import Method, Summary
 from datamodules.base import BaseDataModule
 from datamodules.preparing.arguments import in_use
 from datamodules.preparing.class_settings import ClassArguments
+from datamodules.tables.encoding import Categorical, Encoding
+from datamodules.tables.schema import ColumnType
 from datamodules.targets.forms import LabelForm, Task
 
 
@@ -21,7 +23,8 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
 
     Args:
         data: A .npy, .npz ("file.npz:name" for one of its arrays) or raw file, a glob or list of
-            shards, an array, tensor or DataFrame, or a dict of those.
+            shards, an array, tensor or DataFrame, or a dict of those. Or a table: CSV, TSV or
+            parquet files, or a `datasets` object.
         labels: In any of those forms, or the name of a column or key of `data`.
         shape: That of a raw file. The row count may be -1. For a dict, it may be a dict too.
         dtype: That of a raw file, likewise.
@@ -31,6 +34,7 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         clean: Leave out rows with NaN or infinity, and keep equal rows on one side of the split.
             False opens the data without reading it.
         group_by: A value for each row, or a column's name. A group stays on one side of the split.
+            With `window`, each group is a series.
         collate_fn: Makes a batch from a list of samples.
         val: Validation data, in any form that `data` takes.
         val_labels: Its labels, unless `labels` names a column.
@@ -51,6 +55,16 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         label_out_dtype: The type of `y`. By default int64 for classes, else float32.
         block_shuffle: For slow disks: shuffle blocks of this many rows, and the rows within each
             64 blocks.
+        categorical: How a table's text and boolean columns arrive: "one-hot" behind the numbers,
+            which is the default, or as "codes" in a dict batch.
+        min_frequency: A value with fewer training rows shares one place with unseen values. By
+            default 5, or less in a table of under 1,000 rows.
+        column_types: For some of a table's columns, "number" or "category". Those are fed to the
+            model, whatever they look like.
+        decimal: The decimal mark in a table, "." or ",". By default that which its cells show.
+        window: Rows are steps in time, and `x` is so many of them: `(batch, window, features)`.
+        horizon: The steps after the window that `y` holds. By default 1.
+        stride: The steps from one window to the next. By default 1.
     """
 
     kind_type = ArrayData
@@ -80,6 +94,13 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     label_out_dtype: Any = None
     block_shuffle: int | None = None
     _: KW_ONLY
+    categorical: Categorical | None = None
+    min_frequency: int | None = None
+    column_types: dict[str, ColumnType] | None = None
+    decimal: Literal[".", ","] | None = None
+    window: int | None = None
+    horizon: int | None = None
+    stride: int | None = None
     batch_size: int = 256
 
     @property
@@ -89,7 +110,26 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     @property
     def num_features(self) -> int:
         """The values in one sample's inputs."""
-        return sum(map(math.prod, self.model_metadata["row_shapes"].values()))
+        if self._encoding:
+            return self._steps * len(self.feature_names)
+        return self._steps * sum(map(math.prod, self.model_metadata["row_shapes"].values()))
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each value of a table's row: the numbers, then the categories."""
+        encoding = self._encoding
+        return encoding.feature_names if encoding else self.model_metadata["feature_names"]
+
+    @property
+    def code_counts(self) -> list[int]:
+        """With `categorical="codes"`, the size of the embedding table that each code needs."""
+        encoding = self._encoding
+        return encoding.code_counts if encoding and encoding.categorical == "codes" else []
+
+    @property
+    def codes_per_sample(self) -> int:
+        """How many of `num_features` are codes."""
+        return self._steps * len(self.code_counts)
 
     @property
     def num_outputs(self) -> int:
@@ -114,7 +154,7 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         train = self.prepared.split("train")
         labels, cache = train.data.labels.column, self.checked_settings.cache
         axis = 0 if len(labels.row_shape) == 1 else None
-        return Summary.measure(labels, train.rows, axis, cache).scaler("standard")
+        return Summary.measure(labels, rows_read_by(train), axis, cache).scaler("standard")
 
     def __getstate__(self) -> dict[str, Any]:
         # An `np.memmap` reaches another process as its path, not as a copy of its content.
@@ -122,6 +162,15 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         del places["exclude"]
         portable = {name: inputs.checked(given, may_be_key=True) for name, given in places.items()}
         return super().__getstate__() | portable
+
+    @property
+    def _encoding(self) -> Encoding | None:
+        is_table = "table" in self.model_metadata
+        return Encoding.from_state(self.statistics["encoding"]) if is_table else None
+
+    @property
+    def _steps(self) -> int:
+        return self.model_metadata.get("windows", {}).get("window", 1)
 
     @in_use("channels_first")
     def _channels_first(self) -> bool:

@@ -1,4 +1,4 @@
-"""A multilayer perceptron for arrays and tables: classification or regression."""
+"""A multilayer perceptron for arrays, tables and windows: classification or regression."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +11,7 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 
 from datamodules.common import checks
 from datamodules.errors import DataError
+from datamodules.tables.encoding import CODES
 from recipes.classifier import Classifier
 from recipes.command_line.accumulation import loss_divisor
 from recipes.schedule import Decay, with_schedule
@@ -34,6 +35,9 @@ class MLP(Classifier):
         label_smoothing: The share of each label that is spread over all classes in training.
         weighted_loss: Weigh the training loss by the DataModule's `class_weights`.
         multi_label: A sample can have several classes. The command line takes it from the data.
+        code_counts: How many codes each text column of a table has. Likewise.
+        codes_per_sample: How many of `num_features` are codes, over all steps. Likewise.
+        embedding_size: The most values that stand for one code.
     """
 
     target_center: Tensor
@@ -53,6 +57,9 @@ class MLP(Classifier):
         label_smoothing: float = 0.0,
         weighted_loss: bool = False,
         multi_label: bool | None = None,
+        code_counts: Sequence[int] | None = None,
+        codes_per_sample: int | None = None,
+        embedding_size: int = 16,
     ) -> None:
         if not num_outputs:
             raise DataError("The MLP needs labels that are classes or regression targets.")
@@ -69,6 +76,15 @@ class MLP(Classifier):
         self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
         checks.number("dropout", dropout, below=1)
         self.net, width = nn.Sequential(), checks.whole_number("num_features", num_features)
+        largest = checks.whole_number("embedding_size", embedding_size)
+        sizes = [(count, min(count, largest)) for count in code_counts or ()]
+        self.embeddings = nn.ModuleList(nn.Embedding(*size) for size in sizes)
+        if sizes:
+            steps = (codes_per_sample or len(sizes)) // len(sizes)
+            width += steps * sum(size - 1 for _, size in sizes)
+        for weight in self.embeddings.parameters():
+            # The code for unseen values may never be trained, and should then say nothing.
+            nn.init.normal_(weight, std=0.1)[-1].detach().zero_()
         for size in hidden:
             self.net.append(nn.Linear(width, checks.whole_number("hidden", size)))
             self.net.extend([nn.GELU(), nn.Dropout(dropout)])
@@ -90,8 +106,9 @@ class MLP(Classifier):
         # A checkpoint is restored after this, and then has the last word.
         if self.regresses and stage == "fit" and hasattr(self._datamodule, "measure_targets"):
             scaler = self._datamodule.measure_targets()
-            self.target_center[:] = torch.tensor(scaler.center).reshape(-1)
-            self.target_scale[:] = torch.tensor(scaler.scale).reshape(-1)
+            # The steps of a horizon share their statistics.
+            self.target_center.view(-1, scaler.center.size)[:] = torch.tensor(scaler.center.ravel())
+            self.target_scale.view(-1, scaler.scale.size)[:] = torch.tensor(scaler.scale.ravel())
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         x, y = self._pair(batch)
@@ -129,8 +146,11 @@ class MLP(Classifier):
         return {name: values for name, values in batch.items() if name != key}, batch[key]
 
     def _outputs(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
+        if len(self.embeddings) and isinstance(x, Mapping):
+            embedded = [table(x[CODES][..., at]) for at, table in enumerate(self.embeddings)]
+            x = {**x, CODES: torch.cat(embedded, -1)}
         pieces = [x[key] for key in sorted(x)] if isinstance(x, Mapping) else [x]
-        flat = [piece.reshape(len(piece), -1).to(self.dtype) for piece in pieces]
+        flat = [piece.unsqueeze(-1).flatten(1).to(self.dtype) for piece in pieces]
         return self.net(flat[0] if len(flat) == 1 else torch.cat(flat, 1))
 
     def _standardised(self, y: Tensor) -> Tensor:

@@ -76,6 +76,9 @@ def files(tmp_path_factory):
     np.save(folder / "y.npy", np.arange(20) % 2)
     np.ones((20, 64), np.float16).tofile(folder / "signal.bin")
     np.savetxt(folder / "sensors.csv", np.c_[rng.random((20, 3)), np.arange(20) % 2], delimiter=",")
+    shops = {"shop": ["a", "b"] * 40, "sales": rng.random(80), "churned": [0, 0, 1, 1] * 20}
+    for name in ("customers.csv", "sales.csv"):
+        pd.DataFrame(shops).to_csv(folder / name, index=False)
     (folder / "recipes").symlink_to(ROOT / "recipes")
     return folder
 

@@ -1,6 +1,7 @@
 """From a split's arrays to its cleaned rows."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,17 @@ from datamodules.arrays.cleaning import ColumnCheck, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.features import Features
 from datamodules.arrays.source import Field
-from datamodules.arrays.split_arrays import SplitArrays
+from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.arrays.targets import group_keys, number_labels
 from datamodules.cache import Cache, digest
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
-from datamodules.preparing.report import Report
+from datamodules.preparing.report import Described, Report
 from datamodules.preparing.split_data import Numbered, Selection, SplitData
+from datamodules.tables.schema import category_key, category_of
 from datamodules.targets.forms import LabelForm
 
-NOT_FINITE, UNLABELLED = "not finite", "unlabelled"
+NOT_FINITE, UNLABELLED, NOT_A_NUMBER = "not finite", "unlabelled", "not a number"
 _FEW_VALUES = 20
 _NO_ROWS = np.empty(0, np.int64)
 _FORM_SENTENCES = {
@@ -59,7 +61,8 @@ class Cleaner:
         names = Numbered(split, len(arrays))
         for note in arrays.notes:
             self.report.note(note)
-        labels, numbers, unlabelled = self._labels(arrays.labels, names)
+        labels, numbers, unlabelled = self._labels(arrays, names)
+        self._name_bad_cells(arrays, names)
         unusable = self._unusable(arrays, names, unlabelled)
         return SplitData(
             CleanedArrays(arrays, labels),
@@ -72,9 +75,10 @@ class Cleaner:
         )
 
     def _labels(
-        self, column: Column | None, names: Numbered
+        self, arrays: SplitArrays, names: Numbered
     ) -> tuple[Field | None, np.ndarray | None, np.ndarray]:
         """The labels' field, each row's class number, and the rows that have no label."""
+        column = arrays.labels
         if column is None or self.form is None:
             return None, None, _NO_ROWS
         is_whole = self.form.is_numbered or self.form.form == "ids"
@@ -87,10 +91,12 @@ class Cleaner:
                     f"{len(self.form.classes):,} classes. Leave it out."
                 )
             reasons: Any = f"no label in {column.name}"
-            shard, lost = number_labels(column, self.form.classes, self.cache)
+            shard, lost = number_labels(column, _as_stored(self.form.classes, arrays), self.cache)
             column, numbers = Column([shard]), shard.checked()
         else:
-            reasons = self._run(ColumnCheck(column, dtype, largest_in(dtype), "label_out_dtype"))
+            features = arrays.feature_names if column is arrays.inputs.get(ONLY) else ()
+            check = ColumnCheck(column, dtype, largest_in(dtype), "label_out_dtype", features)
+            reasons = self._run(check)
             lost = reasons.rows
         items, remedy = Selection(names, lost), "Label them, or leave them out."
         self.report.add(UNLABELLED, "dropped", names.prefix, items, reasons, remedy=remedy)
@@ -110,6 +116,15 @@ class Cleaner:
                 unusable = np.concatenate([unusable, faults.rows])
         return unusable
 
+    def _name_bad_cells(self, arrays: SplitArrays, names: Numbered) -> None:
+        """They are stored as NaN, so their rows are then dropped or filled like any others."""
+        cells = arrays.table.details["bad_cells"] if arrays.table else []
+        reasons = Described(
+            np.arange(len(cells)), partial(_bad_cell, next(arrays.columns()), cells)
+        )
+        items = Selection(names, np.array([row for row, *_ in cells], np.int64))
+        self.report.add(NOT_A_NUMBER, "noted", names.prefix, items, reasons)
+
     def _run(self, check: ColumnCheck) -> Any:
         faults, lost_digits = check.run(self.clean, self.cache)
         if lost_digits:
@@ -117,10 +132,30 @@ class Cleaner:
         return faults
 
 
-def describe_task(form: LabelForm, labels: Column, was_asked: bool) -> str:
+def _bad_cell(column: Column, cells: list[Any], position: int) -> str:
+    row, name, text = cells[position]
+    return f"{text!r} in column {name!r} of {column.describe_row(row)}"
+
+
+def _as_stored(classes: list[Any], arrays: SplitArrays) -> list[Any]:
+    """The classes as the column of labels holds them."""
+    if arrays.text_labels is None or arrays.table is None:
+        return classes
+    spellings = list(map(category_of, classes))
+    if unknown := sorted(set(arrays.table.details["labels"]) - set(spellings)):
+        raise DataError(
+            f"{next(arrays.columns()).name} has the label {unknown[0]!r}, which is not among the "
+            f"classes {classes[:_FEW_VALUES]}. List them all in classes."
+        )
+    return list(map(category_key, spellings))
+
+
+def describe_task(form: LabelForm, labels: Column, was_asked: bool, are_text: bool = False) -> str:
     """What the labels were taken for, and how to say otherwise."""
     has_gaps = form.task == "classification" and labels.dtype.kind == "f"
-    stored = "whole numbers" if has_gaps else labels.dtype
+    stored: Any = "whole numbers" if has_gaps else labels.dtype
+    if are_text:
+        stored = "text"
     sentences = [f"task={form.task}" + ("." if was_asked else f", since the labels are {stored}.")]
     if form.form == "values":
         values = np.unique(next(labels.blocks())[1])
@@ -134,7 +169,8 @@ def describe_task(form: LabelForm, labels: Column, was_asked: bool) -> str:
                 "Labels are numbered by their place in `classes`, "
                 f"so {form.classes[moved]!r} arrives as {moved}."
             )
-        if not was_asked and labels.dtype.kind in "iuf" and len(form.classes) > _FEW_VALUES:
+        are_numbers = labels.dtype.kind in "iuf" and not are_text
+        if not was_asked and are_numbers and len(form.classes) > _FEW_VALUES:
             sentences.append("If they are quantities, set task='regression'.")
     else:
         sentences.append(_FORM_SENTENCES[form.form].format(shape=labels.row_shape))

@@ -13,7 +13,7 @@ from datamodules.arrays.files import number_type
 from datamodules.arrays.inputs import for_key
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import Field, default_dtype
-from datamodules.arrays.split_arrays import ONLY, SplitArrays
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.arrays.statistics import Fill, Method, Summary, guess_feature_axis
 from datamodules.cache import Cache
 from datamodules.common import checks
@@ -103,6 +103,8 @@ class Features:
 
     def state_guesses(self, arrays: SplitArrays, augments_images: bool, report: Report) -> None:
         for key, column in arrays.inputs.items():
+            if key == CATEGORIES:
+                continue
             of_key, shape = f" of {key!r}" if key else "", column.row_shape
             dtype = self.field(key, column, None, False).dtype
             is_narrowed = dtype.kind in "fc" and dtype.itemsize < column.dtype.itemsize

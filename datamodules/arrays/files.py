@@ -119,7 +119,8 @@ def open_file(
 def open_raw(path: Path, raw: RawFormat) -> Shard:
     if path.suffix.lower() in _TABLES:
         raise DataError(
-            f"{path} is not an array file. Read it with pandas, and pass the DataFrame."
+            f"{path} is not an array file. A CSV, TSV or parquet file can be the whole of data, "
+            "val, test or predict. Otherwise read it with pandas, and pass the DataFrame."
         )
     file = map_file(path)
     refuse_other_format(path, file.array[:32].tobytes())

@@ -18,6 +18,7 @@ from datamodules.cache.mapped import allow_open_files
 from datamodules.errors import DataError
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
+from datamodules.tables import places
 
 
 def is_frame(value: Any) -> bool:
@@ -25,8 +26,17 @@ def is_frame(value: Any) -> bool:
     return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
 
 
+def is_table(value: Any) -> bool:
+    """CSV, TSV or parquet files, or a `datasets` object."""
+    return places.is_table(value, files.SUFFIXES)
+
+
 def checked(given: Any, may_be_key: bool = False) -> Any:
     """`given`, once its files are known to exist, with each `np.memmap` as a cheap `Shard`."""
+    if is_table(given):
+        if not may_be_key:
+            places.require_files(given)
+        return given
     if isinstance(given, dict):
         return {key: checked(value) for key, value in given.items()}
     if isinstance(given, np.memmap):

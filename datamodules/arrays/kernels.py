@@ -111,6 +111,25 @@ def rescale(
 
 
 @kernel
+def rescale_runs(
+    values: np.ndarray, starts: np.ndarray, constants: np.ndarray, limit: float, out: np.ndarray
+) -> None:
+    """`rescale` from each of `starts` into a row of `out`, which is as wide as `constants`."""
+    centers, factors, fills = constants[0], constants[1], constants[2]
+    size, address = out.shape[1], np.int64(values.ctypes.data)
+    fetched_bytes = min(size * values.itemsize, _BYTES_AHEAD)
+    for i in range(len(starts)):
+        coming = address + starts[min(i + 1, len(starts) - 1)] * values.itemsize
+        for offset in range(0, fetched_bytes, _CACHE_LINE):
+            prefetch(coming + offset)
+        source, target = values[starts[i] : starts[i] + size], out[i]
+        for j in range(len(source)):
+            value, fill = np.float64(source[j]), fills[j]
+            result = (value - centers[j]) * factors[j]
+            target[j] = result if abs(value) <= limit else fill
+
+
+@kernel
 def hash_rows(words: np.ndarray, hashes: np.ndarray) -> None:
     """Mix each row of uint64 words into its hash. Each word is scrambled with its place."""
     for i in range(len(words)):

@@ -4,21 +4,29 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from datamodules.arrays import copies, images, inputs
+from datamodules.arrays.categories import CodeField, TableSource, measure_encoding
 from datamodules.arrays.cleaner import CleanedArrays, Cleaner, describe_task
+from datamodules.arrays.column_flags import flag_columns
 from datamodules.arrays.features import Features, differs_from_checkpoint
 from datamodules.arrays.files import number_type
 from datamodules.arrays.opener import ArrayOpener, Opened, RawFormats
 from datamodules.arrays.overlap import window_gap
 from datamodules.arrays.read_ahead import ReadAhead
-from datamodules.arrays.scaler import scalers_in
-from datamodules.arrays.source import ArraySource, CollatedArrays
-from datamodules.arrays.split_arrays import ONLY
+from datamodules.arrays.scaler import Scaler
+from datamodules.arrays.source import ArraySource, CollatedArrays, Field
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
+from datamodules.arrays.table_options import TableOptions
 from datamodules.arrays.targets import label_form
 from datamodules.arrays.viewer import ArrayViewer
+from datamodules.arrays.window_field import WindowField
+from datamodules.arrays.windows import WindowedArrays, WindowShape, cut_into_windows
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.block_shuffle import BlockShuffle
+from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
@@ -27,10 +35,12 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.sources.ledger import Ledger
+from datamodules.tables.encoding import CODES, NUMBERS, Categorical, Encoding
+from datamodules.tables.schema import Request
 from datamodules.targets.forms import LabelForm, Task
 
 # What a checkpoint says of the columns. The data is opened again if that changes.
-_COLUMN_METADATA = ("feature_names", "row_shapes", "not_inputs")
+_COLUMN_METADATA = ("feature_names", "row_shapes", "not_inputs", "table")
 
 
 class ArrayData(Kind):
@@ -40,6 +50,7 @@ class ArrayData(Kind):
     restorable = (
         *("normalize", "fill", "feature_axis", "channels_first", "classes", "task"),
         *("out_dtype", "label_out_dtype", "hold_out"),
+        *("categorical", "min_frequency", "column_types", "window", "horizon", "stride"),
     )
 
     def __init__(
@@ -67,7 +78,17 @@ class ArrayData(Kind):
         label_dtype: Any,
         label_out_dtype: Any,
         block_shuffle: int | None,
+        categorical: Categorical | None,
+        min_frequency: int | None,
+        column_types: dict[str, Any] | None,
+        decimal: str | None,
+        window: int | None,
+        horizon: int | None,
+        stride: int | None,
     ) -> None:
+        self._table_options = TableOptions(categorical, min_frequency, column_types, decimal)
+        sizes = {"window": window, "horizon": horizon, "stride": stride}
+        self._sizes = {name: checks.optional_whole_number(name, n) for name, n in sizes.items()}
         self.clean, self.collate_fn = checks.switch("clean", clean), collate_fn
         self.hold_out = checks.one_of("hold_out", hold_out, ("random", "tail", None))
         self.block_shuffle = checks.optional_whole_number("block_shuffle", block_shuffle)
@@ -86,7 +107,7 @@ class ArrayData(Kind):
                 self._given[split] = inputs.checked(rows), inputs.checked(answers, may_be_key=True)
             elif answers is not None:
                 raise DataError(f"{split}_labels was given without {split}.")
-        if hold_out == "tail" and group_by is not None:
+        if hold_out == "tail" and group_by is not None and window is None:
             raise DataError("hold_out='tail' and group_by both decide the split: give only one.")
         self._opened: tuple[dict[str, Any], Opened] | None = None
         self._copies: copies.Copies | None = None
@@ -104,6 +125,9 @@ class ArrayData(Kind):
             names.append("out_dtype")
         if self._label_out_dtype is not None:
             names.append("label_out_dtype")
+        self._table_options.refuse_changes(known)
+        if self._sizes["stride"] is not None:
+            names.append("stride")
         if not known.get("label_form"):
             return names
         trained = LabelForm(known["label_form"], known["classes"])
@@ -118,10 +142,19 @@ class ArrayData(Kind):
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         opened, form = self._open(settings, restored), self._form(settings, restored)
         train = opened.splits["train"]
-        return {
+        label_shape = list(train.labels.row_shape) if train.labels else None
+        extra: dict[str, Any] = {}
+        if train.schema:
+            extra["table"] = self._table_options.state(train.schema)
+        if windows := self._windows(restored):
+            extra |= {"windows": {"window": windows.window, "horizon": windows.horizon}}
+            extra["stride"] = windows.stride
+            if form and form.task == "regression":
+                label_shape = [windows.horizon, *(label_shape or ())]
+        return extra | {
             "classes": list(form.classes) if form else [],
             "label_form": form and form.form,
-            "label_shape": train.labels and list(train.labels.row_shape),
+            "label_shape": label_shape,
             "row_shapes": train.row_shapes,
             "feature_names": train.feature_names,
             "not_inputs": [*train.not_inputs, *sorted(opened.ledger.ignored)],
@@ -131,7 +164,10 @@ class ArrayData(Kind):
         }
 
     def label_key(self, settings: Settings, restored: Restored) -> str | None:
-        return self._open(settings, restored).splits["train"].label_key
+        train = self._open(settings, restored).splits["train"]
+        if train.schema is None or self._categorical(restored) != "codes":
+            return train.label_key
+        return None if train.schema.label in (NUMBERS, CODES) else train.schema.label
 
     def open(self, context: Context) -> Splits:
         settings, restored, report = context.settings, context.restored, context.report
@@ -144,8 +180,12 @@ class ArrayData(Kind):
                 raise DataError(opened.objection)
             if train.labels is None:
                 self._refuse_label_arguments()
+        windows = self._windows(restored)
         if form and train.labels:
-            report.note(describe_task(form, train.labels, self._task is not None))
+            are_text = train.text_labels is not None
+            is_settled = self._task is not None or (windows is not None and not are_text)
+            report.note(describe_task(form, train.labels, is_settled, are_text))
+        self._refuse_unfit(train, windows, form, context)
         images.refuse_unfit(settings.classes.operations, train, form, self.collate_fn)
         features.state_guesses(train, self._augments_images(settings), report)
         label_dtype = context.metadata["label_out_dtype"]
@@ -161,19 +201,47 @@ class ArrayData(Kind):
         splits: Any = {
             name: cleaner.rows_of(name, arrays) for name, arrays in opened.splits.items()
         }
-        splits["train"] = self._without_leaks(splits, context)
+        if windows is None:
+            splits["train"] = self._without_leaks(splits, context)
         return splits
+
+    def rows(self, items: Splits, context: Context) -> Splits:
+        shape = self._windows(context.restored)
+        if shape is None:
+            return items
+        fills = self._features(context.settings, context.restored).fill is not None
+        exclusions, windowed = context.settings.exclusions, {}
+        for name, split in items.items():
+            excluded = list(split.find(exclusions)) if exclusions else []
+            needs_targets = name != "predict" and not context.only_predicts
+            windowed[name] = cut_into_windows(
+                name, split, shape, excluded, fills, needs_targets, context.report
+            )
+        context.report.note(
+            f"Each sample is a window of {shape.window:,} steps, and its targets are the next "
+            f"{shape.horizon:,}. Rows are taken to be in order of time."
+        )
+        return windowed
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return ArrayViewer(items, context.classes, context.metadata["label_form"])
 
     def measure(self, train: SplitData[CleanedArrays], context: Context) -> dict[str, Any]:
         features, cache = self._features(context.settings, context.restored), context.settings.cache
-        return {"scalers": features.measure(train.data.arrays, train.rows, cache, context.report)}
+        arrays, rows, report = train.data.arrays, rows_read_by(train), context.report
+        statistics = {"scalers": features.measure(arrays, rows, cache, report)}
+        if table := context.metadata.get("table"):
+            options = table["categorical"], table["min_frequency"]
+            statistics["encoding"] = measure_encoding(arrays, rows, *options, cache, report).state()
+        return statistics
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         splits = prepared.splits
-        if "val" in self._given:
+        if self.clean and not prepared.only_predicts:
+            self._flag_columns(prepared)
+        if "windows" in prepared.metadata:
+            return
+        if "val" in self._open(prepared.settings, prepared.restored).splits:
             for name, value in (("hold_out", self.hold_out), ("group_by", self._group_by)):
                 if value is not None:
                     yield f"{name} splits nothing, since the data has a validation set of its own."
@@ -184,11 +252,10 @@ class ArrayData(Kind):
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, settings = prepared.split(split), prepared.settings
-        arrays, labels, scalers = (
-            data.data.arrays,
-            data.data.labels,
-            scalers_in(prepared.statistics),
-        )
+        arrays, labels = data.data.arrays, data.data.labels
+        scalers = {
+            k: Scaler(**state) for k, state in prepared.statistics.get("scalers", {}).items()
+        }
         features, training = self._features(settings, prepared.restored), split == "train"
         fields = {
             key: features.field(key, column, scalers.get(key), settings.classes.mixes_labels)
@@ -198,10 +265,22 @@ class ArrayData(Kind):
         if training and self._augments_images(settings):
             axis = features.axis(ONLY, arrays.inputs[ONLY])
             fields[ONLY], *last = images.around_augmentations(fields[ONLY], axis)
+        encoding = None
+        if "encoding" in prepared.statistics:
+            encoding = Encoding.from_state(prepared.statistics["encoding"])
+            if CATEGORIES in fields:
+                keys = arrays.inputs[CATEGORIES]
+                fields[CATEGORIES] = CodeField(keys, keys.dtype, encoding=encoding)
+        if isinstance(data.data, WindowedArrays):
+            fields, labels = _in_windows(data, fields, None if split == "predict" else labels)
         columns = [field.column for field in (*fields.values(), labels) if field]
         blocks = self.block_shuffle if training else None
         read_ahead = ReadAhead(columns, len(data.rows), blocks or 1)
         source = ArraySource(fields, labels, arrays.label_key, read_ahead)
+        if encoding:
+            dtype = number_type("out_dtype", prepared.metadata["out_dtype"] or np.float32)
+            label_key = self.label_key(settings, prepared.restored)
+            source = TableSource(fields, labels, label_key, read_ahead, encoding, dtype)
         order = BlockShuffle(data.rows, blocks) if blocks and settings.shuffle else None
         if self.collate_fn is not None:
             return Batches(CollatedArrays(source, data.names, self.collate_fn), order)
@@ -209,7 +288,56 @@ class ArrayData(Kind):
 
     def has_changed(self, prepared: Prepared) -> bool:
         splits = self._opened[1].splits.values() if self._opened else ()
+        if self._opened and any(store.has_changed() for store in self._opened[1].stores):
+            return True
         return any(column.was_touched() for arrays in splits for column in arrays.columns())
+
+    def _flag_columns(self, prepared: Prepared) -> None:
+        train, val = prepared.splits["train"], prepared.splits.get("val")
+        if train.data.arrays.schema is None:
+            return
+        # The past of a series may well tell its future.
+        labels = None if "windows" in prepared.metadata else train.data.labels
+        flag_columns(
+            (train.data.arrays, rows_read_by(train)),
+            (val.data.arrays, rows_read_by(val)) if val else None,
+            labels.column if labels and not labels.column.row_shape else None,
+            prepared.metadata["label_form"] == "classes",
+            prepared.settings.cache,
+            prepared.report,
+        )
+
+    def _refuse_unfit(
+        self,
+        train: SplitArrays,
+        windows: WindowShape | None,
+        form: LabelForm | None,
+        context: Context,
+    ) -> None:
+        """Arguments that do not go with tables or windows, or that need a table."""
+        if train.schema is None and (given := self._table_options.given):
+            raise DataError(f"{given[0]} is for tables, but data holds arrays. Leave it out.")
+        if (train.schema or windows) and self._augments_images(context.settings):
+            raise DataError("Tables and windows are no images. Leave out cutmix and augment.")
+        if self._categorical(context.restored) == "codes" and context.settings.classes.operations:
+            raise DataError("Codes cannot be mixed or augmented. Leave out mixup and augment.")
+        has_wide_targets = train.labels is not None and bool(train.labels.row_shape)
+        if windows and has_wide_targets and context.settings.classes.mixes_labels:
+            raise DataError("mixup needs one target for each step. Name one column in labels.")
+        if windows and self.hold_out == "random":
+            raise DataError("Windows are split by time, so hold_out cannot be 'random'.")
+        if windows and form and form.task == "classification" and windows.horizon > 1:
+            raise DataError(
+                "The class of a window is that of the step after it, so horizon must be 1. "
+                "To forecast values, give numeric labels and leave task out."
+            )
+
+    def _categorical(self, restored: Restored) -> Categorical:
+        trained = restored.metadata.get("table", {}).get("categorical")
+        return self._table_options.categorical or trained or "one-hot"
+
+    def _windows(self, restored: Restored) -> WindowShape | None:
+        return WindowShape.resolve(self._sizes, restored.metadata)
 
     def _without_leaks(self, splits: Splits, context: Context) -> SplitData[CleanedArrays]:
         """The training data, set up so that what is carved from it shares nothing with the rest."""
@@ -257,9 +385,22 @@ class ArrayData(Kind):
         """The arrays of each split, with the columns that a checkpoint was trained on."""
         known = restored.metadata
         trained = {name: known[name] for name in _COLUMN_METADATA if name in known}
+        is_series, options = self._windows(restored) is not None, self._table_options
         if self._opened is None or self._opened[0] != trained:
-            opener = ArrayOpener(self._formats, settings.cache, Ledger(settings.ignore), trained)
+            request = Request(
+                ignore=tuple(sorted(settings.ignore)),
+                column_types=options.types,
+                decimal=options.decimal,
+                is_series=is_series,
+                feeds_label=is_series and self._task != "classification" and not self._classes,
+            )
+            ledger, prefers_tables = Ledger(settings.ignore), is_series or bool(options.given)
+            opener = ArrayOpener(
+                self._formats, settings.cache, ledger, trained, request, prefers_tables
+            )
             opened = opener.open_all(self._given, self._group_by)
+            if is_series and opened.splits["train"].labels is None:
+                _forecast_the_inputs(opened)
             self._asked.refuse_unusable(opened.splits["train"])
             self._opened = trained, opened
         return self._opened[1]
@@ -275,5 +416,43 @@ class ArrayData(Kind):
         train = self._open(settings, restored).splits["train"]
         if train.labels is None:
             return None
-        task = self._task or ("classification" if self._classes or train.labels_have_gaps else None)
+        if train.text_labels is not None:
+            if self._task == "regression":
+                raise DataError(
+                    f"task is 'regression', but the column {train.side_names[0]!r} holds text. "
+                    "Check labels or, if it holds numbers, say so in column_types."
+                )
+            return LabelForm("classes", self._classes or train.text_labels)
+        task = self._task or ("classification" if self._classes else None)
+        if task is None and self._windows(restored) and train.labels.dtype.kind in "iuf":
+            task = "regression"
+        elif task is None and train.labels_have_gaps:
+            task = "classification"
         return label_form(train.labels, task, self._classes, settings.cache)
+
+
+def rows_read_by(split: SplitData[Any]) -> Rows:
+    """The rows of the arrays that a split's samples hold."""
+    is_windowed = isinstance(split.data, WindowedArrays)
+    return split.data.rows_within(split.rows) if is_windowed else split.rows
+
+
+def _forecast_the_inputs(opened: Opened) -> None:
+    """Without labels, the targets of a window are all numeric features of the steps after it."""
+    for split, arrays in opened.splits.items():
+        if ONLY not in arrays.inputs:
+            raise DataError("window needs values to forecast. Name them in labels.")
+        if split != "predict":
+            arrays.labels = arrays.inputs[ONLY]
+
+
+def _in_windows(
+    data: SplitData[WindowedArrays], fields: dict[str, Field], labels: Field | None
+) -> tuple[dict[str, Field], Field | None]:
+    shape, order = data.data.shape, data.data.order
+    x: dict[str, Field] = {
+        k: WindowField.over(f, 0, shape.window, order) for k, f in fields.items()
+    }
+    if labels is None:
+        return x, None
+    return x, WindowField.over(labels, shape.window, shape.horizon, order, data.labels is None)

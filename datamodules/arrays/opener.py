@@ -17,10 +17,14 @@ from datamodules.arrays.split_arrays import (
     refuse_other_shapes,
     refuse_unusable,
 )
+from datamodules.arrays.table_opener import TableOpener, TablePlaces, has_text
 from datamodules.cache import Cache
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
+from datamodules.tables.places import places_by_split
+from datamodules.tables.schema import Request, Schema
+from datamodules.tables.store import TableStore
 
 _MOST_NAMED_INPUTS = 100
 
@@ -64,11 +68,13 @@ class Opened:
     Attributes:
         ledger: What was taken for the inputs, and what was left unused.
         objection: Why a new model should not be trained on those inputs, if it should not.
+        stores: Those of the splits that are tables.
     """
 
     splits: dict[str, SplitArrays]
     ledger: Ledger
     objection: str | None
+    stores: list[TableStore]
 
 
 @dataclass
@@ -78,33 +84,116 @@ class ArrayOpener:
     Attributes:
         ledger: It is told what is taken for the inputs, and what is left unused.
         trained: The metadata of a checkpoint, whose columns and shapes the data must have.
+        request: What the arguments ask of a table.
+        prefers_tables: Whether a DataFrame of numbers alone is read as a table, too.
     """
 
     formats: RawFormats
     cache: Cache
     ledger: Ledger
     trained: Mapping[str, Any]
+    request: Request
+    prefers_tables: bool
     _objection: str | None = None
     _columns_by_key: dict[str, list[str]] = field(default_factory=dict)
 
     def open_all(self, given: Mapping[str, tuple[Any, Any]], group_by: Any) -> Opened:
         """`given` has the data and the labels of each split, and "train" first."""
+        schema = self.trained.get("table") and Schema.from_state(self.trained["table"]["schema"])
+        self._tables = TableOpener(self.request, self.cache, self.ledger, schema)
+        given = self._with_tables_found(given)
         data, labels = given["train"]
+        if schema and self.request.is_series:  # A series needs them to be read at all.
+            labels = schema.label if labels is None and schema.label in schema.numbers else labels
+            group_by = schema.group if group_by is None else group_by
         train = self._open("data", data, labels, group_by, self.trained.get("feature_names", ()))
         self.formats.refuse_unused(data, train)
+        if train.table and (self.formats.shape, self.formats.dtype) != (None, None):
+            raise DataError(
+                "shape and dtype describe raw files, but data is a table. See out_dtype."
+            )
+        if self.request.is_series:
+            _give_steps_an_axis(train)
         shapes = self.trained.get("row_shapes", train.row_shapes)
         refuse_other_shapes("data", train, shapes, "the checkpoint")
         splits = {"train": train}
         for split in [*given][1:]:
             arrays = self._open(split, *given[split], None, train.feature_names, train.side_names)
+            if self.request.is_series:
+                _give_steps_an_axis(arrays)
             refuse_other_shapes(split, arrays, train.row_shapes, "the training data")
             refuse_other_labels(split, arrays.labels, train.labels)
-            splits[split] = replace(arrays, groups=None)
+            if self.request.is_series and train.groups and not arrays.groups:
+                raise DataError(
+                    f"{split} does not say which series each row is in. Let group_by name a column "
+                    "that every split has."
+                )
+            splits[split] = arrays if self.request.is_series else replace(arrays, groups=None)
             if split == "predict":
                 splits[split].labels = None
         columns = [column for arrays in splits.values() for column in arrays.columns()]
         accounting.name_unused(columns, self.ledger)
-        return Opened(splits, self.ledger, self._objection)
+        objection = self._objection or self._tables.objection
+        return Opened(splits, self.ledger, objection, self._tables.stores)
+
+    def _with_tables_found(self, given: Mapping[str, tuple[Any, Any]]) -> dict[str, Any]:
+        """A folder, glob or `DatasetDict` of tables brings the splits that were not given."""
+        found = dict(given)
+        for asked, (data, labels) in given.items():
+            if not inputs.is_table(data):
+                continue
+            for split, places in places_by_split(data, asked, self.ledger).items():
+                if split == asked or split not in given:
+                    found[split] = TablePlaces(places), labels if split == asked else None
+                else:
+                    self.ledger.close(map(str, places), "table", "data")
+        return found
+
+    def _as_table(self, name: str, data: Any, sides: Sequence[Any]) -> TablePlaces | None:
+        """A DataFrame of numbers is one only if an argument or the training data calls for it."""
+        if isinstance(data, TablePlaces):
+            return data
+        if not inputs.is_frame(data) or "[" in name:
+            return None
+        is_table = self._tables.schema is not None
+        frame = data if hasattr(data, "iloc") else data.to_pandas()
+        if name == "data" and not self.trained:
+            keys = [side for side in sides if isinstance(side, str | int)]
+            is_table = self.prefers_tables or has_text(frame, [*keys, *self.ledger.ignore])
+        if not is_table:
+            return None
+        accounting.name_index(name, frame, self.ledger)
+        return TablePlaces([frame])
+
+    def _open_table(
+        self,
+        name: str,
+        table: TablePlaces,
+        sides: tuple[Any, Any],
+        usual_sides: tuple[Any, Any],
+        feature_names: Sequence[str],
+    ) -> SplitArrays:
+        """`sides` are the labels and groups as given, and `usual_sides` as `data` names them."""
+        if self._tables.schema is None and feature_names:
+            self._tables.schema = Schema(dict.fromkeys(feature_names, 0))
+        labels, group_by = (
+            usual if given is None else given
+            for given, usual in zip(sides, usual_sides, strict=True)
+        )
+        needs_groups = name == "data" or self.request.is_series
+        arrays = self._tables.open(
+            name, table, None if name == "predict" else labels, group_by if needs_groups else None
+        )
+        assert arrays.table is not None
+        named = dict(arrays.table.details["columns"])
+        if arrays.labels is None:
+            argument = f"{name}_labels".removeprefix("data_")
+            arrays.labels = self._side_column(argument, sides[0], named, self.formats.label_dtype)
+            arrays.labels_have_gaps = _has_gaps(arrays.labels, sides[0])
+        if arrays.groups is None:
+            arrays.groups = self._side_column("group_by", sides[1], named, None)
+        refuse_unusable(arrays)
+        return arrays
 
     def _open(
         self,
@@ -122,6 +211,8 @@ class ArrayOpener:
             feature_names: The columns to take from a DataFrame, in order. By default all others.
             side_names: Columns to take as labels and groups, if they exist and none are given.
         """
+        if table := self._as_table(name, data, (labels, group_by)):
+            return self._open_table(name, table, (labels, group_by), side_names, feature_names)
         named, is_dict = self._named(name, data), isinstance(data, Mapping)
         labels, group_by = (
             usual if given is None and _is_key(usual, named) else given
@@ -136,9 +227,8 @@ class ArrayOpener:
             label_key=label_name if is_dict else None,
             side_names=(label_name, group_name),
         )
-        if arrays.labels and arrays.labels.dtype.kind == "f" and not arrays.labels.row_shape:
-            given = labels if label_name is None else (data if is_dict else named)[label_name]
-            arrays.labels_have_gaps = inputs.holds_whole_numbers(given)
+        given = labels if label_name is None else (data if is_dict else named)[label_name]
+        arrays.labels_have_gaps = _has_gaps(arrays.labels, given)
         # The numbers that a dict's rows are grouped by stay in its batches.
         keeps_groups = is_dict and group_name and named[group_name].dtype.kind not in "US"
         taken = [label_name] if keeps_groups else [label_name, group_name]
@@ -242,6 +332,18 @@ class ArrayOpener:
             raise MissingFileError(
                 f"{name} is {given!r}, which is neither a file nor one of {list(named)[:30]}."
             ) from None
+
+
+def _give_steps_an_axis(arrays: SplitArrays) -> None:
+    """A series of single values is one with one feature."""
+    column = arrays.inputs.get(ONLY)
+    if column is not None and not column.row_shape:
+        arrays.inputs[ONLY] = Column([shard.view(shard.array[:, None]) for shard in column.shards])
+
+
+def _has_gaps(labels: Column | None, given: Any) -> bool:
+    are_floats = labels is not None and labels.dtype.kind == "f" and not labels.row_shape
+    return are_floats and inputs.holds_whole_numbers(given)
 
 
 def _is_key(given: Any, named: Mapping[Any, Any]) -> bool:

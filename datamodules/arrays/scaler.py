@@ -14,6 +14,7 @@ from torch import Tensor
 from augment.kernels import buffers
 from augment.kernels.transfer import upload
 from datamodules.errors import DataError
+from datamodules.tables.encoding import NUMBERS, Encoding
 
 NO_LIMIT = sys.float_info.max
 _SHORTEST_LOOP = 256
@@ -28,9 +29,19 @@ class Scaler:
         scale: Likewise.
         fill: What stands in for a value that is not finite, in the data's own units, or None.
         limit: Values of a larger magnitude count as not finite.
+        encoding: For a table, its columns and categories. The rest is then about its numbers.
     """
 
-    def __init__(self, center: Any, scale: Any, fill: Any = None, limit: float = NO_LIMIT) -> None:
+    def __init__(
+        self,
+        center: Any,
+        scale: Any,
+        fill: Any = None,
+        limit: float = NO_LIMIT,
+        encoding: Encoding | None = None,
+    ) -> None:
+        self.encoding = encoding
+        self._by_window: dict[int, np.ndarray] = {}
         self.center, self.scale = np.asarray(center, np.float64), np.asarray(scale, np.float64)
         self.fill = None if fill is None else np.asarray(fill, np.float64)
         self.limit = float(limit)
@@ -41,24 +52,41 @@ class Scaler:
         """The scaler that a model was trained with. `key` names an array of a dict."""
         content = torch.load(path, "cpu", weights_only=True, mmap=True)
         for state in content.values():
-            if isinstance(state, dict) and key in state.get("statistics", {}).get("scalers", {}):
-                return cls(**state["statistics"]["scalers"][key])
+            scalers = scalers_in(state.get("statistics", {})) if isinstance(state, dict) else {}
+            if key in scalers:
+                return scalers[key]
         raise DataError(f"{path} holds no normalisation" + (f" for {key!r}." if key else "."))
 
     def state(self) -> dict[str, Any]:
-        """The constructor's arguments, as plain values."""
+        """The constructor's arguments apart from `encoding`, as plain values."""
         values = {"center": self.center, "scale": self.scale, "fill": self.fill}
         lists = {name: None if value is None else value.tolist() for name, value in values.items()}
         return lists | {"limit": self.limit}
 
     def transform(self, x: Any) -> Any:
-        """Normalise a row or a batch. A tensor gives a float32 tensor, anything else an array."""
+        """Normalise a row or a batch. A tensor gives a float32 tensor, anything else an array.
+
+        A table's raw rows may be given by column name: as a dict, a list of dicts or a DataFrame.
+        """
+        first = x[0] if isinstance(x, list | tuple) and x else x
+        has_names = hasattr(first, "keys") or hasattr(first, "columns")
+        if self.encoding and has_names:
+            return self._encode(self.encoding, x)
+        if self.encoding and self.encoding.categories:
+            raise DataError(
+                "The table has text columns, so give each row by name, as a dict with "
+                f"{self.encoding.schema.inputs}, or give a DataFrame."
+            )
         if isinstance(x, Tensor):
             return self._by_torch(x).float()
         return self._by_torch(torch.from_numpy(np.array(x, np.float64))).float().numpy()
 
     def inverse_transform(self, x: Any) -> Any:
-        """Back to the data's own units."""
+        """Back to the data's own units. Of a table's inputs, it gives the numeric columns."""
+        if self.encoding:
+            numbers = x[NUMBERS] if isinstance(x, Mapping) else x
+            numbers = numbers if isinstance(numbers, Tensor) else np.asarray(numbers)
+            x = numbers[..., : self.center.size]
         if isinstance(x, Tensor):
             center, factor, _ = self._constants_on(x.device)
             return (x / factor + center).to(torch.promote_types(x.dtype, torch.float32))
@@ -78,8 +106,29 @@ class Scaler:
         rescale(values.reshape(-1), constants, run, self.limit, out.reshape(-1))
         return torch.from_numpy(out)
 
+    def finish_windows(self, series: np.ndarray, firsts: np.ndarray, length: int) -> Tensor:
+        """As `finish`, for the `length` rows from each of `firsts` in a contiguous matrix."""
+        from datamodules.arrays.kernels import rescale_runs
+
+        width = series.shape[1]
+        if length not in self._by_window:
+            by_feature = np.broadcast_to(self._constants.reshape(3, -1), (3, width))
+            self._by_window[length] = np.tile(by_feature, length)
+        out = buffers.empty((len(firsts), length, width), np.float32)
+        constants, rows = self._by_window[length], out.reshape(len(out), -1)
+        rescale_runs(series.reshape(-1), firsts * width, constants, self.limit, rows)
+        return torch.from_numpy(out)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scaler, (self.center, self.scale, self.fill, self.limit)
+        return Scaler, (self.center, self.scale, self.fill, self.limit, self.encoding)
+
+    def _encode(self, encoding: Encoding, rows: Any) -> Any:
+        numbers, codes, is_single = encoding.read_rows(rows, fills=self.fill is not None)
+        if is_single:
+            numbers, codes = numbers[0], codes[0]
+        scaled = self._by_torch(torch.from_numpy(numbers)).float()
+        x = encoding.join(scaled, torch.from_numpy(codes), torch.float32)
+        return {key: one.numpy() for key, one in x.items()} if isinstance(x, dict) else x.numpy()
 
     @cached_property
     def _constants(self) -> np.ndarray:
@@ -114,7 +163,14 @@ class Scaler:
 
 
 def scalers_in(statistics: Mapping[str, Any]) -> dict[str, Scaler]:
-    return {key: Scaler(**state) for key, state in statistics.get("scalers", {}).items()}
+    """By key. A table has one even if nothing is normalised, since it carries the encoding."""
+    states = statistics.get("scalers", {})
+    if "encoding" not in statistics:
+        return {key: Scaler(**state) for key, state in states.items()}
+    encoding = Encoding.from_state(statistics["encoding"])
+    width = len(encoding.schema.number_names)
+    state = states.get("", {"center": np.zeros(width), "scale": np.ones(width)})
+    return {"": Scaler(**state, encoding=encoding)}
 
 
 def for_kernel(values: np.ndarray) -> np.ndarray:

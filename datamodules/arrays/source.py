@@ -63,6 +63,16 @@ class Field:
     def _torch_dtype(self) -> torch.dtype:
         return torch_dtype(self.dtype)
 
+    @property
+    def row_bytes(self) -> int:
+        """The size of a finished row."""
+        return self.column.row_bytes // self.column.dtype.itemsize * self.dtype.itemsize
+
+    @property
+    def can_be_resident(self) -> bool:
+        """Whether torch can pick its rows from a copy on a device."""
+        return self.read_dtype.kind != "u" or self.read_dtype.itemsize == 1
+
     def read(self, rows: np.ndarray) -> Tensor:
         stored = self.column.take(rows)
         if stored.dtype == self.read_dtype:
@@ -98,9 +108,7 @@ class ArraySource(Source):
     ) -> None:
         self.keys, self.label_key, self.read_ahead = list(inputs), label_key, read_ahead
         self.fields = [*inputs.values(), *([labels] if labels else [])]
-        self.row_bytes = sum(
-            f.column.row_bytes // f.column.dtype.itemsize * f.dtype.itemsize for f in self.fields
-        )
+        self.row_bytes = sum(field.row_bytes for field in self.fields)
         self._on_device: list[Tensor] = []
 
     def read(self, step: Step) -> list[Tensor]:
@@ -114,8 +122,11 @@ class ArraySource(Source):
             [f.finish(values) for f, values in zip(self.fields, batch, strict=True)]
         )
 
+    def arrange_inputs(self, tensors: Sequence[Tensor]) -> Any:
+        return tensors[0] if self.keys == [ONLY] else dict(zip(self.keys, tensors, strict=False))
+
     def arrange(self, tensors: Sequence[Tensor]) -> Any:
-        x: Any = tensors[0] if self.keys == [ONLY] else dict(zip(self.keys, tensors, strict=False))
+        x = self.arrange_inputs(tensors)
         if len(tensors) == len(self.keys):
             return x
         return (x, tensors[-1]) if self.label_key is None else x | {self.label_key: tensors[-1]}
@@ -133,7 +144,7 @@ class ArraySource(Source):
         size = count * sum(field.column.row_bytes for field in self.fields)
         size = max(size, count * self.row_bytes // 4)
         is_mostly_used = 2 * self.read_ahead.epoch_rows >= count
-        indexable = all(f.read_dtype.kind != "u" or f.read_dtype.itemsize == 1 for f in self.fields)
+        indexable = all(field.can_be_resident for field in self.fields)
         small = size <= _MOST_RESIDENT_BYTES and transfer.fits_on(device, size)
         if not (is_mostly_used and indexable and small):
             return None

@@ -6,8 +6,11 @@ from typing import Any
 
 from datamodules.arrays.column import Column
 from datamodules.errors import DataError
+from datamodules.tables.schema import Schema
+from datamodules.tables.store import StoredTable
 
 ONLY = ""  # The key of the inputs when they are one array, not a dict.
+CATEGORIES = " categories"  # That of a table's text columns. Its numbers are under `ONLY`.
 
 
 @dataclass
@@ -21,6 +24,9 @@ class SplitArrays:
         side_names: The names that `labels` and `group_by` gave, if they named columns.
         labels_have_gaps: They are whole numbers, held as floats only because some are missing.
         notes: Sentences for the summary on how the columns were read.
+        schema: What the columns were taken for, if the data is a table.
+        table: Its converted form. Text is held as a `category_key`, in the labels too.
+        times: Its dates, if it is a series.
     """
 
     inputs: dict[str, Column]
@@ -31,6 +37,9 @@ class SplitArrays:
     side_names: tuple[Any, Any] = (None, None)
     labels_have_gaps: bool = False
     notes: list[str] = field(default_factory=list)
+    schema: Schema | None = None
+    table: StoredTable | None = None
+    times: Column | None = None
 
     def __len__(self) -> int:
         return len(next(self.columns()))
@@ -38,6 +47,15 @@ class SplitArrays:
     def columns(self) -> Iterator[Column]:
         every = (*self.inputs.values(), self.labels, self.groups)
         return (column for column in every if column is not None)
+
+    @property
+    def text_labels(self) -> list[Any] | None:
+        """The different labels in order, if they are in a table's text or boolean column."""
+        if not (self.schema and self.table and self.schema.has_text_labels):
+            return None
+        return (
+            [False, True] if self.schema.label_type == "boolean" else self.table.details["labels"]
+        )
 
     @property
     def not_inputs(self) -> list[str]:

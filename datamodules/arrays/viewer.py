@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.split_arrays import ONLY
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Histogram, Viewer, count_ones, sample_rows
 
@@ -43,7 +43,7 @@ class ArrayViewer(Viewer):
         train = self.items["train"]
         if self.label_form == "values":
             yield Histogram("Target", _sample(train, train.data.labels.column))
-        inputs = train.data.arrays.inputs
+        inputs = {k: column for k, column in train.data.arrays.inputs.items() if k != CATEGORIES}
         for key, column in list(inputs.items())[:_SHOWN_FEATURES]:
             values, name = _sample(train, column), key or "x"
             is_table = values.ndim == 2 and len(inputs) == 1

@@ -125,7 +125,9 @@ def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None
 def carve(parts: Splits, rule: SplitRule, report: Report) -> None:
     """Hold out a validation split from the main data."""
     whole = parts["train"]
-    if whole.hold_out == "tail":
+    if whole.carve is not None:
+        parts["train"], val = whole.carve(whole, rule)
+    elif whole.hold_out == "tail":
         parts["train"], val = hold_out_tail(whole, rule)
     else:
         rows = rule.held_out(whole)

@@ -64,6 +64,8 @@ class SplitData(Generic[T]):
             are not trained on.
         times: With "tail", each row's place in time. By default its number.
         in_fold: Marks the rows to hold out, where the data gives its own folds.
+        carve: Given this data and the `SplitRule`, gives the training and the validation data, in
+            place of `hold_out`.
         variants: Gives the extra rows, such as reworded chats, that join these training rows.
         rows_to_predict: The rows to predict when no data was given for that, if they are more
             than `rows`: each file should get an answer, even a copy or one without a label.
@@ -79,6 +81,7 @@ class SplitData(Generic[T]):
     fingerprint: str = ""
     hold_out: Literal["random", "tail"] = "random"
     gap: int = 0
+    carve: "Callable[[SplitData[Any], Any], tuple[SplitData[Any], SplitData[Any]]] | None" = None
     variants: Callable[[np.ndarray], np.ndarray] | None = None
     rows_to_predict: Rows | None = None
     times: np.ndarray | None = None

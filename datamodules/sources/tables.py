@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +20,16 @@ SAMPLE_CHARACTERS = 2**20
 MAX_ROW_CHARACTERS = 32 * 2**20
 
 Row = tuple[int, list[str]]
+
+_NUMBER = re.compile(r"[+−-]?(\d[\d.,'’\s]*|[.,]\d+)([eE][+-]?\d+)?")
+_FENCE = re.compile(r"```\w*")
+_TOTALS = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
+_NO_UNIT = ("", "-", "–", "?", "na", "n/a", "nan", "null", "none", "#n/a")
+
+
+def is_number(cell: str) -> bool:
+    """With either decimal mark, and any mark between thousands."""
+    return bool(_NUMBER.fullmatch(cell.strip()))
 
 
 def column_key(name: str) -> str:
@@ -51,11 +61,41 @@ class Table:
         Blank rows and repeats of the header are passed over. With `strip=False` the spaces
         around a cell's text are kept, unless the whole file is padded.
         """
-        width = len(self.columns)
         trim = strip or self.padded
-        for line, cells in _read(self.file, self.delimiter, trim, strict=not self.padded):
-            if line < self.first_line:
-                continue
+        rows = _read(self.file, self.delimiter, trim, strict=not self.padded)
+        below_header = (row for row in rows if row[0] >= self.first_line)
+        return self._evened(below_header, trim)
+
+    def rows_in(self, text: IO[str]) -> Iterator[list[str]]:
+        """The cells of each row in a part of the file that starts with a row."""
+        rows = _parse(text, self.file, self.delimiter, strict=not self.padded)
+        return (cells for _, cells in self._evened(rows, trim=True))
+
+    def refuse_units(self) -> None:
+        """Raise if the row below the header gives the columns' units."""
+        _refuse_units(self.file, list(islice(self.rows(), SAMPLE_ROWS)))
+
+    def refuse_totals_in(self, ending: str) -> None:
+        """Raise if the file, which has this text at its end, closes with a row of totals."""
+        rows = _parse(io.StringIO(ending, newline=""), self.file, self.delimiter)
+        deque(self._without_totals(rows), maxlen=0)
+
+    def _without_totals(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """A "Total" that occurs above the last row as well is a value like any other."""
+        count, title = 0, None
+        for row in rows:
+            title = _title_of_totals(row[1])
+            count += title is not None
+            yield row
+        if title is not None and count == 1:
+            raise DataError(
+                f"The last row of {self.file} says {title!r}, so it holds totals and is no sample. "
+                "Delete it or, if it is a sample, move it up."
+            )
+
+    def _evened(self, rows: Iterable[Row], trim: bool) -> Iterator[Row]:
+        width = len(self.columns)
+        for line, cells in rows:
             trimmed = [cell.strip() for cell in cells]
             if any(trimmed[width:]):
                 raise DataError(
@@ -70,7 +110,8 @@ class Table:
         """Streams `(line, {column: cell})`. A cell without a column name is under "column 3"."""
         names = [name or unnamed_column(at) for at, name in enumerate(self.columns)]
         unnamed = [name for name, given in zip(names, self.columns, strict=True) if not given]
-        for line, cells in self.rows(strip=False):
+        self.refuse_units()
+        for line, cells in self._without_totals(self.rows(strip=False)):
             record = dict(zip(names, cells, strict=True))
             if len(record) < len(names):
                 for name, cell in zip(names, cells, strict=True):
@@ -127,6 +168,33 @@ def read_table(
     return Table(file, delimiter, columns, line, line + 1, padded)
 
 
+def _title_of_totals(cells: list[str]) -> str | None:
+    """The first filled cell, if it is a word like "Total" and only numbers follow."""
+    filled = filter(None, map(str.strip, cells))
+    title = next(filled, "")
+    if not _TOTALS.fullmatch(title):
+        return None
+    sums = list(filled)
+    return title if sums and all(map(is_number, sums)) else None
+
+
+def _refuse_units(file: File, rows: list[Row]) -> None:
+    """A first row with words above the columns of numbers, and nothing else, gives their units."""
+    if len(rows) < 3 or any(map(is_number, rows[0][1])):
+        return
+    (line, first), *others = rows
+    words = {at: cell for at, cell in enumerate(first) if cell.strip().lower() not in _NO_UNIT}
+    for at in words:
+        below = [cells[at] for _, cells in others if at < len(cells)]
+        if sum(map(is_number, below)) <= len(others) / 2:
+            return
+    if words and len(first) > 1:
+        raise DataError(
+            f"{file}, line {line}: the row holds words such as {next(iter(words.values()))[:50]!r} "
+            "above columns of numbers, so it gives units and is no sample. Delete it."
+        )
+
+
 def _row_at(file: File, delimiter: str, line: int, trim: bool) -> list[str]:
     return next((cells for at, cells in _read(file, delimiter, trim) if at >= line), [])
 
@@ -167,7 +235,8 @@ def _parse(
     try:
         for cells in reader:
             is_excel_hint = line == 1 and "".join(cells)[:4] == "sep="
-            if not is_excel_hint and any(map(str.strip, cells)):
+            is_fence = len(cells) == 1 and _FENCE.fullmatch(cells[0].strip())
+            if not is_excel_hint and not is_fence and any(map(str.strip, cells)):
                 yield line, cells
             line, room = reader.line_num + 1, MAX_ROW_CHARACTERS
     except csv.Error as error:

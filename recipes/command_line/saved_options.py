@@ -15,7 +15,10 @@ from recipes.command_line.overrides import CommandLineOverrides
 from recipes.command_line.trust import TRUSTED_MODULES, untrusted_part
 
 # A model's arguments of these names are filled from the DataModule's attributes.
-LINKED = ("num_classes", "in_channels", "multi_label", "num_features", "num_outputs", "task")
+LINKED = (
+    *("num_classes", "in_channels", "multi_label", "num_features", "num_outputs", "task"),
+    *("code_counts", "codes_per_sample"),
+)
 RUN_OPTIONS = ("effective_batch_size", "lr_scaling", "lr_batch_size", "checkpoint_minutes")
 BASE_MODEL = "model.model"
 

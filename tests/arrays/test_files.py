@@ -138,8 +138,7 @@ def test_a_data_frames_columns_are_matched_by_name():
     for loader in (data.train_dataloader(), data.val_dataloader(), data.predict_dataloader()):
         x, y = joined(loader)
         assert (x.tolist(), y.tolist()) == ([[1, 0.5, 1], [2, 1.5, 0]], [0, 1])
-    with pytest.raises(DataError, match=r"\['kind'\] of data are not numbers"):
-        read(frame)
+    assert read(frame).tolist() == [[1, 0.5, 1, 0, 0, 0, 1, 0], [2, 1.5, 0, 1, 0, 1, 0, 0]]
     with pytest.raises(DataError, match="'sort', which is neither a file nor one of"):
         read(frame, "sort")
 

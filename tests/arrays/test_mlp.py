@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -40,6 +41,37 @@ def test_regression_predicts_new_rows_in_the_targets_own_units(recipe, tmp_path)
     with open("predictions.csv") as file:
         predicted = [float(row["prediction"]) for row in csv.DictReader(file)]
     assert np.abs(predicted - prices[:20]).mean() < 5000
+
+
+def test_a_table_is_classified_through_embeddings(recipe, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"town": rng.choice(list("uvwx"), 420), "size": rng.normal(size=420)})
+    frame["kind"] = np.where(frame.town.isin(["u", "x"]), "near", "far")
+    frame[20:].to_csv(tmp_path / "towns.csv", index=False)
+    frame[["size", "town"]][:20].to_csv(tmp_path / "new.csv", index=False)
+    options = ["--data.labels=kind", "--data.categorical=codes", "--data.batch_size=64"]
+    trainer = recipe(
+        "fit", "--data.data=towns.csv", "--model.hidden=[16]", "--model.lr=0.02", *options
+    )
+    assert trainer.lightning_module.embeddings[0].num_embeddings == 5
+    recipe("predict", "--data.data=new.csv")
+    assert pd.read_csv("predictions.csv")["class"].tolist() == frame.kind[:20].tolist()
+
+
+def test_windows_are_forecast(recipe, tmp_path):
+    steps = np.arange(400)
+    frame = pd.DataFrame(
+        {"level": 50 + np.sin(steps / 3), "shift": np.array(["am", "pm"])[steps % 2]}
+    )
+    frame.to_csv(tmp_path / "levels.csv", index=False)
+    frame[-10:-2].to_csv(tmp_path / "latest.csv", index=False)
+    options = ["--data.labels=level", "--data.window=8", "--data.horizon=2", "--data.batch_size=32"]
+    options += ["--data.categorical=codes", "--model.hidden=[32]", "--model.lr=0.02"]
+    assert recipe("fit", "--data.data=levels.csv", *options).callback_metrics["val_r2"] > 0.95
+    recipe("predict", "--data.data=latest.csv")
+    assert np.allclose(
+        pd.read_csv("predictions.csv").iloc[0, 1:].tolist(), frame.level[-2:], atol=0.2
+    )
 
 
 def test_a_dict_of_arrays_is_classified():

@@ -45,6 +45,8 @@ OTHER_VALUES = {
     **{"shape": (-1, 4), "dtype": "uint32", "label_dtype": "int8", "task": "regression"},
     **{"hold_out": "tail", "fill": 7.0, "feature_axis": 1, "channels_first": True},
     **{"out_dtype": "float64", "label_out_dtype": "int32", "block_shuffle": 4},
+    **{"categorical": "codes", "min_frequency": 20, "column_types": {"size": "category"}},
+    **{"decimal": ",", "window": 2, "horizon": 2, "stride": 2},
     **{"collate_fn": first_two, "sampler": list(range(20)), "shard_streams": False},
     **{"tokenizer": usual_tokenizer(), "max_length": 24, "packing": True, "train_on": "all"},
     **{"chat_template": "nothing", "chat_template_kwargs": {"a": 1}, "weights": [1.0]},

@@ -83,3 +83,22 @@ def test_a_first_row_of_values_is_no_header(tmp_path):
     (tmp_path / "a.csv").write_text("My pets\n" + "".join(f"{a},{b}\n" for a, b in ROWS))
     table = read_table(tmp_path / "a.csv", ["label"], is_data=lambda cell: cell.endswith(".jpg"))
     assert table.columns == ["", ""] and [cells for _, cells in table.rows()] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("text,size\nx,1\ny,2\nTotal,3\n", "last row .* says 'Total'"),
+        ("text,size\n,kg\nx,1\ny,2\n", "line 2: .* units"),
+    ],
+)
+def test_a_row_of_totals_or_units_is_no_record(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(DataError, match=message):
+        list(read_table(tmp_path / "a.csv").records())
+
+
+def test_a_fence_is_no_record_but_a_recurring_total_is(tmp_path):
+    (tmp_path / "a.csv").write_text("```csv\ntext,size\ntotal,1\ny,2\ntotal,3\n```\n")
+    records = read_table(tmp_path / "a.csv").records()
+    assert [record["text"] for _, record in records] == ["total", "y", "total"]

@@ -18,3 +18,31 @@ class ArrayShards(Case):
     def make(self, **options):
         options = {"normalize": "standard", **options}
         return MemmapDataModule(self.folder / "x_*.npy", self.folder / "y.npy", **options)
+
+
+class Table(Case):
+    augmented = {"mixup": 0.4}
+    plain = {"normalize": None}
+
+    def write(self, variant=0):
+        sizes = np.random.default_rng(variant).random(self.count + 1).round(6).tolist()
+        sizes[7] = "unknown"
+        rows = [f"{n},{size},{'uvw'[n % 3]},{'abcde'[n % 5]}" for n, size in enumerate(sizes)]
+        (self.folder / "table.csv").write_text("\n".join(["id,size,colour,kind", *rows]))
+
+    def make(self, **options):
+        options = {"normalize": "standard", **options}
+        return MemmapDataModule(self.folder / "table.csv", "kind", **options)
+
+
+class Windows(Case):
+    plain = {"normalize": None}
+
+    def write(self, variant=0):
+        np.save(
+            self.folder / "series.npy", np.random.default_rng(variant).random((self.count + 3, 2))
+        )
+
+    def make(self, **options):
+        options = {"normalize": "standard", "window": 3, **options}
+        return MemmapDataModule(self.folder / "series.npy", **options)

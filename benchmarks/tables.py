@@ -1,0 +1,226 @@
+"""Tables and time series beside pandas, scikit-learn and pytorch-forecasting.
+
+python -m benchmarks.tables                       # A 200 MB CSV, windows, and accuracy.
+python -m benchmarks.tables csv --megabytes 1000
+python -m benchmarks.tables csv --megabytes 1000 --ten-times
+"""
+
+import argparse
+import importlib.util
+import logging
+import multiprocessing
+import shutil
+import tempfile
+import time
+import warnings
+from itertools import islice
+from pathlib import Path
+
+import lightning as L
+import numpy as np
+import pandas as pd
+import psutil
+import pyarrow as pa
+import torch
+from pyarrow import csv
+from sklearn import datasets
+from sklearn.compose import ColumnTransformer
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.harness import median_rates, print_setting, print_table
+from datamodules import MemmapDataModule
+from recipes.mlp import MLP
+
+NUMBERS = [f"value_{n}" for n in range(16)]
+TEXTS = {f"kind_{size}": [f"sort {n}" for n in range(size)] for size in (3, 8, 12, 30)}
+BATCH_SIZE, WINDOW, HORIZON, FEATURES = 256, 96, 24, 8
+
+
+def write_csv(path, megabytes):
+    rng, rows = np.random.default_rng(0), 50_000
+    with path.open("wb") as file:
+        while file.tell() < megabytes * 1e6:
+            columns = {name: rng.normal(50, 20, rows).round(4) for name in NUMBERS}
+            for name, values in (*TEXTS.items(), ("label", ["no", "yes"])):
+                columns[name] = pa.array(values).take(rng.integers(len(values), size=rows))
+            options = csv.WriteOptions(include_header=not file.tell(), quoting_style="none")
+            csv.write_csv(pa.table(columns), file, options)
+
+
+def ours(path):
+    data = MemmapDataModule(path, "label", normalize="standard", cache_dir=path.parent / "cache")
+    data.setup("fit")
+    return next(iter(data.train_dataloader()))
+
+
+def with_pandas(path, engine):
+    types = dict.fromkeys(NUMBERS, "float32") | dict.fromkeys([*TEXTS, "label"], "category")
+    frame = pd.read_csv(path, engine=engine, dtype=types)
+    train = frame[:-10_000]  # A slice is the cheapest split.
+    encoder = OneHotEncoder(handle_unknown="ignore", sparse_output=False, dtype=np.float32)
+    steps = [("numbers", StandardScaler(), NUMBERS), ("texts", encoder, list(TEXTS))]
+    x, y = ColumnTransformer(steps).fit_transform(train), train.label.cat.codes.to_numpy()
+    rows = np.random.default_rng(0).permutation(len(x))[:BATCH_SIZE]
+    return torch.from_numpy(x[rows]), torch.from_numpy(y[rows])
+
+
+def private_memory(process):
+    """Without the pages of mapped files, which the system takes back when it needs them."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def in_a_child(work, *arguments):
+    """Wall seconds, CPU seconds, and the peak MB above what the imports take."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+
+    def timed():
+        wall, cpu = time.perf_counter(), time.process_time()
+        work(*arguments)
+        results.put((time.perf_counter() - wall, time.process_time() - cpu))
+
+    child, before = context.Process(target=timed), private_memory(psutil.Process())
+    child.start()
+    process, peak = psutil.Process(child.pid), before
+    while child.is_alive():
+        peak = max(peak, private_memory(process))
+        time.sleep(0.01)
+    if child.exitcode:
+        raise RuntimeError(f"{work.__name__} ended with the exit code {child.exitcode}.")
+    return *results.get(), (peak - before) / 1e6
+
+
+def first_batch(folder, options):
+    path = folder / "table.csv"
+    write_csv(path, 1)
+    in_a_child(ours, path)  # It compiles the kernels, if that has not been done yet.
+    write_csv(path, options.megabytes)
+    shutil.rmtree(folder / "cache")
+    results = {
+        "datamodules": in_a_child(ours, path),
+        "datamodules, warm": in_a_child(ours, path),
+        "pandas (C) + scikit-learn": in_a_child(with_pandas, path, "c"),
+        "pandas (pyarrow) + scikit-learn": in_a_child(with_pandas, path, "pyarrow"),
+    }
+    if options.ten_times:
+        shutil.rmtree(folder / "cache")
+        write_csv(path, 10 * options.megabytes)
+        results["datamodules, ten times the rows"] = in_a_child(ours, path)
+    print_table(
+        [f"{options.megabytes} MB of CSV to the first batch", "Seconds", "CPU seconds", "Peak MB"],
+        ([name, f"{s:.2f}", f"{cpu:.2f}", f"{mb:,.0f}"] for name, (s, cpu, mb) in results.items()),
+    )
+
+
+class RowByRow(Dataset):
+    """Slices a series that was normalised beforehand."""
+
+    def __init__(self, values):
+        self.values = torch.from_numpy((values - values.mean(0)) / values.std(0))
+
+    def __len__(self):
+        return len(self.values) - WINDOW - HORIZON + 1
+
+    def __getitem__(self, start):
+        end = start + WINDOW
+        return self.values[start:end], self.values[end : end + HORIZON, 0]
+
+
+def forecasting_loader(frame):
+    from pytorch_forecasting import TimeSeriesDataSet
+
+    names = list(frame.columns)
+    frame = frame.assign(step=np.arange(len(frame)), series=0)
+    sizes = {"max_encoder_length": WINDOW, "max_prediction_length": HORIZON}
+    data = TimeSeriesDataSet(
+        frame, "step", names[0], ["series"], time_varying_unknown_reals=names, **sizes
+    )
+    return lambda workers: data.to_dataloader(
+        batch_size=BATCH_SIZE, num_workers=workers, persistent_workers=workers > 0
+    )
+
+
+def windows(folder, options):
+    values = np.random.default_rng(0).normal(size=(200_000, FEATURES)).astype(np.float32)
+    frame = pd.DataFrame(values, columns=NUMBERS[:FEATURES])
+    frame.to_parquet(folder / "series.parquet")
+    np.save(folder / "series.npy", values)
+    np.save(folder / "targets.npy", values[:, 0])
+    shared = {"window": WINDOW, "horizon": HORIZON, "normalize": "standard", "cache_dir": folder}
+
+    def rate_of(loader, batches=None):
+        return lambda: BATCH_SIZE * sum(1 for _ in islice(loader, batches))
+
+    sources = {"parquet": NUMBERS[0], "npy": folder / "targets.npy"}
+    contenders = {
+        f"datamodules, from {form}": rate_of(
+            MemmapDataModule(folder / f"series.{form}", labels, **shared).train_dataloader()
+        )
+        for form, labels in sources.items()
+    }
+    has_peer = importlib.util.find_spec("pytorch_forecasting") is not None
+    peer = forecasting_loader(frame) if has_peer else None
+    for workers in (0, 2):
+        loader = DataLoader(
+            RowByRow(values), BATCH_SIZE, True, num_workers=workers, persistent_workers=workers > 0
+        )
+        contenders[f"Per-row Dataset, {workers} workers"] = rate_of(loader, 200)
+        if peer:
+            contenders[f"pytorch-forecasting, {workers} workers"] = rate_of(peer(workers), 12)
+    rates = median_rates(contenders, rounds=3)
+    print_table(
+        [f"Windows of {WINDOW} x {FEATURES}", "Windows a second"],
+        ([name, f"{rate:,.0f}"] for name, rate in rates.items()),
+    )
+    if not has_peer:
+        print("pytorch-forecasting is not installed, so it was left out.\n")
+
+
+def accuracy(folder, options):
+    """Five folds of two tables that scikit-learn ships. Both models get the same rows."""
+    rows = []
+    for load in (datasets.load_breast_cancer, datasets.load_digits):
+        frame, scores = load(as_frame=True).frame, []
+        frame.to_csv(folder / "public.csv", index=False)
+        for fold in range(5):
+            L.seed_everything(fold, verbose=False)
+            shared = {"normalize": "standard", "fold": fold, "num_folds": 5, "cache_dir": folder}
+            data = MemmapDataModule(folder / "public.csv", "target", categorical="codes", **shared)
+            quiet = (
+                "logger",
+                "enable_checkpointing",
+                "enable_progress_bar",
+                "enable_model_summary",
+            )
+            trainer = L.Trainer(max_epochs=10, accelerator="cpu", **dict.fromkeys(quiet, False))
+            trainer.fit(MLP(data.num_features, data.num_outputs), data)
+            train, val = (frame.iloc[data.parts[name].rows.array()] for name in ("train", "val"))
+            scaler = StandardScaler().fit(train.iloc[:, :-1])
+            peer = MLPClassifier(random_state=fold)
+            peer.fit(scaler.transform(train.iloc[:, :-1]), train.target)
+            theirs = peer.score(scaler.transform(val.iloc[:, :-1]), val.target)
+            scores.append((float(trainer.callback_metrics["val_accuracy"]), theirs))
+        rows.append([load.__name__, *(f"{100 * mean:.1f}" for mean in np.mean(scores, 0))])
+    print_table(["Accuracy over five folds", "The recipe's MLP", "scikit-learn's MLP"], rows)
+
+
+def main():
+    parts = {"csv": first_batch, "windows": windows, "accuracy": accuracy}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts)
+    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("--ten-times", action="store_true", help="Also ten times as many rows.")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    print_setting("torch", "pyarrow", "pandas", "scikit-learn")
+    for name in [options.part] if options.part else parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()

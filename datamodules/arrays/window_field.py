@@ -1,0 +1,100 @@
+"""Reads windows straight from the steps of a series, which are never copied beforehand."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from torch import Tensor
+
+from datamodules.arrays.column import Column
+from datamodules.arrays.scaler import Scaler
+from datamodules.arrays.source import Field
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowField(Field):
+    """`length` steps of a column, from `offset` steps after each window's first.
+
+    Attributes:
+        steps: Reads and finishes single steps.
+        order: The row of each step, if that is not the step's own number.
+        keeps_axis: False gives a single step without an axis for time.
+    """
+
+    steps: Field
+    offset: int
+    length: int
+    order: np.ndarray | None
+    keeps_axis: bool = True
+
+    @classmethod
+    def over(
+        cls,
+        steps: Field,
+        offset: int,
+        length: int,
+        order: np.ndarray | None,
+        keeps_axis: bool = True,
+    ) -> "WindowField":
+        return cls(
+            steps.column,
+            steps.dtype,
+            steps=steps,
+            offset=offset,
+            length=length,
+            order=order,
+            keeps_axis=keeps_axis,
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        return self.length * self.steps.row_bytes
+
+    @property
+    def can_be_resident(self) -> bool:
+        return False
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        firsts = rows + self.offset
+        if self._one_pass_scaler is not None:
+            assert self._whole_windows is not None
+            self._whole_windows.column.check(firsts)
+            series = self.column.shards[0].array
+            return self._one_pass_scaler.finish_windows(series, firsts, self.length)
+        if self._whole_windows is not None:
+            return self._whole_windows.read(firsts)
+        steps = (firsts[:, None] + np.arange(self.length)).reshape(-1)
+        values = self.steps.read(steps if self.order is None else self.order[steps])
+        return values.unflatten(0, (len(rows), self.length))
+
+    def finish(self, values: Tensor) -> Tensor:
+        if self._one_pass_scaler is None:
+            values = self.steps.finish(values.flatten(0, 1)).unflatten(0, values.shape[:2])
+        return values if self.keeps_axis else values[:, 0]
+
+    def __getstate__(self) -> dict[str, object]:
+        # A view of an array in memory would be pickled as a copy of every window.
+        return {key: value for key, value in vars(self).items() if not key.startswith("_")}
+
+    @cached_property
+    def _whole_windows(self) -> Field | None:
+        """A field whose rows are the windows, if each of them is one run of memory."""
+        shard, *others = self.column.shards
+        series = shard.array
+        if others or self.order is not None or not series.flags.c_contiguous:
+            return None
+        shape = (len(series) - self.length + 1, self.length, *series.shape[1:])
+        windows = as_strided(series, shape, (series.strides[0], *series.strides), writeable=False)
+        return replace(self.steps, column=Column([shard.view(windows)]))
+
+    @cached_property
+    def _one_pass_scaler(self) -> Scaler | None:
+        """The scaler that takes plain rows of floats from the series straight into the batch."""
+        stored, width = self.column.shards[0].array.dtype, self.column.row_shape
+        is_plain = len(width) == 1 and stored in (np.float32, np.float64)
+        if not is_plain or self._whole_windows is None or self.steps.dtype != np.float32:
+            return None
+        if self.steps.scaler is None and stored == np.float64:
+            return Scaler(np.zeros(width), np.ones(width))
+        return self.steps.scaler

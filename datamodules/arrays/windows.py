@@ -1,0 +1,201 @@
+"""Cuts series into windows, and splits them by time. A window is known by its first step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from datamodules.arrays.cleaner import CleanedArrays
+from datamodules.arrays.column import Column
+from datamodules.arrays.features import differs_from_checkpoint
+from datamodules.errors import DataError
+from datamodules.loading.order import apportion
+from datamodules.loading.rows import Rows
+from datamodules.preparing.report import Report
+from datamodules.preparing.split import SplitRule
+from datamodules.preparing.split_data import Selection, SplitData
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    """The arguments of these names."""
+
+    window: int
+    horizon: int
+    stride: int
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], metadata: Mapping[str, Any]) -> "WindowShape | None":
+        """From the arguments and, if there is one, a checkpoint's metadata."""
+        asked = {name: size for name, size in given.items() if size is not None}
+        trained = dict(metadata.get("windows", {}))
+        if "stride" in metadata:
+            trained["stride"] = metadata["stride"]
+        for name in ("window", "horizon"):
+            if metadata and name in asked and asked[name] != trained.get(name):
+                raise differs_from_checkpoint(name, asked[name], trained.get(name))
+        sizes = {**trained, **asked}
+        if sizes and "window" not in sizes:
+            raise DataError(f"{next(iter(sizes))} needs window, the number of steps in a sample.")
+        return cls(**{"horizon": 1, "stride": 1, **sizes}) if sizes else None
+
+    @property
+    def length(self) -> int:
+        return self.window + self.horizon
+
+
+@dataclass(frozen=True)
+class WindowedArrays(CleanedArrays):
+    """A split's arrays, whose rows are steps. Steps are numbered through one series after another.
+
+    Attributes:
+        order: The row of each step, or None if each series lies in one piece.
+        series_starts: The first step of each series.
+    """
+
+    shape: WindowShape
+    order: np.ndarray | None
+    series_starts: np.ndarray
+
+    def rows_within(self, windows: Rows) -> Rows:
+        """The rows that these windows hold as inputs or targets."""
+        starts = windows.array()
+        edges = np.zeros(len(self.arrays) + 1, np.int32)
+        edges[starts] += 1
+        edges[np.minimum(starts + self.shape.length, len(self.arrays))] -= 1
+        steps = np.flatnonzero(np.cumsum(edges, out=edges))
+        return Rows.of(steps if self.order is None else self.order[steps])
+
+
+def cut_into_windows(
+    name: str,
+    split: SplitData[CleanedArrays],
+    shape: WindowShape,
+    excluded: Sequence[int],
+    fills: bool,
+    needs_targets: bool,
+    report: Report,
+) -> SplitData[WindowedArrays]:
+    """The windows that lie within one series and hold no dropped row.
+
+    Args:
+        excluded: The rows that the user excluded.
+        fills: A row whose label is missing can still be an input.
+        needs_targets: False keeps the windows that only prediction can use.
+    """
+    arrays = split.data.arrays
+    order, series_starts = _series(split.split_keys, len(arrays))
+    if arrays.times is not None and arrays.schema is not None:
+        _refuse_disorder(arrays.times, str(arrays.schema.time), order, series_starts)
+
+    def steps_among(rows: Rows) -> np.ndarray:
+        marks = np.zeros(len(arrays), bool)
+        for chunk in rows.chunks():
+            marks[chunk] = True
+        return marks if order is None else marks[order]
+
+    has_label = has_inputs = steps_among(split.rows)
+    if split.rows_to_predict is not None:
+        has_inputs = steps_among(split.rows_to_predict.without(np.array(excluded, np.int64)))
+    lengths = np.diff(series_starts, append=len(arrays))
+    since_start = np.arange(len(arrays)) - np.repeat(series_starts, lengths)
+    until_end = np.repeat(lengths, lengths) - since_start
+    on_stride = since_start % shape.stride == 0
+    # To predict, a window needs no targets, and the last of a series is the one that matters most.
+    can_predict = (on_stride | (until_end == shape.window)) & (until_end >= shape.window)
+    can_predict &= _all_ahead(has_inputs, 0, shape.window)
+    fits = on_stride & (until_end >= shape.length)
+    can_train = fits & _all_ahead(has_inputs if fills else has_label, 0, shape.window)
+    can_train &= _all_ahead(has_label, shape.window, shape.horizon)
+    has_targets = needs_targets and split.data.labels is not None
+    starts = np.flatnonzero(can_train if has_targets else can_predict)
+    if not len(starts):
+        raise DataError(
+            f"No window fits in the {name} data: window={shape.window} and horizon={shape.horizon} "
+            f"need that many steps in one series with no dropped row among them, and the longest "
+            f"series has {lengths.max():,}. Shorten them, check group_by, or set fill."
+        )
+    if has_targets and (short := np.count_nonzero(lengths < shape.length)):
+        report.note(f"{name}: {short:,} series are shorter than one window, and are not used.")
+    if has_targets and (lost := np.count_nonzero(fits) - len(starts)):
+        report.note(f"{name}: {lost:,} windows would hold a dropped row, and are not used.")
+    labels = split.labels
+    if labels is not None:
+        labels = np.roll(labels if order is None else labels[order], -shape.window)
+    return SplitData(
+        WindowedArrays(arrays, split.data.labels, shape, order, series_starts),
+        Rows.of(starts),
+        split.names if order is None else Selection(split.names, order),
+        labels,
+        fingerprint=split.fingerprint,
+        carve=partial(_split_by_time, shape, series_starts),
+        rows_to_predict=Rows.of(np.flatnonzero(can_predict)),
+    )
+
+
+def _series(keys: np.ndarray | None, count: int) -> tuple[np.ndarray | None, np.ndarray]:
+    """The order that brings each group's rows together, and where each group then starts."""
+    if keys is None:
+        return None, np.zeros(1, np.int64)
+    starts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
+    _, firsts, series = np.unique(keys[starts], return_index=True, return_inverse=True)
+    if len(firsts) == len(starts):
+        return None, starts
+    first_rows = np.repeat(starts[firsts][series], np.diff(starts, append=count))
+    order = np.argsort(first_rows, kind="stable")
+    return order, np.flatnonzero(np.diff(first_rows[order], prepend=-1))
+
+
+def _refuse_disorder(
+    times: Column, name: str, order: np.ndarray | None, series_starts: np.ndarray
+) -> None:
+    values = times.span(0, len(times))
+    values = values if order is None else values[order]
+    steps = np.setdiff1d(np.flatnonzero(values[1:] < values[:-1]) + 1, series_starts)
+    fault = "goes back in time"
+    if not len(steps) and np.mean(values[1:] == values[:-1]) >= 0.5:
+        steps = np.setdiff1d(np.flatnonzero(values[1:] == values[:-1]) + 1, series_starts)
+        fault = "repeats its dates"
+    if len(steps):
+        row = int(steps[0] if order is None else order[steps[0]])
+        raise DataError(
+            f"The column {name!r} {fault} at {times.describe_row(row)}. Sort the rows from the "
+            f"oldest to the newest, and pass group_by if there are several series. If the order "
+            f"is right, pass ignore=[{name!r}]."
+        )
+
+
+def _all_ahead(marks: np.ndarray, offset: int, count: int) -> np.ndarray:
+    """For each step, whether the `count` steps from `offset` ahead of it are all marked."""
+    result = np.zeros(len(marks), bool)
+    gaps_before = np.r_[0, np.cumsum(~marks)][offset:]
+    if len(gaps_before) > count:
+        result[: len(gaps_before) - count] = gaps_before[count:] == gaps_before[:-count]
+    return result
+
+
+def _split_by_time(
+    shape: WindowShape, series_starts: np.ndarray, whole: SplitData[Any], rule: SplitRule
+) -> tuple[SplitData[Any], SplitData[Any]]:
+    """Hold out the last windows of each series or, in cross-validation, one stretch of each."""
+    starts = whole.rows.array()
+    series = series_starts.searchsorted(starts, side="right") - 1
+    sizes = np.bincount(series)
+    firsts = np.cumsum(sizes) - sizes
+    if rule.num_folds is None:
+        begins, ends = sizes - apportion(sizes, rule.count(len(starts))), sizes
+    else:
+        fold = rule.fold or 0
+        begins, ends = (sizes * edge // rule.num_folds for edge in (fold, fold + 1))
+    places = np.arange(len(starts)) - firsts[series]
+    is_held_out = (places >= begins[series]) & (places < ends[series])
+    # No training window holds a validation target, whether as a target or as an input.
+    first_held_out = starts.take(firsts + begins, mode="clip")[series]
+    last_held_out = starts.take(firsts + ends - 1, mode="clip")[series]
+    is_before = starts + shape.horizon <= first_held_out
+    is_after = starts >= last_held_out + shape.length
+    is_trained = is_before | is_after | (begins == ends)[series]
+    plain = replace(whole, carve=None)
+    return plain.only(starts[is_trained]), plain.only(starts[is_held_out])

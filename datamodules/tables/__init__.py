@@ -1,0 +1,1 @@
+"""Tables: from CSV, parquet, DataFrames and data sets to flat arrays of numbers."""

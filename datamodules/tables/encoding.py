@@ -1,0 +1,114 @@
+"""The numbers that a table's categories get, from the training split alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from datamodules.errors import DataError
+from datamodules.tables.schema import Schema, category_key
+
+Categorical = Literal["one-hot", "codes"]
+
+NUMBERS, CODES = "numbers", "codes"  # The keys of a batch with categorical="codes".
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """A category's code is its place in its column's list. Any other value gets the next code.
+
+    Attributes:
+        categories: For each text column, in order. "" stands for an empty cell.
+    """
+
+    schema: Schema
+    categories: list[list[str]]
+    categorical: Categorical
+
+    def state(self) -> dict[str, Any]:
+        return vars(self).copy() | {"schema": self.schema.state()}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Encoding":
+        return cls(Schema.from_state(state["schema"]), state["categories"], state["categorical"])
+
+    @property
+    def code_counts(self) -> list[int]:
+        return [len(categories) + 1 for categories in self.categories]
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each value of a row's inputs."""
+        if self.categorical == "codes":
+            return [*self.schema.number_names, *self.schema.categories]
+        names = self.schema.number_names
+        for column, categories in zip(self.schema.categories, self.categories, strict=True):
+            names += [f"{column}={one or '(empty)'}" for one in (*categories, "(other)")]
+        return names
+
+    def codes(self, keys: np.ndarray) -> np.ndarray:
+        """From rows that hold a `category_key` for each text column."""
+        codes = np.empty(keys.shape, np.int64)
+        for at, (known, their_codes) in enumerate(self._lookups):
+            places = known.searchsorted(keys[..., at])
+            codes[..., at] = their_codes[np.where(known[places] == keys[..., at], places, -1)]
+        return codes
+
+    def join(self, numbers: Tensor | None, codes: Tensor | None, dtype: torch.dtype) -> Any:
+        """A model's inputs. A table may lack either sort of column, but not both."""
+        if codes is None:
+            assert numbers is not None
+            if self.categorical == "one-hot":
+                return numbers
+            codes = numbers.new_empty((*numbers.shape[:-1], 0), dtype=torch.int64)
+        if numbers is None:
+            numbers = codes.new_empty((*codes.shape[:-1], 0), dtype=dtype)
+        if self.categorical == "codes":
+            return {NUMBERS: numbers, CODES: codes}
+        *starts, width = np.cumsum([numbers.shape[-1], *self.code_counts]).tolist()
+        x = numbers.new_zeros((*codes.shape[:-1], width))
+        x[..., : starts[0]] = numbers
+        return x.scatter_(-1, codes + codes.new_tensor(starts), 1)
+
+    def read_rows(self, rows: Any, fills: bool) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The numbers and the codes of raw rows, and whether they were a single row.
+
+        Args:
+            rows: A dict or pandas Series for one row; a list of dicts or a DataFrame for several.
+            fills: Whether the caller fills in for a cell that is no number.
+        """
+        from datamodules.tables import cells
+        from datamodules.tables.conversion import read_inputs
+        from datamodules.tables.readers import arrow_table
+
+        is_single = not isinstance(rows, Sequence) and not hasattr(rows, "columns")
+        if hasattr(rows, "columns"):
+            rows = (rows if hasattr(rows, "iloc") else rows.to_pandas()).to_dict("records")
+        records = [{str(k): v for k, v in row.items()} for row in ([rows] if is_single else rows)]
+        schema = self.schema
+        if missing := [name for name in schema.inputs if any(name not in r for r in records)]:
+            raise DataError(f"A row lacks the columns {missing}, which the training data has.")
+        table = arrow_table({name: [row[name] for row in records] for name in schema.inputs})
+        columns = {name: cells.whole(table[name]) for name in schema.inputs}
+        marks = cells.decimal_marks({name: columns[name] for name in schema.numbers}, None, ".")
+        numbers, bad_cells = read_inputs(columns, len(records), schema, marks, "the rows")
+        if bad_cells and not fills:
+            row, name, text = bad_cells[0]
+            raise DataError(f"{text!r} in column {name!r} of row {row} is no number.")
+        keys = np.empty((len(records), len(schema.categories)), np.int64)
+        for at, name in enumerate(schema.categories):
+            keys[:, at] = cells.read_categories(columns[name])[0]
+        return numbers, self.codes(keys), is_single
+
+    @cached_property
+    def _lookups(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each column's keys, ascending, with their codes. The last stands for all other keys."""
+        lookups = []
+        for categories in self.categories:
+            keys = np.array([*map(category_key, categories), np.iinfo(np.int64).max], np.int64)
+            lookups.append((np.sort(keys), keys.argsort()))
+        return lookups
