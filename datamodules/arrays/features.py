@@ -176,7 +176,7 @@ class Features:
         if column.dtype.kind == "f" and column.dtype.itemsize > 4:
             # Normalising brings in a feature that is huge throughout, but not a stray huge value.
             count = min(_SAMPLED_ROWS, column.block_rows)
-            sizes = np.abs(column.take(np.linspace(0, len(column) - 1, count).astype(np.int64)))
+            sizes = np.abs(column.take_few(np.linspace(0, len(column) - 1, count).astype(np.int64)))
             is_huge = (sizes > _HUGE) & (sizes < _LARGEST_TO_SQUARE)
             if dtype.itemsize > 4 or (is_huge.mean(0) > 0.5).any():
                 return _LARGEST_TO_SQUARE
