@@ -1,0 +1,1 @@
+"""Reads files of boxes, polygons and keypoints into one cached table of objects."""

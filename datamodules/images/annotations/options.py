@@ -1,0 +1,32 @@
+"""The user's say on how annotations are read."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from datamodules.common import checks
+
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+
+
+@dataclass(frozen=True)
+class AnnotationOptions:
+    """What to read beside the boxes, and what the files cannot say themselves.
+
+    Attributes:
+        shapes: Keep each object's polygons or run lengths.
+        keypoints: Keep each object's keypoints.
+        box_format: What four numbers mean in a COCO file, a table or a data set.
+        image_column: The column of file names in a table.
+        label_column: The column or key of the classes in a table or a data set.
+        argument: The argument that names the annotations, for messages.
+    """
+
+    shapes: bool = False
+    keypoints: bool = False
+    box_format: BoxFormat | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    argument: str = "annotations"
+
+    def __post_init__(self) -> None:
+        checks.one_of("box_format", self.box_format, (*get_args(BoxFormat), None))
