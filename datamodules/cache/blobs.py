@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.cache.checksums import BLOCK_BYTES, all_set, checksums_of, unverified_blocks
+from datamodules.cache.checksums import BLOCK_BYTES, RunningChecksums, all_set, unverified_blocks
 from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped, allow_open_files
 
@@ -40,14 +40,17 @@ class Pack:
 def write_blobs(folder: Path, blobs: Iterable[bytes | np.ndarray]) -> Pack:
     """Writes a unit's blobs into a draft's folder, each as soon as `blobs` yields it."""
     path = folder / f"{uuid.uuid4().hex}.pack"
-    spans, end = [], 0
+    spans, end, checksums = [], 0, RunningChecksums()
     with path.open("wb") as file:
         for blob in blobs:
-            end += file.write(bytes(-end % ALIGNMENT))
-            size = file.write(blob if isinstance(blob, bytes) else blob.data)
+            gap, content = bytes(-end % ALIGNMENT), np.frombuffer(blob, np.uint8).data
+            end += file.write(gap)
+            size = file.write(content)
+            checksums.update(memoryview(gap))
+            checksums.update(content)
             spans.append((end, size))
             end += size
-    return Pack(path.name, np.array(spans, np.int64).reshape(-1, 2), checksums_of(path))
+    return Pack(path.name, np.array(spans, np.int64).reshape(-1, 2), checksums.array())
 
 
 class Blobs:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
 
 from datamodules.cache.locks import Lease
 from datamodules.errors import DataError
@@ -31,6 +31,27 @@ def checksums_of(path: Path) -> np.ndarray:
     with path.open("rb", buffering=0) as file:
         blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
         return np.fromiter(map(xxh3_64_intdigest, blocks), CHECKSUM_TYPE)
+
+
+class RunningChecksums:
+    """Gives what `checksums_of` would, from a file's bytes as they are written."""
+
+    def __init__(self) -> None:
+        self._whole_blocks: list[int] = []
+        self._last_block, self._room = xxh3_64(), BLOCK_BYTES
+
+    def update(self, content: memoryview) -> None:
+        while len(content) >= self._room:
+            self._last_block.update(content[: self._room])
+            self._whole_blocks.append(self._last_block.intdigest())
+            self._last_block.reset()
+            content, self._room = content[self._room :], BLOCK_BYTES
+        self._last_block.update(content)
+        self._room -= len(content)
+
+    def array(self) -> np.ndarray:
+        rest = [self._last_block.intdigest()] if self._room < BLOCK_BYTES else []
+        return np.array(self._whole_blocks + rest, CHECKSUM_TYPE)
 
 
 class Checksums:
