@@ -50,6 +50,9 @@ class ImageFolderDataModule(
         crop_scale: The least and the greatest share of the area that a random crop takes.
         resize: The evaluation view: the centre ("crop"), the whole image between bars, or
             stretched. By default that of a loaded checkpoint, else "crop".
+        channels: 3 for colour, 1 for grey, or the number of bands, such as 4 or 13, to train on all
+            of them at full depth. By default that of a loaded checkpoint, else 3.
+        full_depth: Crop 16-bit and float images as floats, without rounding them to 8 bits.
     """
 
     kind_type = ImageFolder
@@ -63,6 +66,8 @@ class ImageFolderDataModule(
     predict_split: Literal["train", "val", "test"] | None = None
     crop_scale: tuple[float, float] = (0.08, 1.0)
     resize: Resize | None = None
+    channels: int | None = None
+    full_depth: bool | None = None
 
     @property
     def multi_label(self) -> bool:

@@ -81,7 +81,7 @@ class CaptionedPhotos(Kind):
         self.pipeline = ImagePipeline(images)
         self.review = Review(review, self.flag_kinds, faults.THRESHOLDS)
         self.photos = Photos(photos, self.pipeline, self.review, image_size, default_size=224)
-        self.places = locate_all(root, None, self.photos.other_places)
+        self.root = root
         LabelOptions(image_column, group_by=photos.group_by)  # It checks that they are text.
         caption_column = check_caption_column(caption_column)
         split_lines = checks.switch("split_lines", split_lines)
@@ -104,6 +104,13 @@ class CaptionedPhotos(Kind):
     def processor(self) -> Processor | None:
         given = self.given_processor
         return None if given is None else Processor(given, self.max_length)
+
+    @cached_property
+    def places(self) -> dict[str, Any]:
+        return locate_all(self.root, None, self.photos.other_places)
+
+    def check_paths(self) -> None:
+        _ = self.places
 
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)

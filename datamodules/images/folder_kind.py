@@ -11,13 +11,14 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
+from datamodules.images.deep_photos import DeepPhotos
 from datamodules.images.folder_data import Images
 from datamodules.images.folder_targets import FolderTargets, TargetArguments
 from datamodules.images.listing import locate
 from datamodules.images.listing.folders import Vanished
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.relabel import relabel
-from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
+from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.review import Review, ReviewArguments
 from datamodules.images.viewer import FolderViewer
@@ -35,7 +36,7 @@ class ImageFolder(Kind):
     """All splits share one listing and one store of pixels."""
 
     flag_kinds = FLAG_KINDS
-    restorable = (*RESTORABLE, "classes", "resize", *DEFAULT_VIEW)
+    restorable = ("full_depth", *RESTORABLE, "classes", "resize", *DEFAULT_VIEW)
     adjustable = ("image_size",)
     can_relabel = True
 
@@ -48,6 +49,7 @@ class ImageFolder(Kind):
         targets: TargetArguments,
         crop_scale: tuple[float, float],
         resize: Resize | None,
+        full_depth: bool | None,
         photos: PhotoArguments,
         images: ImageArguments,
         review: ReviewArguments,
@@ -55,13 +57,14 @@ class ImageFolder(Kind):
     ) -> None:
         self.pipeline, self.review = ImagePipeline(images), Review(review, self.flag_kinds)
         self.views = Views(views, crop_scale, self.pipeline)
-        self.photos = Photos(
+        self.photos = DeepPhotos(
             photos,
             self.pipeline,
             self.review,
             image_size,
             default_size=224,
             longest_view=self.views.longest_side,
+            full_depth=full_depth,
         )
         self.root, self.labels = root, labels
         self.targets = FolderTargets(targets, photos.group_by)

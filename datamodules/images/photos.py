@@ -97,7 +97,7 @@ class Photos:
         self.other_places = {"val": given.val, "test": given.test, "predict": given.predict}
         chosen = {
             "image_size": folder_arguments.height_and_width(image_size),
-            "channels": checks.one_of("channels", given.channels, (1, 3, None)),
+            "channels": self.check_channels(given.channels),
             "value_range": folder_arguments.value_range(given.value_range),
         }
         self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
@@ -107,6 +107,10 @@ class Photos:
         self.max_size = checks.optional_whole_number("max_size", given.max_size)
         self.jpeg_quality = checks.whole_number("jpeg_quality", given.jpeg_quality)
         checks.number("jpeg_quality", given.jpeg_quality, least=1, below=101)
+
+    @staticmethod
+    def check_channels(channels: Any) -> int | None:
+        return checks.one_of("channels", channels, (1, 3, None))
 
     def describe(self, restored: Restored) -> dict[str, Any]:
         size = (self.default_size, self.default_size)

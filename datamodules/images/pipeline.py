@@ -145,7 +145,7 @@ class ImagePipeline:
             x = transform(read_image(0))[None]
         else:
             x = built_in.read(Step(first, first, "val"))
-        is_final = x.dtype != torch.uint8 or self.is_raw(restored)
+        is_final = (transform is not None and x.dtype != torch.uint8) or self.is_raw(restored)
         last = self._last_step(None if is_final else scale, x.shape[1])
         return last.apply(x, None, np.random.default_rng(0))[0][0]
 

@@ -114,7 +114,8 @@ def _pictures(values: Any, count: int, pixel_scale: Any) -> np.ndarray | None:
     if pixel_scale is None or values.ndim != 4:
         return figures.as_pictures(as_array(values[:count]))
     mean, std = (np.asarray(some, np.float32) for some in pixel_scale)
-    return figures.to_bytes(np.moveaxis(as_array(values[:count]), 1, -1) * std + mean)
+    pixels = np.moveaxis(as_array(values[:count]), 1, -1) * std + mean
+    return figures.to_bytes(pixels[..., : 3 if pixels.shape[-1] >= 3 else 1])  # Of many bands.
 
 
 def _columns(inputs: dict[str, Any], count: int, features: Sequence[str]) -> dict[str, list[str]]:

@@ -55,7 +55,7 @@ OTHER_VALUES = {
     "add_tokens": False,
     **{"seq_len": 5, "isolate_documents": False, "vocab_size": 10, "eos_token_id": 5},
     **{"captions": "nothing.csv", "processor": None, "buckets": 3, "caption_column": "x"},
-    **{"split_lines": False, "crop_pct": 0.8, "interpolation": "bicubic"},
+    **{"full_depth": True, "split_lines": False, "crop_pct": 0.8, "interpolation": "bicubic"},
     **{"text_column": "x", "separator": "\n"},
 }
 

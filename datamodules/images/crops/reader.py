@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import simplejpeg
@@ -30,6 +31,8 @@ class Reader:
         originals: Needed only where the store holds no pixels.
         deep_range: The values of deep images that become 0 and 255.
     """
+
+    dtype: ClassVar[type] = np.uint8
 
     store: Store
     originals: Originals | None

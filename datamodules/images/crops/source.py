@@ -77,7 +77,7 @@ class View:
 
 
 class Crops(Source):
-    """Batches of `(x, y)`, or of `x` if `targets` is None. `x` is uint8.
+    """Batches of `(x, y)`, or of `x` if `targets` is None. `x` has the reader's type.
 
     Its memory is channels-last, which the steps after it prefer, unless `planar` is set.
     """
@@ -91,7 +91,7 @@ class Crops(Source):
 
     def read(self, step: Step) -> Any:
         channels, height, width = self.view.shape
-        pixels = buffers.empty((len(step.rows), height, width, channels), np.uint8)
+        pixels = buffers.empty((len(step.rows), height, width, channels), self.reader.dtype)
         if self.planar:
             pixels = pixels.reshape(-1, *self.view.shape).transpose(0, 2, 3, 1)
         if self.view.resize == "pad":

@@ -1,11 +1,13 @@
 """Turns a file's bytes into upright pixels, or says why it cannot."""
 
 from datamodules.images.formats import Unavailable, Unreadable, image_format
-from datamodules.images.storage.decoders import jpeg, pillow, png
+from datamodules.images.storage.decoders import bands, jpeg, pillow, png
 from datamodules.images.storage.decoders.decoded import Decoded
 
 
-def decode(data: bytes, min_side: int | None = None, rows: int | None = None) -> Decoded:
+def decode(
+    data: bytes, min_side: int | None = None, rows: int | None = None, channels: int = 3
+) -> Decoded:
     """Decodes the first frame of any supported format.
 
     Args:
@@ -14,9 +16,12 @@ def decode(data: bytes, min_side: int | None = None, rows: int | None = None) ->
             long. That is several times faster.
         rows: Only so many rows of the result are needed, so a JPEG may end soon after them.
             This skips the check for damage: use it on files that have been decoded before.
+        channels: Any number but 1 and 3 asks for just so many bands, in place of a picture.
     """
     kind = image_format(data)
     try:
+        if channels not in (1, 3):
+            return bands.decode(data, kind, channels)
         if kind == "JPEG":
             return jpeg.decode(data, min_side, rows)
         if kind == "PNG":

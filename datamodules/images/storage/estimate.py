@@ -15,6 +15,8 @@ JPEG_SHARE = 0.15  # Of the pixels' size, for a detailed photo at the default qu
 
 def choose_policy(storage: Policy | str, originals: Originals, preparation: Preparation) -> Policy:
     """What "auto" means for this data. Nothing about the machine counts."""
+    if preparation.full_depth:
+        return "raw"
     if storage != "auto":
         return storage  # type: ignore[return-value]
     raw_bytes = stored_bytes(originals, np.arange(len(originals.names)), preparation, "raw")
@@ -41,6 +43,8 @@ def _size(originals: Originals, row: int, preparation: Preparation, policy: Poli
         return 0
     if preparation.value_range is not None:
         depth = 1
-    size = shape[0] * shape[1] * min(channels, preparation.channels) * depth
+    if preparation.channels != 3:
+        channels = preparation.channels
+    size = shape[0] * shape[1] * channels * depth
     is_jpeg = encoding_for(policy, format_of(data), depth, shape) == store.TILES
     return size * JPEG_SHARE if is_jpeg else size

@@ -29,6 +29,7 @@ class Preparation:
     channels: int
     value_range: tuple[float, float] | None
     jpeg_quality: int
+    full_depth: bool = False
 
     def convert(self, pixels: np.ndarray) -> np.ndarray:
         if self.channels == 1 and pixels.shape[2] == 3:
@@ -73,9 +74,11 @@ def ingest(
     sketch: np.ndarray,
 ) -> np.ndarray:
     """Fills in `record` and `sketch`, and returns the bytes to store."""
+    if preparation.full_depth:
+        policy = "raw"
     try:
         data = originals.read(row)
-        decoded = decode(data, preparation.max_size)
+        decoded = decode(data, preparation.max_size, channels=preparation.channels)
         judged = _judged_pixels(data, decoded, preparation.max_size)
     except Unreadable as reason:
         return unreadable(record, reason)
@@ -94,7 +97,7 @@ def ingest(
         pixels = _shrink(pixels, preparation.stored_shape(*decoded.size))
     if pixels.itemsize > 1:
         record["range"] = pixels.min(), pixels.max()
-    record["mean"], record["mean_square"] = measure.moments(pixels)
+    record["mean"], record["mean_square"] = measure.moments(_as_picture(pixels))
     record["shape"], record["channels"] = pixels.shape[:2], pixels.shape[2]
     record["depth"] = pixels.itemsize
     encoding = record["encoding"] = encoding_for(
@@ -117,8 +120,13 @@ def _judged_pixels(data: bytes, decoded: Decoded, max_size: int | None) -> np.nd
     """Quality is judged at a size that depends on the file alone, whatever size is stored."""
     is_same = jpeg.reduction(decoded.size, max_size) == jpeg.reduction(decoded.size, JUDGED_SIDE)
     if is_same or format_of(data) != "JPEG":
-        return decoded.pixels
+        return _as_picture(decoded.pixels)
     return decode(data, JUDGED_SIDE).pixels
+
+
+def _as_picture(pixels: np.ndarray) -> np.ndarray:
+    """The first three bands, or the first if there are fewer."""
+    return np.ascontiguousarray(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
 
 
 def without_false_colour(pixels: np.ndarray) -> np.ndarray:
@@ -137,8 +145,10 @@ def hash_pixels(pixels: np.ndarray) -> int:
 def _shrink(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     if pixels.shape[:2] == shape:
         return pixels
-    if pixels.dtype == np.uint8:
+    if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
         return resize(pixels, *shape)
     import cv2
 
-    return np.atleast_3d(cv2.resize(pixels, shape[::-1], interpolation=cv2.INTER_AREA))
+    # OpenCV takes four bands at a time.
+    groups = (pixels[..., first : first + 4] for first in range(0, pixels.shape[2], 4))
+    return np.dstack([cv2.resize(one, shape[::-1], interpolation=cv2.INTER_AREA) for one in groups])

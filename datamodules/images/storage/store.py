@@ -52,7 +52,7 @@ class Store:
     def __init__(self, entry: Entry) -> None:
         self.entry, self.blobs = entry, Blobs(entry)
         self._index, self.sketches = entry.mapped(INDEX), entry.mapped(SKETCHES)
-        if not _fits(self.records, self.blobs.sizes):
+        if not _fits(self.records, self.blobs.sizes, entry.manifest["settings"]["channels"]):
             entry.checksums.refuse(INDEX)
         size = self.blobs.total_bytes
         self.outgrows_memory = sys.platform == "linux" and not paging.fits_in_memory(size)
@@ -70,7 +70,7 @@ class Store:
         return self.blobs[row].tobytes().decode(errors="replace")
 
 
-def _fits(records: np.ndarray, blob_sizes: np.ndarray) -> bool:
+def _fits(records: np.ndarray, blob_sizes: np.ndarray, most_channels: int) -> bool:
     """Whether every pixel that the records describe lies in its blob. Kernels do not check."""
     if records.dtype != RECORD or len(records) != len(blob_sizes):
         return False
@@ -79,7 +79,7 @@ def _fits(records: np.ndarray, blob_sizes: np.ndarray) -> bool:
     is_image = (
         (np.minimum(heights, widths) > 0)
         & (np.maximum(heights, widths) < 1 << 29)
-        & ((channels == 1) | (channels == 3))
+        & ((channels == 1) | (channels == most_channels))
         & np.isin(depths, list(DEPTH_TYPES))
     )
     fits_blob = np.select(

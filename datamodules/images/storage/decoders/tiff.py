@@ -43,6 +43,36 @@ def decode(data: bytes) -> Decoded:
     return replace(decoded, unused_frames=unused_pages)
 
 
+def decode_bands(data: bytes, bands: int) -> Decoded:
+    """All samples of the first page, or `bands` pages of one sample each."""
+    with TiffFile(io.BytesIO(data)) as file:
+        if not file.pages:
+            raise Unreadable("a truncated TIFF: it has no page")
+        page = file.pages.first
+        if not _holds_plain_samples(page):
+            raise Unreadable("a TIFF of a kind whose bands cannot be read; save it with Deflate")
+        unused_pages = _count_other_pages(file) + page.imagedepth - 1
+        # An array is saved by default as a page for each band, or else for each of its rows.
+        is_page_a_band = page.samplesperpixel == 1 and len(file.pages) == bands
+        is_page_a_row = page.samplesperpixel == 1 and page.imagewidth == bands and file.is_shaped
+        if is_page_a_band or is_page_a_row:
+            check_size(page.imagelength, page.imagewidth, 4 * len(file.pages))
+            pages = [one.aspage() for one in file.pages]
+            if any((one.shape, one.dtype) != (page.shape, page.dtype) for one in pages):
+                raise Unreadable("a TIFF whose pages differ in size or type")
+            planes = [_read_samples(one, len(data))[..., 0] for one in pages]
+            samples, unused_pages = np.stack(planes, 2 if is_page_a_band else 0), 0
+        else:
+            samples = _read_samples(page, len(data))
+        # Gaps take the lowest value of their own band.
+        for band in np.moveaxis(samples, 2, 0) if samples.dtype != np.uint8 else ():
+            _fill_gaps(band, page)
+            if band.dtype.kind == "f" and np.isfinite(band).any():
+                band[:] = values.in_stored_type(band)
+        pixels = upright(np.ascontiguousarray(values.in_stored_type(samples)), _orientation(page))
+    return Decoded(pixels, pixels.shape[:2], unused_frames=unused_pages)
+
+
 def read_shape(data: bytes) -> tuple[int, int, int, int]:
     """Height, width, channels and the bytes of a value, as `decode` will most likely give them."""
     with TiffFile(io.BytesIO(data)) as file:
@@ -77,7 +107,7 @@ def _refuse_many_bands(file: TiffFile, page: TiffPage) -> None:
         return
     raise Unreadable(
         f"a TIFF with {bands} bands, none of them marked as red, green or blue; "
-        "export the one or three bands to train on"
+        f"pass channels={bands} to train on all, or export one or three of them"
     )
 
 
