@@ -49,10 +49,14 @@ def write_csv(path, megabytes):
             csv.write_csv(pa.table(columns), file, options)
 
 
-def ours(path):
+def set_up(path):
     data = MemmapDataModule(path, "label", normalize="standard", cache_dir=path.parent / "cache")
     data.setup("fit")
-    return next(iter(data.train_dataloader()))
+    return data
+
+
+def ours(path):
+    return next(iter(set_up(path).train_dataloader()))
 
 
 def with_pandas(path, engine):
@@ -101,7 +105,8 @@ def first_batch(folder, options):
     shutil.rmtree(folder / "cache")
     results = {
         "datamodules": in_a_child(ours, path),
-        "datamodules, warm": in_a_child(ours, path),
+        "datamodules, warm, up to the end of setup": in_a_child(set_up, path),
+        "datamodules, warm, with loading numba for the first batch": in_a_child(ours, path),
         "pandas (C) + scikit-learn": in_a_child(with_pandas, path, "c"),
         "pandas (pyarrow) + scikit-learn": in_a_child(with_pandas, path, "pyarrow"),
     }

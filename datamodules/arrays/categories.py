@@ -18,7 +18,7 @@ from datamodules.cache import Cache
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
 from datamodules.tables.encoding import Categorical, Encoding
-from datamodules.tables.schema import category_key
+from datamodules.tables.schema import category_key, describe_lookalikes
 
 MOST_CATEGORIES = {"one-hot": 256, "codes": 100_000}
 _RARE_COUNT, _RARE_SHARE = 5, 0.005
@@ -63,6 +63,8 @@ def measure_encoding(
     found = derive(cache, "table-categories", [column], settings, count)["json"].checked()
     categories, seen = json.loads(found.tobytes())
     for name, kept, count_seen in zip(schema.categories, categories, seen, strict=True):
+        if lookalikes := describe_lookalikes(name, kept):
+            report.note(lookalikes)
         if count_seen > len(kept):
             is_capped = len(kept) == most
             why = f"are not among its {most:,} commonest" if is_capped else "are rare"

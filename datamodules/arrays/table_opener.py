@@ -13,7 +13,7 @@ from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Cache
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
-from datamodules.tables.schema import Request, Schema, two_readings
+from datamodules.tables.schema import Request, Schema, describe_lookalikes, two_readings
 from datamodules.tables.store import StoredTable, TableStore
 
 _MOST_NAMED_COLUMNS = 100
@@ -138,6 +138,7 @@ def _arrays(stored: StoredTable, schema: Schema, names: list[str]) -> SplitArray
     if schema.categories:
         columns[CATEGORIES] = column("categories.npy")
     is_whole = schema.label_type == "whole number" and not stored.details["has_fractions"]
+    lookalikes = describe_lookalikes(str(schema.label), stored.details["labels"])
     return SplitArrays(
         columns,
         column("labels.npy") if schema.label else None,
@@ -145,6 +146,7 @@ def _arrays(stored: StoredTable, schema: Schema, names: list[str]) -> SplitArray
         feature_names=schema.number_names,
         side_names=(schema.label, schema.group),
         labels_have_gaps=is_whole,
+        notes=[lookalikes] if lookalikes else [],
         schema=schema,
         table=stored,
         times=column("times.npy") if schema.time else None,

@@ -1,15 +1,21 @@
-"""Reads windows straight from the steps of a series, which are never copied beforehand."""
+"""Reads windows from the steps of a series. No window is stored."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
+from datamodules.arrays.shard import Shard
 from datamodules.arrays.source import Field
+from datamodules.loading.rows import Rows
+
+# A series up to this size is normalised once, so that reading a window is a plain copy.
+MOST_FINISHED_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +63,8 @@ class WindowField(Field):
 
     def read(self, rows: np.ndarray) -> Tensor:
         firsts = rows + self.offset
+        if self._is_small:
+            return torch.from_numpy(self._finished_windows.take(firsts))
         if self._one_pass_scaler is not None:
             assert self._whole_windows is not None
             self._whole_windows.column.check(firsts)
@@ -69,7 +77,7 @@ class WindowField(Field):
         return values.unflatten(0, (len(rows), self.length))
 
     def finish(self, values: Tensor) -> Tensor:
-        if self._one_pass_scaler is None:
+        if not self._is_small and self._one_pass_scaler is None:
             values = self.steps.finish(values.flatten(0, 1)).unflatten(0, values.shape[:2])
         return values if self.keeps_axis else values[:, 0]
 
@@ -78,15 +86,26 @@ class WindowField(Field):
         return {key: value for key, value in vars(self).items() if not key.startswith("_")}
 
     @cached_property
+    def _is_small(self) -> bool:
+        return len(self.column) * self.steps.row_bytes <= MOST_FINISHED_BYTES
+
+    @cached_property
+    def _finished_windows(self) -> Column:
+        chunks = Rows(len(self.column)).chunks(self.column.block_rows)
+        in_order = (steps if self.order is None else self.order[steps] for steps in chunks)
+        series = np.concatenate(
+            [self.steps.finish(self.steps.read(rows)).numpy() for rows in in_order]
+        )
+        return Column([Shard(_sliding(series, self.length), self.column.name)])
+
+    @cached_property
     def _whole_windows(self) -> Field | None:
         """A field whose rows are the windows, if each of them is one run of memory."""
         shard, *others = self.column.shards
         series = shard.array
         if others or self.order is not None or not series.flags.c_contiguous:
             return None
-        shape = (len(series) - self.length + 1, self.length, *series.shape[1:])
-        windows = as_strided(series, shape, (series.strides[0], *series.strides), writeable=False)
-        return replace(self.steps, column=Column([shard.view(windows)]))
+        return replace(self.steps, column=Column([shard.view(_sliding(series, self.length))]))
 
     @cached_property
     def _one_pass_scaler(self) -> Scaler | None:
@@ -98,3 +117,9 @@ class WindowField(Field):
         if self.steps.scaler is None and stored == np.float64:
             return Scaler(np.zeros(width), np.ones(width))
         return self.steps.scaler
+
+
+def _sliding(series: np.ndarray, length: int) -> np.ndarray:
+    """A view with a row for each window."""
+    shape = (len(series) - length + 1, length, *series.shape[1:])
+    return as_strided(series, shape, (series.strides[0], *series.strides), writeable=False)

@@ -21,6 +21,7 @@ _NUMBER = (
 )
 _PATTERNS = {".": _NUMBER.format(mark=r"\.", group=","), ",": _NUMBER.format(mark=",", group=r"\.")}
 _EITHER_MARK = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_FULL_WIDTH_NUMBER = r"^[-－＋.,．，]*[０-９][０-９.,．，]*$"
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -44,6 +45,8 @@ class Spellings(NamedTuple):
     def of(cls, cells: Any) -> "Spellings":
         text = pc.utf8_trim_whitespace(as_text(cells).fill_null(""))
         text = pc.replace_substring(text, "−", "-")
+        if (is_wide := matches(text, _FULL_WIDTH_NUMBER)).any():
+            text = pc.if_else(is_wide, pc.utf8_normalize(text, "NFKC"), text)
         for _ in range(2):  # Neighbouring matches share a digit.
             text = pc.replace_substring_regex(text, _SPACED_THOUSANDS, r"\1\2")
         missing = flags(pc.is_in(pc.utf8_lower(text), pa.array(NO_NUMBER)))
@@ -151,7 +154,7 @@ def read_categories(cells: Any) -> tuple[np.ndarray, list[str]]:
     if not pa.types.is_dictionary(cells.type):
         cells = as_text(cells).dictionary_encode()
     categories = [*map(category_of, as_text(cells.dictionary).to_pylist()), ""]
-    places = cells.indices.cast(pa.int32()).fill_null(len(categories) - 1).to_numpy()
+    places = cells.indices.cast(pa.int64()).fill_null(len(categories) - 1).to_numpy()
     keys = np.array([category_key(category) for category in categories], np.int64)
     return keys[places], [categories[at] for at in np.flatnonzero(np.bincount(places))]
 

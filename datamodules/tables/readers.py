@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.errors import DataError
 from datamodules.sources.files import File
+from datamodules.sources.hub import is_instance
 from datamodules.sources.parquet import open_parquet
 from datamodules.sources.records import PARQUET_FORMATS
 from datamodules.sources.tables import refuse_repeated_columns
@@ -58,7 +60,8 @@ class Reader:
                 yield arrow_table({str(name): values for name, values in some.items()})
         else:
             row_bytes = self._place.data.nbytes // max(len(self._place.data), 1)
-            yield from self._place.with_format("arrow").iter(self._block_rows(row_bytes))
+            for rows in self._place.with_format("arrow").iter(self._block_rows(row_bytes)):
+                yield _with_class_labels(rows, self._place.features)
 
     def parse(
         self, block: Any, marks: Mapping[str, str | None], categories: Collection[str] = ()
@@ -69,6 +72,15 @@ class Reader:
     def _block_rows(self, row_bytes: int) -> int:
         rows = BLOCK_BYTES // max(row_bytes, 8 * len(self.columns), 1)
         return min(max(rows, 1), _MOST_BLOCK_ROWS)
+
+
+def _with_class_labels(rows: Any, features: Mapping[str, Any]) -> Any:
+    """The numbers of a `ClassLabel` column are categories, and -1 stands for none."""
+    for at, name in enumerate(rows.column_names):
+        if is_instance(features[name], "datasets", "ClassLabel"):
+            numbers = pc.if_else(pc.less(rows[name], 0), None, rows[name])
+            rows = rows.set_column(at, name, numbers.dictionary_encode())
+    return rows
 
 
 def arrow_table(columns: Mapping[str, Any]) -> Any:

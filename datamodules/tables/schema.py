@@ -1,6 +1,7 @@
 """What each column of a table is taken for. Checkpoints carry it."""
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -85,6 +86,19 @@ def category_of(cell: Any) -> str:
     """The one spelling of a cell's value. It is "" if the cell has none."""
     text = cell_text(cell)
     return text.lower() if text.lower() in ("true", "false") else text
+
+
+def describe_lookalikes(name: str, categories: Iterable[str]) -> str | None:
+    """A sentence on values that differ only in case, width or a final full stop."""
+    by_plain_form: dict[str, str] = {}
+    for one in categories:
+        plain = unicodedata.normalize("NFKC", one).casefold().removesuffix(".")
+        if (other := by_plain_form.setdefault(plain, one)) != one:
+            return (
+                f"The column {name!r} has both {other[:50]!r} and {one[:50]!r}, which count as "
+                "different values. If they are one, spell them alike."
+            )
+    return None
 
 
 def category_key(category: str) -> int:

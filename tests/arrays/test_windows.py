@@ -5,17 +5,27 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, MemmapDataModule
+from datamodules.arrays import window_field
 from tests.arrays.reading import in_order, joined, numbered, read, saved
 from tests.training import ready
 
 
-def test_windows_of_an_array(tmp_path):
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """A large series is read in place, and a small one from a normalised copy."""
+    if request.param == "large":
+        monkeypatch.setattr(window_field, "MOST_FINISHED_BYTES", 0)
+
+
+def test_windows_of_an_array(tmp_path, any_size):
     series = numbered(9, 2)
     shards = [saved(tmp_path, f"x_{n}", some) for n, some in enumerate(np.split(series, 3))]
     for data in (series, series.astype(np.float64), np.asfortranarray(series), shards):
         x, y = read(data, window=3, horizon=2, stride=2)
         assert x.tolist() == [series[at : at + 3].tolist() for at in (0, 2, 4)]
         assert y.tolist() == [series[at + 3 : at + 5].tolist() for at in (0, 2, 4)]
+    scaled = (series - series.mean(0)) / series.std(0)
+    assert np.allclose(read(series, window=3, normalize="standard")[0][2], scaled[2:5])
     assert read(numbered(9), window=3)[0].shape == (6, 3, 1)
 
 
@@ -55,7 +65,7 @@ def sales():
     return pd.DataFrame(columns | {"weather": ["sun", "sun", "rain", "rain"] * 10})
 
 
-def test_a_table_of_several_series(sales, tmp_path):
+def test_a_table_of_several_series(sales, tmp_path, any_size):
     sales.to_csv(tmp_path / "sales.csv", index=False)
     data = in_order(tmp_path / "sales.csv", "sales", group_by="shop", window=3, horizon=2)
     x, y = joined(data.train_dataloader())
@@ -75,14 +85,14 @@ def test_a_table_of_several_series(sales, tmp_path):
     assert latest.items(index) == ["train/0", "train/1"]
 
 
-def test_the_class_of_a_window_is_that_of_the_next_step(sales):
+def test_the_class_of_a_window_is_that_of_the_next_step(sales, any_size):
     data = in_order(sales, "weather", group_by="shop", window=3)
     x, y = joined(data.train_dataloader())
     assert x.shape == (34, 3, 1) and [data.classes[n] for n in y[:2]] == ["rain", "sun"]
     assert data.class_counts.tolist() == np.bincount(y).tolist()
 
 
-def test_a_filled_value_is_an_input_but_never_a_target():
+def test_a_filled_value_is_an_input_but_never_a_target(any_size):
     x, y = read(np.array([0, 1, 2, np.nan, 4, 5]), window=2, fill=-1)
     assert x[..., 0].tolist() == [[0, 1], [2, -1], [-1, 4]] and y.ravel().tolist() == [2, 4, 5]
 

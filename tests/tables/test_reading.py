@@ -38,6 +38,7 @@ def small_blocks(monkeypatch):
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("1.5", "１.５"),
         CLEAN.replace(",", " , "),
         CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         CLEAN.replace("1200.25", '"1,200.25"').replace("-", "−"),
@@ -62,6 +63,21 @@ def test_every_form_of_a_table_gives_the_same_batches(tmp_path):
     names = ("table.parquet", "table.csv.gz", "parts", "parts/*.csv")
     for data in (frame, dataset, *(tmp_path / name for name in names)):
         assert read(data, "kind")[0].tolist() == X
+
+
+def test_a_dataset_dict_brings_its_splits_and_class_labels():
+    kinds = datasets.ClassLabel(names=["b", "a"])
+    features = datasets.Features({"size": datasets.Value("float32"), "sort": kinds, "y": kinds})
+    rows = {"size": [1.5, 2.5, 3.5], "sort": [1, 0, 0], "y": [1, 0, -1]}
+    dataset = datasets.Dataset.from_dict(rows, features)
+    data = in_order(datasets.DatasetDict(train=dataset, validation=dataset), "y")
+    x, y = joined(data.val_dataloader())
+    assert (x.tolist(), y.tolist()) == ([[1.5, 0, 1, 0], [2.5, 1, 0, 0]], [1, 0])
+
+
+def test_values_that_differ_only_in_case_are_named(tmp_path):
+    summary = in_order(written(tmp_path, CLEAN + "1,Red,2,A\n"), "kind").summary()
+    assert "both 'A' and 'a'" in summary and "both 'Red' and 'red'" in summary
 
 
 def test_a_folder_is_sorted_into_splits(tmp_path):
