@@ -35,6 +35,8 @@ class TokenDataModule(TextArguments, BaseDataModule):
             only the stop token, written out, does.
         block_shuffle: For slow disks: shuffle blocks of this many windows, and the windows within
             each 64 blocks.
+        weights: For each corpus in the list `data`, its share of the tokens in an epoch. Each
+            corpus then gives its own last windows for validation.
         batch_size: Windows a batch on each device.
     """
 
@@ -54,6 +56,7 @@ class TokenDataModule(TextArguments, BaseDataModule):
     separator: str | None = None
     block_shuffle: int | None = None
     _: KW_ONLY
+    weights: list[float] | None = None
     batch_size: int = 8
 
     @in_use("tokenizer")

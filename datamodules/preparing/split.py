@@ -4,6 +4,7 @@ Within each class, rows are ranked by a hash of their identity, and a split is a
 ranking. New rows fall in between the old, so they move only those next to the cut.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
 from datamodules.loading.order import apportion
-from datamodules.loading.rows import Scattered
+from datamodules.loading.rows import RowList, Scattered
 from datamodules.preparing.split_data import SplitData
 
 DEFAULT_SHARE = 0.1
@@ -84,6 +85,9 @@ class SplitRule:
 
 def hold_out_tail(whole: SplitData[Any], rule: SplitRule) -> tuple[SplitData[Any], SplitData[Any]]:
     """Validate on the last rows or, in cross-validation, on one stretch of them."""
+    if whole.corpus_starts:
+        rows = _tails_of_corpora(whole, rule)
+        return whole.without(rows), whole.only(rows)
     total = len(whole.rows)
     start, stop = total - rule.count(total), total
     if rule.num_folds is not None:
@@ -101,6 +105,21 @@ def hold_out_tail(whole: SplitData[Any], rule: SplitRule) -> tuple[SplitData[Any
     if stop < total:
         return whole.without(whole.rows.between(start, stop).array()), held_out
     return whole.only(whole.rows.between(0, start)), held_out
+
+
+def _tails_of_corpora(whole: SplitData[Any], rule: SplitRule) -> np.ndarray:
+    """The last rows of each corpus, by its size but at least one; or one stretch of each."""
+    firsts = np.array([bisect_left(RowList(whole.rows), row) for row in whole.corpus_starts])
+    sizes = np.diff(firsts, append=len(whole.rows))
+    if rule.num_folds is None:
+        count = rule.count(len(whole.rows))
+        stops = firsts + sizes
+        starts = stops - _quotas(sizes, max(count, len(sizes)) if count else 0, spare_one=True)
+    else:
+        fold = rule.fold or 0
+        starts, stops = (firsts + sizes * edge // rule.num_folds for edge in (fold, fold + 1))
+    positions = [np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)]
+    return whole.rows.take(np.concatenate(positions))
 
 
 def _quotas(sizes: np.ndarray, count: int, spare_one: bool) -> np.ndarray:

@@ -63,6 +63,7 @@ class SplitData(Generic[T]):
         gap: With "tail", how many rows on either side of the held-out ones overlap them, and so
             are not trained on.
         times: With "tail", each row's place in time. By default its number.
+        corpus_starts: With "tail", the first row of each of several corpora. Each gives its tail.
         in_fold: Marks the rows to hold out, where the data gives its own folds.
         carve: Given this data and the `SplitRule`, gives the training and the validation data, in
             place of `hold_out`.
@@ -85,6 +86,7 @@ class SplitData(Generic[T]):
     variants: Callable[[np.ndarray], np.ndarray] | None = None
     rows_to_predict: Rows | None = None
     times: np.ndarray | None = None
+    corpus_starts: Sequence[int] = ()
     in_fold: np.ndarray | None = None
     amounts: ClassAmounts | None = None
 

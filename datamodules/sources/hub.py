@@ -11,7 +11,9 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.files import File
 from datamodules.sources.parquet import open_parquet
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
+_HUB_NAME = re.compile(
+    r"(?P<path>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<name>[\w.+=,-]*)(:(?P<split>\w[^/]*))?)?"
+)
 _FILE_FORMATS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|txt|bin|np[yz])")
 _ROWS_AT_A_TIME = 1000
 
@@ -22,11 +24,11 @@ def is_instance(value: Any, module: str, name: str) -> bool:
 
 
 def is_hub_name(given: Any) -> bool:
-    """Whether it looks like "owner/name", and not like a mistyped path."""
+    """Whether it looks like "owner/name[:config[:split]]", and not like a mistyped path."""
     match = _HUB_NAME.fullmatch(given) if isinstance(given, str) else None
-    return bool(
-        match and not _FILE_FORMATS.fullmatch(File(given).format) and not File(match[1]).exists()
-    )
+    if not match or _FILE_FORMATS.fullmatch(File(match["path"]).format):
+        return False
+    return not File(match["owner"]).exists()
 
 
 def is_saved_dataset(folder: File) -> bool:
@@ -45,14 +47,17 @@ def load_saved(folder: File) -> Any:
 
 
 def load_from_hub(name: str) -> Any:
-    """The `DatasetDict` of that name."""
-    datasets = _library(name)
+    """The `DatasetDict` of that name, or a `Dataset` if the name has a split."""
+    datasets, match = _library(name), _HUB_NAME.fullmatch(name)
+    assert match is not None
+    options = {key: match[key] for key in ("name", "split") if match[key]}
     try:
-        return datasets.load_dataset(name)
+        return datasets.load_dataset(match["path"], **options)
     except (OSError, ValueError) as error:
         raise MissingFileError(
             f"There is no file or folder {name}, and it could not be loaded from the Hugging Face "
-            f"Hub either: {error}"
+            f"Hub either: {error} To choose a config, a split or both, write "
+            f"{match['path']}:CONFIG, {match['path']}::SPLIT or {match['path']}:CONFIG:SPLIT."
         ) from error
 
 

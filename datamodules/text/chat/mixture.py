@@ -1,11 +1,10 @@
 """Several sources of chats, each with its share of an epoch."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
@@ -14,6 +13,7 @@ from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin, find_origins
 from datamodules.text.chat.store import ChatStore
+from datamodules.text.weights import weighted_sources
 
 _MOST_LISTED = 20
 
@@ -22,16 +22,7 @@ class Mixture:
     """The main data. Without weights it is one source, and every chat comes once an epoch."""
 
     def __init__(self, data: Any, weights: Sequence[float] | None) -> None:
-        self._sources, self.weights = [data], None
-        if weights is not None:
-            if not isinstance(weights, Iterable):
-                raise DataError(f"weights must list a number for each source, not {weights!r}.")
-            self.weights = np.array([checks.number("weights", weight) for weight in weights])
-            if not isinstance(data, list | tuple) or len(data) != len(weights):
-                raise DataError(f"With {len(weights)} weights, data must list as many sources.")
-            if not self.weights.any():
-                raise DataError("weights must not all be 0.")
-            self._sources = list(data)
+        self._sources, self.weights = weighted_sources(data, weights)
         self._source_of_origin: list[int] = []
 
     def find_origins(

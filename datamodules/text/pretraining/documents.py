@@ -85,15 +85,18 @@ class DocumentNames(Sequence[str]):
         origins: Where they were read from.
         counts: How many each origin has.
         numbers: Each document's number in its origin.
+
+    Attributes:
+        stops: For each origin, the row after its last document.
     """
 
     def __init__(self, origins: Sequence[Origin], counts: list[int], numbers: np.ndarray) -> None:
         self._namers, self._numbers = [origin.namer for origin in origins], numbers
-        self._stops = list(accumulate(counts))
+        self.stops = list(accumulate(counts))
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, row: Any) -> Any:
         number = int(self._numbers[row])
-        return self._namers[bisect_right(self._stops, row % len(self))](number)
+        return self._namers[bisect_right(self.stops, row % len(self))](number)

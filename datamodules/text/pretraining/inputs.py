@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,36 @@ def find(data: Any, split: str, is_binary: bool, ledger: Ledger) -> dict[str, Fo
         noticed.unused.get("file", {}).pop(File(origin.name).with_suffix(".idx").path, None)
     ledger.merge(noticed.state())
     return {side: _classified(origins, is_binary) for side, origins in found.items()}
+
+
+def joined(corpora: Sequence[dict[str, Found]]) -> dict[str, Found]:
+    """For each split, the sources of all corpora. They must be all text or all token ids."""
+    found: dict[str, Any] = {}
+    for number, corpus in enumerate(corpora, 1):
+        for side, sources in corpus.items():
+            earlier = found.setdefault(side, [])
+            if earlier and isinstance(earlier[0], Origin) != isinstance(sources[0], Origin):
+                raise DataError(
+                    f"Of {name_of(earlier[0])} and {name_of(sources[0])}, one holds token ids and "
+                    "the other text. Give only one kind."
+                )
+            names = set(map(name_of, earlier))
+            for source in sources:
+                if isinstance(source, Origin) and source.name in names:
+                    source = replace(source, name=f"{source.name}({number})")
+                earlier.append(source)
+    return found
+
+
+def refuse_partial_validation(corpora: Sequence[dict[str, Found]]) -> None:
+    lacking = [corpus for corpus in corpora if "val" not in corpus]
+    if 0 < len(lacking) < len(corpora):
+        own = next(corpus["val"][0] for corpus in corpora if "val" in corpus)
+        other = lacking[0]["train"][0]
+        raise DataError(
+            f"{name_of(own)} is one corpus's validation data, but {name_of(other)} has none. "
+            "Pass val=, or name only the training files to hold out from every corpus."
+        )
 
 
 def name_of(source: Origin | File | Shard) -> str:

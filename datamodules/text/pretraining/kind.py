@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ from datamodules.text.pretraining.files import (
     open_tokens,
     refuse_other_type,
 )
+from datamodules.text.pretraining.mixture import JoinedStream, describe_mixture, mixed_order
 from datamodules.text.pretraining.reading import is_plain_text
 from datamodules.text.pretraining.source import WindowSource
 from datamodules.text.pretraining.stream import TokenStream, starts_after
@@ -47,6 +48,7 @@ from datamodules.text.pretraining.viewer import TokenViewer
 from datamodules.text.quality.findings import NEAR_DUPLICATE, OVERLAP
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
 from datamodules.text.tokenizer import load_tokenizer, padding_id
+from datamodules.text.weights import weighted_sources
 
 
 class Tokens(Kind):
@@ -68,6 +70,7 @@ class Tokens(Kind):
         text_column: str | None,
         separator: str | None,
         block_shuffle: int | None,
+        weights: list[float] | None,
         cache_dir: str | Path | None,
         text: TextArguments,
     ) -> None:
@@ -83,11 +86,17 @@ class Tokens(Kind):
         self._eos_token_id = checks.optional_whole_number("eos_token_id", eos_token_id, least=0)
         self._tokenizer = tokenizer
         self._documents_kept: SplitData[Documents] | None = None
-        given = {"val": val, "test": test}
-        given = {"train": data} | {split: some for split, some in given.items() if some is not None}
-        self._given = {
-            split: inputs.checked_data(some, text_column) for split, some in given.items()
+        corpora, self.weights = weighted_sources(data, weights)
+        if weights is not None and block_shuffle:
+            raise DataError("weights draw single windows, so leave block_shuffle out.")
+        self._corpora = [inputs.checked_data(corpus, text_column) for corpus in corpora]
+        self._evaluation_data = {
+            split: inputs.checked_data(given, text_column)
+            for split, given in {"val": val, "test": test}.items()
+            if given is not None
         }
+        # For each corpus, how many files or origins it has in the training split.
+        self._source_counts: list[int] = []
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -116,7 +125,7 @@ class Tokens(Kind):
             if isinstance(sources[0], Origin):
                 splits[split] = self._documents(split, given, sources, report)
             else:
-                stream = self._stream(split, sources, report)
+                stream = self._stream_of_files(split, sources, report)
                 splits[split] = self._windows(stream, split, split, report)
         return splits
 
@@ -132,15 +141,18 @@ class Tokens(Kind):
             if isinstance(documents.data, Documents):
                 if split == "train":
                     self._documents_kept = documents
-                tokens = Column([documents.data.tokens_of(documents.rows, self.cache)])
-                starts = documents.data.starts_among(documents.rows)
-                stream = TokenStream(
-                    tokens, self.seq_len, starts if self.isolate_documents else None
-                )
+                stream = self._stream_of_documents(split, documents)
                 splits[split] = self._windows(stream, split, f"{split}/window", context.report)
         return splits
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
+        if self.weights is not None:
+            train = prepared.split("train")
+            order = mixed_order(train.data, train.rows, self.weights, shuffle=False)
+            yield from describe_mixture(train.data, order)
+        yield from self._describe_repeats(prepared)
+
+    def _describe_repeats(self, prepared: Prepared) -> Iterator[str]:
         """Repeats of whole documents. Those that are only alike are found by the checks."""
         kept, items = self._documents_kept, prepared.viewer.items
         if kept is None:
@@ -178,17 +190,25 @@ class Tokens(Kind):
         source = WindowSource(
             data.data, pad_id if pad_id < (limit or np.inf) else 0, limit, read_ahead
         )
-        order = BlockShuffle(data.rows, blocks) if blocks and prepared.settings.shuffle else None
-        return Batches(source, order)
+        shuffle = prepared.settings.shuffle
+        if split == "train" and self.weights is not None:
+            return Batches(source, mixed_order(data.data, data.rows, self.weights, shuffle))
+        return Batches(source, BlockShuffle(data.rows, blocks) if blocks and shuffle else None)
 
     def _find(self, ledger: Ledger) -> dict[str, tuple[Any, inputs.Found]]:
         """For each split, the argument that it comes from, and its files or origins."""
-        found, seen = {}, []
-        for split, given in self._given.items():
-            for side, sources in inputs.find(given, split, self.dtype is not None, ledger).items():
-                seen += map(inputs.name_of, sources)
-                if side == split or split == "train":  # A later argument takes its place.
-                    found[side] = given, sources
+        is_binary = self.dtype is not None
+        corpora = [inputs.find(corpus, "train", is_binary, ledger) for corpus in self._corpora]
+        self._source_counts = [len(corpus["train"]) for corpus in corpora]
+        if "val" not in self._evaluation_data:
+            inputs.refuse_partial_validation(corpora)
+        main = self._corpora[0] if len(corpora) == 1 else self._corpora
+        found = {side: (main, sources) for side, sources in inputs.joined(corpora).items()}
+        seen = [inputs.name_of(source) for _, sources in found.values() for source in sources]
+        for split, given in self._evaluation_data.items():
+            sides = inputs.find(given, split, is_binary, ledger)
+            seen += [inputs.name_of(source) for sources in sides.values() for source in sources]
+            found[split] = given, sides[split]
         used = [source for _, sources in found.values() for source in sources]
         unused = set(seen) - set(map(inputs.name_of, used))
         ledger.close(sorted(unused), "file", "val and test, which take their place")
@@ -200,9 +220,8 @@ class Tokens(Kind):
         kept = self._documents_kept
         assert kept is not None
         starts = kept.data.starts_among(kept.rows)[kept.rows.array().searchsorted(documents)]
-        held_out = context.splits["val"].rows
-        first, last = held_out.take(np.array([0, len(held_out) - 1]))
-        return (starts >= first * self.seq_len) & (starts < (last + 1) * self.seq_len)
+        val = context.splits["val"]
+        return np.isin(val.data.rows_at(starts), val.rows.array())
 
     def _refuse_unused_arguments(self, sources: list[Any]) -> None:
         texts = [source for source in sources if isinstance(source, Origin)]
@@ -252,15 +271,48 @@ class Tokens(Kind):
     ) -> SplitData[TokenStream]:
         stream.check_ids(self.vocab_size, self.cache)
         report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
-        if len(stream) < len(stream.windows):
-            last = [f"{prefix}/{len(stream)}"]
-            report.add("lone token", "cut", split, last, "a window of one token has no loss")
-        rows, names = Rows(len(stream)), Numbered(prefix, len(stream))
-        fingerprint = stream.tokens.fingerprint
-        return SplitData(stream, rows, names, fingerprint=fingerprint, hold_out="tail")
+        corpora, first_rows = [stream], []
+        if isinstance(stream, JoinedStream):
+            corpora, first_rows = list(stream.corpora), stream.first_rows[:-1].tolist()
+        for corpus in corpora:
+            if len(corpus) < len(corpus.windows):
+                last = corpus.tokens.name if first_rows else f"{prefix}/{len(stream)}"
+                report.add("lone token", "cut", split, [last], "a window of one token has no loss")
+        return SplitData(
+            stream,
+            Rows(len(stream)),
+            Numbered(prefix, len(stream)),
+            fingerprint=stream.tokens.fingerprint + "".join(f" {row}" for row in first_rows),
+            hold_out="tail",
+            corpus_starts=first_rows,
+        )
+
+    def _stream_of_documents(self, split: str, documents: Any) -> TokenStream:
+        tokens = documents.data.tokens_of(documents.rows, self.cache)
+        starts = documents.data.starts_among(documents.rows)
+        if split != "train" or self.weights is None:
+            isolated = starts if self.isolate_documents else None
+            return TokenStream(Column([tokens]), self.seq_len, isolated)
+        origin_stops = [0, *documents.names.stops]
+        row_bounds = [origin_stops[at] for at in accumulate(self._source_counts, initial=0)]
+        bounds, corpora = documents.rows.array().searchsorted(row_bounds), []
+        for number, (first, stop) in enumerate(pairwise(bounds), 1):
+            if first == stop:
+                raise DataError(f"Corpus {number} has a weight but no documents. Remove it.")
+            begin, end = starts[first], starts[stop] if stop < len(starts) else len(tokens)
+            own = Column([tokens.view(tokens.array[begin:end], f"corpus {number}")])
+            isolated = starts[first:stop] - begin if self.isolate_documents else None
+            corpora.append(TokenStream(own, self.seq_len, isolated))
+        return JoinedStream(corpora)
+
+    def _stream_of_files(self, split: str, sources: Any, report: Report) -> TokenStream:
+        allow_open_files(len(sources))
+        if split != "train" or self.weights is None:
+            return self._stream(split, sources, report)
+        bounds = pairwise(accumulate(self._source_counts, initial=0))
+        return JoinedStream([self._stream(split, sources[a:b], report) for a, b in bounds])
 
     def _stream(self, split: str, sources: Any, report: Report) -> TokenStream:
-        allow_open_files(len(sources))
         files = [self._tokens(source, report) for source in sources]
         tokens = Column([file.shard for file in files])
         report.add("empty", "skipped", split, tokens.empty_shards, "it has no tokens")

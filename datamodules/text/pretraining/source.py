@@ -43,7 +43,7 @@ class WindowSource(TokenSource):
         input_ids, labels, mask = (buffers.empty(ids.shape, np.int64) for _ in range(3))
         input_ids[:] = ids
         labels[:], mask[:] = input_ids, 1
-        for row in np.flatnonzero(lengths < ids.shape[1]):
+        for row in (lengths < ids.shape[1]).nonzero()[0]:
             length = lengths[row]
             input_ids[row, length:], labels[row, length:] = self.pad_id, NO_LOSS
             mask[row, max(length, 1) :] = 0  # A row that attends to nothing gives NaN.

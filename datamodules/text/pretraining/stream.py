@@ -51,12 +51,19 @@ class TokenStream:
         if ids.min() >= 0 and (limit is None or ids.max() < limit):
             return
         row, at = np.argwhere((ids < 0) | (ids >= (limit or np.inf)))[0]
-        where = self.tokens.describe_row(places[row] + at).replace("row", "token", 1)
+        where = self.describe_place(places[row] + at)
         bound = f"the vocabulary has {limit:,} tokens" if limit else "ids cannot be negative"
         raise DataError(
             f"The id of {where} is {ids[row, at]:,}, but {bound}. Use the tokenizer that wrote the "
             "file, check dtype, or raise vocab_size and resize the model's embeddings."
         )
+
+    def describe_place(self, place: int) -> str:
+        return self.tokens.describe_row(place).replace("row", "token", 1)
+
+    def rows_at(self, places: np.ndarray) -> np.ndarray:
+        """The window that holds each of these tokens."""
+        return places // self.seq_len
 
     def check_ids(self, limit: int | None, cache: Cache) -> None:
         if limit is None or len(self.tokens) > MOST_TOKENS_CHECKED_AT_ONCE:
