@@ -162,10 +162,13 @@ class CausalLM(L.LightningModule):
         if self._trainer and not self._shards and wants_shards(self.trainer):
             # The packing check tries things that may fail, which a sharded model does not survive.
             with suppress(DataError):
-                self._packed_arguments = prepare_for_packing(self.model)
+                self._prepare_for_packing()
             self._shards = Shards(self.model, self.trainer)
             # Shards cannot be filled into a checkpoint that has no frozen weights.
             self.strict_loading = not self._omits_frozen_weights()
+
+    def _prepare_for_packing(self) -> None:
+        self._packed_arguments = prepare_for_packing(self.model)
 
     def add_tokens(self, tokens: NewTokens) -> None:
         """Gives the model embeddings for the template's markers, which LoRA then trains too."""
@@ -195,9 +198,10 @@ class CausalLM(L.LightningModule):
             if self._packed_arguments is None:
                 if self._shards:
                     raise leak_error(self.model)
-                self._packed_arguments = prepare_for_packing(self.model)
+                self._prepare_for_packing()
             inputs = {name: value for name, value in inputs.items() if name not in PACKING_KEYS}
-            inputs |= self._packed_arguments(batch["position_ids"])
+            assert self._packed_arguments is not None
+            inputs = self._packed_arguments(batch["position_ids"]) | inputs
         inputs["use_cache"] = False
         return batch_losses(self.model, inputs, labels_of(batch), with_accuracy)
 

@@ -19,7 +19,7 @@ from datamodules.text.model_checks.probing import made_up_ids, probing
 
 NAME = "per_sequence"
 _LARGEST_FLASH_HEAD = 256
-_MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
+MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
 
 
 class Sequences:
@@ -28,6 +28,8 @@ class Sequences:
     Attributes:
         lengths: On the host.
         bounds: 0 and each sequence's end, as int32 on the batch's device.
+        prefixes: For a sequence that goes on from the start of another, that one's number and how
+            many of its tokens come first. The flash kernel is not used then.
     """
 
     def __init__(self, position_ids: Tensor) -> None:
@@ -36,6 +38,7 @@ class Sequences:
         starts = is_start.flatten().nonzero()[:, 0]
         self.bounds = F.pad(starts, (0, 1), value=position_ids.numel()).int()
         self.lengths: list[int] = self.bounds.diff().tolist()
+        self.prefixes: dict[int, tuple[int, int]] = {}
 
 
 class _Options(NamedTuple):
@@ -57,23 +60,23 @@ def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
         AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(NAME)
     if model.config._attn_implementation == NAME:
-        with suppress(*_MODEL_FAILURES):
-            if _gives_own_logits(model) and keeps_sequences_apart(model, _arguments):
-                return _arguments
+        with suppress(*MODEL_FAILURES):
+            if _gives_own_logits(model) and keeps_sequences_apart(model, arguments):
+                return arguments
         model.set_attn_implementation("sdpa")
     try:
         if keeps_sequences_apart(model):
             return packing_arguments
     except torch.OutOfMemoryError:
         raise
-    except _MODEL_FAILURES as error:
+    except MODEL_FAILURES as error:
         raise DataError(
             f"This {model.config.model_type} model fails on packed rows: {error!r}. {NO_PACKING}"
         ) from error
     raise leak_error(model)
 
 
-def _arguments(position_ids: Tensor) -> dict[str, Any]:
+def arguments(position_ids: Tensor) -> dict[str, Any]:
     # transformers passes a 4-D mask on unread, in place of building one. It has a place for each
     # token, since a mixture of experts weighs its balancing loss by it.
     no_mask = torch.ones_like(position_ids, dtype=torch.bool)[:, None, None]
@@ -93,7 +96,7 @@ def _gives_own_logits(model: Any) -> bool:
     with probing(model):
         alone = model(input_ids=ids[:, first:], use_cache=False).logits
         joined = model(input_ids=ids, use_cache=False).logits[:, first:]
-        packed = model(input_ids=ids, **_arguments(positions)).logits[:, first:]
+        packed = model(input_ids=ids, **arguments(positions)).logits[:, first:]
     is_half = alone.dtype != torch.float32 or torch.is_autocast_enabled(ids.device.type)
     # The difference is measured against what a whole leak does, so no scale of logits is assumed.
     limit = (0.3 if is_half else 0.05) * F.l1_loss(joined.float(), alone.float())
@@ -122,8 +125,9 @@ def _attention(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     q, k, v = (x.transpose(1, 2).to(dtype).flatten(0, 1).contiguous() for x in (query, key, value))
     window = options.get("sliding_window")
-    window = window if window and window < max(sequences.lengths) else None
-    attend = _flash if _suits_flash(q, v) else _one_by_one
+    if not sequences.prefixes and window and window >= max(sequences.lengths):
+        window = None
+    attend = _flash if _suits_flash(q, v) and not sequences.prefixes else _one_by_one
     chosen = _Options(options.get("dropout", 0.0), options.get("scaling"), window)
     return attend(q, k, v, sequences, chosen).unflatten(0, (len(query), -1)), None
 
@@ -165,11 +169,17 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: _Opti
 def _one_by_one(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: _Options) -> Tensor:
     dropout, scale, window = options
     outputs = []
-    for pieces in zip(*(x.split(sequences.lengths) for x in (q, k, v)), strict=True):
-        length, mask = len(pieces[0]), None
-        if window and length > window:
-            mask = q.new_ones((length, length), dtype=torch.bool).tril().triu(1 - window)
-        heads_first = [piece.transpose(0, 1)[None] for piece in pieces]
+    queries, keys, values = (x.split(sequences.lengths) for x in (q, k, v))
+    for number, (query, key, value) in enumerate(zip(queries, keys, values, strict=True)):
+        other, shared = sequences.prefixes.get(number, (number, 0))
+        if shared:
+            key = torch.cat([keys[other][:shared], key])
+            value = torch.cat([values[other][:shared], value])
+        mask = None
+        if shared or (window and len(key) > window):
+            mask = q.new_ones((len(query), len(key)), dtype=torch.bool).tril(shared)
+            mask = mask.triu(shared + 1 - window) if window else mask
+        heads_first = [piece.transpose(0, 1)[None] for piece in (query, key, value)]
         out = F.scaled_dot_product_attention(
             heads_first[0],
             heads_first[1],

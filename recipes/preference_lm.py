@@ -19,6 +19,7 @@ from recipes import weights
 from recipes.causal_lm import CausalLM
 from recipes.reference import ReferenceScores
 from recipes.sequences import Batch, sequence_numbers, split_sequences
+from recipes.shared_prompts import can_share_prompts, with_shared_prompts
 from recipes.token_loss import Losses
 
 Loss = Literal["dpo", "ipo", "hinge"]
@@ -59,16 +60,19 @@ class DPO(CausalLM):
         self._has_new_adapter = bool(options.get("lora_rank"))
         self._reference_digest = self._digest_of(self.model)
         self._scores = ReferenceScores()
-        # By the time that the reference is needed, a checkpoint may have replaced the weights.
-        self._new_reference: Callable[[], CausalLM] = partial(CausalLM, model, **options)
-        if isinstance(model, torch.nn.Module) or self._is_from_scratch:
-            self._new_reference = partial(_copy_of, copy.deepcopy(self.model).cpu())
+        self._can_share_prompts = False
         # Dropout would be noise between the model and its reference. LoRA's own was asked for.
         for name, module in self.model.named_modules():
             if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
             if isinstance(getattr(module, "attention_dropout", None), float):
                 module.attention_dropout = 0.0
+        # By the time that the reference is needed, a checkpoint may have replaced the weights.
+        self._new_reference: Callable[[], DPO]
+        if isinstance(model, torch.nn.Module) or self._is_from_scratch:
+            self._new_reference = partial(copy.deepcopy, copy.deepcopy(self).cpu())
+        else:
+            self._new_reference = partial(DPO, model, **options)
 
     def setup(self, stage: str) -> None:
         import transformers
@@ -98,7 +102,7 @@ class DPO(CausalLM):
             if split in data.parts:
                 self._scores.load(data, split, reference, score)
 
-    def _load_reference(self) -> CausalLM:
+    def _load_reference(self) -> "DPO":
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices):
             lm = self._new_reference()
@@ -117,6 +121,22 @@ class DPO(CausalLM):
 
     def _needs_its_start(self) -> bool:
         return True
+
+    def _prepare_for_packing(self) -> None:
+        super()._prepare_for_packing()
+        self._can_share_prompts = can_share_prompts(self.model)
+
+    def losses(self, batch: Batch, with_accuracy: bool = False) -> Losses:
+        """On a CPU, the prompt of a packed pair goes through the model once for both replies."""
+        if "position_ids" not in batch or not batch["input_ids"].is_cpu:
+            return super().losses(batch, with_accuracy)
+        if self._packed_arguments is None and not self._shards:
+            self._prepare_for_packing()
+        if not self._can_share_prompts:
+            return super().losses(batch, with_accuracy)
+        shorter, kept = with_shared_prompts(batch)
+        losses = super().losses(shorter, with_accuracy)
+        return losses._replace(places=kept[losses.places])
 
     def _rewards(self, batch: Batch) -> tuple[Tensor, Tensor, Losses]:
         """For the chosen chats and the rejected ones, their rewards and their tokens with loss."""
@@ -153,10 +173,6 @@ class DPO(CausalLM):
     def _scores_to_predict(self, batch: Batch) -> dict[str, Tensor]:
         chosen, rejected = self._rewards(batch)[0]
         return {"chosen_reward": chosen, "rejected_reward": rejected}
-
-
-def _copy_of(model: Any) -> CausalLM:
-    return CausalLM(copy.deepcopy(model))
 
 
 def _log_probabilities(losses: Losses, batch: Batch) -> tuple[Tensor, Tensor]:

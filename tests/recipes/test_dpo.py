@@ -76,6 +76,26 @@ def test_loss_and_gradient_equal_trls_under_accumulation(loss, packing, tmp_path
     assert_equals_trl(found, tmp_path, "sigmoid" if loss == "dpo" else loss)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings", "shares"),
+    [
+        ("mistral", {"sliding_window": 12}, True),
+        ("gpt2", {}, True),
+        ("gemma2", {"head_dim": 8, "attn_implementation": "eager"}, False),
+    ],
+)
+def test_a_prompt_that_is_run_once_gives_the_same_losses(kind, settings, shares):
+    lm, widths = DPO(tiny_model(kind, **settings)), []
+    padded, packed = (
+        next(iter(module(PAIRS, packing=p).predict_dataloader()))[0] for p in (False, True)
+    )
+    lm.model.get_input_embeddings().register_forward_hook(
+        lambda *call: widths.append(call[2].shape[1])
+    )
+    assert relative_error(lm.losses(padded).tokens, lm.losses(packed).tokens) < 1e-5
+    assert (widths[-1] < packed["input_ids"].shape[1]) == shares
+
+
 def scored_batches(lm, data, **options):
     """How many batches the reference scores in a fit."""
     with mock.patch.object(reference, "_scored", side_effect=reference._scored) as scored:
