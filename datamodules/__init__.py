@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from datamodules.preparing.kind import Batches, Kind
     from datamodules.preparing.scoring import Sample, Scorer
     from datamodules.preparing.split_data import SplitData
+    from datamodules.segmentation import SegmentationDataModule
     from datamodules.targets.sampler import BalancedSampler
     from datamodules.token import TokenDataModule
     from datamodules.tuning.monitor import DataWaitMonitor
@@ -40,6 +41,7 @@ __all__ = [
     "PreferenceDataModule",
     "Sample",
     "Scorer",
+    "SegmentationDataModule",
     "Source",
     "SplitData",
     "TokenDataModule",
@@ -63,6 +65,7 @@ _HOMES = {
     "PreferenceDataModule": "preference",
     "Sample": "preparing.scoring",
     "Scorer": "preparing.scoring",
+    "SegmentationDataModule": "segmentation",
     "Source": "loading.source",
     "SplitData": "preparing.split_data",
     "TokenDataModule": "token",

@@ -10,6 +10,7 @@ _HOMES = {
     "ImageClassifier": "image_classifier",
     "ImageTextModel": "image_text",
     "MLP": "mlp",
+    "Segmenter": "segmenter",
 }
 __all__ = list(_HOMES)
 

@@ -1,6 +1,7 @@
 """The loss, metrics and predictions that classifiers share."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import lightning as L
@@ -119,13 +120,14 @@ class Classifier(L.LightningModule):
         # The values are already those of all ranks, so averaging them changes nothing.
         self.log(f"{split}_accuracy", values["accuracy"], prog_bar=True, sync_dist=True)
         if "recall" in values and self.num_classes <= _MOST_CLASSES_LISTED:
-            names = (f"{split}_recall/{name}" for name in self._class_names())
+            classes = loggable_names(getattr(self._datamodule, "classes", ()), self.num_classes)
+            names = (f"{split}_recall/{name}" for name in classes)
             self.log_dict(dict(zip(names, values["recall"], strict=False)), sync_dist=True)
 
-    def _class_names(self) -> list[str]:
-        """Names that loggers and terminals take as plain text."""
-        classes = getattr(self._datamodule, "classes", ())
-        names = [re.sub(r"[^\w.-]", "_", str(name)) for name in classes]
-        if len(set(names)) == self.num_classes:
-            return names
-        return [str(label) for label in range(self.num_classes)]
+
+def loggable_names(classes: Sequence[Any], num_classes: int) -> list[str]:
+    """Names that loggers and terminals take as plain text."""
+    names = [re.sub(r"[^\w.-]", "_", str(name)) for name in classes]
+    if len(set(names)) == num_classes:
+        return names
+    return [str(label) for label in range(num_classes)]

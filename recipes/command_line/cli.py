@@ -137,7 +137,11 @@ class RecipeCLI(LightningCLI):
             help="How often fit saves a checkpoint to resume from, besides the Trainer's own.",
         )
         if self.typed.command == "predict":
-            parser.add_argument("--out", default="predictions.csv", help="The CSV file to write.")
+            parser.add_argument(
+                "--out",
+                type=str | None,
+                help="Where to write. By default predictions.csv, or predictions/ for masks.",
+            )
         takes = inspect.signature(self._fixed_model).parameters if self._fixed_model else LINKED
         group = "model.init_args" if self.subclass_mode_model else "model"
         for name in LINKED:
@@ -239,12 +243,19 @@ class RecipeCLI(LightningCLI):
             raise DataError(f"A --trainer option is wrong. {error}") from error
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.subcommand == "predict":
-            callbacks.append(PredictionWriter(self.options.out, self._input_paths()))
+            callbacks.append(self._prediction_writer())
         if not any(isinstance(callback, DataWaitMonitor) for callback in callbacks):
             callbacks.append(DataWaitMonitor())
         if self.subcommand in EVALUATIONS and not self._ckpt_path:
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
+
+    def _prediction_writer(self) -> L.Callback:
+        """A model whose predictions are no table brings its own."""
+        out, inputs = self.options.out, self._input_paths()
+        if hasattr(self.model, "prediction_writer"):
+            return self.model.prediction_writer(out, inputs)
+        return PredictionWriter("predictions.csv" if out is None else out, inputs)
 
     def _input_paths(self) -> list[Path]:
         data_paths = getattr(self.datamodule, "input_paths", [])

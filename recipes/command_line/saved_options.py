@@ -30,7 +30,7 @@ _OF_TRAINING_DATA = (
     *("balance", "weights", "block_shuffle", "mixup", "cutmix", "mix_off_epochs", "variants"),
     *("task", "classes", "image_column", "label_column", "label_separator", "label_dtype"),
     *("label_out_dtype", "label_model", "loss_model", "ignore"),
-    *("label_pattern", "fold_column", "extras"),
+    *("label_pattern", "fold_column", "extras", "run_order"),
 )
 _INPUT_PATHS = (
     *BaseDataModule.location_arguments,

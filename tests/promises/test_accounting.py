@@ -53,6 +53,14 @@ def captioned_images(folder, rows, **options):
     return datamodules.ImageCaptionDataModule(root, folder / "rows.jsonl", image_size=16, **options)
 
 
+def run_lengths(folder, rows, **options):
+    image_folder(folder, rows)
+    pd.DataFrame(rows).to_csv(folder / "masks.csv", index=False)
+    return datamodules.SegmentationDataModule(
+        folder / "images", folder / "masks.csv", 16, **options
+    )
+
+
 def chats(folder, rows, **options):
     return datamodules.ChatSFTDataModule(as_jsonl(folder, rows), usual_tokenizer(), **options)
 
@@ -81,6 +89,12 @@ READERS = {
         lambda n: {"file": f"p{n}.png", "caption": f"picture {n}"},
         "'caption'",
         lambda n: {"text": f"other {n}"},
+    ),
+    "SegmentationDataModule": Reader(
+        run_lengths,
+        lambda n: {"file": f"p{n}.png", "rle": f"{n + 1} 40"},
+        "'file'",
+        lambda n: {"image": f"p{(n + 1) % COUNT}.png"},
     ),
     "ChatSFTDataModule": Reader(
         chats,

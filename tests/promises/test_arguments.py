@@ -56,6 +56,7 @@ OTHER_VALUES = {
     **{"seq_len": 5, "isolate_documents": False, "vocab_size": 10, "eos_token_id": 5},
     **{"captions": "nothing.csv", "processor": None, "buckets": 3, "caption_column": "x"},
     **{"full_depth": True, "split_lines": False, "crop_pct": 0.8, "interpolation": "bicubic"},
+    **{"masks": "images", "ignore_index": 255, "run_order": "rows"},
     **{"text_column": "x", "separator": "\n"},
 }
 

@@ -76,14 +76,14 @@ def unused_annotations(found: ImageFiles) -> DataError | None:
     shared = sorted(set(texts).difference(sidecars), key=lambda name: (name.count("/"), name))
     otherwise = "To train on the images alone, pass labels=False."
     for name in _sample(sidecars, _FILES_TO_OPEN):
-        text = _start_and_end(found.root / name)
+        text = start_and_end(found.root / name)
         is_prose = suffix_of(name) in ("txt", "caption") and re.search(r"[^\W\d]{2}", text)
         if task := _task_of_text(text) or ("captioning" if is_prose else None):
             evidence = f"The images in {found.root} have annotation files, such as {name}"
             return other_task_error(task, evidence, otherwise)
     tasks: dict[OtherTask | None, str] = {}
     for name in shared[:_FILES_TO_OPEN]:
-        text = _start_and_end(found.root / name)
+        text = start_and_end(found.root / name)
         if _lists_images(text, stems) and not _OWN_PREDICTIONS.match(text):
             tasks.setdefault(_task_of_text(text), name)
     if named := [task for task in _ANNOTATION_MARKS if task in tasks]:
@@ -186,7 +186,7 @@ def _size_and_flatness(file: File) -> tuple[tuple[int, int] | None, bool]:
     return None, False
 
 
-def _start_and_end(file: File) -> str:
+def start_and_end(file: File) -> str:
     """COCO's files list all images first, so only their end shows what is annotated."""
     with suppress(DataError), file.open(decompress=False) as stream:
         start = stream.read(_BYTES_TO_READ)

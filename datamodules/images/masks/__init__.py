@@ -1,0 +1,1 @@
+"""Segmentation masks, from their files to batches. Start at `kind`."""

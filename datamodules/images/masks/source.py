@@ -1,0 +1,69 @@
+"""Batches of images and their masks, which share each crop and flip."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from augment import Augmentation
+from augment.base import Batch
+from augment.fields import VOID
+from augment.kernels import buffers
+from datamodules.images.crops.source import View
+from datamodules.images.masks.labels import LabelledMasks
+from datamodules.loading.source import Source, Step
+
+if TYPE_CHECKING:
+    from datamodules.images.crops.reader import Reader
+
+
+class MaskedCrops(Source):
+    """Batches of uint8 `x`, and of `y` with `VOID` around an image that does not fill the frame.
+
+    Args:
+        mask_type: int16 is a quarter of the bytes to augment or to send to a GPU.
+    """
+
+    work = "native"
+
+    def __init__(self, reader: "Reader", view: View, masks: LabelledMasks, mask_type: type) -> None:
+        self.reader, self.view, self.masks, self.mask_type = reader, view, masks, mask_type
+
+    def read(self, step: Step) -> Any:
+        channels, height, width = self.view.shape
+        rows = step.rows
+        pixels = buffers.empty((len(rows), height, width, channels), np.uint8)
+        y = buffers.empty((len(rows), height, width), self.mask_type)
+        records = self.reader.store.records[rows]
+        boxes, flips, places = self.view.draw(records["shape"], step.rng())
+        crops = np.column_stack((records["shape"], boxes, flips))
+        for at in np.flatnonzero((places[:, 2:] != (height, width)).any(1)).tolist():
+            pixels[at], y[at] = 0, VOID
+
+        def fill(piece: slice) -> None:
+            self.reader.crops(rows[piece], boxes[piece], flips[piece], places[piece], pixels[piece])
+            self.masks.paint(rows[piece], crops[piece], places[piece], y[piece])
+
+        step.in_pieces(fill)
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.from_numpy(y)
+
+
+class FinishMasks(Augmentation):
+    """Makes masks what a loss takes: int64, with `ignore_index` in place of `VOID`."""
+
+    keeps_places = True
+
+    def __init__(self, ignore_index: int) -> None:
+        self.ignore_index = ignore_index
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        if y is None or (y.dtype == torch.int64 and self.ignore_index == VOID):
+            return x, y
+        if not y.is_cpu:
+            return x, y.long().masked_fill(y == VOID, self.ignore_index)
+        from datamodules.images.masks.painting import widen
+
+        out = buffers.empty(y.shape, np.int64)
+        widen(y.contiguous().numpy().ravel(), VOID, self.ignore_index, out.ravel())
+        return x, torch.from_numpy(out)

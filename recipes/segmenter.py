@@ -1,0 +1,205 @@
+"""A semantic segmentation model from torchvision or transformers, with its loss and mIoU."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchmetrics.classification import MulticlassJaccardIndex
+
+from augment.fields import VOID
+from datamodules.common import checks
+from datamodules.errors import DataError
+from datamodules.images.finish import NAMED_SCALES
+from datamodules.loading.run import trainer_run
+from recipes.classifier import loggable_names
+from recipes.command_line.accumulation import loss_divisor
+from recipes.command_line.mask_writer import MaskWriter
+from recipes.schedule import with_schedule
+from recipes.window_loss import WindowLoss
+
+SEGFORMER = "segformer"
+_MOST_CLASSES_LISTED = 100
+_BATCH_NORM_MOMENTUM = 0.1
+
+
+class Segmenter(L.LightningModule):
+    """Trains with AdamW on a `SegmentationDataModule`, and scores images at their original size.
+
+    Args:
+        num_classes: The number of outputs. The command line takes it from the data.
+        network: One of torchvision's segmentation models, such as "deeplabv3_resnet50". Or
+            "segformer" for a new SegFormer-B0, or the Hub name or folder of a transformers model.
+        pretrained: Start from torchvision's ImageNet backbone, or the transformers model's weights.
+        lr: The peak learning rate. By default 0.003, or 0.0002 with pretrained weights.
+        weight_decay: AdamW's decay of the weights.
+        warmup: The share of all steps over which the learning rate rises.
+        weighted_loss: Weigh the training loss by the DataModule's `class_weights`.
+    """
+
+    class_weights: Tensor | None
+
+    def __init__(
+        self,
+        num_classes: int,
+        network: str = "lraspp_mobilenet_v3_large",
+        pretrained: bool = False,
+        lr: float | None = None,
+        weight_decay: float = 0.01,
+        warmup: float = 0.05,
+        weighted_loss: bool = False,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.num_classes = checks.whole_number("num_classes", num_classes, least=2)
+        self.lr = checks.number("lr", (2e-4 if pretrained else 3e-3) if lr is None else lr)
+        self.weight_decay = checks.number("weight_decay", weight_decay)
+        self.warmup = checks.number("warmup", warmup, below=1)
+        self.weighted_loss = weighted_loss
+        self.net = _network(network, pretrained, num_classes)
+        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.register_buffer("class_weights", None, persistent=False)
+        self._train_loss = WindowLoss()
+        self.miou = MulticlassJaccardIndex(num_classes, "macro", VOID, validate_args=False)
+        self.class_iou = MulticlassJaccardIndex(num_classes, "none", VOID, validate_args=False)
+
+    @property
+    def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
+        """The mean and std that the pretrained weights expect."""
+        return NAMED_SCALES["imagenet"] if self.hparams["pretrained"] else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits at the size of `x`."""
+        if not x.is_floating_point():
+            raise DataError(f"The model needs normalised images, not {x.dtype}. Set normalize.")
+        output = self.net(x.expand(-1, 3, -1, -1))
+        logits = output["out"] if "out" in output else output["logits"]
+        if logits.shape[2:] != x.shape[2:]:
+            logits = F.interpolate(logits, x.shape[2:], mode="bilinear")
+        return logits
+
+    def on_train_start(self) -> None:
+        if self.weighted_loss:
+            self.class_weights = self._data.class_weights.to(self.device)
+
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
+        x, y = batch
+        loss = self._summed_loss(self(x), y, self.class_weights)
+        self._train_loss.log(self, batch_idx, loss, len(y))
+        return loss / loss_divisor(self.trainer, batch_idx, len(y))
+
+    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluate("val", batch, self.trainer.val_dataloaders, batch_idx)
+
+    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
+        self._evaluate("test", batch, self.trainer.test_dataloaders, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test")
+
+    def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[int, Tensor]:
+        """By each sample's index, the class of every pixel of its original image."""
+        x, index = batch
+        samples = zip(index.tolist(), self(x), strict=True)
+        return {row: self._data.to_original(logits, row, "predict") for row, logits in samples}
+
+    def prediction_writer(self, out: str | None, inputs: Iterable[Path]) -> L.Callback:
+        """What the command line's `predict` writes with."""
+        return MaskWriter(out or "predictions", inputs)
+
+    def configure_optimizers(self) -> Any:
+        weights = [parameter for parameter in self.net.parameters() if parameter.ndim >= 2]
+        biases = [parameter for parameter in self.net.parameters() if parameter.ndim < 2]
+        groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
+        optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
+        return with_schedule(optimizer, self.trainer, self.warmup)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The checkpoint has the weights, so loading it must not download any.
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(pretrained=False, lr=self.lr)
+
+    @property
+    def _data(self) -> Any:
+        data = getattr(self.trainer, "datamodule", None)
+        if not hasattr(data, "to_original"):
+            raise DataError("Segmenter needs a SegmentationDataModule as the Trainer's datamodule.")
+        return data
+
+    def _summed_loss(self, logits: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The sum of each image's mean, in which void counts as 0."""
+        ignored = self._data.ignore_index
+        loss = F.cross_entropy(logits.float(), y, weights, ignore_index=ignored, reduction="sum")
+        return loss / y[0].numel()
+
+    def _evaluate(self, split: str, batch: Sequence[Tensor], loader: Any, batch_idx: int) -> None:
+        (x, y), data = batch, self._data
+        logits = self(x)
+        loss = self._summed_loss(logits, y) / len(y)
+        self.log(f"{split}_loss", loss, batch_size=len(y), sync_dist=True)
+        step = next(loader.plan(trainer_run(self.trainer)).steps(0, batch_idx))
+        for index, own_logits, target in zip(step.positions.tolist(), logits, y, strict=True):
+            if data.eval_transform is None:
+                predicted = data.to_original(own_logits, index, split)
+                target = data.original_mask(index, split).to(self.device)
+            else:
+                predicted = own_logits.argmax(0)
+            target = target.masked_fill(target == data.ignore_index, VOID)
+            for metric in (self.miou, self.class_iou):
+                metric.update(predicted[None], target[None])
+
+    def _log_metrics(self, split: str) -> None:
+        # The values are already those of all ranks, so averaging them changes nothing.
+        self.log(f"{split}_miou", self.miou.compute(), prog_bar=True, sync_dist=True)
+        if self.num_classes <= _MOST_CLASSES_LISTED:
+            names = loggable_names(self._data.classes, self.num_classes)
+            scores = zip(names, self.class_iou.compute(), strict=True)
+            self.log_dict({f"{split}_iou/{name}": iou for name, iou in scores}, sync_dist=True)
+        self.miou.reset()
+        self.class_iou.reset()
+
+
+def _network(name: str, pretrained: bool, num_classes: int) -> nn.Module:
+    from torchvision import models
+
+    known = models.list_models(models.segmentation)
+    if name not in known:
+        return _transformers_network(name, pretrained, num_classes, known)
+    weights = "DEFAULT" if pretrained else None
+    try:
+        network = models.get_model(name, num_classes=num_classes, weights_backbone=weights)
+    except OSError as error:
+        raise DataError(f"The weights of {name} cannot be downloaded ({error}).") from None
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):  # MobileNet's own lags hundreds of steps behind.
+            module.momentum = _BATCH_NORM_MOMENTUM
+    return network
+
+
+def _transformers_network(
+    name: str, pretrained: bool, num_classes: int, others: Sequence[str]
+) -> nn.Module:
+    from transformers import AutoConfig, AutoModelForSemanticSegmentation
+
+    if name == SEGFORMER and pretrained:
+        raise DataError("For pretrained weights, name a SegFormer, such as 'nvidia/mit-b0'.")
+    try:
+        config = (
+            AutoConfig.for_model(name) if name == SEGFORMER else AutoConfig.from_pretrained(name)
+        )
+        config.num_labels = num_classes
+        if not pretrained:
+            return AutoModelForSemanticSegmentation.from_config(config)
+        return AutoModelForSemanticSegmentation.from_pretrained(
+            name, config=config, ignore_mismatched_sizes=True
+        ).train()
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"network={name!r} is none of {', '.join(others)} and {SEGFORMER}, and transformers "
+            f"cannot load it for segmentation: {error!s:.300}"
+        ) from None

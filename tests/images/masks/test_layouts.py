@@ -1,0 +1,197 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from pycocotools import mask as coco_masks
+
+from datamodules import DataError
+from tests.images.masks.scenes import agreement, issues, plain, scene, with_palette, write
+from tests.images.photos import put
+
+
+@pytest.mark.parametrize(
+    "image, mask",
+    [
+        ("images/{}.png", "masks/{}.png"),
+        ("{}.png", "{}_mask.png"),
+        ("img/image{}.png", "gt/mask{}.png"),
+        ("segmentation/imgs/a{}.bmp", "segmentation/labels/a{}_L.png"),
+        ("case{}/images/x.png", "case{}/masks/x.png"),
+        ("{}_sat.png", "{}_mask.png"),
+        ("photos/{}.bmp", "annotations/trimaps/{}.bmp.png"),
+        ("leftImg8bit/bonn/b_{}_leftImg8bit.png", "gtFine/bonn/b_{}_gtFine_labelIds.png"),
+    ],
+)
+def test_each_image_gets_its_own_mask(tmp_path, image, mask):
+    data = plain(write(tmp_path, image, mask))
+    assert data.report.counts == {"train": 4} and agreement(data) == 1
+    assert "Taken for the masks" in data.summary()
+
+
+@pytest.mark.parametrize(
+    "image, mask",
+    [
+        ("SPLIT/images/{}.png", "SPLIT/masks/{}.png"),
+        ("images/SPLIT/{}.png", "annotations/SPLIT/{}.png"),
+        ("SPLIT/{}.png", "SPLITannot/{}.png"),
+        ("set/SPLIT_images/{}.png", "set/SPLIT_masks/{}.png"),
+        ("SPLIT/{}_jpg.rf.a1.png", "SPLIT/{}_jpg.rf.a1_mask.png"),
+    ],
+)
+def test_splits_that_number_their_files_alike_keep_their_own_masks(tmp_path, image, mask):
+    write(tmp_path, image.replace("SPLIT", "train"), mask.replace("SPLIT", "train"))
+    write(tmp_path, image.replace("SPLIT", "val"), mask.replace("SPLIT", "val"), [7, 8])
+    write(tmp_path, image.replace("SPLIT", "test"), None, [9])
+    data = plain(tmp_path)
+    assert data.report.counts == {"train": 4, "val": 2, "predict": 1}
+    assert agreement(data) == agreement(data, "val") == 1
+
+
+def test_masks_and_validation_data_may_lie_elsewhere(tmp_path):
+    write(tmp_path, "a/{}.png", "b/{}.png")
+    assert agreement(plain(tmp_path / "a", tmp_path / "b")) == agreement(plain(tmp_path, "b")) == 1
+    data = plain(write(tmp_path / "one"), val=write(tmp_path / "two", seeds=[7, 8]))
+    assert data.report.counts == {"train": 4, "val": 2} and agreement(data, "val") == 1
+
+
+def test_two_kinds_of_masks_are_a_tie_that_masks_settles(tmp_path):
+    write(tmp_path, mask="masks/{}_gtFine_color.png", paint=np.zeros_like)
+    write(tmp_path, mask="masks/{}_gtFine_labelIds.png")
+    with pytest.raises(DataError, match="color.*labelIds.*masks="):
+        plain(tmp_path).prepare_data()
+    assert agreement(plain(tmp_path, "_labelIds")) == 1
+
+
+def test_pascal_voc_follows_its_lists_and_names(tmp_path):
+    root = tmp_path / "VOC2012"
+    write(root, "JPEGImages/{}.png", "SegmentationObject/{}.png", range(9), np.ones_like)
+    write(root, "JPEGImages/{}.png", "SegmentationClass/{}.png", range(3), with_palette)
+    put(root / "ImageSets/Segmentation/train.txt", "0\n1\n")
+    put(root / "ImageSets/Segmentation/val.txt", "\ufeff2\r\n")
+    data = plain(root)
+    assert data.report.counts == {"train": 2, "val": 1} and agreement(data) == 1
+    assert data.classes[:3] == ["background", "aeroplane", "bicycle"] and data.num_classes == 21
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("_classes.csv", "Pixel Value, Class\n0, sky\n1, oval\n2, box\n"),
+        ("class_dict.csv", "name,r,g,b\nsky,0,0,0\noval,128,0,0\nbox,0,128,0\n"),
+        ("labelmap.txt", "# label:color_rgb\nsky:0,0,0::\noval:128,0,0::\nbox:0,128,0::\n"),
+        ("class_names.txt", "sky\noval\nbox"),
+        ("id2label.json", '{"0": "sky", "1": "oval", "2": "box"}'),
+    ],
+)
+def test_an_exports_list_names_the_classes(tmp_path, name, text):
+    put(write(tmp_path, paint=with_palette) / name, text)
+    data = plain(tmp_path)
+    assert data.classes == ["sky", "oval", "box"] and agreement(data) == 1
+    assert agreement(plain(tmp_path, classes=["box"]), labels=(0, 0, 1)) == 1
+
+
+def coco(root):
+    write(root, mask=None, seeds=range(5))
+    objects = []
+    for number in range(4):
+        labels = scene(number)[1]
+        oval = coco_masks.encode(np.asfortranarray(labels == 1))
+        rows, columns = np.nonzero(labels == 2)
+        left, top, right, bottom = map(int, (columns.min(), rows.min(), columns.max(), rows.max()))
+        box = [[left, top, right + 1, top, right + 1, bottom + 1, left, bottom + 1]]
+        for category, shape in ((3, {**oval, "counts": oval["counts"].decode()}), (9, box)):
+            ids = {"id": len(objects), "image_id": number, "category_id": category}
+            objects.append({**ids, "segmentation": shape, "bbox": [0, 0, 9, 9]})
+    return {
+        "images": [{"id": n, "file_name": f"{n}.png", "height": 48, "width": 64} for n in range(5)],
+        "categories": [{"id": 3, "name": "oval"}, {"id": 9, "name": "box"}],
+        "annotations": objects,
+    }
+
+
+def test_coco_shapes_are_drawn_and_a_broken_one_costs_its_image(tmp_path):
+    content = coco(tmp_path)
+    content["annotations"][3]["segmentation"] = [[1, 2, 3]]
+    put(tmp_path / "instances.json", json.dumps(content))
+    data = plain(tmp_path)
+    assert data.classes == ["background", "oval", "box"]
+    reason = issues(data, "dropped")["1.png", "broken mask"]
+    assert "instances.json" in reason and " 3" in reason
+    assert not data.original_mask(3, "train").any()  # It has no object.
+    assert agreement(plain(tmp_path, exclude=[str(tmp_path / "images/4.png")])) == 1
+    merged = plain(tmp_path, classes={"oval": "thing", "box": "thing"})
+    assert merged.classes == ["background", "thing"]
+
+
+def test_pictures_beside_coco_shapes_are_a_tie(tmp_path):
+    put(tmp_path / "instances.json", json.dumps(coco(tmp_path)))
+    write(tmp_path)
+    with pytest.raises(DataError, match="several forms.*masks="):
+        plain(tmp_path).prepare_data()
+    assert plain(tmp_path, "instances.json").classes == ["background", "oval", "box"]
+    assert plain(tmp_path, "masks").classes == ["0", "1", "2"]
+
+
+def test_yolo_polygons_are_drawn_and_boxes_are_refused(tmp_path):
+    write(tmp_path, mask=None, seeds=[0])
+    put(tmp_path / "data.yaml", "names: [left]")
+    put(tmp_path / "labels/0.txt", "0 0 0 0.5 0 0.5 1 0 1\n")
+    mask = plain(tmp_path).original_mask(0, "train")
+    assert (mask[:, :32] == 1).all() and not mask[:, 32:].any()
+    put(tmp_path / "labels/0.txt", "0 0.5 0.5 0.2 0.2\n")
+    with pytest.raises(DataError, match="DetectionDataModule"):
+        plain(tmp_path).prepare_data()
+
+
+def run_lengths(pixels, order):
+    edges = np.flatnonzero(np.diff(pixels.ravel(order), prepend=False, append=False)) + 1
+    edges[1::2] -= edges[::2]
+    return " ".join(map(str, edges))
+
+
+@pytest.mark.parametrize("order", ["F", "C"])
+@pytest.mark.parametrize("width, first", [(48, "ImageId,ClassId"), (64, "ImageId_ClassId")])
+def test_a_table_of_run_lengths_in_either_order(tmp_path, order, width, first):
+    write(tmp_path, "train/{}.png", None, width=width)
+    write(tmp_path, "test/{}.png", None, [9], width=width)
+    lines = [f"{first},EncodedPixels"]
+    for number, label in np.ndindex(4, 2):
+        runs = run_lengths(scene(number, width=width)[1] == label + 1, order)
+        lines.append(f"{number}.png{first[7]}{label + 1},{runs}")
+    lines[-1] += " 99999 5"
+    put(tmp_path / "train.csv", "\n".join(lines))
+    data = plain(tmp_path, image_size=(48, width))
+    assert data.classes == ["background", "1", "2"] and agreement(data) == 1
+    assert data.report.counts == {"train": 3, "predict": 1}
+    assert "train.csv: line 9" in issues(data, "dropped")["3.png", "broken mask"]
+
+
+def test_a_hub_data_set_with_a_column_of_masks():
+    datasets = pytest.importorskip("datasets")
+
+    def rows(seeds, *columns):
+        pictures, masks = zip(*map(scene, seeds), strict=True)
+        masks = {column: list(map(Image.fromarray, masks)) for column in columns}
+        return datasets.Dataset.from_dict({"pixel_values": list(pictures), **masks})
+
+    splits = {"train": rows(range(4), "label"), "test": rows([9]), "val": rows([7], "label")}
+    data = plain(datasets.DatasetDict(splits))
+    assert data.report.counts == {"train": 4, "val": 1, "predict": 1}
+    assert agreement(data) == agreement(data, "val") == 1
+    with pytest.raises(DataError, match="'mask' or 'annotation'.*masks="):
+        plain(rows(range(2), "mask", "annotation")).prepare_data()
+
+
+def test_a_folder_without_masks_is_refused(tmp_path):
+    with pytest.raises(DataError, match="No masks.*masks="):
+        plain(write(tmp_path, mask=None)).prepare_data()
+
+
+def test_real_sets(real_data):
+    cells = plain(real_data / "vision/wbc")
+    assert cells.classes == ["0", "128", "255"] and "255 is a class" in cells.summary()
+    assert not {issue.issue for issue in cells.report} & {"stray values", "mask size", "no mask"}
+    photos = plain(real_data / "vision/coco")
+    assert photos.classes[:2] == ["background", "person"]
+    assert sum(photos.report.counts.values()) == 33

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from datamodules import DataError
+from tests.images.masks.scenes import (
+    agreement,
+    issues,
+    plain,
+    scene,
+    with_palette,
+    with_values,
+    write,
+)
+from tests.images.photos import put
+
+VOID = -100
+
+
+def only_transparency(labels):
+    return np.stack([np.zeros_like(labels)] * 3 + [with_values(0, 255, 255)(labels)], 2)
+
+
+@pytest.mark.parametrize(
+    "paint, classes, labels",
+    [
+        (with_values(0, 1, 2), ["0", "1", "2"], (0, 1, 2)),
+        (with_values(2, 1, 3), ["1", "2", "3"], (1, 0, 2)),
+        (with_values(0, 255, 255), ["background", "foreground"], (0, 1, 1)),
+        (with_values(0, 128, 255), ["0", "128", "255"], (0, 1, 2)),
+        (with_values(0, 1, 255), ["0", "1"], (0, 1, VOID)),
+        (with_values((0, 0, 0), (1, 1, 1), (2, 2, 2)), ["0", "1", "2"], (0, 1, 2)),
+        (with_values((0, 0, 0), (9, 0, 0), (0, 0, 9)), ["0", "#000009", "#090000"], (0, 2, 1)),
+        (with_palette, ["0", "1", "2"], (0, 1, 2)),
+        (lambda labels: with_palette(with_values(0, 4, 255)(labels)), ["0", "4"], (0, 1, VOID)),
+        (lambda labels: labels * np.uint16(1000), ["0", "1000", "2000"], (0, 1, 2)),
+        (lambda labels: labels > 0, ["background", "foreground"], (0, 1, 1)),
+        (only_transparency, ["background", "foreground"], (0, 1, 1)),
+    ],
+)
+def test_values_are_read_by_what_they_mean(tmp_path, paint, classes, labels):
+    data = plain(write(tmp_path, paint=paint))
+    assert data.classes == classes and agreement(data, labels=labels) == 1
+    assert ("Taken for void" in data.summary()) == (VOID in labels)
+
+
+def test_each_file_may_have_its_own_palette(tmp_path):
+    write(tmp_path, paint=with_palette)
+    reordered = with_palette(2 - scene(0)[1], ((0, 128, 0), (128, 0, 0), (0, 0, 0)))
+    put(tmp_path / "masks/0.png", reordered)
+    assert agreement(plain(tmp_path), labels=(0, 2, 1)) == 1
+
+
+def test_a_class_of_one_pixel_in_one_mask_is_a_class(tmp_path):
+    labels = scene(0)[1]
+    labels[5, 5] = 7
+    put(write(tmp_path) / "masks/0.png", Image.fromarray(labels))
+    assert plain(tmp_path).class_counts[3] == 1
+
+
+@pytest.mark.parametrize(
+    "values, labels",
+    [
+        ((0, 255, 255), (0, 1, 1)),
+        ((0, 128, 255), (0, 1, 2)),
+        (((0, 0, 0), (0, 0, 200), (200, 0, 0)), (0, 1, 2)),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+def test_jpeg_and_resizing_add_no_classes(tmp_path, values, labels, suffix):
+    def smeared(mask):
+        picture = Image.fromarray(with_values(*values)(mask))
+        return picture.resize((131, 99)).resize(picture.size) if suffix == "png" else picture
+
+    write(tmp_path, mask=f"masks/{{}}.{suffix}", paint=smeared, height=144, width=192)
+    data = plain(tmp_path)
+    assert data.num_classes == max(labels) + 1 and agreement(data, labels=labels) > 0.94
+    assert ("0.png", "stray values") in issues(data, "flagged")
+
+
+def test_objects_saved_as_1_and_as_255_are_a_tie(tmp_path):
+    write(tmp_path, paint=with_values(0, 1, 1))
+    write(tmp_path, seeds=range(2), paint=with_values(0, 255, 255))
+    with pytest.raises(DataError, match="classes="):
+        plain(tmp_path).prepare_data()
+    data = plain(tmp_path, classes={0: "sky", 1: "thing", 255: "thing"})
+    assert agreement(data, labels=(0, 1, 1)) == 1
+
+
+def test_classes_names_merges_and_voids(tmp_path):
+    write(tmp_path, paint=with_values(0, 128, 255))
+    named = plain(tmp_path, classes=["sky", "oval", "box"])
+    share = named.class_counts[1] / (4 * 48 * 64)
+    assert f"oval (128): {share:.1%}" in named.summary()
+    data = plain(tmp_path, classes={255: "box", "0": "sky", (128, 128, 128): None}, ignore_index=9)
+    assert data.classes == ["box", "sky"] and agreement(data, labels=(1, 9, 0)) == 1
+    for classes, message in ((["a", "b"], "2 names.*3 classes"), ({0: "a", 255: "b"}, "'128'")):
+        with pytest.raises(DataError, match=message):
+            plain(tmp_path, classes=classes).prepare_data()
+    with pytest.raises(DataError, match="ignore_index=0"):
+        plain(tmp_path, ignore_index=0).prepare_data()
+
+
+def test_a_checkpoint_carries_the_mapping(tmp_path):
+    write(tmp_path / "a", paint=with_values(0, 128, 255))
+    state = plain(tmp_path / "a", classes=["sky", "oval", "box"]).state_dict()
+    data = plain(write(tmp_path / "b", paint=with_values(0, 0, 255)))
+    data.load_state_dict(state)
+    assert data.classes == ["sky", "oval", "box"] and agreement(data, labels=(0, 0, 2)) == 1
+    data = plain(write(tmp_path / "c", paint=with_values(0, 60, 255)))
+    data.load_state_dict(state)
+    with pytest.raises(DataError, match="'60'.*checkpoint"):
+        data.prepare_data()
