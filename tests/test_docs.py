@@ -22,6 +22,7 @@ from recipes import ImageClassifier
 from recipes.command import main
 from tests import cifar_files
 from tests.images import photos
+from tests.images.masks import scenes
 from tests.text.preference.support import numbered_pairs
 from tests.text.support import numbered_chats, usual_tokenizer
 from tests.training import quiet_trainer
@@ -70,6 +71,7 @@ def files(tmp_path_factory):
         (folder / "captioned" / f"{n}.txt").write_text(f"picture {n}")
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, numbered_chats(20))))
     (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, numbered_pairs(20))))
+    scenes.write(folder / "cells", paint=scenes.with_values(0, 128, 255))
     (folder / "features").mkdir()
     for name in ("x.npy", "features/x_0.npy"):
         np.save(folder / name, rng.integers(256, size=(20, 8, 8, 3), dtype=np.uint8))

@@ -122,6 +122,6 @@ def test_segformer_takes_a_step(root):
 def test_masks_in_arrays_follow_augmentations():
     pictures, masks = zip(*map(scene, range(8)), strict=True)
     chain = [augment.Flip(), augment.CutMix()]
-    data = MemmapDataModule(np.stack(pictures), np.stack(masks), augment=chain, val_split=0)
+    data = MemmapDataModule(np.stack(pictures), np.stack(masks), augment=chain, channels_first=True)
     x, y = next(iter(data.train_dataloader()))
     assert (shown(x) == y.numpy()).all() and not np.isin(y[:, 10, 10], 1).all()

@@ -81,7 +81,8 @@ def refuse_unfit(
         return
     if ONLY not in arrays.inputs:
         raise DataError("mixup, cutmix and augment need data that is one array, not a dict.")
-    if arrays.labels and form and (form.form == "ids" or len(arrays.labels.row_shape) > 1):
+    are_grids = arrays.labels and form and (form.form == "ids" or len(arrays.labels.row_shape) > 1)
+    if arrays.labels and are_grids and not _follow(ops, arrays.labels, arrays.inputs[ONLY]):
         raise DataError(
             f"mixup, cutmix and augment would not change labels of shape {arrays.labels.row_shape} "
             "along with the inputs. Augment both in collate_fn or in the model."
@@ -89,6 +90,13 @@ def refuse_unfit(
     for op in _leaves(ops):
         if op.needs_plain_pixels:
             _refuse_other_range(arrays.inputs[ONLY], op)
+
+
+def _follow(ops: Sequence[Augmentation], labels: Column, images: Column) -> bool:
+    """Whether the labels are masks on the images, which these operations move along."""
+    sizes = (images.row_shape[:2], images.row_shape[-2:])
+    are_masks = len(labels.row_shape) in (2, 3) and labels.row_shape[-2:] in sizes
+    return are_masks and all(op.needs_images for op in _leaves(ops))
 
 
 def _refuse_other_range(column: Column, op: Augmentation) -> None:

@@ -46,7 +46,7 @@ def test_rows_of_labels_are_one_hot_or_multi_label_or_left_alone():
     masks = numbered(6, 2, 2, dtype=np.uint8)
     assert_array_equal(read(X, masks)[1], masks.astype(np.int64), strict=True)
     with pytest.raises(DataError, match="would not change labels"):
-        read(numbered(6, 2, 2), masks, augment=[Flip()])
+        read(numbered(6, 3, 3), masks, augment=[Flip()])
 
 
 def test_validation_uses_the_training_datas_classes():
