@@ -56,3 +56,15 @@ def gaussian(sigmas: np.ndarray, kernel_size: int | None = None) -> np.ndarray:
     weights = np.exp(-0.5 * (distances / sigmas) ** 2)
     weights[distances > REACH_IN_SIGMAS * sigmas + 0.5] = 0
     return (weights / (2 * weights.sum(1, keepdims=True) - 1)).astype(np.float32)
+
+
+def three_boxes(sigmas: np.ndarray) -> np.ndarray:
+    """As `gaussian`, but Pillow's kernel: three boxes, whose outermost pixels count in part."""
+    variances = sigmas[:, None] ** 2 / 3
+    whole = (np.sqrt(12 * variances + 1) - 1) // 2
+    part = (2 * whole + 1) * (3 * variances - whole * (whole + 1)) / ((whole + 1) ** 2 - variances)
+    reach = int(whole.max()) + 1
+    boxes = (whole + part / 6 + 1 - abs(np.arange(-reach, reach + 1))).clip(0, 1)
+    boxes /= boxes.sum(1, keepdims=True)
+    kernels = [np.convolve(np.convolve(box, box), box)[3 * reach :] for box in boxes]
+    return np.array(kernels, np.float32)

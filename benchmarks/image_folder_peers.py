@@ -15,19 +15,19 @@ def read_with_opencv(path):
     return cv2.imread(path, cv2.IMREAD_COLOR_RGB)
 
 
-def _one_opencv_thread(worker):
+def one_opencv_thread(worker):
     import cv2
 
     cv2.setNumThreads(0)
 
 
-def _loader(dataset, batch_size, workers, **options):
+def shuffled_loader(dataset, batch_size, workers, **options):
     return DataLoader(
         dataset, batch_size, shuffle=True, num_workers=workers, persistent_workers=True, **options
     )
 
 
-def _read_as_tensor(path):
+def read_as_tensor(path):
     from torchvision.io import decode_image
 
     return decode_image(path, mode="RGB")
@@ -36,15 +36,15 @@ def _read_as_tensor(path):
 def torchvision_loader(folder, size, batch_size, workers, **options):
     """uint8 tensors throughout, which is what its performance guide advises."""
     crop = v2.Compose([v2.RandomResizedCrop(size, antialias=True), v2.RandomHorizontalFlip()])
-    return _loader(
-        ImageFolder(folder, crop, loader=_read_as_tensor), batch_size, workers, **options
+    return shuffled_loader(
+        ImageFolder(folder, crop, loader=read_as_tensor), batch_size, workers, **options
     )
 
 
 def pillow_loader(folder, size, batch_size, workers):
     """`ImageFolder` as it comes, decoding with Pillow."""
     steps = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), v2.PILToTensor()]
-    return _loader(ImageFolder(folder, v2.Compose(steps)), batch_size, workers)
+    return shuffled_loader(ImageFolder(folder, v2.Compose(steps)), batch_size, workers)
 
 
 class _Albumentations:
@@ -60,7 +60,7 @@ class _Albumentations:
 def albumentations_loader(folder, size, batch_size, workers):
     """Decoded by OpenCV, and resized without antialiasing, which is its default and its fastest."""
     dataset = ImageFolder(folder, _Albumentations(size), loader=read_with_opencv)
-    return _loader(dataset, batch_size, workers, worker_init_fn=_one_opencv_thread)
+    return shuffled_loader(dataset, batch_size, workers, worker_init_fn=one_opencv_thread)
 
 
 class DaliLoader:

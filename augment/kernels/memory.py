@@ -39,3 +39,13 @@ def prefetch(context: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(args[0], byte_pointer), *map(int32, (0, 2, 1))])
 
     return types.void(types.int64), generate
+
+
+@intrinsic
+def keep_alive(typing: Any, *arrays: Any) -> Any:
+    """Does nothing. Numba frees an array after its last use, even if its address lives on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        return None
+
+    return types.void(types.StarArgTuple.from_types(arrays)), generate

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from augment.blur import gaussian
+from augment.blur import three_boxes
 from augment.color import Recolouring
 from augment.fields import VOID
 from augment.pixels.engines import engine
@@ -70,7 +70,7 @@ class Policy(Recolouring):
         if name == "equalize":
             return equalize(x)
         if name == "blur":
-            return engine(x).blur(x, gaussian(layer.amounts), "edge")
+            return engine(x).blur(x, three_boxes(layer.amounts), "edge")
         return getattr(engine(x), name)(x, layer.amounts.astype(np.float32))
 
 

@@ -50,8 +50,8 @@ def test_each_operation_is_within_its_tolerance_of_timms(x, monkeypatch):
             assert distances(x, name, "bicubic", monkeypatch).max() < 1.01, name
         elif operation in ("contrast", "saturation", "sharpness"):
             assert distances(x, name, "bicubic", monkeypatch).max() < 2.01, name
-        elif operation == "blur":  # Pillow's is three box blurs.
-            assert distances(x, name, "bicubic", monkeypatch).mean() < 3, name
+        elif operation == "blur":  # Pillow repeats the edge anew for each of its three boxes.
+            assert distances(x, name, "bicubic", monkeypatch)[..., 4:-4, 4:-4].max() < 3.01, name
 
 
 def test_warps_with_the_other_filters(x, monkeypatch):

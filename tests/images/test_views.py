@@ -64,7 +64,7 @@ class Recorder(L.LightningModule):
 
 
 @given(SIDES, SIDES, SIDES, SIDES, st.sampled_from([1, 3]), st.booleans())
-def test_bicubic_resizing_is_within_a_level_of_pillows(height, width, rows, columns, depth, flip):
+def test_bicubic_resizing_is_within_two_levels_of_pillow(height, width, rows, columns, depth, flip):
     # Pillow clips between its two passes, which shows only where a filter overshoots the range.
     pixels = np.random.default_rng(height).integers(64, 192, (height, width, depth), np.uint8)
     box, size = np.array([[0, 0, height, width]]), np.array([[rows, columns]])
@@ -73,7 +73,7 @@ def test_bicubic_resizing_is_within_a_level_of_pillows(height, width, rows, colu
     run_jobs(np.hstack(([job], plan_crops(box, box[:, 2:], size, "bicubic")[1])), out)
     image = Image.fromarray(pixels[..., 0] if depth == 1 else pixels)
     wanted = np.atleast_3d(image.resize((columns, rows), Image.Resampling.BICUBIC))
-    assert abs(out[0].astype(int) - (wanted[:, ::-1] if flip else wanted)).max() <= 1
+    assert abs(out[0].astype(int) - (wanted[:, ::-1] if flip else wanted)).max() <= 2
 
 
 def distances_from_timm(root, size, resize="crop", **view):

@@ -264,20 +264,43 @@ def _sharpen(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> No
 @kernel
 def _look_up(x: Array, out: Array, tables: Array, shape: tuple[int, ...]) -> None:
     count, num_planes, height, width, depth = shape
+    size = height * width
     for n in range(count):
-        for channel in range(num_planes * depth):
-            start = channel if depth > 1 else channel * height * width
-            image, result, table = x[n, start:], out[n, start:], tables[n, channel]
-            for i in range(height * width):
-                result[np.uintp(i * depth)] = table[image[np.uintp(i * depth)]]
+        if depth == 3:
+            image, result, reds, greens, blues = (
+                x[n],
+                out[n],
+                tables[n, 0],
+                tables[n, 1],
+                tables[n, 2],
+            )
+            for i in range(size):
+                red, green, blue = (
+                    reds[image[3 * i]],
+                    greens[image[3 * i + 1]],
+                    blues[image[3 * i + 2]],
+                )
+                result[3 * i], result[3 * i + 1], result[3 * i + 2] = red, green, blue
+            continue
+        for plane in range(num_planes):
+            image, result, table = x[n, plane * size :], out[n, plane * size :], tables[n, plane]
+            for i in range(size):
+                result[i] = table[image[i]]
 
 
 @kernel
 def _count(x: Array, counts: Array, shape: tuple[int, ...]) -> None:
     count, num_planes, height, width, depth = shape
+    size = height * width
     for n in range(count):
-        for channel in range(num_planes * depth):
-            image = x[n, channel if depth > 1 else channel * height * width :]
-            bins = counts[n, channel]
-            for i in range(height * width):
-                bins[image[np.uintp(i * depth)]] += 1
+        if depth == 3:
+            image, reds, greens, blues = x[n], counts[n, 0], counts[n, 1], counts[n, 2]
+            for i in range(size):
+                reds[image[3 * i]] += 1
+                greens[image[3 * i + 1]] += 1
+                blues[image[3 * i + 2]] += 1
+            continue
+        for plane in range(num_planes):
+            image, bins = x[n, plane * size :], counts[n, plane]
+            for i in range(size):
+                bins[image[i]] += 1

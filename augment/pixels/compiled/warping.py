@@ -6,13 +6,15 @@ Then one read fetches all channels, and clamping a place is all that the outside
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
-from augment.kernels.vectors import add_scaled, load_16_bytes, quarters, scaled, store_bytes
+from augment.kernels.vectors import UNIT_WEIGHT, add, store_levels, store_pixel, weigh_pair
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
 
 FRAME = 2  # How far a cubic filter reaches past the edge.
@@ -69,30 +71,59 @@ def _warp_with_hard_edges(
     height, width = framed.shape[0] - 2 * FRAME, framed.shape[1] - 2 * FRAME
     size, step = height * width, framed.strides[0]
     packed, result = np.empty(size, np.uint32), np.empty(width, np.uint32)
-    places = np.empty(width, np.int32)
-    across, down = np.empty((width, 4), np.float32), np.empty((width, 4), np.float32)
+    places, pairs = np.empty(width, np.int32), np.empty(2 * width, np.int32)
     right, below = np.empty(width, np.float32), np.empty(width, np.float32)
-    first_word, into = np.int64(framed.ctypes.data), np.int64(result.ctypes.data)
+    across = np.empty(4 * width, np.float32)
+    words, into = np.int64(framed.ctypes.data), np.int64(result.ctypes.data)
     for n in range(len(x)):
+        m = maps[n]
         _pack(x[n], packed, channels, depth)
         _frame_with_edges(packed, framed)
         for row in range(height):
-            _locate_inside(maps[n], row, height, places, right, below)
-            _weigh(right, cubic, across.reshape(-1))
-            _weigh(below, cubic, down.reshape(-1))
-            for i in range(width):
-                if places[i] < 0:
-                    result[i] = outside
-                    continue
-                corner = first_word + 4 * places[i]
-                blended = scaled(load_16_bytes(corner), down[i, 0])
-                for tap in range(1, 4):
-                    blended = add_scaled(blended, load_16_bytes(corner + tap * step), down[i, tap])
-                a, b, c, d = quarters(blended)
-                pixel = add_scaled(scaled(a, across[i, 0]), b, across[i, 1])
-                pixel = add_scaled(add_scaled(pixel, c, across[i, 2]), d, across[i, 3])
-                store_bytes(into + 4 * i, pixel)
+            start, y = m[0, 1] * row + m[0, 2], m[1, 1] * row + m[1, 2]
+            only_slides = m[0, 0] == 1 and m[1, 0] == 0 and (start % 1 == 0 or y % 1 == 0)
+            if not (only_slides and _slide_row(framed, start, y, cubic, outside, result)):
+                _locate_inside(m, row, height, places, right, below)
+                _weigh_all(right, below, cubic, across, pairs)
+                for i in range(width):
+                    if places[i] < 0:
+                        result[i] = outside
+                        continue
+                    sums = _four_taps(words + 4 * places[i], step, pairs[2 * i], pairs[2 * i + 1])
+                    store_pixel(into + 4 * i, sums, np.int64(across.ctypes.data) + 16 * i)
             _unpack(result, out[n, row * width * depth :], size, channels, depth)
+
+
+@helper
+def _four_taps(first: int, step: int, first_pair: int, second_pair: int) -> Any:
+    sums = weigh_pair(first, first + step, first_pair)
+    return add(sums, weigh_pair(first + 2 * step, first + 3 * step, second_pair))
+
+
+@helper
+def _slide_row(
+    framed: Array, x: float, y: float, cubic: float, outside: int, result: Array
+) -> bool:
+    """A row that is read from (x, y) onwards, where one of the two is whole.
+
+    All its pixels have the same weights, so four are made at a time. False if too few are inside.
+    """
+    height, width, step = framed.shape[0] - 2 * FRAME, len(result), framed.strides[0]
+    begin, end = max(int(np.ceil(-0.5 - x)), 0), min(int(np.ceil(width - 0.5 - x)), width)
+    result[:] = outside
+    if not -0.5 <= y < height - 0.5:
+        return True
+    if end - begin < 4:
+        return False
+    left, top = int(np.floor(x)), int(np.floor(y))
+    tap_step = 4 if y == top else step
+    first_pair, second_pair = _in_pairs(_weights(np.float32(x - left + y - top), cubic))
+    first = np.int64(framed.ctypes.data) + (top + FRAME) * step + 4 * (left + FRAME) - tap_step
+    for run in range(begin, end, 4):
+        at = 4 * min(run, end - 4)
+        sums = _four_taps(first + at, tap_step, first_pair, second_pair)
+        store_levels(np.int64(result.ctypes.data) + at, sums)
+    return True
 
 
 @helper
@@ -125,14 +156,28 @@ def _locate_inside(
 
 
 @helper
-def _weigh(fractions: Array, cubic: float, weights: Array) -> None:
-    """Pillow's four weights for each fraction. Without the cubic terms they are bilinear."""
-    for i in range(len(fractions)):
-        past = fractions[i]
-        short = np.float32(1) - past
-        first, last = -cubic * past * short * short, -cubic * past * past * short
-        weights[4 * i], weights[4 * i + 1] = first, short - first
-        weights[4 * i + 2], weights[4 * i + 3] = past - last, last
+def _weights(past: float, cubic: float) -> tuple[float, float, float, float]:
+    """Pillow's, for a place `past` the second of four pixels. Without `cubic` they are bilinear."""
+    short = np.float32(1) - past
+    first, last = -cubic * past * short * short, -cubic * past * past * short
+    return first, short - first, past - last, last
+
+
+@helper
+def _in_pairs(weights: tuple[float, float, float, float]) -> tuple[np.int32, np.int32]:
+    unit = np.float32(UNIT_WEIGHT)
+    a, b = np.int32(weights[0] * unit), np.int32(weights[1] * unit)
+    c, d = np.int32(weights[2] * unit), np.int32(weights[3] * unit)
+    return np.int32(a & 0xFFFF | b << 16), np.int32(c & 0xFFFF | d << 16)
+
+
+@helper
+def _weigh_all(right: Array, below: Array, cubic: float, across: Array, pairs: Array) -> None:
+    for i in range(len(right)):
+        a, b, c, d = _weights(right[i], cubic)
+        across[4 * i], across[4 * i + 1], across[4 * i + 2], across[4 * i + 3] = a, b, c, d
+    for i in range(len(below)):
+        pairs[2 * i], pairs[2 * i + 1] = _in_pairs(_weights(below[i], cubic))
 
 
 @kernel

@@ -1,7 +1,7 @@
-"""Crop-and-resize in floats: for the bicubic filter, and for boxes that lie between pixels.
+"""Crop-and-resize with 14-bit weights: for the bicubic filter, and for boxes between pixels.
 
-The filters are Pillow's. As in `resample`, each output row is blended from source rows, and then
-sideways a whole pixel at a time.
+The filters are Pillow's. Blending rows vectorises well and blending columns does not, so a strip
+of output rows is blended from source rows, transposed, blended again, and transposed back.
 """
 
 # Numba calls an intrinsic without its first argument.
@@ -9,17 +9,17 @@ sideways a whole pixel at a time.
 
 import numpy as np
 from numba import carray
-from numpy import float32, uint64
+from numpy import uint64
 
 from augment.kernels.jit import helper, kernel
-from augment.kernels.memory import prefetch
+from augment.kernels.memory import copy_run, keep_alive, prefetch
 from augment.kernels.vectors import (
-    add_scaled,
-    load_4_floats,
-    load_16_bytes,
-    scaled,
-    store_bytes,
-    store_floats,
+    LANES,
+    UNIT_WEIGHT,
+    add,
+    store_levels,
+    transpose_tile,
+    weigh_pair,
 )
 from datamodules.images.crops.resample import (
     ADDRESS,
@@ -43,6 +43,7 @@ from datamodules.images.crops.resample import (
 # The further columns of a precise job: the filter's radius, and the box inside the crop.
 RADIUS, BOX_TOP, BOX_LEFT, BOX_HEIGHT, BOX_WIDTH = range(IMAGE + 1, IMAGE + 6)
 STEPS_PER_PIXEL = 1 << 24
+STRIP = 2 * LANES
 RADII = {"bilinear": 1, "bicubic": 2}
 
 
@@ -88,104 +89,116 @@ def _weight(distance: float, radius: int) -> float:
 @helper
 def _filter(
     size: int, box_start: int, box_size: int, out_size: int, radius: int, flip: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each output position, its first source position and the weights from there on."""
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Each output position's first source position, its weights in pairs, and how many they are."""
     scale = box_size / STEPS_PER_PIXEL / out_size
     narrowing = 1 / max(scale, 1.0)
     reach = radius * max(scale, 1.0)
     taps = min(int(np.ceil(2 * reach)), size)
-    starts, weights = np.empty(out_size, np.int64), np.empty((out_size, taps), float32)
+    starts, running = np.empty(out_size, np.int64), np.empty(taps)
+    weights = np.zeros((out_size, taps + taps % 2), np.int16)
     for position in range(out_size):
         centre = box_start / STEPS_PER_PIXEL + (position + 0.5) * scale
         slot = out_size - 1 - position if flip else position
         start = starts[slot] = max(min(int(centre - reach + 0.5), size - taps), 0)
         total = 0.0
         for tap in range(taps):
-            weight = _weight(abs(start + tap + 0.5 - centre) * narrowing, radius)
-            weights[slot, tap] = weight
-            total += weight
-        unit = float32(1 / total)
-        for tap in range(taps):
-            weights[slot, tap] *= unit
-    return starts, weights
+            total += _weight(abs(start + tap + 0.5 - centre) * narrowing, radius)
+            running[tap] = total
+        given, unit = 0, UNIT_WEIGHT / total
+        for tap in range(taps):  # Rounding the running total keeps the sum exact.
+            due = int(np.rint(running[tap] * unit))
+            weights[slot, tap] = due - given
+            given = due
+    return starts, weights.view(np.int32), taps
 
 
 @helper
-def _blend_rows(first: int, step: int, weights: np.ndarray, taps: int, row: int, n: int) -> None:
-    """The last run of 16 values overlaps the one before it, so nothing is read past a row."""
-    for run in range(0, n, 16):
-        at = min(run, n - 16)
-        total = scaled(load_16_bytes(first + at), weights[0])
-        for tap in range(1, taps):
-            total = add_scaled(total, load_16_bytes(first + tap * step + at), weights[uint64(tap)])
-        store_floats(row + 4 * at, total)
-
-
-@helper
-def _blend_short_rows(first: int, step: int, weights: np.ndarray, row: np.ndarray, n: int) -> None:
-    for i in range(n):
-        total = float32(0)
-        for tap in range(len(weights)):
-            total += carray(pointer(first + tap * step), n)[i] * weights[tap]
-        row[i] = total
-
-
-@helper
-def _blend_columns(
-    row: int, starts: np.ndarray, weights: np.ndarray, taps: int, channels: int, into: int
+def _blend_unrolled(
+    first: int, step: int, pairs: np.ndarray, count: int, last: int, into: int, n: int
 ) -> None:
-    """Each pixel is stored as four bytes. The spare ones are overwritten by the next pixel's."""
-    step = 4 * channels
-    for x in range(len(starts)):
-        start, own = row + starts[uint64(x)] * step, x * taps
-        total = scaled(load_4_floats(start), weights[uint64(own)])
-        for tap in range(1, taps):
-            total = add_scaled(total, load_4_floats(start + tap * step), weights[uint64(own + tap)])
-        store_bytes(into + x * channels, total)
+    """The last run overlaps the one before it, so that nothing is read past a row of `n` bytes."""
+    for run in range(0, n, LANES):
+        at = min(run, n - LANES)
+        end = first + at + 2 * (count - 1) * step
+        sums = weigh_pair(end, end + last, pairs[uint64(count - 1)])
+        for pair in range(count - 1):
+            row = first + at + 2 * pair * step
+            sums = add(sums, weigh_pair(row, row + step, pairs[uint64(pair)]))
+        store_levels(into + at, sums)
+
+
+@helper
+def _blend(first: int, step: int, pairs: np.ndarray, taps: int, into: int, n: int) -> None:
+    """Constant counts let the compiler unroll the usual cases. An odd last row is read twice."""
+    last = 0 if taps % 2 else step
+    if len(pairs) == 2:
+        _blend_unrolled(first, step, pairs, np.int64(2), last, into, n)
+    elif len(pairs) == 3:
+        _blend_unrolled(first, step, pairs, np.int64(3), last, into, n)
+    elif len(pairs) == 4:
+        _blend_unrolled(first, step, pairs, np.int64(4), last, into, n)
+    else:
+        _blend_unrolled(first, step, pairs, len(pairs), last, into, n)
+
+
+@helper
+def _address(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)
+
+
+@helper
+def _transpose(source: np.ndarray, target: np.ndarray) -> None:
+    height, width = source.shape
+    for top in range(0, height, LANES):
+        for left in range(0, width, LANES):
+            tile = _address(source) + top * width + left
+            transpose_tile(tile, width, _address(target) + left * height + top, height)
+
+
+@helper
+def _strips(n: int) -> tuple[np.ndarray, np.ndarray]:
+    """Room for a strip of rows of `n` bytes, and for its transpose."""
+    padded = n + -n % LANES
+    return np.empty((STRIP, padded), np.uint8), np.empty((padded, STRIP), np.uint8)
 
 
 @kernel
 def _resample_precisely(jobs: np.ndarray, out: np.ndarray) -> None:
     for job in jobs:
         address, row_bytes, channels = job[ADDRESS], job[ROW_BYTES], job[CHANNELS]
-        height, width, out_width, radius = job[HEIGHT], job[WIDTH], job[OUT_WIDTH], job[RADIUS]
-        row_starts, row_weights = _filter(
-            height, job[BOX_TOP], job[BOX_HEIGHT], job[OUT_HEIGHT], radius, np.int64(0)
+        height, width, radius = job[HEIGHT], job[WIDTH], job[RADIUS]
+        out_height, out_width, n = job[OUT_HEIGHT], job[OUT_WIDTH], width * channels
+        row_starts, row_pairs, row_taps = _filter(
+            height, job[BOX_TOP], job[BOX_HEIGHT], out_height, radius, np.int64(0)
         )
-        starts, column_weights = _filter(
+        starts, pairs, taps = _filter(
             width, job[BOX_LEFT], job[BOX_WIDTH], out_width, radius, job[FLIP]
         )
-        row_taps, taps = row_weights.shape[1], column_weights.shape[1]
-        weights, n = column_weights.ravel(), width * channels
-        floats, blended = np.zeros(n + 4, float32), np.empty(out_width * channels + 4, np.uint8)
-        row, into = np.int64(floats.ctypes.data), np.int64(blended.ctypes.data)
-        corner = np.int64(out[job[IMAGE], job[TOP], job[LEFT]].ctypes.data)
-        fetched = 0
-        for y in range(job[OUT_HEIGHT]):
-            while fetched < min(row_starts[y] + row_taps + ROWS_AHEAD, height):
-                for offset in range(0, n + CACHE_LINE, CACHE_LINE):
-                    prefetch(address + fetched * row_bytes + offset)
-                fetched += 1
-            first = address + row_starts[y] * row_bytes
-            # Constant tap counts let the compiler unroll the usual cases.
-            if n < 16:
-                _blend_short_rows(first, row_bytes, row_weights[y], floats, n)
-            elif row_taps == 4:
-                _blend_rows(first, row_bytes, row_weights[y], np.int64(4), row, n)
-            elif row_taps == 5:
-                _blend_rows(first, row_bytes, row_weights[y], np.int64(5), row, n)
-            elif row_taps == 6:
-                _blend_rows(first, row_bytes, row_weights[y], np.int64(6), row, n)
-            else:
-                _blend_rows(first, row_bytes, row_weights[y], row_taps, row, n)
-            if taps == 4:
-                _blend_columns(row, starts, weights, np.int64(4), channels, into)
-            elif taps == 5:
-                _blend_columns(row, starts, weights, np.int64(5), channels, into)
-            elif taps == 6:
-                _blend_columns(row, starts, weights, np.int64(6), channels, into)
-            elif taps == 7:
-                _blend_columns(row, starts, weights, np.int64(7), channels, into)
-            else:
-                _blend_columns(row, starts, weights, taps, channels, into)
-            put_row(blended, 0, channels, out_width, corner + y * out.strides[1], out)
+        widened = np.empty((height if n < LANES else 0, LANES), np.uint8)
+        if n < LANES:
+            for y in range(height):
+                copy_run(widened, y * LANES, carray(pointer(address + y * row_bytes), n), 0, n)
+            address, row_bytes, n = _address(widened), LANES, LANES
+        rows, columns = _strips(n)
+        new_rows, new_columns = _strips(out_width * channels)
+        corner = _address(out[job[IMAGE], job[TOP], job[LEFT]])
+        fetched, step = 0, channels * STRIP
+        for top in range(0, out_height, STRIP):
+            bottom = min(top + STRIP, out_height)
+            for y in range(top, bottom):
+                while fetched < min(row_starts[y] + row_taps + ROWS_AHEAD, height):
+                    for offset in range(0, n + CACHE_LINE, CACHE_LINE):
+                        prefetch(address + fetched * row_bytes + offset)
+                    fetched += 1
+                first, into = address + row_starts[y] * row_bytes, _address(rows[y - top])
+                _blend(first, row_bytes, row_pairs[y], row_taps, into, n)
+            _transpose(rows, columns)
+            for x in range(out_width):
+                first, into = _address(columns) + starts[x] * step, _address(new_columns) + x * step
+                _blend(first, step, pairs[x], taps, into, step)
+            _transpose(new_columns, new_rows)
+            for y in range(top, bottom):
+                target = corner + y * out.strides[1]
+                put_row(new_rows[y - top], 0, channels, out_width, target, out)
+        keep_alive(widened, columns, new_columns, rows)
