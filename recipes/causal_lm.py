@@ -15,7 +15,7 @@ from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.text.batches import NO_LOSS, PACKING_KEYS
+from datamodules.text.batches import NO_LOSS, PACKING_KEYS, PICTURE_KEYS
 from datamodules.text.model_checks.isolation import leak_error
 from recipes import generation, lora, weights
 from recipes.model_folder import checked_output_folder
@@ -194,7 +194,14 @@ class CausalLM(L.LightningModule):
             )
         self._refuse_overlong(batch)
         inputs = {k: v for k, v in batch.items() if k not in ("labels", "num_items_in_batch")}
-        if "position_ids" in inputs and "attention_mask" not in inputs:
+        if "pixel_values" in inputs and not hasattr(self.model.config, "vision_config"):
+            raise DataError(
+                f"The chats have pictures, but this {self.model.config.model_type} model reads "
+                "only text. Give CausalLM a model from AutoModelForImageTextToText."
+            )
+        # A picture's tokens may see each other, so those rows keep the model's own attention.
+        is_text = inputs.keys().isdisjoint(PICTURE_KEYS)
+        if is_text and "position_ids" in inputs and "attention_mask" not in inputs:
             if self._packed_arguments is None:
                 if self._shards:
                     raise leak_error(self.model)

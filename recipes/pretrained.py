@@ -17,7 +17,7 @@ from recipes.new_tokens import stop_tokens_of
 
 def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
     """A model with its trained weights or, `from_config`, random ones."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     if name is None and "model_type" not in settings:
         raise DataError("Name a model, or give a config with a model_type such as 'llama'.")
@@ -28,14 +28,22 @@ def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dt
             config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **settings)
             if unknown := sorted(unused.keys() & settings.keys()):
                 raise DataError(f"config names {', '.join(unknown)}, which the model lacks.")
+        loader = _loader_for(config)
         if name is None or from_config:
-            return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-        return AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=getattr(torch, dtype)
-        )
+            return loader.from_config(config, dtype=getattr(torch, dtype))
+        return loader.from_pretrained(name, config=config, dtype=getattr(torch, dtype))
     except (OSError, ValueError) as error:
         what = name or settings["model_type"]
         raise DataError(f"{what!r} cannot be loaded as a causal language model: {error}") from None
+
+
+def _loader_for(config: Any) -> Any:
+    import transformers
+
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if hasattr(config, "vision_config") and not is_causal:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def most_positions(model: Any) -> int | None:
@@ -53,7 +61,7 @@ def adapter_folder(model: Any, folder: Path) -> Path | None:
 
 
 def save_model(model: Any, data: Any, folder: Path) -> None:
-    """Writes the model and the DataModule's tokenizer, template and stop tokens.
+    """Writes the model and the DataModule's tokenizer or processor, template and stop tokens.
 
     LoRA is merged into the weights, and is also kept by itself in a folder beside them.
     """
@@ -64,13 +72,15 @@ def save_model(model: Any, data: Any, folder: Path) -> None:
         templates = {name: with_defaults(text, variables) for name, text in templates.items()}
         tokenizer.chat_template = templates["default"] if len(templates) == 1 else templates
         _set_stop_tokens(model, tokenizer, data.stop_token_ids, "".join(templates.values()))
+    if processor := copy.copy(getattr(data, "processor", None)):
+        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
 
     def save(model: Any, staging: Path) -> None:
         model.save_pretrained(staging)
         if not any(staging.iterdir()):  # transformers only logs some of its failures.
             raise DataError(f"The model wrote no files, so nothing was saved to {folder}.")
         if hasattr(tokenizer, "save_pretrained"):
-            tokenizer.save_pretrained(staging)
+            (processor or tokenizer).save_pretrained(staging)
 
     if adapter := adapter_folder(model, folder):
         if os.path.isdir(model.name_or_path):  # The adapter must find its base from any folder.

@@ -7,12 +7,15 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from datamodules import DataError
 from datamodules.text.chat.pictures import store
+from recipes.causal_lm import CausalLM
 from tests.text.chat.vision_models import FAMILIES, make_model, make_processor
 from tests.text.support import chat, module, trained
+from tests.training import quiet_trainer
 
 SIZES = {"a": (40, 60), "b": (70, 30), "c": (32, 32)}
 ROWS = [
@@ -204,3 +207,19 @@ def test_a_saved_processor_is_found_by_name_and_the_report_shows_pictures(folder
     data = module(folder / "chats.jsonl", folder / "model", packing=True)
     assert_same(first_batch(data), expected)
     assert data.show_batch()._repr_html_().count("data:image/") == 4
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [("smolvlm", 2), ("qwen", 0), ("gemma", 0)])
+def test_the_recipe_has_the_models_own_loss_and_saves_the_processor(folder, family, lora_rank):
+    make_model(family).save_pretrained(folder / "base")
+    data = from_file(folder, ROWS, family, packing=True, val=folder / "chats.jsonl")
+    recipe = CausalLM(folder / "base", lora_rank=lora_rank, lr=0.01, output_dir=folder / "out")
+    padded = first_batch(from_file(folder, ROWS, family))
+    trainer = quiet_trainer(max_epochs=2)
+    before = trainer.validate(recipe, data, verbose=False)[0]["val_loss"]
+    assert before == pytest.approx(make_model(family)(**padded).loss.item(), rel=1e-4)
+    trainer.fit(recipe, data)
+    saved = transformers.AutoModelForImageTextToText.from_pretrained(folder / "out")
+    again = first_batch(module(folder / "chats.jsonl", folder / "out"))
+    assert_same(again, padded)
+    assert saved(**again).loss < before
