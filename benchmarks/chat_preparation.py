@@ -25,6 +25,14 @@ from benchmarks.harness import print_setting, print_table
 from datamodules import ChatSFTDataModule
 from datamodules.loading.machine import usable_cores
 
+# For a tokenizer without a template. TRL needs the generation tags.
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 def ours(path, tokenizer, max_length, cache, fast=True):
     if not fast:
@@ -82,7 +90,11 @@ def files_for(source, megabytes, folder):
 
 
 def compare(source, options, model, folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_data.MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer)
+    if not tokenizer.chat_template:
+        tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
+        tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
+        tokenizer.chat_template = CHATML
     if "tools" in source.name:
         tokenizer.chat_template = chat_data.vendor_template("qwen2_5")
     max_length = 16384 if "airline" in source.name else 2048
@@ -112,6 +124,9 @@ def compare(source, options, model, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument(
+        "--tokenizer", default=chat_data.MODEL, help="One without a template gets ChatML."
+    )
     parser.add_argument("--megabytes", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(

@@ -88,8 +88,8 @@ def packing_arguments(position_ids: torch.Tensor) -> dict[str, Any]:
     return {
         "position_ids": position_ids,
         "use_cache": False,
-        "cu_seq_lens_q": torch.tensor(bounds, device=position_ids.device),
-        "cu_seq_lens_k": torch.tensor(bounds, device=position_ids.device),
+        "cu_seq_lens_q": torch.from_numpy(bounds).to(position_ids.device),
+        "cu_seq_lens_k": torch.from_numpy(bounds.copy()).to(position_ids.device),
         "max_length_q": longest,
         "max_length_k": longest,
     }

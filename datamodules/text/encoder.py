@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, compress
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.text.tokenizer import backend_json
 from datamodules.text.widths import token_widths
+from datamodules.text.words import EncodedWithEnds, WordEncoder, word_pattern
 
 AWKWARD_TEXTS = (
     "Hello, wORLD!  It's 2,048.50 or  ½;\n\n1. they'LL\tsee\r\n  x=f(y)//z\n",
@@ -76,6 +77,8 @@ class BatchEncoder:
                 f"{type(self.tokenizer).__name__} cannot tell where its tokens lie in the text, so "
                 "replies cannot be masked for certain. Use the model's tokenizer.json version."
             )
+        if self._words and (encoded := self._encode_by_words(self._words, texts)):
+            return encoded
         if self._widths is None:
             return encode_with_offsets(self.reference, texts)
         ids, lengths = self.encode(texts)
@@ -95,6 +98,37 @@ class BatchEncoder:
             return encode_with_offsets(self.reference, texts)
         widths[np.repeat(unsure, lengths)] = np.diff(exact[2], prepend=0)
         return ids, lengths, np.cumsum(widths, dtype=np.int64)
+
+    @cached_property
+    def _words(self) -> WordEncoder | None:
+        if (pattern := word_pattern(self.rules)) is None:
+            return None
+        words = WordEncoder(pattern, partial(encode_with_offsets, self._with_true_offsets))
+        return words if self._encode_by_words(words, self._probes, check_every=1) else None
+
+    @property
+    def _with_true_offsets(self) -> Any:
+        """The tokenizer's own backend if that serves, since copying a large one takes a second."""
+        backend = self.tokenizer.backend_tokenizer
+        is_plain = type(backend.post_processor).__name__ in ("NoneType", "TemplateProcessing")
+        is_changed = backend.truncation or backend.padding or backend.encode_special_tokens
+        return backend if is_plain and not is_changed else self.reference
+
+    def _encode_by_words(
+        self, words: WordEncoder, texts: Sequence[str], check_every: int = CHECK_EVERY
+    ) -> EncodedWithEnds | None:
+        ids, lengths, ends = words(texts)
+        expected, _ = self._encode_by_reference(texts[::check_every])
+        is_checked = np.arange(len(texts)) % check_every == 0
+        if np.array_equal(ids[np.repeat(is_checked, lengths)], expected):
+            return ids, lengths, ends
+        self._words = None
+        return None
+
+    @property
+    def _probes(self) -> list[str]:
+        added = [token["content"] for token in self.rules["added_tokens"]]
+        return [*AWKWARD_TEXTS, *(f"{token}a {token} b\n{token}\n{token}" for token in added)]
 
     @cached_property
     def _widths(self) -> np.ndarray | None:
@@ -118,9 +152,7 @@ class BatchEncoder:
             fast = Tokenizer.from_json_str(json.dumps(_with_one_regex(self.rules)))
         except (ImportError, ValueError, RuntimeError):
             return None
-        added = [token["content"] for token in self.rules["added_tokens"]]
-        probes = [*AWKWARD_TEXTS, *(f"{token}a {token} b\n{token}\n{token}" for token in added)]
-        return fast if self._encode_fast(fast, probes, check_every=1) else None
+        return fast if self._encode_fast(fast, self._probes, check_every=1) else None
 
     def _encode_fast(
         self, fast: Any, texts: Sequence[str], check_every: int = CHECK_EVERY

@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import normalizers, pre_tokenizers
-from transformers import ByT5Tokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from datamodules import DataError
+from datamodules.text import words
 from datamodules.text.chat.tokens import loss_flags
 from datamodules.text.encoder import FAST_FROM_CHARACTERS, BatchEncoder, encode_with_offsets
 from datamodules.text.tokenizer import load_tokenizer, tokenizer_fingerprint
@@ -116,3 +117,33 @@ def test_a_tokenizer_written_in_python_gives_ids_but_no_positions():
 def test_a_tokenizer_that_cannot_be_loaded_is_named(tmp_path):
     with pytest.raises(DataError, match="cannot be loaded"):
         load_tokenizer(tmp_path)
+
+
+def unigram_tokenizer():
+    backend = Tokenizer(models.Unigram())
+    backend.normalizer = normalizers.NFKC()
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    trainer = trainers.UnigramTrainer(
+        special_tokens=["<unk>", "<|im_end|>"], unk_token="<unk>", show_progress=False
+    )
+    backend.train_from_iterator(["the user asks two plus two 你好"] * 9, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+@pytest.mark.parametrize("style", ["unigram", "first", "always"])
+def test_word_by_word_gives_the_ids_and_ends_of_whole_texts(style, monkeypatch):
+    monkeypatch.setattr(words, "_MOST_KEPT_TOKENS", 50)
+    encoder = BatchEncoder(
+        unigram_tokenizer() if style == "unigram" else make_tokenizer(style=style)
+    )
+    pieces = ["the", "two", "s", " ", "  ", "\n", "\r\n", "\t", "▁", "<|im_end|>", "你好", "é", "?"]
+
+    @given(st.lists(st.lists(st.sampled_from(pieces), max_size=9).map("".join), min_size=1))
+    @settings(max_examples=60, deadline=None, derandomize=True, database=None)
+    def check(texts):
+        expected = encode_with_offsets(encoder.reference, texts)
+        for found, wanted in zip(encoder._words(texts), expected, strict=True):
+            assert found.tolist() == wanted.tolist()
+
+    check()

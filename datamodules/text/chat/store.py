@@ -101,8 +101,12 @@ class ChatStore:
         lines = self.table[rows]
         starts, lengths = lines["start"], lines["length"].astype(np.int64)
         ids, has_loss = self._ids.checked(starts, lengths), self._has_loss.checked(starts, lengths)
-        places = ranges(starts, lengths)
-        return ids.take(places), has_loss.take(places), lengths
+        spans = list(map(slice, starts.tolist(), (starts + lengths).tolist())) or [slice(0)]
+        return (
+            np.concatenate([ids[span] for span in spans]),
+            np.concatenate([has_loss[span] for span in spans]),
+            lengths,
+        )
 
     def pictures_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' pictures, one after another."""
