@@ -27,6 +27,7 @@ from sklearn import datasets
 from sklearn.compose import ColumnTransformer
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import median_rates, print_setting, print_table
@@ -187,6 +188,8 @@ def windows(folder, options):
 def accuracy(folder, options):
     """Five folds of two tables that scikit-learn ships. Both models get the same rows."""
     rows = []
+    torch.set_num_threads(1)  # The models are too small to gain from more.
+    threadpool_limits(1)
     for load in (datasets.load_breast_cancer, datasets.load_digits):
         frame, scores = load(as_frame=True).frame, []
         frame.to_csv(folder / "public.csv", index=False)
