@@ -70,7 +70,7 @@ class Augmentation(Configured, ABC):
             rng: The source of every draw. Left out, `torch.manual_seed` governs.
         """
         self.check(x)
-        if _is_plain_label(y):
+        if is_plain_label(y):
             return self.apply(x, y, generator(rng))
         fields = self._on_checked_images(Fields.of(x, y), rng)
         return fields.x, fields.y
@@ -172,7 +172,7 @@ class FieldAugmentation(Augmentation):
         return fields.change("mask", as_images, self.change_masks, drawn)
 
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        if _is_plain_label(y) and not self.mixes_labels:
+        if is_plain_label(y) and not self.mixes_labels:
             return self.change_images(x, self.draw(x, rng)), y
         fields = self._draw_and_change(Fields.of(x, y), rng)
         return fields.x, fields.y
@@ -219,7 +219,7 @@ class FieldAugmentation(Augmentation):
         return None
 
 
-def _is_plain_label(y: Any) -> bool:
+def is_plain_label(y: Any) -> bool:
     """Such a `y` lies nowhere on the image. Skipping `Fields` for it shows on small batches."""
     return y is None or (isinstance(y, Tensor) and y.ndim < 3)
 

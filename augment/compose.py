@@ -12,7 +12,7 @@ from typing import Self, cast
 import numpy as np
 from torch import Tensor
 
-from augment.base import Augmentation, Batch
+from augment.base import Augmentation, Batch, is_plain_label
 from augment.checks import AugmentError, as_list, checks
 from augment.cutout import Cutout
 from augment.erasing import RandomErasing
@@ -65,16 +65,27 @@ class Group(Augmentation):
             op.check_field(name, fields)
 
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
-        fields = self._apply_steps(Fields.of(x, y), rng)
+        steps = self.steps(len(x), rng)
+        if (
+            is_plain_label(y)
+            and not self.mixes_labels
+            and not any(map(_works_with_normalize, steps))
+        ):
+            for op in steps:  # Skipping `Fields` shows on small batches.
+                x, y = op.apply(x, y, rng)
+            return x, y
+        fields = self._apply_steps(steps, Fields.of(x, y), rng)
         return fields.x, fields.y
 
     def apply_to_fields(self, fields: Fields, rng: np.random.Generator) -> Fields:
         if type(self).apply is not Group.apply:  # A user's subclass has its own.
             return super().apply_to_fields(fields, rng)
-        return self._apply_steps(fields, rng)
+        return self._apply_steps(self.steps(len(fields.x), rng), fields, rng)
 
-    def _apply_steps(self, fields: Fields, rng: np.random.Generator) -> Fields:
-        waiting = deque(_in_order(self.steps(len(fields.x), rng)))
+    def _apply_steps(
+        self, steps: list[Augmentation], fields: Fields, rng: np.random.Generator
+    ) -> Fields:
+        waiting = deque(_in_order(steps))
         is_own_copy = False  # Whether the images come straight from a Normalize.
         # Labels wait for the last of several mixes, as a later one may cover an earlier one's box.
         patches: Patches | None = None
@@ -106,6 +117,10 @@ class Group(Augmentation):
         other = copy.copy(self)
         other.ops = ops
         return other
+
+
+def _works_with_normalize(op: Augmentation) -> bool:
+    return op.follows_normalize or type(op) is Cutout
 
 
 def _in_order(steps: list[Augmentation]) -> list[Augmentation]:

@@ -4,6 +4,7 @@ import pickle
 import shutil
 from collections import Counter
 
+import jsonargparse
 import lightning as L
 import numpy as np
 import pytest
@@ -218,7 +219,8 @@ def test_settings_that_cannot_work_are_refused_by_name(root, options, message):
 def test_the_image_size_changes_between_epochs_and_resumes_exactly(root, tmp_path):
     sizes = [16, 8, 12, 24]
     saver = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=5)
-    model, dm = Recorder(sizes), make(root, val=root)
+    workers = {"num_workers": 1, "worker_type": "process", "persistent_workers": True}
+    model, dm = Recorder(sizes), make(root, val=root, **workers)
     means = dm.mean
     quiet_trainer(max_epochs=4, callbacks=[saver], enable_checkpointing=True).fit(model, dm)
     assert [x.shape[-1] for x in model.seen] == [16, 16, 8, 8, 12, 12, 24, 24]
@@ -245,3 +247,25 @@ def test_random_erasing_acts_after_normalisation(root, place):
     x, _ = next(iter(make(root, normalize="imagenet", **options).train_dataloader()))
     x = x if place == "augment" else x[0]
     assert (x == 0).all(1).flatten(1).any(1).all()
+
+
+def test_views_come_from_yaml_and_go_with_extras(root):
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(ImageFolderDataModule, "data")
+    config = parser.parse_string(
+        f"""
+        data:
+          root: {root}
+          image_size: 16
+          extras: [index]
+          repeats: 2
+          views:
+            - augment: [RandAugment, {{class_path: Solarize, init_args: {{p: 1}}}}]
+            - {{size: 8, crop_scale: [0.1, 0.3], count: 2}}
+        """
+    )
+    dm = parser.instantiate(parser.parse_string(parser.dump(config))).data
+    assert dm.views[0].augment == [A.RandAugment(), A.Solarize(p=1)]
+    x, y, extras = next(iter(dm.train_dataloader()))
+    assert [view.shape[-1] for view in x] == [16, 8, 8]
+    assert len(y) == len(extras["index"]) == 2 * len(extras["index"].unique())
