@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.images.masks import rotation
-from datamodules.images.masks.labels import Strays
+from datamodules.images.masks.labels import LabelledMasks, Strays
 from datamodules.images.masks.originals import MaskListing, MaskOriginals
 from datamodules.images.masks.store import BROKEN, ENCODED, MISSING, UNAVAILABLE, MaskStore
 from datamodules.images.splits import ANNOTATED_SPLITS, PhotoSplitter
@@ -17,6 +17,7 @@ MASK_SIZE, STRAY_VALUES, EXIF_ROTATION = "mask size", "stray values", "exif rota
 
 _CHECK_MASKS = "Check the masks, or say which they are with masks=."
 _SHAPE_TOLERANCE = 0.02
+_LEAST_IOU_OF_LIKE_MASKS, _COMPARED_SHAPE = 0.7, (256, 256)
 _ROTATIONS = {
     rotation.TURNED: "its mask did not follow its EXIF rotation, and was turned to match",
     rotation.PROBABLY_TURNED: "its mask fits better once turned by its EXIF rotation, and was",
@@ -111,6 +112,24 @@ class MaskCleaner:
                 self.splitter.report.add(
                     kind, action, split, names, reasons, scores=own, rows=found
                 )
+
+
+def mask_identities(splitter: PhotoSplitter, masks: LabelledMasks) -> np.ndarray:
+    """A number for each mask, equal among copies of an image whose masks say the same.
+
+    Nobody draws the same outline twice, so masks that overlap well are no conflict.
+    """
+    hashes, rows = masks.store.records["hash"].copy(), splitter.rows.get("train", np.empty(0, int))
+    copies = splitter.cleaner.identities[rows]
+    _, firsts, groups = np.unique(copies, return_index=True, return_inverse=True)
+    originals = rows[firsts[groups]]
+    differs = hashes[rows] != hashes[originals]
+    for row, first in zip(rows[differs].tolist(), originals[differs].tolist(), strict=True):
+        own, other = (masks.whole(one, _COMPARED_SHAPE) for one in (row, first))
+        regions = ((own == label, other == label) for label in np.union1d(own, other))
+        if all((a & b).sum() >= _LEAST_IOU_OF_LIKE_MASKS * (a | b).sum() for a, b in regions):
+            hashes[row] = hashes[first]
+    return hashes
 
 
 def _by_row(is_found: np.ndarray, reason: Callable[[int], str]) -> dict[int, str]:

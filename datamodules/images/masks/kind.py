@@ -133,9 +133,10 @@ class Segmentation(Kind):
         splitter = self.photos.open(listing.images, context)
         cleaner = cleaning.MaskCleaner(splitter, listing, listing.masks, store, strays)
         cleaner.drop_unusable()
-        amounts, hashes = masks.amounts(len(context.classes)), store.records["hash"]
+        amounts = masks.amounts(len(context.classes))
         rarest = amounts.rarest(splitter.rows.get("train", np.empty(0, np.int64)))
-        splits = splitter.splits(masks, hashes.tobytes() + masks.labels.tobytes(), rarest, hashes)
+        content = store.records["hash"].tobytes() + masks.labels.tobytes()
+        splits = splitter.splits(masks, content, rarest, cleaning.mask_identities(splitter, masks))
         cleaner.flag_mended()
         return {name: replace(split, amounts=amounts) for name, split in splits.items()}
 

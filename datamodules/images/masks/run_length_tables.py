@@ -38,6 +38,7 @@ RunOrder = Literal["columns", "rows"]
 SUFFIXES = (".csv", ".tsv", ".csv.gz")
 _RUNS_COLUMN = re.compile(r"mask|segment|rle|encod|runlength|annotation|^runs$|^pixels$")
 _RUNS = re.compile(r"\s*\d+\s+\d+(?:\s+\d+\s+\d+)*\s*")
+_NO_RUNS = ("-1", "0", "0 0", "1 0")
 _KNOWN_COLUMNS = (*IMAGE_NAMES, "EncodedPixels", "rle", "rle_mask", "segmentation")
 _CLASS_COLUMNS = ("class_id", "category_id", "class_name", *LABEL_NAMES)
 _NAME_AND_CLASS = re.compile(r"(.+\.(?:jpe?g|png|tiff?|bmp))_(.+)", re.IGNORECASE)
@@ -50,6 +51,7 @@ class _Object(NamedTuple):
     line: int
     label: str
     runs: str
+    first_pixel: int
 
 
 @dataclass
@@ -76,9 +78,8 @@ def _decode(found: _Object, shape: tuple[int, int], order: RunOrder) -> np.ndarr
     if len(numbers) % 2 or not all(map(str.isdecimal, numbers)) or max(map(len, numbers)) > 12:
         raise Unreadable(f"line {found.line}: its runs are not pairs of whole numbers")
     starts, lengths = np.array(numbers, np.int64).reshape(-1, 2).T
-    if starts.min() > 0:  # A table that counts from 0 shows it by a run that starts there.
-        starts = starts - 1
-    if (starts + lengths).max() > size:
+    starts -= found.first_pixel
+    if starts.min() < 0 or (starts + lengths).max() > size:
         raise Unreadable(f"line {found.line}: its runs go past the image's {size:,} pixels")
     changes = np.zeros(size + 1, np.int32)
     np.add.at(changes, starts, 1)
@@ -136,7 +137,10 @@ def _read_objects(
     records = list(read_table(path, _KNOWN_COLUMNS).records())
     names = dict.fromkeys(name for _, record in records for name in record)
     columns = {name: [record.get(name, "") for _, record in records] for name in ledger.open(names)}
-    runs = [cell_text(cell).removeprefix("-1") for cell in columns.pop(_runs_column(columns, path))]
+    cells = map(cell_text, columns.pop(_runs_column(columns, path)))
+    runs = ["" if cell in _NO_RUNS else cell for cell in cells]
+    # A table that counts its pixels from 0 shows it by a run that starts there.
+    first_pixel = 0 if any(cell.startswith("0 ") for cell in runs) else 1
     labels = _take_labels(columns, options, listing, path)
 
     split = split_mentioned(os.path.basename(path))
@@ -168,7 +172,8 @@ def _read_objects(
             strays.append(f"{path}, line {line}")
             continue
         row = rows[0]
-        objects[row].append(_Object(path, line, labels[at] or (runs[at] and FOREGROUND), runs[at]))
+        label = labels[at] or (FOREGROUND if runs[at] else "")
+        objects[row].append(_Object(path, line, label, runs[at], first_pixel))
         if listing.splits[row] == "train":
             listing.splits[row] = splits[at] or split or "train"
         if groups and listing.groups:

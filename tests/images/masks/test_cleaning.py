@@ -18,8 +18,9 @@ def test_each_fault_costs_only_its_image(tmp_path):
     put(masks / "4.png", Image.open(masks / "4.png").resize((128, 96), Image.Resampling.NEAREST))
     put(masks / "5.png", picture(0, 48, 64))
     shutil.copy(images / "6.png", images / "7.png")
-    for folder in (images, masks):
-        shutil.copy(folder / "8.png", folder / "9.png")
+    put(masks / "7.png", Image.open(masks / "6.png").rotate(180))
+    shutil.copy(images / "8.png", images / "9.png")
+    put(masks / "9.png", Image.fromarray(np.roll(Image.open(masks / "8.png"), 1)))
     data = plain(tmp_path)
     assert issues(data, "dropped").keys() == {
         *(("0.png", "no mask"), ("2.png", "broken mask"), ("3.png", "mask size")),
