@@ -1,6 +1,6 @@
 """Preference pairs beside TRL's DPOTrainer: from a file to the first batch, and two epochs of DPO.
 
-    DATAMODULES_TEST_DATA=... python -m benchmarks.preference [--megabytes 12] [--pairs 8]
+    DATAMODULES_TEST_DATA=... python -m benchmarks.preference [--megabytes 8] [--pairs 4]
 
 By default a small Llama with random weights is trained. Its vocabulary is small too, so that the
 output layer has about the share of the work that it has in a real model. `--model` names another.
@@ -184,10 +184,10 @@ def compare_training(pairs, model, count, is_mixed, measure):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=float, default=12, help="0 skips preparing.")
-    parser.add_argument("--pairs", type=int, default=8, help="0 skips training.")
+    parser.add_argument("--megabytes", type=float, default=8, help="0 skips preparing.")
+    parser.add_argument("--pairs", type=int, default=4, help="0 skips training.")
     parser.add_argument("--model", help="A Hub name or folder, in place of the small Llama.")
-    parser.add_argument("--float32", action="store_true", help="In place of bf16-mixed.")
+    parser.add_argument("--bf16", action="store_true", help="Mixed precision, if the CPU has it.")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--cpu_time", action="store_true", help="For a busy machine.")
     options = parser.parse_args()
@@ -204,7 +204,7 @@ def main():
             compare_preparing(pairs, tokenizer, small, Path(name), options.megabytes, measure)
         if options.pairs:
             model = options.model or small
-            compare_training(pairs, model, options.pairs, not options.float32, measure)
+            compare_training(pairs, model, options.pairs, options.bf16, measure)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ class ArgumentGroup:
     """Annotated attributes with defaults, described under "Args:" in the class's docstring."""
 
     declared_arguments: ClassVar[dict[str, Parameter]] = {}
+    # A class's own arguments come before its groups', except those that follow another here.
+    placed_after: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -76,6 +78,9 @@ def declare(cls: Any, construct: Callable[..., None]) -> None:
             parameters |= {n: p for n, p in group.declared_arguments.items() if n not in parameters}
             descriptions = _descriptions(group) | descriptions
     ordered = sorted(parameters.values(), key=lambda parameter: parameter.kind)
+    for name, earlier in cls.placed_after.items():
+        ordered.remove(parameters[name])
+        ordered.insert(ordered.index(parameters[earlier]) + 1, parameters[name])
     signature = inspect.Signature([Parameter("self", Parameter.POSITIONAL_OR_KEYWORD), *ordered])
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

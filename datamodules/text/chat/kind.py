@@ -1,11 +1,10 @@
 """Chats as a kind of data."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, ClassVar, get_args
 
 import numpy as np
@@ -32,6 +31,7 @@ from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin, find_origins, refuse_missing
 from datamodules.text.chat.accounts import combined, refuse_absent_columns, refuse_held_out_rows
+from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.cleaning import Variants
 from datamodules.text.chat.clock import template_date
 from datamodules.text.chat.conversion import converted
@@ -76,55 +76,41 @@ class Chats(Kind):
 
     def __init__(
         self,
-        data: Any,
-        tokenizer: Any,
-        max_length: int,
-        packing: bool,
-        train_on: TrainOn,
-        clean: bool,
-        chat_template: str | Path | None,
-        chat_template_kwargs: dict[str, Any] | None,
-        val: Any,
-        test: Any,
-        weights: list[float] | None,
-        columns: dict[str, str] | None,
-        roles: dict[str, str | None] | None,
-        overlong: Overlong,
-        max_lost: float,
-        augment: list[TextAugmentation] | None,
-        variants: int,
-        convert: Callable[[Any], Any] | None,
+        given: ChatArguments,
         text: TextArguments,
-        add_tokens: bool = True,
+        train_on: TrainOn = "assistant",
+        augment: list[TextAugmentation] | None = None,
+        variants: int = 1,
     ) -> None:
         self.review = TextReview(text, _PICTURE_THRESHOLDS)
-        self.max_length = checks.whole_number("max_length", max_length, least=2)
-        self.packing = checks.switch("packing", packing)
+        self.max_length = checks.whole_number("max_length", given.max_length, least=2)
+        self.packing = checks.switch("packing", given.packing)
         self.train_on = checks.one_of("train_on", train_on, get_args(TrainOn))
-        self.clean = checks.switch("clean", clean)
-        self.overlong = checks.one_of("overlong", overlong, get_args(Overlong))
-        self.max_lost = checks.number("max_lost", max_lost)
+        self.clean = checks.switch("clean", given.clean)
+        self.overlong = checks.one_of("overlong", given.overlong, get_args(Overlong))
+        self.max_lost = checks.number("max_lost", given.max_lost)
         self.variants = checks.whole_number("variants", variants)
         self.augment = _text_augmentations(augment)
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise DataError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
-        self.chat_template_kwargs = dict(chat_template_kwargs or {})
-        self._data, self._evaluation_data = data, {"val": val, "test": test}
-        self._mixture = Mixture(data, weights)
-        checks.switch("add_tokens", add_tokens)
+        if not isinstance(given.chat_template_kwargs, Mapping | None):
+            found = given.chat_template_kwargs
+            raise DataError(f"chat_template_kwargs must be a dict, not {found!r}.")
+        self.chat_template_kwargs = dict(given.chat_template_kwargs or {})
+        self._data, self._evaluation_data = given.data, {"val": given.val, "test": given.test}
+        self._mixture = Mixture(given.data, given.weights)
+        checks.switch("add_tokens", given.add_tokens)
         self.vocabulary = ChatVocabulary(
-            tokenizer, chat_template, self.chat_template_kwargs, add_tokens
+            given.tokenizer, given.chat_template, self.chat_template_kwargs, given.add_tokens
         )
-        self._columns = checked_columns({} if columns is None else columns)
-        self._roles = checked_roles({} if roles is None else roles)
-        if convert is not None and not callable(convert):
-            raise DataError(f"convert must be a function of one row, not {convert!r}.")
-        self._convert = convert
+        self._columns = checked_columns({} if given.columns is None else given.columns)
+        self._roles = checked_roles({} if given.roles is None else given.roles)
+        if given.convert is not None and not callable(given.convert):
+            raise DataError(f"convert must be a function of one row, not {given.convert!r}.")
+        self._convert = given.convert
         self._packed: dict[Split, PackedChats] = {}
         self._stop_tokens: list[str] = []
         self._pictures: Any = None
         self._training_origins: list[Origin] = []
-        for source in (data, val, test):
+        for source in (given.data, given.val, given.test):
             refuse_missing(source)
 
     @property

@@ -1,18 +1,14 @@
 """Preference pairs as a kind of data."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-from datamodules.common import checks
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Prepared
 from datamodules.preparing.split_data import Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.kind import Chats
-from datamodules.text.chat.tokens import Overlong
 from datamodules.text.preference.findings import (
     CONTRADICTORY,
     LENGTH_BIAS,
@@ -35,48 +31,10 @@ class Pairs(Chats):
     store_type = PairStore
     takes_pictures = False
 
-    def __init__(
-        self,
-        data: Any,
-        tokenizer: Any,
-        max_length: int,
-        packing: bool,
-        clean: bool,
-        chat_template: str | Path | None,
-        chat_template_kwargs: dict[str, Any] | None,
-        val: Any,
-        test: Any,
-        weights: list[float] | None,
-        columns: dict[str, str] | None,
-        roles: dict[str, str | None] | None,
-        overlong: Overlong,
-        max_lost: float,
-        convert: Callable[[Any], Any] | None,
-        text: TextArguments,
-    ) -> None:
+    def __init__(self, given: ChatArguments, text: TextArguments) -> None:
+        super().__init__(given, text)
         # Pairs are packed a batch at a time, so they need none of the chats' packed rows.
-        self.packs_batches = checks.switch("packing", packing)
-        super().__init__(
-            data=data,
-            tokenizer=tokenizer,
-            max_length=max_length,
-            packing=False,
-            train_on="assistant",
-            clean=clean,
-            chat_template=chat_template,
-            chat_template_kwargs=chat_template_kwargs,
-            val=val,
-            test=test,
-            weights=weights,
-            columns=columns,
-            roles=roles,
-            overlong=overlong,
-            max_lost=max_lost,
-            augment=None,
-            variants=1,
-            convert=convert,
-            text=text,
-        )
+        self.packs_batches, self.packing = self.packing, False
 
     def open(self, context: Context) -> Splits:
         splits = {

@@ -1,5 +1,6 @@
 """Pairs in every shape give the same masks, and bad ones are dropped by name."""
 
+import inspect
 import json
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import trl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules import DataError
+from datamodules import ChatSFTDataModule, DataError
 from tests.text.preference.support import dropped, module, numbered_pairs, pair, shown
 from tests.text.support import chat, make_tokenizer, sequences
 
@@ -175,3 +176,9 @@ def test_real_pairs_are_read_and_unpaired_replies_are_refused(real_data):
     assert data.report.counts["train"] >= 295
     with pytest.raises(DataError, match="ChatSFTDataModule"):
         module(real_data / "preference/kto_en_demo.json").prepare_data()
+
+
+def test_sharing_arguments_with_pairs_keeps_the_chats_own_in_their_places():
+    names = list(inspect.signature(ChatSFTDataModule).parameters)
+    assert names[:6] == ["data", "tokenizer", "max_length", "packing", "train_on", "clean"]
+    assert names[13:17] == ["overlong", "max_lost", "augment", "variants"]
