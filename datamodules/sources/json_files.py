@@ -150,12 +150,11 @@ def _document_rows(file: IO[str], path: File) -> Iterator[tuple[int, bytes]]:
         try:
             end = _skip_value(text, position)[1]
         except (ValueError, RecursionError) as error:
-            is_oversized = len(text) - position > MAX_ROW_BYTES
-            if (
-                isinstance(error, ValueError)
-                and not is_oversized
-                and (more := file.read(CHUNK_BYTES))
-            ):
+            held = len(text) - position
+            may_go_on = isinstance(error, ValueError) and held <= MAX_ROW_BYTES
+            # Doubling what is held keeps a long row from being parsed over and over.
+            wanted = max(CHUNK_BYTES, min(held, MAX_ROW_BYTES - held))
+            if may_go_on and (more := file.read(wanted)):
                 text, position, counted = text[position:] + more, 0, 0
                 continue
             if not array and position == len(text):
