@@ -26,9 +26,13 @@ class Classifier(L.LightningModule):
         multi_label: Labels are rows of zeros and ones, and classes do not exclude each other.
         label_smoothing: The share of each label that is spread over all classes in training.
         weighted_loss: Weigh the training loss by the DataModule's `class_weights`.
+
+    Attributes:
+        predicts_probabilities: `predict_step` also gives every class's probability.
     """
 
     class_weights: Tensor | None
+    predicts_probabilities = False
 
     def __init__(
         self,
@@ -73,12 +77,15 @@ class Classifier(L.LightningModule):
     def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
         x, index = batch
         logits = self.evaluation_logits(x).float()
+        chances = logits.sigmoid() if self.multi_label else logits.softmax(1)
         if self.multi_label:
-            chances = logits.sigmoid()
-            least_sure = torch.maximum(chances, 1 - chances).amin(1)
-            return {"index": index, "class": chances > 0.5, "confidence": least_sure}
-        confidence, label = logits.softmax(1).max(1)
-        return {"index": index, "class": label, "confidence": confidence}
+            confidence, label = torch.maximum(chances, 1 - chances).amin(1), chances > 0.5
+        else:
+            confidence, label = chances.max(1)
+        columns = {"index": index, "class": label, "confidence": confidence}
+        if self.predicts_probabilities:
+            columns["probability"] = chances
+        return columns
 
     @property
     def _datamodule(self) -> Any:
@@ -109,6 +116,8 @@ class Classifier(L.LightningModule):
         loss = self._summed_loss(logits, y) / len(y)
         self.log(f"{split}_loss", loss, batch_size=len(y), sync_dist=True)
         predicted = (logits > 0).long() if self.multi_label else logits.argmax(1)
+        if y.ndim == 2:  # A soft label counts as its likeliest class, or classes.
+            y = y > 0.5 if self.multi_label else y.argmax(1)
         for metric in self.metrics[split].children():
             metric.update(predicted, y.long())  # type: ignore[operator]
 

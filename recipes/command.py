@@ -12,6 +12,7 @@ usage: datamodules COMMAND [options]
   validate  Score a checkpoint on the validation data
   test      Score a checkpoint on the test data
   predict   Write a checkpoint's predictions as CSV
+  export    Write an image classifier in a form that timm alone loads
   prepare   Scan, clean and cache the data
   inspect   Show what the data holds and what is wrong with it
   tune      Find the best loader settings, and write them as a config
@@ -21,7 +22,11 @@ usage: datamodules COMMAND [options]
   datamodules fit --help
   datamodules fit --data.help ImageFolderDataModule
 """
-_OWN_MODULES = {"demo": "recipes.command_line.demo", "cache": "recipes.command_line.cache_command"}
+_OWN_MODULES = {
+    "demo": "recipes.command_line.demo",
+    "cache": "recipes.command_line.cache_command",
+    "export": "recipes.command_line.export",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

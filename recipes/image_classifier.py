@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from recipes.classifier import Classifier
 from recipes.muon import FilterMuon
+from recipes.regressor import ClassifierOrRegressor
 from recipes.schedule import Decay, with_schedule
 from recipes.small_net import SmallNet
 
@@ -20,8 +20,8 @@ SMALL = "small"
 _BIAS_RATIO, _HEAD_RATIO = 0.125, 1.25
 
 
-class ImageClassifier(Classifier):
-    """Trains with warm-up and then decay, and reports accuracy and each class's recall.
+class ImageClassifier(ClassifierOrRegressor):
+    """Trains with warm-up and then decay, and reports accuracy and recall, or regression's errors.
 
     Args:
         num_classes: The number of outputs. The command line takes it from the data.
@@ -39,6 +39,11 @@ class ImageClassifier(Classifier):
             two one-pixel shifts ("shift").
         in_channels: The images' channels. The command line takes it from the data.
         multi_label: An image can have several classes. The command line takes it from the data.
+        task: Whether the labels are classes or values. Likewise.
+        num_outputs: The number of values to regress on, in place of `num_classes`. Likewise.
+        ema: Evaluate, predict and export with a moving average of the weights that has this
+            decay, such as 0.9998. The decay starts lower, so short runs work too. 0 for none.
+        drop_path: The rate of stochastic depth, in a timm model that has it.
     """
 
     def __init__(
@@ -56,8 +61,13 @@ class ImageClassifier(Classifier):
         tta: Literal["none", "flip", "shift"] = "none",
         in_channels: int | None = None,
         multi_label: bool | None = None,
+        task: Literal["classification", "regression"] | None = None,
+        num_outputs: int | None = None,
+        ema: float = 0.0,
+        drop_path: float = 0.0,
     ) -> None:
-        super().__init__(num_classes, bool(multi_label), label_smoothing, weighted_loss)
+        width = num_outputs or num_classes
+        super().__init__(width, task, bool(multi_label), label_smoothing, weighted_loss)
         self.save_hyperparameters()
         self.lr = checks.number("lr", (0.08 if network == SMALL else 1e-3) if lr is None else lr)
         self.weight_decay = checks.number("weight_decay", weight_decay)
@@ -66,39 +76,75 @@ class ImageClassifier(Classifier):
         self.tta = checks.one_of("tta", tta, ("none", "flip", "shift"))
         if network == SMALL and pretrained:
             raise DataError("The small network has no pretrained weights: name a timm network.")
+        if checks.number("drop_path", drop_path, below=1) and network == SMALL:
+            raise DataError("The small network has no drop_path: name a timm network.")
         if not widths or min(widths) < 1:
             raise DataError(f"widths must be a list of channel counts, not {widths!r}.")
         self.net: nn.Module = (
-            SmallNet(num_classes, in_channels or 3, widths)
+            SmallNet(width, in_channels or 3, widths)
             if network == SMALL
-            else _timm_network(network, pretrained, num_classes, in_channels or 3)
+            else _timm_network(network, pretrained, width, in_channels or 3, drop_path)
         )
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # As a part of the module, the average is saved and restored with the weights.
+        self.average = (
+            _moving_average(self.net, ema) if checks.number("ema", ema, below=1) else None
+        )
 
     @property
     def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
         """The mean and std that the pretrained weights expect."""
         config: Any = getattr(self.net, "pretrained_cfg", None)
-        return (config["mean"], config["std"]) if self.hparams["pretrained"] else None
+        has_colours = self.hparams["in_channels"] in (None, 1, 3)  # Other bands keep their own.
+        if not self.hparams["pretrained"] or not has_colours:
+            return None
+        return config["mean"], config["std"]
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def pretrained_view(self) -> dict[str, Any]:
+        """The `crop_pct` and `interpolation` that the pretrained weights were evaluated with."""
+        if not self.hparams["pretrained"]:
+            return {}
+        config: Any = self.net.pretrained_cfg
+        view = {"crop_pct": min(config["crop_pct"], 1.0), "interpolation": config["interpolation"]}
+        if config["interpolation"] != "bilinear":
+            view["interpolation"] = "bicubic"  # It is also the nearest to Lanczos.
+        return view
+
+    @property
+    def evaluated_net(self) -> nn.Module:
+        return self.net if self.average is None else self.average.module
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        for name in ("extras", "views"):
+            if getattr(self._datamodule, name, None) and (name == "extras" or stage == "fit"):
+                raise DataError(f"ImageClassifier takes one image alone. Leave {name} out.")
+
+    def outputs(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
             raise DataError(f"The model needs normalised images, not {x.dtype}. Set normalize.")
-        return self.net(x)
+        return self.net(x) if self.training else self.evaluated_net(x)
 
     def evaluation_logits(self, x: Tensor) -> Tensor:
+        plain = super().evaluation_logits
         if self.tta == "none":
-            return self(x)
+            return plain(x)
         views = [x]
         if self.tta == "shift":
             padded = F.pad(x, (1, 1, 1, 1), mode="reflect")
             views += [padded[..., :-2, :-2], padded[..., 2:, 2:]]
-        logits = [(self(view).float() + self(view.flip(3))) / 2 for view in views]
+        logits = [(plain(view).float() + plain(view.flip(3))) / 2 for view in views]
         return (logits[0] + torch.stack(logits[1:] or logits).mean(0)) / 2
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if isinstance(self.net, SmallNet) and self.global_step == 0 and batch_idx == 0:
             self.net.fit_whitening(batch[0])
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
+        super().optimizer_step(*arguments, **options)
+        if self.average is not None:
+            self.average.update(self.net, self.global_step)
 
     def configure_optimizers(self) -> Any:
         learned = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
@@ -122,13 +168,25 @@ class ImageClassifier(Classifier):
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["pretrained"] = False
 
 
-def _timm_network(name: str, pretrained: bool, num_classes: int, in_channels: int) -> nn.Module:
+def _moving_average(network: nn.Module, decay: float) -> Any:
+    from timm.utils import ModelEmaV3
+
+    # Lightning warns of any module that is not in training mode when a run starts.
+    return ModelEmaV3(network, decay, use_warmup=True).requires_grad_(False).train()
+
+
+def _timm_network(
+    name: str, pretrained: bool, num_classes: int, in_channels: int, drop_path: float
+) -> nn.Module:
     import timm
 
     name = name.removeprefix("timm/")
     if ":" not in name and not timm.is_model(name):
         raise DataError(f"network must be 'small' or one of timm.list_models(), not {name!r}.")
-    network = timm.create_model(name, pretrained, num_classes=num_classes, in_chans=in_channels)
+    options: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}
+    network = timm.create_model(
+        name, pretrained, num_classes=num_classes, in_chans=in_channels, **options
+    )
     patches: Any = getattr(network, "patch_embed", None)
     if getattr(patches, "strict_img_size", False) and (size := getattr(patches, "img_size", None)):
         patches.register_forward_pre_hook(partial(_refuse_other_size, name, tuple(size)))

@@ -1,23 +1,19 @@
 """A multilayer perceptron for arrays, tables and windows: classification or regression."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.tables.encoding import CODES
-from recipes.classifier import Classifier
-from recipes.command_line.accumulation import loss_divisor
+from recipes.regressor import ClassifierOrRegressor
 from recipes.schedule import Decay, with_schedule
 
 
-class MLP(Classifier):
+class MLP(ClassifierOrRegressor):
     """Flattens each sample. It reports accuracy and recall, or RMSE, MAE and R squared.
 
     Regression learns standardised targets, and predicts in the targets' own units.
@@ -40,9 +36,6 @@ class MLP(Classifier):
         embedding_size: The most values that stand for one code.
     """
 
-    target_center: Tensor
-    target_scale: Tensor
-
     def __init__(
         self,
         num_features: int,
@@ -63,11 +56,8 @@ class MLP(Classifier):
     ) -> None:
         if not num_outputs:
             raise DataError("The MLP needs labels that are classes or regression targets.")
-        super().__init__(num_outputs, bool(multi_label), label_smoothing, weighted_loss)
+        super().__init__(num_outputs, task, bool(multi_label), label_smoothing, weighted_loss)
         self.save_hyperparameters()
-        self.regresses = (
-            checks.one_of("task", task, ("classification", "regression")) == "regression"
-        )
         self.lr, self.weight_decay = (
             checks.number("lr", lr),
             checks.number("weight_decay", weight_decay),
@@ -90,44 +80,15 @@ class MLP(Classifier):
             self.net.extend([nn.GELU(), nn.Dropout(dropout)])
             width = size
         self.net.append(nn.Linear(width, num_outputs))
-        if self.regresses:
-            self.register_buffer("target_center", torch.zeros(num_outputs))
-            self.register_buffer("target_scale", torch.ones(num_outputs))
-            self.metrics = nn.ModuleDict({split: _regression_metrics() for split in self.metrics})
-
-    def forward(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
-        """Logits, or predicted targets of shape (batch, num_outputs)."""
-        outputs = self._outputs(x)
-        return (
-            outputs.float() * self.target_scale + self.target_center if self.regresses else outputs
-        )
-
-    def setup(self, stage: str) -> None:
-        # A checkpoint is restored after this, and then has the last word.
-        if self.regresses and stage == "fit" and hasattr(self._datamodule, "measure_targets"):
-            scaler = self._datamodule.measure_targets()
-            # The steps of a horizon share their statistics.
-            self.target_center.view(-1, scaler.center.size)[:] = torch.tensor(scaler.center.ravel())
-            self.target_scale.view(-1, scaler.scale.size)[:] = torch.tensor(scaler.scale.ravel())
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        x, y = self._pair(batch)
-        if not self.regresses:
-            return super().training_step((x, y), batch_idx)
-        summed = F.mse_loss(self._outputs(x).float(), self._standardised(y)) * len(y)
-        self._train_loss.log(self, batch_idx, summed, len(y))
-        return summed / loss_divisor(self.trainer, batch_idx, len(y))
+        return super().training_step(self._pair(batch), batch_idx)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("val", *self._pair(batch))
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self._evaluate("test", *self._pair(batch))
-
-    def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[str, Tensor]:
-        if not self.regresses:
-            return super().predict_step(batch, batch_idx)
-        return {"index": batch[1], "prediction": self(batch[0])}
 
     def configure_optimizers(self) -> Any:
         groups: list[dict[str, Any]] = [
@@ -145,37 +106,10 @@ class MLP(Classifier):
             raise DataError("This data has no labels to score. Give labels, or use predict.")
         return {name: values for name, values in batch.items() if name != key}, batch[key]
 
-    def _outputs(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
+    def outputs(self, x: Tensor | Mapping[str, Tensor]) -> Tensor:
         if len(self.embeddings) and isinstance(x, Mapping):
             embedded = [table(x[CODES][..., at]) for at, table in enumerate(self.embeddings)]
             x = {**x, CODES: torch.cat(embedded, -1)}
         pieces = [x[key] for key in sorted(x)] if isinstance(x, Mapping) else [x]
         flat = [piece.unsqueeze(-1).flatten(1).to(self.dtype) for piece in pieces]
         return self.net(flat[0] if len(flat) == 1 else torch.cat(flat, 1))
-
-    def _standardised(self, y: Tensor) -> Tensor:
-        return (y.reshape(len(y), -1).float() - self.target_center) / self.target_scale
-
-    def _evaluate(self, split: str, x: Tensor, y: Tensor) -> None:
-        if not self.regresses:
-            return super()._evaluate(split, x, y)
-        outputs, targets = self._outputs(x).float(), self._standardised(y)
-        self.log(f"{split}_loss", F.mse_loss(outputs, targets), batch_size=len(y), sync_dist=True)
-        for name, metric in self.metrics[split].named_children():
-            # No metric depends on the center, and leaving it out spares float32's digits.
-            unit = 1 if name == "r2" else self.target_scale
-            metric.update(outputs * unit, targets * unit)  # type: ignore[operator]
-
-    def _log_metrics(self, split: str) -> None:
-        if not self.regresses:
-            return super()._log_metrics(split)
-        for name, metric in self.metrics[split].named_children():
-            assert isinstance(metric, Metric)
-            with suppress(ValueError):  # R squared needs two samples.
-                self.log(f"{split}_{name}", metric.compute(), prog_bar=True, sync_dist=True)
-            metric.reset()
-
-
-def _regression_metrics() -> nn.ModuleDict:
-    metrics = {"rmse": MeanSquaredError(squared=False), "mae": MeanAbsoluteError(), "r2": R2Score()}
-    return nn.ModuleDict(metrics)

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import lightning as L
 import torch
+from jsonargparse import ActionYesNo
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
@@ -41,6 +42,10 @@ from recipes.command_line.trainer import RecipeTrainer
 DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
+_PREDICT_SWITCHES = {
+    "--probabilities": "Also write every class's probability.",
+    "--append": "Add to the predictions that the file has, such as those of other folds.",
+}
 _PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 # Lightning finds these itself.
 _NAMED_CHECKPOINTS = ("last", "best", "hpc")
@@ -142,6 +147,8 @@ class RecipeCLI(LightningCLI):
                 type=str | None,
                 help="Where to write. By default predictions.csv, or predictions/ for masks.",
             )
+            for name, text in _PREDICT_SWITCHES.items():
+                parser.add_argument(name, action=ActionYesNo, nargs="?", default=False, help=text)
         takes = inspect.signature(self._fixed_model).parameters if self._fixed_model else LINKED
         group = "model.init_args" if self.subclass_mode_model else "model"
         for name in LINKED:
@@ -205,6 +212,9 @@ class RecipeCLI(LightningCLI):
             kind = type(self.model)
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
         self._normalise_for_pretrained_model()
+        self._crop_for_pretrained_model()
+        if self.subcommand == "predict" and self.options.probabilities:
+            self._ask_for_probabilities(self.model)
         if self._saved and isinstance(self.datamodule, BaseDataModule):
             self._adapt_data_to_checkpoint(self.datamodule, self._saved)
 
@@ -218,6 +228,24 @@ class RecipeCLI(LightningCLI):
         else:
             self.datamodule.normalize = check_normalize(scale)
             rank_zero_info(f"Normalising as the pretrained model expects: mean and std {scale}")
+
+    def _crop_for_pretrained_model(self) -> None:
+        """A checkpoint has a view of its own, and so has the user's transform."""
+        given = getattr(self.datamodule, "given_arguments", {})
+        if self.checkpoint or given.get("eval_transform") is not None:
+            return
+        view = dict(getattr(self.model, "pretrained_view", {}))
+        if given.get("resize") not in (None, "crop"):  # The user wants the whole image.
+            view.pop("crop_pct", None)
+        for name, value in view.items():
+            if name in given and given[name] is None:
+                setattr(self.datamodule, name, value)
+                rank_zero_info(f"As the pretrained model expects: {name} {value}")
+
+    def _ask_for_probabilities(self, model: Any) -> None:
+        if not hasattr(model, "predicts_probabilities") or getattr(model, "regresses", False):
+            raise DataError("--probabilities needs one of the recipes' models, with classes.")
+        model.predicts_probabilities = True
 
     def _adapt_data_to_checkpoint(self, data: Any, saved: SavedOptions) -> None:
         # A path that is only spelt otherwise is no change. The data's fingerprint still counts.

@@ -4,10 +4,10 @@ import csv
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import lightning as L
 import torch
@@ -15,12 +15,14 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules.common.outputs import claim_file
-from datamodules.common.plain_text import csv_cell
+from datamodules.common.plain_text import csv_cell, some
+from datamodules.errors import DataError
 
 Columns = dict[str, Any]
 _RECIPES_HEADER = re.compile(
-    rb"(path|item),(class,confidence|(loss,tokens|chosen_reward,rejected_reward)(,reply)?"
-    rb"|prediction|prediction_0(,prediction_\d+)+)\r\n"
+    rb'(path|item),(class,confidence(,"?probability_.*)?'
+    rb"|(loss,tokens|chosen_reward,rejected_reward)(,reply)?"
+    rb'|prediction|"?prediction_.*,"?prediction_.*)\r\n'
 )
 # The user's own model may write any columns, even those of a label file. Its file is known by a
 # digest of the content, in an extended attribute.
@@ -31,9 +33,15 @@ class PredictionWriter(L.Callback):
     """One line an item, in the data's order, from a `predict_step` that returns columns.
 
     The column "index" becomes the item's path or id, and "class" the class's name.
+
+    Args:
+        path: The file to write.
+        inputs: The files that are being read.
+        append: Keep the file's lines for other items.
     """
 
-    def __init__(self, path: str | Path, inputs: Iterable[Path] = ()) -> None:
+    def __init__(self, path: str | Path, inputs: Iterable[Path] = (), append: bool = False) -> None:
+        self.append = append
         self.path = claim_file("out", path, _holds_predictions, inputs)
         self._batches: list[Columns] = []
 
@@ -67,12 +75,28 @@ class PredictionWriter(L.Callback):
                 table[name] = map(csv_cell, [column[at] for at in order.tolist()])
             else:
                 table |= _cells(name, column[order], data)
-        with self.path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-            csv.writer(file).writerows([list(table), *zip(*table.values(), strict=True)])
+        rows: list[Sequence[str]] = list(zip(*table.values(), strict=True))
+        if self.append and self.path.is_file() and self.path.stat().st_size:
+            rows = self._earlier_rows(list(table), {row[0] for row in rows}) + rows
+        with self._open("w") as file:
+            csv.writer(file).writerows([list(table), *rows])
         with suppress(OSError, AttributeError):  # Not every system has extended attributes.
             if self.path.is_file():
                 os.setxattr(self.path, _DIGEST_ATTRIBUTE, _digest(self.path))
         rank_zero_info(f"Wrote {len(index):,} predictions to {self.path}")
+
+    def _open(self, mode: str) -> IO[str]:
+        return self.path.open(mode, newline="", encoding="utf-8", errors="surrogateescape")
+
+    def _earlier_rows(self, header: list[str], replaced: set[str]) -> list[Sequence[str]]:
+        with self._open("r") as file:
+            earlier_header, *rows = csv.reader(file)
+        if earlier_header != header:
+            raise DataError(
+                f"--append cannot add the columns {some(header)} to {self.path}, which has "
+                f"{some(earlier_header)}. Name another file with --out."
+            )
+        return [row for row in rows if row[0] not in replaced]
 
 
 def _on_cpu(column: Any) -> Any:
@@ -109,5 +133,9 @@ def _cells(name: str, column: torch.Tensor, data: Any) -> dict[str, Any]:
         numeric = all(isinstance(label, int | float) for label in data.classes)
         return {name: names if numeric else map(csv_cell, names)}
     values = column.reshape(len(column), -1).T.tolist()
-    names = [name] if len(values) == 1 else [f"{name}_{i}" for i in range(len(values))]
+    parts = {"probability": "classes", "prediction": "target_names"}
+    suffixes = getattr(data, parts[name], ()) if name in parts else ()
+    if len(suffixes) != len(values):
+        suffixes = range(len(values))
+    names = [name] if len(values) == 1 else [f"{name}_{suffix}" for suffix in suffixes]
     return {key: [f"{v:.7g}" for v in row] for key, row in zip(names, values, strict=True)}

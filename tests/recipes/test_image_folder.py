@@ -1,4 +1,5 @@
 import csv
+import json
 import runpy
 import shutil
 import sys
@@ -7,9 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from timm import create_model
+from timm.data import create_transform, resolve_data_config
 
 import recipes
+from recipes.command import main
 from tests.images.photos import picture, put
+from tests.recipes.command_line.support import run, stopped
 
 SCRIPT = str(Path(recipes.__file__).with_name("image_folder.py"))
 COLOURS = {"=red": (220, 30, 30), "blue": (30, 30, 220)}
@@ -95,3 +100,64 @@ def test_a_multi_label_file_trains_a_one_channel_model(recipe):
         rows = list(csv.DictReader(file))
     assert len(rows) == 40
     assert {tag for row in rows for tag in row["class"].split("|")} <= {"a", "b", "c", ""}
+
+
+def predictions(name="predictions.csv"):
+    with open(name, encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def exported_outputs(paths, mode="RGB"):
+    """What timm alone makes of the files, and the names of its outputs."""
+    main(["export"])
+    model = create_model("local-dir:exported", pretrained=True).eval()
+    transform = create_transform(**resolve_data_config(model=model))
+    with torch.no_grad():
+        outputs = model(torch.stack([transform(Image.open(path).convert(mode)) for path in paths]))
+    return outputs, model.pretrained_cfg["label_names"]
+
+
+def test_folds_give_out_of_fold_probabilities_that_the_export_agrees_with(recipe):
+    for fold in range(2):
+        fit(recipe, f"--data.fold={fold}", "--data.num_folds=2", "--trainer.max_epochs=2")
+        recipe("predict", "--data.predict_split=val", "--probabilities", "--append=true")
+    rows = predictions()
+    assert len(rows) == len({row["path"] for row in rows}) == 40
+    logits, classes = exported_outputs([row["path"] for row in rows[20:]])
+    ours = [[float(row[f"probability_{name}"]) for name in classes] for row in rows[20:]]
+    assert torch.allclose(logits.softmax(1), torch.tensor(ours), atol=0.01)
+    view = json.loads(Path("exported/config.json").read_text())["pretrained_cfg"]
+    assert (view["crop_pct"], view["interpolation"]) == (0.95, "bicubic")  # This model's own.
+
+    put(Path("exported/config.json"), "{}")
+    with pytest.raises(SystemExit, match="did not write"):
+        main(["export"])
+
+
+def test_regression_predicts_and_exports_in_the_targets_own_units(recipe):
+    rows = (f"{path},{1000 + 50 * ('blue' in str(path))},-3\n" for path in Path().rglob("*.png"))
+    put(Path("values.csv"), "file,price,offset\n" + "".join(rows))
+    data = ("--data.labels=values.csv", "--data.label_column=[price,offset]", "--data.channels=1")
+    model = ("--model.ema=0.9", "--model.lr=0.01", "--trainer.max_epochs=2")
+    fit(recipe, "--data.task=regression", *data, *model)
+    recipe("predict", "--data.root=photos/blue")
+    rows = predictions()
+    ours = torch.tensor(
+        [[float(row[f"prediction_{n}"]) for n in ("price", "offset")] for row in rows]
+    )
+    assert torch.allclose(ours, torch.tensor([1025.0, -3.0]), atol=60)
+    values, names = exported_outputs([row["path"] for row in rows], "L")
+    assert names == ["price", "offset"]
+    assert torch.allclose(values, ours, atol=1)
+
+
+def test_the_imagenet_config_resumes_with_the_same_moving_average(recipe):
+    config = f"--config={Path(SCRIPT).with_name('imagenet.yaml')}"
+    small = ("--model.network=test_resnet", "--data.image_size=32", "--data.batch_size=12")
+    options = (config, "--data.root=photos", *small, "--effective_batch_size=24")
+    options += ("--trainer.max_epochs=2", "--model.drop_path=0")
+    whole = run("fit", *options, recipe="image_folder").lightning_module
+    checkpoint = stopped(*options, after_steps=5, recipe="image_folder")
+    resumed = run("fit", f"--ckpt_path={checkpoint}", recipe="image_folder").lightning_module
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    assert not torch.equal(whole.evaluated_net.fc.weight, whole.net.fc.weight)
