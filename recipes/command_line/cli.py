@@ -282,8 +282,11 @@ class RecipeCLI(LightningCLI):
         """A model whose predictions are no table brings its own."""
         out, inputs = self.options.out, self._input_paths()
         if hasattr(self.model, "prediction_writer"):
+            if self.options.append:
+                raise DataError("--append needs a model whose predictions are a CSV file.")
             return self.model.prediction_writer(out, inputs)
-        return PredictionWriter("predictions.csv" if out is None else out, inputs)
+        path = "predictions.csv" if out is None else out
+        return PredictionWriter(path, inputs, self.options.append)
 
     def _input_paths(self) -> list[Path]:
         data_paths = getattr(self.datamodule, "input_paths", [])

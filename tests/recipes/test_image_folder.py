@@ -127,7 +127,7 @@ def test_folds_give_out_of_fold_probabilities_that_the_export_agrees_with(recipe
     ours = [[float(row[f"probability_{name}"]) for name in classes] for row in rows[20:]]
     assert torch.allclose(logits.softmax(1), torch.tensor(ours), atol=0.01)
     view = json.loads(Path("exported/config.json").read_text())["pretrained_cfg"]
-    assert (view["crop_pct"], view["interpolation"]) == (0.95, "bicubic")  # This model's own.
+    assert (view["crop_pct"], view["interpolation"]) == (0.95, "bilinear")  # This model's own.
 
     put(Path("exported/config.json"), "{}")
     with pytest.raises(SystemExit, match="did not write"):
