@@ -42,6 +42,8 @@ def batch_losses(
     was_called = []
 
     def select(_: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if arguments[0].shape[:2] != labels.shape:  # The DataModule is trying the model out.
+            return arguments
         was_called.append(True)
         return arguments[0].flatten(0, 1).index_select(0, places)[None], *arguments[1:]
 

@@ -209,6 +209,7 @@ def test_a_saved_processor_is_found_by_name_and_the_report_shows_pictures(folder
     assert data.show_batch()._repr_html_().count("data:image/") == 4
 
 
+@pytest.mark.filterwarnings("error:.*could not be checked")
 @pytest.mark.parametrize(("family", "lora_rank"), [("smolvlm", 2), ("qwen", 0), ("gemma", 0)])
 def test_the_recipe_has_the_models_own_loss_and_saves_the_processor(folder, family, lora_rank):
     make_model(family).save_pretrained(folder / "base")
