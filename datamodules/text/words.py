@@ -49,6 +49,8 @@ def _words_between(spaces: str) -> re.Pattern[str]:
 class WordEncoder:
     """Gives what `encode` would, and calls that only for new words. Threads may share it."""
 
+    _known: list[np.ndarray]
+
     def __init__(
         self, pattern: re.Pattern[str], encode: Callable[[Sequence[str]], EncodedWithEnds]
     ) -> None:

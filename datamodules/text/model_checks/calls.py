@@ -39,7 +39,7 @@ _OWN_LOSS = (
 )
 
 
-def language_models(module: nn.Module) -> list[nn.Module]:
+def language_models(module: nn.Module) -> list[Any]:
     """Outer ones come first: a wrapper such as peft's, the model in it, and then its backbone."""
     return [
         inner

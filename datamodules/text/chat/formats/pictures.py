@@ -100,6 +100,8 @@ class PictureReader:
                 f"it has {marks} marks for pictures, and {self._num_in_column} pictures", UNMATCHED
             )
         pictures = tuple(self.sources[unplaced.pop(0) if n is None else n] for n in order)
+        if not set(pictures).issuperset(self.sources):
+            raise BadChat("a picture stands where the model would not see it", UNMATCHED)
         return chat._replace(messages=messages, pictures=pictures), is_guess
 
 

@@ -71,7 +71,13 @@ class PictureStore:
         return tuple(self._find(source, folder) for source in sources)
 
     def _find(self, source: PictureSource, folder: str) -> Picture:
-        row = int(self.originals.keys.searchsorted(np.uint64(key_of(source, folder))))
+        keys, key = self.originals.keys, np.uint64(key_of(source, folder))
+        row = int(keys.searchsorted(key))
+        if row == len(keys) or keys[row] != key:
+            raise DataError(
+                "The data's pictures changed between two readings. Leave the data alone while it "
+                "is prepared, and take any random transform off the data set."
+            )
         name = source if isinstance(source, str) else "its picture"
         if (number := int(self._numbers[row])) < 0:
             raise BadChat(f"{name}: {self._images.why_unreadable(row)}", BAD_PICTURE)
