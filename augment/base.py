@@ -12,6 +12,7 @@ from torch import Tensor
 
 from augment.checks import AugmentError
 from augment.fields import VOID, Fields, Sort, as_images, holds_class_indices, with_room_for_void
+from augment.objects import Placement, rearrange, why_not_objects
 
 Batch = tuple[Tensor, Tensor | None]
 
@@ -147,7 +148,7 @@ class FieldAugmentation(Augmentation):
     """An operation that first draws its parameters, and then applies them to each field.
 
     A subclass writes `draw` and `change_images`. If it moves pixels, it also writes
-    `change_masks`, or else masks are refused.
+    `change_masks` and `placements`, or else masks and boxes are refused.
     """
 
     @abstractmethod
@@ -162,6 +163,13 @@ class FieldAugmentation(Augmentation):
         """The same for masks of shape (batch, channels, height, width). It blends no values."""
         raise NotImplementedError
 
+    def placements(self, drawn: Any, size: tuple[int, int], /) -> list[list[Placement]]:
+        """For each new image of this height and width, where its sources went. Boxes follow it."""
+        raise NotImplementedError
+
+    def change_objects(self, targets: Any, drawn: Any, size: tuple[int, int]) -> Any:
+        return rearrange(targets, self.placements(drawn, size), size)
+
     def change_fields(self, fields: Fields, drawn: Any) -> Fields:
         return self.follow(fields.change("image", self.change_images, drawn), drawn)
 
@@ -169,6 +177,7 @@ class FieldAugmentation(Augmentation):
         """Moves all that lies on the images as `drawn` moves their pixels."""
         if self.keeps_places:
             return fields
+        fields = fields.change("boxes", self.change_objects, drawn, tuple(fields.x.shape[2:]))
         return fields.change("mask", as_images, self.change_masks, drawn)
 
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
@@ -203,7 +212,10 @@ class FieldAugmentation(Augmentation):
         if sort == "text":
             return "text cannot be mixed" if self.mixes_labels else None
         if sort == "boxes":
-            return "no operation moves boxes or keypoints"
+            inherited = FieldAugmentation.placements, FieldAugmentation.change_objects
+            if (type(self).placements, type(self).change_objects) == inherited:
+                return "it has no way to move boxes"
+            return why_not_objects(fields.values[name], fields.x)
         if type(self).change_masks is FieldAugmentation.change_masks:
             return "it has no way to change masks"
         masks, x = fields.values[name], fields.x

@@ -12,6 +12,7 @@ from augment.base import FieldAugmentation, chosen
 from augment.channels import colour, colour_for
 from augment.checks import AugmentError, as_list, checks
 from augment.fields import VOID
+from augment.objects import Placement, from_source_maps, shift
 from augment.pixels.engines import engine
 from augment.pixels.parameters import Windows
 
@@ -71,6 +72,10 @@ class Crop(FieldAugmentation):
         fill = VOID if self.leaves_gaps else 0
         return engine(masks).crop(masks, windows._replace(fill=(fill,) * masks.shape[1]))
 
+    def placements(self, windows: Windows, size: tuple[int, int]) -> list[list[Placement]]:
+        moves = zip(windows.padding - windows.lefts, windows.padding - windows.tops, strict=True)
+        return [[Placement(source, shift(*move))] for source, move in enumerate(moves)]
+
 
 class Flip(FieldAugmentation):
     """Mirror images left to right.
@@ -91,6 +96,12 @@ class Flip(FieldAugmentation):
         return engine(x).flip(x, flipped, self.vertical)
 
     change_masks = change_images
+
+    def placements(self, flipped: np.ndarray, size: tuple[int, int]) -> list[list[Placement]]:
+        height, width = size
+        mirror = [[1, 0, 0], [0, -1, height]] if self.vertical else [[-1, 0, width], [0, 1, 0]]
+        matrices = np.where(flipped[:, None, None], mirror, shift())
+        return [[Placement(source, matrix)] for source, matrix in enumerate(matrices)]
 
 
 class Affine(FieldAugmentation):
@@ -145,6 +156,9 @@ class Affine(FieldAugmentation):
 
     def change_masks(self, masks: Tensor, maps: np.ndarray) -> Tensor:
         return engine(masks).warp_masks(masks, maps, VOID)
+
+    def placements(self, maps: np.ndarray, size: tuple[int, int]) -> list[list[Placement]]:
+        return from_source_maps(maps)
 
     def _draw_maps(
         self, rng: np.random.Generator, count: int, height: int, width: int

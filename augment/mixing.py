@@ -14,9 +14,13 @@ from augment.cutout import draw_boxes
 from augment.fields import Fields
 from augment.kernels.lazy import lazy_kernel
 from augment.labels import mix_labels, soft_labels
+from augment.objects import Placement, shift
 from augment.patches import Patches, inset, layers
 from augment.pixels.engines import engine
 from augment.pixels.parameters import Blend, Paste
+
+_FAINTEST_VISIBLE_IMAGE = 0.1
+_CORNERS = [1, 0, 3, 2]  # Left, top, right and bottom, among the sides of a patch.
 
 
 class Mix(NamedTuple):
@@ -89,6 +93,12 @@ class MixUp(Mixing):
     def change_images(self, x: Tensor, mix: Mix) -> Tensor:
         return engine(x).blend(x, mix.edit)
 
+    def placements(self, mix: Mix, size: tuple[int, int]) -> list[list[Placement]]:
+        """A blend has the objects of both images, unless one of them is too faint to see."""
+        shows = mix.patches.weights >= _FAINTEST_VISIBLE_IMAGE
+        pairs = zip(mix.patches.sources.T, shows.T, strict=True)
+        return [[Placement(source, shift()) for source in both[seen]] for both, seen in pairs]
+
 
 class CutMix(Mixing):
     """Paste a box from another image of the batch into each image (Yun et al., 2019).
@@ -116,6 +126,13 @@ class CutMix(Mixing):
         return engine(x).paste(x, mix.edit)
 
     change_masks = change_images
+
+    def placements(self, mix: Mix, size: tuple[int, int]) -> list[list[Placement]]:
+        partners, boxes = mix.patches.sources[-1], mix.patches.boxes[_CORNERS, -1].T.tolist()
+        return [
+            [Placement(own, shift(), hole=box), Placement(partners[own], shift(), window=box)]
+            for own, box in enumerate(boxes)
+        ]
 
 
 class Mosaic(Mixing):
@@ -157,6 +174,14 @@ class Mosaic(Mixing):
         return engine(x).mosaic(x, mix.patches.sources, mix.patches.boxes, mix.patches.shifts)
 
     change_masks = change_images
+
+    def placements(self, mix: Mix, size: tuple[int, int]) -> list[list[Placement]]:
+        sources, windows = mix.patches.sources.T, mix.patches.boxes[_CORNERS].T.tolist()
+        moves = -np.asarray(mix.patches.shifts)[::-1].T
+        return [
+            [Placement(s, shift(*move), window) for s, move, window in zip(*four, strict=True)]
+            for four in zip(sources, moves, windows, strict=True)
+        ]
 
 
 def draw_sources(rng: np.random.Generator, count: int, each: int) -> np.ndarray:

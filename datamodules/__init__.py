@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from datamodules.chat_sft import ChatSFTDataModule
     from datamodules.cifar10 import CIFAR10DataModule
     from datamodules.dataset import DatasetDataModule
+    from datamodules.detection import DetectionDataModule
     from datamodules.errors import DataError
     from datamodules.image_caption import ImageCaptionDataModule
     from datamodules.image_folder import ImageFolderDataModule
@@ -34,6 +35,7 @@ __all__ = [
     "DataError",
     "DataWaitMonitor",
     "DatasetDataModule",
+    "DetectionDataModule",
     "ImageCaptionDataModule",
     "ImageFolderDataModule",
     "Kind",
@@ -58,6 +60,7 @@ _HOMES = {
     "DataError": "errors",
     "DataWaitMonitor": "tuning.monitor",
     "DatasetDataModule": "dataset",
+    "DetectionDataModule": "detection",
     "ImageCaptionDataModule": "image_caption",
     "ImageFolderDataModule": "image_folder",
     "Kind": "preparing.kind",

@@ -62,7 +62,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     # These may change between a checkpoint and its resume: the data is known by its fingerprint.
     location_arguments: ClassVar[tuple[str, ...]] = (
         *("data", "data_dir", "root", "train", "val", "test", "predict", "exclude"),
-        *("labels", "val_labels", "test_labels", "masks"),
+        *("labels", "val_labels", "test_labels", "masks", "annotations"),
     )
     machine_arguments: ClassVar[tuple[str, ...]] = (
         *WORKER_ARGUMENTS,

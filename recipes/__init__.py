@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that `datamodules --help` need not wait for torch.
 _HOMES = {
     "CausalLM": "causal_lm",
+    "Detector": "detector",
     "DPO": "preference_lm",
     "ImageClassifier": "image_classifier",
     "ImageTextModel": "image_text",

@@ -12,6 +12,7 @@ from torch import Tensor
 from augment.blur import three_boxes
 from augment.color import Recolouring
 from augment.fields import VOID
+from augment.objects import from_source_maps, rearrange
 from augment.pixels.engines import engine
 from augment.tones import TONE_CHANGES, autocontrast, equalize, retone
 
@@ -58,6 +59,11 @@ class Policy(Recolouring):
             for layer in self.layers(drawn, *masks.shape[2:]):
                 masks = engine(masks).warp_masks(masks, layer.maps, VOID)
         return masks
+
+    def change_objects(self, targets: Any, drawn: Any, size: tuple[int, int]) -> Any:
+        for layer in self.layers(drawn, *size):
+            targets = rearrange(targets, from_source_maps(layer.maps), size)
+        return targets
 
     def _change(self, x: Tensor, layer: Layer) -> Tensor:
         name = layer.names[0]

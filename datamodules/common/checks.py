@@ -10,3 +10,5 @@ number = _checks.number
 one_of = _checks.one_of
 switch = _checks.switch
 path = _checks.path
+interval = _checks.interval
+probability = _checks.probability

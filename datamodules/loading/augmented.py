@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ _TARGET_NAME = re.compile(r"label|target|class(?!_?name)", re.IGNORECASE)
 class BatchAugmenter:
     """Applies `ops` to a batch that is `x`, a tuple that begins with `x`, or a dict with an image.
 
-    Masks follow the images, and what an operation cannot treat rightly is refused. Other parts of
-    a batch, such as ids and file names, stay with their sample.
+    Masks and boxes follow the images, and what an operation cannot treat rightly is refused. Other
+    parts of a batch, such as ids and file names, stay with their sample.
 
     Args:
         ops: The augmentations, in order.
@@ -115,9 +115,12 @@ def _first_key(batch: Mapping[str, Any], keys: Sequence[str]) -> str | None:
 
 
 class Augmented(Source):
-    """A source, followed by an augmenter."""
+    """A source, followed by an augmenter, and then by `arrange`."""
 
-    def __init__(self, source: Source, augmenter: BatchAugmenter) -> None:
+    def __init__(
+        self, source: Source, augmenter: BatchAugmenter, arrange: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.arrange = arrange
         self.source, self.augmenter = source, augmenter
         self.row_bytes, self.work = source.row_bytes, source.work
         self.thread_safe = source.thread_safe
@@ -127,7 +130,8 @@ class Augmented(Source):
         return self.source.read(step)
 
     def finish(self, batch: Any, step: Step) -> Any:
-        return self.augmenter(self.source.finish(batch, step), step)
+        batch = self.augmenter(self.source.finish(batch, step), step)
+        return batch if self.arrange is None else self.arrange(batch)
 
     def inputs(self, batch: Any) -> Any:
         return self.source.inputs(batch)

@@ -102,9 +102,9 @@ class ClassSettings:
             operations = [operation.with_num_classes(num_classes) for operation in operations]
         if not operations and not then:
             return None
-        return BatchAugmenter([*operations, *then], self._mix_until(run) if training else None)
+        return BatchAugmenter([*operations, *then], self.mix_until(run) if training else None)
 
-    def _mix_until(self, run: Run) -> int | None:
+    def mix_until(self, run: Run) -> int | None:
         if not self.mix_off_epochs or run.epoch is None:
             return None
         if run.max_epochs in (None, -1):

@@ -1,7 +1,7 @@
 """The protocol for a kind of data, and the values that pass through it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -78,6 +78,7 @@ class Batches:
         then: Operations that follow the user's augmentations, in every split.
         pixel_scale: The mean and std by which images are normalised, so that they can be shown.
         dataset: The user's own data set, for `loader.dataset`.
+        arrange: Gives a batch the form that a model takes, after the operations in `then`.
         repeats: How many times in a row each row of the order is read.
         extras: By name, a further value for each row. Batches then end with a dict of them.
     """
@@ -87,6 +88,7 @@ class Batches:
     then: Sequence[Augmentation] = ()
     pixel_scale: tuple[Sequence[float], Sequence[float]] | None = None
     dataset: Any = None
+    arrange: Callable[[Any], Any] | None = None
     repeats: int = 1
     extras: Mapping[str, np.ndarray] | None = None
 

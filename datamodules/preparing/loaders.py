@@ -38,7 +38,7 @@ def make_loader(
     tokens = source if isinstance(source, TokenSource) else None
     plan = Plan(order, split, settings.batch_size, settings.seed, settings.drop_last, tokens=tokens)
     if augmenter:
-        source = Augmented(source, augmenter)
+        source = Augmented(source, augmenter, batches.arrange)
     if batches.extras:
         source = WithExtras(source, batches.extras)
     loader = Loader(source, plan, settings.workers, find_run)

@@ -31,6 +31,7 @@ _OF_TRAINING_DATA = (
     *("task", "classes", "image_column", "label_column", "label_separator", "label_dtype"),
     *("label_out_dtype", "label_model", "loss_model", "ignore"),
     *("label_pattern", "fold_column", "extras", "run_order"),
+    *("box_format", "mosaic", "instance_masks", "keypoints"),
 )
 _INPUT_PATHS = (
     *BaseDataModule.location_arguments,

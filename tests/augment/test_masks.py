@@ -69,7 +69,7 @@ BOXES = torch.ones(6, 3, 4)
     [
         (A.MixUp(), noise()[:, 0].long(), "MixUp cannot change the mask in 'y'"),
         (A.OneOf([A.Brightness(), A.Flip()]), BOXES, "Flip cannot change the boxes"),
-        (A.Crop(), [{"boxes": boxes} for boxes in BOXES], "boxes"),
+        (A.Crop(), [{"bbox": boxes} for boxes in BOXES], "boxes"),
         (A.CutMix(), list(BOXES), "boxes"),
         (A.Flip(), {"mask": noise()}, "not a dict"),
         (A.Flip(), noise(height=26, width=36), "does not fit"),

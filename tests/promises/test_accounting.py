@@ -61,6 +61,12 @@ def run_lengths(folder, rows, **options):
     )
 
 
+def box_table(folder, rows, **options):
+    image_folder(folder, rows)
+    pd.DataFrame(rows).to_csv(folder / "boxes.csv", index=False)
+    return datamodules.DetectionDataModule(folder / "images", folder / "boxes.csv", 16, **options)
+
+
 def chats(folder, rows, **options):
     return datamodules.ChatSFTDataModule(as_jsonl(folder, rows), usual_tokenizer(), **options)
 
@@ -93,6 +99,12 @@ READERS = {
     "SegmentationDataModule": Reader(
         run_lengths,
         lambda n: {"file": f"p{n}.png", "rle": f"{n + 1} 40"},
+        "'file'",
+        lambda n: {"image": f"p{(n + 1) % COUNT}.png"},
+    ),
+    "DetectionDataModule": Reader(
+        box_table,
+        lambda n: {"file": f"p{n}.png", "xmin": 1, "ymin": 1, "xmax": 3 + n / 10, "ymax": 6},
         "'file'",
         lambda n: {"image": f"p{(n + 1) % COUNT}.png"},
     ),

@@ -53,6 +53,8 @@ OTHER_VALUES = {
     **{"columns": {"prompt": "x"}, "roles": {"user": "system"}, "overlong": "drop"},
     **{"max_lost": 0.9, "variants": 2, "loss_model": None, "convert": dict},
     "add_tokens": False,
+    **{"annotations": "voc", "target_format": "torchvision", "scale_jitter": (0.2, 0.3)},
+    **{"mosaic": 1.0, "instance_masks": True, "keypoints": True, "box_format": "xywh"},
     **{"seq_len": 5, "isolate_documents": False, "vocab_size": 10, "eos_token_id": 5},
     **{"captions": "nothing.csv", "processor": None, "buckets": 3, "caption_column": "x"},
     **{"full_depth": True, "split_lines": False, "crop_pct": 0.8, "interpolation": "bicubic"},

@@ -29,10 +29,8 @@ CLASS_NAMES = (
     *("category", "categories", "name", "classid", "labelid", "categoryid", "target"),
 )
 CROWD_NAMES = ("iscrowd", "isgroupof")
-IMAGE_NAMES = (
-    *("filename", "imagepath", "filepath", "imagename", "image", "path", "file", "img"),
-    *("imageid", "imgname", "frame", "patientid", "id"),
-)
+_FILE_NAMES = ("filename", "imagepath", "filepath", "imagename", "image", "path", "file", "img")
+IMAGE_NAMES = (*_FILE_NAMES, "imageid", "imgname", "frame", "patientid", "id")
 _BOX_COLUMNS: dict[str, tuple[BoxFormat, ...]] = {
     "xmin ymin xmax ymax": ("xyxy",),
     "x1 y1 x2 y2": ("xyxy",),
@@ -117,6 +115,9 @@ def _choose_columns(names: list[str], file: File, found: Collector) -> _Columns:
             f"{file} has the columns {some(left, 12)}. It needs the box, as in xmin, ymin, xmax "
             "and ymax, and a column of file names, which image_column= can name."
         )
+    rivals = [name for name in left if column_key(name) in _FILE_NAMES]
+    if options.image_column is None and len(rivals) > 1:
+        ledger.choose("the image column", rivals, "image_column=", str(file))
     formats = (options.box_format,) if options.box_format else formats
     if found.images and formats != found.box_formats:
         raise DataError(f"{file} has other columns for its boxes than the files before it.")

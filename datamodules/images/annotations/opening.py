@@ -68,9 +68,11 @@ def open_columns(
     column: str | None,
     options: AnnotationOptions,
     cache: Cache,
-) -> Annotations:
-    """The same for a listing of `datasets.Dataset`s, which are given in the order of its rows."""
+) -> Annotations | None:
+    """The same for `datasets.Dataset`s in the listing's order. None if they hold no objects."""
     main = max(datasets, key=lambda dataset: len(dataset.features))
+    if column is None and not records.object_columns(main.features, None, None):
+        return None
     records.require_objects(main.features, column, options.argument)
     columns = records.object_columns(main.features, column, options.label_column)
     ledger = listing.report.ledger

@@ -60,11 +60,24 @@ def to_mask(
 
         return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
     polygons = [(corners * scale).ravel() for corners in parsed]
-    if max(np.abs(own).max() for own in polygons) > _FARTHEST_CORNER_IN_SIDES * max(height, width):
-        raise BrokenAnnotation("a corner of its polygon lies far outside the image")
+    _refuse_far_corners(polygons, max(height, width))
     return _decode(
         tools.merge(tools.frPyObjects([own.tolist() for own in polygons], height, width))
     )
+
+
+def check(shape: bytes, longest_side: float) -> None:
+    """Raises what `to_mask` would, without drawing."""
+    parsed = parse(shape)
+    if isinstance(parsed, _RunLengths):
+        _compressed(parsed)
+    elif parsed:
+        _refuse_far_corners(parsed, longest_side)
+
+
+def _refuse_far_corners(polygons: list[np.ndarray], longest_side: float) -> None:
+    if max(np.abs(own).max() for own in polygons) > _FARTHEST_CORNER_IN_SIDES * longest_side:
+        raise BrokenAnnotation("a corner of its polygon lies far outside the image")
 
 
 def bounding_box(shape: bytes) -> list[float]:

@@ -47,6 +47,7 @@ class Reader:
         places: np.ndarray,
         out: np.ndarray,
         interpolation: str = "bilinear",
+        into: np.ndarray | None = None,
     ) -> None:
         """Resizes box `i` of each row's image into the box `places[i]` of `out[i]`.
 
@@ -57,6 +58,7 @@ class Reader:
             places: Top, left, height and width, inside the output.
             out: uint8 (images, height, width, channels), interleaved or in planes.
             interpolation: "bilinear" or "bicubic".
+            into: The image of `out` that each crop goes to, if not one each.
         """
         records = self.store.records[rows]
         boxes, filters = plan_crops(boxes, records["shape"], places[:, 2:], interpolation)
@@ -68,7 +70,7 @@ class Reader:
         if self.store.outgrows_memory:
             self._request(rows, in_place, offsets, boxes[:, 2] * row_bytes)
         starts = self.store.blobs.addresses(rows)
-        images = np.arange(len(rows))
+        images = np.arange(len(rows)) if into is None else into
         jobs = np.column_stack(
             (starts + offsets, row_bytes, channels, boxes[:, 2:], flips, places, images, filters)
         )

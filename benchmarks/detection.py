@@ -1,0 +1,147 @@
+"""Batches with boxes beside ultralytics, and opening COCO-sized annotations beside pycocotools.
+
+    python -m benchmarks.detection PHOTOS [--images 120000]
+
+PHOTOS is any folder with a few hundred photos. Their boxes are made up.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+import augment
+from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
+from datamodules import DetectionDataModule
+from datamodules.cache import Cache
+from datamodules.images.annotations import opening
+from datamodules.images.annotations.options import AnnotationOptions
+from datamodules.images.listing import folders
+from datamodules.images.listing.options import LabelOptions
+from datamodules.loading.machine import usable_cores
+from datamodules.preparing.report import Report
+
+SIZE, BATCH_SIZE, BOXES_AN_IMAGE = 640, 16, 860 / 120
+
+
+def write_yolo(photos, root, count):
+    """As in COCO, the longer side is 640 pixels."""
+    rng = np.random.default_rng(0)
+    for folder in ("images", "labels"):
+        (root / folder).mkdir(parents=True)
+    for number, path in enumerate(sorted(photos.rglob("*.jpg"))[:count]):
+        image = Image.open(path).convert("RGB")
+        sides = [round(side * SIZE / max(image.size)) for side in image.size]
+        image.resize(sides).save(root / "images" / f"{number}.jpg", quality=90)
+        boxes = np.hstack([rng.uniform(0.25, 0.75, (7, 2)), rng.uniform(0.05, 0.5, (7, 2))])
+        lines = [f"{n % 3} {' '.join(map(str, box.round(4)))}" for n, box in enumerate(boxes)]
+        (root / "labels" / f"{number}.txt").write_text("\n".join(lines))
+
+
+def ours(root, cache, workers):
+    colour = augment.ColorJitter(brightness=0.4, contrast=0, saturation=0.7, hue=0.015)
+    options = {"mosaic": 1.0, "augment": [colour], "normalize": "raw", "channels_last": True}
+    options |= {"batch_size": BATCH_SIZE, "val_split": 0, "cache_dir": cache, "clean": False}
+    return epoch_of(DetectionDataModule(root, **options, num_workers=workers).train_dataloader())
+
+
+def ultralytics(root, workers):
+    """Its defaults: mosaic, scale and translation, HSV and flip."""
+    os.environ |= {"YOLO_OFFLINE": "true", "NO_ALBUMENTATIONS_UPDATE": "1"}
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_dataloader, build_yolo_dataset
+
+    data = {"names": {0: "a", 1: "b", 2: "c"}, "nc": 3, "channels": 3}
+    settings = get_cfg(overrides={"imgsz": SIZE, "cache": "ram"})
+    dataset = build_yolo_dataset(settings, str(root / "images"), BATCH_SIZE, data)
+    steps = dataset.transforms.transforms  # It adds blurs if albumentations is installed.
+    steps[:] = [step for step in steps if type(step).__name__ != "Albumentations"]
+    loader = build_dataloader(dataset, BATCH_SIZE, workers)
+    return lambda: sum(len(batch["img"]) for batch in loader)
+
+
+def write_coco(root, count):
+    """The images are empty files, since they are listed but never decoded."""
+    rng = np.random.default_rng(0)
+    (root / "images").mkdir(parents=True)
+    images = [
+        {"id": n, "file_name": f"{n:012}.jpg", "height": 480, "width": 640} for n in range(count)
+    ]
+    for image in images:
+        (root / "images" / image["file_name"]).touch()
+    bodies = []
+    for number in range(1000):
+        box, polygon = (rng.uniform(1, 240, size).round(2).tolist() for size in (4, 56))
+        own = {"segmentation": [polygon], "area": 99.5, "iscrowd": 0, "bbox": box}
+        bodies.append(json.dumps({**own, "category_id": number % 80})[:-1])
+    categories = [{"id": n, "name": f"class {n}"} for n in range(80)]
+    with (root / "instances.json").open("w") as file:
+        file.write(f'{{"images": {json.dumps(images)}, "annotations": [')
+        for n, image in enumerate(rng.integers(count, size=round(count * BOXES_AN_IMAGE))):
+            file.write(f'{"," if n else ""}{bodies[n % 1000]}, "image_id": {image}, "id": {n}}}')
+        file.write(f'], "categories": {json.dumps(categories)}}}')
+
+
+def timed(work):
+    """Seconds on the clock, and of CPU."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    with contextlib.redirect_stdout(io.StringIO()):
+        work()
+    return f"{time.perf_counter() - wall:.2f}", f"{time.process_time() - cpu:.2f}"
+
+
+def compare_opening(folder, count):
+    from pycocotools.coco import COCO
+
+    root, cache, options = folder / "coco", Cache(folder / "cache"), AnnotationOptions()
+    write_coco(root, count)
+    listings = []
+
+    def list_images():
+        places = {"train": root}
+        listings.append(folders.list_folders(places, cache.root, LabelOptions(), Report(), None))
+
+    def open_ours():
+        listing = listings.pop()
+        opening.open_annotations(
+            listing, opening.find_layout(listing, None, options), options, cache
+        )
+
+    list_images()
+    rows = [
+        ("Listing the images, which the rows below leave out", *timed(list_images)),
+        ("datamodules, cold", *timed(open_ours)),
+        ("datamodules, warm", *timed(open_ours)),
+        ("pycocotools", *timed(lambda: COCO(root / "instances.json"))),
+    ]
+    print_table([f"Annotations of {count:,} images", "Seconds", "CPU seconds"], rows)
+
+
+def compare_batches(folder, photos, count):
+    root, cores = folder / "yolo", usable_cores()
+    write_yolo(photos, root, count)
+    contenders = {"datamodules": ours(root, folder / "cache", cores)}
+    for workers in (cores, 0):
+        contenders[f'ultralytics, cache="ram", {workers} workers'] = ultralytics(root, workers)
+    rates = median_rates(contenders, rounds=3)
+    rows = [(name, f"{rate:,.0f}") for name, rate in rates.items()]
+    print_table(["Mosaic, scale, colour and flip with boxes, 640 px", "Images a second"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--count", type=int, default=480, help="The photos to use.")
+    parser.add_argument("--images", type=int, default=120_000, help="The annotated images.")
+    arguments = parser.parse_args()
+    print_setting("torch", "ultralytics", "pycocotools")
+    with tempfile.TemporaryDirectory() as temporary:
+        compare_opening(Path(temporary), arguments.images)
+        compare_batches(Path(temporary), arguments.photos, arguments.count)

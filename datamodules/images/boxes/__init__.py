@@ -1,0 +1,1 @@
+"""Images with boxes, instance masks and keypoints."""

@@ -1,0 +1,47 @@
+"""Finished batches in the forms that the libraries' models take, and back."""
+
+from typing import Any, Literal
+
+import torch
+
+TargetFormat = Literal["xyxy", "torchvision", "transformers"]
+
+
+def for_torchvision(batch: Any) -> Any:
+    """Its models keep the label 0 for the background."""
+    x, targets = batch
+    return list(x), [{**own, "labels": own["labels"] + 1} for own in targets]
+
+
+def for_transformers(batch: Any) -> Any:
+    """The padding counts as part of the image, so boxes are shares of all of `pixel_values`."""
+    x, targets = batch
+    count, _, height, width = x.shape
+    sides = torch.tensor([width, height, width, height], device=x.device)
+    labels = []
+    for target in targets:
+        own = dict(target)
+        starts, ends = own["boxes"].split(2, dim=1)
+        own["boxes"] = torch.cat([(starts + ends) / 2, ends - starts], dim=1) / sides
+        own["class_labels"] = own.pop("labels")
+        labels.append(own)
+    pixel_mask = torch.ones((count, height, width), dtype=torch.int64, device=x.device)
+    return {"pixel_values": x, "pixel_mask": pixel_mask, "labels": labels}
+
+
+def plain_objects(batch: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each image's corners in pixels and places in the classes, from a batch of any format."""
+    if isinstance(batch, dict):
+        height, width = batch["pixel_values"].shape[2:]
+        pairs = []
+        for own in batch["labels"]:
+            centres, sizes = (own["boxes"].cpu() * torch.tensor([width, height] * 2)).split(2, 1)
+            corners = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
+            pairs.append((corners, own["class_labels"].cpu()))
+        return pairs
+    x, targets = batch
+    first_label = 1 if isinstance(x, list) else 0
+    return [(own["boxes"].cpu(), own["labels"].cpu() - first_label) for own in targets]
+
+
+ARRANGERS = {"xyxy": None, "torchvision": for_torchvision, "transformers": for_transformers}

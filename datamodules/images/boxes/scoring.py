@@ -1,0 +1,64 @@
+"""Detections in COCO's terms, and their mean average precision."""
+
+import contextlib
+import copy
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from datamodules.images.annotations.shapes import pycocotools
+from datamodules.images.boxes.objects import ImageObjects
+
+
+def coco_box(corners: Sequence[float]) -> list[float]:
+    left, top, right, bottom = corners
+    return [round(value, 3) for value in (left, top, right - left, bottom - top)]
+
+
+def ground_truth(
+    objects: ImageObjects, image_ids: Mapping[int, Any], categories: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """A COCO file of the rows in `image_ids`, after cleaning."""
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for row, image_id in image_ids.items():
+        height, width = objects.original_shapes[row].tolist()
+        images.append({"id": image_id, "height": height, "width": width})
+        for number in objects.span(row).tolist():
+            box = coco_box(objects.boxes[number].tolist())
+            area = float(objects.table.objects["area"][objects.numbers[number]])
+            annotation = {
+                "id": len(annotations) + 1,
+                "image_id": image_id,
+                "category_id": categories[objects.labels[number]]["id"],
+                "bbox": box,
+                "area": box[2] * box[3] if np.isnan(area) else area,
+                "iscrowd": int(objects.is_crowd[number]),
+            }
+            annotations.append(annotation)
+    return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+
+
+def mean_average_precision(
+    truth: dict[str, Any], results: Sequence[dict[str, Any]]
+) -> dict[str, float]:
+    """COCO's "map" over the IoUs from 0.5 to 0.95, "map_50" and "map_75"."""
+    if not results or not truth["annotations"]:
+        return {"map": 0.0, "map_50": 0.0, "map_75": 0.0}
+    ids = [annotation["image_id"] for annotation in truth["annotations"]]
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco = pycocotools("coco").COCO()
+        coco.dataset = copy.deepcopy(truth)
+        coco.createIndex()
+        found = coco.loadRes([dict(result) for result in results])
+        scorer = pycocotools("cocoeval").COCOeval(coco, found, "bbox")
+        # COCO's limit of 100 detections would keep a crowded image from a perfect score.
+        scorer.params.maxDets = [max(100, int(np.unique(ids, return_counts=True)[1].max()))]
+        scorer.params.areaRng, scorer.params.areaRngLbl = scorer.params.areaRng[:1], ["all"]
+        scorer.evaluate()
+        scorer.accumulate()
+    precision = scorer.eval["precision"]
+    parts = {"map": precision, "map_50": precision[0], "map_75": precision[5]}
+    return {name: float(p[p >= 0].sum() / max((p >= 0).sum(), 1)) for name, p in parts.items()}

@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import Dataset
+
+import augment as A
+from datamodules import DatasetDataModule
+
+TIGHT = [A.Flip(), A.Flip(vertical=True), A.Crop(padding=20), A.Mosaic(), A.Affine(translate=0.2)]
+LOOSE = [A.CutMix(), A.Affine(20, 0.1, 0.3, 10, interpolation="nearest"), A.Rotate(40, "nearest")]
+
+
+def drawn(seed, count=4):
+    """Each image has one rectangle, whose brightness is its label."""
+    rng = np.random.default_rng(seed)
+    x, targets = torch.zeros(count, 1, 96, 128, dtype=torch.uint8), []
+    for n in range(count):
+        left, top = rng.integers(0, 40, 2).tolist()
+        right, bottom = left + int(rng.integers(30, 80)), top + int(rng.integers(30, 56))
+        x[n, 0, top:bottom, left:right] = n + 1
+        points = [[left + 3.5, top + 3.5, 2], [right - 3.5, top + 3.5, 1]]
+        own = {"boxes": torch.tensor([[left, top, right, bottom]]).float()}
+        own |= {"labels": torch.tensor([n + 1]), "masks": (x[n] > 0).byte()}
+        targets.append(own | {"keypoints": torch.tensor([points]), "flip_order": [1, 0]})
+    return x, targets
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(TIGHT + LOOSE), min_size=1, max_size=3), st.integers(0, 999))
+def test_objects_stay_on_their_shapes(ops, seed):
+    x, targets = A.Compose(ops)(*drawn(seed), np.random.default_rng(seed))
+    for image, own in zip(x[:, 0], targets, strict=True):
+        for box, label, mask in zip(own["boxes"], own["labels"], own["masks"], strict=True):
+            rows, columns = torch.nonzero(mask).T
+            if len(rows) > 100:
+                assert (image[rows, columns] == label).float().mean() >= 0.97
+                around = torch.stack([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1])
+                slack = (around - box) * torch.tensor([1, 1, -1, -1])
+                assert slack.min() >= -1
+                assert slack.max() <= 1 or any(op in LOOSE for op in ops)
+        for label, points in zip(own["labels"], own["keypoints"], strict=True):
+            for column, row, _ in points[points[:, 2] > 0].long().tolist():
+                assert label in image[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
+
+
+def test_a_flip_swaps_left_and_right_keypoints():
+    x, targets = drawn(0)
+    before, after = targets[0]["keypoints"][0], A.Flip(1)(x, targets)[1][0]["keypoints"][0]
+    assert after.tolist() == [[128 - a, b, seen] for a, b, seen in before.flip(0).tolist()]
+    del targets[0]["flip_order"]
+    with pytest.raises(A.AugmentError, match="flip_order"):
+        A.Flip(1)(x, targets)
+
+
+def test_mixup_keeps_the_objects_of_both_images():
+    _, targets = A.MixUp(1000)(*drawn(0))
+    assert [len(set(own["labels"].tolist())) for own in targets] == [2] * 4
+
+
+def test_a_box_goes_when_too_little_is_left():
+    boxes = torch.tensor([[-95.0, 0, 5, 9], [-5, 0, 5, 9], [3, 3, 3.5, 3.5]])
+    _, (own,) = A.Flip(0)(torch.zeros(1, 1, 20, 20), [{"boxes": boxes}])
+    assert own["boxes"].tolist() == [[0, 0, 5, 9], [3, 3, 3.5, 3.5]]
+
+
+class Shapes(Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        x, targets = drawn(index, 1)
+        return x[0], targets[0]
+
+
+def collate(samples):
+    return torch.stack([image for image, _ in samples]), [own for _, own in samples]
+
+
+def test_boxes_follow_in_a_users_dataset():
+    ops = [A.Flip(1), A.Crop(padding=9)]
+    dm = DatasetDataModule(Shapes(), batch_size=4, collate_fn=collate, augment=ops, num_workers=0)
+    x, targets = next(iter(dm.train_dataloader()))
+    for image, own in zip(x, targets, strict=True):
+        left, top, right, bottom = own["boxes"][0].long().tolist()
+        assert image[0, top:bottom, left:right].all()
+        assert image.sum() == (right - left) * (bottom - top)
