@@ -219,8 +219,7 @@ def test_faster_rcnn_and_detr_take_a_step(coco):
 def test_boxes_are_shown_and_counted(coco, target_format):
     dm = make(coco, target_format=target_format, normalize="dataset", balance="oversample")
     assert "green" in dm.show_batch()._repr_html_()
-    dm.inspect(coco.parent / "report.html")
-    assert "Box size" in (coco.parent / "report.html").read_text()
+    assert "Box size" in dm.inspect(None)._repr_html_()
     assert len(dm.class_weights) == 2
 
 
