@@ -193,7 +193,14 @@ class Photos:
         channels, *size = image_shape(context.metadata)
         usual = context.metadata.get("cached_side") or self._side_to_cache(size)
         max_size = self.max_size or (None if self.pipeline.has_transform else usual)
-        return Preparation(max_size, channels, context.metadata["value_range"], self.jpeg_quality)
+        return Preparation(
+            max_size,
+            channels,
+            context.metadata["value_range"],
+            self.jpeg_quality,
+            # A bilinear shrink would blur large photos by more than a bicubic view allows.
+            interpolation=context.metadata.get("interpolation", "bilinear"),
+        )
 
     def _side_to_cache(self, image_size: Sequence[int]) -> int:
         return 2 * max(*image_size, self.longest_view)

@@ -8,7 +8,7 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
 from datamodules.images.crops.boxes import random_boxes
-from datamodules.images.crops.resample import resize
+from datamodules.images.crops.precise import resize
 from datamodules.images.storage import tiled_jpeg
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put
 

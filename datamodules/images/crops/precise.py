@@ -75,6 +75,19 @@ def run_jobs(jobs: np.ndarray, out: np.ndarray) -> None:
         resample(jobs, out)
 
 
+def resize(
+    pixels: np.ndarray, height: int, width: int, interpolation: str = "bilinear"
+) -> np.ndarray:
+    """One contiguous (height, width, channels) image at another size."""
+    own_height, own_width, channels = pixels.shape
+    box = np.array([[0, 0, own_height, own_width]])
+    _, further = plan_crops(box, box[:, 2:], np.array([[height, width]]), interpolation)
+    source = (pixels.ctypes.data, own_width * channels, channels, own_height, own_width)
+    out = np.empty((1, height, width, channels), np.uint8)
+    run_jobs(np.array([(*source, 0, 0, 0, height, width, 0, *further[0])], np.int64), out)
+    return out[0]
+
+
 @helper
 def _weight(distance: float, radius: int) -> float:
     if distance >= radius:

@@ -179,12 +179,3 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
                 _blend_columns(starts, weights, taps, step, into)
             target = corner + y * out.strides[1]
             put_row(blended, 8, channels, out_width, target, out)
-
-
-def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """One contiguous (height, width, channels) image at another size."""
-    own_height, own_width, channels = pixels.shape
-    source = (pixels.ctypes.data, own_width * channels, channels, own_height, own_width)
-    out = np.empty((1, height, width, channels), uint8)
-    resample(np.array([(*source, 0, 0, 0, height, width, 0)], np.int64), out)
-    return out[0]

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import xxhash
 
-from datamodules.images.crops.resample import resize
+from datamodules.images.crops.precise import resize
 from datamodules.images.formats import Unavailable, Unreadable, format_of
 from datamodules.images.listing.listing import Originals
 from datamodules.images.quality.measure import JUDGED_SIDE, measure_quality
@@ -30,6 +30,7 @@ class Preparation:
     value_range: tuple[float, float] | None
     jpeg_quality: int
     full_depth: bool = False
+    interpolation: str = "bilinear"
 
     def convert(self, pixels: np.ndarray) -> np.ndarray:
         if self.channels == 1 and pixels.shape[2] == 3:
@@ -94,7 +95,7 @@ def ingest(
 
     pixels = preparation.convert(pixels)
     if policy != "none":
-        pixels = _shrink(pixels, preparation.stored_shape(*decoded.size))
+        pixels = _shrink(pixels, preparation.stored_shape(*decoded.size), preparation.interpolation)
     if pixels.itemsize > 1:
         record["range"] = pixels.min(), pixels.max()
     record["mean"], record["mean_square"] = measure.moments(_as_picture(pixels))
@@ -142,11 +143,11 @@ def hash_pixels(pixels: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(pixels.data, layout) or 1
 
 
-def _shrink(pixels: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def _shrink(pixels: np.ndarray, shape: tuple[int, int], interpolation: str) -> np.ndarray:
     if pixels.shape[:2] == shape:
         return pixels
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        return resize(pixels, *shape)
+        return resize(pixels, *shape, interpolation)
     import cv2
 
     # OpenCV takes four bands at a time.
