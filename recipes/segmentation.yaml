@@ -1,9 +1,9 @@
 trainer:
-  max_epochs: 5
+  max_epochs: 12
 model:
-  network: lraspp_mobilenet_v3_large
+  network: segformer
 data:
-  image_size: 256
+  image_size: 128
   batch_size: 8
   crop_scale: [0.5, 1.0]
   channels_last: true

@@ -34,7 +34,7 @@ class Segmenter(L.LightningModule):
         network: One of torchvision's segmentation models, such as "deeplabv3_resnet50". Or
             "segformer" for a new SegFormer-B0, or the Hub name or folder of a transformers model.
         pretrained: Start from torchvision's ImageNet backbone, or the transformers model's weights.
-        lr: The peak learning rate. By default 0.003, or 0.0002 with pretrained weights.
+        lr: The peak learning rate. By default 0.001, or 0.0002 with pretrained weights.
         weight_decay: AdamW's decay of the weights.
         warmup: The share of all steps over which the learning rate rises.
         weighted_loss: Weigh the training loss by the DataModule's `class_weights`.
@@ -55,7 +55,7 @@ class Segmenter(L.LightningModule):
         super().__init__()
         self.save_hyperparameters()
         self.num_classes = checks.whole_number("num_classes", num_classes, least=2)
-        self.lr = checks.number("lr", (2e-4 if pretrained else 3e-3) if lr is None else lr)
+        self.lr = checks.number("lr", (2e-4 if pretrained else 1e-3) if lr is None else lr)
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.warmup = checks.number("warmup", warmup, below=1)
         self.weighted_loss = weighted_loss
