@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from datamodules.arrays.cleaner import CleanedArrays
-from datamodules.arrays.column import Column
 from datamodules.arrays.features import differs_from_checkpoint
+from datamodules.arrays.timeline import find_breaks
 from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
@@ -78,7 +78,7 @@ def cut_into_windows(
     needs_targets: bool,
     report: Report,
 ) -> SplitData[WindowedArrays]:
-    """The windows that lie within one series and hold no dropped row.
+    """The windows that lie within one series and hold no dropped row or missing date.
 
     Args:
         excluded: The rows that the user excluded.
@@ -87,8 +87,12 @@ def cut_into_windows(
     """
     arrays = split.data.arrays
     order, series_starts = _series(split.split_keys, len(arrays))
+    follows_on, on_dates = np.ones(len(arrays), bool), None
     if arrays.times is not None and arrays.schema is not None:
-        _refuse_disorder(arrays.times, str(arrays.schema.time), order, series_starts)
+        breaks, on_dates = find_breaks(arrays.times, str(arrays.schema.time), order, series_starts)
+        follows_on[breaks] = False
+    if on_dates:
+        report.note(f"{name}: {on_dates}")
 
     def steps_among(rows: Rows) -> np.ndarray:
         marks = np.zeros(len(arrays), bool)
@@ -106,7 +110,8 @@ def cut_into_windows(
     # To predict, a window needs no targets, and the last of a series is the one that matters most.
     can_predict = (on_stride | (until_end == shape.window)) & (until_end >= shape.window)
     can_predict &= _all_ahead(has_inputs, 0, shape.window)
-    fits = on_stride & (until_end >= shape.length)
+    can_predict &= _all_ahead(follows_on, 1, shape.window - 1)
+    fits = on_stride & (until_end >= shape.length) & _all_ahead(follows_on, 1, shape.length - 1)
     can_train = fits & _all_ahead(has_inputs if fills else has_label, 0, shape.window)
     can_train &= _all_ahead(has_label, shape.window, shape.horizon)
     has_targets = needs_targets and split.data.labels is not None
@@ -115,7 +120,8 @@ def cut_into_windows(
         raise DataError(
             f"No window fits in the {name} data: window={shape.window} and horizon={shape.horizon} "
             f"need that many steps in one series with no dropped row among them, and the longest "
-            f"series has {lengths.max():,}. Shorten them, check group_by, or set fill."
+            f"series has {lengths.max():,}. Shorten them, check group_by, or set fill. "
+            f"{on_dates or ''}".rstrip()
         )
     if has_targets and (short := np.count_nonzero(lengths < shape.length)):
         report.note(f"{name}: {short:,} series are shorter than one window, and are not used.")
@@ -148,27 +154,10 @@ def _series(keys: np.ndarray | None, count: int) -> tuple[np.ndarray | None, np.
     return order, np.flatnonzero(np.diff(first_rows[order], prepend=-1))
 
 
-def _refuse_disorder(
-    times: Column, name: str, order: np.ndarray | None, series_starts: np.ndarray
-) -> None:
-    values = times.span(0, len(times))
-    values = values if order is None else values[order]
-    steps = np.setdiff1d(np.flatnonzero(values[1:] < values[:-1]) + 1, series_starts)
-    fault = "goes back in time"
-    if not len(steps) and np.mean(values[1:] == values[:-1]) >= 0.5:
-        steps = np.setdiff1d(np.flatnonzero(values[1:] == values[:-1]) + 1, series_starts)
-        fault = "repeats its dates"
-    if len(steps):
-        row = int(steps[0] if order is None else order[steps[0]])
-        raise DataError(
-            f"The column {name!r} {fault} at {times.describe_row(row)}. Sort the rows from the "
-            f"oldest to the newest, and pass group_by if there are several series. If the order "
-            f"is right, pass ignore=[{name!r}]."
-        )
-
-
 def _all_ahead(marks: np.ndarray, offset: int, count: int) -> np.ndarray:
     """For each step, whether the `count` steps from `offset` ahead of it are all marked."""
+    if not count:
+        return np.ones(len(marks), bool)
     result = np.zeros(len(marks), bool)
     gaps_before = np.r_[0, np.cumsum(~marks)][offset:]
     if len(gaps_before) > count:

@@ -1,4 +1,4 @@
-"""Reads Arrow columns as numbers, vectors, categories or times."""
+"""Reads Arrow columns as numbers, vectors or categories."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -157,16 +157,6 @@ def read_categories(cells: Any) -> tuple[np.ndarray, list[str]]:
     places = cells.indices.cast(pa.int64()).fill_null(len(categories) - 1).to_numpy()
     keys = np.array([category_key(category) for category in categories], np.int64)
     return keys[places], [categories[at] for at in np.flatnonzero(np.bincount(places))]
-
-
-def read_times(cells: Any) -> np.ndarray:
-    """Numbers that rise with time. They are NaN unless the dates are typed or in ISO 8601."""
-    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
-        try:
-            return _floats(cells.cast(kind, safe=False).cast(pa.int64()))
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            continue
-    return np.full(len(cells), np.nan)
 
 
 def _floats(cells: Any) -> np.ndarray:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from datamodules.cache import UnitResult
 from datamodules.errors import DataError
 from datamodules.sources.tables import column_key, is_number
-from datamodules.tables import cells, inference
+from datamodules.tables import cells, dates, inference
 from datamodules.tables.readers import Reader
 from datamodules.tables.schema import Request, Schema, category_key
 
@@ -131,7 +131,7 @@ class Converter:
             arrays["groups.npy"] = cells.read_categories(columns[schema.group])[0]
         if schema.time:
             times = columns.get(schema.time, pa.nulls(count))
-            arrays["times.npy"] = cells.read_times(times)
+            arrays["times.npy"] = dates.read_times(times)
         return arrays, details | {"bad_cells": sorted(bad_cells)[:MOST_LISTED_CELLS]}
 
 

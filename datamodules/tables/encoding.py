@@ -92,6 +92,13 @@ class Encoding:
         schema = self.schema
         if missing := [name for name in schema.inputs if any(name not in r for r in records)]:
             raise DataError(f"A row lacks the columns {missing}, which the training data has.")
+        for name in schema.inputs:
+            is_vector = schema.numbers.get(name, 0) > 0
+            if not is_vector and any(_holds_several(row[name]) for row in records):
+                raise DataError(
+                    f"A row has several values for {name!r}. Give several rows as a list of "
+                    "dicts or a DataFrame."
+                )
         table = arrow_table({name: [row[name] for row in records] for name in schema.inputs})
         columns = {name: cells.whole(table[name]) for name in schema.inputs}
         marks = cells.decimal_marks({name: columns[name] for name in schema.numbers}, None, ".")
@@ -99,6 +106,12 @@ class Encoding:
         if bad_cells and not fills:
             row, name, text = bad_cells[0]
             raise DataError(f"{text!r} in column {name!r} of row {row} is no number.")
+        if not fills and not np.isfinite(numbers).all():
+            row, at = np.argwhere(~np.isfinite(numbers))[0]
+            raise DataError(
+                f"Column {schema.number_names[at]!r} of row {row} has no finite value. Give it "
+                "one, or train with fill."
+            )
         keys = np.empty((len(records), len(schema.categories)), np.int64)
         for at, name in enumerate(schema.categories):
             keys[:, at] = cells.read_categories(columns[name])[0]
@@ -109,6 +122,15 @@ class Encoding:
         """Each column's keys, ascending, with their codes. The last stands for all other keys."""
         lookups = []
         for categories in self.categories:
-            keys = np.array([*map(category_key, categories), np.iinfo(np.int64).max], np.int64)
-            lookups.append((np.sort(keys), keys.argsort()))
+            codes = {category: code for code, category in enumerate(categories)}
+            if set(categories) <= {"true", "false", ""}:  # Databases give booleans as 1 and 0.
+                digits = {"1": "true", "0": "false"}
+                codes |= {digit: codes[word] for digit, word in digits.items() if word in codes}
+            keys = np.array([*map(category_key, codes), np.iinfo(np.int64).max], np.int64)
+            order = keys.argsort()
+            lookups.append((keys[order], np.array([*codes.values(), len(categories)])[order]))
         return lookups
+
+
+def _holds_several(cell: Any) -> bool:
+    return isinstance(cell, list | tuple | Mapping) or getattr(cell, "ndim", 0) > 0

@@ -24,8 +24,12 @@ _FEWEST_IDS = 10
 _WORDS_OF_FREE_TEXT = 6
 _SHORTEST_NUMERIC_ID = 1e8
 
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uuid|guid)|index|unnamed: \d+|__index.*)|.*[a-z]I[dD]")
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid|guid)|index|row[\W_]?(number|num|no)|unnamed: \d+|__index.*)"
+    r"|.*[a-z]I[dD]"
+)
 _TIME_NAME = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
+_PLAIN_TIME_NAMES = ("date", "time", "datetime", "timestamp")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = (
     r"(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d{4}-(\d\d|q\d)$|\d\d?:\d\d"
@@ -98,7 +102,7 @@ def infer_schema(
         else:
             left_out[name] = sort
     dates = [name for name, sort in left_out.items() if sort == "dates"]
-    time = dates[0] if request.is_series and len(dates) == 1 else None
+    time = _time_column(dates, sample) if request.is_series else None
     return Schema(numbers, categories, label, label_type, group, time), left_out
 
 
@@ -108,6 +112,13 @@ def first_values(column: Any) -> list[str]:
         return []
     distinct = pc.unique(cells.as_text(column))[: _FEW_VALUES + 1]
     return [category_of(text)[:50] for text in distinct.to_pylist()]
+
+
+def _time_column(dates: list[str], sample: Mapping[str, Any]) -> str | None:
+    """The column that dates the steps: one called just "date" or so, or else the most varied."""
+    dates = [name for name in dates if not pa.types.is_nested(sample[name].type)]
+    plainly_named = [name for name in dates if name.lower() in _PLAIN_TIME_NAMES]
+    return max(plainly_named or dates, key=lambda name: len(pc.unique(sample[name])), default=None)
 
 
 def _filled(column: Any) -> Any:

@@ -1,5 +1,6 @@
 """Tells tables from arrays, and finds the files of each split. It reads no rows."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -12,6 +13,8 @@ from datamodules.sources.records import PARQUET_FORMATS, TABLE_FORMATS
 from datamodules.sources.splits import assign_splits
 
 FORMATS = (*TABLE_FORMATS, *PARQUET_FORMATS)
+# Competitions ship an example of their answers beside the data.
+_EXAMPLE_ANSWERS = re.compile(r"(sample|gender)[\W_]?submission", re.IGNORECASE)
 
 
 def is_table(given: Any, array_suffixes: Collection[str]) -> bool:
@@ -54,7 +57,8 @@ def places_by_split(given: Any, asked: str, ledger: Ledger) -> dict[str, list[An
         names, places = found.names, found.files
     by_split: dict[str, list[Any]] = {}
     for name, place, split in zip(names, places, assign_splits(names, asked), strict=True):
-        if split is None or (split != asked and asked != "train"):
+        is_example = len(names) > 1 and _EXAMPLE_ANSWERS.search(name)
+        if split is None or is_example or (split != asked and asked != "train"):
             ledger.close([name], "table", asked)
             continue
         if split != asked and split not in by_split:

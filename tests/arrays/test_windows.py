@@ -105,6 +105,45 @@ def test_rows_out_of_order_are_refused(sales):
 
 
 @pytest.mark.parametrize(
+    "spelling",
+    ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y %H:%M", "%Y%m%d", "%b %d, %Y", "%Y/%m/%d", "%s"],
+)
+def test_dates_are_checked_however_they_are_spelt(spelling, tmp_path):
+    days = pd.date_range("2024-01-01", periods=70)
+    dates = [int(day.timestamp()) if spelling == "%s" else day.strftime(spelling) for day in days]
+    frame = pd.DataFrame({"opened": "2001-01-01", "date": dates, "sales": np.arange(70)})
+    frame.loc[5, "date"] = None
+    frame.drop(index=[20, 21]).to_csv(tmp_path / "gap.csv", index=False)
+    x, y = read(tmp_path / "gap.csv", "sales", window=3)
+    assert (np.diff(np.hstack([x[..., 0], y])) == 1).all() and len(x) == 17 + 45
+    frame[::-1].to_csv(tmp_path / "reversed.csv", index=False)
+    with pytest.raises(DataError, match="'date' goes back in time"):
+        read(tmp_path / "reversed.csv", "sales", window=3)
+
+
+@pytest.mark.parametrize("rhythm", ["B", "MS"])
+def test_weekends_and_long_months_are_no_gaps(rhythm):
+    dates = pd.date_range("2024-01-01", periods=30, freq=rhythm).strftime("%m/%d/%Y")
+    x, _ = read(pd.DataFrame({"date": dates, "sales": np.arange(30)}), "sales", window=7)
+    assert len(x) == 23
+
+
+def test_a_counter_and_a_separate_clock_are_in_order():
+    hours = pd.date_range("2024-01-01", periods=30, freq="h")
+    counter = {"timestamp": 20240120 + np.arange(30)}
+    clock = {"Date": hours.strftime("%d/%m/%Y"), "Time": hours.strftime("%H:%M:%S")}
+    for columns in (counter, clock):
+        assert len(read(pd.DataFrame(columns | {"v": np.arange(30)}), "v", window=3)[0]) == 27
+
+
+def test_no_window_spans_a_repeated_date(sales):
+    data = in_order(sales.iloc[[*range(11), *range(10, 40)]], "sales", group_by="shop", window=1)
+    x, y = joined(data.train_dataloader())
+    assert len(x) == 38 and (y - x[..., 0] == 2).all()
+    assert "skips or repeats dates at 1 rows" in data.summary()
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"horizon": 2}, "horizon needs window"),

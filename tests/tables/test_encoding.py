@@ -105,3 +105,22 @@ def test_suspicious_columns_are_flagged_and_others_are_not(frame, tmp_path):
     }
     taxed = frame.assign(tax=frame.price / 5)
     assert flagged(taxed, "price") == {("gives the label away", "column 'tax'")}
+
+
+def test_raw_rows_as_a_service_gets_them(frame):
+    scaler, row = ready(in_order(frame, "bought")).scaler, frame.iloc[0].to_dict()
+    rows = [row | {"member": True}, row | {"member": False}]
+    as_digits = [row | {"member": 1}, row | {"member": 0}]
+    assert (scaler.transform(as_digits) == scaler.transform(rows)).all()
+    with pytest.raises(DataError, match="'age' of row 0 has no finite value"):
+        scaler.transform(row | {"age": None})
+    with pytest.raises(DataError, match="several values for 'price'"):
+        scaler.transform(frame[:2].to_dict("list"))
+
+
+def test_a_competition_folder_with_row_numbers(frame, tmp_path):
+    frame.assign(RowNumber=range(len(frame))).to_csv(tmp_path / "train.csv", index=False)
+    frame[["bought"]].to_csv(tmp_path / "sample_submission.csv", index=False)
+    data = ready(in_order(tmp_path, "bought"))
+    assert data.report.counts["train"] == len(frame) and "RowNumber" not in data.feature_names
+    assert "sample_submission.csv" in data.summary()
