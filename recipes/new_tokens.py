@@ -12,7 +12,7 @@ class NewTokens(TypedDict):
     """What was changed in a model's embeddings, in plain values that a checkpoint can hold.
 
     Attributes:
-        pieces: For each added token, the tokens that spelt it before.
+        pieces: For each added token, the tokens whose mean it starts as.
         trained: Under LoRA, the tokens whose embeddings are trained.
     """
 
@@ -23,6 +23,10 @@ class NewTokens(TypedDict):
 def tokens_for(model: Any, data: Any, so_far: NewTokens) -> NewTokens:
     """What the model needs, beyond what it has had `so_far`, to learn this DataModule's chats."""
     added = dict(getattr(data, "added_token_pieces", {}))
+    if added and data.tokenizer.eos_token_id is not None:
+        # As the mean of its pieces, a stop token would long lose to those very pieces.
+        for stop in added.keys() & set(data.stop_token_ids):
+            added[stop] = [data.tokenizer.eos_token_id]
     trained = lora.trained_rows(model)
     if lora.is_adapted(model) and getattr(data, "chat_templates", None):
         wanted = list(added)

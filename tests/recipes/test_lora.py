@@ -56,16 +56,17 @@ def test_a_base_model_learns_to_stop_with_new_tokens(tmp_path, lora_rank, is_tie
         torch.testing.assert_close(logits(other), logits(lm.model), atol=1e-4, rtol=1e-4)
 
 
-def test_a_new_token_starts_as_the_mean_of_its_pieces(tmp_path):
+def test_a_new_token_starts_as_the_mean_of_its_pieces_and_a_stop_as_the_end_of_text(tmp_path):
     base = save_base(tmp_path)
     lm, data = (
         CausalLM(base, sample_replies=0),
         module(ROWS, base, chat_template="chatml", val=ROWS),
     )
     quiet_trainer().validate(lm, data, verbose=False)
-    assert len(data.added_token_pieces) == 2
+    starts = data.added_token_pieces | {data.stop_token_ids[0]: [data.tokenizer.eos_token_id]}
+    assert len(starts) == 2
     for weight in (lm.model.lm_head.weight, lm.model.get_input_embeddings().weight):
-        for token, pieces in data.added_token_pieces.items():
+        for token, pieces in starts.items():
             assert weight[token].equal(weight[pieces].mean(0))
 
 
