@@ -161,7 +161,10 @@ def quality(args, photos):
     for storage, against, change in (*cases, ("jpeg", "the file", None)):
         dm = ours(photos, args.work / "cache", storage=storage)
         part = dm.parts["train"]
-        picks, reader = part.rows.array()[:: len(part.rows) // 200 + 1], dm._reader(part)
+        picks, reader = (
+            part.rows.array()[:: len(part.rows) // 200 + 1],
+            dm.train_dataloader().source.source.reader,
+        )
         shapes = reader.store.records["shape"][picks]
         boxes = random_boxes(shapes, (SIZE, SIZE), (0.08, 1), np.random.default_rng(0))
         crops = np.empty((len(picks), SIZE, SIZE, 3), np.uint8)

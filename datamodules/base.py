@@ -4,7 +4,6 @@ import os
 import warnings
 import weakref
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from datamodules.cache import DamagedCacheError, digest
+from datamodules.cache import digest
 from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
 from datamodules.inspection import show
@@ -24,16 +23,16 @@ from datamodules.loading.base_loader import BaseLoader, EpochCounter
 from datamodules.loading.loader import Loader
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
-from datamodules.preparing import prepare, selection
-from datamodules.preparing.arguments import call_with, declare, in_use, record_arguments
-from datamodules.preparing.class_settings import ClassArguments, ClassSettings
-from datamodules.preparing.kind import Context, Kind, Prepared
+from datamodules.preparing import selection
+from datamodules.preparing.arguments import declare, in_use, record_arguments
+from datamodules.preparing.kind import Kind, Prepared
 from datamodules.preparing.loaders import make_loader
 from datamodules.preparing.plain_values import describe, plain_arguments
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored, refuse_changes
 from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings, SharedArguments
 from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.state import DataState
 
 if TYPE_CHECKING:
     from datamodules.tuning.search import Tuning
@@ -43,8 +42,6 @@ _STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
     "validate": ("val",),
     "test": ("test",),
 }
-# Changing one of these needs new loaders, but no new preparation.
-_LOADER_ARGUMENTS = ("batch_size", "drop_last", "device", "accumulate", *WORKER_ARGUMENTS)
 _IS_LOADING_CHECKPOINT = ContextVar("is_loading_checkpoint", default=False)
 _USE_LIGHTNING = (
     "Take the Trainer and the LightningModule from the `lightning` package: write "
@@ -82,18 +79,15 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     def __init__(self, **arguments: Any) -> None:
         L.LightningDataModule.__init__(self)
         vars(self).update(arguments)
-        self._restored, self._found_seed = Restored(), run.global_seed()
-        self._prepared: Prepared | None = None
-        self._only_predicts = self._fitting = self._model_checked = False
+        self._data_state = self._new_state(_IS_LOADING_CHECKPOINT.get())
+        self._data_state.found_seed = run.global_seed()
+        self._fitting = self._model_checked = False
         self._last_summary = ""
         self._last_ranks: dict[str, str] = {}
         self._failure: Exception | None = None
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
         self._epoch_counter = EpochCounter()
-        self._may_lack_data = _IS_LOADING_CHECKPOINT.get()
-        self._kind: Any = call_with(self.kind_type, arguments)
-        self._settings = self._checked(arguments, self._kind)
         # A user's subclass is rebuilt from its own arguments, not from those that it passes on.
         self.hparams.update(plain_arguments(vars(self).get("_own_arguments", arguments)))
         self._hparams_initial = dict(self.hparams)
@@ -117,12 +111,11 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     @property
     def checked_settings(self) -> Settings:
         """The shared arguments in their checked form."""
-        return replace(self._settings, seed=self._seed())
+        return self._data_state.settings
 
     @in_use("seed")
-    def _seed(self) -> int:
-        seeds = (vars(self)["seed"], self._restored.seed, self._found_seed)
-        return next((int(seed) for seed in seeds if seed is not None), 0)
+    def _seed_in_use(self) -> int:
+        return self._data_state.settings.seed
 
     @property
     def input_paths(self) -> list[Path]:
@@ -132,46 +125,33 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def assign(self, name: str, value: Any) -> None:
         """Change an argument, as `dm.name = value` does. A wrong value changes nothing."""
-        if "_settings" not in vars(self) or value is vars(self)[name]:
+        if "_data_state" not in vars(self) or value is vars(self)[name]:
             vars(self)[name] = value
             return
         trainer: Any = run.running(self.trainer)
         has_trained = self._training_loader is not None and (
             trainer or self._epoch_counter.next_epoch
         )
-        if has_trained and name in self._kind.adjustable:
-            self._adjust(name, value)
-            return
         keeps_loader = trainer and not trainer.reload_dataloaders_every_n_epochs
+        if has_trained and name in self._data_state.kind.adjustable:
+            self._data_state.adjust(name, value, partial(self._replace_sources, name))
         # Lightning's batch size finder asks for new loaders itself.
-        if keeps_loader and has_trained and name != "batch_size":
+        elif has_trained and keeps_loader and name != "batch_size":
             raise DataError(
                 f"{name} cannot change now, since the Trainer would go on with the loader that it "
                 "has. Give the Trainer reload_dataloaders_every_n_epochs=1."
             )
-        arguments = {**self.given_arguments, name: value}
-        kind = self._kind if name in _LOADER_ARGUMENTS else call_with(self.kind_type, arguments)
-        self._settings = self._checked(arguments, kind)
-        if kind is not self._kind:
-            self._kind, self._prepared = kind, None
-        self._record(name, value)
-
-    def _adjust(self, name: str, value: Any) -> None:
-        """Go on with the run's statistics and cache. A Trainer's loaders take the new value too."""
-        arguments, before = {**self.given_arguments, name: value}, self.prepared
-        kind = call_with(self.kind_type, arguments)
-        self._checked(arguments, kind)
-        metadata = {**self._restored.metadata, **kind.adjusted(before)}
-        restored = replace(self._restored, metadata=metadata, statistics=before.statistics)
-        after = before
-        if prepare.resolve_metadata(kind, before.settings, restored) != before.metadata:
-            after = prepare.prepare(kind, before.settings, restored, before.report.title)
-        if after is not before and run.running(self.trainer):
-            self._replace_sources(name, kind, after)
-        self._kind, self._restored, self._prepared = kind, restored, after
-        self._record(name, value)
+        else:
+            self._data_state.assign(name, value)
+        vars(self)[name] = value
+        if name in self.hparams or "_own_arguments" not in vars(self):
+            self.hparams.pop(name, None)
+            self.hparams.update(plain_arguments({name: value}))
 
     def _replace_sources(self, name: str, kind: Kind, after: Prepared) -> None:
+        """Make the loaders that a running Trainer holds read the adjusted data."""
+        if not run.running(self.trainer):
+            return
         loaders = [loader for loader in self._loaders if isinstance(loader, Loader)]
         for split in {loader.split for loader in loaders}:
             if _describe_data(after.split(split)) != _describe_data(self.prepared.split(split)):
@@ -184,37 +164,12 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             assert isinstance(new, Loader)
             loader.replace_source(new.source)
 
-    def _record(self, name: str, value: Any) -> None:
-        vars(self)[name] = value
-        if name in self.hparams or "_own_arguments" not in vars(self):
-            self.hparams.pop(name, None)
-            self.hparams.update(plain_arguments({name: value}))
-        self._carry_over()
-
-    def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
-        if not self._may_lack_data:
-            kind.check_paths()
-        classes = ClassSettings()
-        if isinstance(self, ClassArguments):
-            classes = call_with(ClassSettings.check, arguments)
-        settings = call_with(
-            Settings.check, {**arguments, "classes": classes, "flag_kinds": kind.flag_kinds}
-        )
-        kind.check_settings(settings)
-        return settings
-
     # What users ask.
 
     @property
     def prepared(self) -> Prepared:
         """The splits, statistics and report. The data is prepared when this is first read."""
-        if self._prepared is None:
-            try:
-                self._prepared = self._prepare()
-            except DamagedCacheError:  # The entry is now marked as damaged, so it is rebuilt.
-                self._kind = call_with(self.kind_type, self.given_arguments)
-                self._prepared = self._prepare()
-        return self._prepared
+        return self._data_state.prepared
 
     @property
     def parts(self) -> Splits:
@@ -224,23 +179,12 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     @property
     def model_metadata(self) -> dict[str, Any]:
         """What a model is built for, such as the classes. Reading it prepares nothing."""
-        if self._prepared is not None:
-            return dict(self._prepared.metadata)
-        return prepare.resolve_metadata(self._kind, self.checked_settings, self._restored)
+        return dict(self._data_state.context.metadata)
 
     @property
     def statistics(self) -> dict[str, Any]:
         """Those of a loaded checkpoint, else those of the training split."""
-        restored = prepare.restored_statistics(self._kind, self._restored)
-        return restored or dict(self._prepared_for("train").statistics)
-
-    @property
-    def _context(self) -> Context:
-        """The metadata and the checkpoint in use, which need no data if a checkpoint has them."""
-        restored = self._restored.without(self._kind.replaced(self._restored))
-        return self._prepared or Context(
-            self.checked_settings, restored, self.model_metadata, Report()
-        )
+        return self._data_state.statistics
 
     @property
     def classes(self) -> list[Any]:
@@ -254,13 +198,13 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     @property
     def class_counts(self) -> np.ndarray:
         """Training samples (or pixels, or boxes) of each class, before balancing."""
-        return self._prepared_for("train").split("train").class_totals(self.num_classes)
+        return self._data_state.prepared_for("train").split("train").class_totals(self.num_classes)
 
     @property
     def class_weights(self) -> torch.Tensor:
         """Loss weights that even out whatever imbalance `balance` leaves. They average 1."""
-        train = self._prepared_for("train").split("train")
-        return self._settings.classes.weights(train, self.num_classes)
+        train = self._data_state.prepared_for("train").split("train")
+        return self._data_state.settings.classes.weights(train, self.num_classes)
 
     @property
     def report(self) -> Report:
@@ -276,7 +220,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def preview(self) -> str:
         """A few samples as text for a terminal."""
-        prepared = self._prepared_for("train")
+        prepared = self._data_state.prepared_for("train")
         train = prepared.splits.get("train")
         return prepared.viewer.preview(train) if train else ""
 
@@ -288,12 +232,12 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             split: The split that the samples are from.
         """
         numbers = index.cpu().numpy() if isinstance(index, torch.Tensor) else np.asarray(index)
-        data = self._prepared_for(split).split(split)
+        data = self._data_state.prepared_for(split).split(split)
         rows = numbers.reshape(-1).astype(np.int64)
         if split != "predict":
             if len(rows) and not 0 <= rows.min() <= rows.max() < len(data.rows):
                 raise DataError(f"index must be from 0 to {len(data.rows) - 1} for {split}.")
-            rows = self._kind.unshuffled_rows(split, self.prepared)(rows)
+            rows = self._data_state.kind.unshuffled_rows(split, self.prepared)(rows)
         found = [None if row < 0 else data.names[row] for row in rows.tolist()]
         return found if numbers.ndim else found[0]
 
@@ -305,7 +249,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         """
         page_path = None if out is None else show.claim_page(out)
         self.prepare_data()
-        subject = self._subject(self._prepared_for("train"))
+        subject = self._subject(self._data_state.prepared_for("train"))
         print(self.report)
         if preview := self.preview():
             print(f"\n{preview}")
@@ -313,7 +257,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def show_batch(self, split: Split = "train", count: int = 24) -> Page:
         """The first `count` samples of a batch as the model gets it, for a notebook to show."""
-        return show.batch(self._subject(self._prepared_for(split)), split, count)
+        return show.batch(self._subject(self._data_state.prepared_for(split)), split, count)
 
     def tune(
         self,
@@ -371,7 +315,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     def prepare_data(self) -> None:
         trainer = run.running(self.trainer)
         try:
-            self._prepare_stage(trainer.state.fn if trainer else None)
+            self._data_state.prepare_stage(trainer.state.fn if trainer else None)
         except Exception as error:
             if trainer is None or trainer.world_size == 1:
                 raise
@@ -407,7 +351,10 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         return loader
 
     def val_dataloader(self) -> Any:
-        if "val" in self._prepared_for("val").splits or "val" in self._kind.streamed:
+        if (
+            "val" in self._data_state.prepared_for("val").splits
+            or "val" in self._data_state.kind.streamed
+        ):
             return self._loader("val")
         # An empty list is Lightning's way to say "none", and the summary has said why.
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
@@ -433,12 +380,11 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         ).state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restored = Restored.from_state(state_dict)
-        self._carry_over()
+        self._data_state.restore(Restored.from_state(state_dict))
 
     def check_resume(self, mid_epoch: bool) -> None:
         """Say what keeps a resumed run from seeing the batches of an unbroken one."""
-        refuse_changes(self._restored.settings, self.run_settings(), mid_epoch)
+        refuse_changes(self._data_state.restored.settings, self.run_settings(), mid_epoch)
 
     def run_settings(self) -> dict[str, str]:
         """Everything that shapes the training batches, as text for comparing."""
@@ -448,9 +394,9 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
                 continue
             described[name] = describe(value)
             is_default = described[name] == describe(self.declared_arguments[name].default)
-            if is_default and name in self._kind.restorable:
+            if is_default and name in self._data_state.kind.restorable:
                 in_use = describe(getattr(self, name))
-                described[name] = self._restored.settings.get(name, in_use)
+                described[name] = self._data_state.restored.settings.get(name, in_use)
         described["seed"] = str(self.seed)
         if train := self.parts.get("train"):
             described["the training data"] = _describe_data(train)
@@ -458,24 +404,30 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process opens the cache for itself, rather than receive a copy of it.
-        return vars(self) | dict.fromkeys(("_prepared", "_kind", "_loaders", "_training_loader"))
+        carried = (
+            self._data_state.may_lack_data,
+            self._data_state.restored,
+            self._data_state.found_seed,
+        )
+        return vars(self) | {"_data_state": carried, "_loaders": None, "_training_loader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
-        self._kind = call_with(self.kind_type, self.given_arguments)
+        may_lack_data, restored, found_seed = state["_data_state"]
+        self._data_state = self._new_state(may_lack_data)
+        self._data_state.restored, self._data_state.found_seed = restored, found_seed
 
-    # Preparing and loading.
+    # Setting up, and making loaders.
 
-    def _prepare(self) -> Prepared:
-        settings, title = self.checked_settings, type(self).__name__
-        return prepare.prepare(self._kind, settings, self._restored, title, self._only_predicts)
+    def _new_state(self, may_lack_data: bool) -> DataState:
+        return DataState(self.kind_type, self.given_arguments, type(self).__name__, may_lack_data)
 
     def _set_up_stage(self, stage: str) -> dict[str, str]:
         """Prepare, check the loaders, and describe what all ranks must have in common."""
         failure, self._failure = self._failure, None
         if failure:
             raise failure
-        prepared = self._prepare_stage(stage)
+        prepared = self._data_state.prepare_stage(stage)
         for split in _STAGE_SPLITS.get(stage, ()):
             if split in prepared.splits:  # Whatever is wrong with a loader shows before step 1.
                 self._check_loader(split, prepared)
@@ -496,54 +448,32 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             self._last_ranks["the number of ranks"] = str(now.world_size)
             self._last_ranks["accumulate_grad_batches"] = str(now.accumulate)
 
-    def _prepare_stage(self, stage: str | None) -> Prepared:
-        if self._prepared is not None and self._kind.has_changed(self._prepared):
-            self._kind, self._prepared = call_with(self.kind_type, self.given_arguments), None
-        if stage == "predict" and self._prepared is None:
-            self._only_predicts = True
-        return self._prepared_for("predict" if stage == "predict" else "train")
-
-    def _prepared_for(self, split: Split) -> Prepared:
-        """A kind may open the predict split alone, and is opened again when another is needed."""
-        if self._only_predicts and split != "predict":
-            self._only_predicts = False
-            if self._prepared is not None and "train" not in self._prepared.splits:
-                self._prepared = None
-        return self.prepared
-
-    def _carry_over(self) -> None:
-        if self._prepared is not None:
-            self._prepared = prepare.carry_over(
-                self._prepared, self._kind, self.checked_settings, self._restored
-            )
-
     def _share_seed(self, trainer: L.Trainer | None) -> None:
-        given = vars(self)["seed"]
-        if given is None:
-            self._found_seed = run.shared_seed(self._found_seed, trainer)
+        if (given := vars(self)["seed"]) is None:
+            self._data_state.use_seed(run.shared_seed(self._data_state.found_seed, trainer))
         elif trainer:
-            vars(self)["seed"] = run.shared_seed(given, trainer)
-        self._carry_over()
+            vars(self)["seed"] = shared = run.shared_seed(given, trainer)
+            self._data_state.use_seed(shared)
 
     def _run(self) -> run.Run:
         if trainer := run.running(self.trainer):
             return run.trainer_run(trainer)
-        return run.plain_run(self._settings.device, self._settings.accumulate)
+        return run.plain_run(self._data_state.settings.device, self._data_state.settings.accumulate)
 
     def _loader(self, split: Split) -> Any:
-        prepared, stream_start = self._prepared_for(split), None
+        prepared, stream_start = self._data_state.prepared_for(split), None
         if trainer := run.running(self.trainer):
             if not self._model_checked:  # Only now is the model sure to be built and in place.
-                self._kind.check_model(trainer.lightning_module, prepared)
+                self._data_state.kind.check_model(trainer.lightning_module, prepared)
                 self._model_checked = True
             if split == "train" and (callback := ExactResume.of(trainer)):
                 stream_start = callback.stream_start(trainer)
-        loader = make_loader(self._kind, split, prepared, self._run, stream_start)
+        loader = make_loader(self._data_state.kind, split, prepared, self._run, stream_start)
         self._loaders.add(loader)
         return loader
 
     def _check_loader(self, split: Split, prepared: Prepared) -> None:
-        loader = make_loader(self._kind, split, prepared, self._run)
+        loader = make_loader(self._data_state.kind, split, prepared, self._run)
         assert isinstance(loader, Loader)
         plan = loader.plan(self._run())
         if len(plan) and plan.repeats:
@@ -553,7 +483,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     def _subject(self, prepared: Prepared) -> show.Subject:
         given = plain_arguments(self.given_arguments)
         places = {name: given[name] for name in self.location_arguments if given.get(name)}
-        return show.Subject(self._kind, prepared, places, self.run_settings())
+        return show.Subject(self._data_state.kind, prepared, places, self.run_settings())
 
 
 def _describe_data(data: SplitData[Any]) -> str:

@@ -60,4 +60,4 @@ class ChatSFTDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDa
         are one epoch's draw.
         """
         checks.one_of("split", split, get_args(Split))
-        return self._kind.to_dataset(split, self._prepared_for(split))
+        return self._data_state.kind.to_dataset(split, self._data_state.prepared_for(split))

@@ -45,4 +45,4 @@ class DatasetDataModule(ClassArguments, BaseDataModule):
     @property
     def classes(self) -> list[Any]:
         """The class names in label order. Without stored labels, every sample is read once."""
-        return super().classes or self._kind.encoded(self.checked_settings)[0]
+        return super().classes or self._data_state.kind.encoded(self.checked_settings)[0]

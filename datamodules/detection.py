@@ -123,9 +123,11 @@ class DetectionDataModule(
         return scoring.mean_average_precision(self.ground_truth(split), results)
 
     def _split(self, split: Split) -> Any:
-        return self._prepared_for(split).split(split)
+        return self._data_state.prepared_for(split).split(split)
 
     def _coco_id(self, row: int, split: Split) -> Any:
         """The id in the user's COCO file, if there is one."""
-        given = self._kind.annotated_id(row, self._prepared_for(split).settings)
+        given = self._data_state.kind.annotated_id(
+            row, self._data_state.prepared_for(split).settings
+        )
         return row if given is None else given

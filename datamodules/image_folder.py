@@ -79,10 +79,14 @@ class ImageFolderDataModule(
 
         With a checkpoint loaded, this needs none of the data.
         """
-        statistics = self._restored.statistics if self._prepared is None else None
-        if not statistics or "value_range" in self._kind.replaced(self._restored):
+        statistics = (
+            self._data_state.restored.statistics if not self._data_state.is_prepared else None
+        )
+        if not statistics or "value_range" in self._data_state.kind.replaced(
+            self._data_state.restored
+        ):
             statistics = self.statistics
-        return self._kind.preprocess(image, self._context, statistics)
+        return self._data_state.kind.preprocess(image, self._data_state.context, statistics)
 
     @in_use("crop_pct")
     def _crop_pct(self) -> float:

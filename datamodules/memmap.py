@@ -141,7 +141,7 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     @property
     def label_key(self) -> str | None:
         """Where a dict batch holds its labels."""
-        return self._kind.label_key(self.checked_settings, self._restored)
+        return self._data_state.kind.label_key(self.checked_settings, self._data_state.restored)
 
     @property
     def scaler(self) -> Any:

@@ -46,7 +46,7 @@ class PreferenceDataModule(TemplateProperties, ChatArguments, TextArguments, Bas
         They are for work that is done once for each pair, such as scoring it by another model.
         """
         rows = self.prepared.split(split).rows.array()
-        source = self._kind.batches(split, self.prepared, Run()).source
+        source = self._data_state.kind.batches(split, self.prepared, Run()).source
         longest_first = rows[np.argsort(-source.store.table["length"][rows], kind="stable")]
         own = longest_first[rank::world_size].astype(np.int64)
         for start in range(0, len(own), self.batch_size):

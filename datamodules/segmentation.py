@@ -109,5 +109,5 @@ class SegmentationDataModule(
 
     def _locate(self, index: int, split: Split) -> tuple[Any, int]:
         self.items(index, split)  # This refuses an index that the split lacks.
-        data = self._prepared_for(split).split(split)
+        data = self._data_state.prepared_for(split).split(split)
         return data.data, int(index if split == "predict" else data.rows.take(np.array([index]))[0])

@@ -61,12 +61,12 @@ class TokenDataModule(TextArguments, BaseDataModule):
 
     @in_use("tokenizer")
     def _tokenizer(self) -> Any:
-        return self._kind.tokenizer
+        return self._data_state.kind.tokenizer
 
     @in_use("vocab_size")
     def _vocab_size(self) -> int | None:
-        return self._kind.vocab_size
+        return self._data_state.kind.vocab_size
 
     @in_use("eos_token_id")
     def _eos_token_id(self) -> int | None:
-        return self._kind.eos_token_id
+        return self._data_state.kind.eos_token_id

@@ -1,0 +1,154 @@
+"""What a DataModule knows of its data, and when that must be prepared again."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from datamodules.cache import DamagedCacheError
+from datamodules.loading.source import Split
+from datamodules.preparing import prepare
+from datamodules.preparing.arguments import call_with
+from datamodules.preparing.class_settings import ClassArguments, ClassSettings
+from datamodules.preparing.kind import Context, Kind, Prepared
+from datamodules.preparing.report import Report
+from datamodules.preparing.restored import Restored
+from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings
+
+# Changing one of these needs new loaders, but no new preparation.
+_LOADER_ARGUMENTS = ("batch_size", "drop_last", "device", "accumulate", *WORKER_ARGUMENTS)
+
+
+class DataState:
+    """The arguments, the kind that they make, a loaded checkpoint, and the prepared data.
+
+    Args:
+        kind_type: Makes the kind from the arguments that it names.
+        arguments: Every argument of the DataModule.
+        title: Heads the report.
+        may_lack_data: The paths in the arguments need not exist until the data is read.
+
+    Attributes:
+        found_seed: The seed to use if neither the arguments nor a checkpoint give one.
+    """
+
+    def __init__(
+        self, kind_type: type[Kind], arguments: Mapping[str, Any], title: str, may_lack_data: bool
+    ) -> None:
+        self.kind_type, self.arguments = kind_type, dict(arguments)
+        self.title, self.may_lack_data = title, may_lack_data
+        self.restored = Restored()
+        self.found_seed: int | None = None
+        self.kind: Any = call_with(kind_type, arguments)
+        self._settings = self._checked(self.arguments, self.kind)
+        self._prepared: Prepared | None = None
+        self._only_predicts = False
+
+    @property
+    def settings(self) -> Settings:
+        seeds = (self.arguments["seed"], self.restored.seed, self.found_seed)
+        seed = next((int(seed) for seed in seeds if seed is not None), 0)
+        return self._settings if seed == self._settings.seed else replace(self._settings, seed=seed)
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._prepared is not None
+
+    @property
+    def prepared(self) -> Prepared:
+        if self._prepared is None:
+            try:
+                self._prepared = self._prepare()
+            except DamagedCacheError:  # The entry is now marked as damaged, so it is rebuilt.
+                self.kind = call_with(self.kind_type, self.arguments)
+                self._prepared = self._prepare()
+        return self._prepared
+
+    @property
+    def context(self) -> Context:
+        """The metadata and the checkpoint in use. Reading it prepares nothing."""
+        if self._prepared is not None:
+            return self._prepared
+        metadata = prepare.resolve_metadata(self.kind, self.settings, self.restored)
+        kept = self.restored.without(self.kind.replaced(self.restored))
+        return Context(self.settings, kept, metadata, Report())
+
+    @property
+    def statistics(self) -> dict[str, Any]:
+        restored = prepare.restored_statistics(self.kind, self.restored)
+        return restored or dict(self.prepared_for("train").statistics)
+
+    def prepared_for(self, split: Split) -> Prepared:
+        """A kind may open the predict split alone, and is opened again when another is needed."""
+        if self._only_predicts and split != "predict":
+            self._only_predicts = False
+            if self._prepared is not None and "train" not in self._prepared.splits:
+                self._prepared = None
+        return self.prepared
+
+    def prepare_stage(self, stage: str | None) -> Prepared:
+        """The data for one of the Trainer's stages, prepared again if it has changed."""
+        if self._prepared is not None and self.kind.has_changed(self._prepared):
+            self.kind, self._prepared = call_with(self.kind_type, self.arguments), None
+        if stage == "predict" and self._prepared is None:
+            self._only_predicts = True
+        return self.prepared_for("predict" if stage == "predict" else "train")
+
+    def restore(self, restored: Restored) -> None:
+        self.restored = restored
+        self._carry_over()
+
+    def use_seed(self, seed: int | None) -> None:
+        """Take the seed that the ranks agreed on, in place of this rank's own."""
+        if self.arguments["seed"] is None:
+            self.found_seed = seed
+        else:
+            self.arguments["seed"] = seed
+        self._carry_over()
+
+    def assign(self, name: str, value: Any) -> None:
+        """Change an argument. A wrong value changes nothing."""
+        arguments = {**self.arguments, name: value}
+        kind = self.kind if name in _LOADER_ARGUMENTS else call_with(self.kind_type, arguments)
+        self._settings, self.arguments = self._checked(arguments, kind), arguments
+        if kind is not self.kind:
+            self.kind, self._prepared = kind, None
+        self._carry_over()
+
+    def adjust(self, name: str, value: Any, announce: Callable[[Kind, Prepared], None]) -> None:
+        """Change an argument in the middle of a run, which keeps its statistics and its cache.
+
+        `announce` gets the new kind and data before they take effect, and may refuse them.
+        """
+        arguments, before = {**self.arguments, name: value}, self.prepared
+        kind = call_with(self.kind_type, arguments)
+        self._checked(arguments, kind)
+        metadata = {**self.restored.metadata, **kind.adjusted(before)}
+        restored = replace(self.restored, metadata=metadata, statistics=before.statistics)
+        if prepare.resolve_metadata(kind, before.settings, restored) != before.metadata:
+            after = prepare.prepare(kind, before.settings, restored, self.title)
+            announce(kind, after)
+            self._prepared = after
+        self.kind, self.arguments = kind, arguments
+        self.restore(restored)
+
+    def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
+        if not self.may_lack_data:
+            kind.check_paths()
+        classes = ClassSettings()
+        if ClassArguments.declared_arguments.keys() <= arguments.keys():
+            classes = call_with(ClassSettings.check, arguments)
+        more = {"classes": classes, "flag_kinds": kind.flag_kinds}
+        settings = call_with(Settings.check, arguments | more)
+        kind.check_settings(settings)
+        return settings
+
+    def _prepare(self) -> Prepared:
+        return prepare.prepare(
+            self.kind, self.settings, self.restored, self.title, self._only_predicts
+        )
+
+    def _carry_over(self) -> None:
+        if self._prepared is not None:
+            self._prepared = prepare.carry_over(
+                self._prepared, self.kind, self.settings, self.restored
+            )
