@@ -34,6 +34,9 @@ class Checkpoint:
         for name, state in content.items():
             if isinstance(state, dict) and {"facts", "statistics"} <= state.keys():
                 self.data_class, self.data_state = name, state
+        if self.data_class == "ChatSFTDataModule":
+            # Version 0.1.0 added no tokens, so its models have no embeddings for any.
+            self.data_arguments.setdefault("add_tokens", False)
         record = content.get(run_record.CHECKPOINT_KEY, {})
         self.config: dict[str, Any] = record.get("config", {})
         self.config_files = [Path(name) for name in record.get("config_files", [])]
