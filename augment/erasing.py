@@ -57,7 +57,8 @@ class RandomErasing(FieldAugmentation):
         samples = np.flatnonzero(chosen(rng, len(x), self.p)).repeat(self.count)
         shape, attempts = np.array(x.shape[2:]), (len(samples), ATTEMPTS)
         areas = rng.uniform(*self.scale, attempts) * shape.prod() / self.count
-        ratios = np.exp(rng.uniform(*map(math.log, self.ratio), attempts))
+        low, high = map(math.log, self.ratio)
+        ratios = np.exp(rng.uniform(low, high, attempts))
         tried = np.sqrt(np.stack((areas * ratios, areas / ratios), 2)).round().astype(np.int64)
         fits = (tried < shape).all(2)
         sides = tried[np.arange(len(samples)), fits.argmax(1)][fits.any(1)]

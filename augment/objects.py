@@ -168,7 +168,7 @@ def _place_masks(
         matrix[:, 2] += matrix[:, :2].sum(1) / 2 - 0.5 - (left, top)
         sides = int(right - left), int(bottom - top)
         for mask, into in zip(masks, moved, strict=True):
-            plain = np.ascontiguousarray(mask, np.uint8 if mask.itemsize == 1 else np.float32)
+            plain: Any = np.ascontiguousarray(mask, np.uint8 if mask.itemsize == 1 else np.float32)
             warped = cv2.warpAffine(plain, matrix, sides, flags=cv2.INTER_NEAREST)
             into[top:bottom, left:right] = warped
     if placement.hole is not None:

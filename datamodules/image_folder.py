@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from datamodules.arrays.scaler import Scaler
 
 
-class ImageFolderDataModule(
+class ImageFolderDataModule(  # type: ignore[misc]
     TargetArguments,
     ViewArguments,
     PhotoArguments,

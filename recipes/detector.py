@@ -64,7 +64,7 @@ class Detector(L.LightningModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, targets = batch
         self._check_data()
-        loss = sum(self(images, targets).values()) * len(images)
+        loss = torch.stack(list(self(images, targets).values())).sum() * len(images)
         self._train_loss.log(self, batch_idx, loss, len(images))
         return loss / loss_divisor(self.trainer, batch_idx, len(images))
 
@@ -92,7 +92,10 @@ class Detector(L.LightningModule):
     def configure_optimizers(self) -> Any:
         weights = [parameter for parameter in self.net.parameters() if parameter.ndim >= 2]
         biases = [parameter for parameter in self.net.parameters() if parameter.ndim < 2]
-        groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [
+            {"params": weights},
+            {"params": biases, "weight_decay": 0.0},
+        ]
         optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
         return with_schedule(optimizer, self.trainer, self.warmup)
 

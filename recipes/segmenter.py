@@ -116,7 +116,10 @@ class Segmenter(L.LightningModule):
     def configure_optimizers(self) -> Any:
         weights = [parameter for parameter in self.net.parameters() if parameter.ndim >= 2]
         biases = [parameter for parameter in self.net.parameters() if parameter.ndim < 2]
-        groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [
+            {"params": weights},
+            {"params": biases, "weight_decay": 0.0},
+        ]
         optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
         return with_schedule(optimizer, self.trainer, self.warmup)
 

@@ -85,7 +85,8 @@ class Shards:
         from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        if not (weights := get_model_state_dict(self._model, options=options)):
+        weights: dict[str, Any] = get_model_state_dict(self._model, options=options)
+        if not weights:
             return None
         # Layers that share a parameter then share it in the copy too.
         filled = {

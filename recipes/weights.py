@@ -14,7 +14,8 @@ def digest_of(tensors: Iterable[Tensor]) -> str:
     digest = xxhash.xxh3_128()
     for tensor in tensors:
         if not tensor.is_meta:
-            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            flat = tensor.detach().cpu().contiguous().view(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -139,11 +139,13 @@ class AutoAugment(TimmPolicy):
 
 def _parse(config: Any, starts: Sequence[str], keys: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The first part of a config string, and the value of each key in the others."""
-    start, *parts = config.split("-") if isinstance(config, str) else [None]
+    start, *parts = config.split("-") if isinstance(config, str) else [""]
     if start not in starts:
         listed = " or ".join(map(repr, starts))
         raise AugmentError(f"config must be text that begins with {listed}, not {config!r}.")
     options: dict[str, Any] = {}
+    key: Any
+    value: str | float | None
     for part in parts:
         if part[:1] == "t" and part[1:] in timm_tables.NAMED_SETS:
             key, value = "t", part[1:]

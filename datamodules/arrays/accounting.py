@@ -80,7 +80,8 @@ def _snake_case(name: Any) -> str:
 
 def _marks_splits(name: Any, column: Any) -> bool:
     is_numbers = getattr(column.dtype, "kind", "O") in "biufc"
-    if (is_numbers and not names_a_split_column(name)) or getattr(column, "row_shape", ()):
+    row_shape = getattr(column, "row_shape", ())
+    if row_shape or (is_numbers and not names_a_split_column(name)):
         return False
     count = min(len(column), _SAMPLED_VALUES)
     values = (

@@ -97,8 +97,8 @@ def with_copies_together(
             OVERLAP, "flagged", "train", train.names_of(rows), reasons, rows=rows, twins=names
         )
     if len(own.rows) and "val" not in parts:
-        keys: Any = own if train.split_keys is None else _joined_groups(train.split_keys, own)
-        train = replace(train, split_keys=keys)
+        joined: Any = own if train.split_keys is None else _joined_groups(train.split_keys, own)
+        train = replace(train, split_keys=joined)
     return train, own
 
 

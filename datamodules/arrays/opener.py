@@ -118,7 +118,8 @@ class ArrayOpener:
         refuse_other_shapes("data", train, shapes, "the checkpoint")
         splits = {"train": train}
         for split in [*given][1:]:
-            arrays = self._open(split, *given[split], None, train.feature_names, train.side_names)
+            data, labels = given[split]
+            arrays = self._open(split, data, labels, None, train.feature_names, train.side_names)
             if self.request.is_series:
                 _give_steps_an_axis(arrays)
             refuse_other_shapes(split, arrays, train.row_shapes, "the training data")

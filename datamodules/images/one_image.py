@@ -91,6 +91,9 @@ class _Original:
     def read(self, row: int) -> bytes:
         return self.data
 
+    def denied(self) -> np.ndarray:
+        return np.empty(0, np.int64)
+
 
 class _Blob:
     """What a reader asks of `Blobs`."""

@@ -67,7 +67,7 @@ def parse_numbers(cells: Sequence[Any]) -> tuple[np.ndarray, list[int]]:
 def holds_numbers(cells: Sequence[Any]) -> bool:
     """Whether a column has more numbers than other text."""
     numbers, strays = parse_numbers(cells)
-    return np.count_nonzero(~np.isnan(numbers)) > len(strays)
+    return int(np.count_nonzero(~np.isnan(numbers))) > len(strays)
 
 
 def read_numbers(cells: Sequence[Any], items: Sequence[str], column: str) -> np.ndarray:

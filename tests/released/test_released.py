@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from datamodules import ImageFolderDataModule
+from recipes.command_line.checkpoints import Checkpoint
 from tests.released.inputs import WRITERS, write_image_folder
 from tests.released.make import SAVED, run_recipe
 
@@ -36,3 +37,7 @@ def test_a_released_issues_table_still_excludes_its_items(tmp_path):
         return sum(len(labels) for _, labels in data.train_dataloader())
 
     assert (count(), count(exclude=tmp_path / "issues.csv")) == (40, 39)
+
+
+def test_a_released_chat_checkpoint_gets_no_new_tokens():
+    assert Checkpoint(SAVED / "chat_sft.ckpt").data_arguments["add_tokens"] is False

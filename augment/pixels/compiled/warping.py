@@ -156,7 +156,7 @@ def _locate_inside(
 
 
 @helper
-def _weights(past: float, cubic: float) -> tuple[float, float, float, float]:
+def _weights(past: np.float32, cubic: np.float32) -> tuple[np.float32, ...]:
     """Pillow's, for a place `past` the second of four pixels. Without `cubic` they are bilinear."""
     short = np.float32(1) - past
     first, last = -cubic * past * short * short, -cubic * past * past * short

@@ -70,7 +70,7 @@ def read_datasets(datasets: Sequence[Any], column: str | None, found: Collector)
 def object_columns(features: Mapping[str, Any], given: str | None, label: str | None) -> list[str]:
     """One column of objects, or else a column of boxes and one of their classes."""
     column = given or first_named(features, (*OBJECTS_NAMES, *BOX_NAMES))
-    if column not in features:
+    if column is None or column not in features:
         return []
     if not first_named([column], BOX_NAMES):
         return [column]

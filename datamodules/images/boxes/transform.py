@@ -95,7 +95,7 @@ def _albumentations(transform: UserTransform, pixels: np.ndarray, objects: Objec
     if params.format != "albumentations":
         boxes = bbox_utils.convert_bboxes_from_albumentations(boxes, params.format, (height, width))
     numbers = np.arange(len(boxes))
-    given = {name: numbers.tolist() for name in params.label_fields or ()}
+    given: dict[str, Any] = {name: numbers.tolist() for name in params.label_fields or ()}
     if len(objects.get("masks", ())):
         given["masks"] = objects["masks"]
     result = transform.pipeline(image=pixels, bboxes=np.column_stack([boxes, numbers]), **given)

@@ -7,6 +7,8 @@ of output rows is blended from source rows, transposed, blended again, and trans
 # Numba calls an intrinsic without its first argument.
 # mypy: disable-error-code="call-arg, arg-type"
 
+from typing import Any
+
 import numpy as np
 from numba import carray
 from numpy import uint64
@@ -156,7 +158,7 @@ def _blend(first: int, step: int, pairs: np.ndarray, taps: int, into: int, n: in
 
 
 @helper
-def _address(array: np.ndarray) -> int:
+def _address(array: np.ndarray) -> Any:
     return np.int64(array.ctypes.data)
 
 

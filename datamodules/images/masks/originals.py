@@ -35,11 +35,14 @@ class MaskOriginals(Protocol):
 
     Attributes:
         versions: A uint64 for each, which changes when the mask does, or `NO_MASK`.
-        categories: For masks that are drawn from shapes, the name of each number from 0 on.
     """
 
     versions: np.ndarray
-    categories: Sequence[str] | None
+
+    @property
+    def categories(self) -> Sequence[str] | None:
+        """For masks that are drawn from shapes, the name of each number from 0 on."""
+        ...
 
     def name(self, row: int) -> str:
         """Where the mask is: a file, with a line or an id if the file holds several."""

@@ -124,9 +124,9 @@ def list_run_lengths(
     categories = with_background(in_numeric_order({own.label for own in everything} - {""}))
     order = order or _likely_order(listing, objects, cache)
     shared = xxhash.xxh3_64_hexdigest(repr((order, categories)).encode())
-    rows = range(len(listing.splits))
-    versions = hash_names(f"{shared} {[own[1:] for own in objects.get(row, ())]}" for row in rows)
-    versions[[row not in objects for row in rows]] = NO_MASK
+    every = range(len(listing.splits))
+    versions = hash_names(f"{shared} {[own[1:] for own in objects.get(row, ())]}" for row in every)
+    versions[[row not in objects for row in every]] = NO_MASK
     return MaskListing(listing, RunLengthMasks(dict(objects), categories, order, versions))
 
 

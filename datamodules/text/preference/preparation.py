@@ -57,7 +57,8 @@ class PairPreparation(ChatPreparation):
         def new_reader() -> PairReader:
             return PairReader(self.columns, usual.new_reader().reading)
 
-        return _PairCleaner(**vars(usual) | {"new_reader": new_reader})
+        fields: dict[str, Any] = vars(usual) | {"new_reader": new_reader}
+        return _PairCleaner(**fields)
 
     def _as_rows(
         self, chunk: Any, tokens: TokenChunk, split: str
@@ -105,7 +106,7 @@ def _problems(
     for pair in np.flatnonzero(lengths[chosen] == lengths[rejected]).tolist():
         one, other = chosen[pair], rejected[pair]
         ids = [tokens.ids[starts[row] : starts[row] + lengths[row]] for row in (one, other)]
-        if np.array_equal(*ids):
+        if np.array_equal(ids[0], ids[1]):
             if chats["identity"][one] == chats["identity"][other]:
                 problems[pair] = EQUAL_REPLIES, "the template gives both replies the same text"
             else:

@@ -1,6 +1,7 @@
 """Shows pairs: the chosen chat and then the rejected one."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class PairViewer(ChatViewer):
         yield Histogram("Tokens in the chosen reply", chosen)
         yield Histogram("Tokens in the rejected reply", rejected)
 
-    def preview(self, train: SplitData[PairStore]) -> str:
+    def preview(self, train: SplitData[Any]) -> str:
         shown = [preview.legend()]
         for row in train.rows.take(np.arange(min(_PREVIEWED_PAIRS, len(train.rows)))):
             for side, ids, has_loss in _sides(train.data, row):

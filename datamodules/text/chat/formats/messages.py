@@ -170,7 +170,7 @@ def _read_message(
             fields["tool_calls"] = content
         content = fields.pop("content", None)
     message: Message = {"role": role}
-    calls = []
+    calls: list[Any] = []
     while not fields.keys().isdisjoint(CALL_KEYS) and not calls:
         written = as_structure(pop_first(fields, CALL_KEYS), "tool calls")
         calls = [tools.read_call(call, reading) for call in as_list(written or [])]
