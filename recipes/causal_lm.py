@@ -27,6 +27,7 @@ from recipes.sequences import Batch, count_tokens, labels_of, split_sequences
 from recipes.sharding import Shards, saves_whole_checkpoints, wants_shards
 from recipes.step_log import StepLog
 from recipes.token_loss import Losses, batch_losses
+from recipes.weight_decay import decay_groups
 
 _CHECKPOINT_KEY = "language_model"
 _TOKENS_IN_A_SAMPLE, _TOKENS_IN_A_PREDICTION = 48, 256
@@ -247,14 +248,10 @@ class CausalLM(L.LightningModule):
         self._step_log.log_optimizer(self, optimizer)
 
     def configure_optimizers(self) -> Any:
-        learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in learned if p.ndim >= 2], "weight_decay": self.weight_decay},
-            {"params": [p for p in learned if p.ndim < 2], "weight_decay": 0.0},
-        ]
+        groups = decay_groups(self, self.weight_decay)
         is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         fused = self.device.type in ("cpu", "cuda") and not is_scaled
-        optimizer = torch.optim.AdamW([g for g in groups if g["params"]], self.lr, fused=fused)
+        optimizer = torch.optim.AdamW(groups, self.lr, fused=fused)
         return with_schedule(optimizer, self.trainer, self.warmup, self.decay)
 
     def configure_gradient_clipping(

@@ -13,6 +13,7 @@ from datamodules.errors import DataError
 from recipes.command_line.accumulation import loss_divisor
 from recipes.command_line.box_writer import BoxWriter, ResultsByImage, from_all_ranks
 from recipes.schedule import with_schedule
+from recipes.weight_decay import decay_groups
 from recipes.window_loss import WindowLoss
 
 Batch = tuple[list[Tensor], list[dict[str, Tensor]]]
@@ -90,13 +91,8 @@ class Detector(L.LightningModule):
         return BoxWriter(out or "predictions.json", inputs)
 
     def configure_optimizers(self) -> Any:
-        weights = [parameter for parameter in self.net.parameters() if parameter.ndim >= 2]
-        biases = [parameter for parameter in self.net.parameters() if parameter.ndim < 2]
-        groups: list[dict[str, Any]] = [
-            {"params": weights},
-            {"params": biases, "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
+        groups = decay_groups(self, self.weight_decay)
+        optimizer = torch.optim.AdamW(groups, self.lr)
         return with_schedule(optimizer, self.trainer, self.warmup)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

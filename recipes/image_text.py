@@ -10,6 +10,7 @@ from torch import Tensor
 from datamodules.common import checks
 from datamodules.errors import DataError
 from recipes.schedule import with_schedule
+from recipes.weight_decay import decay_groups
 
 
 class ImageTextModel(L.LightningModule):
@@ -57,11 +58,7 @@ class ImageTextModel(L.LightningModule):
         return {"index": index, "embedding": F.normalize(features.float())}
 
     def configure_optimizers(self) -> Any:
-        learned = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in learned if p.ndim >= 2], "weight_decay": self.weight_decay},
-            {"params": [p for p in learned if p.ndim < 2], "weight_decay": 0.0},
-        ]
+        groups = decay_groups(self, self.weight_decay)
         optimizer = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.95))
         return with_schedule(optimizer, self.trainer, self.warmup)
 

@@ -19,6 +19,7 @@ from recipes.classifier import loggable_names
 from recipes.command_line.accumulation import loss_divisor
 from recipes.command_line.mask_writer import MaskWriter
 from recipes.schedule import with_schedule
+from recipes.weight_decay import decay_groups
 from recipes.window_loss import WindowLoss
 
 SEGFORMER = "segformer"
@@ -114,13 +115,8 @@ class Segmenter(L.LightningModule):
         return MaskWriter(out or "predictions", inputs)
 
     def configure_optimizers(self) -> Any:
-        weights = [parameter for parameter in self.net.parameters() if parameter.ndim >= 2]
-        biases = [parameter for parameter in self.net.parameters() if parameter.ndim < 2]
-        groups: list[dict[str, Any]] = [
-            {"params": weights},
-            {"params": biases, "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
+        groups = decay_groups(self, self.weight_decay)
+        optimizer = torch.optim.AdamW(groups, self.lr)
         return with_schedule(optimizer, self.trainer, self.warmup)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -115,7 +115,7 @@ def test_predicting_without_a_checkpoint_scales_by_the_training_split(pets):
         {"crop_scale": (0.5, 0.1)},
         {"crop_scale": 0.5},
         {"resize": "fit"},
-        {"channels": 2},
+        {"channels": 0},
         {"value_range": (5, 5)},
         {"storage": "png"},
         {"max_size": -1},

@@ -26,7 +26,7 @@ class Recording(L.LightningModule):
         return self.weight.sum()
 
     def validation_step(self, batch, batch_idx):
-        samples = [sum(sample) % 1000 for sample in self.case.ids(batch)]
+        samples = [sum(repr(sample).encode()) % 1000 for sample in self.case.ids(batch)]
         self.mean.update(torch.tensor(samples, dtype=torch.float32))
         self.log("mean", self.mean)
 
