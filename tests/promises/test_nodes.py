@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+from itertools import chain
 from pathlib import Path
 
 import lightning as L
@@ -59,7 +60,11 @@ def test_two_nodes_take_the_steps_and_get_the_figures_of_one_process(tmp_path, l
     for case in cases:
         steps, mean = fit(case, batch_size=8)
         (first, first_mean), (second, second_mean) = (node[type(case)] for node in nodes)
-        assert [set(a + b) for a, b in zip(first, second, strict=True)] == list(map(set, steps))
+        together = [a + b for a, b in zip(first, second, strict=True)]
+        if case.keeps_order:
+            assert list(map(set, together)) == list(map(set, steps)), type(case).__name__
+        else:  # Each batch comes from one bucket, so the steps depend on the batch size.
+            assert sorted(chain(*together)) == sorted(chain(*steps))
         assert first_mean == second_mean == pytest.approx(mean)
 
 
