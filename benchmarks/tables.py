@@ -160,9 +160,13 @@ def windows(folder, options):
     def rate_of(loader, batches=None):
         return lambda: BATCH_SIZE * sum(1 for _ in islice(loader, batches))
 
+    def ten_epochs_of(loader):
+        """One epoch would end while the peers' workers are still reading ahead on both cores."""
+        return lambda: sum(len(x) for _ in range(10) for x, _ in loader)
+
     sources = {"parquet": NUMBERS[0], "npy": folder / "targets.npy"}
     contenders = {
-        f"datamodules, from {form}": rate_of(
+        f"datamodules, from {form}": ten_epochs_of(
             MemmapDataModule(folder / f"series.{form}", labels, **shared).train_dataloader()
         )
         for form, labels in sources.items()
