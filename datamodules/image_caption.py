@@ -12,7 +12,6 @@ from datamodules.images.photos import PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments
 from datamodules.images.properties import ImageProperties
 from datamodules.images.quality.review import ReviewArguments
-from datamodules.preparing.arguments import in_use
 from datamodules.preparing.class_settings import ClassArguments
 
 
@@ -75,15 +74,3 @@ class ImageCaptionDataModule(
     flip: bool = False
     thresholds: dict[str, float | None] | None = None
     label_model: bool | str | Path | None = None
-
-    @in_use("resize")
-    def _resize(self) -> Resize:
-        return self.model_metadata["resize"]
-
-    @in_use("crop_pct")
-    def _crop_pct(self) -> float:
-        return self.model_metadata["crop_pct"]
-
-    @in_use("interpolation")
-    def _interpolation(self) -> Interpolation:
-        return self.model_metadata["interpolation"]

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from datamodules.base import BaseDataModule
-from datamodules.images.crops.source import Interpolation, Resize
+from datamodules.images.crops.source import Resize
 from datamodules.images.crops.views import ViewArguments
 from datamodules.images.folder_kind import ImageFolder
 from datamodules.images.folder_targets import TargetArguments
@@ -79,22 +79,11 @@ class ImageFolderDataModule(  # type: ignore[misc]
 
         With a checkpoint loaded, this needs none of the data.
         """
-        statistics = (
-            self._data_state.restored.statistics if not self._data_state.is_prepared else None
-        )
-        if not statistics or "value_range" in self._data_state.kind.replaced(
-            self._data_state.restored
-        ):
+        state = self._data_state
+        statistics = None if state.is_prepared else state.restored.statistics
+        if not statistics or "value_range" in state.kind.replaced(state.restored):
             statistics = self.statistics
-        return self._data_state.kind.preprocess(image, self._data_state.context, statistics)
-
-    @in_use("crop_pct")
-    def _crop_pct(self) -> float:
-        return self.model_metadata["crop_pct"]
-
-    @in_use("interpolation")
-    def _interpolation(self) -> Interpolation:
-        return self.model_metadata["interpolation"]
+        return state.kind.preprocess(image, state.context, statistics)
 
     @property
     def target_names(self) -> list[str]:
@@ -126,7 +115,3 @@ class ImageFolderDataModule(  # type: ignore[misc]
         if self.target_names:
             return "regression"
         return "classification" if self.classes else None
-
-    @in_use("resize")
-    def _resize(self) -> Resize:
-        return self.model_metadata["resize"]

@@ -1,9 +1,7 @@
 """An entry under construction."""
 
-import json
 import shutil
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,6 @@ from datamodules.cache.units import BuiltUnit, Unit
 from datamodules.errors import DataError
 
 FREE_SPACE = "Free some space (see `datamodules cache`), or set cache_dir or DATAMODULES_CACHE."
-_REMEMBERED = "remembered.json"
 
 
 class Draft:
@@ -32,7 +29,7 @@ class Draft:
         # Of a build that was killed, only the finished units are of use.
         useful = {name for unit in read_log(folder) for name in files_of(unit)}
         if useful:
-            useful |= {LOG, _REMEMBERED}
+            useful.add(LOG)
         for path in folder.iterdir():
             if path.name in useful:
                 continue
@@ -59,13 +56,6 @@ class Draft:
     def mapped(self, name: str) -> Mapped:
         """A `.npy` file of the draft, for the merge to read."""
         return Mapped(self.folder / name)
-
-    def remember(self, value: Any) -> Any:
-        """The JSON value that a killed build gave here, or else `value`. Make it part of keys."""
-        with suppress(FileNotFoundError, ValueError):
-            return json.loads((self.folder / _REMEMBERED).read_bytes())
-        (self.folder / _REMEMBERED).write_text(json.dumps(value), encoding="utf-8")
-        return value
 
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.folder).free

@@ -6,6 +6,7 @@ from typing import Any
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.text.tokenizer import is_processor
 
 SIGLIP_LENGTH = 64
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
@@ -13,16 +14,12 @@ _NO_LIMIT = 100_000  # A tokenizer without a limit states a huge one.
 
 
 def check_processor(given: Any) -> Any:
-    if not isinstance(given, str | os.PathLike | None) and not _has_both_parts(given):
+    if not isinstance(given, str | os.PathLike | None) and not is_processor(given):
         raise DataError(
             "processor must be a Hub name, a folder, or a transformers processor with a tokenizer "
             f"and an image processor, not a {type(given).__name__}."
         )
     return given
-
-
-def _has_both_parts(processor: Any) -> bool:
-    return hasattr(processor, "tokenizer") and hasattr(processor, "image_processor")
 
 
 def _load(name: str) -> Any:
@@ -38,7 +35,7 @@ def _load(name: str) -> Any:
                 "folder written by save_pretrained."
             )
         ) from None
-    if not _has_both_parts(processor):
+    if not is_processor(processor):
         raise DataError(f"{name!r} has no processor for both images and text. Check its name.")
     return processor
 

@@ -45,3 +45,15 @@ class ImageProperties:
     @in_use("channels")
     def _channels(self) -> int:
         return self.in_channels
+
+    @in_use("resize")
+    def _resize(self) -> str:
+        return self.model_metadata["resize"]
+
+    @in_use("crop_pct")
+    def _crop_pct(self) -> float:
+        return self.model_metadata["crop_pct"]
+
+    @in_use("interpolation")
+    def _interpolation(self) -> str:
+        return self.model_metadata["interpolation"]
