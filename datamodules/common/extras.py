@@ -1,0 +1,31 @@
+"""The libraries that only some features need, and how to install them."""
+
+import importlib
+from types import ModuleType
+
+from datamodules.errors import DataError
+
+# The extra of pyproject.toml that brings each library.
+EXTRAS = {
+    "distributed": "dask",
+    "peft": "lora",
+    "pycocotools": "detection",
+    "s3fs": "s3",
+}
+
+
+def import_extra(module: str, needed_for: str) -> ModuleType:
+    """Imports a module of an optional library, or raises an error that says how to install it.
+
+    Args:
+        module: Such as "pycocotools.mask".
+        needed_for: The subject of the error's first sentence, such as "Reading s3:// URLs".
+    """
+    library = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DataError(
+            f"{needed_for} needs {library} ({error}). "
+            f"Install it with: pip install 'datamodules[{EXTRAS[library]}]'"
+        ) from None
