@@ -8,6 +8,7 @@ from typing import Any
 from datamodules.cache.builder import LOG, BuildAll, Builder, files_of, read_log
 from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped
+from datamodules.cache.remote import RemoteFolder
 from datamodules.cache.units import BuiltUnit, Unit
 from datamodules.errors import DataError
 
@@ -21,10 +22,13 @@ class Draft:
 
     Attributes:
         previous: The entry for an earlier state of the source, if there is one.
+        remote: Where the entry will be uploaded to, if it will be.
     """
 
-    def __init__(self, folder: Path, previous: Entry | None) -> None:
-        self.folder, self.previous = folder, previous
+    def __init__(
+        self, folder: Path, previous: Entry | None, remote: RemoteFolder | None = None
+    ) -> None:
+        self.folder, self.previous, self.remote = folder, previous, remote
         folder.mkdir(exist_ok=True)
         # Of a build that was killed, only the finished units are of use.
         useful = {name for unit in read_log(folder) for name in files_of(unit)}

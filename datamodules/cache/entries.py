@@ -5,6 +5,7 @@ It holds no absolute path, so it can be copied elsewhere and opened there.
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from datamodules.cache.checksums import (
+    CHECKSUM_TYPE,
     CHECKSUMS,
     MANIFEST,
     Checksums,
@@ -26,11 +28,13 @@ from datamodules.cache.checksums import (
     count_blocks,
 )
 from datamodules.cache.mapped import Mapped
+from datamodules.cache.remote import RemoteFolder
 from datamodules.cache.stamps import digest
 
 FORMAT_VERSION = 2
 # Up to this much bulk data is verified on opening too, so that damage costs a rebuild and no run.
 MOST_BULK_BYTES_VERIFIED_ON_OPENING = 32 << 20
+_LEAVES_ITS_FOLDER = re.compile(r"^/|\.\.|[\\:]")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,24 +43,33 @@ class Entry:
 
     Attributes:
         source: Where the data came from, as the caller of `Cache.entry` put it.
+        remote: The folder in a remote cache, of which `folder` is the copy.
     """
 
     folder: Path
     manifest: dict[str, Any]
     checksums: Checksums
     source: str = ""
+    remote: RemoteFolder | None = None
 
     @classmethod
-    def open(cls, folder: Path, source: str = "") -> "Entry | None":
+    def open(
+        cls, folder: Path, source: str = "", remote: RemoteFolder | None = None
+    ) -> "Entry | None":
         """The entry in `folder`, with all but its bulk data verified. None if it is not whole."""
         try:
-            manifest = _unseal((folder / MANIFEST).read_bytes())
-            if manifest is None or manifest["format"] != FORMAT_VERSION:
-                return None
-            entry = cls(folder, manifest, Checksums(folder, manifest["checksums"]), source)
-            entry._verify()
+            manifest = read_manifest((folder / MANIFEST).read_bytes())
+            return None if manifest is None else cls.verified(folder, manifest, source, remote)
         except (FileNotFoundError, PermissionError, DamagedCacheError):
             return None
+
+    @classmethod
+    def verified(
+        cls, folder: Path, manifest: dict[str, Any], source: str, remote: RemoteFolder | None
+    ) -> "Entry":
+        """As `open`, but a fault is raised."""
+        entry = cls(folder, manifest, Checksums(folder, manifest["checksums"]), source, remote)
+        entry._verify()
         return entry
 
     @property
@@ -78,14 +91,39 @@ class Entry:
         file = self.manifest["files"][name]
         return FileChecksums(self.checksums, name, file["first_block"], file["size"])
 
+    def is_intact(self) -> bool:
+        """Reads all of it. The copy of a remote entry may have holes where nothing was fetched."""
+        return all(
+            np.array_equal(checksums_of(self.folder / name), self.file_checksums(name).expected)
+            for name in self.manifest["files"]
+        )
+
     def _verify(self) -> None:
         files = self.manifest["files"]
         bulk_bytes = sum(file["size"] for file in files.values() if file["bulk"])
-        for name, file in files.items():
-            if os.stat(f"{self.folder}/{name}").st_size != file["size"]:
+        for name in needed_on_opening(self.manifest) if self.remote else files:
+            if os.stat(f"{self.folder}/{name}").st_size != files[name]["size"]:
                 self.checksums.refuse(name)
-            if not file["bulk"] or bulk_bytes <= MOST_BULK_BYTES_VERIFIED_ON_OPENING:
+            if not files[name]["bulk"] or bulk_bytes <= MOST_BULK_BYTES_VERIFIED_ON_OPENING:
                 self.mapped(name, np.uint8).array  # noqa: B018 (Asking for it verifies it.)
+
+
+def needed_on_opening(manifest: Mapping[str, Any]) -> list[str]:
+    """The files of a remote entry that must be on the local disk before it is used."""
+    return list(manifest["files"])
+
+
+def checksums_size(manifest: Mapping[str, Any]) -> int:
+    blocks = sum(count_blocks(file["size"]) for file in manifest["files"].values())
+    return blocks * CHECKSUM_TYPE.itemsize
+
+
+def read_manifest(sealed: bytes) -> dict[str, Any] | None:
+    """None if it is damaged, is of another format, or names a file outside its folder."""
+    manifest = _unseal(sealed)
+    if manifest is None or manifest["format"] != FORMAT_VERSION:
+        return None
+    return None if any(map(_LEAVES_ITS_FOLDER.search, manifest["files"])) else manifest
 
 
 def folder_name(stamp: Any) -> str:

@@ -61,7 +61,7 @@ def prepare(
     prepared = Prepared(**vars(context), statistics=statistics, viewer=viewer, waiting=waiting)
     if "train" in splits and splits["train"].labels is not None:
         report.notes += settings.classes.notes(splits["train"], context.classes)
-    report.notes += kind.notes(prepared)
+    report.notes += [*kind.notes(prepared), *settings.cache.notes]
     return prepared
 
 

@@ -50,7 +50,8 @@ class SharedArguments(ArgumentGroup):
         ignore: Columns and keys of the input to leave out on purpose.
         scorers: Your own checks by name, each a function of a `Sample` or a `Scorer`. What they
             find is flagged under that name, which `drop` accepts.
-        cache_dir: By default `DATAMODULES_CACHE`, else the user's cache folder.
+        cache_dir: A folder, or a URL such as "s3://bucket/cache". By default
+            `DATAMODULES_CACHE`, else the user's cache folder.
         device: Where batches go when there is no Trainer, such as "cuda".
         accumulate: Batches in an optimiser step when there is no Trainer.
     """

@@ -1,0 +1,142 @@
+import json
+import os
+import pickle
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from datamodules import DataError
+from datamodules.cache import Cache, entries
+from datamodules.cache import remote as remote_module
+from datamodules.cache.remote import RemoteFolder
+from datamodules.common.urls import without_credentials
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    """Gives the cache in tmp_path/bucket, as the machine with this name sees it."""
+
+    def cache(name, url=f"file://{tmp_path}/bucket", options=None):
+        monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / name))
+        return Cache(url, options)
+
+    return cache
+
+
+def numbers(first):
+    def build(draft):
+        np.save(draft.folder / "numbers.npy", np.arange(first, first + 30_000))
+        (draft.folder / "empty").touch()
+        return {"first": first}
+
+    return build
+
+
+def never(draft):
+    raise AssertionError("It was built again.")
+
+
+def entry(cache, build=never):
+    return cache.entry("numbers", "/some/source", {}, 0, build)
+
+
+def first_number(opened):
+    assert opened.mapped("numbers.npy").array[0] == opened.details["first"]
+    return opened.details["first"]
+
+
+def test_an_entry_built_on_one_machine_is_fetched_by_another(node, monkeypatch):
+    monkeypatch.setattr(remote_module, "PART_BYTES", 100_000)
+    entry(node("a"), numbers(7))
+    fetched = pickle.loads(pickle.dumps(entry(node("b"))))
+    assert first_number(fetched) == 7
+    assert fetched.remote.read("numbers.npy", 1, 6) == b"NUMPY"
+
+
+def test_a_plain_copy_in_either_direction_is_a_working_cache(node, tmp_path):
+    entry(Cache(tmp_path / "local"), numbers(1))
+    shutil.copytree(tmp_path / "local", tmp_path / "bucket")
+    assert first_number(entry(node("a"))) == 1
+    shutil.rmtree(tmp_path / "bucket")
+    entry(node("b"), numbers(2))
+    assert first_number(entry(Cache(tmp_path / "bucket"))) == 2
+
+
+def test_a_cut_off_upload_is_not_used_and_is_finished_later(node, monkeypatch):
+    upload = RemoteFolder.upload
+
+    def failing(self, name, source):
+        if name == "numbers.npy":
+            raise DataError("The line is down.")
+        upload(self, name, source)
+
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="down"):
+        patch.setattr(RemoteFolder, "upload", failing)
+        entry(node("a"), numbers(1))
+    with pytest.raises(AssertionError, match="built again"):
+        entry(node("b"))
+    entry(node("a"))
+    assert first_number(entry(node("b"))) == 1
+
+
+def test_two_jobs_that_publish_at_once_leave_two_whole_entries(node, tmp_path):
+    both_building = threading.Barrier(2, timeout=200)
+
+    def publish(cache, first):
+        return entry(cache, lambda draft: (both_building.wait(), numbers(first)(draft))[1])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(publish, [node("a"), node("b")], [1, 2]))
+    uploaded = [entries.Entry.open(path.parent) for path in tmp_path.glob("bucket/*/*/manifest*")]
+    assert sorted(map(first_number, uploaded)) == [1, 2]
+    assert len({first_number(entry(node(name))) for name in "abc"}) == 1
+
+
+@pytest.mark.parametrize("name", ["numbers.npy", "checksums.bin", "manifest.json"])
+@pytest.mark.parametrize("fault", ["changed", "cut", "deleted"])
+def test_a_damaged_remote_entry_is_replaced(node, tmp_path, name, fault):
+    entry(node("a"), numbers(1))
+    (path,) = tmp_path.glob(f"bucket/*/*/{name}")
+    content = path.read_bytes()
+    path.write_bytes(content[:-5] + (b"xxxxx" if fault == "changed" else b""))
+    if fault == "deleted":
+        path.unlink()
+    cache = node("b")
+    assert first_number(entry(cache, numbers(2))) == 2
+    if (name, fault) != ("manifest.json", "deleted"):
+        assert f"file://{path.parent} is damaged" in cache.notes[0]
+    assert first_number(entry(node("c"))) == 2
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_folder(node, tmp_path):
+    built = entry(node("a"), numbers(1))
+    files = built.manifest["files"] | {"../outside": built.manifest["files"]["empty"]}
+    (path,) = tmp_path.glob("bucket/*/*/manifest.json")
+    path.write_bytes(entries._seal(json.dumps(built.manifest | {"files": files}).encode()))
+    assert first_number(entry(node("b"), numbers(2))) == 2
+    assert not list(tmp_path.rglob("outside"))
+
+
+def test_what_a_read_only_cache_lacks_is_built_once_and_stays_local(node, tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise PermissionError("Access Denied")
+
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileSystem.put_file", refuse)
+    cache = node("a")
+    entry(cache, numbers(1))
+    assert first_number(entry(node("a"))) == 1 and "is read-only" in cache.notes[0]
+    assert not [name for _, _, names in os.walk(tmp_path / "bucket") for name in names]
+
+
+def test_an_unknown_protocol_is_named_without_the_password(node):
+    with pytest.raises(DataError, match=r"nosuch://host/cache.*not known") as raised:
+        entry(node("a", "nosuch://me:secret@host/cache"))
+    assert "secret" not in str(raised.value)
+
+
+def test_credentials_are_taken_out_of_any_text():
+    text = "see 'https://me:p@ss@host/a?sig=1' and hf://datasets/a/b@main/c?.txt"
+    assert without_credentials(text) == "see 'https://host/a' and hf://datasets/a/b@main/c?.txt"
