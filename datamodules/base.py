@@ -3,6 +3,7 @@
 import os
 import warnings
 import weakref
+from concurrent.futures import Executor
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules.cache import digest
+from datamodules.cache.executors import TASKS_IN_FLIGHT, building_on
+from datamodules.common import checks
 from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
 from datamodules.inspection import show
@@ -213,6 +216,19 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         selection.run_checks(prepared.waiting)
         prepared.report.render = partial(show.findings, self._subject(prepared))
         return prepared.report
+
+    def prepare(
+        self, executor: Executor | None = None, tasks_in_flight: int = TASKS_IN_FLIGHT
+    ) -> None:
+        """Scan, clean and cache the data now. The result is the same wherever it is built.
+
+        Args:
+            executor: Builds the cache, such as a Dask client's `get_executor()`. Its workers must
+                see the data at the same paths or URLs. By default this machine does it.
+            tasks_in_flight: How many tasks the executor has at a time. Give it a few for each core.
+        """
+        with building_on(executor, checks.whole_number("tasks_in_flight", tasks_in_flight)):
+            self.prepare_data()
 
     def summary(self) -> str:
         """The report in short, without running the checks that have waited."""

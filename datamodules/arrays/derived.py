@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def cached_results(
     def build(draft: Draft) -> dict[str, Any]:
         flat = ({f"{k}.npy": v.reshape(-1) for k, v in result.items()} for result in compute())
         units = (Unit([key, position], arrays) for position, arrays in enumerate(flat))
-        return {"files": list(draft.build_units(units, partial(map, UnitResult))[0].spans)}
+        return {"files": list(draft.build_units(units, UnitResult, share=False)[0].spans)}
 
     entry = cache.entry(kind, source, settings, key, build, bulk=[f"{name}.npy" for name in bulk])
     names = [file.removesuffix(".npy") for file in entry.details["files"]]

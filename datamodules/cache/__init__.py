@@ -7,13 +7,14 @@ from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.root import Cache
 from datamodules.cache.stamps import digest, file_stamp
-from datamodules.cache.units import BuiltUnit, Unit, UnitResult, map_on_executor, stable_groups
+from datamodules.cache.units import BuiltUnit, Deferred, Unit, UnitResult, stable_groups
 
 __all__ = [
     "Blobs",
     "BuiltUnit",
     "Cache",
     "DamagedCacheError",
+    "Deferred",
     "Draft",
     "Entry",
     "Mapped",
@@ -21,7 +22,6 @@ __all__ = [
     "UnitResult",
     "digest",
     "file_stamp",
-    "map_on_executor",
     "stable_groups",
     "write_blobs",
 ]

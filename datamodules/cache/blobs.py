@@ -4,9 +4,11 @@ Each unit writes its blobs to a pack file of its own, from whichever thread, pro
 builds it. When an entry is updated, the packs of unchanged units are linked, not copied.
 """
 
+import io
+import os
 import uuid
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -30,18 +32,29 @@ def pack_name(number: int) -> str:
 
 @dataclass(frozen=True)
 class Pack:
-    """One unit's blobs, in a file of the draft that has yet to get its number."""
+    """One unit's blobs, in a file of the draft that has yet to get its number.
 
-    name: str
+    Attributes:
+        content: The file's bytes, if they were made on a machine that cannot write to `path`.
+    """
+
+    path: Path
     spans: np.ndarray
     checksums: np.ndarray
+    content: bytes | None = None
+
+    def saved(self) -> "Pack":
+        """The same pack, with its bytes in its file."""
+        if self.content is not None:
+            self.path.write_bytes(self.content)
+        return replace(self, content=None)
 
 
-def write_blobs(folder: Path, blobs: Iterable[bytes | np.ndarray]) -> Pack:
-    """Writes a unit's blobs into a draft's folder, each as soon as `blobs` yields it."""
-    path = folder / f"{uuid.uuid4().hex}.pack"
+def write_blobs(inbox: Path, blobs: Iterable[bytes | np.ndarray]) -> Pack:
+    """Writes a unit's blobs into a draft's inbox, each as soon as `blobs` yields it."""
+    path = inbox / f"{uuid.uuid4().hex}.pack"
     spans, end, checksums = [], 0, RunningChecksums()
-    with path.open("wb") as file:
+    with path.open("wb") if os.access(inbox, os.W_OK) else io.BytesIO() as file:
         for blob in blobs:
             gap, content = bytes(-end % ALIGNMENT), np.frombuffer(blob, np.uint8).data
             end += file.write(gap)
@@ -50,7 +63,8 @@ def write_blobs(folder: Path, blobs: Iterable[bytes | np.ndarray]) -> Pack:
             checksums.update(content)
             spans.append((end, size))
             end += size
-    return Pack(path.name, np.array(spans, np.int64).reshape(-1, 2), checksums.array())
+        unsaved = file.getvalue() if isinstance(file, io.BytesIO) else None
+    return Pack(path, np.array(spans, np.int64).reshape(-1, 2), checksums.array(), unsaved)
 
 
 class Blobs:

@@ -27,11 +27,12 @@ from datamodules.cache.entries import Entry, sync
 from datamodules.cache.growing import GrowingArray
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.stamps import digest
-from datamodules.cache.units import BuiltUnit, Unit, UnitResult
+from datamodules.cache.units import BuiltUnit, Deferred, Unit, UnitResult
 
 LOG = "units.log"
 
-BuildAll = Callable[[Iterator[Any]], Iterable[UnitResult]]
+# Given the key and the task of each unit that is not known, yields the results in order.
+BuildAll = Callable[[Iterator[tuple[str, Any]]], Iterable[UnitResult]]
 
 
 def read_log(folder: Path) -> list[BuiltUnit]:
@@ -80,11 +81,11 @@ class Builder:
         # The keys of the units that have been drawn from `units`, but are not in the files yet.
         waiting: deque[str] = deque()
 
-        def new_tasks(remaining: Iterator[tuple[str, Any]]) -> Iterator[Any]:
+        def new_tasks(remaining: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             for key, task in remaining:
                 waiting.append(key)
                 if key not in self._inherited:
-                    yield task
+                    yield key, task.make() if isinstance(task, Deferred) else task
 
         def append_inherited() -> None:
             while waiting and waiting[0] in self._inherited:
@@ -107,8 +108,6 @@ class Builder:
                 raise ValueError("There must be one result for each task.")
             for future in self._syncs:
                 future.result()
-        for unclaimed in self.folder.glob("*.pack"):  # An executor may run a task twice.
-            unclaimed.unlink()
         return self._built
 
     def _resume(self, units: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -153,12 +152,12 @@ class Builder:
         arrays = {name: self._inherited_arrays[name][unit.rows(name)] for name in unit.spans}
         if COUNTS not in unit.spans:
             return UnitResult(arrays, unit.details)
-        old_name, name = _pack_of(unit), f"{uuid.uuid4().hex}.pack"
+        old_name, path = _pack_of(unit), self.folder / f"{uuid.uuid4().hex}.pack"
         try:
-            os.link(self.previous.folder / old_name, self.folder / name)
+            os.link(self.previous.folder / old_name, path)
         except OSError:  # The file system has no hard links.
-            shutil.copyfile(self.previous.folder / old_name, self.folder / name)
-        pack = Pack(name, arrays[SPANS], self.previous.file_checksums(old_name).expected)
+            shutil.copyfile(self.previous.folder / old_name, path)
+        pack = Pack(path, arrays[SPANS], self.previous.file_checksums(old_name).expected)
         return UnitResult(arrays, unit.details, pack)
 
     def _append(self, key: str, result: UnitResult, is_new: bool) -> None:
@@ -172,7 +171,7 @@ class Builder:
             arrays[name] = array.append(rows)
         if pack:
             name = pack_name(spans[COUNTS][0])
-            (self.folder / pack.name).replace(self.folder / name)
+            pack.saved().path.replace(self.folder / name)
             self.pack_checksums[name] = pack.checksums
             self._syncs.append(self._syncer.submit(sync, self.folder / name))
         checksum = _checksum(arrays, pack.checksums if pack else None)

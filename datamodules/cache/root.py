@@ -32,6 +32,7 @@ from datamodules.cache.builder import LOG
 from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
 from datamodules.cache.drafts import FREE_SPACE, Draft
 from datamodules.cache.entries import Entry
+from datamodules.cache.executors import ExecutorError
 from datamodules.cache.remote import RefusedError, RemoteFolder, concurrently
 from datamodules.cache.stamps import digest
 from datamodules.common.urls import without_credentials
@@ -288,7 +289,7 @@ def _build(folder: Path, recipe: _Recipe, remote: RemoteFolder | None = None) ->
         header = {**recipe.header, "details": dict(details)}
         manifest, checksums = entries.publish(draft, folder, header, recipe.bulk, pack_checksums)
     except BaseException as error:
-        was_stopped = isinstance(error, KeyboardInterrupt | SystemExit)
+        was_stopped = isinstance(error, KeyboardInterrupt | SystemExit | ExecutorError)
         if not (was_stopped and (draft / LOG).exists()):
             shutil.rmtree(draft, ignore_errors=True)
         raise

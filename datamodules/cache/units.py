@@ -1,18 +1,13 @@
 """Units: the parts into which a source is split, so that each can be built by itself."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from datamodules.cache.blobs import Pack
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 
 class Unit(NamedTuple):
@@ -25,6 +20,12 @@ class Unit(NamedTuple):
 
     key: Any
     task: Any
+
+
+class Deferred(NamedTuple):
+    """Stands for a task that is costly to make, which is made only if the unit must be built."""
+
+    make: Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -63,21 +64,10 @@ class BuiltUnit:
         return slice(*self.spans.get(name, (0, 0)))
 
 
-def map_on_executor(
-    executor: Executor, work: Callable[[Task], Result], tasks: Iterable[Task], ahead: int = 64
-) -> Iterator[Result]:
-    """Like `executor.map`, but with at most `ahead` tasks and results in memory."""
-    running: deque[Future[Result]] = deque()
-    try:
-        for task in tasks:
-            running.append(executor.submit(work, task))
-            if len(running) >= ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        for future in running:
-            future.cancel()
+# Builds one unit from its task. It is pickled, to run on other machines, so it holds no `Draft`.
+Work = Callable[[Any], UnitResult]
+# Yields the result for each task, in order, as `map` does.
+MapWork = Callable[[Any, Iterator[Any]], Iterable[UnitResult]]
 
 
 def stable_groups(hashes: np.ndarray, size: int) -> list[slice]:

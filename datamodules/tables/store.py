@@ -85,7 +85,10 @@ class TableStore:
                 yield Unit([self._stamps[file], number], (converter, block))
 
         def build(draft: Draft) -> dict[str, Any]:
-            return merge(files, [unit.details for unit in draft.build_units(units(), _convert_all)])
+            # Each task would carry the whole of a data set that is not a file.
+            are_files = all(isinstance(place, File) for place, _ in self._places)
+            built = draft.build_units(units(), _convert, threads=_MOST_THREADS, share=are_files)
+            return merge(files, [unit.details for unit in built])
 
         files: list[int] = []
         if not self._is_in_memory:
@@ -93,7 +96,8 @@ class TableStore:
             settings["ignore"] = request.ignore
             entry = self._entry("table", settings, build)
             return StoredTable(entry.details, entry)
-        results = list(_convert_all(unit.task for unit in units()))
+        threads, tasks = min(usable_cores(), _MOST_THREADS), (unit.task for unit in units())
+        results = list(map_on_threads(_convert, tasks, threads, 2 * threads))
         details = merge(files, [result.details for result in results])
         arrays = {n: np.concatenate([one.arrays[n] for one in results]) for n in results[0].arrays}
         return StoredTable(details, arrays=arrays)
@@ -109,15 +113,11 @@ def _identity_and_stamp(place: Any) -> Any:
     return [hub.dataset_identity(place), hub.dataset_stamp(place)]
 
 
-def _convert_all(tasks: Iterator[tuple[Any, Any]]) -> Iterator[UnitResult]:
-    def convert(task: tuple[Any, Any]) -> UnitResult:
-        converter, block = task
-        result = converter.convert(block)
-        result.details["spelling_bytes"] = len(result.arrays.get("spellings.npy", ()))
-        return result
-
-    threads = min(usable_cores(), _MOST_THREADS)
-    return map_on_threads(convert, tasks, threads, 2 * threads)
+def _convert(task: tuple[Any, Any]) -> UnitResult:
+    converter, block = task
+    result = converter.convert(block)
+    result.details["spelling_bytes"] = len(result.arrays.get("spellings.npy", ()))
+    return result
 
 
 def _merge(names: list[str], schema: Schema, files: list[int], blocks: list[Any]) -> dict[str, Any]:

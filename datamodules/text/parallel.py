@@ -25,9 +25,9 @@ _function: Callable[..., Any]
 
 
 def map_on_processes(
-    function: Callable[..., T], tasks: Iterable[tuple[Any, ...]], workers: int | None = None
+    function: Callable[[Any], T], tasks: Iterable[Any], workers: int | None = None
 ) -> Generator[T, None, None]:
-    """Yields `function(*task)` for each task. Small jobs run in this process.
+    """Yields `function(task)` for each task. Small jobs run in this process.
 
     Workers are forked, so `function` need not pickle and nothing is imported twice. Where that is
     not safe (macOS, Windows), everything runs in this process.
@@ -36,14 +36,12 @@ def map_on_processes(
         yield from _map(function, iter(tasks), workers)
 
 
-def _map(
-    function: Callable[..., T], tasks: Iterator[tuple[Any, ...]], workers: int | None
-) -> Iterator[T]:
+def _map(function: Callable[[Any], T], tasks: Iterator[Any], workers: int | None) -> Iterator[T]:
     first = list(islice(tasks, _FEWEST_TASKS_WORTH_FORKING))
     workers = min(usable_cores(), _MOST_WORKERS) if workers is None else workers
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     if workers < 2 or len(first) < _FEWEST_TASKS_WORTH_FORKING or not can_fork:
-        yield from (function(*task) for task in chain(first, tasks))
+        yield from map(function, chain(first, tasks))
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start, (function,))
     try:
@@ -80,5 +78,5 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _call(task: tuple[Any, ...]) -> Any:
-    return _function(*task)
+def _call(task: Any) -> Any:
+    return _function(task)

@@ -19,10 +19,10 @@ from datamodules.cache import (
     Unit,
     UnitResult,
     entries,
-    map_on_executor,
     stable_groups,
     write_blobs,
 )
+from datamodules.cache.executors import building_on
 from tests.cache.damage import DAMAGES, damage
 
 ROW = np.dtype([("number", "u1"), ("pair", "f8", 2)], align=True)
@@ -39,15 +39,16 @@ def work(folder, number):
     return UnitResult(arrays, (number,), write_blobs(folder, blobs_of(number)))
 
 
-def build_entry(root, numbers, run=map, stop_after=None):
+def build_entry(root, numbers, work=work, stop_after=None):
     def build(draft):
-        def build_all(tasks):
-            for count, result in enumerate(run(partial(work, draft.folder), tasks)):
+        def stopping_map(work, tasks):
+            for count, result in enumerate(map(work, tasks)):
                 if count == stop_after:
                     raise KeyboardInterrupt
                 yield result
 
-        built = draft.build_units((Unit(number, number) for number in numbers), build_all)
+        units = (Unit(number, number) for number in numbers)
+        built = draft.build_units(units, partial(work, draft.inbox), map_here=stopping_map)
         assert [unit.details for unit in built] == [[number] for number in numbers]
         return {"new": [unit.details[0] for unit in built if unit.is_new]}
 
@@ -107,8 +108,8 @@ def test_a_killed_build_goes_on_from_what_is_whole(tmp_path):
     "pool", [ThreadPoolExecutor, partial(ProcessPoolExecutor, mp_context=get_context("fork"))]
 )
 def test_any_executor_gives_the_same_entry(tmp_path, pool):
-    with pool(2) as executor:
-        entry = build_entry(tmp_path, [5, 3, 6, 1], partial(map_on_executor, executor, ahead=2))
+    with pool(2) as executor, building_on(executor, tasks_in_flight=2):
+        entry = build_entry(tmp_path, [5, 3, 6, 1])
     assert entry.key == build_entry(tmp_path / "inline", [5, 3, 6, 1]).key
 
 
@@ -141,9 +142,9 @@ def test_an_added_item_changes_few_groups():
 
 def test_a_blob_that_reaches_past_its_pack_is_refused_though_its_checksum_is_right(tmp_path):
     def build(draft):
-        pack = write_blobs(draft.folder, [b"abc"])
+        pack = write_blobs(draft.inbox, [b"abc"])
         pack.spans[0, 1] += 1
-        draft.build_units([Unit(0, 0)], partial(map, lambda _: UnitResult({}, blobs=pack)))
+        draft.build_units([Unit(0, 0)], lambda _: UnitResult({}, blobs=pack))
         return {}
 
     with pytest.raises(DamagedCacheError, match="spans"):

@@ -27,8 +27,6 @@ from datamodules.images.masks import colours, rotation, runs
 from datamodules.images.masks.originals import NO_MASK, MaskOriginals
 from datamodules.images.storage.build import MOST_THREADS
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
-from datamodules.loading.machine import usable_cores
-from datamodules.loading.threads import map_on_threads
 
 LAYOUT_VERSION = 1
 _RECORDS, _VALUES = "records.npy", "values.npy"
@@ -107,10 +105,9 @@ def open_masks(cache: Cache, images: Listing, masks: MaskOriginals) -> MaskStore
 
 @dataclass(frozen=True)
 class _UnitBuilder:
-    folder: Path
+    inbox: Path
     images: Originals
     masks: MaskOriginals
-    progress: tqdm
 
     def __call__(self, rows: slice) -> UnitResult:
         records, values = np.zeros(rows.stop - rows.start, RECORD), []
@@ -119,10 +116,10 @@ class _UnitBuilder:
             for row, record in enumerate(records, rows.start):
                 blob, own_values = _ingest(self.images, self.masks, row, record)
                 values.append(own_values)
-                self.progress.update()
                 yield blob
 
-        pack = write_blobs(self.folder, blobs())
+        with refusing_truncated_files():  # A worker elsewhere has a setting of its own.
+            pack = write_blobs(self.inbox, blobs())
         return UnitResult({_RECORDS: records, _VALUES: np.concatenate(values)}, blobs=pack)
 
 
@@ -135,10 +132,14 @@ def _build(
         for rows in stable_groups(images.versions, unit_size)
     ]
     total = sum(unit.task.stop - unit.task.start for unit in units if not draft.knows(unit.key))
-    threads = min(usable_cores(), MOST_THREADS)
     with tqdm(total=total, desc="Caching masks", unit="mask", delay=1, leave=False) as bar:
-        work = _UnitBuilder(draft.folder, images, masks, bar)
-        draft.build_units(units, partial(map_on_threads, work, workers=threads, ahead=3 * threads))
+        draft.build_units(
+            units,
+            _UnitBuilder(draft.inbox, images, masks),
+            threads=MOST_THREADS,
+            on_result=lambda result: bar.update(len(result.arrays[_RECORDS])),
+            share=retry is None,  # It may be the other machines that cannot read them.
+        )
     return {"masks": len(versions)}
 
 

@@ -22,12 +22,10 @@ from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest, unreadable
 from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, Store
-from datamodules.loading.machine import usable_cores
-from datamodules.loading.threads import map_on_threads
 
 LAYOUT_VERSION = 5
 MOST_THREADS = 32  # They share one interpreter and one disk.
-UNITS_PER_THREAD, SMALLEST_UNIT, LARGEST_UNIT = 16, 4, 2048
+FEWEST_UNITS, SMALLEST_UNIT, LARGEST_UNIT = 64, 4, 2048
 # Stands in for the version of a file that this user may not read, so that they get an entry of
 # their own in place of one with its pixels.
 DENIED_VERSION = 0
@@ -82,20 +80,24 @@ class _UnitBuilder:
         previous_rows: Each image's row in `previous`, or -1.
     """
 
-    folder: Path
+    inbox: Path
     originals: Originals
     versions: np.ndarray
     preparation: Preparation
     policy: Policy
     previous: Store | None
     previous_rows: np.ndarray
-    progress: tqdm
 
     def __call__(self, run: slice) -> UnitResult:
         records = np.zeros(run.stop - run.start, RECORD)
         sketches = np.zeros((len(records), SKETCH_BYTES), np.uint8)
-        blobs = write_blobs(self.folder, self._blobs(run, records, sketches))
+        with refusing_truncated_files():  # A worker elsewhere has a setting of its own.
+            blobs = write_blobs(self.inbox, self._blobs(run, records, sketches))
         return UnitResult({_UNIT_RECORDS: records, SKETCHES: sketches}, blobs=blobs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Another machine may not see the previous entry. Decoding gives it the same bytes.
+        return vars(self) | {"previous": None, "previous_rows": None}
 
     def _blobs(self, run: slice, records: np.ndarray, sketches: np.ndarray) -> Iterator[np.ndarray]:
         """Yields each image's bytes, and fills in its record and its sketch."""
@@ -111,7 +113,6 @@ class _UnitBuilder:
                 yield ingest(
                     self.originals, row, self.preparation, self.policy, records[at], sketches[at]
                 )
-            self.progress.update()
 
 
 def _build(
@@ -122,9 +123,8 @@ def _build(
     if draft.previous and draft.previous.details["policy"] == policy:
         previous = Store(draft.previous)
     previous_rows, to_retry = _find_in(previous, versions)
-    threads = min(usable_cores(), MOST_THREADS)
     units, is_new = [], np.zeros(len(versions), bool)
-    for run in stable_groups(originals.versions, _unit_size(len(versions), threads)):
+    for run in stable_groups(originals.versions, _unit_size(len(versions))):
         retry = previous.entry.key if previous and to_retry[run].any() else None
         units.append(Unit([policy, xxhash.xxh3_128_hexdigest(versions[run].data), retry], run))
         is_new[run] = not draft.knows(units[-1].key)
@@ -134,12 +134,16 @@ def _build(
     if previous:
         needed += int(previous.blobs.sizes[previous_rows[is_new & (previous_rows >= 0)]].sum())
     draft.require_space(needed + len(versions) * (SKETCH_BYTES + 2 * RECORD.itemsize))
-    with tqdm(total=len(to_decode), desc="Caching images", unit="img", delay=1, leave=False) as bar:
-        build_unit = _UnitBuilder(
-            draft.folder, originals, versions, preparation, policy, previous, previous_rows, bar
-        )
+    work = _UnitBuilder(
+        draft.inbox, originals, versions, preparation, policy, previous, previous_rows
+    )
+    with tqdm(total=is_new.sum(), desc="Caching images", unit="img", delay=1, leave=False) as bar:
         draft.build_units(
-            units, partial(map_on_threads, build_unit, workers=threads, ahead=3 * threads)
+            units,
+            work,
+            threads=MOST_THREADS,
+            on_result=lambda result: bar.update(len(result.arrays[SKETCHES])),
+            share=not to_retry.any(),  # It may be the other machines that cannot read them.
         )
 
     records = np.array(draft.mapped(_UNIT_RECORDS).array)
@@ -168,7 +172,7 @@ def _find_in(previous: Store | None, versions: np.ndarray) -> tuple[np.ndarray, 
     return previous_rows, to_retry
 
 
-def _unit_size(images: int, threads: int) -> int:
-    """A power of two, so that it seldom changes as a set grows."""
-    wanted = min(max(images // (UNITS_PER_THREAD * threads), SMALLEST_UNIT), LARGEST_UNIT)
+def _unit_size(images: int) -> int:
+    """A power of two, so that it seldom changes as a set grows. It is the same on any machine."""
+    wanted = min(max(images // FEWEST_UNITS, SMALLEST_UNIT), LARGEST_UNIT)
     return 1 << (wanted.bit_length() - 1)

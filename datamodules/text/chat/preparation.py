@@ -149,17 +149,16 @@ class ChatPreparation:
 
     def _build(self, draft: Draft, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:
         files = [origin.file for some in origins.values() for origin in some if origin.file]
-        encoder = BatchEncoder(self.tokenizer, sum(file.size() for file in files))
-        formatter = None
-        if self.templates:
-            now = datetime.fromisoformat(self.date) if self.date else datetime.now()
-            formatter = ChatFormatter(
-                self.tokenizer, self.templates, self.template_kwargs, self.train_on, now
-            )
+        now = datetime.fromisoformat(self.date) if self.date else datetime.now()
+        work = _ChunkBuilder(self, now, sum(file.size() for file in files))
         places: list[tuple[str, int]] = []
-        units = draft.build_units(
-            self._units(origins, places), lambda tasks: self._tokenise(tasks, formatter, encoder)
-        )
+        with tqdm(desc="Preparing", unit=" chats", unit_scale=True, delay=2, disable=None) as bar:
+            units = draft.build_units(
+                self._units(origins, places),
+                work,
+                map_here=_ChunkBuilder.in_stages,
+                on_result=lambda result: bar.update(result.details["rows"]),
+            )
         splits = {}
         for split in origins:
             own = [
@@ -170,7 +169,7 @@ class ChatPreparation:
                 combined(("", unit.details["account"]) for _, unit in of_one_origin)
                 for _, of_one_origin in groupby(own, lambda numbered: numbered[0])
             ]
-        stops = formatter.stop_tokens if formatter else [self.tokenizer.eos_token or ""]
+        stops = work.formatter.stop_tokens if work.formatter else [self.tokenizer.eos_token or ""]
         return {"stop_tokens": stops, "splits": splits}
 
     def _units(
@@ -188,41 +187,6 @@ class ChatPreparation:
                         key += [self.pictures.key, origin.identity, needs_marks]
                     places.append((split, number))
                     yield Unit(key, _Task(split, origin.namer, pickled))
-
-    def _tokenise(
-        self, tasks: Iterator[_Task], formatter: ChatFormatter | None, encoder: BatchEncoder
-    ) -> Generator[UnitResult, None, None]:
-        cleaner = self._cleaner(formatter, encoder)
-        control_tokens = formatter.control_tokens if formatter else []
-        tokeniser = ChatTokeniser(
-            encoder, control_tokens, self.max_length, self.overlong, self.keeps_replies_whole
-        )
-
-        def clean(split: str, namer: Namer, pickled_chunk: bytes) -> tuple[str, CleanChunk]:
-            return split, cleaner(pickle.loads(pickled_chunk), namer, split == "train")
-
-        def tokenise(cleaned: tuple[str, CleanChunk]) -> tuple[UnitResult, int]:
-            split, chunk = cleaned
-            tokens, arrays = self._as_rows(chunk, tokeniser(chunk), split)
-            problems = Problems(_MOST_REASONS_IN_A_CHUNK)
-            tokens.table["problem"] = KEPT
-            for row, problem in tokens.problems.items():
-                tokens.table["problem"][row] = problems.code(*problem)
-            arrays |= {"ids": tokens.ids, "loss": tokens.has_loss, "chunk_rows": tokens.table}
-            shown = [p for row, p in chunk.pictures.items() if tokens.table["pictures"][row]]
-            arrays["pictures"] = np.array([n for some in shown for n, _, _ in some], np.int64)
-            files = {f"{split}.{name}.npy": array for name, array in arrays.items()}
-            details = {"problems": list(problems.codes), "account": chunk.account}
-            return UnitResult(files, details), len(tokens.table)
-
-        texts = map_on_processes(clean, tasks, self.workers)
-        # Two threads, so that one's NumPy work overlaps the other's tokenising.
-        results = map_on_threads(tokenise, texts, 2, ahead=2)
-        bar = tqdm(desc="Preparing", unit=" chats", unit_scale=True, delay=2, disable=None)
-        with closing(texts), closing(results), bar:
-            for result, count in results:
-                bar.update(count)
-                yield result
 
     def _as_rows(
         self, chunk: CleanChunk, tokens: TokenChunk, split: str
@@ -257,3 +221,60 @@ class ChatPreparation:
             id_limit=encoder.id_limit,
             pictures=self.pictures,
         )
+
+
+class _ChunkBuilder:
+    """Cleans and tokenises chunks. Each process that unpickles it sets up its own tools."""
+
+    def __init__(self, settings: ChatPreparation, now: datetime, expected_characters: int) -> None:
+        self._settings, self._arguments = settings, (settings, now, expected_characters)
+        encoder = BatchEncoder(settings.tokenizer, expected_characters)
+        self.formatter = None
+        if settings.templates:
+            self.formatter = ChatFormatter(
+                settings.tokenizer,
+                settings.templates,
+                settings.template_kwargs,
+                settings.train_on,
+                now,
+            )
+        self._cleaner = settings._cleaner(self.formatter, encoder)
+        self._tokeniser = ChatTokeniser(
+            encoder,
+            self.formatter.control_tokens if self.formatter else [],
+            settings.max_length,
+            settings.overlong,
+            settings.keeps_replies_whole,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ChunkBuilder, self._arguments
+
+    def __call__(self, task: _Task) -> UnitResult:
+        return self._tokenise(self._clean(task))
+
+    def in_stages(self, tasks: Iterator[_Task]) -> Generator[UnitResult, None, None]:
+        """Uses all cores of one machine: processes clean, and the tokenizer has its own threads."""
+        texts = map_on_processes(self._clean, tasks, self._settings.workers)
+        # Two threads, so that one's NumPy work overlaps the other's tokenising.
+        results = map_on_threads(self._tokenise, texts, 2, ahead=2)
+        with closing(texts), closing(results):
+            yield from results
+
+    def _clean(self, task: _Task) -> tuple[str, CleanChunk]:
+        chunk = pickle.loads(task.pickled_chunk)
+        return task.split, self._cleaner(chunk, task.namer, task.split == "train")
+
+    def _tokenise(self, cleaned: tuple[str, CleanChunk]) -> UnitResult:
+        split, chunk = cleaned
+        tokens, arrays = self._settings._as_rows(chunk, self._tokeniser(chunk), split)
+        problems = Problems(_MOST_REASONS_IN_A_CHUNK)
+        tokens.table["problem"] = KEPT
+        for row, problem in tokens.problems.items():
+            tokens.table["problem"][row] = problems.code(*problem)
+        arrays |= {"ids": tokens.ids, "loss": tokens.has_loss, "chunk_rows": tokens.table}
+        shown = [p for row, p in chunk.pictures.items() if tokens.table["pictures"][row]]
+        arrays["pictures"] = np.array([n for some in shown for n, _, _ in some], np.int64)
+        files = {f"{split}.{name}.npy": array for name, array in arrays.items()}
+        details = {"problems": list(problems.codes), "account": chunk.account}
+        return UnitResult(files, details | {"rows": len(tokens.table)})

@@ -1,7 +1,7 @@
 """Tokenises documents once, into the cache, with a stop token after each."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count
@@ -12,7 +12,7 @@ import xxhash
 from tqdm.auto import tqdm
 
 from datamodules.arrays.grouping import grouped
-from datamodules.cache import BuiltUnit, Cache, Draft, Unit, UnitResult
+from datamodules.cache import BuiltUnit, Cache, Deferred, Draft, Unit, UnitResult
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
@@ -78,7 +78,13 @@ class Tokeniser:
                 f"{len(self.tokenizer):,} tokens. Name one of those."
             )
         units = (unit for origin in origins for unit in self._units(origin, draft))
-        built = draft.build_units(units, self._encode_all)
+        with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None) as bar:
+            built = draft.build_units(
+                units,
+                self._encode_one,
+                map_here=lambda _, batches: self._encode_all(batches),
+                on_result=lambda result: bar.update(len(result.arrays[TOKENS])),
+            )
         starts = np.array(draft.mapped("offsets.npy").array)
         for unit in built:
             starts[unit.rows("offsets.npy")] += unit.rows(TOKENS).start
@@ -95,21 +101,22 @@ class Tokeniser:
             keys = {is_last: [_version_of(origin), position, is_last] for is_last in (False, True)}
             known = [is_last for is_last, key in keys.items() if draft.knows(key)]
             is_last = known[0] if known else reader.batch(position).is_last
-            yield Unit(keys[is_last], partial(reader.batch, position))
+            yield Unit(keys[is_last], Deferred(partial(reader.batch, position)))
             if is_last:
                 return
 
-    def _encode_all(self, tasks: Iterator[Callable[[], Batch]]) -> Iterator[UnitResult]:
+    def _encode_all(self, batches: Iterator[Batch]) -> Iterator[UnitResult]:
         def size_of(batch: Batch) -> int:
             return batch.characters + _CHARACTERS_LIKE_A_FILE
 
         # Small files go to the tokenizer together, since it spreads a call over all cores.
-        groups = grouped((read() for read in tasks), size_of, reading.BATCH_CHARACTERS)
-        with tqdm(desc="Tokenising", unit=" tokens", unit_scale=True, delay=2, disable=None) as bar:
-            # The tokenizer releases the GIL, so the next group is parsed meanwhile.
-            for results in map_on_threads(self._encode, groups, workers=1, ahead=2):
-                bar.update(sum(len(result.arrays[TOKENS]) for result in results))
-                yield from results
+        groups = grouped(batches, size_of, reading.BATCH_CHARACTERS)
+        # The tokenizer releases the GIL, so the next group is parsed meanwhile.
+        for results in map_on_threads(self._encode, groups, workers=1, ahead=2):
+            yield from results
+
+    def _encode_one(self, batch: Batch) -> UnitResult:
+        return self._encode([batch])[0]
 
     def _encode(self, batches: list[Batch]) -> list[UnitResult]:
         passages = [passage for batch in batches for passage in batch.passages]

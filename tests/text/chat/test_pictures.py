@@ -11,8 +11,10 @@ import transformers
 from PIL import Image
 
 from datamodules import DataError
+from datamodules.cache import builder
 from datamodules.text.chat.pictures import store
 from recipes.causal_lm import CausalLM
+from tests.cache.elsewhere import WithoutTheCache, entries_in
 from tests.text.chat.vision_models import FAMILIES, make_model, make_processor
 from tests.text.support import chat, module, trained
 from tests.training import quiet_trainer
@@ -38,6 +40,16 @@ def folder(tmp_path):
 def from_file(folder, rows, family="qwen", **options):
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
     return module(folder / "chats.jsonl", make_processor(family), **options)
+
+
+def test_what_reads_the_cache_is_built_here_if_the_workers_cannot(folder, monkeypatch):
+    monkeypatch.setattr(builder, "sync", lambda path: None)  # Its thread would miss the folder.
+    data = from_file(folder, ROWS, cache_dir=folder / "here")
+    data.prepare()
+    data.cache_dir = folder / "elsewhere"
+    with pytest.warns(UserWarning, match="A worker cannot open the cache's files"):
+        data.prepare(WithoutTheCache(folder / "elsewhere"))
+    assert entries_in(folder / "elsewhere") == entries_in(folder / "here")
 
 
 def first_batch(data):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,10 @@ def list_pictures(
                     origin_of_unit.append(number)
                     yield Unit([folder, xxhash.xxh3_128_hexdigest(pickled)], (folder, pickled))
 
-        work = partial(_list_chunk, draft, new_reader)
-        built = draft.build_units(units(), partial(map_on_processes, work, workers=workers))
+        work = partial(_list_chunk, draft.inbox, new_reader)
+        built = draft.build_units(
+            units(), work, map_here=partial(map_on_processes, workers=workers)
+        )
         pairs = zip(origin_of_unit, built, strict=True)
         return {"marked": sorted({number for number, unit in pairs if unit.details["marks"]})}
 
@@ -112,7 +115,8 @@ def list_pictures(
     return ChatOriginals(entry, origins)
 
 
-def _list_chunk(draft: Draft, new_reader: NewReader, folder: str, pickled: bytes) -> UnitResult:
+def _list_chunk(inbox: Path, new_reader: NewReader, task: tuple[str, bytes]) -> UnitResult:
+    folder, pickled = task
     pictures = PictureReader()
     reader = new_reader(pictures)
     sources: dict[PictureSource, None] = {}
@@ -122,7 +126,7 @@ def _list_chunk(draft: Draft, new_reader: NewReader, folder: str, pickled: bytes
             reader.read(row)
         sources |= dict.fromkeys(pictures.sources)
     lines = [(key_of(source, folder), isinstance(source, str)) for source in sources]
-    blobs = write_blobs(draft.folder, (_as_blob(source, folder) for source in sources))
+    blobs = write_blobs(inbox, (_as_blob(source, folder) for source in sources))
     return UnitResult(
         {"pictures.npy": np.array(lines, _LINE)}, {"marks": pictures.saw_marks}, blobs
     )

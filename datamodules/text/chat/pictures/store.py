@@ -7,7 +7,6 @@ only each picture's tokens are kept, and the processor runs again for each batch
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -130,8 +129,9 @@ class PictureStore:
         needed = count * sum(len(self._blobs_of(int(n), True)[1]) for n in large)
         cached = needed <= min(MOST_CACHED_BYTES, shutil.disk_usage(draft.folder).free // 4)
         headers: dict[bytes, bytes] = {}
+        inbox = draft.inbox
 
-        def blobs(run: slice, bar: tqdm) -> Iterator[bytes]:
+        def blobs(run: slice) -> Iterator[bytes]:
             for number in range(run.start, run.stop):
                 if cached:
                     yield from self._blobs_of(number, with_arrays=True)
@@ -140,15 +140,14 @@ class PictureStore:
                     if size not in headers:
                         headers[size] = self._blobs_of(number, with_arrays=False)[0]
                     yield from (headers[size], b"")
-                bar.update()
 
-        def build_unit(bar: tqdm, run: slice) -> UnitResult:
-            return UnitResult({}, blobs=write_blobs(draft.folder, blobs(run, bar)))
+        def build_unit(run: slice) -> UnitResult:
+            return UnitResult({}, blobs=write_blobs(inbox, blobs(run)))
 
         runs = list(stable_groups(self._identities, _PICTURES_IN_A_UNIT)) or [slice(0, 0)]
         units = [Unit([cached, self._identities[run].tolist()], run) for run in runs]
-        with tqdm(total=count, desc="Preparing pictures", delay=2, disable=None) as bar:
-            draft.build_units(units, partial(map, partial(build_unit, bar)))
+        with tqdm(total=len(units), desc="Preparing pictures", delay=2, disable=None) as bar:
+            draft.build_units(units, build_unit, on_result=lambda _: bar.update())
         return layout | {"cached": cached}
 
     def _blobs_of(self, number: int, with_arrays: bool) -> tuple[bytes, bytes]:
