@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.s3_server import s3, s3_server  # noqa: F401
+
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 # Tests that start a script need the packages of this checkout.
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
