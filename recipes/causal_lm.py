@@ -4,13 +4,10 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal
 
-import lightning as L
 import torch
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from datamodules.common import checks
@@ -18,22 +15,19 @@ from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS, PACKING_KEYS, PICTURE_KEYS
 from datamodules.text.model_checks.isolation import leak_error
 from recipes import generation, lora, weights
-from recipes.model_folder import checked_output_folder
-from recipes.new_tokens import NewTokens, tokens_for, with_tokens
+from recipes.checkpointed_lm import CHECKPOINT_KEY, CheckpointedLM
 from recipes.packed_attention import prepare_for_packing
-from recipes.pretrained import load_model, most_positions, save_model
+from recipes.pretrained import load_model, most_positions
 from recipes.schedule import Decay, with_schedule
 from recipes.sequences import Batch, count_tokens, labels_of, split_sequences
-from recipes.sharding import Shards, saves_whole_checkpoints, wants_shards
-from recipes.step_log import StepLog
+from recipes.step_log import EvaluationMeans, StepLog
 from recipes.token_loss import Losses, batch_losses
 from recipes.weight_decay import decay_groups
 
-_CHECKPOINT_KEY = "language_model"
 _TOKENS_IN_A_SAMPLE, _TOKENS_IN_A_PREDICTION = 48, 256
 
 
-class CausalLM(L.LightningModule):
+class CausalLM(CheckpointedLM):
     """Every token with loss weighs the same, in training steps and in the reported losses.
 
     Args:
@@ -81,19 +75,15 @@ class CausalLM(L.LightningModule):
         sample_replies: int = 3,
         max_new_tokens: int | None = None,
     ) -> None:
-        super().__init__()
         is_built = isinstance(model, torch.nn.Module)
         model = model if is_built or model is None else str(model)
         output_dir = output_dir and str(output_dir)
         adapter = adapter and os.path.expanduser(adapter)
-        self.save_hyperparameters(ignore=["model"] if is_built else [])
-        for name, value in self.hparams.items():  # A subclass's own arguments are as it got them.
-            if isinstance(value, os.PathLike):
-                self.hparams[name] = os.fspath(value)
-        if not is_built and not adapter and (base := lora.base_of_adapter(model)):
-            model, adapter = base, os.path.expanduser(model)
-        self._is_from_scratch = from_config or model is None
-        if adapter and (lora_rank or self._is_from_scratch):
+        base, saved_adapter = model, adapter
+        if not is_built and not adapter and (its_base := lora.base_of_adapter(model)):
+            base, saved_adapter = its_base, os.path.expanduser(model)
+        is_from_scratch = from_config or model is None
+        if saved_adapter and (lora_rank or is_from_scratch):
             raise DataError(
                 "A saved adapter has its own rank, and needs the trained model that it was made "
                 "for. Name that model, and leave out lora_rank and from_config."
@@ -104,9 +94,9 @@ class CausalLM(L.LightningModule):
             raise DataError("lora_alpha, lora_dropout and lora_targets need a lora_rank.")
         if is_built and (from_config or config or dtype != "float32"):
             raise DataError("from_config, config and dtype need a model's name, not a built model.")
-        if self._is_from_scratch:
+        if is_from_scratch:
             usual_lr = 6e-4
-        elif lora_rank or adapter:
+        elif lora_rank or saved_adapter:
             usual_lr = self.usual_lora_lr
         else:
             usual_lr = self.usual_lr
@@ -114,44 +104,35 @@ class CausalLM(L.LightningModule):
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.warmup = checks.number("warmup", warmup, below=1)
         self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
-        self.output_dir = output_dir
         self.sample_replies = checks.whole_number("sample_replies", sample_replies, least=0)
         self.max_new_tokens = checks.optional_whole_number(
             "max_new_tokens", max_new_tokens, least=0
         )
-        network = model if is_built else load_model(model, from_config, config or {}, dtype)
+
+        network = model if is_built else load_model(base, from_config, config or {}, dtype)
         if gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
         self._most_positions = most_positions(network)
-        if adapter:
-            network = lora.with_saved_adapter(network, adapter)
-        self._start = weights.fingerprint_of(network)
+        if saved_adapter:
+            network = lora.with_saved_adapter(network, saved_adapter)
+        start = weights.fingerprint_of(network)
         if lora_rank:
             alpha = lora_alpha or 2 * lora_rank
             network = lora.with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
-        self.model: Any = network.train()
-        self._adapter = adapter
-        self._first_tokens: NewTokens = {"pieces": {}, "trained": lora.trained_rows(network)}
-        self._new_tokens = self._first_tokens
-        self._vocabulary = lora.vocabulary_size(network)
-        self._packed_arguments: Callable[[Tensor], Batch] | None = None
-        self._shards: Shards | None = None
-        self._cudnn_was_enabled = True
-        self._step_log = StepLog()
-        self._evaluation_sums: dict[str, float] = {}
-        self._output_folder: Path | None = None
+        super().__init__(network, start, is_from_scratch, saved_adapter, output_dir)
 
-    @property
-    def _data(self) -> Any:
-        return getattr(self._trainer, "datamodule", None)
+        self.save_hyperparameters(ignore=["model"] if is_built else [])
+        for name, value in self.hparams.items():  # A subclass's own arguments are as it got them.
+            if isinstance(value, os.PathLike):
+                self.hparams[name] = os.fspath(value)
+        self._packed_arguments: Callable[[Tensor], Batch] | None = None
+        self._cudnn_was_enabled = True
+        self._step_log, self._evaluation = StepLog(), EvaluationMeans()
 
     # Setting up.
 
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            self._output_folder = self._checked_output_folder()
-        if not self._shards:
-            self.add_tokens(tokens_for(self.model, self._data, self._new_tokens))
+        super().setup(stage)
         # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
         self._cudnn_was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -159,27 +140,25 @@ class CausalLM(L.LightningModule):
     def teardown(self, stage: str) -> None:
         torch.backends.cuda.enable_cudnn_sdp(self._cudnn_was_enabled)
 
-    def configure_model(self) -> None:
-        if self._trainer and not self._shards and wants_shards(self.trainer):
+    def shard(self) -> None:
+        if not self._shards:
             # The packing check tries things that may fail, which a sharded model does not survive.
             with suppress(DataError):
                 self._prepare_for_packing()
-            self._shards = Shards(self.model, self.trainer)
-            # Shards cannot be filled into a checkpoint that has no frozen weights.
-            self.strict_loading = not self._omits_frozen_weights()
+        super().shard()
 
     def _prepare_for_packing(self) -> None:
         self._packed_arguments = prepare_for_packing(self.model)
 
-    def add_tokens(self, tokens: NewTokens) -> None:
-        """Gives the model embeddings for the template's markers, which LoRA then trains too."""
-        self.model, self._new_tokens = with_tokens(self.model, tokens), tokens
-        self._vocabulary = lora.vocabulary_size(self.model)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[CHECKPOINT_KEY]["tokens"] = self._step_log.tokens
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._step_log.tokens = checkpoint.get(CHECKPOINT_KEY, {}).get("tokens", 0)
 
     # Losses.
-
-    def forward(self, **batch: Any) -> Any:
-        return self.model(**batch)
 
     def token_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss of each token that has one, and the row that it is in."""
@@ -275,8 +254,7 @@ class CausalLM(L.LightningModule):
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         sums, count, _ = self.summed_metrics(batch)
-        for name, value in {**sums, "count": count}.items():
-            self._evaluation_sums[name] = self._evaluation_sums.get(name, 0.0) + float(value)
+        self._evaluation.add(sums, count)
 
     def on_validation_epoch_end(self) -> None:
         self._log_means("val")
@@ -302,13 +280,9 @@ class CausalLM(L.LightningModule):
         return {"loss": sums / counts.clamp(min=1), "tokens": counts}
 
     def _log_means(self, split: str) -> None:
-        sums, self._evaluation_sums = self._evaluation_sums, {}
-        if not sums:
+        means = self._evaluation.take(self.trainer)
+        if not means:
             return
-        own = torch.tensor(list(sums.values()), dtype=torch.float32, device=self.device)
-        totals = self.trainer.strategy.reduce(own, reduce_op="sum").tolist()
-        count = max(totals.pop(), 1)
-        means = {name: total / count for name, total in zip(sums, totals, strict=False)}
         means |= self._derived_metrics(means)
         # The values are already those of all ranks, so averaging them changes nothing.
         self.log_dict({f"{split}_{n}": v for n, v in means.items()}, prog_bar=True, sync_dist=True)
@@ -339,48 +313,3 @@ class CausalLM(L.LightningModule):
     def _generate(self, prompts: list[Tensor], usual_tokens: int) -> list[str]:
         most_tokens = self.max_new_tokens or usual_tokens
         return generation.generate(self.model, self._data, prompts, most_tokens, bool(self._shards))
-
-    # Checkpoints and the saved model.
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_CHECKPOINT_KEY] = {
-            "new_tokens": self._new_tokens,
-            "tokens": self._step_log.tokens,
-            "start": self._start if self._needs_its_start() else None,
-        }
-        if self._omits_frozen_weights():
-            weights.drop_frozen(self, checkpoint["state_dict"])
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint.get(_CHECKPOINT_KEY, {})
-        if saved.get("start") not in (None, self._start):
-            raise DataError(
-                "The checkpoint's run began with other weights than this model has, and the "
-                "checkpoint does not hold them. Give the model that it began with."
-            )
-        self._step_log.tokens = saved.get("tokens", 0)
-        if not self._shards:
-            self.add_tokens(saved.get("new_tokens", self._first_tokens))
-            if saved.get("start"):
-                weights.restore_frozen(self, checkpoint["state_dict"])
-
-    def _omits_frozen_weights(self) -> bool:
-        can_be_loaded_again = lora.is_adapted(self.model) and not self._is_from_scratch
-        return can_be_loaded_again and (not self._shards or saves_whole_checkpoints(self.trainer))
-
-    def _needs_its_start(self) -> bool:
-        """Whether a checkpoint is right only beside the weights with which its run began."""
-        return self._omits_frozen_weights()
-
-    def on_fit_end(self) -> None:
-        trainer: Any = self.trainer
-        folder = self._output_folder or self._checked_output_folder()
-        if folder is None:
-            return
-        model = self._shards.whole() if self._shards else self.model
-        if trainer.is_global_zero:
-            save_model(model, trainer.datamodule, folder)
-            rank_zero_info(f"Saved the model to {folder}")
-
-    def _checked_output_folder(self) -> Path | None:
-        return checked_output_folder(self.trainer, self.model, self.output_dir, self._adapter)

@@ -1,6 +1,7 @@
 """Fully sharded data parallelism (torch's FSDP2) for language models."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import lightning as L
@@ -11,10 +12,14 @@ from datamodules.errors import DataError
 from recipes.lora import is_adapted
 
 NAME = "fsdp2"
+_METADATA_FILE = "meta.pt"
 
 
 class FullySharded(ModelParallelStrategy):
     """Lightning's engine for FSDP2, with every device a data-parallel rank.
+
+    A checkpoint is read before the module's `shard` is called, since it says which weights the
+    model has and trains. Its tensors are loaded afterwards.
 
     Args:
         save_distributed_checkpoint: Have each rank write its own shard into a checkpoint folder,
@@ -24,6 +29,20 @@ class FullySharded(ModelParallelStrategy):
     def __init__(self, save_distributed_checkpoint: bool = False) -> None:
         super().__init__(1, 1, save_distributed_checkpoint)
         self.saves_shards = save_distributed_checkpoint
+        self._to_load: tuple[Path, bool | None, dict[str, Any]] | None = None
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
+
+    def load_checkpoint(
+        self, checkpoint_path: str | Path, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        path = Path(self.broadcast(checkpoint_path))
+        file = path / _METADATA_FILE if path.is_dir() else path
+        checkpoint = torch.load(file, "cpu", mmap=True, weights_only=weights_only)
+        self._to_load = path, weights_only, checkpoint
+        return checkpoint
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
@@ -33,7 +52,48 @@ class FullySharded(ModelParallelStrategy):
         # Gathered weights that were made in inference mode could not be trained afterwards.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False
+        if shard := getattr(self.lightning_module, "shard", None):
+            shard()
         super().setup(trainer)
+        if self._to_load:
+            (path, weights_only, checkpoint), self._to_load = self._to_load, None
+            if path.is_dir():
+                super().load_checkpoint(path, weights_only)
+            else:
+                self._load_whole(checkpoint, trainer.lightning_module)
+
+    def _load_whole(self, checkpoint: dict[str, Any], module: L.LightningModule) -> None:
+        """Lightning's own loading mixes up the optimiser's state if the run was not sharded."""
+        from torch.distributed.checkpoint import state_dict
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        weights = dict(checkpoint["state_dict"])
+        for name, own in module.state_dict().items():
+            if isinstance(own, DTensor) and name in weights:
+                weights[name] = distribute_tensor(weights[name], own.device_mesh, own.placements)
+        module.load_state_dict(weights, module.strict_loading)
+        options = state_dict.StateDictOptions(full_state_dict=True)
+        for number, optimizer in enumerate(self.optimizers):
+            saved = _by_name(checkpoint["optimizer_states"][number], optimizer, module)
+            state_dict.set_optimizer_state_dict(module, optimizer, saved, options=options)
+
+
+def _by_name(
+    saved: dict[str, Any], optimizer: torch.optim.Optimizer, module: torch.nn.Module
+) -> dict[str, Any]:
+    """An optimiser's state by its parameters' names, matched by their places in its groups."""
+    sizes = [
+        [len(g["params"]) for g in own] for own in (saved["param_groups"], optimizer.param_groups)
+    ]
+    if sizes[0] != sizes[1]:
+        raise DataError("The checkpoint's run trained other parameters than this model does.")
+    name_of = {parameter: name for name, parameter in module.named_parameters()}
+    names, groups = {}, []
+    for saved_group, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        groups.append(saved_group | {"params": [name_of[p] for p in group["params"]]})
+        names |= dict(zip(saved_group["params"], groups[-1]["params"], strict=True))
+    state = {names[number]: values for number, values in saved["state"].items()}
+    return {"state": state, "param_groups": groups}
 
 
 StrategyRegistry.register(NAME, FullySharded, "FSDP2 over all devices", override=True)

@@ -1,4 +1,4 @@
-"""Logs what a language model's optimiser step did, over all of its batches and ranks."""
+"""A language model's figures for an optimiser step or an evaluation, over all batches and ranks."""
 
 import time
 from collections.abc import Mapping
@@ -57,3 +57,25 @@ class StepLog:
             norm = norm.full_tensor()
         module.log("grad_norm", norm, batch_size=1)
         module.log("lr", optimizer.param_groups[0]["lr"], batch_size=1)
+
+
+class EvaluationMeans:
+    """Adds up the metrics of an evaluation's batches, so that every item weighs the same."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = {}
+
+    def add(self, sums: Mapping[str, Tensor], count: Tensor | int) -> None:
+        """Each of `sums` is over `count` items of one batch."""
+        for name, value in {**sums, "count": count}.items():
+            self._sums[name] = self._sums.get(name, 0.0) + float(value)
+
+    def take(self, trainer: L.Trainer) -> dict[str, float]:
+        """The means over all ranks, which must all call it. The sums then start again."""
+        sums, self._sums = self._sums, {}
+        if not sums:
+            return {}
+        strategy = trainer.strategy
+        own = torch.tensor(list(sums.values()), dtype=torch.float32, device=strategy.root_device)
+        *totals, count = strategy.reduce(own, reduce_op="sum").tolist()
+        return {name: total / max(count, 1) for name, total in zip(sums, totals, strict=False)}

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from recipes.causal_lm import CausalLM
 from recipes.preference_lm import DPO
+from recipes.sharding import FullySharded
 from tests.ranks import on_two_ranks
 from tests.recipes import test_dpo
 from tests.recipes.test_causal_lm import relative_error, weight_change
@@ -78,6 +79,33 @@ def sharded_runs(folder, accumulate, **options):
         train(folder / "resumed", name, accumulate, first_step, strategy="fsdp2", **options)
 
 
+class UntrainedMarkers(SteadyAdam):
+    """Writes checkpoints as 0.1.0 did, whose LoRA trained no rows of the embeddings."""
+
+    def add_tokens(self, tokens):
+        pass
+
+    def on_save_checkpoint(self, checkpoint):
+        pass
+
+
+def train_base_model(folder, kind, resume=None, **options):
+    """Three steps of LoRA on a model that does not stop at the template's stop token."""
+    model = tiny_model(tie_word_embeddings=True)
+    model.generation_config.eos_token_id = None
+    lm = kind(model, lr=0.01, lora_rank=4, output_dir=folder / "model", max_new_tokens=0)
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer = quiet_trainer(max_epochs=1, callbacks=[saver], enable_checkpointing=True, **options)
+    trainer.fit(lm, module(numbered_chats(12), batch_size=2, val_split=0), ckpt_path=resume)
+
+
+def resume_old_checkpoints(folder):
+    for name, strategy in (("ddp", "ddp"), ("shards", FullySharded(True))):
+        train_base_model(folder / name, UntrainedMarkers, strategy=strategy, devices=2)
+        step = folder / name / "step=1.ckpt"
+        train_base_model(folder / f"{name}-resumed", SteadyAdam, step, strategy="fsdp2", devices=2)
+
+
 def assert_same_as_one_process(folder, tolerance, **options):
     for name in RUNS:
         loss = train(folder / "plain", name, 4, **options)
@@ -102,6 +130,9 @@ def test_two_ranks_equal_one_process_under_fsdp_and_ddp(tmp_path):
     assert relative_error(torch.load(tmp_path / "ddp-0.pt"), weight_change(12)) < 1e-5
     checkpoint = torch.load(tmp_path / "sharded" / "lora-steps" / "step=1.ckpt")
     assert not any("base_layer" in name for name in checkpoint["state_dict"])
+    for name in ("ddp", "shards"):
+        unbroken, resumed = (change(tmp_path / run / "model") for run in (name, f"{name}-resumed"))
+        assert relative_error(resumed, unbroken) < 1e-4
     under_ddp, sharded_loss = torch.load(tmp_path / "dpo-0.pt")
     test_dpo.assert_equals_trl(under_ddp, tmp_path)
     assert sharded_loss == pytest.approx(preference_loss(4), rel=1e-4)
@@ -123,6 +154,7 @@ def test_sharding_on_a_gpu_equals_plain_training(tmp_path, precision, tolerance)
 
 if __name__ == "__main__":
     sharded_runs(Path(sys.argv[1]), 2, devices=2)
+    resume_old_checkpoints(Path(sys.argv[1]))
     check_under_ddp_and_fsdp2()
     step = test_dpo.one_step(2, accumulate_grad_batches=4, devices=2, strategy="ddp")
     both = step, preference_loss(2, devices=2, strategy="fsdp2")
