@@ -22,6 +22,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# moto, the S3 server of the tests, needs the boto3 that goes with s3fs's botocore. Asked for both
+# at once, pip searches for many minutes, so it is told the version in a second step.
 .venv/.tools: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[test,lint]"
+	version=$$($(BIN)/python -c "import botocore; print(botocore.__version__)") && \
+	$(BIN)/pip install --quiet "moto[s3]>=5" flask flask-cors "botocore==$$version" "boto3<=$$version"
 	touch $@ .venv/.package
