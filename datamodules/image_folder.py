@@ -11,7 +11,7 @@ from PIL import Image
 from datamodules.base import BaseDataModule
 from datamodules.images.crops.source import Resize
 from datamodules.images.crops.views import ViewArguments
-from datamodules.images.folder_kind import ImageFolder
+from datamodules.images.folder_kind import DEFAULT_CROP_SCALE, ImageFolder
 from datamodules.images.folder_targets import TargetArguments
 from datamodules.images.listing.label_sources import DataFrame
 from datamodules.images.photos import PhotoArguments, Place
@@ -47,9 +47,13 @@ class ImageFolderDataModule(  # type: ignore[misc]
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 224.
         predict_split: Predict this split. With "val" and `fold`, those are out-of-fold predictions.
+        crop: Crop at random in training. False gives training the evaluation view. By default
+            True, but a regression is cropped only if `crop_scale` is changed.
+        flip: Mirror half of the training images. By default True, except in a regression.
         crop_scale: The least and the greatest share of the area that a random crop takes.
         resize: The evaluation view: the centre ("crop"), the whole image between bars, or
-            stretched. By default that of a loaded checkpoint, else "crop".
+            stretched. By default that of a loaded checkpoint, else "crop", or in a regression
+            "stretch".
         channels: 3 for colour, 1 for grey, or the number of bands, such as 4 or 13, to train on all
             of them at full depth. By default that of a loaded checkpoint, else 3.
         full_depth: Crop 16-bit and float images as floats, without rounding them to 8 bits.
@@ -64,7 +68,9 @@ class ImageFolderDataModule(  # type: ignore[misc]
     _: KW_ONLY
     batch_size: int = 64
     predict_split: Literal["train", "val", "test"] | None = None
-    crop_scale: tuple[float, float] = (0.08, 1.0)
+    crop: bool | None = None  # type: ignore[assignment]
+    flip: bool | None = None  # type: ignore[assignment]
+    crop_scale: tuple[float, float] = DEFAULT_CROP_SCALE
     resize: Resize | None = None
     channels: int | None = None
     full_depth: bool | None = None
@@ -109,6 +115,17 @@ class ImageFolderDataModule(  # type: ignore[misc]
         values = train.data.targets[train.rows.array()].astype(np.float64)
         deviations = values.std(0)
         return Scaler(values.mean(0), np.where(deviations > 0, deviations, 1))
+
+    def run_settings(self) -> dict[str, str]:
+        return super().run_settings() | {"crop": str(self.crop), "flip": str(self.flip)}
+
+    @in_use("crop")
+    def _crop(self) -> bool:
+        return self._data_state.kind.pipeline.crop
+
+    @in_use("flip")
+    def _flip(self) -> bool:
+        return self._data_state.kind.pipeline.flip
 
     @in_use("task")
     def _task(self) -> str | None:

@@ -10,12 +10,27 @@ from pathlib import Path
 
 from datamodules import ImageFolderDataModule
 from recipes.command_line import export
-from recipes.command_line.cli import run
+from recipes.command_line.cli import RecipeCLI, run
 from recipes.image_classifier import ImageClassifier
+
+
+class ImageFolderCLI(RecipeCLI):
+    def before_instantiate_classes(self) -> None:
+        """The recipe's own `crop_scale` is no request to crop the images of a regression."""
+        data, is_typed = self.options.data, "data.crop_scale" in self.typed.values
+        if data.task == "regression" and data.crop is None and not (is_typed or self.checkpoint):
+            data.crop = False
+
 
 if __name__ == "__main__":
     defaults = Path(__file__).with_suffix(".yaml")
     if sys.argv[1:2] == ["export"]:
         export.main(sys.argv[2:])
     else:
-        run(ImageClassifier, ImageFolderDataModule, defaults, use_newest_checkpoint=True)
+        run(
+            ImageClassifier,
+            ImageFolderDataModule,
+            defaults,
+            cli=ImageFolderCLI,
+            use_newest_checkpoint=True,
+        )

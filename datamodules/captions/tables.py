@@ -15,6 +15,7 @@ from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import FileFinder, id_text
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.split_column import take_splits
+from datamodules.images.listing.split_hints import find_group_column
 from datamodules.images.listing.table_labels import account_for_columns
 from datamodules.sources.files import File
 from datamodules.sources.json_files import read_json
@@ -45,7 +46,7 @@ def read_table(
     splits = [own or split for own in row_splits]
     images = _find_images(ids, splits, file, finder, listing)
 
-    if group_column := find_column(columns, filter(None, [options.group_by])):
+    if group_column := find_group_column(listing, columns, label_options, where):
         listing.groups = listing.groups or [""] * len(listing.splits)
         for image, cell in zip(images, columns.pop(group_column), strict=True):
             if image is not None:
@@ -55,7 +56,7 @@ def read_table(
         for row, (image, cell) in enumerate(zip(images, columns.pop(name), strict=True), 1):
             if image is not None:
                 found.by_image[image] += captions_in(cell, f"Row {row} of {where}")
-    account_for_columns(columns, label_options, report, where)
+    account_for_columns(columns, report, where)
     for image, own in zip(images, splits, strict=True):
         if image is not None and own is not None:
             # An image that is listed for both training and evaluation must not be trained on.

@@ -107,7 +107,7 @@ class Cleaner:
         ties = [self.identities[train]]
         if group_by is not None:
             groups = self.listing.group_keys(group_by)
-            self._flag("no group", train[groups[train] == 0], "group_by gives it none")
+            self._flag("no group", train[groups[train] == 0], f"{group_by!r} gives it none")
             shared = train[(groups[train] != 0) & np.isin(groups[train], groups[held_out])]
             self._flag("shared group", shared, "its group is in your validation or test set too")
             keys = np.where(groups != 0, groups, keys)
@@ -124,7 +124,7 @@ class Cleaner:
             return
         tied = _lowest_connected(before, [before, groups[train]])
         classes = np.zeros(len(train), np.int64) if labels is None else labels[train]
-        if _can_split(tied, classes) or not _can_split(before, classes):
+        if can_split(tied, classes) or not can_split(before, classes):
             keys[train] = tied
         else:
             self.report.note(
@@ -160,7 +160,7 @@ class Cleaner:
         self.report.add(kind, "flagged", "train", names, reason, rows=rows)
 
 
-def _can_split(keys: np.ndarray, classes: np.ndarray) -> bool:
+def can_split(keys: np.ndarray, classes: np.ndarray) -> bool:
     """Whether any class has two keys."""
     one_key = np.zeros(classes.max() + 1, np.uint64)
     one_key[classes] = keys

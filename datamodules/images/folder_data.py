@@ -9,6 +9,7 @@ import numpy as np
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.lookup import find_rows
 from datamodules.images.storage.store import Store
+from datamodules.preparing.restored import Restored
 from datamodules.preparing.split_data import SplitData
 
 
@@ -25,6 +26,11 @@ class Images:
 class FolderData(SplitData[Images]):
     def find(self, names: Iterable[str]) -> dict[int, str]:
         return find_rows(self.data.listing, names)
+
+
+def keeps_released_split(restored: Restored) -> bool:
+    """Whether a checkpoint is of 0.1.0. Any other split would validate on its training images."""
+    return "label_separator" in restored.settings and "hold_out" not in restored.settings
 
 
 def deep_range(records: np.ndarray, rows: np.ndarray | None = None) -> tuple[float, float] | None:

@@ -9,6 +9,7 @@ import torch
 
 from datamodules.common import checks
 from datamodules.errors import DataError
+from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
 from datamodules.images.deep_photos import DeepPhotos
@@ -30,6 +31,8 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+
+DEFAULT_CROP_SCALE = (0.08, 1.0)
 
 
 class ImageFolder(Kind):
@@ -55,6 +58,13 @@ class ImageFolder(Kind):
         review: ReviewArguments,
         views: ViewArguments,
     ) -> None:
+        # An angle, a position or a count would be wrong for a part of its image, or for a mirror.
+        regresses = targets.task == "regression"
+        if images.crop is None:
+            asks_for_crops = folder_arguments.crop_scale(crop_scale) != DEFAULT_CROP_SCALE
+            images.crop = asks_for_crops or not regresses
+        if images.flip is None:
+            images.flip = not regresses
         self.pipeline, self.review = ImagePipeline(images), Review(review, self.flag_kinds)
         self.views = Views(views, crop_scale, self.pipeline)
         self.photos = DeepPhotos(
@@ -95,7 +105,7 @@ class ImageFolder(Kind):
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         metadata = {
-            "resize": "crop",
+            "resize": "stretch" if self.targets.options.regresses else "crop",
             **DEFAULT_VIEW,
             **self.photos.describe(restored),
             **self.chosen,
@@ -156,13 +166,17 @@ class ImageFolder(Kind):
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         yield from self.photos.notes(prepared)
-        moves_images = self.pipeline.transform is None and (
-            self.pipeline.crop or self.pipeline.flip
-        )
-        if "target_names" in prepared.metadata and "train" in prepared.splits and moves_images:
+        if "target_names" not in prepared.metadata or "train" not in prepared.splits:
+            return
+        if self.pipeline.transform is not None:
+            return
+        if self.pipeline.crop or self.pipeline.flip:
+            yield "As asked, training crops or mirrors the images. Their targets stay as they are."
+        else:
             yield (
-                "Training crops or mirrors the images, and leaves their targets as they are. If "
-                "those depend on the view, as angles and counts do, pass crop=False, flip=False."
+                "Training neither crops nor mirrors, which would falsify angles, positions and "
+                "counts. For targets such as an age, pass crop=True, flip=True. Images are shown "
+                f"with resize={prepared.metadata['resize']!r}."
             )
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:

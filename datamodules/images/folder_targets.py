@@ -9,7 +9,7 @@ from datamodules.common import checks
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import frames
-from datamodules.images.folder_data import Images
+from datamodules.images.folder_data import Images, keeps_released_split
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.options import LabelOptions
 from datamodules.preparing.arguments import ArgumentGroup
@@ -41,9 +41,10 @@ class TargetArguments(ArgumentGroup):
             classes, even if they look like masks, boxes, captions or measurements. By default
             such data is an error.
         extras: Columns to add to each batch, as a dict of tensors. "index" is for `dm.items`.
-        fold_column: The column that gives each image's fold. `fold` says which to hold out.
+        fold_column: The column that gives each image's fold, if it is not called "fold" or
+            "kfold". `fold` says which to hold out.
         hold_out: Which images `val_split` or `fold` takes: "random" ones, or the "tail" of a
-            video. By default the tail if a regression's images look like a video's frames.
+            video. By default the tail if the images look like a video's frames.
     """
 
     _: KW_ONLY
@@ -144,6 +145,8 @@ class FolderTargets:
             raise DataError("hold_out needs data with no validation set of its own. Leave one out.")
         if "train" in splits and "val" not in splits:
             splits["train"] = self._with_hold_out(splits["train"], context)
+        if listing.fold_column and ("train" not in splits or splits["train"].in_fold is None):
+            context.report.ledger.close([listing.fold_column], "column", "the labels")
         return splits
 
     def with_extras(self, splits: Splits, context: Context) -> Splits:
@@ -173,22 +176,37 @@ class FolderTargets:
         if (column := self.options.fold_column) is not None:
             in_fold = extras.rows_in_fold(listing.cells[column], column, rule.fold, rule.num_folds)
             return replace(train, in_fold=in_fold)
-        takes_tail = self.hold_out == "tail"
+        if self.hold_out == "tail" and len(rows):
+            return _with_tail(train)
         is_open = self.hold_out is None and self.options.group_by is None and rule.val_split != 0
-        if is_open and frames.look_like_frames(train.data.store, rows, train.labels):
-            if listing.values is not None:
-                takes_tail = True
-                taken = "the last images, since they look like a video's frames"
-                context.report.ledger.guess("the validation split", taken, "hold_out= or group_by=")
-            else:
-                context.report.note(
-                    "The images look like a video's frames, so a random split leaks, and its "
-                    'scores flatter the model. Pass hold_out="tail", or group_by= for many videos.'
-                )
-        if not takes_tail or not len(rows):
+        if not is_open or keeps_released_split(context.restored):
             return train
-        class_folders = None if listing.labels_select else train.labels
-        return replace(train, hold_out="tail", times=frames.times(listing, rows, class_folders))
+        if (in_fold := _rows_in_found_fold(listing, context)) is not None:
+            return replace(train, in_fold=in_fold)
+        if listing.groups is None and frames.look_like_frames(train.data.store, rows, train.labels):
+            taken = "the last images, since they look like a video's frames"
+            context.report.ledger.guess("the validation split", taken, "hold_out= or group_by=")
+            return _with_tail(train)
+        return train
+
+
+def _with_tail(train: SplitData[Images]) -> SplitData[Images]:
+    times = frames.times(train.data.listing, train.rows.array(), train.labels)
+    return replace(train, hold_out="tail", times=times)
+
+
+def _rows_in_found_fold(listing: Listing, context: Context) -> np.ndarray | None:
+    """Follow a column that is named for folds, unless the arguments ask for other shares."""
+    column, rule = listing.fold_column, context.settings.split_rule
+    if column is None or rule.val_split is not None:
+        return None
+    folds = extras.fold_numbers(listing.cells[column])
+    if len(folds) < 2 or rule.num_folds not in (None, len(folds)):
+        return None
+    name, number = list(folds.items())[rule.fold or 0]
+    taken = f"the rows whose {column!r} is {name!r}"
+    context.report.ledger.guess("the validation split", taken, "fold_column= and fold=, or ignore=")
+    return extras.rows_in_fold(listing.cells[column], column, number, None)
 
 
 def _splits_with_classes(splitter: "PhotoSplitter", context: Context) -> Splits:

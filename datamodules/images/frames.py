@@ -33,9 +33,10 @@ def look_like_frames(store: Store, rows: np.ndarray, labels: np.ndarray | None) 
     return distance_to(places + 1) < _NEIGHBOUR_DISTANCE * distance_to(rng.integers(starts, ends))
 
 
-def times(listing: Listing, rows: np.ndarray, class_folders: np.ndarray | None) -> np.ndarray:
-    """For each of the listing's rows, its time from 0 to 1 among `rows` of its class folder.
+def times(listing: Listing, rows: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
+    """For each of the listing's rows, its time from 0 to 1 among `rows` of its own video.
 
+    Each class is a video of its own, unless a table's classes come and go in the course of one.
     The numbers in the names give the order. If the names are not numbered, the label file does.
     """
     names = list(listing.originals.names)
@@ -45,12 +46,14 @@ def times(listing: Listing, rows: np.ndarray, class_folders: np.ndarray | None) 
     else:
         rows = np.array(sorted(rows.tolist(), key=lambda row: _with_padded_numbers(names[row])))
     found = np.zeros(len(names))
-    folders = np.zeros(len(rows), np.int64) if class_folders is None else class_folders[rows]
-    order = np.argsort(folders, kind="stable")
-    rows, folders = rows[order], folders[order]
-    places = np.arange(len(rows)) - folders.searchsorted(folders)
-    found[rows] = (places + 1) / np.bincount(folders)[folders]
-    if class_folders is not None:  # A class's only image stays in training.
+    videos = np.zeros(len(rows), np.int64) if labels is None else labels[rows]
+    if listing.labels_select and np.count_nonzero(np.diff(videos)) >= len(np.unique(videos)):
+        videos = np.zeros_like(videos)
+    order = np.argsort(videos, kind="stable")
+    rows, videos = rows[order], videos[order]
+    places = np.arange(len(rows)) - videos.searchsorted(videos)
+    found[rows] = (places + 1) / np.bincount(videos)[videos]
+    if videos.any():  # A class's only image stays in training.
         found[rows[places == 0]] = 0
     return found
 

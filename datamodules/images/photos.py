@@ -145,8 +145,7 @@ class Photos:
         cache, preparation = context.settings.cache, self.preparation(context)
         store = build.open_store(cache, listing, preparation, self.storage)
         unused.note_unused_parts(store, listing, context.report)
-        thresholds = self.review.thresholds
-        return PhotoSplitter(listing, store, context, thresholds, self.clean, self.group_by)
+        return PhotoSplitter(listing, store, context, self.review, self.clean, self.group_by)
 
     def viewer(self, items: Splits, context: Context, viewer_type: type[AnyViewer]) -> AnyViewer:
         def read_image(split: SplitData[Images]) -> ReadImage:

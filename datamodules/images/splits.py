@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.images.cleaning import Cleaner
-from datamodules.images.folder_data import FolderData, Images
+from datamodules.images.cleaning import Cleaner, can_split
+from datamodules.images.folder_data import FolderData, Images, keeps_released_split
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.lookup import find_rows
 from datamodules.images.quality import faults, kinds
 from datamodules.images.quality.near_duplicates import NearDuplicates
+from datamodules.images.quality.review import Review
 from datamodules.images.storage.store import UNREADABLE, Store
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Split
@@ -33,7 +34,7 @@ class PhotoSplitter:
         listing: Listing,
         store: Store,
         context: Context,
-        thresholds: Mapping[str, Any],
+        review: Review,
         clean: bool,
         group_by: str | None,
     ) -> None:
@@ -43,7 +44,7 @@ class PhotoSplitter:
             context,
             context.report,
         )
-        self.thresholds, self.clean, self.group_by = thresholds, clean, group_by
+        self.review, self.clean, self.group_by = review, clean, group_by
         self.cleaner = Cleaner(listing, store, self.report)
         self.rows: dict[Split, np.ndarray] = {}
         if not context.only_predicts:
@@ -103,7 +104,7 @@ class PhotoSplitter:
                 go. By default the listing's labels.
         """
         listing, rows, cleaner = self.listing, self.rows, self.cleaner
-        near_threshold = self.thresholds[kinds.NEAR_DUPLICATE]
+        near_threshold = self.review.thresholds[kinds.NEAR_DUPLICATE]
         near = NearDuplicates.of(self.context.settings.cache, self.store, near_threshold)
         keys = None
         if "train" in rows:
@@ -111,7 +112,7 @@ class PhotoSplitter:
                 compared = listing.labels if annotations is None else annotations
                 rows["train"] = self._with_conflicts_settled(rows["train"], compared)
                 rows["train"] = cleaner.without_copies(rows["train"], self._held_out, compared)
-            keys = cleaner.split_keys(rows["train"], self._held_out, self.group_by)
+            keys = cleaner.split_keys(rows["train"], self._held_out, self._group_by(labels))
             if "val" not in rows:
                 cleaner.tie_near_duplicates(keys, rows["train"], near.groups, labels)
         fingerprint = xxhash.xxh3_64(self.store.records["file_hash"].tobytes())
@@ -130,7 +131,10 @@ class PhotoSplitter:
             for split, own in rows.items()
         }
         side = min(self.context.metadata["image_size"])
-        ranks = faults.flag_faults(found, self.store.records, side, self.thresholds, self.report)
+        records, review = self.store.records, self.review
+        ranks = faults.flag_faults(
+            found, records, side, review.thresholds, self.report, review.own_kinds
+        )
         near.flag(found, listing, ranks, self.report)
         return found
 
@@ -141,6 +145,21 @@ class PhotoSplitter:
         rows = self.cleaner.readable("predict", self._listed_to_predict())
         images = Images(listing, self.store, targets)
         return {"predict": FolderData(images, Rows.of(rows), listing.originals.names)}
+
+    def _group_by(self, labels: np.ndarray | None) -> str | None:
+        """The argument, or else a column that is named for groups."""
+        column, train = self.listing.group_column, self.rows["train"]
+        if column is None:
+            return self.group_by
+        # Groups that are the classes under other names would leave nothing to validate on.
+        keys = self.listing.group_keys(column)[train]
+        are_classes = labels is not None and not can_split(keys, labels[train])
+        if are_classes or keeps_released_split(self.context.restored):
+            self.report.ledger.close([column], "column", "the labels")
+            return None
+        taken = f"the column {column!r}, so that a random split keeps each on one side"
+        self.report.ledger.guess("the groups", taken, f"group_by= or ignore=[{column!r}]")
+        return column
 
     def _with_conflicts_settled(
         self, train: np.ndarray, annotations: Sequence[Any] | np.ndarray

@@ -1,6 +1,6 @@
 """Further columns of a table: those that travel with each batch, and the folds that it gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -49,19 +49,21 @@ def encode_extra(
     return np.where(gaps, -1, numbers).astype(np.int64), gaps
 
 
+def fold_numbers(cells: Sequence[Any]) -> dict[str, int]:
+    """The folds of a column in order, each with its own number or else with its place."""
+    names = in_numeric_order(set(map(cell_text, cells)).difference(_ALWAYS_TRAINED))
+    are_numbers = all(map(str.isdecimal, names))
+    return {name: int(name) if are_numbers else place for place, name in enumerate(names)}
+
+
 def rows_in_fold(
     cells: Sequence[Any], column: str, fold: int | None, num_folds: int | None
 ) -> np.ndarray:
     """Marks the rows of `fold`: a number in the column, or a place among its names."""
-    texts = list(map(cell_text, cells))
-    names = in_numeric_order(set(texts).difference(_ALWAYS_TRAINED))
-    are_numbers = all(map(str.isdecimal, names))
-    folds: Mapping[str, int] = {
-        name: int(name) if are_numbers else place for place, name in enumerate(names)
-    }
-    if num_folds not in (None, len(names)):
+    folds = fold_numbers(cells)
+    if num_folds not in (None, len(folds)):
         raise DataError(
-            f"num_folds is {num_folds}, but the column {column!r} has {len(names):,} folds. "
+            f"num_folds is {num_folds}, but the column {column!r} has {len(folds):,} folds. "
             "Leave num_folds out."
         )
     if fold not in folds.values():
@@ -69,4 +71,4 @@ def rows_in_fold(
             f"fold is {fold}, but the column {column!r} gives only the folds "
             f"{some(map(str, folds.values()), 10)}. Pass one of them."
         )
-    return np.array([folds.get(text) == fold for text in texts], bool)
+    return np.array([folds.get(cell_text(cell)) == fold for cell in cells], bool)

@@ -235,7 +235,7 @@ class RecipeCLI(LightningCLI):
         if self.checkpoint or given.get("eval_transform") is not None:
             return
         view = dict(getattr(self.model, "pretrained_view", {}))
-        if given.get("resize") not in (None, "crop"):  # The user wants the whole image.
+        if view and getattr(self.datamodule, "resize", "crop") != "crop":  # The whole image counts.
             view.pop("crop_pct", None)
         for name, value in view.items():
             if name in given and given[name] is None:

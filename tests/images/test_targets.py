@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datamodules import DataError
+from datamodules.images.listing.other_columns import refuse_other_targets
 from datamodules.targets.values import parse_numbers
 from tests.images.photos import encoded, labels_in, names_in, picture, plain, put, reported, write
 
@@ -174,7 +175,78 @@ def test_a_video_is_held_out_by_its_tail_by_default(real_data):
     train, val = ([int(n[7:].split("_")[0]) for n in names_in(dm, s)] for s in ("train", "val"))
     assert max(train) < min(val)
     assert "video's frames" in dm.summary()
-    assert 'hold_out="tail"' in plain(root, False, val_split=None).summary()
+    labels = pd.read_csv(root / "labels.csv")
+    turns = labels[["image"]].assign(label=np.where(labels.angle > 0.3, "right", "left"))
+    for other in (turns, False):
+        held_out = names_in(plain(root, other, val_split=None), "val")
+        assert min(int(name[7:].split("_")[0]) for name in held_out) > 890
+
+
+def test_classes_that_are_videos_of_their_own_each_give_their_tail(root):
+    dm = plain(root, table(label=[*"aaaaaabbbbbb"]), hold_out="tail", val_split=1 / 6)
+    assert set(names_in(dm, "val")) == {"5.png", "11.png"}
+
+
+def test_a_regression_sees_whole_unmirrored_images_unless_it_asks_for_more(root):
+    def images(**options):
+        options = {"crop": None, "flip": None, "task": "regression"} | options
+        return next(
+            iter(plain(root, table(angle=np.arange(12) / 4), **options).train_dataloader())
+        )[0]
+
+    whole = images(crop=False, flip=False, resize="stretch")
+    assert torch.equal(images(), whole)
+    for asked in ({"crop": True}, {"flip": True}, {"crop_scale": (0.5, 0.6)}):
+        assert not torch.equal(images(**asked), whole)
+
+
+@pytest.mark.parametrize("options", [{}, {"extras": ["patient_id"]}])
+def test_patients_stay_on_one_side_by_default(root, options):
+    labels = table(label=[*"ab"] * 6, lesion_id=np.arange(12) // 2, patient_id=np.arange(12) // 4)
+    for split_seed in range(4):
+        dm = plain(root, labels, val_split=0.3, split_seed=split_seed, **options)
+        train, val = ({int(n[:-4]) // 4 for n in names_in(dm, s)} for s in ("train", "val"))
+        assert val and not train & val
+    assert "Taken for the groups: the column 'patient_id'" in dm.summary()
+
+
+def test_groups_that_cross_are_a_tie_and_those_that_are_the_classes_are_unused(root):
+    labels = table(label=[*"ab"] * 6, patient_id=[1, 2] * 6)
+    dm = plain(root, labels, val_split=0.3)
+    assert set(labels_in(dm, "val").values()) == {"a", "b"}
+    assert "Unused column: 'patient_id'" in dm.summary()
+    with pytest.raises(DataError, match="'patient_id' or 'video' could.*group_by="):
+        plain(root, labels.assign(video=np.arange(12) // 4)).setup("fit")
+
+
+def test_a_checkpoint_of_the_first_release_keeps_its_random_split(root):
+    labels = table(label=[*"ab"] * 6, patient_id=np.arange(12) // 4, fold=[0, 1, 2] * 4)
+    old = plain(root, labels, val_split=None, ignore=["patient_id", "fold"])
+    expected, state = names_in(old, "val"), old.state_dict()
+    del state["settings"]["hold_out"]
+    dm = plain(root, labels, val_split=None)
+    dm.load_state_dict(state)
+    assert names_in(dm, "val") == expected
+
+
+def test_a_column_named_for_folds_is_followed(root):
+    labels = table(label=[*"ab"] * 6, kfold=[1, 2, 3] * 4)
+    assert set(names_in(plain(root, labels, val_split=None), "val")) == set(NAMES[::3])
+    assert set(names_in(plain(root, labels, fold=2, num_folds=3), "val")) == set(NAMES[2::3])
+    assert "Unused column: 'kfold'" in plain(root, labels, val_split=0.5).summary()
+
+
+def test_ages_are_not_taken_for_classes_however_often_they_recur():
+    def check(values):
+        refuse_other_targets({"label": [str(int(v)) for v in values]}, ["label"], "a.csv")
+
+    rng = np.random.default_rng(0)
+    for ages in (rng.integers(18, 70, 3000), rng.gamma(3, 10, 3000).clip(0, 99)):
+        with pytest.raises(DataError, match='task="regression".*task="classification"'):
+            check(ages)
+    shares = 1 / np.arange(1, 101)
+    for chances in (None, shares / shares.sum(), rng.permutation(shares) / shares.sum()):
+        check(rng.choice(100, 3000, p=chances))
 
 
 @pytest.mark.parametrize(("action", "label"), [("keep", "b"), ("label=a", "a"), ("label: c", "c")])

@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import accumulate
 from typing import Any, BinaryIO, cast
 
@@ -23,6 +23,7 @@ from datamodules.images.listing.image_column import IMAGE_NAMES
 from datamodules.images.listing.listing import Listing, PackedNames
 from datamodules.images.listing.options import IF_CLASSES, LabelOptions
 from datamodules.images.listing.split_column import may_hold_splits, take_splits
+from datamodules.images.listing.split_hints import take_split_hints
 from datamodules.images.listing.table_labels import (
     account_for_columns,
     further_columns,
@@ -205,9 +206,11 @@ def list_rows(
         used += names
     elif has_labels:
         used += _fill_in_labels(listing, tables, features, first, options)
+    others = [name for name in first if name not in used or name in options.extras]
+    used += take_split_hints(listing, others, partial(column_cells, tables), options, _WHERE)
     unused = {name: cells for name, cells in first.items() if name not in used}
     unused |= {name: column_cells(tables, name) for name in unused if may_mark_rows(name)}
-    account_for_columns(unused, options, report, _WHERE)
+    account_for_columns(unused, report, _WHERE)
     known = {*main.features, *report.ledger.ignore}
     for table in tables:
         report.ledger.close(sorted(set(table.dataset.features) - known), "column", table.split)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from datamodules.images.listing.matching import FileFinder, id_text
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.other_columns import refuse_boxes_and_masks
 from datamodules.images.listing.split_column import take_splits
+from datamodules.images.listing.split_hints import take_split_hints
 from datamodules.images.listing.table_labels import (
     account_for_columns,
     further_columns,
@@ -86,18 +87,20 @@ def join_labels(
     if options.label_pattern is not None:
         listing.why_unlabelled = "its name does not fit label_pattern"
 
+    all_columns, first_rows = dict(rows.columns), listing.table_rows
+
+    def cells_of(column: str) -> list[Any]:
+        return [all_columns[column][at] if at >= 0 else None for at in first_rows.tolist()]
+
     further = further_columns(rows.columns, options, where)
-    for name, column in further.items():
-        cells = rows.columns[column]
-        listing.cells[name] = [cells[at] if at >= 0 else None for at in listing.table_rows.tolist()]
+    listing.cells = {name: cells_of(column) for name, column in further.items()}
     for column in set(further.values()):
         other_uses = [*PLAIN_LABEL_NAMES, *options.label_columns, *filter(None, [options.group_by])]
         if not find_column([column], other_uses):
             del rows.columns[column]
     group_column = find_column(rows.columns, filter(None, [options.group_by]))
     if group_column:
-        groups = {file: rows.columns[group_column][own[0]] for file, own in rows_of_file.items()}
-        listing.groups = [cell_text(groups.get(file)) for file in range(len(listing.splits))]
+        listing.groups = list(map(cell_text, cells_of(group_column)))
         if options.label_column is None and len(rows.columns) > 1:
             del rows.columns[group_column]
 
@@ -107,11 +110,14 @@ def join_labels(
     if further and not columns and options.label_column is None:
         # The table only adds to the labels that the folders give.
         listing.labels_select, listing.why_unlabelled = False, "it lies beside the class folders"
+        take_split_hints(listing, all_columns, cells_of, options, where)
         return
     chosen = {name: columns.pop(name) for name in pick_label_columns(columns, options, where)}
-    for column in (group_column or "", *further.values()):
+    others = [name for name in all_columns if name not in chosen]
+    hints = take_split_hints(listing, others, cells_of, options, where)
+    for column in (group_column or "", *further.values(), *hints):
         columns.pop(column, None)
-    account_for_columns(columns, options, report, where)
+    account_for_columns(columns, report, where)
     if values := numeric_labels(chosen, [rows.ids[row] for row in used], options, report, where):
         _join_values(listing, values, rows_of_file, where)
     else:

@@ -76,7 +76,9 @@ class Listing:
         values: The labels, if they are numbers. `labels` then has none.
         cells: By name, the columns that `extras` and `fold_column` ask for.
         table_rows: Each image's first row in the label file, or -1.
-        groups: The cells of the `group_by` column, if that is a column.
+        groups: The cells of the `group_by` column, if that is a column, or of `group_column`.
+        group_column: A column that the user did not name, but whose name says that it has groups.
+        fold_column: Likewise for folds. Its cells are in `cells`.
         why_unlabelled: The reason to report for an image without a label.
         labels_select: The labels come from a table, which may list only some images on purpose.
         disputed: For each image that has no label because it was given several, the reason.
@@ -100,6 +102,8 @@ class Listing:
     values: Values | None = None
     cells: dict[str, list[Any]] = field(default_factory=dict)
     table_rows: np.ndarray | None = None
+    group_column: str | None = None
+    fold_column: str | None = None
 
     def raise_objection(self) -> None:
         if self.objection is not None:

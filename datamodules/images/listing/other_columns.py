@@ -6,6 +6,8 @@ from collections.abc import Collection
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from datamodules.common.plain_text import some
 from datamodules.images.listing.matching import is_image_name
 from datamodules.images.listing.options import IF_CLASSES
@@ -41,6 +43,7 @@ _MEASUREMENT_WORDS = frozenset(
 )
 _CLASS_WORDS = frozenset(("class", "category", "group", "id", "code", "species", "breed", "tags"))
 _FEW_VALUES = 10
+_GREATEST_AGE = 120
 _CELLS_TO_TRY = 2000
 
 
@@ -171,4 +174,19 @@ def _are_measurements(name: str, texts: list[str]) -> bool:
     seen_once = sum(count == 1 for count in counts.values())
     is_scale = numbers[-1] - numbers[0] < 20 * len(numbers) or not find_column([name], LABEL_NAMES)
     is_thin = len(numbers) > _FEW_VALUES and 5 * seen_once >= len(numbers)
-    return is_thin and is_scale and not are_class_numbers
+    # Class numbers start at 0 or 1, and ages need not.
+    may_be_ages = numbers[0] > 1 and numbers[-1] <= min(
+        _GREATEST_AGE, numbers[0] + 2 * len(numbers)
+    )
+    if len(numbers) > _FEW_VALUES and may_be_ages:
+        return True
+    return (is_thin and is_scale and not are_class_numbers) or _form_a_hill(numbers, counts)
+
+
+def _form_a_hill(numbers: list[int], counts: Counter[str]) -> bool:
+    """Whether the counts rise and fall smoothly. Those of neighbouring classes are unrelated."""
+    heights = np.log([counts[str(number)] for number in numbers])
+    if len(numbers) < 3 * _FEW_VALUES or not 0.1 < heights.argmax() / len(numbers) < 0.9:
+        return False
+    # Differences between unrelated counts would have twice their variance.
+    return bool(np.square(np.diff(heights)).mean() < 0.6 * heights.var())

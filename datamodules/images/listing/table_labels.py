@@ -30,7 +30,6 @@ _ROW_MARKS = {
     re.compile(r"(is)?(use|keep|include|usable)d?"): YES | {""},
     re.compile(r"(sample|loss)weights?"): YES | {""},
 }
-_GROUP_NAME = re.compile(r"(patient|subject|person|case|study|lesion|slide|video|group)(id)?")
 
 
 def pick_label_columns(columns: Columns, options: LabelOptions, where: str) -> list[str]:
@@ -84,7 +83,7 @@ def may_mark_rows(name: str) -> bool:
     return any(pattern.fullmatch(column_key(name)) for pattern in _ROW_MARKS)
 
 
-def account_for_columns(unused: Columns, options: LabelOptions, report: Report, where: str) -> None:
+def account_for_columns(unused: Columns, report: Report, where: str) -> None:
     """Names the unused columns in the summary, and refuses those that keep rows from training."""
     for name, cells in unused.items():
         key = column_key(name)
@@ -95,10 +94,4 @@ def account_for_columns(unused: Columns, options: LabelOptions, report: Report, 
                     "but all rows would count alike. Remove the rows that are not to be used, and "
                     f"pass ignore=[{name!r}]."
                 )
-        may_be_groups = options.group_by is None and _GROUP_NAME.fullmatch(key)
-        if may_be_groups and 1 < len(set(map(cell_text, cells))) < len(cells):
-            report.note(
-                f"Images that share a {name!r} may land on both sides of a split that is made "
-                f"here. Pass group_by={name!r} to keep them together."
-            )
     report.ledger.close(unused, "column", where)

@@ -21,6 +21,7 @@ from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import FileFinder
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.split_column import take_splits
+from datamodules.images.listing.split_hints import find_group_column
 from datamodules.images.listing.table_labels import account_for_columns
 from datamodules.images.masks.drawn import overlaid, with_background
 from datamodules.images.masks.originals import FOREGROUND, NO_MASK, MaskListing, RawMask
@@ -153,11 +154,11 @@ def _read_objects(
     image_column = find_image_column(columns, finder, options, path)
     ledger.guess("the image column", repr(image_column), "image_column=")
     ids = columns.pop(image_column)
-    group_column = find_column(columns, filter(None, [options.group_by]))
+    group_column = find_group_column(listing, columns, options, path)
     groups = columns.pop(group_column) if group_column else None
     if groups and listing.groups is None:
         listing.groups = [""] * len(listing.splits)
-    account_for_columns(columns, options, report, path)
+    account_for_columns(columns, report, path)
 
     strays = []
     for at, (line, _) in enumerate(records):

@@ -12,7 +12,7 @@ from datamodules.images.quality.kinds import SUSPECT_LABEL, THRESHOLDS
 from datamodules.images.viewer import ImageViewer
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Context
-from datamodules.preparing.selection import Check, chosen_thresholds
+from datamodules.preparing.selection import Check, chosen_thresholds, kind_named
 
 DEFAULT_LABEL_MODEL = "facebook/dinov2-small"
 
@@ -35,7 +35,11 @@ class ReviewArguments(ArgumentGroup):
 
 
 class Review:
-    """`ReviewArguments`, checked. `flag_kinds` are the kinds of issue that the data can have."""
+    """`ReviewArguments`, checked. `flag_kinds` are the kinds of issue that the data can have.
+
+    Attributes:
+        own_kinds: The kinds whose thresholds the user gave.
+    """
 
     def __init__(
         self,
@@ -47,6 +51,9 @@ class Review:
         self.thresholds = chosen_thresholds(
             given.thresholds, {**defaults, **(own_thresholds or {})}
         )
+        self.own_kinds = {
+            kind_named("thresholds", name, self.thresholds) for name in given.thresholds or ()
+        }
         self.label_model = given.label_model
         if not isinstance(self.label_model, bool | str | Path | None):
             raise DataError(

@@ -92,6 +92,18 @@ def test_bad_settings_are_refused_at_once(faulty, options, message):
         plain(faulty, **options)
 
 
+def test_a_trait_of_most_images_is_judged_against_the_set(tmp_path):
+    for number in range(21):
+        put(tmp_path / f"{number}.png", scene(number).resize((100 + number if number else 300, 25)))
+
+    def odd(**options):
+        report = plain(tmp_path, **options).report
+        return [issue.item for issue in report if issue.issue == "odd_aspect_ratio"]
+
+    assert odd() == [str(tmp_path / "0.png")]
+    assert len(odd(thresholds={"odd aspect ratio": THRESHOLDS["odd_aspect_ratio"]})) == 21
+
+
 def test_a_set_of_thumbnails_is_neither_small_nor_blurry(tmp_path):
     folder_of(tmp_path, [scene(n).resize((32, 32), Image.Resampling.BOX) for n in range(20)])
     assert not flagged(plain(tmp_path, image_size=224))

@@ -2,6 +2,7 @@ import numpy as np
 from PIL import Image
 from torchvision.transforms import v2
 
+from augment import ColorJitter
 from datamodules import ImageFolderDataModule
 from tests.promises.case import Case
 
@@ -24,8 +25,15 @@ class ImageFolder(Case):
         return ImageFolderDataModule(self.folder, **{"image_size": 16, **self.options, **options})
 
 
-class ImageFolderAsJpeg(ImageFolder):
-    options = {"storage": "jpeg"}
+class ImageFolderAsJpegInViews(ImageFolder):
+    """Repeats are among the augmentations, since the other promises count each sample once."""
+
+    options = {"storage": "jpeg", "views": [{"count": 2}, {"size": 8}]}
+    augmented = {"repeats": 2, "augment": [ColorJitter()]}
+
+    def ids(self, batch):
+        x = batch[0]
+        return super().ids(x if isinstance(x, list) else [x])
 
 
 class ImageFolderWithTransform(ImageFolder):
