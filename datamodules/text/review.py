@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import KW_ONLY
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from datamodules.preparing import scoring
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Context
 from datamodules.preparing.selection import Check, chosen_thresholds
+from datamodules.preparing.split_data import SplitData
+from datamodules.text.quality.corpus import Corpus
 from datamodules.text.quality.findings import (
     GARBAGE,
     HIGH_LOSS,
@@ -61,12 +64,16 @@ class TextReview:
     ) -> list[Check]:
         """`is_held_out` tells which items of the main data went to the validation split."""
         drop, cache, items = context.settings.drop, context.settings.cache, viewer.items
-        corpora = {split: c for split, data in items.items() if (c := viewer.corpus(data))}
+        corpora, texts = {}, {}
+        for split, data in items.items():
+            if corpus := viewer.corpus(data):
+                has_text = _with_text(data, corpus)
+                if len(has_text.rows):
+                    corpora[split], texts[split] = corpus, has_text
         if "train" not in corpora:
             if unchecked := [kind for kind in drop if kind in THRESHOLDS]:
                 raise DataError(f"drop names {unchecked[0]!r}, but only text is checked for that.")
             return []
-        texts = {split: items[split] for split in corpora}
         rows = {split: data.rows for split, data in texts.items()}
         scores = TextScores(corpora, rows, viewer.tokenizer, cache)
         findings = TextFindings(scores, texts, self.thresholds, context.report)
@@ -91,3 +98,8 @@ class TextReview:
             text_viewer.items = texts
             waiting += scoring.checks({HIGH_LOSS: scorer}, text_viewer, cache, context.report)
         return waiting
+
+
+def _with_text(data: SplitData[Any], corpus: Corpus) -> SplitData[Any]:
+    """The rows that are to be checked. The others would all look like one empty text."""
+    return data if corpus.lengths.all() else data.without(np.flatnonzero(corpus.lengths == 0))

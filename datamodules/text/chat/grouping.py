@@ -6,6 +6,7 @@ import numpy as np
 
 from datamodules.preparing.split import DEFAULT_MOST_ROWS, DEFAULT_SHARE
 from datamodules.text.chat.sketches import BINS, EMPTY, LARGEST_VALUE
+from datamodules.text.chat.store import KEPT, is_original, original_rows
 
 # Near-duplicates share this much of the phrases that are their own, and at least so many bins.
 _LEAST_SHARE, _LEAST_BINS = 0.7, 3
@@ -91,18 +92,24 @@ def _repeats_of_rare_replies(
     return repeats[is_sentence & (shared >= _LEAST_SHARE_WITH_EQUAL_REPLIES * size)]
 
 
-def join_by_pictures(keys: np.ndarray, pictures: np.ndarray, chats: np.ndarray) -> np.ndarray:
+def join_by_pictures(keys: np.ndarray, table: np.ndarray, pictures: np.ndarray) -> np.ndarray:
     """Gives chats that share a picture the least of their keys, unless that joins most chats.
 
     Args:
-        keys: One for each chat.
-        pictures: The number of each picture in use.
-        chats: For each of those, its chat's place in `keys`.
+        keys: One for each line of the table.
+        table: The training split's.
+        pictures: A number for each picture of each line, which is equal for equal pictures.
     """
+    if not len(pictures):
+        return keys
+    is_usable = is_original(table) & (table["problem"] == KEPT)
+    chats = np.repeat(original_rows(table), table["pictures"])
+    chats, pictures = chats[is_usable[chats]], pictures[is_usable[chats]]
     distinct, groups = np.unique(keys, return_inverse=True)
     _, firsts, copies = np.unique(pictures, return_index=True, return_inverse=True)
     roots = united(np.arange(len(distinct)), groups[chats], groups[chats[firsts[copies]]])[groups]
-    return np.where(2 * np.bincount(roots)[roots] > len(keys), keys, distinct[roots])
+    sizes = np.bincount(roots, is_usable)[roots]
+    return np.where(2 * sizes > is_usable.sum(), keys, distinct[roots])
 
 
 def _mark_stock(sketches: np.ndarray, most_copies: int) -> None:

@@ -41,6 +41,7 @@ from datamodules.text.chat.formats.columns import checked_columns
 from datamodules.text.chat.formats.messages import checked_roles
 from datamodules.text.chat.formats.pictures import as_plain_data
 from datamodules.text.chat.formats.reading import Reading
+from datamodules.text.chat.grouping import join_by_pictures
 from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
 from datamodules.text.chat.sources import ChatSource, PackedChats, PaddedChats
@@ -177,9 +178,12 @@ class Chats(Kind):
         train, joins = stores["train"], context.metadata[_JOINS]
         variants = train.variants_of if self.augment else None
         keys = train.split_keys(joins)
-        chats["train"] = replace(chats["train"], split_keys=keys, variants=variants)
         if "val" not in chats and context.settings.split_rule.val_split != 0:
             report.notes += describe_groups(train, joins)
+            if self._pictures and joins:
+                groups = self._pictures.near_duplicate_groups(context.settings.cache)
+                keys = join_by_pictures(keys, train.table, groups[train.pictures_and_chats()[0]])
+        chats["train"] = replace(chats["train"], split_keys=keys, variants=variants)
         return chats
 
     def _find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:

@@ -8,7 +8,7 @@ import xxhash
 
 from datamodules.cache import BuiltUnit, Draft
 from datamodules.text.chat.grouping import join_by_pictures, join_near_duplicates, keys_by_opening
-from datamodules.text.chat.store import KEPT, ROW, is_original, original_rows
+from datamodules.text.chat.store import KEPT, ROW, is_original
 
 _MOST_REASONS = 2000
 
@@ -76,11 +76,7 @@ def _write_split_keys(
     in_use = distinct if clean else usable
     by_opening = keys_by_opening(table, in_use)
     is_common = by_opening[in_use] != table["opening"][in_use]
-    if len(pictures := draft.mapped("train.pictures.npy").array):
-        chats = np.repeat(original_rows(table), table["pictures"])
-        is_used = np.isin(chats, usable)
-        places = usable.searchsorted(chats[is_used])
-        by_opening[usable] = join_by_pictures(by_opening[usable], pictures[is_used], places)
+    by_opening = join_by_pictures(by_opening, table, draft.mapped("train.pictures.npy").array)
     keys, sketches = by_opening.copy(), draft.mapped("train.sketches.npy").array
     keys[distinct], too_many = join_near_duplicates(by_opening[distinct], sketches, distinct)
     keys[usable] = keys[first_copies[usable]]

@@ -100,3 +100,6 @@ class DocumentNames(Sequence[str]):
     def __getitem__(self, row: Any) -> Any:
         number = int(self._numbers[row])
         return self._namers[bisect_right(self.stops, row % len(self))](number)
+
+    def origin_of(self, row: int) -> str:
+        return self._namers[bisect_right(self.stops, row)].origin

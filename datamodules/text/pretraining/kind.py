@@ -1,54 +1,46 @@
 """Pretraining tokens as a kind of data."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
 from datamodules.arrays.read_ahead import ReadAhead
-from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
-from datamodules.cache.mapped import allow_open_files
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.block_shuffle import BlockShuffle
-from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.report import Report
+from datamodules.preparing.restored import Restored
 from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
-from datamodules.preparing.split_data import Numbered, SplitData, Splits
+from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin
 from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.pretraining import inputs
+from datamodules.text.pretraining.cutting import Cutter
 from datamodules.text.pretraining.documents import Documents
-from datamodules.text.pretraining.files import (
-    TokenFile,
-    flat_tokens,
-    open_tokens,
-    refuse_other_type,
-)
-from datamodules.text.pretraining.mixture import JoinedStream, describe_mixture, mixed_order
+from datamodules.text.pretraining.mixture import describe_mixture, mixed_order
 from datamodules.text.pretraining.reading import is_plain_text
+from datamodules.text.pretraining.repeats import TailSplit, describe_overlap
 from datamodules.text.pretraining.source import WindowSource
-from datamodules.text.pretraining.stream import TokenStream, starts_after
 from datamodules.text.pretraining.tokenising import Tokeniser
 from datamodules.text.pretraining.viewer import TokenViewer
-from datamodules.text.quality.findings import NEAR_DUPLICATE, OVERLAP
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
 from datamodules.text.tokenizer import load_tokenizer, padding_id
 from datamodules.text.weights import weighted_sources
+
+_REPEATS = "leaves_out_repeats"
 
 
 class Tokens(Kind):
@@ -85,7 +77,7 @@ class Tokens(Kind):
         self._vocab_size = checks.optional_whole_number("vocab_size", vocab_size)
         self._eos_token_id = checks.optional_whole_number("eos_token_id", eos_token_id, least=0)
         self._tokenizer = tokenizer
-        self._documents_kept: SplitData[Documents] | None = None
+        self._tail: TailSplit | None = None
         corpora, self.weights = weighted_sources(data, weights)
         if weights is not None and block_shuffle:
             raise DataError("weights draw single windows, so leave block_shuffle out.")
@@ -114,6 +106,10 @@ class Tokens(Kind):
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)
 
+    def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
+        # A checkpoint from before repeats were left out keeps its windows.
+        return {_REPEATS: not restored.settings or _REPEATS in restored.metadata}
+
     def has_changed(self, prepared: Prepared) -> bool:
         return any(split.data.tokens.was_touched() for split in prepared.splits.values())
 
@@ -125,24 +121,24 @@ class Tokens(Kind):
             if isinstance(sources[0], Origin):
                 splits[split] = self._documents(split, given, sources, report)
             else:
-                stream = self._stream_of_files(split, sources, report)
-                splits[split] = self._windows(stream, split, split, report)
+                splits[split] = self._cutter(report).windows_of_files(split, sources)
         return splits
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return TokenViewer(items, self.tokenizer, self.seq_len)
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
-        return self.review.checks(viewer, context, partial(self._is_held_out, context))
+        return self.review.checks(viewer, context, self._is_held_out)
 
     def rows(self, items: Splits, context: Context) -> Splits:
-        splits = dict(items)
+        splits, cutter = dict(items), self._cutter(context.report)
         for split, documents in items.items():
             if isinstance(documents.data, Documents):
-                if split == "train":
-                    self._documents_kept = documents
-                stream = self._stream_of_documents(split, documents)
-                splits[split] = self._windows(stream, split, f"{split}/window", context.report)
+                splits[split] = cutter.windows_of_documents(split, documents)
+        self._tail = None
+        if isinstance(items["train"].data, Documents):
+            self._tail = TailSplit(items["train"], context.metadata[_REPEATS], context.report)
+            splits["train"] = replace(splits["train"], carve=self._tail.carve)
         return splits
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
@@ -150,31 +146,8 @@ class Tokens(Kind):
             train = prepared.split("train")
             order = mixed_order(train.data, train.rows, self.weights, shuffle=False)
             yield from describe_mixture(train.data, order)
-        yield from self._describe_repeats(prepared)
-
-    def _describe_repeats(self, prepared: Prepared) -> Iterator[str]:
-        """Repeats of whole documents. Those that are only alike are found by the checks."""
-        kept, items = self._documents_kept, prepared.viewer.items
-        if kept is None:
-            return
-        rows = kept.rows.array()
-        trained = kept.data.hashes[rows]
-        evaluated = {name: (s, s.rows.array()) for name, s in items.items() if name != "train"}
-        if "val" in prepared.splits and "val" not in items:
-            is_held_out = self._is_held_out(prepared, rows)
-            trained, evaluated["val"] = trained[~is_held_out], (kept, rows[is_held_out])
-        for name, (split, theirs) in evaluated.items():
-            if not isinstance(split.data, Documents):
-                continue
-            hashes = split.data.hashes[theirs]
-            leaked = theirs[np.isin(hashes, trained[np.isin(trained, hashes)])]
-            if len(leaked):
-                kind = OVERLAP if name in items else NEAR_DUPLICATE
-                yield (
-                    f"{len(leaked):,} of {len(theirs):,} {name} documents are duplicates of "
-                    f"training documents, such as {split.names[int(leaked[0])]}. They flatter its "
-                    f"scores: drop=[{kind!r}] keeps one of each."
-                )
+        if self._tail:
+            yield from describe_overlap(self._tail.documents, prepared.viewer.items)
 
     def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
         check_language_models(module)
@@ -215,13 +188,9 @@ class Tokens(Kind):
         self._refuse_unused_arguments(used)
         return found
 
-    def _is_held_out(self, context: Context, documents: np.ndarray) -> np.ndarray:
-        """Whether these documents of the main data begin in a validation window."""
-        kept = self._documents_kept
-        assert kept is not None
-        starts = kept.data.starts_among(kept.rows)[kept.rows.array().searchsorted(documents)]
-        val = context.splits["val"]
-        return np.isin(val.data.rows_at(starts), val.rows.array())
+    def _is_held_out(self, documents: np.ndarray) -> np.ndarray:
+        assert self._tail is not None
+        return self._tail.is_held_out(documents)
 
     def _refuse_unused_arguments(self, sources: list[Any]) -> None:
         texts = [source for source in sources if isinstance(source, Origin)]
@@ -266,86 +235,17 @@ class Tokens(Kind):
                 )
         return documents
 
-    def _windows(
-        self, stream: TokenStream, split: str, prefix: str, report: Report
-    ) -> SplitData[TokenStream]:
-        stream.check_ids(self.vocab_size, self.cache)
-        report.note(f"{split}: {len(stream.tokens):,} tokens in windows of {self.seq_len:,}.")
-        corpora, first_rows = [stream], []
-        if isinstance(stream, JoinedStream):
-            corpora, first_rows = list(stream.corpora), stream.first_rows[:-1].tolist()
-        for corpus in corpora:
-            if len(corpus) < len(corpus.windows):
-                last = corpus.tokens.name if first_rows else f"{prefix}/{len(stream)}"
-                report.add("lone token", "cut", split, [last], "a window of one token has no loss")
-        return SplitData(
-            stream,
-            Rows(len(stream)),
-            Numbered(prefix, len(stream)),
-            fingerprint=stream.tokens.fingerprint + "".join(f" {row}" for row in first_rows),
-            hold_out="tail",
-            corpus_starts=first_rows,
+    def _cutter(self, report: Report) -> Cutter:
+        return Cutter(
+            seq_len=self.seq_len,
+            isolate_documents=self.isolate_documents,
+            dtype=self.dtype,
+            vocab_size=self.vocab_size,
+            stop_id=self._stop_id,
+            source_counts=None if self.weights is None else self._source_counts,
+            cache=self.cache,
+            report=report,
         )
-
-    def _stream_of_documents(self, split: str, documents: Any) -> TokenStream:
-        tokens = documents.data.tokens_of(documents.rows, self.cache)
-        starts = documents.data.starts_among(documents.rows)
-        if split != "train" or self.weights is None:
-            isolated = starts if self.isolate_documents else None
-            return TokenStream(Column([tokens]), self.seq_len, isolated)
-        origin_stops = [0, *documents.names.stops]
-        row_bounds = [origin_stops[at] for at in accumulate(self._source_counts, initial=0)]
-        bounds, corpora = documents.rows.array().searchsorted(row_bounds), []
-        for number, (first, stop) in enumerate(pairwise(bounds), 1):
-            if first == stop:
-                raise DataError(f"Corpus {number} has a weight but no documents. Remove it.")
-            begin, end = starts[first], starts[stop] if stop < len(starts) else len(tokens)
-            own = Column([tokens.view(tokens.array[begin:end], f"corpus {number}")])
-            isolated = starts[first:stop] - begin if self.isolate_documents else None
-            corpora.append(TokenStream(own, self.seq_len, isolated))
-        return JoinedStream(corpora)
-
-    def _stream_of_files(self, split: str, sources: Any, report: Report) -> TokenStream:
-        allow_open_files(len(sources))
-        if split != "train" or self.weights is None:
-            return self._stream(split, sources, report)
-        bounds = pairwise(accumulate(self._source_counts, initial=0))
-        return JoinedStream([self._stream(split, sources[a:b], report) for a, b in bounds])
-
-    def _stream(self, split: str, sources: Any, report: Report) -> TokenStream:
-        files = [self._tokens(source, report) for source in sources]
-        tokens = Column([file.shard for file in files])
-        report.add("empty", "skipped", split, tokens.empty_shards, "it has no tokens")
-        if filler := sum(file.filler for file in files):
-            report.note(f"{split}: {filler:,} tokens that only fill up a file are left out.")
-        if not self.isolate_documents:
-            return TokenStream(tokens, self.seq_len)
-        if all(file.index for file in files):
-            firsts = accumulate((len(file.shard) for file in files), initial=0)
-            each = [at + file.indexed_starts() for at, file in zip(firsts, files, strict=False)]
-            return TokenStream(tokens, self.seq_len, np.unique(np.concatenate(each)))
-        starts = starts_after(tokens, self._stop_id(), self.cache)
-        if not len(starts):
-            lack = f"the stop id {self._stop_id():,} never occurs in {tokens.name}"
-            if split == "train":
-                raise DataError(
-                    f"isolate_documents would isolate nothing, since {lack}. Pass the id that ends "
-                    "its documents as eos_token_id."
-                )
-            report.note(f"{split} is one document, since {lack}.")
-        return TokenStream(tokens, self.seq_len, starts)
-
-    def _tokens(self, source: File | Shard, report: Report) -> TokenFile:
-        if isinstance(source, Shard):
-            refuse_other_type(source, self.dtype)
-            return flat_tokens(source)
-        path = source.local_path()
-        file = open_tokens(path, self.dtype, self.vocab_size, self.cache, report.ledger)
-        if file.is_guessed:
-            report.ledger.guess(
-                "the ids of files with no header", file.shard.array.dtype.name, "dtype"
-            )
-        return file
 
     def _stop_id(self) -> int:
         if self.eos_token_id is None:

@@ -213,6 +213,21 @@ def test_chats_that_share_a_picture_stay_on_one_side(folder):
     assert len(val) == 5 and not train & val
 
 
+def test_near_duplicate_pictures_stay_on_one_side_and_their_chats_are_not_flagged(folder):
+    rng, rows = np.random.default_rng(0), []
+    (folder / "small").mkdir()
+    for number in range(12):
+        picture = Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8)).resize((96, 96))
+        picture.save(folder / f"{number}.png")
+        picture.resize((64, 64)).save(folder / "small" / f"{number}.jpg")
+        for path in (f"{number}.png", f"small\\{number}.jpg"):
+            rows.append(chat(f"<image>ask {len(rows)}", "yes") | {"images": [path]})
+    data = from_file(folder, [*rows, chat("hello", "there")], val_split=0.35)
+    train, val = ({row // 2 for row in data.parts[s].rows.array()} for s in ("train", "val"))
+    assert len(train | val) == 13 and len(val) >= 4 and not train & val
+    assert "near duplicate" not in {issue.issue for issue in data.report.flagged}
+
+
 def test_a_saved_processor_is_found_by_name_and_the_report_shows_pictures(folder):
     make_processor("smolvlm").save_pretrained(folder / "model")
     expected = first_batch(from_file(folder, ROWS, "smolvlm", packing=True))

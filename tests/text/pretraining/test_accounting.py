@@ -111,7 +111,31 @@ def test_documents_on_both_sides_of_the_split_are_in_the_summary(tokenizer):
     documents = [" ".join(map(str, rng.integers(1000, size=20))) for _ in range(50)]
     assert "duplicates" not in TokenDataModule(documents, 16, tokenizer).summary()
     repeated = [*documents, *documents[:3]]
-    assert "3 of 5 val documents" in TokenDataModule(repeated, 16, tokenizer).summary()
+    assert "3 of 6 val documents" in TokenDataModule(repeated, 16, tokenizer).summary()
     dropped = TokenDataModule(repeated, 16, tokenizer, drop="near duplicate")
     assert "flatter" not in dropped.summary()
     assert "1 of 1 test" in TokenDataModule(documents, 16, tokenizer, test=documents[:1]).summary()
+
+
+@pytest.mark.parametrize(
+    ("copies", "options"),
+    [(1, {}), (40, {}), (40, {"fold": 1, "num_folds": 5}), (2, {"weights": [1, 1]})],
+)
+def test_no_repeated_document_is_both_trained_and_validated_on(tokenizer, copies, options):
+    rng = np.random.default_rng(0)
+    documents = [" ".join(map(str, rng.integers(1000, size=12))) for _ in range(40)]
+    numbers = [*range(40), *range(copies)] * (2 if "weights" in options else 1)
+    texts = [documents[number] for number in numbers]
+    data = TokenDataModule(
+        [texts[:42], texts[42:]] if "weights" in options else texts, 16, tokenizer, **options
+    )
+    kept = data.prepared.viewer.items["train"].data
+    owners = np.repeat(np.arange(len(texts)), kept.lengths)
+    has_text = np.diff(owners, append=-1) == 0  # A stop token alone gives nothing away.
+    windows = data.parts["train"].data.rows_at(np.arange(len(owners)))
+    trained, validated = (
+        set(owners[has_text & np.isin(windows, data.parts[split].rows.array())])
+        for split in ("train", "val")
+    )
+    assert validated and len(trained) > len(texts) / 2
+    assert not [(a, b) for a in trained for b in validated if a != b and numbers[a] == numbers[b]]

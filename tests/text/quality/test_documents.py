@@ -49,7 +49,8 @@ def test_a_test_question_inside_a_long_document_is_overlap():
 def test_a_near_duplicate_in_the_held_out_tail_is_pointed_out():
     texts = [prose(n) for n in range(9)]
     warning = "one side in the validation split: 1."
-    assert warning in str(pretraining([*texts, texts[0]], val_split=0.3).report)
+    assert warning in str(pretraining([*texts, f"{texts[0]} more"], val_split=0.3).report)
+    assert warning not in str(pretraining([*texts, texts[0]], val_split=0.3).report)
     assert warning not in str(pretraining([texts[0], *texts], val_split=0.3).report)
 
 

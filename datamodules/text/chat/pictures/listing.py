@@ -138,7 +138,7 @@ def _locate(blob: bytes) -> str:
     path = path.removeprefix("file://")
     if "://" in path:
         return path
-    path = os.path.expanduser(path)
+    path = os.path.expanduser(path.replace("\\", "/"))  # As Windows writes them.
     beside = os.path.join(folder, path)
     is_elsewhere = not os.path.exists(beside) and os.path.exists(path)
     return os.path.abspath(path) if is_elsewhere or not folder else beside

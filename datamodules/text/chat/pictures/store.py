@@ -17,6 +17,8 @@ from datamodules.cache import Blobs, Cache, Draft, Unit, UnitResult, stable_grou
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
 from datamodules.images.listing.listing import Listing
+from datamodules.images.quality.kinds import NEAR_DUPLICATE, THRESHOLDS
+from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.storage.build import open_store
 from datamodules.images.storage.copies import identities
 from datamodules.images.storage.decode import decode
@@ -84,6 +86,11 @@ class PictureStore:
         if "problem" in header:
             raise BadChat(f"{name}: the processor refuses it ({header['problem']})", BAD_PICTURE)
         return Picture(number, int(self._identities[number]), self.processor.token, header["text"])
+
+    def near_duplicate_groups(self, cache: Cache) -> np.ndarray:
+        """For each picture, a number that it shares with its resized, cropped or edited copies."""
+        found = NearDuplicates.of(cache, self._images, THRESHOLDS[NEAR_DUPLICATE])
+        return found.groups[self._original_rows]
 
     def name(self, number: int) -> str:
         return self.originals.names[self._original_rows[number]] or "its picture"
