@@ -17,6 +17,8 @@ from datamodules.cache import Cache
 from datamodules.loading.hashing import derive_key, hash_names, hash_numbers
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.sources.hub import is_instance
+from datamodules.user_datasets.row_hashes import row_hashes
 from datamodules.user_datasets.wrappers import per_sample, unwrapped
 
 
@@ -27,7 +29,8 @@ def kept_together(train: SplitData[Any], cache: Cache, report: Report) -> SplitD
     if inputs and (gap := window_gap(inputs, None)):
         report.note("The samples are overlapping windows, so the last ones are held out.")
         return replace(train, hold_out="tail", gap=gap + 1)
-    if not inputs and not isinstance(dataset, Subset | ConcatDataset):
+    is_wrapper = isinstance(dataset, Subset | ConcatDataset)
+    if not (inputs or is_wrapper or is_instance(dataset, "datasets", "Dataset")):
         return train
     (identities,) = _identities([dataset], cache)
     _, firsts, groups = np.unique(identities, return_index=True, return_inverse=True)
@@ -53,7 +56,7 @@ def flag_overlap(splits: Splits, report: Report) -> None:
 def _identities(datasets: list[Any], cache: Cache | None = None) -> list[Any]:
     """For each data set, a number for each sample that its copies share. No sample is read.
 
-    The content of tensors is compared only if there is a cache for that to work in.
+    Stored content is compared only if there is a cache for that to work in.
     """
     inner = {id(one): one for dataset in datasets for one in unwrapped(dataset)}
     numbers: dict[int, np.ndarray] = {}
@@ -63,8 +66,13 @@ def _identities(datasets: list[Any], cache: Cache | None = None) -> list[Any]:
             numbers[key] = hash_names(str(path) for path, *_ in one.samples)  # An `ImageFolder`.
         else:
             numbers[key] = hash_numbers(derive_key(position), np.arange(len(one)))
-        if cache is not None and (columns := _input_columns(one)):
+        if cache is None:
+            continue
+        if columns := _input_columns(one):
             by_shape[tuple(column.row_shape for column in columns)][key] = columns
+        elif is_instance(one, "datasets", "Dataset"):
+            hashes = row_hashes(one, cache)
+            numbers[key] = numbers[key] if hashes is None else hashes
     for alike in by_shape.values():
         assert cache is not None
         copies = find_copies(list(alike.values()), cache)

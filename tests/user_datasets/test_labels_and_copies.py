@@ -74,3 +74,28 @@ def test_samples_that_train_and_val_both_take_are_flagged():
     data = DatasetDataModule(Subset(ONCE, range(30)), Subset(ONCE, range(28, 40)))
     assert [issue.item for issue in data.report.flagged] == ["train/28", "train/29"]
     assert not DatasetDataModule(Subset(ONCE, range(28)), Subset(ONCE, [30])).report.flagged
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("column_of", ["text", "tokens", "images"])
+def test_equal_rows_of_a_library_data_set_stay_on_one_side(column_of, on_disk, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    cell = {
+        "text": lambda n: f"text {n % 40}",
+        "tokens": lambda n: [1] * (n % 40),
+        "images": lambda n: {"bytes": bytes([n % 40]), "path": f"{n}.png"},
+    }[column_of]
+    content = {"id": range(120), "x": [cell(n) for n in range(120)], "label": [0, 1] * 60}
+    rows = datasets.Dataset.from_dict(content)
+    if column_of == "images":
+        rows = rows.cast_column("x", datasets.Image(decode=False))
+    if on_disk:
+        rows.save_to_disk(tmp_path)
+        rows = datasets.load_from_disk(tmp_path)
+    data = DatasetDataModule(rows.shuffle(0).with_format("numpy", ["id"]), num_workers=0)
+    trained, validated = (
+        {n % 40 for n in column(loader, "id")}
+        for loader in (data.train_dataloader(), data.val_dataloader())
+    )
+    assert len(trained) + len(validated) == 40 and validated
+    assert "80 samples are copies" in data.summary()
