@@ -181,16 +181,12 @@ class ColorJitter(Recolouring):
         changed = chosen(rng, len(x), self.p)
         ranges = (self.brightness, self.contrast, self.saturation)
         drawn = [_factors(rng, ends, changed) for ends in ranges]
-        if any(self.hue):
-            drawn.append(_factors(rng, self.hue, changed, unchanged=0))
-        return drawn
+        if not any(self.hue):
+            return [*drawn, np.zeros(len(x), np.float32)]
+        return [*drawn, _factors(rng, self.hue, changed, unchanged=0)]
 
     def change_images(self, x: Tensor, factors: list[np.ndarray]) -> Tensor:
-        brightness, contrast, saturation, *shifts = factors
-        x = engine(x).brightness(x, brightness)
-        x = engine(x).contrast(x, contrast)
-        x = engine(x).saturation(x, saturation)
-        return engine(x).hue(x, *shifts) if shifts else x
+        return engine(x).color_jitter(x, *factors)
 
 
 def _hue_range(name: str, value: Any) -> tuple[float, float]:

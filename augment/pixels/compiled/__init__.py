@@ -5,6 +5,7 @@ from augment.pixels.compiled.blurring import blur
 from augment.pixels.compiled.boxes import erase, paste
 from augment.pixels.compiled.coloring import (
     brightness,
+    color_jitter,
     contrast,
     histograms,
     hue,
@@ -20,6 +21,7 @@ __all__ = [
     "blend",
     "blur",
     "brightness",
+    "color_jitter",
     "contrast",
     "copy",
     "crop",

@@ -12,10 +12,10 @@ from torch import Tensor
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
+from augment.pixels.compiled.jittering import HUE_STEP_BITS, jitter
 from augment.pixels.parameters import LUMA, Tones
 
 RED, GREEN, BLUE = np.array(LUMA, np.float32)
-HUE_STEP_BITS = 13
 
 
 @uint8_only
@@ -33,14 +33,23 @@ def contrast(x: Tensor, factors: Array) -> Tensor:
 @uint8_only
 def saturation(x: Tensor, factors: Array) -> Tensor:
     """Scale each pixel's distance from its grey."""
-    return x if x.shape[1] == 1 else _changed(x, _saturate, factors)
+    return _jittered(x, np.ones_like(factors), factors, np.zeros_like(factors))
 
 
 @uint8_only
 def hue(x: Tensor, shifts: Array) -> Tensor:
     """Turn each image's colours by a share of the colour circle, from -0.5 to 0.5."""
-    steps = np.rint(shifts * (6 << HUE_STEP_BITS)).astype(int16)
-    return x if x.shape[1] == 1 else _changed(x, _turn_hues, steps)
+    return _jittered(x, np.ones_like(shifts), np.ones_like(shifts), shifts)
+
+
+@uint8_only
+def color_jitter(
+    x: Tensor, lights: Array, contrasts: Array, colours: Array, shifts: Array
+) -> Tensor:
+    """Change brightness, contrast, saturation and hue, in that order."""
+    if x.shape[1] == 1 or (contrasts != 1).any():  # Contrast needs the whole brightened image.
+        x, lights = contrast(brightness(x, lights), contrasts), np.ones_like(lights)
+    return _jittered(x, lights, colours, shifts)
 
 
 @uint8_only
@@ -68,6 +77,12 @@ def histograms(x: Tensor) -> Tensor:
     counts = np.zeros((*x.shape[:2], 256), np.int32)
     _count(rows(source), counts, source.shape)
     return torch.from_numpy(counts)
+
+
+def _jittered(x: Tensor, lights: Array, colours: Array, shifts: Array) -> Tensor:
+    steps = np.rint(shifts * (6 << HUE_STEP_BITS)).astype(int16)
+    factors = lights.astype(np.float32), colours.astype(np.float32), steps
+    return x if x.shape[1] == 1 else _changed(x, jitter, factors)
 
 
 def _changed(x: Tensor, change: Any, parameters: Any) -> Tensor:
@@ -99,18 +114,6 @@ def _scale(image: Array, out: Array, times: float, plus: Any) -> None:
 @helper
 def _luma(red: int, green: int, blue: int) -> np.int32:
     return np.int32(np.float32(red) * RED + np.float32(green) * GREEN + np.float32(blue) * BLUE)
-
-
-@helper
-def _grey(image: Array, grey: Array, depth: int) -> None:
-    size = len(grey)
-    if depth == 1:
-        green, blue = image[size:], image[2 * size :]
-        for i in range(size):
-            grey[i] = _luma(image[i], green[i], blue[i])
-    else:
-        for i in range(size):
-            grey[i] = _luma(image[3 * i], image[3 * i + 1], image[3 * i + 2])
 
 
 @helper
@@ -147,81 +150,6 @@ def _add_contrast(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) 
             continue
         plus = np.float32(_mean_grey(x[n], height * width, depth)) * (np.float32(1) - factors[n])
         _scale(x[n], out[n], factors[n], plus)
-
-
-@kernel
-def _saturate(x: Array, out: Array, factors: Array, shape: tuple[int, ...]) -> None:
-    count, num_planes, height, width, depth = shape
-    size = height * width
-    grey = np.empty(size, np.uint8)
-    for n in range(count):
-        if _is_kept(x[n], out[n], factors[n]):
-            continue
-        own, rest = factors[n], np.float32(1) - factors[n]
-        _grey(x[n], grey, depth)
-        for plane in range(num_planes):
-            image, result = x[n, plane * size :], out[n, plane * size :]
-            if depth == 1:
-                for i in range(size):
-                    result[i] = _clipped(np.float32(image[i]) * own + np.float32(grey[i]) * rest)
-            else:
-                for i in range(size):
-                    plus = np.float32(grey[i]) * rest
-                    red = _clipped(np.float32(image[3 * i]) * own + plus)
-                    green = _clipped(np.float32(image[3 * i + 1]) * own + plus)
-                    blue = _clipped(np.float32(image[3 * i + 2]) * own + plus)
-                    result[3 * i], result[3 * i + 1], result[3 * i + 2] = red, green, blue
-
-
-@helper
-def _turned(red: int16, green: int16, blue: int16, steps: int16) -> tuple[int16, int16, int16]:
-    """As the portable `hue`. Every result is cast, so that the compiler keeps to 16 bits."""
-    low, high = min(red, green, blue), max(red, green, blue)
-    chroma = int16(high - low)
-    place = int16(2 * chroma + blue - red) if high == green else int16(4 * chroma + red - green)
-    place = int16(green - blue) if high == red else place
-    half_levels = int16(
-        np.int32(np.int32(int16(chroma << 17 - HUE_STEP_BITS)) * np.int32(steps)) >> 16
-    )
-    place = int16(place + int16(int16(half_levels + 1) >> 1))
-    circle = int16(6 * chroma)
-    place = int16(place + circle) if place < 0 else place
-    place = int16(place - circle) if place > circle else place
-    reds = int16(_apart(place, 3 * chroma) - chroma)
-    greens = int16(2 * chroma - _apart(place, 2 * chroma))
-    blues = int16(2 * chroma - _apart(place, 4 * chroma))
-    return _above(low, reds, chroma), _above(low, greens, chroma), _above(low, blues, chroma)
-
-
-@helper
-def _apart(one: int16, other: int) -> int16:
-    return max(int16(one - other), int16(other - one))
-
-
-@helper
-def _above(low: int16, rise: int16, most: int16) -> int16:
-    return int16(low + min(max(rise, int16(0)), most))
-
-
-@kernel
-def _turn_hues(x: Array, out: Array, steps: Array, shape: tuple[int, ...]) -> None:
-    count, _, height, width, depth = shape
-    size = height * width
-    for n in range(count):
-        image, result, own = x[n], out[n], steps[n]
-        if own == 0:
-            copy_run(result, 0, image, 0, len(image))
-        elif depth == 1:
-            greens, blues = image[size:], image[2 * size :]
-            new_greens, new_blues = result[size:], result[2 * size :]
-            for i in range(size):
-                turned = _turned(int16(image[i]), int16(greens[i]), int16(blues[i]), own)
-                result[i], new_greens[i], new_blues[i] = turned
-        else:
-            for i in range(size):
-                red, green, blue = image[3 * i], image[3 * i + 1], image[3 * i + 2]
-                turned = _turned(int16(red), int16(green), int16(blue), own)
-                result[3 * i], result[3 * i + 1], result[3 * i + 2] = turned
 
 
 @kernel

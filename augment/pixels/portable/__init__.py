@@ -4,6 +4,7 @@ from augment.pixels.portable.blending import blend, normalize, tally
 from augment.pixels.portable.blurring import blur
 from augment.pixels.portable.coloring import (
     brightness,
+    color_jitter,
     contrast,
     histograms,
     hue,
@@ -29,6 +30,7 @@ __all__ = [
     "blend",
     "blur",
     "brightness",
+    "color_jitter",
     "contrast",
     "copy",
     "crop",

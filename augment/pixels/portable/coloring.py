@@ -27,6 +27,14 @@ def saturation(x: Tensor, factors: np.ndarray) -> Tensor:
     return x if x.shape[1] == 1 else _away_from(_grey(x), x, factors)
 
 
+def color_jitter(
+    x: Tensor, lights: np.ndarray, contrasts: np.ndarray, colours: np.ndarray, shifts: np.ndarray
+) -> Tensor:
+    """Change brightness, contrast, saturation and hue, in that order."""
+    x = saturation(contrast(brightness(x, lights), contrasts), colours)
+    return hue(x, shifts) if shifts.any() else x
+
+
 def hue(x: Tensor, shifts: np.ndarray) -> Tensor:
     """Turn each image's colours by a share of the colour circle, from -0.5 to 0.5."""
     if x.shape[1] == 1:
