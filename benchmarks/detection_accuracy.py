@@ -1,9 +1,9 @@
 """The detection recipe's mAP, fed by DetectionDataModule and by a plain torchvision pipeline.
 
-    python -m benchmarks.detection_accuracy BCCD [--epochs 12] [--size 512]
+    python -m benchmarks.detection_accuracy BCCD [--epochs 6]
 
-BCCD is a set in Pascal VOC's layout. Both runs share the model, the seed, the split and the
-evaluation.
+BCCD is a set in Pascal VOC's layout. Both runs share the recipe's model and settings, the seed,
+the split and the evaluation.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 import lightning as L
 import torch
+import yaml
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
@@ -23,6 +24,7 @@ from datamodules import DetectionDataModule
 from recipes.detector import Detector
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
+RECIPE = yaml.safe_load((Path(__file__).parents[1] / "recipes/detection.yaml").read_text())
 
 
 class Plain(Dataset):
@@ -60,23 +62,22 @@ class PlainlyFed(DetectionDataModule):
 
 def train(data_type, arguments):
     L.seed_everything(0)
-    data = data_type(arguments.root, None, arguments.size, "torchvision", batch_size=4)
-    model = Detector(len(data.classes))
+    data = data_type(arguments.root, **RECIPE["data"])
+    model = Detector(len(data.classes), **RECIPE["model"])
     quiet = {"logger": False, "enable_checkpointing": False, "num_sanity_val_steps": 0}
     epochs = arguments.epochs
     trainer = L.Trainer(max_epochs=epochs, check_val_every_n_epoch=epochs, **quiet)
-    start = time.perf_counter()
+    start = time.process_time()
     trainer.fit(model, data)
     scores = [f"{trainer.callback_metrics[name]:.3f}" for name in ("val_map", "val_map_50")]
-    return *scores, f"{time.perf_counter() - start:.0f}"
+    return *scores, f"{time.process_time() - start:.0f}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
-    parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--epochs", type=int, default=RECIPE["trainer"]["max_epochs"])
     arguments = parser.parse_args()
     feeds = {"DetectionDataModule": DetectionDataModule, "torchvision": PlainlyFed}
     rows = [(name, *train(data_type, arguments)) for name, data_type in feeds.items()]
-    print_table(["Fed by", "mAP", "mAP at 0.5", "Seconds"], rows)
+    print_table(["Fed by", "mAP", "mAP at 0.5", "CPU seconds"], rows)

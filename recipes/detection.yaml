@@ -1,8 +1,10 @@
 trainer:
-  max_epochs: 12
+  max_epochs: 6
 model:
-  network: fasterrcnn_mobilenet_v3_large_fpn
+  network: resnet18.a1_in1k
+  pretrained: true
+  lr: 0.001
 data:
   target_format: torchvision
-  image_size: 512
+  image_size: 192
   batch_size: 4

@@ -18,16 +18,13 @@ from datamodules.loading.run import trainer_run
 from recipes.classifier import loggable_names
 from recipes.command_line.accumulation import loss_divisor
 from recipes.command_line.mask_writer import MaskWriter
-from recipes.schedule import with_schedule
-from recipes.weight_decay import decay_groups
-from recipes.window_loss import WindowLoss
+from recipes.dense_model import DenseModel, torchvision_model
 
 SEGFORMER = "segformer"
 _MOST_CLASSES_LISTED = 100
-_BATCH_NORM_MOMENTUM = 0.1
 
 
-class Segmenter(L.LightningModule):
+class Segmenter(DenseModel):
     """Trains with AdamW on a `SegmentationDataModule`, and scores images at their original size.
 
     Args:
@@ -53,17 +50,13 @@ class Segmenter(L.LightningModule):
         warmup: float = 0.05,
         weighted_loss: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(pretrained, lr, weight_decay, warmup)
         self.save_hyperparameters()
         self.num_classes = checks.whole_number("num_classes", num_classes, least=2)
-        self.lr = checks.number("lr", (2e-4 if pretrained else 1e-3) if lr is None else lr)
-        self.weight_decay = checks.number("weight_decay", weight_decay)
-        self.warmup = checks.number("warmup", warmup, below=1)
         self.weighted_loss = weighted_loss
         self.net = _network(network, pretrained, num_classes)
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.register_buffer("class_weights", None, persistent=False)
-        self._train_loss = WindowLoss()
         self.miou = MulticlassJaccardIndex(num_classes, "macro", VOID, validate_args=False)
         self.class_iou = MulticlassJaccardIndex(num_classes, "none", VOID, validate_args=False)
 
@@ -98,12 +91,6 @@ class Segmenter(L.LightningModule):
     def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self._evaluate("test", batch, self.trainer.test_dataloaders, batch_idx)
 
-    def on_validation_epoch_end(self) -> None:
-        self._log_metrics("val")
-
-    def on_test_epoch_end(self) -> None:
-        self._log_metrics("test")
-
     def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[int, Tensor]:
         """By each sample's index, the class of every pixel of its original image."""
         x, index = batch
@@ -113,15 +100,6 @@ class Segmenter(L.LightningModule):
     def prediction_writer(self, out: str | None, inputs: Iterable[Path]) -> L.Callback:
         """What the command line's `predict` writes with."""
         return MaskWriter(out or "predictions", inputs)
-
-    def configure_optimizers(self) -> Any:
-        groups = decay_groups(self, self.weight_decay)
-        optimizer = torch.optim.AdamW(groups, self.lr)
-        return with_schedule(optimizer, self.trainer, self.warmup)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # The checkpoint has the weights, so loading it must not download any.
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY].update(pretrained=False, lr=self.lr)
 
     @property
     def _data(self) -> Any:
@@ -170,14 +148,7 @@ def _network(name: str, pretrained: bool, num_classes: int) -> nn.Module:
     if name not in known:
         return _transformers_network(name, pretrained, num_classes, known)
     weights = "DEFAULT" if pretrained else None
-    try:
-        network = models.get_model(name, num_classes=num_classes, weights_backbone=weights)
-    except OSError as error:
-        raise DataError(f"The weights of {name} cannot be downloaded ({error}).") from None
-    for module in network.modules():
-        if isinstance(module, nn.BatchNorm2d):  # MobileNet's own lags hundreds of steps behind.
-            module.momentum = _BATCH_NORM_MOMENTUM
-    return network
+    return torchvision_model(name, num_classes=num_classes, weights_backbone=weights)
 
 
 def _transformers_network(
