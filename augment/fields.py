@@ -69,6 +69,8 @@ def sort_of(name: str, value: Any, x: Tensor) -> Sort:
     """The sort of a field beside the images `x`, going by its shape and its name."""
     if isinstance(value, Tensor) and value.ndim == 1:
         return "values" if value.is_floating_point() else "class"
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "boxes" in value[0]:
+        return "boxes"
     if isinstance(value, Mapping):
         return _sort_of_parts({sort_of(str(key), part, x) for key, part in value.items()})
     if isinstance(value, str):

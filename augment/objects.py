@@ -53,8 +53,8 @@ def map_boxes(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """The upright boxes around the moved corners. There is one matrix, or one for each box."""
     linear, offset = matrix[..., :2], matrix[..., 2]
     first, second = linear * boxes[:, None, :2], linear * boxes[:, None, 2:]
-    starts, ends = np.minimum(first, second).sum(2), np.maximum(first, second).sum(2)
-    return np.concatenate([starts + offset, ends + offset], axis=1)
+    corners = np.minimum(first, second), np.maximum(first, second)
+    return np.concatenate([own[..., 0] + own[..., 1] + offset for own in corners], axis=1)
 
 
 def place(
@@ -65,16 +65,9 @@ def place(
 ) -> Objects:
     """The objects that show in a new image of this height and width, clipped to their window."""
     window = (0, 0, size[1], size[0]) if placement.window is None else placement.window
-    left, top, right, bottom = window
-    whole = map_boxes(objects["boxes"], placement.matrix)
-    boxes = np.minimum(np.maximum(whole, (left, top, left, top)), (right, bottom, right, bottom))
-    visible = _areas(boxes)
-    if placement.hole is not None:
-        boxes, visible = _without_hole(boxes, np.array(placement.hole))
-    full = _areas(whole)
-    is_wide = (boxes[:, 2:] - boxes[:, :2]).min(1) >= LEAST_CUT_SIDE
-    # However small an object is, it goes only if it was cut.
-    kept = (visible > 0) & (visible >= full * np.where(is_wide, LEAST_VISIBLE_SHARE, 0.99))
+    boxes, visible, kept = place_boxes(
+        objects["boxes"], placement.matrix, np.array(window), placement.hole
+    )
     moved = {key: values[kept] for key, values in objects.items()}
     moved["boxes"] = boxes[kept].astype(np.result_type(objects["boxes"].dtype, np.float32))
     if "area" in moved:
@@ -84,6 +77,24 @@ def place(
     if "keypoints" in moved:
         moved["keypoints"] = _place_keypoints(moved["keypoints"], placement, window, flip_order)
     return moved
+
+
+def place_boxes(
+    boxes: np.ndarray, matrix: np.ndarray, window: np.ndarray, hole: Sequence[int] | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The moved and clipped boxes, the area that shows of each, and whether it is kept.
+
+    There is one matrix and one window, or one for each box.
+    """
+    whole = map_boxes(boxes, matrix)
+    boxes = np.minimum(np.maximum(whole, window[..., [0, 1, 0, 1]]), window[..., [2, 3, 2, 3]])
+    visible = _areas(boxes)
+    if hole is not None:
+        boxes, visible = _without_hole(boxes, np.array(hole))
+    is_wide = (boxes[:, 2:] - boxes[:, :2]).min(1) >= LEAST_CUT_SIDE
+    # However small an object is, it goes only if it was cut.
+    least = _areas(whole) * np.where(is_wide, LEAST_VISIBLE_SHARE, 0.99)
+    return boxes, visible, (visible > 0) & (visible >= least)
 
 
 def joined(parts: Sequence[Objects]) -> Objects:

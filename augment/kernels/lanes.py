@@ -1,4 +1,4 @@
-"""LLVM's vectors with Python's operators, for writing intrinsics. They compile for any processor."""
+"""LLVM's vectors with Python's operators, for writing intrinsics."""
 
 from __future__ import annotations
 

@@ -50,6 +50,14 @@ class ImageObjects:
             objects["keypoints"] = keypoints
         return objects
 
+    def of_all(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The places of these images' objects, without crowds, and whose in `rows` each is."""
+        starts, ends = self.starts[rows], self.starts[rows + 1]
+        owners = np.repeat(np.arange(len(rows)), ends - starts)
+        places = np.arange(len(owners)) + (ends - np.cumsum(ends - starts))[owners]
+        is_single = ~self.is_crowd[places]
+        return places[is_single], owners[is_single]
+
     def at_size(self, row: int, size: tuple[int, int]) -> Objects:
         """The same for the whole image at another height and width."""
         height, width = self.original_shapes[row]

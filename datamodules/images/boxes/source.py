@@ -5,6 +5,7 @@ pixel of a batch is sampled once, straight from the cache.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 
 from augment.kernels import buffers
 from augment.mixing import draw_sources
-from augment.objects import Objects, Placement, joined, place
+from augment.objects import Objects, Placement, joined, place, place_boxes
 from datamodules.images.boxes.objects import ImageObjects
 from datamodules.images.crops.boxes import centred_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
@@ -129,16 +130,43 @@ class BoxedImages(Source):
         x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         if self.objects is None:
             return x
-        rows, order = step.rows.tolist(), self.objects.flip_order
-        originals = [self.objects.of(row) for row in rows]
         matrices = tiles.matrices((records["shape"] / records["original_shape"])[tiles.sources])
-        parts: list[list[Objects]] = [[] for _ in rows]
-        for at, (top, left, height, width) in enumerate(tiles.places.tolist()):
-            source, window = tiles.sources[at], (left, top, left + width, top + height)
-            placement = Placement(source, matrices[at], window)
-            parts[tiles.targets[at]].append(place(originals[source], placement, size, order))
-        pairs = zip(parts, rows, strict=True)
-        return x, [as_target(joined(own), row, self.objects) for own, row in pairs]
+        starts = tiles.places[:, 1::-1]
+        windows = np.hstack([starts, starts + tiles.places[:, :1:-1]])
+        has_only_boxes = not self.objects.has_masks and self.objects.flip_order is None
+        if has_only_boxes:
+            placed = _placed_boxes(self.objects, step.rows, tiles, matrices, windows)
+        else:
+            placed = _placed_objects(self.objects, step.rows, tiles, matrices, windows, size)
+        pairs = zip(placed, step.rows.tolist(), strict=True)
+        return x, [as_target(own, row, self.objects) for own, row in pairs]
+
+
+def _placed_boxes(
+    objects: ImageObjects, rows: np.ndarray, tiles: Tiles, matrices: np.ndarray, windows: np.ndarray
+) -> list[Objects]:
+    """The boxes of a whole batch at once, since a loop over its tiles would hold the GIL."""
+    numbers, own_tiles = objects.of_all(rows[tiles.sources])
+    boxes, _, kept = place_boxes(objects.boxes[numbers], matrices[own_tiles], windows[own_tiles])
+    boxes, labels = boxes[kept].astype(np.float32), objects.labels[numbers[kept]]
+    bounds = np.searchsorted(tiles.targets[own_tiles[kept]], np.arange(len(rows) + 1)).tolist()
+    return [{"boxes": boxes[a:b], "labels": labels[a:b]} for a, b in pairwise(bounds)]
+
+
+def _placed_objects(
+    objects: ImageObjects,
+    rows: np.ndarray,
+    tiles: Tiles,
+    matrices: np.ndarray,
+    windows: np.ndarray,
+    size: tuple[int, int],
+) -> list[Objects]:
+    originals = [objects.of(row) for row in rows.tolist()]
+    parts: list[list[Objects]] = [[] for _ in rows]
+    for at, (source, target) in enumerate(zip(tiles.sources, tiles.targets, strict=True)):
+        placement = Placement(source, matrices[at], windows[at].tolist())
+        parts[target].append(place(originals[source], placement, size, objects.flip_order))
+    return [joined(own) for own in parts]
 
 
 def as_target(own: Objects, row: int, objects: ImageObjects) -> dict[str, torch.Tensor]:
