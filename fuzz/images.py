@@ -14,7 +14,6 @@ from PIL import Image, PngImagePlugin
 from datamodules.images.formats import Unreadable
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
-from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders import decoded
 from datamodules.images.storage.ingest import Preparation, ingest
 from fuzz import harness
@@ -80,12 +79,6 @@ def cache(data: bytes, folder: Path) -> None:
     assert np.isfinite(record["measures"]["scores"]).all() and np.isfinite(record["mean"]).all()
     if record["encoding"] == store.PIXELS:
         assert len(blob) == record["shape"].prod() * record["channels"] * record["depth"]
-    # With storage="none", the top of the image alone must have the width of the whole.
-    try:
-        top = decode(data, rows=1).pixels
-    except Unreadable as reason:
-        raise AssertionError("It was readable as a whole.") from reason
-    assert top.shape[1] == record["original_shape"][1]
 
 
 if __name__ == "__main__":

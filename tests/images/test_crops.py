@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +8,6 @@ from torchvision.transforms import RandomResizedCrop
 
 from datamodules.images.crops.boxes import random_boxes
 from datamodules.images.crops.precise import resize
-from datamodules.images.storage import tiled_jpeg
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put
 
 SIDES = st.integers(1, 90)
@@ -35,30 +33,6 @@ def test_resizing_equals_pillows_bilinear_within_rounding(
 
 def test_a_thousandfold_shrink_keeps_the_mean():
     assert abs(resize(noise(4000, 3), 3, 3).mean() - 127.5) < 4
-
-
-@given(SIDES, SIDES, st.sampled_from([(1, False), (3, False), (3, True)]), st.integers(0, 99))
-def test_spliced_tiles_decode_as_the_whole_jpeg_does(height, width, form, seed):
-    channels, halved = form
-    stored, tile = (
-        tiled_jpeg.encode(noise(height, width, channels), 90, halved),
-        tiled_jpeg.tile_height(halved),
-    )
-    boxes = random_boxes(
-        np.array([[height, width]]), (8, 8), (0.01, 1), np.random.default_rng(seed)
-    )
-    out = np.empty_like(stored)
-    _, end = tiled_jpeg.splice(
-        np.array([[stored.ctypes.data, len(stored), height, width, tile]]), boxes, out
-    )
-    top, left, rows, columns = boxes[0]
-    # Without smoothing, halved colour does not depend on the neighbouring tiles either.
-    whole, part = (
-        simplejpeg.decode_jpeg(jpeg, fastupsample=True)
-        for jpeg in (tiled_jpeg.whole(stored, height, width, tile), out[:end])
-    )
-    found = part[top % tile :, left % tiled_jpeg.TILE_WIDTH :][:rows, :columns]
-    assert np.array_equal(found, whole[top : top + rows, left : left + columns])
 
 
 @given(st.integers(1, 5000), st.integers(1, 5000), st.floats(0.001, 1), st.integers(0, 99))
@@ -138,7 +112,7 @@ def test_the_evaluation_view_is_the_centre_or_padded_or_stretched(tmp_path):
     pixels = noise(16, 32)
     put(tmp_path / "a.png", Image.fromarray(pixels))
     wanted = {
-        "crop": by_pillow(pixels[:, 8:24], 8, 8),
+        "crop": by_pillow(pixels, 8, 16)[:, 4:12],
         "pad": np.pad(by_pillow(pixels, 4, 8), ((2, 2), (0, 0), (0, 0))),
         "stretch": by_pillow(pixels, 8, 8),
     }

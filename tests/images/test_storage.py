@@ -180,7 +180,7 @@ def test_auto_storage_turns_to_jpeg_only_for_jpegs_of_a_large_set(tmp_path, monk
     monkeypatch.setattr(estimate, "LARGEST_AUTO_RAW_BYTES", 1500)
     put(tmp_path / "c.png", picture(2))
     dm = plain(tmp_path, image_size=(12, 16))
-    assert store_of(dm).records["encoding"].tolist() == [store.TILES, store.PIXELS, store.PIXELS]
+    assert store_of(dm).records["encoding"].tolist() == [store.JPEG, store.PIXELS, store.PIXELS]
     assert np.array_equal(pixels_of(dm)["b.png"], picture(1))
     assert decibels(pixels_of(dm)["a.jpg"], picture(0)) > 20
 

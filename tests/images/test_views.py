@@ -94,6 +94,7 @@ def distances_from_timm(root, size, resize="crop", **view):
         (64, "crop", 0.875, "bicubic"),
         (64, "crop", 1.0, "bicubic"),
         (64, "crop", 0.9, "bilinear"),
+        (64, "crop", 1.0, "bilinear"),
         ((48, 70), "crop", 0.95, "bicubic"),
         (64, "stretch", 0.9, "bicubic"),
         (64, "pad", 0.9, "bicubic"),

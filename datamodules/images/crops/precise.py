@@ -78,12 +78,20 @@ def run_jobs(jobs: np.ndarray, out: np.ndarray) -> None:
 
 
 def resize(
-    pixels: np.ndarray, height: int, width: int, interpolation: str = "bilinear"
+    pixels: np.ndarray,
+    height: int,
+    width: int,
+    interpolation: str = "bilinear",
+    picture: np.ndarray | None = None,
 ) -> np.ndarray:
-    """One contiguous (height, width, channels) image at another size."""
+    """One contiguous (height, width, channels) image at another size.
+
+    `picture` is the box to resize, as floats, if the outermost pixels reach past it.
+    """
     own_height, own_width, channels = pixels.shape
-    box = np.array([[0, 0, own_height, own_width]])
-    _, further = plan_crops(box, box[:, 2:], np.array([[height, width]]), interpolation)
+    whole = np.array([[0, 0, own_height, own_width]])
+    box = whole if picture is None else picture[None]
+    _, further = plan_crops(box, whole[:, 2:], np.array([[height, width]]), interpolation)
     source = (pixels.ctypes.data, own_width * channels, channels, own_height, own_width)
     out = np.empty((1, height, width, channels), np.uint8)
     run_jobs(np.array([(*source, 0, 0, 0, height, width, 0, *further[0])], np.int64), out)

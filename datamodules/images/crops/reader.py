@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import simplejpeg
 import xxhash
 
 from augment.kernels import buffers
@@ -14,13 +13,16 @@ from datamodules.images.crops.precise import plan_crops, run_jobs
 from datamodules.images.crops.resample import ADDRESS, CHANNELS, ROW_BYTES
 from datamodules.images.formats import Unreadable
 from datamodules.images.listing.listing import Originals
-from datamodules.images.storage import store, tiled_jpeg
+from datamodules.images.storage import store
 from datamodules.images.storage.decode import decode
+from datamodules.images.storage.decoders.jpeg import decode_reduced
+from datamodules.images.storage.decoders.orientation import picture_boxes
+from datamodules.images.storage.indexed_jpeg.splice import splice
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import Store
 from datamodules.loading import paging
 
-DECODED_AT_ONCE = 4  # Crops that stay in the processor's cache between decoding and resizing.
+DECODED_AT_ONCE = 8  # Crops that stay in the processor's cache between decoding and resizing.
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,14 @@ class Reader:
             into: The image of `out` that each crop goes to, if not one each.
         """
         records = self.store.records[rows]
+        if boxes.dtype.kind == "f" and (records["reduction"] > 1).any():
+            boxes = _inside_pictures(boxes, records)
         boxes, filters = plan_crops(boxes, records["shape"], places[:, 2:], interpolation)
         channels = records["channels"].astype(np.int64)
         row_bytes = records["shape"][:, 1] * channels
         offsets = boxes[:, 0] * row_bytes + boxes[:, 1] * channels
         in_place = (records["encoding"] == store.PIXELS) & (records["depth"] == 1)
-        tiled = records["encoding"] == store.TILES
+        indexed = (records["encoding"] != store.PIXELS) & (self.store.blobs.sizes[rows] > 0)
         if self.store.outgrows_memory:
             self._request(rows, in_place, offsets, boxes[:, 2] * row_bytes)
         starts = self.store.blobs.addresses(rows)
@@ -76,12 +80,11 @@ class Reader:
         )
         if in_place.any():
             run_jobs(jobs[in_place], out)
-        if tiled.any():
-            columns = starts, self.store.blobs.sizes[rows], records["shape"], records["tile_height"]
-            self._crop_tiles(np.column_stack(columns)[tiled], boxes[tiled], jobs[tiled], out)
-        for at in np.flatnonzero(~in_place & ~tiled).tolist():
+        if indexed.any():
+            self._crop_jpegs(rows[indexed], boxes[indexed], jobs[indexed], out)
+        for at in np.flatnonzero(~in_place & ~indexed).tolist():
             top, left, height, width = boxes[at].tolist()
-            pixels = self._pixels(int(rows[at]), records[at], top + height)
+            pixels = self._pixels(int(rows[at]), records[at])
             crop = to_bytes(pixels[top : top + height, left : left + width], self.deep_range)
             jobs[at, :3] = crop.ctypes.data, crop.strides[0], crop.shape[2]
             run_jobs(jobs[at : at + 1], out)
@@ -114,58 +117,91 @@ class Reader:
     def _was_read(self) -> np.ndarray:
         return np.zeros(len(self.store.blobs), bool)
 
-    def _pixels(self, row: int, record: np.void, rows: int | None = None) -> np.ndarray:
-        """At least the first `rows` rows, at the record's depth."""
+    def _pixels(self, row: int, record: np.void) -> np.ndarray:
+        """The whole image, at the record's depth."""
         height, width = record["shape"].tolist()
+        blob = self.store.blobs[row]
         if record["encoding"] == store.PIXELS:
-            values = self.store.blobs[row].view(store.DEPTH_TYPES[record["depth"]])
-            return values.reshape(height, width, -1)
-        if record["encoding"] == store.TILES:
-            jpeg = tiled_jpeg.whole(
-                self.store.blobs[row], height, width, int(record["tile_height"])
-            )
-            return _decode_tiles(jpeg, record["channels"])[:, :width]
-        return self._decode_original(row, record, rows)
-
-    def _decode_original(self, row: int, record: np.void, rows: int | None) -> np.ndarray:
-        assert self.originals is not None
-        height, width = record["shape"].tolist()
-        min_side = self.preparation.max_size if width < record["original_shape"][1] else None
+            return blob.view(store.DEPTH_TYPES[record["depth"]]).reshape(height, width, -1)
+        if record["encoding"] == store.JPEG:
+            image = np.array([(blob.ctypes.data, len(blob)) * 2])
+            (jpeg,), _ = splice(image, np.array([(0, 0, height, width)]))
+            return decode_reduced(jpeg, (height, width), record["channels"], 1)
+        min_side = self.preparation.max_size if record["reduction"] > 1 else None
         try:
-            data = self.originals.read(row)
-            if xxhash.xxh3_64_intdigest(data) != record["file_hash"]:
-                raise Unreadable("it has other content")
-            pixels = decode(data, min_side, rows).pixels
-            if pixels.shape[1] != width or not (rows or height) <= len(pixels) <= height:
+            pixels = decode(self._read_original(row, record["file_hash"]), min_side).pixels
+            if pixels.shape[:2] != (height, width):
                 raise Unreadable("it has another size")  # The kernel would read past its end.
         except Unreadable as reason:
-            raise DataError(
-                f"{self.originals.names[row]} has changed since it was checked ({reason}). "
-                "Start again, and leave the files alone while storage='none' reads them."
-            ) from None
+            raise self._changed(row, reason) from None
         return self.preparation.convert(pixels)
 
-    def _crop_tiles(
-        self, stored: np.ndarray, boxes: np.ndarray, jobs: np.ndarray, out: np.ndarray
+    def _read_original(self, row: int, file_hash: int) -> bytes:
+        assert self.originals is not None
+        try:
+            data = self.originals.read(row)
+        except Unreadable as reason:
+            raise self._changed(row, reason) from None
+        if xxhash.xxh3_64_intdigest(data) != file_hash:
+            raise self._changed(row, "it has other content")
+        return data
+
+    def _changed(self, row: int, reason: object) -> DataError:
+        assert self.originals is not None
+        return DataError(
+            f"{self.originals.names[row]} has changed since it was checked ({reason}). "
+            "Start again, and leave the files alone while storage='none' reads them."
+        )
+
+    def _crop_jpegs(
+        self, rows: np.ndarray, boxes: np.ndarray, jobs: np.ndarray, out: np.ndarray
     ) -> None:
-        """`stored` describes the images as `tiled_jpeg.splice` takes them."""
-        _, sizes, _, _, tile_heights = stored.T
-        tiles = np.full((len(jobs), 2), tiled_jpeg.TILE_WIDTH)
-        tiles[:, 0] = tile_heights
-        jpegs = buffers.empty((int(sizes.sum()),), np.uint8)
-        bounds = tiled_jpeg.splice(stored, boxes, jpegs).tolist()
-        margins = boxes[:, :2] % tiles
-        spans = -(-(margins + boxes[:, 2:]) // tiles) * tiles
-        channels = jobs[:, CHANNELS]
-        jobs[:, ROW_BYTES] = spans[:, 1] * channels
-        slots = buffers.empty((DECODED_AT_ONCE, int((spans.prod(1) * channels).max())), np.uint8)
-        starts = slots.ctypes.data + np.arange(len(jobs)) % DECODED_AT_ONCE * slots.shape[1]
-        jobs[:, ADDRESS] = starts + margins[:, 0] * jobs[:, ROW_BYTES] + margins[:, 1] * channels
-        for first in range(0, len(jobs), DECODED_AT_ONCE):
-            for at, slot in zip(range(first, len(jobs)), slots, strict=False):
-                _decode_tiles(jpegs[bounds[at] : bounds[at + 1]], channels[at], slot)
-            run_jobs(jobs[first : first + DECODED_AT_ONCE], out)
+        """Decodes only what lies under the boxes, and runs the jobs on that."""
+        records, blobs = self.store.records[rows], self.store.blobs
+        images = np.tile(np.column_stack((blobs.addresses(rows), blobs.sizes[rows])), 2)
+        is_original = records["encoding"] == store.ORIGINAL
+        reductions = records["reduction"].astype(np.int64)
+        full_boxes = boxes * reductions[:, None]
+        room = records["original_shape"] - full_boxes[:, :2]
+        np.minimum(full_boxes[:, 2:], room, out=full_boxes[:, 2:])
+        for first in range(0, len(rows), DECODED_AT_ONCE):
+            group, files = slice(first, first + DECODED_AT_ONCE), []
+            for at in (first + np.flatnonzero(is_original[group])).tolist():
+                data = self._read_original(int(rows[at]), records["file_hash"][at])
+                files.append(np.frombuffer(data, np.uint8))
+                images[at, 2:] = files[-1].ctypes.data, len(data)
+            jpegs, covered = splice(images[group], full_boxes[group])
+            _decode_and_run(jpegs, covered, reductions[group], boxes[group], jobs[group], out)
 
 
-def _decode_tiles(jpeg: np.ndarray, channels: int, into: np.ndarray | None = None) -> np.ndarray:
-    return simplejpeg.decode_jpeg(jpeg, "RGB" if channels == 3 else "GRAY", buffer=into)
+def _decode_and_run(
+    jpegs: list[np.ndarray],
+    covered: np.ndarray,
+    reductions: np.ndarray,
+    boxes: np.ndarray,
+    jobs: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`covered` are the parts of the images that the JPEGs hold, in pixels at full size."""
+    channels, decoded = jobs[:, CHANNELS], -(-covered // reductions[:, None])
+    jobs[:, ROW_BYTES] = decoded[:, 3] * channels
+    sizes = decoded[:, 2] * jobs[:, ROW_BYTES]
+    starts = sizes.cumsum() - sizes
+    # With few different sizes, nearly every group finds memory to recycle.
+    pixels = buffers.empty((1 << int(sizes.sum()).bit_length(),), np.uint8)
+    top, left = (boxes - decoded).T[:2]
+    jobs[:, ADDRESS] = pixels.ctypes.data + starts + top * jobs[:, ROW_BYTES] + left * channels
+    columns = np.column_stack((covered[:, 2:], channels, reductions, starts)).tolist()
+    for jpeg, (height, width, count, reduction, start) in zip(jpegs, columns, strict=True):
+        decode_reduced(jpeg, (height, width), count, reduction, pixels[start:])
+    run_jobs(jobs, out)
+
+
+def _inside_pictures(boxes: np.ndarray, records: np.ndarray) -> np.ndarray:
+    """Corrects boxes for reduced JPEGs, whose pixels reach a little past their pictures."""
+    is_reduced = records["reduction"][:, None] > 1
+    sizes = np.where(is_reduced, records["original_shape"], records["shape"])
+    pictures = picture_boxes(sizes, records["reduction"], records["orientation"])
+    boxes = boxes * np.tile(pictures[:, 2:] / records["shape"], 2)
+    boxes[:, :2] += pictures[:, :2]
+    return boxes

@@ -53,16 +53,11 @@ class View:
                 flips,
                 whole_boxes(frames),
             )
-        if self.crop_pct < 1 or (self.resize, self.interpolation) == ("crop", "bicubic"):
+        if self.crop_pct < 1 or self.resize != "pad":
             resized = self._resized_shapes(shapes if originals is None else originals)
             boxes, places = zoomed_boxes(shapes, resized, frames)
             return boxes, flips, places
-        if self.resize == "pad":
-            return whole_boxes(shapes), flips, centred_boxes(frames, shapes[:, 1] / shapes[:, 0])
-        boxes = (
-            centred_boxes(shapes, width / height) if self.resize == "crop" else whole_boxes(shapes)
-        )
-        return boxes, flips, whole_boxes(frames)
+        return whole_boxes(shapes), flips, centred_boxes(frames, shapes[:, 1] / shapes[:, 0])
 
     def _resized_shapes(self, shapes: np.ndarray) -> np.ndarray:
         """The shapes that timm resizes to before it crops the centre, rounded as it rounds."""

@@ -23,7 +23,7 @@ from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest, unreadable
 from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, Store
 
-LAYOUT_VERSION = 5
+LAYOUT_VERSION = 6
 MOST_THREADS = 32  # They share one interpreter and one disk.
 FEWEST_UNITS, SMALLEST_UNIT, LARGEST_UNIT = 64, 4, 2048
 # Stands in for the version of a file that this user may not read, so that they get an entry of

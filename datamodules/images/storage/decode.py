@@ -5,17 +5,13 @@ from datamodules.images.storage.decoders import bands, jpeg, pillow, png
 from datamodules.images.storage.decoders.decoded import Decoded
 
 
-def decode(
-    data: bytes, min_side: int | None = None, rows: int | None = None, channels: int = 3
-) -> Decoded:
+def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decoded:
     """Decodes the first frame of any supported format.
 
     Args:
         data: The whole file.
         min_side: A JPEG may come back halved, up to three times, while its short side stays this
             long. That is several times faster.
-        rows: Only so many rows of the result are needed, so a JPEG may end soon after them.
-            This skips the check for damage: use it on files that have been decoded before.
         channels: Any number but 1 and 3 asks for just so many bands, in place of a picture.
     """
     kind = image_format(data)
@@ -23,7 +19,7 @@ def decode(
         if channels not in (1, 3):
             return bands.decode(data, kind, channels)
         if kind == "JPEG":
-            return jpeg.decode(data, min_side, rows)
+            return jpeg.decode(data, min_side)
         if kind == "PNG":
             return png.decode(data)
         if kind == "TIFF":

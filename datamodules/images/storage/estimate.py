@@ -11,6 +11,7 @@ from datamodules.images.storage.ingest import Policy, Preparation, encoding_for
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
 FEWEST_SAMPLES, MOST_SAMPLES = 4, 200
 JPEG_SHARE = 0.15  # Of the pixels' size, for a detailed photo at the default quality.
+INDEX_SHARE = 0.15  # Of a JPEG's size.
 
 
 def choose_policy(storage: Policy | str, originals: Originals, preparation: Preparation) -> Policy:
@@ -26,7 +27,7 @@ def choose_policy(storage: Policy | str, originals: Originals, preparation: Prep
 def stored_bytes(
     originals: Originals, rows: np.ndarray, preparation: Preparation, policy: Policy
 ) -> int:
-    if policy == "none" or not len(rows):
+    if not len(rows):
         return 0
     count = min(FEWEST_SAMPLES + len(rows) // 50, MOST_SAMPLES, len(rows))
     sample = rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
@@ -46,5 +47,10 @@ def _size(originals: Originals, row: int, preparation: Preparation, policy: Poli
     if preparation.channels != 3:
         channels = preparation.channels
     size = shape[0] * shape[1] * channels * depth
-    is_jpeg = encoding_for(policy, format_of(data), depth, shape) == store.TILES
-    return size * JPEG_SHARE if is_jpeg else size
+    kind = format_of(data)
+    if policy == "none":
+        return len(data) * INDEX_SHARE if kind == "JPEG" else 0
+    if encoding_for(policy, kind, depth, shape) == store.PIXELS:
+        return size
+    is_kept = kind == "JPEG" and shape == (height, width)
+    return len(data) * (1 + INDEX_SHARE) if is_kept else size * JPEG_SHARE

@@ -4,21 +4,25 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import simplejpeg
 import xxhash
 
 from datamodules.images.crops.precise import resize
 from datamodules.images.formats import Unavailable, Unreadable, format_of
 from datamodules.images.listing.listing import Originals
 from datamodules.images.quality.measure import JUDGED_SIDE, measure_quality
-from datamodules.images.storage import measure, store, tiled_jpeg
+from datamodules.images.storage import measure, store
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders import jpeg
 from datamodules.images.storage.decoders.decoded import Decoded
+from datamodules.images.storage.decoders.orientation import UPRIGHT, picture_boxes
 from datamodules.images.storage.decoders.values import in_strips
+from datamodules.images.storage.indexed_jpeg.index import index_of
 
 # "mixed" is JPEG for JPEG sources, and pixels for all others.
 Policy = Literal["raw", "jpeg", "mixed", "none"]
 NOTHING = np.empty(0, np.uint8)
+LONGEST_JPEG_SIDE = 65_000
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,8 @@ def encoding_for(policy: Policy, kind: str | None, depth: int, shape: tuple[int,
     if policy == "none":
         return store.ORIGINAL
     wanted = policy == "jpeg" or (policy == "mixed" and kind == "JPEG")
-    possible = depth == 1 and max(shape) <= tiled_jpeg.LONGEST_SIDE
-    return store.TILES if wanted and possible else store.PIXELS
+    possible = depth == 1 and max(shape) <= LONGEST_JPEG_SIDE
+    return store.JPEG if wanted and possible else store.PIXELS
 
 
 def ingest(
@@ -79,8 +83,10 @@ def ingest(
         policy = "raw"
     try:
         data = originals.read(row)
-        decoded = decode(data, preparation.max_size, channels=preparation.channels)
-        judged = _judged_pixels(data, decoded, preparation.max_size)
+        # The pixels that quality is judged on serve a smaller `max_size` too.
+        min_side = preparation.max_size and max(preparation.max_size, JUDGED_SIDE)
+        decoded = decode(data, min_side, preparation.channels)
+        judged = _judged_pixels(data, decoded)
     except Unreadable as reason:
         return unreadable(record, reason)
     pixels = without_false_colour(decoded.pixels)
@@ -95,20 +101,48 @@ def ingest(
 
     pixels = preparation.convert(pixels)
     if policy != "none":
-        pixels = _shrink(pixels, preparation.stored_shape(*decoded.size), preparation.interpolation)
+        pixels = _shrink(pixels, decoded, preparation)
     if pixels.itemsize > 1:
         record["range"] = pixels.min(), pixels.max()
     record["mean"], record["mean_square"] = measure.moments(_as_picture(pixels))
     record["shape"], record["channels"] = pixels.shape[:2], pixels.shape[2]
-    record["depth"] = pixels.itemsize
-    encoding = record["encoding"] = encoding_for(
-        policy, format_of(data), pixels.itemsize, pixels.shape[:2]
-    )
-    if encoding == store.TILES:
-        halved = decoded.halved_colour and pixels.shape == (*decoded.size, 3)
-        record["tile_height"] = tiled_jpeg.tile_height(halved)
-        return tiled_jpeg.encode(pixels, preparation.jpeg_quality, halved)
-    return pixels.reshape(-1).view(np.uint8) if encoding == store.PIXELS else NOTHING
+    record["depth"], record["reduction"], record["orientation"] = pixels.itemsize, 1, UPRIGHT
+    encoding = encoding_for(policy, format_of(data), pixels.itemsize, pixels.shape[:2])
+    record["encoding"] = encoding
+    if encoding == store.ORIGINAL:
+        return _index_of_original(data, decoded, preparation.max_size, record)
+    if encoding == store.JPEG:
+        if (stored := _as_jpeg(data, decoded, pixels, preparation.jpeg_quality)) is not None:
+            return stored
+        record["encoding"] = store.PIXELS
+    return pixels.reshape(-1).view(np.uint8)
+
+
+def _index_of_original(
+    data: bytes, decoded: Decoded, max_size: int | None, record: np.void
+) -> np.ndarray:
+    """Also notes in `record` at which size the file will be decoded for training."""
+    if decoded.jpeg is None:
+        return NOTHING
+    reduction = jpeg.reduction(decoded.size, max_size)
+    record["reduction"], record["orientation"] = reduction, decoded.jpeg.orientation
+    record["shape"] = [-(-side // reduction) for side in decoded.size]
+    index = index_of(data, reduction) if decoded.jpeg.orientation == UPRIGHT else None
+    return NOTHING if index is None else index
+
+
+def _as_jpeg(data: bytes, decoded: Decoded, pixels: np.ndarray, quality: int) -> np.ndarray | None:
+    """The file's own scan if that gives `pixels`, else a new one. None if it is too long."""
+    unshrunk = decoded.jpeg if pixels.shape[:2] == decoded.size else None
+    is_unchanged = unshrunk and unshrunk.orientation == UPRIGHT
+    if is_unchanged and (stored := index_of(data, with_scan=True)) is not None:
+        return stored
+    if pixels.shape[2] == 1:
+        colours, sampling = "GRAY", "Gray"
+    else:  # Halving the colour is faster, but costs about 6 dB unless the file's was halved too.
+        colours, sampling = "RGB", "420" if unshrunk and unshrunk.halved_colour else "444"
+    encoded = simplejpeg.encode_jpeg(pixels, quality, colours, sampling, fastdct=False)
+    return index_of(encoded, with_scan=True)
 
 
 def unreadable(record: np.void, reason: Unreadable) -> np.ndarray:
@@ -117,12 +151,11 @@ def unreadable(record: np.void, reason: Unreadable) -> np.ndarray:
     return np.frombuffer(str(reason).encode(errors="replace"), np.uint8)
 
 
-def _judged_pixels(data: bytes, decoded: Decoded, max_size: int | None) -> np.ndarray:
+def _judged_pixels(data: bytes, decoded: Decoded) -> np.ndarray:
     """Quality is judged at a size that depends on the file alone, whatever size is stored."""
-    is_same = jpeg.reduction(decoded.size, max_size) == jpeg.reduction(decoded.size, JUDGED_SIDE)
-    if is_same or format_of(data) != "JPEG":
-        return _as_picture(decoded.pixels)
-    return decode(data, JUDGED_SIDE).pixels
+    if decoded.jpeg and decoded.jpeg.reduction != jpeg.reduction(decoded.size, JUDGED_SIDE):
+        return decode(data, JUDGED_SIDE).pixels
+    return _as_picture(decoded.pixels)
 
 
 def _as_picture(pixels: np.ndarray) -> np.ndarray:
@@ -143,11 +176,14 @@ def hash_pixels(pixels: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(pixels.data, layout) or 1
 
 
-def _shrink(pixels: np.ndarray, shape: tuple[int, int], interpolation: str) -> np.ndarray:
-    if pixels.shape[:2] == shape:
+def _shrink(pixels: np.ndarray, decoded: Decoded, preparation: Preparation) -> np.ndarray:
+    shape, box = preparation.stored_shape(*decoded.size), None
+    if shape == decoded.size:
         return pixels
+    if how := decoded.jpeg:
+        (box,) = picture_boxes(*map(np.array, ([decoded.size], [how.reduction], [how.orientation])))
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        return resize(pixels, *shape, interpolation)
+        return resize(pixels, *shape, preparation.interpolation, box)
     import cv2
 
     # OpenCV takes four bands at a time.

@@ -14,8 +14,8 @@ SKETCHES = "sketches.npy"
 # What an image's blob holds.
 UNREADABLE = 0  # The reason, as text.
 PIXELS = 1  # Height x width x channels values of `depth` bytes.
-TILES = 2  # A `tiled_jpeg`.
-ORIGINAL = 3  # Nothing: the user's file is decoded each time.
+JPEG = 2  # The index of an `indexed_jpeg`, and its scan.
+ORIGINAL = 3  # The index of the user's file, or nothing if that is decoded whole each time.
 
 DEPTH_TYPES = {1: np.uint8, 2: np.uint16, 4: np.float32}
 
@@ -37,8 +37,8 @@ RECORD = np.dtype(
         ("encoding", np.uint8),
         ("depth", np.uint8),
         ("channels", np.uint8),
-        ("tile_height", np.uint8),
-        ("padding", np.uint8),  # Keeps the next record aligned.
+        ("reduction", np.uint8),  # By how much an original is reduced each time it is decoded.
+        ("orientation", np.uint8),  # How it is then turned.
     ]
 )
 
@@ -82,9 +82,9 @@ def _fits(records: np.ndarray, blob_sizes: np.ndarray, most_channels: int) -> bo
         & ((channels == 1) | (channels == most_channels))
         & np.isin(depths, list(DEPTH_TYPES))
     )
-    fits_blob = np.select(
-        [encodings == PIXELS, encodings == TILES],
-        [heights * widths * channels * depths == blob_sizes, records["tile_height"] > 0],
-        encodings == ORIGINAL,
+    fits_blob = np.where(
+        encodings == PIXELS,
+        heights * widths * channels * depths == blob_sizes,
+        np.isin(encodings, (JPEG, ORIGINAL)) & (records["reduction"] > 0),
     )
     return bool(((encodings == UNREADABLE) | (is_image & fits_blob)).all())

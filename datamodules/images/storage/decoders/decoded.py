@@ -11,20 +11,35 @@ MAX_DECODED_BYTES = 800_000_000  # Converting takes as much again, and the sum s
 
 
 @dataclass(frozen=True)
+class JpegDecoding:
+    """How a JPEG without flaws was decoded.
+
+    Attributes:
+        reduction: By how much its sides were divided, rounding up.
+        orientation: How it was then turned, as EXIF numbers that.
+        halved_colour: The file had colour for only every second row and column.
+    """
+
+    reduction: int
+    orientation: int
+    halved_colour: bool
+
+
+@dataclass(frozen=True)
 class Decoded:
     """An upright image without transparency.
 
     Attributes:
         pixels: Contiguous (height, width, 1 or 3): uint8, or uint16 or float32 for a deep image.
         size: The height and width at full resolution, which `pixels` may fall short of.
-        halved_colour: The file had colour for only every second row and column.
+        jpeg: None for other formats, and for JPEGs that were left to Pillow.
         unused_frames: How many more pages or frames the file has.
         unused_bands: How many more bands it has, which are neither colour nor transparency.
     """
 
     pixels: np.ndarray
     size: tuple[int, int]
-    halved_colour: bool = False
+    jpeg: JpegDecoding | None = None
     unused_frames: int = 0
     unused_bands: int = 0
 

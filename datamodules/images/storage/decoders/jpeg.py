@@ -1,24 +1,21 @@
-"""Decodes JPEG, at a fraction of its size or only down to some row where that is enough."""
+"""Decodes JPEG, at a fraction of its size where that is enough."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import simplejpeg
 
 from datamodules.images.formats import Unreadable
 from datamodules.images.storage.decoders import pillow
-from datamodules.images.storage.decoders.decoded import Decoded, check_size
-from datamodules.images.storage.decoders.orientation import (
-    UPRIGHT,
-    orientation_in,
-    swaps_sides,
-    upright,
-)
+from datamodules.images.storage.decoders.decoded import Decoded, JpegDecoding, check_size
+from datamodules.images.storage.decoders.orientation import orientation_in, swaps_sides, upright
 
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _PROGRESSIVE_MARKERS = frozenset((0xC2, 0xC6, 0xCA, 0xCE))
-_START_OF_SCAN, _APP1, _APP2 = 0xDA, 0xE1, 0xE2
+START_OF_SCAN, _APP1, _APP2 = 0xDA, 0xE1, 0xE2
 _END_OF_IMAGE = b"\xff\xd9"
 _EXIF, _XMP, _MULTI_PICTURE = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"MPF\0"
 _UNWRITTEN = bytes(256)
@@ -27,8 +24,6 @@ _PICTURE_LIST_TAG = 0xB002
 
 @dataclass(frozen=True)
 class _Header:
-    """`size_at` is where the height and width stand in the file."""
-
     height: int
     width: int
     components: int
@@ -36,7 +31,6 @@ class _Header:
     progressive: bool
     multi_picture: bool
     orientation: int
-    size_at: int
 
 
 def reduction(size: tuple[int, int], min_side: int | None) -> int:
@@ -44,25 +38,45 @@ def reduction(size: tuple[int, int], min_side: int | None) -> int:
     return next((by for by in (8, 4, 2) if min_side and min(size) >= by * min_side), 1)
 
 
-def decode(data: bytes, min_side: int | None, rows: int | None) -> Decoded:
+def decode(data: bytes, min_side: int | None) -> Decoded:
     if data.endswith(_UNWRITTEN):
         # A download that stopped leaves zeros, which would decode as pixels without complaint.
         data = data.rstrip(b"\0") + bytes(2)
     header = _read_header(data)
-    decoded = _decode_quickly(data, header, min_side, rows)
+    decoded = _decode_quickly(data, header, min_side)
     if decoded is None:
         decoded = replace(pillow.decode(data, "JPEG", header.orientation), unused_frames=0)
-    if header.multi_picture and rows is None:
+    if header.multi_picture:
         return replace(decoded, unused_frames=_count_other_pictures(data))
     return decoded
 
 
+def decode_reduced(
+    jpeg: bytes | np.ndarray,
+    size: tuple[int, int],
+    channels: int,
+    shrink: int,
+    into: np.ndarray | None = None,
+) -> np.ndarray:
+    """The pixels of a JPEG of this height and width. Any flaw raises `ValueError`."""
+    height, width = (-(-size[0] // shrink), -(-size[1] // shrink)) if shrink > 1 else (0, 0)
+    colours = "GRAY" if channels == 1 else "RGB"
+    return simplejpeg.decode_jpeg(jpeg, colours, min_height=height, min_width=width, buffer=into)
+
+
+def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, the start and the end of the content of each segment before the first scan."""
+    end = marker = 2
+    while marker != START_OF_SCAN and (segment := _SEGMENT.search(data, end)):
+        marker, start = segment[1][0], segment.end()
+        end = start + int.from_bytes(segment[2]) - 2
+        yield marker, start, end
+
+
 def _read_header(data: bytes) -> _Header:
-    """Walks the segments that come before the compressed pixels."""
-    end, size_at, exif, xmp = 2, 0, b"", b""
+    marker, size_at, exif, xmp = 0, 0, b"", b""
     progressive = multi_picture = False
-    while (segment := _SEGMENT.search(data, end)) and (marker := segment[1][0]) != _START_OF_SCAN:
-        start, end = segment.end(), segment.end() + int.from_bytes(segment[2]) - 2
+    for marker, start, end in segments(data):
         if marker in _FRAME_MARKERS and not size_at:  # Decoders obey the first.
             size_at, progressive = start + 1, marker in _PROGRESSIVE_MARKERS
         elif marker == _APP1 and not exif and data.startswith(_EXIF, start):
@@ -71,20 +85,18 @@ def _read_header(data: bytes) -> _Header:
             xmp = data[start:end]
         elif marker == _APP2 and data.startswith(_MULTI_PICTURE, start):
             multi_picture = True
-    if not segment or not size_at:
+    if marker != START_OF_SCAN or not size_at:
         raise Unreadable("a truncated JPEG: the file ends in its header")
     height, width = (int.from_bytes(data[at : at + 2]) for at in (size_at, size_at + 2))
     components, _, luma_sampling = data[size_at + 4 : size_at + 7]
     halved_colour = components == 3 and luma_sampling == 0x22
     orientation = orientation_in(exif, xmp)
     return _Header(
-        height, width, components, halved_colour, progressive, multi_picture, orientation, size_at
+        height, width, components, halved_colour, progressive, multi_picture, orientation
     )
 
 
-def _decode_quickly(
-    data: bytes, header: _Header, min_side: int | None, rows: int | None
-) -> Decoded | None:
+def _decode_quickly(data: bytes, header: _Header, min_side: int | None) -> Decoded | None:
     """None leaves the file to Pillow: CMYK, rare sampling, or harmless flaws."""
     height, width = header.height, header.width
     size = (width, height) if swaps_sides(header.orientation) else (height, width)
@@ -92,26 +104,16 @@ def _decode_quickly(
     if header.progressive:  # Two bytes of each sample are held until the last scan.
         check_size(height, width, 3 if header.halved_colour else 2 * header.components)
     check_size(height, width, header.components / shrink**2)
-    if rows is not None and header.orientation == UPRIGHT:
-        # Claiming a lower height stops the decoder early. The margin feeds chroma smoothing.
-        height = min(height, (rows + 2) * shrink)
-        whole = memoryview(data)
-        data = b"".join((whole[: header.size_at], height.to_bytes(2), whole[header.size_at + 2 :]))
-    elif not data.endswith(_END_OF_IMAGE):
+    if not data.endswith(_END_OF_IMAGE):
         data += _END_OF_IMAGE  # Some writers omit it from a complete picture.
     try:
-        pixels = simplejpeg.decode_jpeg(
-            data,
-            "GRAY" if header.components == 1 else "RGB",
-            min_height=-(-height // shrink),
-            min_width=-(-width // shrink),
-            strict=rows is None,
-        )
+        pixels = decode_reduced(data, (height, width), header.components, shrink)
     except ValueError as error:
         if "premature end" in str(error).lower():
             raise Unreadable("a truncated JPEG: part of the picture is missing") from None
         return None
-    return Decoded(upright(pixels, header.orientation), size, header.halved_colour)
+    how = JpegDecoding(shrink, header.orientation, header.halved_colour)
+    return Decoded(upright(pixels, header.orientation), size, how)
 
 
 def _count_other_pictures(data: bytes) -> int:

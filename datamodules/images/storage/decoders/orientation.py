@@ -8,6 +8,8 @@ from PIL import ExifTags, Image
 UPRIGHT = 1
 _IN_XMP = re.compile(rb"""tiff:Orientation\s{0,99}(?:=\s{0,99}["']|>)\s{0,99}([1-8])""")
 _FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, after any transposing.
+# For each orientation, whether its rows and whether its columns end up in reverse order.
+_IS_REVERSED = np.array([[_FLIP_CODES.get(n) in (code, -1) for code in (0, 1)] for n in range(9)])
 
 
 def orientation_in(exif: bytes | None, xmp: bytes | None) -> int:
@@ -27,6 +29,17 @@ def orientation_in(exif: bytes | None, xmp: bytes | None) -> int:
 
 def swaps_sides(orientation: int) -> bool:
     return orientation > 4
+
+
+def picture_boxes(
+    sizes: np.ndarray, reductions: np.ndarray, orientations: np.ndarray
+) -> np.ndarray:
+    """Where each picture lies in its reduced, upright pixels: top, left, height and width.
+
+    Reducing rounds the sides up, so the file's last row and column reach past the picture.
+    """
+    sides = sizes / reductions[:, None]
+    return np.hstack(((np.ceil(sides) - sides) * _IS_REVERSED[orientations], sides))
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
