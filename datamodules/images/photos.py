@@ -52,7 +52,7 @@ class PhotoArguments(ArgumentGroup):
             ("none"). "auto" is raw up to 4 GB; past that, JPEG sources are cached as JPEG.
         max_size: The longest that a cached image's short side may be. By default twice
             `image_size`, and no limit with a transform.
-        jpeg_quality: That of the JPEG cache, from 1 to 100.
+        jpeg_quality: From 1 to 100, for the images that the JPEG cache cannot keep as they are.
     """
 
     _: KW_ONLY
@@ -65,7 +65,7 @@ class PhotoArguments(ArgumentGroup):
     value_range: tuple[float, float] | None = None
     storage: Storage = "auto"
     max_size: int | None = None
-    jpeg_quality: int = 90
+    jpeg_quality: int = 93
 
 
 class Photos:
@@ -192,14 +192,7 @@ class Photos:
         channels, *size = image_shape(context.metadata)
         usual = context.metadata.get("cached_side") or self._side_to_cache(size)
         max_size = self.max_size or (None if self.pipeline.has_transform else usual)
-        return Preparation(
-            max_size,
-            channels,
-            context.metadata["value_range"],
-            self.jpeg_quality,
-            # A bilinear shrink would blur large photos by more than a bicubic view allows.
-            interpolation=context.metadata.get("interpolation", "bilinear"),
-        )
+        return Preparation(max_size, channels, context.metadata["value_range"], self.jpeg_quality)
 
     def _side_to_cache(self, image_size: Sequence[int]) -> int:
         return 2 * max(*image_size, self.longest_view)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import augment as A
@@ -77,15 +77,14 @@ def test_bicubic_resizing_is_within_two_levels_of_pillow(height, width, rows, co
     assert abs(out[0].astype(int) - (wanted[:, ::-1] if flip else wanted)).max() <= 2
 
 
-def distances_from_timm(root, size, resize="crop", **view):
+def distances_from_timm(root, size, resize="crop", storage="auto", **view):
     data = pytest.importorskip("timm.data")
     mode = {"crop": "center", "stretch": "squash", "pad": "border"}[resize]
     theirs = data.create_transform(size, crop_mode=mode, normalize=False, mean=(0, 0, 0), **view)
-    seen = pixels_of(plain(root, image_size=size, resize=resize, **view))
-    return [
-        decibels(ours, theirs(Image.open(root / name).convert("RGB")).permute(1, 2, 0))
-        for name, ours in seen.items()
-    ]
+    seen = pixels_of(plain(root, image_size=size, resize=resize, storage=storage, **view))
+    images = (ImageOps.exif_transpose(Image.open(root / name)).convert("RGB") for name in seen)
+    wanted = (theirs(image).permute(1, 2, 0) for image in images)
+    return list(map(decibels, seen.values(), wanted))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +102,18 @@ def distances_from_timm(root, size, resize="crop", **view):
 def test_the_evaluation_view_is_timms(root, size, resize, crop_pct, interpolation):
     view = {"crop_pct": crop_pct, "interpolation": interpolation}
     assert min(distances_from_timm(root, size, resize, **view)) > 48
+
+
+@pytest.mark.parametrize("storage", ["raw", "jpeg", "none"])
+def test_large_jpegs_with_odd_sides_are_not_shifted_whichever_way_up(tmp_path, storage):
+    """They are decoded at half their size, which is rounded up."""
+    for orientation in (1, 2, 4, 6, 8):
+        rng, exif = np.random.default_rng(orientation), Image.Exif()
+        exif[0x0112] = orientation
+        image = Image.fromarray(rng.integers(0, 256, (90, 90), np.uint8)).resize((897, 901))
+        put(tmp_path / f"{orientation}.jpg", encoded(image, "JPEG", exif=exif))
+    view = {"crop_pct": 0.875, "interpolation": "bicubic"}
+    assert min(distances_from_timm(tmp_path, 112, storage=storage, **view)) > 40
 
 
 def test_real_photos_are_within_40_decibels_of_timms_view(real_data):

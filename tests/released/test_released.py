@@ -18,7 +18,9 @@ def test_a_released_checkpoint_evaluates_and_resumes_as_it_did(name, tmp_path, m
 
     options = "--trainer.accelerator=cpu", "--trainer.precision=32-true"
     loss = run_recipe(name, "validate", checkpoint, *options).callback_metrics["val_loss"]
-    assert float(loss) == pytest.approx(expected["val_loss"], rel=1e-4)
+    # The evaluation view of photos lay up to a pixel away from timm's in that release.
+    tolerance = 5e-3 if name == "image_folder" else 1e-4
+    assert float(loss) == pytest.approx(expected["val_loss"], rel=tolerance)
 
     resumed = run_recipe(name, "fit", f"--config={SAVED / name}.yaml", checkpoint)
     weights = dict(resumed.lightning_module.state_dict())

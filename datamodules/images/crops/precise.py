@@ -1,7 +1,8 @@
 """Crop-and-resize with 14-bit weights: for the bicubic filter, and for boxes between pixels.
 
-The filters are Pillow's. Blending rows vectorises well and blending columns does not, so a strip
-of output rows is blended from source rows, transposed, blended again, and transposed back.
+The bilinear and bicubic filters are Pillow's. Blending rows vectorises well and blending columns
+does not, so a strip of output rows is blended from source rows, transposed, blended again, and
+transposed back.
 """
 
 # Numba calls an intrinsic without its first argument.
@@ -46,7 +47,7 @@ from datamodules.images.crops.resample import (
 RADIUS, BOX_TOP, BOX_LEFT, BOX_HEIGHT, BOX_WIDTH = range(IMAGE + 1, IMAGE + 6)
 STEPS_PER_PIXEL = 1 << 24
 STRIP = 2 * LANES
-RADII = {"bilinear": 1, "bicubic": 2}
+RADII = {"bilinear": 1, "bicubic": 2, "spline36": 3}
 
 
 def plan_crops(
@@ -104,6 +105,11 @@ def _weight(distance: float, radius: int) -> float:
         return 0.0
     if radius == 1:
         return 1 - distance
+    if radius == 3:  # It is close to Lanczos's, and needs no sines.
+        x = distance - int(distance)
+        if distance < 1:
+            return ((13 / 11 * x - 453 / 209) * x - 3 / 209) * x + 1
+        return ((-6 / 11 * x + 270 / 209) * x - 156 / 209) * x * (1 if distance < 2 else -1 / 6)
     if distance < 1:
         return (1.5 * distance - 2.5) * distance * distance + 1
     return ((-0.5 * distance + 2.5) * distance - 4) * distance + 2

@@ -34,7 +34,6 @@ class Preparation:
     value_range: tuple[float, float] | None
     jpeg_quality: int
     full_depth: bool = False
-    interpolation: str = "bilinear"
 
     def convert(self, pixels: np.ndarray) -> np.ndarray:
         if self.channels == 1 and pixels.shape[2] == 3:
@@ -183,7 +182,8 @@ def _shrink(pixels: np.ndarray, decoded: Decoded, preparation: Preparation) -> n
     if how := decoded.jpeg:
         (box,) = picture_boxes(*map(np.array, ([decoded.size], [how.reduction], [how.orientation])))
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
-        return resize(pixels, *shape, preparation.interpolation, box)
+        # The view filters again, so this filter must leave all that the view keeps as it is.
+        return resize(pixels, *shape, "spline36", box)
     import cv2
 
     # OpenCV takes four bands at a time.
