@@ -8,6 +8,7 @@ from typing import Any
 from datamodules.base import BaseDataModule
 from datamodules.captions.kind import CaptionedPhotos
 from datamodules.images.crops.source import Interpolation, Resize
+from datamodules.images.listing.label_sources import DataFrame
 from datamodules.images.photos import PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments
 from datamodules.images.properties import ImageProperties
@@ -23,9 +24,9 @@ class ImageCaptionDataModule(
     Args:
         root: A folder of images, or of train, val and test folders. Or a Hugging Face data set: an
             object, a name such as "owner/name", or parquet files.
-        captions: A table or COCO's JSON; a list of them, or a dict by split; a folder of text
-            files; or ".txt" for those beside the images. For a data set, a column. By default
-            recognised.
+        captions: A DataFrame. A table or COCO's JSON; a list of them, or a dict by split; a folder
+            of text files; or ".txt" for those beside the images. For a data set, a column. By
+            default recognised.
         processor: The Hub name, folder or object of a processor such as SigLIP's or CLIP's. It
             tokenises the captions, and sets the images' size, filter and normalisation.
         buckets: Batch images of like shape together. True or a number gives aspect ratios from 1:2
@@ -56,7 +57,7 @@ class ImageCaptionDataModule(
     location_arguments = (*BaseDataModule.location_arguments, "captions")
 
     root: Place
-    captions: str | Path | list[str] | dict[str, str] | None = None
+    captions: str | Path | DataFrame | list[str] | dict[str, str] | None = None
     processor: Any = None
     buckets: bool | int | list[tuple[int, int]] | list[float] | None = None
     _: KW_ONLY

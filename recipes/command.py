@@ -12,6 +12,7 @@ usage: datamodules COMMAND [options]
   validate  Score a checkpoint on the validation data
   test      Score a checkpoint on the test data
   predict   Write a checkpoint's predictions as CSV
+  submit    Average files of predictions, and fill in a sample submission
   export    Write an image classifier in a form that timm alone loads
   prepare   Scan, clean and cache the data
   inspect   Show what the data holds and what is wrong with it
@@ -25,6 +26,7 @@ usage: datamodules COMMAND [options]
 _OWN_MODULES = {
     "demo": "recipes.command_line.demo",
     "cache": "recipes.command_line.cache_command",
+    "submit": "recipes.command_line.submit",
     "export": "recipes.command_line.export",
 }
 

@@ -142,7 +142,10 @@ def _parse(config: Any, starts: Sequence[str], keys: Sequence[str]) -> tuple[str
     start, *parts = config.split("-") if isinstance(config, str) else [""]
     if start not in starts:
         listed = " or ".join(map(repr, starts))
-        raise AugmentError(f"config must be text that begins with {listed}, not {config!r}.")
+        advice = " For 2 operations of magnitude 9, write 'rand-n2-m9'." if "n" in keys else ""
+        raise AugmentError(
+            f"config must be text that begins with {listed}, not {config!r}.{advice}"
+        )
     options: dict[str, Any] = {}
     key: Any
     value: str | float | None

@@ -17,6 +17,7 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.images.listing import hub
 from datamodules.images.listing.folders import list_folders
 from datamodules.images.listing.image_column import IMAGE_NAMES
+from datamodules.images.listing.label_sources import LabelFrame, is_frame
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.locate import data_set_tables
 from datamodules.images.listing.matching import FileFinder
@@ -37,14 +38,17 @@ Tables = list[tuple[Path, str | None]]  # Each file, and the split that it is fo
 
 
 def check_captions(captions: Any) -> Any:
+    if is_frame(captions):
+        return LabelFrame(captions)
     given = list(captions.values()) if isinstance(captions, Mapping) else captions
     paths = given if isinstance(given, list | tuple) else [given]
     are_paths = bool(paths) and all(isinstance(path, str | os.PathLike) and path for path in paths)
     has_splits = not isinstance(captions, Mapping) or all(split_named(str(k)) for k in captions)
     if captions is not None and not (are_paths and has_splits):
         raise DataError(
-            "captions must be a file, a list of files, files by split as in {'train': 'a.json', "
-            f"'val': 'b.json'}}, a folder, '.txt' or a data set's column, not {captions!r:.80}."
+            "captions must be a DataFrame, a file, a list of files, files by split as in "
+            f"{{'train': 'a.json', 'val': 'b.json'}}, a folder, '.txt' or a data set's "
+            f"column, not {captions!r:.80}."
         )
     return captions
 
@@ -59,17 +63,21 @@ def list_captioned_images(
     listing = list_folders(places, settings.cache.root, LabelOptions(), report, None)
     found = FoundCaptions(listing)
     others = [path for one in report.findings if one.kind == _OTHER_FILES for path in one.items]
-    text_files, table_files = _sources(listing, others, captions, places["train"])
+    frame = captions if isinstance(captions, LabelFrame) else None
+    text_files, table_files = (
+        ({}, []) if frame else _sources(listing, others, captions, places["train"])
+    )
+    sources = [(frame, None)] if frame else [(File.at(path), split) for path, split in table_files]
     for name in ("image_column", "caption_column"):
-        if getattr(options, name) is not None and not table_files:
+        if getattr(options, name) is not None and not sources:
             raise DataError(f"{name} needs a table of captions. Pass it as captions=.")
-    if table_files and not options.split_lines:
+    if sources and not options.split_lines:
         raise DataError("split_lines is for captions in text files, but these are in a table.")
     sidecars.read_sidecars(text_files, options.split_lines, found)
-    finder = _finder(listing) if table_files else None
-    for path, split in table_files:
+    finder = _finder(listing) if sources else None
+    for table, split in sources:
         assert finder is not None
-        read_table(File.at(path), split, finder, options, found)
+        read_table(table, split, finder, options, found)
     _forget_as_skipped(report, {*text_files, *(str(path) for path, _ in table_files)})
     return found
 

@@ -1,4 +1,4 @@
-"""Captions in a file with a row for each: CSV, JSONL, parquet, or COCO's JSON."""
+"""Captions in a table with a row for each: CSV, JSONL, parquet or COCO's JSON. Or a DataFrame."""
 
 import os
 import re
@@ -9,8 +9,10 @@ from datamodules.captions.columns import CAPTION_NAMES, captions_in, choose_colu
 from datamodules.captions.found import CaptionOptions, FoundCaptions
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
+from datamodules.images.annotations import coco
 from datamodules.images.listing.image_column import IMAGE_NAMES, find_image_column
 from datamodules.images.listing.label_file import read_columns
+from datamodules.images.listing.label_sources import LabelFrame
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import FileFinder, id_text
 from datamodules.images.listing.options import LabelOptions
@@ -18,7 +20,6 @@ from datamodules.images.listing.split_column import take_splits
 from datamodules.images.listing.split_hints import find_group_column
 from datamodules.images.listing.table_labels import account_for_columns
 from datamodules.sources.files import File
-from datamodules.sources.json_files import read_json
 from datamodules.sources.ledger import Ledger
 from datamodules.targets.label_columns import Columns, find_column
 from datamodules.targets.missing import cell_text
@@ -28,7 +29,11 @@ _HELD_OUT_FIRST = ("test", "val", "train", "predict")
 
 
 def read_table(
-    file: File, split: str | None, finder: FileFinder, options: CaptionOptions, found: FoundCaptions
+    file: File | LabelFrame,
+    split: str | None,
+    finder: FileFinder,
+    options: CaptionOptions,
+    found: FoundCaptions,
 ) -> None:
     """Adds the file's captions, splits and groups to their images. `split` is that of the file."""
     listing, report, where = found.listing, found.listing.report, file.name
@@ -74,34 +79,38 @@ def _ids(cells: list[Any]) -> list[Any]:
     return [_CAPTION_NUMBER.sub("", cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _columns(file: File, finder: FileFinder, options: LabelOptions, ledger: Ledger) -> Columns:
-    if file.format == ".json":
-        document, *others = read_json(file)
-        if not others and isinstance(document, dict) and {"images", "annotations"} <= set(document):
-            return _coco_columns(document, file, ledger)
+def _columns(
+    table: File | LabelFrame, finder: FileFinder, options: LabelOptions, ledger: Ledger
+) -> Columns:
+    if isinstance(table, File) and table.format == ".json" and _is_coco(table):
+        return _coco_columns(table, ledger)
     named = (*options.reserved_columns, *filter(None, [options.image_column]))
     known = (*IMAGE_NAMES, *CAPTION_NAMES, *named)
-    return read_columns(file, known, lambda cell: finder.knows(_ids([cell])[0]), ledger)
+    return read_columns(table, known, lambda cell: finder.knows(_ids([cell])[0]), ledger)
 
 
-def _coco_columns(document: dict[str, Any], file: File, ledger: Ledger) -> Columns:
+def _is_coco(file: File) -> bool:
+    with file.open() as stream:
+        content = stream.read()
+    return all(re.search(rb'"%b"\s*:\s*\[' % key, content) for key in (b"images", b"annotations"))
+
+
+def _coco_columns(file: File, ledger: Ledger) -> Columns:
     """A row for each annotation, with the fields of its image."""
-    fields = ledger.open(document)
-    try:
-        images = {str(image["id"]): image for image in fields.pop("images")}
-        rows = []
-        for annotation in fields.pop("annotations"):
-            image_id = str(annotation["image_id"])
-            image = images.get(image_id, {"file_name": f"image_id {image_id}"})
-            rows.append({**image, **annotation, "file_name": image["file_name"]})
-    except (KeyError, TypeError) as error:
-        raise DataError(
-            f"{file} is not in COCO's format ({error!r}): each image needs an id and a file_name, "
-            "and each annotation an image_id."
-        ) from None
+    lists, images, rows = coco.load_lists(file, ledger), {}, []
+    for image in map(coco.plain_fields, lists["images"]):
+        if not {"id", "file_name"} <= image.keys():
+            raise DataError(f"In {file}, each image needs an id and a file_name. Mend it.")
+        if images.setdefault(str(image["id"]), image) != image:
+            raise DataError(f"{file} gives the id {image['id']} to two images. Mend it.")
+    for annotation in map(coco.plain_fields, lists["annotations"]):
+        image_id = str(annotation.get("image_id"))
+        image = images.get(image_id, {"file_name": f"image_id {image_id}"})
+        rows.append({**image, **annotation, "file_name": image["file_name"]})
     if not any("caption" in row for row in rows):
         raise DataError(f"The annotations of {file} have no 'caption'. Pass a captions_*.json.")
-    ledger.close(fields, "key", file.name)
+    if lists["categories"]:
+        ledger.close(ledger.open({"categories": None}), "key", file.name)
     names = dict.fromkeys(name for row in rows for name in row if name not in ("id", "image_id"))
     # An address ends in the file's name, but only file_name says which file is meant.
     addresses = [name for name in ledger.open(names) if name.endswith("url")]
@@ -110,10 +119,16 @@ def _coco_columns(document: dict[str, Any], file: File, ledger: Ledger) -> Colum
 
 
 def _find_images(
-    ids: list[str], splits: list[str | None], file: File, finder: FileFinder, listing: Listing
+    ids: list[str],
+    splits: list[str | None],
+    file: File | LabelFrame,
+    finder: FileFinder,
+    listing: Listing,
 ) -> list[int | None]:
     """The image that each row means. Rows that mean none are reported."""
-    paths, folder = listing.originals.names, os.path.join(os.path.abspath(file.parent.path), "")
+    paths, folder = listing.originals.names, ""
+    if isinstance(file, File):
+        folder = os.path.join(os.path.abspath(file.parent.path), "")
     matches = {image_id: finder.find(image_id)[0] for image_id in dict.fromkeys(ids)}
     # A file among its images, such as train/metadata.jsonl, never means those of another folder.
     is_among_them = any(paths[row].startswith(folder) for rows in matches.values() for row in rows)

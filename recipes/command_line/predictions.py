@@ -42,7 +42,7 @@ class PredictionWriter(L.Callback):
 
     def __init__(self, path: str | Path, inputs: Iterable[Path] = (), append: bool = False) -> None:
         self.append = append
-        self.path = claim_file("out", path, _holds_predictions, inputs)
+        self.path = claim_file("out", path, holds_predictions, inputs)
         self._batches: list[Columns] = []
 
     def on_predict_batch_end(
@@ -80,9 +80,7 @@ class PredictionWriter(L.Callback):
             rows = self._earlier_rows(list(table), {row[0] for row in rows}) + rows
         with self._open("w") as file:
             csv.writer(file).writerows([list(table), *rows])
-        with suppress(OSError, AttributeError):  # Not every system has extended attributes.
-            if self.path.is_file():
-                os.setxattr(self.path, _DIGEST_ATTRIBUTE, _digest(self.path))
+        mark_as_predictions(self.path)
         rank_zero_info(f"Wrote {len(index):,} predictions to {self.path}")
 
     def _open(self, mode: str) -> IO[str]:
@@ -96,7 +94,13 @@ class PredictionWriter(L.Callback):
                 f"--append cannot add the columns {some(header)} to {self.path}, which has "
                 f"{some(earlier_header)}. Name another file with --out."
             )
-        return [row for row in rows if row[0] not in replaced]
+        kept = [row for row in rows if row[0] not in replaced]
+        if len(kept) < len(rows):
+            rank_zero_warn(
+                f"--append replaces the earlier lines of {len(rows) - len(kept):,} items. To "
+                "average several models, write a file for each and run `datamodules submit`."
+            )
+        return kept
 
 
 def _on_cpu(column: Any) -> Any:
@@ -110,7 +114,13 @@ def _joined(parts: list[Any]) -> Any:
     return torch.cat(parts)
 
 
-def _holds_predictions(path: Path) -> bool:
+def mark_as_predictions(path: Path) -> None:
+    with suppress(OSError, AttributeError):  # Not every system has extended attributes.
+        if path.is_file():
+            os.setxattr(path, _DIGEST_ATTRIBUTE, _digest(path))
+
+
+def holds_predictions(path: Path) -> bool:
     """A file that has been edited since it was written is the user's."""
     with suppress(OSError, AttributeError):
         return os.getxattr(path, _DIGEST_ATTRIBUTE) == _digest(path)

@@ -139,6 +139,19 @@ def test_rows_of_a_data_set_that_repeat_an_image_are_one_sample():
     assert not issues(dm, "clashing captions") and "'id'" in dm.summary()
 
 
+def test_captions_in_a_data_frame(root):
+    frame = pd.DataFrame(PAIRS, columns=["image", "caption"])
+    assert captions_in(captioned(root, captions=frame)) == EXPECTED
+
+
+def test_coco_with_one_id_for_two_images_is_refused(root):
+    images = [{"id": 1, "file_name": name} for name in EXPECTED]
+    document = {"images": images, "annotations": [{"image_id": 1, "caption": "a cat"}]}
+    put(root / "captions.json", json.dumps(document))
+    with pytest.raises(DataError, match="id 1 to two images"):
+        captioned(root).setup("fit")
+
+
 def test_coco(real_data):
     dm = captioned(real_data / "vision/coco", image_size=64)
     found = captions_in(dm) | captions_in(dm, "val")

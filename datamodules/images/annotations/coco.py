@@ -112,10 +112,10 @@ def decode_each(
                 decode = msgspec.json.Decoder(kind, strict=False).decode
             yield decode(entry)
         except (ValueError, RecursionError) as error:
-            yield _plain_fields(entry), str(error).replace("`", "").replace("$.", "")
+            yield plain_fields(entry), str(error).replace("`", "").replace("$.", "")
 
 
-def _plain_fields(entry: Raw) -> dict[str, Any]:
+def plain_fields(entry: Raw) -> dict[str, Any]:
     try:
         return msgspec.json.decode(entry, type=dict[str, Any])
     except (ValueError, RecursionError):

@@ -9,6 +9,7 @@ import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.sources.files import File
+from datamodules.sources.hub import is_instance
 from datamodules.sources.tables import refuse_repeated_columns
 from datamodules.targets.label_columns import Columns
 
@@ -17,6 +18,10 @@ class DataFrame(Protocol):
     """A pandas DataFrame, named without importing that library."""
 
     def reset_index(self) -> Any: ...
+
+
+def is_frame(table: Any) -> bool:
+    return any(is_instance(table, "pandas", name) for name in ("DataFrame", "Series"))
 
 
 @dataclass(frozen=True, eq=False)

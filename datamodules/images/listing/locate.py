@@ -13,7 +13,7 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.images.listing import hub
 from datamodules.images.listing.folders import folders_of, list_folders
 from datamodules.images.listing.label_join import join_labels
-from datamodules.images.listing.label_sources import LabelFrame, LabelSource, NamePattern
+from datamodules.images.listing.label_sources import LabelFrame, LabelSource, NamePattern, is_frame
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import is_image_name
 from datamodules.images.listing.options import LabelOptions
@@ -23,7 +23,6 @@ from datamodules.sources.files import File
 from datamodules.sources.finding import find_files, matches_something
 from datamodules.sources.hub import (
     is_hub_name,
-    is_instance,
     is_saved_dataset,
     load_from_hub,
     load_saved,
@@ -31,6 +30,8 @@ from datamodules.sources.hub import (
 from datamodules.sources.splits import split_named
 from datamodules.targets.tasks import NEEDS
 from datamodules.targets.values import read_values
+
+_TABLE_ADVICE = "A table about the images goes in labels=, captions=, masks= or annotations=."
 
 
 class HubData(Protocol):
@@ -81,6 +82,8 @@ def locate(argument: str, given: Any, several_folders: bool = False) -> Any:
         return Parquet([file for one in found for file in one.files])
     if isinstance(given, Mapping) or hasattr(given, "features"):
         return given
+    if is_frame(given):
+        raise DataError(f"{argument} is the folder of the images. {_TABLE_ADVICE}")
     if not isinstance(given, str | os.PathLike) or given == "":
         raise DataError(
             f"{argument} must be a folder, parquet files or a Hugging Face data set, not "
@@ -96,7 +99,7 @@ def locate(argument: str, given: Any, several_folders: bool = False) -> Any:
             return Parquet(files)
         raise DataError(
             f"{argument}={text!r} is neither a folder nor parquet files. Give the folder "
-            "of the images: unpack an archive first, and pass a label file as labels=."
+            f"of the images: unpack an archive first. {_TABLE_ADVICE}"
         )
     if is_hub_name(given):
         return HubName(text)
@@ -112,8 +115,7 @@ def locate_labels(labels: Any, root: Path | list[Path]) -> dict[str | None, Labe
     tables: dict[str | None, LabelSource] = {}
     for key, given in labels.items() if isinstance(labels, Mapping) else [(None, labels)]:
         split = None if key is None else split_named(str(key))
-        is_frame = _is_frame(given)
-        if not (is_frame or isinstance(given, str | os.PathLike)) or (
+        if not (is_frame(given) or isinstance(given, str | os.PathLike)) or (
             key is not None and not split
         ):
             raise DataError(
@@ -122,12 +124,10 @@ def locate_labels(labels: Any, root: Path | list[Path]) -> dict[str | None, Labe
             )
         if split in tables:
             raise DataError(f"labels gives two files for the {split} split. Join them into one.")
-        tables[split] = LabelFrame(given) if is_frame else _label_file(given, folders_of(root))
+        tables[split] = (
+            LabelFrame(given) if is_frame(given) else _label_file(given, folders_of(root))
+        )
     return tables
-
-
-def _is_frame(labels: Any) -> bool:
-    return any(is_instance(labels, "pandas", name) for name in ("DataFrame", "Series"))
 
 
 def _label_file(given: str | os.PathLike, roots: list[Path]) -> File:
@@ -185,7 +185,7 @@ def list_images(
     tables = data_set_tables(places, cache, report)
     if tables is None:
         listing = _list_files(places, labels, options, cache, report)
-    elif options.label_pattern is not None or _is_frame(labels):
+    elif options.label_pattern is not None or is_frame(labels):
         raise DataError("The labels of a data set come from its columns. Name one as labels=.")
     else:
         options = replace(options, label_column=labels) if labels else options
