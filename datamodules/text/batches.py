@@ -1,6 +1,7 @@
 """Builds the dicts that Hugging Face causal language models take as `model(**batch)`."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,15 @@ def padded_batch(
         pad_id: What fills the rest.
     """
     filled = np.arange(max(lengths.max(), 2)) < lengths[:, None]
-    batch = _ids_and_labels(ids, has_loss, filled, pad_id)
+    ids = ids.astype(np.int64)
+    input_ids = np.full(filled.shape, pad_id, np.int64)
+    labels = np.full(filled.shape, NO_LOSS, np.int64)
+    input_ids[filled] = ids
+    labels[filled] = ids if has_loss is None else np.where(has_loss, ids, NO_LOSS)
     # A row that attends to nothing gives NaN in some models.
     filled[:, 0] = True
-    return batch | {"attention_mask": torch.from_numpy(filled.astype(np.int64))}
+    arrays = {"input_ids": input_ids, "labels": labels, "attention_mask": filled.astype(np.int64)}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def packed_batch(
@@ -64,14 +70,28 @@ def packed_batch(
         pad_id: What fills the rest of a row, as one more sequence.
         width: The length of the rows; by default that of the fullest.
     """
-    bounds = np.concatenate([[0], np.cumsum(lengths)])
-    fill = np.diff(bounds[np.concatenate([[0], np.cumsum(counts)])])
-    positions = np.arange(width or max(fill.max(), 2)) - fill[:, None]
-    filled = positions < 0
-    positions[filled] = np.arange(len(ids)) - np.repeat(bounds[:-1], lengths)
-    batch = _ids_and_labels(ids, has_loss, filled, pad_id)
-    batch["labels"].numpy()[positions == 0] = NO_LOSS
-    return batch | packing_arguments(torch.from_numpy(positions))
+    bounds = np.concatenate([[0], lengths.cumsum()])
+    firsts = [0, *accumulate(np.asarray(counts).tolist())]
+    row_bounds = bounds[firsts].tolist()
+    width = width or max(2, *(stop - start for start, stop in pairwise(row_bounds)))
+    input_ids = np.empty((len(counts), width), np.int64)
+    is_trained = np.zeros(input_ids.shape, bool)
+    starts = []  # Of the sequences and the padding, counted through the rows.
+    for row, (start, stop) in enumerate(pairwise(row_bounds)):
+        fill = stop - start
+        input_ids[row, :fill], input_ids[row, fill:] = ids[start:stop], pad_id
+        is_trained[row, :fill] = True if has_loss is None else has_loss[start:stop]
+        has_padding = fill < width
+        starts.append(bounds[firsts[row] : firsts[row + 1] + has_padding] + (row * width - start))
+    bounds = np.concatenate([*starts, [input_ids.size]])
+    is_trained.ravel()[bounds[:-1]] = False
+    positions = np.arange(input_ids.size)
+    positions -= bounds[:-1].repeat(bounds[1:] - bounds[:-1])
+    return {
+        "input_ids": torch.from_numpy(input_ids),
+        "labels": torch.from_numpy(np.where(is_trained, input_ids, NO_LOSS)),
+        **_arguments_for(torch.from_numpy(positions.reshape(input_ids.shape)), bounds),
+    }
 
 
 def packing_arguments(position_ids: torch.Tensor) -> dict[str, Any]:
@@ -83,13 +103,16 @@ def packing_arguments(position_ids: torch.Tensor) -> dict[str, Any]:
     """
     is_start = position_ids.cpu().numpy() == 0
     is_start[:, 0] = True
-    bounds = np.append(np.flatnonzero(is_start), is_start.size).astype(np.int32)
-    longest = int(np.diff(bounds).max())
+    return _arguments_for(position_ids, np.append(np.flatnonzero(is_start), is_start.size))
+
+
+def _arguments_for(position_ids: torch.Tensor, bounds: np.ndarray) -> dict[str, Any]:
+    longest = int((bounds[1:] - bounds[:-1]).max())
     return {
         "position_ids": position_ids,
         "use_cache": False,
-        "cu_seq_lens_q": torch.from_numpy(bounds).to(position_ids.device),
-        "cu_seq_lens_k": torch.from_numpy(bounds.copy()).to(position_ids.device),
+        "cu_seq_lens_q": torch.from_numpy(bounds.astype(np.int32)).to(position_ids.device),
+        "cu_seq_lens_k": torch.from_numpy(bounds.astype(np.int32)).to(position_ids.device),
         "max_length_q": longest,
         "max_length_k": longest,
     }
@@ -103,14 +126,3 @@ def text_positions(position_ids: torch.Tensor) -> torch.Tensor:
 def with_loss_divisor(batch: dict[str, Any], divisor: float | None) -> dict[str, Any]:
     """Adds what models divide their summed loss by: a float, as a tensor would be cast to bf16."""
     return batch if divisor is None else batch | {"num_items_in_batch": divisor}
-
-
-def _ids_and_labels(
-    ids: np.ndarray, has_loss: np.ndarray | None, filled: np.ndarray, pad_id: int
-) -> dict[str, Any]:
-    ids = ids.astype(np.int64)
-    input_ids = np.full(filled.shape, pad_id, np.int64)
-    labels = np.full(filled.shape, NO_LOSS, np.int64)
-    input_ids[filled] = ids
-    labels[filled] = ids if has_loss is None else np.where(has_loss, ids, NO_LOSS)
-    return {"input_ids": torch.from_numpy(input_ids), "labels": torch.from_numpy(labels)}

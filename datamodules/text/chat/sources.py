@@ -55,9 +55,9 @@ class PaddedChats(ChatSource):
     """One chat a row. Row numbers are the store's."""
 
     def _batch(self, rows: np.ndarray) -> dict[str, Any]:
-        ids, has_loss, real_lengths = self.store.read(rows[rows != FILLER])
+        is_real = rows != FILLER
         lengths = np.zeros(len(rows), np.int64)
-        lengths[rows != FILLER] = real_lengths
+        ids, has_loss, lengths[is_real] = self.store.read(rows[is_real])
         return padded_batch(ids, has_loss, lengths, self.pad_id)
 
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.quality.corpus import Corpus
 
 KEPT = -1
+# Shorter chats are gathered token by token, which is faster than a slice for each.
+_TOKENS_WORTH_A_SLICE = 128
 # A warm start does not read these, so they are verified as they are used.
 BULK_FILES = ("*.ids.npy", "*.loss.npy", "*.sketches.npy", "*.chunk_rows.npy")
 ROW = np.dtype(
@@ -98,10 +100,13 @@ class ChatStore:
 
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids and loss flags of these rows, one after another, and their lengths."""
-        lines = self.table[rows]
-        starts, lengths = lines["start"], lines["length"].astype(np.int64)
+        table = self.table
+        starts, lengths = table["start"][rows], table["length"][rows].astype(np.int64)
         ids, has_loss = self._ids.checked(starts, lengths), self._has_loss.checked(starts, lengths)
-        spans = list(map(slice, starts.tolist(), (starts + lengths).tolist())) or [slice(0)]
+        if lengths.sum() <= _TOKENS_WORTH_A_SLICE * len(rows):
+            places = ranges(starts, lengths)
+            return ids.take(places), has_loss.take(places), lengths
+        spans = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
         return (
             np.concatenate([ids[span] for span in spans]),
             np.concatenate([has_loss[span] for span in spans]),
@@ -178,4 +183,6 @@ def original_rows(table: np.ndarray) -> np.ndarray:
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Starts [5, 2] and counts [2, 3] give [5, 6, 2, 3, 4]."""
-    return np.arange(counts.sum()) + np.repeat(starts - np.cumsum(counts) + counts, counts)
+    places = (starts - counts.cumsum() + counts).repeat(counts)
+    places += np.arange(len(places))
+    return places

@@ -48,7 +48,8 @@ class TokenStream:
 
     def refuse_ids_beyond(self, limit: int | None, ids: np.ndarray, places: Sequence[int]) -> None:
         """`ids` has a row of tokens from each of these places in the stream."""
-        if ids.min() >= 0 and (limit is None or ids.max() < limit):
+        has_negative = ids.dtype.kind != "u" and ids.min() < 0
+        if not has_negative and (limit is None or ids.max() < limit):
             return
         row, at = np.argwhere((ids < 0) | (ids >= (limit or np.inf)))[0]
         where = self.describe_place(places[row] + at)
