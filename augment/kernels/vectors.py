@@ -54,9 +54,13 @@ def _alternating(lanes: Iterable[int]) -> list[int]:
     return [lane + side for lane in lanes for side in (0, LANES)]
 
 
+def has_avx2(context: Any) -> bool:
+    return "+avx2" in context.codegen().magic_tuple()[2].split(",")
+
+
 def _multiply_neighbours(context: Any, builder: Any, values: Any, weights: Any) -> Any:
     """Eight sums of two products. LLVM does not always find AVX2's instruction for it."""
-    if "+avx2" in context.codegen().magic_tuple()[2].split(","):
+    if has_avx2(context):
         kind = ir.FunctionType(ir.VectorType(_INT, LANES // 2), [values.type, weights.type])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pmadd.wd")
         return builder.call(function, [values, weights])

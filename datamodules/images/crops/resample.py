@@ -3,7 +3,8 @@
 The filter is Pillow's `BILINEAR` applied to the crop. Each output row is first blended from
 source rows, which vectorises by itself. It is then blended sideways a whole pixel at a time:
 its channels lie 16 bits apart in one 64-bit word, and weights sum to 256, so one integer
-multiplication weighs all of them and no channel spills into the next.
+multiplication weighs all of them and no channel spills into the next. Where the processor
+and the scale allow it, `sideways` gives the same sums faster.
 """
 
 # Numba calls an intrinsic without its first argument, and its integers are all one type.
@@ -18,7 +19,8 @@ from numba.extending import intrinsic
 from numpy import uint8, uint16, uint64
 
 from augment.kernels.jit import helper, kernel
-from augment.kernels.memory import prefetch
+from augment.kernels.memory import keep_alive, prefetch
+from datamodules.images.crops.sideways import WINDOW, blend_groups, plan_groups
 
 # A job is one int64 row: where the crop's first pixel lies in memory, and where it goes.
 ADDRESS, ROW_BYTES, CHANNELS, HEIGHT, WIDTH, FLIP = range(6)
@@ -153,6 +155,10 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
         n, out_n, step = width * channels, out_width * channels, 2 * channels
         row, blended = np.zeros(n + 32, uint16), np.empty(out_n + 4, uint16)
         into = np.int64(blended.ctypes.data)
+        group, windows, tables = plan_groups(starts, column_weights, channels)
+        if row_taps > 4:  # Bytes cannot carry a sum on to further rows.
+            group = 0
+        levels, new_levels = np.zeros(n + 2 * WINDOW, uint8), np.empty(out_n + 2 * WINDOW, uint8)
         starts = starts * step + np.int64(row.ctypes.data)
         corner = np.int64(out[job[IMAGE], job[TOP], job[LEFT]].ctypes.data)
         fetched = 0
@@ -162,7 +168,17 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
                     prefetch(address + fetched * row_bytes + offset)
                 fetched += 1
             first = address + row_starts[y] * row_bytes
+            target = corner + y * out.strides[1]
             # Constant tap counts let the compiler unroll the usual cases.
+            if group:
+                if row_taps == 2:
+                    _blend_rows(first, row_bytes, row_weights, y, 2, levels, n)
+                else:
+                    _blend_rows(first, row_bytes, row_weights, y, row_taps, levels, n)
+                source, result = np.int64(levels.ctypes.data), np.int64(new_levels.ctypes.data)
+                blend_groups(source, channels, group, windows, tables, result)
+                put_row(new_levels, 0, channels, out_width, target, out)
+                continue
             if row_taps == 2:
                 _blend_rows(first, row_bytes, row_weights, y, 2, row, n)
             elif row_taps == 3:
@@ -177,5 +193,5 @@ def resample(jobs: np.ndarray, out: np.ndarray) -> None:
                 _blend_columns(starts, weights, 4, step, into)
             else:
                 _blend_columns(starts, weights, taps, step, into)
-            target = corner + y * out.strides[1]
             put_row(blended, 8, channels, out_width, target, out)
+        keep_alive(row, levels)
