@@ -16,7 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.cache.checksums import BLOCK_BYTES, RunningChecksums, all_set, unverified_blocks
+from datamodules.cache.checksums import (
+    BLOCK_BYTES,
+    RunningChecksums,
+    Spans,
+    all_set,
+    unverified_blocks,
+)
 from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped, allow_open_files
 
@@ -106,12 +112,17 @@ class Blobs:
 
     def addresses(self, numbers: np.ndarray) -> np.ndarray:
         """Where these blobs lie in this process's memory, for a kernel to read them."""
-        packs = self._ends.searchsorted(numbers, side="right")
         verified = self._entry.checksums.verified
         if not all_set(verified):
-            starts = self._first_blocks[packs] * BLOCK_BYTES + self._offsets[numbers]
-            self._verify(unverified_blocks(verified, starts, self.sizes[numbers]))
-        return self._addresses_of_packs(packs) + self._offsets[numbers]
+            ((_, starts, sizes),) = self.spans(numbers)
+            self._verify(unverified_blocks(verified, starts, sizes))
+        return self.unchecked_addresses(numbers)
+
+    def spans(self, numbers: np.ndarray) -> list[Spans]:
+        """Where these blobs lie in the cache."""
+        packs = self._ends.searchsorted(numbers, side="right")
+        starts = self._first_blocks[packs] * BLOCK_BYTES + self._offsets[numbers]
+        return [Spans(self._entry.checksums, starts, self.sizes[numbers])]
 
     def unchecked_addresses(self, numbers: np.ndarray) -> np.ndarray:
         """The same without verifying, only to ask the system to read the blobs ahead."""
@@ -123,6 +134,9 @@ class Blobs:
 
     def _verify(self, blocks: np.ndarray) -> None:
         """`blocks` are numbered through the whole entry, and ascend."""
+        if len(blocks) and self._entry.checksums.fetches(blocks[0]):
+            self._entry.checksums.fetch(blocks)
+            return
         packs = self._in_block_order[self._ascending_first_blocks.searchsorted(blocks, "right") - 1]
         places = zip(packs.tolist(), (blocks - self._first_blocks[packs]).tolist(), strict=True)
         for number, in_pack in groupby(places, key=itemgetter(0)):

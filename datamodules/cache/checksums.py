@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
@@ -75,6 +75,14 @@ class Checksums:
         self.expected = np.frombuffer(data, CHECKSUM_TYPE)
         self.verified = np.frombuffer(mmap.mmap(-1, len(data) + 1), np.bool_, len(self.expected))
 
+    def fetches(self, block: int) -> bool:
+        """Whether this block's file is fetched in parts, so that `fetch` must precede each read."""
+        return False
+
+    def fetch(self, blocks: np.ndarray, for_good: bool = False) -> None:
+        """Makes ascending blocks readable for the caller's next few reads or, if told, for good."""
+        raise NotImplementedError
+
     def refuse(self, name: str) -> NoReturn:
         """Withdraws the entry, so that it is rebuilt, and raises the error that says so."""
         remedy = "Start again, and it will be rebuilt."
@@ -88,6 +96,14 @@ class Checksums:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checksums, (self.folder, self.digest)
+
+
+class Spans(NamedTuple):
+    """Stretches of an entry's bytes, counted through its files as the blocks are."""
+
+    entry: Checksums
+    starts: np.ndarray
+    sizes: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -125,11 +141,16 @@ def all_set(flags: np.ndarray) -> bool:
     return not len(flags) or bool(flags[flags.argmin()])
 
 
-def unverified_blocks(verified: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The blocks that hold these spans of bytes and are not flagged in `verified`, ascending."""
+def blocks_of(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The blocks of each of these spans of bytes, one span after another."""
     firsts = starts // BLOCK_BYTES
     counts = np.where(sizes > 0, (starts + sizes - 1) // BLOCK_BYTES - firsts + 1, 0)
     ends = np.cumsum(counts)
-    blocks = np.repeat(firsts - (ends - counts), counts) + np.arange(counts.sum())
+    return np.repeat(firsts - (ends - counts), counts) + np.arange(counts.sum())
+
+
+def unverified_blocks(verified: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The blocks that hold these spans of bytes and are not flagged in `verified`, ascending."""
+    blocks = blocks_of(starts, sizes)
     blocks = blocks[~verified[blocks]]
     return np.unique(blocks) if len(blocks) else blocks

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ from datamodules.cache.checksums import (
     checksums_of,
     count_blocks,
 )
+from datamodules.cache.fetching import Fetcher
+from datamodules.cache.local_disk import LocalDisk
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.remote import RemoteFolder
 from datamodules.cache.stamps import digest
@@ -91,6 +93,16 @@ class Entry:
         file = self.manifest["files"][name]
         return FileChecksums(self.checksums, name, file["first_block"], file["size"])
 
+    def fetching_to(self, disk: LocalDisk) -> "Entry":
+        """The entry as readers get it: a remote one fetches its bulk data when that is needed."""
+        if self.remote is None or _is_small(self.manifest):
+            return self
+        fetcher = Fetcher(self.folder, self.checksums.digest, self.remote, disk)
+        entry = replace(self, checksums=fetcher)
+        for name in needed_on_opening(self.manifest):
+            entry.file_checksums(name).verified[:] = self.file_checksums(name).verified
+        return entry
+
     def is_intact(self) -> bool:
         """Reads all of it. The copy of a remote entry may have holes where nothing was fetched."""
         return all(
@@ -99,18 +111,23 @@ class Entry:
         )
 
     def _verify(self) -> None:
-        files = self.manifest["files"]
-        bulk_bytes = sum(file["size"] for file in files.values() if file["bulk"])
+        files, is_small = self.manifest["files"], _is_small(self.manifest)
         for name in needed_on_opening(self.manifest) if self.remote else files:
             if os.stat(f"{self.folder}/{name}").st_size != files[name]["size"]:
                 self.checksums.refuse(name)
-            if not files[name]["bulk"] or bulk_bytes <= MOST_BULK_BYTES_VERIFIED_ON_OPENING:
+            if not files[name]["bulk"] or is_small:
                 self.mapped(name, np.uint8).array  # noqa: B018 (Asking for it verifies it.)
 
 
 def needed_on_opening(manifest: Mapping[str, Any]) -> list[str]:
     """The files of a remote entry that must be on the local disk before it is used."""
-    return list(manifest["files"])
+    files, is_small = manifest["files"], _is_small(manifest)
+    return [name for name, file in files.items() if is_small or not (file["bulk"] and file["size"])]
+
+
+def _is_small(manifest: Mapping[str, Any]) -> bool:
+    bulk_bytes = sum(file["size"] for file in manifest["files"].values() if file["bulk"])
+    return bulk_bytes <= MOST_BULK_BYTES_VERIFIED_ON_OPENING
 
 
 def checksums_size(manifest: Mapping[str, Any]) -> int:

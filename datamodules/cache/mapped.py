@@ -10,7 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from datamodules.cache.checksums import FileChecksums, all_set, unverified_blocks
+from datamodules.cache.checksums import (
+    BLOCK_BYTES,
+    FileChecksums,
+    Spans,
+    all_set,
+    unverified_blocks,
+)
 from datamodules.errors import DataError
 
 _SPARE_OPEN_FILES = 256
@@ -25,6 +31,7 @@ class Mapped:
 
     Attributes:
         unchecked: The array with no check. It is for its shape, type and address, never its values.
+        is_fetched: The file is in a remote cache, and its blocks are fetched as they are needed.
     """
 
     def __init__(
@@ -40,6 +47,9 @@ class Mapped:
         self._arguments = (self.path, dtype, shape, offset, order, checksums)
         self._checksums = checksums
         self._is_verified = checksums is None
+        self.is_fetched = bool(
+            checksums and checksums.size and checksums.of_entry.fetches(checksums.first_block)
+        )
         self._map = self._open()
         self._content = memoryview(b"" if self._map is None else self._map)
         if checksums and len(self._content) != checksums.size:
@@ -60,7 +70,11 @@ class Mapped:
         """The whole array, all of it verified. To read a part of bulk data, index this object."""
         self.refuse_shortened()
         if self._checksums and not self._is_verified:
-            self.verify_blocks(np.flatnonzero(~self._checksums.verified).tolist())
+            if self.is_fetched:
+                blocks = self._checksums.first_block + np.arange(len(self._checksums.verified))
+                self._checksums.of_entry.fetch(blocks, for_good=True)
+            else:
+                self.verify_blocks(np.flatnonzero(~self._checksums.verified).tolist())
             self._is_verified = True
         return self.unchecked
 
@@ -72,10 +86,16 @@ class Mapped:
         starts, counts = np.asarray(starts, np.int64), np.asarray(counts, np.int64)
         if ((starts < 0) | (starts + counts > len(self))).any():
             raise IndexError(f"Some of the rows lie outside the {len(self):,} of {self.path}.")
-        row_bytes = self.unchecked[:1].nbytes
-        starts, counts = np.broadcast_arrays(starts, counts)
-        self._verify_bytes(self._offset + starts.ravel() * row_bytes, counts.ravel() * row_bytes)
+        self._verify_bytes(*self._bytes_of(starts, counts))
         return self.unchecked
+
+    def spans(self, starts: ArrayLike, counts: ArrayLike = 1) -> list[Spans]:
+        """Where the rows that `checked` is asked for lie in the cache, if they do."""
+        if not self._checksums:
+            return []
+        offsets, sizes = self._bytes_of(np.asarray(starts, np.int64), np.asarray(counts, np.int64))
+        first_byte = self._checksums.first_block * BLOCK_BYTES
+        return [Spans(self._checksums.of_entry, first_byte + offsets, sizes)]
 
     def verify_blocks(self, blocks: list[int]) -> None:
         if blocks and self._checksums:
@@ -128,9 +148,15 @@ class Mapped:
                 return None
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
+    def _bytes_of(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        row_bytes = self.unchecked[:1].nbytes
+        starts, counts = np.broadcast_arrays(starts, counts)
+        return self._offset + starts.ravel() * row_bytes, counts.ravel() * row_bytes
+
     def _verify_header(self) -> None:
         """That of a `.npy` file, which is a line of text after ten bytes of binary."""
         if self._map is not None:
+            self._verify_bytes(np.array([0]), np.array([1]))  # It may have to be fetched.
             end = max(self._map.find(b"\n", 10), 0)
             self._verify_bytes(np.array([0]), np.array([end + 1]))
 
@@ -138,7 +164,11 @@ class Mapped:
         if not self._checksums:
             return
         verified = self._checksums.verified
-        self.verify_blocks(unverified_blocks(verified, starts, sizes).tolist())
+        blocks = unverified_blocks(verified, starts, sizes)
+        if self.is_fetched:
+            self._checksums.of_entry.fetch(self._checksums.first_block + blocks)
+            return
+        self.verify_blocks(blocks.tolist())
         self._is_verified = all_set(verified)
 
 

@@ -18,15 +18,14 @@ class BlockShuffle(Order):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def as_stored(self, key: int) -> RowsAt:
+        return self.rows.take
+
     def for_epoch(self, key: int) -> RowsAt:
         count, size = len(self.rows), self.block_rows
         pool = min(size * BLOCKS_MIXED, count)
-        blocks = Permutation(derive_key(key, "blocks"), -(-count // size))
+        shuffled = shuffled_blocks(key, count, size)
         mix_full, mix_last = Permutation(key, pool), Permutation(key, count % pool)
-        # The last block is short, so those that follow it in the shuffle move up.
-        order = Rows(blocks.count).chunks()
-        short = next(int(at[0]) for c in order if len(at := c[blocks(c) == blocks.count - 1]))
-        lacking = -count % size
 
         def rows_at(positions: np.ndarray) -> np.ndarray:
             pools, places = np.divmod(positions, pool)
@@ -34,8 +33,21 @@ class BlockShuffle(Order):
             turns = (hash_numbers(key, pools[full]) % np.uint64(pool)).astype(np.int64)
             places[full] = mix_full((places[full] + turns) % pool)
             places[~full] = mix_last(places[~full])
-            slots = pools * pool + places
-            slots += lacking * (slots >= (short + 1) * size - lacking)
-            return self.rows.take(blocks(slots // size) * size + slots % size)
+            return self.rows.take(shuffled(pools * pool + places))
 
         return rows_at
+
+
+def shuffled_blocks(key: int, count: int, size: int) -> RowsAt:
+    """A shuffle of `range(count)` that keeps each block of `size` numbers together."""
+    blocks = Permutation(derive_key(key, "blocks"), -(-count // size))
+    # The last block is short, so those that follow it in the shuffle move up.
+    order = Rows(blocks.count).chunks()
+    short = next(int(at[0]) for c in order if len(at := c[blocks(c) == blocks.count - 1]))
+    lacking = -count % size
+
+    def numbers_at(places: np.ndarray) -> np.ndarray:
+        places = places + lacking * (places >= (short + 1) * size - lacking)
+        return blocks(places // size) * size + places % size
+
+    return numbers_at

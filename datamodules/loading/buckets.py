@@ -5,6 +5,10 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.loading.hashing import Permutation, derive_key
 from datamodules.loading.order import Order, RowsAt
+from datamodules.loading.shard_shuffle import ShardShuffle
+
+# Each rank has pools of its own here, so they are smaller than those that all ranks share.
+POOL_SHARDS = 16
 
 
 class ByBucket(Order):
@@ -14,20 +18,34 @@ class ByBucket(Order):
         rows: The rows in use.
         buckets: The bucket of every row, by row number.
         shuffle: Otherwise each bucket keeps the order of `rows`.
+        shard_rows: Shuffle by shards of so many rows, and give each rank a run of the result.
     """
 
-    def __init__(self, rows: np.ndarray, buckets: np.ndarray, shuffle: bool) -> None:
-        self.rows, self.buckets, self.shuffle = rows, buckets, shuffle
+    def __init__(
+        self, rows: np.ndarray, buckets: np.ndarray, shuffle: bool, shard_rows: int | None = None
+    ) -> None:
+        self.rows, self.buckets, self.shuffle, self.shard_rows = rows, buckets, shuffle, shard_rows
         self.sizes = np.unique(buckets[rows], return_counts=True)[1]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def for_epoch(self, key: int) -> RowsAt:
-        rows = self.rows
-        if self.shuffle:
-            rows = rows[Permutation(key, len(rows))(np.arange(len(rows)))]
-        return rows[np.argsort(self.buckets[rows], kind="stable")].take
+        return self.members(key)[0].take
+
+    def as_stored(self, key: int) -> RowsAt:
+        return self.rows.take
+
+    def members(self, key: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, bucket after bucket, and the place of each in the shuffle of all of them."""
+        rows, places = self.rows, np.arange(len(self.rows))
+        if self.shard_rows:
+            shuffle = ShardShuffle(self, self.shard_rows, least_shards=POOL_SHARDS)
+            rows = shuffle.for_epoch(key)(places)
+        elif self.shuffle:
+            rows = rows[Permutation(key, len(rows))(places)]
+        places = np.argsort(self.buckets[rows], kind="stable")
+        return rows[places], places
 
 
 class BucketLayout:
@@ -45,7 +63,7 @@ class BucketLayout:
     def __init__(
         self, order: ByBucket, batch_size: int, world_size: int, training: bool, drop_last: bool
     ) -> None:
-        self._order = order
+        self._order, self._world_size = order, world_size
         rows = order.sizes
         least = min(2, batch_size) if training else 1
         if training and drop_last:
@@ -82,12 +100,18 @@ class BucketLayout:
 
     def for_epoch(self, key: int) -> RowsAt:
         """A function from positions in the epoch to rows."""
-        members, bucket_sizes = self._order.for_epoch(key), self._order.sizes
+        (members, shuffled_places), bucket_sizes = self._order.members(key), self._order.sizes
         bucket_starts = np.cumsum(bucket_sizes) - bucket_sizes
         chosen = np.arange(len(self._sizes))
         if self._order.shuffle:
-            mixed = Permutation(derive_key(key, "batches"), len(chosen))(chosen)
-            by_size = np.argsort(self._sizes, kind="stable")
+            if self._order.shard_rows:
+                # Batches follow the shuffle, whose first part goes to rank 0, and so on.
+                middles = (self._offsets + self._sizes // 2) % bucket_sizes[self._buckets]
+                mixed = np.argsort(shuffled_places[bucket_starts[self._buckets] + middles])
+                by_size = np.lexsort((chosen % self._world_size, self._sizes))
+            else:
+                mixed = Permutation(derive_key(key, "batches"), len(chosen))(chosen)
+                by_size = np.argsort(self._sizes, kind="stable")
             chosen[by_size] = mixed[np.argsort(self._sizes[mixed], kind="stable")]
 
         def rows_at(positions: np.ndarray) -> np.ndarray:
@@ -95,7 +119,7 @@ class BucketLayout:
             batches = chosen[places]
             buckets = self._buckets[batches]
             offsets = self._offsets[batches] + positions - self._starts[places]
-            return members(bucket_starts[buckets] + offsets % bucket_sizes[buckets])
+            return members[bucket_starts[buckets] + offsets % bucket_sizes[buckets]]
 
         return rows_at
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ from datamodules.loading.run import Run
 from datamodules.loading.settings import Execution, WorkerSettings
 from datamodules.loading.source import Source, Split, Step
 from datamodules.loading.threads import map_on_threads
+
+Reads = Generator[tuple[Step, Any], None, None]
+ReadAll = Callable[[Iterable[Step]], Reads]
+# Reads the steps of a plan with `ReadAll`, once it has fetched them. It is told the node's ranks.
+FetchAndRead = Callable[[ReadAll, Iterator[Step], Plan, int], Reads]
 
 
 class Loader(BaseLoader):
@@ -38,10 +44,11 @@ class Loader(BaseLoader):
         plan: Plan,
         settings: WorkerSettings,
         find_run: Callable[[], Run] = Run,
+        fetch_ahead: FetchAndRead | None = None,
     ) -> None:
         super().__init__(find_run)
         self.source, self.settings = source, settings
-        self._plan = plan
+        self._plan, self._fetch_ahead = plan, fetch_ahead
         self.dataset: Sized = plan.order
         self._has_resumed = False
         self.batch_sampler = BatchIndices() if plan.split == "predict" else None
@@ -118,7 +125,8 @@ class Loader(BaseLoader):
     def __reduce__(self) -> tuple[Any, ...]:
         kept = ("_epoch", "_step", "_first_epoch_by_rank", "dataset")
         place = {name: getattr(self, name) for name in kept}
-        return Loader, (self.source, self._plan, self.settings, self._find_run), place
+        arguments = self.source, self._plan, self.settings, self._find_run, self._fetch_ahead
+        return Loader, arguments, place
 
     def _pass(self) -> Generator[Any, None, None]:
         run = self._find_run()
@@ -176,7 +184,12 @@ class Loader(BaseLoader):
                 batch = source.finish(batch, step)
             return step, transfer.pin(batch) if execution.pin and not resident else batch
 
-        batches = stack.enter_context(closing(self._read_all(read, steps, execution, stack)))
+        read_all = partial(self._read_all, read, execution)
+        if self._fetch_ahead and not resident:
+            batches = self._fetch_ahead(read_all, steps, plan, run.ranks_on_node)
+        else:
+            batches = read_all(steps)
+        stack.enter_context(closing(batches))
         if execution.kind == "process" and execution.pin:  # What came by pipe is not pinned yet.
             batches = ((step, transfer.pin(batch)) for step, batch in batches)
         for step, batch in transfer.move_ahead(batches, run.device) if moves else batches:
@@ -190,17 +203,16 @@ class Loader(BaseLoader):
                 yield batch
 
     def _read_all(
-        self,
-        read: Callable[[Step], tuple[Step, Any]],
-        steps: Iterable[Step],
-        execution: Execution,
-        stack: ExitStack,
-    ) -> Generator[tuple[Step, Any], None, None]:
+        self, read: Callable[[Step], tuple[Step, Any]], execution: Execution, steps: Iterable[Step]
+    ) -> Reads:
         if execution.kind == "thread":
             ahead = execution.workers * execution.prefetch_factor
             return map_on_threads(read, steps, execution.workers, ahead, execution.spreads)
         if execution.kind != "process":
             return (read(step) for step in steps)
+        return self._read_in_processes(execution, steps)
+
+    def _read_in_processes(self, execution: Execution, steps: Iterable[Step]) -> Reads:
         # A pass borrows the idle pool, so that two passes at once never share workers.
         pool, self._pool = self._pool, None
         if pool is not None and pool.source is not self.source:
@@ -208,8 +220,10 @@ class Loader(BaseLoader):
             pool = None
         if pool is None or pool.execution != execution:
             pool = ProcessPool(self.source, execution)
-        stack.callback(setattr, self, "_pool", pool)
-        return pool.read(steps)
+        try:
+            yield from pool.read(steps)
+        finally:
+            self._pool = pool
 
 
 def _helped(steps: Iterator[Step], pool: ThreadPoolExecutor, workers: int) -> Iterator[Step]:

@@ -23,6 +23,10 @@ class Order(ABC):
     def for_epoch(self, key: int) -> RowsAt:
         """A function from positions in the epoch to rows. It depends on `key` alone."""
 
+    def as_stored(self, key: int) -> RowsAt:
+        """The rows of `for_epoch`, with those that are stored side by side kept together."""
+        return self.for_epoch(key)
+
 
 class EveryRow(Order):
     """Each row once."""
@@ -38,6 +42,9 @@ class EveryRow(Order):
             return self.rows.take
         permutation = Permutation(key, len(self.rows))
         return lambda positions: self.rows.take(permutation(positions))
+
+    def as_stored(self, key: int) -> RowsAt:
+        return self.rows.take
 
 
 class Repeated(Order):
@@ -74,6 +81,20 @@ class ByQuota(Order):
         return int(self.quotas.sum())
 
     def for_epoch(self, key: int) -> RowsAt:
+        rows_at = self._drawn(key)
+        if not self.shuffle:
+            return np.sort(rows_at(np.arange(len(self)))).take
+        permutation = Permutation(key, len(self))
+        return lambda positions: rows_at(permutation(positions))
+
+    def as_stored(self, key: int) -> RowsAt:
+        """All first draws, then all second ones, so that no shard is full of one row's repeats."""
+        rows = np.sort(self._drawn(key)(np.arange(len(self))))
+        draws = np.arange(len(rows)) - rows.searchsorted(rows)
+        return rows[np.argsort(draws, kind="stable")].take
+
+    def _drawn(self, key: int) -> RowsAt:
+        """The epoch's rows, stratum after stratum."""
         members = self._shuffled_members(derive_key(key, "members"))
         member_starts = np.cumsum(self.sizes) - self.sizes
         quota_ends = np.cumsum(self.quotas)
@@ -83,10 +104,7 @@ class ByQuota(Order):
             turns = (quota_ends[strata] - 1 - slots) % self.sizes[strata]
             return members[member_starts[strata] + turns].astype(np.int64)
 
-        if not self.shuffle:
-            return np.sort(rows_at(np.arange(len(self)))).take
-        permutation = Permutation(key, len(self))
-        return lambda positions: rows_at(permutation(positions))
+        return rows_at
 
     def _shuffled_members(self, key: int) -> np.ndarray:
         """All rows, stratum after stratum: a counting sort, by chunks to spare memory."""

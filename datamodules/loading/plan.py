@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from datamodules.loading.buckets import BucketLayout, ByBucket
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.layout import Layout
 from datamodules.loading.order import Order, RowsAt
+from datamodules.loading.shard_shuffle import ShardShuffle
 from datamodules.loading.source import FILLER, Split, Step, TokenSource
 
 _ROWS_PER_BLOCK = 1 << 15
@@ -71,6 +73,17 @@ class Plan:
             return Layout(count, self.batch_size, self.world_size, least=1)
         return layout
 
+    @cached_property
+    def _shard_shuffle(self) -> ShardShuffle | None:
+        if not isinstance(self.order, ShardShuffle):
+            return None
+        return self.order.for_ranks(self.batch_size, self.world_size, self.accumulate)
+
+    @property
+    def pool_starts(self) -> np.ndarray | None:
+        """Under a shard shuffle, the positions at which the ranks go on to other shards."""
+        return None if self._shard_shuffle is None else self._shard_shuffle.pool_starts
+
     @property
     def repeats(self) -> int:
         """Samples that are seen once more each epoch, to even out the batches."""
@@ -100,14 +113,15 @@ class Plan:
         training = self.split == "train"
         key = epoch_key(self.seed, epoch, cycle) if training else self.seed
         order = self.layout if isinstance(self.layout, BucketLayout) else self.order
+        order = self._shard_shuffle or order
         rows_at = order.for_epoch(derive_key(key if training else 0, "order"))
         by_window = training and self.tokens is not None
         unit = self.accumulate if by_window else merge
         rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)
         block = unit * max(1, _ROWS_PER_BLOCK // rows_per_unit)
         first_block = first_step - first_step % unit if by_window else first_step
-        for start in range(first_block, self.stop, block):
-            numbers = np.arange(start, min(start + block, self.stop))
+        for start, stop in self._blocks(first_block, block):
+            numbers = np.arange(start, stop)
             positions, bounds = self._positions(numbers)
             if by_window:
                 rows, divisors = self._window_rows(rows_at, numbers, positions)
@@ -123,6 +137,14 @@ class Plan:
     def stop(self) -> int:
         """The number of steps that are really taken."""
         return len(self) if self.limit is None else min(len(self), self.limit)
+
+    def _blocks(self, first: int, size: int) -> Iterator[tuple[int, int]]:
+        """Runs of up to `size` steps. None reaches into another pool, so no merged step does."""
+        pools = [] if self.pool_starts is None else self.pool_starts.tolist()
+        firsts = (position // (self.batch_size * self.world_size) for position in pools)
+        edges = [first, *(step for step in firsts if first < step < self.stop), self.stop]
+        for start, stop in pairwise(edges):
+            yield from ((at, min(at + size, stop)) for at in range(start, stop, size))
 
     def _positions(self, numbers: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """This rank's positions in these steps, and where each step begins among them."""
@@ -151,6 +173,9 @@ class Plan:
         real = np.count_nonzero(rows != FILLER)  # Fillers come last.
         totals = np.bincount(windows[:real], self.tokens.loss_tokens(rows[:real]), len(edges) - 1)
         if (lengths := self.tokens.padded_lengths(rows[:real])) is not None:
-            rows[:real] = rows[np.lexsort((-lengths.astype(np.int64), windows[:real]))]
+            # Under a shard shuffle a rank keeps its rows, since others have not fetched them.
+            own = positions - bounds[0] if self._shard_shuffle else np.arange(real)
+            own = own[own < real]
+            rows[own] = rows[own[np.lexsort((-lengths[own].astype(np.int64), windows[own]))]]
         divisors = np.maximum(totals, 1) / (self.accumulate * self.world_size)
         return rows[positions - bounds[0]], np.repeat(divisors, np.diff(edges)).tolist()

@@ -1,0 +1,115 @@
+"""The order for data that is fetched from afar: shards are shuffled, and then mixed in pools."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+
+import numpy as np
+
+from datamodules.loading.block_shuffle import shuffled_blocks
+from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
+from datamodules.loading.order import Order, RowsAt
+
+LEAST_POOL_SHARDS = 64
+_MOST_LANES_PER_SHARD = 4
+
+
+@dataclass(frozen=True)
+class ShardShuffle(Order):
+    """The rows of another order, such that each rank reads long runs of its own.
+
+    The rows are cut into shards as they are stored, and the shards are shuffled and joined into
+    pools. A pool is cut into one lane for each sample of an optimiser step, and every step takes a
+    random row from every lane. With four lanes, and a pool of three steps:
+
+        lane     0      1      2      3
+        rows   a a a  a b b  b b c  c c c      (of the shards a, b and c)
+        rank   '--- 0 ---'   '--- 1 ---'
+
+    So the samples of an optimiser step depend on their number, but not on how ranks share them.
+
+    Attributes:
+        order: Says which rows an epoch holds.
+        shard_rows: The rows in a shard.
+        repeats: How many times in a row each row is read.
+        least_shards: The shards in a pool, unless the steps are so large that they need more.
+    """
+
+    order: Order
+    shard_rows: int
+    repeats: int = 1
+    least_shards: int = LEAST_POOL_SHARDS
+    batch_size: int = 1
+    world_size: int = 1
+    accumulate: int = 1
+
+    def __len__(self) -> int:
+        return len(self.order) * self.repeats
+
+    def for_ranks(self, batch_size: int, world_size: int, accumulate: int) -> "ShardShuffle":
+        return replace(self, batch_size=batch_size, world_size=world_size, accumulate=accumulate)
+
+    @property
+    def lanes(self) -> int:
+        return self.batch_size * self.world_size * self.accumulate
+
+    @property
+    def pool_starts(self) -> np.ndarray:
+        """The position in the epoch at which each pool begins."""
+        return self._first_turns[:-1] * self.lanes * self.repeats
+
+    @cached_property
+    def _first_turns(self) -> np.ndarray:
+        """A turn takes a row from every lane. Pools are alike, since a small one would mix badly."""
+        turns = len(self.order) // self.lanes
+        shards = max(self.least_shards, self.lanes // _MOST_LANES_PER_SHARD)
+        pools = max(1, min(turns, -(-len(self.order) // (shards * self.shard_rows))))
+        size, larger = divmod(turns, pools)
+        numbers = np.arange(pools + 1)
+        return numbers * size + np.minimum(numbers, larger)
+
+    def for_epoch(self, key: int) -> RowsAt:
+        stored = self.order.as_stored(key)
+        shuffled = shuffled_blocks(key, len(self.order), self.shard_rows)
+        lanes, first_turns = self.lanes, self._first_turns
+        last_pool, spare_rows = len(first_turns) - 2, len(self.order) % lanes
+        permutation = cache(lambda size: Permutation(derive_key(key, "turns"), size))
+
+        def rows_at(positions: np.ndarray) -> np.ndarray:
+            turns, lane = np.divmod(self._without_repeats(self._dealt(positions)), lanes)
+            pools = np.minimum(first_turns.searchsorted(turns, side="right") - 1, last_pool)
+            firsts = first_turns[pools]
+            sizes, places = first_turns[pools + 1] - firsts, turns - firsts
+            # The rows of a last, short turn lie at the ends of evenly spaced lanes.
+            is_spare = places == sizes
+            lane[is_spare] = lane[is_spare] * lanes // max(spare_rows, 1)
+            spare_before = np.where(pools == last_pool, -(-lane * spare_rows // lanes), 0)
+            shifts = (hash_numbers(key, pools * lanes + lane) >> np.uint64(1)).view(np.int64)
+            for size in {first_turns[1], first_turns[-1] - first_turns[-2]} - {0}:
+                chosen = (sizes == size) & ~is_spare
+                places[chosen] = permutation(int(size))((places + shifts % size)[chosen] % size)
+            return stored(shuffled(firsts * lanes + lane * sizes + spare_before + places))
+
+        return rows_at
+
+    def _dealt(self, positions: np.ndarray) -> np.ndarray:
+        """Gives a rank neighbouring lanes, and spreads each of its batches over all of them."""
+        if self.accumulate == 1:
+            return positions
+        places = positions % self.lanes
+        batches, samples = np.divmod(places, self.batch_size)
+        rounds, ranks = np.divmod(batches, self.world_size)
+        lanes = (ranks * self.batch_size + samples) * self.accumulate + rounds
+        is_in_whole_step = positions < len(self) - len(self) % self.lanes
+        return np.where(is_in_whole_step, positions - places + lanes, positions)
+
+    def _without_repeats(self, positions: np.ndarray) -> np.ndarray:
+        """A turn lasts `repeats` steps. Each row comes from the lane in which it is first read."""
+        if self.repeats == 1:
+            return positions
+        numbers = positions // self.repeats
+        places = numbers % self.lanes
+        period = self.lanes // math.gcd(self.lanes, self.repeats)
+        lanes = places * self.repeats % self.lanes + places // period
+        is_in_whole_turn = numbers < len(self.order) - len(self.order) % self.lanes
+        return np.where(is_in_whole_turn, numbers - places + lanes, numbers)
