@@ -45,6 +45,7 @@ _STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
     "validate": ("val",),
     "test": ("test",),
 }
+_SHUFFLE = "the shuffle, which depends on whether cache_dir is a URL,"
 _IS_LOADING_CHECKPOINT = ContextVar("is_loading_checkpoint", default=False)
 _USE_LIGHTNING = (
     "Take the Trainer and the LightningModule from the `lightning` package: write "
@@ -66,7 +67,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     )
     machine_arguments: ClassVar[tuple[str, ...]] = (
         *WORKER_ARGUMENTS,
-        *("cache_dir", "device", "accumulate", "channels_last", "download"),
+        *("cache_dir", "local_cache_size", "device", "accumulate", "channels_last", "download"),
     )
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -87,6 +88,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._fitting = self._model_checked = False
         self._last_summary = ""
         self._last_ranks: dict[str, str] = {}
+        self._shard_shuffle: dict[str, str] = {}
         self._failure: Exception | None = None
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
@@ -400,7 +402,9 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def check_resume(self, mid_epoch: bool) -> None:
         """Say what keeps a resumed run from seeing the batches of an unbroken one."""
-        refuse_changes(self._data_state.restored.settings, self.run_settings(), mid_epoch)
+        usual = {_SHUFFLE: "of all samples"}
+        saved = usual | dict(self._data_state.restored.settings)
+        refuse_changes(saved, usual | self.run_settings(), mid_epoch)
 
     def run_settings(self) -> dict[str, str]:
         """Everything that shapes the training batches, as text for comparing."""
@@ -416,7 +420,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         described["seed"] = str(self.seed)
         if train := self.parts.get("train"):
             described["the training data"] = _describe_data(train)
-        return described | self._last_ranks
+        return described | self._shard_shuffle | self._last_ranks
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process opens the cache for itself, rather than receive a copy of it.
@@ -492,6 +496,9 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         loader = make_loader(self._data_state.kind, split, prepared, self._run)
         assert isinstance(loader, Loader)
         plan = loader.plan(self._run())
+        if split == "train":
+            rows = plan.order.shard_rows
+            self._shard_shuffle = {_SHUFFLE: f"by shards of {rows:,} samples"} if rows else {}
         if len(plan) and plan.repeats:
             note = f"{plan.repeats} training samples are repeated to even out the batches."
             prepared.report.note(note)

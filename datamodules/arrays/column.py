@@ -13,6 +13,7 @@ import xxhash
 
 from augment.kernels import buffers
 from datamodules.arrays.shard import Shard, address
+from datamodules.cache import Spans
 from datamodules.cache.watching import Watch
 from datamodules.errors import DataError
 
@@ -53,7 +54,10 @@ class Column:
         self._watch = Watch(self._files)
         # Once so many more rows are read, verifying the rest is cheaper than finding each row's.
         has_cached = any(shard.is_cached for shard in self.shards)
-        self._rows_until_verified = len(self) // 2 + 1 if has_cached else 0
+        self._rows_until_verified: float = len(self) // 2 + 1 if has_cached else 0
+        self._fetched_paths = {file.path for file in self._files if file.is_fetched}
+        if self.is_fetched:
+            self._rows_until_verified = math.inf
         # Where each shard's first row lies in memory, and the distance to the next.
         self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
         self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
@@ -70,6 +74,18 @@ class Column:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Column, (self.shards,)
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether some of it comes from a remote cache, a part at a time."""
+        return bool(self._fetched_paths)
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where these rows lie in the cache, if they do."""
+        shards, found = self.shards_of(rows), []
+        for at in np.unique(shards).tolist():
+            found += self.shards[at].spans(rows[shards == at] - self.starts[at])
+        return found
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A new contiguous array of these rows, which must all exist."""
@@ -159,7 +175,8 @@ class Column:
         return len(self) * self.row_bytes <= _MOST_HASHED_BYTES
 
     def _file_states(self) -> list[_FileState | None]:
-        return list(map(_state_of, self.paths))
+        # Fetching writes to a file.
+        return [None if path in self._fetched_paths else _state_of(path) for path in self.paths]
 
     def take_few(self, rows: np.ndarray) -> np.ndarray:
         """As `take`, but slower. It suits any layout, and loads no compiled code."""

@@ -282,9 +282,11 @@ class ArrayData(Kind):
             label_key = self.label_key(settings, prepared.restored)
             source = TableSource(fields, labels, label_key, read_ahead, encoding, dtype)
         order = BlockShuffle(data.rows, blocks) if blocks and settings.shuffle else None
+        stored = [field.spans for field in source.fields]
         if self.collate_fn is not None:
-            return Batches(CollatedArrays(source, data.names, self.collate_fn), order)
-        return Batches(source, order, then=last)
+            collated = CollatedArrays(source, data.names, self.collate_fn)
+            return Batches(collated, order, stored=stored)
+        return Batches(source, order, then=last, stored=stored)
 
     def has_changed(self, prepared: Prepared) -> bool:
         splits = self._opened[1].splits.values() if self._opened else ()

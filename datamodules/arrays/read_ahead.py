@@ -46,7 +46,7 @@ class ReadAhead:
     """
 
     def __init__(self, columns: Sequence[Column], epoch_rows: int, block_rows: int = 1) -> None:
-        self.columns = [column for column in columns if column.paths]
+        self.columns = [column for column in columns if column.paths and not column.is_fetched]
         self.epoch_rows, self.block_rows = epoch_rows, block_rows
 
     def __call__(self, steps: Iterator[Step]) -> Iterator[Step]:

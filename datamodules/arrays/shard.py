@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from datamodules.cache import Entry, Mapped
+from datamodules.cache import Entry, Mapped, Spans
 from datamodules.errors import DataError
 
 _LONGEST_WRITE_BACK_SECONDS = 600
@@ -77,6 +77,8 @@ class Shard:
 
     def checked(self) -> np.ndarray:
         """The whole array, once all of it is safe to read."""
+        if self.file is not None and self.file.is_fetched:
+            self.file.array  # noqa: B018 (Asking for all of it keeps it on the disk.)
         return self.span(0, len(self))
 
     def span(self, start: int, stop: int) -> np.ndarray:
@@ -94,6 +96,13 @@ class Shard:
             self.file.checked(first + rows * self.array.strides[0], last - first)
         elif self.file is not None:
             self.file.refuse_shortened()
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where these rows lie in the cache, if they do."""
+        if self.file is None or not self.is_cached:
+            return []
+        first, last = self._first_row_bounds
+        return self.file.spans(first + rows * self.array.strides[0], last - first)
 
     def write_back(self) -> None:
         """Make sure that the next edit through somebody's open map moves the file's time.

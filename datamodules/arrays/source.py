@@ -15,6 +15,7 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.split_arrays import ONLY
+from datamodules.cache import Spans
 from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.dataset_source import Collate, DatasetSource
@@ -72,6 +73,10 @@ class Field:
     def can_be_resident(self) -> bool:
         """Whether torch can pick its rows from a copy on a device."""
         return self.read_dtype.kind != "u" or self.read_dtype.itemsize == 1
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where in the cache `read` finds these ascending rows."""
+        return self.column.spans(rows)
 
     def read(self, rows: np.ndarray) -> Tensor:
         stored = self.column.take(rows)

@@ -12,6 +12,7 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.shard import Shard
 from datamodules.arrays.source import Field
+from datamodules.cache import Spans
 from datamodules.loading.rows import Rows
 
 # A series up to this size is normalised once, so that reading a window is a plain copy.
@@ -60,6 +61,13 @@ class WindowField(Field):
     @property
     def can_be_resident(self) -> bool:
         return False
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        # Windows overlap, so each counts only up to the next.
+        counts = np.diff(rows, append=rows[-1] + self.length).clip(max=self.length)
+        firsts = rows + self.offset - np.cumsum(counts) + counts
+        steps = np.repeat(firsts, counts) + np.arange(counts.sum())
+        return self.column.spans(steps if self.order is None else self.order[steps])
 
     def read(self, rows: np.ndarray) -> Tensor:
         firsts = rows + self.offset

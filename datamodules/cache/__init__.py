@@ -1,7 +1,7 @@
 """The cache: folders of flat, memory-mapped files that are whole and current, or are rebuilt."""
 
 from datamodules.cache.blobs import Blobs, write_blobs
-from datamodules.cache.checksums import DamagedCacheError
+from datamodules.cache.checksums import DamagedCacheError, Spans
 from datamodules.cache.drafts import Draft
 from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped
@@ -18,6 +18,7 @@ __all__ = [
     "Draft",
     "Entry",
     "Mapped",
+    "Spans",
     "Unit",
     "UnitResult",
     "digest",

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ class BulkFiles:
         files = self.first_blocks.searchsorted(blocks, side="right") - 1
         begins = (np.diff(blocks, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
         edges = [*np.flatnonzero(begins).tolist(), len(blocks)]
-        for begin, end in zip(edges, edges[1:], strict=False):
+        for begin, end in pairwise(edges):
             file = files[begin]
             for at in range(begin, end, most_blocks):
                 start = int(blocks[at] - self.first_blocks[file]) * BLOCK_BYTES

@@ -33,6 +33,7 @@ from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
 from datamodules.cache.drafts import FREE_SPACE, Draft
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import ExecutorError
+from datamodules.cache.local_disk import LocalDisk
 from datamodules.cache.remote import RefusedError, RemoteFolder, concurrently
 from datamodules.cache.stamps import digest
 from datamodules.common.urls import without_credentials
@@ -66,10 +67,12 @@ class Cache:
     Args:
         root: A folder, or an fsspec URL.
         storage_options: For the file system of a URL.
+        local_size: The most bytes that the mirror of a URL may take.
 
     Attributes:
         root: The local folder. For a URL, it is a mirror inside the default cache.
         remote: The folder at the URL, if one was given.
+        disk: Keeps the mirror within its size.
         notes: Sentences for the summary.
     """
 
@@ -77,6 +80,7 @@ class Cache:
         self,
         root: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        local_size: int | None = None,
     ) -> None:
         if not isinstance(root, str | os.PathLike | None):
             raise DataError(f"cache_dir must be a path or a URL, not {root!r}.")
@@ -88,6 +92,7 @@ class Cache:
             self.remote = RemoteFolder(chosen, storage_options or {})
             chosen = os.path.join(local, f"remote-{digest([str(self.remote), _user()])}")
         self.root = Path(chosen).expanduser().absolute()
+        self.disk = LocalDisk(self.root, local_size)
         self.notes: list[str] = []
 
     def __str__(self) -> str:
@@ -120,7 +125,8 @@ class Cache:
         slot = self.root / f"{kind}-{digest(identity)}"
         try:
             if self.remote:
-                return self._remote_entry(self.remote / slot.name, slot, name, recipe)
+                entry = self._remote_entry(self.remote / slot.name, slot, name, recipe)
+                return entry.fetching_to(self.disk)
             personal = self.root / f"{kind}-{digest([*identity, _user()])}"
             return self._local_entry(slot, personal, name, recipe)
         except OSError as error:

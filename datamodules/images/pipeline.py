@@ -12,6 +12,7 @@ from augment import Augmentation, Normalize
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images import finish
+from datamodules.images.folder_data import Images
 from datamodules.images.transform import ReadImage, Scale, TransformSource, UserTransform
 from datamodules.loading.source import Source, Split, Step
 from datamodules.preparing.arguments import ArgumentGroup
@@ -134,7 +135,9 @@ class ImagePipeline:
         is_raw = self.is_raw(prepared.restored)
         source.row_bytes = math.prod(looks.shape) * (1 if is_raw else 4)
         last = self._last_step(None if looks.is_final or is_raw else looks.scale, looks.shape[0])
-        return Batches(source, then=[last], pixel_scale=looks.scale)
+        shared = images.data.data
+        stored = [shared.store.blobs.spans] if isinstance(shared, Images) else []
+        return Batches(source, then=[last], pixel_scale=looks.scale, stored=stored)
 
     def evaluated(
         self, read_image: ReadImage, built_in: Source, restored: Restored, scale: Scale

@@ -14,7 +14,13 @@ RowsAt = Callable[[np.ndarray], np.ndarray]
 
 
 class Order(ABC):
-    """A sequence of rows for each epoch, always of the same length."""
+    """A sequence of rows for each epoch, always of the same length.
+
+    Attributes:
+        shard_rows: The rows in a shard, if it is shuffled by shards.
+    """
+
+    shard_rows: int | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -1,7 +1,7 @@
 """The order for data that is fetched from afar: shards are shuffled, and then mixed in pools."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -36,7 +36,7 @@ class ShardShuffle(Order):
     """
 
     order: Order
-    shard_rows: int
+    shard_rows: int = field()
     repeats: int = 1
     least_shards: int = LEAST_POOL_SHARDS
     batch_size: int = 1
@@ -60,7 +60,7 @@ class ShardShuffle(Order):
 
     @cached_property
     def _first_turns(self) -> np.ndarray:
-        """A turn takes a row from every lane. Pools are alike, since a small one would mix badly."""
+        """A turn takes a row from every lane. Pools are alike, since a small one mixes badly."""
         turns = len(self.order) // self.lanes
         shards = max(self.least_shards, self.lanes // _MOST_LANES_PER_SHARD)
         pools = max(1, min(turns, -(-len(self.order) // (shards * self.shard_rows))))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from augment import Augmentation
+from datamodules.cache.fetch_ahead import Locate
 from datamodules.errors import DataError
 from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.run import Run
@@ -81,6 +82,7 @@ class Batches:
         arrange: Gives a batch the form that a model takes, after the operations in `then`.
         repeats: How many times in a row each row of the order is read.
         extras: By name, a further value for each row. Batches then end with a dict of them.
+        stored: Where the rows lie in the cache, so that a remote one is fetched ahead.
     """
 
     source: Source | Stream
@@ -91,6 +93,7 @@ class Batches:
     arrange: Callable[[Any], Any] | None = None
     repeats: int = 1
     extras: Mapping[str, np.ndarray] | None = None
+    stored: Sequence[Locate] = ()
 
 
 class Kind(ABC):

@@ -52,6 +52,8 @@ class SharedArguments(ArgumentGroup):
             find is flagged under that name, which `drop` accepts.
         cache_dir: A folder, or a URL such as "s3://bucket/cache". By default
             `DATAMODULES_CACHE`, else the user's cache folder.
+        local_cache_size: The most that a node keeps of a `cache_dir` that is a URL, in bytes or as
+            in "50GB". By default four fifths of the free disk.
         device: Where batches go when there is no Trainer, such as "cuda".
         accumulate: Batches in an optimiser step when there is no Trainer.
     """
@@ -76,6 +78,7 @@ class SharedArguments(ArgumentGroup):
     ignore: Sequence[str] | str | None = ()
     scorers: dict[str, Scorer | Callable] | None = None
     cache_dir: str | Path | None = None
+    local_cache_size: int | str | None = None
     device: str | None = None
     accumulate: int = 1
 
@@ -110,6 +113,7 @@ class Settings:
     ) -> Self:
         """`flag_kinds` are the built-in kinds of issue that `drop` may name."""
         scorers = named_scorers(given.scorers, flag_kinds)
+        local_size = checks.optional_size("local_cache_size", given.local_cache_size)
         return cls(
             batch_size=checks.whole_number("batch_size", given.batch_size),
             seed=checks.optional_whole_number("seed", given.seed, least=None) or 0,
@@ -128,7 +132,7 @@ class Settings:
             exclusions=Exclusions.of(given.exclude),
             ignore=_ignored_names(given.ignore),
             scorers=scorers,
-            cache=Cache(given.cache_dir),
+            cache=Cache(given.cache_dir, local_size=local_size),
             device=plain_device(given.device),
             accumulate=checks.whole_number("accumulate", given.accumulate),
             classes=classes,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from datamodules.cache import Entry
+from datamodules.cache import Entry, Spans
 from datamodules.images.listing.listing import PackedNames
 
 IMAGES = "images.npy"
@@ -92,6 +92,11 @@ class Annotations:
         found = self.objects[number]
         start = int(found["shape_start"])
         return self._shapes[start : start + int(found["shape_size"])].tobytes()
+
+    def shape_spans(self, numbers: np.ndarray) -> list[Spans]:
+        """Where in the cache `shape` finds these objects."""
+        found = self.objects[numbers]
+        return self._shapes.spans(found["shape_start"], found["shape_size"])
 
     def image_id(self, row: int) -> int | str | None:
         """The id that a COCO file gives the image."""

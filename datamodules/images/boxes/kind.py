@@ -180,6 +180,8 @@ class Detection(Kind):
         images = ImageSplit(data, reader.whole, None, transformed)
         built_in = BoxedImages(reader, framing, objects, mix_until)
         batches = pipeline.batches(split, prepared, images, built_in)
+        if objects is not None and objects.has_masks:
+            batches = replace(batches, stored=[*batches.stored, objects.mask_spans])
         return replace(batches, arrange=None if objects is None else ARRANGERS[self.target_format])
 
     def annotated_id(self, row: int, settings: Settings) -> int | str | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from augment.objects import Objects, Placement, place
+from datamodules.cache import Spans
 from datamodules.images.annotations import shapes
 from datamodules.images.annotations.table import Annotations
 
@@ -36,6 +37,10 @@ class ImageObjects:
 
     def span(self, row: int) -> np.ndarray:
         return np.arange(self.starts[row], self.starts[row + 1])
+
+    def mask_spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where in the cache the outlines of these images' objects lie."""
+        return self.table.shape_spans(self.numbers[np.concatenate(list(map(self.span, rows)))])
 
     def of(self, row: int) -> Objects:
         """An image's objects for a batch. Crowds are only for the metric."""

@@ -170,6 +170,7 @@ class Segmentation(Kind):
         batches = self.pipeline.batches(split, prepared, images, crops)
         if masks is not None and isinstance(batches.source, Source):
             batches.source.row_bytes += view.shape[1] * view.shape[2] * np.int64().itemsize
+            batches = replace(batches, stored=[*batches.stored, masks.store.blobs.spans])
         return replace(batches, then=[*batches.then, FinishMasks(self.ignore_index)])
 
     def _list(self, settings: Settings) -> MaskListing:

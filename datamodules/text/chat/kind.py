@@ -327,10 +327,10 @@ class Chats(Kind):
             source.show(self._pictures)
         shuffle = training and prepared.settings.shuffle
         if not training or self._mixture.weights is None:
-            return Batches(source, EveryRow(rows, shuffle))
+            return Batches(source, EveryRow(rows, shuffle), stored=[source.spans])
         strata = self._mixture.sources_of(data.data) if groups is None else groups
         quotas = self._mixture.quotas(data, rows, strata)
-        return Batches(source, ByQuota(rows, strata, quotas, shuffle))
+        return Batches(source, ByQuota(rows, strata, quotas, shuffle), stored=[source.spans])
 
     def to_dataset(self, split: Split, prepared: Prepared) -> Any:
         if self._pictures:

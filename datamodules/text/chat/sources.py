@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from datamodules.cache import Spans
 from datamodules.loading.source import FILLER, Step, TokenSource
 from datamodules.text.batches import packed_batch, padded_batch, with_loss_divisor
 from datamodules.text.chat.packing import best_fit
@@ -28,6 +29,15 @@ class ChatSource(TokenSource):
     def chats_in(self, row: int) -> np.ndarray:
         """The store's rows that one row of a batch holds."""
         return np.array([] if row == FILLER else [row], np.int64)
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where in the cache these rows' chats and their pictures lie."""
+        chats = self._chats_of(rows)
+        pictures = self._pictures.spans(self.store.pictures_of(chats)) if self._pictures else []
+        return [*self.store.spans(chats), *pictures]
+
+    def _chats_of(self, rows: np.ndarray) -> np.ndarray:
+        return rows
 
     def show(self, pictures: "PictureStore") -> None:
         """Has batches come with their chats' pictures."""
@@ -111,8 +121,11 @@ class PackedChats(ChatSource):
 
     def _batch(self, rows: np.ndarray) -> dict[str, Any]:
         counts = np.where(rows == FILLER, 0, self._counts[rows])
-        chats = self._chats[ranges(self._starts[rows], counts)]
+        chats = self._chats_of(rows[rows != FILLER])
         return packed_batch(*self.store.read(chats), counts, self.pad_id)
+
+    def _chats_of(self, rows: np.ndarray) -> np.ndarray:
+        return self._chats[ranges(self._starts[rows], self._counts[rows])]
 
     def chats_in(self, row: int) -> np.ndarray:
         return self._chats[self._starts[row] :][: 0 if row == FILLER else self._counts[row]]

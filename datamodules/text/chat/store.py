@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.cache import Entry
+from datamodules.cache import Entry, Spans
 from datamodules.sources.origins import Origin
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.quality.corpus import Corpus
@@ -112,6 +112,11 @@ class ChatStore:
             np.concatenate([has_loss[span] for span in spans]),
             lengths,
         )
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where in the cache `read` finds these rows."""
+        starts, lengths = self.table["start"][rows], self.table["length"][rows]
+        return [*self._ids.spans(starts, lengths), *self._has_loss.spans(starts, lengths)]
 
     def pictures_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' pictures, one after another."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,10 @@ import torch
 
 from datamodules.arrays.files import number_type
 from datamodules.arrays.read_ahead import ReadAhead
-from datamodules.cache import Cache
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.block_shuffle import BlockShuffle
+from datamodules.loading.order import Order
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
@@ -63,10 +62,9 @@ class Tokens(Kind):
         separator: str | None,
         block_shuffle: int | None,
         weights: list[float] | None,
-        cache_dir: str | Path | None,
         text: TextArguments,
     ) -> None:
-        self.review, self.cache = TextReview(text), Cache(cache_dir)
+        self.review = TextReview(text)
         self.seq_len = checks.whole_number("seq_len", seq_len, least=2)
         self.isolate_documents = checks.switch("isolate_documents", isolate_documents)
         self.dtype = None if dtype is None else number_type("dtype", dtype)
@@ -114,7 +112,7 @@ class Tokens(Kind):
         return any(split.data.tokens.was_touched() for split in prepared.splits.values())
 
     def open(self, context: Context) -> Splits:
-        report = context.report
+        report, self.cache = context.report, context.settings.cache
         found = self._find(report.ledger)
         splits: Any = {}
         for split, (given, sources) in found.items():
@@ -163,10 +161,11 @@ class Tokens(Kind):
         source = WindowSource(
             data.data, pad_id if pad_id < (limit or np.inf) else 0, limit, read_ahead
         )
-        shuffle = prepared.settings.shuffle
+        shuffle, stored = prepared.settings.shuffle, [data.data.windows.spans]
+        order: Order | None = BlockShuffle(data.rows, blocks) if blocks and shuffle else None
         if split == "train" and self.weights is not None:
-            return Batches(source, mixed_order(data.data, data.rows, self.weights, shuffle))
-        return Batches(source, BlockShuffle(data.rows, blocks) if blocks and shuffle else None)
+            order = mixed_order(data.data, data.rows, self.weights, shuffle)
+        return Batches(source, order, stored=stored)
 
     def _find(self, ledger: Ledger) -> dict[str, tuple[Any, inputs.Found]]:
         """For each split, the argument that it comes from, and its files or origins."""

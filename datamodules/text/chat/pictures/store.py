@@ -13,7 +13,16 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from datamodules.cache import Blobs, Cache, Draft, Unit, UnitResult, stable_groups, write_blobs
+from datamodules.cache import (
+    Blobs,
+    Cache,
+    Draft,
+    Spans,
+    Unit,
+    UnitResult,
+    stable_groups,
+    write_blobs,
+)
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
 from datamodules.images.listing.listing import Listing
@@ -107,6 +116,10 @@ class PictureStore:
     def first_few(self, numbers: np.ndarray) -> list[np.ndarray]:
         """The pixels of as many of a chat's pictures as the report shows."""
         return [self.pixels(number) for number in numbers[:_SHOWN_PICTURES].tolist()]
+
+    def spans(self, numbers: np.ndarray) -> list[Spans]:
+        """Where in the cache `arrays` finds these pictures."""
+        return self._blobs.spans(np.concatenate([2 * numbers, 2 * numbers + 1]))
 
     def arrays(self, number: int) -> Arrays:
         """What `PictureProcessor.join` takes."""
