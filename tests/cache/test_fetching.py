@@ -1,0 +1,192 @@
+"""Training on photos that outgrow the local disk."""
+
+import gc
+import math
+import pickle
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from datamodules import DataError, ImageFolderDataModule
+from datamodules.cache import Cache, fetching
+from datamodules.cache.remote import RemoteFolder
+from datamodules.common.checks import optional_size
+from datamodules.loading import run
+from tests.cache.fetching import node  # noqa: F401
+from tests.training import SaveAt, Toy, as_bytes, quiet_trainer, ready
+
+# ruff: noqa: F811
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux frees parts of files.")
+
+COUNT, SIDE = 240, 208
+SET_BYTES = COUNT * SIDE * SIDE * 3
+LIMIT = SET_BYTES // 5
+RETRY_SECONDS = sum(fetching.RETRY_PAUSES_SECONDS)
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    """With the folder of a remote cache that holds them, and every sample's bytes."""
+    folder, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for number in range(COUNT):
+        (class_folder := folder / "data" / f"class{number % 3}").mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8))
+        image.resize((SIDE, SIDE), Image.Resampling.NEAREST).save(class_folder / f"{number}.bmp")
+    made = SimpleNamespace(data=folder / "data", bucket=folder / "bucket")
+    made.samples = Counter(samples(module(made).train_dataloader()))
+    return made
+
+
+def module(photos, url=None, **options):
+    usual = {"image_size": 8, "max_size": SIDE, "crop": False, "flip": False, "normalize": "raw"}
+    usual |= {"batch_size": 4, "val_split": 0, "cache_dir": url or f"file://{photos.bucket}"}
+    return ready(ImageFolderDataModule(photos.data, **usual | options))
+
+
+def samples(batches):
+    return [as_bytes(sample) for batch in batches for sample in zip(*batch, strict=True)]
+
+
+def bytes_on_disk(folder):
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The size of each reply for a pack."""
+    sizes, read = [], RemoteFolder.read
+
+    def counting_read(self, name, *span):
+        content = read(self, name, *span)
+        sizes.extend([len(content)] if name.startswith("pack") else [])
+        return content
+
+    monkeypatch.setattr(RemoteFolder, "read", counting_read)
+    return sizes
+
+
+def test_two_nodes_stay_within_the_limit_and_fetch_the_set_about_once(
+    photos, node, fetched, monkeypatch
+):
+    monkeypatch.setattr("datamodules.cache.fetch_ahead.SHARD_BYTES", 1 << 20)
+    epochs = [[], []]
+    for rank in range(2):
+        folder = node(f"node{rank}")
+        loader = module(photos, local_cache_size=LIMIT).train_dataloader()
+        monkeypatch.setattr(run, "plain_run", lambda *_, rank=rank: run.Run(rank, 2))
+        for epoch in epochs:
+            for batch in loader:
+                epoch += samples([batch])
+                assert bytes_on_disk(folder) <= LIMIT
+    assert epochs[0] != epochs[1]
+    assert Counter(epochs[0]) == Counter(epochs[1]) == photos.samples
+    assert SET_BYTES < sum(fetched) < 2 * 1.2 * SET_BYTES
+
+
+def test_training_starts_early_and_a_second_epoch_fetches_nothing(photos, node, fetched):
+    node("a")
+    loader = module(photos).train_dataloader()
+    assert not fetched
+    batches = iter(loader)
+    next(batches)
+    assert sum(fetched) < SET_BYTES / 3
+    list(batches)
+    fetched.clear()
+    assert Counter(samples(loader)) == photos.samples and not fetched
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"local_cache_size": "4MB", "num_workers": 2, "prefetch_factor": 8},
+        {"local_cache_size": "4MB", "num_workers": 1, "worker_type": "process"},
+    ],
+)
+def test_room_for_one_pool_gives_the_same_batches(photos, node, options):
+    node("roomy")
+    expected = samples(module(photos).train_dataloader())
+    folder = node("tight")
+    assert samples(module(photos, **options).train_dataloader()) == expected
+    assert bytes_on_disk(folder) <= 4e6
+
+
+def test_a_limit_below_the_window_is_refused_with_what_would_do(photos, node):
+    node("a")
+    with pytest.raises(DataError, match=r"local_cache_size is 1 MB, but one window .* needs 4 MB"):
+        next(iter(module(photos, local_cache_size="1MB").train_dataloader()))
+
+
+def test_the_machine_that_built_the_cache_comes_within_the_limit(photos, node, tmp_path):
+    folder = node("builder")
+    data = module(photos, f"file://{tmp_path}/bucket", local_cache_size=LIMIT)
+    assert Counter(samples(data.train_dataloader())) == photos.samples
+    assert bytes_on_disk(folder) <= LIMIT
+
+
+def test_one_loader_does_not_evict_what_another_reads(photos, node):
+    node("a")
+    one, other = (module(photos, seed=seed, local_cache_size="8MB") for seed in (0, 1))
+    pairs = list(zip(one.train_dataloader(), other.train_dataloader(), strict=True))
+    for batches in zip(*pairs, strict=True):
+        assert Counter(samples(batches)) == photos.samples
+
+
+def test_a_run_resumes_exactly_on_another_node_but_not_from_a_local_cache(photos, node, tmp_path):
+    def fit(name, checkpoint=None, callbacks=(), **options):
+        node(name)
+        model = Toy(lambda batch: batch[0].float().mean((2, 3)) / 255)
+        data = module(photos, local_cache_size=2 * LIMIT, val_split=0.1, batch_size=16, **options)
+        trainer = quiet_trainer(max_epochs=1, val_check_interval=5, callbacks=list(callbacks))
+        trainer.fit(model, data, ckpt_path=checkpoint)
+        return model.seen
+
+    saver = SaveAt(tmp_path)
+    whole = fit("first", callbacks=[saver])
+    path, done = saver.saved[6]
+    assert fit("second", path) == whole[done:]
+    with pytest.raises(DataError, match="was by shards of .* and is now of all samples"):
+        fit("third", path, cache_dir=tmp_path / "local")
+
+
+def test_damage_to_the_local_copy_is_mended(photos, node):
+    folder = node("a")
+    list(module(photos).train_dataloader())
+    for pack in folder.rglob("pack-*"):
+        with pack.open("r+b") as file:
+            file.write(b"damage")
+    assert Counter(samples(module(photos).train_dataloader())) == photos.samples
+
+
+def test_reads_outside_a_plan_are_fetched_within_the_limit(node, tmp_path):
+    values = np.arange(1 << 20)
+
+    def opened(name, limit):
+        node(name)
+        return Cache(f"file://{tmp_path}/bucket", local_size=limit).entry(
+            "numbers", "source", {}, 0, lambda d: np.save(d.folder / "a.npy", values) or {}, ["a.*"]
+        )
+
+    opened("builder", None)
+    numbers = pickle.loads(pickle.dumps(opened("small", 1 << 20).mapped("a.npy")))
+    for start in range(0, len(values), 20_000):
+        assert np.array_equal(numbers[start : start + 20_000], values[start : start + 20_000])
+        assert bytes_on_disk(tmp_path / "small") <= 1 << 20
+    with pytest.raises(DataError, match="local_cache_size"):
+        numbers.array  # noqa: B018
+    assert np.array_equal(opened("large", 9 << 20).mapped("a.npy").array, values)
+    del numbers
+    gc.collect()
+    assert not list((tmp_path / "small").rglob("holds/*"))
+
+
+def test_sizes_are_read_as_people_write_them():
+    given = [5000, 5e3, "5000", "5kB", "5 KB", "0.005MB", "5k"]
+    assert {optional_size("size", size) for size in given} == {5000}
+    assert optional_size("size", "1.5GiB") == 3 << 29
+    for wrong in (0, -1, True, "", "much", "5 apples", "-5GB", math.inf, math.nan, [5]):
+        with pytest.raises(DataError, match="size must be a number of bytes"):
+            optional_size("size", wrong)
