@@ -70,7 +70,7 @@ class RemoteFolder:
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
         with (self / name)._request("read") as (system, path):
-            return system.cat_file(path, start, stop)
+            return system.cat_file(path, start=start, end=stop)
 
     def download(self, name: str, target: Path, size: int | None = None) -> None:
         """`target` appears once it is whole. Giving the object's `size` saves a request."""

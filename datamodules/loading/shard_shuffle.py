@@ -99,9 +99,10 @@ class ShardShuffle(Order):
         places = positions % self.lanes
         batches, samples = np.divmod(places, self.batch_size)
         rounds, ranks = np.divmod(batches, self.world_size)
-        lanes = (ranks * self.batch_size + samples) * self.accumulate + rounds
-        is_in_whole_step = positions < len(self) - len(self) % self.lanes
-        return np.where(is_in_whole_step, positions - places + lanes, positions)
+        rounds_left = (len(self) - positions + places) // (self.batch_size * self.world_size)
+        whole_rounds = np.minimum(rounds_left, self.accumulate)  # The last step may have fewer.
+        lanes = (ranks * self.batch_size + samples) * whole_rounds + rounds
+        return np.where(rounds < whole_rounds, positions - places + lanes, positions)
 
     def _without_repeats(self, positions: np.ndarray) -> np.ndarray:
         """A turn lasts `repeats` steps. Each row comes from the lane in which it is first read."""

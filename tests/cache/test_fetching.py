@@ -190,3 +190,50 @@ def test_sizes_are_read_as_people_write_them():
     for wrong in (0, -1, True, "", "much", "5 apples", "-5GB", math.inf, math.nan, [5]):
         with pytest.raises(DataError, match="size must be a number of bytes"):
             optional_size("size", wrong)
+
+
+@pytest.fixture
+def training(photos, node, s3):
+    """The batches of an epoch from an S3 server, and the samples of its first."""
+    node("builder")
+    module(photos)
+    node("trainer")
+    batches = iter(module(photos, s3.upload(photos.bucket)).train_dataloader())
+    return batches, samples([next(batches)])
+
+
+def test_training_outlasts_errors_cut_replies_and_an_outage(photos, training, s3):
+    batches, seen = training
+    assert RETRY_SECONDS > 60
+    for kind, times in [("500", 5), ("503", 5), ("cut", 5), ("down", 200)]:
+        s3.fail(kind, times, path="pack")
+    assert Counter(seen + samples(batches)) == photos.samples
+    assert not s3.faults_left
+
+
+@pytest.mark.parametrize(
+    "fault, message",
+    [
+        ("down", "cannot be read"),
+        ("403", "access is refused"),
+        ("changed", r"is damaged: pack-\d+.bin is not as it was written"),
+        ("shortened", r"is damaged: pack-\d+.bin is not as it was written"),
+        ("deleted", "it is not there"),
+    ],
+)
+def test_a_lasting_fault_is_one_error_after_right_batches(
+    photos, training, s3, monkeypatch, fault, message
+):
+    batches, seen = training
+    monkeypatch.setattr(fetching, "RETRY_PAUSES_SECONDS", [0])
+    for key in [key for key in s3.keys() if "pack" in key]:  # noqa: SIM118
+        if fault == "deleted":
+            s3.delete(key)
+        elif fault in ("changed", "shortened"):
+            s3.put(key, s3.get(key)[::-1] if fault == "changed" else s3.get(key)[:-9])
+    if fault in ("down", "403"):
+        s3.fail(fault, math.inf)
+    with pytest.raises(DataError, match=f"s3://{s3.bucket}/.*{message}"):
+        for batch in batches:
+            seen += samples([batch])
+    assert not Counter(seen) - photos.samples

@@ -100,4 +100,9 @@ def test_no_merged_step_reaches_into_another_pool():
 
 def test_the_order_is_pinned():
     rows_at = by_shards(10**9, 10**4).for_ranks(32, 8, 2).for_epoch(1)
-    assert rows_at(np.array([0, 1, 512, 10**9 - 1])).tolist() == []
+    assert rows_at(np.array([0, 1, 512, 10**9 - 1])).tolist() == [
+        488631282,
+        488636447,
+        488630812,
+        52979556,
+    ]
