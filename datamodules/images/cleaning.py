@@ -37,7 +37,7 @@ class Cleaner:
         remedy = "If an image may have several labels, pass label_separator='|'."
         rows = self.drop("conflict", split, rows, disputed, reasons, remedy)
 
-        bare = np.array([labels[row] is None for row in rows.tolist()], bool)
+        bare = np.fromiter((label is None for label in labels), bool)[rows]
         remedy = (
             "Sort them into class folders, pass a label file as labels=, or labels=False for none."
         )
@@ -50,13 +50,16 @@ class Cleaner:
         rows = self.drop("unlabelled", split, rows, bare, reason, remedy, listing.labels_select)
 
         unwanted = {label for label in set(labels) if isinstance(label, str)} - set(classes)
-        other = np.array([labels[row] in unwanted for row in rows.tolist()], bool)
+        other = np.fromiter(map(unwanted.__contains__, labels), bool)[rows]
         return self.drop("unlisted class", split, rows, other, "not in classes", requested=True)
 
     def without_copies(
         self, train: np.ndarray, held_out: np.ndarray, labels: Sequence[Any] | np.ndarray
     ) -> np.ndarray:
         """Drops copies of held-out images, all sides of a label conflict, and repeats."""
+        has_copies = _is_repeated(self.identities)
+        is_kept = ~has_copies
+        every, train = train, train[has_copies[train]]
         leaked = np.isin(self.identities[train], self.identities[held_out])
         self._report_copies("leak", train[leaked], self._first_copies(train[leaked], held_out))
         train = train[~leaked]
@@ -70,7 +73,8 @@ class Cleaner:
         others = [rivals[first] if labels[row] == labels[first] else first for row, first in pairs]
         self._report_copies("conflict", train[torn], np.array(others), ", under another label")
         self._report_copies("duplicate", train[repeated & ~torn], firsts[repeated & ~torn])
-        return train[~repeated & ~torn]
+        is_kept[train[~repeated & ~torn]] = True
+        return every[is_kept[every]]
 
     def settle_conflicts(
         self,
@@ -169,7 +173,9 @@ def can_split(keys: np.ndarray, classes: np.ndarray) -> bool:
 
 def _lowest_connected(keys: np.ndarray, ties: list[np.ndarray]) -> np.ndarray:
     """Spreads the lowest key through rows that share a value in any of `ties`."""
-    clusters = [np.unique(tie, return_inverse=True)[1] for tie in ties]
+    is_tied = np.any([_is_repeated(tie) for tie in ties], 0)
+    clusters = [np.unique(tie[is_tied], return_inverse=True)[1] for tie in ties]
+    every, keys = keys.copy(), keys[is_tied]
     while True:
         before = keys
         for cluster in clusters:
@@ -177,7 +183,17 @@ def _lowest_connected(keys: np.ndarray, ties: list[np.ndarray]) -> np.ndarray:
             np.minimum.at(lowest, cluster, keys)
             keys = lowest[cluster]
         if np.array_equal(before, keys):
-            return keys
+            every[is_tied] = keys
+            return every
+
+
+def _is_repeated(values: np.ndarray) -> np.ndarray:
+    """Few rows have copies, and singling those out spares the memory of working on all."""
+    order = values.argsort()
+    ordered, is_repeated = values[order], np.zeros(len(values), bool)
+    places = np.flatnonzero(ordered[1:] == ordered[:-1])
+    is_repeated[order[places]] = is_repeated[order[places + 1]] = True
+    return is_repeated
 
 
 def check_classes(listing: Listing, classes: Sequence[str], origin: str) -> None:

@@ -183,7 +183,7 @@ class FolderTargets:
             return train
         if (in_fold := _rows_in_found_fold(listing, context)) is not None:
             return replace(train, in_fold=in_fold)
-        if listing.groups is None and frames.look_like_frames(train.data.store, rows, train.labels):
+        if listing.groups is None and frames.look_like_frames(train):
             taken = "the last images, since they look like a video's frames"
             context.report.ledger.guess("the validation split", taken, "hold_out= or group_by=")
             return _with_tail(train)

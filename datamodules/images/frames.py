@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 
+from datamodules.images.folder_data import Images
 from datamodules.images.listing.listing import Listing
-from datamodules.images.storage.store import Store
+from datamodules.preparing.split_data import SplitData
 
 _FEWEST_FRAMES = 50
 _PAIRS_TO_TRY = 500
@@ -14,17 +15,22 @@ _NEIGHBOUR_DISTANCE = 0.6
 _NUMBER = re.compile(r"\d+")
 
 
-def look_like_frames(store: Store, rows: np.ndarray, labels: np.ndarray | None) -> bool:
+def look_like_frames(images: SplitData[Images]) -> bool:
     """Whether images resemble the next in the listing far more than others of their class."""
-    if len(rows) < _FEWEST_FRAMES:
+    rows, labels, keys = images.rows.array(), images.labels, images.split_keys
+    if len(rows) < _FEWEST_FRAMES or keys is None:
         return False
     classes = np.zeros(len(rows), np.int64) if labels is None else labels[rows]
     order = np.argsort(classes, kind="stable")
     rows, classes = rows[order], classes[order]
     rng = np.random.default_rng(0)
     places = rng.integers(0, len(rows) - 1, _PAIRS_TO_TRY)
+    # Edited copies of a photo are neighbours too, but a random split keeps those together.
+    places = places[keys[rows[places]] != keys[rows[places + 1]]]
+    if not len(places):
+        return False
     starts, ends = (classes.searchsorted(classes[places], side) for side in ("left", "right"))  # type: ignore[call-overload]
-    hashes = store.records["measures"]["hash"]
+    hashes = images.data.store.records["measures"]["hash"]
 
     def distance_to(others: np.ndarray) -> float:
         differences = hashes[rows[places]].astype(np.float32) - hashes[rows[others]]

@@ -180,4 +180,5 @@ class PhotoSplitter:
 
     def _readable_to_predict(self) -> Rows:
         rows = self._listed_to_predict()
-        return Rows.of(rows[self.store.records["encoding"][rows] != UNREADABLE])
+        rows = rows[self.store.records["encoding"][rows] != UNREADABLE]
+        return Rows(len(rows)) if len(rows) == len(self.listing.splits) else Rows.of(rows)

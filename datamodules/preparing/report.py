@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice, repeat
 from typing import Any, Literal, NamedTuple
 
@@ -41,12 +42,21 @@ class Issue(NamedTuple):
     reason: str
 
 
-class Scores(NamedTuple):
-    """What a check or scorer gave each of `items`, flagged or not. Higher is worse."""
+@dataclass(frozen=True)
+class Scores:
+    """What a check or scorer gave each of `items`, flagged or not. Higher is worse.
+
+    Attributes:
+        source: The scores, or a function that looks them up, so that they take no memory.
+    """
 
     items: Sequence[str]
-    values: np.ndarray
+    source: np.ndarray | Callable[[], np.ndarray]
     threshold: float
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        return self.source() if callable(self.source) else self.source
 
 
 class Described(Sequence[str]):

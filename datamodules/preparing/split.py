@@ -165,41 +165,59 @@ def _first_with_copies(part: SplitData[Any], count: int, key: int, spare_one: bo
     return np.concatenate([rows[np.isin(keys[rows], firsts)] for rows in part.rows.chunks()])
 
 
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Each value's place among the distinct ones, in a third of the memory of `np.unique`."""
+    order = values.argsort()
+    values, ranks = values[order], np.zeros(len(order), np.int32)
+    ranks[order[1:]] = np.cumsum(values[1:] != values[:-1], dtype=np.int32)
+    return ranks
+
+
 class _Ranking:
-    """Groups of rows with one key, lined up by class and then by hash."""
+    """Groups of rows with one key, lined up by class and then by hash. int32 halves the memory."""
 
     def __init__(self, part: SplitData[Any], rows: np.ndarray, key: int) -> None:
         self.rows = rows
-        hashes = hash_numbers(key, rows if part.split_keys is None else part.split_keys[rows])
-        _, group_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-        labels = np.zeros(len(rows), np.int64) if part.labels is None else part.labels[rows]
-        class_sizes = np.bincount(labels)
+        group_of_row = _ranks(
+            hash_numbers(key, rows if part.split_keys is None else part.split_keys[rows])
+        )
+        labels = np.zeros(len(rows), np.int32)
+        if part.labels is not None:
+            labels[:] = part.labels[rows]
+        sizes, class_sizes = np.bincount(group_of_row).astype(np.int32), np.bincount(labels)
         # A group of mixed classes counts for its rarest, which has the most to lose.
-        by_rarity = np.argsort(class_sizes, kind="stable")
-        rarest = np.full(len(sizes), len(class_sizes))
-        np.minimum.at(rarest, group_of_row, np.argsort(by_rarity)[labels])
-        order = np.argsort(by_rarity[rarest], kind="stable")
-        self.place_of_row = np.argsort(order)[group_of_row]
+        by_rarity = np.argsort(class_sizes, kind="stable").astype(np.int32)
+        rarest = np.full(len(sizes), len(class_sizes), np.int32)
+        np.minimum.at(rarest, group_of_row, np.argsort(by_rarity).astype(np.int32)[labels])
+        order = np.argsort(by_rarity[rarest], kind="stable").astype(np.int32)
+        self.place_of_row = np.argsort(order).astype(np.int32)[group_of_row]
         self.classes, self.sizes = by_rarity[rarest][order], sizes[order]
         self.class_sizes = np.bincount(self.classes, self.sizes).astype(np.int64)
-        class_starts = np.cumsum(self.class_sizes) - self.class_sizes
-        self.ahead = np.cumsum(self.sizes) - self.sizes - class_starts[self.classes]
+
+    def _ahead(self, sizes: np.ndarray) -> np.ndarray:
+        """For each group, the sum of the `sizes` of those before it in its class."""
+        totals = np.bincount(self.classes, sizes).astype(np.int32)
+        return (
+            np.cumsum(sizes, dtype=np.int32)
+            - sizes
+            - (np.cumsum(totals, dtype=np.int32) - totals)[self.classes]
+        )
 
     def first(self, quotas: np.ndarray, spare_one: bool) -> np.ndarray:
         """Whole groups from the front of each class, as near its quota as they come."""
-        quota = quotas[self.classes]
         # A group far larger than the quota would wreck the split, so it is passed over.
-        sizes = np.where(self.sizes <= 2 * quota, self.sizes, 0)
-        usable = np.bincount(self.classes, sizes)[self.classes]
+        sizes = np.where(self.sizes <= 2 * quotas[self.classes], self.sizes, 0)
+        usable = np.bincount(self.classes, sizes)
         # Nor may its share be taken from the rest, which could leave training little else.
-        passed_over = usable < self.class_sizes[self.classes]
-        quota = np.where(passed_over, np.minimum(quota, np.ceil(usable / 4)), quota)
-        ahead = np.cumsum(sizes) - sizes
-        ahead -= ahead[np.searchsorted(self.classes, self.classes)]
+        shares = np.where(
+            usable < self.class_sizes, np.minimum(quotas, np.ceil(usable / 4)), quotas
+        )
+        ahead = self._ahead(sizes)
         free = ahead + self.sizes + spare_one <= self.class_sizes[self.classes]
-        chosen = (sizes > 0) & (ahead + sizes / 2 <= quota) & free
+        chosen = (sizes > 0) & (ahead + (sizes + 1) // 2 <= shares[self.classes]) & free
         # A class left with nothing gives its smallest group, if it has another to train on.
-        lacking = free & (quotas[self.classes] > 0) & ~np.isin(self.classes, self.classes[chosen])
+        is_empty = np.bincount(self.classes[chosen], minlength=len(quotas)) == 0
+        lacking = free & (quotas[self.classes] > 0) & is_empty[self.classes]
         candidates = np.flatnonzero(lacking)
         if not len(candidates) and not chosen.any() and len(self.sizes) > 1 and quotas.any():
             candidates = np.flatnonzero(free)
@@ -208,7 +226,7 @@ class _Ranking:
         return self.rows[chosen[self.place_of_row]]
 
     def fold(self, fold: int, num_folds: int) -> np.ndarray:
-        middles = (self.ahead + self.sizes / 2) / self.class_sizes[self.classes]
+        middles = (self._ahead(self.sizes) + self.sizes / 2) / self.class_sizes[self.classes]
         # Each class starts at another fold, so that tiny classes do not pile up in one.
         folds = ((middles * num_folds).astype(np.int64) + self.classes) % num_folds
         return self.rows[folds[self.place_of_row] == fold]

@@ -119,7 +119,7 @@ def encode_labels(
 def class_numbers(labels: Iterable[Any], classes: Sequence[Any]) -> np.ndarray:
     """Each label's place in `classes` as int64, or `UNLABELLED` if it has none."""
     place_of = {name: place for place, name in enumerate(classes)}
-    return np.array([place_of.get(label, UNLABELLED) for label in labels], np.int64)
+    return np.fromiter((place_of.get(label, UNLABELLED) for label in labels), np.int64)
 
 
 def multi_hot(labels: Sequence[Label], classes: Sequence[str]) -> np.ndarray:

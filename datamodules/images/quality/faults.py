@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from datamodules.images.quality.layout import PIXEL_KINDS
+from datamodules.images.quality.layout import BLANK, PIXEL_KINDS
 from datamodules.preparing.report import Action, Described, Report, Scores, kind_title
 from datamodules.preparing.split_data import Splits
 
@@ -41,31 +41,29 @@ def flag_faults(
     Returns:
         For each record, a number that is lowest for the fewest faults, then the most pixels.
     """
-    shapes = records["original_shape"]
-    thresholds, main = dict(thresholds), next(iter(parts.values())).rows.array()
-    scores = _scores(records, main, side, thresholds)
-    for kind in _TRAITS:
-        if kind not in exact:
-            thresholds[kind] = _threshold_for_set(
-                kind, scores[kind][main], thresholds[kind], report
+    main = next(iter(parts.values())).rows.array()
+    measured = _Measured(records, main, side, thresholds["blank"])
+    ranks = -measured.shapes.prod(1, np.int64)
+    for kind in _REASONS:
+        if (threshold := thresholds[kind]) == math.inf:
+            continue
+        if kind in _TRAITS and kind not in exact:
+            threshold = _threshold_for_set(kind, measured.scores(kind, main), threshold, report)
+        for split, part in parts.items():
+            rows = part.rows.array()
+            look_up = partial(measured.scores, kind, rows)
+            report.scores.setdefault(kind, Scores(part.names_of(rows), look_up, threshold))
+            bad = rows[look_up() >= threshold]
+            bad = bad[np.argsort(-measured.scores(kind, bad), kind="stable")]
+            ranks[bad] += 1 << 32
+            # Passing issues.csv as `exclude` must not cost an image its prediction.
+            action: Action = "noted" if split == "predict" else "flagged"
+            reasons, scores = (
+                Described(bad, partial(measured.reason, kind)),
+                measured.scores(kind, bad),
             )
-    counts = np.zeros(len(records), np.int64)
-    for split, part in parts.items():
-        rows = part.rows.array()
-        # Passing issues.csv as `exclude` must not cost an image its prediction.
-        action: Action = "noted" if split == "predict" else "flagged"
-        for kind, values in scores.items():
-            if (threshold := thresholds[kind]) == math.inf:
-                continue
-            own = values[rows]
-            report.scores.setdefault(kind, Scores(part.names_of(rows), own, threshold))
-            bad = rows[own >= threshold]
-            bad = bad[np.argsort(-values[bad], kind="stable")]
-            counts[bad] += 1
-            reasons = Described(bad, partial(_reason, kind, values, shapes))
-            names = part.names_of(bad)
-            report.add(kind, action, split, names, reasons, scores=values[bad], rows=bad)
-    return (counts << 32) - shapes.prod(1, np.int64)
+            report.add(kind, action, split, part.names_of(bad), reasons, scores=scores, rows=bad)
+    return ranks
 
 
 def _threshold_for_set(kind: str, scores: np.ndarray, for_photos: float, report: Report) -> float:
@@ -81,22 +79,30 @@ def _threshold_for_set(kind: str, scores: np.ndarray, for_photos: float, report:
     return threshold
 
 
-def _scores(
-    records: np.ndarray, main: np.ndarray, side: int, thresholds: Mapping[str, float]
-) -> dict[str, np.ndarray]:
-    heights, widths = np.maximum(records["original_shape"], 1).T.astype(np.float64)
-    sides = np.sqrt(heights * widths)
-    # Small is relative: a set of thumbnails is as it should be, and so is a photo among posters.
-    usual = min(np.median(sides[main]) if len(main) else 0, max(side, AMPLE_SIDE))
-    from_pixels = dict(zip(PIXEL_KINDS, records["measures"]["scores"].T.copy(), strict=True))
-    from_pixels["blurry"][from_pixels["blank"] >= thresholds["blank"]] = 0
-    return {
-        "low_resolution": usual / sides,
-        **from_pixels,
-        "odd_aspect_ratio": np.maximum(heights / widths, widths / heights),
-    }
+class _Measured:
+    """Reads scores from the cache's records. `main` are the rows of the main data."""
 
+    def __init__(self, records: np.ndarray, main: np.ndarray, side: int, blank_from: float) -> None:
+        self.shapes, self.from_pixels = records["original_shape"], records["measures"]["scores"]
+        self.blank_from = blank_from
+        # Small is relative: thumbnails among thumbnails are fine, as is a photo among posters.
+        median = np.median(self._sides(main)) if len(main) else 0
+        self.usual_side = min(median, max(side, AMPLE_SIDE))
 
-def _reason(kind: str, scores: np.ndarray, shapes: np.ndarray, row: int) -> str:
-    height, width = shapes[row]
-    return _REASONS[kind].format(score=scores[row], height=height, width=width)
+    def scores(self, kind: str, rows: np.ndarray) -> np.ndarray:
+        if kind == "low_resolution":
+            return self.usual_side / self._sides(rows)
+        if kind == "odd_aspect_ratio":
+            shapes = self.shapes[rows].clip(1)
+            return shapes.max(1) / shapes.min(1)
+        scores = self.from_pixels[rows, PIXEL_KINDS.index(kind)]
+        if kind == "blurry":
+            scores[self.from_pixels[rows, BLANK] >= self.blank_from] = 0
+        return scores
+
+    def reason(self, kind: str, row: int) -> str:
+        (height, width), (score,) = self.shapes[row], self.scores(kind, np.array([row]))
+        return _REASONS[kind].format(score=score, height=height, width=width)
+
+    def _sides(self, rows: np.ndarray) -> np.ndarray:
+        return np.sqrt(self.shapes[rows].clip(1).prod(1, np.float64))

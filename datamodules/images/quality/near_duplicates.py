@@ -33,10 +33,12 @@ class NearDuplicates:
         def build(draft: Draft) -> dict[str, Any]:
             from datamodules.images.quality.search import find_groups
 
-            found = find_groups(records["measures"]["hash"], store.sketches.array, threshold)
+            found = find_groups(
+                records["measures"]["hash"], store.sketches.array, threshold, draft.folder
+            )
             np.save(draft.folder / "groups.npy", found[0])
             np.save(draft.folder / "similarities.npy", found[1])
-            return {"images": len(records), "groups": len(np.unique(found[0]))}
+            return {"images": len(records), "groups": int(np.count_nonzero(np.bincount(found[0])))}
 
         settings, stamp = {"threshold": threshold}, [SEARCH_VERSION, store.entry.key]
         entry = cache.entry("near-duplicates", store.name, settings, stamp, build)
@@ -44,9 +46,9 @@ class NearDuplicates:
 
     def flag(self, parts: Splits, listing: Listing, ranks: np.ndarray, report: Report) -> None:
         """Flags leaks, and in each split every image of a group but its lowest in `ranks`."""
-        sizes = np.bincount(self.groups)
+        has_copies = (np.bincount(self.groups) > 1)[self.groups]
         rows = {split: part.rows.array() for split, part in parts.items() if split != "predict"}
-        rows = {split: own[sizes[self.groups[own]] > 1] for split, own in rows.items()}
+        rows = {split: own[has_copies[own]] for split, own in rows.items()}
         rows = {split: own[np.argsort(ranks[own], kind="stable")] for split, own in rows.items()}
         for place, (split, own) in enumerate(rows.items()):
             later = np.concatenate([own[:0], *list(rows.values())[place + 1 :]])

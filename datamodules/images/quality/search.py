@@ -6,7 +6,10 @@ however many are alike. A second search finds mirrored and quarter-turned copies
 all hashes by one rule, which makes those of such copies alike.
 """
 
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy import int32, uint64
@@ -25,10 +28,11 @@ SORTS, WINDOW = 24, 48
 LONGEST_CHAIN = 12
 MOST_PASSES = 12
 _CHUNK = 1 << 14
+_MOST_BYTES_IN_MEMORY = 1 << 22
 
 
 def find_groups(
-    hashes: np.ndarray, sketches: np.ndarray, threshold: float
+    hashes: np.ndarray, sketches: np.ndarray, threshold: float, folder: Path | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's group, as the number of one of its images, and its similarity to a copy.
 
@@ -36,17 +40,18 @@ def find_groups(
         hashes: int8 (images, HASH_BYTES). An image with only zeros stays alone.
         sketches: uint8 (images, SKETCH_BYTES).
         threshold: Copies are at least this similar.
+        folder: Where a large search keeps its tables, in place of memory.
     """
-    hashes = np.array(hashes)  # Contiguous and writeable, so that the kernels compile only once.
-    leaders, sizes = np.arange(len(hashes)), np.ones(len(hashes), np.int64)
+    # Contiguous and writeable, so that the kernels compile only once.
+    hashes = _table(hashes.shape, np.int8, hashes, folder)
+    leaders, sizes = np.arange(len(hashes), dtype=int32), np.ones(len(hashes), int32)
     similarities = np.zeros(len(hashes), np.float32)
     rows = np.flatnonzero(hashes.any(1)).astype(int32)
     for _ in range(MOST_PASSES):
         most_misses, joins = 100_000 + len(rows) // 2, 0
         for propose, turned in ((likely_pairs, False), (likely_turned_pairs, True)):
-            pairs = rows[propose(hashes[rows])]
             joins += _join(
-                pairs,
+                propose(hashes, rows, folder),
                 turned,
                 hashes,
                 sketches,
@@ -63,41 +68,64 @@ def find_groups(
     return leaders, similarities
 
 
-def likely_pairs(hashes: np.ndarray) -> np.ndarray:
-    """Each hash with its nearest few, as rows of two positions. The nearest pairs come first."""
-    count = len(hashes)
-    nearest = np.full((count, NEIGHBOURS), -1, int32)
-    products = np.full((count, NEIGHBOURS), LEAST_PRODUCT, int32)
-    if count <= MOST_COMPARED_IN_FULL:
-        _scan(hashes, np.arange(count), count, nearest, products)
+def likely_pairs(hashes: np.ndarray, rows: np.ndarray, folder: Path | None = None) -> np.ndarray:
+    """Each of `rows` with its nearest few among them. The nearest pairs come first."""
+    nearest, products = _no_neighbours(len(hashes), LEAST_PRODUCT, folder)
+    if len(rows) <= MOST_COMPARED_IN_FULL:
+        _scan_in_chunks(hashes, rows, len(rows), nearest, products)
     else:
         rng = np.random.default_rng(0)
         for _ in range(SORTS):
-            order = _random_order(hashes, rng)
-            _scan(hashes.take(order, 0), order, WINDOW, nearest, products)
+            order = _random_order(hashes, rows, rng)
+            _scan_in_chunks(hashes, order, WINDOW, nearest, products)
     return _best_first(nearest, products)
 
 
-def likely_turned_pairs(hashes: np.ndarray) -> np.ndarray:
+def likely_turned_pairs(
+    hashes: np.ndarray, rows: np.ndarray, folder: Path | None = None
+) -> np.ndarray:
     """As `likely_pairs`, but with no regard to how each image is mirrored or turned."""
-    count = len(hashes)
-    if count < 2:
+    if len(rows) < 2:
         return np.empty((0, 2), int32)
-    nearest = np.full((count, NEIGHBOURS), -1, int32)
-    products = np.full((count, NEIGHBOURS), LEAST_TURNED_PRODUCT, int32)
-    window = max(WINDOW, LEAST_TURNED_COMPARISONS // count)
+    nearest, products = _no_neighbours(len(hashes), LEAST_TURNED_PRODUCT, folder)
+    turned = _table(hashes.shape, np.int8, 0, folder)
+    window = max(WINDOW, LEAST_TURNED_COMPARISONS // len(rows))
     rng = np.random.default_rng(0)
     for _ in range(TURNED_SORTS):  # Each has its own rule, since edited copies may fall apart.
         direction = rng.standard_normal(HASH_BYTES, np.float32)
-        turned = np.concatenate([symmetry.turned_alike(own, direction) for own in _chunks(hashes)])
-        order = _random_order(turned, rng) if count > window else np.arange(count)
-        _scan(turned.take(order, 0), order, window, nearest, products)
+        for chunk in _chunks(rows):
+            turned[chunk] = symmetry.turned_alike(hashes.take(chunk, 0), direction)
+        order = _random_order(turned, rows, rng) if len(rows) > window else rows
+        _scan_in_chunks(turned, order, window, nearest, products)
     nearest[:, TURNED_NEIGHBOURS:] = -1
     return _best_first(nearest, products)
 
 
-def _chunks(hashes: np.ndarray) -> Iterator[np.ndarray]:
-    return (hashes[at : at + _CHUNK] for at in range(0, len(hashes), _CHUNK))
+def _table(shape: tuple[int, ...], dtype: type, content: Any, folder: Path | None) -> np.ndarray:
+    """A working array. A large one lies in a file without a name, so the kernel can page it out."""
+    table: np.ndarray = np.zeros(shape, dtype)
+    if folder is not None and table.nbytes > _MOST_BYTES_IN_MEMORY:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            table.tofile(file)  # A full disk is then an error, and not a crash in a kernel.
+            table = np.asarray(np.memmap(file, dtype, "r+", shape=shape))
+    table[:] = content
+    return table
+
+
+def _no_neighbours(count: int, product: int, folder: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    shape = count, NEIGHBOURS
+    return _table(shape, int32, -1, folder), _table(shape, int32, product, folder)
+
+
+def _chunks(rows: np.ndarray, overlap: int = 0) -> Iterator[np.ndarray]:
+    return (rows[at : at + _CHUNK + overlap] for at in range(0, len(rows), _CHUNK))
+
+
+def _scan_in_chunks(
+    hashes: np.ndarray, order: np.ndarray, window: int, nearest: np.ndarray, products: np.ndarray
+) -> None:
+    for rows in _chunks(order, overlap=window):
+        _scan(hashes.take(rows, 0), rows, window, nearest, products)
 
 
 @kernel
@@ -132,14 +160,16 @@ def _holds(rows: np.ndarray, row: int) -> bool:
     return found
 
 
-def _random_order(hashes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _random_order(hashes: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     directions = rng.standard_normal((HASH_BYTES, 32), np.float32)
     # Splitting at the median keeps the halves even when all images have much in common.
-    middles = np.median(hashes[rng.integers(len(hashes), size=1000)] @ directions, 0)
-    chunks = (chunk.astype(np.float32) for chunk in _chunks(hashes))
-    signs = np.concatenate([np.packbits(chunk @ directions > middles) for chunk in chunks])
-    keys = signs.view(">u4").astype(uint64) << uint64(32) | np.arange(len(hashes), dtype=uint64)
-    return (np.sort(keys) & uint64(0xFFFF_FFFF)).astype(np.int64)
+    middles = np.median(hashes[rows[rng.integers(len(rows), size=1000)]] @ directions, 0)
+    keys = rows.astype(uint64)
+    for chunk, own_keys in zip(_chunks(rows), _chunks(keys), strict=True):
+        signs = np.packbits(hashes.take(chunk, 0).astype(np.float32) @ directions > middles)
+        own_keys |= signs.view(">u4").astype(uint64) << uint64(32)
+    keys.sort()
+    return keys.astype(int32)  # The lower half of a key is its row.
 
 
 @kernel

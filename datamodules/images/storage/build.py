@@ -146,12 +146,13 @@ def _build(
             share=not to_retry.any(),  # It may be the other machines that cannot read them.
         )
 
-    records = np.array(draft.mapped(_UNIT_RECORDS).array)
+    np.save(draft.folder / INDEX, draft.mapped(_UNIT_RECORDS).array)
+    records = np.load(draft.folder / INDEX, mmap_mode="r+")
     if previous:
         kept = previous_rows >= 0
         records["exact_hash"][kept] = previous.records["exact_hash"][previous_rows[kept]]
     copies.settle_exact_hashes(records, originals)
-    np.save(draft.folder / INDEX, records)
+    records.flush()
     is_all_own = previous is None or previous.entry.details["read_by"] == _user()
     return {
         "images": len(records),

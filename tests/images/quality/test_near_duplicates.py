@@ -84,7 +84,10 @@ def test_turned_hashes_are_proposed_in_a_set_of_any_size(count):
     others = np.random.default_rng(0).normal(0, 22, (count - 2, HASH_BYTES)).astype(np.int8)
     for turn in (Image.Transpose.ROTATE_90, Image.Transpose.FLIP_LEFT_RIGHT):
         measure_quality(np.asarray(scene(0).transpose(turn)), measures[1])
-        assert [0, 1] in search.likely_turned_pairs(np.vstack((measures["hash"], others))).tolist()
+        hashes = np.vstack((measures["hash"], others))
+        assert [0, 1] in search.likely_turned_pairs(
+            hashes, np.arange(len(hashes), dtype=np.int32)
+        ).tolist()
 
 
 def test_none_turns_the_search_off(edited):
@@ -192,13 +195,19 @@ def test_a_set_that_is_all_one_picture_is_still_split_with_a_note(tmp_path):
 
 
 @pytest.mark.parametrize("count", [0, 1, 400, search.MOST_COMPARED_IN_FULL + 3000])
-def test_close_hashes_are_proposed_and_a_crowd_adds_only_a_few_pairs_each(count):
+def test_close_hashes_are_proposed_and_a_crowd_adds_only_a_few_pairs_each(
+    count, monkeypatch, tmp_path
+):
     rng = np.random.default_rng(count)
     vectors, quarter = rng.normal(size=(count, HASH_BYTES)), count // 4
     vectors[quarter : 2 * quarter] = vectors[:quarter] + rng.normal(0, 0.25, (quarter, HASH_BYTES))
     vectors[3 * quarter :] = 1
     hashes = HASH_NORM * vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
-    listed = search.likely_pairs(hashes := hashes.astype(np.int8))
+    hashes, rows = hashes.astype(np.int8), np.arange(len(hashes), dtype=np.int32)
+    monkeypatch.setattr(search, "_CHUNK", 1000)
+    listed = search.likely_pairs(hashes, rows)
+    monkeypatch.setattr(search, "_MOST_BYTES_IN_MEMORY", 0)
+    assert np.array_equal(search.likely_pairs(hashes, rows, tmp_path), listed)
     pairs = set(map(tuple, listed.tolist()))
     products = hashes[listed].astype(int).prod(1).sum(1)
     assert len(pairs) == len(listed) and (np.diff(products) <= 0).all()
