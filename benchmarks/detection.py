@@ -1,6 +1,6 @@
 """Batches with boxes beside ultralytics, and opening COCO-sized annotations beside pycocotools.
 
-    python -m benchmarks.detection PHOTOS [--images 120000]
+    python -m benchmarks.detection PHOTOS [--images 120000] [--only batches|opening|memory]
 
 PHOTOS is any folder with a few hundred photos. Their boxes are made up.
 """
@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 import augment
@@ -28,7 +29,7 @@ from datamodules.images.listing.options import LabelOptions
 from datamodules.loading.machine import usable_cores
 from datamodules.preparing.report import Report
 
-SIZE, BATCH_SIZE, BOXES_AN_IMAGE = 640, 16, 860 / 120
+SIZE, BATCH_SIZE = 640, 16
 
 
 def write_yolo(photos, root, count):
@@ -67,15 +68,15 @@ def ultralytics(root, workers):
     return lambda: sum(len(batch["img"]) for batch in loader)
 
 
-def write_coco(root, count):
-    """The images are empty files, since they are listed but never decoded."""
+def write_coco(root, count, objects, photo=b""):
+    """Every image is `photo`, which may be empty if they are listed but never decoded."""
     rng = np.random.default_rng(0)
     (root / "images").mkdir(parents=True)
     images = [
         {"id": n, "file_name": f"{n:012}.jpg", "height": 480, "width": 640} for n in range(count)
     ]
     for image in images:
-        (root / "images" / image["file_name"]).touch()
+        (root / "images" / image["file_name"]).write_bytes(photo)
     bodies = []
     for number in range(1000):
         box, polygon = (rng.uniform(1, 240, size).round(2).tolist() for size in (4, 56))
@@ -84,7 +85,7 @@ def write_coco(root, count):
     categories = [{"id": n, "name": f"class {n}"} for n in range(80)]
     with (root / "instances.json").open("w") as file:
         file.write(f'{{"images": {json.dumps(images)}, "annotations": [')
-        for n, image in enumerate(rng.integers(count, size=round(count * BOXES_AN_IMAGE))):
+        for n, image in enumerate(rng.integers(count, size=objects)):
             file.write(f'{"," if n else ""}{bodies[n % 1000]}, "image_id": {image}, "id": {n}}}')
         file.write(f'], "categories": {json.dumps(categories)}}}')
 
@@ -97,11 +98,11 @@ def timed(work):
     return f"{time.perf_counter() - wall:.2f}", f"{time.process_time() - cpu:.2f}"
 
 
-def compare_opening(folder, count):
+def compare_opening(folder, count, objects):
     from pycocotools.coco import COCO
 
     root, cache, options = folder / "coco", Cache(folder / "cache"), AnnotationOptions()
-    write_coco(root, count)
+    write_coco(root, count, objects)
     listings = []
 
     def list_images():
@@ -124,15 +125,40 @@ def compare_opening(folder, count):
     print_table([f"Annotations of {count:,} images", "Seconds", "CPU seconds"], rows)
 
 
+def unchanged(image, target):
+    return image, target
+
+
+def measure_memory(folder, count, objects):
+    """A transform makes the workers processes, in which copies of the annotations would show."""
+    root, photo = folder / "small", io.BytesIO()
+    Image.new("RGB", (32, 24)).save(photo, "JPEG")
+    write_coco(root, count, objects, photo.getvalue())
+    options = {"transform": unchanged, "num_workers": 2, "batch_size": 64, "normalize": "raw"}
+    options |= {"val_split": 0, "cache_dir": folder / "cache", "clean": False}
+    loader = DetectionDataModule(root, image_size=(24, 32), **options).train_dataloader()
+    rows = []
+    for step, _ in enumerate(loader):
+        if step % (len(loader) // 5) == 8:
+            workers = psutil.Process().children(recursive=True)
+            sizes = [f"{worker.memory_full_info().uss / 2**20:.0f}" for worker in workers]
+            rows.append((f"{step / len(loader):.0%}", ", ".join(sizes)))
+    print_table([f"Epoch of {objects:,} objects", "Each worker's own MiB"], rows)
+
+
 def compare_batches(folder, photos, count):
     root, cores = folder / "yolo", usable_cores()
     write_yolo(photos, root, count)
     contenders = {"datamodules": ours(root, folder / "cache", cores)}
-    for workers in (cores, 0):
-        contenders[f'ultralytics, cache="ram", {workers} workers'] = ultralytics(root, workers)
-    rates = median_rates(contenders, rounds=3)
-    rows = [(name, f"{rate:,.0f}") for name, rate in rates.items()]
-    print_table(["Mosaic, scale, colour and flip with boxes, 640 px", "Images a second"], rows)
+    peers = {
+        f'ultralytics, cache="ram", {workers} workers': ultralytics(root, workers)
+        for workers in (cores, 0)
+    }
+    rates = median_rates(contenders | peers)
+    best = max(rates[name] for name in peers)
+    rows = [(name, f"{rate:,.0f}", f"{rate / best:.1f}x") for name, rate in rates.items()]
+    title = "Mosaic, scale, colour and flip with boxes, 640 px"
+    print_table([title, "Images a second", "Against ultralytics' best"], rows)
 
 
 if __name__ == "__main__":
@@ -140,8 +166,15 @@ if __name__ == "__main__":
     parser.add_argument("photos", type=Path)
     parser.add_argument("--count", type=int, default=480, help="The photos to use.")
     parser.add_argument("--images", type=int, default=120_000, help="The annotated images.")
+    parser.add_argument("--objects", type=int, default=860_000, help="The objects in them.")
+    parser.add_argument("--only", choices=["batches", "opening", "memory"])
     arguments = parser.parse_args()
     print_setting("torch", "ultralytics", "pycocotools")
     with tempfile.TemporaryDirectory() as temporary:
-        compare_opening(Path(temporary), arguments.images)
-        compare_batches(Path(temporary), arguments.photos, arguments.count)
+        folder = Path(temporary)
+        if arguments.only in (None, "opening"):
+            compare_opening(folder, arguments.images, arguments.objects)
+        if arguments.only in (None, "memory"):
+            measure_memory(folder, arguments.images, arguments.objects)
+        if arguments.only in (None, "batches"):
+            compare_batches(folder, arguments.photos, arguments.count)
