@@ -1,6 +1,5 @@
 """Tells what the four numbers of a box mean, where the file does not say."""
 
-import io
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -8,12 +7,14 @@ import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.images.annotations.options import BoxFormat
+from datamodules.images.formats import Unreadable
 from datamodules.images.listing.listing import Originals
-from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_in, swaps_sides
+from datamodules.images.storage.header import read_header
 from datamodules.sources.ledger import Ledger
 
 _IMAGES_TO_MEASURE = 300
 _MOST_MISFITS = 0.02
+_MANY_MISFITS = 0.1
 _SLACK = 0.02  # Of the image's side.
 
 
@@ -24,18 +25,6 @@ def to_corners(boxes: np.ndarray, box_format: BoxFormat) -> np.ndarray:
     if box_format == "cxcywh":
         return np.hstack([first - second / 2, first + second / 2])
     return boxes
-
-
-def stored_shape(originals: Originals, row: int) -> tuple[tuple[int, int], int]:
-    """An image's height and width before it is turned upright, and its EXIF orientation."""
-    from PIL import Image
-
-    formats = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
-    # A damaged file can raise nearly anything. It is reported when the images are decoded.
-    with suppress(Exception), Image.open(io.BytesIO(originals.read(row)), formats=formats) as image:
-        orientation = orientation_in(image.info.get("exif"), image.info.get("xmp"))
-        return (image.height, image.width), orientation
-    return (0, 0), UPRIGHT
 
 
 def choose_format(
@@ -58,21 +47,7 @@ def choose_format(
     """
     if len(candidates) == 1 or not len(boxes):
         return candidates[0]
-    sides = np.ones((len(boxes), 2))
-    if originals is not None:
-        sides[:] = np.nan
-        distinct = np.unique(rows)
-        for row in distinct[:: len(distinct) // _IMAGES_TO_MEASURE + 1].tolist():
-            (height, width), orientation = stored_shape(originals, row)
-            if height:
-                sides[rows == row] = (
-                    (height, width) if swaps_sides(orientation) else (width, height)
-                )
-    is_measured = ~np.isnan(sides[:, 0])
-    misfits = {
-        name: _misfits(to_corners(boxes[is_measured], name), sides[is_measured])
-        for name in candidates
-    }
+    misfits = _misfits_by_format(candidates, boxes, rows, originals)
     fitting = [name for name in candidates if misfits[name] <= _MOST_MISFITS]
     if len(fitting) != 1:
         raise DataError(
@@ -83,6 +58,35 @@ def choose_format(
         )
     ledger.guess("the format of the boxes", repr(fitting[0]), "box_format=")
     return fitting[0]
+
+
+def refuse_corners(
+    boxes: np.ndarray, rows: np.ndarray, originals: Originals | None, where: str
+) -> None:
+    """Scripts often write two corners where the format asks for a corner and the size."""
+    if not len(boxes) or (boxes[:, 2:] < boxes[:, :2]).any(1).mean() > _MOST_MISFITS:
+        return
+    misfits = _misfits_by_format(("xywh", "xyxy"), boxes, rows, originals)
+    if misfits["xyxy"] <= _MOST_MISFITS and misfits["xywh"] > _MANY_MISFITS:
+        raise DataError(
+            f"The boxes in {where}, such as {boxes[0].tolist()}, should be a corner and the size, "
+            f"but then {misfits['xywh']:.0%} of them reach outside their images. As two corners "
+            "they fit. Pass box_format='xyxy' for that, or box_format='xywh' to have them clipped."
+        )
+
+
+def _misfits_by_format(
+    formats: Sequence[BoxFormat], boxes: np.ndarray, rows: np.ndarray, originals: Originals | None
+) -> dict[BoxFormat, float]:
+    sides = np.ones((len(boxes), 2))
+    if originals is not None:
+        sides[:] = np.nan
+        distinct = np.unique(rows)
+        for row in distinct[:: len(distinct) // _IMAGES_TO_MEASURE + 1].tolist():
+            with suppress(Unreadable):  # It is reported when the images are decoded.
+                sides[rows == row] = read_header(originals.read(row)).shape[::-1]
+    known = ~np.isnan(sides[:, 0])
+    return {name: _misfits(to_corners(boxes[known], name), sides[known]) for name in formats}
 
 
 def _misfits(corners: np.ndarray, sides: np.ndarray) -> float:

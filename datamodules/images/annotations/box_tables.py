@@ -29,7 +29,17 @@ CLASS_NAMES = (
     *("category", "categories", "name", "classid", "labelid", "categoryid", "target"),
 )
 CROWD_NAMES = ("iscrowd", "isgroupof")
-_FILE_NAMES = ("filename", "imagepath", "filepath", "imagename", "image", "path", "file", "img")
+_FILE_NAMES = (
+    "filename",
+    "imagepath",
+    "filepath",
+    "imagename",
+    "imagefilename",
+    "image",
+    "path",
+    "file",
+    "img",
+)
 IMAGE_NAMES = (*_FILE_NAMES, "imageid", "imgname", "frame", "patientid", "id")
 _BOX_COLUMNS: dict[str, tuple[BoxFormat, ...]] = {
     "xmin ymin xmax ymax": ("xyxy",),

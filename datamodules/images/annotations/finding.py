@@ -17,11 +17,13 @@ from datamodules.sources.folders import list_folder
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import split_mentioned, split_named
 
-FORMATS = ("coco", "voc", "yolo", "csv", "jsonl")
+FORMATS = ("coco", "voc", "yolo", "csv", "jsonl", "createml", "keras", "labelme")
+READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, a CSV file of boxes"
 
 _BYTES_TO_READ = 1 << 16
 _FILES_TO_OPEN = 20
-_CLASS_LISTS = re.compile(r"classes\.txt|labels\.txt|.*\.names|_darknet\.labels")
+_CLASS_LISTS = re.compile(r"_?classes\.txt|labels\.txt|.*\.names|_darknet\.labels")
+_KERAS_LINE = re.compile(rb"\.\w{3,4} (?:[-.\d]+,){4}\d+\s*?(?: |$)", re.MULTILINE)
 _YOLO_LINE = re.compile(rb"^\W*\d+(?:\.0*)?(?:[ \t]+[-+.\deE]+){4,}\s*$", re.MULTILINE)
 
 
@@ -45,7 +47,7 @@ class Layout:
 
     @property
     def has_file_for_each_image(self) -> bool:
-        return self.format in ("voc", "yolo")
+        return self.format in ("voc", "yolo", "labelme")
 
     @property
     def all_files(self) -> list[str]:
@@ -99,8 +101,8 @@ class LayoutFinder:
     def _required(self, layout: Layout | None, given: object) -> Layout:
         if layout is None:
             raise DataError(
-                f"{self.options.argument}={str(given)!r} leads to no annotations. They can be COCO "
-                "JSON, Pascal VOC XML, YOLO text files or a CSV file of boxes."
+                f"{self.options.argument}={str(given)!r} leads to no annotations. They can be "
+                f"{READABLE}, or a metadata.jsonl."
             )
         return layout
 
@@ -124,7 +126,8 @@ class LayoutFinder:
             layout = self._yolo(self.others, path)
         else:
             formats = {".json": "coco", ".jsonl": "jsonl"}
-            layout = Layout(formats.get(file_format, "csv"), [path])
+            layout = self._createml([path]) or self._keras([path])
+            layout = layout or Layout(formats.get(file_format, "csv"), [path])
         layout = self._required(layout, given)
         if split:
             layout.splits = dict.fromkeys(layout.files, split)
@@ -137,6 +140,9 @@ class LayoutFinder:
             "yolo": self._yolo,
             "csv": self._csv,
             "jsonl": self._jsonl,
+            "createml": self._createml,
+            "keras": self._keras,
+            "labelme": self._labelme,
         }
         found = {name: layout for name in formats if (layout := finders[name](paths))}
         if not found:
@@ -199,9 +205,31 @@ class LayoutFinder:
         return Layout("csv", files) if files else None
 
     def _jsonl(self, paths: Sequence[str]) -> Layout | None:
-        named = [path for path in paths if path.lower().endswith(".jsonl")]
-        files = [path for path in named if re.search(rb'"b?box(?:es)?"', _start_and_end(path))]
+        files = self._holding(paths, ".jsonl", re.compile(rb'"b?box(?:es)?"'))
         return Layout("jsonl", files) if files else None
+
+    def _createml(self, paths: Sequence[str]) -> Layout | None:
+        files = self._holding(paths, ".json", re.compile(rb'"coordinates"\s*:\s*\{'))
+        return Layout("createml", files) if files else None
+
+    def _keras(self, paths: Sequence[str]) -> Layout | None:
+        if not (files := self._holding(paths, ".txt", _KERAS_LINE)):
+            return None
+        return Layout("keras", files, description=self._description(self.others))
+
+    def _holding(self, paths: Sequence[str], suffix: str, mark: re.Pattern[bytes]) -> list[str]:
+        named = self._without_sidecars([path for path in paths if path.lower().endswith(suffix)])
+        return [path for path in named if mark.search(_start_and_end(path))]
+
+    def _labelme(self, paths: Sequence[str]) -> Layout | None:
+        def fits(path: str) -> bool:
+            return b'"shapes"' in _start_and_end(path)
+
+        named = [path for path in paths if path.lower().endswith(".json")]
+        if not any(map(fits, _spread(named))):
+            return None
+        stems = self._image_stems()
+        return Layout("labelme", [path for path in named if _stem(path) in stems or fits(path)])
 
     def _voc(self, paths: Sequence[str]) -> Layout | None:
         files = [path for path in paths if path.lower().endswith(".xml")]
@@ -215,6 +243,9 @@ class LayoutFinder:
                 lists[split_named(_stem(path)) or "trainval"].append(path)
         if whole := lists.pop("trainval", None):
             lists["train"] += whole  # An image that is listed for validation too goes there.
+        if lists:
+            folder = os.path.dirname(next(iter(lists.values()))[0])
+            self.ledger.guess("the split", f"the lists in {self._short(folder)!r}", "val= or test=")
         return Layout("voc", files, split_lists=dict(lists))
 
     def _yolo(self, paths: Sequence[str], description: str | None = None) -> Layout | None:

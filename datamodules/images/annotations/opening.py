@@ -12,7 +12,16 @@ import xxhash
 from datamodules.cache import Cache, Draft, file_stamp
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.annotations import box_tables, coco, records, table, voc, yolo
+from datamodules.images.annotations import (
+    box_lines,
+    box_tables,
+    coco,
+    labelme,
+    records,
+    table,
+    voc,
+    yolo,
+)
 from datamodules.images.annotations.collector import Collector
 from datamodules.images.annotations.finding import Layout, LayoutFinder
 from datamodules.images.annotations.joining import ImageFinder
@@ -24,12 +33,14 @@ from datamodules.images.listing.listing import Listing
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 
-_VERSION = 1
+_VERSION = 2
 _OTHER_FILES = "non-image"
+_WITH_COLUMNS = ("csv", "jsonl", "createml")
 _READERS = {
     "coco": coco.read_coco,
     "csv": box_tables.read_box_table,
     "jsonl": records.read_metadata,
+    "createml": records.read_metadata,
 }
 
 
@@ -94,8 +105,8 @@ def open_columns(
 
 
 def _refuse_needless_options(layout: Layout, options: AnnotationOptions) -> None:
-    needless = ["image_column", "label_column"] if layout.format not in ("csv", "jsonl") else []
-    if layout.has_file_for_each_image:
+    needless = ["image_column", "label_column"] if layout.format not in _WITH_COLUMNS else []
+    if layout.has_file_for_each_image or layout.format == "keras":
         needless.append("box_format")
     for name in needless:
         if getattr(options, name) is not None:
@@ -147,6 +158,10 @@ def _read_files(
         yolo.read_yolo(layout.files, description, found)
     elif layout.format == "voc":
         voc.read_voc(layout.files, found)
+    elif layout.format == "labelme":
+        labelme.read_labelme(layout.files, found)
+    elif layout.format == "keras":
+        box_lines.read_box_lines(layout.files, layout.splits, description.names, found)
     else:
         for number, path in enumerate(layout.files):
             _READERS[layout.format](File(path), number, layout.splits.get(path), found)

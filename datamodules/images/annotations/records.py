@@ -1,4 +1,4 @@
-"""Records that hold all of an image's objects: Hub data sets, and their `metadata.jsonl`."""
+"""Records that hold all of an image's objects: Hub data sets, `metadata.jsonl` and CreateML."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -31,11 +31,14 @@ OBJECTS_NAMES = ("objects", "annotations", "annotation", "instances", "faces")
 
 def read_metadata(file: File, number: int, split: str | None, found: Collector) -> None:
     """Adds a file, which is the `number`th of the annotation files."""
-    for line, record in enumerate(read_json(file), 1):
+    records = read_json(file)
+    if len(records) == 1 and isinstance(records[0], list):
+        records, found.place_word = records[0], "record"
+    for line, record in enumerate(records, 1):
         fields = found.ledger.open(record) if isinstance(record, dict) else {}
         key = given_or_named(fields, found.options.image_column, IMAGE_NAMES, "image_column", file)
         if key is None:
-            found.strays.append((number, f"line {line}: it has no file_name"))
+            found.strays.append((number, f"{found.place_word} {line}: it has no file_name"))
             continue
         image = found.add_image(NamedImage((str(fields.pop(key)),), number, split))
         if column := first_named(fields, OBJECTS_NAMES):
@@ -94,9 +97,14 @@ def add_objects(
 ) -> None:
     """`objects` is a list of dicts, or a dict of lists. `names` are those of class numbers."""
     options = found.options
-    found.box_formats = (options.box_format,) if options.box_format else ANY_FORMAT
     for record in _as_dicts(objects):
         fields = found.ledger.open(record)
+        formats = ANY_FORMAT
+        if isinstance(centred := fields.get("coordinates"), Mapping):  # As CreateML has it.
+            fields["bbox"] = [centred.get(key) for key in ("x", "y", "width", "height")]
+            del fields["coordinates"]
+            formats = ("cxcywh",)
+        found.box_formats = (options.box_format,) if options.box_format else formats
         box_key = first_named(fields, BOX_NAMES)
         if box_key is None:
             raise BrokenAnnotation(f"an object has {some(fields, 8)}, but no bbox")

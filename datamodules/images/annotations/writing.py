@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.images.annotations import table
-from datamodules.images.annotations.box_formats import choose_format, to_corners
+from datamodules.images.annotations.box_formats import choose_format, refuse_corners, to_corners
 from datamodules.images.annotations.collector import Collector, NamedImage
 from datamodules.images.annotations.table import SPLITS
 from datamodules.images.listing.listing import Listing
@@ -129,6 +129,8 @@ class TableWriter:
             is_relative = bool(len(boxes)) and bool(is_small.mean() > 0.9)
         self.images["is_relative"] = is_relative
         originals = None if is_relative else self.listing.originals
+        if found.box_formats == ("xywh",) and found.options.box_format is None:
+            refuse_corners(boxes, rows, originals, self.files[0])
         name = choose_format(found.box_formats, boxes, rows, originals, found.ledger, self.files[0])
         return to_corners(boxes, name)
 

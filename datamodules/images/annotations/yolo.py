@@ -3,9 +3,11 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import yaml
 
 from datamodules.errors import DataError
@@ -20,6 +22,7 @@ from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import split_named
 
 _LARGEST_CLASS_NUMBER = 100_000
+_FILES_TO_SAMPLE = 100
 _LARGEST_COORDINATE = 1.5  # Tools let a box overhang the image a little.
 
 
@@ -93,6 +96,10 @@ def _locate(entry: str, folder: str, base: str) -> str | None:
 def read_yolo(paths: Sequence[str], description: Description, found: Collector) -> None:
     """Adds the label files, which are the first of the annotation files."""
     found.box_formats, found.is_relative, found.omits_empty_images = ("cxcywh",), True, True
+    if description.keypoint_shape is None and (shape := _find_keypoints(paths)):
+        description = replace(description, keypoint_shape=shape)
+        taken = f"{shape[0]} keypoints, and no polygon"
+        found.ledger.guess("the numbers after each box", taken, "a data.yaml with kpt_shape")
     for number, path in enumerate(paths):
         image = found.add_image(NamedImage((os.path.basename(path)[: -len(".txt")],), number))
         lines: list[str] = []
@@ -102,24 +109,59 @@ def read_yolo(paths: Sequence[str], description: Description, found: Collector) 
             if cells := line.split():
                 with found.reading(image, place):
                     _add_object(to_numbers(cells), image, place, description, found)
-    names = description.names
+    declare_classes(description.names, found)
+    if description.keypoint_shape and found.options.keypoints:
+        found.keypoint_names = [str(n) for n in range(description.keypoint_shape[0])]
+        found.flip_order = description.flip_order
+
+
+def declare_classes(names: dict[int, str], found: Collector) -> None:
+    """Without names, every number up to the largest is a class."""
     if not names:
         names = {n: str(n) for n in range(max(map(int, found.labels), default=-1) + 1)}
     for number, name in names.items():
         found.class_ids.setdefault(name, number)
-    if description.keypoint_shape and found.options.keypoints:
-        found.keypoint_names = [str(n) for n in range(description.keypoint_shape[0])]
-        found.flip_order = description.flip_order
+
+
+def class_name(label: float, names: dict[int, str]) -> str:
+    if not (label.is_integer() and 0 <= label <= _LARGEST_CLASS_NUMBER):
+        raise BrokenAnnotation(f"{label:g} is no class number")
+    if names and int(label) not in names:
+        raise BrokenAnnotation(f"class {label:g} is not among the {len(names)} named")
+    return names.get(int(label), str(int(label)))
+
+
+def _find_keypoints(paths: Sequence[str]) -> tuple[int, int] | None:
+    """Rows of one length are poses if their first four numbers make a box around the rest."""
+    rows = []
+    for path in paths[:: len(paths) // _FILES_TO_SAMPLE + 1]:
+        with suppress(BrokenAnnotation):
+            rows += [to_numbers(line.split()[1:]) for line in read_text(path).splitlines()]
+    rows = [row for row in rows if row]
+    if len(set(map(len, rows))) != 1 or len(rows[0]) < 6:
+        return None
+    centres, sizes, rest = np.split(np.array(rows)[:, None], [2, 4], axis=2)
+    if rest.shape[2] % 3 == 0 and np.isin(rest[..., 2::3], (0, 1, 2)).all():
+        return rest.shape[2] // 3, 3
+    for numbers in (2, 3):
+        if rest.shape[2] % numbers == 0:
+            points = rest.reshape(len(rows), -1, numbers)[..., :2]
+            offsets = np.where(points.any(2, keepdims=True), points - centres, 0)
+            are_inside = (np.abs(offsets) <= 0.55 * sizes).all((1, 2))
+            # A small polygon passes that test too, but it lies to one side of its first point.
+            surround = ((offsets.min(1) < 0) & (offsets.max(1) > 0)).any(1)
+            spread = (np.ptp(offsets, axis=1) >= 0.4 * sizes[:, 0]).any(1)
+            is_single = points.shape[1] == 1
+            if are_inside.mean() > 0.8 and (is_single or (surround & spread).mean() > 0.6):
+                return points.shape[1], numbers
+    return None
 
 
 def _add_object(
     numbers: list[float], image: int, place: int, description: Description, found: Collector
 ) -> None:
     label, *values = numbers
-    if not (label.is_integer() and 0 <= label <= _LARGEST_CLASS_NUMBER):
-        raise BrokenAnnotation(f"it starts with {label:g}, which is no class number")
-    if description.names and int(label) not in description.names:
-        raise BrokenAnnotation(f"class {label:g} is not among the {len(description.names)} named")
+    name = class_name(label, description.names)
     shape, keypoints = b"", None
     if description.keypoint_shape:
         values, keypoints = values[:4], _keypoints(values[4:], *description.keypoint_shape)
@@ -135,7 +177,6 @@ def _add_object(
         xs, ys = values[0::2], values[1::2]
         left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
         values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-    name = description.names.get(int(label), str(int(label)))
     found.add_object(image, place, name, values, shape=shape, keypoints=keypoints)
 
 

@@ -1,16 +1,18 @@
 """Checks annotations against their images, and mends or drops what does not fit."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from augment.objects import map_boxes
 from datamodules.images.annotations import shapes, table
-from datamodules.images.annotations.box_formats import stored_shape
 from datamodules.images.annotations.collector import BrokenAnnotation
 from datamodules.images.annotations.table import Annotations
 from datamodules.images.boxes.objects import ImageObjects
+from datamodules.images.formats import Unreadable
 from datamodules.images.splits import ANNOTATED_SPLITS, PhotoSplitter
+from datamodules.images.storage.header import read_header
 from datamodules.loading.hashing import hash_numbers
 from datamodules.targets.classes import class_numbers
 
@@ -126,9 +128,12 @@ class BoxCleaner:
         return frames, matrices
 
     def _exif_turn(self, row: int, frame: np.ndarray) -> list[list[int]] | None:
-        if not _same_aspect(frame[::-1], self.shapes[row]):
-            return None
-        return _TURNS.get(stored_shape(self.splitter.listing.originals, row)[1])
+        if _same_aspect(frame[::-1], self.shapes[row]):
+            with suppress(Unreadable):
+                return _TURNS.get(
+                    read_header(self.splitter.listing.originals.read(row)).orientation
+                )
+        return None
 
     def _drop_broken_shapes(self, frames: np.ndarray) -> None:
         broken: dict[int, str] = {}

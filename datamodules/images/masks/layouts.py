@@ -27,7 +27,7 @@ from datamodules.preparing.report import Report
 from datamodules.sources.files import File
 from datamodules.targets.label_columns import find_column, require_column
 
-_FORMATS_OF_SHAPES = ("coco", "yolo")
+_FORMATS_OF_SHAPES = ("coco", "yolo", "labelme")
 _COCO_SHAPE = re.compile(r'"segmentation"\s*:\s*(?:\{|\[[\s\[]*\d)')
 _FILES_TO_OPEN = 20
 _WHERE = "the data set"

@@ -9,7 +9,8 @@ from datamodules.images.masks import colours
 from datamodules.images.masks.originals import NO_MASK, RawMask
 from datamodules.images.storage.decoders import pillow
 from datamodules.images.storage.decoders.decoded import check_size
-from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_in, upright
+from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
+from datamodules.images.storage.header import orientation_of
 
 _BYTES_TO_CACHE_A_PIXEL = 6
 _LOSSY_FORMATS = ("JPEG", "AVIF", "HEIF")
@@ -50,12 +51,6 @@ def decode_mask(data: bytes) -> RawMask:
     is_lossy = kind in _LOSSY_FORMATS or (kind == "WEBP" and b"VP8L" not in data[:64])
     pixels = upright(mask.pixels, orientation)[..., 0]
     return mask._replace(pixels=pixels, is_lossy=is_lossy, is_upright=orientation != UPRIGHT)
-
-
-def orientation_of(image: Image.Image, kind: str) -> int:
-    if kind in ("TIFF", "HEIF"):  # These are turned as they load.
-        return UPRIGHT
-    return orientation_in(image.info.get("exif"), image.info.get("xmp"))
 
 
 def _values(image: Image.Image) -> RawMask:

@@ -1,20 +1,11 @@
 """Whether a mask was drawn on its image as that is shown, or as it is stored before EXIF."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from datamodules.images.formats import Unreadable, image_format
 from datamodules.images.masks.originals import RawMask
-from datamodules.images.masks.pictures import orientation_of
-from datamodules.images.storage.decode import decode, read_shape
-from datamodules.images.storage.decoders import pillow, png
-from datamodules.images.storage.decoders.orientation import (
-    UPRIGHT,
-    orientation_in,
-    swaps_sides,
-    upright,
-)
+from datamodules.images.storage.decode import decode
+from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
+from datamodules.images.storage.header import Header
 
 # What is known of a mask whose image has an EXIF rotation, and what was done about it.
 FITS, TURNED, PROBABLY_FITS, PROBABLY_TURNED = range(4)
@@ -22,32 +13,6 @@ FITS, TURNED, PROBABLY_FITS, PROBABLY_TURNED = range(4)
 _COMPARED_SIDE = 128
 _CLEARLY_BETTER = 1.25
 LEAST_EXPLAINED_SHARE = 0.02  # Less may be chance.
-
-
-class Header(NamedTuple):
-    """`shape` is the height and width of the upright image."""
-
-    shape: tuple[int, int]
-    orientation: int
-
-
-def read_header(data: bytes) -> Header:
-    kind = image_format(data)
-    try:
-        if kind == "TIFF":
-            return Header(decode(data).size, UPRIGHT)
-        height, width = read_shape(data)[:2]
-        if kind == "PNG":
-            metadata = png.split_metadata(data)[1]
-            orientation = orientation_in(metadata.get("exif"), metadata.get("xmp"))
-        else:
-            with pillow.open_image(data, kind) as image:
-                orientation = orientation_of(image, kind)
-    except ImportError:
-        raise
-    except Exception as error:  # Decoders raise almost any type.
-        raise Unreadable(f"its image is damaged ({error})") from error
-    return Header((width, height) if swaps_sides(orientation) else (height, width), orientation)
 
 
 def turned_like_image(mask: RawMask, header: Header, image: bytes) -> tuple[np.ndarray, int]:

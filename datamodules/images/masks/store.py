@@ -27,6 +27,7 @@ from datamodules.images.masks import colours, rotation, runs
 from datamodules.images.masks.originals import NO_MASK, MaskOriginals
 from datamodules.images.storage.build import MOST_THREADS
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
+from datamodules.images.storage.header import read_header
 
 LAYOUT_VERSION = 1
 _RECORDS, _VALUES = "records.npy", "values.npy"
@@ -151,7 +152,7 @@ def _ingest(
         return b"", np.empty(0, VALUE)
     try:
         image = images.read(row)
-        header = rotation.read_header(image)
+        header = read_header(image)
         mask = masks.read(row, header.shape)
         pixels, record["rotation"] = rotation.turned_like_image(mask, header, image)
         found = runs.encode(pixels)
