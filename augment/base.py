@@ -13,6 +13,7 @@ from torch import Tensor
 from augment.checks import AugmentError
 from augment.fields import VOID, Fields, Sort, as_images, holds_class_indices, with_room_for_void
 from augment.objects import Placement, rearrange, why_not_objects
+from augment.padded import is_padded, pad_like, unpad, why_not_padded
 
 Batch = tuple[Tensor, Tensor | None]
 
@@ -168,7 +169,10 @@ class FieldAugmentation(Augmentation):
         raise NotImplementedError
 
     def change_objects(self, targets: Any, drawn: Any, size: tuple[int, int]) -> Any:
-        return rearrange(targets, self.placements(drawn, size), size)
+        placements = self.placements(drawn, size)
+        if is_padded(targets):
+            return pad_like(targets, rearrange(unpad(targets), placements, size))
+        return rearrange(targets, placements, size)
 
     def change_fields(self, fields: Fields, drawn: Any) -> Fields:
         return self.follow(fields.change("image", self.change_images, drawn), drawn)
@@ -215,7 +219,11 @@ class FieldAugmentation(Augmentation):
             inherited = FieldAugmentation.placements, FieldAugmentation.change_objects
             if (type(self).placements, type(self).change_objects) == inherited:
                 return "it has no way to move boxes"
-            return why_not_objects(fields.values[name], fields.x)
+            targets = fields.values[name]
+            if not is_padded(targets):
+                return why_not_objects(targets, fields.x)
+            problem = why_not_padded(targets, name == fields.target)
+            return problem or why_not_objects(unpad(targets), fields.x)
         if type(self).change_masks is FieldAugmentation.change_masks:
             return "it has no way to change masks"
         masks, x = fields.values[name], fields.x

@@ -6,6 +6,7 @@ import copy
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from augment.base import Augmentation, FieldAugmentation, chosen
@@ -13,6 +14,7 @@ from augment.checks import AugmentError, as_list, checks
 from augment.cutout import draw_boxes
 from augment.fields import Fields
 from augment.kernels.lazy import lazy_kernel
+from augment.kernels.transfer import upload
 from augment.labels import mix_labels, soft_labels
 from augment.objects import Placement, shift
 from augment.patches import Patches, inset, layers
@@ -20,6 +22,8 @@ from augment.pixels.engines import engine
 from augment.pixels.parameters import Blend, Paste
 
 _FAINTEST_VISIBLE_IMAGE = 0.1
+# Steps along the rows and the columns whose sums spread evenly from 0 to 1 in any small region.
+_DITHER_STEPS = (0.5698402910, 0.7548776662)
 _CORNERS = [1, 0, 3, 2]  # Left, top, right and bottom, among the sides of a patch.
 
 
@@ -92,6 +96,19 @@ class MixUp(Mixing):
 
     def change_images(self, x: Tensor, mix: Mix) -> Tensor:
         return engine(x).blend(x, mix.edit)
+
+    def change_masks(self, masks: Tensor, mix: Mix) -> Tensor:
+        """Classes cannot be blended, so each image supplies its share of the pixels of a region.
+
+        A loss that sums over pixels then comes to the weighted sum of the two images' losses.
+        """
+        if masks.is_floating_point():
+            return self.change_images(masks, mix)
+        rows, columns = map(np.multiply, map(np.arange, masks.shape[2:]), _DITHER_STEPS)
+        dither = ((rows[:, None] + columns) % 1).astype(np.float32).clip(0, 0.999999)
+        weights = mix.patches.weights[0].astype(np.float32)
+        dithered, kept, partners = upload(masks.device, dither, weights, mix.patches.sources[1])
+        return torch.where(dithered < kept[:, None, None, None], masks, masks[partners])
 
     def placements(self, mix: Mix, size: tuple[int, int]) -> list[list[Placement]]:
         """A blend has the objects of both images, unless one of them is too faint to see."""

@@ -20,7 +20,7 @@ Objects = dict[str, np.ndarray]  # One image's. Every array has a row for each o
 LEAST_VISIBLE_SHARE = 0.1
 LEAST_CUT_SIDE = 1.0
 COCO_FLIP_ORDER = (0, 2, 1, 4, 3, 6, 5, 8, 7, 10, 9, 12, 11, 14, 13, 16, 15)
-_KEYS_OF_THE_IMAGE = ("image_id", "size", "orig_size", "flip_order")
+KEYS_OF_THE_IMAGE = ("image_id", "size", "orig_size", "flip_order")
 
 
 class Placement(NamedTuple):
@@ -124,7 +124,10 @@ def why_not_objects(targets: Any, x: Tensor) -> str | None:
     """What keeps a field of boxes from being moved, if anything does."""
     is_list = isinstance(targets, list | tuple) and len(targets) == len(x)
     if not is_list or not all(isinstance(own, Mapping) and _has_boxes(own) for own in targets):
-        return "it needs a list with a dict for each image, whose 'boxes' is a tensor of (n, 4)"
+        return (
+            "it needs a list with a dict for each image, whose 'boxes' is a tensor of (n, 4), "
+            "or one dict whose 'boxes' is padded to (batch, n, 4)"
+        )
     for own in targets:
         if getattr(getattr(own["boxes"], "format", None), "name", "XYXY") != "XYXY":
             return "boxes must be left, top, right and bottom"
@@ -136,7 +139,7 @@ def why_not_objects(targets: Any, x: Tensor) -> str | None:
         if "keypoints" in own and own["keypoints"].shape[2:] != (3,):
             return "'keypoints' must hold x, y and visibility"
     boxes = torch.cat([own["boxes"].as_subclass(Tensor) for own in targets])
-    if len(boxes) and ((boxes[:, 2:] < boxes[:, :2]).any() or boxes.max() < 1):
+    if len(boxes) and ((boxes[:, 2:] < boxes[:, :2]).any() or boxes.max() <= 1):
         return "boxes must be left, top, right and bottom, in pixels"
     return None
 
@@ -148,7 +151,7 @@ def _has_boxes(own: Mapping[str, Any]) -> bool:
 def _is_for_each_object(key: str, own: Mapping[str, Any]) -> bool:
     value = own.get(key)
     has_rows = isinstance(value, Tensor) and value.shape[:1] == own["boxes"].shape[:1]
-    return has_rows and key not in _KEYS_OF_THE_IMAGE
+    return has_rows and key not in KEYS_OF_THE_IMAGE
 
 
 def _areas(boxes: np.ndarray) -> np.ndarray:

@@ -29,10 +29,11 @@ class DetectionDataModule(
     """Batches of `(x, targets)`, with a dict of `boxes`, `labels` and `image_id` for each image.
 
     Args:
-        root: A folder of images and their COCO, Pascal VOC, YOLO or CSV annotations, or its
+        root: A folder of images and their annotations, or a file of annotations in it, such as
             `data.yaml`. Or a Hugging Face data set: an object, a name, or parquet files.
         annotations: Where they are, if that is not recognised: a file, a folder, such paths by
-            split, a data set's column, or one of "coco", "voc", "yolo", "csv" and "jsonl".
+            split, a data set's column, or a format: "coco", "voc", "yolo", "csv", "jsonl",
+            "createml", "keras" or "labelme".
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 640.
         target_format: "xyxy" gives corners in the pixels of `x`, and places in `classes`.

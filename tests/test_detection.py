@@ -56,7 +56,34 @@ def write(folder, layout):
         (folder / "boxes.json").write_text(json.dumps(content))
     if layout == "csv":
         (folder / "boxes.csv").write_text("\n".join(lines))
+    write_other(folder, layout)
     return folder
+
+
+def write_other(folder, layout):
+    texts = {}
+    for n in range(COUNT):
+        left, top, right, bottom = box = box_of(n)
+        file, name, corners = f"{n}.png", NAMES[n % 2], ",".join(map(str, box))
+        centred = {"x": (left + right) / 2, "y": (top + bottom) / 2}
+        centred |= {"width": right - left, "height": bottom - top}
+        shape = {"label": name, "points": [box[2:], box[:2]], "shape_type": "rectangle"}
+        texts[n] = {
+            "headerless": f"{file},{corners},{name}",
+            "keras": f"{file} {corners},{n % 2}",
+            "jsonl": {"file_name": file, "objects": {"bbox": [box], "category": [name]}},
+            "createml": {"image": file, "annotations": [{"label": name, "coordinates": centred}]},
+            "labelme": {"shapes": [shape], "imageHeight": HEIGHT, "imageWidth": WIDTH},
+        }.get(layout)
+    files = {
+        "headerless": lambda: {"boxes.csv": "\n".join(texts.values())},
+        "keras": lambda: {"all.txt": "\n".join(texts.values()), "_classes.txt": "red\ngreen"},
+        "jsonl": lambda: {"metadata.jsonl": "\n".join(map(json.dumps, texts.values()))},
+        "createml": lambda: {"boxes.json": json.dumps(list(texts.values()))},
+        "labelme": lambda: {f"{n}.json": json.dumps(text) for n, text in texts.items()},
+    }.get(layout, dict)()
+    for name, text in files.items():
+        (folder / "images" / name).write_text(text)
 
 
 def make(root, **options):
@@ -95,7 +122,9 @@ def coco(tmp_path):
     return write(tmp_path / "set", "coco")
 
 
-@pytest.mark.parametrize("layout", ["coco", "yolo", "voc", "csv"])
+@pytest.mark.parametrize(
+    "layout", ["coco", "yolo", "voc", "csv", "headerless", "keras", "jsonl", "createml", "labelme"]
+)
 def test_each_layout_gives_the_boxes_that_were_drawn(tmp_path, layout):
     dm = make(write(tmp_path / "set", layout))
     assert_on_shapes(dm, dm.train_dataloader())
@@ -106,6 +135,56 @@ def test_each_layout_gives_the_boxes_that_were_drawn(tmp_path, layout):
             original = dm.to_original(own["boxes"], own["image_id"])[0].tolist()
             assert original == pytest.approx(box_of(int(results[-1]["file_name"][7:-4])), abs=0.01)
     assert dm.mean_average_precision(results)["map"] == pytest.approx(1)
+
+
+def write_poses(folder, numbers_after):
+    for n in range(COUNT):
+        path = folder / "labels" / f"{n}.txt"
+        path.write_text(" ".join(map(str, [path.read_text().strip(), *numbers_after(*box_of(n))])))
+    return folder
+
+
+@pytest.mark.parametrize("visibility", [[], [2]])
+@pytest.mark.parametrize("is_described", [True, False])
+def test_yolo_poses(tmp_path, visibility, is_described):
+    def points(left, top, right, _):
+        return [
+            v for x in (left + 5, right - 5) for v in (x / WIDTH, (top + 5) / HEIGHT, *visibility)
+        ]
+
+    folder = write_poses(write(tmp_path / "set", "yolo"), points)
+    shape = f"kpt_shape: [2, {2 + len(visibility)}]\nflip_idx: [1, 0]" if is_described else ""
+    (folder / "data.yaml").write_text(f"names: [red, green]\n{shape}")
+    dm = make(folder, keypoints=True, crop=False, image_size=(HEIGHT, WIDTH), flip=is_described)
+    assert_on_shapes(dm, dm.train_dataloader())
+    for own in (own for _, targets in dm.train_dataloader() for own in targets):
+        left, top, right, _ = own["boxes"][0].tolist()
+        expected = [left + 5, top + 5, 2, right - 5, top + 5, 2]
+        assert own["keypoints"].flatten().tolist() == pytest.approx(expected, abs=0.01)
+
+
+def test_yolo_polygons_of_one_length_are_no_poses(tmp_path):
+    folder = write(tmp_path / "set", "yolo")
+    for n in range(COUNT):
+        corners = np.array(box_of(n))[[0, 1, 2, 1, 2, 3, 0, 3]] / ((WIDTH, HEIGHT) * 4)
+        (folder / "labels" / f"{n}.txt").write_text(" ".join(map(str, [n % 2, *corners])))
+    dm = make(folder, instance_masks=True)
+    assert_on_shapes(dm, dm.train_dataloader())
+
+
+def test_two_corners_in_a_coco_file_are_not_taken_for_a_size(coco):
+    edit(coco, lambda c: [own.update(bbox=box_of(own["id"])) for own in c["annotations"]])
+    with pytest.raises(DataError, match="box_format='xyxy'"):
+        make(coco).prepare_data()
+    dm = make(coco / "boxes.json", box_format="xyxy")
+    assert_on_shapes(dm, dm.train_dataloader())
+
+
+def test_the_cause_is_named_if_no_object_can_be_read(tmp_path):
+    folder = write_poses(write(tmp_path / "set", "yolo"), lambda *box: box)
+    (folder / "data.yaml").unlink()
+    with pytest.raises(DataError, match="0.txt, line 1: its coordinates must run from 0 to 1"):
+        make(folder).prepare_data()
 
 
 @pytest.mark.parametrize("nested", [True, False])

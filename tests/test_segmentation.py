@@ -94,9 +94,14 @@ def test_a_users_pipeline_moves_the_masks(root, pipeline):
     )
 
 
+def test_mixup_keeps_masks_as_class_numbers(root):
+    _, unmixed = next(iter(plain(root).train_dataloader()))
+    _, y = next(iter(plain(root, mixup=8.0).train_dataloader()))
+    assert y.dtype == torch.int64 and not torch.equal(y, unmixed)
+    assert (y[:, None] == unmixed).any(1).all()
+
+
 def test_what_would_spoil_the_masks_is_refused(root):
-    with pytest.raises(DataError, match="cutmix"):
-        plain(root, mixup=0.2)
     with pytest.raises(DataError, match="transforms.v2"):
         plain(root, transform=transforms.Compose([transforms.RandomCrop(8)]))
     with pytest.raises(Exception, match="no class"):

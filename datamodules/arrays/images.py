@@ -93,10 +93,14 @@ def refuse_unfit(
 
 
 def _follow(ops: Sequence[Augmentation], labels: Column, images: Column) -> bool:
-    """Whether the labels are masks on the images, which these operations move along."""
-    sizes = (images.row_shape[:2], images.row_shape[-2:])
-    are_masks = len(labels.row_shape) in (2, 3) and labels.row_shape[-2:] in sizes
-    return are_masks and all(op.needs_images for op in _leaves(ops))
+    """Whether the labels are masks or padded boxes, which these operations move along."""
+    shape, sizes = labels.row_shape, [images.row_shape[-2:]]
+    if needs_images(ops):
+        sizes.append(images.row_shape[:2])
+    elif len(images.row_shape) != 3 or images.row_shape[0] > min(images.row_shape[1:]):
+        return False  # Mixup alone gets rows as they are stored, so channels must come first.
+    are_masks = len(shape) in (2, 3) and shape[-2:] in sizes
+    return are_masks or (len(shape) == 2 and shape[1] in (4, 5))
 
 
 def _refuse_other_range(column: Column, op: Augmentation) -> None:

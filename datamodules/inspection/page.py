@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
 from datamodules.inspection.figures import number, shortened
 
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "predict": "prediction"}
@@ -26,6 +27,8 @@ class Page:
 
     def save(self, path: str | os.PathLike, checksum: str = "") -> None:
         """Write one self-contained file. `checksum` is that of the issues.csv beside it."""
+        if str(path).lower().endswith((".png", ".jpg", ".jpeg", ".pdf")):
+            raise DataError(f"This is a web page, so it cannot be {path}. End the name in .html.")
         document = render("document.html", title=self.title, body=self.body, checksum=checksum)
         claim_file("path", path, is_our_page).write_text(document, encoding="utf-8")
 

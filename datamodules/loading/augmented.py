@@ -9,6 +9,7 @@ import torch
 
 from augment import Augmentation, Compose, Normalize
 from augment.fields import Fields, Sort, sort_of
+from augment.padded import columns_of, is_padded
 from datamodules.errors import DataError
 from datamodules.loading.several_views import PendingViews
 from datamodules.loading.source import Source, Step
@@ -49,6 +50,13 @@ class BatchAugmenter:
             parts = {f"batch[{place}]": part for place, part in enumerate(batch)}
             changed = {**parts, **op.on_fields(_fields_of_tuple(parts, op), rng).values}
             return tuple(changed[name] for name in parts)
+        if isinstance(batch, Mapping) and is_padded(batch):
+            objects = {k: v for k, v in columns_of(batch).items() if k not in _INPUT_KEYS}
+            rest = {key: value for key, value in batch.items() if key not in objects}
+            objects |= {key: batch[key] for key in ["flip_order"] if key in batch}
+            changed = self({**rest, "boxes": objects}, step)
+            changed |= changed["boxes"]
+            return {key: changed[key] for key in batch}
         if isinstance(batch, Mapping) and (fields := _fields_of_dict(batch, op)):
             changed = op.on_fields(fields, rng).values
             return {key: changed.get(key, value) for key, value in batch.items()}
@@ -87,7 +95,7 @@ def _fields_of_dict(batch: Mapping[str, Any], op: Augmentation) -> Fields | None
     op.check(batch[x_key])
     sorts = {key: sort_of(str(key), batch[key], batch[x_key]) for key in batch if key != x_key}
     if op.mixes_labels:
-        if y_key is None and "mask" not in sorts.values():
+        if y_key is None and not {"mask", "boxes"} & set(sorts.values()):
             return None
         for key, sort in sorts.items():
             is_number = sort in ("class", "values")

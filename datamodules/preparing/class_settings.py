@@ -119,7 +119,8 @@ class ClassSettings:
         fewest, most = counts[counts > 0].min(), counts.max()
         sizes = f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}"
         unit = "samples" if train.amounts is None else train.amounts.unit
-        sentence = f"{len(classes):,} classes of {sizes} training {unit}"
+        counted = "1 class" if len(classes) == 1 else f"{len(classes):,} classes"
+        sentence = f"{counted} of {sizes} training {unit}"
         if self.balance != "none":
             notes = [f"{sentence}, balance={self.balance}."]
         elif most >= _IMBALANCE_WORTH_A_NOTE * fewest:

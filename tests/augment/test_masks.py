@@ -61,13 +61,22 @@ def test_uint8_masks_become_int64_whichever_operation_is_drawn():
     assert {bool((result == -100).any()) for result in results} == {True, False}
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_mixup_gives_each_mask_the_share_that_its_image_has(dtype):
+    x = torch.eye(4)[:, :, None, None].repeat(1, 1, 48, 64)
+    masks = x if dtype.is_floating_point else x.argmax(1)
+    x, masks = A.MixUp(2.0)(x, masks, rng(0))
+    assert masks.dtype == dtype
+    shares = masks if dtype.is_floating_point else torch.eye(4)[masks].permute(0, 3, 1, 2)
+    assert (torch.nn.functional.avg_pool2d(shares - x, 16).abs() < 0.03).all()
+
+
 BOXES = torch.ones(6, 3, 4)
 
 
 @pytest.mark.parametrize(
     "op, y, named",
     [
-        (A.MixUp(), noise()[:, 0].long(), "MixUp cannot change the mask in 'y'"),
         (A.OneOf([A.Brightness(), A.Flip()]), BOXES, "Flip cannot change the boxes"),
         (A.Crop(), [{"bbox": boxes} for boxes in BOXES], "boxes"),
         (A.CutMix(), list(BOXES), "boxes"),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.data import Dataset
 
 import augment as A
-from datamodules import DatasetDataModule
+from datamodules import DatasetDataModule, MemmapDataModule
 
 TIGHT = [A.Flip(), A.Flip(vertical=True), A.Crop(padding=20), A.Mosaic(), A.Affine(translate=0.2)]
 LOOSE = [A.CutMix(), A.Affine(20, 0.1, 0.3, 10, interpolation="nearest"), A.Rotate(40, "nearest")]
@@ -43,6 +43,73 @@ def test_objects_stay_on_their_shapes(ops, seed):
         for label, points in zip(own["labels"], own["keypoints"], strict=True):
             for column, row, _ in points[points[:, 2] > 0].long().tolist():
                 assert label in image[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2]
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from(TIGHT + LOOSE), min_size=1, max_size=3), st.integers(0, 999))
+def test_instance_masks_overlap_their_objects(ops, seed):
+    x, targets = A.Compose(ops)(*drawn(seed), np.random.default_rng(seed))
+    # A later mix may bring in pieces of an object that were too small to keep.
+    may_lose_pieces = sum(op.mixes_labels for op in ops) > 1
+    for image, own in zip(x[:, 0], targets, strict=True):
+        for label in own["labels"].unique():
+            mask, shape = own["masks"][own["labels"] == label].bool().any(0), image == label
+            union = mask if may_lose_pieces else mask | shape
+            assert (mask & shape).sum() >= 0.97 * union.sum() - 4
+
+
+@pytest.mark.parametrize("policy", [A.RandAugment, A.AutoAugment, A.TrivialAugment])
+def test_objects_follow_a_policy_as_a_mask_does(policy):
+    x, targets = drawn(1, 48)
+    _, masks = policy()(x, (x[:, 0] > 0).long(), np.random.default_rng(0))
+    _, moved = policy()(x, targets, np.random.default_rng(0))
+    assert sum(not torch.equal(mask == 1, x[n, 0] > 0) for n, mask in enumerate(masks)) > 3
+    for mask, own in zip(masks == 1, moved, strict=True):
+        for box, instance in zip(own["boxes"], own["masks"].bool(), strict=True):
+            assert (mask & instance).sum() >= 0.97 * (mask | instance).sum()
+            rows, columns = torch.nonzero(mask).T
+            assert box[0] - 1 <= columns.min() and columns.max() <= box[2]
+            assert box[1] - 1 <= rows.min() and rows.max() <= box[3]
+
+
+def padded_rows(targets, filler=0):
+    rows = torch.full((len(targets), 2, 5), float(filler))
+    for row, own in zip(rows, targets, strict=True):
+        row[0] = torch.cat([own["boxes"][0], own["labels"]])
+    return rows
+
+
+@pytest.mark.parametrize("filler", [0, -1])
+def test_padded_boxes_move_as_lists_do(filler):
+    (x, targets), op = drawn(3), A.Compose([A.Flip(), A.Mosaic(), A.Crop(padding=30), A.MixUp(9)])
+    rows = padded_rows(targets, filler)
+    named = {"boxes": rows[..., :4], "labels": rows[..., 4].long()}
+    lists, rows, named = (op(x, y, np.random.default_rng(0))[1] for y in (targets, rows, named))
+    assert torch.equal(rows, torch.cat([named["boxes"], named["labels"][..., None]], 2))
+    assert rows.shape[1] > 2
+    for row, own in zip(rows, lists, strict=True):
+        count = len(own["boxes"])
+        assert torch.equal(row[:count], torch.cat([own["boxes"], own["labels"][:, None]], 1))
+        assert (row[count:] == filler).all()
+
+
+@pytest.mark.parametrize("source", ["arrays", "dicts"])
+def test_padded_boxes_follow_in_datamodules(source):
+    x, targets = drawn(5, 12)
+    rows = padded_rows(targets)
+    options = {"batch_size": 4, "augment": [A.Flip(), A.Mosaic()], "num_workers": 0}
+    if source == "arrays":
+        dm = MemmapDataModule(x[:, 0].numpy(), rows.numpy(), **options)
+        x, rows = next(iter(dm.train_dataloader()))
+    else:
+        samples = zip(x, rows[..., :4], rows[..., 4].long(), strict=True)
+        dicts = [dict(zip(("image", "boxes", "labels"), own, strict=True)) for own in samples]
+        batch = next(iter(DatasetDataModule(dicts, **options).train_dataloader()))
+        x, rows = batch["image"][:, 0], torch.cat([batch["boxes"], batch["labels"][..., None]], 2)
+    assert rows[:, 1].any()
+    for image, own in zip(x, rows.long(), strict=True):
+        for left, top, right, bottom, label in own.tolist():
+            assert (image[top:bottom, left:right] == label).all()
 
 
 def test_a_flip_swaps_left_and_right_keypoints():

@@ -52,7 +52,6 @@ def test_a_triple_has_its_mask_and_its_label_in_either_order():
         ({"image": X, "keypoints": torch.ones(6, 17, 3)}, Flip(), "'keypoints'"),
         ({"pixel_values": X, "labels": MASKS[:, ::2, ::2]}, Flip(), "does not fit"),
         ({"image": X, "masks": list(MASKS)}, Flip(), "not a list"),
-        ({"image": X, "mask": MASKS}, MixUp(), "mask in 'mask'"),
         ({"image": X, "label": Y, "coarse_label": Y}, MixUp(), "'coarse_label' unmixed"),
         ((X, Y, Y), MixUp(), r"batch\[1\] and batch\[2\]"),
         ((X, torch.ones(6, 5, 4), Y), Flip(), r"boxes in 'batch\[1\]'"),

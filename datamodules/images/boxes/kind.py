@@ -12,8 +12,9 @@ from datamodules.common import checks
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations import opening
+from datamodules.images.annotations.finding import READABLE
 from datamodules.images.annotations.options import AnnotationOptions, BoxFormat
-from datamodules.images.annotations.table import Annotations
+from datamodules.images.annotations.table import BROKEN, Annotations
 from datamodules.images.boxes.cleaning import BoxCleaner, object_hashes
 from datamodules.images.boxes.formats import ARRANGERS, TargetFormat
 from datamodules.images.boxes.source import BoxedImages, Framing
@@ -37,6 +38,8 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.targets.classes import check_class_names
+
+_ANNOTATION_FILES = (".yaml", ".yml", ".json", ".jsonl", ".csv")
 
 
 class Detection(Kind):
@@ -69,7 +72,7 @@ class Detection(Kind):
             self.pipeline.normalize = "unit"  # Its models normalise images themselves.
         review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
         self.photos = Photos(photos, self.pipeline, review, image_size, default_size=640)
-        is_description = isinstance(root, str | Path) and Path(root).suffix in (".yaml", ".yml")
+        is_description = isinstance(root, str | Path) and Path(root).suffix in _ANNOTATION_FILES
         if is_description and annotations is None:
             annotations = Path(str(root)).expanduser().absolute()
             root = annotations.parent
@@ -210,10 +213,13 @@ class Detection(Kind):
     def _required(self, listing: Listing, table: Annotations | None) -> Annotations:
         if table is None:
             raise DataError(
-                f"No annotations were found in {listing.source}. They can be COCO JSON, Pascal VOC "
-                "XML, YOLO text files, a CSV file of boxes, or a column of a data set. Say where "
-                "they are with annotations=."
+                f"No annotations were found in {listing.source}. They can be {READABLE}, or a "
+                "column of a data set. Pass the folder that holds both images and annotations, or "
+                "say where the annotations are with annotations=."
             )
+        broken = np.flatnonzero(table.images["state"] == BROKEN)
+        if len(broken) and not len(table.objects):
+            raise DataError(f"No object could be read: {table.problem(broken[0])}. Mend that.")
         if self.options.shapes and not table.objects["shape_size"].any():
             raise DataError(f"{table.files[0]} has no polygons or run lengths for instance_masks.")
         return table

@@ -8,7 +8,6 @@ from typing import Any, get_args
 
 import numpy as np
 
-from augment import Augmentation, MixUp
 from augment.fields import VOID
 from datamodules.common import checks
 from datamodules.errors import DataError
@@ -89,7 +88,6 @@ class Segmentation(Kind):
     def check_settings(self, settings: Settings) -> None:
         self.photos.review.check_drop(settings.drop)
         self.pipeline.check_augmentations(settings.classes.operations)
-        _refuse_mixup(settings.classes.operations)
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
         metadata = self.photos.describe(restored)
@@ -184,8 +182,9 @@ class Segmentation(Kind):
         if listing.masks is None:
             raise DataError(
                 f"No masks were found in {listing.images.source}. They can be pictures in a folder "
-                "such as masks/ or with a suffix such as _mask, COCO or YOLO polygons, a CSV file "
-                "of run lengths, or a column of a data set. Say where they are with masks=."
+                "such as masks/ or with a suffix such as _mask, COCO, YOLO or labelme polygons, a "
+                "CSV file of run lengths, or a column of a data set. Pass the folder that holds "
+                "both images and masks, or say where the masks are with masks=."
             )
         if self._store is None:
             self._store = open_masks(settings.cache, listing.images, listing.masks)
@@ -217,12 +216,3 @@ def _check_masks(given: Any) -> str | dict[str, str] | None:
     if isinstance(given, Mapping):
         return {split: os.fspath(path) for split, path in given.items()}
     return os.fspath(given)
-
-
-def _refuse_mixup(operations: Iterable[Augmentation]) -> None:
-    for operation in operations:
-        if isinstance(operation, MixUp):
-            raise DataError(
-                "mixup blends two images, but each pixel of a mask has one class. Use cutmix."
-            )
-        _refuse_mixup(getattr(operation, "ops", ()))
