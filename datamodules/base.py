@@ -46,6 +46,7 @@ _STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
     "test": ("test",),
 }
 _SHUFFLE = "the shuffle, which depends on whether cache_dir is a URL,"
+_NOT_THE_DATA = ("exclude", "tokenizer", "chat_template")
 _IS_LOADING_CHECKPOINT = ContextVar("is_loading_checkpoint", default=False)
 _USE_LIGHTNING = (
     "Take the Trainer and the LightningModule from the `lightning` package: write "
@@ -440,7 +441,9 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     # Setting up, and making loaders.
 
     def _new_state(self, may_lack_data: bool) -> DataState:
-        return DataState(self.kind_type, self.given_arguments, type(self).__name__, may_lack_data)
+        data = [name for name in self.location_arguments if name not in _NOT_THE_DATA]
+        title = type(self).__name__
+        return DataState(self.kind_type, self.given_arguments, title, may_lack_data, data)
 
     def _set_up_stage(self, stage: str) -> dict[str, str]:
         """Prepare, check the loaders, and describe what all ranks must have in common."""

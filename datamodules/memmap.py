@@ -160,7 +160,7 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
         # An `np.memmap` reaches another process as its path, not as a copy of its content.
         places = {name: vars(self)[name] for name in self.location_arguments if name in vars(self)}
         del places["exclude"]
-        portable = {name: inputs.checked(given, may_be_key=True) for name, given in places.items()}
+        portable = {name: inputs.checked(given) for name, given in places.items()}
         return super().__getstate__() | portable
 
     @property

@@ -8,7 +8,7 @@ import numpy as np
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache, Draft, Unit, UnitResult, digest
+from datamodules.cache import Cache, Draft, Unit, UnitResult, address_of, digest
 
 # What a pass yields for each block that it reads: values to append to the array of each name.
 Results = Iterable[Mapping[str, np.ndarray]]
@@ -31,9 +31,13 @@ def derive(
                 pieces[name].append(values.reshape(-1))
         return {name: Shard(np.concatenate(some), name) for name, some in pieces.items()}
     paths = [path for column in columns for path in column.paths]
-    places = digest([paths, [shard.place for shard in shards], list(map(len, columns))])
-    source, settings = str(paths[0].resolve()), {**settings, "arrays": places}
-    stamp = [column.stamp for column in columns]
+    names, source = list(map(str, paths)), str(paths[0].resolve())
+    stamp: Any = [column.stamp for column in columns]
+    if all(shard.is_cached for shard in shards):  # These never change, wherever the cache lies.
+        names = [f"{address_of(path.parent)}/{path.name}" for path in paths]
+        source, stamp = names[0], [column.fingerprint for column in columns]
+    places = digest([names, [shard.place for shard in shards], list(map(len, columns))])
+    settings = {**settings, "arrays": places}
     return cached_results(cache, kind, source, settings, stamp, compute, bulk)
 
 

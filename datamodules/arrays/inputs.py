@@ -16,6 +16,7 @@ from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
 from datamodules.cache.mapped import allow_open_files
 from datamodules.errors import DataError
+from datamodules.sources import hub
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.tables import places
@@ -31,23 +32,31 @@ def is_table(value: Any) -> bool:
     return places.is_table(value, files.SUFFIXES)
 
 
-def checked(given: Any, may_be_key: bool = False) -> Any:
-    """`given`, once its files are known to exist, with each `np.memmap` as a cheap `Shard`."""
-    if is_table(given):
-        if not may_be_key:
-            places.require_files(given)
-        return given
-    if isinstance(given, dict):
+def checked(given: Any) -> Any:
+    """`given`, with each `np.memmap` as a cheap `Shard`."""
+    if isinstance(given, dict) and not hub.is_instance(given, "datasets", "DatasetDict"):
         return {key: checked(value) for key, value in given.items()}
     if isinstance(given, np.memmap):
         return Shard.of(given, "the np.memmap")
-    if is_address(given) and not (
-        may_be_key and isinstance(given, str) and not _names_files(given)
-    ):
-        files.find_arrays(given, Ledger())
-    elif isinstance(given, list | tuple) and _shard_list(given) is given:
+    if isinstance(given, list | tuple) and _shard_list(given) is given:
         return [checked(item) for item in given]
     return given
+
+
+def refuse_missing(given: Any, may_be_key: bool = False) -> None:
+    """Raise unless the files that `given` names exist. It `may_be_key` of a column instead."""
+    if is_table(given):
+        if not may_be_key:
+            places.require_files(given)
+    elif isinstance(given, dict):
+        for value in given.values():
+            refuse_missing(value)
+    elif is_address(given):
+        if not (may_be_key and isinstance(given, str) and not _names_files(given)):
+            files.find_arrays(given, Ledger())
+    elif isinstance(given, list | tuple) and _shard_list(given) is given:
+        for item in given:
+            refuse_missing(item)
 
 
 def open_columns(

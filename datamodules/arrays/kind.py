@@ -99,18 +99,24 @@ class ArrayData(Kind):
         if label_out_dtype is not None:
             self._label_out_dtype = number_type("label_out_dtype", label_out_dtype).name
         self._formats = RawFormats(shape, dtype, label_dtype)
-        self._group_by = inputs.checked(group_by, may_be_key=True)
-        self._given = {"train": (inputs.checked(data), inputs.checked(labels, may_be_key=True))}
+        self._group_by = inputs.checked(group_by)
+        self._given = {"train": (inputs.checked(data), inputs.checked(labels))}
         others = {"val": (val, val_labels), "test": (test, test_labels), "predict": (predict, None)}
         for split, (rows, answers) in others.items():
             if rows is not None:
-                self._given[split] = inputs.checked(rows), inputs.checked(answers, may_be_key=True)
+                self._given[split] = inputs.checked(rows), inputs.checked(answers)
             elif answers is not None:
                 raise DataError(f"{split}_labels was given without {split}.")
         if hold_out == "tail" and group_by is not None and window is None:
             raise DataError("hold_out='tail' and group_by both decide the split: give only one.")
         self._opened: tuple[dict[str, Any], Opened] | None = None
         self._copies: copies.Copies | None = None
+
+    def check_paths(self) -> None:
+        inputs.refuse_missing(self._group_by, may_be_key=True)
+        for data, labels in self._given.values():
+            inputs.refuse_missing(data)
+            inputs.refuse_missing(labels, may_be_key=True)
 
     def check_settings(self, settings: Settings) -> None:
         if self.block_shuffle and settings.classes.balance != "none":
@@ -400,7 +406,7 @@ class ArrayData(Kind):
             opener = ArrayOpener(
                 self._formats, settings.cache, ledger, trained, request, prefers_tables
             )
-            opened = opener.open_all(self._given, self._group_by)
+            opened = opener.open_or_recall(self._given, self._group_by)
             if is_series and opened.splits["train"].labels is None:
                 _forecast_the_inputs(opened)
             self._asked.refuse_unusable(opened.splits["train"])

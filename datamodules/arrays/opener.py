@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays import accounting, casts, inputs
+from datamodules.arrays import accounting, casts, inputs, stored
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import RawFormat
 from datamodules.arrays.shard import Shard
@@ -97,8 +97,47 @@ class ArrayOpener:
     _objection: str | None = None
     _columns_by_key: dict[str, list[str]] = field(default_factory=dict)
 
-    def open_all(self, given: Mapping[str, tuple[Any, Any]], group_by: Any) -> Opened:
+    def open_or_recall(self, given: Mapping[str, tuple[Any, Any]], group_by: Any) -> Opened:
         """`given` has the data and the labels of each split, and "train" first."""
+        listings, stores = self.cache.listings, []
+
+        def look() -> Opened:
+            opened = self._open_all(given, group_by)
+            stores.extend(opened.stores)
+            return replace(opened, splits=self._with_copies(opened.splits), stores=[])
+
+        # What is stored serves any checkpoint that was trained on the data's own columns.
+        if self.trained and not listings.are_recalled:
+            return replace(look(), stores=stores)
+        keys = [key for key in (group_by, *(y for _, y in given.values())) if isinstance(key, int)]
+        options = [self.formats, self.request, self.prefers_tables, keys]
+        opened = listings.get("arrays", options, look, stored.forms(self.cache))
+        if self.trained and not self._was_trained_on(opened.splits["train"]):
+            raise MissingFileError("The checkpoint has other columns than the cached data.")
+        return replace(opened, stores=stores)
+
+    def _was_trained_on(self, train: SplitArrays) -> bool:
+        table = self.trained.get("table")
+        return (
+            self.trained.get("row_shapes", train.row_shapes) == train.row_shapes
+            and list(self.trained.get("feature_names", train.feature_names)) == train.feature_names
+            and (Schema.from_state(table["schema"]) if table else None) == train.schema
+        )
+
+    def _with_copies(self, splits: dict[str, SplitArrays]) -> dict[str, SplitArrays]:
+        columns = (column for arrays in splits.values() for column in arrays.columns())
+        copies = stored.Copies((shard for column in columns for shard in column.shards), self.cache)
+        return {
+            split: replace(
+                arrays,
+                inputs={key: copies.column(column) for key, column in arrays.inputs.items()},
+                labels=copies.column(arrays.labels),
+                groups=copies.column(arrays.groups),
+            )
+            for split, arrays in splits.items()
+        }
+
+    def _open_all(self, given: Mapping[str, tuple[Any, Any]], group_by: Any) -> Opened:
         schema = self.trained.get("table") and Schema.from_state(self.trained["table"]["schema"])
         self._tables = TableOpener(self.request, self.cache, self.ledger, schema)
         given = self._with_tables_found(given)

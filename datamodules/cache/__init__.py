@@ -3,7 +3,7 @@
 from datamodules.cache.blobs import Blobs, write_blobs
 from datamodules.cache.checksums import DamagedCacheError, Spans
 from datamodules.cache.drafts import Draft
-from datamodules.cache.entries import Entry
+from datamodules.cache.entries import Entry, address_of
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.root import Cache
 from datamodules.cache.stamps import digest, file_stamp
@@ -21,6 +21,7 @@ __all__ = [
     "Spans",
     "Unit",
     "UnitResult",
+    "address_of",
     "digest",
     "file_stamp",
     "stable_groups",

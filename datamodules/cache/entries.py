@@ -143,6 +143,11 @@ def read_manifest(sealed: bytes) -> dict[str, Any] | None:
     return None if any(map(_LEAVES_ITS_FOLDER.search, manifest["files"])) else manifest
 
 
+def address_of(folder: Path) -> str:
+    """Names an entry's folder within its cache, wherever that lies."""
+    return f"{folder.parent.name}/{folder.name}"
+
+
 def folder_name(stamp: Any) -> str:
     return digest([FORMAT_VERSION, stamp])
 

@@ -19,8 +19,9 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import platformdirs
@@ -33,8 +34,15 @@ from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
 from datamodules.cache.drafts import FREE_SPACE, Draft
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import ExecutorError
+from datamodules.cache.listings import Listings
 from datamodules.cache.local_disk import LocalDisk
-from datamodules.cache.remote import RefusedError, RemoteFolder, concurrently
+from datamodules.cache.remote import (
+    MissingObjectError,
+    RefusedError,
+    RemoteCacheError,
+    RemoteFolder,
+    concurrently,
+)
 from datamodules.cache.stamps import digest
 from datamodules.common.urls import without_credentials
 from datamodules.errors import DataError
@@ -44,21 +52,52 @@ TAG = "CACHEDIR.TAG"
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# This is a cache of datamodules.\n"
 _SOURCE = "source.json"
 _DRAFT_SUFFIX = ".draft"
-_SLOT_NAME = re.compile(r".+-[0-9a-f]{20}")
+_SLOT_NAME = re.compile(r"[^/\\]+-[0-9a-f]{20}")
 _ENTRY_NAME = re.compile(r"([0-9a-f]{20})(-[0-9a-f]+)?")
 
 Build = Callable[[Draft], Mapping[str, Any]]
 
 
+class Content(Protocol):
+    """Knows data by its bytes, for when it was moved, copied or touched, and has a new stamp."""
+
+    def outline(self) -> Any:
+        """A JSON value that is quick to find, and is the same for the same data in any place."""
+
+    def record(self) -> Any:
+        """A JSON value for the manifest's "content". It is asked for right after a build."""
+
+    def is_in(self, entry: Entry) -> bool:
+        """Whether an entry with the same settings and outline holds exactly this data."""
+
+
 @dataclass(frozen=True)
 class _Recipe:
-    """How to build an entry. `header` goes into its manifest."""
+    """The arguments of `Cache.entry`. `name` is the hash of the stamp."""
 
+    kind: str
     source: str
-    header: dict[str, Any]
+    settings: Mapping[str, Any]
+    name: str
     build: Build
     bulk: Sequence[str]
+    content: Content | None
     is_mirrored: bool
+
+    def slot_name(self, *owner: int) -> str:
+        return f"{self.kind}-{digest([self.source, dict(self.settings), *owner])}"
+
+    @cached_property
+    def outline(self) -> str | None:
+        return self.content and digest([dict(self.settings), self.content.outline()])
+
+    def header(self) -> dict[str, Any]:
+        """For the manifest."""
+        source = os.path.basename(self.source)
+        header = {"kind": self.kind, "source": source, "settings": self.settings}
+        if self.content:
+            header |= {"outline": self.outline, "content": self.content.record()}
+        return header
 
 
 class Cache:
@@ -74,6 +113,7 @@ class Cache:
         remote: The folder at the URL, if one was given.
         disk: Keeps the mirror within its size.
         notes: Sentences for the summary.
+        listings: Kinds of data look at their source through it.
     """
 
     def __init__(
@@ -94,6 +134,7 @@ class Cache:
         self.root = Path(chosen).expanduser().absolute()
         self.disk = LocalDisk(self.root, local_size)
         self.notes: list[str] = []
+        self.listings = Listings()
 
     def __str__(self) -> str:
         return str(self.remote or self.root)
@@ -106,6 +147,7 @@ class Cache:
         stamp: Any,
         build: Build,
         bulk: Sequence[str] = (),
+        content: Content | None = None,
     ) -> Entry:
         """Open the entry for this state of the source, building it first if need be.
 
@@ -117,18 +159,13 @@ class Cache:
             build: Writes the files into the draft's folder, and returns the details.
             bulk: Patterns for the names of files that are too large to verify on opening. These
                 must be read through `Entry.mapped`, which verifies them block by block.
+            content: With it, an entry of the same data under another source or stamp is used.
         """
-        source = without_credentials(source)
-        header = {"kind": kind, "source": os.path.basename(source), "settings": settings}
-        recipe = _Recipe(source, header, build, [*bulk, PACKS], self.remote is not None)
-        identity, name = [source, dict(settings)], entries.folder_name(stamp)
-        slot = self.root / f"{kind}-{digest(identity)}"
+        source, name = without_credentials(source), entries.folder_name(stamp)
+        is_mirrored = self.remote is not None
+        recipe = _Recipe(kind, source, settings, name, build, [*bulk, PACKS], content, is_mirrored)
         try:
-            if self.remote:
-                entry = self._remote_entry(self.remote / slot.name, slot, name, recipe)
-                return entry.fetching_to(self.disk)
-            personal = self.root / f"{kind}-{digest([*identity, _user()])}"
-            return self._local_entry(slot, personal, name, recipe)
+            return self._find(recipe) or self._find_moved(recipe) or self._add(recipe)
         except OSError as error:
             short_write = error.errno is None and "written" in str(error)  # As NumPy reports it.
             if short_write or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -141,6 +178,42 @@ class Cache:
                     "Set cache_dir or DATAMODULES_CACHE to one that can."
                 ) from error
             raise
+
+    def manifests(self, kind: str) -> dict[str, dict[str, Any]]:
+        """That of each whole entry of one kind, by the entry's address: "<slot>/<folder>"."""
+        place = self.remote or RemoteFolder(str(self.root))
+
+        def addresses_in(slot: str) -> list[str]:
+            return [f"{slot}/{n}" for n in (place / slot).names() if _ENTRY_NAME.fullmatch(n)]
+
+        def read(address: str) -> dict[str, Any] | None:
+            with suppress(MissingObjectError, RefusedError):
+                return entries.read_manifest((place / address).read(MANIFEST))
+            return None
+
+        # In a local cache, whatever cannot be read is another user's, or is being deleted.
+        with suppress(*(() if self.remote else (RemoteCacheError,))):
+            slots = [slot for slot in place.names() if slot.rpartition("-")[0] == kind]
+            addresses = [address for some in concurrently(addresses_in, slots) for address in some]
+            found = zip(addresses, concurrently(read, addresses), strict=True)
+            return {address: manifest for address, manifest in found if manifest}
+        return {}
+
+    def reopen(self, address: str, source: str = "") -> Entry | None:
+        """The entry at an address, if it is still there and whole."""
+        slot, _, folder = address.partition("/")
+        if not (_SLOT_NAME.fullmatch(slot) and _ENTRY_NAME.fullmatch(folder)):
+            return None
+        if self.remote is None:
+            return Entry.open(self.root / address, source)
+        self._create()
+        _label(self.root / slot, source)
+        try:
+            entry = transfer.fetch(self.remote / address, self.root / address, source)
+        except DamagedCacheError as error:
+            self.note(f"{error} It is not used.")
+            return None
+        return entry and entry.fetching_to(self.disk)
 
     def slots(self) -> dict[Path, str | None]:
         """The folder of each cached source, of any format, with the source if that is known."""
@@ -163,24 +236,56 @@ class Cache:
             slot.rmdir()
         return True
 
-    def _local_entry(self, common: Path, personal: Path, name: str, recipe: _Recipe) -> Entry:
+    def _find(self, recipe: _Recipe) -> Entry | None:
         """Users who share a cache read each other's entries, but write only to their own slots."""
-        for slot in (common, personal):
-            if entry := _open(slot, name, recipe.source):
-                _tidy(entry)
-                return entry
-        self._create()
-        slot = common if _claim(common) else personal
-        with locks.locked(slot):
-            return _open(slot, name, recipe.source) or _build(slot / name, recipe)
-
-    def _remote_entry(self, remote: RemoteFolder, slot: Path, name: str, recipe: _Recipe) -> Entry:
-        self._create()
-        _label(slot, recipe.source)
-        if entry := self._fetch(remote, slot, name, recipe.source):
+        slots = [recipe.slot_name(), recipe.slot_name(_user())]
+        if self.remote:
+            builds = _builds_of(recipe.name, (self.remote / slots[0]).names())
+            found = (self.reopen(f"{slots[0]}/{build}", recipe.source) for build in builds)
+        else:
+            found = (_open(self.root / slot, recipe.name, recipe.source) for slot in slots)
+        if entry := next(filter(None, found), None):
             _tidy(entry)
+        return entry
+
+    def _find_moved(self, recipe: _Recipe) -> Entry | None:
+        """An entry of the same bytes. A pointer to it is stored, so that they are read once."""
+        if recipe.content is None:
+            return None
+        pointer = replace(recipe, kind=f"moved-{recipe.kind}", content=None)
+        known = self._find(pointer)
+        if known and (entry := self.reopen(known.details["address"], recipe.source)):
             return entry
+        for address, manifest in self.manifests(recipe.kind).items():
+            is_alike = manifest.get("outline") == recipe.outline
+            entry = self.reopen(address, recipe.source) if is_alike else None
+            if entry and recipe.content.is_in(entry):
+                self._add(replace(pointer, build=partial(_point_to, address)))
+                return entry
+        return None
+
+    def _add(self, recipe: _Recipe) -> Entry:
+        slot = self.root / recipe.slot_name()
+        if self.remote:
+            return self._add_remote(self.remote / slot.name, slot, recipe).fetching_to(self.disk)
+        if (
+            not os.access(self.root, os.W_OK)
+            and self.slots()
+            and (spare := Cache()).root != self.root
+        ):
+            self._note_read_only(spare.root)
+            return spare._find(recipe) or spare._add(recipe)
+        self._create()
+        if not _claim(slot):
+            slot = self.root / recipe.slot_name(_user())
         with locks.locked(slot):
+            return _open(slot, recipe.name, recipe.source) or _build(slot / recipe.name, recipe)
+
+    def _add_remote(self, remote: RemoteFolder, slot: Path, recipe: _Recipe) -> Entry:
+        name = recipe.name
+        self._create()
+        with locks.locked(slot):
+            _label(slot, recipe.source)
             # Another rank may have built it meanwhile, or an upload may have been cut off.
             for build in _builds_of(name, os.listdir(slot)):
                 if (entry := Entry.open(slot / build, recipe.source, remote / build)) and (
@@ -198,23 +303,17 @@ class Cache:
             transfer.upload(entry, remote / entry.folder.name)
             return replace(entry, remote=remote / entry.folder.name)
 
-    def _fetch(self, remote: RemoteFolder, slot: Path, name: str, source: str) -> Entry | None:
-        for build in _builds_of(name, remote.names()):
-            try:
-                if entry := transfer.fetch(remote / build, slot / build, source):
-                    return entry
-            except DamagedCacheError as error:
-                self.note(f"{error} It is not used.")
-        return None
-
     def _announce(self, remote: RemoteFolder, slot: Path) -> bool:
         """Returns whether the remote cache may be written to. A wrong bucket fails here, early."""
         try:
             concurrently(lambda name: remote.upload(name, slot / name), (_SOURCE, TAG))
         except RefusedError:
-            self.note(f"The cache {self} is read-only, so what it lacks is kept in {self.root}.")
+            self._note_read_only(self.root)
             return False
         return True
+
+    def _note_read_only(self, spare: Path) -> None:
+        self.note(f"The cache {self} is read-only, so what it lacks is kept in {spare}.")
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
@@ -226,6 +325,10 @@ class Cache:
         if all(_SLOT_NAME.fullmatch(path.name) for path in self.root.iterdir()):
             with suppress(PermissionError):
                 (self.root / TAG).write_text(_TAG_TEXT, encoding="ascii")
+
+
+def _point_to(address: str, draft: Draft) -> dict[str, Any]:
+    return {"address": address}
 
 
 def _user_cache() -> str:
@@ -292,7 +395,7 @@ def _build(folder: Path, recipe: _Recipe, remote: RemoteFolder | None = None) ->
             log.parent.rename(draft)
     try:
         details, pack_checksums = _fill(draft, recipe, remote)
-        header = {**recipe.header, "details": dict(details)}
+        header = {**recipe.header(), "details": dict(details)}
         manifest, checksums = entries.publish(draft, folder, header, recipe.bulk, pack_checksums)
     except BaseException as error:
         was_stopped = isinstance(error, KeyboardInterrupt | SystemExit | ExecutorError)

@@ -25,6 +25,7 @@ from datamodules.images.crops.source import Crops, Interpolation, Resize, View
 from datamodules.images.folder_data import Images
 from datamodules.images.listing.locate import locate_all
 from datamodules.images.listing.options import LabelOptions
+from datamodules.images.listing.stored import FORMS
 from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.kinds import SUSPECT_LABEL
@@ -149,7 +150,14 @@ class CaptionedPhotos(Kind):
         from datamodules.captions.cleaning import captioned_splits, refuse_uncaptioned
 
         settings = context.settings
-        found = locate.list_captioned_images(self.places, self.captions, self.options, settings)
+        found = settings.cache.listings.get(
+            "captions",
+            [self.options, settings.ignore],
+            lambda: locate.list_captioned_images(
+                self.places, self.captions, self.options, settings
+            ),
+            FORMS,
+        )
         if context.only_predicts:
             return self.photos.open(found.listing, context).for_predicting(Captions(found.by_image))
         refuse_uncaptioned(found)

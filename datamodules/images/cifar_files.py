@@ -34,10 +34,6 @@ class Copy:
 
     files: list[Path]
 
-    def stamp(self) -> str:
-        """Changes when one of the files does."""
-        return " ".join(File.at(path).stamp() for path in self.files)
-
     def read(self) -> dict[str, Samples]:
         """Images as uint8 (count, 32, 32, 3), and labels, for "train" and "test"."""
         if self.files[0].suffix == ".parquet":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.cache import Draft, Mapped
+from datamodules.cache import Cache, Draft, Entry, Mapped
 from datamodules.common import checks
 from datamodules.errors import MissingFileError
 from datamodules.images.cifar_files import Copy, find_copy
@@ -27,7 +27,9 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.sources.contents import FileContents
 from datamodules.sources.download import Remote, download
+from datamodules.sources.files import File
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 ARCHIVE_NAME = "cifar-10-python.tar.gz"
@@ -73,9 +75,8 @@ class CIFAR10(Kind):
         return self.pipeline.replaced
 
     def open(self, context: Context) -> Splits:
-        copy, cache, report = self._find_or_download(), context.settings.cache, context.report
-        build = partial(_write_cache, copy)
-        entry = cache.entry("cifar10", str(self.data_dir), {}, copy.stamp(), build)
+        cache, report = context.settings.cache, context.report
+        entry = cache.listings.get("cifar10", None, partial(self._open_entry, cache))
         splits: Splits = {}
         for split in ("train", "test"):
             images, moments, labels = (entry.mapped(f"{split}-{name}.npy") for name in _ARRAYS)
@@ -110,6 +111,14 @@ class CIFAR10(Kind):
         images = ImageSplit(data, _reader(data), data.labels.astype(np.int64, copy=False))
         built_in = SmallImages(data.data[0], data.labels, jitter)
         return self.pipeline.batches(split, prepared, images, built_in)
+
+    def _open_entry(self, cache: Cache) -> Entry:
+        copy = self._find_or_download()
+        files = [File.at(path) for path in copy.files]
+        stamps = [file.stamp() for file in files]
+        content = FileContents(files, stamps, [file.name for file in files])
+        build = partial(_write_cache, copy)
+        return cache.entry("cifar10", str(self.data_dir), {}, stamps, build, content=content)
 
     def _find_or_download(self) -> Copy:
         if copy := find_copy(self.data_dir):

@@ -15,7 +15,7 @@ from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
 from datamodules.images.deep_photos import DeepPhotos
 from datamodules.images.folder_data import Images
 from datamodules.images.folder_targets import FolderTargets, TargetArguments
-from datamodules.images.listing import locate
+from datamodules.images.listing import locate, stored
 from datamodules.images.listing.folders import Vanished
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.relabel import relabel
@@ -131,8 +131,13 @@ class ImageFolder(Kind):
     def listing(self, settings: Settings) -> Listing:
         if self._listing is None:
             options = self.targets.options
-            listing = locate.list_images(
-                self.places, self.labels, options, settings.cache, settings.ignore
+            listing = settings.cache.listings.get(
+                "images",
+                [options, self.labels is False, settings.ignore],
+                lambda: locate.list_images(
+                    self.places, self.labels, options, settings.cache, settings.ignore
+                ),
+                stored.FORMS,
             )
             if settings.exclusions.new_labels and self.labels is not False:
                 relabel(listing, settings.exclusions.new_labels, options.classes)

@@ -66,7 +66,7 @@ class FolderViewer(ImageViewer):
         return split.data.listing.labels[row]
 
     def stamp(self, split: SplitData[Images]) -> Any:
-        return str([split.fingerprint, split.data.store.entry.folder, self.classes])
+        return str([split.fingerprint, split.data.store.entry.key, self.classes])
 
     def pixel_versions(self, split: SplitData[Images]) -> tuple[str, np.ndarray]:
         return split.data.store.name, split.data.store.records["file_hash"]

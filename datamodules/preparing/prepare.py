@@ -18,7 +18,8 @@ from datamodules.preparing.split_data import SplitData, Splits
 def resolve_metadata(kind: Kind, settings: Settings, restored: Restored) -> dict[str, Any]:
     """The arguments come first, then the checkpoint, then the data."""
     kept = restored.without(kind.replaced(restored))
-    return {**kind.describe(settings, kept), **kept.metadata}
+    with settings.cache.listings.explaining():
+        return {**kind.describe(settings, kept), **kept.metadata}
 
 
 def restored_statistics(kind: Kind, restored: Restored) -> dict[str, Any] | None:
@@ -61,7 +62,9 @@ def prepare(
     prepared = Prepared(**vars(context), statistics=statistics, viewer=viewer, waiting=waiting)
     if "train" in splits and splits["train"].labels is not None:
         report.notes += settings.classes.notes(splits["train"], context.classes)
-    report.notes += [*kind.notes(prepared), *settings.cache.notes]
+    report.notes += kind.notes(prepared)
+    settings.cache.listings.store()
+    report.notes += settings.cache.notes
     return prepared
 
 
@@ -82,7 +85,8 @@ def _open(kind: Kind, context: Context) -> Splits:
             f"exclude relabels {min(new_labels)}, which only ImageFolderDataModule can do. "
             "Correct the label in the data, and change the action to keep."
         )
-    items, report = dict(kind.open(context)), context.report
+    with context.settings.cache.listings.explaining():
+        items, report = dict(kind.open(context)), context.report
     if not context.only_predicts:  # Data to predict on often has fewer columns.
         report.ledger.refuse_needless_ignores()
     for name, split in items.items():

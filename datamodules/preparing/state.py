@@ -1,10 +1,11 @@
 """What a DataModule knows of its data, and when that must be prepared again."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from datamodules.cache import DamagedCacheError
+from datamodules.errors import MissingFileError
 from datamodules.loading.source import Split
 from datamodules.preparing import prepare
 from datamodules.preparing.arguments import call_with
@@ -13,6 +14,7 @@ from datamodules.preparing.kind import Context, Kind, Prepared
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings
+from datamodules.sources.stored_listings import StoredListings
 
 # Changing one of these needs new loaders, but no new preparation.
 _LOADER_ARGUMENTS = ("batch_size", "drop_last", "device", "accumulate", *WORKER_ARGUMENTS)
@@ -26,16 +28,23 @@ class DataState:
         arguments: Every argument of the DataModule.
         title: Heads the report.
         may_lack_data: The paths in the arguments need not exist until the data is read.
+        data_arguments: Those that may name the data's files, with the main one first.
 
     Attributes:
         found_seed: The seed to use if neither the arguments nor a checkpoint give one.
     """
 
     def __init__(
-        self, kind_type: type[Kind], arguments: Mapping[str, Any], title: str, may_lack_data: bool
+        self,
+        kind_type: type[Kind],
+        arguments: Mapping[str, Any],
+        title: str,
+        may_lack_data: bool,
+        data_arguments: Sequence[str] = (),
     ) -> None:
         self.kind_type, self.arguments = kind_type, dict(arguments)
         self.title, self.may_lack_data = title, may_lack_data
+        self._data_arguments = data_arguments
         self.restored = Restored()
         self.found_seed: int | None = None
         self.kind: Any = call_with(kind_type, arguments)
@@ -109,9 +118,12 @@ class DataState:
         """Change an argument. A wrong value changes nothing."""
         arguments = {**self.arguments, name: value}
         kind = self.kind if name in _LOADER_ARGUMENTS else call_with(self.kind_type, arguments)
-        self._settings, self.arguments = self._checked(arguments, kind), arguments
-        if kind is not self.kind:
+        settings = self._checked(arguments, kind)
+        if kind is self.kind:  # Its cache holds what it has listed so far.
+            settings = replace(settings, cache=self._settings.cache)
+        else:
             self.kind, self._prepared = kind, None
+        self._settings, self.arguments = settings, arguments
         self._carry_over()
 
     def adjust(self, name: str, value: Any, announce: Callable[[Kind, Prepared], None]) -> None:
@@ -132,13 +144,21 @@ class DataState:
         self.restore(restored)
 
     def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
-        if not self.may_lack_data:
-            kind.check_paths()
         classes = ClassSettings()
         if ClassArguments.declared_arguments.keys() <= arguments.keys():
             classes = call_with(ClassSettings.check, arguments)
         more = {"classes": classes, "flag_kinds": kind.flag_kinds}
         settings = call_with(Settings.check, arguments | more)
+        cache, paths = settings.cache, {n: arguments.get(n) for n in self._data_arguments}
+        is_chosen = bool(arguments["cache_dir"] or cache.remote)
+        cache.listings = StoredListings(cache, type(kind).__name__, paths, is_chosen)
+        if not self.may_lack_data:
+            try:
+                kind.check_paths()
+            except MissingFileError:
+                if not cache.listings.are_recalled:
+                    with cache.listings.explaining():
+                        raise
         kind.check_settings(settings)
         return settings
 

@@ -14,6 +14,7 @@ from datamodules.errors import DataError
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 from datamodules.sources import hub
+from datamodules.sources.contents import FileContents
 from datamodules.sources.files import File
 from datamodules.tables.schema import Request, Schema
 
@@ -104,7 +105,11 @@ class TableStore:
 
     def _entry(self, kind: str, settings: dict[str, Any], build: Callable[..., Any]) -> Entry:
         first: Any = self._stamps[0]
-        return self._cache.entry(kind, first[0], settings, digest(self._stamps), build, bulk=_BULK)
+        files, content = [place for place, _ in self._places], None
+        if all(isinstance(file, File) for file in files):
+            content = FileContents(files, [stamp[1] for stamp in self._stamps if stamp])
+        stamp = digest(self._stamps)
+        return self._cache.entry(kind, first[0], settings, stamp, build, _BULK, content)
 
 
 def _identity_and_stamp(place: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.cache import address_of
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Runs, Viewer
 from datamodules.text.preview import loss_runs
@@ -43,4 +44,4 @@ class TextViewer(Viewer, ABC):
 
     def stamp(self, split: SplitData[Any]) -> Any:
         corpus = self.corpus(split)
-        return corpus and str(corpus.folder)
+        return corpus and address_of(corpus.folder)

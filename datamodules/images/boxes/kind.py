@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
+from datamodules.cache.listings import Form
 from datamodules.common import checks
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
@@ -21,7 +22,7 @@ from datamodules.images.boxes.source import BoxedImages, Framing
 from datamodules.images.boxes.transform import TransformedBoxes, check_transform
 from datamodules.images.boxes.viewer import BoxViewer
 from datamodules.images.folder_data import Images
-from datamodules.images.listing import folders, hub, locate
+from datamodules.images.listing import folders, hub, locate, stored
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
@@ -40,6 +41,7 @@ from datamodules.preparing.viewer import Viewer
 from datamodules.targets.classes import check_class_names
 
 _ANNOTATION_FILES = (".yaml", ".yml", ".json", ".jsonl", ".csv")
+_FORMS = (Form(Annotations, lambda table: [table.entry, table.files], Annotations), *stored.FORMS)
 
 
 class Detection(Kind):
@@ -77,7 +79,7 @@ class Detection(Kind):
             annotations = Path(str(root)).expanduser().absolute()
             root = annotations.parent
         self.annotations = annotations
-        self.places = locate.locate_all(root, None, self.photos.other_places)
+        self.root = root
         self.listing_options = LabelOptions(image_column, label_column, group_by=photos.group_by)
         self.options = AnnotationOptions(
             checks.switch("instance_masks", instance_masks),
@@ -97,6 +99,13 @@ class Detection(Kind):
                 "Pass augment=[augment.Mosaic()] instead."
             )
         self._opened: tuple[Listing, Annotations | None] | None = None
+
+    @cached_property
+    def places(self) -> dict[str, Any]:
+        return locate.locate_all(self.root, None, self.photos.other_places)
+
+    def check_paths(self) -> None:
+        _ = self.places
 
     def check_settings(self, settings: Settings) -> None:
         self.photos.review.check_drop(settings.drop)
@@ -194,21 +203,21 @@ class Detection(Kind):
 
     def _open_annotations(self, settings: Settings) -> tuple[Listing, Annotations | None]:
         if self._opened is None:
-            cache, report, given = settings.cache, Report(ignore=settings.ignore), self.annotations
-            table = None
-            if tables := locate.data_set_tables(self.places, cache, report):
-                options = replace(self.listing_options, label_column=None)
-                listing = hub.list_rows(tables, options, False, report)
-                datasets = [one.dataset for one in tables]
-                table = opening.open_columns(listing, datasets, given, self.options, cache)
-            else:
-                listing = folders.list_folders(
-                    self.places, cache.root, LabelOptions(), report, None
-                )
-                if layout := opening.find_layout(listing, given, self.options):
-                    table = opening.open_annotations(listing, layout, self.options, cache)
-            self._opened = listing, table
+            options = [self.listing_options, self.options, settings.ignore]
+            look = partial(self._list, settings)
+            self._opened = settings.cache.listings.get("boxes", options, look, _FORMS)
         return self._opened
+
+    def _list(self, settings: Settings) -> tuple[Listing, Annotations | None]:
+        cache, report, given = settings.cache, Report(ignore=settings.ignore), self.annotations
+        if tables := locate.data_set_tables(self.places, cache, report):
+            options = replace(self.listing_options, label_column=None)
+            listing = hub.list_rows(tables, options, False, report)
+            datasets = [one.dataset for one in tables]
+            return listing, opening.open_columns(listing, datasets, given, self.options, cache)
+        listing = folders.list_folders(self.places, cache.root, LabelOptions(), report, None)
+        layout = opening.find_layout(listing, given, self.options)
+        return listing, layout and opening.open_annotations(listing, layout, self.options, cache)
 
     def _required(self, listing: Listing, table: Annotations | None) -> Annotations:
         if table is None:

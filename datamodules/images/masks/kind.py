@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import numpy as np
@@ -25,6 +25,7 @@ from datamodules.images.masks.originals import MaskListing
 from datamodules.images.masks.run_length_tables import RunOrder
 from datamodules.images.masks.source import FinishMasks, MaskedCrops
 from datamodules.images.masks.store import MaskStore, open_masks
+from datamodules.images.masks.stored import FORMS
 from datamodules.images.masks.transform import MaskTargets, MaskTransformSource, refuse_image_only
 from datamodules.images.masks.values import FoundValues, find_values
 from datamodules.images.masks.viewer import MaskViewer
@@ -72,7 +73,7 @@ class Segmentation(Kind):
         refuse_image_only("eval_transform", images.eval_transform)
         review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
         self.photos = Photos(photos, self.pipeline, review, image_size, default_size=512)
-        self.places = locate.locate_all(root, None, self.photos.other_places)
+        self.root = root
         self.options = MaskOptions(
             _check_masks(masks),
             LabelOptions(image_column, label_column, group_by=photos.group_by),
@@ -84,6 +85,13 @@ class Segmentation(Kind):
         self.crop_scale = folder_arguments.crop_scale(crop_scale)
         self._listing: MaskListing | None = None
         self._store: MaskStore | None = None
+
+    @cached_property
+    def places(self) -> dict[str, Any]:
+        return locate.locate_all(self.root, None, self.photos.other_places)
+
+    def check_paths(self) -> None:
+        _ = self.places
 
     def check_settings(self, settings: Settings) -> None:
         self.photos.review.check_drop(settings.drop)
@@ -173,7 +181,12 @@ class Segmentation(Kind):
 
     def _list(self, settings: Settings) -> MaskListing:
         if self._listing is None:
-            self._listing = list_masks(self.places, self.options, settings.cache, settings.ignore)
+            self._listing = settings.cache.listings.get(
+                "masks",
+                [self.options.columns, self.options.run_order, settings.ignore],
+                lambda: list_masks(self.places, self.options, settings.cache, settings.ignore),
+                FORMS,
+            )
         return self._listing
 
     def _read_masks(self, settings: Settings, keys: Iterable[str]) -> tuple[MaskStore, FoundValues]:

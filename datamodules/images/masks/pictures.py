@@ -28,8 +28,11 @@ class MaskPictures:
     def name(self, row: int) -> str:
         return self._pictures.names[int(self._places[row])]
 
+    def file(self, row: int) -> bytes:
+        return self._pictures.read(int(self._places[row]))
+
     def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
-        return decode_mask(self._pictures.read(int(self._places[row])))
+        return decode_mask(self.file(row))
 
 
 def decode_mask(data: bytes) -> RawMask:

@@ -25,11 +25,13 @@ from datamodules.images.formats import Unavailable, Unreadable
 from datamodules.images.listing.listing import Listing, Originals
 from datamodules.images.masks import colours, rotation, runs
 from datamodules.images.masks.originals import NO_MASK, MaskOriginals
+from datamodules.images.masks.pictures import MaskPictures
 from datamodules.images.storage.build import MOST_THREADS
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.header import read_header
+from datamodules.images.storage.moved import RowContents
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 _RECORDS, _VALUES = "records.npy", "values.npy"
 _MOST_VALUES = 50_000
 _SMALLEST_UNIT, _MOST_UNITS = 32, 256
@@ -40,6 +42,8 @@ MISSING, ENCODED, BROKEN, UNAVAILABLE = range(4)
 RECORD = np.dtype(
     [
         ("hash", np.uint64),
+        ("version", np.uint64),  # Of the image and the mask together, from the listing.
+        ("file_hash", np.uint64),  # Likewise of their bytes.
         ("shape", np.int32, 2),
         ("num_values", np.int32),
         ("state", np.uint8),
@@ -88,14 +92,28 @@ def open_masks(cache: Cache, images: Listing, masks: MaskOriginals) -> MaskStore
     """Built or updated if need be. A mask is turned like its image, so it depends on that too."""
     versions = np.column_stack((images.originals.versions, masks.versions))
 
+    def is_same(entry: Entry, row: int, record: np.void) -> bool:
+        if masks.versions[row] == NO_MASK:
+            return record["state"] == MISSING
+        try:
+            return _file_hash(images.originals.read(row), masks, row) == record["file_hash"]
+        except Unreadable:
+            return False
+
     def store_for(retry: str | None) -> MaskStore:
+        joined = _joined_versions(images.originals, masks, slice(None))
+        content = None if retry else RowContents(images.source, joined, _RECORDS, is_same)
         stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
         build = partial(_build, images.originals, masks, versions, retry)
         with refusing_truncated_files():
             settings = {"layout": LAYOUT_VERSION}
-            return MaskStore(cache.entry("masks", images.source, settings, stamp, build))
+            return MaskStore(
+                cache.entry("masks", images.source, settings, stamp, build, (), content)
+            )
 
     store = store_for(None)
+    if cache.listings.are_recalled:
+        return store
     for row in np.flatnonzero(store.records["state"] == UNAVAILABLE).tolist():
         record = np.zeros(1, RECORD)[0]
         _ingest(images.originals, masks, row, record)
@@ -112,6 +130,7 @@ class _UnitBuilder:
 
     def __call__(self, rows: slice) -> UnitResult:
         records, values = np.zeros(rows.stop - rows.start, RECORD), []
+        records["version"] = _joined_versions(self.images, self.masks, rows)
 
         def blobs() -> Iterator[bytes | np.ndarray]:
             for row, record in enumerate(records, rows.start):
@@ -144,6 +163,16 @@ def _build(
     return {"masks": len(versions)}
 
 
+def _joined_versions(images: Originals, masks: MaskOriginals, rows: slice) -> np.ndarray:
+    return images.versions[rows] * np.uint64(3) + masks.versions[rows]
+
+
+def _file_hash(image: bytes, masks: MaskOriginals, row: int) -> int:
+    """The version of a mask that is drawn from annotations already stands for its content."""
+    mask = masks.file(row) if isinstance(masks, MaskPictures) else masks.versions[row].tobytes()
+    return xxhash.xxh3_64_intdigest(mask, xxhash.xxh3_64_intdigest(image))
+
+
 def _ingest(
     images: Originals, masks: MaskOriginals, row: int, record: np.void
 ) -> tuple[bytes | np.ndarray, np.ndarray]:
@@ -152,6 +181,7 @@ def _ingest(
         return b"", np.empty(0, VALUE)
     try:
         image = images.read(row)
+        record["file_hash"] = _file_hash(image, masks, row)
         header = read_header(image)
         mask = masks.read(row, header.shape)
         pixels, record["rotation"] = rotation.turned_like_image(mask, header, image)

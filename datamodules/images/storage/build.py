@@ -3,9 +3,9 @@
 import getpass
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,16 @@ import numpy as np
 import xxhash
 from tqdm.auto import tqdm
 
-from datamodules.cache import Cache, Draft, Unit, UnitResult, digest, stable_groups, write_blobs
+from datamodules.cache import (
+    Cache,
+    Draft,
+    Entry,
+    Unit,
+    UnitResult,
+    digest,
+    stable_groups,
+    write_blobs,
+)
 from datamodules.images.formats import Denied, Unavailable, Unreadable
 from datamodules.images.listing.listing import Listing, Originals
 from datamodules.images.quality.layout import SKETCH_BYTES
@@ -21,7 +30,8 @@ from datamodules.images.storage import copies, estimate
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest, unreadable
-from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, Store
+from datamodules.images.storage.moved import RowContents
+from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, UNREADABLE, Store
 
 LAYOUT_VERSION = 6
 MOST_THREADS = 32  # They share one interpreter and one disk.
@@ -37,22 +47,31 @@ def open_store(cache: Cache, listing: Listing, preparation: Preparation, storage
     originals = listing.originals
     settings = {"layout": LAYOUT_VERSION, "storage": storage, **asdict(preparation)}
 
-    def store_for(versions: np.ndarray, retry: Any = None) -> Store:
+    def store_for(versions: np.ndarray, retry: Any = None, content: Any = None) -> Store:
         stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
         build = partial(_build, originals, versions, preparation, storage)
         bulk = (SKETCHES, _UNIT_RECORDS)
         with refusing_truncated_files():
-            return Store(cache.entry("images", listing.source, settings, stamp, build, bulk=bulk))
+            return Store(
+                cache.entry("images", listing.source, settings, stamp, build, bulk, content)
+            )
 
     versions = originals.versions
-    store = store_for(versions)
+    content = RowContents(
+        listing.source, versions, INDEX, partial(_is_same, originals, lru_cache(1)(Store))
+    )
+    store = store_for(versions, content=content)
     # What a user has read, they may still read: new permissions give a file a new version.
     if store.entry.details["read_by"] != _user() and len(denied := originals.denied()):
         versions = versions.copy()
         versions[denied] = DENIED_VERSION
         store = store_for(versions)
     missed = np.flatnonzero(store.records["unavailable"]).tolist()
-    if any(_is_available(originals, row) for row in missed):
+    if (
+        missed
+        and not cache.listings.are_recalled
+        and any(_is_available(originals, row) for row in missed)
+    ):
         store = store_for(versions, retry=[store.entry.key, _user()])
     return store
 
@@ -62,6 +81,27 @@ def _user() -> str:
     if sys.platform == "win32":
         return digest(getpass.getuser())
     return digest([os.geteuid(), os.getegid(), sorted(os.getgroups())])
+
+
+def _is_same(
+    originals: Originals,
+    store_of: Callable[[Entry], Store],
+    entry: Entry,
+    row: int,
+    record: np.void,
+) -> bool:
+    """A file without an image has no hash, but is as good as another with the same fault."""
+    try:
+        data = originals.read(row)
+        if record["encoding"] == UNREADABLE:
+            decode(data)
+    except Unreadable as reason:
+        return (
+            record["encoding"] == UNREADABLE
+            and not isinstance(reason, Unavailable)
+            and str(reason) == store_of(entry).why_unreadable(row)
+        )
+    return xxhash.xxh3_64_intdigest(data) == record["file_hash"]
 
 
 def _is_available(originals: Originals, row: int) -> bool:

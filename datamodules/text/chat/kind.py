@@ -30,6 +30,7 @@ from datamodules.sources.files import File
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin, find_origins, refuse_missing
+from datamodules.sources.stored_listings import listed
 from datamodules.text.chat.accounts import combined, refuse_absent_columns, refuse_held_out_rows
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.cleaning import Variants
@@ -111,8 +112,6 @@ class Chats(Kind):
         self._stop_tokens: list[str] = []
         self._pictures: Any = None
         self._training_origins: list[Origin] = []
-        for source in (given.data, given.val, given.test):
-            refuse_missing(source)
 
     @property
     def tokenizer(self) -> Any:
@@ -134,6 +133,10 @@ class Chats(Kind):
         )
         return [ids[0] for ids in stops if len(ids) == 1]
 
+    def check_paths(self) -> None:
+        for source in (self._data, *self._evaluation_data.values()):
+            refuse_missing(source)
+
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)
 
@@ -141,7 +144,7 @@ class Chats(Kind):
         metadata: dict[str, Any] = {}
         if self.augment:  # Variants depend on the seed, so another seed must reopen the data.
             metadata["variant_seed"] = settings.seed
-        if date := template_date(self.chat_templates, self._addresses(), settings.cache):
+        if date := template_date(self.chat_templates, self._addresses(settings), settings.cache):
             metadata["template_date"] = date
         # A checkpoint from before near-duplicates were joined keeps its split, or its model would
         # be validated on chats that it was trained on.
@@ -158,7 +161,10 @@ class Chats(Kind):
 
     def open(self, context: Context) -> Splits:
         report = context.report
-        origins = self._find_origins(report.ledger)
+        options, cache = self._mixture.weights is None, context.settings.cache
+        origins, self._mixture.source_of_origin = listed(
+            cache, "origins", options, report.ledger, self._find_origins
+        )
         entry = self._open_entry(origins, context)
         self._packed, self._stop_tokens = {}, entry.details["stop_tokens"]
         self._training_origins = origins["train"]
@@ -186,7 +192,8 @@ class Chats(Kind):
         chats["train"] = replace(chats["train"], split_keys=keys, variants=variants)
         return chats
 
-    def _find_origins(self, ledger: Ledger) -> dict[str, list[Origin]]:
+    def _find_origins(self, ledger: Ledger) -> tuple[dict[str, list[Origin]], list[int]]:
+        """The origins of each split, and the number of the source of each that is trained on."""
         plain = as_plain_data if self._processor else lambda data: data
         given = {
             split: find_origins(plain(data), split, ledger=ledger)[split]
@@ -199,13 +206,14 @@ class Chats(Kind):
             for origin in found[split]:
                 if origin.identity not in held_out:
                     ledger.close([origin.name], "file" if origin.file else "split", f"{split}=")
-        return found | given
+        return found | given, self._mixture.source_of_origin
 
-    def _addresses(self) -> str:
+    def _addresses(self, settings: Settings) -> str:
         """The files, folders and globs that were given. They stay the same as a folder grows."""
         given = [self._data, *self._evaluation_data.values()]
         sources = (some if isinstance(some, list | tuple) else [some] for some in given)
-        return ", ".join(File.at(s).identity for some in sources for s in some if is_address(s))
+        paths = (File.at(s).identity for some in sources for s in some if is_address(s))
+        return settings.cache.listings.get("addresses", None, partial(", ".join, paths))
 
     def _open_entry(self, origins: dict[str, list[Origin]], context: Context) -> Entry:
         settings = context.settings
@@ -229,7 +237,7 @@ class Chats(Kind):
         others = [
             origin.identity for some in origins.values() for origin in some if not origin.file
         ]
-        source = ", ".join(filter(None, [self._addresses(), *others]))
+        source = ", ".join(filter(None, [self._addresses(settings), *others]))
         with ExitStack() as open_files:
             if self._convert is not None:
                 source += ", converted"

@@ -23,7 +23,7 @@ class Mixture:
 
     def __init__(self, data: Any, weights: Sequence[float] | None) -> None:
         self._sources, self.weights = weighted_sources(data, weights)
-        self._source_of_origin: list[int] = []
+        self.source_of_origin: list[int] = []
 
     def find_origins(
         self, ledger: Ledger, held_out: Collection[str], adapt: Callable[[Any], Any]
@@ -36,7 +36,7 @@ class Mixture:
             adapt: Applied to each source first.
         """
         origins: dict[str, list[Origin]] = {"train": []}
-        self._source_of_origin = []
+        self.source_of_origin = []
         for number, source in enumerate(self._sources):
             found = find_origins(adapt(source), ledger=ledger)
             # A folder or glob may take in those files, whatever they are called.
@@ -44,14 +44,14 @@ class Mixture:
             if 0 < len(others) < len(found["train"]):
                 found["train"] = others
                 ledger.guess("training", "the files not given as val or test", "a list of files")
-            self._source_of_origin += [number] * len(found["train"])
+            self.source_of_origin += [number] * len(found["train"])
             for split, some in found.items():
                 origins.setdefault(split, []).extend(some)
         return origins
 
     def sources_of(self, store: ChatStore) -> np.ndarray:
         """The source of each row of the training store."""
-        return np.array(self._source_of_origin, np.int32)[store.table["origin"]]
+        return np.array(self.source_of_origin, np.int32)[store.table["origin"]]
 
     def quotas(self, train: SplitData[ChatStore], rows: Rows, sources: np.ndarray) -> np.ndarray:
         """Rows an epoch from each source, be they chats or packed rows."""

@@ -20,6 +20,7 @@ from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, digest
 from datamodules.errors import DataError
 from datamodules.loading.threads import map_on_threads
 from datamodules.sources.chunks import Chunk
+from datamodules.sources.contents import contents_of
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Namer, Origin
 from datamodules.text.chat.accounts import combined
@@ -90,7 +91,7 @@ class ChatPreparation:
         """Prepares the data's pictures. They come first, since their sizes decide the tokens."""
         if self.processor is None:
             return self
-        from datamodules.text.chat.pictures.listing import list_pictures
+        from datamodules.text.chat.pictures.listing import FORMS, list_pictures
         from datamodules.text.chat.pictures.store import PictureStore
 
         def new_reader(pictures: PictureReader) -> ChatReader:
@@ -100,8 +101,13 @@ class ChatPreparation:
 
         every = [origin for some in origins.values() for origin in some]
         settings = {"reading": digest([dict(self.columns), self.roles, sorted(self.ignore)])}
-        originals = list_pictures(
-            cache, source, every, self._known_columns, new_reader, settings, self.workers
+        originals = cache.listings.get(
+            "pictures",
+            settings,
+            lambda: list_pictures(
+                cache, source, every, self._known_columns, new_reader, settings, self.workers
+            ),
+            FORMS,
         )
         if not len(originals.names):
             return self
@@ -138,6 +144,7 @@ class ChatPreparation:
         }
         if self.pictures:
             stamp["pictures"] = self.pictures.key
+        arrangement = [[split, len(some)] for split, some in origins.items()], stamp.get("pictures")
         return cache.entry(
             self.cache_kind,
             source,
@@ -145,6 +152,7 @@ class ChatPreparation:
             stamp,
             lambda d: self._build(d, origins),
             bulk=BULK_FILES,
+            content=contents_of([o for some in origins.values() for o in some], arrangement),
         )
 
     def _build(self, draft: Draft, origins: Mapping[str, list[Origin]]) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Cuts a split's token files or tokenised documents into windows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from datamodules.arrays import stored
 from datamodules.arrays.column import Column
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
@@ -16,6 +18,8 @@ from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import Numbered, SplitData
 from datamodules.sources.files import File
+from datamodules.sources.ledger import Ledger
+from datamodules.sources.stored_listings import listed
 from datamodules.text.pretraining.documents import Documents
 from datamodules.text.pretraining.files import (
     TokenFile,
@@ -96,13 +100,21 @@ class Cutter:
 
     def _stream_of_files(self, split: str, sources: Any) -> TokenStream:
         allow_open_files(len(sources))
+        # Without a header, the size of the vocabulary decides the type of the ids.
+        options = [split, self.dtype, (self.vocab_size or 0) > 2**16]
+        look, forms = partial(self._open_files, sources), stored.forms(self.cache)
+        files = listed(self.cache, "token files", options, self.report.ledger, look, forms)
         if split != "train" or self.source_counts is None:
-            return self._stream(split, sources)
+            return self._stream(split, files)
         bounds = pairwise(accumulate(self.source_counts, initial=0))
-        return JoinedStream([self._stream(split, sources[a:b]) for a, b in bounds])
+        return JoinedStream([self._stream(split, files[a:b]) for a, b in bounds])
 
-    def _stream(self, split: str, sources: Any) -> TokenStream:
-        files = [self._tokens(source) for source in sources]
+    def _open_files(self, sources: Any, ledger: Ledger) -> list[TokenFile]:
+        files = [self._tokens(source, ledger) for source in sources]
+        copies = stored.Copies((file.shard for file in files), self.cache)
+        return [replace(file, shard=copies.shard(file.shard)) for file in files]
+
+    def _stream(self, split: str, files: list[TokenFile]) -> TokenStream:
         tokens = Column([file.shard for file in files])
         self.report.add("empty", "skipped", split, tokens.empty_shards, "it has no tokens")
         if filler := sum(file.filler for file in files):
@@ -124,14 +136,12 @@ class Cutter:
             self.report.note(f"{split} is one document, since {lack}.")
         return TokenStream(tokens, self.seq_len, starts)
 
-    def _tokens(self, source: File | Shard) -> TokenFile:
+    def _tokens(self, source: File | Shard, ledger: Ledger) -> TokenFile:
         if isinstance(source, Shard):
             refuse_other_type(source, self.dtype)
             return flat_tokens(source)
         path = source.local_path()
-        file = open_tokens(path, self.dtype, self.vocab_size, self.cache, self.report.ledger)
+        file = open_tokens(path, self.dtype, self.vocab_size, self.cache, ledger)
         if file.is_guessed:
-            self.report.ledger.guess(
-                "the ids of files with no header", file.shard.array.dtype.name, "dtype"
-            )
+            ledger.guess("the ids of files with no header", file.shard.array.dtype.name, "dtype")
         return file

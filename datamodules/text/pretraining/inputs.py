@@ -15,7 +15,7 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.files import File
 from datamodules.sources.finding import Address, is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin, find_origins, refuse_missing
+from datamodules.sources.origins import Origin, find_origins
 from datamodules.text.pretraining import files, reading
 
 Found = Sequence[Origin] | Sequence[File | Shard]
@@ -42,7 +42,6 @@ def checked_data(data: Any, text_column: str | None) -> Any:
         return _rows(data, column)
     if items and all(map(is_address, items)):
         data = [_data_file(item) for item in items]
-    refuse_missing(data)
     return data
 
 
@@ -101,11 +100,11 @@ def name_of(source: Origin | File | Shard) -> str:
     return source.path if isinstance(source, File) else source.name
 
 
-def source_name(data: Any, origins: Sequence[Origin]) -> str:
+def source_name(data: Any, sources: Found) -> str:
     """Names the data in the cache. A folder or glob keeps its name when its files change."""
     if isinstance(data, list) and all(map(is_address, data)):
         return ", ".join(File.at(given).identity for given in data)
-    return ", ".join(origin.identity for origin in origins)
+    return ", ".join(one.identity for one in sources if isinstance(one, Origin))
 
 
 def _origins(data: Any, split: str, formats: Sequence[str]) -> tuple[dict[str, Any], Ledger]:

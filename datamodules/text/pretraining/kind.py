@@ -24,7 +24,8 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin
+from datamodules.sources.origins import Origin, refuse_missing
+from datamodules.sources.stored_listings import listed
 from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.pretraining import inputs
 from datamodules.text.pretraining.cutting import Cutter
@@ -46,6 +47,8 @@ class Tokens(Kind):
     """Items are documents, or the windows of a token file. Rows are always windows."""
 
     flag_kinds = FLAG_KINDS
+
+    cache: Cache  # That of the settings, once the data is open.
 
     def __init__(
         self,
@@ -101,6 +104,10 @@ class Tokens(Kind):
         given = self._eos_token_id
         return getattr(self.tokenizer, "eos_token_id", None) if given is None else given
 
+    def check_paths(self) -> None:
+        for data in (*self._corpora, *self._evaluation_data.values()):
+            refuse_missing(data)
+
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)
 
@@ -113,11 +120,13 @@ class Tokens(Kind):
 
     def open(self, context: Context) -> Splits:
         report, self.cache = context.report, context.settings.cache
-        found = self._find(report.ledger)
+        options = [self.dtype, self.weights is None]
+        found, self._source_counts = listed(self.cache, "files", options, report.ledger, self._find)
+        self._refuse_unused_arguments([one for _, sources in found.values() for one in sources])
         splits: Any = {}
-        for split, (given, sources) in found.items():
+        for split, (name, sources) in found.items():
             if isinstance(sources[0], Origin):
-                splits[split] = self._documents(split, given, sources, report)
+                splits[split] = self._documents(split, name, sources, report)
             else:
                 splits[split] = self._cutter(report).windows_of_files(split, sources)
         return splits
@@ -154,7 +163,7 @@ class Tokens(Kind):
         data = prepared.split(split)
         limit = min(filter(None, (self.vocab_size, _vocabulary_of(run.model))), default=None)
         if limit != self.vocab_size:
-            data.data.check_ids(limit, self.cache)
+            data.data.check_ids(limit, prepared.settings.cache)
         pad_id = 0 if self.tokenizer is None else padding_id(self.tokenizer)
         blocks = self.block_shuffle if split == "train" else None
         read_ahead = ReadAhead([data.data.windows], len(data.rows), blocks or 1)
@@ -167,11 +176,10 @@ class Tokens(Kind):
             order = mixed_order(data.data, data.rows, self.weights, shuffle)
         return Batches(source, order, stored=stored)
 
-    def _find(self, ledger: Ledger) -> dict[str, tuple[Any, inputs.Found]]:
-        """For each split, the argument that it comes from, and its files or origins."""
+    def _find(self, ledger: Ledger) -> tuple[dict[str, tuple[str, inputs.Found]], list[int]]:
+        """Each split's name in the cache and its files or origins, and `_source_counts`."""
         is_binary = self.dtype is not None
         corpora = [inputs.find(corpus, "train", is_binary, ledger) for corpus in self._corpora]
-        self._source_counts = [len(corpus["train"]) for corpus in corpora]
         if "val" not in self._evaluation_data:
             inputs.refuse_partial_validation(corpora)
         main = self._corpora[0] if len(corpora) == 1 else self._corpora
@@ -184,8 +192,8 @@ class Tokens(Kind):
         used = [source for _, sources in found.values() for source in sources]
         unused = set(seen) - set(map(inputs.name_of, used))
         ledger.close(sorted(unused), "file", "val and test, which take their place")
-        self._refuse_unused_arguments(used)
-        return found
+        named = {split: (inputs.source_name(*pair), pair[1]) for split, pair in found.items()}
+        return named, [len(corpus["train"]) for corpus in corpora]
 
     def _is_held_out(self, documents: np.ndarray) -> np.ndarray:
         assert self._tail is not None
@@ -206,7 +214,7 @@ class Tokens(Kind):
                 )
 
     def _documents(
-        self, split: str, given: Any, origins: Any, report: Report
+        self, split: str, source: str, origins: Any, report: Report
     ) -> SplitData[Documents]:
         name = origins[0].name
         if self.tokenizer is None:
@@ -217,8 +225,7 @@ class Tokens(Kind):
         tokeniser = Tokeniser(
             self.tokenizer, self._stop_id(), self.text_column, self.separator, report.ledger.ignore
         )
-        source = f"{inputs.source_name(given, origins)} ({split})"
-        documents = tokeniser.open(source, origins, split, self.cache, report)
+        documents = tokeniser.open(f"{source} ({split})", origins, split, self.cache, report)
         count = len(documents.rows)
         if split == "train" and all(map(is_plain_text, origins)) and count <= len(origins):
             # A shell passes on "\n" as a backslash and a letter.

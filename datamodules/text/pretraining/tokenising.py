@@ -1,7 +1,7 @@
 """Tokenises documents once, into the cache, with a stop token after each."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import count
@@ -18,6 +18,7 @@ from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import SplitData
+from datamodules.sources.contents import contents_of
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin
 from datamodules.text.encoder import BatchEncoder
@@ -27,7 +28,7 @@ from datamodules.text.pretraining.reading import Batch, DocumentReader, Passage
 from datamodules.text.tokenizer import tokenizer_fingerprint
 
 # Raise it when the same settings would give other files.
-VERSION = 2
+VERSION = 3
 _PROBLEMS = "problems.json"
 _HASHED_CHARACTERS = 1 << 15  # Longer documents that agree so far count as equal.
 _CHARACTERS_LIKE_A_FILE = 256  # So that a group of empty files has an end too.
@@ -62,11 +63,22 @@ class Tokeniser:
             "ignore": sorted(self.ignore),
         }
         stamp, build = list(map(_version_of, origins)), partial(self._build, origins)
-        entry = cache.entry("tokens", source, settings, stamp, build, bulk=[TOKENS])
+        entry = cache.entry(
+            "tokens", source, settings, stamp, build, [TOKENS], contents_of(origins)
+        )
         name = origins[0].name + (f" and {len(origins) - 1:,} more" if len(origins) > 1 else "")
-        report.ledger.merge(entry.details["ledger"])
+        renamed = _renamer(entry.details["names"], origins)
+        ledger = entry.details["ledger"]
+        unused = {
+            sort: {field: renamed(item) for field, item in items.items()}
+            for sort, items in ledger["unused"].items()
+        }
+        report.ledger.merge(ledger | {"unused": unused})
         documents = Documents.in_entry(entry, name)
         problems = json.loads((entry.folder / _PROBLEMS).read_bytes())
+        problems = {
+            kind: [(renamed(item), why) for item, why in some] for kind, some in problems.items()
+        }
         _report(problems, len(documents.starts), split, name, report)
         names = DocumentNames(origins, entry.details["counts"], entry.mapped("numbers.npy").array)
         return SplitData(documents, Rows(len(documents.starts)), names)
@@ -193,6 +205,17 @@ def _version_of(origin: Origin) -> list[Any]:
     return [origin.name, origin.identity, origin.stamp]
 
 
+def _renamer(old_names: Sequence[str], origins: Sequence[Origin]) -> Callable[[str], str]:
+    """Gives an item, such as "a.jsonl:7", the name that its file has now."""
+    names = dict(zip(old_names, (origin.name for origin in origins), strict=True))
+
+    def renamed(item: str) -> str:
+        old = item if item in names else item.rpartition(":")[0]
+        return names.get(old, old) + item.removeprefix(old)
+
+    return renamed
+
+
 def _merge(origins: Sequence[Origin], built: list[BuiltUnit]) -> tuple[dict[str, Any], Any]:
     """The entry's details, and the name and reason of each problem, by kind."""
     ledger, counts, at = Ledger(), [0] * len(origins), 0
@@ -215,7 +238,11 @@ def _merge(origins: Sequence[Origin], built: list[BuiltUnit]) -> tuple[dict[str,
                 f"({', '.join(sorted(seen)[:5])}), but all rows would be used alike. Pass those "
                 f"rows as val and test, or leave the column out with ignore=[{column!r}]."
             )
-    return {"ledger": ledger.state(), "counts": counts}, problems
+    return {
+        "ledger": ledger.state(),
+        "counts": counts,
+        "names": [o.name for o in origins],
+    }, problems
 
 
 def _report(

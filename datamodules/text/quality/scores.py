@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from datamodules.arrays.cleaning import scanning_threads
 from datamodules.arrays.derived import Results, cached_results
-from datamodules.cache import Cache
+from datamodules.cache import Cache, address_of
 from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
 from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
@@ -71,7 +71,10 @@ class TextScores:
     ) -> dict[str, np.ndarray]:
         """`others` are the splits whose rows in use bear on the result."""
         folder = self._corpora[split].folder
-        stamp = [folder.name, [(self._corpora[s].folder, self._rows[s].digest()) for s in others]]
+        stamp = [
+            folder.name,
+            [(address_of(self._corpora[s].folder), self._rows[s].digest()) for s in others],
+        ]
         settings = {"version": VERSION, "split": split, "others": others}
         found = cached_results(self._cache, kind, folder.parent.name, settings, stamp, compute)
         return {name: shard.checked() for name, shard in found.items()}

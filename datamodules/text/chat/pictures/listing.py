@@ -4,6 +4,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,9 +14,11 @@ import numpy as np
 import xxhash
 
 from datamodules.cache import Blobs, Cache, Draft, Entry, Unit, UnitResult, write_blobs
+from datamodules.cache.listings import Form
 from datamodules.errors import DataError
 from datamodules.images.formats import Unavailable, Unreadable, read_file
 from datamodules.images.listing.folders import is_denied
+from datamodules.images.listing.stored import AbsentOriginals
 from datamodules.loading.hashing import hash_names
 from datamodules.sources.files import File, local_stamp
 from datamodules.sources.origins import Namer, Origin
@@ -79,6 +82,23 @@ class ChatOriginals:
 
     def denied(self) -> np.ndarray:
         return np.flatnonzero([_stamp(path) != "" and is_denied(path) for path in self.names])
+
+
+@dataclass
+class _AbsentPictures(AbsentOriginals):
+    """Stands in for `ChatOriginals` where only their cache is at hand."""
+
+    keys: np.ndarray
+    marked_origins: set[str]
+
+
+FORMS = [
+    Form(
+        ChatOriginals,
+        lambda found: [found.names, found.versions, found.keys, found.marked_origins],
+        _AbsentPictures,
+    )
+]
 
 
 def list_pictures(

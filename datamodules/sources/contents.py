@@ -1,0 +1,60 @@
+"""Knows files by their bytes, so that moving or copying them costs no rebuild."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from datamodules.cache import Entry
+from datamodules.sources.files import File
+from datamodules.sources.origins import Origin
+
+_READ_AT_ONCE = 1 << 20
+
+
+def hash_of(file: File) -> str:
+    state = xxhash.xxh3_128()
+    with file.open(decompress=False) as stream:
+        while block := stream.read(_READ_AT_ONCE):
+            state.update(block)
+    return state.hexdigest()
+
+
+@dataclass(frozen=True)
+class FileContents:
+    """The `Content` of an entry that depends on nothing but some files' bytes and formats.
+
+    Attributes:
+        stamps: Those that the files had when they were listed.
+        arrangement: Whatever else shapes the entry, such as the split of each file.
+    """
+
+    files: Sequence[File]
+    stamps: Sequence[str]
+    arrangement: Any = None
+
+    def outline(self) -> Any:
+        files = [[file.format, file.compression, file.size()] for file in self.files]
+        return [self.arrangement, files, self._is_as_listed()]
+
+    def record(self) -> Any:
+        hashes = [hash_of(file) for file in self.files]
+        # A file that was written during the build may not be what the entry holds.
+        return hashes if self._is_as_listed() else None
+
+    def is_in(self, entry: Entry) -> bool:
+        known = entry.manifest["content"]
+        return known is not None and all(
+            hash_of(file) == expected for file, expected in zip(self.files, known, strict=True)
+        )
+
+    def _is_as_listed(self) -> bool:
+        return [file.stamp() for file in self.files] == list(self.stamps)
+
+
+def contents_of(origins: Sequence[Origin], arrangement: Any = None) -> FileContents | None:
+    """None unless all of them are files."""
+    files = [origin.file for origin in origins if origin.file]
+    stamps = [origin.stamp for origin in origins]
+    return FileContents(files, stamps, arrangement) if len(files) == len(origins) else None
