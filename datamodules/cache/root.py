@@ -51,6 +51,7 @@ from datamodules.errors import DataError
 TAG = "CACHEDIR.TAG"
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# This is a cache of datamodules.\n"
 _SOURCE = "source.json"
+_MIRROR = "remote-{}"
 _DRAFT_SUFFIX = ".draft"
 _SLOT_NAME = re.compile(r"[^/\\]+-[0-9a-f]{20}")
 _ENTRY_NAME = re.compile(r"([0-9a-f]{20})(-[0-9a-f]+)?")
@@ -130,7 +131,7 @@ class Cache:
         self.remote: RemoteFolder | None = None
         if "://" in chosen:
             self.remote = RemoteFolder(chosen, storage_options or {})
-            chosen = os.path.join(local, f"remote-{digest([str(self.remote), _user()])}")
+            chosen = os.path.join(local, _MIRROR.format(digest([str(self.remote), _user()])))
         self.root = Path(chosen).expanduser().absolute()
         self.disk = LocalDisk(self.root, local_size)
         self.notes: list[str] = []
@@ -181,7 +182,7 @@ class Cache:
 
     def manifests(self, kind: str) -> dict[str, dict[str, Any]]:
         """That of each whole entry of one kind, by the entry's address: "<slot>/<folder>"."""
-        place = self.remote or RemoteFolder(str(self.root))
+        place = self._place
 
         def addresses_in(slot: str) -> list[str]:
             return [f"{slot}/{n}" for n in (place / slot).names() if _ENTRY_NAME.fullmatch(n)]
@@ -207,7 +208,8 @@ class Cache:
         if self.remote is None:
             return Entry.open(self.root / address, source)
         self._create()
-        _label(self.root / slot, source)
+        if source:
+            _label(self.root / slot, source)
         try:
             entry = transfer.fetch(self.remote / address, self.root / address, source)
         except DamagedCacheError as error:
@@ -219,6 +221,16 @@ class Cache:
         """The folder of each cached source, of any format, with the source if that is known."""
         folders = sorted(path for path in self.root.glob("*") if _SLOT_NAME.fullmatch(path.name))
         return {slot: _source_of(slot) for slot in folders if _is_slot(slot)}
+
+    def remote_slots(self) -> dict[str, str]:
+        """The name of each slot in the remote cache, with its source."""
+        names = list(filter(_SLOT_NAME.fullmatch, self._place.names()))
+        sources = concurrently(_remote_source, (self._place / name for name in names))
+        return {name: source for name, source in zip(names, sources, strict=True) if source}
+
+    def mirrors(self) -> list["Cache"]:
+        """The local copies of remote caches that lie in this one."""
+        return [Cache(folder) for folder in sorted(self.root.glob(_MIRROR.format("*")))]
 
     def remove(self, slot: Path) -> bool:
         """Deletes a slot, but for what is being built or read. Returns whether all of it went."""
@@ -235,6 +247,11 @@ class Cache:
         with suppress(OSError):  # A job may have begun to fill it again.
             slot.rmdir()
         return True
+
+    @property
+    def _place(self) -> RemoteFolder:
+        """Where the entries lie, in a form that is read alike whether it is local or not."""
+        return self.remote or RemoteFolder(str(self.root))
 
     def _find(self, recipe: _Recipe) -> Entry | None:
         """Users who share a cache read each other's entries, but write only to their own slots."""
@@ -254,13 +271,16 @@ class Cache:
             return None
         pointer = replace(recipe, kind=f"moved-{recipe.kind}", content=None)
         known = self._find(pointer)
-        if known and (entry := self.reopen(known.details["address"], recipe.source)):
+        if known and (entry := self.reopen(**known.details)):
             return entry
         for address, manifest in self.manifests(recipe.kind).items():
-            is_alike = manifest.get("outline") == recipe.outline
-            entry = self.reopen(address, recipe.source) if is_alike else None
+            if manifest.get("outline") != recipe.outline:
+                continue
+            # It keeps its first source, by which the entries that derive from it are known.
+            source = _remote_source(self._place / address.partition("/")[0]) or recipe.source
+            entry = self.reopen(address, source)
             if entry and recipe.content.is_in(entry):
-                self._add(replace(pointer, build=partial(_point_to, address)))
+                self._add(replace(pointer, build=partial(_point_to, address, source)))
                 return entry
         return None
 
@@ -327,8 +347,8 @@ class Cache:
                 (self.root / TAG).write_text(_TAG_TEXT, encoding="ascii")
 
 
-def _point_to(address: str, draft: Draft) -> dict[str, Any]:
-    return {"address": address}
+def _point_to(address: str, source: str, draft: Draft) -> dict[str, Any]:
+    return {"address": address, "source": source}
 
 
 def _user_cache() -> str:
@@ -364,6 +384,12 @@ def _source_of(slot: Path) -> str | None:
     return None
 
 
+def _remote_source(slot: RemoteFolder) -> str | None:
+    with suppress(MissingObjectError, RefusedError, ValueError, KeyError, TypeError):
+        return str(json.loads(slot.read(_SOURCE))["source"])
+    return None
+
+
 def _entry_folders(slot: Path) -> list[Path]:
     return [path for path in slot.glob("*") if _ENTRY_NAME.fullmatch(path.name)]
 
@@ -382,7 +408,7 @@ def _open(slot: Path, name: str, source: str) -> Entry | None:
 def _label(slot: Path, source: str) -> None:
     slot.mkdir(exist_ok=True)
     for name, text in ((TAG, _TAG_TEXT), (_SOURCE, json.dumps({"source": source}))):
-        if not (slot / name).exists() or (slot / name).stat().st_size != len(text):
+        if not (slot / name).exists() or (slot / name).read_bytes() != text.encode():
             (slot / name).write_text(text, encoding="ascii", newline="")
 
 

@@ -2,37 +2,64 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from datamodules.cache import Cache
+from datamodules.cache.remote import RemoteFolder, concurrently
 from datamodules.common.plain_text import printable
+
+Line = tuple[int, str, str]  # A slot's size, name and source.
 
 
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("datamodules cache", description="List or clear the caches.")
     parser.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
     parser.add_argument("match", nargs="?", default="", help="only names or sources with this text")
-    parser.add_argument("--cache_dir", help="by default DATAMODULES_CACHE, else the user's cache")
+    parser.add_argument("--cache_dir", help="a folder or URL; by default that of DataModules")
     options = parser.parse_intermixed_args(argv)
-    cache, total = Cache(options.cache_dir), 0
-    for slot, known_source in cache.slots().items():
-        source = known_source or "(unfinished)"
-        if options.match not in slot.name and options.match not in source:
-            continue
+    cache, clears = Cache(options.cache_dir), options.action == "clear"
+
+    def matches(name: str, source: str) -> bool:
+        return options.match in name or options.match in source
+
+    if cache.remote:
+        slots = {n: source for n, source in cache.remote_slots().items() if matches(n, source)}
+        _show(_remote_slots(cache.remote, slots, clears), cache.remote, clears)
+    for local in (cache, *cache.mirrors()):
+        folders = {slot: source or "(unfinished)" for slot, source in local.slots().items()}
+        if folders or (local is cache and not cache.remote):
+            chosen = {slot: text for slot, text in folders.items() if matches(slot.name, text)}
+            _show(_local_slots(local, chosen, clears), local.root, clears)
+
+
+def _show(lines: Iterable[Line], place: object, clears: bool) -> None:
+    total = 0
+    for size, name, source in lines:
+        total += size
+        print(f"{size / 1e6:10,.1f} MB  {name}  {printable(source)}")
+    print(f"{total / 1e6:10,.1f} MB  {'cleared from' if clears else 'in'} {printable(place)}")
+
+
+def _remote_slots(remote: RemoteFolder, slots: Mapping[str, str], clears: bool) -> Iterator[Line]:
+    sizes = concurrently(RemoteFolder.size, (remote / name for name in slots))
+    for size, (name, source) in zip(sizes, slots.items(), strict=True):
+        if clears:
+            (remote / name).remove()
+        yield size, name, source
+
+
+def _local_slots(cache: Cache, slots: Mapping[Path, str], clears: bool) -> Iterator[Line]:
+    for slot, source in slots.items():
         size = _size(slot)
         try:
-            if options.action == "clear" and not cache.remove(slot):
+            if clears and not cache.remove(slot):
                 print(f"{slot.name} is being built or read by a job, and stays.")
-                continue
+            else:
+                yield size, slot.name, source
         except PermissionError:
             print(f"{slot.name} is not yours to delete, and stays.")
-            continue
-        total += size
-        print(f"{size / 1e6:10,.1f} MB  {slot.name}  {printable(source)}")
-    done = "cleared from" if options.action == "clear" else "in"
-    print(f"{total / 1e6:10,.1f} MB  {done} {printable(cache.root)}")
 
 
 def _size(folder: Path) -> int:
@@ -41,5 +68,7 @@ def _size(folder: Path) -> int:
         for name in names:
             with suppress(OSError):  # A running job may have deleted it since.
                 status = os.stat(os.path.join(parent, name))
-                sizes[status.st_ino] = status.st_size
+                # The copy of a remote file takes room only where it has been fetched.
+                on_disk = getattr(status, "st_blocks", status.st_size) * 512
+                sizes[status.st_ino] = min(status.st_size, on_disk)
     return sum(sizes.values())
