@@ -48,8 +48,6 @@ class Tokens(Kind):
 
     flag_kinds = FLAG_KINDS
 
-    cache: Cache  # That of the settings, once the data is open.
-
     def __init__(
         self,
         data: Any,
