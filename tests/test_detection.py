@@ -180,6 +180,27 @@ def test_two_corners_in_a_coco_file_are_not_taken_for_a_size(coco):
     assert_on_shapes(dm, dm.train_dataloader())
 
 
+def test_a_slip_of_the_hand_is_no_class_of_its_own(tmp_path):
+    table = write(tmp_path / "set", "csv") / "boxes.csv"
+    table.write_text(table.read_text().replace("green", "Green.", 1))
+    assert make(table).classes == ["green", "red"]
+    apart = make(table, classes=["red", "green", "Green."], val_split=0)
+    assert apart.class_counts.tolist() == [6, 5, 1]
+
+
+def test_files_as_other_tools_save_them(tmp_path, coco):
+    edit(coco, lambda content: [own.update(iscrowd=0.0) for own in content["annotations"]])
+    assert sum(make(coco).report.counts.values()) == COUNT
+    folder = write(tmp_path / "yolo", "yolo")
+    (folder / "data.yaml").write_bytes(b"train: images\rnames: [red, green]")
+    assert make(folder).classes == NAMES
+
+
+@pytest.mark.parametrize("extra", ["instance_masks", "keypoints"])
+def test_masks_and_keypoints_are_shown(coco, extra):
+    assert make(coco, **{extra: True}).show_batch().body != make(coco).show_batch().body
+
+
 def test_the_cause_is_named_if_no_object_can_be_read(tmp_path):
     folder = write_poses(write(tmp_path / "set", "yolo"), lambda *box: box)
     (folder / "data.yaml").unlink()

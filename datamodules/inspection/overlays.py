@@ -34,7 +34,7 @@ def draw(
     pixels: np.ndarray, overlay: Overlay, classes: Sequence[Any], longest_side: int
 ) -> np.ndarray:
     """uint8 (height, width, 3). It is resized first, so that lines and names stay sharp."""
-    from PIL import Image
+    from PIL import Image, ImageDraw
 
     height, width = pixels.shape[:2]
     scale = longest_side / max(height, width)
@@ -44,6 +44,14 @@ def draw(
     if overlay.mask is not None:
         mask = Image.fromarray(overlay.mask.astype(np.int32)).resize(size, Image.Resampling.NEAREST)
         picture = Image.fromarray(_tinted(np.array(picture), np.asarray(mask), len(classes)))
+    if overlay.masks is not None and overlay.labels is not None:
+        for own, label in zip(overlay.masks[:_MOST_BOXES], overlay.labels, strict=False):
+            strength = Image.fromarray((own != 0) * np.uint8(255 * _TINT)).resize(size)
+            picture.paste(class_colour(int(label)), mask=strength)
+    if overlay.keypoints is not None:
+        pen, points = ImageDraw.Draw(picture), overlay.keypoints.reshape(-1, 3)
+        for x, y in (points[points[:, 2] > 0, :2] * scale).tolist():
+            pen.ellipse((x - 2, y - 2, x + 2, y + 2), fill="white", outline="black")
     if overlay.boxes is not None:
         _outline(picture, np.asarray(overlay.boxes) * scale, overlay.labels, classes)
     return np.asarray(picture)

@@ -26,11 +26,15 @@ class Overlay(NamedTuple):
         mask: (height, width) class numbers. Any other value is a pixel that the loss ignores.
         boxes: Rows of left, top, right and bottom, in the picture's pixels.
         labels: The class number of each box.
+        masks: (boxes, height, width), which is not 0 on each box's object.
+        keypoints: (boxes, keypoints, 3): x, y and visibility.
     """
 
     mask: np.ndarray | None = None
     boxes: np.ndarray | None = None
     labels: np.ndarray | None = None
+    masks: np.ndarray | None = None
+    keypoints: np.ndarray | None = None
 
 
 class Annotated(NamedTuple):

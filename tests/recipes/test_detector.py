@@ -24,12 +24,14 @@ def test_ground_truth_scores_1(tmp_path):
     assert quiet_trainer().validate(Oracle(2), data)[0]["val_map"] == pytest.approx(1)
 
 
-def test_the_command_trains_and_writes_coco_results(tmp_path, monkeypatch):
+@pytest.mark.parametrize("network", ["fasterrcnn_mobilenet_v3_large_fpn", "test_resnet"])
+def test_the_command_trains_and_writes_coco_results(tmp_path, monkeypatch, network):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["datamodules"])
     write(tmp_path / "set", "coco")
     small = {"rpn_post_nms_top_n_train": 8, "rpn_post_nms_top_n_test": 4, "box_score_thresh": 0}
     model = ["--model", "Detector", "--model.options", json.dumps(small)]
+    model += ["--model.network", network]
     data = ["--data", "DetectionDataModule", "--data.root", "set", "--data.image_size", "64"]
     data += ["--data.target_format", "torchvision"]
     main(["fit", *model, *data, "--trainer.max_epochs", "1"])

@@ -55,8 +55,8 @@ class _Object(Struct, forbid_unknown_fields=True, gc=False):
     id: int | str | None = None
     bbox: list[float] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
-    ignore: bool | None = None
+    iscrowd: bool | float | None = None
+    ignore: bool | float | None = None
     segmentation: Raw = _NOT_GIVEN
     keypoints: list[float] | None = None
     num_keypoints: Raw = _NOT_GIVEN
@@ -128,7 +128,7 @@ def read_coco(file: File, number: int, split: str | None, found: Collector) -> N
     lists = load_lists(file, found.ledger)
     images = _add_images(lists["images"], file, number, split, found)
     categories = _categories(lists["categories"], file, found.ledger)
-    names = {key: str(category.name) for key, category in categories.items()}
+    names = {key: str(category.name).strip() for key, category in categories.items()}
     used: set[str] = set()
     entries = decode_each(lists["annotations"], _Object, found.ledger, file.name)
     for position, entry in enumerate(entries, 1):
@@ -209,7 +209,7 @@ def _declare_classes(categories: dict[str, _Category], used: set[str], found: Co
     """In the order of their ids. Roboflow adds an empty category 0 as the parent of the others."""
     parents = {str(category.supercategory) for key, category in categories.items() if key != "0"}
     for key in sorted(categories, key=lambda key: (len(key), key)):
-        category, name = categories[key], str(categories[key].name)
+        category, name = categories[key], str(categories[key].name).strip()
         is_placeholder = name in parents or re.fullmatch("_*background_*", name, re.IGNORECASE)
         if key == "0" and key not in used and is_placeholder:
             found.ledger.close([name], "placeholder category", "id 0")

@@ -271,7 +271,9 @@ class LayoutFinder:
     def _description(self, paths: Sequence[str]) -> str | None:
         yamls = [path for path in paths if path.lower().endswith((".yaml", ".yml"))]
         found = [
-            path for path in yamls if re.search(rb"(?m)^\W*(names|nc) *:", _start_and_end(path))
+            path
+            for path in yamls
+            if re.search(rb"(^|[\r\n])\W*(names|nc) *:", _start_and_end(path))
         ]
         found = found or [path for path in paths if _CLASS_LISTS.fullmatch(os.path.basename(path))]
         # Exports put a copy of the list into the folder of each split.

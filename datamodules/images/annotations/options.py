@@ -1,5 +1,6 @@
 """The user's say on how annotations are read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -19,6 +20,7 @@ class AnnotationOptions:
         image_column: The column of file names in a table.
         label_column: The column or key of the classes in a table or a data set.
         argument: The argument that names the annotations, for messages.
+        classes: Names that the user gave, which are never taken for slips of the hand.
     """
 
     shapes: bool = False
@@ -27,6 +29,7 @@ class AnnotationOptions:
     image_column: str | None = None
     label_column: str | None = None
     argument: str = "annotations"
+    classes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         checks.one_of("box_format", self.box_format, (*get_args(BoxFormat), None))

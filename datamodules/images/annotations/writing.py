@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common.plain_text import some
 from datamodules.images.annotations import table
 from datamodules.images.annotations.box_formats import choose_format, refuse_corners, to_corners
 from datamodules.images.annotations.collector import Collector, NamedImage
 from datamodules.images.annotations.table import SPLITS
 from datamodules.images.listing.listing import Listing
 from datamodules.targets.classes import in_numeric_order
+from datamodules.targets.spelling import usual_spellings
 
 _LARGEST_RELATIVE_COORDINATE = 1.05
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
@@ -92,9 +94,10 @@ class TableWriter:
             objects[name] = columns[name][kept]
         objects["shape_start"] = (np.cumsum(columns["shape_size"]) - columns["shape_size"])[kept]
         objects["box"] = self._corners(columns["box"][kept], rows)
-        classes = [*found.class_ids, *in_numeric_order(set(found.labels) - set(found.class_ids))]
+        spelt = self._spelt_labels(columns["label"])
+        classes = [*found.class_ids, *in_numeric_order(set(spelt) - set(found.class_ids))]
         places = {name: place for place, name in enumerate(classes)}
-        labels = np.array([places[name] for name in found.labels], np.int32)
+        labels = np.array([places[name] for name in spelt], np.int32)
         objects["label"] = labels[columns["label"][kept].astype(np.int64)]
         keypoints = self._keypoints(kept)
 
@@ -119,6 +122,18 @@ class TableWriter:
             "in_two_splits": self._in_two_splits,
             "ledger": found.ledger.state(),
         }
+
+    def _spelt_labels(self, numbers: np.ndarray) -> list[str]:
+        """The labels that were found. A name that no file declares takes its usual spelling."""
+        found, names = self.found, list(self.found.labels)
+        if set(names) <= set(found.class_ids):
+            return names
+        typed = (names[int(number)] for number in numbers.tolist())
+        spellings = usual_spellings(typed, {*found.class_ids, *(found.options.classes or ())})
+        if spellings:
+            what, taken = f"the labels {some(spellings)}", some(spellings.values())
+            found.ledger.guess(what, taken, "all of them as classes=")
+        return [spellings.get(name, name) for name in names]
 
     def _corners(self, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray:
         found = self.found

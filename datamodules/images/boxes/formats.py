@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import torch
 
+from augment.objects import Objects
+
 TargetFormat = Literal["xyxy", "torchvision", "transformers"]
 
 
@@ -29,19 +31,21 @@ def for_transformers(batch: Any) -> Any:
     return {"pixel_values": x, "pixel_mask": pixel_mask, "labels": labels}
 
 
-def plain_objects(batch: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each image's corners in pixels and places in the classes, from a batch of any format."""
-    if isinstance(batch, dict):
-        height, width = batch["pixel_values"].shape[2:]
-        pairs = []
-        for own in batch["labels"]:
-            centres, sizes = (own["boxes"].cpu() * torch.tensor([width, height] * 2)).split(2, 1)
-            corners = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
-            pairs.append((corners, own["class_labels"].cpu()))
-        return pairs
-    x, targets = batch
-    first_label = 1 if isinstance(x, list) else 0
-    return [(own["boxes"].cpu(), own["labels"].cpu() - first_label) for own in targets]
+def plain_objects(batch: Any) -> list[Objects]:
+    """Each image's objects as the format "xyxy" has them, from a batch of any format."""
+    plain = []
+    for own in batch["labels"] if isinstance(batch, dict) else batch[1]:
+        objects = {key: own[key].cpu() for key in ("boxes", "masks", "keypoints") if key in own}
+        if isinstance(batch, dict):
+            height, width = batch["pixel_values"].shape[2:]
+            centres, sizes = (objects["boxes"] * torch.tensor([width, height] * 2)).split(2, 1)
+            objects["boxes"] = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
+            objects["labels"] = own["class_labels"].cpu()
+        else:
+            first_label = 1 if isinstance(batch[0], list) else 0
+            objects["labels"] = own["labels"].cpu() - first_label
+        plain.append({key: values.numpy() for key, values in objects.items()})
+    return plain
 
 
 ARRANGERS = {"xyxy": None, "torchvision": for_torchvision, "transformers": for_transformers}

@@ -81,16 +81,17 @@ class Detection(Kind):
         self.annotations = annotations
         self.root = root
         self.listing_options = LabelOptions(image_column, label_column, group_by=photos.group_by)
+        self.classes = check_class_names(classes)
         self.options = AnnotationOptions(
             checks.switch("instance_masks", instance_masks),
             checks.switch("keypoints", keypoints),
             box_format,
             image_column,
             label_column,
+            classes=self.classes,
         )
         check_transform("transform", images.transform, keypoints)
         check_transform("eval_transform", images.eval_transform, keypoints)
-        self.classes = check_class_names(classes)
         self.scale_jitter = checks.interval("scale_jitter", scale_jitter, middle=1, least=0.01)
         self.mosaic = checks.probability("mosaic", mosaic)
         if mosaic and (images.transform is not None or not images.crop):
@@ -117,10 +118,11 @@ class Detection(Kind):
             table = self._required(*self._open_annotations(settings))
             ids = dict(zip(table.classes, table.class_ids, strict=True))
             classes = self.classes or table.classes
+            if not ids:
+                raise DataError(f"{table.files[0]} holds no objects. Check annotations=.")
             if not set(classes) & set(ids):
                 raise DataError(
-                    f"The annotations have the classes {some(ids) or 'of no object'}, and none of "
-                    "them is left to train on. Check classes= and annotations=."
+                    f"classes names none of the classes in the annotations: {some(ids)}."
                 )
             numbers = [ids.get(name) for name in classes]
             if None in numbers or len(set(numbers)) < len(numbers):

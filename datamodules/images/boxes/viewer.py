@@ -24,14 +24,12 @@ class BoxViewer(FolderViewer):
         image, objects = super().figure(split, row, issue), split.data.targets
         if image is None or objects is None:
             return image
-        own = objects.at_size(row, image.shape[:2])
-        return Annotated(image, Overlay(boxes=own["boxes"], labels=own["labels"]))
+        return Annotated(image, Overlay(**objects.at_size(row, image.shape[:2])))
 
     def batch_overlays(self, batch: Any) -> Sequence[Overlay]:
         if not isinstance(batch, dict) and not isinstance(batch[-1], list):
             return ()
-        pairs = plain_objects(batch)
-        return [Overlay(boxes=boxes.numpy(), labels=labels.numpy()) for boxes, labels in pairs]
+        return [Overlay(**own) for own in plain_objects(batch)]
 
     def histograms(self) -> Iterator[Histogram]:
         split = next(iter(self.items.values()))

@@ -74,14 +74,15 @@ class Segmentation(Kind):
         review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
         self.photos = Photos(photos, self.pipeline, review, image_size, default_size=512)
         self.root = root
+        self.classes = check_argument(classes)
         self.options = MaskOptions(
             _check_masks(masks),
             LabelOptions(image_column, label_column, group_by=photos.group_by),
             checks.one_of("run_order", run_order, (*get_args(RunOrder), None)),
+            [str(name) for name in self.classes or ()],
         )
         self.ignore_index = checks.whole_number("ignore_index", ignore_index, least=-(2**31))
         checks.number("ignore_index", ignore_index, least=-(2**31), below=2**31)
-        self.classes = check_argument(classes)
         self.crop_scale = folder_arguments.crop_scale(crop_scale)
         self._listing: MaskListing | None = None
         self._store: MaskStore | None = None

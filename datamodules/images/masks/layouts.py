@@ -40,6 +40,7 @@ class MaskOptions:
     masks: str | Mapping[str, str] | None
     columns: LabelOptions
     run_order: RunOrder | None
+    class_names: Sequence[str] | None = None
 
     def refuse_table_options(self, allowed: str = "") -> None:
         given = {"run_order": self.run_order, **vars(self.columns)}
@@ -121,7 +122,7 @@ def _list_shapes(
     folders: Folders, images: list[str], given: Any, options: MaskOptions, cache: Cache
 ) -> MaskListing:
     listing = folders.listing(folders.splits_of(images))
-    reading = AnnotationOptions(shapes=True, argument="masks")
+    reading = AnnotationOptions(shapes=True, argument="masks", classes=options.class_names)
     if (layout := opening.find_layout(listing, given, reading)) is None:
         return MaskListing(listing, None)
     options.refuse_table_options()
