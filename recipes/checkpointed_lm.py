@@ -10,7 +10,7 @@ from datamodules.errors import DataError
 from recipes import lora, weights
 from recipes.model_folder import checked_output_folder
 from recipes.new_tokens import NewTokens, tokens_for, with_tokens
-from recipes.pretrained import save_model
+from recipes.pretrained import save_model, warn_of_other_tokenizer
 from recipes.sharding import FullySharded, Shards, saves_whole_checkpoints, wants_shards
 
 CHECKPOINT_KEY = "language_model"
@@ -55,6 +55,8 @@ class CheckpointedLM(L.LightningModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._output_folder = self._checked_output_folder()
+            if not self._is_from_scratch:
+                warn_of_other_tokenizer(self.model, getattr(self._data, "tokenizer", None))
         if not self._shards:
             self.add_tokens(tokens_for(self.model, self._data, self._new_tokens))
 

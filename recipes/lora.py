@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ import torch
 from datamodules.errors import DataError
 
 ADAPTER_CONFIG = "adapter_config.json"
+_SECOND_COPY_OF_TIED_ROWS = (
+    r"Found unexpected adapter keys: \['[\w.]+trainable_tokens_delta'\] while"
+)
 
 
 def is_adapted(model: Any) -> bool:
@@ -49,7 +53,10 @@ def with_saved_adapter(model: Any, name: str) -> Any:
     try:
         config = peft.PeftConfig.from_pretrained(name)
         grow_vocabulary(model, max(_rows_in(config), default=-1) + 1)
-        return peft.PeftModel.from_pretrained(model, name, is_trainable=True, config=config)
+        with warnings.catch_warnings():
+            # peft saves the trained rows of tied embeddings twice, and then needs only one copy.
+            warnings.filterwarnings("ignore", _SECOND_COPY_OF_TIED_ROWS)
+            return peft.PeftModel.from_pretrained(model, name, is_trainable=True, config=config)
     except (OSError, ValueError, RuntimeError) as error:
         raise DataError(f"adapter {name!r} cannot be put on this model: {error!s:.500}") from None
 

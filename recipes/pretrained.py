@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import DataError
 from datamodules.text.chat.templates.rendering import with_defaults
+from datamodules.text.tokenizer import load_tokenizer
 from recipes import output_folder
 from recipes.lora import is_adapted
 from recipes.new_tokens import stop_tokens_of
+
+_USUAL_TEXT = "It is the end of the day."
 
 
 def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
@@ -44,6 +48,26 @@ def _loader_for(config: Any) -> Any:
     if hasattr(config, "vision_config") and not is_causal:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def warn_of_other_tokenizer(model: Any, tokenizer: Any) -> None:
+    """Another model's ids fit the embeddings, but mean other words to them."""
+    name = getattr(model, "name_or_path", "")
+    if not name or getattr(tokenizer, "name_or_path", name) == name:
+        return
+    try:
+        own = load_tokenizer(name)
+    except DataError:
+        return
+    if len(own) == len(own.added_tokens_decoder):  # A folder without one gives an empty tokenizer.
+        return
+    expected, found = (t.encode(_USUAL_TEXT, add_special_tokens=False) for t in (own, tokenizer))
+    if found != expected:
+        rank_zero_warn(
+            f"The data's tokenizer gives other ids than that of {name}, so the model would have to "
+            "learn its words anew. Unless you mean that, use the model's own tokenizer. To borrow "
+            "only another model's template, pass chat_template=."
+        )
 
 
 def most_positions(model: Any) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from datamodules.text.batches import NO_LOSS
+from datamodules.text.batches import NO_LOSS, text_positions
 
 Batch = dict[str, Any]
 
@@ -24,8 +24,7 @@ def sequence_numbers(batch: Batch) -> Tensor:
     """For each token of the flattened batch, the number of its sequence."""
     is_start = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
     if "position_ids" in batch and "attention_mask" not in batch:
-        positions = batch["position_ids"]
-        is_start = (positions[0] if positions.ndim == 3 else positions) == 0
+        is_start = text_positions(batch["position_ids"]) == 0
     is_start[:, 0] = True
     return is_start.flatten().cumsum(0) - 1
 

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import DataError
 from recipes import lora
 from recipes.causal_lm import CausalLM
+from recipes.pretrained import warn_of_other_tokenizer
 from tests.released.make import run_recipe
 from tests.text.support import CHATML, chat, make_tokenizer, module, tiny_model
 from tests.training import quiet_trainer
@@ -68,6 +69,16 @@ def test_a_new_token_starts_as_the_mean_of_its_pieces_and_a_stop_as_the_end_of_t
     for weight in (lm.model.lm_head.weight, lm.model.get_input_embeddings().weight):
         for token, pieces in starts.items():
             assert weight[token].equal(weight[pieces].mean(0))
+
+
+def test_a_tokenizer_that_gives_other_ids_than_the_models_own_is_pointed_out(tmp_path, recwarn):
+    model = CausalLM(save_base(tmp_path / "base")).model
+    tokenizer = make_tokenizer(None, markers=())
+    warn_of_other_tokenizer(model, tokenizer)
+    assert not [warning for warning in recwarn if "other ids" in str(warning.message)]
+    tokenizer.add_tokens(["the end"])
+    with pytest.warns(UserWarning, match="other ids"):
+        warn_of_other_tokenizer(model, tokenizer)
 
 
 def test_lora_trains_the_markers_only_of_a_model_that_does_not_stop_at_them():

@@ -8,9 +8,11 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
+from datamodules.sources.origins import Origin
 from datamodules.sources.tables import column_key
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.store import ChatStore
 
 Account = dict[str, Any]
 
@@ -48,7 +50,26 @@ def combined(named_accounts: Iterable[tuple[str, Account]]) -> Account:
     return ledger.state() | {"columns_met": sorted(columns_met), "split_cells": split_cells}
 
 
-def refuse_absent_columns(account: Account, columns: Mapping[str, str]) -> None:
+def account_for_fields(
+    stores: Mapping[str, ChatStore],
+    origins: Mapping[str, list[Origin]],
+    columns: Mapping[str, str],
+    ledger: Ledger,
+) -> None:
+    """Tells the ledger what was noted of all rows, and refuses what needs the user's decision."""
+    accounts = {
+        split: combined(
+            zip((o.name for o in origins[split]), store.details["accounts"], strict=True)
+        )
+        for split, store in stores.items()
+    }
+    of_all = combined(("", account) for account in accounts.values())
+    _refuse_absent_columns(of_all, columns)
+    refuse_held_out_rows(accounts["train"]["split_cells"])
+    ledger.merge(of_all)
+
+
+def _refuse_absent_columns(account: Account, columns: Mapping[str, str]) -> None:
     """A mistyped name must not let a usual column stand in."""
     if absent := [name for field, name in columns.items() if field not in account["columns_met"]]:
         others = list(account["unused"].get("column", ()))

@@ -25,11 +25,9 @@ from datamodules.text.chat.formats.chat import (
     Message,
     TokenisedChat,
 )
-from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.formats.messages import UnknownRole
 from datamodules.text.chat.formats.pictures import PictureReader
 from datamodules.text.chat.formats.shapes import ChatReader
-from datamodules.text.chat.formats.values import show_row
 from datamodules.text.chat.sketches import BINS, sketch_texts
 from datamodules.text.chat.templates.formatter import Formatted, TrainOn
 from datamodules.text.chat.templates.remarks import REMARKS
@@ -152,8 +150,8 @@ class Cleaner:
             except UnknownRole as error:
                 raise DataError(
                     f"{printable(item)} has a message with the unknown role "
-                    f"{error.args[0][:60]!r}. The row is {show_row(row)}. {SHAPES} A role mapped "
-                    "to None drops its chats."
+                    f"{error.args[0][:60]!r}. {reader.describe(row)} A role mapped to None "
+                    "drops its chats."
                 ) from None
             except (BadChat, UnicodeEncodeError, RecursionError) as error:
                 rows.add_problem(number, _describe(error))

@@ -15,9 +15,6 @@ from datamodules.cache import Entry
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.quality import kinds as image_kinds
-from datamodules.loading.hashing import derive_key
-from datamodules.loading.order import ByQuota, EveryRow
-from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
@@ -31,8 +28,9 @@ from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin, find_origins, refuse_missing
 from datamodules.sources.stored_listings import listed
-from datamodules.text.chat.accounts import combined, refuse_absent_columns, refuse_held_out_rows
+from datamodules.text.chat.accounts import account_for_fields, refuse_held_out_rows
 from datamodules.text.chat.arguments import ChatArguments
+from datamodules.text.chat.batching import Batcher
 from datamodules.text.chat.cleaning import Variants
 from datamodules.text.chat.clock import template_date
 from datamodules.text.chat.conversion import converted
@@ -45,7 +43,6 @@ from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.grouping import join_by_pictures
 from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
-from datamodules.text.chat.sources import ChatSource, PackedChats, PaddedChats
 from datamodules.text.chat.store import ChatNames, ChatStore
 from datamodules.text.chat.templates.formatter import TrainOn
 from datamodules.text.chat.templates.remarks import FLAGS
@@ -75,6 +72,7 @@ class Chats(Kind):
     takes_pictures: ClassVar[bool] = True
     preparation_type: ClassVar[type[ChatPreparation]] = ChatPreparation
     store_type: ClassVar[type[ChatStore]] = ChatStore
+    _batcher: Batcher  # It is made when the data is opened.
 
     def __init__(
         self,
@@ -108,7 +106,6 @@ class Chats(Kind):
         if given.convert is not None and not callable(given.convert):
             raise DataError(f"convert must be a function of one row, not {given.convert!r}.")
         self._convert = given.convert
-        self._packed: dict[Split, PackedChats] = {}
         self._stop_tokens: list[str] = []
         self._pictures: Any = None
         self._training_origins: list[Origin] = []
@@ -166,10 +163,13 @@ class Chats(Kind):
             cache, "origins", options, report.ledger, self._find_origins
         )
         entry = self._open_entry(origins, context)
-        self._packed, self._stop_tokens = {}, entry.details["stop_tokens"]
+        self._stop_tokens = entry.details["stop_tokens"]
+        self._batcher = Batcher(
+            padding_id(self.tokenizer), self.max_length, self.packing, self._mixture, self._pictures
+        )
         self._training_origins = origins["train"]
         stores = {split: self.store_type(entry, split) for split in origins}
-        self._account_for_fields(stores, origins, report.ledger)
+        account_for_fields(stores, origins, self._columns, report.ledger)
         chats: dict[Any, SplitData[ChatStore]] = {}
         for split, store in stores.items():
             names = ChatNames(store, origins[split])
@@ -261,20 +261,6 @@ class Chats(Kind):
                 refuse_held_out_rows(reading.split_cells)
         return results
 
-    def _account_for_fields(
-        self, stores: Mapping[str, ChatStore], origins: Mapping[str, list[Origin]], ledger: Ledger
-    ) -> None:
-        accounts = {
-            split: combined(
-                zip((o.name for o in origins[split]), store.details["accounts"], strict=True)
-            )
-            for split, store in stores.items()
-        }
-        of_all = combined(("", account) for account in accounts.values())
-        refuse_absent_columns(of_all, self._columns)
-        refuse_held_out_rows(accounts["train"]["split_cells"])
-        ledger.merge(of_all)
-
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return ChatViewer(
             items, self.tokenizer, self.max_length, self.clean, self.train_on, self._pictures
@@ -307,7 +293,7 @@ class Chats(Kind):
         if added := self._added_tokens():
             yield f"New tokens for the chat template: {', '.join(added)}."
         if self.packing:
-            packed = self._pack("train", train, ranks=1)
+            packed = self._batcher.pack("train", train)
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
         for name in unread_variables(self.chat_templates, self.chat_template_kwargs):
             yield f"chat_template_kwargs has {name!r}, which the template never reads."
@@ -325,48 +311,14 @@ class Chats(Kind):
         return self.tokenizer.convert_ids_to_tokens(list(self.vocabulary.added_token_pieces))
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
-        data, training = prepared.split(split), split == "train"
-        source: ChatSource = PaddedChats(data.data, padding_id(self.tokenizer), self.max_length)
-        rows, groups = data.rows, None
-        if self.packing and split != "predict":
-            source = self._pack(split, data, 1 if training else run.world_size)
-            rows, groups = Rows(len(source.groups)), source.groups
-        if self._pictures:
-            source.show(self._pictures)
-        shuffle = training and prepared.settings.shuffle
-        if not training or self._mixture.weights is None:
-            return Batches(source, EveryRow(rows, shuffle), stored=[source.spans])
-        strata = self._mixture.sources_of(data.data) if groups is None else groups
-        quotas = self._mixture.quotas(data, rows, strata)
-        return Batches(source, ByQuota(rows, strata, quotas, shuffle), stored=[source.spans])
+        chats, shuffle = prepared.split(split), prepared.settings.shuffle
+        return self._batcher.batches(split, chats, shuffle, run.world_size)
 
     def to_dataset(self, split: Split, prepared: Prepared) -> Any:
         if self._pictures:
             raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
-        part = prepared.split(split)
-        rows = part.rows.array()
-        if split == "train" and self._mixture.weights is not None:
-            sources = self._mixture.sources_of(part.data)
-            quotas = self._mixture.quotas(part, part.rows, sources)
-            order = ByQuota(part.rows, sources, quotas, shuffle=False)
-            rows = order.for_epoch(derive_key(prepared.settings.seed))(np.arange(len(order)))
-        return as_dataset(part.data, rows)
-
-    def _pack(self, split: Split, part: SplitData[ChatStore], ranks: int) -> PackedChats:
-        chats = part.rows.array()
-        pack = partial(PackedChats, part.data, padding_id(self.tokenizer), self.max_length, chats)
-        if self._pictures:
-            from datamodules.text.chat.pictures.batches import picture_layouts
-
-            pack = partial(pack, layouts=picture_layouts(part.data, chats, self._pictures))
-        if split not in self._packed:
-            sources = np.zeros_like(chats)
-            if split == "train":
-                sources = self._mixture.sources_of(part.data)[chats]
-            self._packed[split] = pack(sources)
-        if len(self._packed[split].groups) < ranks:  # Every rank needs a row to evaluate.
-            return pack(np.arange(len(chats)) % ranks)
-        return self._packed[split]
+        chats, seed = prepared.split(split), prepared.settings.seed
+        return as_dataset(chats.data, self._batcher.chats_in_an_epoch(split, chats, seed))
 
 
 def _text_augmentations(given: Any) -> list[TextAugmentation]:

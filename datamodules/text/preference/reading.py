@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -68,6 +69,9 @@ class PairReader(ChatReader):
             raise pair.chats
         return pair.chats[raw.number]
 
+    def describe(self, raw: Side) -> str:
+        return f"The row is {show_row(raw.pair.raw)}. Say what the role means with roles=."
+
     def _read_pair(self, raw: Any) -> tuple[list[Chat], list[Message]]:
         if type(raw) is not dict:
             raise BadChat(f"it is not an object: {show_row(raw)}")
@@ -99,7 +103,7 @@ class PairReader(ChatReader):
         """Takes the chosen and the rejected cell out of the row."""
         chosen = layout.get("completion", [])
         if "completion" not in self.columns:
-            chosen = [name for name in raw if column_key(name) in _CHOSEN_COLUMNS]
+            chosen = list(filter(_is_chosen_column, raw))
         sides = {"chosen": chosen, "rejected": layout.get("rejected", [])}
         if not all(sides.values()):
             raise BadChat(f"the row is {show_row(raw)}", UNKNOWN_COLUMNS)
@@ -146,6 +150,11 @@ class PairReader(ChatReader):
         if is_list and any(message.get("weight") == 0 for message in messages):
             return read_messages(reply, self.reading)[-len(messages) :]
         return messages
+
+
+@lru_cache(maxsize=1024)
+def _is_chosen_column(name: str) -> bool:
+    return column_key(name) in _CHOSEN_COLUMNS
 
 
 def _shared_prompt(chosen: list[Message], rejected: list[Message]) -> list[Message]:

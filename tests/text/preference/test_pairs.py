@@ -182,3 +182,9 @@ def test_sharing_arguments_with_pairs_keeps_the_chats_own_in_their_places():
     names = list(inspect.signature(ChatSFTDataModule).parameters)
     assert names[:6] == ["data", "tokenizer", "max_length", "packing", "train_on", "clean"]
     assert names[13:17] == ["overlong", "max_lost", "augment", "variants"]
+
+
+def test_an_unknown_role_is_an_error_that_shows_the_pair():
+    row = {"prompt": [{"role": "customer", "content": "hello"}], "chosen": "a", "rejected": "b"}
+    with pytest.raises(DataError, match="'customer'. The row is {'chosen': 'a'"):
+        module([row]).prepare_data()

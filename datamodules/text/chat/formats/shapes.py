@@ -12,7 +12,7 @@ from datamodules.text.chat.formats.chat import (
     Chat,
     TokenisedChat,
 )
-from datamodules.text.chat.formats.columns import find_columns
+from datamodules.text.chat.formats.columns import SHAPES, find_columns
 from datamodules.text.chat.formats.messages import (
     ROLES,
     read_messages,
@@ -63,6 +63,10 @@ class ChatReader:
                 "the pictures' place", "the first user turn's start", "<image> marks"
             )
         return chat
+
+    def describe(self, raw: Any) -> str:
+        """For an error: the row, and the shapes that are understood."""
+        return f"The row is {show_row(raw)}. {SHAPES}"
 
     def _read(self, raw: Any) -> Chat | TokenisedChat:
         reading = self.reading
