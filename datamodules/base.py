@@ -90,7 +90,6 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._last_summary = ""
         self._last_ranks: dict[str, str] = {}
         self._shard_shuffle: dict[str, str] = {}
-        self._failure: Exception | None = None
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
         self._epoch_counter = EpochCounter()
@@ -231,7 +230,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             tasks_in_flight: How many tasks the executor has at a time. Give it a few for each core.
         """
         with building_on(executor, checks.whole_number("tasks_in_flight", tasks_in_flight)):
-            self.prepare_data()
+            self._data_state.prepare_stage(None)
 
     def summary(self) -> str:
         """The report in short, without running the checks that have waited."""
@@ -333,12 +332,9 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def prepare_data(self) -> None:
         trainer = run.running(self.trainer)
-        try:
+        # A Trainer calls this on one rank of each node. In `setup`, all ranks share the work.
+        if trainer is None or trainer.world_size == 1:
             self._data_state.prepare_stage(trainer.state.fn if trainer else None)
-        except Exception as error:
-            if trainer is None or trainer.world_size == 1:
-                raise
-            self._failure = error  # It is raised in `setup`, where the other ranks can be told.
 
     def setup(self, stage: str | None = None) -> None:
         trainer = run.running(self.trainer)
@@ -352,7 +348,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         if trainer:
             agreement.average_counts_exactly(trainer)
         if trainer or stage in ("fit", None):
-            agreement.agree(partial(self._set_up_stage, stage or "fit"))
+            agreement.agree(partial(self._set_up_stage, stage or "fit"), bool(trainer))
         else:  # In the user's own loop, one rank may evaluate by itself.
             self._set_up_stage(stage or "fit")
         if (summary := self.summary()) != self._last_summary:
@@ -447,9 +443,6 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def _set_up_stage(self, stage: str) -> dict[str, str]:
         """Prepare, check the loaders, and describe what all ranks must have in common."""
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
         prepared = self._data_state.prepare_stage(stage)
         for split in _STAGE_SPLITS.get(stage, ()):
             if split in prepared.splits:  # Whatever is wrong with a loader shows before step 1.

@@ -27,12 +27,11 @@ from datamodules.cache.entries import Entry, sync
 from datamodules.cache.growing import GrowingArray
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.stamps import digest
-from datamodules.cache.units import BuiltUnit, Deferred, Unit, UnitResult
+from datamodules.cache.units import BuiltUnit, NewUnit, Unit, UnitResult, made
 
 LOG = "units.log"
 
-# Given the key and the task of each unit that is not known, yields the results in order.
-BuildAll = Callable[[Iterator[tuple[str, Any]]], Iterable[UnitResult]]
+BuildAll = Callable[[Iterator[NewUnit]], Iterable[UnitResult]]
 
 
 def read_log(folder: Path) -> list[BuiltUnit]:
@@ -81,11 +80,11 @@ class Builder:
         # The keys of the units that have been drawn from `units`, but are not in the files yet.
         waiting: deque[str] = deque()
 
-        def new_tasks(remaining: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-            for key, task in remaining:
+        def new_tasks(remaining: Iterator[tuple[str, Any]]) -> Iterator[NewUnit]:
+            for number, (key, task) in enumerate(remaining, len(self._built)):
                 waiting.append(key)
                 if key not in self._inherited:
-                    yield key, task.make() if isinstance(task, Deferred) else task
+                    yield NewUnit(number, key, made(task))
 
         def append_inherited() -> None:
             while waiting and waiting[0] in self._inherited:

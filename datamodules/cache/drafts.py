@@ -2,23 +2,35 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from datamodules.cache import locks
+from datamodules.cache import locks, sharing
 from datamodules.cache.builder import LOG, Builder, files_of, read_log
+from datamodules.cache.checksums import DamagedCacheError
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import chosen_executor, map_on_executor
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.remote import RemoteFolder
-from datamodules.cache.units import BuiltUnit, MapWork, Unit, UnitResult, Work
+from datamodules.cache.stamps import digest
+from datamodules.cache.units import (
+    BuiltUnit,
+    MapWork,
+    NewUnit,
+    Unit,
+    UnitResult,
+    Work,
+    made,
+    results_of,
+)
 from datamodules.errors import DataError
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 
+INBOX_SUFFIX = ".inbox"
 FREE_SPACE = "Free some space (see `datamodules cache`), or set cache_dir or DATAMODULES_CACHE."
 
 
@@ -37,7 +49,8 @@ class Draft:
         self, folder: Path, previous: Entry | None, remote: RemoteFolder | None = None
     ) -> None:
         self.folder, self.previous, self.remote = folder, previous, remote
-        self.inbox = folder / f"{uuid.uuid4().hex}.inbox"
+        # It lies beside the draft, so that nothing that arrives late can get into the entry.
+        self.inbox = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}{INBOX_SUFFIX}")
         folder.mkdir(exist_ok=True)
         # Of a build that was killed, only the finished units are of use.
         useful = {name for unit in read_log(folder) for name in files_of(unit)}
@@ -64,25 +77,42 @@ class Draft:
     ) -> list[BuiltUnit]:
         """Puts the results of all units into the files, and builds only those that are not known.
 
-        They are built on the executor that the user gave, if any, and otherwise on this machine.
+        They are built on the executor that the user gave, if any. Otherwise they are built here,
+        and by any other process that waits for this entry. Call this once in a build, and write
+        no file before it.
 
         Args:
             units: The whole source, in order. They are drawn only as they are needed.
             work: Builds a unit from its task. Both must pickle. It writes blobs into `inbox`.
             threads: If `work` is thread-safe and releases the GIL, how many threads are worthwhile.
-            map_here: Otherwise, the fastest way to do `map(work, tasks)` on this machine.
+            map_here: Otherwise, the fastest way to do `map(work, tasks)` on this machine. While
+                that is under way, `work` may also be called from the thread that called this.
             on_result: Is called with each new result, for a progress bar.
             share: Whether other processes may build units.
         """
         if threads:
             workers = min(threads, usable_cores())
             map_here = partial(map_on_threads, workers=workers, ahead=3 * workers)
-        if share and (executor := chosen_executor()):
-            map_here = partial(map_on_executor, *executor, self.inbox, threads > 0)
+        return self._build_units(units, work, map_here, on_result, share, threads > 0)
 
-        def build_all(keyed_tasks: Iterator[tuple[str, Any]]) -> Iterator[UnitResult]:
-            results = map_here(work, (task for _, task in keyed_tasks))
-            with closing(results) if isinstance(results, Generator) else nullcontext():
+    def _build_units(
+        self,
+        units: Iterable[Unit],
+        work: Work,
+        map_here: MapWork,
+        on_result: Callable[[UnitResult], object],
+        share: bool,
+        is_thread_safe: bool,
+    ) -> list[BuiltUnit]:
+        def build_all(new_units: Iterator[NewUnit]) -> Iterator[UnitResult]:
+            tasks = (unit.task for unit in new_units)
+            if not share:
+                results = results_of(map_here, work, tasks)
+            elif executor := chosen_executor():
+                results = map_on_executor(*executor, self.inbox, is_thread_safe, work, tasks)
+            else:
+                results = sharing.lead(self.inbox, map_here, work, new_units)
+            with closing(results):
                 for result in results:
                     on_result(result)
                     yield result
@@ -108,3 +138,37 @@ class Draft:
                 f"The cache needs {size / 1e6:,.0f} MB, but the disk of {self.folder.parents[1]} "
                 f"has {free / 1e6:,.0f} MB free. {FREE_SPACE}"
             )
+
+
+class _HelpIsOver(Exception):
+    """Ends a helper's build after its units, since the merge is the leader's."""
+
+
+class _HelpersDraft(Draft):
+    """Another process's draft, to which this one only adds units."""
+
+    def __init__(self, inbox: Path, previous: Entry | None) -> None:
+        self.folder = inbox.with_suffix("").with_suffix("")
+        self.inbox, self.previous, self.remote = inbox, previous, None
+        self.builder = Builder(self.folder, previous)
+
+    def require_space(self, size: int) -> None:
+        """The leader has checked that, and has used some of the space since."""
+
+    def _build_units(
+        self, units: Iterable[Unit], work: Work, map_here: MapWork, *_: Any, **__: Any
+    ) -> list[BuiltUnit]:
+        new_units = (
+            NewUnit(number, digest(key), made(task))
+            for number, (key, task) in enumerate(units)
+            if not self.knows(key)
+        )
+        sharing.offer_help(self.inbox, map_here, work, new_units)
+        raise _HelpIsOver
+
+
+def help_to_build(inbox: Path, previous: Entry | None, build: Callable[[Draft], object]) -> None:
+    """Runs `build` as far as its units, and builds some of them for the owner of `inbox`."""
+    # The leader removes the inbox when it is done, and reports a full disk or damage itself.
+    with suppress(_HelpIsOver, OSError, DamagedCacheError):
+        build(_HelpersDraft(inbox, previous))

@@ -16,8 +16,8 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,11 +27,11 @@ import numpy as np
 import platformdirs
 from filelock import Timeout
 
-from datamodules.cache import entries, locks, transfer
+from datamodules.cache import entries, locks, sharing, transfer
 from datamodules.cache.blobs import PACKS
 from datamodules.cache.builder import LOG
 from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
-from datamodules.cache.drafts import FREE_SPACE, Draft
+from datamodules.cache.drafts import FREE_SPACE, INBOX_SUFFIX, Draft, help_to_build
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import ExecutorError
 from datamodules.cache.listings import Listings
@@ -53,6 +53,7 @@ _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# This is a cache of d
 _SOURCE = "source.json"
 _MIRROR = "remote-{}"
 _DRAFT_SUFFIX = ".draft"
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 _SLOT_NAME = re.compile(r"[^/\\]+-[0-9a-f]{20}")
 _ENTRY_NAME = re.compile(r"([0-9a-f]{20})(-[0-9a-f]+)?")
 
@@ -298,13 +299,14 @@ class Cache:
         self._create()
         if not _claim(slot):
             slot = self.root / recipe.slot_name(_user())
-        with locks.locked(slot):
-            return _open(slot, recipe.name, recipe.source) or _build(slot / recipe.name, recipe)
+        find = partial(_open, slot, recipe.name, recipe.source)
+        with _turn_to_build(slot, recipe, find) as built:
+            return built or find() or _build(slot / recipe.name, recipe)
 
     def _add_remote(self, remote: RemoteFolder, slot: Path, recipe: _Recipe) -> Entry:
         name = recipe.name
         self._create()
-        with locks.locked(slot):
+        with _turn_to_build(slot, recipe):
             _label(slot, recipe.source)
             # Another rank may have built it meanwhile, or an upload may have been cut off.
             for build in _builds_of(name, os.listdir(slot)):
@@ -412,6 +414,41 @@ def _label(slot: Path, source: str) -> None:
             (slot / name).write_text(text, encoding="ascii", newline="")
 
 
+@contextmanager
+def _turn_to_build(
+    slot: Path, recipe: _Recipe, find_built: Callable[[], Entry | None] = lambda: None
+) -> Iterator[Entry | None]:
+    """Holds the slot's lock, and until it is free helps whoever is building the same entry.
+
+    If `find_built` gives an entry meanwhile, that is yielded instead, without the lock.
+    """
+    helped: set[Path] = set()
+    pause, built = _SHORTEST_PAUSE_SECONDS, None
+    with ExitStack() as stack:
+        while built is None:
+            with suppress(Timeout):
+                stack.enter_context(locks.locked(slot, wait=False))
+                break
+            inboxes = set(slot.glob(f"{recipe.name}*{INBOX_SUFFIX}"))
+            for inbox in filter(sharing.takes_help, inboxes - helped):
+                helped.add(inbox)
+                help_to_build(inbox, _previous_entry(slot, recipe), recipe.build)
+                pause = _SHORTEST_PAUSE_SECONDS
+            time.sleep(pause)
+            pause, built = min(1.1 * pause, _LONGEST_PAUSE_SECONDS), find_built()
+        yield built
+
+
+def _previous_entry(slot: Path, recipe: _Recipe) -> Entry | None:
+    newest_first: list[Path] = []
+    with suppress(FileNotFoundError):  # A helper may look just as the leader removes one.
+        newest_first = sorted(_entry_folders(slot), key=os.path.getmtime, reverse=True)
+    previous = next(filter(None, (Entry.open(path, recipe.source) for path in newest_first)), None)
+    if previous and recipe.is_mirrored and not previous.is_intact():
+        return None
+    return previous
+
+
 def _build(folder: Path, recipe: _Recipe, remote: RemoteFolder | None = None) -> Entry:
     slot, draft = folder.parent, folder.with_suffix(_DRAFT_SUFFIX)
     _label(slot, recipe.source)
@@ -436,11 +473,7 @@ def _fill(
     folder: Path, recipe: _Recipe, remote: RemoteFolder | None
 ) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
     """Runs `build` in a draft. Our lease on the previous entry ends when this returns."""
-    source, build = recipe.source, recipe.build
-    newest_first = sorted(_entry_folders(folder.parent), key=os.path.getmtime, reverse=True)
-    previous = next(filter(None, (Entry.open(path, source) for path in newest_first)), None)
-    if previous and recipe.is_mirrored and not previous.is_intact():
-        previous = None
+    build, previous = recipe.build, _previous_entry(folder.parent, recipe)
     _remove_folders(folder.parent, keep=[folder, previous.folder if previous else None])
     draft = Draft(folder, previous, remote)
     try:

@@ -1,6 +1,6 @@
 """Units: the parts into which a source is split, so that each can be built by itself."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -26,6 +26,18 @@ class Deferred(NamedTuple):
     """Stands for a task that is costly to make, which is made only if the unit must be built."""
 
     make: Callable[[], Any]
+
+
+def made(task: Any) -> Any:
+    return task.make() if isinstance(task, Deferred) else task
+
+
+class NewUnit(NamedTuple):
+    """A unit that must be built, with its place among all units and the digest of its key."""
+
+    number: int
+    key: str
+    task: Any
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,13 @@ class BuiltUnit:
 Work = Callable[[Any], UnitResult]
 # Yields the result for each task, in order, as `map` does.
 MapWork = Callable[[Any, Iterator[Any]], Iterable[UnitResult]]
+
+
+def results_of(
+    map_work: MapWork, work: Work, tasks: Iterator[Any]
+) -> Generator[UnitResult, None, None]:
+    """Closing this ends the threads or processes of `map_work`, if it has any."""
+    yield from map_work(work, tasks)
 
 
 def stable_groups(hashes: np.ndarray, size: int) -> list[slice]:

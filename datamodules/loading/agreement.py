@@ -1,6 +1,7 @@
 """Ranks must prepare the same data with the same settings, and weigh their metrics rightly."""
 
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 
 import lightning as L
@@ -12,23 +13,31 @@ from datamodules.errors import DataError
 from datamodules.loading.run import distributed_ranks
 
 Described = Mapping[str, str]
+_FOR_EVER = timedelta(days=365)
 
 
-def agree(prepare: Callable[[], Described]) -> None:
+def agree(prepare: Callable[[], Described], waits_for_ever: bool = False) -> None:
     """Call `prepare` on every rank, and raise on all of them if any fails or they differ.
 
     Args:
         prepare: Prepares this rank's data, and describes it and its settings by name.
+        waits_for_ever: Wait for a slow rank beyond the process group's timeout, as nodes that each
+            build a cache may finish hours apart. A rank that dies still ends the wait.
     """
     if distributed_ranks()[1] == 1:
         prepare()
         return
+    group = dist.new_group(backend="gloo", timeout=_FOR_EVER) if waits_for_ever else None
     try:
         described = dict(prepare())
     except Exception as error:
-        _from_all_ranks(f"{type(error).__name__}: {error}")  # The others are waiting for this.
+        _from_all_ranks(f"{type(error).__name__}: {error}", group)  # The others wait for this.
         raise
-    outcomes = _from_all_ranks(described)
+    else:
+        outcomes = _from_all_ranks(described, group)
+    finally:
+        if group is not None:
+            dist.destroy_process_group(group)
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             raise DataError(f"Rank {rank} could not prepare its data. {outcome}")
@@ -74,7 +83,7 @@ class _ReduceAsFloats:
         return self._reduce(tensor, group=group, reduce_op=reduce_op)
 
 
-def _from_all_ranks(own: Any) -> list[Any]:
+def _from_all_ranks(own: Any, group: Any) -> list[Any]:
     gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
+    dist.all_gather_object(gathered, own, group)
     return gathered

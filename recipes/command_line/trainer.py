@@ -1,17 +1,25 @@
 """The Trainer of the command line, with the commands that are about data alone."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import lightning as L
+
+from recipes.command_line.cluster import building_on_dask
 
 
 class RecipeTrainer(L.Trainer):
     """LightningCLI makes a command of each method, with its arguments and help."""
 
     @staticmethod
-    def prepare(model: Any, datamodule: Any) -> None:
-        """Scan, clean and cache the data, and print a summary."""
-        datamodule.prepare_data()
+    def prepare(model: Any, datamodule: Any, cluster: str | None = None) -> None:
+        """Scan, clean and cache the data, and print a summary.
+
+        Args:
+            cluster: Build the cache on Dask: the scheduler's address, such as tcp://HOST:8786.
+        """
+        with nullcontext() if cluster is None else building_on_dask(cluster):
+            datamodule.prepare_data()
         print(datamodule.summary())
 
     @staticmethod

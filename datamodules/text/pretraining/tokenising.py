@@ -1,6 +1,7 @@
 """Tokenises documents once, into the cache, with a stop token after each."""
 
 import json
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -32,6 +33,7 @@ VERSION = 3
 _PROBLEMS = "problems.json"
 _HASHED_CHARACTERS = 1 << 15  # Longer documents that agree so far count as equal.
 _CHARACTERS_LIKE_A_FILE = 256  # So that a group of empty files has an end too.
+_ONE_AT_A_TIME = threading.Lock()  # A call can change the tokenizer's settings while it runs.
 
 
 @dataclass
@@ -132,7 +134,8 @@ class Tokeniser:
 
     def _encode(self, batches: list[Batch]) -> list[UnitResult]:
         passages = [passage for batch in batches for passage in batch.passages]
-        ids, sizes = self._marked_ids(passages)
+        with _ONE_AT_A_TIME:
+            ids, sizes = self._marked_ids(passages)
         bounds, first, results = np.append(0, np.cumsum(sizes)), 0, []
         for batch in batches:
             stop = first + len(batch.passages)
