@@ -144,20 +144,27 @@ def _result(inbox: Path, unit: NewUnit) -> Path:
 def _save(inbox: Path, unit: NewUnit, result: UnitResult) -> None:
     """The result's file appears whole, and so marks the unit as done."""
     pack = result.blobs and result.blobs.saved()
-    about = [list(result.arrays), result.details, pack and pack.path.name]
-    text = np.frombuffer(json.dumps(about).encode(), np.uint8)
     arrays = [*result.arrays.values(), *((pack.spans, pack.checksums) if pack else ())]
+    shapes = [array.shape for array in arrays]
+    about = [list(result.arrays), shapes, result.details, pack and pack.path.name]
+    pieces = [np.frombuffer(json.dumps(about).encode(), np.uint8)]
+    for array in arrays:  # As a type and bytes, since NumPy does not keep the gaps in records.
+        pieces += np.empty(0, array.dtype), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     partial = inbox / f"{unit.number}-partial.npz"
-    np.savez(partial, text, *arrays, allow_pickle=False)
+    np.savez(partial, *pieces, allow_pickle=False)
     partial.rename(_result(inbox, unit))
 
 
 def _load(inbox: Path, unit: NewUnit) -> UnitResult:
     with np.load(_result(inbox, unit)) as saved:
-        text, *arrays = saved.values()
+        text, *pieces = saved.values()
     _result(inbox, unit).unlink()
-    names, details, pack_name = json.loads(text.tobytes())
-    pack = Pack(inbox / pack_name, *arrays[len(names) :]) if pack_name else None
+    names, shapes, details, pack_name = json.loads(text.tobytes())
+    arrays = [
+        np.ndarray(shape, empty.dtype, data)
+        for shape, empty, data in zip(shapes, pieces[::2], pieces[1::2], strict=True)
+    ]
+    pack = Pack(inbox / pack_name, arrays[-2], arrays[-1]) if pack_name else None
     return UnitResult(dict(zip(names, arrays, strict=False)), details, pack)
 
 
