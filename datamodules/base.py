@@ -24,6 +24,7 @@ from datamodules.inspection.page import Page
 from datamodules.loading import agreement, run
 from datamodules.loading.base_loader import BaseLoader, EpochCounter
 from datamodules.loading.loader import Loader
+from datamodules.loading.rest_of_epoch import StepShape
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
 from datamodules.preparing import selection
@@ -397,11 +398,11 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._data_state.restore(Restored.from_state(state_dict))
 
-    def check_resume(self, mid_epoch: bool) -> None:
-        """Say what keeps a resumed run from seeing the batches of an unbroken one."""
+    def check_resume(self, mid_epoch: bool) -> tuple[StepShape, StepShape] | None:
+        """As `refuse_changes`, for the loaded checkpoint."""
         usual = {_SHUFFLE: "of all samples"}
         saved = usual | dict(self._data_state.restored.settings)
-        refuse_changes(saved, usual | self.run_settings(), mid_epoch)
+        return refuse_changes(saved, usual | self.run_settings(), mid_epoch)
 
     def run_settings(self) -> dict[str, str]:
         """Everything that shapes the training batches, as text for comparing."""
@@ -477,14 +478,18 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         return run.plain_run(self._data_state.settings.device, self._data_state.settings.accumulate)
 
     def _loader(self, split: Split) -> Any:
-        prepared, stream_start = self._data_state.prepared_for(split), None
+        prepared = self._data_state.prepared_for(split)
+        stream_start = begun_elsewhere = None
         if trainer := run.running(self.trainer):
             if not self._model_checked:  # Only now is the model sure to be built and in place.
                 self._data_state.kind.check_model(trainer.lightning_module, prepared)
                 self._model_checked = True
             if split == "train" and (callback := ExactResume.of(trainer)):
                 stream_start = callback.stream_start(trainer)
+                begun_elsewhere = callback.begun_elsewhere()
         loader = make_loader(self._data_state.kind, split, prepared, self._run, stream_start)
+        if begun_elsewhere and isinstance(loader, Loader):
+            loader.finish_epoch(*begun_elsewhere)
         self._loaders.add(loader)
         return loader
 

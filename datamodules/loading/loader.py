@@ -1,6 +1,6 @@
 """The loader: plan, read, move, finish."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -15,6 +15,7 @@ from datamodules.loading.order import Order
 from datamodules.loading.other_libraries import BatchIndices, uneven_gathers
 from datamodules.loading.plan import Plan
 from datamodules.loading.processes import ProcessPool
+from datamodules.loading.rest_of_epoch import StepShape, Stretch, rest_of_epoch
 from datamodules.loading.run import Run
 from datamodules.loading.settings import Execution, WorkerSettings
 from datamodules.loading.source import Source, Split, Step
@@ -55,6 +56,7 @@ class Loader(BaseLoader):
         self._step = 0  # Where the next pass begins.
         self._position: tuple[int, int] | None = None  # The epoch and step of the next batch.
         self._current_plan: Plan | None = None
+        self._begun_elsewhere: tuple[int, list[Stretch]] = -1, []
         self._residents: dict[torch.device, Source | None] = {}
         self._pool: ProcessPool | None = None
 
@@ -82,13 +84,19 @@ class Loader(BaseLoader):
         return len(self.plan(self._find_run()))
 
     def plan(self, run: Run) -> Plan:
-        return replace(
+        plan = replace(
             self._plan,
             rank=run.rank,
             world_size=run.world_size,
             accumulate=run.accumulate,
             limit=run.limit if self._plan.split == "train" else None,
         )
+        epoch, earlier = self._begun_elsewhere
+        return rest_of_epoch(plan, epoch, earlier) if self._next_epoch(run) <= epoch else plan
+
+    def finish_epoch(self, epoch: int, earlier: Sequence[Stretch]) -> None:
+        """In this epoch, give only the samples that stretches on other ranks have left."""
+        self._begun_elsewhere = epoch, list(earlier)
 
     def execution(self, run: Run, resident: Source | None = None) -> Execution:
         """The workers and prefetching that a pass uses."""
@@ -105,13 +113,29 @@ class Loader(BaseLoader):
         """Choose the next pass's epoch, when there is no Trainer to do so."""
         self.load_state_dict({"epoch": epoch, "step": 0})
 
-    def state_dict(self) -> dict[str, int]:
-        """The place of the next batch, for resuming without a Trainer."""
-        epoch, step = self._position or (self._next_epoch(self._find_run()), 0)
-        return {"epoch": epoch, "step": step}
+    def state_dict(self) -> dict[str, Any]:
+        """The place of the next batch, for resuming without a Trainer, on any number of ranks."""
+        run = self._find_run()
+        epoch, step = self._position or (self._next_epoch(run), 0)
+        if not step or self.split != "train" or run.epoch is not None:
+            return {"epoch": epoch, "step": step}
+        earlier = self._begun_elsewhere[1] if self._begun_elsewhere[0] == epoch else []
+        stretches = [*earlier, Stretch(*self._shape(run), step)]
+        return {"epoch": epoch, "step": step, "stretches": list(map(list, stretches))}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._position = self._epoch, self._step = state["epoch"], state["step"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        run, epoch, step = self._find_run(), state["epoch"], state["step"]
+        if run.epoch is None:
+            earlier = [Stretch(*saved) for saved in state.get("stretches", ())]
+            if earlier and earlier[-1].shape == self._shape(run):
+                earlier.pop()
+            elif earlier:
+                step = earlier[-1].stop_in(self._shape(run))
+            self.finish_epoch(epoch if earlier else -1, earlier)
+        self._position = self._epoch, self._step = epoch, step
+
+    def _shape(self, run: Run) -> StepShape:
+        return StepShape(run.world_size, self.batch_size, run.accumulate)
 
     def replace_source(self, source: Source) -> None:
         """Read the same rows from `source`, from the next pass on."""
@@ -123,7 +147,7 @@ class Loader(BaseLoader):
             self._pool.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kept = ("_epoch", "_step", "_first_epoch_by_rank", "dataset")
+        kept = ("_epoch", "_step", "_first_epoch_by_rank", "_begun_elsewhere", "dataset")
         place = {name: getattr(self, name) for name in kept}
         arguments = self.source, self._plan, self.settings, self._find_run, self._fetch_ahead
         return Loader, arguments, place

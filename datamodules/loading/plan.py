@@ -103,6 +103,11 @@ class Plan:
         start, stop = self.layout.starts(window)
         return int(stop - start) / (self.accumulate * self.world_size)
 
+    def rows_at(self, key: int) -> RowsAt:
+        """A function from positions to rows, in the epoch with this key."""
+        order = self.layout if isinstance(self.layout, BucketLayout) else self.order
+        return (self._shard_shuffle or order).for_epoch(derive_key(key, "order"))
+
     def steps(
         self, epoch: int, first_step: int = 0, merge: int = 1, cycle: int = 0
     ) -> Iterator[Step]:
@@ -112,9 +117,7 @@ class Plan:
         """
         training = self.split == "train"
         key = epoch_key(self.seed, epoch, cycle) if training else self.seed
-        order = self.layout if isinstance(self.layout, BucketLayout) else self.order
-        order = self._shard_shuffle or order
-        rows_at = order.for_epoch(derive_key(key if training else 0, "order"))
+        rows_at = self.rows_at(key if training else 0)
         by_window = training and self.tokens is not None
         unit = self.accumulate if by_window else merge
         rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)

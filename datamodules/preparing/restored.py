@@ -8,8 +8,10 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.loading.rest_of_epoch import StepShape
 
 STATE_VERSION = 1
+_STEP_SHAPE = ("the number of ranks", "batch_size", "accumulate_grad_batches")
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,21 @@ class Restored:
         )
 
 
-def refuse_changes(saved: Mapping[str, str], current: Mapping[str, str], mid_epoch: bool) -> None:
-    """Say what keeps a resumed run from seeing the batches of an unbroken one."""
+def refuse_changes(
+    saved: Mapping[str, str], current: Mapping[str, str], mid_epoch: bool
+) -> tuple[StepShape, StepShape] | None:
+    """Say what keeps a resumed run from seeing the samples of an unbroken one.
+
+    Returns:
+        The old and the new shape of a step, if an epoch is to be finished in another shape.
+    """
+    shapes, remedy = None, "Undo the change"
+    then, now = _step_shape(saved), _step_shape(current)
+    if then and now and then != now:
+        if then.samples != now.samples:
+            remedy = f"Keep ranks x batch_size x accumulation at {then.samples} (it is now {now})"
+        elif mid_epoch:
+            shapes, saved = (then, now), {k: v for k, v in saved.items() if k not in _STEP_SHAPE}
     # Settings that only one side has come from another release, and do not count.
     changes = "; ".join(
         f"{name} was {saved[name]} and is now {value}"
@@ -68,8 +83,14 @@ def refuse_changes(saved: Mapping[str, str], current: Mapping[str, str], mid_epo
     if changes and mid_epoch:
         raise DataError(
             f"This checkpoint is from the middle of an epoch, and {changes}. The epoch cannot be "
-            "finished like that. Undo the change, resume from the end of an epoch, or load only "
+            f"finished like that. {remedy}, resume from the end of an epoch, or load only "
             "the weights with load_from_checkpoint."
         )
     if changes:
         rank_zero_warn(printable(f"Batches will differ from an unbroken run's: {changes}."))
+    return shapes
+
+
+def _step_shape(settings: Mapping[str, str]) -> StepShape | None:
+    numbers = [settings.get(name, "") for name in _STEP_SHAPE]
+    return StepShape(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None

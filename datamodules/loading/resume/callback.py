@@ -15,7 +15,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.errors import DataError
 from datamodules.loading import global_random
-from datamodules.loading.resume import loops
+from datamodules.loading.loader import Loader
+from datamodules.loading.rest_of_epoch import Stretch
+from datamodules.loading.resume import loops, other_ranks
 from datamodules.loading.resume.buffers import Buffers
 from datamodules.loading.resume.position import Position
 from datamodules.loading.resume.stopping import StopTogether
@@ -45,6 +47,7 @@ class ExactResume(L.Callback):
         # The entry and the data's settings of a fit that ended in the middle of an epoch.
         self._unfinished: tuple[dict[str, Any], Any] | None = None
         self._earlier_sums: loops.EpochSums = {}
+        self._begun_elsewhere: tuple[int, list[Stretch]] | None = None
         self._buffers: Buffers | None = None
         self._together: StopTogether | None = None
         self._cancel_resume: Callable[[], None] | None = None
@@ -72,12 +75,20 @@ class ExactResume(L.Callback):
         epoch, _ = Position.from_saved(self._loaded).next_batch
         return _own_part(self._loaded, trainer).get("stream") or {"epoch": epoch}
 
+    def begun_elsewhere(self) -> tuple[int, list[Stretch]] | None:
+        """The present epoch and its earlier stretches, if those were run on other ranks."""
+        if self._loaded is None:
+            return self._begun_elsewhere
+        earlier = [Stretch(*stretch) for stretch in self._loaded.get("earlier", ())]
+        return (self._loaded["epoch"], earlier) if earlier else None
+
     # The start and the end of a run.
 
     def setup(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
         if stage != TrainerFn.FITTING:
             return
         self._position = self._snapshot = self._loaded = self._inexact = None
+        self._begun_elsewhere = None
         self._is_stepping, self._steps_before_batch, self._earlier_sums = False, None, {}
         if trainer.world_size > 1 and dist.is_initialized():
             self._together = StopTogether()
@@ -107,7 +118,7 @@ class ExactResume(L.Callback):
             # The model lives on, so only the stream and the epoch's sums need to be put back.
             own = self._snapshot or self._own_state(trainer, self._position)
             kept = {"stream": own["stream"], "sums": own["sums"]}
-            entry = asdict(self._present_position(trainer)) | {"ranks": [kept] * trainer.world_size}
+            entry = self._entry(self._present_position(trainer), [kept] * trainer.world_size)
             self._unfinished = entry, _data_settings(trainer)
         if self._together:
             self._together.poll(trainer)
@@ -134,6 +145,11 @@ class ExactResume(L.Callback):
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._loaded:
             self._restore(trainer)
+        if self._begun_elsewhere and self._begun_elsewhere[0] != trainer.current_epoch:
+            # A whole epoch may have another length than the one that was finished here.
+            self._begun_elsewhere = None
+            _forget_loader(trainer)
+            trainer.fit_loop.setup_data()
         self._position = replace(loops.position_now(trainer), step=0, is_last=False)
         self._earlier_sums = {}
         self._take_snapshot(trainer)
@@ -200,11 +216,16 @@ class ExactResume(L.Callback):
         metrics = {name: value.detach() for name, value in logged if torch.is_tensor(value)}
         own = move_data_to_device(own | {"metrics": metrics}, torch.device("cpu"))
         ranks, inexact = self._from_all_ranks(trainer, own, position)
-        checkpoint[CHECKPOINT_KEY] = asdict(position) | {
+        checkpoint[CHECKPOINT_KEY] = self._entry(position, ranks) | {
             "accumulate": trainer.accumulate_grad_batches,
-            "ranks": ranks,
             "inexact": inexact,
         }
+
+    def _entry(self, position: Position, ranks: list[dict[str, Any]]) -> dict[str, Any]:
+        entry = asdict(position) | {"ranks": ranks}
+        if self._begun_elsewhere and position.is_mid_epoch:
+            entry["earlier"] = list(map(list, self._begun_elsewhere[1]))
+        return entry
 
     def _present_position(self, trainer: L.Trainer) -> Position:
         """The position, less what Lightning has done since without calling a hook."""
@@ -272,18 +293,21 @@ class ExactResume(L.Callback):
                 "Resume from an earlier one or, to go on all the same, give the Trainer the "
                 "callback datamodules.loading.resume.ExactResume(allow_inexact=True)."
             )
-        if check := getattr(trainer.datamodule, "check_resume", None):  # type: ignore[attr-defined]
-            check(mid_epoch=position.is_mid_epoch)
+        check = getattr(trainer.datamodule, "check_resume", None)  # type: ignore[attr-defined]
+        if check and (shapes := check(mid_epoch=position.is_mid_epoch)):
+            self._loaded = other_ranks.carried_over(self._loaded, *shapes)
+            position = Position.from_saved(self._loaded)
         loops.rewrite_counters(checkpoint["loops"]["fit_loop"], position)
         # Sharded strategies load late, when a schedule's length may have asked for a loader.
         if trainer.train_dataloader is not None:
-            if close := getattr(trainer.train_dataloader, "close", None):
-                close()
-            loops.forget_train_loader(trainer)
+            _forget_loader(trainer)
 
     def _restore(self, trainer: L.Trainer) -> None:
         """This comes after every `on_train_start`, which an unbroken run does not repeat."""
         assert self._loaded is not None and self._buffers is not None
+        self._begun_elsewhere = self.begun_elsewhere()
+        if self._begun_elsewhere and not isinstance(trainer.train_dataloader, Loader):
+            raise other_ranks.cannot_change_ranks()
         saved, self._loaded = self._loaded, None
         own, device = _own_part(saved, trainer), trainer.strategy.root_device
         self._position = position = Position.from_saved(saved)
@@ -305,6 +329,12 @@ class ExactResume(L.Callback):
             self._restore(trainer)
         if position.pending in ("validation", "step_end"):
             loops.finish_batch(trainer, validate=position.pending == "validation")
+
+
+def _forget_loader(trainer: L.Trainer) -> None:
+    if close := getattr(trainer.train_dataloader, "close", None):
+        close()
+    loops.forget_train_loader(trainer)
 
 
 def _own_part(saved: dict[str, Any], trainer: L.Trainer) -> dict[str, Any]:
