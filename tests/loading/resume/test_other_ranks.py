@@ -79,9 +79,9 @@ def test_what_cannot_finish_the_epoch_is_refused(tmp_path):
         def train_dataloader(self):
             return DataLoader(TensorDataset(torch.arange(COUNT)), self.batch_size)
 
-    fit(4, 2, callbacks=[saver := Saver(tmp_path)], max_epochs=1)
+    fit(4, 2, callbacks=[saver := Saver(tmp_path)], max_epochs=1, kind=Own)
     with pytest.raises(DataError, match=r"Keep ranks x .* at 8 \(it is now 1 x 4 x 1 = 4\)"):
-        fit(4, 1, saver.saved[1][0])
+        fit(4, 1, saver.saved[1][0], kind=Own)
     with pytest.raises(DataError, match="a loader of your own"):
         fit(8, 1, saver.saved[1][0], kind=Own)
     saver = SaveAt(tmp_path / "stream")

@@ -137,3 +137,10 @@ def test_only_classes_of_known_modules_are_trusted():
         {"check": print},
     ):
         assert untrusted_part(value)
+
+
+def test_the_effective_batch_size_carries_an_epoch_over_to_another_batch_size(project):
+    options = *ARRAYS, "--effective_batch_size=16", "--trainer.max_epochs=2"
+    unbroken = run("fit", *options)
+    resumed = run("fit", f"--ckpt_path={stopped(*options)}", "--data.batch_size=4")
+    assert (resumed.accumulate_grad_batches, resumed.global_step) == (4, unbroken.global_step)
