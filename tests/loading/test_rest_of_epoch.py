@@ -16,6 +16,7 @@ from datamodules.loading.order import ByQuota, EveryRow, Repeated
 from datamodules.loading.plan import Plan
 from datamodules.loading.rest_of_epoch import StepShape, Stretch, rest_of_epoch
 from datamodules.loading.rows import Rows
+from datamodules.loading.shard_shuffle import ShardShuffle
 from datamodules.loading.source import FILLER
 from tests.training import ready
 
@@ -41,6 +42,8 @@ def plan_of(kind, count):
     orders = {
         "balanced": ByQuota(rows, strata, np.full(3, count // 2), True),
         "buckets": ByBucket(np.arange(count), strata, True),
+        "shards": ShardShuffle(EveryRow(rows, True), 5, least_shards=2),
+        "repeated shards": ShardShuffle(EveryRow(rows, True), 5, repeats=3, least_shards=2),
         "repeated": Repeated(EveryRow(rows, True), 3),
     }
     tokens = Tokens() if kind == "tokens" else None
@@ -62,8 +65,10 @@ def rows_in(windows):
     return Counter(row for row in rows if row != FILLER)
 
 
-@pytest.mark.parametrize("kind", ["plain", "balanced", "buckets", "repeated", "tokens"])
-@settings(max_examples=40, deadline=None, derandomize=True)
+@pytest.mark.parametrize(
+    "kind", ["plain", "balanced", "buckets", "repeated", "shards", "repeated shards", "tokens"]
+)
+@settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.integers(49, 150), st.lists(st.sampled_from(SHAPES), min_size=2, max_size=4), st.data())
 def test_each_remaining_sample_comes_once(kind, count, shapes, data):
     plan, earlier, done, seen, repeats = plan_of(kind, count), [], 0, Counter(), 0
@@ -87,7 +92,7 @@ def test_each_remaining_sample_comes_once(kind, count, shapes, data):
         assert done - taken + len(windows) <= -(-len(plan.order) // SAMPLES)
 
 
-@pytest.mark.parametrize("kind", ["plain", "balanced", "tokens"])
+@pytest.mark.parametrize("kind", ["plain", "balanced", "shards", "tokens"])
 def test_optimiser_steps_keep_their_samples_and_their_loss_divisors(kind):
     plan, then, now = plan_of(kind, 120), StepShape(4, 3, 2), StepShape(1, 6, 4)
     unbroken = optimiser_steps(plan, then)[0][2:]
