@@ -91,7 +91,8 @@ class _RestOfEpoch(Plan):
         """A plan for what remains, as if that were an epoch of its own."""
         order: Order
         if isinstance(self.order, ByBucket):
-            order = ByBucket(self._unseen_rows(), self.order.buckets, self.order.shuffle)
+            whole = self.order
+            order = ByBucket(self._unseen_rows(), whole.buckets, whole.shuffle, whole.shard_rows)
         else:
             order = EveryRow(Rows(self.earlier.layout.count - self._start), shuffle=False)
         # A Trainer cannot resume into an epoch without a batch.
