@@ -29,6 +29,7 @@ from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
 from datamodules.preparing import selection
 from datamodules.preparing.arguments import declare, in_use, record_arguments
+from datamodules.preparing.credentials import OPTIONS
 from datamodules.preparing.kind import Kind, Prepared
 from datamodules.preparing.loaders import make_loader
 from datamodules.preparing.plain_values import describe, plain_arguments
@@ -69,7 +70,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     )
     machine_arguments: ClassVar[tuple[str, ...]] = (
         *WORKER_ARGUMENTS,
-        *("cache_dir", "local_cache_size", "device", "accumulate", "channels_last", "download"),
+        *("cache_dir", "local_cache_size", "storage_options"),
+        *("device", "accumulate", "channels_last", "download"),
     )
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -305,7 +307,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def __repr__(self) -> str:
         """The arguments that differ from their defaults. Nothing is read for it."""
-        described = {name: describe(value) for name, value in self.given_arguments.items()}
+        shown = self.given_arguments | {OPTIONS: None}
+        described = {name: describe(value) for name, value in shown.items()}
         changed = (
             f"{name}={text:.100}"
             for name, text in described.items()

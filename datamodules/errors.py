@@ -9,6 +9,10 @@ class MissingFileError(DataError, FileNotFoundError):
     """A file or folder that is not there."""
 
 
+class SourceError(DataError):
+    """A server or an archive has failed. No sample is to blame, so none is dropped for it."""
+
+
 class UnknownArgumentError(DataError, TypeError):
     """A keyword that the DataModule does not take."""
 

@@ -89,7 +89,8 @@ class ImageFolderDataModule(  # type: ignore[misc]
         statistics = None if state.is_prepared else state.restored.statistics
         if not statistics or "value_range" in state.kind.replaced(state.restored):
             statistics = self.statistics
-        return state.kind.preprocess(image, state.context, statistics)
+        with state.reaching():
+            return state.kind.preprocess(image, state.context, statistics)
 
     @property
     def target_names(self) -> list[str]:

@@ -141,7 +141,8 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     @property
     def label_key(self) -> str | None:
         """Where a dict batch holds its labels."""
-        return self._data_state.kind.label_key(self.checked_settings, self._data_state.restored)
+        with self._data_state.reaching():
+            return self._data_state.kind.label_key(self.checked_settings, self._data_state.restored)
 
     @property
     def scaler(self) -> Any:

@@ -34,7 +34,7 @@ TOKENS = [
 
 def read(data: bytes, folder: Path) -> None:
     file = File.at(folder / ("rows.json" if len(data) % 2 else "rows.jsonl"))
-    file.local_path().write_bytes(data)
+    Path(file).write_bytes(data)
     with suppress(DataError):
         json_files.read_json(file)
     numbered = [pair for chunk in read_file(file) for pair in chunk]

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 
-KEY, SECRET = "testing", "canary-secret-4f1d"
+KEY, SECRET, REFUSED_KEY = "testing", "canary-secret-4f1d", "refused"
 _ERRORS = {
     "403": ("403 Forbidden", "AccessDenied"),
     "500": ("500 Internal Server Error", "InternalError"),
@@ -162,7 +162,8 @@ class S3Server:
             self.before_request(request)
         if self.latency:
             time.sleep(self.latency)
-        fault = self._fault_for(request)
+        signer = environ.get("HTTP_AUTHORIZATION", "").partition("Credential=")[2]
+        fault = "403" if signer.startswith(REFUSED_KEY) else self._fault_for(request)
         if fault in _ERRORS:
             status, code = _ERRORS[fault]
             body = f"<Error><Code>{code}</Code><Message>{status}</Message></Error>".encode()
@@ -200,6 +201,7 @@ def s3(s3_server, monkeypatch):
         return sleep(0 if threading.current_thread().name == "fsspecIO" else delay, result)
 
     monkeypatch.setattr(asyncio, "sleep", sleep_unless_retrying)
+    monkeypatch.setattr("datamodules.sources.stores.remote.FIRST_WAIT_SECONDS", 0)
     s3_server.new_bucket()
     s3_server.reset()
     yield s3_server

@@ -1,16 +1,15 @@
 """Accounts for what the data holds besides its inputs, labels and groups."""
 
-import os
 import re
-import zipfile
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from datamodules.arrays.column import Column
-from datamodules.arrays.files import split_member
+from datamodules.arrays.files import open_npz, split_member
 from datamodules.arrays.targets import as_text
+from datamodules.sources.files import File, absolute
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import SPLIT_WORDS, split_mentioned, split_named
 
@@ -60,10 +59,10 @@ def name_unused(columns: Collection[Column], ledger: Ledger) -> None:
         ledger.close(column.empty_shards, "empty shard", column.name)
     for shard in (shard for column in columns for shard in column.shards if shard.file is not None):
         path, member = split_member(re.sub(r"\['.*'\]$", "", shard.name))  # Without its field.
-        members.setdefault(os.path.abspath(path), set()).add(member)
+        members.setdefault(absolute(path), set()).add(member)
     for path, used in members.items():
         if None not in used:
-            with zipfile.ZipFile(path) as archive:
+            with open_npz(File(path)) as archive:
                 held = {name.removesuffix(".npy"): None for name in archive.namelist()}
             ledger.close((name for name in ledger.open(held) if name not in used), "array", path)
 

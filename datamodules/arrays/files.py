@@ -9,7 +9,7 @@ import shutil
 import struct
 import zipfile
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -27,6 +27,7 @@ from datamodules.sources.files import File
 from datamodules.sources.finding import Address, find_files
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import split_mentioned
+from datamodules.sources.stores.copies import open_copy
 
 SUFFIXES = (".npy", ".npz", ".bin", ".dat", ".raw", ".memmap", ".mmap")
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".txt")
@@ -79,7 +80,7 @@ def split_member(name: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match and not os.path.exists(name) else (name, None)
 
 
-def find_arrays(given: Address, ledger: Ledger) -> list[tuple[Path, str | None]]:
+def find_arrays(given: Address, ledger: Ledger) -> list[tuple[File, str | None]]:
     """The files of a path, folder or glob, each with the member that "a.npz:x" names."""
     name, member = split_member(File.at(given).path)
     found = find_files(name, SUFFIXES, natural=True, recursive=False)
@@ -96,34 +97,38 @@ def find_arrays(given: Address, ledger: Ledger) -> list[tuple[Path, str | None]]
             f"{name} matches {held_out} as well as {other}, which belongs to another split. "
             "Give a glob for each of data, val and test, or a list if they are one array."
         )
-    return [(file.local_path(), member) for file in found.files]
+    return [(file, member) for file in found.files]
 
 
-def is_npy(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
+def is_npy(path: File) -> bool:
+    return path.head(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX
+
+
+def map_source(path: File) -> Mapped:
+    """What lies on a server or in an archive is mapped from a copy in the cache."""
+    return map_file(Path(path)) if path.is_on_disk else path.cached_copy()
 
 
 def open_file(
-    path: Path, member: str | None, raw: RawFormat, cache: Cache, ledger: Ledger
+    path: File, member: str | None, raw: RawFormat, cache: Cache, ledger: Ledger
 ) -> Shard | Named:
     """The array in a file, or by name if it holds several."""
-    if path.suffix.lower() == ".npz":
+    if path.suffix == ".npz":
         members = _open_npz(path, member, cache, ledger)
         return next(iter(members.values())) if len(members) == 1 else members
-    if (path.suffix.lower() == ".npy" and raw.dtype is None) or is_npy(path):
-        return _open_npy(map_file(path), str(path))
+    if (path.suffix == ".npy" and raw.dtype is None) or is_npy(path):
+        return _open_npy(map_source(path), str(path))
     return open_raw(path, raw)
 
 
-def open_raw(path: Path, raw: RawFormat) -> Shard:
-    if path.suffix.lower() in _TABLES:
+def open_raw(path: File, raw: RawFormat) -> Shard:
+    if path.suffix in _TABLES:
         raise DataError(
             f"{path} is not an array file. A CSV, TSV or parquet file can be the whole of data, "
             "val, test or predict. Otherwise read it with pandas, and pass the DataFrame."
         )
-    file = map_file(path)
-    refuse_other_format(path, file.array[:32].tobytes())
+    file = map_source(path)
+    refuse_other_format(path, file[:32].tobytes())
     if raw.shape is None or raw.dtype is None:
         raise DataError(
             f"{path} is no .npy or .npz file. If it is raw binary, give its shape and dtype, as in "
@@ -170,9 +175,13 @@ def _open_npy(file: Mapped, name: str, start: int = 0, stop: int | None = None) 
     return shard.view(shard.array.T) if fortran else shard
 
 
-def _open_npz(path: Path, wanted: str | None, cache: Cache, ledger: Ledger) -> Named:
+def open_npz(path: File) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path.path if path.is_on_disk else open_copy(path.cached_copy()))
+
+
+def _open_npz(path: File, wanted: str | None, cache: Cache, ledger: Ledger) -> Named:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_npz(path) as archive:
             infos = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
             if not infos or wanted not in (None, *infos):
                 raise DataError(f"{path} holds no array {wanted or ''}, only {list(infos)}.")
@@ -187,19 +196,18 @@ def _open_npz(path: Path, wanted: str | None, cache: Cache, ledger: Ledger) -> N
 
 
 def _open_member(
-    path: Path, archive: zipfile.ZipFile, info: zipfile.ZipInfo, cache: Cache
+    path: File, archive: zipfile.ZipFile, info: zipfile.ZipInfo, cache: Cache
 ) -> Shard:
     name = f"{path}:{info.filename[:-4]}"
     if info.compress_type != zipfile.ZIP_STORED:
         settings, unpack = {"member": info.filename}, partial(_unpack, archive, info)
-        source, stamp = File.at(path).identity, File.at(path).stamp()
+        source, stamp = path.identity, path.stamp()
         entry = cache.entry("npz", source, settings, stamp, unpack, bulk=[_UNPACKED])
-        return replace(_open_npy(entry.mapped(_UNPACKED, np.uint8), name), is_cached=True)
-    with path.open("rb") as stream:
-        stream.seek(info.header_offset)
-        lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size))
+        return _open_npy(entry.mapped(_UNPACKED, np.uint8), name)
+    file = map_source(path)
+    lengths = _ZIP_HEADER.unpack(file[info.header_offset : info.header_offset + _ZIP_HEADER.size])
     start = info.header_offset + _ZIP_HEADER.size + sum(lengths)
-    return _open_npy(map_file(path), name, start, start + info.file_size)
+    return _open_npy(file, name, start, start + info.file_size)
 
 
 def _unpack(archive: zipfile.ZipFile, info: zipfile.ZipInfo, draft: Draft) -> dict[str, int]:

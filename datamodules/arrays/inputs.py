@@ -17,6 +17,7 @@ from datamodules.cache import Cache
 from datamodules.cache.mapped import allow_open_files
 from datamodules.errors import DataError
 from datamodules.sources import hub
+from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.tables import places
@@ -178,8 +179,8 @@ def _shard_list(given: Any) -> Sequence[Any]:
 
 def _names_files(text: str) -> bool:
     """Rather than a class or a column."""
-    has_ending = text.lower().endswith(files.SUFFIXES) or ".npz:" in text
-    return has_ending or (bool({".", os.sep} & set(text)) and os.path.isfile(text))
+    has_ending = text.lower().endswith(files.SUFFIXES) or ".npz:" in text or is_archive_name(text)
+    return has_ending or (bool({".", os.sep} & set(text)) and File.at(text).is_file())
 
 
 def _fields(shard: Shard, ledger: Ledger) -> Named:

@@ -46,7 +46,7 @@ class Shard:
         is_cached: bool = False,
     ) -> "Shard":
         array = np.ndarray(shape, dtype, file.unchecked.data, offset, strides)
-        return cls(array, name, file, is_cached)
+        return cls(array, name, file, is_cached or file.has_checksums)
 
     @classmethod
     def in_entry(cls, entry: Entry, file_name: str, name: str) -> "Shard":

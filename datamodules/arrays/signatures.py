@@ -1,8 +1,7 @@
 """Knows other formats by their first bytes, so that none is read as raw numbers."""
 
-from pathlib import Path
-
 from datamodules.errors import DataError
+from datamodules.sources.files import File
 
 _UNPACK = "Unpack it first."
 _CONVERT = "Load it with its own library, and pass the array or save it with np.save."
@@ -26,7 +25,7 @@ _SIGNATURES = {
 }
 
 
-def refuse_other_format(path: Path, head: bytes) -> None:
+def refuse_other_format(path: File, head: bytes) -> None:
     """Raise if `head`, the first 32 or more bytes of the file, shows that it is no raw binary."""
     found = next((known for start, known in _SIGNATURES.items() if head.startswith(start)), None)
     if head[4:10] == b'\0\0\0\0{"':  # The length of a JSON header, and its start.

@@ -66,6 +66,10 @@ class Mapped:
         self.unchecked: np.ndarray = values.reshape(shape, order=order)
 
     @property
+    def has_checksums(self) -> bool:
+        return self._checksums is not None
+
+    @property
     def array(self) -> np.ndarray:
         """The whole array, all of it verified. To read a part of bulk data, index this object."""
         self.refuse_shortened()

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from datamodules.cache.stamps import digest
+from datamodules.common.access import options_for
 from datamodules.common.extras import import_extra
 from datamodules.common.urls import without_credentials
 from datamodules.errors import DataError
@@ -125,6 +126,7 @@ def concurrently(
 
 
 def _file_system(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
+    options = options_for(options, url)
     key = os.getpid(), digest([url, options])
     if key not in _file_systems:
         if url.startswith(("s3://", "s3a://")):

@@ -3,10 +3,9 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from datamodules.captions import sidecars
 from datamodules.captions.columns import captions_in, choose_columns
@@ -19,9 +18,10 @@ from datamodules.images.listing.folders import list_folders
 from datamodules.images.listing.image_column import IMAGE_NAMES
 from datamodules.images.listing.label_sources import LabelFrame, is_frame
 from datamodules.images.listing.listing import Listing
-from datamodules.images.listing.locate import data_set_tables
+from datamodules.images.listing.locate import data_set_tables, places_named
 from datamodules.images.listing.matching import FileFinder
 from datamodules.images.listing.options import LabelOptions
+from datamodules.images.listing.webdataset import IMAGE_COLUMN, JSON_KEY, Samples
 from datamodules.preparing.report import Report
 from datamodules.preparing.settings import Settings
 from datamodules.sources.files import File
@@ -32,9 +32,8 @@ from datamodules.targets.label_columns import find_column
 _TABLE_NAME = re.compile(
     r"(metadata|.*captions.*)\.(jsonl?|csv|tsv|parquet)|captions\.txt", re.IGNORECASE
 )
-_OTHER_FILES = "non-image"
 
-Tables = list[tuple[Path, str | None]]  # Each file, and the split that it is for.
+Tables = list[tuple[File, str | None]]  # Each file, and the split that it is for.
 
 
 def check_captions(captions: Any) -> Any:
@@ -62,12 +61,19 @@ def list_captioned_images(
         return _from_data_set(tables, captions, options, report)
     listing = list_folders(places, settings.cache.root, LabelOptions(), report, None)
     found = FoundCaptions(listing)
-    others = [path for one in report.findings if one.kind == _OTHER_FILES for path in one.items]
+    samples = Samples(listing)
+    ignored = tuple(f".{key}" for key in report.ledger.ignored) if samples.files else ()
+    others = [path for path in listing.other_files() if not path.endswith(ignored)]
+    if captions == ".json":
+        return _from_samples(samples, options, found)
     frame = captions if isinstance(captions, LabelFrame) else None
     text_files, table_files = (
         ({}, []) if frame else _sources(listing, others, captions, places["train"])
     )
-    sources = [(frame, None)] if frame else [(File.at(path), split) for path, split in table_files]
+    sources = [(frame, None)] if frame else table_files
+    has_texts = any(text_files.values()) and options.caption_column is None
+    if captions is None and not has_texts and not table_files and samples.paths_of(JSON_KEY):
+        return _from_samples(samples, options, found)
     for name in ("image_column", "caption_column"):
         if getattr(options, name) is not None and not sources:
             raise DataError(f"{name} needs a table of captions. Pass it as captions=.")
@@ -78,12 +84,23 @@ def list_captioned_images(
     for table, split in sources:
         assert finder is not None
         read_table(table, split, finder, options, found)
-    _forget_as_skipped(report, {*text_files, *(str(path) for path, _ in table_files)})
+    listing.mark_used({*text_files, *(str(path) for path, _ in table_files)})
+    samples.account(
+        {key for own in samples.files.values() for key in own if own[key] in text_files}
+    )
+    return found
+
+
+def _from_samples(samples: Samples, options: CaptionOptions, found: FoundCaptions) -> FoundCaptions:
+    """The captions are a field of each sample's JSON."""
+    options = replace(options, image_column=IMAGE_COLUMN)
+    read_table(samples.table([JSON_KEY]), None, _finder(found.listing), options, found)
+    samples.account([JSON_KEY])
     return found
 
 
 def _sources(
-    listing: Listing, others: list[str], captions: Any, root: Path
+    listing: Listing, others: list[str], captions: Any, root: File
 ) -> tuple[dict[str, list[int]], Tables]:
     """The text files with their images, or else the tables. `others` lie among the images."""
     if captions is None:
@@ -95,7 +112,7 @@ def _sources(
         return {}, [(_path(path, root), split_named(key)) for key, path in captions.items()]
     if isinstance(captions, list | tuple):
         return {}, _with_splits([_path(path, root) for path in captions])
-    if (path := _path(captions, root)).is_dir():
+    if (path := _path(captions, root)).is_folder():
         files = [file.path for file in find_files(path, sidecars.SUFFIXES).files]
         return sidecars.in_own_folder(path, files, _finder(listing)), []
     return {}, [(path, None)]
@@ -103,11 +120,13 @@ def _sources(
 
 def _recognised_sources(listing: Listing, others: list[str]) -> tuple[dict[str, list[int]], Tables]:
     texts = sidecars.beside_images(listing, others)
-    named = (Path(path) for path in others if not texts.get(path))
+    named = (File(path) for path in others if not texts.get(path))
     tables = [path for path in named if _TABLE_NAME.fullmatch(path.name)]
     suffixes = {os.path.splitext(path)[1].lower() for path, rows in texts.items() if rows}
     # The files of several splits or folders are one source, if they are named alike.
-    families = {(path.stem.lower() == "metadata", path.suffix): path.name for path in tables}
+    families = {
+        (path.with_suffix("").name.lower() == "metadata", path.suffix): path.name for path in tables
+    }
     if candidates := [*sorted(suffixes), *families.values()]:
         places = [split_mentioned(path.name) or str(path.parent) for path in tables]
         if len(candidates) == 1 and len(set(places)) < len(places):
@@ -122,13 +141,13 @@ def _recognised_sources(listing: Listing, others: list[str]) -> tuple[dict[str, 
     return (texts, []) if suffixes else ({}, _with_splits(tables))
 
 
-def _with_splits(paths: list[Path]) -> Tables:
+def _with_splits(paths: list[File]) -> Tables:
     """Among several files, a name such as captions_val2017.json gives the split."""
     return [(path, split_mentioned(path.name) if len(paths) > 1 else None) for path in paths]
 
 
-def _path(given: str | os.PathLike, root: Path) -> Path:
-    for path in (Path(os.path.abspath(os.path.expanduser(given))), root / given):
+def _path(given: str | os.PathLike, root: File) -> File:
+    for path in places_named(given, [root]):
         if path.exists():
             return path
     raise MissingFileError(f"captions={str(given)!r} is neither in {Path.cwd()} nor in {root}.")
@@ -137,16 +156,6 @@ def _path(given: str | os.PathLike, root: Path) -> Path:
 def _finder(listing: Listing) -> FileFinder:
     depths = [name.count("/") + 1 for name in listing.short_names]
     return FileFinder(listing.originals.names, depths, range(len(depths)))
-
-
-def _forget_as_skipped(report: Report, used: set[str]) -> None:
-    """The listing passed over every file that is no image, those with captions too."""
-    findings = []
-    for finding in report.findings:
-        if finding.kind == _OTHER_FILES:
-            finding = finding.only(np.flatnonzero([path not in used for path in finding.items]))
-        findings.append(finding)
-    report.findings = [finding for finding in findings if len(finding.items)]
 
 
 def _from_data_set(

@@ -19,7 +19,7 @@ from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.split_column import take_splits
 from datamodules.images.listing.split_hints import find_group_column
 from datamodules.images.listing.table_labels import account_for_columns
-from datamodules.sources.files import File
+from datamodules.sources.files import File, absolute
 from datamodules.sources.ledger import Ledger
 from datamodules.targets.label_columns import Columns, find_column
 from datamodules.targets.missing import cell_text
@@ -128,7 +128,7 @@ def _find_images(
     """The image that each row means. Rows that mean none are reported."""
     paths, folder = listing.originals.names, ""
     if isinstance(file, File):
-        folder = os.path.join(os.path.abspath(file.parent.path), "")
+        folder = os.path.join(absolute(file.parent), "")
     matches = {image_id: finder.find(image_id)[0] for image_id in dict.fromkeys(ids)}
     # A file among its images, such as train/metadata.jsonl, never means those of another folder.
     is_among_them = any(paths[row].startswith(folder) for rows in matches.values() for row in rows)
@@ -138,7 +138,7 @@ def _find_images(
         if is_among_them:
             rows = [row for row in rows if paths[row].startswith(folder)]
         if len(rows) > 1:
-            exact = [row for row in rows if paths[row] == os.path.normpath(folder + image_id)]
+            exact = [row for row in rows if paths[row] == absolute(folder + image_id)]
             rows = exact or [row for row in rows if listing.splits[row] == split] or rows
         if len(rows) > 1:
             raise DataError(

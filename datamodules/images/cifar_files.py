@@ -7,13 +7,14 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DataError, MissingFileError
-from datamodules.sources.files import File
+from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources.files import File, unless_unreadable
+from datamodules.sources.folders import children
 from datamodules.sources.parquet import open_parquet
 from datamodules.sources.splits import split_mentioned
 
@@ -32,7 +33,7 @@ Samples = tuple[np.ndarray, np.ndarray]
 class Copy:
     """The files of one copy: six batches, some parquet files, or one archive."""
 
-    files: list[Path]
+    files: list[File]
 
     def read(self) -> dict[str, Samples]:
         """Images as uint8 (count, 32, 32, 3), and labels, for "train" and "test"."""
@@ -51,26 +52,21 @@ class Copy:
     def _blobs(self) -> Iterator[tuple[str, bytes]]:
         if len(self.files) > 1:
             for path in self.files:
-                with File.at(path).open() as stream:
-                    yield path.as_posix(), stream.read(LARGEST_BATCH_BYTES)
+                with path.open() as stream:
+                    yield path.path, stream.read(LARGEST_BATCH_BYTES)
             return
-        archive = self.files[0]
-        try:
-            for name, size, member in _members(archive):
-                if PurePosixPath(name).name.removesuffix(".bin") in _NAMES:
-                    if size > LARGEST_BATCH_BYTES:
-                        raise DataError(f"{name} in {archive} is too large for CIFAR. {_REMEDY}")
-                    yield f"{archive.as_posix()}/{name}", member.read()
-        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-            reason = str(error).partition("\n")[0].rstrip(":")
-            raise DataError(f"The archive {archive} is damaged ({reason}). {_REMEDY}") from error
+        yield from _batches_in(self.files[0])
 
 
-def find_copy(place: Path) -> Copy | None:
+def find_copy(place: File) -> Copy | None:
     """The copy at `place`, or up to two folders below it. Unpacked files are preferred."""
     if place.is_file():
         return Copy([place])
-    folders = [place, *sorted(place.glob("*/")), *sorted(place.glob("*[Cc][Ii][Ff][Aa][Rr]*/*/"))]
+    inner = _in(place, folders=True)
+    deeper = (
+        below for one in inner if "cifar" in one.name.lower() for below in _in(one, folders=True)
+    )
+    folders = [place, *inner, *deeper]
     incomplete = None
     for folder in folders:
         for suffix in ("", ".bin"):
@@ -82,13 +78,13 @@ def find_copy(place: Path) -> Copy | None:
                 incomplete = incomplete or missing[0]
     for folder in folders:
         # Any data set has files of these names, so the folder's own name has to tell.
-        below = folder.relative_to(place).as_posix().lower()
+        below = folder.path[len(place.path) + 1 :].lower()
         if folder == place or below == "plain_text" or ("cifar" in below and "100" not in below):
-            parquet = sorted(folder.glob("[!.]*.parquet"))
+            parquet = [f for f in _in(folder) if f.suffix == ".parquet" and f.name[0] != "."]
             train, test = (_of_split(parquet, split) for split in BATCHES)
             if train and test:
                 return Copy(train + test)
-    for path in sorted(place.glob("*")):
+    for path in _in(place):
         name = path.name.lower().replace("-", "").replace("_", "")
         is_archive = name.endswith((".tar.gz", ".tgz", ".tar", ".zip"))
         if is_archive and name.startswith("cifar10") and not name.startswith("cifar100"):
@@ -100,21 +96,46 @@ def find_copy(place: Path) -> Copy | None:
     return None
 
 
-def _of_split(files: list[Path], split: str) -> list[Path]:
+def _in(folder: File, folders: bool = False) -> list[File]:
+    with unless_unreadable():
+        if folder.is_folder():
+            found = children(folder)
+            return [folder / name for name in sorted(found.folders if folders else found.files)]
+    return []
+
+
+def _of_split(files: list[File], split: str) -> list[File]:
     return [path for path in files if split_mentioned(path.name) == split]
 
 
-def _members(archive: Path) -> Iterator[tuple[str, int, Any]]:
+def _batches_in(archive: File) -> Iterator[tuple[str, bytes]]:
     """Members are read in memory and never unpacked, so their paths can do no harm."""
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            yield from ((i.filename, i.file_size, zipped.open(i)) for i in zipped.infolist())
-        return
-    with tarfile.open(archive) as tar:
-        yield from ((i.name, i.size, tar.extractfile(i)) for i in tar if i.isfile())
-        assert tar.fileobj is not None
-        while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end.
-            pass
+    with archive.open(decompress=False) as stream:
+        try:
+            if archive.suffix == ".zip":
+                with zipfile.ZipFile(stream) as zipped:
+                    for info in zipped.infolist():
+                        if _is_batch(archive, info.filename, info.file_size):
+                            yield f"{archive}/{info.filename}", zipped.read(info)
+                return
+            with tarfile.open(fileobj=stream) as tar:
+                for member in tar:
+                    content = tar.extractfile(member) if member.isfile() else None
+                    if content and _is_batch(archive, member.name, member.size):
+                        yield f"{archive}/{member.name}", content.read()
+                assert tar.fileobj is not None
+                while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end.
+                    pass
+        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
+            reason = str(error).partition("\n")[0].rstrip(":")
+            raise DataError(f"The archive {archive} is damaged ({reason}). {_REMEDY}") from error
+
+
+def _is_batch(archive: File, name: str, size: int) -> bool:
+    is_batch = PurePosixPath(name).name.removesuffix(".bin") in _NAMES
+    if is_batch and size > LARGEST_BATCH_BYTES:
+        raise DataError(f"{name} in {archive} is too large for CIFAR. {_REMEDY}")
+    return is_batch
 
 
 def _read_batch(name: str, data: bytes) -> Samples:
@@ -132,11 +153,11 @@ def _read_batch(name: str, data: bytes) -> Samples:
         raise DataError(f"{name} is not a CIFAR-10 batch ({error}). {_REMEDY}") from error
 
 
-def _read_parquet(path: Path) -> Samples:
+def _read_parquet(path: File) -> Samples:
     from PIL import Image
 
     try:
-        with open_parquet(File.at(path)) as parquet:
+        with open_parquet(path) as parquet:
             table = parquet.read()
         cells = table["img" if "img" in table.column_names else "image"].to_pylist()
         images = np.empty((len(cells), *IMAGE_SHAPE), np.uint8)
@@ -146,6 +167,8 @@ def _read_parquet(path: Path) -> Samples:
                 raise ValueError(f"it has an image of size {image.size}")
             pixels[:] = np.asarray(image.convert("RGB"))
         return _checked(images, table["label"].to_numpy())
+    except SourceError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{path} is not CIFAR-10 as parquet ({error}). {_REMEDY}") from error
 

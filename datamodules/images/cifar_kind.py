@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,9 @@ class CIFAR10(Kind):
         images: ImageArguments,
         review: ReviewArguments,
     ) -> None:
-        self.data_dir = checks.path("data_dir", data_dir)
+        self.data_dir = File.at(
+            data_dir if "://" in str(data_dir) else checks.path("data_dir", data_dir)
+        )
         self.crop_padding = checks.whole_number("crop_padding", crop_padding, least=0)
         checks.number("crop_padding", crop_padding, below=32)
         self.padding_mode = checks.one_of("padding_mode", padding_mode, ("zeros", "reflect"))
@@ -114,7 +117,7 @@ class CIFAR10(Kind):
 
     def _open_entry(self, cache: Cache) -> Entry:
         copy = self._find_or_download()
-        files = [File.at(path) for path in copy.files]
+        files = copy.files
         stamps = [file.stamp() for file in files]
         content = FileContents(files, stamps, [file.name for file in files])
         build = partial(_write_cache, copy)
@@ -123,12 +126,12 @@ class CIFAR10(Kind):
     def _find_or_download(self) -> Copy:
         if copy := find_copy(self.data_dir):
             return copy
-        if not self.download:
+        if not self.download or not self.data_dir.is_on_disk:
             raise MissingFileError(
                 f"data_dir {self.data_dir} holds no CIFAR-10. Put {ARCHIVE_NAME} there, "
-                "or set download=True."
+                "or set download=True for a local folder."
             )
-        download(MIRRORS, self.data_dir / ARCHIVE_NAME)
+        download(MIRRORS, Path(self.data_dir / ARCHIVE_NAME))
         return Copy([self.data_dir / ARCHIVE_NAME])
 
 

@@ -76,13 +76,17 @@ def read_file(path: str) -> bytes:
 
 def read_limited(file: BinaryIO, size: int) -> bytes:
     """All of a file of `size` bytes. A large one is first judged by its size and its start."""
-    if size > MAX_FILE_BYTES:
-        megabytes, limit = math.ceil(size / 1e6), MAX_FILE_BYTES // 10**6
-        raise Unreadable(f"a file of {megabytes:,} MB is over the limit of {limit} MB")
+    refuse_large(size)
     if size > _READ_WITHOUT_A_LOOK_BYTES:
         image_format(file.read(HEAD_BYTES))
         file.seek(0)
     return file.read()
+
+
+def refuse_large(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        megabytes, limit = math.ceil(size / 1e6), MAX_FILE_BYTES // 10**6
+        raise Unreadable(f"a file of {megabytes:,} MB is over the limit of {limit} MB")
 
 
 def image_format(data: bytes) -> str:

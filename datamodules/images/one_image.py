@@ -16,6 +16,7 @@ from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest
+from datamodules.sources.files import File
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -24,7 +25,7 @@ def reader_of(
     image: Any, preparation: Preparation, policy: Policy, value_range: tuple[float, float] | None
 ) -> Reader:
     """A reader whose row 0 is the image: a path, an image file's bytes, or a Pillow image."""
-    name = os.fspath(image) if isinstance(image, str | os.PathLike) else "The image"
+    name = File.at(image).path if isinstance(image, str | os.PathLike) else "The image"
     originals = _Original([name], np.zeros(1, np.uint64), _encoded(image))
     records, sketch = np.zeros(1, store.RECORD), np.zeros(SKETCH_BYTES, np.uint8)
     with refusing_truncated_files():
@@ -45,12 +46,9 @@ def _encoded(image: Any) -> bytes:
             f"image must be a path, bytes or a Pillow image, not a {type(image).__name__}. "
             "For an array, pass PIL.Image.fromarray(array)."
         )
-    try:
-        return Path(image).expanduser().read_bytes()
-    except FileNotFoundError:
-        raise MissingFileError(f"The image {image} does not exist.") from None
-    except OSError as error:
-        raise DataError(f"The image {image} cannot be read ({error.strerror}).") from None
+    if not (file := File.at(image)).exists():
+        raise MissingFileError(f"The image {file} does not exist.")
+    return file.read()
 
 
 def _file_behind(image: Image.Image) -> bytes | None:

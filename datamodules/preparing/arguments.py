@@ -16,6 +16,7 @@ from inspect import Parameter
 from typing import Any, ClassVar, TypeVar, dataclass_transform, get_origin
 
 from datamodules.errors import UnknownArgumentError
+from datamodules.preparing.credentials import without_credentials_in
 
 T = TypeVar("T")
 
@@ -111,6 +112,8 @@ def record_arguments(init: Callable[..., None]) -> Callable[..., None]:
         if "_own_arguments" not in vars(self):
             self._own_arguments = _bound(inspect.signature(init), self, args, kwargs)
         init(self, *args, **kwargs)
+        for saved in (vars(self).get(name, {}) for name in ("_hparams", "_hparams_initial")):
+            saved.update(without_credentials_in("", dict(saved)))  # From `save_hyperparameters`.
 
     return recording
 

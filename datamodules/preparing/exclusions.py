@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
@@ -10,6 +9,7 @@ from typing import Any, get_args
 from datamodules.common.plain_text import from_name_cell
 from datamodules.errors import DataError, MissingFileError
 from datamodules.preparing.report import Action
+from datamodules.sources.files import File, unless_unreadable
 from datamodules.sources.tables import column_key, read_table
 
 COLUMNS = ("item", "split", "issue", "action", "score", "reason", "twin")
@@ -50,7 +50,7 @@ class Exclusions(set[str]):
                 raise DataError(f"exclude cannot read the workbook {name}. Save it as 'CSV UTF-8'.")
             # In a list, a table may also be an item: a stray file that the report named.
             if name.lower().endswith(_TABLES) and (is_alone or _lists_items(name)):
-                exclusions._read(Path(name).expanduser())
+                exclusions._read(File.at(name))
             else:
                 named.add(name)
         exclusions.kept -= named
@@ -58,7 +58,7 @@ class Exclusions(set[str]):
         exclusions |= named
         return exclusions
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: File) -> None:
         if not path.is_file():
             raise MissingFileError(
                 f"exclude names the table {path}, which is not there. `datamodules inspect` "
@@ -93,7 +93,7 @@ class Exclusions(set[str]):
             self.add(name)
             if action not in _MEANS_OUT:
                 odd_actions.append((line, action))
-        self.tables.append(path.resolve())
+        self.tables.append(Path(path.identity))
         for line, action in odd_actions[:1]:
             self.doubts.append(
                 f"{path}: {len(odd_actions):,} rows have an unknown action, such as {action!r} on "
@@ -102,7 +102,7 @@ class Exclusions(set[str]):
 
 
 def _lists_items(name: str) -> bool:
-    path = Path(name).expanduser()
-    with suppress(OSError, DataError):
+    path = File.at(name)
+    with unless_unreadable(OSError):
         return "item" in map(column_key, read_table(path, COLUMNS).columns)
     return path.name == "issues.csv"  # So that reading it says what is wrong.

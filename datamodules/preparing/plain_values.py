@@ -6,6 +6,9 @@ from dataclasses import is_dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from datamodules.common.access import split_secrets
+from datamodules.preparing.credentials import OPTIONS
+
 _LONGEST_LIST = 100
 _DEEPEST = 2  # Anything deeper is data rather than a setting.
 _NOT_PLAIN = object()
@@ -13,8 +16,8 @@ _PACKAGES_WITH_STABLE_REPRS = ("augment", "albumentations", "torchvision")
 
 
 def plain_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that are small and load with `weights_only=True`, with paths as text."""
-    plain = {name: _plain(value) for name, value in arguments.items()}
+    """The arguments that are small and load with `weights_only=True`, without credentials."""
+    plain = {name: _plain(value) for name, value in arguments.items() if name != OPTIONS}
     return {name: value for name, value in plain.items() if value is not _NOT_PLAIN}
 
 
@@ -45,7 +48,7 @@ def _plain(value: Any, depth: int = _DEEPEST) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike):
-        return str.__str__(os.fsdecode(value))
+        return split_secrets(str.__str__(os.fsdecode(value)))[0]
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if depth and isinstance(value, list | tuple) and len(value) <= _LONGEST_LIST:

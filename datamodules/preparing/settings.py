@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -54,6 +54,8 @@ class SharedArguments(ArgumentGroup):
             `DATAMODULES_CACHE`, else the user's cache folder.
         local_cache_size: The most that a node keeps of a `cache_dir` that is a URL, in bytes or as
             in "50GB". By default four fifths of the free disk.
+        storage_options: Credentials and other options for the fsspec file system of the URLs, or
+            a set for each protocol, as in {"s3": {"anon": True}}. They are never saved or shown.
         device: Where batches go when there is no Trainer, such as "cuda".
         accumulate: Batches in an optimiser step when there is no Trainer.
     """
@@ -79,6 +81,7 @@ class SharedArguments(ArgumentGroup):
     scorers: dict[str, Scorer | Callable] | None = None
     cache_dir: str | Path | None = None
     local_cache_size: int | str | None = None
+    storage_options: dict[str, Any] | None = None
     device: str | None = None
     accumulate: int = 1
 
@@ -132,7 +135,7 @@ class Settings:
             exclusions=Exclusions.of(given.exclude),
             ignore=_ignored_names(given.ignore),
             scorers=scorers,
-            cache=Cache(given.cache_dir, local_size=local_size),
+            cache=Cache(given.cache_dir, given.storage_options, local_size=local_size),
             device=plain_device(given.device),
             accumulate=checks.whole_number("accumulate", given.accumulate),
             classes=classes,

@@ -1,15 +1,18 @@
 """What a DataModule knows of its data, and when that must be prepared again."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from datamodules.cache import DamagedCacheError
+from datamodules.common.access import using
 from datamodules.errors import MissingFileError
 from datamodules.loading.source import Split
 from datamodules.preparing import prepare
 from datamodules.preparing.arguments import call_with
 from datamodules.preparing.class_settings import ClassArguments, ClassSettings
+from datamodules.preparing.credentials import separate
 from datamodules.preparing.kind import Context, Kind, Prepared
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
@@ -47,7 +50,7 @@ class DataState:
         self._data_arguments = data_arguments
         self.restored = Restored()
         self.found_seed: int | None = None
-        self.kind: Any = call_with(kind_type, arguments)
+        self.kind: Any = self._new_kind(arguments)
         self._settings = self._checked(self.arguments, self.kind)
         self._prepared: Prepared | None = None
         self._only_predicts = False
@@ -68,7 +71,7 @@ class DataState:
             try:
                 self._prepared = self._prepare()
             except DamagedCacheError:  # The entry is now marked as damaged, so it is rebuilt.
-                self.kind = call_with(self.kind_type, self.arguments)
+                self.kind = self._new_kind(self.arguments)
                 self._prepared = self._prepare()
         return self._prepared
 
@@ -77,7 +80,8 @@ class DataState:
         """The metadata and the checkpoint in use. Reading it prepares nothing."""
         if self._prepared is not None:
             return self._prepared
-        metadata = prepare.resolve_metadata(self.kind, self.settings, self.restored)
+        with self.reaching():
+            metadata = prepare.resolve_metadata(self.kind, self.settings, self.restored)
         kept = self.restored.without(self.kind.replaced(self.restored))
         return Context(self.settings, kept, metadata, Report())
 
@@ -96,8 +100,10 @@ class DataState:
 
     def prepare_stage(self, stage: str | None) -> Prepared:
         """The data for one of the Trainer's stages, prepared again if it has changed."""
-        if self._prepared is not None and self.kind.has_changed(self._prepared):
-            self.kind, self._prepared = call_with(self.kind_type, self.arguments), None
+        with self.reaching():
+            has_changed = self._prepared is not None and self.kind.has_changed(self._prepared)
+        if has_changed:
+            self.kind, self._prepared = self._new_kind(self.arguments), None
         if stage == "predict" and self._prepared is None:
             self._only_predicts = True
         return self.prepared_for("predict" if stage == "predict" else "train")
@@ -117,7 +123,7 @@ class DataState:
     def assign(self, name: str, value: Any) -> None:
         """Change an argument. A wrong value changes nothing."""
         arguments = {**self.arguments, name: value}
-        kind = self.kind if name in _LOADER_ARGUMENTS else call_with(self.kind_type, arguments)
+        kind = self.kind if name in _LOADER_ARGUMENTS else self._new_kind(arguments)
         settings = self._checked(arguments, kind)
         if kind is self.kind:  # Its cache holds what it has listed so far.
             settings = replace(settings, cache=self._settings.cache)
@@ -132,18 +138,33 @@ class DataState:
         `announce` gets the new kind and data before they take effect, and may refuse them.
         """
         arguments, before = {**self.arguments, name: value}, self.prepared
-        kind = call_with(self.kind_type, arguments)
+        kind = self._new_kind(arguments)
         self._checked(arguments, kind)
         metadata = {**self.restored.metadata, **kind.adjusted(before)}
         restored = replace(self.restored, metadata=metadata, statistics=before.statistics)
-        if prepare.resolve_metadata(kind, before.settings, restored) != before.metadata:
-            after = prepare.prepare(kind, before.settings, restored, self.title)
-            announce(kind, after)
-            self._prepared = after
+        with self.reaching():
+            if prepare.resolve_metadata(kind, before.settings, restored) != before.metadata:
+                after = prepare.prepare(kind, before.settings, restored, self.title)
+                announce(kind, after)
+                self._prepared = after
         self.kind, self.arguments = kind, arguments
         self.restore(restored)
 
+    def reaching(self) -> AbstractContextManager[None]:
+        """Within it, each `File` that is made has the credentials of these arguments."""
+        return using(separate(self.arguments, self._data_arguments)[1])
+
+    def _new_kind(self, arguments: Mapping[str, Any]) -> Any:
+        bare, access = separate(arguments, self._data_arguments)
+        with using(access):
+            return call_with(self.kind_type, bare)
+
     def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
+        bare, access = separate(arguments, self._data_arguments)
+        with using(access):
+            return self._settings_for(bare, kind)
+
+    def _settings_for(self, arguments: dict[str, Any], kind: Kind) -> Settings:
         classes = ClassSettings()
         if ClassArguments.declared_arguments.keys() <= arguments.keys():
             classes = call_with(ClassSettings.check, arguments)
@@ -163,12 +184,14 @@ class DataState:
         return settings
 
     def _prepare(self) -> Prepared:
-        return prepare.prepare(
-            self.kind, self.settings, self.restored, self.title, self._only_predicts
-        )
+        with self.reaching():
+            return prepare.prepare(
+                self.kind, self.settings, self.restored, self.title, self._only_predicts
+            )
 
     def _carry_over(self) -> None:
         if self._prepared is not None:
-            self._prepared = prepare.carry_over(
-                self._prepared, self.kind, self.settings, self.restored
-            )
+            with self.reaching():
+                self._prepared = prepare.carry_over(
+                    self._prepared, self.kind, self.settings, self.restored
+                )

@@ -1,42 +1,57 @@
-"""One of the user's files or folders, on any file system that fsspec knows."""
+"""One of the user's files or folders: on a disk, at a URL, or inside an archive."""
 
-import lzma
 import os
 import posixpath
-import sys
-import zlib
-from collections.abc import Iterator, Mapping
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeVar
 
-import fsspec
+import numpy as np
 from fsspec.compression import compr
 from fsspec.utils import compressions
 
-from datamodules.errors import DataError, MissingFileError
+from datamodules.cache import Mapped
+from datamodules.common.access import Access, current_access, protocol_of
+from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources.stores import archives, copies
+from datamodules.sources.stores.disk import OnDisk
+from datamodules.sources.stores.remote import OnWeb, Remote
+from datamodules.sources.stores.stored import (
+    BLOCK_BYTES,
+    FOLDER,
+    Children,
+    Stored,
+    concurrently,
+    size_in,
+)
 
-if sys.version_info >= (3, 14):
-    from compression.zstd import ZstdError
-else:
-    from backports.zstd import ZstdError
+T = TypeVar("T")
+Result = TypeVar("Result")
 
 # fsspec knows Zstandard only as ".zst".
 _SUFFIX_ALIASES = {"zstd": "zst"}
-# What object stores and web servers call the fields that change with an object's content.
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "created")
+# How fsspec and `datasets` name a member of an archive.
+_CHAINED_MEMBER = re.compile(r"(?:zip|tar)://(?P<member>.*?)::(?P<archive>.+)")
 
 
 @dataclass(frozen=True)
 class File:
     """The address of a file or folder. It is always taken literally, and need not exist.
 
+    An archive is both a file and a folder: "data.zip/train/a.jpg" is one of its members.
+
     Attributes:
-        path: A local path or a URL, spelt as the user gave it. `str(file)` gives it too.
+        path: A local path, or a URL without credentials. `str(file)` gives it too.
+        access: By default that of the DataModule at work. It is pickled with the file.
     """
 
     path: str
+    access: Access = field(default_factory=current_access, compare=False, repr=False)
 
     @classmethod
     def at(cls, given: "File | str | os.PathLike[str]") -> "File":
@@ -44,19 +59,42 @@ class File:
         if isinstance(given, File):
             return given
         text = os.fspath(given)
-        return cls(text if "://" in text else str(Path(os.path.expanduser(text))))
+        if chained := _CHAINED_MEMBER.fullmatch(text):
+            return cls.at(chained["archive"]) / chained["member"]
+        text = text.removeprefix("file://")
+        if "://" not in text:
+            return cls(str(Path(os.path.expanduser(text))))
+        url, access = current_access().taking_secrets_of(text)
+        return cls(re.sub(r"(?<=[^:/])/+$", "", url), access)
 
     def __str__(self) -> str:
         return self.path
 
-    def __truediv__(self, name: str) -> "File":
-        if self.is_local:
-            return File(str(Path(self.path, name)))
-        return File(posixpath.join(self.path, name))
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: "str | os.PathLike[str]") -> "File":
+        """As with `Path`, a name that is a whole address replaces this one."""
+        if "://" in (name := os.fspath(name)):
+            return File.at(name)
+        if self.is_local or os.path.isabs(name):
+            return File(str(Path(self.path, name)), self.access)
+        return File(posixpath.join(self.path, name), self.access) if name else self
 
     @property
     def is_local(self) -> bool:
+        """Whether it is no URL. It may still lie in an archive."""
         return "://" not in self.path
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether the operating system knows it by this path."""
+        return self.is_local and not self._container()
+
+    @property
+    def is_in_zip(self) -> bool:
+        """Then it is slow to read out of order."""
+        return (outer := self._container()) is not None and outer.suffix == ".zip"
 
     @property
     def name(self) -> str:
@@ -64,7 +102,7 @@ class File:
 
     @property
     def parent(self) -> "File":
-        return File(os.path.dirname(self.path) or ".")
+        return File(os.path.dirname(self.path) or ".", self.access)
 
     @property
     def suffix(self) -> str:
@@ -87,56 +125,58 @@ class File:
         """The same for every spelling of the address."""
         return os.path.realpath(self.path) if self.is_local else self.path
 
-    def with_suffix(self, suffix: str) -> "File":
-        return File(os.path.splitext(self.path)[0] + suffix)
-
-    def file_system(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        """The file system, and the path within it."""
+    def absolute(self) -> "File":
+        """Without "." and "..", and for a local path from the root of the disk."""
         if self.is_local:
-            return fsspec.filesystem("file"), str(Path(self.path).absolute())
-        try:
-            return fsspec.url_to_fs(self.path)
-        except (ImportError, ValueError) as error:
-            raise DataError(f"{self} cannot be opened: {error}") from None
+            return File(os.path.abspath(self.path), self.access)
+        protocol, _, rest = self.path.partition("://")
+        return File(f"{protocol}://{posixpath.normpath(rest)}", self.access)
+
+    def with_suffix(self, suffix: str) -> "File":
+        return File(os.path.splitext(self.path)[0] + suffix, self.access)
 
     def exists(self) -> bool:
-        return self.is_file() or self.is_folder()
+        return self._status() is not None
 
     def is_file(self) -> bool:
-        system, path = self.file_system()
-        return system.isfile(path)
+        return self._status() not in (None, FOLDER)
 
     def is_folder(self) -> bool:
-        system, path = self.file_system()
-        return system.isdir(path)
+        status = self._status()
+        return status == FOLDER or (status is not None and is_archive_name(self.name))
+
+    def is_archive(self) -> bool:
+        return is_archive_name(self.name) and self.is_file()
 
     def size(self) -> int:
         """In bytes, as stored."""
-        system, path = self.file_system()
-        with self._naming_errors():
-            return system.size(path)
+        return size_in(self.stamp())
 
     def stamp(self) -> str:
         """Changes when the file is written or replaced. It is for caches, not for checkpoints."""
-        with self._naming_errors():
-            if self.is_local:
-                return local_stamp(os.stat(self.path))
-            system, path = self.file_system()
-            return remote_stamp(system.info(path))
+        status = self._status()
+        if status is None or status == FOLDER:
+            raise MissingFileError(f"{self} is missing, or is a broken link or no regular file.")
+        return status
 
-    def local_path(self) -> Path:
-        """For what needs a real disk, such as mapping the file into memory."""
-        if not self.is_local:
-            raise DataError(f"{self} has to be on a local disk. Copy it there, and give that path.")
-        return Path(self.path)
+    def children(self, deep: bool = False) -> Children:
+        """What a folder holds. `deep` says that the folders in it will be listed too."""
+        stored = archives.Member(self._archive(), "") if self.is_archive() else self._stored()
+        return stored.children(deep)
+
+    def cached_copy(self) -> Mapped:
+        """The bytes as stored, mapped from a copy in the cache."""
+        stamp, stored = self.stamp(), self._stored()
+        write = partial(stored.download, stamp) if isinstance(stored, OnWeb) else self._write_to
+        return copies.cached_copy(self.path, stamp, self.access, write).mapped(
+            copies.COPY, np.uint8
+        )
 
     @contextmanager
     def open(self, decompress: bool = True) -> Iterator[IO[bytes]]:
         """Opens the file for reading. A failure, also while reading, is an error that names it."""
-        system, path = self.file_system()
-        if not system.isfile(path):  # Opening a pipe would never return.
-            raise MissingFileError(f"{self} is missing, or is a broken link or no regular file.")
-        with self._naming_errors(), system.open(path, "rb") as stored:
+        stamp = self.stamp()
+        with self._naming_errors(), self._stored().open(stamp) as stored:
             if decompress and self.compression:
                 with compr[self.compression](stored, mode="rb") as plain:
                     yield plain
@@ -148,6 +188,60 @@ class File:
         with self.open(decompress=False) as stream:
             return stream.read(size)
 
+    def read(self, stamp: str | None = None) -> bytes:
+        """All bytes, as stored. A `stamp` from a listing saves a request, and must still hold."""
+        stored = self._stored(is_listed=stamp is not None)
+        with self._naming_errors():
+            return stored.read(stamp or self.stamp())
+
+    def _write_to(self, target: Path) -> None:
+        with self._stored().open(self.stamp()) as stream, target.open("wb") as copy:
+            shutil.copyfileobj(stream, copy, BLOCK_BYTES)
+
+    def _status(self) -> str | None:
+        return self._stored().status()
+
+    def _container(self, is_listed: bool = False) -> "File | None":
+        """The innermost archive that the address leads through."""
+        for match in reversed(list(archives.SUFFIX.finditer(self.path.rpartition("/")[0]))):
+            outer = File(self.path[: match.end()], self.access)
+            if (is_listed and outer._opened_archive()) or outer.is_file():
+                return outer
+        return None
+
+    def _stored(self, is_listed: bool = False) -> Stored:
+        """What `is_listed` was there a moment ago, and is checked as it is read."""
+        if outer := self._container(is_listed):
+            archive = (is_listed and outer._opened_archive()) or outer._archive()
+            return archives.Member(archive, self.path[len(outer.path) + 1 :].rstrip("/"))
+        if self.is_local:
+            return OnDisk(self.path)
+        return (OnWeb if protocol_of(self.path) == "https" else Remote)(self.path, self.access)
+
+    def _opened_archive(self) -> archives.Archive | None:
+        return archives.opened.get((self.path, self.access.key))
+
+    def _archive(self) -> archives.Archive:
+        stamp, archive = self.stamp(), self._opened_archive()
+        if archive is None or archive.packed.stamp != stamp:
+            with self._naming_errors():
+                archive = self._open_archive(stamp)
+            archives.opened.add((self.path, self.access.key), archive)
+        return archive
+
+    def _open_archive(self, stamp: str) -> archives.Archive:
+        stored = self._stored()
+        if isinstance(stored, OnDisk | Remote) and not isinstance(stored, OnWeb):
+            is_far, reader = isinstance(stored, Remote), partial(stored.open, stamp)
+            packed = archives.Packed(
+                self.path, stamp, size_in(stamp), reader, stored.read_range, is_far
+            )
+        else:
+            packed = archives.Packed.of_copy(self.path, stamp, self.cached_copy())
+        if self.suffix == ".zip":
+            return archives.Zip(packed)
+        return archives.Tar(packed, copies.local_cache(self.access))
+
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
         try:
@@ -156,16 +250,40 @@ class File:
             raise
         except FileNotFoundError:
             raise MissingFileError(f"{self} is missing, or is a broken link.") from None
-        except (OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError) as error:
+        except archives.READ_ERRORS as error:
             raise DataError(
                 f"{self} cannot be read ({error}). If it is damaged, copy it again."
             ) from None
 
 
-def local_stamp(status: os.stat_result) -> str:
-    """The change time and inode tell a file from another that has its size and date."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
+def is_archive_name(name: str) -> bool:
+    return archives.SUFFIX.search(os.path.basename(name)) is not None
 
 
-def remote_stamp(info: Mapping[str, Any]) -> str:
-    return " ".join(str(info.get(field)) for field in _VERSION_FIELDS)
+def absolute(address: str | os.PathLike[str]) -> str:
+    """`os.path.abspath`, for URLs too."""
+    return File(os.fspath(address)).absolute().path
+
+
+def common_folder(addresses: Sequence[str]) -> str:
+    """`os.path.commonpath`, for URLs too. It ends in a separator, or is "" if there is none."""
+    prefix = os.path.commonprefix([os.path.join(one, "") for one in addresses])  # noqa: RUF071
+    return prefix[: max(prefix.rfind("/"), prefix.rfind(os.sep)) + 1]
+
+
+def map_files(work: Callable[[T], Result], addresses: Sequence[T]) -> Iterator[Result]:
+    """Like `map`. Where the addresses are URLs, many are worked on at once."""
+    if len(addresses) > 1 and "://" in str(addresses[0]):
+        return concurrently(work, addresses)
+    return map(work, addresses)
+
+
+@contextmanager
+def unless_unreadable(*errors: type[Exception]) -> Iterator[None]:
+    """Passes over a file that is at fault itself, but not over a server or an archive that is."""
+    try:
+        yield
+    except SourceError:
+        raise
+    except (DataError, *errors):
+        pass

@@ -1,21 +1,25 @@
 """Turns a path, a folder, a glob or a list of those into files."""
 
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-from datamodules.errors import MissingFileError
+from datamodules.errors import DataError, MissingFileError
 from datamodules.sources import folders
-from datamodules.sources.files import File
+from datamodules.sources.files import File, is_archive_name, map_files
 from datamodules.sources.ledger import Ledger
 
 Address = File | str | os.PathLike[str]
 
 _WILDCARD = re.compile(r"[*?\[]")
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
+MOST_EXPANDED_NAMES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Found:
 
 
 def is_address(value: Any) -> bool:
-    return isinstance(value, File | str | os.PathLike)
+    return isinstance(value, str | os.PathLike)
 
 
 def natural_key(path: object) -> list[Any]:
@@ -60,8 +64,9 @@ def find_files(
     """Finds at least one file, or raises `MissingFileError`. What exists is taken literally.
 
     Args:
-        given: A file, folder or glob, or a list of those, whose order is kept.
-        formats: The suffixes that a folder is searched for. A glob or a name takes any file.
+        given: A file, folder, archive or glob, or a list of those, whose order is kept.
+        formats: The suffixes that a folder or archive is searched for. A glob or a name takes any
+            file. With none, an archive is just a file.
         natural: Whether "x_2" comes before "x_10". Otherwise names are sorted as text.
         recursive: Whether the folders within a folder are searched too.
     """
@@ -74,18 +79,25 @@ def find_files(
             found.skipped.update(one.skipped)
         return found
     place = File.at(given)
-    if place.is_file():
+    if place.is_file() and not (formats and place.is_archive()):
         return Found("file", [place], [place.name])
     if place.is_folder():
-        found, base = Found("folder"), place
-        names = _names_in_folder(place, formats, recursive, found.skipped)
+        found, base = Found("folder"), folders.without_wrapper(place)
+        names = _names_in_folder(base, formats, recursive, found.skipped)
     else:
-        found, (base, patterns) = Found("glob"), _split_pattern(place)
-        names = sorted(set(_matches(base, "", patterns, found.skipped)))
+        found = Found("glob")
+        base, names = _expand(place, found.skipped)
         if not names:
             raise MissingFileError(f"No file matches {place}. Check the path.")
-    found.names.extend(sorted(names, key=natural_key) if natural else names)
-    found.files.extend(base / name for name in found.names)
+    for name in sorted(names, key=natural_key) if natural else names:
+        if formats and is_archive_name(name):
+            inner = find_files(base / name, formats, natural=natural, recursive=recursive)
+            found.files.extend(inner.files)
+            found.names.extend(f"{name}/{member}" for member in inner.names)
+            found.skipped.update(inner.skipped)
+        else:
+            found.files.append(base / name)
+            found.names.append(name)
     return found
 
 
@@ -95,23 +107,59 @@ def matches_something(given: Address) -> bool:
     if place.exists():
         return True
     base, patterns = _split_pattern(place)
-    return any(_matches(base, "", patterns, {}))
+    return any(_matches(base, "", _spellings("/".join(patterns))[0].split("/"), {}))
 
 
 def _names_in_folder(
     folder: File, formats: Collection[str], recursive: bool, skipped: dict[str, str]
 ) -> list[str]:
+    """The files of these formats or, if there are none, the archives that may hold them."""
     contents = folders.list_folder(folder, recursive=recursive)
-    skipped.update({str(folder / name): reason for name, reason in contents.skipped.items()})
-    names = []
-    for name in contents.stamps:
-        if File(name).format in formats:
-            names.append(name)
-        else:
-            skipped[str(folder / name)] = "it is read only if a glob or list names it"
+    names = [name for name in contents.stamps if File(name).format in formats]
+    names = names or folders.archives_among(contents)
     if not names:
         raise MissingFileError(f"{folder} holds no {', '.join(formats)} file.")
+    others = contents.stamps.keys() - names
+    reasons = contents.skipped | dict.fromkeys(
+        sorted(others), "it is read only if a glob or list names it"
+    )
+    skipped.update({str(folder / name): reason for name, reason in reasons.items()})
     return sorted(names, key=lambda name: name.split("/"))
+
+
+def _expand(pattern: File, skipped: dict[str, str]) -> tuple[File, list[str]]:
+    """The folder that a pattern starts from, and the files below it that match."""
+    base, parts = _split_pattern(pattern)
+    spellings = _spellings("/".join(parts))
+
+    def match(spelling: str) -> list[str]:
+        below = spelling[len(base.path) + 1 :]
+        return sorted(set(_matches(base, "", below.split("/"), skipped)))
+
+    places = [f"{base}/{spelling}" for spelling in spellings]
+    names: list[str] = []
+    for spelling, matches in zip(spellings, map_files(match, places), strict=True):
+        if not matches and len(spellings) > 1:
+            raise MissingFileError(f"{base / spelling} is missing, though {pattern} names it.")
+        names += matches
+    return base, list(dict.fromkeys(names))
+
+
+def _spellings(pattern: str) -> list[str]:
+    """What braces stand for, as in "train-{000..127}.tar" and "{a,b}.jsonl"."""
+    pieces: list[Sequence[Any]] = []
+    widths = []
+    for at, text in enumerate(_BRACES.split(pattern)):
+        first, _, last = text.partition("..")
+        is_range = at % 2 and first.isdecimal() and last.isdecimal()
+        widths.append(len(first) if is_range else 0)
+        if is_range:
+            pieces.append(range(min(int(first), int(last)), max(int(first), int(last)) + 1))
+        else:
+            pieces.append(text.split(",") if at % 2 else [text])
+    if math.prod(map(len, pieces)) > MOST_EXPANDED_NAMES:
+        raise DataError(f"{pattern} stands for more than {MOST_EXPANDED_NAMES:,} names. Check it.")
+    return ["".join(map(str.zfill, map(str, one), widths)) for one in product(*pieces)]
 
 
 def _split_pattern(pattern: File) -> tuple[File, list[str]]:
@@ -122,7 +170,10 @@ def _split_pattern(pattern: File) -> tuple[File, list[str]]:
     else:
         protocol, _, rest = pattern.path.partition("://")
         host, *parts = rest.split("/")
-        base = File(f"{protocol}://{host}" if host else f"{protocol}:///")
+        base = File(f"{protocol}://{host}" if host else f"{protocol}:///", pattern.access)
+        # The folders above the data may be closed to this user, or be no folders to the store.
+        while len(parts) > 1 and not (_WILDCARD.search(parts[0]) or _BRACES.search(parts[0])):
+            base /= parts.pop(0)
     while len(parts) > 1 and (base / parts[0]).is_folder():
         base /= parts.pop(0)
     return base, parts
@@ -145,16 +196,17 @@ def _matches(
             inner_prefix = f"{prefix}{inner}/" if inner else prefix
             yield from _matches(folder / inner, inner_prefix, deeper or ["*"], skipped)
         return
-    if (folder / pattern).is_folder():
+    if deeper and (folder / pattern).is_folder():
         yield from _matches(folder / pattern, f"{prefix}{pattern}/", deeper, skipped)
     elif (folder / pattern).is_file() and not deeper:
         yield prefix + pattern
-    elif _WILDCARD.search(pattern):
+    elif _WILDCARD.search(pattern) and folder.is_folder():
         found = folders.children(folder)
-        for name in found.folders if deeper else found.files:
+        inner_folders = [*found.folders, *(found.files if is_archive_name(pattern) else ())]
+        for name in inner_folders if deeper else found.files:
             if not fnmatch(name, pattern):
                 continue
-            if reason := _why_not_matched(folder, name, pattern):
+            if reason := _why_not_matched(folder, name, pattern, name in found.folders):
                 skipped[str(folder / name)] = reason
             elif deeper:
                 yield from _matches(folder / name, f"{prefix}{name}/", deeper, skipped)
@@ -166,9 +218,9 @@ def _parts(contents: folders.Contents) -> Iterator[list[str]]:
     return (name.split("/") for name in contents.stamps)
 
 
-def _why_not_matched(folder: File, name: str, pattern: str) -> str | None:
+def _why_not_matched(folder: File, name: str, pattern: str, is_folder: bool) -> str | None:
     if pattern.startswith("."):  # Hidden files were asked for.
         return None
-    if (folder / name / folders.CACHE_TAG).is_file():
+    if is_folder and (folder / name / folders.CACHE_TAG).is_file():
         return folders.CACHE
     return folders.why_passed_over(folder, name)

@@ -1,15 +1,19 @@
 """Lists the files below a folder, and accounts for everything else in it."""
 
+import mimetypes
 import os
-import posixpath
 import re
 from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
+from datamodules.common.access import current_access, using
 from datamodules.errors import DataError, MissingFileError
-from datamodules.sources.files import File, local_stamp, remote_stamp
+from datamodules.sources.files import File, is_archive_name, unless_unreadable
+from datamodules.sources.splits import split_named
+from datamodules.sources.stores.stored import Children
 
 HIDDEN = "hidden, or left by the system"
 CACHE = "a cache"
@@ -25,19 +29,6 @@ _CLUTTER = frozenset(
 )
 _REPORT_NAME = re.compile(r"report\.html|issues(-\d+)?\.csv")
 _REPORT_START = re.compile(rb'<meta name="issues"|\bitem\W+split\W+issue\W+action\b')
-
-
-@dataclass
-class Children:
-    """What one folder holds directly, by name.
-
-    Attributes:
-        files: The stamp of each entry that is not a folder.
-        folders: Whether each folder is a link.
-    """
-
-    files: dict[str, str] = field(default_factory=dict)
-    folders: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -62,11 +53,16 @@ def list_folder(root: File, leave_out: Collection[File] = (), recursive: bool = 
         leave_out: Folders that are neither listed nor named, such as those of other splits.
         recursive: Without it, the folders in `root` are named as skipped.
     """
+    with using(current_access()):  # A store then gives all that is below `root` in one listing.
+        return _list_folder(root, leave_out, recursive)
+
+
+def _list_folder(root: File, leave_out: Collection[File], recursive: bool) -> Contents:
     if not root.is_folder():
         raise MissingFileError(f"The folder {root} cannot be listed: it is not there.")
     stamps: dict[str, str] = {}
     skipped: dict[str, str] = {}
-    left_out = {_identity(folder) for folder in leave_out if folder.is_folder()} - {_identity(root)}
+    left_out = set(map(_identity, leave_out)) - {_identity(root)}
     seen = _identities_above(root)
     waiting = deque([("", root)])
     while waiting:
@@ -78,7 +74,7 @@ def list_folder(root: File, leave_out: Collection[File] = (), recursive: bool = 
             skipped[prefix[:-1]] = LISTED_ALREADY
             continue
         seen.add(identity)
-        found = children(folder)
+        found = children(folder, deep=recursive)
         if prefix and CACHE_TAG in found.files:
             skipped[prefix[:-1]] = CACHE
             continue
@@ -100,7 +96,7 @@ def list_folder(root: File, leave_out: Collection[File] = (), recursive: bool = 
 
 
 def is_hidden(name: str) -> bool:
-    return name[0] == "." or name.lower() in _CLUTTER
+    return name[:1] in "." or name.lower() in _CLUTTER
 
 
 def why_passed_over(folder: File, name: str) -> str | None:
@@ -108,15 +104,47 @@ def why_passed_over(folder: File, name: str) -> str | None:
     if is_hidden(name):
         return HIDDEN
     if _REPORT_NAME.fullmatch(name):
-        with suppress(DataError):
+        with unless_unreadable():
             if _REPORT_START.search((folder / name).head(1000)):
                 return OWN_REPORT
     return None
 
 
-def children(folder: File) -> Children:
+def without_wrapper(place: File) -> File:
+    """The one folder in which an archive holds everything, unless its name may say something.
+
+    That is so for a split's name, and for a folder of images alone, which may be a class.
+    """
+    if not place.is_archive():
+        return place
+    top = children(place)
+    names = [name for name in (*top.files, *top.folders) if not is_hidden(name)]
+    if len(names) != 1 or names[0] in top.files:
+        return place
+    inner = place / names[0]
+    if place.name.lower().startswith(f"{inner.name.lower()}."):
+        return inner
+    found = children(inner)
+    kinds = (mimetypes.guess_type(name)[0] or "" for name in found.files if not is_hidden(name))
+    may_be_class = not found.folders and all(kind.startswith("image/") for kind in kinds)
+    return place if may_be_class or split_named(inner.name) else inner
+
+
+def inside(root: File, name: str | os.PathLike[str]) -> File:
+    """What a relative name means in a folder, or in an archive with or without a top folder."""
+    place = (root / name).absolute()
+    return place if place.exists() else (without_wrapper(root) / name).absolute()
+
+
+def archives_among(contents: Contents) -> list[str]:
+    return [name for name in contents.stamps if is_archive_name(name)]
+
+
+def children(folder: File, deep: bool = False) -> Children:
     try:
-        return _local_children(folder) if folder.is_local else _remote_children(folder)
+        return folder.children(deep)
+    except DataError:
+        raise
     except OSError as error:
         raise DataError(
             f"The folder {folder} cannot be listed ({error.strerror or error}), so its files "
@@ -124,39 +152,11 @@ def children(folder: File) -> Children:
         ) from error
 
 
-def _local_children(folder: File) -> Children:
-    """fsspec's listing is slower, gives times less exactly, and does not follow links."""
-    found = Children()
-    with os.scandir(folder.path) as entries:
-        for entry in entries:
-            try:
-                if entry.is_dir():
-                    found.folders[entry.name] = entry.is_symlink()
-                else:
-                    found.files[entry.name] = local_stamp(entry.stat())
-            except OSError:
-                found.files[entry.name] = "broken link"
-    return found
-
-
-def _remote_children(folder: File) -> Children:
-    system, path = folder.file_system()
-    found = Children()
-    for info in system.ls(path, detail=True):
-        address = info["name"].rstrip("/")
-        if address == path.rstrip("/"):  # Object stores may list a marker for the folder itself.
-            continue
-        if info["type"] == "directory":
-            found.folders[posixpath.basename(address)] = False
-        else:
-            found.files[posixpath.basename(address)] = remote_stamp(info)
-    return found
-
-
 def _identity(folder: File) -> tuple[int, int] | str:
     """Some network and bucket mounts number every file 0, so there the path has to serve."""
-    if folder.is_local and (status := os.stat(folder.path)).st_ino:
-        return status.st_dev, status.st_ino
+    with suppress(OSError):  # It may lie in an archive.
+        if folder.is_local and (status := os.stat(folder.path)).st_ino:
+            return status.st_dev, status.st_ino
     return folder.identity
 
 
@@ -164,4 +164,4 @@ def _identities_above(root: File) -> set[tuple[int, int] | str]:
     """A link to one of these folders would lead back into `root`."""
     if not root.is_local:
         return set()
-    return {_identity(File.at(folder)) for folder in root.local_path().resolve().parents}
+    return {_identity(File.at(folder)) for folder in Path(root).resolve().parents}

@@ -1,21 +1,29 @@
 """Hugging Face data sets: objects, names on the Hub, saved folders and parquet files."""
 
 import re
+import shutil
 import sys
 from typing import Any
 
 import xxhash
 
-from datamodules.cache import Cache, Draft
-from datamodules.errors import DataError, MissingFileError
+from datamodules.cache import Cache, Draft, Entry
+from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.sources.files import File
+from datamodules.sources.folders import list_folder
 from datamodules.sources.parquet import open_parquet
+from datamodules.sources.stores import copies
 
 _HUB_NAME = re.compile(
     r"(?P<path>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<name>[\w.+=,-]*)(:(?P<split>\w[^/]*))?)?"
 )
 _FILE_FORMATS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|txt|bin|np[yz])")
 _ROWS_AT_A_TIME = 1000
+# Only the names that `save_to_disk` gives become local paths.
+_SAVED_FILE = re.compile(
+    r"(\w[\w.]*/)?(data-\d+-of-\d+\.arrow|(state|dataset_info|dataset_dict)\.json)"
+)
+_saved_copies: dict[str, Entry] = {}  # An entry stays on the disk for as long as it is held.
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -33,6 +41,8 @@ def is_hub_name(given: Any) -> bool:
 
 def is_saved_dataset(folder: File) -> bool:
     """Whether `save_to_disk` wrote the folder."""
+    if not folder.is_folder():
+        return False
     has_state = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
     return has_state or (folder / "dataset_dict.json").is_file()
 
@@ -41,9 +51,28 @@ def load_saved(folder: File) -> Any:
     """The `Dataset` or `DatasetDict` that `save_to_disk` wrote."""
     datasets = _library(folder)
     try:
-        return datasets.load_from_disk(folder.path)
+        return datasets.load_from_disk(folder.path if folder.is_on_disk else _copy_of(folder))
+    except SourceError:
+        raise
     except (OSError, ValueError, KeyError) as error:
         raise DataError(f"The data set in {folder} is damaged ({error}). Save it again.") from None
+
+
+def _copy_of(folder: File) -> str:
+    """`datasets` maps its files, so it needs them on a disk."""
+    stamps = list_folder(folder).stamps
+    names = [name for name in stamps if _SAVED_FILE.fullmatch(name)]
+
+    def build(draft: Draft) -> dict[str, Any]:
+        for name in names:
+            (draft.folder / name).parent.mkdir(exist_ok=True)
+            with (folder / name).open() as source, (draft.folder / name).open("wb") as target:
+                shutil.copyfileobj(source, target)
+        return {}
+
+    entry = copies.local_cache(folder.access).entry("saved", folder.path, {}, stamps, build)
+    _saved_copies[folder.path] = entry
+    return str(entry.folder)
 
 
 def load_from_hub(name: str) -> Any:

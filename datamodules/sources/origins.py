@@ -13,6 +13,7 @@ from datamodules.sources import hub
 from datamodules.sources.chunks import CHUNK_ROWS, Chunk, Unreadable, in_chunks
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files, is_address, matches_something
+from datamodules.sources.folders import without_wrapper
 from datamodules.sources.hub import is_instance
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.parquet import plain_rows
@@ -132,8 +133,8 @@ def _from_address(
     given: Any, split: str, formats: Collection[str], ledger: Ledger, natural: bool
 ) -> dict[str, list[Origin]]:
     place = File.at(given)
-    if hub.is_saved_dataset(place):
-        return _from_datasets(hub.load_saved(place), split, ledger, place.identity)
+    if hub.is_saved_dataset(saved := without_wrapper(place)):
+        return _from_datasets(hub.load_saved(saved), split, ledger, saved.identity)
     if hub.is_hub_name(given):
         return _from_datasets(hub.load_from_hub(given), split, ledger)
     found = find_files(place, formats, natural=natural)

@@ -22,7 +22,7 @@ def open_parquet(file: File) -> Iterator[Any]:
 
     with ExitStack() as stack:
         stream = stack.enter_context(file.open())
-        if file.compression:  # Parquet is read out of order.
+        if file.compression or file.is_in_zip:  # Parquet is read out of order.
             plain = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(stream, plain)
             stream = plain

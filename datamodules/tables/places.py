@@ -6,8 +6,9 @@ from typing import Any
 
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources import hub
-from datamodules.sources.files import File
+from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import find_files, is_address
+from datamodules.sources.folders import without_wrapper
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.records import PARQUET_FORMATS, TABLE_FORMATS
 from datamodules.sources.splits import assign_splits
@@ -27,9 +28,11 @@ def is_table(given: Any, array_suffixes: Collection[str]) -> bool:
     if place.suffix in array_suffixes:
         return False
     if not place.is_folder():
-        is_open_ended = place.path.endswith("*")
+        is_open_ended = place.path.endswith("*") or is_archive_name(place.name)
         return place.format in FORMATS or (is_open_ended and _finds_tables(place, FORMATS))
-    return hub.is_saved_dataset(place) or _finds_tables(place, [*FORMATS, *array_suffixes])
+    return hub.is_saved_dataset(without_wrapper(place)) or _finds_tables(
+        place, [*FORMATS, *array_suffixes]
+    )
 
 
 def require_files(given: Any) -> None:
@@ -41,8 +44,8 @@ def require_files(given: Any) -> None:
 
 def places_by_split(given: Any, asked: str, ledger: Ledger) -> dict[str, list[Any]]:
     """The files or data sets of each split. A folder, glob or `DatasetDict` may hold several."""
-    if is_address(given) and hub.is_saved_dataset(File.at(given)):
-        given = hub.load_saved(File.at(given))
+    if is_address(given) and hub.is_saved_dataset(saved := without_wrapper(File.at(given))):
+        given = hub.load_saved(saved)
     if _is_dataset(given):
         return {asked: [given]}
     if isinstance(given, dict):

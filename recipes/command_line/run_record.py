@@ -8,6 +8,7 @@ import lightning as L
 import yaml
 from lightning.pytorch.cli import SaveConfigCallback
 
+from datamodules.preparing.credentials import without_credentials_in
 from recipes.command_line.overrides import DUMP_HEADER
 
 CHECKPOINT_KEY = "datamodules_run"
@@ -17,7 +18,10 @@ class RunRecord(SaveConfigCallback):
     """`config_files` are those that the user gave."""
 
     def __init__(self, parser: Any, config: Any, config_files: list[Path]) -> None:
-        super().__init__(parser, config, overwrite=True)
+        saved = config.clone()
+        for key, value in config.items():
+            saved[key] = without_credentials_in(key.rpartition(".")[2], value)
+        super().__init__(parser, saved, overwrite=True)
         self._config_files = config_files
         self._record: dict[str, Any] = {}
 

@@ -28,6 +28,8 @@ class Case:
     runs_user_code = False
     # Whether an unshuffled loader gives the rows in ascending order.
     keeps_order = True
+    # Whether `make` only hands addresses below `folder` to the DataModule.
+    reads_addresses = True
 
     def __init__(self, folder):
         self.folder = folder

@@ -30,6 +30,7 @@ OTHER_VALUES = {
     **{"num_workers": 0, "prefetch_factor": 1, "pin_memory": False, "device": "cpu"},
     **{"persistent_workers": False, "worker_type": "thread", "cache_dir": None},
     "local_cache_size": "1GB",
+    "storage_options": {"anon": True},
     **{"drop": ["nothing"], "exclude": [1], "ignore": ["nothing"], "scorers": {"any": bool}},
     **{"balance": "undersample", "mixup": 0.3, "cutmix": 0.7, "mix_off_epochs": 1},
     **{"augment": [augment.Flip()], "classes": ["e", "d", "c", "b", "a"], "num_classes": 9},

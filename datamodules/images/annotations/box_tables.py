@@ -15,7 +15,7 @@ from datamodules.images.annotations.collector import (
 )
 from datamodules.images.annotations.options import BoxFormat
 from datamodules.images.listing.matching import is_image_name
-from datamodules.sources.files import File
+from datamodules.sources.files import File, unless_unreadable
 from datamodules.sources.splits import split_named
 from datamodules.sources.tables import column_key, read_table
 from datamodules.targets.missing import cell_text
@@ -98,10 +98,9 @@ def _open(file: File) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
 
 
 def has_boxes(file: File) -> bool:
-    try:
+    with unless_unreadable():
         return bool(_box_columns(_open(file)[0])[0])
-    except DataError:
-        return False
+    return False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from datamodules.common.plain_text import some
@@ -12,8 +11,8 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.images.annotations.box_tables import has_boxes
 from datamodules.images.annotations.options import AnnotationOptions
 from datamodules.images.listing.matching import stem_of
-from datamodules.sources.files import File
-from datamodules.sources.folders import list_folder
+from datamodules.sources.files import File, unless_unreadable
+from datamodules.sources.folders import inside, list_folder
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import split_mentioned, split_named
 
@@ -95,8 +94,8 @@ class LayoutFinder:
         return first
 
     def _places(self, given: str) -> list[str]:
-        places = (os.path.join(self.roots[0], given), os.path.abspath(os.path.expanduser(given)))
-        return [os.path.normpath(place) for place in places if os.path.exists(place)]
+        places = (inside(File.at(self.roots[0]), given), File.at(given).absolute())
+        return [place.path for place in places if place.exists()]
 
     def _required(self, layout: Layout | None, given: object) -> Layout:
         if layout is None:
@@ -119,9 +118,9 @@ class LayoutFinder:
             )
         path, file_format = places[0], File(places[0]).format
         layout: Layout | None
-        if os.path.isdir(path):
-            inside = [os.path.join(path, name) for name in list_folder(File(path)).stamps]
-            layout = self._choose(inside, FORMATS)
+        if File(path).is_folder():
+            below = [os.path.join(path, name) for name in list_folder(File(path)).stamps]
+            layout = self._choose(below, FORMATS)
         elif file_format in (".yaml", ".yml"):
             layout = self._yolo(self.others, path)
         else:
@@ -180,8 +179,8 @@ class LayoutFinder:
         return layout
 
     def _short(self, path: str) -> str:
-        is_inside = path.startswith(os.path.join(self.roots[0], ""))
-        return os.path.relpath(path, self.roots[0]) if is_inside else os.path.basename(path)
+        prefix = os.path.join(self.roots[0], "")
+        return path[len(prefix) :] if path.startswith(prefix) else os.path.basename(path)
 
     def _coco(self, paths: Sequence[str]) -> Layout | None:
         named = [path for path in paths if path.lower().endswith((".json", ".json.gz"))]
@@ -255,7 +254,7 @@ class LayoutFinder:
         stems = self._image_stems()
         paired = [path for path in texts if _stem(path) in stems]
         folders = {os.path.dirname(path) for path in paired}
-        filled = (path for path in paired if os.path.isfile(path) and os.path.getsize(path))
+        filled = (path for path in paired if File(path).is_file() and File(path).size())
         sample = [path for _, path in zip(range(_FILES_TO_OPEN), filled, strict=False)]
         if not any(_YOLO_LINE.search(_start_and_end(path)) for path in sample):
             return None
@@ -306,7 +305,7 @@ def _is_coco(path: str) -> bool:
 
 def _start_and_end(path: str) -> bytes:
     file = File(path)
-    with suppress(DataError), file.open() as stream:
+    with unless_unreadable(), file.open() as stream:
         start = stream.read(_BYTES_TO_READ)
         if len(start) < _BYTES_TO_READ or file.compression:
             return start

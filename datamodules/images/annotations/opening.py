@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.cache import Cache, Draft, file_stamp
+from datamodules.cache import Cache, Draft, digest
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations import (
@@ -34,7 +34,6 @@ from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 
 _VERSION = 2
-_OTHER_FILES = "non-image"
 _WITH_COLUMNS = ("csv", "jsonl", "createml")
 _READERS = {
     "coco": coco.read_coco,
@@ -49,8 +48,7 @@ def find_layout(listing: Listing, given: Any, options: AnnotationOptions) -> Lay
 
     `given` is None, the name of a format, a file or folder, or such paths by split.
     """
-    skipped = (found for found in listing.report.findings if found.kind == _OTHER_FILES)
-    others = [path for found in skipped for path in found.items]
+    others = listing.other_files()
     images, ledger = listing.originals.names, listing.report.ledger
     return LayoutFinder(listing.roots, images, others, options, ledger).find(given)
 
@@ -64,12 +62,17 @@ def open_annotations(
     if layout.description:
         description = yolo.read_description(layout.description, listing.report.ledger)
     places = layout.split_lists or description.places
-    lists = [path for paths in places.values() for path in paths if os.path.isfile(path)]
+    lists = [path for paths in places.values() for path in paths if File(path).is_file()]
     files = [*layout.all_files, *lists]
-    stamp = [file_stamp(filter(os.path.exists, files)), layout.splits, places, len(files)]
+    stamp = [
+        digest([[path, File(path).stamp()] for path in files if File(path).is_file()]),
+        layout.splits,
+        places,
+        len(files),
+    ]
     fill = partial(_read_files, layout, description, places)
     annotations = _open(listing, layout.files, stamp, fill, options, cache)
-    _strike_from_skipped(listing, set(files))
+    listing.mark_used(set(files))
     return annotations
 
 
@@ -206,7 +209,7 @@ def _follow_split_lists(
     rows: dict[str, set[int]] = {split: set() for split in SPLITS}
     for split, paths in places.items():
         for path in paths:
-            if os.path.isdir(path):
+            if File(path).is_folder():
                 prefix = os.path.join(path, "")
                 rows[split].update(
                     r for r, own in enumerate(finder.paths) if own.startswith(prefix)
@@ -222,13 +225,3 @@ def _follow_split_lists(
         # Small sets name their training images for validation too, for want of others.
         if split == "train" or own != rows["train"]:
             images["split"][list(own)] = SPLITS.index(split)
-
-
-def _strike_from_skipped(listing: Listing, used: set[str]) -> None:
-    findings = []
-    for found in listing.report.findings:
-        if found.kind == _OTHER_FILES:
-            found = found.only(np.flatnonzero([path not in used for path in found.items]))
-        if len(found.items):
-            findings.append(found)
-    listing.report.findings = findings

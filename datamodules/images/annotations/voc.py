@@ -1,7 +1,7 @@
 """Pascal VOC: an XML file for each image."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from xml.etree import ElementTree
 
 from datamodules.images.annotations.collector import (
@@ -11,7 +11,7 @@ from datamodules.images.annotations.collector import (
     to_numbers,
     to_shape,
 )
-from datamodules.images.annotations.text_files import read_bytes
+from datamodules.images.annotations.text_files import read_all
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _READ_TAGS = frozenset(("filename", "size", "object", "name", "bndbox"))
@@ -24,8 +24,8 @@ def read_voc(paths: Sequence[str], found: Collector) -> None:
     """Adds the XML files, which are the first of the annotation files."""
     found.place_word, found.is_relative = "object", False
     objects: list[_Object] = []
-    for number, path in enumerate(paths):
-        objects += _read_file(path, number, found)
+    for number, (path, read) in enumerate(zip(paths, read_all(paths), strict=True)):
+        objects += _read_file(path, read, number, found)
     # VOC counts pixels from 1, with both corners inside the box. Many tools count from 0.
     counts_from_one = all(min(box[:2]) >= 1 for *_, box in objects)
     for image, place, name, (left, top, right, bottom) in objects:
@@ -35,10 +35,12 @@ def read_voc(paths: Sequence[str], found: Collector) -> None:
             found.add_object(image, place, name, (left, top, right, bottom))
 
 
-def _read_file(path: str, number: int, found: Collector) -> list[_Object]:
+def _read_file(
+    path: str, read: Callable[[], bytes], number: int, found: Collector
+) -> list[_Object]:
     stem = os.path.basename(path)[: -len(".xml")]
     try:
-        root = ElementTree.fromstring(read_bytes(path).lstrip())
+        root = ElementTree.fromstring(read().lstrip())
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         line = getattr(error, "position", (1,))[0]
         found.add_image(NamedImage((stem,), number, problem=f"line {line}: {error}"))

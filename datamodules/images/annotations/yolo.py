@@ -17,7 +17,13 @@ from datamodules.images.annotations.collector import (
     NamedImage,
     to_numbers,
 )
-from datamodules.images.annotations.text_files import read_lines, read_shared_text, read_text
+from datamodules.images.annotations.text_files import (
+    as_text,
+    read_all,
+    read_lines,
+    read_shared_text,
+)
+from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.splits import split_named
 
@@ -88,8 +94,8 @@ def _locate(entry: str, folder: str, base: str) -> str | None:
     named = [at for at, part in enumerate(parts) if split_named(part)]
     tails = tails[: named[-1] + 1] if named else tails
     for place in (*tails[:1], os.path.join(folder, base, entry), *tails[1:]):
-        if os.path.exists(place):
-            return os.path.abspath(place)
+        if (file := File(place).absolute()).exists():
+            return file.path
     return None
 
 
@@ -100,11 +106,11 @@ def read_yolo(paths: Sequence[str], description: Description, found: Collector) 
         description = replace(description, keypoint_shape=shape)
         taken = f"{shape[0]} keypoints, and no polygon"
         found.ledger.guess("the numbers after each box", taken, "a data.yaml with kpt_shape")
-    for number, path in enumerate(paths):
+    for number, (path, read) in enumerate(zip(paths, read_all(paths), strict=True)):
         image = found.add_image(NamedImage((os.path.basename(path)[: -len(".txt")],), number))
         lines: list[str] = []
         with found.reading(image, 1):
-            lines = read_text(path).splitlines()
+            lines = as_text(read()).splitlines()
         for place, line in enumerate(lines, 1):
             if cells := line.split():
                 with found.reading(image, place):

@@ -38,6 +38,7 @@ from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.sources.files import File
 from datamodules.targets.classes import check_class_names
 
 _ANNOTATION_FILES = (".yaml", ".yml", ".json", ".jsonl", ".csv")
@@ -76,7 +77,7 @@ class Detection(Kind):
         self.photos = Photos(photos, self.pipeline, review, image_size, default_size=640)
         is_description = isinstance(root, str | Path) and Path(root).suffix in _ANNOTATION_FILES
         if is_description and annotations is None:
-            annotations = Path(str(root)).expanduser().absolute()
+            annotations = File.at(str(root)).absolute()
             root = annotations.parent
         self.annotations = annotations
         self.root = root

@@ -4,12 +4,12 @@ import posixpath
 import sys
 from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path
 
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing.image_files import ImageFiles
 from datamodules.preparing.report import Report
+from datamodules.sources.files import File
 from datamodules.sources.splits import split_named
 from datamodules.targets.classes import Label
 
@@ -30,7 +30,7 @@ def image_places(
     inner = [name[len(wrapper) :] for name in found.images] if wrapper else found.images
     folders = {}
     if given == "train":
-        root = Path(found.root.path, wrapper)
+        root = found.root / wrapper.rstrip("/")
         folders = _split_folders(root, inner, by_folder, classes, label_files)
     if not folders:
         return [(given, name) for name in found.images]
@@ -52,7 +52,7 @@ def image_places(
 
 def _wrapper_of_splits(names: list[str], classes: Collection[str]) -> str:
     """Such as "pets/", when that is all an archive holds, and train/ and test/ lie inside it."""
-    wrapper = posixpath.commonpath([posixpath.dirname(names[0]), posixpath.dirname(names[-1])])
+    wrapper = posixpath.commonpath([posixpath.dirname(min(names)), posixpath.dirname(max(names))])
     if not wrapper or any(split_named(part) or part in classes for part in wrapper.split("/")):
         return ""
     tops = {name[len(wrapper) + 1 :].partition("/")[0] for name in names}
@@ -60,7 +60,7 @@ def _wrapper_of_splits(names: list[str], classes: Collection[str]) -> str:
 
 
 def _split_folders(
-    root: Path,
+    root: File,
     names: list[str],
     by_folder: bool,
     classes: Collection[str],

@@ -3,24 +3,31 @@
 import os
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import compress, islice, pairwise
+from contextlib import suppress
+from dataclasses import replace
+from itertools import compress, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DataError
-from datamodules.images.formats import Unreadable, read_file
+from datamodules.common.access import current_access
+from datamodules.common.plain_text import some
+from datamodules.errors import DataError, MissingFileError
+from datamodules.images.formats import Unavailable, Unreadable, read_file, refuse_large
 from datamodules.images.listing.folder_names import folder_labels, image_places
 from datamodules.images.listing.image_files import ImageFiles, find_images
 from datamodules.images.listing.label_sources import LabelSource
-from datamodules.images.listing.listing import Listing, PackedNames
+from datamodules.images.listing.listing import OTHER_FILES, Listing, PackedNames
 from datamodules.images.listing.options import LabelOptions
 from datamodules.images.listing.other_layouts import find_masks, mask_error, unused_annotations
+from datamodules.images.listing.webdataset import ignored_images
 from datamodules.loading.hashing import derive_key, hash_names, hash_numbers
 from datamodules.preparing.report import Report
-from datamodules.sources.files import File, local_stamp
+from datamodules.sources.files import File, absolute
+from datamodules.sources.read_ahead import ListedFiles
 from datamodules.sources.splits import SPLIT_WORDS
+from datamodules.sources.stores.stored import BROKEN_LINK, size_in
 from datamodules.targets.classes import Label
 
 # A "class" of this name is only the folder that holds the images.
@@ -51,23 +58,37 @@ class _Paths(Sequence[str]):
 
 
 class Files:
-    """Originals that are files."""
+    """Originals that are files. Those with a stamp lie on a server or in an archive."""
 
-    def __init__(self, paths: Sequence[str], versions: np.ndarray) -> None:
+    def __init__(self, paths: Sequence[str], versions: np.ndarray, stamps: Sequence[str]) -> None:
         self.names, self.versions = paths, versions
+        self._elsewhere = (
+            ListedFiles(paths, PackedNames(stamps), current_access()) if any(stamps) else None
+        )
 
     def read(self, row: int) -> bytes:
         path = self.names[row]
+        if self._elsewhere and (stamp := self._elsewhere.stamps[row]):
+            if stamp == BROKEN_LINK:
+                raise Unavailable("a missing file, or a broken link")
+            refuse_large(size_in(stamp))
+            with suppress(MissingFileError):
+                return self._elsewhere.read(row)
+            raise _vanished(path)
         try:
             return read_file(path)
         except Unreadable:
             if os.path.lexists(path):
                 raise
         # It may come back unchanged, so it must not be cached as unreadable.
-        raise Vanished(f"{path} was there when its folder was listed, and is gone. Start again.")
+        raise _vanished(path)
 
     def denied(self) -> np.ndarray:
         return np.flatnonzero([is_denied(path) for path in self.names])
+
+
+def _vanished(path: str) -> Vanished:
+    return Vanished(f"{path} was there when its folder was listed, and is gone. Start again.")
 
 
 def is_denied(path: str) -> bool:
@@ -75,12 +96,12 @@ def is_denied(path: str) -> bool:
     return not os.access(path, os.R_OK, effective_ids=effective_ids) and os.path.exists(path)
 
 
-def folders_of(place: Path | list[Path]) -> list[Path]:
+def folders_of(place: File | list[File]) -> list[File]:
     return place if isinstance(place, list) else [place]
 
 
 def list_folders(
-    roots: Mapping[str, Path | list[Path]],
+    roots: Mapping[str, File | list[File]],
     cache_root: Path,
     options: LabelOptions,
     report: Report,
@@ -102,15 +123,20 @@ def list_folders(
     ends: list[int] = []
     versions: list[np.ndarray] = []
     short_names: list[str] = []
+    stamps: list[str] = []
     places: list[tuple[Any, str]] = []
     found_in: dict[str, ImageFiles] = {}
     for given, root in pairs:
-        found = found_in[given] = find_images(root, leave_out=(cache_root, *all_roots))
+        found = find_images(root, (cache_root, *all_roots), given)
+        found = found_in[given] = _without_ignored_keys(found, report)
         _report_other_files(found, given, (label_files or {}).values(), report)
         masks = find_masks(found) if by_folder and given != "predict" else {}
         if masks and not options.confirms_classes:
             raise mask_error(found, masks)
-        own = image_places(found, given, by_folder, options.classes, label_files or {}, report)
+        own = image_places(
+            _inside_shards(found), given, by_folder, options.classes, label_files or {}, report
+        )
+        own = _with_splits_of_shards(own, found, given, report)
         # A split that the user gave by itself replaces its folder inside the root.
         in_use = {given, *(split for split in SPLIT_WORDS if split not in roots)}
         is_outside = np.array([split not in in_use for split, _ in own])
@@ -123,6 +149,7 @@ def list_folders(
             report.add(kind, "skipped", given, paths, reason)
         is_used = ~is_outside & ~is_mask
         short_names += compress(found.images, is_used.tolist())
+        stamps += compress(found.stamps or repeat(""), is_used.tolist())
         places += compress(own, is_used.tolist())
         ends.append(len(short_names))
         versions.append(hash_numbers(derive_key(given), found.versions[is_used]))
@@ -136,7 +163,7 @@ def list_folders(
     names = PackedNames(short_names)
     return Listing(
         source=", ".join(map(str, all_roots)),
-        originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions)),
+        originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions), stamps),
         short_names=names,
         splits=splits,
         labels=labels,
@@ -153,32 +180,72 @@ def list_files(
     """Lists the given files, in their order and without labels.
 
     Args:
-        root: The folder that the names start from. It also names the cache.
+        root: The absolute address that the names start from. It also names the cache.
         names: "/"-separated paths below `root`, of files that exist.
         splits: The split of each.
         report: What was passed over or assumed while they were found.
     """
     if not names:
         raise DataError(f"There are no images to use in {root}.")
-    prefix, packed = os.path.join(os.path.abspath(root), ""), PackedNames(names)
+    prefix, packed = os.path.join(root, ""), PackedNames(names)
     try:
-        versions = hash_names(f"{name} {local_stamp(os.stat(prefix + name))}" for name in names)
-    except OSError as error:
-        raise Vanished(f"{error.filename} cannot be found ({error.strerror}).") from None
-    originals = Files(_Paths(packed, [prefix], [len(packed)]), versions)
+        stamps = [File(prefix + name).stamp() for name in names]
+    except MissingFileError as error:
+        raise Vanished(str(error)) from None
+    versions = hash_names(f"{name} {stamp}" for name, stamp in zip(names, stamps, strict=True))
+    stamps = ["" if File(prefix + n).is_on_disk else s for n, s in zip(names, stamps, strict=True)]
+    originals = Files(_Paths(packed, [prefix], [len(packed)]), versions, stamps)
     labels: list[Label] = [None] * len(packed)
     return Listing(
         str(root), originals, packed, list(splits), labels, roots=[prefix], report=report
     )
 
 
+def _without_ignored_keys(found: ImageFiles, report: Report) -> ImageFiles:
+    prefix = os.path.join(found.root, "")
+    images, others = (prefix + name for name in found.images), [prefix + n for n in found.skipped]
+    ignored = ignored_images(images, others, report.ledger)
+    return found.without({path[len(prefix) :] for path in ignored}) if ignored else found
+
+
+def _shard_prefixes(found: ImageFiles) -> Iterator[str]:
+    """That of each image. The images follow the order of their shards."""
+    prefixes = iter(found.shards)
+    prefix = next(prefixes)
+    for name in found.images:
+        while not name.startswith(prefix):
+            prefix = next(prefixes)
+        yield prefix
+
+
+def _inside_shards(found: ImageFiles) -> ImageFiles:
+    """The images as they would lie if all shards were unpacked into one folder."""
+    if not found.shards:
+        return found
+    pairs = zip(found.images, _shard_prefixes(found), strict=True)
+    return replace(found, images=[name[len(prefix) :] for name, prefix in pairs])
+
+
+def _with_splits_of_shards(
+    places: list[tuple[str | None, str]], found: ImageFiles, given: str, report: Report
+) -> list[tuple[str | None, str]]:
+    named = {prefix: split for prefix, split in found.shards.items() if split != given}
+    if not named:
+        return places
+    for split in dict.fromkeys(filter(None, named.values())):
+        taken = some(prefix[:-1] for prefix in named if named[prefix] == split)
+        report.ledger.guess(f"the {split} split", taken, "a list of the shards to train on")
+    pairs = zip(places, _shard_prefixes(found), strict=True)
+    return [(named.get(prefix, split), below) for (split, below), prefix in pairs]
+
+
 def _report_other_files(
     found: ImageFiles, split: str, label_files: Iterable[LabelSource], report: Report
 ) -> None:
-    in_use = {os.path.abspath(file.path) for file in label_files if isinstance(file, File)}
+    in_use = {absolute(file) for file in label_files if isinstance(file, File)}
     reasons = {os.path.join(found.root.path, name): why for name, why in found.skipped.items()}
     paths = [path for path in reasons if path not in in_use]
-    report.add("non-image", "skipped", split, paths, [reasons[path] for path in paths])
+    report.add(OTHER_FILES, "skipped", split, paths, [reasons[path] for path in paths])
 
 
 def _are_classes(labels: set[Label], given_classes: Collection[str]) -> bool:

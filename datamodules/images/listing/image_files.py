@@ -1,8 +1,10 @@
 """Tells the images below a folder from everything else in it."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +13,14 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import formats
 from datamodules.loading.hashing import hash_names
-from datamodules.sources.files import File
-from datamodules.sources.folders import list_folder
+from datamodules.sources.files import File, is_archive_name, map_files, unless_unreadable
+from datamodules.sources.folders import Contents, archives_among, list_folder
+from datamodules.sources.shards import Shards, archives_of, list_shards
 
 NOT_AN_IMAGE = "not an image"
 _USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG")  # A shortcut for folders of millions.
+# There may be one such file for each image, and a look into it may take a request.
+_TEXT_SUFFIXES = (".txt", ".json", ".xml", ".cls", ".caption")
 
 
 @dataclass
@@ -25,59 +30,93 @@ class ImageFiles:
     Attributes:
         versions: For each of `images`, a uint64 that changes whenever the file does.
         skipped: For each entry that was passed over, the reason.
+        stamps: For each of `images`, its stamp. There are none if all lie on a disk as they are.
+        shards: If they lie in several archives, the split of the prefix of each one's members.
     """
 
     root: File
     images: list[str]
     versions: np.ndarray
     skipped: dict[str, str]
+    stamps: list[str] = field(default_factory=list)
+    shards: dict[str, str | None] = field(default_factory=dict)
+
+    def without(self, names: Collection[str]) -> "ImageFiles":
+        kept = [name not in names for name in self.images]
+        images, stamps = (list(compress(values, kept)) for values in (self.images, self.stamps))
+        return replace(self, images=images, versions=self.versions[kept], stamps=stamps)
 
 
-def find_images(root: Path, leave_out: Iterable[Path] = ()) -> ImageFiles:
-    """Lists `root`, but none of the folders in `leave_out`.
+def find_images(
+    root: Path | File, leave_out: Iterable[Path | File] = (), split: str = "train"
+) -> ImageFiles:
+    """Lists `root`, which was given for `split`, but none of the places in `leave_out`.
 
     A file counts as an image if its content says so, or if its extension claims so: a broken
-    `.jpg` is an unreadable image, not clutter.
+    `.jpg` is an unreadable image, not clutter. A folder without images stands for its archives.
     """
     folder = File.at(root)
-    contents = list_folder(folder, [File.at(other) for other in leave_out])
-    images, skipped = [], dict(contents.skipped)
-    for name in contents.stamps:
-        if not name.endswith(_USUAL_SUFFIXES) and (reason := _why_not_an_image(folder, name)):
-            skipped[name] = reason
-        else:
-            images.append(name)
-    versions = hash_names(f"{name} {contents.stamps[name]}" for name in images)
-    found = ImageFiles(folder, images, versions, dict(sorted(skipped.items())))
+    others = [one for other in leave_out for one in archives_of(File.at(other))]
+    if isinstance(folder, Shards):
+        found = _images_in(folder, *list_shards(folder, split))
+    else:
+        contents = list_folder(folder, others)
+        found = _images_in(folder, contents, {})
+        taken = {other.identity for other in others}
+        names = [name for name in archives_among(contents) if (folder / name).identity not in taken]
+        if names and not found.images:
+            beside = {
+                name: why
+                for name, why in found.skipped.items()
+                if name not in contents.stamps or not is_archive_name(name)
+            }
+            shards = Shards(folder.path, folder.access, tuple(names), folder.path)
+            found = _images_in(shards, *list_shards(shards, split))
+            found.skipped |= beside
     _refuse_medical_sets(found)
-    if not images:
+    if not found.images:
         examples = [f"{name}: {reason}" for name, reason in found.skipped.items()]
         content = f"it holds only {some(examples, 3)}" if examples else "it holds no files"
-        raise DataError(
-            f"There are no images in {root}; {content}. Check the path, and unpack any archives."
-        )
+        raise DataError(f"There are no images in {root}; {content}. Check the path.")
     return found
 
 
-def _why_not_an_image(folder: File, name: str) -> str | None:
-    suffix = formats.suffix_of(name)
+def _images_in(folder: File, contents: Contents, shards: dict[str, str | None]) -> ImageFiles:
+    is_on_disk = folder.is_on_disk and not shards and not folder.is_archive()
+    unusual = [name for name in contents.stamps if not name.endswith(_USUAL_SUFFIXES)]
+    paths = [os.path.join(folder, name) for name in unusual]
+    reasons = map_files(partial(_why_not_an_image, is_on_disk), paths)
+    skipped = {name: reason for name, reason in zip(unusual, reasons, strict=True) if reason}
+    images = [name for name in contents.stamps if name not in skipped]
+    versions = hash_names(f"{name} {contents.stamps[name]}" for name in images)
+    stamps = [] if is_on_disk else [contents.stamps[name] for name in images]
+    skipped = dict(sorted((contents.skipped | skipped).items()))
+    return ImageFiles(folder, images, versions, skipped, stamps, shards)
+
+
+def _why_not_an_image(is_on_disk: bool, path: str) -> str | None:
+    suffix = formats.suffix_of(path)
     if suffix in formats.IMAGE_SUFFIXES:
         return None
     if suffix in formats.CAMERA_RAW_SUFFIXES:
         return "a camera raw file; export it as JPEG or TIFF"
     if suffix in ("dcm", "dicom"):
         return "DICOM"
-    if name.lower().endswith((".nii", ".nii.gz")):
+    if path.lower().endswith((".nii", ".nii.gz")):
         return "NIfTI"
-    # There may be one such file for each image, and `File.head` takes several times as long.
-    path = os.path.join(folder.path, name)
-    try:
-        if not os.path.isfile(path):
-            return "not a regular file"
-        with open(path, "rb", buffering=0) as file:
-            kind = formats.format_of(file.read(formats.HEAD_BYTES))
-    except OSError as error:
-        return f"cannot be opened ({error.strerror})"
+    if not is_on_disk:
+        kind = None
+        if not path.endswith(_TEXT_SUFFIXES) and not is_archive_name(path):
+            with unless_unreadable():
+                kind = formats.format_of(File(path).head(formats.HEAD_BYTES))
+    elif not os.path.isfile(path):
+        return "not a regular file"
+    else:
+        try:  # There may be one such file for each image, and `File.head` takes longer.
+            with open(path, "rb", buffering=0) as file:
+                kind = formats.format_of(file.read(formats.HEAD_BYTES))
+        except OSError as error:
+            return f"cannot be opened ({error.strerror})"
     if kind is None:
         return NOT_AN_IMAGE
     return kind if kind in formats.MEDICAL else None

@@ -68,7 +68,7 @@ def _read_file(
         # pandas saves an index without a name like this.
         return {re.sub(r"__index_level_(\d+)__", r"level_\1", n): c for n, c in columns.items()}
     if file.format in JSON_FORMATS:
-        return _from_records(_json_records(file, ledger), file)
+        return columns_of_records(_json_records(file, ledger), file)
     if rows := _spaced_rows(file, is_image):
         return _from_spaced_rows(rows, known, is_image, file)
     table = read_table(file, known, lambda cell: is_image_name(cell) or is_image(cell))
@@ -199,7 +199,7 @@ def _unwrap(document: dict[str, Any], file: File, ledger: Ledger) -> list[Any]:
     ]
 
 
-def _refuse_deep_nesting(value: Any, file: File) -> None:
+def _refuse_deep_nesting(value: Any, file: File | str) -> None:
     """Python cannot compare or print what is nested nearly as deeply as its parser allows."""
     level = [value]
     for _ in range(_DEEPEST_CELL):
@@ -212,7 +212,7 @@ def _refuse_deep_nesting(value: Any, file: File) -> None:
         )
 
 
-def _from_records(records: list[Any], file: File) -> Columns:
+def columns_of_records(records: list[Any], file: File | str) -> Columns:
     _refuse_deep_nesting(records, file)
     rows = []
     for number, record in enumerate(records, 1):

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress, islice, pairwise
 from typing import Any, Protocol
@@ -18,6 +18,7 @@ from datamodules.targets.spelling import respelt, same_letters
 from datamodules.targets.values import Values
 
 _NAMES_AT_ONCE = 4096
+OTHER_FILES = "non-image"
 
 
 class PackedNames(Sequence[str]):
@@ -108,6 +109,21 @@ class Listing:
     def raise_objection(self) -> None:
         if self.objection is not None:
             raise self.objection
+
+    def other_files(self) -> list[str]:
+        """The paths that were passed over because they are no images."""
+        skipped = (found for found in self.report.findings if found.kind == OTHER_FILES)
+        return [path for found in skipped for path in found.items]
+
+    def mark_used(self, paths: Collection[str]) -> None:
+        """Takes files that were read after all, such as annotations, out of `other_files`."""
+        findings = []
+        for found in self.report.findings:
+            if found.kind == OTHER_FILES:
+                found = found.only(np.flatnonzero([path not in paths for path in found.items]))
+            if len(found.items):
+                findings.append(found)
+        self.report.findings = findings
 
     def rows_of(self, split: str) -> np.ndarray:
         return np.flatnonzero([own == split for own in self.splits])

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from datamodules.cache import Cache
 from datamodules.errors import DataError, MissingFileError
-from datamodules.images.listing import hub
+from datamodules.images.listing import hub, webdataset
 from datamodules.images.listing.folders import folders_of, list_folders
 from datamodules.images.listing.label_join import join_labels
 from datamodules.images.listing.label_sources import LabelFrame, LabelSource, NamePattern, is_frame
@@ -19,15 +19,18 @@ from datamodules.images.listing.matching import is_image_name
 from datamodules.images.listing.options import LabelOptions
 from datamodules.preparing.report import Report
 from datamodules.sources import folders
-from datamodules.sources.files import File
+from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import find_files, matches_something
+from datamodules.sources.folders import inside
 from datamodules.sources.hub import (
     is_hub_name,
     is_saved_dataset,
     load_from_hub,
     load_saved,
 )
+from datamodules.sources.shards import Shards, archives_of
 from datamodules.sources.splits import split_named
+from datamodules.targets.label_columns import PLAIN_LABEL_NAMES, find_column
 from datamodules.targets.tasks import NEEDS
 from datamodules.targets.values import read_values
 
@@ -56,29 +59,32 @@ def locate_all(
 ) -> dict[str, Any]:
     """The place of each split that was given. A wrong path fails here, before any work.
 
-    With `several_folders`, a place may also be a list of `Path`.
+    With `several_folders`, a place may also be a list of `File`.
     """
     places = {"train": locate("root", root, several_folders)}
     for split, given in others.items():
         if given is not None:
             places[split] = locate(split, given, several_folders)
     may_be_column = isinstance(labels, str) and "." not in labels
-    if isinstance(places["train"], Path | list) and not may_be_column:
+    if isinstance(places["train"], File | list) and not may_be_column:
         locate_labels(labels, places["train"])
     return places
 
 
 def locate(argument: str, given: Any, several_folders: bool = False) -> Any:
-    """A folder's `Path`, `Parquet`, a `HubName`, or else the object itself. Nothing is read yet."""
+    """A `File` of a folder or of archives, `Parquet`, a `HubName`, or else the object itself."""
     if isinstance(given, list | tuple):
         found = [locate(argument, one) for one in given]
-        if found and several_folders and all(isinstance(one, Path) for one in found):
-            if len({folder.resolve() for folder in found}) < len(found):
+        if len(found) > 1 and all(map(_are_archives, found)):
+            archives = [archive for one in found for archive in archives_of(one)]
+            return Shards.of(archives, ", ".join(map(str, found)), are_one_split=True)
+        if found and several_folders and all(isinstance(one, File) for one in found):
+            if len({folder.identity for folder in found}) < len(found):
                 raise DataError(f"{argument} names a folder twice. Name each once.")
             return found
         if not found or not all(isinstance(one, Parquet) for one in found):
             also = ", or else folders of images" if several_folders else ""
-            raise DataError(f"A list as {argument} must name parquet files{also}.")
+            raise DataError(f"A list as {argument} must name archives or parquet files{also}.")
         return Parquet([file for one in found for file in one.files])
     if isinstance(given, Mapping) or hasattr(given, "features"):
         return given
@@ -90,16 +96,18 @@ def locate(argument: str, given: Any, several_folders: bool = False) -> Any:
             f"{given!r:.60}. For a torch Dataset, use DatasetDataModule."
         )
     text = os.fspath(given)
-    path = Path(os.path.abspath(os.path.expanduser(text)))
-    if path.is_dir():
+    path = File.at(text).absolute()
+    if path.is_folder():
         return path
-    if path.exists() or matches_something(path):
-        files = find_files(path, ()).files if not path.exists() else [File.at(path)]
+    if matches_something(path):
+        files = find_files(path, ()).files
+        if all(is_archive_name(file.name) for file in files):
+            return Shards.of(files, path.path, are_one_split=False)
         if all(file.suffix == ".parquet" for file in files):
             return Parquet(files)
         raise DataError(
-            f"{argument}={text!r} is neither a folder nor parquet files. Give the folder "
-            f"of the images: unpack an archive first. {_TABLE_ADVICE}"
+            f"{argument}={text!r} is neither a folder nor parquet files, nor zip or tar files. "
+            f"Give the folder of the images. {_TABLE_ADVICE}"
         )
     if is_hub_name(given):
         return HubName(text)
@@ -108,7 +116,11 @@ def locate(argument: str, given: Any, several_folders: bool = False) -> Any:
     )
 
 
-def locate_labels(labels: Any, root: Path | list[Path]) -> dict[str | None, LabelSource]:
+def _are_archives(place: Any) -> bool:
+    return isinstance(place, Shards) or (isinstance(place, File) and place.is_archive())
+
+
+def locate_labels(labels: Any, root: File | list[File]) -> dict[str | None, LabelSource]:
     """The table of labels of each split, or under None one for all."""
     if labels is None or labels is False:
         return {}
@@ -130,11 +142,16 @@ def locate_labels(labels: Any, root: Path | list[Path]) -> dict[str | None, Labe
     return tables
 
 
-def _label_file(given: str | os.PathLike, roots: list[Path]) -> File:
+def places_named(given: str | os.PathLike, roots: Iterable[File]) -> list[File]:
+    """Where a file that an argument names may lie: in the working folder, or inside a root."""
+    return [File.at(given).absolute(), *(inside(root, given) for root in roots)]
+
+
+def _label_file(given: str | os.PathLike, roots: list[File]) -> File:
     """It lies in the working folder, or else inside a root."""
-    places = [Path(given).expanduser().absolute(), *(root / given for root in roots)]
+    places = list(dict.fromkeys(places_named(given, roots)))
     found = [place for place in places if place.is_file()]
-    if not found and any(map(Path.is_dir, places)):
+    if not found and any(map(File.is_folder, places)):
         raise DataError(
             f"labels={str(given)!r} is a folder, but classes come from one file. A folder of "
             f"masks needs {NEEDS['segmentation']}, and one of boxes {NEEDS['detection']}."
@@ -149,7 +166,7 @@ def _label_file(given: str | os.PathLike, roots: list[Path]) -> File:
             f"labels={str(given)!r} may be {found[0]} or {found[1]}. Join them into one table, "
             "and give its full path."
         )
-    return File.at(found[0])
+    return found[0]
 
 
 @contextmanager
@@ -202,7 +219,7 @@ def data_set_tables(
 ) -> list[hub.SplitTable] | None:
     """The splits of Hugging Face data sets, or None if the places are folders of image files."""
     places = {split: _data_set_inside(place, cache) or place for split, place in places.items()}
-    are_folders = [isinstance(place, Path | list) for place in places.values()]
+    are_folders = [isinstance(place, File | list) for place in places.values()]
     if all(are_folders):
         return None
     if any(are_folders):
@@ -223,13 +240,25 @@ def _list_files(
         if labels is not None or options.image_column is not None:
             raise DataError("label_pattern takes the place of labels and image_column. Give one.")
         tables = {None: NamePattern.of(options.label_pattern)}
+    listing = list_folders(roots, cache.root, options, report, None if labels is False else tables)
+    samples, used_keys = webdataset.Samples(listing), []
+    if samples.files and not tables and labels is not False and options.image_column is None:
+        table = samples.table([webdataset.JSON_KEY, webdataset.CLASS_KEY])
+        has_classes = webdataset.CLASS_KEY in table.frame
+        if has_classes or options.reserved_columns or find_column(table.frame, PLAIN_LABEL_NAMES):
+            label_column = options.label_column or (webdataset.CLASS_KEY if has_classes else None)
+            options = replace(
+                options, image_column=webdataset.IMAGE_COLUMN, label_column=label_column
+            )
+            tables, listing.objection = {None: table}, None
+            used_keys = [webdataset.CLASS_KEY, webdataset.JSON_KEY]
+    samples.account(used_keys)
     for name in ("image_column", "label_column", "label_separator"):
         if not tables and labels is not False and getattr(options, name) is not None:
             raise DataError(f"{name} needs a label file. Pass it as labels=.")
     if not tables and options.further_columns:
         name, argument = next(iter(options.further_columns.items()))
         raise DataError(f"{argument} names the column {name!r}. Pass a table with it as labels=.")
-    listing = list_folders(roots, cache.root, options, report, None if labels is False else tables)
     if tables:
         join_labels(listing, tables, options)
     elif listing.has_classes:
@@ -254,9 +283,9 @@ def _regress_on_folder_names(listing: Listing) -> None:
 
 def _data_set_inside(place: Any, cache: Cache) -> Any:
     """What `save_to_disk` wrote, or a downloaded Hub repository: parquet, and no image files."""
-    if not isinstance(place, Path):
+    if not isinstance(place, File) or isinstance(place, Shards):
         return None
-    root = File.at(place)
+    root = folders.without_wrapper(place)
     if is_saved_dataset(root):
         return load_saved(root)
     # One image settles it, so a large folder of images is not listed twice.
@@ -266,7 +295,9 @@ def _data_set_inside(place: Any, cache: Cache) -> Any:
             return None
     contents = folders.list_folder(root, [File.at(cache.root)])
     parquet = [name for name in contents.stamps if File(name).suffix == ".parquet"]
-    if not parquet or any(map(is_image_name, contents.stamps)):
+    # img2dataset writes a parquet file of addresses beside each shard.
+    has_shards = any(File(name).with_suffix(".tar").path in contents.stamps for name in parquet)
+    if not parquet or has_shards or any(map(is_image_name, contents.stamps)):
         return None
     # A folder's own files come before those of the folders in it.
     parquet.sort(key=lambda name: (name.split("/")[:-1], name))

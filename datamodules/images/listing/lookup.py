@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from datamodules.images.listing.listing import Listing
+from datamodules.sources.files import absolute
 
 
 def find_rows(listing: Listing, names: Iterable[str]) -> dict[int, str]:
@@ -16,7 +17,7 @@ def find_rows(listing: Listing, names: Iterable[str]) -> dict[int, str]:
     that it had before its folder was moved.
     """
     given = {name: name for name in names}
-    spellings = {os.path.abspath(name): name for name in given} | given
+    spellings = {absolute(name): name for name in given} | given
     both = zip(listing.originals.names, listing.short_names, strict=True)
     matches = (spellings.get(full) or given.get(short) for full, short in both)
     rows = {row: name for row, name in enumerate(matches) if name}

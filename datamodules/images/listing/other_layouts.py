@@ -3,13 +3,12 @@
 import random
 import re
 from collections import defaultdict
-from contextlib import suppress
 
 from datamodules.errors import DataError
 from datamodules.images.formats import suffix_of
 from datamodules.images.listing.image_files import NOT_AN_IMAGE, ImageFiles
 from datamodules.images.listing.matching import stem_of
-from datamodules.sources.files import File
+from datamodules.sources.files import File, unless_unreadable
 from datamodules.sources.splits import split_named
 from datamodules.targets.tasks import NEEDS, OtherTask, other_task_error
 
@@ -180,7 +179,11 @@ def _size_and_flatness(file: File) -> tuple[tuple[int, int] | None, bool]:
 
     formats = ("PNG", "JPEG", "BMP", "GIF", "TIFF")
     # A damaged file can raise nearly anything. It is reported when the images are decoded.
-    with suppress(Exception), file.open() as stream, Image.open(stream, formats=formats) as image:
+    with (
+        unless_unreadable(Exception),
+        file.open() as stream,
+        Image.open(stream, formats=formats) as image,
+    ):
         if image.width * image.height <= _LARGEST_MASK_PIXELS:
             return image.size, image.convert("RGB").getcolors(_MOST_MASK_COLOURS) is not None
     return None, False
@@ -188,7 +191,7 @@ def _size_and_flatness(file: File) -> tuple[tuple[int, int] | None, bool]:
 
 def start_and_end(file: File) -> str:
     """COCO's files list all images first, so only their end shows what is annotated."""
-    with suppress(DataError), file.open(decompress=False) as stream:
+    with unless_unreadable(), file.open(decompress=False) as stream:
         start = stream.read(_BYTES_TO_READ)
         stream.seek(max(file.size() - _BYTES_TO_READ, len(start)))
         return (start + stream.read()).decode("utf-8-sig", errors="replace")

@@ -10,6 +10,8 @@ from datamodules.images.listing.image_files import find_images
 from datamodules.images.listing.listing import Listing
 from datamodules.images.masks.pairing import split_of_folder
 from datamodules.preparing.report import Report
+from datamodules.sources.files import File, common_folder
+from datamodules.sources.folders import inside
 
 
 class Folders:
@@ -23,17 +25,17 @@ class Folders:
         others: Each other file, with the reason for which it would be passed over.
     """
 
-    def __init__(self, roots: Mapping[str, Path], cache_root: Path, report: Report) -> None:
+    def __init__(self, roots: Mapping[str, File], cache_root: Path, report: Report) -> None:
         self.roots, self.cache_root, self.report = roots, cache_root, report
-        self.root = str(roots["train"])
+        self.root = roots["train"].path
         self.pictures: dict[str, str] = {}
         self.others: dict[str, str] = {}
         for split, root in roots.items():
             self.add(root, split)
 
-    def add(self, folder: Path, split: str = "train") -> list[str]:
+    def add(self, folder: File, split: str = "train") -> list[str]:
         """Lists one more folder, and returns its pictures."""
-        found = find_images(folder, leave_out=(self.cache_root, *self.roots.values()))
+        found = find_images(folder, (self.cache_root, *self.roots.values()), split)
         prefix = os.path.join(folder, "")
         paths = [prefix + name for name in found.images]
         self.pictures = dict.fromkeys(paths, split) | self.pictures
@@ -45,8 +47,8 @@ class Folders:
 
     def named(self, given: str) -> str | None:
         """The file or folder that an argument names, inside the root or by itself."""
-        places = (os.path.join(self.root, given), os.path.expanduser(given))
-        return next((os.path.abspath(place) for place in places if os.path.exists(place)), None)
+        places = (inside(self.roots["train"], given), File.at(given).absolute())
+        return next((place.path for place in places if place.exists()), None)
 
     def splits_of(self, images: Sequence[str]) -> dict[str, str]:
         """By the argument that each came through, or else by the names of its folders."""
@@ -78,8 +80,9 @@ class Folders:
         return listing
 
     def files(self, paths: Sequence[str], splits: Sequence[str]) -> Listing:
-        top = os.path.commonpath([*self.roots.values(), *set(map(os.path.dirname, paths))])
-        names = [path[len(os.path.join(top, "")) :] for path in paths]
+        roots = [root.path for root in self.roots.values()]
+        top = common_folder([*roots, *set(map(os.path.dirname, paths))])
+        names = [path[len(top) :] for path in paths]
         return list_files(top, names, splits, self.report)
 
     def skip(self, kind: str, paths: Iterable[str], reason: str) -> None:

@@ -82,7 +82,7 @@ def _names_annotations(folders: Folders, given: str) -> bool:
     prefix = os.path.join(place, "")
     has_pictures = any(path.startswith(prefix) for path in folders.pictures)
     has_others = any(path.startswith(prefix) for path in folders.others)
-    return os.path.isfile(place) or (has_others and not has_pictures)
+    return not File(place).is_folder() or (has_others and not has_pictures)
 
 
 def _recognise(

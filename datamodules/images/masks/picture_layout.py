@@ -16,6 +16,7 @@ from datamodules.images.masks.class_files import read_class_names
 from datamodules.images.masks.folders import Folders
 from datamodules.images.masks.originals import MaskListing
 from datamodules.images.masks.pictures import MaskPictures
+from datamodules.sources.files import File, common_folder
 from datamodules.sources.splits import split_named
 
 _VOC_CLASSES, _VOC_LISTS = "/SegmentationClass/", "imagesets/segmentation"
@@ -42,7 +43,7 @@ def named_masks(folders: Folders, given: str) -> set[str]:
     found = {path for path, name in inside.items() if folder in name}
     if not found and (place := folders.named(given)):
         prefix = os.path.join(place, "")
-        found = {path for path in inside if path.startswith(prefix)} or {*folders.add(Path(place))}
+        found = {path for path in inside if path.startswith(prefix)} or {*folders.add(File(place))}
     for pattern in (f"*{given}", f"*{given}.*"):
         found = found or {path for path, name in inside.items() if fnmatchcase(name, pattern)}
     if not found:
@@ -92,7 +93,7 @@ def list_pairs(folders: Folders, masks: set[str], unwanted: Collection[str] = ()
 
 def _pairs(folders: Folders, images: list[str], masks: set[str]) -> dict[str, list[str]]:
     """Refuses a layout in which most images have several masks, or most masks several images."""
-    top = os.path.join(os.path.commonpath({os.path.dirname(p) for p in (*images, *masks)}), "")
+    top = common_folder([*{os.path.dirname(path) for path in (*images, *masks)}])
     short = ([path[len(top) :] for path in paths] for paths in (images, sorted(masks)))
     pairs = {top + image: [top + m for m in own] for image, own in pairing.pair(*short).items()}
     if not pairs:

@@ -28,6 +28,7 @@ from datamodules.images.masks.originals import FOREGROUND, NO_MASK, MaskListing,
 from datamodules.images.masks.rotation import LEAST_EXPLAINED_SHARE, explained_share
 from datamodules.images.storage.decode import decode
 from datamodules.loading.hashing import hash_names
+from datamodules.sources.files import unless_unreadable
 from datamodules.sources.splits import split_mentioned
 from datamodules.sources.tables import column_key, read_table
 from datamodules.targets.classes import in_numeric_order
@@ -92,7 +93,7 @@ def _decode(found: _Object, shape: tuple[int, int], order: RunOrder) -> np.ndarr
 def holds_run_lengths(path: str) -> bool:
     if not path.lower().endswith(SUFFIXES) or "submission" in os.path.basename(path).lower():
         return False
-    with suppress(DataError):
+    with unless_unreadable():
         table = read_table(path, _KNOWN_COLUMNS)
         named = [at for at, name in enumerate(table.columns) if _is_named_for_runs(name)]
         rows = islice(table.rows(), _ROWS_TO_TRY if named else 0)

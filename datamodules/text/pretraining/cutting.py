@@ -140,8 +140,7 @@ class Cutter:
         if isinstance(source, Shard):
             refuse_other_type(source, self.dtype)
             return flat_tokens(source)
-        path = source.local_path()
-        file = open_tokens(path, self.dtype, self.vocab_size, self.cache, ledger)
+        file = open_tokens(source, self.dtype, self.vocab_size, self.cache, ledger)
         if file.is_guessed:
             ledger.guess("the ids of files with no header", file.shard.array.dtype.name, "dtype")
         return file

@@ -2,15 +2,15 @@
 
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.arrays.files import RawFormat, is_npy, open_file, open_raw
-from datamodules.arrays.shard import Shard, map_file
+from datamodules.arrays.files import RawFormat, is_npy, map_source, open_file, open_raw
+from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
 from datamodules.errors import DataError
+from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 from datamodules.text.pretraining.headerless import refuse_misread
 
@@ -33,7 +33,7 @@ _SHORTEST_PADDING = 4
 class MegatronIndex(NamedTuple):
     """Each sequence's length and byte offset, and the sequence that starts each document."""
 
-    path: Path
+    path: File
     dtype: np.dtype
     lengths: np.ndarray
     offsets: np.ndarray
@@ -66,7 +66,7 @@ class TokenFile:
 
 
 def open_tokens(
-    path: Path,
+    path: File,
     dtype: np.dtype | None,
     vocab_size: int | None,
     cache: Cache,
@@ -106,9 +106,9 @@ def flat_tokens(shard: Shard) -> TokenFile:
 
 
 def _open_with_header(
-    path: Path, dtype: np.dtype | None, cache: Cache, ledger: Ledger
+    path: File, dtype: np.dtype | None, cache: Cache, ledger: Ledger
 ) -> TokenFile | None:
-    suffix = path.suffix.lower()
+    suffix = path.suffix
     if suffix == ".npz" or (suffix == ".npy" and dtype is None) or is_npy(path):
         found = open_file(path, None, RawFormat(), cache, ledger)
         if isinstance(found, dict):
@@ -119,8 +119,7 @@ def _open_with_header(
         return flat_tokens(found)
     if (index := path.with_suffix(".idx")).is_file():
         return _open_megatron(path, _read_index(index))
-    with path.open("rb") as file:
-        head = file.read(_LLMC_HEADER.size).ljust(_LLMC_HEADER.size, b"\0")
+    head = map_source(path)[: _LLMC_HEADER.size].tobytes().ljust(_LLMC_HEADER.size, b"\0")
     if head.startswith(_LITGPT_MAGIC):
         return _open_litgpt(path, head)
     magic, _, count = _LLMC_HEADER.unpack(head)
@@ -131,26 +130,26 @@ def _open_with_header(
     return None
 
 
-def _after_header(path: Path, start: int, count: int, dtype: np.dtype, authority: str) -> Shard:
+def _after_header(path: File, start: int, count: int, dtype: np.dtype, authority: str) -> Shard:
     _refuse_other_size(path, start + count * dtype.itemsize, authority)
-    return Shard.in_file(map_file(path), str(path), start, dtype, (count,))
+    return Shard.in_file(map_source(path), str(path), start, dtype, (count,))
 
 
-def _refuse_other_size(path: Path, expected: int, authority: str) -> None:
-    if (size := path.stat().st_size) != expected:
+def _refuse_other_size(path: File, expected: int, authority: str) -> None:
+    if (size := path.size()) != expected:
         raise DataError(
             f"{path} has {size:,} bytes, but {authority} says {expected:,}. Copy it again."
         )
 
 
-def _refuse_chunk_of_items(path: Path, head: bytes) -> None:
+def _refuse_chunk_of_items(path: File, head: bytes) -> None:
     """litdata and MosaicML write a count of items, and then offsets that end at the file's size."""
     count, first_offset = struct.unpack_from("<II", head)
     table_bytes = 4 * (count + 2)
-    size = path.stat().st_size
+    size = path.size()
     if not count or not table_bytes <= first_offset <= size:
         return
-    if np.fromfile(path, "<u4", 1, offset=table_bytes - 4)[0] == size:
+    if map_source(path)[table_bytes - 4 : table_bytes].view("<u4")[0] == size:
         raise DataError(
             f"{path} is a chunk of litdata or MosaicML Streaming, with offsets among its ids. "
             "Read it with that library, and pass the data set to DatasetDataModule."
@@ -176,7 +175,7 @@ def _refuse_padding(shard: Shard) -> None:
             )
 
 
-def _open_litgpt(path: Path, head: bytes) -> TokenFile:
+def _open_litgpt(path: File, head: bytes) -> TokenFile:
     _, version, code, count = _LITGPT_HEADER.unpack_from(head)
     if version != 1 or code not in _TYPE_CODES:
         raise DataError(f"{path} is no lit-gpt file of version 1 with whole ids. Write it again.")
@@ -200,8 +199,8 @@ def _length_without_filler(ids: np.ndarray) -> int:
     return 0
 
 
-def _read_index(path: Path) -> MegatronIndex:
-    content = map_file(path).array
+def _read_index(path: File) -> MegatronIndex:
+    content = map_source(path).array
     size = _MEGATRON_HEADER.size
     head = content[:size].tobytes().ljust(size, b"\0")
     magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
@@ -222,7 +221,7 @@ def _read_index(path: Path) -> MegatronIndex:
     )
 
 
-def _open_megatron(path: Path, index: MegatronIndex) -> TokenFile:
+def _open_megatron(path: File, index: MegatronIndex) -> TokenFile:
     count = 0
     if len(index.offsets):
         count = int(index.offsets[-1]) // index.dtype.itemsize + int(index.lengths[-1])

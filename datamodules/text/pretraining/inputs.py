@@ -133,7 +133,7 @@ def _holds_ids(file: File, is_binary: bool) -> bool:
         return True
     if file.format in reading.SUFFIXES:
         return False
-    return is_binary or (file.is_local and is_npy(file.local_path()))
+    return is_binary or is_npy(file)
 
 
 def _data_file(given: Address) -> str:

@@ -25,6 +25,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 class UserDataset(Case):
+    reads_addresses = False
     augmented = {"mixup": 0.4, "noise": 1}
     caches = False
     runs_user_code = True

@@ -13,6 +13,7 @@ exec(EXAMPLE, globals())
 
 
 class ManualExample(Case):
+    reads_addresses = False
     augmented = {"mixup": 0.4}
     caches = False
 

@@ -15,13 +15,16 @@ import xxhash
 
 from datamodules.cache import Blobs, Cache, Draft, Entry, Unit, UnitResult, write_blobs
 from datamodules.cache.listings import Form
+from datamodules.common.access import current_access
 from datamodules.errors import DataError
-from datamodules.images.formats import Unavailable, Unreadable, read_file
+from datamodules.images.formats import Unavailable, Unreadable, read_file, refuse_large
 from datamodules.images.listing.folders import is_denied
 from datamodules.images.listing.stored import AbsentOriginals
 from datamodules.loading.hashing import hash_names
-from datamodules.sources.files import File, local_stamp
+from datamodules.sources.files import File, absolute, map_files, unless_unreadable
 from datamodules.sources.origins import Namer, Origin
+from datamodules.sources.read_ahead import ListedFiles
+from datamodules.sources.stores.stored import size_in
 from datamodules.text.chat.formats.chat import BadChat
 from datamodules.text.chat.formats.messages import UnknownRole
 from datamodules.text.chat.formats.pictures import PictureReader, PictureSource
@@ -66,7 +69,12 @@ class ChatOriginals:
             _locate(self._blobs[number].tobytes()) if lines["is_path"][number] else ""
             for number in self._blob_numbers.tolist()
         ]
-        stamps = map(_stamp, self.names)
+        # Pictures are fetched only from below the folder or archive of the data that names them.
+        folders = tuple({os.path.join(folder_of(o.namer), "") for o in origins if o.file})
+        is_near = ["://" not in path or path.startswith(folders) for path in self.names]
+        near = [path if own else "" for path, own in zip(self.names, is_near, strict=True)]
+        stamps = list(map_files(_stamp, near))
+        self._files = ListedFiles(near, stamps, current_access())
         self.versions = hash_names(f"{key} {s}" for key, s in zip(self.keys, stamps, strict=True))
         self.marked_origins = {origins[number].name for number in entry.details["marked"]}
 
@@ -74,14 +82,22 @@ class ChatOriginals:
         path = self.names[row]
         if not path:
             return self._blobs[int(self._blob_numbers[row])].tobytes()
-        if "://" in path:
+        if not self._files.paths[row]:
             raise Unreadable("a URL, which is not fetched; download it, and give its path")
+        if (stamp := self._files.stamps[row]) and not os.path.exists(path):
+            refuse_large(size_in(stamp))
+            return self._files.read(row)
         if "\0" in path or not os.path.lexists(path):
             raise Unavailable("a missing file")
         return read_file(path)
 
     def denied(self) -> np.ndarray:
-        return np.flatnonzero([_stamp(path) != "" and is_denied(path) for path in self.names])
+        return np.flatnonzero(
+            [
+                bool(stamp) and is_denied(path)
+                for path, stamp in zip(self.names, self._files.stamps, strict=True)
+            ]
+        )
 
 
 @dataclass
@@ -160,12 +176,13 @@ def _locate(blob: bytes) -> str:
         return path
     path = os.path.expanduser(path.replace("\\", "/"))  # As Windows writes them.
     beside = os.path.join(folder, path)
-    is_elsewhere = not os.path.exists(beside) and os.path.exists(path)
-    return os.path.abspath(path) if is_elsewhere or not folder else beside
+    is_elsewhere = os.path.exists(path) and not File(beside).exists()
+    if is_elsewhere or not folder:
+        return os.path.abspath(path)
+    return beside if os.path.exists(beside) else absolute(beside)
 
 
 def _stamp(path: str) -> str:
-    try:
-        return local_stamp(os.stat(path))
-    except (OSError, ValueError):
-        return ""
+    with unless_unreadable():
+        return File(path).stamp()
+    return ""
