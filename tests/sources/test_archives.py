@@ -1,0 +1,155 @@
+import io
+import pickle
+import struct
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules import ImageFolderDataModule, MemmapDataModule
+from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources.files import File
+from datamodules.sources.finding import find_files
+from datamodules.sources.folders import list_folder
+from datamodules.sources.stores import archives
+from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
+
+NAMES = ["a.zip", "a.tar", "a.tar.gz", "a.tgz", "a.tar.bz2", "a.tar.xz"]
+FILES = {"x/1.txt": b"one", "x/é 2.txt": bytes(range(256)) * 40, "3.txt": b""}
+
+
+def contents(place):
+    place = File.at(place)
+    return {name: (place / name).read() for name in list_folder(place).stamps}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_archive_is_a_folder(tmp_path, name):
+    clutter = {"__MACOSX/x/._1.txt": b"", "x/._1.txt": b""}
+    path = pack(tmp_path / name, FILES | clutter)
+    assert contents(path) == FILES
+    assert list(list_folder(File.at(path)).skipped) == ["__MACOSX", "x/._1.txt"]
+    assert contents(path / "x").keys() == {"1.txt", "é 2.txt"}
+    assert find_files(f"{path}/*/1.*", []).files == [File.at(path / "x/1.txt")]
+    assert pickle.loads(pickle.dumps(File.at(path) / "x/1.txt")).read() == b"one"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_a_large_member_is_a_stream_that_seeks(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(archives, "BLOCK_BYTES", 1000)
+    with File.at(pack(tmp_path / name, FILES) / "x/é 2.txt").open() as stream:
+        stream.seek(5000)
+        assert stream.read(3) == FILES["x/é 2.txt"][5000:5003]
+        stream.seek(0)
+        assert stream.read() == FILES["x/é 2.txt"]
+
+
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_a_stamp_follows_the_content_alone(tmp_path, name):
+    def stamps(folder, files):
+        return list_folder(File.at(pack(tmp_path / folder / name, files))).stamps
+
+    first = stamps("a", FILES)
+    assert stamps("b", dict(reversed(FILES.items()))) == first
+    edited = stamps("a", FILES | {"x/1.txt": b"two"})
+    assert [member for member in first if first[member] != edited[member]] == ["x/1.txt"]
+
+
+def test_archives_in_archives_and_links_are_followed(tmp_path):
+    outer = pack(tmp_path / "outer.tar", {"in.zip": packed(".zip", FILES), "a": b"a"})
+    with tarfile.open(outer, "a") as archive:
+        for name, kind, target in (("b", b"1", "a"), ("d/c", b"2", "../a"), ("e", b"2", "/e")):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, target
+            archive.addfile(link)
+    assert contents(outer / "in.zip") == FILES
+    assert File.at(outer / "b").read() == File.at(outer / "d/c").read() == b"a"
+    assert list_folder(File.at(outer)).stamps["e"] == "broken link"
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_a_name_never_leads_out_of_the_archive(tmp_path, name):
+    (tmp_path / "beside.txt").write_bytes(b"private")
+    files = {"../beside.txt": b"1", "/top.txt": b"2", "./a\\b.txt": b"3"}
+    path = pack(tmp_path / name, files)
+    assert contents(path) == {"top.txt": b"2", "a/b.txt": b"3"}
+    assert list(list_folder(File.at(path)).skipped) == [".."]
+    assert sorted(tmp_path.iterdir()) == [path, tmp_path / "beside.txt"]
+
+
+@given(st.sampled_from(NAMES[:3]), st.floats(0, 1, exclude_max=True), st.booleans())
+def test_damage_is_an_error_that_names_the_archive(tmp_path_factory, name, share, is_cut):
+    files = {f"{n}.bin": np.random.default_rng(n).bytes(700) for n in range(3)}
+    data = bytearray(packed(name, files))
+    place = int(share * (4608 if name == "a.tar" else len(data)))
+    if is_cut:
+        del data[place:]
+    elif name == "a.tar":  # Only its headers have checksums.
+        data[place // 1536 * 1536 + place % 140] ^= 0x55
+    else:
+        data[place] ^= 0x55
+    (path := tmp_path_factory.mktemp("damage") / name).write_bytes(data)
+    try:
+        assert sorted(contents(path).values()) == sorted(files.values())
+    except SourceError as error:
+        assert str(path) in str(error)
+
+
+def test_a_member_that_expands_too_far_is_refused_unread(tmp_path):
+    data = bytearray(packed(".zip", {"a.jsonl": b"0" * 1000}))
+    struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, 2**31)
+    (tmp_path / "a.zip").write_bytes(data)
+    header = tarfile.TarInfo("a.jsonl")
+    header.size = 2**31
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        archive.fileobj.write(header.tobuf())
+    for name in ("a.zip", "a.tar.gz"):
+        with pytest.raises(SourceError, match="2,048 MiB with a.jsonl. The limit is 200 times"):
+            contents(tmp_path / name)
+
+
+def test_a_damaged_image_member_is_not_dropped_as_unreadable(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for name, content in class_folders().items():
+            archive.writestr(name, content)
+    data = (tmp_path / "a.zip").read_bytes()
+    (tmp_path / "a.zip").write_bytes(data.replace(picture(3), picture(3)[::-1]))
+    with pytest.raises(SourceError, match="a.zip is damaged.*b/3.png"):
+        ImageFolderDataModule(tmp_path / "a.zip", **PLAIN).prepare_data()
+
+
+def test_a_top_folder_is_looked_through(tmp_path):
+    expected = {n: "ab"[n % 2] for n in range(8)}
+    path = pack(tmp_path / "a.tar.gz", class_folders(prefix="pets/") | {"__MACOSX/a": b""})
+    for root in (path, path / "pets"):
+        assert samples_of(ImageFolderDataModule(root, **PLAIN)) == expected
+    table = "image,label\n" + "".join(f"{n}.png,{label}\n" for n, label in expected.items())
+    flat = {f"top/{n}.png": picture(n) for n in expected} | {"top/labels.csv": table.encode()}
+    path = pack(tmp_path / "b.zip", flat)
+    assert samples_of(ImageFolderDataModule(path, "labels.csv", **PLAIN)) == expected
+
+
+def test_arrays_are_mapped_from_a_copy_that_follows_the_archive(tmp_path):
+    for value in (1, 2):
+        np.savez(buffer := io.BytesIO(), x=np.full((6, 2), value), y=np.arange(6) % 2)
+        path = pack(tmp_path / "a.zip", {"top/data.npz": buffer.getvalue()})
+        dm = MemmapDataModule(path, normalize=None, val_split=0, num_workers=0)
+        assert next(iter(dm.train_dataloader()))[0].unique().tolist() == [value]
+
+
+def test_braces_name_files_that_must_all_be_there(tmp_path):
+    for number in (8, 9, 10):
+        pack(tmp_path / f"a-{number:02}.tar", {f"{number}.jsonl": b"{}", "notes.md": b""})
+    found = find_files(f"{tmp_path}/a-{{08..10}}.tar", [".jsonl"])
+    assert found.names == ["a-08.tar/8.jsonl", "a-09.tar/9.jsonl", "a-10.tar/10.jsonl"]
+    assert len(found.skipped) == 3
+    assert find_files(tmp_path, [".jsonl"]).names == found.names
+    assert find_files(f"{tmp_path}/a-{{10,08}}.tar", []).names == ["a-10.tar", "a-08.tar"]
+    with pytest.raises(MissingFileError, match="a-11.tar is missing"):
+        find_files(f"{tmp_path}/a-{{08..11}}.tar", [])
+    with pytest.raises(DataError, match="more than 1,000,000 names"):
+        find_files(f"{tmp_path}/{{0..9999}}{{0..9999}}.tar", [])

@@ -1,0 +1,209 @@
+import math
+import pickle
+import threading
+import traceback
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from datamodules import ImageFolderDataModule, MemmapDataModule
+from datamodules.common.access import Access, detached, using
+from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources.files import File
+from datamodules.sources.finding import find_files
+from datamodules.sources.folders import list_folder
+from datamodules.sources.stores import remote
+from tests.s3_server import REFUSED_KEY, SECRET
+from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
+
+EXPECTED = {n: "ab"[n % 2] for n in range(8)}
+CANARY = "canary-7c2e91"
+
+
+def upload(s3, name="set"):
+    if name != "set":
+        return s3.put(name, packed(name, class_folders()))
+    for key, content in class_folders(prefix="set/").items():
+        s3.put(key, content)
+    return s3.url("set")
+
+
+def test_a_listing_is_paged_and_each_image_takes_one_request(s3, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "3")
+    dm = ImageFolderDataModule(upload(s3), **PLAIN)
+    assert dm.classes == ["a", "b"]
+    assert sum("continuation-token" in request.query for request in s3.requests) == 2
+    assert samples_of(dm) == EXPECTED
+    assert not [r for r in s3.requests if r.path.endswith(".png") and r.method == "HEAD"]
+    s3.reset()
+    assert samples_of(ImageFolderDataModule(s3.url("set"), **PLAIN)) == EXPECTED
+    assert not [request for request in s3.requests if request.path.endswith(".png")]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("set", "500"), ("set", "cut"), ("set", "down"), ("a.zip", "503"), ("a.tar.gz", "cut")],
+)
+def test_a_failure_that_passes_changes_nothing(s3, name, fault):
+    dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
+    s3.fail(fault, 12, method="GET", path="3.png" if name == "set" else name)
+    assert samples_of(dm) == EXPECTED
+    assert s3.faults_left == 0
+
+
+@pytest.mark.parametrize("fault", ["503", "down", "403"])
+def test_a_failure_that_lasts_is_one_error_and_drops_no_image(s3, fault):
+    dm = ImageFolderDataModule(upload(s3), **PLAIN)
+    s3.fail(fault, math.inf, path="3.png")
+    with pytest.raises(
+        SourceError, match=f"{s3.url('set/b/3.png')} (cannot be reached|was refused)"
+    ):
+        dm.prepare_data()
+    s3.reset()
+    assert samples_of(dm) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["set", "a.zip", "a.tar"])
+def test_an_object_that_changes_during_the_build_is_one_error(s3, name, monkeypatch):
+    monkeypatch.setattr("datamodules.sources.stores.archives._SMALL_BYTES", 0)
+    dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
+    assert dm.classes == ["a", "b"]
+    files = class_folders() | {"b/3.png": picture(9)}
+    s3.put(*(("set/b/3.png", picture(9)) if name == "set" else (name, packed(name, files))))
+    with pytest.raises(SourceError, match=f"{s3.url(name)}.* changed while"):
+        dm.prepare_data()
+    found = samples_of(ImageFolderDataModule(s3.url(name), **PLAIN))
+    assert found.keys() == EXPECTED.keys() - {3} | {9}
+
+
+def test_a_stream_notices_that_its_object_was_replaced(s3, monkeypatch):
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 10)
+    with pytest.raises(SourceError, match="changed while"), File(s3.put("a", b"a" * 99)).open():
+        s3.put("a", b"b" * 99)
+
+
+@pytest.mark.parametrize("make", [ImageFolderDataModule, MemmapDataModule])
+def test_a_wrong_bucket_and_a_refused_key_are_not_called_missing(s3, make):
+    url = upload(s3, "a.zip")
+    with pytest.raises(SourceError, match="s3://no-such/a.zip .* bucket does not exist"):
+        make("s3://no-such/a.zip")
+    with pytest.raises(SourceError, match=f"Access to {url} was refused"):
+        make(url, storage_options=s3.options | {"key": REFUSED_KEY})
+    with pytest.raises(MissingFileError, match="b.zip"):
+        make(s3.url("b.zip"))
+
+
+def test_a_file_takes_its_access_along_unless_it_is_detached(s3):
+    with using(Access({"s3": s3.options | {"key": REFUSED_KEY}})):
+        file = File.at(s3.put("a", b"a"))
+    with pytest.raises(SourceError, match="refused"):
+        pickle.loads(pickle.dumps(file)).read()
+    with detached():
+        stored = pickle.dumps(file)
+    assert SECRET.encode() not in stored
+    assert pickle.loads(stored).read() == b"a"
+
+
+class Guarded(SimpleHTTPRequestHandler):
+    """It serves no ranges, and only to those with a password or a signature."""
+
+    def send_head(self):
+        if self.server.failures:
+            self.server.failures -= 1
+            return self.send_error(503)
+        if "Authorization" in self.headers or self.path.endswith(f"?sig={CANARY}%2F"):
+            return super().send_head()
+        return self.send_error(403)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Guarded, directory=tmp_path / "web"))
+    server.failures, server.host = 0, f"127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    pack(tmp_path / "web/a.zip", class_folders())
+    for name, content in class_folders(prefix="my set/").items():
+        (tmp_path / "web" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "web" / name).write_bytes(content)
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:{0}@{1}/my set/", "http://me:{0}@{1}/a.zip", "http://{1}/a.zip?sig={0}%2F"]
+)
+def test_credentials_in_a_url_are_used_and_never_kept(web, url, tmp_path, capsys):
+    options = {"cache_dir": tmp_path / "out", "storage_options": {"headers": {"X-Key": CANARY}}}
+    web.failures = 2
+    dm = ImageFolderDataModule(url.format(CANARY, web.host), **options, **PLAIN)
+    assert samples_of(dm) == EXPECTED
+    dm.inspect(tmp_path / "out/report")
+    shown = [
+        dm,
+        dm.hparams,
+        dm.hparams_initial,
+        dm.state_dict(),
+        dm.items([0]),
+        capsys.readouterr(),
+    ]
+    assert CANARY not in str(shown)
+    for file in (tmp_path / "out").rglob("*.*"):
+        assert file.is_dir() or CANARY.encode() not in file.read_bytes(), file
+
+    web.failures = math.inf
+    with pytest.raises(SourceError, match="cannot be reached .HTTP 503") as caught:
+        ImageFolderDataModule(url.format(CANARY, web.host))
+    assert CANARY not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_subclass_that_saves_its_arguments_saves_no_credentials(web):
+    class Mine(ImageFolderDataModule):
+        def __init__(self, url, storage_options):
+            super().__init__(url, storage_options=storage_options)
+            self.save_hyperparameters()
+
+    dm = Mine(f"http://me:{CANARY}@{web.host}/a.zip", {"headers": {"X-Key": CANARY}})
+    assert CANARY not in str([dm.hparams, dm.hparams_initial])
+
+
+def test_what_is_unclear_about_credentials_is_refused(web, s3):
+    url = f"http://{web.host}/a.zip"
+    with pytest.raises(DataError, match="differ only in what follows"):
+        ImageFolderDataModule(f"{url}?id=1", val=f"{url}?id=2")
+    with pytest.raises(DataError, match="must say which it is for"):
+        ImageFolderDataModule(url, val=s3.url("val"), storage_options=s3.options)
+    with pytest.raises(SourceError, match=r"refused \(HTTP 403\)"):
+        ImageFolderDataModule(url)
+
+
+def test_the_hub_gets_its_token_and_is_not_asked_about_what_is_no_repository(monkeypatch):
+    class Hub(MemoryFileSystem):
+        protocol, cachable, store, pseudo_dirs = "hf", False, {}, [""]
+
+        def __init__(self, token):
+            super().__init__()
+            assert token == CANARY
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + path.removeprefix("hf://").strip("/")
+
+        def info(self, path, **options):
+            assert path.count("/") >= 3
+            return super().info(path, **options)
+
+    Hub(CANARY).pipe_file("hf://datasets/me/set/data/train-0.jsonl", b"{}")
+    monkeypatch.setattr(fsspec.core, "get_filesystem_class", lambda protocol: Hub)
+    monkeypatch.setattr(fsspec.core, "filesystem", lambda protocol, **options: Hub(**options))
+    with using(Access({"hf": {"token": CANARY}, "s3": {"anon": True}})):
+        found = find_files("hf://datasets/me/set/*/*.jsonl", [])
+        assert list(list_folder(File.at("hf://datasets/me/set")).stamps) == found.names
+    assert [file.read() for file in found.files] == [b"{}"]
