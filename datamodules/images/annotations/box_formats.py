@@ -1,6 +1,7 @@
 """Tells what the four numbers of a box mean, where the file does not say."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 

@@ -14,7 +14,7 @@ from datamodules.images.annotations.collector import (
     to_numbers,
     to_shape,
 )
-from datamodules.images.annotations.text_files import read_text
+from datamodules.images.annotations.text_files import as_text, read_all
 from datamodules.targets.missing import cell_text
 
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
@@ -24,11 +24,11 @@ _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 def read_labelme(paths: Sequence[str], found: Collector) -> None:
     """Adds the JSON files, which are the first of the annotation files."""
     found.place_word, found.is_relative = "shape", False
-    for number, path in enumerate(paths):
+    for number, (path, read) in enumerate(zip(paths, read_all(paths), strict=True)):
         name = os.path.basename(path)
         image = found.add_image(NamedImage((name[: -len(".json")],), number))
         try:
-            fields = found.ledger.open(json.loads(read_text(path)))
+            fields = found.ledger.open(json.loads(as_text(read())))
             shapes = [found.ledger.open(shape) for shape in fields.pop("shapes")]
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             line = getattr(error, "lineno", 1)

@@ -140,9 +140,9 @@ def class_name(label: float, names: dict[int, str]) -> str:
 def _find_keypoints(paths: Sequence[str]) -> tuple[int, int] | None:
     """Rows of one length are poses if their first four numbers make a box around the rest."""
     rows = []
-    for path in paths[:: len(paths) // _FILES_TO_SAMPLE + 1]:
+    for read in read_all(paths[:: len(paths) // _FILES_TO_SAMPLE + 1]):
         with suppress(BrokenAnnotation):
-            rows += [to_numbers(line.split()[1:]) for line in read_text(path).splitlines()]
+            rows += [to_numbers(line.split()[1:]) for line in as_text(read()).splitlines()]
     rows = [row for row in rows if row]
     if len(set(map(len, rows))) != 1 or len(rows[0]) < 6:
         return None

@@ -159,9 +159,9 @@ def test_medical_scans_get_an_error_that_names_them(tmp_path, name, content, kin
 def test_a_wrong_root_says_what_it_found(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         plain(tmp_path / "nowhere")
-    with pytest.raises(DataError, match="unpack an archive"):
-        plain(put(tmp_path / "photos.zip", "PK"))
-    with pytest.raises(DataError, match=r"no images .*photos\.zip"):
+    with pytest.raises(DataError, match="nor zip or tar files"):
+        plain(put(tmp_path / "photos.rar", "Rar!"))
+    with pytest.raises(DataError, match=r"no images .*photos\.rar"):
         plain(tmp_path).prepare_data()
 
 
