@@ -138,7 +138,7 @@ def test_arrays_are_mapped_from_a_copy_that_follows_the_archive(tmp_path):
         np.savez(buffer := io.BytesIO(), x=np.full((6, 2), value), y=np.arange(6) % 2)
         path = pack(tmp_path / "a.zip", {"top/data.npz": buffer.getvalue()})
         dm = MemmapDataModule(path, normalize=None, val_split=0, num_workers=0)
-        assert next(iter(dm.train_dataloader()))[0].unique().tolist() == [value]
+        assert next(iter(dm.train_dataloader()))["x"].unique().tolist() == [value]
 
 
 def test_braces_name_files_that_must_all_be_there(tmp_path):
