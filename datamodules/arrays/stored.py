@@ -15,6 +15,7 @@ from datamodules.errors import MissingFileError
 from datamodules.sources.contents import FileContents
 from datamodules.sources.files import File
 from datamodules.sources.stored_values import NotStorable
+from datamodules.sources.stores.copies import COPY
 
 _COPIES = "*.bin"
 
@@ -24,7 +25,12 @@ class Copies:
 
     def __init__(self, shards: Iterable[Shard], cache: Cache) -> None:
         self._maps: dict[Any, Mapped] = {}
-        own = {shard.file.path: shard for shard in shards if shard.file and not shard.is_cached}
+        # The copy of a file from a server or an archive lies only in this machine's own cache.
+        own = {
+            shard.file.path: shard
+            for shard in shards
+            if shard.file and (not shard.is_cached or shard.file.path.name == COPY)
+        }
         if not (own and cache.remote and cache.listings.are_stored):
             return
         for shard in own.values():

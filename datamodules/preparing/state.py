@@ -160,9 +160,8 @@ class DataState:
             return call_with(self.kind_type, bare)
 
     def _checked(self, arguments: dict[str, Any], kind: Kind) -> Settings:
-        bare, access = separate(arguments, self._data_arguments)
-        with using(access):
-            return self._settings_for(bare, kind)
+        with using(separate(arguments, self._data_arguments)[1]):
+            return self._settings_for(arguments, kind)
 
     def _settings_for(self, arguments: dict[str, Any], kind: Kind) -> Settings:
         classes = ClassSettings()
