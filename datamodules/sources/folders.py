@@ -3,10 +3,12 @@
 import mimetypes
 import os
 import re
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from datamodules.common.access import current_access, using
@@ -29,6 +31,9 @@ _CLUTTER = frozenset(
 )
 _REPORT_NAME = re.compile(r"report\.html|issues(-\d+)?\.csv")
 _REPORT_START = re.compile(rb'<meta name="issues"|\bitem\W+split\W+issue\W+action\b')
+_LONGEST_RUN = 1 << 14
+
+TakeRun = Callable[[dict[str, str]], None]
 
 
 @dataclass(frozen=True)
@@ -53,14 +58,28 @@ def list_folder(root: File, leave_out: Collection[File] = (), recursive: bool = 
         leave_out: Folders that are neither listed nor named, such as those of other splits.
         recursive: Without it, the folders in `root` are named as skipped.
     """
+    runs: list[dict[str, str]] = []
+    skipped = walk_folder(root, runs.append, leave_out, recursive)
+    runs.sort(key=min)
+    return Contents({name: stamp for run in runs for name, stamp in run.items()}, skipped)
+
+
+def walk_folder(
+    root: File, take: TakeRun, leave_out: Collection[File] = (), recursive: bool = True
+) -> dict[str, str]:
+    """As `list_folder`, but it holds no more than one folder. Returns what was skipped.
+
+    `take` gets the stamps in sorted runs. No other file's path lies between the ends of a run.
+    """
     with using(current_access()):  # A store then gives all that is below `root` in one listing.
-        return _list_folder(root, leave_out, recursive)
+        return _walk_folder(root, take, leave_out, recursive)
 
 
-def _list_folder(root: File, leave_out: Collection[File], recursive: bool) -> Contents:
+def _walk_folder(
+    root: File, take: TakeRun, leave_out: Collection[File], recursive: bool
+) -> dict[str, str]:
     if not root.is_folder():
         raise MissingFileError(f"The folder {root} cannot be listed: it is not there.")
-    stamps: dict[str, str] = {}
     skipped: dict[str, str] = {}
     left_out = set(map(_identity, leave_out)) - {_identity(root)}
     seen = _identities_above(root)
@@ -78,11 +97,13 @@ def _list_folder(root: File, leave_out: Collection[File], recursive: bool) -> Co
         if prefix and CACHE_TAG in found.files:
             skipped[prefix[:-1]] = CACHE
             continue
-        for name, stamp in found.files.items():
+        for name in found.files:
             if reason := why_passed_over(folder, name):
                 skipped[prefix + name] = reason
-            else:
-                stamps[prefix + name] = stamp
+        for names in _runs(found):
+            paths = ((prefix + name, name) for name in names)
+            if run := {path: found.files[name] for path, name in paths if path not in skipped}:
+                take(run)
         for name, is_link in sorted(found.folders.items()):
             if is_hidden(name):
                 skipped[prefix + name] = HIDDEN
@@ -92,7 +113,15 @@ def _list_folder(root: File, leave_out: Collection[File], recursive: bool) -> Co
                 waiting.appendleft((f"{prefix}{name}/", folder / name))
             else:
                 waiting.append((f"{prefix}{name}/", folder / name))
-    return Contents({name: stamps[name] for name in sorted(stamps)}, dict(sorted(skipped.items())))
+    return dict(sorted(skipped.items()))
+
+
+def _runs(found: Children) -> Iterator[list[str]]:
+    """The names of the files in order, divided where the paths below a folder come in between."""
+    names = sorted(found.files)
+    cuts = {bisect_left(names, f"{folder}/") for folder in found.folders}
+    cuts.update(range(0, len(names), _LONGEST_RUN), [len(names)])
+    return (names[start:stop] for start, stop in pairwise(sorted(cuts)))
 
 
 def is_hidden(name: str) -> bool:

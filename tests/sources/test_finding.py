@@ -115,3 +115,12 @@ def test_parquet_is_read_under_any_name(tmp_path, name):
     (file,) = find_files(tmp_path / name / "*.parquet", []).files
     loaded = hub.load_parquet(file, Cache(tmp_path / "cache"))
     assert list(parquet_rows(file)) == list(loaded) == [{"a": 1}, {"a": 2}]
+
+
+def test_files_come_in_the_order_of_their_paths(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_LONGEST_RUN", 2)
+    names = ["a.txt", "a/b.txt", "a/b/c", "a/b0", "a-1/x", "a0", "b", "c", "d/.hidden", "d/e", "e"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert list(folders.list_folder(File.at(tmp_path)).stamps) == sorted({*names} - {"d/.hidden"})

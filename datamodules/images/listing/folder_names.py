@@ -1,7 +1,6 @@
 """Reads splits and classes from the names of folders."""
 
 import posixpath
-import sys
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -25,15 +24,35 @@ def image_places(
     label_files: Collection[str | None],
     report: Report,
 ) -> list[tuple[str | None, str]]:
-    """Each image's split, or None if it lies outside all, and its path below the split's folder."""
-    wrapper = _wrapper_of_splits(found.images, classes)
-    inner = [name[len(wrapper) :] for name in found.images] if wrapper else found.images
+    """Each image's split, or None if it lies outside all, and its folder below the split's.
+
+    Such a folder is "" or ends in "/". The images of a folder share one tuple.
+    """
+    numbers: dict[str, int] = {}
+    own = [numbers.setdefault(name[: name.rfind("/") + 1], len(numbers)) for name in found.images]
+    places = _folder_places(
+        found.root, list(numbers), given, by_folder, classes, label_files, report
+    )
+    return [places[number] for number in own]
+
+
+def _folder_places(
+    top_folder: File,
+    names: list[str],
+    given: str,
+    by_folder: bool,
+    classes: Collection[str],
+    label_files: Collection[str | None],
+    report: Report,
+) -> list[tuple[str | None, str]]:
+    wrapper = _wrapper_of_splits(names, classes)
+    inner = [name[len(wrapper) :] for name in names]
     folders = {}
     if given == "train":
-        root = found.root / wrapper.rstrip("/")
+        root = top_folder / wrapper.rstrip("/")
         folders = _split_folders(root, inner, by_folder, classes, label_files)
     if not folders:
-        return [(given, name) for name in found.images]
+        return [(given, name) for name in names]
     taken = ", ".join(f"{wrapper + top!r} for {split}" for top, split in folders.items())
     report.ledger.guess("the split", f"the folders {taken}", "val=, test= or classes=")
     has_training_folder = "train" in folders.values()
@@ -99,27 +118,27 @@ def _split_folders(
 
 
 def folder_labels(
-    names: list[str], splits: list[str], known: Collection[str], report: Report
+    places: list[tuple[str, str]], known: Collection[str], report: Report
 ) -> list[Label]:
-    """Each image's class folder. `names` are paths below the folders of their `splits`."""
-    labels: list[Label] = [None] * len(names)
+    """Each image's class folder. `places` are those of `image_places`."""
+    label_of: dict[tuple[str, str], Label] = dict.fromkeys(places)
     classes = set(known)
     for split in ("train", "val", "test"):
-        rows = [row for row, own in enumerate(splits) if own == split]
-        tops = _top_folders([names[row] for row in rows], classes, report)
+        folders = [folder for own, folder in label_of if own == split]
+        tops = _top_folders(folders, classes, report)
         found = set(tops) - {None}
         only_placeholder = len(found) == 1 and str(*found).lower() in _PLACEHOLDERS
         if split == "test" and only_placeholder and not found & classes:
             continue
-        for row, top in zip(rows, tops, strict=True):
-            labels[row] = top
+        for folder, top in zip(folders, tops, strict=True):
+            label_of[split, folder] = top
         classes |= {top for top in found if top}
-    return labels
+    return [label_of[place] for place in places]
 
 
 def _top_folders(names: list[str], classes: set[str], report: Report) -> list[str | None]:
     """Each name's first folder, inside any lone folder that an archive wrapped the classes in."""
-    tops = [sys.intern(name.partition("/")[0]) if "/" in name else None for name in names]
+    tops = [name.partition("/")[0] if "/" in name else None for name in names]
     if len(set(tops)) == 1 and tops[0] and tops[0] not in classes:
         inner = _top_folders([name.partition("/")[2] for name in names], classes, report)
         if None not in inner and (len(set(inner)) > 1 or inner[0] in classes):

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import compress, islice, pairwise, repeat
+from itertools import chain, compress, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +122,7 @@ def list_folders(
     prefixes = [os.path.join(root, "") for root in all_roots]
     ends: list[int] = []
     versions: list[np.ndarray] = []
-    short_names: list[str] = []
+    short_names: list[Iterable[str]] = []
     stamps: list[str] = []
     places: list[tuple[Any, str]] = []
     found_in: dict[str, ImageFiles] = {}
@@ -139,7 +139,7 @@ def list_folders(
         own = _with_splits_of_shards(own, found, given, report)
         # A split that the user gave by itself replaces its folder inside the root.
         in_use = {given, *(split for split in SPLIT_WORDS if split not in roots)}
-        is_outside = np.array([split not in in_use for split, _ in own])
+        is_outside = np.fromiter((split not in in_use for split, _ in own), bool)
         is_mask = _are_masks_in_class_folders(masks, found.images, own) & ~is_outside
         for kind, marks, reason in (
             ("unused", is_outside, "outside the split folders in use"),
@@ -148,19 +148,20 @@ def list_folders(
             paths = [os.path.join(root, found.images[at]) for at in np.flatnonzero(marks)]
             report.add(kind, "skipped", given, paths, reason)
         is_used = ~is_outside & ~is_mask
-        short_names += compress(found.images, is_used.tolist())
-        stamps += compress(found.stamps or repeat(""), is_used.tolist())
-        places += compress(own, is_used.tolist())
-        ends.append(len(short_names))
+        marks = is_used.tobytes()
+        short_names.append(compress(found.images, marks))
+        stamps += compress(found.stamps or repeat(""), marks)
+        places += compress(own, marks)
+        ends.append(len(places))
         versions.append(hash_numbers(derive_key(given), found.versions[is_used]))
     splits = [split for split, _ in places]
     labels: list[Label] = [None] * len(splits)
     if label_files is not None:
-        labels = folder_labels([below for _, below in places], splits, options.classes, report)
+        labels = folder_labels(places, options.classes, report)
     objection = None
     if label_files == {} and not _are_classes(set(labels), options.classes):
         objection = unused_annotations(found_in["train"])
-    names = PackedNames(short_names)
+    names = PackedNames(chain.from_iterable(short_names))
     return Listing(
         source=", ".join(map(str, all_roots)),
         originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions), stamps),
@@ -256,7 +257,7 @@ def _are_classes(labels: set[Label], given_classes: Collection[str]) -> bool:
 
 
 def _are_masks_in_class_folders(
-    masks: Collection[str], names: list[str], places: list[tuple[str | None, str]]
+    masks: Collection[str], names: Sequence[str], places: list[tuple[str | None, str]]
 ) -> np.ndarray:
     """Marks the masks that share a class folder with images. Other folders of masks are classes."""
     if not masks:

@@ -1,10 +1,10 @@
 """Tells the images below a folder from everything else in it."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import formats
+from datamodules.images.listing.listing import PackedNames
 from datamodules.loading.hashing import hash_names
 from datamodules.sources.files import File, is_archive_name, map_files, unless_unreadable
-from datamodules.sources.folders import Contents, archives_among, list_folder
+from datamodules.sources.folders import walk_folder
 from datamodules.sources.shards import Shards, archives_of, list_shards
 
 NOT_AN_IMAGE = "not an image"
@@ -35,7 +36,7 @@ class ImageFiles:
     """
 
     root: File
-    images: list[str]
+    images: Sequence[str]
     versions: np.ndarray
     skipped: dict[str, str]
     stamps: list[str] = field(default_factory=list)
@@ -58,20 +59,18 @@ def find_images(
     folder = File.at(root)
     others = [one for other in leave_out for one in archives_of(File.at(other))]
     if isinstance(folder, Shards):
-        found = _images_in(folder, *list_shards(folder, split))
+        found = _images_in_shards(folder, split)
     else:
-        contents = list_folder(folder, others)
-        found = _images_in(folder, contents, {})
+        runs: list[ImageFiles] = []
+        skipped = walk_folder(folder, lambda run: runs.append(_images_in(folder, run)), others)
+        found = _joined(folder, runs, skipped)
         taken = {other.identity for other in others}
-        names = [name for name in archives_among(contents) if (folder / name).identity not in taken]
+        archives = {name for name in found.skipped.keys() - skipped if is_archive_name(name)}
+        names = [name for name in sorted(archives) if (folder / name).identity not in taken]
         if names and not found.images:
-            beside = {
-                name: why
-                for name, why in found.skipped.items()
-                if name not in contents.stamps or not is_archive_name(name)
-            }
+            beside = {name: why for name, why in found.skipped.items() if name not in archives}
             shards = Shards(folder.path, folder.access, tuple(names), folder.path)
-            found = _images_in(shards, *list_shards(shards, split))
+            found = _images_in_shards(shards, split)
             found.skipped |= beside
     _refuse_medical_sets(found)
     if not found.images:
@@ -81,17 +80,31 @@ def find_images(
     return found
 
 
-def _images_in(folder: File, contents: Contents, shards: dict[str, str | None]) -> ImageFiles:
-    is_on_disk = folder.is_on_disk and not shards and not folder.is_archive()
-    unusual = [name for name in contents.stamps if not name.endswith(_USUAL_SUFFIXES)]
+def _images_in_shards(shards: Shards, split: str) -> ImageFiles:
+    contents, splits = list_shards(shards, split)
+    found = _joined(shards, [_images_in(shards, contents.stamps)], contents.skipped)
+    return replace(found, shards=splits)
+
+
+def _images_in(folder: File, stamps: dict[str, str]) -> ImageFiles:
+    is_on_disk = folder.is_on_disk and not isinstance(folder, Shards) and not folder.is_archive()
+    unusual = [name for name in stamps if not name.endswith(_USUAL_SUFFIXES)]
     paths = [os.path.join(folder, name) for name in unusual]
     reasons = map_files(partial(_why_not_an_image, is_on_disk), paths)
     skipped = {name: reason for name, reason in zip(unusual, reasons, strict=True) if reason}
-    images = [name for name in contents.stamps if name not in skipped]
-    versions = hash_names(f"{name} {contents.stamps[name]}" for name in images)
-    stamps = [] if is_on_disk else [contents.stamps[name] for name in images]
-    skipped = dict(sorted((contents.skipped | skipped).items()))
-    return ImageFiles(folder, images, versions, skipped, stamps, shards)
+    images = [name for name in stamps if name not in skipped]
+    versions = hash_names(f"{name} {stamps[name]}" for name in images)
+    own_stamps = [] if is_on_disk else [stamps[name] for name in images]
+    return ImageFiles(folder, PackedNames(images), versions, skipped, own_stamps)
+
+
+def _joined(folder: File, runs: list[ImageFiles], skipped: dict[str, str]) -> ImageFiles:
+    skipped = dict(sorted(chain(skipped.items(), *(run.skipped.items() for run in runs))))
+    runs = sorted((run for run in runs if run.images), key=lambda run: run.images[0])
+    images = PackedNames(chain.from_iterable(run.images for run in runs))
+    versions = np.concatenate([np.empty(0, np.uint64), *(run.versions for run in runs)])
+    stamps = [stamp for run in runs for stamp in run.stamps]
+    return ImageFiles(folder, images, versions, skipped, stamps)
 
 
 def _why_not_an_image(is_on_disk: bool, path: str) -> str | None:

@@ -31,7 +31,8 @@ class PackedNames(Sequence[str]):
             packed = os.fsencode("\0".join((*chunk, "")))
             bounds.append(text.tell() + np.flatnonzero(np.frombuffer(packed, np.uint8) == 0))
             text.write(packed)
-        self._text, self._bounds = text.getvalue(), np.concatenate(bounds)
+        self._text = text.getvalue()
+        self._bounds = np.concatenate(bounds).astype(np.min_scalar_type(len(self._text)))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1

@@ -3,6 +3,7 @@
 import random
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 from datamodules.errors import DataError
 from datamodules.images.formats import suffix_of
@@ -99,7 +100,7 @@ def unused_annotations(found: ImageFiles) -> DataError | None:
     return None
 
 
-def _sample(names: list[str], count: int) -> list[str]:
+def _sample(names: Sequence[str], count: int) -> list[str]:
     return sorted(random.Random(0).sample(names, min(count, len(names))))
 
 
@@ -112,7 +113,7 @@ def _subject(name: str) -> str:
     return _IMAGE_AFFIX.sub("", MASK_AFFIX.sub("", _bare_name(name)))
 
 
-def _masks_beside_their_images(names: list[str]) -> dict[str, str]:
+def _masks_beside_their_images(names: Sequence[str]) -> dict[str, str]:
     """Such as x_mask.png beside x.png. A few such pairs among many images are chance."""
 
     def is_marked(name: str) -> bool:
