@@ -6,10 +6,11 @@ from. While that path exists, the source is listed each time, so a change is alw
 
 import os
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import xxhash
@@ -29,7 +30,7 @@ from datamodules.sources.stored_values import NotStorable
 T = TypeVar("T")
 
 # Raise it when a stored listing would no longer be understood.
-VERSION = 1
+VERSION = 2
 _KIND, _VALUES, _ARRAYS = "listing", "values.json", "arrays.bin"
 _MOST_PATHS = 10_000  # A longer list of strings is data.
 _LARGEST_SIDE_FILE = 256 << 20
@@ -37,6 +38,11 @@ _LARGEST_SIDE_FILE = 256 << 20
 # An entry's details. By argument, "given" has each path as it was spelt, "places" the absolute
 # path of each that existed, and "hashes" the content of the side files, such as a table of labels.
 Record = dict[str, Any]
+
+
+class _Packed(NamedTuple):
+    compressed: list[bytes]
+    stamps: list[str]
 
 
 class StoredListings(Listings):
@@ -53,7 +59,7 @@ class StoredListings(Listings):
     ) -> None:
         self._cache, self._owner, self._is_chosen = cache, owner, is_chosen
         self._given = _paths_in(arguments)
-        self._unstored: dict[str, tuple[bytes, bytes]] = {}
+        self._unstored: dict[str, _Packed] = {}
         self._entries = Form(Entry, lambda entry: [address_of(entry.folder)], self._reopen)
         self.are_stored = bool(self._given)
 
@@ -68,7 +74,10 @@ class StoredListings(Listings):
         found = look()
         try:
             if self.are_stored:
-                self._unstored[key] = stored_values.pack(found, forms)
+                # It waits in memory for as long as the data is being prepared.
+                packed = stored_values.pack(found, forms)
+                stamps = list(map(xxhash.xxh3_128_hexdigest, packed))
+                self._unstored[key] = _Packed([zlib.compress(part, 1) for part in packed], stamps)
         except NotStorable as reason:
             if self._cache.remote:
                 self._cache.note(f"This cache cannot be used without its source, since {reason}.")
@@ -103,19 +112,19 @@ class StoredListings(Listings):
     def _main(self) -> str:
         return _main_of(self._given)
 
-    def _store(self, key: str, packed: tuple[bytes, bytes], places: dict[str, str]) -> None:
+    def _store(self, key: str, packed: _Packed, places: dict[str, str]) -> None:
         others = {name: File(place) for name, place in list(places.items())[1:]}
         side_files = {name: file for name, file in others.items() if file.is_file()}
 
         def build(draft: Draft) -> Record:
-            for name, content in zip((_VALUES, _ARRAYS), packed, strict=True):
-                (draft.folder / name).write_bytes(content)
+            for name, content in zip((_VALUES, _ARRAYS), packed.compressed, strict=True):
+                (draft.folder / name).write_bytes(zlib.decompress(content))
             small = {n: file for n, file in side_files.items() if file.size() <= _LARGEST_SIDE_FILE}
             hashes = {name: hash_of(file) for name, file in small.items()}
             return {"given": self._given, "places": places, "hashes": hashes, "time": time.time()}
 
         settings = {"version": VERSION, "of": self._owner, "key": key, "given": digest(self._given)}
-        stamp = [*map(xxhash.xxh3_128_hexdigest, packed), places]
+        stamp = [*packed.stamps, places]
         stamp.append([file.stamp() for file in side_files.values()])
         self._cache.entry(_KIND, _main_of(places), settings, stamp, build)
 

@@ -7,7 +7,6 @@ It makes only objects of this package's own classes, and only by setting their a
 import importlib.util
 import json
 import math
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from datamodules.cache.listings import Form
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.files import File
 
+_LONG_LIST = 100
 _JSON_TYPES = {type(None), bool, int, float, str}
 _COMMON_FORMS = (
     Form(File, lambda file: [file.path], File),
@@ -46,7 +46,7 @@ def needs_the_source(*arguments: Any, **options: Any) -> NoReturn:
     raise MissingFileError("The data's own files are needed, but they are not there.")
 
 
-def pack(value: Any, forms: Sequence[Form]) -> tuple[bytes, bytes]:
+def pack(value: Any, forms: Sequence[Form]) -> tuple[bytes, bytearray]:
     """The JSON text, and the bytes of the arrays. Equal values give equal bytes."""
     arrays = bytearray()
     every_form = [*forms, *_COMMON_FORMS]
@@ -59,6 +59,11 @@ def pack(value: Any, forms: Sequence[Form]) -> tuple[bytes, bytes]:
         kind = type(value)
         if kind in _JSON_TYPES:
             return value
+        if kind is list and len(value) > _LONG_LIST and {str, type(None)} >= set(map(type, value)):
+            # Millions of rows may share a few labels.
+            places = {text: place for place, text in enumerate(dict.fromkeys(value))}
+            codes = np.fromiter(map(places.get, value), np.min_scalar_type(len(places)))
+            return ["coded", packed(codes), *places]
         if kind.__name__ in _CONTAINERS:
             items = each(value.items() if kind is dict else value)
             return [
@@ -82,7 +87,7 @@ def pack(value: Any, forms: Sequence[Form]) -> tuple[bytes, bytes]:
             return ["function"]
         raise NotStorable(f"it holds a {kind.__name__}")
 
-    return json.dumps(packed(value), separators=(",", ":")).encode(), bytes(arrays)
+    return json.dumps(packed(value), separators=(",", ":")).encode(), arrays
 
 
 def unpack(text: bytes, arrays: np.ndarray, forms: Sequence[Form]) -> Any:
@@ -91,11 +96,13 @@ def unpack(text: bytes, arrays: np.ndarray, forms: Sequence[Form]) -> Any:
 
     def unpacked(value: Any) -> Any:
         if type(value) is not list:
-            # Millions of rows may share a few labels.
-            return sys.intern(value) if type(value) is str else value
+            return value
         tag, *parts = (unpacked(part) for part in value)
         if tag in _CONTAINERS:
             return _CONTAINERS[tag](parts)
+        if tag == "coded":
+            codes, *texts = parts
+            return [texts[code] for code in codes.tolist()]
         if tag == "array":
             start, dtype, *shape = parts
             return np.frombuffer(arrays, dtype, math.prod(shape), start).reshape(shape).copy()

@@ -38,7 +38,7 @@ class Vanished(DataError):
     """A file has gone since the listing."""
 
 
-class _Paths(Sequence[str]):
+class Paths(Sequence[str]):
     """Each name behind its root. `ends` gives the row at which each root's names end."""
 
     def __init__(self, names: Sequence[str], prefixes: list[str], ends: list[int]) -> None:
@@ -164,7 +164,7 @@ def list_folders(
     names = PackedNames(chain.from_iterable(short_names))
     return Listing(
         source=", ".join(map(str, all_roots)),
-        originals=Files(_Paths(names, prefixes, ends), np.concatenate(versions), stamps),
+        originals=Files(Paths(names, prefixes, ends), np.concatenate(versions), stamps),
         short_names=names,
         splits=splits,
         labels=labels,
@@ -195,7 +195,7 @@ def list_files(
         raise Vanished(str(error)) from None
     versions = hash_names(f"{name} {stamp}" for name, stamp in zip(names, stamps, strict=True))
     stamps = ["" if File(prefix + n).is_on_disk else s for n, s in zip(names, stamps, strict=True)]
-    originals = Files(_Paths(packed, [prefix], [len(packed)]), versions, stamps)
+    originals = Files(Paths(packed, [prefix], [len(packed)]), versions, stamps)
     labels: list[Label] = [None] * len(packed)
     return Listing(
         str(root), originals, packed, list(splits), labels, roots=[prefix], report=report

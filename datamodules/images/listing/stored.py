@@ -7,6 +7,7 @@ import numpy as np
 
 from datamodules.cache.listings import Form
 from datamodules.errors import MissingFileError
+from datamodules.images.listing.folders import Paths
 from datamodules.images.listing.listing import Listing, Originals, PackedNames
 
 
@@ -21,7 +22,8 @@ class AbsentOriginals:
     def of(cls, originals: Originals) -> "AbsentOriginals":
         names = originals.names
         return cls(
-            names if isinstance(names, PackedNames) else PackedNames(names), originals.versions
+            names if isinstance(names, PackedNames | Paths) else PackedNames(names),
+            originals.versions,
         )
 
     def read(self, row: int) -> bytes:
@@ -45,4 +47,5 @@ def _unpack_names(attributes: dict[str, object]) -> PackedNames:
 FORMS = (
     Form(Listing, _pack_listing, lambda values: Listing(**values)),
     Form(PackedNames, lambda names: [vars(names)], _unpack_names),
+    Form(Paths, lambda paths: list(vars(paths).values()), Paths),
 )
