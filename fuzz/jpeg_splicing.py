@@ -41,7 +41,8 @@ def examples() -> list[bytes]:
 
 
 def cut(stored: np.ndarray, box: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    (jpeg,), (covered,) = splice(np.array([(stored.ctypes.data, len(stored)) * 2]), np.array([box]))
+    images = np.array([(stored.ctypes.data, len(stored)) * 2])
+    jpeg, (covered,) = splice(images, np.array([box]), np.empty(0, np.uint8))
     return jpeg, covered
 
 

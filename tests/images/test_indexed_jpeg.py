@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from datamodules.images.crops import reader
 from datamodules.images.crops.boxes import random_boxes
 from datamodules.images.storage import store
 from datamodules.images.storage.indexed_jpeg.index import index_of
@@ -32,7 +33,7 @@ def grainy(seed, height, width, grain=30):
 def crop_of(index, data, box):
     data = np.frombuffer(data, np.uint8)
     images = np.array([[index.ctypes.data, len(index), data.ctypes.data, len(data)]])
-    (jpeg,), ((top, left, _, _),) = splice(images, np.array([box]))
+    jpeg, ((top, left, *_),) = splice(images, np.array([box]), np.empty(0, np.uint8))
     return simplejpeg.decode_jpeg(jpeg)[box[0] - top :, box[1] - left :][: box[2], : box[3]]
 
 
@@ -64,7 +65,9 @@ def test_a_damaged_file_or_index_is_refused():
 
 
 @pytest.mark.parametrize("storage", ["jpeg", "none"])
-def test_photos_that_need_no_shrinking_keep_their_very_pixels(tmp_path, storage):
+def test_photos_that_need_no_shrinking_keep_their_very_pixels(tmp_path, monkeypatch, storage):
+    monkeypatch.setattr(reader, "PIXELS_SPLICED_AT_ONCE", 3 * 37 * 50)
+    monkeypatch.setattr(reader, "BYTES_DECODED_AT_ONCE", 5 * 37 * 50)
     kinds = [
         {},
         {"subsampling": 0, "optimize": True},

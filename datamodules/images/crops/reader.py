@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
@@ -22,7 +23,9 @@ from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import Store
 from datamodules.loading import paging
 
-DECODED_AT_ONCE = 8  # Crops that stay in the processor's cache between decoding and resizing.
+# Python's share of the work holds the GIL, so it is done for as many images at once as can be.
+PIXELS_SPLICED_AT_ONCE = 16_000_000  # Of the whole images, whose files may all be in memory.
+BYTES_DECODED_AT_ONCE = 2_000_000  # They stay in the processor's cache until they are resized.
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,7 @@ class Reader:
             return blob.view(store.DEPTH_TYPES[record["depth"]]).reshape(height, width, -1)
         if record["encoding"] == store.JPEG:
             image = np.array([(blob.ctypes.data, len(blob)) * 2])
-            (jpeg,), _ = splice(image, np.array([(0, 0, height, width)]))
+            jpeg, _ = splice(image, np.array([(0, 0, height, width)]), np.empty(0, np.uint8))
             return decode_reduced(jpeg, (height, width), record["channels"], 1)
         min_side = self.preparation.max_size if record["reduction"] > 1 else None
         try:
@@ -159,42 +162,58 @@ class Reader:
         """Decodes only what lies under the boxes, and runs the jobs on that."""
         records, blobs = self.store.records[rows], self.store.blobs
         images = np.tile(np.column_stack((blobs.addresses(rows), blobs.sizes[rows])), 2)
-        is_original = records["encoding"] == store.ORIGINAL
-        reductions = records["reduction"].astype(np.int64)
-        full_boxes = boxes * reductions[:, None]
-        room = records["original_shape"] - full_boxes[:, :2]
-        np.minimum(full_boxes[:, 2:], room, out=full_boxes[:, 2:])
-        for first in range(0, len(rows), DECODED_AT_ONCE):
-            group, files = slice(first, first + DECODED_AT_ONCE), []
-            for at in (first + np.flatnonzero(is_original[group])).tolist():
-                data = self._read_original(int(rows[at]), records["file_hash"][at])
-                files.append(np.frombuffer(data, np.uint8))
-                images[at, 2:] = files[-1].ctypes.data, len(data)
-            jpegs, covered = splice(images[group], full_boxes[group])
-            _decode_and_run(jpegs, covered, reductions[group], boxes[group], jobs[group], out)
+        reductions = records["reduction"].astype(np.int64)[:, None]
+        sizes = np.where(reductions > 1, records["original_shape"], records["shape"])
+        full_boxes = boxes * reductions
+        np.minimum(full_boxes[:, 2:], sizes - full_boxes[:, :2], out=full_boxes[:, 2:])
+        for run in _runs(sizes.prod(1), PIXELS_SPLICED_AT_ONCE):
+            if records["encoding"][0] == store.ORIGINAL:  # Then all are.
+                hashes = records["file_hash"][run].tolist()
+                files = list(map(self._read_original, rows[run].tolist(), hashes))
+                images[run, 2:] = [(_address_of(data), len(data)) for data in files]
+            room = _scratch(2 * images[run, 3].sum())
+            jpegs, parts = splice(images[run], full_boxes[run], room)
+            _decode_and_run(jpegs, parts, reductions[run], boxes[run], jobs[run], out)
 
 
 def _decode_and_run(
-    jpegs: list[np.ndarray],
-    covered: np.ndarray,
+    jpegs: np.ndarray,
+    parts: np.ndarray,
     reductions: np.ndarray,
     boxes: np.ndarray,
     jobs: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`covered` are the parts of the images that the JPEGs hold, in pixels at full size."""
-    channels, decoded = jobs[:, CHANNELS], -(-covered // reductions[:, None])
+    """`jpegs` and `parts` are what `splice` made for the boxes."""
+    channels, decoded = jobs[:, CHANNELS], -(-parts[:, :4] // reductions)
     jobs[:, ROW_BYTES] = decoded[:, 3] * channels
     sizes = decoded[:, 2] * jobs[:, ROW_BYTES]
-    starts = sizes.cumsum() - sizes
-    # With few different sizes, nearly every group finds memory to recycle.
-    pixels = buffers.empty((1 << int(sizes.sum()).bit_length(),), np.uint8)
+    places = sizes.cumsum() - sizes
+    places %= BYTES_DECODED_AT_ONCE  # Each of the runs below uses the same memory again.
+    pixels = _scratch((places + sizes).max())
     top, left = (boxes - decoded).T[:2]
-    jobs[:, ADDRESS] = pixels.ctypes.data + starts + top * jobs[:, ROW_BYTES] + left * channels
-    columns = np.column_stack((covered[:, 2:], channels, reductions, starts)).tolist()
-    for jpeg, (height, width, count, reduction, start) in zip(jpegs, columns, strict=True):
-        decode_reduced(jpeg, (height, width), count, reduction, pixels[start:])
-    run_jobs(jobs, out)
+    jobs[:, ADDRESS] = pixels.ctypes.data + places + top * jobs[:, ROW_BYTES] + left * channels
+    columns = np.column_stack((parts[:, 2:], channels, reductions, places)).tolist()
+    for run in _runs(sizes, BYTES_DECODED_AT_ONCE):
+        for height, width, start, count, reduction, place in columns[run]:
+            decode_reduced(jpegs[start:], (height, width), count, reduction, pixels[place:])
+        run_jobs(jobs[run], out)
+
+
+def _runs(sizes: np.ndarray, length: int) -> list[slice]:
+    """Of items laid end to end, those that start in each stretch of `length`."""
+    stretches = (sizes.cumsum() - sizes) // length
+    starts = np.flatnonzero(stretches[1:] != stretches[:-1]) + 1
+    return [slice(*ends) for ends in pairwise((0, *starts.tolist(), len(sizes)))]
+
+
+def _scratch(size: int) -> np.ndarray:
+    """At least so many bytes. With few different sizes, there is nearly always some to recycle."""
+    return buffers.empty((1 << int(size).bit_length(),), np.uint8)
+
+
+def _address_of(data: bytes) -> int:
+    return np.frombuffer(data, np.uint8).ctypes.data
 
 
 def _inside_pictures(boxes: np.ndarray, records: np.ndarray) -> np.ndarray:

@@ -20,34 +20,39 @@ _TRAILING_BYTES = 512 * layout.MOST_BLOCKS
 
 
 @kernel
-def splice(images: np.ndarray, boxes: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """For each image, a JPEG that covers its box, and the box that it covers.
+def splice(images: np.ndarray, boxes: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Makes for each image a JPEG that covers its box.
 
     Args:
         images: Rows of the index's address and size, and the file's address and size.
         boxes: Rows of top, left, height and width, in pixels at full size.
+        out: Receives the JPEGs end to end. If it is too small, a new array does.
+
+    Returns:
+        That array, and for each JPEG a row of the box that it covers and of where it starts.
 
     Raises:
         ValueError: An index does not fit its file, or a box is outside its image.
     """
-    jpegs, covered = [], np.empty((len(boxes), 4), np.int64)
+    parts, end = np.empty((len(boxes), 5), np.int64), 0
     for at in range(len(boxes)):
         index = carray(pointer(images[at, 0]), images[at, 1])
         data = carray(pointer(images[at, 2]), images[at, 3])
         fields, entries, header = _open(index)
-        rows, cells = _cover(fields, boxes[at], covered[at])
+        rows, cells = _cover(fields, boxes[at], parts[at])
         stream = _cut(fields, entries, header, data[fields[layout.SCAN_START] :], rows, cells)
-        jpeg = np.empty(len(header) + 2 * len(stream) + _TRAILING_BYTES, np.uint8)
-        copy_run(jpeg, 0, header, 0, len(header))
+        needed = end + len(header) + 2 * len(stream) + _TRAILING_BYTES
+        if needed > len(out):
+            smaller, out = out, np.empty(2 * needed, np.uint8)
+            copy_run(out, 0, smaller, 0, end)
+        parts[at, 4] = end
+        copy_run(out, end, header, 0, len(header))
         for side in range(2):
-            size_at, size = layout.SIZE_AT + 2 * side, covered[at, 2 + side]
-            jpeg[size_at], jpeg[size_at + 1] = size >> 8, size & 0xFF
-        end = bits.stuff(jpeg, len(header), stream)
-        jpeg = jpeg[: end + _TRAILING_BYTES]
-        jpeg[end:] = 0
-        jpeg[end], jpeg[end + 1] = 0xFF, _END_OF_IMAGE
-        jpegs.append(jpeg)
-    return jpegs, covered
+            size_at, size = end + layout.SIZE_AT + 2 * side, parts[at, 2 + side]
+            out[size_at], out[size_at + 1] = size >> 8, size & 0xFF
+        end = bits.stuff(out, end + len(header), stream) + 2
+        out[end - 2], out[end - 1] = 0xFF, _END_OF_IMAGE
+    return out, parts
 
 
 @helper
