@@ -4,7 +4,6 @@ python -m benchmarks.image_folder PHOTOS [--only cached originals build camera s
 """
 
 import argparse
-import io
 import logging
 import shutil
 import subprocess
@@ -63,14 +62,17 @@ def cached(args, photos):
 
 
 def originals(args, photos):
-    dali = peers.DaliLoader(photos, SIZE, BATCH, CORES)
     contenders = {
         "ours": epoch_of(ours(photos, args.work / "cache", storage="none").train_dataloader()),
         "torchvision, Pillow": epoch_of(peers.pillow_loader(photos, SIZE, BATCH, CORES)),
         "torchvision, tensors": epoch_of(peers.torchvision_loader(photos, SIZE, BATCH, CORES)),
         "albumentations": epoch_of(peers.albumentations_loader(photos, SIZE, BATCH, CORES)),
-        "DALI": lambda: sum(len(images) for images, _ in dali),
     }
+    try:
+        dali = peers.DaliLoader(photos, SIZE, BATCH, CORES)
+        contenders["DALI"] = lambda: sum(len(images) for images, _ in dali)
+    except ModuleNotFoundError:
+        print("DALI is not installed, so it is left out.")
     print_ratios(median_rates(contenders, args.rounds), "ours", "From the original files")
 
 
@@ -150,15 +152,8 @@ def start(args, photos):
 
 def quality(args, photos):
     """Decibels against Pillow's bilinear resize of the same random crop of a full decode."""
-
-    def through_jpeg(image):
-        saved = io.BytesIO()
-        image.save(saved, "JPEG", quality=90, subsampling="4:4:4")
-        return Image.open(saved)
-
     rows = []
-    cases = (("raw", "the file", None), ("jpeg", "the cached JPEG", through_jpeg))
-    for storage, against, change in (*cases, ("jpeg", "the file", None)):
+    for storage in ("raw", "jpeg", "none"):
         dm = ours(photos, args.work / "cache", storage=storage)
         part = dm.parts["train"]
         picks, reader = (
@@ -173,13 +168,11 @@ def quality(args, photos):
         decibels = []
         for row, (top, left, height, width), crop in zip(picks, boxes, crops, strict=True):
             image = Image.open(part.names[row]).convert("RGB")
-            image = (change(image) if change else image).crop(
-                (left, top, left + width, top + height)
-            )
+            image = image.crop((left, top, left + width, top + height))
             wanted = np.asarray(image.resize((SIZE, SIZE), Image.Resampling.BILINEAR), float)
             decibels.append(10 * np.log10(255**2 / max(np.mean((crop - wanted) ** 2), 1e-4)))
-        rows.append((storage, against, f"{np.mean(decibels):.1f}", f"{min(decibels):.1f}"))
-    print_table(("Crops from", "Against a full decode of", "Mean dB", "Worst dB"), rows)
+        rows.append((storage, f"{np.mean(decibels):.1f}", f"{min(decibels):.1f}"))
+    print_table(("Crops from", "Mean dB", "Worst dB"), rows)
 
 
 _MEMORY_PROBE = """
