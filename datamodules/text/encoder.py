@@ -149,7 +149,10 @@ class BatchEncoder:
         try:
             from fastokens import Tokenizer
 
-            fast = Tokenizer.from_json_str(json.dumps(_with_one_regex(self.rules)))
+            rules = _with_merges_as_text(_with_one_regex(self.rules))
+            fast = Tokenizer.from_json_str(
+                json.dumps(rules, ensure_ascii=False, separators=(",", ":"))
+            )
         except (ImportError, ValueError, RuntimeError):
             return None
         return fast if self._encode_fast(fast, self._probes, check_every=1) else None
@@ -202,6 +205,14 @@ def _flatten(id_lists: Sequence[Sequence[int]], dtype: np.dtype) -> Encoded:
 
 def _id_limit(tokenizer: Any) -> int:
     return max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+
+
+def _with_merges_as_text(rules: dict[str, Any]) -> dict[str, Any]:
+    """Writes each merge as "a b", which fastokens loads a third faster than a pair."""
+    merges = list(map(" ".join, rules["model"].get("merges", ())))
+    if not merges or "".join(merges).count(" ") != len(merges):  # A piece holds a space.
+        return rules
+    return rules | {"model": rules["model"] | {"merges": merges}}
 
 
 def _with_one_regex(rules: dict[str, Any]) -> dict[str, Any]:

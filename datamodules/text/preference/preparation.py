@@ -89,11 +89,14 @@ class PairPreparation(ChatPreparation):
             if kind == TOO_LONG:
                 table["cut_tokens"][pair] += table["loss_tokens"][pair]
         table["length"][~is_kept] = table["loss_tokens"][~is_kept] = pairs["lengths"][~is_kept] = 0
-        stays = np.repeat(np.repeat(is_kept, chat_counts), chats["length"])
+        ids, has_loss = tokens.ids, tokens.has_loss
+        if problems:
+            stays = np.repeat(np.repeat(is_kept, chat_counts), chats["length"])
+            ids, has_loss = ids[stays], has_loss[stays]
         arrays = {"pairs": pairs}
         if split == "train":
             arrays["sketches"] = chunk.sketches[chosen]
-        return TokenChunk(tokens.ids[stays], tokens.has_loss[stays], table, problems), arrays
+        return TokenChunk(ids, has_loss, table, problems), arrays
 
 
 def _problems(
