@@ -77,13 +77,10 @@ class Access:
         return hash(repr((self.storage_options, self.secrets, self.cache_dir)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if _is_detached.get():
-            return current_access, ()
-        return Access, (self.storage_options, self.secrets, self.cache_dir)
+        return Access, (self.storage_options, self.secrets, self.cache_dir)  # Without `key`.
 
 
 _current: ContextVar[Access] = ContextVar("access", default=Access())  # noqa: B039
-_is_detached = ContextVar("is_detached", default=False)
 _answers: ContextVar[dict[Any, Any] | None] = ContextVar("answers", default=None)
 
 
@@ -103,13 +100,6 @@ def using(access: Access) -> Iterator[None]:
     """Each `File` that is made within it has this access."""
     known = answers() if access is current_access() else {}
     with _set(_current, access), _set(_answers, known):
-        yield
-
-
-@contextmanager
-def detached() -> Iterator[None]:
-    """What is pickled within it holds no credentials, and gets those of whoever loads it."""
-    with _set(_is_detached, True):
         yield
 
 

@@ -2,21 +2,23 @@ import math
 import pickle
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
+import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
 
 from datamodules import ImageFolderDataModule, MemmapDataModule
-from datamodules.common.access import Access, detached, using
+from datamodules.common.access import Access, using
 from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.folders import list_folder
-from datamodules.sources.stores import remote
-from tests.s3_server import REFUSED_KEY, SECRET
+from datamodules.sources.stores import archives, remote
+from tests.s3_server import REFUSED_KEY
 from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
 
 EXPECTED = {n: "ab"[n % 2] for n in range(8)}
@@ -68,7 +70,7 @@ def test_a_failure_that_lasts_is_one_error_and_drops_no_image(s3, fault):
 
 @pytest.mark.parametrize("name", ["set", "a.zip", "a.tar"])
 def test_an_object_that_changes_during_the_build_is_one_error(s3, name, monkeypatch):
-    monkeypatch.setattr("datamodules.sources.stores.archives._SMALL_BYTES", 0)
+    monkeypatch.setattr(archives, "_SMALL_BYTES", 0)
     dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
     assert dm.classes == ["a", "b"]
     files = class_folders() | {"b/3.png": picture(9)}
@@ -96,15 +98,11 @@ def test_a_wrong_bucket_and_a_refused_key_are_not_called_missing(s3, make):
         make(s3.url("b.zip"))
 
 
-def test_a_file_takes_its_access_along_unless_it_is_detached(s3):
+def test_a_file_takes_its_access_along(s3):
     with using(Access({"s3": s3.options | {"key": REFUSED_KEY}})):
         file = File.at(s3.put("a", b"a"))
     with pytest.raises(SourceError, match="refused"):
         pickle.loads(pickle.dumps(file)).read()
-    with detached():
-        stored = pickle.dumps(file)
-    assert SECRET.encode() not in stored
-    assert pickle.loads(stored).read() == b"a"
 
 
 class Guarded(SimpleHTTPRequestHandler):
@@ -207,3 +205,12 @@ def test_the_hub_gets_its_token_and_is_not_asked_about_what_is_no_repository(mon
         found = find_files("hf://datasets/me/set/*/*.jsonl", [])
         assert list(list_folder(File.at("hf://datasets/me/set")).stamps) == found.names
     assert [file.read() for file in found.files] == [b"{}"]
+
+
+def test_a_worker_reads_with_the_options_of_the_datamodule(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", REFUSED_KEY)
+    s3fs.S3FileSystem.clear_instance_cache()
+    dm = ImageFolderDataModule(upload(s3, "a.zip"), storage_options=s3.options, **PLAIN)
+    with ThreadPoolExecutor(1, initializer=archives.opened.clear) as elsewhere:
+        dm.prepare(elsewhere)
+    assert samples_of(pickle.loads(pickle.dumps(dm))) == EXPECTED

@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -127,8 +128,8 @@ class Remote:
     def _status_from(self, info: Mapping[str, Any]) -> str:
         if info["type"] == "directory":
             return FOLDER
-        version = next((info[field] for field in _VERSION_FIELDS if info.get(field)), "")
-        return f"{info['size'] or 0} " + str(version).strip('"')
+        versions = (_as_text(info[field]) for field in _VERSION_FIELDS if info.get(field))
+        return f"{info['size'] or 0} {next(filter(None, versions), '')}"
 
     def _list(self, deep: bool) -> dict[str, Children]:
         """A store lists all that is below a folder in pages, however many folders that has."""
@@ -242,6 +243,13 @@ class OnWeb(Remote):
 
     def _full_url(self, url: str) -> str:
         return super()._full_url(quote(url, safe="/:%@!$&'()*+,;=[]"))
+
+
+def _as_text(version: Any) -> str:
+    """A listing may give a time more exactly than a question about one object does."""
+    if isinstance(version, datetime):
+        return str(int(version.timestamp()))
+    return str(version).strip('"')
 
 
 def _is_child(link: str) -> bool:

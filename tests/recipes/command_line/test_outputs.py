@@ -1,9 +1,12 @@
 """No output replaces an input, or a file that the command line did not write."""
 
+import json
+
 import pytest
 
 from recipes.command import main
 from tests.recipes.command_line.support import ARRAYS, run
+from tests.s3_server import SECRET
 
 
 def test_predictions_replace_only_earlier_predictions(project):
@@ -30,3 +33,14 @@ def test_the_demo_refuses_a_foreign_report_before_it_draws(project, capsys):
     with pytest.raises(SystemExit):
         main(["demo", "--report=.", "--out=shapes"])
     assert "did not write" in capsys.readouterr().err and not (project / "shapes").exists()
+
+
+def test_credentials_reach_no_file_of_a_run(project, s3):
+    options = f"--data.storage_options={json.dumps(s3.options)}"
+    data = f"--data.data={s3.upload(project / 'x.npy')}"
+    trainer = run("fit", *ARRAYS, data, options, "--trainer.max_steps=1")
+    assert trainer.datamodule.storage_options == s3.options
+    run("validate", options)
+    files = [path for path in project.rglob("*") if path.is_file()]
+    assert {".yaml", ".ckpt"} <= {path.suffix for path in files}
+    assert not [path for path in files if SECRET.encode() in path.read_bytes()]

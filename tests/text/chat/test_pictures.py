@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 
 import lightning as L
 import numpy as np
@@ -50,6 +51,14 @@ def test_what_reads_the_cache_is_built_here_if_the_workers_cannot(folder, monkey
     with pytest.warns(UserWarning, match="A worker cannot open the cache's files"):
         data.prepare(WithoutTheCache(folder / "elsewhere"))
     assert entries_in(folder / "elsewhere") == entries_in(folder / "here")
+
+
+def test_pictures_are_read_from_beside_data_in_an_archive_or_a_bucket(folder, s3, tmp_path_factory):
+    expected = first_batch(from_file(folder, ROWS, val_split=0))
+    archive = shutil.make_archive(tmp_path_factory.mktemp("packed") / "a", "gztar", folder)
+    for place in (archive, s3.upload(folder)):
+        data = module(f"{place}/chats.jsonl", make_processor("qwen"), val_split=0)
+        assert_same(first_batch(data), expected)
 
 
 def first_batch(data):
