@@ -1,0 +1,230 @@
+"""Which cache stands in for a source that is missing or has moved, and which must not."""
+
+import json
+import math
+import os
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules import DataError, ImageFolderDataModule, MemmapDataModule, TokenDataModule
+from datamodules.cache import Cache
+from datamodules.errors import MissingFileError
+from datamodules.sources import stored_values
+from datamodules.sources.origins import Namer
+from recipes.command import main
+from tests.images import photos
+from tests.text.support import usual_tokenizer
+from tests.training import as_bytes, ready
+
+
+def write_table(path, first=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("\n".join(["size,kind", *(f"{first + n}.5,{'ab'[n % 2]}" for n in range(9))]))
+    return path
+
+
+def table(path, cache_dir, **options):
+    options = {"val_split": 0, "normalize": None, **options}
+    return ready(MemmapDataModule(path, "kind", cache_dir=cache_dir, **options))
+
+
+def least(data):
+    return min(float(x.min()) for x, _ in data.train_dataloader())
+
+
+def epoch(data):
+    return [as_bytes(batch) for batch in ready(data).train_dataloader()]
+
+
+def prepare_in(folder, cache, monkeypatch, first=0):
+    """Prepares "data/t.csv" from this working folder, and deletes it."""
+    write_table(folder / "data/t.csv", first)
+    monkeypatch.chdir(folder)
+    table("data/t.csv", cache)
+    monkeypatch.chdir(folder.parent)
+    shutil.rmtree(folder)
+
+
+def test_a_relative_path_finds_its_cache_and_a_tie_is_an_error(tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    prepare_in(tmp_path / "one", cache, monkeypatch, first=10)
+    assert least(table("./data/t.csv", cache)) == 10.5
+    with pytest.raises(MissingFileError, match="was prepared from .*one/data/t.csv"):
+        table("date/t.csv", cache)
+    monkeypatch.setenv("DATAMODULES_CACHE", str(cache))
+    with pytest.raises(MissingFileError):  # Another project's data may have the same name.
+        table("data/t.csv", None)
+    prepare_in(tmp_path / "two", cache, monkeypatch, first=20)
+    with pytest.raises(DataError, match="one/data/t.csv.*two/data/t.csv"):
+        table("data/t.csv", cache)
+    assert least(table(tmp_path / "one/data/t.csv", cache)) == 10.5
+
+
+def test_a_source_that_exists_is_never_served_stale(tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    prepare_in(tmp_path / "one", cache, monkeypatch, first=10)
+    waiting = MemmapDataModule(tmp_path / "one/data/t.csv", "kind", cache_dir=cache, val_split=0)
+    write_table(tmp_path / "one/data/t.csv", first=20)
+    with pytest.raises(MissingFileError):
+        table("data/t.csv", cache)
+    assert "was not found" not in ready(waiting).summary()
+
+
+def test_the_newest_state_of_a_source_is_used(tmp_path):
+    path, url = tmp_path / "t.csv", f"file://{tmp_path}/bucket"
+    for first in (10, 30, 20):
+        table(write_table(path, first), url)
+    path.unlink()
+    assert least(table(path, url)) == 20.5
+    with pytest.raises(DataError, match="not prepared with these arguments"):
+        table(path, url, column_types={"size": "category"})
+
+
+def test_a_file_replaced_by_one_of_its_size_and_date_is_noticed(tmp_path):
+    path = write_table(tmp_path / "t.csv", first=10)
+    before = path.stat()
+    table(path, tmp_path / "cache")
+    os.utime(write_table(path, first=20), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    assert least(table(path, tmp_path / "cache")) == 20.5
+
+
+def test_images_without_their_folder_need_the_same_labels_and_size(tmp_path):
+    root, labels = tmp_path / "photos", tmp_path / "labels.csv"
+    photos.write(root, *(f"{n}.png" for n in range(6)))
+    labels.write_text("\n".join(["file,label", *(f"{n}.png,{'ab'[n % 2]}" for n in range(6))]))
+
+    def make(image_size=8):
+        options = {"image_size": image_size, "val_split": 0, "cache_dir": tmp_path / "cache"}
+        return ImageFolderDataModule(root, labels=labels, **options)
+
+    expected = epoch(make())
+    shutil.rmtree(root)
+    assert epoch(make()) == expected
+    with pytest.raises(DataError, match="photos is not there.*lacks what these arguments need"):
+        epoch(make(image_size=4))
+    labels.write_text(labels.read_text().replace("0.png,a", "0.png,b"))
+    with pytest.raises(DataError, match="may not hold what .*labels.csv holds now"):
+        epoch(make())
+
+
+def test_a_copy_of_images_is_used_only_if_every_byte_agrees(tmp_path):
+    photos.write(tmp_path / "old", *(f"{'ab'[n % 2]}/{n}.png" for n in range(6)))
+    (tmp_path / "old/a/broken.png").write_bytes(b"no picture")
+
+    def folder_of_pixels(name):
+        options = {"image_size": 8, "val_split": 0, "cache_dir": tmp_path / "cache"}
+        data = ImageFolderDataModule(tmp_path / name, **options)
+        return data.parts["train"].data.store.entry.folder
+
+    for name in ("same", "swapped", "mended"):
+        shutil.copytree(tmp_path / "old", tmp_path / name)
+    shutil.copy(tmp_path / "old/b/1.png", tmp_path / "swapped/b/3.png")
+    shutil.copy(tmp_path / "old/a/0.png", tmp_path / "mended/a/broken.png")
+    old, same, *others = map(folder_of_pixels, ("old", "same", "swapped", "mended"))
+    assert same == old and len({old, *others}) == 3
+
+
+def test_moved_text_is_not_tokenised_again_and_has_its_new_name(tmp_path):
+    rows = [json.dumps({"text": f"the text {n} " * 5, "note": n}) for n in range(20)]
+    (tmp_path / "old.jsonl").write_text("\n".join([*rows, "{broken"]))
+
+    def make(name):
+        options = {"tokenizer": usual_tokenizer(), "cache_dir": tmp_path / "cache"}
+        return TokenDataModule(tmp_path / name, 8, **options)
+
+    expected = epoch(make("old.jsonl"))
+    (tmp_path / "old.jsonl").rename(tmp_path / "new.jsonl")
+    assert epoch(moved := make("new.jsonl")) == expected
+    assert "new.jsonl:21" in moved.summary() and "old.jsonl" not in moved.summary()
+    assert len(list(tmp_path.glob("cache/tokens-*"))) == 1
+    (tmp_path / "new.jsonl").unlink()
+    assert epoch(make("new.jsonl")) == expected
+
+
+def test_a_read_only_cache_keeps_what_it_lacks_in_the_default_one(tmp_path, monkeypatch):
+    path, cache = write_table(tmp_path / "t.csv"), tmp_path / "cache"
+    table(path, cache)
+    path.unlink()
+    before, access = sorted(cache.rglob("*")), os.access
+    monkeypatch.setattr(os, "access", lambda path, mode: path != cache and access(path, mode))
+    assert "is read-only" in table(path, cache, normalize="standard").summary()
+    assert sorted(cache.rglob("*")) == before
+
+
+plain_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
+    lambda inner: st.lists(inner)
+    | st.lists(inner).map(tuple)
+    | st.sets(st.text())
+    | st.dictionaries(st.integers() | st.text(), inner)
+    | st.builds(Namer, st.text(), st.booleans()),
+    max_leaves=8,
+)
+
+
+@given(plain_values)
+def test_a_stored_value_comes_back_as_it_was(value):
+    text, arrays = stored_values.pack(value, [])
+    found = stored_values.unpack(text, np.frombuffer(arrays, np.uint8), [])
+    assert found == value and type(found) is type(value)
+
+
+@pytest.mark.parametrize("name", [["os", "system"], ["datamodules.sources.files", "Path"]])
+def test_a_stored_value_makes_no_foreign_object(name):
+    with pytest.raises(stored_values.NotStorable):
+        stored_values.unpack(json.dumps(["object", *name, ["dict"]]).encode(), np.empty(0), [])
+
+
+@pytest.fixture
+def published(s3, tmp_path, monkeypatch):
+    """A table whose cache is in a bucket. It is gone, and so is this machine's copy."""
+    monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / "first"))
+    table(path := write_table(tmp_path / "t.csv", first=10), s3.url("cache"))
+    path.unlink()
+    monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / "second"))
+    s3.reset()
+    return path
+
+
+def test_passing_faults_of_the_server_change_nothing(s3, published):
+    s3.fail("500", path="manifest")
+    s3.fail("503", path="checksums")
+    s3.fail("cut", path="numbers")
+    s3.fail("403", math.inf, method="PUT")
+    assert least(table(published, s3.url("cache"))) == 10.5
+    assert not [request for request in s3.requests if request.method == "PUT"]
+
+
+def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, tmp_path):
+    url = s3.url("cache")
+    (key,) = (key for key in s3.keys() if key.endswith("numbers.npy"))
+    s3.put(key, s3.get(key)[:-1] + b"x")
+    with pytest.raises(DataError, match=f"{url}/table-.* is damaged"):
+        table(published, url)
+    s3.fail("cut", math.inf, path="numbers")
+    with pytest.raises(DataError, match=f"{url}/table-.*numbers.npy cannot be read"):
+        table(published, url)
+    with pytest.raises(DataError, match="s3://wrong/cache holds no prepared data"):
+        table(published, "s3://wrong/cache")
+    with pytest.raises(DataError, match="s3://wrong/cache.*bucket does not exist"):
+        table(write_table(tmp_path / "other.csv"), "s3://wrong/cache")
+    s3.fail("403", math.inf)
+    with pytest.raises(DataError, match=f"{url} cannot be listed: access is refused") as raised:
+        table(published, url)
+    secret = s3.options["secret"]
+    assert secret not in str(raised.value)
+    assert not any(secret.encode() in s3.get(key) for key in s3.keys())
+
+
+def test_the_command_lists_and_clears_a_bucket_and_its_copy(s3, published, capsys):
+    url, other = s3.url("cache"), s3.put("cache/notes-0123456789abcdef0123/mine.txt", b"mine")
+    table(published, url)
+    main(["cache", "--cache_dir", url])
+    assert capsys.readouterr().out.count(str(published)) >= 4
+    main(["cache", "clear", "--cache_dir", url])
+    assert [s3.url(key) for key in s3.keys()] == [other] and not Cache(url).remote_slots()
