@@ -1,5 +1,6 @@
 import logging
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,14 @@ def real_data():
 def _private_cache(tmp_path_factory):
     os.environ["DATAMODULES_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _no_cache_of_other_tests(request, tmp_path_factory, monkeypatch):
+    """Many tests write the same bytes, which a shared cache would take for one moved source."""
+    if "tmp_path" in request.fixturenames and "case" not in request.fixturenames:
+        cache = tmp_path_factory.getbasetemp() / "caches" / uuid.uuid4().hex
+        monkeypatch.setenv("DATAMODULES_CACHE", str(cache))
 
 
 @pytest.fixture(autouse=True)

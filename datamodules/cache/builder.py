@@ -26,6 +26,7 @@ from datamodules.cache.checksums import checksums_of
 from datamodules.cache.entries import Entry, sync
 from datamodules.cache.growing import GrowingArray
 from datamodules.cache.mapped import Mapped
+from datamodules.cache.sending import PackSender
 from datamodules.cache.stamps import digest
 from datamodules.cache.units import BuiltUnit, NewUnit, Unit, UnitResult, made
 
@@ -63,8 +64,10 @@ class Builder:
         pack_checksums: Those of each pack, by its name, so that no pack is read again to publish.
     """
 
-    def __init__(self, folder: Path, previous: Entry | None) -> None:
-        self.folder, self.previous = folder, previous
+    def __init__(
+        self, folder: Path, previous: Entry | None, sender: PackSender | None = None
+    ) -> None:
+        self.folder, self.previous, self._sender = folder, previous, sender
         self.pack_checksums: dict[str, np.ndarray] = {}
         self._killed = read_log(folder)
         self._inherited = {unit.key: unit for unit in read_log(previous.folder)} if previous else {}
@@ -96,6 +99,9 @@ class Builder:
             # Packs go to the disk while the next are built, so that publishing waits for few.
             self._syncer = self._resources.enter_context(ThreadPoolExecutor(1))
             self._syncs: list[Future[None]] = []
+            if self._sender:
+                self._sender.begin()
+                self._resources.callback(self._sender.wait)
             results = build_all(new_tasks(remaining))
             if isinstance(results, Generator):
                 self._resources.callback(results.close)
@@ -172,7 +178,8 @@ class Builder:
             name = pack_name(spans[COUNTS][0])
             pack.saved().path.replace(self.folder / name)
             self.pack_checksums[name] = pack.checksums
-            self._syncs.append(self._syncer.submit(sync, self.folder / name))
+            if not (self._sender and self._sender.takes(self.folder / name)):
+                self._syncs.append(self._syncer.submit(sync, self.folder / name))
         checksum = _checksum(arrays, pack.checksums if pack else None)
         logged = self._write_to_log(BuiltUnit(key, result.details, spans, checksum))
         self._built.append(replace(logged, is_new=is_new))

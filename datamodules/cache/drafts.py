@@ -14,7 +14,7 @@ from datamodules.cache.checksums import DamagedCacheError
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import chosen_executor, map_on_executor
 from datamodules.cache.mapped import Mapped
-from datamodules.cache.remote import RemoteFolder
+from datamodules.cache.sending import PackSender
 from datamodules.cache.stamps import digest
 from datamodules.cache.units import (
     BuiltUnit,
@@ -41,14 +41,14 @@ class Draft:
 
     Attributes:
         previous: The entry for an earlier state of the source, if there is one.
-        remote: Where the entry will be uploaded to, if it will be.
+        sender: Takes the finished packs, if they are not all to stay on this disk.
         inbox: Where units write their blobs. No other build, on any machine, has such a folder.
     """
 
     def __init__(
-        self, folder: Path, previous: Entry | None, remote: RemoteFolder | None = None
+        self, folder: Path, previous: Entry | None, sender: PackSender | None = None
     ) -> None:
-        self.folder, self.previous, self.remote = folder, previous, remote
+        self.folder, self.previous, self.sender = folder, previous, sender
         # It lies beside the draft, so that nothing that arrives late can get into the entry.
         self.inbox = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}{INBOX_SUFFIX}")
         folder.mkdir(exist_ok=True)
@@ -63,7 +63,7 @@ class Draft:
                 shutil.rmtree(path)
             else:
                 path.unlink()
-        self.builder = Builder(folder, previous)
+        self.builder = Builder(folder, previous, sender)
 
     def build_units(
         self,
@@ -132,6 +132,7 @@ class Draft:
         return Mapped(self.folder / name)
 
     def require_space(self, size: int) -> None:
+        size = min(size, self.sender.limit) if self.sender else size
         free = shutil.disk_usage(self.folder).free
         if size > free:
             raise DataError(
@@ -149,7 +150,7 @@ class _HelpersDraft(Draft):
 
     def __init__(self, inbox: Path, previous: Entry | None) -> None:
         self.folder = inbox.with_suffix("").with_suffix("")
-        self.inbox, self.previous, self.remote = inbox, previous, None
+        self.inbox, self.previous, self.sender = inbox, previous, None
         self.builder = Builder(self.folder, previous)
 
     def require_space(self, size: int) -> None:

@@ -158,17 +158,21 @@ def publish(
     header: Mapping[str, Any],
     bulk: Sequence[str],
     known_checksums: Mapping[str, np.ndarray],
+    sent: Mapping[str, int],
 ) -> tuple[dict[str, Any], Checksums]:
-    """Adds checksums and a manifest to `draft`, syncs it to the disk, and renames it `folder`."""
-    paths = sorted(path for path in draft.rglob("*") if path.is_file())
+    """Adds checksums and a manifest to `draft`, syncs it to the disk, and renames it `folder`.
+
+    `sent` has the size of each file that is already in a remote cache, and no longer in `draft`.
+    """
+    paths = (path for path in draft.rglob("*") if path.is_file())
+    sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in paths}
     files, table = {}, bytearray()
     first_block = 0
-    for path in paths:
-        name, size = path.relative_to(draft).as_posix(), path.stat().st_size
+    for name, size in sorted({**sizes, **sent}.items()):
         is_bulk = any(fnmatchcase(name, pattern) for pattern in bulk)
         files[name] = {"size": size, "first_block": first_block, "bulk": is_bulk}
         first_block += count_blocks(size)
-        sums = known_checksums[name] if name in known_checksums else checksums_of(path)
+        sums = known_checksums[name] if name in known_checksums else checksums_of(draft / name)
         table += sums.tobytes()
     manifest = {"format": FORMAT_VERSION, **header, "files": files}
     text = json.dumps({**manifest, "checksums": xxh3_64_hexdigest(table)}, default=str).encode()

@@ -43,6 +43,7 @@ from datamodules.cache.remote import (
     RemoteFolder,
     concurrently,
 )
+from datamodules.cache.sending import PackSender
 from datamodules.cache.stamps import digest
 from datamodules.common.urls import without_credentials
 from datamodules.errors import DataError
@@ -66,8 +67,8 @@ class Content(Protocol):
     def outline(self) -> Any:
         """A JSON value that is quick to find, and is the same for the same data in any place."""
 
-    def record(self) -> Any:
-        """A JSON value for the manifest's "content". It is asked for right after a build."""
+    def record(self, earlier: list[Any]) -> Any:
+        """A JSON value for a new manifest's "content", given those of the entries it replaces."""
 
     def is_in(self, entry: Entry) -> bool:
         """Whether an entry with the same settings and outline holds exactly this data."""
@@ -93,12 +94,14 @@ class _Recipe:
     def outline(self) -> str | None:
         return self.content and digest([dict(self.settings), self.content.outline()])
 
-    def header(self) -> dict[str, Any]:
+    def header(self, slot: Path) -> dict[str, Any]:
         """For the manifest."""
         source = os.path.basename(self.source)
         header = {"kind": self.kind, "source": source, "settings": self.settings}
         if self.content:
-            header |= {"outline": self.outline, "content": self.content.record()}
+            manifests = (entries.read_manifest(p.read_bytes()) for p in slot.glob(f"*/{MANIFEST}"))
+            earlier = [one["content"] for one in manifests if one and one.get("content")]
+            header |= {"outline": self.outline, "content": self.content.record(earlier)}
         return header
 
 
@@ -315,14 +318,16 @@ class Cache:
                 ):
                     return entry
             is_writable = self._announce(remote, slot)
-            entry = _open(slot, name, recipe.source)
+            entry, sender = _open(slot, name, recipe.source), None
             if entry is None or (is_writable and not entry.is_intact()):
                 # The time comes first, so that a build that replaces a damaged one is preferred.
                 build = f"{name}-{time.time_ns():016x}{uuid.uuid4().hex[:8]}"
-                entry = _build(slot / build, recipe, remote / build if is_writable else None)
+                if is_writable and self.disk.given_limit is not None:
+                    sender = PackSender(remote / build, self.disk.given_limit)
+                entry = _build(slot / build, recipe, sender)
             if not is_writable:
                 return entry
-            transfer.upload(entry, remote / entry.folder.name)
+            transfer.upload(entry, remote / entry.folder.name, sender.sent if sender else ())
             return replace(entry, remote=remote / entry.folder.name)
 
     def _announce(self, remote: RemoteFolder, slot: Path) -> bool:
@@ -449,7 +454,7 @@ def _previous_entry(slot: Path, recipe: _Recipe) -> Entry | None:
     return previous
 
 
-def _build(folder: Path, recipe: _Recipe, remote: RemoteFolder | None = None) -> Entry:
+def _build(folder: Path, recipe: _Recipe, sender: PackSender | None = None) -> Entry:
     slot, draft = folder.parent, folder.with_suffix(_DRAFT_SUFFIX)
     _label(slot, recipe.source)
     locks.remove(folder)  # If it is there, it is damaged.
@@ -457,9 +462,11 @@ def _build(folder: Path, recipe: _Recipe, remote: RemoteFolder | None = None) ->
         if not draft.exists():  # The source has changed since that build was killed.
             log.parent.rename(draft)
     try:
-        details, pack_checksums = _fill(draft, recipe, remote)
-        header = {**recipe.header(), "details": dict(details)}
-        manifest, checksums = entries.publish(draft, folder, header, recipe.bulk, pack_checksums)
+        details, pack_checksums = _fill(draft, recipe, sender)
+        header = {**recipe.header(slot), "details": dict(details)}
+        manifest, checksums = entries.publish(
+            draft, folder, header, recipe.bulk, pack_checksums, sender.sent if sender else {}
+        )
     except BaseException as error:
         was_stopped = isinstance(error, KeyboardInterrupt | SystemExit | ExecutorError)
         if not (was_stopped and (draft / LOG).exists()):
@@ -470,18 +477,18 @@ def _build(folder: Path, recipe: _Recipe, remote: RemoteFolder | None = None) ->
 
 
 def _fill(
-    folder: Path, recipe: _Recipe, remote: RemoteFolder | None
+    folder: Path, recipe: _Recipe, sender: PackSender | None
 ) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
     """Runs `build` in a draft. Our lease on the previous entry ends when this returns."""
     build, previous = recipe.build, _previous_entry(folder.parent, recipe)
     _remove_folders(folder.parent, keep=[folder, previous.folder if previous else None])
-    draft = Draft(folder, previous, remote)
+    draft = Draft(folder, previous, sender)
     try:
         return build(draft), draft.builder.pack_checksums
     except DamagedCacheError:
         if previous is None or (previous.folder / MANIFEST).exists():
             raise  # The damage is in another entry, which this one is worked out from.
-    draft = Draft(folder, None, remote)
+    draft = Draft(folder, None, sender)
     return build(draft), draft.builder.pack_checksums
 
 

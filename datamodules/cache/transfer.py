@@ -5,6 +5,7 @@ in common, and an upload that is under way, or was cut off, is never taken for a
 """
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from datamodules.cache.entries import Entry
 from datamodules.cache.remote import MissingObjectError, RemoteFolder, concurrently
 
 
-def upload(entry: Entry, remote: RemoteFolder) -> None:
-    names = [CHECKSUMS, *entry.manifest["files"]]
+def upload(entry: Entry, remote: RemoteFolder, sent: Collection[str] = ()) -> None:
+    """`sent` are the files that were uploaded during the build."""
+    names = [name for name in (CHECKSUMS, *entry.manifest["files"]) if name not in sent]
     concurrently(lambda name: remote.upload(name, entry.folder / name), names)
     remote.upload(MANIFEST, entry.folder / MANIFEST)
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from datamodules import DataError
-from datamodules.cache import Cache, entries
+from datamodules.cache import Blobs, Cache, Unit, UnitResult, entries, write_blobs
 from datamodules.cache import remote as remote_module
+from datamodules.cache.local_disk import LocalDisk
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.urls import without_credentials
 
@@ -129,6 +130,26 @@ def test_what_a_read_only_cache_lacks_is_built_once_and_stays_local(node, tmp_pa
     entry(cache, numbers(1))
     assert first_number(entry(node("a"))) == 1 and "is read-only" in cache.notes[0]
     assert not [name for _, _, names in os.walk(tmp_path / "bucket") for name in names]
+
+
+def test_a_build_keeps_within_the_local_limit(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
+    blobs, limit, on_disk = [bytes([n]) * 100_000 for n in range(40)], 800_000, []
+
+    def build(draft):
+        def work(blob):
+            on_disk.append(len(list(draft.folder.glob("pack-*"))) * len(blob))
+            return UnitResult({}, blobs=write_blobs(draft.inbox, [blob]))
+
+        draft.build_units(map(Unit, range(40), blobs), work, share=False)
+        return {}
+
+    for name, builder in (("a", build), ("b", never)):
+        cache = node(name)
+        cache.disk = LocalDisk(cache.root, limit)
+        stored = Blobs(entry(cache, builder))
+        assert [stored[n].tobytes() for n in range(40)] == blobs
+    assert 0 < max(on_disk) <= limit / 2
 
 
 def test_an_unknown_protocol_is_named_without_the_password(node):

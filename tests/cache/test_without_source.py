@@ -157,12 +157,19 @@ def test_a_read_only_cache_keeps_what_it_lacks_in_the_default_one(tmp_path, monk
 
 
 plain_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary(),
-    lambda inner: st.lists(inner)
-    | st.lists(inner).map(tuple)
-    | st.sets(st.text())
-    | st.dictionaries(st.integers() | st.text(), inner)
-    | st.builds(Namer, st.text(), st.booleans()),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text()
+    | st.binary(),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(tuple)
+        | st.sets(st.text())
+        | st.dictionaries(st.integers() | st.text(), inner)
+        | st.builds(Namer, st.text(), st.booleans())
+    ),
     max_leaves=8,
 )
 
@@ -202,7 +209,8 @@ def test_passing_faults_of_the_server_change_nothing(s3, published):
 
 def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, tmp_path):
     url = s3.url("cache")
-    (key,) = (key for key in s3.keys() if key.endswith("numbers.npy"))
+    keys = s3.keys()
+    (key,) = (key for key in keys if key.endswith("/numbers.npy") and "/table-" in key)
     s3.put(key, s3.get(key)[:-1] + b"x")
     with pytest.raises(DataError, match=f"{url}/table-.* is damaged"):
         table(published, url)
@@ -218,13 +226,14 @@ def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, 
         table(published, url)
     secret = s3.options["secret"]
     assert secret not in str(raised.value)
-    assert not any(secret.encode() in s3.get(key) for key in s3.keys())
+    assert not any(secret.encode() in s3.get(key) for key in keys)
 
 
 def test_the_command_lists_and_clears_a_bucket_and_its_copy(s3, published, capsys):
     url, other = s3.url("cache"), s3.put("cache/notes-0123456789abcdef0123/mine.txt", b"mine")
     table(published, url)
     main(["cache", "--cache_dir", url])
-    assert capsys.readouterr().out.count(str(published)) >= 4
+    assert f"  {published}\n" in capsys.readouterr().out.partition(f"in {url}")[0]
     main(["cache", "clear", "--cache_dir", url])
-    assert [s3.url(key) for key in s3.keys()] == [other] and not Cache(url).remote_slots()
+    assert list(map(s3.url, s3.keys())) == [other]
+    assert not list(Cache(url).root.glob("listing-*"))

@@ -30,13 +30,13 @@ class RowContents:
     def outline(self) -> Any:
         return len(self.versions)
 
-    def record(self) -> Any:
+    def record(self, earlier: list[Any]) -> Any:
         return digest(self.source)
 
     def is_in(self, entry: Entry) -> bool:
         records = entry.mapped(self.records).array
         # Only within one source does a version vouch for a file.
-        is_elsewhere = entry.manifest["content"] != self.record()
+        is_elsewhere = entry.manifest["content"] != digest(self.source)
         rows = np.flatnonzero(is_elsewhere | (records["version"] != self.versions)).tolist()
 
         def are_same(first: int) -> bool:
