@@ -82,6 +82,7 @@ def map_on_executor(
 ) -> Generator[UnitResult, None, None]:
     """Yields `work(task)` for each task, in order."""
     job, pickled_work = _Job(inbox, os.getcwd(), is_thread_safe), _pickled(work)
+    (inbox / _WORK_FILE).touch(0o600)  # It may hold the credentials for the source.
     (inbox / _WORK_FILE).write_bytes(pickled_work)
     order: deque[int] = deque()
     running: dict[Future[Any], tuple[int, Any]] = {}
