@@ -77,7 +77,6 @@ def plan_groups(starts: np.ndarray, weights: np.ndarray, channels: int) -> tuple
     sources = np.empty(len(pixels), np.int64)
     for at in range(len(pixels)):
         sources[at] = at + (starts[pixels[at]] - pixels[at]) * channels
-    # With so few taps, six values always fit: neighbours start at most three pixels apart.
     size, windows = GROUP, _windows(sources, GROUP)
     if not len(windows):
         size, windows = 6, _windows(sources, 6)
