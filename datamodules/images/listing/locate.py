@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -34,6 +35,7 @@ from datamodules.targets.label_columns import PLAIN_LABEL_NAMES, find_column
 from datamodules.targets.tasks import NEEDS
 from datamodules.targets.values import read_values
 
+_FOLDERS_TO_TRY = 1000  # Links may lead in a circle.
 _TABLE_ADVICE = "A table about the images goes in labels=, captions=, masks= or annotations=."
 
 
@@ -289,7 +291,7 @@ def _data_set_inside(place: Any, cache: Cache) -> Any:
     if is_saved_dataset(root):
         return load_saved(root)
     # One image settles it, so a large folder of images is not listed twice.
-    for _, inner, names in os.walk(place):
+    for _, inner, names in islice(os.walk(place, followlinks=True), _FOLDERS_TO_TRY):
         inner[:] = [name for name in inner if not folders.is_hidden(name)]
         if any(map(is_image_name, names)):
             return None
