@@ -19,6 +19,7 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.images.listing.matching import stem_of
 from datamodules.images.masks import colours
+from datamodules.sources.files import common_folder
 
 # A mask of ours carries a digest of its pixels, so one that somebody has corrected is theirs.
 _DIGEST_KEY = "datamodules prediction"
@@ -67,7 +68,7 @@ class MaskWriter(L.Callback):
 
 def _file_names(items: list[str]) -> list[str]:
     """Relative paths. "a.jpg" gives "a.png", or "a.jpg.png" if another image has its stem."""
-    top = os.path.commonpath([os.path.dirname(item) for item in items])
+    top = common_folder([os.path.dirname(item) for item in items])
     # The names in a data set are anybody's text, and must not lead out of the folder.
     names = [
         re.sub(r"(?<![^/\\])\.\.(?![^/\\])", "_", item[len(top) :]).lstrip("/\\") for item in items

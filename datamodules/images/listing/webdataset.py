@@ -13,6 +13,7 @@ from datamodules.images.listing.listing import Listing
 from datamodules.sources.chunks import MAX_ROW_BYTES, TOO_LARGE, Unreadable, parse_line
 from datamodules.sources.files import File, map_files
 from datamodules.sources.ledger import Ledger
+from datamodules.sources.stores.stored import size_in
 from datamodules.targets.label_columns import Columns
 
 IMAGE_COLUMN, CLASS_KEY, JSON_KEY = "__key__", "cls", "json"
@@ -116,7 +117,8 @@ class Samples:
 
 def _value_in(path: str) -> Any:
     file = File(path)
-    value = Unreadable(TOO_LARGE) if file.size() > MAX_ROW_BYTES else file.read()
+    stamp = file.stamp()
+    value: Any = Unreadable(TOO_LARGE) if size_in(stamp) > MAX_ROW_BYTES else file.read(stamp)
     if isinstance(value, bytes) and path.endswith(CLASS_KEY):
         try:
             return value.decode("utf-8-sig").strip() or None

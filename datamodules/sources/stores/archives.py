@@ -166,9 +166,10 @@ class Zip(Archive):
             return self.open(name).read(info.file_size)
         record = self._read_range(info.header_offset, info.header_offset + length)
         start = _data_start(record)
-        data = record[start : start + info.compress_size]
+        content: Any = memoryview(record)[start : start + info.compress_size]
         if info.compress_type == zipfile.ZIP_DEFLATED:
-            data = bytes(imagecodecs.deflate_decode(data, raw=True, out=info.file_size + 1))
+            content = imagecodecs.deflate_decode(content, raw=True, out=info.file_size + 1)
+        data = bytes(content)
         if (imagecodecs.deflate_crc32(data) if data else 0) != info.CRC:
             raise zipfile.BadZipFile("its checksum is wrong")
         return data

@@ -48,6 +48,7 @@ class OnDisk:
             return file.read()
 
     def read_range(self, start: int, stop: int) -> bytes:
-        with open(self.path, "rb") as file:
+        # Without a buffer there are fewer system calls, but one read gives at most 2 GiB.
+        with open(self.path, "rb", buffering=0 if stop - start < 2**30 else -1) as file:
             file.seek(start)
             return file.read(stop - start)

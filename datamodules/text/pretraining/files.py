@@ -117,7 +117,9 @@ def _open_with_header(
                 "Name the others in ignore."
             )
         return flat_tokens(found)
-    if (index := path.with_suffix(".idx")).is_file():
+    index = path.with_suffix(".idx")
+    is_signed = path.path in path.access.secrets and path.access.secrets[path.path][1]
+    if not is_signed and index.is_file():  # A signature opens no other file than its own.
         return _open_megatron(path, _read_index(index))
     head = map_source(path)[: _LLMC_HEADER.size].tobytes().ljust(_LLMC_HEADER.size, b"\0")
     if head.startswith(_LITGPT_MAGIC):
