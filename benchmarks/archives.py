@@ -18,7 +18,6 @@ from pathlib import Path
 
 from benchmarks.harness import print_setting, print_table
 from benchmarks.image_folder_data import distinct_photos
-from benchmarks.remote_server import serving
 from datamodules import ImageFolderDataModule
 
 BUCKET, SHARDS = "data", 4
@@ -70,11 +69,14 @@ def main():
     folder = distinct_photos(options.photos, options.work / "s3" / BUCKET, options.count)
     if not Path(f"{folder}-{SHARDS - 1}.tar").exists():
         write_archives(folder)
-    roots = sources(folder, "on disk")
+    roots, server = sources(folder, "on disk"), nullcontext()
     if options.s3:
+        from benchmarks.remote_server import serving  # It needs Linux.
+
+        server = serving(options.work / "s3")
         roots = {"Folder on disk": folder} | sources(f"s3://{BUCKET}/{folder.name}", "in S3")
     rates = {name: [] for name in roots}
-    with serving(options.work / "s3") if options.s3 else nullcontext():
+    with server:
         photos_a_second(folder, options.work)  # It loads the kernels.
         for _ in range(options.rounds):
             for name, root in roots.items():
