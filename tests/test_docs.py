@@ -1,136 +1,160 @@
-"""The manual's snippets run as written, its commands parse, and its links lead somewhere."""
+"""The manual's snippets run as pasted, its commands parse, and its links lead somewhere.
+
+Every `python` block imports and defines all that it uses. A page's first block also makes its data,
+and later ones may name the usual paths of `recipes.sample_data`. A `text` block right after a
+`python` block is its output, in which `...` stands for any text. A block below the line
+`<!-- not run: reason -->` is only checked for undefined names.
+"""
 
 import doctest
-import json
+import inspect
 import re
 import runpy
 import shlex
 import sys
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-import lightning as L
-import numpy as np
-import pandas as pd
+import pyflakes.api
+import pyflakes.messages
+import pyflakes.reporter
 import pytest
-import torch
 import transformers
-from torch.utils.data import TensorDataset
 
-import augment
-import datamodules
-from recipes import ImageClassifier
+from recipes import sample_data
 from recipes.command import main
 from tests import cifar_files
-from tests.images import photos
-from tests.images.masks import scenes
-from tests.text.preference.support import numbered_pairs
-from tests.text.support import numbered_chats, usual_tokenizer
-from tests.training import quiet_trainer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Parts of a method, or snippets that need a download or a trained model.
-FRAGMENTS = (
-    "return loss /",
-    "(...,",
-    "load_dataset(",
-    "from_checkpoint(",
-    "label_model=",
-    "preprocess(",
-    "fineweb",
-    "siglip",
-    "SFTTrainer(",
-    "Accelerator(",
+BLOCK = re.compile(
+    r"(?P<not_run><!-- not run: [^\n]+ -->\s*)?^```(?P<language>\w*)\n(?P<code>.*?)^```$"
+    r"(?=(?:\s*^```text\n(?P<output>.*?)^```$)?)",
+    re.DOTALL | re.MULTILINE,
 )
+
+
+@dataclass
+class Block:
+    page: Path
+    line: int
+    code: str
+    output: str | None
+    is_run: bool
+    is_first: bool
+
+    @property
+    def name(self):
+        return f"{self.page.stem}-{self.line}"
 
 
 def blocks(language):
     for page in PAGES:
         text = page.read_text(encoding="utf-8")
-        for number, (found, code) in enumerate(re.findall(r"```(\w*)\n(.*?)```", text, re.DOTALL)):
-            if re.fullmatch(language, found):
-                yield f"{page.stem}-{number}", code
+        found = [match for match in BLOCK.finditer(text) if match["language"] == language]
+        for match in found:
+            line = text.count("\n", 0, match.start("code"))
+            is_run, is_first = not match["not_run"], match is found[0]
+            yield Block(page, line, match["code"], match["output"], is_run, is_first)
 
 
 def commands():
-    for name, code in blocks("sh|"):
-        for line in code.replace("\\\n", " ").splitlines():
+    for block in blocks("sh"):
+        for line in block.code.replace("\\\n", " ").splitlines():
             program = r"datamodules|python recipes/\w+\.py|.*-m recipes\.\w+"
             pattern = rf"({program}) (fit|test|predict|inspect|prepare|tune)\b.*"
-            if re.fullmatch(pattern, line) and not re.search(r"FILE|\.\.\.|tuned.yaml", line):
-                yield pytest.param(line, id=name)
+            is_whole = not re.search(r"FILE|\.\.\.|tuned.yaml", line)
+            if block.is_run and is_whole and re.fullmatch(pattern, line):
+                yield pytest.param(line, id=block.name)
 
 
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder, rng = tmp_path_factory.mktemp("docs"), np.random.default_rng(0)
-    cifar_files.write_python(folder / "data", *cifar_files.made_up())
-    photos.write(folder / "photos", *(f"{'ab'[n % 2]}/{n}.png" for n in range(12)))
-    photos.write(folder / "captioned", *(f"{n}.png" for n in range(4)))
-    for n in range(4):
-        (folder / "captioned" / f"{n}.txt").write_text(f"picture {n}")
-    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, numbered_chats(20))))
-    (folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, numbered_pairs(20))))
-    scenes.write(folder / "cells", paint=scenes.with_values(0, 128, 255))
-    (folder / "features").mkdir()
-    for name in ("x.npy", "features/x_0.npy"):
-        np.save(folder / name, rng.integers(256, size=(20, 8, 8, 3), dtype=np.uint8))
-    np.save(folder / "y.npy", np.arange(20) % 2)
-    np.ones((20, 64), np.float16).tofile(folder / "signal.bin")
-    np.savetxt(folder / "sensors.csv", np.c_[rng.random((20, 3)), np.arange(20) % 2], delimiter=",")
-    shops = {"shop": ["a", "b"] * 40, "sales": rng.random(80), "churned": [0, 0, 1, 1] * 20}
-    for name in ("customers.csv", "sales.csv"):
-        pd.DataFrame(shops).to_csv(folder / name, index=False)
-    (folder / "recipes").symlink_to(ROOT / "recipes")
-    return folder
+def make_the_data_named_in(code):
+    for name in sample_data.__all__:
+        make = getattr(sample_data, name)
+        path = inspect.signature(make).parameters["path"].default
+        if path in code and not Path(path).exists():
+            make()
+
+
+@cache
+def can_be_loaded(tokenizer):
+    try:
+        transformers.AutoTokenizer.from_pretrained(tokenizer)
+    except OSError:
+        return False
+    return True
+
+
+def assert_output_is(shown, printed):
+    """Runs of spaces and line breaks count as one space."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    is_same = doctest.OutputChecker().check_output(shown, printed, flags)
+    assert is_same, f"The page shows:\n{shown}\nThe code printed:\n{printed}"
 
 
 @pytest.fixture
-def names(files, monkeypatch):
-    """What the snippets take for granted."""
-    monkeypatch.chdir(files)
-    monkeypatch.setattr(
-        transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: usual_tokenizer()
-    )
-    monkeypatch.setenv("PL_TRAINER_FAST_DEV_RUN", "1")
+def work_in(tmp_path_factory, monkeypatch):
+    """Enters a folder with a cache of its own. The blocks of one page share both."""
     monkeypatch.setenv("PL_TRAINER_ACCELERATOR", "cpu")
-    samples = TensorDataset(torch.rand(20, 3, 32, 32), torch.arange(20) % 10)
-    frame = pd.DataFrame({"age": np.arange(20.0), "churned": [0, 1] * 10, "customer": range(20)})
-    return {
-        **{name: getattr(p, name) for p in (augment, datamodules) for name in p.__all__},
-        **{
-            "L": L,
-            "torch": torch,
-            "F": torch.nn.functional,
-            "DataLoader": torch.utils.data.DataLoader,
-        },
-        **{
-            "MyModel": ImageClassifier,
-            "model": ImageClassifier(10),
-            "trainer": quiet_trainer(max_steps=1),
-        },
-        **{"train_set": samples, "val_set": samples, "labels": samples.tensors[1], "frame": frame},
-        **{"dm": datamodules.CIFAR10DataModule("data"), "loader": [samples[:4]], "device": "cpu"},
-    }
+    monkeypatch.setenv("PL_TRAINER_ENABLE_PROGRESS_BAR", "0")
+    monkeypatch.setenv("PL_TRAINER_ENABLE_MODEL_SUMMARY", "0")
+
+    def enter(name, code):
+        for tokenizer in re.findall(r"HuggingFaceTB/SmolLM[\w-]+", code):
+            if not can_be_loaded(tokenizer):
+                pytest.skip(f"{tokenizer} cannot be downloaded")
+        folder = tmp_path_factory.getbasetemp() / "docs" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(folder)
+        monkeypatch.setenv("DATAMODULES_CACHE", f"{folder}-cache")
+        if "CIFAR10DataModule" in code and not (folder / "data").exists():
+            cifar_files.write_python(folder / "data", *cifar_files.made_up())
+
+    return enter
 
 
-@pytest.mark.parametrize(
-    "code",
-    [pytest.param(c, id=n) for n, c in blocks("python") if not any(f in c for f in FRAGMENTS)],
-)
-def test_a_snippet_runs_and_its_datamodule_gives_batches(code, names):
-    if code.startswith(">>>"):
-        example = doctest.DocTestParser().get_doctest(code, {}, "snippet", None, 0)
-        assert not doctest.DocTestRunner().run(example).failed
+class UndefinedNames(pyflakes.reporter.Reporter):
+    def __init__(self):
+        self.found = []
+
+    def syntaxError(self, filename, msg, lineno, offset, text):
+        self.found.append(f"{filename}:{lineno}: {msg}")
+
+    def flake(self, message):
+        if isinstance(message, pyflakes.messages.UndefinedName | pyflakes.messages.ImportStarUsed):
+            self.found.append(str(message))
+
+
+def undefined_names(code):
+    pyflakes.api.check(code, "snippet", reporter := UndefinedNames())
+    return reporter.found
+
+
+def test_a_name_that_is_not_defined_is_noticed():
+    assert "MyModel" in undefined_names("def build():\n    return MyModel()")[0]
+    assert undefined_names("return 1 +")
+
+
+@pytest.mark.parametrize("block", list(blocks("python")), ids=lambda block: block.name)
+def test_a_snippet_stands_alone_and_prints_what_is_shown(block, work_in, capsys):
+    assert not undefined_names(block.code)
+    if not block.is_run:
         return
-    exec(code, names)
-    data = names["SensorDataModule"]("sensors.csv") if "SensorDataModule" in names else names["dm"]
-    assert len(list(data.train_dataloader())) > 0
+    work_in(block.page.stem, block.code)
+    if not block.is_first:
+        make_the_data_named_in(block.code)
+    exec(compile(block.code, block.name, "exec"), {"__name__": "__main__"})
+    if block.output is not None:
+        assert_output_is(block.output, capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("line", list(commands()))
-def test_a_command_parses(line, files, monkeypatch, capsys):
-    monkeypatch.chdir(files)
+def test_a_command_parses(line, work_in, monkeypatch, capsys):
+    work_in("commands", "")
+    make_the_data_named_in(line)
+    if not Path("recipes").exists():
+        Path("recipes").symlink_to(ROOT / "recipes")
     recipe = re.search(r"recipes[/.](\w+)(?:\.py)? ", line)
     arguments = shlex.split(
         line[recipe.end() :] if recipe else line.partition(" ")[2], comments=True

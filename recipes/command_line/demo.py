@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from recipes.command_line.demo_images import TRAINING_COUNTS, draw_folder
+from recipes.sample_data.shapes import TRAINING_COUNTS, draw_folder
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,7 +1,8 @@
-"""Draws the demo's folder: four shapes in uneven numbers, with the faults of real folders."""
+"""Draws shapes, and folders of them in uneven numbers with the faults of real folders."""
 
 import math
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -19,27 +20,46 @@ OUTLINES = {
 }
 
 
-def draw_shape(name: str, rng: np.random.Generator) -> Image.Image:
-    """A light shape of any colour, size and angle on a dark, blotchy ground."""
+def draw_ground(rng: np.random.Generator, size: tuple[int, int]) -> Image.Image:
+    """A dark, blotchy picture."""
     ground = Image.fromarray(rng.integers(0, 110, (4, 4, 3), np.uint8))
-    image = ground.resize((2 * SIDE, 2 * SIDE), Image.Resampling.BICUBIC)
-    radii = np.array(OUTLINES[name]) * rng.uniform(0.5, 0.7) * SIDE
+    return ground.resize(size, Image.Resampling.BICUBIC)
+
+
+def place_outline(
+    name: str, rng: np.random.Generator, half_side: float
+) -> list[tuple[float, float]]:
+    """The corners of a shape of any size and angle, near the middle of a square."""
+    radii = np.array(OUTLINES[name]) * rng.uniform(0.5, 0.7) * half_side
     angles = rng.uniform(0, math.tau) + np.linspace(0, math.tau, len(radii), endpoint=False)
-    x, y = rng.uniform(0.85, 1.15, 2) * SIDE
-    corners = zip(x + radii * np.cos(angles), y + radii * np.sin(angles), strict=True)
-    ImageDraw.Draw(image).polygon(list(corners), tuple(rng.integers(120, 230, 3).tolist()))
+    x, y = rng.uniform(0.85, 1.15, 2) * half_side
+    return list(zip(x + radii * np.cos(angles), y + radii * np.sin(angles), strict=True))
+
+
+def draw_shape(
+    name: str, rng: np.random.Generator, colour: tuple[int, int, int] | None = None
+) -> Image.Image:
+    """A light shape on a dark ground."""
+    image = draw_ground(rng, (2 * SIDE, 2 * SIDE))
+    corners = place_outline(name, rng, SIDE)
+    ImageDraw.Draw(image).polygon(corners, colour or tuple(rng.integers(120, 230, 3).tolist()))
     return image.reduce(2)
 
 
-def draw_folder(root: Path) -> None:
+def draw_classes(root: Path, training_counts: Mapping[str, int], test_count: int) -> None:
     """Writes train/ and test/ with a folder for each class."""
     rng = np.random.default_rng(0)
-    for name, training_count in TRAINING_COUNTS.items():
-        for split, count in (("train", training_count), ("test", TEST_COUNT)):
+    for name, training_count in training_counts.items():
+        for split, count in (("train", training_count), ("test", test_count)):
             folder = root / split / name
             folder.mkdir(parents=True)
             for number in range(count):
                 draw_shape(name, rng).save(folder / f"{number:03}.jpg", quality=92)
+
+
+def draw_folder(root: Path) -> None:
+    """Writes the folder of `datamodules demo`."""
+    draw_classes(root, TRAINING_COUNTS, TEST_COUNT)
     _add_faults(root / "train", root / "test")
 
 
