@@ -1,0 +1,234 @@
+"""Training from a cache in S3, with 30 ms added to each request. It needs Linux and rclone.
+
+    python -m benchmarks.remote WORK photos tokens start limit --photos FOLDER_OF_CLASSES
+
+WORK gets about 15 GB of data, which is made once. Each contender runs in a process of its own, with
+an empty local cache, and its first epoch includes opening the data.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import zipfile
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import remote_peers as peers
+from benchmarks.harness import print_setting, print_table
+from benchmarks.remote_server import serving
+from datamodules import ImageFolderDataModule, TokenDataModule
+from datamodules.loading import run
+from datamodules.loading.machine import usable_cores
+from datamodules.loading.transfer import tensors_in
+
+SIZE, PHOTO_BATCH = 224, 128
+SEQ_LEN, TOKEN_BATCH = 2048, 32
+PHOTO_COUNTS = {"small": 2540, "medium": 7620, "large": 25_400}
+TOKEN_COUNTS = {"small": 10 << 24, "medium": 30 << 24, "large": 100 << 24}
+BUCKET = "data"
+
+
+def photo_folder(work, source, count):
+    """Copies of the photos, each with other bytes after its end."""
+    folder, photos = work / f"photos-{count}", sorted(Path(source).glob("*/*.jpg"))
+    for number in range(0 if folder.exists() else count):
+        photo = photos[number % len(photos)]
+        (folder / photo.parent.name).mkdir(parents=True, exist_ok=True)
+        (folder / photo.parent.name / f"{number}.jpg").write_bytes(
+            photo.read_bytes() + str(number).encode()
+        )
+    return folder
+
+
+def token_pieces(count):
+    rng = np.random.default_rng(0)
+    return (rng.integers(0, 50_000, 1 << 20, np.uint16) for _ in range(count >> 20))
+
+
+def token_file(work, count):
+    """A compressed .npz, whose tokens go into the cache as those of tokenised text do."""
+    path = work / f"tokens-{count}.npz"
+    if not path.exists():
+        with (
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=0) as archive,
+            archive.open("tokens.npy", "w", force_zip64=True) as file,
+        ):
+            header = {"descr": "<u2", "fortran_order": False, "shape": (count,)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(piece.tobytes() for piece in token_pieces(count))
+    return path
+
+
+def ours(kind, data, url, local, **options):
+    os.environ["DATAMODULES_CACHE"] = str(local)
+    options |= {"cache_dir": url, "val_split": 0}
+    if kind == "photos":
+        options |= {"image_size": SIZE, "storage": "jpeg", "normalize": "raw", "clean": False}
+        module = ImageFolderDataModule(data, batch_size=PHOTO_BATCH, **options)
+    else:
+        module = TokenDataModule(data, SEQ_LEN, batch_size=TOKEN_BATCH, **options)
+    module.prepare_data()
+    module.setup("fit")
+    return module.train_dataloader()
+
+
+def alone(work, measure):
+    """What `measure` returns in a new process, given an empty local folder."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory(dir=work) as local:
+        process = context.Process(target=lambda: sender.send(measure(Path(local))))
+        process.start()
+        sender.close()
+        try:
+            return receiver.recv()
+        finally:
+            process.join()
+
+
+def uploaded(options, kind, size):
+    """Prepares a set into the server's folder, and returns a function that makes its loader."""
+    work = options.work
+    if kind == "photos":
+        data = photo_folder(work, options.photos, PHOTO_COUNTS[size])
+    else:
+        data = token_file(work, TOKEN_COUNTS[size])
+    folder = work / "s3" / BUCKET / f"{kind}-{size}"
+    if not folder.exists():
+        alone(work, lambda local: len(ours(kind, data, f"file://{folder}", local)))
+    return partial(ours, kind, data, f"s3://{BUCKET}/{folder.name}")
+
+
+def two_epochs(make_loader, local):
+    start, rates = time.perf_counter(), []
+    loader = make_loader(local)
+    for _ in range(2):
+        samples = sum(len(next(tensors_in(batch))) for batch in loader)
+        rates.append(samples / (time.perf_counter() - start))
+        start = time.perf_counter()
+    return rates
+
+
+def spread(values, digits=0):
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
+def race(options, unit, contenders):
+    rates = defaultdict(list)
+    for _ in range(options.rounds):
+        for name, make_loader in contenders.items():
+            rates[name].append(alone(options.work, partial(two_epochs, make_loader)))
+    own, rows = np.median(rates["datamodules"], axis=0), []
+    for name, both in rates.items():
+        ratios = (f"{ratio:.2f}x" for ratio in own / np.median(both, axis=0))
+        rows.append([name, *map(spread, zip(*both, strict=True)), *ratios])
+    print_table([f"{unit} a second", "First epoch", "Second", "Ours, first", "Second"], rows)
+
+
+def photos(options, traffic):
+    contenders, bucket = {"datamodules": uploaded(options, "photos", "medium")}, options.bucket
+    folder = photo_folder(options.work, options.photos, PHOTO_COUNTS["medium"])
+    peers.write_litdata(bucket / "litdata-photos", peers.shuffled_photos(folder))
+    peers.write_webdataset(bucket / "webdataset", peers.shuffled_photos(folder))
+    keys = [f"webdataset/{path.name}" for path in sorted((bucket / "webdataset").iterdir())]
+    for workers in options.workers or [usable_cores()]:
+        shared = {"batch_size": PHOTO_BATCH, "workers": workers}
+        contenders[f"litdata, {workers} workers"] = partial(
+            peers.litdata_loader,
+            f"s3://{BUCKET}/litdata-photos",
+            transform=peers.Crop(SIZE),
+            **shared,
+        )
+        contenders[f"WebDataset, {workers} workers"] = partial(
+            peers.webdataset_loader, BUCKET, keys, size=SIZE, **shared
+        )
+    if options.rounds:
+        race(options, "Photos", contenders)
+
+
+def tokens(options, traffic):
+    contenders = {"datamodules": uploaded(options, "tokens", "medium")}
+    pieces = token_pieces(TOKEN_COUNTS["medium"])
+    peers.write_litdata_tokens(options.bucket / "litdata-tokens", pieces)
+    for workers in options.workers or [0, usable_cores()]:
+        contenders[f"litdata, {workers} workers"] = partial(
+            peers.litdata_tokens,
+            f"s3://{BUCKET}/litdata-tokens",
+            batch_size=TOKEN_BATCH,
+            workers=workers,
+            seq_len=SEQ_LEN,
+        )
+    if options.rounds:
+        race(options, "Windows", contenders)
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*.*") if path.is_file())
+
+
+def start(options, traffic):
+    def first_batch(make_loader, local):
+        began = time.perf_counter()
+        next(iter(make_loader(local)))
+        return time.perf_counter() - began
+
+    rows = []
+    for kind, size in [(kind, size) for kind in options.kinds for size in ("small", "large")]:
+        measure = partial(first_batch, uploaded(options, kind, size))
+        if seconds := [alone(options.work, measure) for _ in range(options.rounds)]:
+            megabytes = bytes_in(options.bucket / f"{kind}-{size}") / 1e6
+            rows.append([kind, f"{megabytes:,.0f}", spread(seconds, 2)])
+    print_table(["Data", "MB", "Seconds to the first batch"], rows)
+
+
+def limit(options, traffic):
+    def one_node(make_loader, rank, most, local):
+        loader, peak = make_loader(local, local_cache_size=most), 0
+        run.plain_run = lambda *_: run.Run(rank, world_size=2)
+        for _ in range(2):
+            for number, _ in enumerate(loader):
+                if number % max(len(loader) // 100, 1) == 0:
+                    peak = max(peak, bytes_in(local))
+        return peak
+
+    rows = []
+    for kind in options.kinds:
+        make_loader = uploaded(options, kind, "large")
+        size = bytes_in(options.bucket / f"{kind}-large")
+        before = traffic.bytes.value, traffic.requests.value
+        nodes = [partial(one_node, make_loader, rank, size // 5) for rank in range(2)]
+        peak = max(alone(options.work, node) for node in nodes)
+        sent, requests = (traffic.bytes.value - before[0]) / 2, traffic.requests.value - before[1]
+        sizes = (f"{value / 1e6:,.0f}" for value in (size, size // 5, peak))
+        rows.append([kind, *sizes, f"{sent / size:.3f}x", requests // 2])
+    header = ["Data", "MB", "Limit", "Most on a disk", "Fetched an epoch by two nodes", "Requests"]
+    print_table(header, rows)
+
+
+def main():
+    parts = {part.__name__: part for part in (photos, tokens, start, limit)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=lambda path: Path(path).absolute())
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--photos", help="a folder with a folder of JPEGs for each class")
+    parser.add_argument("--kinds", nargs="+", default=["photos", "tokens"])
+    parser.add_argument("--workers", nargs="+", type=int, help="the peers' numbers to try")
+    parser.add_argument("--rounds", type=int, default=3, help="0 only makes the data")
+    options = parser.parse_args()
+    options.bucket = options.work / "s3" / BUCKET
+    options.bucket.mkdir(parents=True, exist_ok=True)
+    print_setting("s3fs", "litdata", "webdataset")
+    for name in options.parts:
+        with serving(options.work / "s3") as traffic:
+            parts[name](options, traffic)
+
+
+if __name__ == "__main__":
+    main()
