@@ -7,6 +7,7 @@ an empty local cache, and its first epoch includes opening the data.
 """
 
 import argparse
+import importlib
 import multiprocessing
 import os
 import statistics
@@ -125,6 +126,7 @@ def race(options, unit, contenders):
     for _ in range(options.rounds):
         for name, make_loader in contenders.items():
             rates[name].append(alone(options.work, partial(two_epochs, make_loader)))
+            print(name, *map(round, rates[name][-1]), flush=True)
     own, rows = np.median(rates["datamodules"], axis=0), []
     for name, both in rates.items():
         ratios = (f"{ratio:.2f}x" for ratio in own / np.median(both, axis=0))
@@ -225,6 +227,8 @@ def main():
     options.bucket = options.work / "s3" / BUCKET
     options.bucket.mkdir(parents=True, exist_ok=True)
     print_setting("s3fs", "litdata", "webdataset")
+    for package in ("s3fs", "boto3", "litdata", "webdataset", "cv2", "simplejpeg", "numba"):
+        importlib.import_module(package)  # So that no contender's time holds an import.
     for name in options.parts:
         with serving(options.work / "s3") as traffic:
             parts[name](options, traffic)

@@ -93,7 +93,9 @@ class Shard:
         """Raise unless these rows are safe to read: the file may be damaged, or cut short."""
         if self.file is not None and self.is_cached:
             first, last = self._first_row_bounds
-            self.file.checked(first + rows * self.array.strides[0], last - first)
+            starts = first + rows * self.array.strides[0]
+            if not self.file.is_at_hand(starts, last - first):
+                self.file.checked(starts, last - first)
         elif self.file is not None:
             self.file.refuse_shortened()
 

@@ -101,6 +101,14 @@ class Mapped:
         first_byte = self._checksums.first_block * BLOCK_BYTES
         return [Spans(self._checksums.of_entry, first_byte + offsets, sizes)]
 
+    def is_at_hand(self, starts: np.ndarray, size: int) -> bool:
+        """A quick way to tell that short runs of a fetched file's bytes are held and verified."""
+        if not (self._checksums and self.is_fetched and size <= BLOCK_BYTES):
+            return False
+        self.refuse_shortened()
+        ends = np.concatenate([starts, starts + (size - 1)])
+        return all_set(self._checksums.verified.take(ends // BLOCK_BYTES))
+
     def verify_blocks(self, blocks: list[int]) -> None:
         if blocks and self._checksums:
             self.refuse_shortened()
