@@ -1,15 +1,11 @@
-"""The shard shuffle: its accuracy on CIFAR-10 sorted by class, and its cost at a billion rows.
+"""The accuracy of a small MLP on CIFAR-10 sorted by class, under the shard shuffle.
 
-python -m benchmarks.shard_shuffle [CIFAR_DIR]
+python -m benchmarks.shard_shuffle CIFAR_DIR
 """
 
 import argparse
 import statistics
-import time
-import tracemalloc
-from itertools import islice
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -66,43 +62,7 @@ def compare_accuracy(folder):
     print_table(["Order", f"Test accuracy over {SEEDS} seeds, %", "Standard deviation"], rows)
 
 
-def plan_at_scale(count=10**9, nodes=256, ranks_on_node=8, batch_size=32):
-    order = ShardShuffle(EveryRow(Rows(count), shuffle=True), PHOTOS_IN_A_SHARD)
-    ranks = nodes * ranks_on_node
-    plans = [
-        Plan(order, "train", batch_size, rank=rank, world_size=ranks)
-        for rank in range(ranks_on_node)
-    ]
-    start = time.process_time()
-    steps = plans[0].steps(epoch=0)
-    next(steps)
-    first = time.process_time() - start
-    count_of_steps = 1 + sum(1 for _ in steps)
-    whole = time.process_time() - start
-    tracemalloc.start()
-    sum(1 for _ in islice(plans[0].steps(epoch=0), 100))
-    memory = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    # Over the first 100 pools: a shard that a node has only a part of is a request all the same.
-    stop = plans[0].pool_starts[100] // (batch_size * ranks)
-    by_rank = [np.concatenate([s.rows for s in islice(plan.steps(0), stop)]) for plan in plans]
-    requests = sum(len(np.unique(rows // PHOTOS_IN_A_SHARD)) for rows in by_rank)
-    print_table(
-        [f"{count:,} rows on {ranks:,} ranks", "For each rank"],
-        [
-            ["Steps, pools", f"{count_of_steps:,}, {len(plans[0].pool_starts):,}"],
-            ["CPU seconds to the first step", f"{first:.2f}"],
-            ["CPU seconds for an epoch", f"{whole:.2f}"],
-            ["Peak memory, MB", f"{memory / 1e6:.1f}"],
-            ["Rows for each request", f"{sum(map(len, by_rank)) / requests:.1f}"],
-        ],
-    )
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cifar", nargs="?", help="without it, only the plan is measured")
-    cifar = parser.parse_args().cifar
-    plan_at_scale()
-    if cifar:
-        compare_accuracy(cifar)
+    parser.add_argument("cifar")
+    compare_accuracy(parser.parse_args().cifar)

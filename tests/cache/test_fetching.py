@@ -5,6 +5,7 @@ import math
 import pickle
 import sys
 from collections import Counter
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -152,6 +153,24 @@ def test_a_run_resumes_exactly_on_another_node_but_not_from_a_local_cache(photos
         fit("third", path, cache_dir=tmp_path / "local")
 
 
+def test_an_epoch_is_finished_on_another_number_of_nodes(photos, node, monkeypatch):
+    def loader_of(name, ranks):
+        node(name)
+        loader = module(photos, local_cache_size=LIMIT).train_dataloader()
+        monkeypatch.setattr(run, "plain_run", lambda *_: ranks)
+        return loader
+
+    seen = []
+    for rank in range(2):
+        loader = loader_of(f"node{rank}", run.Run(rank, 2))
+        seen += samples(islice(loader, 13))
+        state = loader.state_dict()
+        monkeypatch.setattr(run, "plain_run", lambda *_: run.Run())
+    loader = loader_of("alone", run.Run(accumulate=2))
+    loader.load_state_dict(state)
+    assert Counter(seen + samples(loader)) == photos.samples
+
+
 def test_damage_to_the_local_copy_is_mended(photos, node):
     folder = node("a")
     list(module(photos).train_dataloader())
@@ -225,7 +244,7 @@ def test_a_lasting_fault_is_one_error_after_right_batches(
     photos, training, s3, monkeypatch, fault, message
 ):
     batches, seen = training
-    monkeypatch.setattr(fetching, "RETRY_PAUSES_SECONDS", [0])
+    monkeypatch.setattr(fetching, "RETRY_PAUSES_SECONDS", [])
     for key in [key for key in s3.keys() if "pack" in key]:  # noqa: SIM118
         if fault == "deleted":
             s3.delete(key)
