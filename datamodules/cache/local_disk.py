@@ -30,6 +30,8 @@ _LAST_USED = "last-used.bin"
 _HOLDS, _HELD_BLOCKS = "holds", "blocks.bin"
 _LOCK = "disk.lock"
 _DEFAULT_SHARE_OF_DISK = 0.8
+# A file takes whole pages of the disk. Beside those in its manifest, an entry has labels and holds.
+_PAGE_BYTES, _UNLISTED_FILES = 4096, 12
 
 
 class BulkFiles:
@@ -49,8 +51,9 @@ class BulkFiles:
         self.first_blocks = np.array([bulk[name]["first_block"] for name in self.names], np.int64)
         self.sizes = np.array([bulk[name]["size"] for name in self.names], np.int64)
         self.entry_blocks = sum(count_blocks(file["size"]) for file in files.values())
-        self.other_bytes = len(text) + 2 * CHECKSUM_TYPE.itemsize * self.entry_blocks
-        self.other_bytes += sum(file["size"] for name, file in files.items() if name not in bulk)
+        others = [file["size"] for name, file in files.items() if name not in bulk]
+        tables = len(text) + 2 * CHECKSUM_TYPE.itemsize * self.entry_blocks
+        self.other_bytes = tables + sum(others) + (len(others) + _UNLISTED_FILES) * _PAGE_BYTES
 
     def among(self, blocks: np.ndarray) -> np.ndarray:
         """Those of these blocks that belong to bulk files."""
