@@ -14,7 +14,8 @@ def read_box_lines(
     found.is_relative = False
     for number, path in enumerate(paths):
         for place, line in enumerate(read_shared_text(path).splitlines(), 1):
-            words, boxes = line.split(), []
+            words = line.split()
+            boxes: list[str] = []
             while len(words) > 1 and "," in words[-1] and words[-1][-1] in "0123456789,":
                 boxes.insert(0, words.pop())
             if words:
