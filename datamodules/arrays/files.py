@@ -205,7 +205,8 @@ def _open_member(
         entry = cache.entry("npz", source, settings, stamp, unpack, bulk=[_UNPACKED])
         return _open_npy(entry.mapped(_UNPACKED, np.uint8), name)
     file = map_source(path)
-    lengths = _ZIP_HEADER.unpack(file[info.header_offset : info.header_offset + _ZIP_HEADER.size])
+    header = file[info.header_offset : info.header_offset + _ZIP_HEADER.size]
+    lengths = _ZIP_HEADER.unpack(header.tobytes())
     start = info.header_offset + _ZIP_HEADER.size + sum(lengths)
     return _open_npy(file, name, start, start + info.file_size)
 

@@ -281,9 +281,10 @@ def map_files(work: Callable[[T], Result], addresses: Sequence[T]) -> Iterator[R
 @contextmanager
 def unless_unreadable(*errors: type[Exception]) -> Iterator[None]:
     """Passes over a file that is at fault itself, but not over a server or an archive that is."""
+    passed_over: tuple[type[Exception], ...] = (DataError, *errors)
     try:
         yield
     except SourceError:
         raise
-    except (DataError, *errors):
+    except passed_over:
         pass

@@ -145,7 +145,7 @@ def list_folders(
             ("unused", is_outside, "outside the split folders in use"),
             ("mask", is_mask, "the mask of another image"),
         ):
-            paths = [os.path.join(root, found.images[at]) for at in np.flatnonzero(marks)]
+            paths = [os.path.join(root, name) for name in compress(found.images, marks.tolist())]
             report.add(kind, "skipped", given, paths, reason)
         is_used = ~is_outside & ~is_mask
         marks = is_used.tobytes()

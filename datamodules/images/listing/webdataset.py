@@ -52,7 +52,7 @@ def ignored_images(images: Iterable[str], others: Collection[str], ledger: Ledge
         sample, key = _sample_and_key(path)
         if sample in samples:
             pictures[sample][key] = path
-    ignored = set()
+    ignored: set[str] = set()
     for sample, own in pictures.items():
         first, *rest = [*ledger.open(own)] or [""]
         if rest:

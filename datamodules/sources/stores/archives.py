@@ -328,7 +328,9 @@ class Member:
     def status(self) -> str | None:
         folder, _, name = self.name.rpartition("/")
         siblings = self.archive.tree.get(folder)
-        return FOLDER if not self.name else siblings and siblings.status_of(name)
+        if not self.name:
+            return FOLDER
+        return siblings.status_of(name) if siblings else None
 
     def children(self, deep: bool) -> Children:
         return self.archive.tree[self.name]
