@@ -1,8 +1,9 @@
 """Crop-and-resize with 14-bit weights: for the bicubic filter, and for boxes between pixels.
 
-The bilinear and bicubic filters are Pillow's. Blending rows vectorises well and blending columns
-does not, so a strip of output rows is blended from source rows, transposed, blended again, and
-transposed back.
+The bilinear and bicubic filters are Pillow's, and so is the order of the passes: columns first, and
+then rows. Since pixels are rounded in between, the other order would change some predictions of a
+pretrained model. Only blending rows vectorises well, so each strip of source rows is transposed,
+blended, and transposed back.
 """
 
 # Numba calls an intrinsic without its first argument.
@@ -204,30 +205,24 @@ def _resample_precisely(jobs: np.ndarray, out: np.ndarray) -> None:
         starts, pairs, taps = _filter(
             width, job[BOX_LEFT], job[BOX_WIDTH], out_width, radius, job[FLIP]
         )
-        widened = np.empty((height if n < LANES else 0, LANES), np.uint8)
-        if n < LANES:
-            for y in range(height):
-                copy_run(widened, y * LANES, carray(pointer(address + y * row_bytes), n), 0, n)
-            address, row_bytes, n = _address(widened), LANES, LANES
         rows, columns = _strips(n)
-        new_rows, new_columns = _strips(out_width * channels)
-        corner = _address(out[job[IMAGE], job[TOP], job[LEFT]])
-        fetched, step = 0, channels * STRIP
-        for top in range(0, out_height, STRIP):
-            bottom = min(top + STRIP, out_height)
-            for y in range(top, bottom):
-                while fetched < min(row_starts[y] + row_taps + ROWS_AHEAD, height):
-                    for offset in range(0, n + CACHE_LINE, CACHE_LINE):
-                        prefetch(address + fetched * row_bytes + offset)
-                    fetched += 1
-                first, into = address + row_starts[y] * row_bytes, _address(rows[y - top])
-                _blend(first, row_bytes, row_pairs[y], row_taps, into, n)
+        line, new_columns = _strips(out_width * channels)
+        new_row_bytes, step = len(new_columns), channels * STRIP
+        new_rows = np.empty((height + -height % STRIP, new_row_bytes), np.uint8)
+        for top in range(0, height, STRIP):
+            for y in range(top, min(top + STRIP, height)):
+                for offset in range(0, n + CACHE_LINE, CACHE_LINE):
+                    prefetch(address + (y + ROWS_AHEAD) * row_bytes + offset)
+                source = carray(pointer(address + y * row_bytes), n)
+                copy_run(rows, (y - top) * rows.shape[1], source, 0, n)
             _transpose(rows, columns)
             for x in range(out_width):
                 first, into = _address(columns) + starts[x] * step, _address(new_columns) + x * step
                 _blend(first, step, pairs[x], taps, into, step)
-            _transpose(new_columns, new_rows)
-            for y in range(top, bottom):
-                target = corner + y * out.strides[1]
-                put_row(new_rows[y - top], 0, channels, out_width, target, out)
-        keep_alive(widened, columns, new_columns, rows)
+            _transpose(new_columns, new_rows[top : top + STRIP])
+        corner = _address(out[job[IMAGE], job[TOP], job[LEFT]])
+        for y in range(out_height):
+            first = _address(new_rows) + row_starts[y] * new_row_bytes
+            _blend(first, new_row_bytes, row_pairs[y], row_taps, _address(line), new_row_bytes)
+            put_row(line[0], 0, channels, out_width, corner + y * out.strides[1], out)
+        keep_alive(rows, columns, new_columns, new_rows)
