@@ -24,7 +24,8 @@ class BlockShuffle(Order):
     def for_epoch(self, key: int) -> RowsAt:
         count, size = len(self.rows), self.block_rows
         pool = min(size * BLOCKS_MIXED, count)
-        shuffled = shuffled_blocks(key, count, size)
+        blocks = Permutation(derive_key(key, "blocks"), -(-count // size))
+        shuffled = shuffled_blocks(blocks, count, size)
         mix_full, mix_last = Permutation(key, pool), Permutation(key, count % pool)
 
         def rows_at(positions: np.ndarray) -> np.ndarray:
@@ -38,12 +39,12 @@ class BlockShuffle(Order):
         return rows_at
 
 
-def shuffled_blocks(key: int, count: int, size: int) -> RowsAt:
+def shuffled_blocks(blocks: RowsAt, count: int, size: int) -> RowsAt:
     """A shuffle of `range(count)` that keeps each block of `size` numbers together."""
-    blocks = Permutation(derive_key(key, "blocks"), -(-count // size))
+    last = (count - 1) // size
     # The last block is short, so those that follow it in the shuffle move up.
-    order = Rows(blocks.count).chunks()
-    short = next(int(at[0]) for c in order if len(at := c[blocks(c) == blocks.count - 1]))
+    order = Rows(last + 1).chunks()
+    short = next(int(at[0]) for c in order if len(at := c[blocks(c) == last]))
     lacking = -count % size
 
     def numbers_at(places: np.ndarray) -> np.ndarray:

@@ -70,7 +70,8 @@ class ShardShuffle(Order):
 
     def for_epoch(self, key: int) -> RowsAt:
         stored = self.order.as_stored(key)
-        shuffled = shuffled_blocks(key, len(self.order), self.shard_rows)
+        shards = _evenly_spread(derive_key(key, "shards"), -(-len(self.order) // self.shard_rows))
+        shuffled = shuffled_blocks(shards, len(self.order), self.shard_rows)
         lanes, first_turns = self.lanes, self._first_turns
         last_pool, spare_rows = len(first_turns) - 2, len(self.order) % lanes
         permutation = cache(lambda size: Permutation(derive_key(key, "turns"), size))
@@ -114,3 +115,19 @@ class ShardShuffle(Order):
         lanes = places * self.repeats % self.lanes + places // period
         is_in_whole_turn = numbers < len(self.order) - len(self.order) % self.lanes
         return np.where(is_in_whole_turn, numbers - places + lanes, numbers)
+
+
+def _evenly_spread(key: int, count: int) -> RowsAt:
+    """A shuffle of `range(count)` of which every stretch covers the whole range evenly.
+
+    So a pool of sorted data has each class in proportion. It goes round in strides whose ratio to
+    `count` is a random continued fraction of ones and twos, which no simple fraction comes near.
+    """
+    ratio = 0.0
+    for bit in range(32):
+        ratio = 1 / (1 + (key >> bit & 1) + ratio)
+    stride = round(ratio * count)
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    first = (key >> 32) % count
+    return lambda places: (first + places * stride) % count

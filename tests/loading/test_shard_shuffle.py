@@ -81,6 +81,13 @@ def test_every_batch_of_sorted_data_mixes_many_shards_and_epochs_differ():
     assert not {*map(frozenset, first)} & {*map(frozenset, second)}
 
 
+def test_every_step_of_sorted_data_has_the_classes_in_proportion():
+    for epoch in range(3):
+        for batch in rows_of(on_ranks(by_shards(50_000, 36), 128, 1), epoch)[0][:-1]:
+            counts = np.bincount(np.array(batch) // 5000, minlength=10)
+            assert counts.min() >= 6 and counts.max() <= 20
+
+
 def test_balancing_draws_the_same_rows_and_spreads_their_repeats():
     labels = np.repeat([0, 1], [3960, 40])
     balanced = ByQuota(Rows(4000), labels, np.array([2000, 2000]), shuffle=True)
@@ -101,8 +108,8 @@ def test_no_merged_step_reaches_into_another_pool():
 def test_the_order_is_pinned():
     rows_at = by_shards(10**9, 10**4).for_ranks(32, 8, 2).for_epoch(1)
     assert rows_at(np.array([0, 1, 512, 10**9 - 1])).tolist() == [
-        488631282,
-        488636447,
-        488630812,
-        52979556,
+        750651282,
+        750656447,
+        750650812,
+        384389556,
     ]
