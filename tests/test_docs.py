@@ -149,6 +149,21 @@ def test_a_snippet_stands_alone_and_prints_what_is_shown(block, work_in, capsys)
         assert_output_is(block.output, capsys.readouterr().out)
 
 
+EXAMPLE_OUTPUTS = {
+    "classify_photos": "ImageFolderDataModule: 81 train...Validation loss: ...",
+    "fine_tune_on_chats": "ChatSFTDataModule: 100 train...Training loss: ...",
+    "inspect_boxes": "DetectionDataModule: 36 train...report.html...Images: (4, 3, 128, 128)...",
+    "plain_pytorch_loop": "Inputs: age, monthly_spend, ...Validation accuracy: 9...%",
+}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_runs(path, work_in, capsys):
+    work_in(path.name, path.read_text(encoding="utf-8"))
+    runpy.run_path(str(path), run_name="__main__")
+    assert_output_is(EXAMPLE_OUTPUTS[path.stem], capsys.readouterr().out)
+
+
 @pytest.mark.parametrize("line", list(commands()))
 def test_a_command_parses(line, work_in, monkeypatch, capsys):
     work_in("commands", "")

@@ -57,8 +57,9 @@ def _reader() -> Any:
         wordnet.ensure_loaded()
     except (ImportError, LookupError):
         raise AugmentError(
-            "Synonyms from WordNet need NLTK and its data: run `pip install nltk` and "
-            "`python -m nltk.downloader wordnet`. Or give a table of your own."
+            "Synonyms from WordNet need NLTK and its data: run "
+            "`pip install 'datamodules[wordnet]'` and `python -m nltk.downloader wordnet`. "
+            "Or give a table of your own."
         ) from None
     except OSError as error:
         raise AugmentError(

@@ -7,6 +7,7 @@ from datamodules.errors import DataError
 
 # The extra of pyproject.toml that brings each library.
 EXTRAS = {
+    "albumentations": "albumentations",
     "distributed": "dask",
     "peft": "lora",
     "pycocotools": "detection",
@@ -29,3 +30,10 @@ def import_extra(module: str, needed_for: str) -> ModuleType:
             f"{needed_for} needs {library} ({error}). "
             f"Install it with: pip install 'datamodules[{EXTRAS[library]}]'"
         ) from None
+
+
+def require_library_of(class_path: str) -> None:
+    """Raises that error if a config names a class of an optional library that is missing."""
+    library = class_path.partition(".")[0]
+    if library in EXTRAS:
+        import_extra(library, class_path)

@@ -10,6 +10,7 @@ import torch
 
 from augment import Augmentation, Normalize
 from datamodules.common import checks
+from datamodules.common.extras import require_library_of
 from datamodules.errors import DataError
 from datamodules.images import finish
 from datamodules.images.folder_data import Images
@@ -226,6 +227,8 @@ def _same_scale(one: Scale | None, other: Scale | None) -> bool:
 
 
 def _check_transform(name: str, transform: Any) -> Callable[..., Any] | None:
+    if isinstance(transform, Mapping):  # The parser passes on a class that it cannot import.
+        require_library_of(str(transform.get("class_path")))
     if transform is not None and not callable(transform):
         raise DataError(
             f"{name} must be an albumentations or torchvision pipeline, such as their Compose, "

@@ -49,7 +49,8 @@ def is_saved_dataset(folder: File) -> bool:
 
 def load_saved(folder: File) -> Any:
     """The `Dataset` or `DatasetDict` that `save_to_disk` wrote."""
-    datasets = _library(folder)
+    import datasets
+
     try:
         return datasets.load_from_disk(folder.path if folder.is_on_disk else _copy_of(folder))
     except SourceError:
@@ -77,7 +78,9 @@ def _copy_of(folder: File) -> str:
 
 def load_from_hub(name: str) -> Any:
     """The `DatasetDict` of that name, or a `Dataset` if the name has a split."""
-    datasets, match = _library(name), _HUB_NAME.fullmatch(name)
+    import datasets
+
+    match = _HUB_NAME.fullmatch(name)
     assert match is not None
     options = {key: match[key] for key in ("name", "split") if match[key]}
     try:
@@ -95,6 +98,7 @@ def load_parquet(file: File, cache: Cache) -> Any:
 
     `Dataset.from_parquet` would take the path for a glob, and misses some changes to the file.
     """
+    import datasets
     import pyarrow
 
     def convert(draft: Draft) -> dict[str, Any]:
@@ -107,7 +111,6 @@ def load_parquet(file: File, cache: Cache) -> Any:
                 writer.write_batch(batch)
         return {}
 
-    datasets = _library(file)
     entry = cache.entry("parquet", file.identity, {}, file.stamp(), convert)
     dataset = datasets.Dataset.from_file(str(entry.folder / "rows.arrow"))
     dataset.cache_entry = entry  # It keeps the file on disk for workers that start later.
@@ -130,11 +133,3 @@ def dataset_stamp(dataset: Any) -> str:
         for batch in dataset.data.to_batches():
             digest.update(batch.serialize())
     return digest.hexdigest()
-
-
-def _library(needed_for: object) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise DataError(f"Reading {needed_for} needs `pip install datasets`.") from None
-    return datasets

@@ -7,6 +7,8 @@ from typing import Any
 
 from jsonargparse import Namespace
 
+from datamodules.common.extras import require_library_of
+
 # Their classes transform batches, or train and log on this machine.
 TRUSTED_MODULES = (
     *("augment", "albumentations", "torchvision.transforms", "torch.nn", "torch.optim"),
@@ -42,6 +44,7 @@ def _is_trusted_class(path: str, modules: Sequence[str]) -> bool:
     module, _, name = path.rpartition(".")
     if not _is_within(module, (*modules, *_REEXPORTERS)):
         return False
+    require_library_of(path)
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ImportError:

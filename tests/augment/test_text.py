@@ -195,7 +195,7 @@ def test_the_seed_decides_the_variant(op):
 def test_missing_wordnet_names_the_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "nltk.corpus", None)
     wordnet._reader.cache_clear()
-    with pytest.raises(AugmentError, match="pip install nltk"):
+    with pytest.raises(AugmentError, match=r"datamodules\[wordnet\]"):
         ReplaceSynonyms().fingerprint()
 
 

@@ -1,13 +1,12 @@
 """Polygons and run lengths, as COCO writes them, turned into masks by pycocotools."""
 
-import importlib
 import warnings
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from datamodules.errors import DataError
+from datamodules.common.extras import import_extra
 from datamodules.images.annotations.collector import BrokenAnnotation
 
 # pycocotools walks along every edge, so a stray corner far outside would take it gigabytes.
@@ -25,13 +24,7 @@ _Shape = list[list[float] | float] | _RunLengths | None
 
 def pycocotools(module: str) -> Any:
     """One of its modules, such as "mask"."""
-    try:
-        return importlib.import_module(f"pycocotools.{module}")
-    except ImportError:
-        raise DataError(
-            "Polygons, run lengths and mAP need pycocotools. Install it with: "
-            "pip install 'datamodules[detection]'"
-        ) from None
+    return import_extra(f"pycocotools.{module}", "Working with polygons, run lengths or mAP")
 
 
 def to_mask(

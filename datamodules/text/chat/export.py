@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS
 from datamodules.text.chat.store import ChatStore
 
@@ -13,10 +12,7 @@ _TOKENS_AT_ONCE = 1 << 22
 
 def as_dataset(store: ChatStore, rows: np.ndarray) -> Any:
     """A `datasets.Dataset` in memory, with the `input_ids` and `labels` of these rows."""
-    try:
-        import datasets
-    except ImportError:
-        raise DataError("to_dataset needs `pip install datasets`.") from None
+    import datasets
     import pyarrow
     from xxhash import xxh3_64
 
