@@ -60,7 +60,7 @@ class _Pyramid(nn.Module):
                 f"network={name!r} is none of {', '.join(others)}, and timm cannot load it as a "
                 f"backbone: {error!s:.300}"
             ) from None
-        stages = self.body.feature_info
+        stages: Any = self.body.feature_info
         is_channels_first = getattr(self.body, "output_fmt", "NCHW") == "NCHW"
         if tuple(stages.reduction()[-len(_STRIDES) :]) != _STRIDES or not is_channels_first:
             raise DataError(f"{name} is no convolutional network with strides of {_STRIDES}.")

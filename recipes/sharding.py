@@ -88,7 +88,8 @@ def _by_name(
     if sizes[0] != sizes[1]:
         raise DataError("The checkpoint's run trained other parameters than this model does.")
     name_of = {parameter: name for name, parameter in module.named_parameters()}
-    names, groups = {}, []
+    names: dict[int, str] = {}
+    groups = []
     for saved_group, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         groups.append(saved_group | {"params": [name_of[p] for p in group["params"]]})
         names |= dict(zip(saved_group["params"], groups[-1]["params"], strict=True))

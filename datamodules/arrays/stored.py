@@ -52,7 +52,7 @@ class Copies:
     def shard(self, shard: Shard) -> Shard:
         if shard.file is None or shard.file.path not in self._maps:
             return shard
-        return Shard.in_file(self._maps[shard.file.path], shard.name, *shard.place, is_cached=True)
+        return _cached_shard(self._maps[shard.file.path], shard.name, shard.place)
 
     def column(self, column: Any) -> Any:
         if column is None or not self._maps:
@@ -79,7 +79,7 @@ def forms(cache: Cache) -> list[Form]:
     def unpack(name: str, place: Any, *file: str) -> Shard:
         if not file:
             return Shard(place, name)
-        return Shard.in_file(mapped(*file), name, *place, is_cached=True)
+        return _cached_shard(mapped(*file), name, place)
 
     return [
         Form(Shard, pack, unpack),
@@ -92,3 +92,8 @@ def _column(shards: list[Shard], name: str, empty_shards: list[str]) -> Column:
     column = Column(shards)
     column.name, column.empty_shards = name, empty_shards
     return column
+
+
+def _cached_shard(file: Mapped, name: str, place: Any) -> Shard:
+    offset, dtype, shape, strides = place
+    return Shard.in_file(file, name, offset, dtype, shape, strides, is_cached=True)

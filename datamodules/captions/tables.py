@@ -97,7 +97,8 @@ def _is_coco(file: File) -> bool:
 
 def _coco_columns(file: File, ledger: Ledger) -> Columns:
     """A row for each annotation, with the fields of its image."""
-    lists, images, rows = coco.load_lists(file, ledger), {}, []
+    lists, rows = coco.load_lists(file, ledger), []
+    images: dict[str, dict[str, Any]] = {}
     for image in map(coco.plain_fields, lists["images"]):
         if not {"id", "file_name"} <= image.keys():
             raise DataError(f"In {file}, each image needs an id and a file_name. Mend it.")

@@ -98,7 +98,8 @@ class _RestOfEpoch(Plan):
         # A Trainer cannot resume into an epoch without a batch.
         drop_last = self.drop_last and len(order) >= self.batch_size * self.world_size
         own = {field.name: getattr(self, field.name) for field in fields(Plan)}
-        return Plan(**own | {"order": order, "drop_last": drop_last})
+        own.update(order=order, drop_last=drop_last)
+        return Plan(**own)
 
     def _unseen_rows(self) -> np.ndarray:
         sizes = {self.batch_size, self.earlier.batch_size}

@@ -75,9 +75,10 @@ class StoredListings(Listings):
         try:
             if self.are_stored:
                 # It waits in memory for as long as the data is being prepared.
-                packed = stored_values.pack(found, forms)
-                stamps = list(map(xxhash.xxh3_128_hexdigest, packed))
-                self._unstored[key] = _Packed([zlib.compress(part, 1) for part in packed], stamps)
+                text, arrays = stored_values.pack(found, forms)
+                stamps = [xxhash.xxh3_128_hexdigest(text), xxhash.xxh3_128_hexdigest(arrays)]
+                compressed = [zlib.compress(text, 1), zlib.compress(arrays, 1)]
+                self._unstored[key] = _Packed(compressed, stamps)
         except NotStorable as reason:
             if self._cache.remote:
                 self._cache.note(f"This cache cannot be used without its source, since {reason}.")

@@ -94,7 +94,7 @@ class PredictionWriter(L.Callback):
                 f"--append cannot add the columns {some(header)} to {self.path}, which has "
                 f"{some(earlier_header)}. Name another file with --out."
             )
-        kept = [row for row in rows if row[0] not in replaced]
+        kept: list[Sequence[str]] = [row for row in rows if row[0] not in replaced]
         if len(kept) < len(rows):
             rank_zero_warn(
                 f"--append replaces the earlier lines of {len(rows) - len(kept):,} items. To "

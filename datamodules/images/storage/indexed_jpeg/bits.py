@@ -98,7 +98,7 @@ def _copy_up_to_ff(target: np.ndarray, to: int, source: np.ndarray, at: int, end
     """Copies the bytes before the next 0xFF, or perhaps a few more, and returns their number."""
     count = 0
     while at + count + _VECTOR_BYTES <= end:
-        clear = _copy_vector(target, to + count, source, at + count)
+        clear: int = _copy_vector(target, to + count, source, at + count)
         if clear < _VECTOR_BYTES:
             return count + clear
         count += _VECTOR_BYTES

@@ -4,7 +4,7 @@
 """
 
 # Numba's integers are all one type.
-# mypy: disable-error-code="arg-type, return-value"
+# mypy: disable-error-code="arg-type, assignment, operator, return-value"
 
 import numpy as np
 from numpy import int64, uint64
