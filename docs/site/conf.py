@@ -39,10 +39,10 @@ smartquotes = False  # It would turn the two hyphens of an option into a dash.
 
 default_role = "code"  # Docstrings mark code with single backticks, as Markdown does.
 napoleon_use_ivar = True
-autodoc_member_order = "bysource"
+autodoc_default_options = {"member-order": "bysource", "exclude-members": "kind_type"}
 autodoc_inherit_docstrings = False
 autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+autodoc_typehints_description_target = "documented"
 maximum_signature_line_length = 100
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
