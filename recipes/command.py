@@ -1,6 +1,8 @@
 """The `datamodules` command. It imports torch only for the commands that need it."""
 
+import difflib
 import importlib
+import re
 import sys
 from collections.abc import Sequence
 
@@ -23,6 +25,7 @@ usage: datamodules COMMAND [options]
   datamodules fit --help
   datamodules fit --data.help ImageFolderDataModule
 """
+_COMMANDS = re.findall(r"^  (\w+)  ", USAGE, re.MULTILINE)
 _OWN_MODULES = {
     "demo": "recipes.command_line.demo",
     "cache": "recipes.command_line.cache_command",
@@ -36,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not args or args[0] in ("-h", "--help"):
         print(USAGE, end="")
         return
+    if args[0] not in _COMMANDS:
+        close = difflib.get_close_matches(args[0], _COMMANDS, n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(_COMMANDS)}."
+        print(f"error: There is no command {args[0]!r}.\n{advice}", file=sys.stderr)
+        sys.exit(2)
     try:
         _run(args)
     except KeyboardInterrupt:  # Also in the seconds that the imports take.

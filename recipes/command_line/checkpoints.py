@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from datamodules.errors import DataError, MissingFileError
-from recipes.command_line import run_record
 
+# Under this key, a checkpoint has the record of its run.
+RUN_KEY = "datamodules_run"
 _SHARDED_METADATA = "meta.pt"
 
 
@@ -37,7 +38,7 @@ class Checkpoint:
         if self.data_class == "ChatSFTDataModule":
             # Version 0.1.0 added no tokens, so its models have no embeddings for any.
             self.data_arguments.setdefault("add_tokens", False)
-        record = content.get(run_record.CHECKPOINT_KEY, {})
+        record = content.get(RUN_KEY, {})
         self.config: dict[str, Any] = record.get("config", {})
         self.config_files = [Path(name) for name in record.get("config_files", [])]
         self.run_folder = Path(record["folder"]) if "folder" in record else None

@@ -14,27 +14,24 @@ from typing import Any, cast
 
 import lightning as L
 import torch
-from jsonargparse import ActionYesNo
+from jsonargparse import ArgumentError
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from augment import AugmentError
 from datamodules.base import BaseDataModule
 from datamodules.common import checks
 from datamodules.common.outputs import existing_paths
-from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.images.finish import check_normalize
 from datamodules.tuning.monitor import DataWaitMonitor
 from datamodules.tuning.search import claim_config, tune
-from recipes.command_line import accumulation, saved_options
+from recipes.command_line import accumulation, mistakes, predict_options, saved_options
 from recipes.command_line.checkpoints import Checkpoint, newest_checkpoint
 from recipes.command_line.overrides import CommandLineOverrides
-from recipes.command_line.predictions import PredictionWriter
 from recipes.command_line.preemption import SaveForResume
+from recipes.command_line.pretrained_inputs import adapt_data
 from recipes.command_line.run_record import RunRecord
 from recipes.command_line.saved_options import LINKED, RUN_OPTIONS, SavedOptions
 from recipes.command_line.trainer import RecipeTrainer
@@ -42,11 +39,6 @@ from recipes.command_line.trainer import RecipeTrainer
 DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
-_PREDICT_SWITCHES = {
-    "--probabilities": "Also write every class's probability.",
-    "--append": "Add to the predictions that the file has, such as those of other folds.",
-}
-_PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 # Lightning finds these itself.
 _NAMED_CHECKPOINTS = ("last", "best", "hpc")
 
@@ -86,7 +78,7 @@ class RecipeCLI(LightningCLI):
             subclass_mode_data=datamodule_class is None,
             trainer_class=RecipeTrainer,
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            parser_kwargs={name: dict(files) for name in self.subcommands()},
+            parser_kwargs={"exit_on_error": False} | {n: dict(files) for n in self.subcommands()},
             save_config_callback=RunRecord,
             save_config_kwargs={"config_files": self.typed.config_files},
             auto_configure_optimizers=False,
@@ -119,22 +111,7 @@ class RecipeCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self._data_only:
             return
-        parser.add_argument(
-            "--effective_batch_size",
-            type=int | None,
-            help="Samples in an optimiser step, over all devices. It sets the accumulation.",
-        )
-        parser.add_argument(
-            "--lr_scaling",
-            type=accumulation.LrScaling,
-            default="none",
-            help="Scale the learning rate by effective_batch_size / lr_batch_size, or its root.",
-        )
-        parser.add_argument(
-            "--lr_batch_size",
-            type=int | None,
-            help="The batch size that the learning rate is meant for. By default data.batch_size.",
-        )
+        accumulation.add_options(parser)
         parser.add_argument(
             "--checkpoint_minutes",
             type=float,
@@ -142,13 +119,7 @@ class RecipeCLI(LightningCLI):
             help="How often fit saves a checkpoint to resume from, besides the Trainer's own.",
         )
         if self.typed.command == "predict":
-            parser.add_argument(
-                "--out",
-                type=str | None,
-                help="Where to write. By default predictions.csv, or predictions/ for masks.",
-            )
-            for name, text in _PREDICT_SWITCHES.items():
-                parser.add_argument(name, action=ActionYesNo, nargs="?", default=False, help=text)
+            predict_options.add_options(parser)
         takes = inspect.signature(self._fixed_model).parameters if self._fixed_model else LINKED
         group = "model.init_args" if self.subclass_mode_model else "model"
         for name in LINKED:
@@ -167,12 +138,17 @@ class RecipeCLI(LightningCLI):
         typed = self.typed
         self._saved = self._find_saved_options()
         arguments = [*(self._saved.arguments() if self._saved else []), *typed.options]
-        self.config = parser.parse_args([typed.command, *arguments] if typed.command else [])
+        try:
+            self.config = parser.parse_args([typed.command, *arguments] if typed.command else [])
+        except ArgumentError as error:
+            in_use = self._subcommand_parsers.get(str(typed.command), parser)
+            given = (self._saved.values if self._saved else {}) | typed.values
+            mistakes.exit_for_bad_option(str(error), [*in_use.get_defaults().keys()], given)
         if self._saved:
             self._saved.check(self.options)
         # It is held back for now, or LightningCLI would let the checkpoint override what was typed.
-        given = self.options.pop("ckpt_path", None)
-        self._ckpt_path = str(self.checkpoint.path) if self.checkpoint else given
+        path = self.options.pop("ckpt_path", None)
+        self._ckpt_path = str(self.checkpoint.path) if self.checkpoint else path
 
     def _find_saved_options(self) -> SavedOptions | None:
         """Also sets `checkpoint`, if the model's weights are to come from one."""
@@ -211,41 +187,9 @@ class RecipeCLI(LightningCLI):
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
             kind = type(self.model)
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
-        self._normalise_for_pretrained_model()
-        self._crop_for_pretrained_model()
-        if self.subcommand == "predict" and self.options.probabilities:
-            self._ask_for_probabilities(self.model)
+        adapt_data(self.datamodule, self.model, self.typed, self.checkpoint)
         if self._saved and isinstance(self.datamodule, BaseDataModule):
             self._adapt_data_to_checkpoint(self.datamodule, self._saved)
-
-    def _normalise_for_pretrained_model(self) -> None:
-        scale = getattr(self.model, "pretrained_scale", None)
-        by_default = getattr(self.datamodule, "normalize", None) == "dataset"
-        if not scale or not by_default or "data.normalize" in self.typed.chosen:
-            return
-        if self.checkpoint:
-            self.datamodule.normalize = self.checkpoint.data_arguments.get("normalize", "dataset")
-        else:
-            self.datamodule.normalize = check_normalize(scale)
-            rank_zero_info(f"Normalising as the pretrained model expects: mean and std {scale}")
-
-    def _crop_for_pretrained_model(self) -> None:
-        """A checkpoint has a view of its own, and so has the user's transform."""
-        given = getattr(self.datamodule, "given_arguments", {})
-        if self.checkpoint or given.get("eval_transform") is not None:
-            return
-        view = dict(getattr(self.model, "pretrained_view", {}))
-        if view and getattr(self.datamodule, "resize", "crop") != "crop":  # The whole image counts.
-            view.pop("crop_pct", None)
-        for name, value in view.items():
-            if name in given and given[name] is None:
-                setattr(self.datamodule, name, value)
-                rank_zero_info(f"As the pretrained model expects: {name} {value}")
-
-    def _ask_for_probabilities(self, model: Any) -> None:
-        if not hasattr(model, "predicts_probabilities") or getattr(model, "regresses", False):
-            raise DataError("--probabilities needs one of the recipes' models, with classes.")
-        model.predicts_probabilities = True
 
     def _adapt_data_to_checkpoint(self, data: Any, saved: SavedOptions) -> None:
         # A path that is only spelt otherwise is no change. The data's fingerprint still counts.
@@ -271,24 +215,19 @@ class RecipeCLI(LightningCLI):
             raise DataError(f"A --trainer option is wrong. {error}") from error
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.subcommand == "predict":
-            callbacks.append(self._prediction_writer())
+            callbacks.append(predict_options.writer_for(self.options, self.model, self._inputs()))
         if not any(isinstance(callback, DataWaitMonitor) for callback in callbacks):
             callbacks.append(DataWaitMonitor())
-        if self.subcommand in EVALUATIONS and not self._ckpt_path:
+        if self.subcommand in EVALUATIONS and not self._ckpt_path and not self._names_weights():
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
 
-    def _prediction_writer(self) -> L.Callback:
-        """A model whose predictions are no table brings its own."""
-        out, inputs = self.options.out, self._input_paths()
-        if hasattr(self.model, "prediction_writer"):
-            if self.options.append:
-                raise DataError("--append needs a model whose predictions are a CSV file.")
-            return self.model.prediction_writer(out, inputs)
-        path = "predictions.csv" if out is None else out
-        return PredictionWriter(path, inputs, self.options.append)
+    def _names_weights(self) -> bool:
+        """Whether the user has named a trained model or an adapter, which needs no checkpoint."""
+        is_named = any(map(self.typed.values.get, (saved_options.BASE_MODEL, "model.adapter")))
+        return is_named and not saved_options.parsed_value(self.options, "model.from_config")
 
-    def _input_paths(self) -> list[Path]:
+    def _inputs(self) -> list[Path]:
         data_paths = getattr(self.datamodule, "input_paths", [])
         return [*data_paths, *self.typed.config_files, *existing_paths(self._ckpt_path)]
 
@@ -312,10 +251,9 @@ class RecipeCLI(LightningCLI):
 
     def fit(self, **arguments: Any) -> None:
         trainer: Any = self.trainer
-        if batch_size := getattr(self.datamodule, "batch_size", None):
-            self._set_effective_batch_size(batch_size)
-        elif self.options.effective_batch_size or self.options.lr_scaling != "none":
-            raise DataError("effective_batch_size and lr_scaling need data with a batch_size.")
+        batch_size = getattr(self.datamodule, "batch_size", None)
+        is_recorded = "trainer.accumulate_grad_batches" in self.typed.recorded
+        accumulation.apply_options(self.options, trainer, self.model, batch_size, is_recorded)
         saver = SaveForResume(checks.number("checkpoint_minutes", self.options.checkpoint_minutes))
         if trainer.checkpoint_callback and not trainer.fast_dev_run:
             trainer.callbacks.append(saver)
@@ -324,51 +262,11 @@ class RecipeCLI(LightningCLI):
         except SIGTERMException:  # Its own exit status would say that the run had finished.
             sys.exit(128 + (saver.stopped_by or signal.SIGTERM))
 
-    def _set_effective_batch_size(self, batch_size: int) -> None:
-        trainer, options = self.trainer, self.options
-        devices = trainer.world_size
-        if options.effective_batch_size is not None:
-            needed = accumulation.accumulation_for(
-                options.effective_batch_size, batch_size, devices
-            )
-            if trainer.accumulate_grad_batches not in (1, needed):
-                raise DataError("Give effective_batch_size or accumulate_grad_batches, not both.")
-            trainer.accumulate_grad_batches = needed
-        batches = trainer.accumulate_grad_batches
-        effective = batch_size * batches * devices
-        line = f"batch x accumulation x devices: {batch_size} x {batches} x {devices} = {effective}"
-        if options.lr_scaling != "none":
-            if not isinstance(getattr(self.model, "lr", None), float):
-                raise DataError("lr_scaling needs a model that keeps its learning rate in `lr`.")
-            tuned = checks.optional_whole_number("lr_batch_size", options.lr_batch_size)
-            self.model.lr *= accumulation.lr_multiplier(
-                options.lr_scaling, effective, tuned or batch_size
-            )
-            line += f", learning rate {self.model.lr:g}"
-        if trainer.is_global_zero:
-            print(line, flush=True)
-
 
 def run(*arguments: Any, cli: type[RecipeCLI] = RecipeCLI, **options: Any) -> None:
     """Run the command line. Errors that the user can mend end it with a message alone."""
     for noise in (".*LeafSpec", "The dirpath has changed", r"(?s).*does not round-trip"):
         warnings.filterwarnings("ignore", noise)
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are for Lightning.
-    try:
+    with mistakes.without_tracebacks():
         cli(*arguments, **options)
-    except ValueError as error:
-        cause: BaseException | None = error  # The parser wraps what constructors raise.
-        while cause is not None and not isinstance(cause, DataError | AugmentError):
-            cause = cause.__cause__
-        if cause is None:
-            raise
-        sys.exit("error: " + printable(cause, keep="\n"))
-    except (MisconfigurationException, *_PATH_ERRORS) as error:
-        sys.exit("error: " + printable(error, keep="\n"))
-    except RuntimeError as error:
-        if "in loading state_dict" not in str(error):
-            raise
-        first = " ".join(str(error).split("\n\t")[1:2])
-        sys.exit(printable(f"error: The checkpoint does not fit this model. {first:.300}"))
-    except KeyboardInterrupt:
-        sys.exit(130)

@@ -10,6 +10,8 @@ import yaml
 
 # The first line of a config that `--print_config` or a run wrote.
 DUMP_HEADER = b"# lightning.pytorch=="
+# The second line of a config that a run wrote.
+RECORD_HEADER = "What this run used. Give this file as --config to repeat the run."
 _GROUPS = ("trainer", "model", "data")
 
 
@@ -20,6 +22,7 @@ class CommandLineOverrides:
         values: Each option's value by its name, such as "data.root". A class is under "data".
         on_command_line: The names of the options that are not from a file.
         chosen: Those, and the names in files that do not simply list every default.
+        recorded: The names whose values are those in the config.yaml of an earlier run.
         config_files: The files that were read.
     """
 
@@ -28,6 +31,7 @@ class CommandLineOverrides:
         self.values: dict[str, Any] = {}
         self.on_command_line: set[str] = set()
         self.chosen: set[str] = set()
+        self.recorded: set[str] = set()
         self.config_files: list[Path] = []
         scout = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         names = {option.partition("=")[0] for option in self.options if option.startswith("--")}
@@ -65,6 +69,10 @@ class CommandLineOverrides:
             found = _by_name("" if is_config else name, settings)
         else:
             found, is_file, content = _by_name(name, text), False, b""
+        if RECORD_HEADER.encode() in content:
+            self.recorded |= found.keys()
+        else:
+            self.recorded -= {key for key, value in found.items() if value != self.values.get(key)}
         self.values |= found
         if not is_file:
             self.on_command_line |= found.keys()

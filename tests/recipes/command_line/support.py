@@ -35,4 +35,4 @@ def stopped(*arguments, after_steps=2, by=signal.SIGTERM, recipe="memmap"):
 
 
 def weights(trainer):
-    return torch.nn.utils.parameters_to_vector(trainer.lightning_module.parameters())
+    return torch.cat([weight.flatten() for weight in trainer.lightning_module.parameters()])
