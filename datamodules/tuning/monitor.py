@@ -23,11 +23,14 @@ ADVICE = {
     "num_workers if cores are idle.",
     "unknown": "Raise num_workers or prefetch_factor, or give a stream more shards.",
 }
+_METRIC = "data_wait"
 _STEPS_BEFORE_ADVICE = 10
 
 
 class DataWaitMonitor(L.Callback):
     """Logs `data_wait`, the share of training steps spent waiting for data, with any loader.
+
+    It goes into the rows that the model logs for its steps or, if there are none, for its epochs.
 
     Args:
         threshold: Above this share, say once where the time goes and what to change. Finding
@@ -47,7 +50,7 @@ class DataWaitMonitor(L.Callback):
     def _reset(self) -> None:
         self._steps, self._fetching, self._waiting, self._total = 0, 0.0, 0.0, 0.0
         self._asked, self._fetched = 0.0, 0.0
-        self._last_log = 0.0, 0.0
+        self._last_log, self._logs_steps = (0.0, 0.0), False
         self._event: Any = None
         self._pending: deque[tuple[Any, Any, float]] = deque()
 
@@ -106,19 +109,36 @@ class DataWaitMonitor(L.Callback):
             return
         self._total += time.perf_counter() - self._asked
         self.share = min(self._waiting / self._total, 1.0)
-        interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if interval and self._steps % interval == 0:
-            waiting, total = self._last_log
-            recent = min((self._waiting - waiting) / (self._total - total), 1.0)
-            self._last_log = self._waiting, self._total
-            for logger in trainer.loggers:
-                logger.log_metrics({"data_wait": recent}, trainer.global_step)
+        if self._is_logged_step(trainer):
+            self._logs_steps = True
+            self._log(pl_module)
         watched = self._steps >= _STEPS_BEFORE_ADVICE and self._total >= self.patience
         if watched and self.share > self.threshold and not self.cause and trainer.is_global_zero:
             self.cause = self._find_cause(trainer.train_dataloader)
             rank_zero_warn(
                 f"The model waits for data {self.share:.0%} of the time. {ADVICE[self.cause]}"
             )
+
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        if trainer.loggers and not self._logs_steps:
+            self._log(pl_module)
+
+    def _is_logged_step(self, trainer: L.Trainer) -> bool:
+        """Whether Lightning is about to write a row of the model's own metrics."""
+        logging = trainer._logger_connector
+        if not trainer.loggers or not logging.should_update_logs:
+            return False
+        own_metrics = logging.metrics["log"].keys() - {_METRIC}
+        return bool(own_metrics) and not trainer.fit_loop._should_accumulate()
+
+    def _log(self, pl_module: L.LightningModule) -> None:
+        """Log the share since it was last logged."""
+        waiting, total = self._last_log
+        if self._total > total:
+            recent = min((self._waiting - waiting) / (self._total - total), 1.0)
+            # With both switches, Lightning neither waits for other ranks nor advises doing so.
+            pl_module.log(_METRIC, recent, batch_size=1, sync_dist=True, rank_zero_only=True)
+            self._last_log = self._waiting, self._total
 
     def _find_cause(self, loader: Any) -> str:
         if self._fetching < self._waiting / 2:

@@ -1,5 +1,6 @@
 """Time is made up here, so nothing depends on the machine. benchmarks/tuning.py uses real time."""
 
+import csv
 import io
 
 import pytest
@@ -125,3 +126,17 @@ def test_a_fed_model_gets_its_share_logged_and_no_advice(tmp_path, accelerator):
     monitor = fit(data, SlowModel, accelerator=accelerator, devices=1, **options)
     assert not monitor.cause and monitor.share > 0
     assert "data_wait" in next(tmp_path.rglob("metrics.csv")).read_text()
+
+
+@pytest.mark.parametrize(("on_step", "steps"), [(True, [1, 3, 5, 7, 9, 11]), (False, [3, 7, 11])])
+def test_the_share_joins_the_models_own_rows_in_step_order(tmp_path, on_step, steps):
+    class Logs(SlowModel):
+        def on_before_backward(self, loss):
+            super().on_before_backward(loss)
+            self.log("loss", 1.0, on_step=on_step, on_epoch=not on_step, batch_size=1)
+
+    options = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 2, "limit_val_batches": 0}
+    fit(DataLoader(torch.ones(48, 3), 4), Logs, accumulate_grad_batches=3, max_epochs=3, **options)
+    rows = list(csv.DictReader(io.StringIO(next(tmp_path.rglob("metrics.csv")).read_text())))
+    assert [int(row["step"]) for row in rows] == steps
+    assert all(row["loss"] and row["data_wait"] for row in rows)
