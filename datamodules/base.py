@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self
 import lightning as L
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.cache import digest
 from datamodules.cache.executors import TASKS_IN_FLIGHT, building_on
@@ -27,7 +27,7 @@ from datamodules.loading.loader import Loader
 from datamodules.loading.rest_of_epoch import StepShape
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
-from datamodules.preparing import selection
+from datamodules.preparing import run_summary, selection
 from datamodules.preparing.arguments import declare, in_use, record_arguments
 from datamodules.preparing.credentials import OPTIONS
 from datamodules.preparing.kind import Kind, Prepared
@@ -357,7 +357,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             self._set_up_stage(stage or "fit")
         if (summary := self.summary()) != self._last_summary:
             self._last_summary = summary
-            rank_zero_info(summary)
+            run_summary.announce(self.prepared, self._places())
 
     def train_dataloader(self) -> Any:
         loader = self._training_loader = self._loader("train")
@@ -507,10 +507,13 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             note = f"{plan.repeats} training samples are repeated to even out the batches."
             prepared.report.note(note)
 
-    def _subject(self, prepared: Prepared) -> show.Subject:
+    def _places(self) -> dict[str, Any]:
+        """The arguments that say where the data is, without credentials."""
         given = plain_arguments(self.given_arguments)
-        places = {name: given[name] for name in self.location_arguments if given.get(name)}
-        return show.Subject(self._data_state.kind, prepared, places, self.run_settings())
+        return {name: given[name] for name in self.location_arguments if given.get(name)}
+
+    def _subject(self, prepared: Prepared) -> show.Subject:
+        return show.Subject(self._data_state.kind, prepared, self._places(), self.run_settings())
 
 
 def _describe_data(data: SplitData[Any]) -> str:

@@ -13,11 +13,11 @@ from datamodules.inspection.figures import (
     Thumbnail,
     annotated_thumbnail,
     excerpt,
-    number,
     sample_figure,
     shortened,
     thumbnail,
 )
+from datamodules.inspection.ranking import Ranking
 from datamodules.preparing.report import Finding, Report, kind_title
 from datamodules.preparing.split_data import Selection, SplitData
 from datamodules.preparing.viewer import Annotated, Viewer
@@ -26,6 +26,8 @@ _ORDER = ("dropped", "flagged", "cut", "changed", "noted", "skipped")
 _MOST_FIGURES = 480
 # Figures of one kind, in whole lines of the grid.
 _PICTURES_OF_A_KIND, _TEXTS_OF_A_KIND = 12, 4
+# Each side of a threshold gets this many, if the page has room.
+_BORDERLINE_PICTURES, _BORDERLINE_TEXTS = 6, 2
 
 Place = tuple[SplitData[Any], int]
 
@@ -33,6 +35,11 @@ Place = tuple[SplitData[Any], int]
 class Case(NamedTuple):
     finding: Finding
     position: int
+
+    @property
+    def score(self) -> float:
+        assert self.finding.scores is not None
+        return float(self.finding.scores[self.position])
 
     @property
     def reason(self) -> str:
@@ -45,17 +52,19 @@ class Example(NamedTuple):
 
     item: str
     reason: str
+    place: str
     figure: Captioned | None
     twin: Captioned | None
 
 
 @dataclass
 class Group:
-    """The findings of one kind and action, in all splits."""
+    """The findings of one kind and action, in all splits. Graded scores have a ranking."""
 
     kind: str
     action: str
     findings: list[Finding]
+    ranking: Ranking | None = None
 
     @property
     def title(self) -> str:
@@ -87,8 +96,18 @@ class Group:
         """Those with the highest scores, or the first."""
         cases = [Case(f, at) for f in self.findings for at in worst_first(f)[:count].tolist()]
         if self.has_scores:
-            cases.sort(key=lambda case: -case.finding.scores[case.position])  # type: ignore[index]
+            cases.sort(key=lambda case: -case.score)
         return cases[:count]
+
+    def mildest(self, count: int) -> list[Case]:
+        """Those with the lowest scores, the worst first."""
+        cases = [Case(f, at) for f in self.findings for at in worst_first(f)[::-1][:count].tolist()]
+        return sorted(cases, key=lambda case: case.score)[:count][::-1]
+
+    def near_misses(self, count: int) -> list[Case]:
+        """The items that were nearest to being flagged."""
+        finding = self.ranking and self.ranking.nearest_unflagged(self.kind, count)
+        return [Case(finding, at) for at in range(len(finding.items))] if finding else []
 
 
 def worst_first(finding: Finding) -> np.ndarray:
@@ -102,6 +121,11 @@ def groups_of(report: Report) -> list[Group]:
     for finding in report.findings:
         key = finding.kind, finding.action
         groups.setdefault(key, Group(*key, [])).findings.append(finding)
+    for group in groups.values():
+        if group.has_scores:
+            scored = [f for f in report.findings if f.kind == group.kind and f.scores is not None]
+            ranking = Ranking(scored, report.scores.get(group.kind))
+            group.ranking = ranking if ranking.is_graded else None
     return sorted(groups.values(), key=lambda group: (_ORDER.index(group.action), -group.count))
 
 
@@ -121,9 +145,17 @@ class Gallery:
     def __init__(self, viewer: Viewer, groups: list[Group]) -> None:
         self._viewer = viewer
         wanted = _TEXTS_OF_A_KIND if viewer.is_text else _PICTURES_OF_A_KIND
-        figures = min(wanted, _MOST_FIGURES // max(len(groups), 1))
+        ranked = [group for group in groups if group.ranking and group.action != "noted"]
+        figures = min(wanted, _MOST_FIGURES // max(len(groups) + len(ranked), 1))
         self._cases = {id(g): g.worst(figures // (1 + g.has_twins) or 1) for g in groups}
-        self._places = self._locate([case for some in self._cases.values() for case in some])
+        a_side = min(_BORDERLINE_TEXTS if viewer.is_text else _BORDERLINE_PICTURES, figures // 2)
+        self._mildest, self._near_misses = {}, {}
+        for group in ranked:
+            unshown = group.count - self.shown(group)
+            self._mildest[id(group)] = group.mildest(min(a_side // (1 + group.has_twins), unshown))
+            self._near_misses[id(group)] = group.near_misses(a_side)
+        chosen = (*self._cases.values(), *self._mildest.values(), *self._near_misses.values())
+        self._places = self._locate([case for some in chosen for case in some])
         self._folder = _shared_folder(viewer)
 
     def short(self, text: str, most: int = 200) -> str:
@@ -138,9 +170,19 @@ class Gallery:
         return len(self._cases[id(group)])
 
     def examples(self, group: Group) -> list[Example]:
+        return self._examples(group, self._cases[id(group)])
+
+    def mildest(self, group: Group) -> list[Example]:
+        """The last to be flagged, unless they are among the worst already."""
+        return self._examples(group, self._mildest.get(id(group), []))
+
+    def near_misses(self, group: Group) -> list[Example]:
+        return self._examples(group, self._near_misses.get(id(group), []))
+
+    def _examples(self, group: Group, cases: list[Case]) -> list[Example]:
         examples = []
         pairs: set[tuple[str, str]] = set()
-        for case in self._cases[id(group)]:
+        for case in cases:
             finding, at = case
             item, twin = str(finding.items[at]), None
             if finding.twins is not None:
@@ -149,10 +191,9 @@ class Gallery:
                 pairs.add((item, finding.twins[at]))
                 twin = self._figure(finding.twins[at], group.kind)
             why = self.short(case.reason, 300)
-            is_graded = finding.scores is not None and np.ptp(finding.scores) > 0
-            if finding.scores is not None and is_graded and not any(map(str.isdigit, why)):
-                why += f" (score {number(finding.scores[at])})"
-            examples.append(Example(self.short(item), why, self._figure(item, group.kind), twin))
+            place = group.ranking.place(case.score) if group.ranking else ""
+            figure = self._figure(item, group.kind)
+            examples.append(Example(self.short(item), why, place, figure, twin))
         return examples
 
     def _figure(self, name: str, kind: str) -> Captioned | None:

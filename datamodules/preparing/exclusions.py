@@ -12,7 +12,7 @@ from datamodules.preparing.report import Action
 from datamodules.sources.files import File, unless_unreadable
 from datamodules.sources.tables import column_key, read_table
 
-COLUMNS = ("item", "split", "issue", "action", "score", "reason", "twin")
+COLUMNS = ("item", "split", "issue", "action", "score", "reason", "twin", "rank", "threshold")
 KEEP = "keep"
 RELABELLED = "relabelled"
 

@@ -1,5 +1,6 @@
 """What was found in the data, and what was done about it."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -189,16 +190,32 @@ class Report:
                 + (worst.remedy or "Mend or remove them.")
             )
 
-    def __str__(self) -> str:
+    def without_flags_on(self, items: Collection[str]) -> "Report":
+        """A copy in which these items are not flagged."""
+        other = copy.copy(self)
+        other.findings = []
+        for finding in self.findings:
+            if items and finding.action == "flagged":
+                finding = finding.only(np.flatnonzero([i not in items for i in finding.items]))
+            if len(finding.items):
+                other.findings.append(finding)
+        return other
+
+    def headline(self) -> str:
         counts = ", ".join(f"{count:,} {split}" for split, count in self.counts.items())
-        lines = [
-            f"{self.title}: {counts}".rstrip(),
-            *(f"  {printable(note)}" for note in [*self.ledger.sentences(), *self.notes]),
-        ]
+        return f"{self.title}: {counts}".rstrip()
+
+    def totals(self) -> Counter[tuple[str, str]]:
+        """The number of issues of each action and kind."""
         totals: Counter[tuple[str, str]] = Counter()
         for finding in self.findings:
             totals[finding.action, finding.kind] += len(finding.items)
-        for (action, kind), total in totals.items():
+        return totals
+
+    def __str__(self) -> str:
+        notes = [*self.ledger.sentences(), *self.notes]
+        lines = [self.headline(), *(f"  {printable(note)}" for note in notes)]
+        for (action, kind), total in self.totals().items():
             lines.append(f"  {action} {total:,} {printable(kind_title(kind))}")
             issues = (i for f in self.findings if (f.action, f.kind) == (action, kind) for i in f)
             lines += [f"    {_example(issue)}" for issue in islice(issues, _EXAMPLES)]

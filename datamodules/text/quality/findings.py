@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.preparing.report import Action, Described, Report
+from datamodules.preparing.report import Action, Described, Report, Scores
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.text.quality.scores import TextScores
 
@@ -40,6 +40,7 @@ class TextFindings:
         for split, part in self.parts.items():
             rows = part.rows.array()
             for kind, scores in zip(GARBAGE, self.scores.garbage(split)[rows].T, strict=True):
+                self._record(kind, split, scores)
                 bad = self._reaches(kind, scores)
                 self._add(kind, split, rows[bad], scores[bad], GARBAGE[kind].format)
 
@@ -86,8 +87,15 @@ class TextFindings:
 
     def _near_duplicates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         twins, scores = self.scores.near_duplicates()
+        self._record(NEAR_DUPLICATE, "train", scores)
         bad = self._reaches(NEAR_DUPLICATE, scores)
         return self.parts["train"].rows.array()[bad], twins[bad], scores[bad]
+
+    def _record(self, kind: str, split: Any, scores: np.ndarray) -> None:
+        """Keep the scores of all of the main data, for the report's ranking."""
+        part = self.parts[split]
+        names = part.names_of(part.rows.array())
+        self.report.scores.setdefault(kind, Scores(names, scores, self.thresholds[kind]))
 
     def _reaches(self, kind: str, scores: np.ndarray) -> np.ndarray:
         return (scores >= self.thresholds[kind]) & (scores > 0)
