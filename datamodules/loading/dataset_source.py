@@ -57,19 +57,21 @@ class DatasetSource(Source):
     def _samples(self, rows: list[int]) -> list[Any]:
         read_many = getattr(self.dataset, "__getitems__", None)
         if not read_many:
-            return [self._sample(row) for row in rows]
+            return self._one_by_one(rows)
         try:
             return read_many(rows)
         except Exception:
-            for row in rows:  # To name the one at fault.
-                self._sample(row)
+            self._one_by_one(rows)  # To name the one at fault.
             raise
 
-    def _sample(self, row: int) -> Any:
+    def _one_by_one(self, rows: list[int]) -> list[Any]:
+        dataset, samples = self.dataset, []
         try:
-            return self.dataset[row]
+            for row in rows:
+                samples.append(dataset[row])
         except Exception as error:
-            raise user_code.sample_error(self.names[row], error) from error
+            raise user_code.sample_error(self.names[rows[len(samples)]], error) from error
+        return samples
 
 
 def _is_open_file(value: Any) -> bool:

@@ -20,6 +20,8 @@ _BYTES_WORTH_A_THREAD = 1 << 20
 _EPOCH_BYTES_WORTH_THREADS = 128 << 20
 _MERGED_BYTES = {"inline": 2 << 20, "thread": 4 << 20, "process": 1 << 20, "resident": 256 << 20}
 _MOST_MERGED_STEPS = 256
+# A row that is decoded may take long however small it is, and the first batch waits for them all.
+_MOST_MERGED_SLOW_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ class WorkerSettings:
         if workers is None:
             workers = self._default_workers(source, batch_bytes, steps, ranks_on_node)
         kind: Kind = "resident" if resident else self._kind(source, workers)
-        merge = (
-            _MERGED_BYTES[kind] // batch_bytes if source.rowwise and source.work == "copy" else 1
-        )
+        merge = _MERGED_BYTES[kind] // batch_bytes if source.rowwise else 1
+        if source.work != "copy":
+            merge = min(merge, _MOST_MERGED_SLOW_ROWS // batch_size)
         merge = min(max(merge, 1), _MOST_MERGED_STEPS)
         affordable = (
             PREFETCH_BUDGET_BYTES // ranks_on_node // (batch_bytes * merge * (workers or 1))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +17,23 @@ Work = Literal["copy", "native", "python"]
 
 FILLER = -1
 _SMALLEST_PIECE = 8
+
+
+class MergedDraws:
+    """The generators of several batches as one. Each shape begins with the number of all rows."""
+
+    def __init__(self, seeds: list[int], sizes: list[int]) -> None:
+        self._generators, self._sizes = list(map(np.random.default_rng, seeds)), sizes
+
+    def random(self, shape: int | tuple[int, ...]) -> np.ndarray:
+        numbers, start = np.empty(shape), 0
+        for generator, size in zip(self._generators, self._sizes, strict=True):
+            generator.random(out=numbers[start : start + size])
+            start += size
+        return numbers
+
+    def uniform(self, low: float, high: float, shape: tuple[int, ...]) -> np.ndarray:
+        return low + (high - low) * self.random(shape)
 
 
 @dataclass(slots=True)
@@ -54,6 +72,12 @@ class Step:
     def rng(self, purpose: str = "read") -> np.random.Generator:
         """A new generator for the batch. Each purpose has its own stream."""
         return np.random.default_rng(self.seed(purpose))
+
+    def row_draws(self, purpose: str = "read") -> MergedDraws:
+        """As `rng`, for a `rowwise` source: merged batches draw what each would alone."""
+        sizes = self.sizes or [len(self.rows)]
+        firsts = self.positions[list(accumulate(sizes[:-1], initial=0))].tolist()
+        return MergedDraws([derive_key(self.key, at, purpose) for at in firsts], sizes)
 
     def row_bits(self, purpose: str = "read") -> np.ndarray:
         """64 random bits for each row, whichever batch it falls in."""

@@ -42,7 +42,8 @@ class OwnGenerators:
 
 def seeded_for(step: Step, own: OwnGenerators) -> AbstractContextManager[None]:
     """Make whatever the user's code draws depend on the step alone."""
-    return seeded_with(step.seed("user"), own.pipelines, own.generators)
+    seed = step.seed("user")
+    return seeded_with(seed, own.pipelines, own.generators) if own else global_random.seeded(seed)
 
 
 @contextmanager

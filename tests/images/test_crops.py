@@ -6,8 +6,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
+from datamodules import ImageFolderDataModule
 from datamodules.images.crops.boxes import random_boxes
 from datamodules.images.crops.precise import resize
+from datamodules.images.crops.source import Crops
+from datamodules.loading.run import Run
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put
 
 SIDES = st.integers(1, 90)
@@ -130,3 +133,21 @@ def test_real_photos_keep_their_quality(real_data, storage, least):
         for view, own in zip(seen.values(), originals, strict=True)
     ]
     assert np.mean(scores) > least
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_small_batches_that_are_made_together_equal_those_made_alone(
+    tmp_path, monkeypatch, batch_size, split
+):
+    for number in range(20):
+        put(tmp_path / "ab"[number % 2] / f"{number}.png", encoded(picture(number, 12 + number)))
+
+    def batches():
+        data = ImageFolderDataModule(tmp_path, image_size=8, batch_size=batch_size, val_split=0.4)
+        loader = getattr(data, f"{split}_dataloader")()
+        return loader.execution(Run()).merge, [[part.tolist() for part in b] for b in loader]
+
+    merge, together = batches()
+    monkeypatch.setattr(Crops, "rowwise", False)
+    assert merge > 1 and batches() == (1, together)

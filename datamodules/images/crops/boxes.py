@@ -3,12 +3,17 @@ height and width, as int64 unless a function says otherwise."""
 
 import numpy as np
 
+from datamodules.loading.source import MergedDraws
+
 ASPECT_JITTER = 4 / 3
 ATTEMPTS = 10
 
 
 def random_boxes(
-    shapes: np.ndarray, size: tuple[int, int], scale: tuple[float, float], rng: np.random.Generator
+    shapes: np.ndarray,
+    size: tuple[int, int],
+    scale: tuple[float, float],
+    rng: np.random.Generator | MergedDraws,
 ) -> np.ndarray:
     """Draws as torchvision's `RandomResizedCrop` does: the first of ten attempts that fits.
 

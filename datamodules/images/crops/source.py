@@ -9,7 +9,7 @@ import torch
 
 from augment.kernels import buffers
 from datamodules.images.crops.boxes import centred_boxes, random_boxes, whole_boxes, zoomed_boxes
-from datamodules.loading.source import Source, Step
+from datamodules.loading.source import MergedDraws, Source, Step
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
@@ -38,7 +38,10 @@ class View:
     interpolation: Interpolation = "bilinear"
 
     def draw(
-        self, shapes: np.ndarray, rng: np.random.Generator, originals: np.ndarray | None = None
+        self,
+        shapes: np.ndarray,
+        rng: np.random.Generator | MergedDraws,
+        originals: np.ndarray | None = None,
     ) -> tuple[np.ndarray, ...]:
         """For images of these shapes: the boxes to take, the flips, and the boxes to fill.
 
@@ -78,6 +81,7 @@ class Crops(Source):
     """
 
     work = "native"
+    rowwise = True
 
     def __init__(
         self, reader: "Reader", view: View, targets: np.ndarray | None, planar: bool
@@ -92,7 +96,7 @@ class Crops(Source):
         if self.view.resize == "pad":
             pixels.fill(0)
         records = self.reader.store.records[step.rows]
-        drawn = self.view.draw(records["shape"], step.rng(), records["original_shape"])
+        drawn = self.view.draw(records["shape"], step.row_draws(), records["original_shape"])
         crops = partial(self.reader.crops, interpolation=self.view.interpolation)
         columns = step.rows, *drawn, pixels
         step.in_pieces(lambda piece: crops(*(column[piece] for column in columns)))
