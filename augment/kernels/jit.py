@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import multiprocessing
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -21,7 +25,7 @@ _LIBRARIES = ("builtins", "math", "numpy", "numba", "llvmlite")
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, to run without the GIL, and keep the code on disk."""
-    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     # Where no folder is writable, as in a locked container, every process compiles for itself.
     with suppress(RuntimeError):
         compiled._cache = _QuickCache(function)
@@ -46,9 +50,23 @@ class _QuickCache(FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
+        loaded = None
         with self._guard_against_spurious_io_errors():
-            return self._load_overload(sig, target_context)
-        return None
+            loaded = self._load_overload(sig, target_context)
+        if loaded is None:
+            _announce_compiling()
+        return loaded
+
+
+@cache
+def _announce_compiling() -> None:
+    """Explain the pause once, to a user at a terminal. Workers and further ranks keep quiet."""
+    is_first = multiprocessing.parent_process() is None and os.getenv("LOCAL_RANK", "0") == "0"
+    if is_first and sys.stderr is not None and sys.stderr.isatty():
+        from tqdm import tqdm
+
+        message = "Compiling for this machine. That takes some seconds, and later runs skip it."
+        tqdm.write(message, sys.stderr)  # A progress bar may be on the line.
 
 
 def _ingredients(function: FunctionType, seen: set[object]) -> Iterator[bytes]:

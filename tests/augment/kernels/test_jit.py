@@ -6,7 +6,7 @@ import sys
 import numba
 import numpy as np
 
-from augment.kernels.jit import kernel
+from augment.kernels.jit import _announce_compiling, kernel
 
 
 def doubled(values):
@@ -21,6 +21,16 @@ def test_a_kernel_is_loaded_from_disk_the_second_time(tmp_path, monkeypatch):
     first, second = kernel(doubled), kernel(doubled)
     assert first(np.arange(3)).tolist() == second(np.arange(3)).tolist() == [0, 2, 4]
     assert (len(first.stats.cache_hits), len(second.stats.cache_hits)) == (0, 1)
+
+
+def test_a_terminal_is_told_once_that_kernels_are_compiled(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    for expected in (1, 0):  # The second time, they are loaded from disk.
+        _announce_compiling.cache_clear()
+        for dtype in (np.int64, np.uint8):
+            kernel(doubled)(np.zeros(1, dtype))
+        assert capsys.readouterr().err.count("Compiling") == expected
 
 
 def test_a_kernel_that_has_no_place_for_a_cache_still_runs():
