@@ -113,13 +113,18 @@ class CausalLM(CheckpointedLM):
         if gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
         self._most_positions = most_positions(network)
+        base_fingerprint = None
+        if not lora.is_adapted(network):
+            base_fingerprint = weights.fingerprint_of(network)
         if saved_adapter:
-            network = lora.with_saved_adapter(network, saved_adapter)
+            network = lora.with_saved_adapter(network, saved_adapter, base_fingerprint)
         start = weights.fingerprint_of(network)
         if lora_rank:
             alpha = lora_alpha or 2 * lora_rank
             network = lora.with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
-        super().__init__(network, start, is_from_scratch, saved_adapter, output_dir)
+        super().__init__(
+            network, start, base_fingerprint, is_from_scratch, saved_adapter, output_dir
+        )
 
         self.save_hyperparameters(ignore=["model"] if is_built else [])
         for name, value in self.hparams.items():  # A subclass's own arguments are as it got them.

@@ -22,6 +22,7 @@ class CheckpointedLM(L.LightningModule):
     Args:
         network: The model, with its LoRA adapter if it has one.
         start: The fingerprint of the weights with which the run began.
+        base_fingerprint: That of the model without any adapter, if it is known.
         is_from_scratch: Whether those were random, and so cannot be loaded again.
         adapter: The saved adapter that the run began with.
         output_dir: Where `fit` saves the model.
@@ -31,6 +32,7 @@ class CheckpointedLM(L.LightningModule):
         self,
         network: Any,
         start: str,
+        base_fingerprint: str | None,
         is_from_scratch: bool,
         adapter: str | None,
         output_dir: str | None,
@@ -39,6 +41,7 @@ class CheckpointedLM(L.LightningModule):
         self.model: Any = network.train()
         self.output_dir = output_dir
         self._start, self._is_from_scratch, self._adapter = start, is_from_scratch, adapter
+        self._base_fingerprint = base_fingerprint
         self._first_tokens: NewTokens = {"pieces": {}, "trained": lora.trained_rows(network)}
         self._new_tokens = self._first_tokens
         self._vocabulary = lora.vocabulary_size(network)
@@ -112,7 +115,7 @@ class CheckpointedLM(L.LightningModule):
             return
         model = self._shards.whole() if self._shards else self.model
         if self.trainer.is_global_zero:
-            save_model(model, self._data, folder)
+            save_model(model, self._data, folder, self._base_fingerprint)
             rank_zero_info(f"Saved the model to {folder}")
 
     def _checked_output_folder(self) -> Path | None:

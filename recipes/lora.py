@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import DataError
 
 ADAPTER_CONFIG = "adapter_config.json"
+# Beside an adapter, this file holds the fingerprint of the weights that it was trained on.
+BASE_FINGERPRINT = "base_fingerprint.txt"
 _SECOND_COPY_OF_TIED_ROWS = (
     r"Found unexpected adapter keys: \['[\w.]+trainable_tokens_delta'\] while"
 )
@@ -47,7 +50,7 @@ def base_of_adapter(name: str | None) -> str | None:
     return base
 
 
-def with_saved_adapter(model: Any, name: str) -> Any:
+def with_saved_adapter(model: Any, name: str, base_fingerprint: str | None) -> Any:
     """The model with an adapter from a folder or the Hub, ready to be trained further."""
     peft, name = _library("adapter"), os.path.expanduser(name)
     try:
@@ -56,9 +59,33 @@ def with_saved_adapter(model: Any, name: str) -> Any:
         with warnings.catch_warnings():
             # peft saves the trained rows of tied embeddings twice, and then needs only one copy.
             warnings.filterwarnings("ignore", _SECOND_COPY_OF_TIED_ROWS)
-            return peft.PeftModel.from_pretrained(model, name, is_trainable=True, config=config)
+            adapted = peft.PeftModel.from_pretrained(model, name, is_trainable=True, config=config)
     except (OSError, ValueError, RuntimeError) as error:
         raise DataError(f"adapter {name!r} cannot be put on this model: {error!s:.500}") from None
+    _check_base(model, name, config.base_model_name_or_path, base_fingerprint)
+    return adapted
+
+
+def _check_base(model: Any, adapter: str, its_base: str | None, fingerprint: str | None) -> None:
+    """An adapter fits any model of the same shape, but is right only on its own."""
+    from transformers.utils import cached_file
+
+    try:
+        file = cached_file(adapter, BASE_FINGERPRINT)
+    except OSError:
+        file = None
+    if file and Path(file).read_text(encoding="utf-8").strip() != fingerprint:
+        raise DataError(
+            f"adapter {adapter!r} was trained on other weights than this model has: those that "
+            f"{its_base!r} had then. Give that model. To try the adapter on this one all the same, "
+            f"delete {BASE_FINGERPRINT} from a copy of its folder."
+        )
+    name = model.name_or_path
+    if not file and its_base and Path(its_base).name != Path(name).name:
+        rank_zero_warn(
+            f"adapter {adapter!r} was trained on {its_base!r}, but is put on {name!r}. It gives "
+            "the results that it was trained for only if those two have the same weights."
+        )
 
 
 def vocabulary_size(model: Any) -> int:

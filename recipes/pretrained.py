@@ -13,7 +13,7 @@ from datamodules.errors import DataError
 from datamodules.text.chat.templates.rendering import with_defaults
 from datamodules.text.tokenizer import load_tokenizer
 from recipes import output_folder
-from recipes.lora import is_adapted
+from recipes.lora import BASE_FINGERPRINT, is_adapted
 from recipes.new_tokens import stop_tokens_of
 
 _USUAL_TEXT = "It is the end of the day."
@@ -84,7 +84,7 @@ def adapter_folder(model: Any, folder: Path) -> Path | None:
     return Path(f"{os.path.abspath(folder)}-lora")
 
 
-def save_model(model: Any, data: Any, folder: Path) -> None:
+def save_model(model: Any, data: Any, folder: Path, base_fingerprint: str | None) -> None:
     """Writes the model and the DataModule's tokenizer or processor, template and stop tokens.
 
     LoRA is merged into the weights, and is also kept by itself in a folder beside them.
@@ -105,6 +105,8 @@ def save_model(model: Any, data: Any, folder: Path) -> None:
             raise DataError(f"The model wrote no files, so nothing was saved to {folder}.")
         if hasattr(tokenizer, "save_pretrained"):
             (processor or tokenizer).save_pretrained(staging)
+        if is_adapted(model) and base_fingerprint:
+            (staging / BASE_FINGERPRINT).write_text(base_fingerprint, encoding="utf-8")
 
     if adapter := adapter_folder(model, folder):
         if os.path.isdir(model.name_or_path):  # The adapter must find its base from any folder.

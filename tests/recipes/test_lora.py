@@ -123,3 +123,16 @@ def test_the_recipe_goes_on_from_a_saved_adapter(tmp_path, monkeypatch, option):
         run_recipe("chat_sft", "fit", *given.split(), "--model.output_dir=first")
     with pytest.raises(DataError, match="leave out lora_rank"):
         CausalLM("first-lora", lora_rank=2)
+
+
+def test_an_adapter_is_refused_on_other_weights_of_the_same_shape(tmp_path):
+    base, out, adapter = save_base(tmp_path / "base"), tmp_path / "out", tmp_path / "out-lora"
+    first = CausalLM(base, lora_rank=2, lr=0.01, output_dir=out)
+    quiet_trainer(max_steps=2).fit(first, module(ROWS, base, chat_template="chatml"))
+    with pytest.raises(DataError, match="trained on other weights"):
+        CausalLM(out, adapter=adapter)  # The adapter is merged into this one already.
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    CausalLM(moved, adapter=adapter, dtype="bfloat16")
+    (adapter / lora.BASE_FINGERPRINT).unlink()
+    with pytest.warns(UserWarning, match="but is put on"):
+        CausalLM(out, adapter=adapter)
