@@ -27,15 +27,17 @@ class ChatSFTDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDa
         max_length: The most tokens in a chat, and in a packed row.
         packing: Put several chats in a row. `batch_size` then counts rows. The model must keep
             them apart by their positions, as most attention-only models do.
-        train_on: What has loss: every reply, the last reply, or all tokens.
+        train_on: What has loss: every reply ("assistant"), the "last" reply, or "all" tokens.
         clean: Drop exact duplicates and chats with an empty reply. Rows that cannot be read or
             have no reply are always dropped.
-        columns: Your column for each of messages, prompt, completion, input, system, history,
-            reasoning, tools, documents and label that is not recognised, such as {"prompt": "ask"}.
-        overlong: What becomes of a chat longer than `max_length`. "truncate" cuts it after the
-            last reply that fits.
+        columns: Your own column names, such as {"prompt": "ask"}. The keys are messages, prompt,
+            completion, input, system, history, reasoning, tools, documents and label.
+        overlong: What happens to a chat longer than `max_length`. "truncate" cuts it after the
+            last reply that fits, and "drop" leaves it out.
         augment: Text augmentations from `augment`. They reword user turns into extra training rows.
-        variants: How many such rows to make of each chat.
+        variants: How many reworded copies to make of each chat, at most.
+        predict: The chats to predict on, which may be prompts with no reply. By default `test`,
+            else all of `data`.
         batch_size: Chats, or packed rows, in a batch on each device.
     """
 
@@ -51,6 +53,7 @@ class ChatSFTDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDa
     augment: list[TextAugmentation] | None = None
     variants: int = 1
     _: KW_ONLY
+    predict: Any = None
     batch_size: int = 8
 
     def to_dataset(self, split: Split = "train") -> Any:

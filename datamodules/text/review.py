@@ -66,7 +66,7 @@ class TextReview:
         drop, cache, items = context.settings.drop, context.settings.cache, viewer.items
         corpora, texts = {}, {}
         for split, data in items.items():
-            if corpus := viewer.corpus(data):
+            if split != "predict" and (corpus := viewer.corpus(data)):
                 has_text = _with_text(data, corpus)
                 if len(has_text.rows):
                     corpora[split], texts[split] = corpus, has_text

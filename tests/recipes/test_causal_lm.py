@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import ChatSFTDataModule, DataError
 from recipes import chat_sft, packed_attention, token_loss
 from recipes.causal_lm import CausalLM
+from recipes.generation import prompt_of
+from recipes.sequences import split_sequences
 from tests.text.support import (
     CHATML,
     chat,
@@ -248,8 +250,29 @@ def test_the_recipe_trains_saves_and_predicts_from_the_command_line(tmp_path, mo
     command("predict", "--model.max_new_tokens=2", "--trainer.accelerator=cpu")
     predictions = pd.read_csv("predictions.csv")
     assert len(predictions) == 30 and list(predictions) == ["item", "loss", "tokens", "reply"]
-    command("inspect", *given)
+    (tmp_path / "new.csv").write_text("prompt\nhello\nfour\nhello\n")
+    command(
+        "predict", "--data.predict=new.csv", "--model.max_new_tokens=2", "--trainer.accelerator=cpu"
+    )
+    assert list(pd.read_csv("predictions.csv")["item"]) == ["new.csv:2", "new.csv:3", "new.csv:4"]
+    command("inspect", *given, "--data.predict=new.csv")
     assert "with loss" in capsys.readouterr().out
+
+
+def test_prompts_to_predict_on_end_where_the_template_asks_for_a_reply():
+    question = [{"role": "user", "content": "hello"}]
+    longer = [*question, {"role": "assistant", "content": "four"}, *question]
+    rows = [{"prompt": "hello"}, {"prompt": "hello", "completion": ""}, {"messages": longer}]
+    data = module(numbered_chats(4), predict=rows)
+    batch, _ = next(iter(data.predict_dataloader()))
+    prompts = [data.tokenizer.decode(prompt_of(*one)) for one in split_sequences(batch)]
+    assert prompts == [
+        data.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        for turns in (question, question, longer)
+    ]
+    assert len(data.parts["train"].rows) == 4 and all(i.split == "train" for i in data.report)
+    with pytest.raises(DataError, match="as predict="):
+        module([{"prompt": "hello"}]).prepare_data()
 
 
 def test_torch_still_has_the_private_test_for_a_cpu_with_bfloat16():

@@ -18,13 +18,14 @@ class ChatArguments(ArgumentGroup):
         tokenizer: The model's Hub name or folder, or a tokenizer.
         chat_template: In place of the tokenizer's template: "chatml", "llama3", another model's
             name, Jinja text or a .jinja file.
-        chat_template_kwargs: Variables for the template, such as {"enable_thinking": False}.
+        chat_template_kwargs: Variables for the template, such as {"enable_thinking": False},
+            which also leaves the replies' reasoning out.
         val: Validation data, in any form that `data` takes.
-        test: Test data, likewise.
+        test: Test data, in any form that `data` takes.
         weights: For each source in `data`, its share of the samples in an epoch.
         roles: What your own roles mean, such as {"customer": "user"}. None drops their rows.
-        max_lost: The share of reply tokens that `max_length` and the template may take before
-            that is an error.
+        max_lost: The share of reply tokens that `max_length` and the template may remove.
+            Losing more is an error.
         convert: A function from a row of your own to one of the known shapes, or to None to leave
             the row out. It runs each time that the data is opened.
         add_tokens: Add the template's markers that the tokenizer lacks to a copy of it, which is

@@ -129,8 +129,9 @@ class Cleaner:
     id_limit: int
     pictures: "PictureStore | None" = None
 
-    def __call__(self, chunk: Chunk, namer: Namer, is_training: bool) -> CleanChunk:
+    def __call__(self, chunk: Chunk, namer: Namer, split: str) -> CleanChunk:
         reader, rows = self.new_reader(), _Rows(notes_reply_ends=self.train_on == "all")
+        is_predicted = reader.reading.takes_prompts = split == "predict"
         if self.pictures:
             needs_marks = namer.origin in self.pictures.originals.marked_origins
             reader.reading.pictures = PictureReader(needs_marks)
@@ -141,7 +142,10 @@ class Cleaner:
                 if isinstance(chat, TokenisedChat):
                     rows.add_tokenised(number, self._checked_tokens(chat, item))
                     continue
-                gist = self._checked_gist(chat.messages)
+                if is_predicted:
+                    chat, gist = _with_place_for_reply(chat), _NO_GIST
+                else:
+                    gist = self._checked_gist(chat.messages)
                 if self.pictures and chat.pictures:
                     chat = chat._replace(pictures=self.pictures.find(chat.pictures, namer))
                     # The same words about another picture are another example.
@@ -156,7 +160,7 @@ class Cleaner:
             except (BadChat, UnicodeEncodeError, RecursionError) as error:
                 rows.add_problem(number, _describe(error))
                 continue
-            if self.variants and is_training:
+            if self.variants and split == "train":
                 for variant, samples in enumerate(self._variants(chat, identity), 1):
                     rows.add(number, samples, Gist(gist.opening, "", ""), variant)
         return rows.finish(account_of(reader, namer.origin))
@@ -272,6 +276,15 @@ def _read(row: Any, reader: ChatReader) -> Chat | TokenisedChat:
     if type(row) is LeftOut:
         raise BadChat("convert returned None", UNWANTED_ROW)
     return reader.read(row)
+
+
+def _with_place_for_reply(chat: Chat) -> Chat:
+    """An empty reply marks the place at which the model is to begin writing."""
+    if not chat.messages:
+        raise BadChat("it has no messages")
+    if chat.messages[-1]["role"] == "assistant":
+        return chat
+    return chat._replace(messages=[*chat.messages, {"role": "assistant", "content": ""}])
 
 
 def _describe(error: Exception) -> tuple[str, str]:

@@ -29,11 +29,12 @@ from datamodules.text.chat.templates.remarks import FLAGS, REMARKS
 from datamodules.text.chat.tokens import TOO_LONG
 
 _ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."
+_PROMPTS_ALONE = "To predict on prompts alone, give them to ChatSFTDataModule as predict=."
 _REMEDIES = {
     UNKNOWN_COLUMNS: "{shapes}",
     UNFINISHED: "Generate the replies again, with room to finish.",
     MALFORMED: "Mend or remove them. {shapes}",
-    NO_REPLY: "Each row needs a reply, also in the data to predict on.",
+    NO_REPLY: "Each row needs a reply. " + _PROMPTS_ALONE,
     EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
     TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
     UNMATCHED: "Give each row as many <image> marks, or image parts, as pictures.",
@@ -130,7 +131,7 @@ def flag_overlap(parts: dict[Any, SplitData[ChatStore]], report: Report) -> None
     train = parts["train"]
     rows, identities = train.rows.array(), train.data.table["identity"]
     for split, part in parts.items():
-        if split != "train":
+        if split in ("val", "test"):
             theirs, firsts = np.unique(part.data.table["identity"][part.rows.array()], True)
             shared = rows[np.isin(identities[rows], theirs)]
             twins = part.names_of(part.rows.take(firsts[theirs.searchsorted(identities[shared])]))
@@ -161,7 +162,8 @@ def _refuse_unknown_origins(store: ChatStore, names: ChatNames) -> None:
         for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
             reason = store.problems[store.table["problem"][row]][1]
             raise DataError(
-                f"{printable(names[row])} has unknown columns: {reason}. {store.shapes}"
+                f"{printable(names[row])} has unknown columns: {reason}. {store.shapes} "
+                f"{_PROMPTS_ALONE}"
             )
 
 

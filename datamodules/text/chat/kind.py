@@ -81,6 +81,7 @@ class Chats(Kind):
         train_on: TrainOn = "assistant",
         augment: list[TextAugmentation] | None = None,
         variants: int = 1,
+        predict: Any = None,
     ) -> None:
         self.review = TextReview(text, _PICTURE_THRESHOLDS)
         self.max_length = checks.whole_number("max_length", given.max_length, least=2)
@@ -95,7 +96,10 @@ class Chats(Kind):
             found = given.chat_template_kwargs
             raise DataError(f"chat_template_kwargs must be a dict, not {found!r}.")
         self.chat_template_kwargs = dict(given.chat_template_kwargs or {})
-        self._data, self._evaluation_data = given.data, {"val": given.val, "test": given.test}
+        if predict is not None and self.train_on == "all":
+            raise DataError('predict needs to know where replies begin, so not train_on="all".')
+        self._data = given.data
+        self._evaluation_data = {"val": given.val, "test": given.test, "predict": predict}
         self._mixture = Mixture(given.data, given.weights)
         checks.switch("add_tokens", given.add_tokens)
         self.vocabulary = ChatVocabulary(
@@ -173,7 +177,8 @@ class Chats(Kind):
         chats: dict[Any, SplitData[ChatStore]] = {}
         for split, store in stores.items():
             names = ChatNames(store, origins[split])
-            chats[split] = usable_chats(store, names, split, self.clean, self.max_lost, report)
+            clean = self.clean and split != "predict"  # Each row gets its prediction.
+            chats[split] = usable_chats(store, names, split, clean, self.max_lost, report)
         flag_overlap(chats, report)
         if self._pictures:
             from datamodules.text.chat.pictures.faults import flag_pictures
@@ -200,7 +205,12 @@ class Chats(Kind):
             for split, data in self._evaluation_data.items()
             if data is not None
         }
-        held_out = {origin.identity for some in given.values() for origin in some}
+        held_out = {
+            origin.identity
+            for split, some in given.items()
+            if split != "predict"
+            for origin in some
+        }
         found = self._mixture.find_origins(ledger, held_out, plain)
         for split in given.keys() & found.keys():
             for origin in found[split]:

@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
 
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 6
+VERSION = 7
 _MOST_REASONS_IN_A_CHUNK = 200
 _MOST_CHARACTERS_PER_TOKEN = 16
 
@@ -95,7 +95,9 @@ class ChatPreparation:
         from datamodules.text.chat.pictures.store import PictureStore
 
         def new_reader(pictures: PictureReader) -> ChatReader:
-            reading = Reading(self.roles, Ledger(self.ignore), pictures=pictures)
+            reading = Reading(
+                self.roles, Ledger(self.ignore), takes_prompts=True, pictures=pictures
+            )
             reading.template_reads = lambda role, key: True  # So that no key stops a row here.
             return ChatReader(self.columns, reading)
 
@@ -271,7 +273,7 @@ class _ChunkBuilder:
 
     def _clean(self, task: _Task) -> tuple[str, CleanChunk]:
         chunk = pickle.loads(task.pickled_chunk)
-        return task.split, self._cleaner(chunk, task.namer, task.split == "train")
+        return task.split, self._cleaner(chunk, task.namer, task.split)
 
     def _tokenise(self, cleaned: tuple[str, CleanChunk]) -> UnitResult:
         split, chunk = cleaned

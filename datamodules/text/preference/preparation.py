@@ -35,7 +35,7 @@ class _CleanSides(CleanChunk):
 
 
 class _PairCleaner(Cleaner):
-    def __call__(self, chunk: Chunk, namer: Namer, is_training: bool) -> _CleanSides:
+    def __call__(self, chunk: Chunk, namer: Namer, split: str) -> _CleanSides:
         pairs: list[Pair] = []
         numbers: list[int] = []
         sides: list[Any] = []
@@ -44,7 +44,7 @@ class _PairCleaner(Cleaner):
             for side in (0, 1):
                 numbers.append(2 * number + side)
                 sides.append(row if type(row) in (Unreadable, LeftOut) else Side(pairs[-1], side))
-        chats = super().__call__(Chunk(numbers, sides), _SideNamer(*namer), is_training)
+        chats = super().__call__(Chunk(numbers, sides), _SideNamer(*namer), split)
         return _CleanSides(**vars(chats), prompt_hashes=[pair.prompt_hash for pair in pairs])
 
 

@@ -58,6 +58,7 @@ class Reading:
         ledger: Takes the guesses and the unused fields.
         template_reads: Whether the template reads a key of a message, given the role and the key.
         trains_prompts: Whether prompts have loss too.
+        takes_prompts: Whether a row may be a prompt with no reply, as in data to predict on.
         pictures: Reads pictures, if the model takes them.
         item: The name of the row that is being read.
         split_cells: By unused column, each split that a cell of it named, and the first such row.
@@ -67,6 +68,7 @@ class Reading:
     ledger: Ledger = field(default_factory=Ledger)
     template_reads: Callable[[str, str], bool] = lambda role, key: False
     trains_prompts: bool = False
+    takes_prompts: bool = False
     pictures: PictureReader | None = None
     item: str = "The row"
     split_cells: dict[str, dict[str, str]] = field(default_factory=dict)

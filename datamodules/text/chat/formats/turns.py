@@ -38,7 +38,9 @@ def take_turns(row: Row) -> list[Message]:
     names_prompt = "prompt" in row.chosen and "prompt" in layout
     if "messages" in layout and not names_prompt and (messages := _take_messages(row)):
         return _with_target(messages, row) if "completion" in layout else messages
-    if not _target_columns(row):  # OpenAI's Responses keep a whole chat as their input.
+    is_only_prompt = row.reading.takes_prompts and "prompt" in layout and not _target_columns(row)
+    if not _target_columns(row) and not is_only_prompt:
+        # OpenAI's Responses keep a whole chat as their input.
         is_chat = _holds_messages(row.cells.get("input"))
         return read_messages(row.cells.pop("input"), row.reading) if is_chat else []
     if "prompt" not in layout:  # The target may be the whole chat, as in TRL's pairs.
@@ -46,7 +48,7 @@ def take_turns(row: Row) -> list[Message]:
         return _continued([], target) if target and target[0]["role"] != "assistant" else []
     history = _read_history(row.take("history"), row.reading) if "history" in layout else []
     prompt = _take_prompt(row)
-    return history + _continued(prompt, _take_target(row))
+    return history + (prompt if is_only_prompt else _continued(prompt, _take_target(row)))
 
 
 def _take_messages(row: Row) -> list[Message]:

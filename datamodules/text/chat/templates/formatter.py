@@ -22,12 +22,18 @@ from datamodules.text.chat.templates.remarks import (
     MERGED,
     NEW_IDS,
     NO_FIELDS,
+    NO_THOUGHTS,
     NO_TOOLS,
     TYPED,
     UNWRAPPED,
 )
 from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
-from datamodules.text.chat.templates.rewriting import fit_call_ids, merge_neighbours, unwrap_results
+from datamodules.text.chat.templates.rewriting import (
+    fit_call_ids,
+    merge_neighbours,
+    unwrap_results,
+    without_reasoning,
+)
 
 TrainOn = Literal["assistant", "last", "all"]
 
@@ -67,6 +73,7 @@ class Template:
         self.grammar = Grammar(self.dialect, special, tokenizer.eos_token)
         self.control = control or ControlTokens(tokenizer, self.grammar, render.source)
         self._finder = ReplyFinder(self.dialect, self.grammar, render.tested_strings())
+        self._is_thinking_off = render.is_thinking_off
 
     def format(self, chat: Chat, train_on: TrainOn) -> Formatted:
         remarks: list[str] = []
@@ -74,6 +81,10 @@ class Template:
         if pictures:  # The start of a chat has only the first of them.
             count = sum(message.get("content", "").count(PICTURE) for message in chat.messages)
             pictures, chat = pictures[:count], chat._replace(pictures=())
+        # Templates apply the switch to the generation prompt only, and would still write thoughts.
+        if self._is_thinking_off and (stripped := without_reasoning(chat.messages)):
+            chat = chat._replace(messages=stripped)
+            remarks.append(NO_THOUGHTS)
         roles = {message["role"] for message in chat.messages}
         is_plain = not (pictures or chat.tools or chat.documents or "tool" in roles) and all(
             len(message) == 2 and "content" in message for message in chat.messages

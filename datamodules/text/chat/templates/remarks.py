@@ -4,7 +4,7 @@ FOLDED, MERGED, TYPED = "system folded", "turns merged", "control token"
 NEW_IDS, UNWRAPPED = "call ids changed", "tool markup removed"
 NO_TOOLS, NO_NAMES, NO_REASONING = "tools unused", "names unused", "reasoning unused"
 NO_FIELDS, MARKUP_TWICE = "document fields unused", "tool markup twice"
-SEVERAL = "several samples"
+SEVERAL, NO_THOUGHTS = "several samples", "reasoning removed"
 REMARKS = {
     FOLDED: "the template refuses or drops a system message, so it joins the next user turn",
     MERGED: "the template needs turns to alternate, so neighbours of one role are joined",
@@ -17,6 +17,7 @@ REMARKS = {
     NO_FIELDS: "the template does not show every field of the chat's documents",
     MARKUP_TWICE: "a reply spells out a tool call in its text, and the template writes it again",
     SEVERAL: "the template removes text from earlier replies, so those get samples of their own",
+    NO_THOUGHTS: "chat_template_kwargs turns thinking off, so the replies' reasoning is left out",
 }
 # These remarks only flag a chat. The others say how it was changed.
 FLAGS = (NO_TOOLS, NO_NAMES, NO_REASONING, NO_FIELDS, MARKUP_TWICE)

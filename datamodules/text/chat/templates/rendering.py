@@ -16,6 +16,7 @@ NO_TEMPLATE = (
     "'chatml', another model's name, Jinja text or a .jinja file, or use the instruct model's "
     "tokenizer."
 )
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 def _turn_template(opening: str, closing: str) -> str:
@@ -92,11 +93,17 @@ class Renderer:
         source: The Jinja template.
         variables: The tokenizer's special tokens and the user's `chat_template_kwargs`.
         now: What the template's clock shows.
+
+    Attributes:
+        is_thinking_off: Whether the variables tell the model to answer without reasoning.
     """
 
     def __init__(self, source: str, variables: Mapping[str, Any], now: datetime) -> None:
         self.source = source
         self.template = _compile(source)
+        self.is_thinking_off = any(
+            name in source and variables.get(name) is False for name in _THINKING_SWITCHES
+        )
         self._variables = {
             **self.template.globals,
             "strftime_now": now.strftime,

@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable
 
 from xxhash import xxh3_64_intdigest
 
-from datamodules.text.chat.formats.chat import BadChat, Message
+from datamodules.text.chat.formats.chat import NO_REPLY, BadChat, Message
 
 _ID_LETTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
 _FITTING_ID = re.compile(f"[{_ID_LETTERS}]{{{_ID_LENGTH}}}")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "content_parts")
 
 
 def fold_system(messages: list[Message], is_shown: Callable[[int], bool]) -> list[Message] | None:
@@ -100,6 +101,23 @@ def unwrap_results(messages: list[Message], opening: str, closing: str) -> list[
         if text.startswith(opening) and text.endswith(closing):
             unwrapped[at] = _with_text(message, [text[len(opening) : -len(closing)].strip()])
     return unwrapped if unwrapped != messages else None
+
+
+def without_reasoning(messages: list[Message]) -> list[Message] | None:
+    """Takes the reasoning from each reply, be it in a field of its own or before `</think>`."""
+    stripped = list(messages)
+    for at, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        thought, closing, text = message.get("content", "").rpartition("</think>")
+        has_thought_in_text = bool(closing and thought.replace("<think>", "").strip())
+        if has_thought_in_text or message.get("reasoning_content"):
+            stripped[at] = {k: v for k, v in message.items() if k not in _REASONING_FIELDS}
+        if has_thought_in_text:
+            if not text.strip() and "tool_calls" not in message:
+                raise BadChat(f"message {at + 1} has only reasoning, and thinking is off", NO_REPLY)
+            stripped[at]["content"] = text.lstrip()
+    return stripped if stripped != messages else None
 
 
 def _fitting_id(given: object, seed: str) -> str:

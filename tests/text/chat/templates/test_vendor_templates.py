@@ -212,6 +212,21 @@ class TestReportedCases:
         ):
             assert shown(data)[0].endswith("<think>\n\n</think>\n\n«Say one.<|im_end|>»\n")
 
+    @pytest.mark.parametrize(
+        "reply",
+        [{"content": "A", "reasoning_content": "Hm."}, {"content": "<think>\nHm.\n</think>\n\nA"}],
+    )
+    def test_with_thinking_turned_off_no_reasoning_is_trained(self, reply):
+        turns = [{"role": "user", "content": "Q"}, {"role": "assistant", **reply}]
+        row, off = {"messages": turns * 2}, {"enable_thinking": False}
+        for data in (
+            self.make("qwen3", [row], chat_template_kwargs=off),
+            self.make("qwen3", [row | {"chat_template_kwargs": off}]),
+        ):
+            assert trained(data) == [["A<|im_end|>", "A<|im_end|>"]]
+            assert "Hm." not in shown(data)[0]
+            assert [issue.issue for issue in data.report] == ["reasoning removed"]
+
     def test_a_switch_in_a_message_changes_what_the_prompt_supplies(self):
         source = TEMPLATES["qwen3"].replace(
             "enable_thinking is defined and enable_thinking is false",
