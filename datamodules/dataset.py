@@ -9,7 +9,9 @@ from datamodules.user_datasets.kind import UserDatasets
 
 
 class DatasetDataModule(ClassArguments, BaseDataModule):
-    """Batches from your own `Dataset`.
+    """Batches from your own `Dataset` or stream, in place of a `DataLoader`.
+
+    It adds a validation split, balancing, mixing, sharding across ranks and exact resuming.
 
     Args:
         train: The training data: anything with a length and an index, or a stream (an
@@ -21,7 +23,8 @@ class DatasetDataModule(ClassArguments, BaseDataModule):
         sampler: Decides the training order, as indices into `train`.
         collate_fn: Makes a batch from a list of samples.
         predict: The data to predict on. By default `test`, else all of `train`.
-        num_classes: For a stream that does not name its classes, or labels that lack the last.
+        num_classes: The number of classes. It is needed for a stream that does not name them, or
+            if the last class has no samples.
         shard_streams: False says that a stream shards itself, by rank and by worker. By default
             it is sharded here, after a check that it begins alike on all ranks; True skips that.
         eval_transform: Takes the place of the data set's `transform` in evaluation, on a copy.

@@ -19,27 +19,30 @@ from datamodules.targets.forms import LabelForm, Task
 
 
 class MemmapDataModule(ClassArguments, BaseDataModule):
-    """Batches of `(x, y)`, of `x` without labels, or of a dict with the keys of `data`.
+    """Arrays, tables and time series, read from memory-mapped files or from memory.
+
+    A batch is `(x, y)`, `x` alone if there are no labels, or a dict with the keys of `data`.
 
     Args:
         data: A .npy, .npz ("file.npz:name" for one of its arrays) or raw file, a glob or list of
             shards, an array, tensor or DataFrame, or a dict of those. Or a table: CSV, TSV or
             parquet files, or a `datasets` object.
-        labels: In any of those forms, or the name of a column or key of `data`.
-        shape: That of a raw file. The row count may be -1. For a dict, it may be a dict too.
-        dtype: That of a raw file, likewise.
+        labels: The targets, in any of those forms, or the name of a column or key of `data`.
+        shape: The shape of a raw file, whose row count may be -1. For a dict, it may be a dict.
+        dtype: The type of the values in a raw file. For a dict, it may be a dict.
         task: By default "regression" if the labels are floats, else "classification".
-        normalize: For each feature or channel, by the training rows' mean and standard deviation,
-            their range, or their median and quartiles. For a dict, it may be a dict too.
+        normalize: Scale each feature or channel by the training rows' mean and standard deviation
+            ("standard"), range ("minmax"), or median and quartiles ("robust"). For a dict, it may
+            be a dict.
         clean: Leave out rows with NaN or infinity, and keep equal rows on one side of the split.
             False opens the data without reading it.
         group_by: A value for each row, or a column's name. A group stays on one side of the split.
             With `window`, each group is a series.
         collate_fn: Makes a batch from a list of samples.
         val: Validation data, in any form that `data` takes.
-        val_labels: Its labels, unless `labels` names a column.
-        test: Test data, likewise.
-        test_labels: Its labels.
+        val_labels: The labels of `val`, unless `labels` names a column.
+        test: Test data, in any form that `data` takes.
+        test_labels: The labels of `test`, unless `labels` names a column.
         predict: The data to predict on. By default `test`, else all of `data`.
         hold_out: Which rows `val_split` takes: "random" ones, or the "tail" of a time series. By
             default the tail if the rows are overlapping windows.
@@ -59,10 +62,11 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
             which is the default, or as "codes" in a dict batch.
         min_frequency: A value with fewer training rows shares one place with unseen values. By
             default 5, or less in a table of under 1,000 rows.
-        column_types: For some of a table's columns, "number" or "category". Those are fed to the
-            model, whatever they look like.
+        column_types: Overrides the type of a table's columns, as in {"postcode": "category"} or
+            {"user_id": "number"}. Those columns are fed to the model, whatever they look like.
         decimal: The decimal mark in a table, "." or ",". By default that which its cells show.
-        window: Rows are steps in time, and `x` is so many of them: `(batch, window, features)`.
+        window: Treat the rows as steps in time, and give `x` this many of them. Its shape is then
+            `(batch, window, features)`.
         horizon: The steps after the window that `y` holds. By default 1.
         stride: The steps from one window to the next. By default 1.
     """

@@ -1,4 +1,4 @@
-"""Pairs of a better and a worse reply, for DPO and its kin."""
+"""Pairs of a better and a worse reply, for DPO and similar methods."""
 
 from collections.abc import Iterator
 from dataclasses import KW_ONLY
@@ -28,9 +28,9 @@ class PreferenceDataModule(TemplateProperties, ChatArguments, TextArguments, Bas
             them apart by their positions, as most attention-only models do.
         clean: Drop exact duplicates, contradictory pairs and pairs with an empty reply. Pairs with
             equal replies or no shared prompt are always dropped.
-        columns: Your column for each of prompt, messages, chosen, rejected, input, system, history
-            and tools that is not recognised, such as {"chosen": "winner", "rejected": "loser"}.
-        overlong: What becomes of a pair with a chat longer than `max_length`.
+        columns: Your own column names, such as {"chosen": "winner", "rejected": "loser"}. The keys
+            are prompt, messages, chosen, rejected, input, system, history and tools.
+        overlong: Whether to "truncate" or "drop" a pair with a chat longer than `max_length`.
         batch_size: Pairs in a batch on each device, packed or not.
     """
 

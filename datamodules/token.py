@@ -10,9 +10,10 @@ from datamodules.text.review import TextArguments
 
 
 class TokenDataModule(TextArguments, BaseDataModule):
-    """Windows of `seq_len` tokens, as dicts for `model(**batch)`. The last ones are held out.
+    """Text or token files for pretraining, cut into windows of `seq_len` tokens.
 
-    A batch has `input_ids`, unshifted `labels`, and `attention_mask` or, with `isolate_documents`,
+    The last windows are held out for validation. A batch is a dict for `model(**batch)`.
+    It has `input_ids`, unshifted `labels`, and `attention_mask` or, with `isolate_documents`,
     `position_ids` and `use_cache`. In training it also has `num_items_in_batch`, which makes the
     model's loss exact under gradient accumulation and DDP.
 
@@ -25,19 +26,19 @@ class TokenDataModule(TextArguments, BaseDataModule):
         isolate_documents: Keep attention within each document. The model must keep them apart by
             their positions, as most attention-only models do.
         val: Validation data, in any form that `data` takes.
-        test: Test data, likewise.
+        test: Test data, in any form that `data` takes.
         dtype: The type of the ids in a file with no header. By default uint16, or uint32 if the
             vocabulary is too large for that.
-        vocab_size: Ids from here on are an error. By default that of the tokenizer.
+        vocab_size: An id of this size or more is an error. By default the tokenizer's size.
         eos_token_id: The token that ends a document. By default that of the tokenizer.
         text_column: The column with the text. By default a usual name, such as "text".
-        separator: What parts the documents in a plain text file, such as a newline. By default
-            only the stop token, written out, does.
+        separator: The text between documents in a plain text file, such as a newline. By default
+            only the stop token, written out, separates them.
         block_shuffle: For slow disks: shuffle blocks of this many windows, and the windows within
             each 64 blocks.
         weights: For each corpus in the list `data`, its share of the tokens in an epoch. Each
             corpus then gives its own last windows for validation.
-        batch_size: Windows a batch on each device.
+        batch_size: Windows in a batch on each device.
     """
 
     kind_type = Tokens

@@ -12,9 +12,12 @@ sys.path.insert(0, str(ROOT))
 
 # The pages of docs/ in the sidebar's order. The build fails if a page is missing here.
 SECTIONS = {
-    "Getting started": ["install", "datamodules", "command-line"],
+    "Getting started": ["install", "datamodules", "coming-from", "command-line"],
     "Images": ["image-folders", "segmentation", "detection", "captions", "cifar10"],
-    "Text": ["chat", "preferences", "tokens", "language-model-recipe"],
+    "Text": [
+        *("chat", "chat-templates", "chat-pictures"),
+        *("preferences", "tokens", "language-model-recipe"),
+    ],
     "Other data": ["arrays", "tables", "datasets", "your-own-datamodule"],
     "Guides": [
         *("files", "cleaning", "image-quality", "augmentation"),
