@@ -44,7 +44,10 @@ class SplitRule:
             if self.fold is None:
                 raise DataError("fold_column needs fold, to say which fold is held out.")
         elif (self.fold is None) != (self.num_folds is None):
-            raise DataError("fold and num_folds go together: give both, or neither.")
+            raise DataError(
+                "fold and num_folds go together: give both, or neither. If an image folder's label "
+                "file has a column of folds, give fold and fold_column."
+            )
         elif self.fold is not None and self.num_folds is not None and self.fold >= self.num_folds:
             raise DataError(f"fold must be from 0 to {self.num_folds - 1}, not {self.fold}.")
         if self.fold is not None and self.val_split is not None:

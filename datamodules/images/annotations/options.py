@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, get_args
 
 from datamodules.common import checks
+from datamodules.sources.files import File
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+_ANNOTATION_FILES = (".yaml", ".yml", ".json", ".jsonl", ".csv")
 
 
 @dataclass(frozen=True)
@@ -33,3 +36,12 @@ class AnnotationOptions:
 
     def __post_init__(self) -> None:
         checks.one_of("box_format", self.box_format, (*get_args(BoxFormat), None))
+
+
+def root_and_annotations(root: Any, annotations: Any) -> tuple[Any, Any]:
+    """A file of annotations that is given as the root stands for itself and for its folder."""
+    is_description = isinstance(root, str | Path) and Path(root).suffix in _ANNOTATION_FILES
+    if not is_description or annotations is not None:
+        return root, annotations
+    file = File.at(str(root)).absolute()
+    return file.parent, file

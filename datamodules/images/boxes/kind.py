@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -14,7 +13,11 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations import opening
 from datamodules.images.annotations.finding import READABLE
-from datamodules.images.annotations.options import AnnotationOptions, BoxFormat
+from datamodules.images.annotations.options import (
+    AnnotationOptions,
+    BoxFormat,
+    root_and_annotations,
+)
 from datamodules.images.annotations.table import BROKEN, Annotations
 from datamodules.images.boxes.cleaning import BoxCleaner, object_hashes
 from datamodules.images.boxes.formats import ARRANGERS, TargetFormat
@@ -38,10 +41,8 @@ from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.sources.files import File
 from datamodules.targets.classes import check_class_names
 
-_ANNOTATION_FILES = (".yaml", ".yml", ".json", ".jsonl", ".csv")
 _FORMS = (Form(Annotations, lambda table: [table.entry, table.files], Annotations), *stored.FORMS)
 
 
@@ -75,12 +76,7 @@ class Detection(Kind):
             self.pipeline.normalize = "unit"  # Its models normalise images themselves.
         review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
         self.photos = Photos(photos, self.pipeline, review, image_size, default_size=640)
-        is_description = isinstance(root, str | Path) and Path(root).suffix in _ANNOTATION_FILES
-        if is_description and annotations is None:
-            annotations = File.at(str(root)).absolute()
-            root = annotations.parent
-        self.annotations = annotations
-        self.root = root
+        self.root, self.annotations = root_and_annotations(root, annotations)
         self.listing_options = LabelOptions(image_column, label_column, group_by=photos.group_by)
         self.classes = check_class_names(classes)
         self.options = AnnotationOptions(

@@ -97,10 +97,10 @@ class ClassChooser:
             return {0: naming[0], WHITE: naming[1]}
         if not naming and set(meant) in ({0, 1}, {0, WHITE}):
             return {0: BACKGROUND, meant[1]: FOREGROUND}
-        for value in meant:
+        for value, name in colours.spellings(meant).items():
             is_void = value in (colours.NEGATIVE, _VOC_BORDER)
             is_void |= value == WHITE and self.found.are_indices
-            naming.setdefault(value, None if is_void else colours.spelt(value))
+            naming.setdefault(value, None if is_void else name)
         return naming
 
     def _refuse_two_foregrounds(self) -> None:
@@ -157,8 +157,8 @@ class ClassChooser:
             return {**dict(enumerate(given)), **void}
         raise DataError(
             f"classes has {len(given)} names, but the masks have {len(keys)} classes: "
-            f"{some(map(colours.spelt, keys), 12)}. Give a name for each, or a dict from values to "
-            "names, with None for void."
+            f"{some(colours.spellings(keys).values(), 12)}. Give a name for each, or a dict from "
+            "values to names, with None for void."
         )
 
     def _unknown_names(self, names: list[str]) -> DataError:

@@ -1,6 +1,7 @@
 """A mask value as one integer: a number or a grey level is itself, and a colour lies above all."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -48,3 +49,12 @@ def parse(given: Any) -> int | None:
 def spelt(value: int | str) -> str:
     """A value, or the name of a category, as the summary writes it and as `parse` reads it."""
     return f"#{value - COLOUR:06x}" if isinstance(value, int) and value >= COLOUR else str(value)
+
+
+def spellings(values: Collection[int | str]) -> dict[int | str, str]:
+    """How each of a set's values is written. Among colours, black, white and grey are colours."""
+    numbers = [value for value in values if isinstance(value, int)]
+    found = {value: spelt(value) for value in values}
+    if any(number >= COLOUR for number in numbers):
+        found |= {grey: f"#{grey * 0x010101:06x}" for grey in numbers if 0 <= grey <= 0xFF}
+    return found

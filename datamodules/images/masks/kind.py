@@ -12,6 +12,7 @@ from augment.fields import VOID
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
+from datamodules.images.annotations.options import root_and_annotations
 from datamodules.images.crops.source import Crops, View
 from datamodules.images.folder_data import Images
 from datamodules.images.listing import locate
@@ -73,7 +74,7 @@ class Segmentation(Kind):
         refuse_image_only("eval_transform", images.eval_transform)
         review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
         self.photos = Photos(photos, self.pipeline, review, image_size, default_size=512)
-        self.root = root
+        self.root, masks = root_and_annotations(root, masks)
         self.classes = check_argument(classes)
         self.options = MaskOptions(
             _check_masks(masks),

@@ -81,7 +81,7 @@ def label_masks(
             key: Key = value if originals.categories is None else originals.categories[value]
             raise DataError(
                 f"{originals.name(row)} holds {colours.spelt(key)!r}, but there are classes only "
-                f"for {some(map(colours.spelt, naming), 12)}. {remedy}"
+                f"for {some(colours.spellings(naming).values(), 12)}. {remedy}"
             )
 
     values, places = np.unique(found.of_masks, return_inverse=True)
@@ -98,8 +98,9 @@ def label_masks(
 def describe_classes(naming: Naming, pixels: np.ndarray) -> Iterator[str]:
     """Sentences for the summary. `pixels` are those of each class in the training split."""
     keys: dict[str | None, list[str]] = {}
+    spellings = colours.spellings(naming)
     for key, name in naming.items():
-        keys.setdefault(name, []).append(colours.spelt(key))
+        keys.setdefault(name, []).append(spellings[key])
     names, parts = class_names(naming), []
     for name, share in zip(names[:_SHOWN_CLASSES], pixels / max(pixels.sum(), 1), strict=False):
         own = ", ".join(keys[name][:_SHOWN_VALUES])
@@ -112,4 +113,5 @@ def describe_classes(naming: Naming, pixels: np.ndarray) -> Iterator[str]:
         void = ", ".join(keys[None][:_SHOWN_CLASSES])
         yield f"Taken for void, which the loss ignores: {void}. To change that, pass classes=."
     if naming.get(WHITE) is not None:
-        yield "255 is a class, and was not taken for void. To change that, pass classes=."
+        white = spellings[WHITE]
+        yield f"{white} is a class, and was not taken for void. To change that, pass classes=."

@@ -28,4 +28,7 @@ def _describe_frames(unused: int) -> str:
 
 def _describe_bands(unused: int) -> str:
     bands = "1 band, which is" if unused == 1 else f"{unused} bands, which are"
-    return f"beside its picture it has {bands} not used"
+    return (
+        f"beside its picture it has {bands} not used; ImageFolderDataModule trains on all bands "
+        "if it is given their number, as in channels=4"
+    )

@@ -130,6 +130,7 @@ def test_pictures_beside_coco_shapes_are_a_tie(tmp_path):
     with pytest.raises(DataError, match="several forms.*masks="):
         plain(tmp_path).prepare_data()
     assert plain(tmp_path, "instances.json").classes == ["background", "oval", "box"]
+    assert plain(tmp_path / "instances.json").classes == ["background", "oval", "box"]
     assert plain(tmp_path, "masks").classes == ["0", "1", "2"]
 
 
