@@ -20,9 +20,10 @@ class CIFAR10DataModule(
     Validation images are held out from the training set. Test and predict use the test set.
 
     Args:
-        data_dir: Holds the Python, binary or parquet files, or their archive, or is to get them.
+        data_dir: The folder with the Python, binary or parquet files, or with their archive. A
+            download is saved here.
         crop_padding: The random crop shifts an image by up to this many pixels.
-        padding_mode: What a shift brings in: black, or the mirrored edge.
+        padding_mode: Pad for that crop with black ("zeros") or with the mirrored edge ("reflect").
         alternate_flip: Mirror each image in every other epoch rather than at random, so that two
             epochs always show both sides.
         download: Download the data if there is no copy.

@@ -26,7 +26,9 @@ from datamodules.preparing.class_settings import ClassArguments
 class DetectionDataModule(
     PhotoArguments, ImageArguments, ClassArguments, BaseDataModule, ImageProperties
 ):
-    """Batches of `(x, targets)`, with a dict of `boxes`, `labels` and `image_id` for each image.
+    """Images with boxes, from COCO, YOLO, Pascal VOC, CSV and other annotations.
+
+    A batch is `(x, targets)`, with a dict of `boxes`, `labels` and `image_id` for each image.
 
     Args:
         root: A folder of images and their annotations, or a file of annotations in it, such as
@@ -36,12 +38,12 @@ class DetectionDataModule(
             "createml", "keras" or "labelme".
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 640.
-        target_format: "xyxy" gives corners in the pixels of `x`, and places in `classes`.
+        target_format: "xyxy" gives corners in the pixels of `x`, and indices into `classes`.
             "torchvision" and "transformers" give what those libraries' models take.
         classes: The classes to use, in label order. By default those of a loaded checkpoint, else
             all. Objects of other classes are left out.
         scale_jitter: The range of zooms in training, where 1 just fits the whole image.
-        mosaic: The chance that a training image is made of four.
+        mosaic: The probability that a training image is a mosaic of four images.
         instance_masks: Add `masks`, uint8 (objects, height, width), from polygons or run lengths.
         keypoints: Add `keypoints`, float32 (objects, keypoints, 3): x, y and visibility.
         box_format: "xyxy", "xywh" or "cxcywh", where a table or a data set does not show which.
@@ -69,7 +71,7 @@ class DetectionDataModule(
     thresholds: dict[str, float | None] | None = None
 
     def to_original(self, boxes: torch.Tensor, image_id: int, split: Split = "val") -> torch.Tensor:
-        """Boxes in the pixels of an evaluation batch, as corners in those of the original image.
+        """Converts xyxy boxes from an evaluation batch's pixels to the original image's.
 
         `image_id` is a target's "image_id", or the index that comes with a batch to predict.
         """
@@ -94,7 +96,7 @@ class DetectionDataModule(
         scores: torch.Tensor,
         split: Split = "val",
     ) -> list[dict[str, Any]]:
-        """One image's detections as COCO results. `labels` are places in `classes`."""
+        """One image's detections as COCO results. `labels` are indices into `classes`."""
         corners = self.to_original(boxes, image_id, split).tolist()
         image = {"image_id": self._coco_id(int(image_id), split)}
         image["file_name"] = self._split(split).data.listing.short_names[int(image_id)]

@@ -19,18 +19,22 @@ from datamodules.preparing.class_settings import ClassArguments
 class ImageCaptionDataModule(
     PhotoArguments, ImageArguments, ReviewArguments, ClassArguments, BaseDataModule, ImageProperties
 ):
-    """Batches of `(x, captions)`, or with a processor a dict for `model(**batch)`.
+    """Images with captions, for contrastive, captioning and text-to-image models.
+
+    A batch is `(x, captions)`, with a list of strings. With a `processor`, it is a dict for
+    `model(**batch)`.
 
     Args:
         root: A folder of images, or of train, val and test folders. Or a Hugging Face data set: an
             object, a name such as "owner/name", or parquet files.
-        captions: A DataFrame. A table or COCO's JSON; a list of them, or a dict by split; a folder
-            of text files; or ".txt" for those beside the images. For a data set, a column. By
-            default recognised.
+        captions: Where the captions are, if that is not recognised: a table or COCO's JSON file,
+            a list of such files or a dict of them by split, a DataFrame, a folder of text files,
+            ".txt" for text files beside the images, or a column of a Hugging Face data set.
         processor: The Hub name, folder or object of a processor such as SigLIP's or CLIP's. It
             tokenises the captions, and sets the images' size, filter and normalisation.
-        buckets: Batch images of like shape together. True or a number gives aspect ratios from 1:2
-            to 2:1, at the area of `image_size`. Or a list of (height, width), or of aspect ratios.
+        buckets: Batch images of similar aspect ratio together. True or a number of buckets gives
+            ratios from 1:2 to 2:1, at the area of `image_size`. You can also list the sizes as
+            (height, width), or the ratios.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint or the processor, else 224.
         image_column: The column of file names or ids, if it is not recognised.
@@ -46,7 +50,8 @@ class ImageCaptionDataModule(
             processor, else "bilinear".
         normalize: "dataset", "imagenet", "unit", "raw", or (mean, std) on the 0 to 1 scale. By
             default the processor's, else measured on the training split.
-        flip: Mirror half of the training images. Captions may speak of left, right and lettering.
+        flip: Mirror half of the training images. It is off by default, because captions may
+            mention left, right or lettering.
         thresholds: The scores from which images are flagged, by kind, or None for no check: those
             of image folders, "repeated caption" (2 images) and "suspect caption" (5.5).
         label_model: Flag "suspect caption" with this SigLIP model, given by Hub name or folder.

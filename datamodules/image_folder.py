@@ -35,25 +35,29 @@ class ImageFolderDataModule(  # type: ignore[misc]
     BaseDataModule,
     ImageProperties,
 ):
-    """Any folder of images, cleaned and cached.
+    """Photos for classification or regression, cleaned and cached.
+
+    A batch is `(x, y)`. `x` is float32 of shape (batch, channels, height, width), and `y` holds
+    int64 indices into `classes`, or float32 values in a regression. Your files are only read.
 
     Args:
         root: A folder of class folders, of train, val and test folders, or of plain images, or a
             list of such folders. Or a Hugging Face data set: an object, a name such as
             "owner/name", or parquet files.
         labels: A CSV, TSV, JSON, JSONL or parquet file or a DataFrame with a row for each image,
-            or a list of `path label` lines; or such by split. For a data set, a column. By
-            default, and in splits without a file, the folders' names. False for no labels.
+            or a file of `path label` lines, or a dict with one of these for each split. For a
+            Hugging Face data set, the name of a column. Without it, the folders' names are the
+            labels. False means that there are no labels.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 224.
         predict_split: Predict this split. With "val" and `fold`, those are out-of-fold predictions.
-        crop: Crop at random in training. False gives training the evaluation view. By default
-            True, but a regression is cropped only if `crop_scale` is changed.
+        crop: Crop at random in training. With False, training images are resized as in
+            evaluation. By default True, but a regression is cropped only if `crop_scale` is set.
         flip: Mirror half of the training images. By default True, except in a regression.
         crop_scale: The least and the greatest share of the area that a random crop takes.
-        resize: The evaluation view: the centre ("crop"), the whole image between bars, or
-            stretched. By default that of a loaded checkpoint, else "crop", or in a regression
-            "stretch".
+        resize: How evaluation fits an image to `image_size`: "crop" takes the centre, "pad" adds
+            black bars, and "stretch" changes the aspect ratio. By default that of a loaded
+            checkpoint, else "crop", or in a regression "stretch".
         channels: 3 for colour, 1 for grey, or the number of bands, such as 4 or 13, to train on all
             of them at full depth. By default that of a loaded checkpoint, else 3.
         full_depth: Crop 16-bit and float images as floats, without rounding them to 8 bits.

@@ -24,24 +24,27 @@ from datamodules.preparing.class_settings import ClassArguments
 class SegmentationDataModule(
     PhotoArguments, ImageArguments, ClassArguments, BaseDataModule, ImageProperties
 ):
-    """Batches of `(x, y)`, where `y` is int64 (batch, height, width) for `F.cross_entropy`.
+    """Images with a class for each pixel, from mask images, polygons or run-length encodings.
+
+    A batch is `(x, y)`. `y` is int64 of shape (batch, height, width), for `F.cross_entropy`.
 
     Args:
-        root: A folder of images and their masks, with or without train, val and test folders. Or
-            a Hugging Face data set: an object, a name such as "owner/name", or parquet files.
+        root: A folder of images and their masks, with or without train, val and test folders, or
+            a COCO or CSV file in that folder. Or a Hugging Face data set: an object, a name such
+            as "owner/name", or parquet files.
         masks: Where the masks are, if that is not recognised: a folder, a suffix such as "_mask",
             a COCO file or such files by split, a CSV file of run lengths, or a data set's column.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 512.
-        ignore_index: What `y` holds for void pixels and padding.
+        ignore_index: The value in `y` of void pixels and padding, which the loss should ignore.
         classes: Names, in the order of the mask values. Or a dict from values, colours or names to
-            class names, in which equal names merge and None is void. By default that of a loaded
-            checkpoint, else a class for each value.
+            class names, in which values with one name become one class and None marks void. By
+            default those of a loaded checkpoint, else a class for each value.
         crop_scale: The least and the greatest share of the area that a random crop takes.
         image_column: The column of images in a table or a data set, if it is not recognised.
         label_column: The column of classes in a table of run lengths, if it is not recognised.
         run_order: Whether a table's runs go down the "columns" or along the "rows". By default
-            told from the masks and their images.
+            it is inferred from the masks and their images.
         thresholds: The scores from which images are flagged, by kind, as for image folders.
     """
 
@@ -66,7 +69,7 @@ class SegmentationDataModule(
         return naming_in(self.model_metadata)
 
     def original_mask(self, index: int, split: Split = "val") -> torch.Tensor:
-        """A sample's `y` at the size of its image. `index` is as for `items`."""
+        """A sample's `y` at the size of its original image. `index` is as for `to_original`."""
         data, row = self._locate(index, split)
         if data.targets is None or not data.targets.has_mask(row):
             raise DataError(f"{self.items(index, split)} has no mask.")
@@ -74,12 +77,13 @@ class SegmentationDataModule(
         return torch.from_numpy(np.where(mask == VOID, np.int64(self.ignore_index), mask))
 
     def to_original(self, output: torch.Tensor, index: int, split: Split = "val") -> torch.Tensor:
-        """Undoes the evaluation view, and gives the class of each pixel of the original image.
+        """Undoes the resizing and padding, and gives the class of each original pixel.
 
         Args:
             output: For one sample: logits (classes, height, width), or classes (height, width).
                 It may be smaller than `image_size`, as SegFormer's is.
-            index: As for `items`.
+            index: The sample's position in the split's loader or, when predicting, the index
+                that came with its batch.
             split: The split that the sample is from.
         """
         if self.eval_transform is not None:

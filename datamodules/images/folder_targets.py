@@ -31,10 +31,10 @@ class TargetArguments(ArgumentGroup):
     Args:
         classes: The classes to use, in label order. By default all, sorted as torchvision does.
         image_column: The column of file names or ids, if it is not recognised.
-        label_column: The column of labels, if it is not recognised. Or a list of columns: of 0
-            and 1, of the classes' chances, or of values to regress on.
-        label_separator: What divides several labels in one cell, or "" for nothing. By default
-            told from the cells.
+        label_column: The column of labels, if it is not recognised. Or a list of columns that
+            hold 0 and 1, class probabilities, or regression targets.
+        label_separator: What separates several labels in one cell, or "" never to split a cell.
+            By default it is inferred from the cells.
         label_pattern: A regular expression whose brackets capture the label in each file's name,
             in place of `labels`. Named groups serve as columns.
         task: "regression" makes `y` float32 values. "classification" says that the labels are
