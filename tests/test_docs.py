@@ -66,7 +66,7 @@ def commands():
             pattern = rf"({program}) (fit|test|predict|inspect|prepare|tune)\b.*"
             is_whole = not re.search(r"FILE|\.\.\.|tuned.yaml", line)
             if block.is_run and is_whole and re.fullmatch(pattern, line):
-                yield pytest.param(line, id=block.name)
+                yield pytest.param(line.replace("$fold", "0"), id=block.name)
 
 
 def make_the_data_named_in(code):
