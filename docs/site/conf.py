@@ -13,7 +13,10 @@ sys.path.insert(0, str(ROOT))
 # The pages of docs/ in the sidebar's order. The build fails if a page is missing here.
 SECTIONS = {
     "Getting started": ["install", "datamodules", "coming-from", "command-line"],
-    "Images": ["image-folders", "segmentation", "detection", "captions", "cifar10"],
+    "Images": [
+        *("image-folders", "image-labels", "image-files"),
+        *("segmentation", "detection", "captions", "cifar10"),
+    ],
     "Text": [
         *("chat", "chat-templates", "chat-pictures"),
         *("preferences", "tokens", "language-model-recipe"),
