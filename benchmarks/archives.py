@@ -8,15 +8,19 @@ Each round starts with an empty cache, so it includes the pass that lists a tar 
 
 import argparse
 import io
-import statistics
 import tarfile
 import tempfile
 import time
 import zipfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import print_setting, print_table
+from benchmarks.harness import (
+    print_setting,
+    record,
+    take_turns,
+)
 from benchmarks.image_folder_data import distinct_photos
 from datamodules import ImageFolderDataModule
 
@@ -43,9 +47,9 @@ def write_archives(folder):
 
 def sources(folder, where):
     return {
-        f"Folder {where}": str(folder),
-        f"Zip, stored, {where}": f"{folder}-stored.zip",
-        f"Zip, deflated, {where}": f"{folder}-deflated.zip",
+        f"a folder {where}": str(folder),
+        f"a stored zip {where}": f"{folder}-stored.zip",
+        f"a deflated zip {where}": f"{folder}-deflated.zip",
         f"WebDataset tars {where}": f"{folder}-{{0..{SHARDS - 1}}}.tar",
     }
 
@@ -74,25 +78,17 @@ def main():
         from benchmarks.remote_server import serving  # It needs Linux.
 
         server = serving(options.work / "s3")
-        roots = {"Folder on disk": folder} | sources(f"s3://{BUCKET}/{folder.name}", "in S3")
-    rates = {name: [] for name in roots}
+        roots = {"a folder on disk": folder} | sources(f"s3://{BUCKET}/{folder.name}", "in S3")
+    print_setting("torch", "fsspec")
+    contenders = {
+        name: partial(photos_a_second, root, options.work) for name, root in roots.items()
+    }
     with server:
         photos_a_second(folder, options.work)  # It loads the kernels.
-        for _ in range(options.rounds):
-            for name, root in roots.items():
-                rates[name].append(photos_a_second(root, options.work))
-    print_setting("torch", "fsspec")
-    medians = {name: statistics.median(own) for name, own in rates.items()}
-    rows = [
-        (
-            name,
-            f"{median:,.0f}",
-            f"{min(own):,.0f} to {max(own):,.0f}",
-            f"{median / medians['Folder on disk']:.2f}",
-        )
-        for (name, own), median in zip(rates.items(), medians.values(), strict=True)
-    ]
-    print_table(["Source", "Photos a second", "Range", "Of the folder's rate"], rows)
+        rates = take_turns(contenders, options.rounds)
+    from_a_folder = {"Ours from a folder": rates.pop("a folder on disk")}
+    for name, samples in rates.items():
+        record(f"Preparing photos from {name}", "images/s", samples, from_a_folder)
 
 
 if __name__ == "__main__":

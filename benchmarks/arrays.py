@@ -20,7 +20,15 @@ import numpy as np
 import psutil
 
 from benchmarks import arrays_peers as peers
-from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    median_rates,
+    print_setting,
+    rate_of,
+    record,
+    sample_rates,
+    take_turns,
+)
 from datamodules import MemmapDataModule
 from datamodules.loading.machine import usable_cores
 
@@ -38,14 +46,18 @@ class Case(NamedTuple):
 
 ROWS_BEYOND_MEMORY = int(1.3 * psutil.virtual_memory().total) // 4096
 CASES = {
-    "256B": Case("256 B, batch 1,024", "256B", (1 << 21, 64), "float32", 1024),
-    "4KB": Case("4 KB, batch 64", "4KB", (1 << 18, 1024), "float32", 64),
-    "150KB": Case("150 KB, batch 64", "150KB", (8192, 3, 224, 224), "uint8", 64),
-    "cold": Case("4 KB, not in the page cache", "4KB", (1 << 18, 1024), "float32", 64, True),
+    "256B": Case("Shuffled 256 B rows", "256B", (1 << 21, 64), "float32", 1024),
+    "4KB": Case("Shuffled 4 KB rows", "4KB", (1 << 18, 1024), "float32", 64),
+    "150KB": Case("Shuffled 150 KB rows", "150KB", (8192, 3, 224, 224), "uint8", 64),
+    "cold": Case(
+        "4 KB rows that are not in the page cache", "4KB", (1 << 18, 1024), "float32", 64, True
+    ),
     # The page cache is of as little use here as for a file far larger than memory.
-    "sparse": Case("The same, 1% of 4 GB", "4GB", (1 << 20, 1024), "float32", 64, True, 10_000),
+    "sparse": Case(
+        "1% of the rows of a 4 GB file", "4GB", (1 << 20, 1024), "float32", 64, True, 10_000
+    ),
     "beyond": Case(
-        "4 KB, beyond memory",
+        "4 KB rows of a file larger than memory",
         "beyond",
         (ROWS_BEYOND_MEMORY, 1024),
         "float32",
@@ -53,7 +65,8 @@ CASES = {
         beyond_memory=True,
     ),
 }
-LOADERS = {"per-row": peers.per_row, "datasets": peers.hugging_face, "litdata": peers.lit}
+NUMPY = "NumPy loop"
+LOADERS = {"Dataset": peers.per_row, "datasets": peers.hugging_face, "litdata": peers.lit}
 WRITERS = {"datasets": peers.write_datasets, "litdata": peers.write_litdata}
 
 
@@ -109,77 +122,50 @@ def best_workers(make):
     return max(rates, key=rates.get)
 
 
-def copy_all(x, batch):
-    """All rows in order into one reused batch, on one thread."""
-    for start in range(0, len(x), len(batch)):
-        rows = x[start : start + len(batch)]
-        batch[: len(rows)] = rows
-    return len(x)
-
-
 def warm_rates(case, folder, names, rounds):
     load(folder)
-    x = peers.mapped(folder)[0]
     contenders = {
         "ours": epoch_of(ours(case, folder)),
-        "bare": epoch_of(peers.Bare(folder, case.batch_size)),
-        "copy": partial(copy_all, x, np.empty_like(x[: case.batch_size])),
+        NUMPY: epoch_of(peers.Bare(folder, case.batch_size)),
     }
-    workers = {}
+    rests = {}
     for name in names:
         make = partial(LOADERS[name], folder, case.batch_size)
-        workers[name] = best_workers(make)
-        contenders[name] = peers.Stretches(make(workers[name]), 0.5)
-        if workers[name]:
-            contenders[f"rest after {name}"] = rest
-    return median_rates(contenders, rounds), workers
+        workers = best_workers(make)
+        contenders[f"{name}, {workers} workers"] = peers.Stretches(make(workers), 0.5)
+        if workers:
+            contenders[f"rest after {name}"] = rests[f"rest after {name}"] = rest
+    rates = sample_rates(contenders, rounds)
+    return {name: samples for name, samples in rates.items() if name not in rests}
 
 
 def beyond_memory_rates(case, folder, names, rounds):
     """Five seconds at a turn, from a page cache that is as full of the file as it can be."""
-    x = peers.mapped(folder)[0]
-    copy = partial(copy_all, x, np.empty_like(x[: case.batch_size]))
-    copy_rate = median_rates({"copy": copy}, rounds=1, warm_up=False)
-    loaders = {"ours": ours(case, folder), "bare": peers.Bare(folder, case.batch_size)}
-    loaders["bare, MADV_RANDOM"] = advised = peers.Bare(folder, case.batch_size)
+    load(folder)
+    loaders = {"ours": ours(case, folder), NUMPY: peers.Bare(folder, case.batch_size)}
+    loaders[f"{NUMPY}, MADV_RANDOM"] = advised = peers.Bare(folder, case.batch_size)
     advised.x.base.base.madvise(mmap.MADV_RANDOM)
     for name, workers in itertools.product(names, (0, usable_cores(), 4 * usable_cores())):
-        loaders[name, workers] = LOADERS[name](folder, case.batch_size, workers)
+        loaders[f"{name}, {workers} workers"] = LOADERS[name](folder, case.batch_size, workers)
     contenders = {name: peers.Stretches(loader, 5) for name, loader in loaders.items()}
-    return with_best_workers(median_rates(contenders, rounds) | copy_rate)
-
-
-def with_best_workers(rates):
-    """Rates by `(name, workers)` become each name's best, and the workers that it took."""
-    tried = sorted((key for key in rates if isinstance(key, tuple)), key=rates.get)
-    return rates | {key[0]: rates[key] for key in tried}, dict(tried)
+    return sample_rates(contenders, rounds)
 
 
 def cold_rates(case, folder, names, rounds):
     """Whole epochs, each from files that were just evicted. Opening them is not timed."""
     rows = ours(case, folder).dataset.rows.array() if case.subset else None
     makers = {"ours": partial(ours, case, folder)}
-    makers["bare"] = partial(peers.Bare, folder, case.batch_size, rows)
-    for name in names:
-        for workers in sorted({0, usable_cores()}):
-            subset = {"rows": rows} if case.subset else {}
-            makers[name, workers] = partial(
-                LOADERS[name], folder, case.batch_size, workers, **subset
-            )
-    makers["copy"] = lambda: peers.mapped(folder)[0]
-    rates = {name: [] for name in makers}
-    for _ in range(rounds):
-        for name, make in makers.items():
-            evict(folder)
-            loader = make()
-            start = time.perf_counter()
-            if name == "copy":
-                count = copy_all(loader, np.empty_like(loader[: case.batch_size]))
-            else:
-                count = epoch_of(loader)()
-            rates[name].append(count / (time.perf_counter() - start))
-            del loader
-    return with_best_workers({name: np.median(values) for name, values in rates.items()})
+    makers[NUMPY] = partial(peers.Bare, folder, case.batch_size, rows)
+    subset = {"rows": rows} if case.subset else {}
+    for name, workers in itertools.product(names, (0, usable_cores())):
+        make = partial(LOADERS[name], folder, case.batch_size, workers, **subset)
+        makers[f"{name}, {workers} workers"] = make
+
+    def cold_rate(make):
+        evict(folder)
+        return rate_of(epoch_of(make()))
+
+    return take_turns({name: partial(cold_rate, make) for name, make in makers.items()}, rounds)
 
 
 def main():
@@ -191,7 +177,6 @@ def main():
     args = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     print_setting("numpy", "torch", *(name for name in WRITERS if name not in args.without))
-    table = []
     for case in map(CASES.get, args.cases):
         folder = args.scratch / case.folder
         left_out = [*args.without, *(WRITERS if case.subset or case.beyond_memory else ())]
@@ -202,12 +187,8 @@ def main():
         timed = (
             cold_rates if case.cold else beyond_memory_rates if case.beyond_memory else warm_rates
         )
-        rates, workers = timed(case, folder, names, args.rounds)
-        for name in filter(rates.get, ("ours", "bare", "bare, MADV_RANDOM", *names)):
-            rate, label = rates[name], f"{name}, {workers[name]} workers" if name in names else name
-            shares = f"{rates['ours'] / rate:.2f}x", f"{rate / rates['copy']:.1%}"
-            table.append([case.title, label, f"{rate:,.0f}", *shares])
-    print_table(["Rows", "Loader", "Rows/s", "Ours against it", "Share of a plain copy"], table)
+        rates = timed(case, folder, names, args.rounds)
+        record(case.title, "rows/s", rates.pop("ours"), rates)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,11 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import (
+    print_setting,
+    record,
+    sample_rates,
+)
 from datamodules import TokenDataModule
 
 SEQ_LEN, BATCH_SIZE, TOKENS = 1024, 16, 1 << 26
@@ -74,17 +78,21 @@ def main():
         TokenDataModule, ids, SEQ_LEN, batch_size=BATCH_SIZE, val_split=0, eos_token_id=0
     )
     reading = {
-        "windows": data().train_dataloader().__iter__,
-        "windows, isolate_documents": data(isolate_documents=True).train_dataloader().__iter__,
-        "slice and stack": partial(sliced, ids),
+        "Shuffled token windows": data().train_dataloader().__iter__,
+        "Shuffled token windows, isolate_documents": data(isolate_documents=True)
+        .train_dataloader()
+        .__iter__,
+        "NumPy loop": partial(sliced, ids),
     }
-    rates = median_rates({name: partial(count, batches) for name, batches in reading.items()}, 3)
+    rates = sample_rates({name: partial(count, batches) for name, batches in reading.items()}, 3)
+    peers = {"NumPy loop": rates.pop("NumPy loop")}
+    for work, samples in rates.items():
+        record(work, "tokens/s", samples, peers)
+
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
-    tokenising = {"text to cache": tokenise_ours, "datasets.map": tokenise_by_datasets}
-    rates |= median_rates({name: partial(f, text, tokenizer) for name, f in tokenising.items()}, 3)
-    print_table(
-        ["Work", "Million tokens/s"], [[name, f"{r / 1e6:,.1f}"] for name, r in rates.items()]
-    )
+    tokenising = {"ours": tokenise_ours, "datasets.map": tokenise_by_datasets}
+    rates = sample_rates({name: partial(f, text, tokenizer) for name, f in tokenising.items()}, 3)
+    record("Tokenising JSONL for GPT-2", "tokens/s", rates.pop("ours"), rates)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,8 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NUM_CLASSES = 10
-TIMM_DEFAULT = "timm default (one draw a batch)"
-TIMM_COLLATE = "timm uint8 collate (one draw a batch)"
-ONE_DRAW_A_BATCH = {TIMM_DEFAULT, TIMM_COLLATE}
+TIMM_DEFAULT = "timm, one draw a batch"
+TIMM_COLLATE = "timm, uint8 collate, one draw a batch"
 
 
 def installed():
@@ -66,7 +65,7 @@ def torchvision_ways(name, x, y):
     ways = {"torchvision": lambda: normalize(torch.stack([op(image) for image in tensors]))}
     if name != "Cutout":
         images = [v2.functional.to_pil_image(image) for image in x]
-        ways["torchvision (Pillow)"] = lambda: normalize(stacked([op(image) for image in images]))
+        ways["torchvision, Pillow"] = lambda: normalize(stacked([op(image) for image in images]))
     return ways
 
 
@@ -93,7 +92,7 @@ def timm_ways(name, x, y):
 
     ways = {"timm": on_floats("elem"), TIMM_DEFAULT: on_floats("batch")}
     if x.is_cpu:
-        ways |= {"timm uint8 collate": on_uint8("elem"), TIMM_COLLATE: on_uint8("batch")}
+        ways |= {"timm, uint8 collate": on_uint8("elem"), TIMM_COLLATE: on_uint8("batch")}
     return ways
 
 
@@ -153,7 +152,7 @@ def albumentations_ways(name, x, y):
 
     return {
         "albumentations": lambda: normalize(stacked([augmented(image) for image in images])),
-        "albumentations (own Normalize)": normalized_one_by_one,
+        "albumentations, own Normalize": normalized_one_by_one,
     }
 
 

@@ -6,6 +6,7 @@ Peers that are not installed are left out.
 """
 
 import argparse
+import statistics
 import time
 
 import numpy as np
@@ -13,7 +14,12 @@ import torch
 
 import augment as A
 from benchmarks import augmentation_peers as peers
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import (
+    only,
+    print_setting,
+    record,
+    sample_rates,
+)
 
 OPS = [
     A.Crop(padding=4),
@@ -67,22 +73,14 @@ def turn(make_batch, x):
     return work
 
 
-def compare(op, x, y, rounds, verbose):
+def compare(op, x, y, rounds):
+    """Our figure is that of the slower layout. Peers that draw once for a batch count too."""
     name = type(op).__name__
     own, others = ours(op, x, y), peers.offering(name, x, y)
-    rates = median_rates({key: turn(make, x) for key, make in (own | others).items()}, rounds)
-    if verbose:
-        print(name, {key: round(rate) for key, rate in rates.items()}, flush=True)
-    our_rate = min(rates[key] for key in own)
-
-    def row(label, key):
-        peer = [key, f"{rates[key]:,.0f}", f"{our_rate / rates[key]:.1f}x"] if key else [""] * 3
-        return [label, f"{our_rate:,.0f}", *peer]
-
-    per_sample = [key for key in others if key not in peers.ONE_DRAW_A_BATCH]
-    yield row(name, max(per_sample, key=rates.get, default=None))
-    for key in others.keys() & peers.ONE_DRAW_A_BATCH:
-        yield row(name, key)
+    rates = sample_rates({key: turn(make, x) for key, make in (own | others).items()}, rounds)
+    slower = min(only(rates, own).values(), key=statistics.median)
+    work = f"{name}, {x.shape[-1]} px, batch {len(x)}" + (", on a GPU" if x.is_cuda else "")
+    record(work, "images/s", slower, only(rates, others))
 
 
 def main():
@@ -92,17 +90,15 @@ def main():
     parser.add_argument("--only", nargs="+", help="names of operations")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--verbose", action="store_true", help="print every contender's rate")
     args = parser.parse_args()
     print_setting("torch", "numba", *peers.installed())
     for size in args.sizes:
         count = args.batch_size or (512 if size <= 64 else 64)
         x = pictures(count, size).to(args.device)
         y = torch.randint(peers.NUM_CLASSES, (count,), device=args.device)
-        ops = [op for op in OPS if not args.only or type(op).__name__ in args.only]
-        rows = [row for op in ops for row in compare(op, x, y, args.rounds, args.verbose)]
-        title = f"{size} px, batch {count}, {args.device}"
-        print_table([title, "ours, images/s", "fastest peer", "images/s", "ratio"], rows)
+        for op in OPS:
+            if not args.only or type(op).__name__ in args.only:
+                compare(op, x, y, args.rounds)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,14 @@ from PIL import Image
 from torchvision.io import decode_image
 from transformers import AutoProcessor
 
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    only,
+    print_setting,
+    print_table,
+    record,
+    sample_rates,
+)
 from datamodules import ImageCaptionDataModule
 from datamodules.captions.shapes import Buckets, assign_buckets
 from datamodules.loading.machine import usable_cores
@@ -61,10 +68,6 @@ def peer_loader(rows, shapes, processor, by_pillow, workers):
     )
 
 
-def epoch_of(loader):
-    return lambda: sum(len(batch["input_ids"]) for batch in loader)
-
-
 def speed(photos, work, rounds):
     processor = AutoProcessor.from_pretrained(MODEL)
     paths = sorted(photos.resolve().glob("*/*.jpg"))
@@ -74,19 +77,21 @@ def speed(photos, work, rounds):
     ]
     table = write_rows(work / "rows.jsonl", rows)
     options = {"batch_size": BATCH_SIZE, "val_split": 0, "clean": False, "cache_dir": work}
-    loaders = {}
-    for storage in ("raw", "jpeg"):
-        dm = ImageCaptionDataModule(photos, table, processor, True, storage=storage, **options)
-        loaders[f"ours, {storage} cache"] = dm.train_dataloader()
+    own, peers = {}, {}
+    for storage in ("raw", "JPEG"):
+        options["storage"] = storage.lower()
+        dm = ImageCaptionDataModule(photos, table, processor, True, **options)
+        own[f"Captioned photos from the {storage} cache"] = epoch_of(
+            dm.train_dataloader(), "input_ids"
+        )
     shapes = np.array([image.size[::-1] for image in map(Image.open, paths)])
     for decoder in ("Pillow", "torchvision"):
         for workers in (0, usable_cores()):
             loader = peer_loader(rows, shapes, processor, decoder == "Pillow", workers)
-            loaders[f"datasets, {decoder}, {workers} workers"] = loader
-    rates = median_rates({name: epoch_of(loader) for name, loader in loaders.items()}, rounds)
-    best = max(rate for name, rate in rates.items() if name.startswith("datasets"))
-    lines = ((name, f"{rate:,.0f}", f"{rate / best:.1f}x") for name, rate in rates.items())
-    print_table(("Pipeline", "Images a second", "Against the best peer"), lines)
+            peers[f"datasets, {decoder}, {workers} workers"] = epoch_of(loader, "input_ids")
+    rates = sample_rates(own | peers, rounds)
+    for name in own:
+        record(name, "images/s", rates[name], only(rates, peers))
 
 
 def swapped(coco, work, seed):

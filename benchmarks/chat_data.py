@@ -12,30 +12,7 @@ from datamodules.sources.origins import find_origins
 from datamodules.text.chat.formats.shapes import ChatReader
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_WORDS = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "is",
-    "that",
-    "it",
-    "for",
-    "on",
-    "with",
-    "as",
-    "was",
-    "are",
-    "this",
-    "be",
-    "at",
-    "by",
-    "not",
-    "from",
-    "or",
-    "have",
-]
+_WORDS = "the of and to in is that it for on with as was are this be at by not from or have"
 
 
 def real_folder():
@@ -99,7 +76,7 @@ def training_chats(number):
         return [numbered(rows[i % len(rows)], i) for i in order], "MT-Bench-101 and OASST chats"
 
     def turn(role, median):
-        words = rng.choice(_WORDS, int(rng.lognormal(np.log(median), 0.8)) + 1)
+        words = rng.choice(_WORDS.split(), int(rng.lognormal(np.log(median), 0.8)) + 1)
         return {"role": role, "content": " ".join(words)}
 
     pairs = (("user", 16), ("assistant", 65))

@@ -17,7 +17,12 @@ import transformers
 from torch.utils.data import DataLoader
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    print_setting,
+    record,
+    sample_rates,
+)
 from datamodules import ChatSFTDataModule
 from datamodules.loading.machine import usable_cores
 
@@ -48,10 +53,6 @@ def trl_loader(rows, processor, batch_size, workers):
     )
 
 
-def chats_in_an_epoch(loader):
-    return lambda: sum(len(batch["input_ids"]) for batch in loader)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     usual = Path(os.environ.get("DATAMODULES_TEST_DATA", "."), "vision/vqa_rad/chats.jsonl")
@@ -69,15 +70,13 @@ def main():
         data = ChatSFTDataModule(
             rows, processor, batch_size=options.batch_size, val_split=0, cache_dir=cache
         )
-        contenders = {"Ours": chats_in_an_epoch(data.train_dataloader())}
+        contenders = {"Ours": epoch_of(data.train_dataloader(), "input_ids")}
         print(f"Preparing took {time.perf_counter() - start:.1f} s.\n")
         for workers in (0, usable_cores()):
             loader = trl_loader(rows, processor, options.batch_size, workers)
-            contenders[f"TRL, {workers} workers"] = chats_in_an_epoch(loader)
-        rates = median_rates(contenders, options.rounds)
-    best = max(rate for name, rate in rates.items() if name != "Ours")
-    table = [[name, f"{rate:.1f}", f"{rate / best:.1f}x"] for name, rate in rates.items()]
-    print_table(["Loader", "Chats a second", "Against TRL's best"], table)
+            contenders[f"TRL, {workers} workers"] = epoch_of(loader, "input_ids")
+        rates = sample_rates(contenders, options.rounds)
+    record("Batches of chats with pictures", "chats/s", rates.pop("Ours"), rates)
 
 
 if __name__ == "__main__":

@@ -7,11 +7,8 @@ Every run is a fresh forked process with an empty cache; libraries and the token
 
 import argparse
 import logging
-import multiprocessing
-import statistics
 import sys
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -21,7 +18,14 @@ import transformers
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks import chat_data
-from benchmarks.harness import print_setting, print_table
+from benchmarks.harness import (
+    in_a_child,
+    only,
+    print_setting,
+    record,
+    seconds_of,
+    take_turns,
+)
 from datamodules import ChatSFTDataModule
 from datamodules.loading.machine import usable_cores
 
@@ -58,22 +62,9 @@ def theirs(path, tokenizer, max_length, cache, processes, model):
     return next(iter(trainer.get_train_dataloader()))
 
 
-def seconds_in_child(work, cache):
-    """Forked, so that no contender leaves thread pools or settings behind for the next."""
-    context = multiprocessing.get_context("fork")
-    seconds = context.Value("d", float("nan"))
-
-    def timed():
-        start = time.perf_counter()
-        work(cache)
-        seconds.value = time.perf_counter() - start
-
-    child = context.Process(target=timed)
-    child.start()
-    child.join()
-    if child.exitcode:
-        raise RuntimeError("A contender failed; see above.")
-    return seconds.value
+def cold_seconds(work, folder):
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        return in_a_child(seconds_of, work, cache)
 
 
 def files_for(source, megabytes, folder):
@@ -99,26 +90,25 @@ def compare(source, options, model, folder):
         tokenizer.chat_template = chat_data.vendor_template("qwen2_5")
     max_length = 16384 if "airline" in source.name else 2048
     mine, other = files_for(source, options.megabytes, folder)
-    contenders = {
-        "ours": partial(ours, mine, tokenizer, max_length),
-        "slow": partial(ours, mine, tokenizer, max_length, fast=False),
-        **{
-            n: partial(theirs, other, tokenizer, max_length, processes=n, model=model)
-            for n in options.trl_processes
-        },
+    work = f"{options.megabytes:g} MB of {source.stem} to packed batches"
+    if options.tokenizer != chat_data.MODEL:
+        work += f", {Path(options.tokenizer).name}"
+    own = {work: partial(ours, mine, tokenizer, max_length)}
+    if options.without_fastokens:
+        own[f"{work}, without fastokens"] = partial(own[work], fast=False)
+    peers = {
+        f"TRL, dataset_num_proc={n}": partial(
+            theirs, other, tokenizer, max_length, processes=n, model=model
+        )
+        for n in options.trl_processes
     }
-    times = {name: [] for name in [*contenders, "warm"]}
-    for turn in range(options.rounds):
-        for name, work in contenders.items():
-            if name == "ours" or turn < options.slow_rounds:
-                with tempfile.TemporaryDirectory(dir=folder) as cache:
-                    times[name].append(seconds_in_child(work, cache))
-                    if name == "ours":
-                        times["warm"].append(seconds_in_child(work, cache))
-    median = {name: statistics.median(values) for name, values in times.items()}
-    best = min(options.trl_processes, key=median.get)
-    cells = [f"{median[n]:.2f} s ({median[best] / median[n]:.1f}x)" for n in ("ours", "slow")]
-    return [source.name, f"{median[best]:.1f} s ({best})", *cells, f"{median['warm']:.2f} s"]
+    contenders = {name: partial(cold_seconds, one, folder) for name, one in (own | peers).items()}
+    seconds = take_turns(contenders, options.rounds)
+    for name in own:
+        record(name, "s", seconds[name], only(seconds, peers))
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        starts = [in_a_child(seconds_of, own[work], cache) for _ in range(2)]
+    print(f"A warm start takes {starts[1]:.2f} s.")
 
 
 def main():
@@ -129,9 +119,7 @@ def main():
     )
     parser.add_argument("--megabytes", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--slow_rounds", type=int, default=3, help="Rounds of the other contenders."
-    )
+    parser.add_argument("--without_fastokens", action="store_true", help="Time that as well.")
     parser.add_argument("--trl_processes", type=int, nargs="+", default=sorted({1, usable_cores()}))
     parser.add_argument("--folder", type=Path, help="Keeps the grown files between runs.")
     options = parser.parse_args()
@@ -147,9 +135,8 @@ def main():
     print_setting("trl", "datasets", "transformers", "tokenizers", "fastokens")
     with tempfile.TemporaryDirectory() as temporary:
         sources = options.files or sorted(chat_data.real_folder().glob("*.json*"))
-        rows = (compare(s, options, model, options.folder or Path(temporary)) for s in sources)
-        header = ["File", "TRL (processes)", "Ours", "Ours without fastokens", "Warm start"]
-        print_table(header, rows)
+        for source in sources:
+            compare(source, options, model, options.folder or Path(temporary))
 
 
 if __name__ == "__main__":

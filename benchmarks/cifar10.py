@@ -5,7 +5,6 @@ python -m benchmarks.cifar10 DATA_DIR
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,16 +14,23 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    median_rates,
+    only,
+    print_setting,
+    record,
+    sample_rates,
+)
 from datamodules import CIFAR10DataModule
 from datamodules.loading.machine import usable_cores
 
 BATCH_SIZE = 512
 OURS = {
-    "channels last": {"channels_last": True},
-    "default layout": {},
-    "default layout, mixup": {"mixup": 0.2},
-    "default layout, cutmix": {"cutmix": 1.0},
+    "CIFAR-10 batches": {},
+    "CIFAR-10 batches, channels last": {"channels_last": True},
+    "CIFAR-10 batches with mixup": {"mixup": 0.2},
+    "CIFAR-10 batches with cutmix": {"cutmix": 1.0},
 }
 
 FRESH_PROCESS = """
@@ -89,13 +95,7 @@ def best_of(contenders, rounds):
     return max(rates, key=rates.get)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data_dir")
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    print_setting("torch", "torchvision", "ffcv")
-
+def compare_epochs(options):
     ours = {}
     for name, settings in OURS.items():
         data = CIFAR10DataModule(options.data_dir, BATCH_SIZE, val_split=0, **settings)
@@ -110,23 +110,33 @@ def main():
             return epoch_of(torchvision_loader(images[:count], labels[:count], data, workers))
 
         workers = best_of({count: vision(count, 6144) for count in counts}, rounds=1)
-        vision_name = f"torchvision, {workers} workers"
-        rates = median_rates({**ours, **ffcv, vision_name: vision(workers)}, options.rounds)
-    peers = max(rates[name] for name in ffcv), rates[vision_name]
-    print_table(
-        ["Loader", "Images/s", "x FFCV", "x torchvision"],
-        [
-            [name, f"{rate:,.0f}", *(f"{rate / peer:.2f}" for peer in peers)]
-            for name, rate in rates.items()
-        ],
-    )
+        peers = ffcv | {f"torchvision, {workers} workers": vision(workers)}
+        rates = sample_rates(ours | peers, options.rounds)
+    for work in ours:
+        record(work, "images/s", rates[work], only(rates, peers))
 
+
+def warm_start(options):
     command = [sys.executable, "-c", FRESH_PROCESS, options.data_dir]
     runs = [
-        json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL)) for _ in range(3)
+        json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        for _ in range(options.rounds)
     ]
-    seconds, memory = map(statistics.median, zip(*runs, strict=True))
-    print(f"Warm start: {seconds:.2f} s. Memory beyond the imports: {memory / 1e6:.0f} MB.")
+    record("Warm start, to the first batch", "s", [seconds for seconds, _ in runs])
+    record("Memory beyond the imports", "MB", [memory / 1e6 for _, memory in runs])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--start", action="store_true", help="time a warm start instead")
+    options = parser.parse_args()
+    print_setting("torch", "torchvision", "ffcv")
+    if options.start:
+        warm_start(options)
+    else:
+        compare_epochs(options)
 
 
 if __name__ == "__main__":

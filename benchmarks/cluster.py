@@ -24,7 +24,14 @@ import numpy as np
 import psutil
 
 from benchmarks import image_folder_data
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import (
+    in_a_child,
+    print_setting,
+    print_table,
+    record,
+    seconds_of,
+    take_turns,
+)
 from benchmarks.scale import own_memory
 from datamodules import ImageFolderDataModule
 from datamodules.cache.fetch_ahead import SHARD_BYTES
@@ -45,14 +52,12 @@ def workers(options):
             os.sched_setaffinity(thread.id, {core})
 
     root = image_folder_data.distinct_photos(options.photos, options.work, options.count)
-    count, seconds, caches = len(list(root.rglob("*.jpg"))), {}, []
+    count = len(list(root.rglob("*.jpg")))
 
-    def prepare(name, executor):
-        caches.append(tempfile.TemporaryDirectory(dir=options.work))
-        start = time.perf_counter()
-        ImageFolderDataModule(root, storage="jpeg", cache_dir=caches[-1].name).prepare(executor)
-        seconds.setdefault(name, []).append(time.perf_counter() - start)
-        return count
+    def rate(executor):
+        with tempfile.TemporaryDirectory(dir=options.work) as cache_dir:
+            data = ImageFolderDataModule(root, storage="jpeg", cache_dir=cache_dir)
+            return count / seconds_of(data.prepare, executor)
 
     loopback = {"host": "127.0.0.1", "dashboard_address": None}
     with (
@@ -63,22 +68,14 @@ def workers(options):
         for address, core in zip(addresses, sorted(os.sched_getaffinity(0)), strict=False):
             client.run(pin, core, workers=[address])
         executors = {
-            "Two workers": client.get_executor(pure=False),
-            "One worker": client.get_executor(pure=False, workers=addresses[:1]),
-            "No executor": None,
+            "two": client.get_executor(pure=False),
+            "Ours on one worker": client.get_executor(pure=False, workers=addresses[:1]),
+            "no executor": None,
         }
-        contenders = {name: partial(prepare, name, one) for name, one in executors.items()}
-        rates = median_rates(contenders, options.rounds)
-    rows = [
-        (
-            name,
-            f"{rate:,.0f}",
-            f"{count / max(seconds[name][1:]):,.0f} to {count / min(seconds[name][1:]):,.0f}",
-            f"{rate / rates['One worker']:.2f}",
-        )
-        for name, rate in rates.items()
-    ]
-    print_table([f"{count:,} photos", "A second", "Range", "Against one worker"], rows)
+        contenders = {name: partial(rate, executor) for name, executor in executors.items()}
+        rates = take_turns(contenders, options.rounds, warm_up=True)
+    record("Preparing photos on threads, without an executor", "images/s", rates.pop("no executor"))
+    record("Preparing photos on two one-core Dask workers", "images/s", rates.pop("two"), rates)
 
 
 def _callers_share(root, cache_dir, executor):
@@ -96,25 +93,22 @@ def _callers_share(root, cache_dir, executor):
     return time.process_time() - start, max(memory) - memory[0]
 
 
-def _measure_caller(root, small, cache_dir, results):
+def _measure_caller(root, small, cache_dir):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as executor:
         _callers_share(small, cache_dir, executor)  # This loads the kernels.
-        results.put(_callers_share(root, cache_dir, executor))
+        return _callers_share(root, cache_dir, executor)
 
 
 def merge(options):
     """The difference between two sizes leaves out what does not grow with the data."""
-    context, counts = multiprocessing.get_context("fork"), (options.count, 4 * options.count)
+    counts = options.count, 4 * options.count
     small, figures = image_folder_data.thumbnails(options.work, 500), {}
     for count in counts:
         root = image_folder_data.thumbnails(options.work, count)
         with tempfile.TemporaryDirectory(dir=options.work) as cache_dir:
             for stage in ("Listing, merging and checking", "Opening the finished cache"):
-                results = context.SimpleQueue()
-                arguments = root, small, cache_dir, results
-                (process := context.Process(target=_measure_caller, args=arguments)).start()
-                process.join()
-                figures.setdefault(stage, []).append(results.get())
+                share = in_a_child(_measure_caller, root, small, cache_dir)
+                figures.setdefault(stage, []).append(share)
     rows = []
     for stage, (few, many) in figures.items():
         seconds, memory = (np.array(many) - few) / (counts[1] - counts[0])

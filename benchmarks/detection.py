@@ -11,7 +11,6 @@ import io
 import json
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,15 @@ import psutil
 from PIL import Image
 
 import augment
-from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    print_setting,
+    print_table,
+    record,
+    sample_rates,
+    seconds_of,
+    take_turns,
+)
 from datamodules import DetectionDataModule
 from datamodules.cache import Cache
 from datamodules.images.annotations import opening
@@ -90,39 +97,35 @@ def write_coco(root, count, objects, photo=b""):
         file.write(f'], "categories": {json.dumps(categories)}}}')
 
 
-def timed(work):
-    """Seconds on the clock, and of CPU."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    with contextlib.redirect_stdout(io.StringIO()):
-        work()
-    return f"{time.perf_counter() - wall:.2f}", f"{time.process_time() - cpu:.2f}"
-
-
-def compare_opening(folder, count, objects):
+def compare_opening(folder, count, objects, rounds):
+    """pycocotools does not look at the images, so listing them is timed apart."""
     from pycocotools.coco import COCO
 
-    root, cache, options = folder / "coco", Cache(folder / "cache"), AnnotationOptions()
+    root, options = folder / "coco", AnnotationOptions()
     write_coco(root, count, objects)
-    listings = []
 
-    def list_images():
-        places = {"train": root}
-        listings.append(folders.list_folders(places, cache.root, LabelOptions(), Report(), None))
+    def list_images(cache):
+        return folders.list_folders({"train": root}, cache.root, LabelOptions(), Report(), None)
 
-    def open_ours():
-        listing = listings.pop()
-        opening.open_annotations(
-            listing, opening.find_layout(listing, None, options), options, cache
-        )
+    def open_ours(listing, cache):
+        layout = opening.find_layout(listing, None, options)
+        opening.open_annotations(listing, layout, options, cache)
 
-    list_images()
-    rows = [
-        ("Listing the images, which the rows below leave out", *timed(list_images)),
-        ("datamodules, cold", *timed(open_ours)),
-        ("datamodules, warm", *timed(open_ours)),
-        ("pycocotools", *timed(lambda: COCO(root / "instances.json"))),
-    ]
-    print_table([f"Annotations of {count:,} images", "Seconds", "CPU seconds"], rows)
+    def cold_warm_and_listing():
+        with tempfile.TemporaryDirectory(dir=folder) as empty:
+            cache = Cache(empty)
+            opened = [seconds_of(open_ours, list_images(cache), cache) for _ in range(2)]
+            return *opened, seconds_of(list_images, cache)
+
+    def pycocotools():
+        with contextlib.redirect_stdout(io.StringIO()):
+            return seconds_of(COCO, root / "instances.json")
+
+    seconds = take_turns({"ours": cold_warm_and_listing, "pycocotools": pycocotools}, rounds)
+    cold, warm, listing = zip(*seconds.pop("ours"), strict=True)
+    record(f"Opening the annotations of {count:,} images", "s", cold, seconds)
+    record(f"Opening the annotations of {count:,} images again", "s", warm)
+    record(f"Listing {count:,} images", "s", listing)
 
 
 def unchanged(image, target):
@@ -146,19 +149,16 @@ def measure_memory(folder, count, objects):
     print_table([f"Epoch of {objects:,} objects", "Each worker's own MiB"], rows)
 
 
-def compare_batches(folder, photos, count):
+def compare_batches(folder, photos, count, rounds):
     root, cores = folder / "yolo", usable_cores()
     write_yolo(photos, root, count)
     contenders = {"datamodules": ours(root, folder / "cache", cores)}
     peers = {
-        f'ultralytics, cache="ram", {workers} workers': ultralytics(root, workers)
-        for workers in (cores, 0)
+        f"ultralytics, {workers} workers": ultralytics(root, workers) for workers in (cores, 0)
     }
-    rates = median_rates(contenders | peers)
-    best = max(rates[name] for name in peers)
-    rows = [(name, f"{rate:,.0f}", f"{rate / best:.1f}x") for name, rate in rates.items()]
-    title = "Mosaic, scale, colour and flip with boxes, 640 px"
-    print_table([title, "Images a second", "Against ultralytics' best"], rows)
+    rates = sample_rates(contenders | peers, rounds)
+    work = f"Boxes: mosaic, scale, colour and flip, {SIZE} px"
+    record(work, "images/s", rates.pop("datamodules"), rates)
 
 
 if __name__ == "__main__":
@@ -168,13 +168,14 @@ if __name__ == "__main__":
     parser.add_argument("--images", type=int, default=120_000, help="The annotated images.")
     parser.add_argument("--objects", type=int, default=860_000, help="The objects in them.")
     parser.add_argument("--only", choices=["batches", "opening", "memory"])
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     print_setting("torch", "ultralytics", "pycocotools")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         if arguments.only in (None, "opening"):
-            compare_opening(folder, arguments.images, arguments.objects)
+            compare_opening(folder, arguments.images, arguments.objects, arguments.rounds)
         if arguments.only in (None, "memory"):
             measure_memory(folder, arguments.images, arguments.objects)
         if arguments.only in (None, "batches"):
-            compare_batches(folder, arguments.photos, arguments.count)
+            compare_batches(folder, arguments.photos, arguments.count, arguments.rounds)

@@ -3,9 +3,7 @@
 python -m benchmarks.image_folder PHOTOS [--only cached originals build camera start quality memory]
 """
 
-import argparse
-import logging
-import shutil
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -18,13 +16,23 @@ from PIL import Image
 
 from benchmarks import image_folder_data as data
 from benchmarks import image_folder_peers as peers
-from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    only,
+    print_setting,
+    print_table,
+    record,
+    sample_rates,
+    seconds_of,
+    take_turns,
+)
 from datamodules import ImageFolderDataModule
 from datamodules.images.crops.boxes import random_boxes, whole_boxes
 from datamodules.loading.machine import usable_cores
 
 SIZE, BATCH, CORES = 224, 64, usable_cores()
 FFCV_MODES = {"raw": "raw", "jpeg": "jpg"}
+CACHES = {"raw": "raw cache", "jpeg": "JPEG cache"}
 
 
 def ours(folder, cache, **options):
@@ -33,32 +41,30 @@ def ours(folder, cache, **options):
     return ImageFolderDataModule(folder, batch_size=BATCH, val_split=0, cache_dir=cache, **options)
 
 
-def print_ratios(rates, own, title):
-    rows = [(name, f"{rate:,.0f}", f"{rates[own] / rate:.2f}x") for name, rate in rates.items()]
-    print_table((title, "images/s", "Ours against it"), rows)
-
-
 def cached(args, photos):
-    contenders = {}
-    for storage, mode in FFCV_MODES.items():
-        beton = photos.with_suffix(f".{mode}.beton")
+    """Both sides give channels last. Our default layout is timed too, for float32.
+
+    FFCV's loader marks Numba's type of byte arrays as read-only for the whole process. So our
+    kernels are loaded before it starts, and this part runs last.
+    """
+    types = {"uint8": "raw", "float32": "imagenet"}
+    own = {}
+    for storage, dtype in itertools.product(CACHES, types):
+        make = partial(ours, photos, args.work / "cache", storage=storage, normalize=types[dtype])
+        work = f"Photos from the {CACHES[storage]}, {dtype}"
+        modules = {work: make()}
+        if dtype == "float32":
+            modules[f"{work}, channels first"] = make(channels_last=False)
+        own[storage, dtype] = {n: epoch_of(dm.train_dataloader()) for n, dm in modules.items()}
+        take_turns(own[storage, dtype], rounds=1)
+    for (storage, dtype), contenders in own.items():
+        beton = photos.with_suffix(f".{FFCV_MODES[storage]}.beton")
         if not beton.exists():
-            peers.write_ffcv(photos, beton, mode, CORES)
-        for dtype, normalize in (("uint8", "raw"), ("float32", "imagenet")):
-            make = partial(ours, photos, args.work / "cache", storage=storage, normalize=normalize)
-            loaders = {
-                "FFCV": peers.ffcv_loader(beton, SIZE, BATCH, CORES, dtype == "float32"),
-                "last": make().train_dataloader(),
-                "default": make(channels_last=False).train_dataloader(),
-            }
-            contenders |= {(storage, dtype, who): epoch_of(one) for who, one in loaders.items()}
-    rates = median_rates(contenders, args.rounds)
-    rows = []
-    for storage, dtype in dict.fromkeys(key[:2] for key in rates):
-        ffcv, last, default = (rates[storage, dtype, who] for who in ("FFCV", "last", "default"))
-        figures = f"{ffcv:,.0f}", f"{last:,.0f}", f"{last / ffcv:.2f}x", f"{default / last:.0%}"
-        rows.append((storage, dtype, *figures))
-    print_table(("Storage", "Type", "FFCV", "Ours", "Ratio", "Default layout"), rows)
+            peers.write_ffcv(photos, beton, FFCV_MODES[storage], CORES)
+        ffcv = epoch_of(peers.ffcv_loader(beton, SIZE, BATCH, CORES, dtype == "float32"))
+        rates = sample_rates(contenders | {"FFCV": ffcv}, args.rounds)
+        for work in contenders:
+            record(work, "images/s", rates[work], only(rates, ["FFCV"]))
 
 
 def originals(args, photos):
@@ -73,28 +79,21 @@ def originals(args, photos):
         contenders["DALI"] = lambda: sum(len(images) for images, _ in dali)
     except ModuleNotFoundError:
         print("DALI is not installed, so it is left out.")
-    print_ratios(median_rates(contenders, args.rounds), "ours", "From the original files")
+    rates = sample_rates(contenders, args.rounds)
+    record("Photos from the original files, uint8", "images/s", rates.pop("ours"), rates)
 
 
-def from_scratch(args, folder, builders):
-    """Rates of builders that each write into an empty folder. Emptying it is not timed."""
-    target, count = args.work / "scratch", len(list(folder.glob("*/*")))
+def from_scratch(args, work, folder, builders):
+    """Times builders that each write into an empty folder. Removing it is not timed."""
+    count = len(list(folder.glob("*/*")))
 
-    def empty():
-        shutil.rmtree(target, ignore_errors=True)
-        target.mkdir()
-        return 0
+    def rate(builder):
+        with tempfile.TemporaryDirectory(dir=args.work) as target:
+            return count / seconds_of(builder, Path(target))
 
-    def run(builder):
-        builder(target)
-        return count
-
-    contenders = {}
-    for name, builder in builders.items():
-        contenders |= {f"before {name}": empty, name: partial(run, builder)}
-    rates = median_rates(contenders, args.rounds, warm_up=False)
-    shutil.rmtree(target)
-    return {name: rates[name] for name in builders}
+    contenders = {name: partial(rate, builder) for name, builder in builders.items()}
+    rates = take_turns(contenders, args.rounds, warm_up=True)
+    record(work, "images/s", rates.pop("ours"), rates)
 
 
 def build(args, photos):
@@ -110,7 +109,7 @@ def build(args, photos):
             "FFCV, fed by Pillow": partial(with_ffcv, mode, False),
             "FFCV, fed by OpenCV": partial(with_ffcv, mode, True),
         }
-        print_ratios(from_scratch(args, photos, builders), "ours", f"Building a {storage} cache")
+        from_scratch(args, f"Building the {CACHES[storage]}", photos, builders)
 
 
 def camera(args, photos):
@@ -129,7 +128,7 @@ def camera(args, photos):
         "Pillow, default resize": partial(with_pillow, None),
         "Pillow, bilinear": partial(with_pillow, Image.Resampling.BILINEAR),
     }
-    print_ratios(from_scratch(args, folder, builders), "ours", "12-megapixel JPEGs")
+    from_scratch(args, "Building from 12-megapixel JPEGs", folder, builders)
 
 
 def start(args, photos):
@@ -143,11 +142,11 @@ def start(args, photos):
         dm.prepare_data()
         dm.setup("fit")
         next(iter(dm.train_dataloader()))
-        return 1
 
-    layouts = {"class folders": partial(first_batch, None), "a CSV": partial(first_batch, table)}
-    rows = [(name, f"{1 / rate:.2f}") for name, rate in median_rates(layouts, args.rounds).items()]
-    print_table((f"Warm start, {25 * args.count:,} files", "Seconds to the first batch"), rows)
+    for layout, labels in {"class folders": None, "labels in a CSV": table}.items():
+        first_batch(labels)
+        seconds = [seconds_of(first_batch, labels) for _ in range(args.rounds)]
+        record(f"Warm start on {25 * args.count:,} files, {layout}", "s", seconds)
 
 
 def quality(args, photos):
@@ -205,21 +204,9 @@ def memory(args, photos):
 
 
 def main():
-    parts = {f.__name__: f for f in (cached, originals, build, camera, start, quality, memory)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="class folders of ImageNet-size JPEGs")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--count", type=int, default=4000, help="distinct files to make")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--work", type=Path, help="keep the made files here for the next run")
-    args = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     print_setting("torch", "torchvision", "pillow", "ffcv", "albumentations")
-    with tempfile.TemporaryDirectory() as temporary:
-        args.work = args.work or Path(temporary)
-        photos = data.distinct_photos(args.photos, args.work, args.count)
-        for name in args.only:
-            parts[name](args, photos)
+    parts = originals, build, camera, start, quality, memory, cached
+    data.run_on_photos(__doc__, parts, count=4000, rounds=5)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Benchmark folders made from a small folder of real photos. Each is made once and then reused."""
 
+import argparse
 import io
+import logging
 import math
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -70,3 +73,22 @@ def thumbnails(work, count, suffix="jpg"):
             (folder / f"class{label}" / f"{number}.{suffix}").write_bytes(encoded.getvalue())
 
     return _made(folder, range(min(count, 100)), make)
+
+
+def run_on_photos(description, parts, count, rounds):
+    """The command line of a benchmark whose parts each take the arguments and a photo folder."""
+    parts = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("photos", type=Path, help="class folders of ImageNet-size JPEGs")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--count", type=int, default=count, help="distinct files to make")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--work", type=Path, help="keep the made files here for the next run")
+    args = parser.parse_args()
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as temporary:
+        args.work = args.work or Path(temporary)
+        photos = distinct_photos(args.photos, args.work, args.count)
+        for name, part in parts.items():
+            if name in args.only:
+                part(args, photos)

@@ -3,11 +3,7 @@
 python -m benchmarks.image_recipes PHOTOS [--only timm simclr]
 """
 
-import argparse
-import logging
-import tempfile
 from functools import partial
-from pathlib import Path
 
 import torch
 from torchvision.datasets import ImageFolder
@@ -16,7 +12,7 @@ from torchvision.transforms import v2
 import augment
 from benchmarks import image_folder_data as data
 from benchmarks import image_folder_peers as peers
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import only, print_setting, record, sample_rates
 from datamodules import ImageFolderDataModule
 from datamodules.loading.machine import usable_cores
 
@@ -37,14 +33,13 @@ def ours(photos, work, **options):
     return epochs_of(dm.train_dataloader(), OUR_EPOCHS)
 
 
-def compare(title, own, others, rounds):
-    rates = median_rates(own | others, rounds)
-    fastest = max(rates[name] for name in others)
-    rows = [(name, f"{rate:,.0f}", f"{rate / fastest:.1f}x") for name, rate in rates.items()]
-    print_table((title, "images/s", "Against the fastest peer"), rows)
+def compare(own, others, rounds):
+    rates = sample_rates(own | others, rounds)
+    for work in own:
+        record(work, "images/s", rates[work], only(rates, others))
 
 
-def timm(photos, args):
+def timm(args, photos):
     from timm.data import create_dataset, create_loader
 
     def timm_loader(use_prefetcher):
@@ -55,12 +50,15 @@ def timm(photos, args):
 
     operations = [augment.RandAugment(POLICY, fill=(124, 116, 104)), augment.RandomErasing()]
     recipe = partial(ours, photos, args.work, interpolation="bicubic", augment=operations)
-    own = {f"Ours, {storage} cache": recipe(storage=storage) for storage in ("raw", "jpeg")}
+    own = {
+        "timm's recipe from the raw cache": recipe(storage="raw"),
+        "timm's recipe from the JPEG cache": recipe(storage="jpeg"),
+    }
     others = {
         "timm": epochs_of(timm_loader(use_prefetcher=False)),
         "timm, with its prefetcher": epochs_of(timm_loader(use_prefetcher=True)),
     }
-    compare("timm's recipe", own, others, args.rounds)
+    compare(own, others, args.rounds)
 
 
 def torchvision_views():
@@ -82,39 +80,27 @@ def albumentations_views():
     return lambda image: pipeline(image=image)["image"]
 
 
-def simclr(photos, args):
+def simclr(args, photos):
     def peer(view, read, **options):
         dataset = ImageFolder(photos, lambda image: [view(image), view(image)], loader=read)
         return epochs_of(peers.shuffled_loader(dataset, BATCH, CORES, **options))
 
     operations = [augment.ColorJitter(0.8, 0.8, 0.8, hue=0.2, p=0.8), augment.Grayscale(0.2)]
     operations += [augment.GaussianBlur(23, p=0.5)]
-    own = {"Ours, raw cache": ours(photos, args.work, storage="raw", views=2, augment=operations)}
+    views = ours(photos, args.work, storage="raw", views=2, augment=operations)
+    own = {"Two SimCLR views from the raw cache": views}
     others = {
         "torchvision": peer(torchvision_views(), peers.read_as_tensor),
         "albumentations": peer(
             albumentations_views(), peers.read_with_opencv, worker_init_fn=peers.one_opencv_thread
         ),
     }
-    compare("Two SimCLR views", own, others, args.rounds)
+    compare(own, others, args.rounds)
 
 
 def main():
-    parts = {part.__name__: part for part in (timm, simclr)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="class folders of ImageNet-size JPEGs")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--count", type=int, default=1000, help="distinct files to make")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--work", type=Path, help="keep the made files here for the next run")
-    args = parser.parse_args()
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     print_setting("torch", "torchvision", "pillow", "timm", "albumentations")
-    with tempfile.TemporaryDirectory() as temporary:
-        args.work = args.work or Path(temporary)
-        photos = data.distinct_photos(args.photos, args.work, args.count)
-        for name in args.only:
-            parts[name](photos, args)
+    data.run_on_photos(__doc__, (timm, simclr), count=1000, rounds=3)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import json
 import os
 import statistics
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +22,12 @@ import trl
 
 from benchmarks import chat_data
 from benchmarks.chat_training import be_quiet
-from benchmarks.harness import print_setting, print_table
+from benchmarks.harness import (
+    print_setting,
+    record,
+    seconds_of,
+    take_turns,
+)
 from datamodules import PreferenceDataModule
 from datamodules.loading.machine import usable_cores
 from recipes.preference_lm import DPO
@@ -51,7 +55,7 @@ def real_pairs():
 
 
 def write_grown(pairs, path, megabytes):
-    """The pairs again and again, each copy with a prompt of its own. Returns their number."""
+    """The pairs again and again, each copy with a prompt of its own."""
     count = 0
     with path.open("w", encoding="utf-8") as file:
         while file.tell() < megabytes * 1e6:
@@ -60,7 +64,6 @@ def write_grown(pairs, path, megabytes):
             prompt = [first | {"content": f"{count}. {first['content']}"}, *rest]
             file.write(json.dumps(pair | {"prompt": prompt}) + "\n")
             count += 1
-    return count
 
 
 def save_small_llama(pairs, tokenizer, folder):
@@ -125,44 +128,35 @@ def trl_epochs(pairs, model, tokenizer, is_mixed, batch_size, folder):
     type(trainer.accelerator.state)._reset_state(True)  # Or it refuses another precision.
 
 
-def median_seconds(contenders, rounds, clock):
+def sample_seconds(contenders, rounds):
     """The contenders take turns, and each gets an empty folder for its cache."""
-    seconds = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            with tempfile.TemporaryDirectory() as folder:
-                start = clock()
-                work(folder)
-                seconds[name].append(clock() - start)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+
+    def cold_seconds(work):
+        with tempfile.TemporaryDirectory() as folder:
+            return seconds_of(work, folder)
+
+    timed = {name: partial(cold_seconds, work) for name, work in contenders.items()}
+    return take_turns(timed, rounds)
 
 
-def print_rates(seconds, pairs):
-    best_peer = min(time for name, time in seconds.items() if name.startswith("DPOTrainer"))
-    rows = [
-        (name, f"{time:.2f}", f"{pairs / time:,.2f}", f"{best_peer / time:.2f}x")
-        for name, time in seconds.items()
-    ]
-    print_table(["Contender", "Seconds", "Pairs/s", "Against the best DPOTrainer"], rows)
-
-
-def compare_preparing(pairs, tokenizer, model, folder, megabytes, measure):
+def compare_preparing(pairs, tokenizer, model, folder, megabytes, rounds):
     def contenders(path):
         found = {"PreferenceDataModule": partial(our_first_batch, path, tokenizer)}
         for count in sorted({1, usable_cores()}):
             processes = count if count > 1 else None
             work = partial(trl_first_batch, path, tokenizer, model, processes)
-            found[f"DPOTrainer, {count} processes"] = work
+            found[f"DPOTrainer, dataset_num_proc={processes}"] = work
         return found
 
     write_grown(pairs, folder / "warm-up.jsonl", 0.1)
-    measure(contenders(folder / "warm-up.jsonl"))
-    count = write_grown(pairs, folder / "pairs.jsonl", megabytes)
-    print(f"From a file of {megabytes:g} MB ({count:,} pairs) to the first batch\n")
-    print_rates(measure(contenders(folder / "pairs.jsonl")), count)
+    sample_seconds(contenders(folder / "warm-up.jsonl"), rounds=1)
+    write_grown(pairs, folder / "pairs.jsonl", megabytes)
+    seconds = sample_seconds(contenders(folder / "pairs.jsonl"), rounds)
+    work = f"{megabytes:g} MB of preference pairs to packed batches"
+    record(work, "s", seconds.pop("PreferenceDataModule"), seconds)
 
 
-def compare_training(pairs, model, count, is_mixed, measure):
+def compare_training(pairs, model, count, is_mixed, rounds):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     def contenders(some):
@@ -175,11 +169,13 @@ def compare_training(pairs, model, count, is_mixed, measure):
         }
 
     by_size = sorted(pairs, key=lambda pair: len(json.dumps(pair)))
-    measure(contenders(by_size[:1]))
+    sample_seconds(contenders(by_size[:1]), rounds=1)
     typical = [by_size[(2 * at + 1) * len(pairs) // (2 * count)] for at in range(count)]
     precision = "bf16-mixed" if is_mixed else "float32"
-    print(f"{EPOCHS} epochs of {count} pairs in {precision}, with loading and the reference pass\n")
-    print_rates(measure(contenders(typical)), EPOCHS * count)
+    seconds = sample_seconds(contenders(typical), rounds)
+    own = [seconds.pop(name) for name in list(seconds) if name.startswith("Recipe")]
+    work = f"{EPOCHS} epochs of DPO on {count} pairs, {precision}"
+    record(work, "s", min(own, key=statistics.median), seconds)
 
 
 def main():
@@ -188,23 +184,22 @@ def main():
     parser.add_argument("--pairs", type=int, default=4, help="0 skips training.")
     parser.add_argument("--model", help="A Hub name or folder, in place of the small Llama.")
     parser.add_argument("--bf16", action="store_true", help="Mixed precision, if the CPU has it.")
-    parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--cpu_time", action="store_true", help="For a busy machine.")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     be_quiet()
     datasets.disable_progress_bars()
     os.environ["TQDM_DISABLE"] = "1"
     print_setting("torch", "transformers", "trl", "lightning")
-    clock = (lambda: sum(os.times()[:4])) if options.cpu_time else time.perf_counter
-    measure = partial(median_seconds, rounds=options.rounds, clock=clock)
     pairs, tokenizer = real_pairs(), transformers.AutoTokenizer.from_pretrained(chat_data.MODEL)
     with tempfile.TemporaryDirectory() as name:
         small = save_small_llama(pairs, tokenizer, Path(name, "model"))
         if options.megabytes:
-            compare_preparing(pairs, tokenizer, small, Path(name), options.megabytes, measure)
+            compare_preparing(
+                pairs, tokenizer, small, Path(name), options.megabytes, options.rounds
+            )
         if options.pairs:
             model = options.model or small
-            compare_training(pairs, model, options.pairs, options.bf16, measure)
+            compare_training(pairs, model, options.pairs, options.bf16, options.rounds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ PHOTOS_PER_FAULT = 50
 
 
 class Fault(NamedTuple):
-    """`clear` faults are plain at a glance. The others are borderline, and count for no target."""
+    """`clear` faults are plain at a glance. The others are borderline, and are not scored."""
 
     kind: str
     name: str

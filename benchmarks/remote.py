@@ -8,20 +8,24 @@ an empty local cache, and its first epoch includes opening the data.
 
 import argparse
 import importlib
-import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 import zipfile
-from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import remote_peers as peers
-from benchmarks.harness import print_setting, print_table
+from benchmarks.harness import (
+    in_a_child,
+    print_setting,
+    print_table,
+    record,
+    seconds_of,
+    take_turns,
+)
 from benchmarks.remote_server import serving
 from datamodules import ImageFolderDataModule, TokenDataModule
 from datamodules.loading import run
@@ -81,16 +85,8 @@ def ours(kind, data, url, local, **options):
 
 def alone(work, measure):
     """What `measure` returns in a new process, given an empty local folder."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory(dir=work) as local:
-        process = context.Process(target=lambda: sender.send(measure(Path(local))))
-        process.start()
-        sender.close()
-        try:
-            return receiver.recv()
-        finally:
-            process.join()
+        return in_a_child(measure, Path(local))
 
 
 def uploaded(options, kind, size):
@@ -116,22 +112,15 @@ def two_epochs(make_loader, local):
     return rates
 
 
-def spread(values, digits=0):
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
-
-
-def race(options, unit, contenders):
-    rates = defaultdict(list)
-    for _ in range(options.rounds):
-        for name, make_loader in contenders.items():
-            rates[name].append(alone(options.work, partial(two_epochs, make_loader)))
-            print(name, *map(round, rates[name][-1]), flush=True)
-    own, rows = np.median(rates["datamodules"], axis=0), []
-    for name, both in rates.items():
-        ratios = (f"{ratio:.2f}x" for ratio in own / np.median(both, axis=0))
-        rows.append([name, *map(spread, zip(*both, strict=True)), *ratios])
-    print_table([f"{unit} a second", "First epoch", "Second", "Ours, first", "Second"], rows)
+def race(options, work, unit, loaders):
+    contenders = {
+        name: partial(alone, options.work, partial(two_epochs, make_loader))
+        for name, make_loader in loaders.items()
+    }
+    runs = take_turns(contenders, options.rounds)
+    for epoch, ordinal in enumerate(("first", "second")):
+        rates = {name: [both[epoch] for both in own] for name, own in runs.items()}
+        record(f"{work} from S3, {ordinal} epoch", unit, rates.pop("datamodules"), rates)
 
 
 def photos(options, traffic):
@@ -152,7 +141,7 @@ def photos(options, traffic):
             peers.webdataset_loader, BUCKET, keys, size=SIZE, **shared
         )
     if options.rounds:
-        race(options, "Photos", contenders)
+        race(options, "Photos", "images/s", contenders)
 
 
 def tokens(options, traffic):
@@ -168,7 +157,7 @@ def tokens(options, traffic):
             seq_len=SEQ_LEN,
         )
     if options.rounds:
-        race(options, "Windows", contenders)
+        race(options, "Token windows", "windows/s", contenders)
 
 
 def bytes_in(folder):
@@ -177,17 +166,13 @@ def bytes_in(folder):
 
 def start(options, traffic):
     def first_batch(make_loader, local):
-        began = time.perf_counter()
-        next(iter(make_loader(local)))
-        return time.perf_counter() - began
+        return seconds_of(lambda: next(iter(make_loader(local))))
 
-    rows = []
     for kind, size in [(kind, size) for kind in options.kinds for size in ("small", "large")]:
         measure = partial(first_batch, uploaded(options, kind, size))
         if seconds := [alone(options.work, measure) for _ in range(options.rounds)]:
             megabytes = bytes_in(options.bucket / f"{kind}-{size}") / 1e6
-            rows.append([kind, f"{megabytes:,.0f}", spread(seconds, 2)])
-    print_table(["Data", "MB", "Seconds to the first batch"], rows)
+            record(f"First batch of {megabytes:,.0f} MB of {kind} in S3", "s", seconds)
 
 
 def limit(options, traffic):

@@ -18,7 +18,13 @@ from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.harness import epoch_of, median_rates, print_setting, print_table
+from benchmarks.harness import (
+    epoch_of,
+    only,
+    print_setting,
+    record,
+    sample_rates,
+)
 from datamodules import SegmentationDataModule
 from datamodules.loading.machine import usable_cores
 
@@ -80,12 +86,12 @@ def main():
         root.mkdir()
         draw_set(root, args.images)
         dataset = InMemory(root, args.images)
-        contenders = {
+        peers = {
             f"albumentations, {workers} workers": albumentations_epoch(dataset, workers)
             for workers in (0, usable_cores(), usable_cores() + 1)
         }
-        peers = list(contenders)
-        for name, options in {"": {}, ", channels_last": {"channels_last": True}}.items():
+        own = {}
+        for name, options in {"": {}, ", channels last": {"channels_last": True}}.items():
             data = SegmentationDataModule(
                 root,
                 image_size=SIZE,
@@ -95,11 +101,10 @@ def main():
                 cache_dir=Path(folder, "cache"),
                 **options,
             )
-            contenders[f"SegmentationDataModule{name}"] = epoch_of(data.train_dataloader())
-        rates = median_rates(contenders, args.rounds)
-    best = max(rates[name] for name in peers)
-    rows = ([name, f"{rate:,.0f}", f"{rate / best:.1f}x"] for name, rate in rates.items())
-    print_table(["Loader", "Images a second", "Against albumentations' best"], rows)
+            own[f"Masks: crop and flip, {SIZE} px{name}"] = epoch_of(data.train_dataloader())
+        rates = sample_rates(peers | own, args.rounds)
+    for work in own:
+        record(work, "images/s", rates[work], only(rates, peers))
 
 
 if __name__ == "__main__":

@@ -2,17 +2,17 @@
 
 python -m benchmarks.tables                       # A 200 MB CSV, windows, and accuracy.
 python -m benchmarks.tables csv --megabytes 1000
-python -m benchmarks.tables csv --megabytes 1000 --ten-times
 """
 
 import argparse
 import importlib.util
 import logging
-import multiprocessing
 import shutil
 import tempfile
+import threading
 import time
 import warnings
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -30,7 +30,16 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from threadpoolctl import threadpool_limits
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.harness import median_rates, print_setting, print_table
+from benchmarks.harness import (
+    in_a_child,
+    only,
+    print_setting,
+    print_table,
+    record,
+    sample_rates,
+    seconds_of,
+    take_turns,
+)
 from datamodules import MemmapDataModule
 from recipes.mlp import MLP
 
@@ -77,48 +86,45 @@ def private_memory(process):
     return memory.rss - memory.shared
 
 
-def in_a_child(work, *arguments):
-    """Wall seconds, CPU seconds, and the peak MB above what the imports take."""
-    context = multiprocessing.get_context("fork")
-    results = context.SimpleQueue()
+def seconds_and_megabytes(work, *arguments):
+    """The time of `work` in a forked process, and its peak memory above what the imports take."""
 
-    def timed():
-        wall, cpu = time.perf_counter(), time.process_time()
-        work(*arguments)
-        results.put((time.perf_counter() - wall, time.process_time() - cpu))
+    def measure():
+        process = psutil.Process()
+        sizes = [private_memory(process)]
 
-    child, before = context.Process(target=timed), private_memory(psutil.Process())
-    child.start()
-    process, peak = psutil.Process(child.pid), before
-    while child.is_alive():
-        peak = max(peak, private_memory(process))
-        time.sleep(0.01)
-    if child.exitcode:
-        raise RuntimeError(f"{work.__name__} ended with the exit code {child.exitcode}.")
-    return *results.get(), (peak - before) / 1e6
+        def watch():
+            while True:
+                sizes.append(private_memory(process))
+                time.sleep(0.01)
+
+        threading.Thread(target=watch, daemon=True).start()
+        return seconds_of(work, *arguments), (max(sizes) - sizes[0]) / 1e6
+
+    return in_a_child(measure)
 
 
 def first_batch(folder, options):
     path = folder / "table.csv"
     write_csv(path, 1)
-    in_a_child(ours, path)  # It compiles the kernels, if that has not been done yet.
+    seconds_and_megabytes(ours, path)  # It compiles the kernels, if that has not been done yet.
     write_csv(path, options.megabytes)
-    shutil.rmtree(folder / "cache")
-    results = {
-        "datamodules": in_a_child(ours, path),
-        "datamodules, warm, up to the end of setup": in_a_child(set_up, path),
-        "datamodules, warm, with loading numba for the first batch": in_a_child(ours, path),
-        "pandas (C) + scikit-learn": in_a_child(with_pandas, path, "c"),
-        "pandas (pyarrow) + scikit-learn": in_a_child(with_pandas, path, "pyarrow"),
-    }
-    if options.ten_times:
+
+    def cold():
         shutil.rmtree(folder / "cache")
-        write_csv(path, 10 * options.megabytes)
-        results["datamodules, ten times the rows"] = in_a_child(ours, path)
-    print_table(
-        [f"{options.megabytes} MB of CSV to the first batch", "Seconds", "CPU seconds", "Peak MB"],
-        ([name, f"{s:.2f}", f"{cpu:.2f}", f"{mb:,.0f}"] for name, (s, cpu, mb) in results.items()),
-    )
+        return seconds_and_megabytes(ours, path)
+
+    contenders = {"cold": cold, "warm": partial(seconds_and_megabytes, ours, path)}
+    for engine in ("c", "pyarrow"):
+        peer = partial(seconds_and_megabytes, with_pandas, path, engine)
+        contenders[f"pandas and scikit-learn, {engine} engine"] = peer
+    seconds, megabytes = {}, {}
+    for name, runs in take_turns(contenders, options.rounds).items():
+        seconds[name], megabytes[name] = zip(*runs, strict=True)
+    peers, table = list(contenders)[2:], f"{options.megabytes:,} MB of CSV"
+    record(f"{table} to the first batch", "s", seconds["cold"], only(seconds, peers))
+    record(f"{table}, peak memory", "MB", megabytes["cold"], only(megabytes, peers))
+    record(f"{table}, warm start", "s", seconds["warm"])
 
 
 class RowByRow(Dataset):
@@ -157,7 +163,7 @@ def windows(folder, options):
     np.save(folder / "targets.npy", values[:, 0])
     shared = {"window": WINDOW, "horizon": HORIZON, "normalize": "standard", "cache_dir": folder}
 
-    def rate_of(loader, batches=None):
+    def part_of(loader, batches=None):
         return lambda: BATCH_SIZE * sum(1 for _ in islice(loader, batches))
 
     def ten_epochs_of(loader):
@@ -165,8 +171,9 @@ def windows(folder, options):
         return lambda: sum(len(x) for _ in range(10) for x, _ in loader)
 
     sources = {"parquet": NUMBERS[0], "npy": folder / "targets.npy"}
-    contenders = {
-        f"datamodules, from {form}": ten_epochs_of(
+    peers = {}
+    own = {
+        f"Windows of {WINDOW} x {FEATURES} from {form}": ten_epochs_of(
             MemmapDataModule(folder / f"series.{form}", labels, **shared).train_dataloader()
         )
         for form, labels in sources.items()
@@ -177,14 +184,12 @@ def windows(folder, options):
         loader = DataLoader(
             RowByRow(values), BATCH_SIZE, True, num_workers=workers, persistent_workers=workers > 0
         )
-        contenders[f"Per-row Dataset, {workers} workers"] = rate_of(loader, 200)
+        peers[f"Per-row Dataset, {workers} workers"] = part_of(loader, 200)
         if peer:
-            contenders[f"pytorch-forecasting, {workers} workers"] = rate_of(peer(workers), 12)
-    rates = median_rates(contenders, rounds=3)
-    print_table(
-        [f"Windows of {WINDOW} x {FEATURES}", "Windows a second"],
-        ([name, f"{rate:,.0f}"] for name, rate in rates.items()),
-    )
+            peers[f"pytorch-forecasting, {workers} workers"] = part_of(peer(workers), 12)
+    rates = sample_rates(own | peers, options.rounds)
+    for work in own:
+        record(work, "windows/s", rates[work], only(rates, peers))
     if not has_peer:
         print("pytorch-forecasting is not installed, so it was left out.\n")
 
@@ -224,7 +229,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts)
     parser.add_argument("--megabytes", type=int, default=200)
-    parser.add_argument("--ten-times", action="store_true", help="Also ten times as many rows.")
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
