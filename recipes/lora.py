@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
+from datamodules.common.extras import import_extra
 from datamodules.errors import DataError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -26,7 +27,7 @@ def is_adapted(model: Any) -> bool:
 
 
 def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -> Any:
-    peft = _library("lora_rank")
+    peft = import_extra("peft", "lora_rank")
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
@@ -52,7 +53,7 @@ def base_of_adapter(name: str | None) -> str | None:
 
 def with_saved_adapter(model: Any, name: str, base_fingerprint: str | None) -> Any:
     """The model with an adapter from a folder or the Hub, ready to be trained further."""
-    peft, name = _library("adapter"), os.path.expanduser(name)
+    peft, name = import_extra("peft", "adapter"), os.path.expanduser(name)
     try:
         config = peft.PeftConfig.from_pretrained(name)
         grow_vocabulary(model, max(_rows_in(config), default=-1) + 1)
@@ -129,7 +130,7 @@ class Detached:
         indices = {names[layer]: list(rows) for layer in layers}
         self._config.trainable_token_indices = indices if rows else None
         with torch.random.fork_rng([]):
-            model = _library("LoRA").get_peft_model(self.base, self._config)
+            model = import_extra("peft", "LoRA").get_peft_model(self.base, self._config)
         for name, parameter in model.named_parameters():
             if (before := self._weights.get(name)) is not None:
                 parameter.data[: len(before)] = before
@@ -139,11 +140,3 @@ class Detached:
 def _rows_in(config: Any) -> list[int]:
     rows = getattr(config, "trainable_token_indices", None) or []
     return list(next(iter(rows.values())) if isinstance(rows, dict) else rows)
-
-
-def _library(needed_for: str) -> Any:
-    try:
-        import peft
-    except ImportError:
-        raise DataError(f"{needed_for} needs `pip install peft`.") from None
-    return peft

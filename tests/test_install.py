@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from datamodules import DataError
 from datamodules.common.extras import EXTRAS
 from datamodules.images.annotations import shapes
-from recipes import sample_data
+from recipes import lora, sample_data
 from recipes.command import main
 from recipes.command_line.trust import untrusted_part
 
@@ -58,6 +58,7 @@ def test_a_library_whose_private_parts_are_used_has_an_upper_bound(name):
     ("module", "extra", "use"),
     [
         ("pycocotools.mask", "detection", lambda: shapes.to_mask(b"[[0, 0, 4, 0, 4, 4]]", 8, 8)),
+        ("peft", "lora", lambda: lora.with_saved_adapter(None, "adapter", None)),
         (
             "albumentations",
             "albumentations",
