@@ -13,14 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from datamodules.cache.checksums import BLOCK_BYTES, Checksums, DamagedCacheError
 from datamodules.cache.local_disk import BulkFiles, Hold, LocalDisk
-from datamodules.cache.remote import (
-    PART_BYTES,
-    MissingObjectError,
-    RefusedError,
-    RemoteCacheError,
-    RemoteFolder,
-    concurrently,
-)
+from datamodules.cache.remote import PART_BYTES, RemoteFolder, UnreachableError, concurrently
 from datamodules.errors import DataError
 
 # A run is worth more than a quick error, so it waits two minutes beyond the library's own retries.
@@ -121,9 +114,7 @@ class Fetcher(Checksums):
         while wrong_replies < _TRIES_OF_A_WRONG_REPLY:
             try:
                 content = self.remote.read(name, start, stop)
-            except (MissingObjectError, RefusedError):
-                raise
-            except RemoteCacheError:
+            except UnreachableError:
                 if (pause := next(pauses, None)) is None or give_up.wait(pause):
                     raise
                 continue

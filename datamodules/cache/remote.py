@@ -1,6 +1,5 @@
 """A folder of a cache that lies in an object store, or on another file system that fsspec knows."""
 
-import errno
 import os
 import posixpath
 import uuid
@@ -14,8 +13,9 @@ from typing import Any, TypeVar
 import fsspec
 
 from datamodules.cache.stamps import digest
-from datamodules.common.access import options_for
+from datamodules.common.access import Access, options_for
 from datamodules.common.extras import import_extra
+from datamodules.common.store_errors import Failure, explain, failure_of
 from datamodules.common.urls import without_credentials
 from datamodules.errors import DataError
 
@@ -35,11 +35,22 @@ class RemoteCacheError(DataError):
 
 
 class MissingObjectError(RemoteCacheError):
-    """An object, or its bucket, is not there."""
+    """An object is not there."""
 
 
 class RefusedError(RemoteCacheError):
     """The credentials do not allow the request, or the file system is read-only."""
+
+
+class UnreachableError(RemoteCacheError):
+    """The server failed or did not answer. A later try may succeed."""
+
+
+_ERRORS = {
+    Failure.MISSING: MissingObjectError,
+    Failure.REFUSED: RefusedError,
+    Failure.TRANSIENT: UnreachableError,
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,9 +123,13 @@ class RemoteFolder:
             yield system, posixpath.join(root, self.path).rstrip("/")
         except DataError:
             raise
-        except Exception as error:  # Each library has its own errors, and few are an `OSError`.
+        except Exception as error:
+            # A file system that cannot write at all, such as HTTP, is a read-only cache.
+            is_read_only = isinstance(error, NotImplementedError)
+            kind = RefusedError if is_read_only else _ERRORS.get(failure_of(error))
+            message = explain(error, str(self), action, Access(self.storage_options))
             # The original is left out of the traceback, since it may quote a signed URL.
-            raise _explained(error, f"The cache {self} cannot be {action}") from None
+            raise (kind or RemoteCacheError)(message) from None
 
 
 def concurrently(
@@ -135,13 +150,3 @@ def _file_system(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractF
             options = {**options, "config_kwargs": pool | options.get("config_kwargs", {})}
         _file_systems.setdefault(key, fsspec.url_to_fs(url, **options))
     return _file_systems[key]
-
-
-def _explained(error: Exception, what: str) -> RemoteCacheError:
-    cause = without_credentials(f"{type(error).__name__}: {error}")
-    if isinstance(error, FileNotFoundError):
-        return MissingObjectError(f"{what}: it is not there ({cause}). Check cache_dir.")
-    is_read_only = getattr(error, "errno", None) == errno.EROFS
-    if is_read_only or isinstance(error, PermissionError | NotImplementedError):
-        return RefusedError(f"{what}: access is refused ({cause}). Check the credentials.")
-    return RemoteCacheError(f"{what} ({cause}).")

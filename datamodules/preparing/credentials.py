@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Collection, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from datamodules.common.access import Access, is_by_protocol, protocol_of, split_secrets
+from datamodules.common.urls import refuse_url_as_path
 from datamodules.errors import DataError
 
 OPTIONS = "storage_options"
@@ -25,6 +27,8 @@ def separate(
 
     def bare(value: Any, depth: int) -> Any:
         nonlocal access
+        if isinstance(value, PurePath):
+            refuse_url_as_path(str(value))
         if isinstance(value, str) and "://" in value:
             if (protocol := protocol_of(value)).isalnum() and protocol != "file":
                 protocols.add(protocol)

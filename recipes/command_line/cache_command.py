@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from datamodules.cache import Cache
+from datamodules.cache import Cache, slots
 from datamodules.cache.remote import RemoteFolder, concurrently
 from datamodules.common.plain_text import printable
 
@@ -25,13 +25,15 @@ def main(argv: Sequence[str]) -> None:
         return options.match in name or options.match in source
 
     if cache.remote:
-        slots = {n: source for n, source in cache.remote_slots().items() if matches(n, source)}
-        _show(_remote_slots(cache.remote, slots, clears), cache.remote, clears)
+        found = slots.remote_sources_in(cache.remote)
+        sources = {name: source for name, source in found.items() if matches(name, source)}
+        _show(_remote_slots(cache.remote, sources, clears), cache.remote, clears)
     for local in (cache, *cache.mirrors()):
-        folders = {slot: source or "(unfinished)" for slot, source in local.slots().items()}
+        known = slots.sources_in(local.root)
+        folders = {slot: source or "(unfinished)" for slot, source in known.items()}
         if folders or (local is cache and not cache.remote):
             chosen = {slot: text for slot, text in folders.items() if matches(slot.name, text)}
-            _show(_local_slots(local, chosen, clears), local.root, clears)
+            _show(_local_slots(chosen, clears), local.root, clears)
 
 
 def _show(lines: Iterable[Line], place: object, clears: bool) -> None:
@@ -42,19 +44,19 @@ def _show(lines: Iterable[Line], place: object, clears: bool) -> None:
     print(f"{total / 1e6:10,.1f} MB  {'cleared from' if clears else 'in'} {printable(place)}")
 
 
-def _remote_slots(remote: RemoteFolder, slots: Mapping[str, str], clears: bool) -> Iterator[Line]:
-    sizes = concurrently(RemoteFolder.size, (remote / name for name in slots))
-    for size, (name, source) in zip(sizes, slots.items(), strict=True):
+def _remote_slots(remote: RemoteFolder, sources: Mapping[str, str], clears: bool) -> Iterator[Line]:
+    sizes = concurrently(RemoteFolder.size, (remote / name for name in sources))
+    for size, (name, source) in zip(sizes, sources.items(), strict=True):
         if clears:
             (remote / name).remove()
         yield size, name, source
 
 
-def _local_slots(cache: Cache, slots: Mapping[Path, str], clears: bool) -> Iterator[Line]:
-    for slot, source in slots.items():
+def _local_slots(sources: Mapping[Path, str], clears: bool) -> Iterator[Line]:
+    for slot, source in sources.items():
         size = _size(slot)
         try:
-            if clears and not cache.remove(slot):
+            if clears and not slots.remove(slot):
                 print(f"{slot.name} is being built or read by a job, and stays.")
             else:
                 yield size, slot.name, source

@@ -233,11 +233,11 @@ def test_training_outlasts_errors_cut_replies_and_an_outage(photos, training, s3
 @pytest.mark.parametrize(
     "fault, message",
     [
-        ("down", "cannot be read"),
-        ("403", "access is refused"),
+        ("down", "cannot be reached"),
+        ("403", "was refused"),
         ("changed", r"is damaged: pack-\d+.bin is not as it was written"),
         ("shortened", r"is damaged: pack-\d+.bin is not as it was written"),
-        ("deleted", "it is not there"),
+        ("deleted", "is missing"),
     ],
 )
 def test_a_lasting_fault_is_one_error_after_right_batches(

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from datamodules import DataError
-from datamodules.cache import Cache, entries, root
+from datamodules.cache import Cache, entries, slots
 from recipes.command import main
 
 
@@ -129,8 +129,8 @@ def test_the_command_needs_no_lock_file_and_knows_the_first_format(tmp_path, cap
 
 def test_another_user_reads_an_entry_and_never_replaces_it(tmp_path, monkeypatch):
     first = entry(tmp_path).folder
-    other_user = root._user() + 1
-    monkeypatch.setattr(root, "_user", lambda: other_user)
+    other_user = slots.user() + 1
+    monkeypatch.setattr(slots, "user", lambda: other_user)
     assert entry(tmp_path).folder == first
     own = entry(tmp_path, stamp=1).folder
     assert first.exists() and own.parent != first.parent

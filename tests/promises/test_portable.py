@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from datamodules.cache import root
+from datamodules.cache import building
 from tests.training import as_bytes, ready
 
 
@@ -17,13 +17,13 @@ def outcome(data):
 
 
 def forbid_building(monkeypatch, but=()):
-    build = root._build
+    build = building.build
 
     def refusing(folder, recipe, *more):
         assert recipe.kind.startswith(but), f"{recipe.kind} was built again."
         return build(folder, recipe, *more)
 
-    monkeypatch.setattr(root, "_build", refusing)
+    monkeypatch.setattr(building, "build", refusing)
 
 
 def skip_unless_cached(case, data):

@@ -1,6 +1,5 @@
 """Objects on any file system that fsspec knows, and files on web servers."""
 
-import errno
 import hashlib
 import io
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,8 @@ import tenacity
 
 from datamodules.common.access import Access, answers, options_for, protocol_of
 from datamodules.common.extras import import_extra
-from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.common.store_errors import Failure, explain, failure_of
+from datamodules.errors import MissingFileError, SourceError
 from datamodules.sources.stores import copies
 from datamodules.sources.stores.stored import (
     BLOCK_BYTES,
@@ -54,10 +54,6 @@ _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
         },
     },
 }
-_LASTING_ERRORS = (
-    *(FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError),
-    *(ImportError, NotImplementedError, LookupError, TypeError, ValueError, MemoryError),
-)
 _servers_that_answered: set[tuple[int, str]] = set()
 
 
@@ -164,7 +160,7 @@ class Remote:
         server = (self.access.key, "/".join(self.url.split("/")[:3]))
         attempts = _ATTEMPTS if server in _servers_that_answered else _ATTEMPTS_AT_FIRST
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: _may_pass(_root_cause(error))),
+            retry=tenacity.retry_if_exception(lambda error: failure_of(error) is Failure.TRANSIENT),
             stop=tenacity.stop_any(
                 tenacity.stop_after_attempt(attempts), tenacity.stop_after_delay(PATIENCE_SECONDS)
             ),
@@ -174,33 +170,12 @@ class Remote:
         try:
             result = retrying(lambda: call(*fsspec.url_to_fs(self._full_url(self.url), **options)))
         except Exception as error:  # Each file system has errors of its own.
-            failure = self._named(_root_cause(error))
+            kind = MissingFileError if failure_of(error) is Failure.MISSING else SourceError
+            failure = kind(explain(error, self.url, "read", self.access))
         else:
             _servers_that_answered.add(server)
             return result
         raise failure  # Here it has no context, whose message may hold credentials.
-
-    def _named(self, error: BaseException) -> DataError:
-        status = getattr(error, "status", None)
-        cause = f"HTTP {status}" if isinstance(status, int) else str(error) or type(error).__name__
-        cause = self.access.hide(cause).rstrip(".")
-        if "bucket does not exist" in cause:
-            return SourceError(f"{self.url} cannot be read: its bucket does not exist.")
-        if isinstance(error, FileNotFoundError) or status == 404:
-            return MissingFileError(f"{self.url} is missing.")
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return SourceError(f"{self.url} cannot be copied into the cache, whose disk is full.")
-        if isinstance(error, PermissionError) or status in (401, 403) or _lacks_credentials(error):
-            return SourceError(
-                f"Access to {self.url} was refused ({cause}). Check the credentials, which "
-                "storage_options can give."
-            )
-        if _may_pass(error):
-            return SourceError(
-                f"{self.url} cannot be reached ({cause}), though it was tried several times. "
-                "Check the address and the connection, and start again."
-            )
-        return SourceError(f"{self.url} cannot be opened ({cause}). Check it and storage_options.")
 
 
 class OnWeb(Remote):
@@ -259,23 +234,3 @@ def _is_child(link: str) -> bool:
 def _fresh_info(system: fsspec.AbstractFileSystem, path: str) -> dict[str, Any]:
     system.invalidate_cache(path)
     return system.info(path)
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    """For a web server, fsspec reports every failure to get an answer as a missing file."""
-    cause = error.__cause__
-    is_from_web = type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)
-    return cause if cause and is_from_web and isinstance(error, FileNotFoundError) else error
-
-
-def _lacks_credentials(error: BaseException) -> bool:
-    return "Credential" in type(error).__name__
-
-
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(status := getattr(error, "status", None), int):
-        return status >= 500 or status in (408, 429)
-    if isinstance(error, _LASTING_ERRORS) or not isinstance(error, Exception):
-        return False
-    is_lasting = getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC, errno.EDQUOT)
-    return not is_lasting and not _lacks_credentials(error)

@@ -1,0 +1,148 @@
+"""The folders of a cache. It has one slot for each source and its settings.
+
+    <root>/<kind>-<hash of source and settings>/<hash of stamp>/manifest.json, and the data
+
+The stamp stands for the source's present state. A new stamp makes a new entry, which may reuse
+the old one, and replaces it as soon as no job reads that.
+
+A remote cache has the same layout, and a local folder mirrors what is used of it. There, a token
+follows the hash of the stamp, so that builds on several machines never share a folder.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import Timeout
+
+from datamodules.cache import locks
+from datamodules.cache.checksums import CHECKSUMS, MANIFEST
+from datamodules.cache.entries import Entry
+from datamodules.cache.remote import MissingObjectError, RefusedError, RemoteFolder, concurrently
+
+# Backup programs and our own readers pass over a folder with this file: https://bford.info/cachedir
+TAG = "CACHEDIR.TAG"
+_TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# This is a cache of datamodules.\n"
+SOURCE = "source.json"
+DRAFT_SUFFIX = ".draft"
+SLOT_NAME = re.compile(r"[^/\\]+-[0-9a-f]{20}")
+ENTRY_NAME = re.compile(r"([0-9a-f]{20})(-[0-9a-f]+)?")
+
+
+def create_root(root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    # A folder that also holds the user's files must stay in their backups and data sets.
+    if all(SLOT_NAME.fullmatch(path.name) for path in root.iterdir()):
+        with suppress(PermissionError):
+            (root / TAG).write_text(_TAG_TEXT, encoding="ascii")
+
+
+def sources_in(root: Path) -> dict[Path, str | None]:
+    """Each slot of a local cache, of any format, with its source if that is known."""
+    folders = sorted(path for path in root.glob("*") if SLOT_NAME.fullmatch(path.name))
+    return {slot: _source_of(slot) for slot in folders if _is_slot(slot)}
+
+
+def remote_sources_in(root: RemoteFolder) -> dict[str, str]:
+    """The name of each slot of a remote cache, with its source."""
+    names = list(filter(SLOT_NAME.fullmatch, root.names()))
+    sources = concurrently(remote_source, (root / name for name in names))
+    return {name: source for name, source in zip(names, sources, strict=True) if source}
+
+
+def remove(slot: Path) -> bool:
+    """Deletes a slot, but for what is being built or read. Returns whether all of it went."""
+    try:
+        with locks.locked(slot, wait=False):
+            if not remove_folders(slot):
+                return False
+            for name in (SOURCE, TAG):
+                (slot / name).unlink(missing_ok=True)
+            with suppress(OSError):  # On Windows, the lock file goes when it is released.
+                (slot / locks.LOCK).unlink()
+    except Timeout:
+        return False
+    with suppress(OSError):  # A job may have begun to fill it again.
+        slot.rmdir()
+    return True
+
+
+def user() -> int:
+    return os.geteuid() if hasattr(os, "geteuid") else 0  # Windows gives every file the owner 0.
+
+
+def claim(slot: Path) -> bool:
+    """Creates the slot if need be, and returns whether it is this user's."""
+    with suppress(FileExistsError):
+        slot.mkdir()
+    try:
+        return slot.stat().st_uid == user()
+    except FileNotFoundError:  # It was cleared just now.
+        return True
+
+
+def _is_slot(folder: Path) -> bool:
+    entry = "[0-9a-f]" * 20 + "*"
+    signs = (SOURCE, locks.LOCK, f"{entry}/{MANIFEST}", entry + DRAFT_SUFFIX)
+    with suppress(OSError):
+        return any(any(folder.glob(sign)) for sign in signs)
+    return False
+
+
+def _source_of(slot: Path) -> str | None:
+    for path in (slot / SOURCE, *slot.glob(f"*/{MANIFEST}")):  # Format 1 has only the manifest.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(json.loads(path.read_bytes())["source"])
+    return None
+
+
+def remote_source(slot: RemoteFolder) -> str | None:
+    with suppress(MissingObjectError, RefusedError, ValueError, KeyError, TypeError):
+        return str(json.loads(slot.read(SOURCE))["source"])
+    return None
+
+
+def entry_folders(slot: Path) -> list[Path]:
+    return [path for path in slot.glob("*") if ENTRY_NAME.fullmatch(path.name)]
+
+
+def builds_of(name: str, folders: Iterable[str]) -> list[str]:
+    """The folders that are for the stamp with this hash, newest first."""
+    matches = filter(None, map(ENTRY_NAME.fullmatch, folders))
+    return sorted((match[0] for match in matches if match[1] == name), reverse=True)
+
+
+def open_entry(slot: Path, name: str, source: str) -> Entry | None:
+    """The newest whole entry for the stamp with this hash."""
+    builds = builds_of(name, (folder.name for folder in entry_folders(slot)))
+    return next(filter(None, (Entry.open(slot / build, source) for build in builds)), None)
+
+
+def label(slot: Path, source: str) -> None:
+    """Creates the slot, with its tag and a note of its source."""
+    slot.mkdir(exist_ok=True)
+    for name, text in ((TAG, _TAG_TEXT), (SOURCE, json.dumps({"source": source}))):
+        if not (slot / name).exists() or (slot / name).read_bytes() != text.encode():
+            (slot / name).write_text(text, encoding="ascii", newline="")
+
+
+def tidy(entry: Entry) -> None:
+    """Deletes the entries that this one replaced while other jobs were still reading them."""
+    slot = entry.folder.parent
+    with suppress(OSError):  # The slot may be busy, read-only or another user's.
+        published = entry.folder.stat().st_mtime
+        older = [path for path in entry_folders(slot) if path.stat().st_mtime < published]
+        if older and slot.stat().st_uid == user():
+            with locks.locked(slot, wait=False):
+                for folder in older:
+                    locks.remove_unless_leased(folder / CHECKSUMS)
+
+
+def remove_folders(slot: Path, keep: Sequence[Path | None] = ()) -> bool:
+    """Returns whether all of them went, which those that a job reads do not."""
+    folders = [path for path in slot.iterdir() if path.is_dir() and path not in keep]
+    removed = [locks.remove_unless_leased(folder / CHECKSUMS) for folder in folders]
+    return all(removed)
