@@ -79,6 +79,7 @@ class Shard:
         """The whole array, once all of it is safe to read."""
         if self.file is not None and self.file.is_fetched:
             self.file.array  # noqa: B018 (Asking for all of it keeps it on the disk.)
+            return self.array
         return self.span(0, len(self))
 
     def span(self, start: int, stop: int) -> np.ndarray:
@@ -87,6 +88,8 @@ class Shard:
         if self.file is not None and rows.size:
             first, last = byte_bounds(rows)
             self.file.checked(first - self._file_address, last - first)
+            if self.file.is_fetched:  # A view would turn to zeros when its blocks are evicted.
+                return rows.copy()
         return rows
 
     def check(self, rows: np.ndarray) -> None:

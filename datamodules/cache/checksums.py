@@ -69,9 +69,7 @@ class Checksums:
             self._lease = Lease(folder / CHECKSUMS)
             data = (folder / CHECKSUMS).read_bytes()
         if data is None or xxh3_64_hexdigest(data) != digest:
-            raise DamagedCacheError(
-                f"The cache {folder} was deleted or changed while it was in use. Start again."
-            )
+            self._refuse_replaced()
         self.expected = np.frombuffer(data, CHECKSUM_TYPE)
         self.verified = np.frombuffer(mmap.mmap(-1, len(data) + 1), np.bool_, len(self.expected))
 
@@ -92,6 +90,11 @@ class Checksums:
             remedy = "Have its owner delete that folder, or set cache_dir to another."
         raise DamagedCacheError(
             f"The cache {self.folder} is damaged: {name} is not as it was written. {remedy}"
+        )
+
+    def _refuse_replaced(self) -> NoReturn:
+        raise DamagedCacheError(
+            f"The cache {self.folder} was deleted or changed while it was in use. Start again."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

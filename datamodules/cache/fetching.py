@@ -1,7 +1,9 @@
 """Fetches the blocks of a remote entry's bulk files into the local mirror, and verifies them."""
 
 import errno
+import os
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +20,7 @@ from datamodules.errors import DataError
 
 # A run is worth more than a quick error, so it waits two minutes beyond the library's own retries.
 RETRY_PAUSES_SECONDS = (0.5, 1.5, 3, 5, 10, 10, 15, 15, 20, 20, 20)
+_PAUSE_WORTH_A_WARNING_SECONDS = 5
 _TRIES_OF_A_WRONG_REPLY = 3
 _RECENT_READS_HELD = 4
 
@@ -47,7 +50,9 @@ class Fetcher(Checksums):
     def fetch(self, blocks: np.ndarray, for_good: bool = False) -> None:
         if not len(blocks) or (for_good and int(blocks[0]) in self._kept):
             return
-        recent = vars(self._thread).setdefault("recent", deque(maxlen=_RECENT_READS_HELD))
+        # A forked worker cannot rely on the holds of its parent, which may end them at any time.
+        own = f"recent in {os.getpid()}"
+        recent = vars(self._thread).setdefault(own, deque(maxlen=_RECENT_READS_HELD))
         known = next((read for read in recent if np.array_equal(read[0], blocks)), None)
         if known is None:
             # Looking up the room takes longer than reading a few blocks.
@@ -97,6 +102,9 @@ class Fetcher(Checksums):
     ) -> None:
         try:
             with (self.folder / name).open("r+b") as file:
+                # Readers have mapped the old files, and would find holes where these have data.
+                if not self._lease.is_in_place():
+                    self._refuse_replaced()
                 file.seek(start)
                 # Whoever fetched it before may not have finished, and a local disk may fail too.
                 if was_there and self._matches(file.read(stop - start), stop - start, first_block):
@@ -115,7 +123,11 @@ class Fetcher(Checksums):
             try:
                 content = self.remote.read(name, start, stop)
             except UnreachableError:
-                if (pause := next(pauses, None)) is None or give_up.wait(pause):
+                if (pause := next(pauses, None)) is None:
+                    raise
+                if pause >= _PAUSE_WORTH_A_WARNING_SECONDS:
+                    warnings.warn(f"{self.remote} cannot be reached. Waiting for it.", stacklevel=1)
+                if give_up.wait(pause):
                     raise
                 continue
             if self._matches(content, stop - start, first_block):

@@ -42,12 +42,20 @@ class Lease:
     """Keeps a file's folder from `remove_unless_leased` for as long as this object lives."""
 
     def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
+        self._path = path
+        self._descriptor = descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         # On Windows, the open file alone keeps its folder from being renamed.
         if sys.platform != "win32":
             with suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+    def is_in_place(self) -> bool:
+        """False if the file was deleted or replaced all the same, such as by `rm -r`."""
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
+        except FileNotFoundError:
+            return False
 
 
 def remove_unless_leased(path: Path) -> bool:

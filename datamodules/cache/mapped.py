@@ -138,13 +138,19 @@ class Mapped:
             return self.array[index]
         if isinstance(index, slice) and index.step in (None, 1):
             start, stop, _ = index.indices(len(self))
-            return self.checked(start, max(stop - start, 0))[index]
+            return self._kept(self.checked(start, max(stop - start, 0))[index])
         if isinstance(index, tuple) or (rows := np.asarray(index)).dtype.kind not in "iu":
             return self.array[index]
-        return self.checked(np.where(rows < 0, rows.astype(np.int64) + len(self), rows))[index]
+        rows = np.where(rows < 0, rows.astype(np.int64) + len(self), rows)
+        return self._kept(self.checked(rows)[index])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
+
+    def _kept(self, rows: np.ndarray) -> np.ndarray:
+        """A view of a fetched file would turn to zeros when its blocks are evicted."""
+        is_view = self.is_fetched and np.may_share_memory(rows, self.unchecked)
+        return rows.copy() if is_view else rows
 
     def _open(self) -> mmap.mmap | None:
         """None for an empty file, which cannot be mapped."""

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import fsspec
 
 from datamodules.cache.stamps import digest
-from datamodules.common.access import Access, options_for
+from datamodules.common.access import Access, options_for, with_s3_defaults
 from datamodules.common.extras import import_extra
 from datamodules.common.store_errors import Failure, explain, failure_of
 from datamodules.common.urls import without_credentials
@@ -146,7 +146,6 @@ def _file_system(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractF
     if key not in _file_systems:
         if url.startswith(("s3://", "s3a://")):
             import_extra("s3fs", "A cache_dir in S3")
-            pool = {"max_pool_connections": 2 * CONCURRENT_REQUESTS}
-            options = {**options, "config_kwargs": pool | options.get("config_kwargs", {})}
+            options = with_s3_defaults(options, max_pool_connections=2 * CONCURRENT_REQUESTS)
         _file_systems.setdefault(key, fsspec.url_to_fs(url, **options))
     return _file_systems[key]

@@ -141,6 +141,14 @@ def options_for(storage_options: Mapping[str, Any] | None, protocol: str) -> dic
     return dict(by_protocol.get(protocol_of(protocol), {}))
 
 
+def with_s3_defaults(options: Mapping[str, Any], **config: Any) -> dict[str, Any]:
+    """Options for s3fs, with settings for botocore wherever the user has given none."""
+    # Some servers send a whole object's checksum with a part of it, and botocore then rejects the
+    # part. What is read is checked by other means.
+    config["response_checksum_validation"] = "when_required"
+    return {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})}
+
+
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.base_loader import BaseLoader
 from datamodules.loading.order import Order
@@ -121,11 +122,18 @@ class Loader(BaseLoader):
             return {"epoch": epoch, "step": step}
         earlier = self._begun_elsewhere[1] if self._begun_elsewhere[0] == epoch else []
         stretches = [*earlier, Stretch(*self._shape(run), step)]
-        return {"epoch": epoch, "step": step, "stretches": list(map(list, stretches))}
+        shuffle = {"shard_rows": self.order.shard_rows} if self.order.shard_rows else {}
+        return {"epoch": epoch, "step": step, "stretches": list(map(list, stretches)), **shuffle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run, epoch, step = self._find_run(), state["epoch"], state["step"]
         if run.epoch is None:
+            if "stretches" in state and state.get("shard_rows") != self.order.shard_rows:
+                raise DataError(
+                    "This state is from the middle of an epoch that was shuffled in another way: "
+                    "a cache at a URL is shuffled by shards, and a local one is not. Use the "
+                    "cache_dir that it was saved with, or start the next epoch with set_epoch."
+                )
             earlier = [Stretch(*saved) for saved in state.get("stretches", ())]
             if earlier and earlier[-1].shape == self._shape(run):
                 earlier.pop()

@@ -107,7 +107,10 @@ def matches_something(given: Address) -> bool:
     if place.exists():
         return True
     base, patterns = _split_pattern(place)
-    return any(_matches(base, "", _spellings("/".join(patterns))[0].split("/"), {}))
+    spellings = _spellings("/".join(patterns))
+    if not base.is_folder():  # Then each further name would be one more request in vain.
+        spellings = spellings[:1]
+    return any(any(_matches(base, "", spelling.split("/"), {})) for spelling in spellings)
 
 
 def _names_in_folder(

@@ -5,6 +5,7 @@ from. While that path exists, the source is listed each time, so a change is alw
 """
 
 import os
+import re
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,13 +31,14 @@ from datamodules.sources.stored_values import NotStorable
 T = TypeVar("T")
 
 # Raise it when a stored listing would no longer be understood.
-VERSION = 2
+VERSION = 3
 _KIND, _VALUES, _ARRAYS = "listing", "values.json", "arrays.bin"
 _MOST_PATHS = 10_000  # A longer list of strings is data.
 _LARGEST_SIDE_FILE = 256 << 20
 
 # An entry's details. By argument, "given" has each path as it was spelt, "places" the absolute
 # path of each that existed, and "hashes" the content of the side files, such as a table of labels.
+# "state" is a hash of what was found, and "after" the address of the listing that it replaced.
 Record = dict[str, Any]
 
 
@@ -88,6 +90,7 @@ class StoredListings(Listings):
         unstored, self._unstored = self._unstored, {}
         if not unstored or not _exists(self._main):  # A Hub name, say, which may change unseen.
             return
+        vars(self).pop("_records", None)  # Listings may have been stored since they were read.
         places = {name: _absolute(path) for name, path in self._given.items() if _exists(path)}
         for key, packed in unstored.items():
             try:
@@ -105,9 +108,23 @@ class StoredListings(Listings):
                 raise self._lacking(f"lacks what these arguments need. {str(error)[:-1]}") from None
             if not (self._is_chosen and self.are_stored) or _exists(self._main):
                 raise
-            held = sorted({_main_of(record["places"]) for record in self._records.values()})
-            content = f"was prepared from {some(held)}" if held else "holds no prepared data"
-            raise MissingFileError(f"{error} The cache {self._cache} {content}.") from None
+            raise MissingFileError(f"{error} The cache {self._cache} {self._holds()}.") from None
+
+    def _holds(self) -> str:
+        """What the cache has, for a user whose paths match none of it."""
+        for record in self._records.values():
+            given, place = record["given"], _main_of(record["places"])
+            is_spelt_alike = os.path.normpath(_main_of(given)) == os.path.normpath(self._main)
+            if is_spelt_alike and _exists(place):
+                return f"was prepared from {place}, which is still there, so give that path"
+            if is_spelt_alike or place == _absolute(self._main):
+                paths = ", ".join(f"{name}={path!r}" for name, path in given.items())
+                return f"can stand in for it only with the paths that it was prepared with: {paths}"
+        if held := sorted({_main_of(record["places"]) for record in self._records.values()}):
+            return f"was prepared from {some(held)}"
+        if self._cache.manifests(_KIND):
+            return "was prepared by another DataModule, or by another version of datamodules"
+        return "holds no prepared data"
 
     @property
     def _main(self) -> str:
@@ -116,18 +133,30 @@ class StoredListings(Listings):
     def _store(self, key: str, packed: _Packed, places: dict[str, str]) -> None:
         others = {name: File(place) for name, place in list(places.items())[1:]}
         side_files = {name: file for name, file in others.items() if file.is_file()}
+        state = digest([packed.stamps, places, [file.stamp() for file in side_files.values()]])
+        version = {"state": state, "after": self._replaced(key, places, state)}
 
         def build(draft: Draft) -> Record:
             for name, content in zip((_VALUES, _ARRAYS), packed.compressed, strict=True):
                 (draft.folder / name).write_bytes(zlib.decompress(content))
             small = {n: file for n, file in side_files.items() if file.size() <= _LARGEST_SIDE_FILE}
             hashes = {name: hash_of(file) for name, file in small.items()}
-            return {"given": self._given, "places": places, "hashes": hashes, "time": time.time()}
+            paths = {"given": self._given, "places": places}
+            return {**paths, **version, "hashes": hashes, "time": time.time()}
 
         settings = {"version": VERSION, "of": self._owner, "key": key, "given": digest(self._given)}
-        stamp = [*packed.stamps, places]
-        stamp.append([file.stamp() for file in side_files.values()])
-        self._cache.entry(_KIND, _main_of(places), settings, stamp, build)
+        self._cache.entry(_KIND, _main_of(places), settings, version, build)
+
+    def _replaced(self, key: str, places: dict[str, str], state: str) -> str | None:
+        """The address of the last listing of this source in another state.
+
+        A remote cache keeps every listing. When a source goes back to an earlier state, this makes
+        it a new listing, and so the one that machines without the source will take.
+        """
+        for address, record in self._records.items() if self._cache.remote else ():
+            if record["key"] == key and record["places"] == places:
+                return record["after"] if record["state"] == state else address
+        return None
 
     @cached_property
     def _records(self) -> dict[str, Record]:
@@ -155,8 +184,10 @@ class StoredListings(Listings):
                     f"{self._main} is not there, and the cache {self._cache} has data of that name "
                     f"from {some(sources)}. Give the full path of the one that you mean."
                 )
-            if matching:
-                return matching
+            if matching:  # The same source may have been prepared later, under another spelling.
+                known = [_resolved_paths(record) for record in matching.values()]
+                records = self._records.items()
+                return {at: record for at, record in records if _resolved_paths(record) in known}
         return {}
 
     def _has_same_places(self, record: Record) -> bool:
@@ -232,23 +263,35 @@ def listed(
 
 
 def _paths_in(arguments: Mapping[str, Any]) -> dict[str, str]:
-    """Each string by its argument. It is empty if one is data in memory, or holds credentials."""
+    """Each path by its argument. It is empty if one is data in memory, or holds credentials."""
     paths: dict[str, str] = {}
     for name, value in arguments.items():
-        if isinstance(value, Mapping | list | tuple) and len(value) <= _MOST_PATHS:
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            inner = _paths_in({f"{name}[{key!r}]": item for key, item in items})
-            if not inner:
+        if not isinstance(value, int | None):  # Such as `labels=False`.
+            paths |= (own := _paths_of(name, value))
+            if not own:
                 return {}
-            paths |= inner
-        elif is_address(value):
-            paths[name] = text = str(value) if isinstance(value, File) else os.fsdecode(value)
-            is_prose = "://" in text and len(text.split()) > 1
-            if is_prose or text != without_credentials(text):
-                return {}
-        elif not isinstance(value, int | None):
-            return {}
     return paths
+
+
+def _paths_of(name: str, value: Any) -> dict[str, str]:
+    if is_address(value):
+        path = os.fsdecode(value)
+        return {} if _is_prose(path) or path != without_credentials(path) else {name: path}
+    if not isinstance(value, Mapping | list | tuple) or len(value) > _MOST_PATHS:
+        return {}
+    if isinstance(value, Mapping):
+        return _paths_in({f"{name}[{key!r}]": item for key, item in value.items()})
+    if any(isinstance(item, Mapping | int | None) for item in value):  # Chats, say, or labels.
+        return {}
+    return _paths_in({f"{name}[{number}]": item for number, item in enumerate(value)})
+
+
+def _is_prose(text: str) -> bool:
+    return not text or "\n" in text or bool(re.search(r"\s.*://", text))
+
+
+def _resolved_paths(record: Record) -> dict[str, str]:
+    return record["given"] | record["places"]
 
 
 def _main_of(paths: Mapping[str, str]) -> str:

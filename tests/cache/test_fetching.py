@@ -3,6 +3,7 @@
 import gc
 import math
 import pickle
+import shutil
 import sys
 from collections import Counter
 from itertools import islice
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux free
 COUNT, SIDE = 240, 208
 SET_BYTES = COUNT * SIDE * SIDE * 3
 LIMIT = SET_BYTES // 5
+VALUES = np.arange(1 << 20)
 RETRY_SECONDS = sum(fetching.RETRY_PAUSES_SECONDS)
 
 
@@ -180,23 +182,24 @@ def test_damage_to_the_local_copy_is_mended(photos, node):
     assert Counter(samples(module(photos).train_dataloader())) == photos.samples
 
 
+def numbers_on(node_folder, tmp_path, limit=None):
+    """`VALUES`, from a remote cache."""
+    cache = Cache(f"file://{tmp_path}/bucket", local_size=limit)
+    assert node_folder in cache.root.parents
+    return cache.entry(
+        "numbers", "source", {}, 0, lambda d: np.save(d.folder / "a.npy", VALUES) or {}, ["a.*"]
+    ).mapped("a.npy")
+
+
 def test_reads_outside_a_plan_are_fetched_within_the_limit(node, tmp_path):
-    values = np.arange(1 << 20)
-
-    def opened(name, limit):
-        node(name)
-        return Cache(f"file://{tmp_path}/bucket", local_size=limit).entry(
-            "numbers", "source", {}, 0, lambda d: np.save(d.folder / "a.npy", values) or {}, ["a.*"]
-        )
-
-    opened("builder", None)
-    numbers = pickle.loads(pickle.dumps(opened("small", 1 << 20).mapped("a.npy")))
-    for start in range(0, len(values), 20_000):
-        assert np.array_equal(numbers[start : start + 20_000], values[start : start + 20_000])
+    numbers_on(node("builder"), tmp_path)
+    numbers = pickle.loads(pickle.dumps(numbers_on(node("small"), tmp_path, 1 << 20)))
+    for start in range(0, len(VALUES), 20_000):
+        assert np.array_equal(numbers[start : start + 20_000], VALUES[start : start + 20_000])
         assert bytes_on_disk(tmp_path / "small") <= 1 << 20
     with pytest.raises(DataError, match="local_cache_size"):
         numbers.array  # noqa: B018
-    assert np.array_equal(opened("large", 9 << 20).mapped("a.npy").array, values)
+    assert np.array_equal(numbers_on(node("large"), tmp_path, 9 << 20).array, VALUES)
     del numbers
     gc.collect()
     assert not list((tmp_path / "small").rglob("holds/*"))
@@ -256,3 +259,27 @@ def test_a_lasting_fault_is_one_error_after_right_batches(
         for batch in batches:
             seen += samples([batch])
     assert not Counter(seen) - photos.samples
+
+
+def test_a_loaders_state_is_refused_where_the_shuffle_differs(photos, node, tmp_path):
+    node("a")
+    loaders = [module(photos, at).train_dataloader() for at in (tmp_path / "local", None)]
+    for saving, other in (loaders, loaders[::-1]):
+        next(iter(saving))
+        with pytest.raises(DataError, match="shuffled in another way"):
+            other.load_state_dict(saving.state_dict())
+
+
+def test_rows_that_were_read_outlive_their_eviction(node, tmp_path):
+    numbers = numbers_on(node("small"), tmp_path, 1 << 20)
+    parts = [numbers[start : start + 20_000] for start in range(0, len(VALUES), 20_000)]
+    assert np.array_equal(np.concatenate(parts), VALUES)
+
+
+def test_a_local_copy_that_is_replaced_under_a_reader_is_an_error(node, tmp_path):
+    numbers_on(node("builder"), tmp_path)
+    numbers = numbers_on(folder := node("a"), tmp_path)
+    shutil.rmtree(folder)
+    numbers_on(folder, tmp_path)
+    with pytest.raises(DataError, match="deleted or changed while it was in use"):
+        numbers[500_000]

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,3 +162,12 @@ def test_an_unknown_protocol_is_named_without_the_password(node):
 def test_credentials_are_taken_out_of_any_text():
     text = "see 'https://me:p@ss@host/a?sig=1' and hf://datasets/a/b@main/c?.txt"
     assert without_credentials(text) == "see 'https://host/a' and hf://datasets/a/b@main/c?.txt"
+
+
+def test_a_url_that_pathlib_has_made_a_path_is_refused():
+    with pytest.raises(DataError, match="Give URLs as strings"):
+        Cache(Path("s3://bucket/cache"))
+
+
+def test_a_limit_that_has_no_effect_is_named(tmp_path):
+    assert "local_cache_size is not used" in Cache(tmp_path, local_size=1).notes[0]

@@ -15,6 +15,7 @@ from datamodules.cache import Cache
 from datamodules.errors import MissingFileError
 from datamodules.sources import stored_values
 from datamodules.sources.origins import Namer
+from datamodules.sources.stored_listings import StoredListings
 from recipes.command import main
 from tests.images import photos
 from tests.text.support import usual_tokenizer
@@ -222,7 +223,7 @@ def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, 
     with pytest.raises(DataError, match="s3://wrong/cache.*bucket does not exist"):
         table(write_table(tmp_path / "other.csv"), "s3://wrong/cache")
     s3.fail("403", math.inf)
-    with pytest.raises(DataError, match=f"{url} cannot be listed: access is refused") as raised:
+    with pytest.raises(DataError, match=f"Access to {url} was refused") as raised:
         table(published, url)
     secret = s3.options["secret"]
     assert secret not in str(raised.value)
@@ -237,3 +238,51 @@ def test_the_command_lists_and_clears_a_bucket_and_its_copy(s3, published, capsy
     main(["cache", "clear", "--cache_dir", url])
     assert list(map(s3.url, s3.keys())) == [other]
     assert not list(Cache(url).root.glob("listing-*"))
+
+
+def test_a_source_that_went_back_to_an_earlier_state_is_recalled_in_that_state(tmp_path):
+    folder, url = tmp_path / "tables", f"file://{tmp_path}/bucket"
+    write_table(folder / "a.csv", first=20)
+    table(folder / "*.csv", url)
+    mistake = write_table(folder / "b.csv", first=10)
+    assert least(table(folder / "*.csv", url)) == 10.5
+    mistake.unlink()
+    for _ in range(2):
+        table(folder / "*.csv", url)
+    shutil.rmtree(folder)
+    assert least(table(folder / "*.csv", url)) == 20.5
+    assert len(Cache(url).manifests("listing")) == 3
+
+
+def test_the_newest_state_is_used_however_its_path_was_spelt(tmp_path, monkeypatch):
+    url = f"file://{tmp_path}/bucket"
+    prepare_in(tmp_path / "one", url, monkeypatch, first=10)
+    table(write_table(tmp_path / "one/data/t.csv", first=20), url)
+    with pytest.raises(MissingFileError, match="one/data/t.csv, which is still there"):
+        table("data/t.csv", url)
+    shutil.rmtree(tmp_path / "one")
+    assert least(table("data/t.csv", url)) == 20.5
+    with pytest.raises(MissingFileError, match="only with the paths that it was prepared with"):
+        table("data/t.csv", url, predict=write_table(tmp_path / "new.csv"))
+
+
+def test_a_set_that_lacks_only_its_first_file_is_not_taken_for_missing(tmp_path):
+    paths = [write_table(tmp_path / f"t{number}.csv", 10 * number) for number in (1, 2)]
+    table(tmp_path / "t{1..2}.csv", tmp_path / "cache")
+    paths[0].unlink()
+    with pytest.raises(DataError, match="t1.csv"):
+        table(tmp_path / "t{1..2}.csv", tmp_path / "cache")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        [{"prompt": "nosuch://host/a", "completion": "b"}],
+        {"train": [[{"role": "user", "content": "a"}]]},
+        ["Two\nlines"],
+        [["a", 1]],
+    ],
+)
+def test_data_in_memory_is_not_taken_for_paths(tmp_path, data):
+    listings = StoredListings(Cache(tmp_path), "kind", {"data": data}, is_chosen=True)
+    assert not (listings.are_stored or listings.are_recalled)

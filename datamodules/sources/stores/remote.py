@@ -15,7 +15,7 @@ import fsspec
 import numpy as np
 import tenacity
 
-from datamodules.common.access import Access, answers, options_for, protocol_of
+from datamodules.common.access import Access, answers, options_for, protocol_of, with_s3_defaults
 from datamodules.common.extras import import_extra
 from datamodules.common.store_errors import Failure, explain, failure_of
 from datamodules.errors import MissingFileError, SourceError
@@ -45,14 +45,7 @@ _VERSION_FIELDS = (
 )
 _DEFAULT_OPTIONS: dict[str, dict[str, Any]] = {
     "https": {"encoded": True, "simple_links": False},
-    # s3fs retries too, and botocore's attempts would multiply its own.
-    "s3": {
-        "use_listings_cache": False,
-        "config_kwargs": {
-            "max_pool_connections": REQUESTS_AT_ONCE,
-            "retries": {"total_max_attempts": 1},
-        },
-    },
+    "s3": {"use_listings_cache": False},
 }
 _servers_that_answered: set[tuple[int, str]] = set()
 
@@ -152,11 +145,15 @@ class Remote:
     def _request(self, call: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
         """A failure that may pass is retried. Any other is one error, without credentials."""
         protocol = protocol_of(self.url)
-        if protocol == "s3":
-            import_extra("s3fs", f"Reading {self.url}")
         options = _DEFAULT_OPTIONS.get(protocol, {}) | options_for(
             self.access.storage_options, protocol
         )
+        if protocol == "s3":
+            import_extra("s3fs", f"Reading {self.url}")
+            # s3fs retries too, and botocore's attempts would multiply its own.
+            options = with_s3_defaults(
+                options, max_pool_connections=REQUESTS_AT_ONCE, retries={"total_max_attempts": 1}
+            )
         server = (self.access.key, "/".join(self.url.split("/")[:3]))
         attempts = _ATTEMPTS if server in _servers_that_answered else _ATTEMPTS_AT_FIRST
         retrying = tenacity.Retrying(
