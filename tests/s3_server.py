@@ -77,6 +77,7 @@ class S3Server:
     def reset(self):
         """Forgets the counts and the faults."""
         self.requests, self._faults, self.latency, self.before_request = [], [], 0.0, None
+        self.extra_headers = []
 
     def fail(self, kind, times=1, *, after=0, path="", method=""):
         """Makes requests fail.
@@ -170,8 +171,12 @@ class S3Server:
             start_response(status, [("Content-Length", str(len(body)))])
             yield b"" if request.method == "HEAD" else body
             return
+
+        def start_with_extras(status, headers):
+            return start_response(status, [*headers, *self.extra_headers])
+
         if fault != "down":
-            body = b"".join(self._moto(environ, start_response))
+            body = b"".join(self._moto(environ, start_with_extras))
             request.size = len(body) // 2 if fault else len(body)
             yield body[: request.size]
         if fault:

@@ -14,7 +14,9 @@ from datamodules.cache import Blobs, Cache, Unit, UnitResult, entries, write_blo
 from datamodules.cache import remote as remote_module
 from datamodules.cache.local_disk import LocalDisk
 from datamodules.cache.remote import RemoteFolder
+from datamodules.common.access import Access
 from datamodules.common.urls import without_credentials
+from datamodules.sources.stores.remote import Remote
 
 
 @pytest.fixture
@@ -171,3 +173,10 @@ def test_a_url_that_pathlib_has_made_a_path_is_refused():
 
 def test_a_limit_that_has_no_effect_is_named(tmp_path):
     assert "local_cache_size is not used" in Cache(tmp_path, local_size=1).notes[0]
+
+
+def test_a_part_is_read_though_it_comes_with_the_checksum_of_the_whole(s3):
+    url = s3.put("cache/a", b"0123456789")
+    s3.extra_headers.append(("x-amz-checksum-crc32", "poTHxg=="))
+    assert RemoteFolder(s3.url("cache"), s3.options).read("a", 2, 5) == b"234"
+    assert Remote(url, Access(s3.options)).read_range(2, 5) == b"234"
