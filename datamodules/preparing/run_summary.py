@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 
 from datamodules.cache import digest
-from datamodules.cache.root import TAG
+from datamodules.cache.slots import TAG
 from datamodules.common.plain_text import printable
 from datamodules.preparing import selection
 from datamodules.preparing.kind import Prepared
