@@ -105,7 +105,10 @@ class StoredListings(Listings):
             yield
         except MissingFileError as error:
             if self.are_recalled:
-                raise self._lacking(f"lacks what these arguments need. {str(error)[:-1]}") from None
+                raise self._lacking(
+                    "lacks what these arguments need. Check that those which shape it, such as "
+                    f"image_size or the tokenizer, are as when it was prepared. {str(error)[:-1]}"
+                ) from None
             if not (self._is_chosen and self.are_stored) or _exists(self._main):
                 raise
             raise MissingFileError(f"{error} The cache {self._cache} {self._holds()}.") from None
