@@ -216,9 +216,9 @@ def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, 
     with pytest.raises(DataError, match=f"{url}/table-.* is damaged"):
         table(published, url)
     s3.fail("cut", math.inf, path="numbers")
-    with pytest.raises(DataError, match=f"{url}/table-.*numbers.npy cannot be read"):
+    with pytest.raises(DataError, match=f"{url}/table-.*numbers.npy cannot be reached"):
         table(published, url)
-    with pytest.raises(DataError, match="s3://wrong/cache holds no prepared data"):
+    with pytest.raises(DataError, match="s3://wrong/cache .*bucket does not exist"):
         table(published, "s3://wrong/cache")
     with pytest.raises(DataError, match="s3://wrong/cache.*bucket does not exist"):
         table(write_table(tmp_path / "other.csv"), "s3://wrong/cache")
