@@ -51,7 +51,8 @@ def test_a_listing_is_paged_and_each_image_takes_one_request(s3, monkeypatch):
 )
 def test_a_failure_that_passes_changes_nothing(s3, name, fault):
     dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
-    s3.fail(fault, 12, method="GET", path="3.png" if name == "set" else name)
+    times = 6 if fault == "500" else 12  # s3fs repeats the others itself, within each attempt.
+    s3.fail(fault, times, method="GET", path="3.png" if name == "set" else name)
     assert samples_of(dm) == EXPECTED
     assert s3.faults_left == 0
 
