@@ -8,6 +8,7 @@ samples a second of each loader. The cold start includes compiling, if Numba has
 """
 
 import argparse
+import gc
 import json
 import logging
 import re
@@ -212,6 +213,7 @@ def seconds(work, clock=time.perf_counter):
 def rate(loader, clock):
     """Samples a second over passes of 0.3 s in all, the start of each included."""
     next(iter(loader))
+    gc.collect()  # One full collection takes about as long as the whole timing.
     count, start = 0, clock()
     while (spent := clock() - start) < 0.3:
         for batch in loader:

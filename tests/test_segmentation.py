@@ -11,6 +11,8 @@ from torchvision.transforms import v2
 import augment
 from datamodules import DataError, MemmapDataModule, SegmentationDataModule
 from datamodules.images.masks import painting, runs
+from datamodules.images.masks.source import MaskedCrops
+from datamodules.loading.run import Run
 from tests.images.masks.scenes import agreement, plain, scene, shown, write
 
 OPERATIONS = [
@@ -28,6 +30,17 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
     write(folder, "images/a{}.png", "masks/a{}.png", [0, 1], height=150, width=201)
     return write(folder, "images/b{}.png", "masks/b{}.png", [2, 3], height=415, width=300)
+
+
+def test_small_batches_that_are_made_together_equal_those_made_alone(root, monkeypatch):
+    def batches():
+        data = plain(root, image_size=16, batch_size=1, crop=True, flip=True, ignore_index=255)
+        loader = data.train_dataloader()
+        return loader.execution(Run()).merge, [[part.tolist() for part in b] for b in loader]
+
+    merge, together = batches()
+    monkeypatch.setattr(MaskedCrops, "rowwise", False)
+    assert merge > 1 and batches() == (1, together)
 
 
 @settings(max_examples=15, deadline=None, derandomize=True)

@@ -57,7 +57,7 @@ def pooled_mean_and_std(means: np.ndarray, mean_squares: np.ndarray) -> tuple[Ch
 class MemoryLayout(Augmentation):
     """Sets the layout of batches that are not normalised."""
 
-    keeps_places = True
+    keeps_places = rowwise = True
 
     def __init__(self, channels_last: bool) -> None:
         self.channels_last = channels_last

@@ -33,7 +33,8 @@ class BatchAugmenter:
     def __init__(self, ops: Sequence[Augmentation], mix_until: int | None = None) -> None:
         self.op, self.mix_until = Compose(ops), mix_until
         self.unmixed_op = self.op.without_mixing()
-        self.rowwise = all(isinstance(op, Normalize) for op in ops)
+        # The steps that only convert a batch, such as its memory layout, say so themselves.
+        self.rowwise = all(isinstance(op, Normalize) or getattr(op, "rowwise", False) for op in ops)
 
     def __call__(self, batch: Any, step: Step) -> Any:
         mixes = self.mix_until is None or step.epoch < self.mix_until

@@ -26,6 +26,7 @@ class MaskedCrops(Source):
     """
 
     work = "native"
+    rowwise = True
 
     def __init__(self, reader: "Reader", view: View, masks: LabelledMasks, mask_type: type) -> None:
         self.reader, self.view, self.masks, self.mask_type = reader, view, masks, mask_type
@@ -36,7 +37,7 @@ class MaskedCrops(Source):
         pixels = buffers.empty((len(rows), height, width, channels), np.uint8)
         y = buffers.empty((len(rows), height, width), self.mask_type)
         records = self.reader.store.records[rows]
-        boxes, flips, places = self.view.draw(records["shape"], step.rng())
+        boxes, flips, places = self.view.draw(records["shape"], step.row_draws())
         crops = np.column_stack((records["shape"], boxes, flips))
         for at in np.flatnonzero((places[:, 2:] != (height, width)).any(1)).tolist():
             pixels[at], y[at] = 0, VOID
@@ -52,7 +53,7 @@ class MaskedCrops(Source):
 class FinishMasks(Augmentation):
     """Makes masks what a loss takes: int64, with `ignore_index` in place of `VOID`."""
 
-    keeps_places = True
+    keeps_places = rowwise = True
 
     def __init__(self, ignore_index: int) -> None:
         self.ignore_index = ignore_index
