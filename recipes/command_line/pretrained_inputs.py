@@ -42,5 +42,5 @@ def _is_open(name: str, given: dict[str, Any], typed: CommandLineOverrides) -> b
         return False
     if given[name] is not None and f"data.{name}" in typed.recorded:
         # What an earlier run used is repeated, unless it was meant for another network.
-        return "model.network" not in typed.recorded
+        return "model.network" in typed.values.keys() - typed.recorded
     return given[name] == FOLLOWS_MODEL[name]

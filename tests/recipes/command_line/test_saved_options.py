@@ -144,3 +144,11 @@ def test_the_effective_batch_size_carries_an_epoch_over_to_another_batch_size(pr
     unbroken = run("fit", *options)
     resumed = run("fit", f"--ckpt_path={stopped(*options)}", "--data.batch_size=4")
     assert (resumed.accumulate_grad_batches, resumed.global_step) == (4, unbroken.global_step)
+
+
+def test_only_a_model_with_no_trained_weights_is_warned_of(project, recwarn):
+    write_chat_sft(project)
+    run("validate", *CHATS, "--trainer.limit_val_batches=1", recipe="chat_sft")
+    assert not any("initial weights" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="only its initial weights"):
+        run("validate", *ARRAYS)
