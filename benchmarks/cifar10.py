@@ -98,7 +98,7 @@ def best_of(contenders, rounds):
 def compare_epochs(options):
     ours = {}
     for name, settings in OURS.items():
-        data = CIFAR10DataModule(options.data_dir, BATCH_SIZE, val_split=0, **settings)
+        data = CIFAR10DataModule(options.data_dir, batch_size=BATCH_SIZE, val_split=0, **settings)
         ours[name] = epoch_of(data.train_dataloader())
     images, labels = data.parts["train"].data[0].array, data.parts["train"].labels.tolist()
     with tempfile.TemporaryDirectory() as folder:
