@@ -46,7 +46,8 @@ def test_small_batches_that_are_made_together_equal_those_made_alone(root, monke
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(OPERATIONS), max_size=3), st.integers(0, 999), st.booleans())
 def test_masks_stay_on_their_objects_through_any_chain(root, chain, seed, crop):
-    data = plain(root, image_size=128, crop=crop, flip=True, augment=chain, seed=seed)
+    # Each warp rounds a mask's edges to whole pixels, which would weigh too much in tiny objects.
+    data = plain(root, image_size=256, crop=crop, flip=True, augment=chain, seed=seed)
     x, y = next(iter(data.train_dataloader()))
     assert y.dtype == torch.int64
     is_lit = x.amax(1).numpy() > 110

@@ -58,7 +58,9 @@ class Recipe:
 
     @cached_property
     def outline(self) -> str | None:
-        return self.content and digest([dict(self.settings), self.content.outline()])
+        if self.content is None:
+            return None
+        return digest([dict(self.settings), self.content.outline()])
 
     def header(self, slot: Path) -> dict[str, Any]:
         """For the manifest."""
@@ -67,7 +69,7 @@ class Recipe:
         if self.content:
             manifests = (entries.read_manifest(p.read_bytes()) for p in slot.glob(f"*/{MANIFEST}"))
             earlier = [one["content"] for one in manifests if one and one.get("content")]
-            header |= {"outline": self.outline, "content": self.content.record(earlier)}
+            return {**header, "outline": self.outline, "content": self.content.record(earlier)}
         return header
 
 

@@ -181,8 +181,8 @@ class FolderTargets:
         is_open = self.hold_out is None and self.options.group_by is None and rule.val_split != 0
         if not is_open or keeps_released_split(context.restored):
             return train
-        if (in_fold := _rows_in_found_fold(listing, context)) is not None:
-            return replace(train, in_fold=in_fold)
+        if (in_found_fold := _rows_in_found_fold(listing, context)) is not None:
+            return replace(train, in_fold=in_found_fold)
         if listing.groups is None and frames.look_like_frames(train):
             taken = "the last images, since they look like a video's frames"
             context.report.ledger.guess("the validation split", taken, "hold_out= or group_by=")

@@ -157,12 +157,14 @@ def test_preprocess_names_what_is_no_image(root, image, message):
 @pytest.mark.parametrize("normalize", ["dataset", "imagenet"])
 def test_a_checkpoint_preprocesses_without_its_data(root, tmp_path, normalize):
     copy = shutil.copytree(root, tmp_path / "copy")
-    dm = make(copy, crop_pct=0.7, interpolation="bicubic", normalize=normalize)
+    view = {"crop_pct": 0.7, "interpolation": "bicubic", "normalize": normalize}
+    dm = make(copy, cache_dir=tmp_path / "cache", **view)
     trainer = quiet_trainer(max_steps=1)
     trainer.fit(Recorder(), dm)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     wanted = dm.preprocess(root / "11/a.jpg")
     shutil.rmtree(copy)
+    shutil.rmtree(tmp_path / "cache")
     loaded = ImageFolderDataModule.load_from_checkpoint(tmp_path / "last.ckpt")
     assert torch.equal(pickle.loads(pickle.dumps(loaded)).preprocess(root / "11/a.jpg"), wanted)
     with pytest.raises(FileNotFoundError, match="copy"):

@@ -216,7 +216,9 @@ class Detection(Kind):
             return listing, opening.open_columns(listing, datasets, given, self.options, cache)
         listing = folders.list_folders(self.places, cache.root, LabelOptions(), report, None)
         layout = opening.find_layout(listing, given, self.options)
-        return listing, layout and opening.open_annotations(listing, layout, self.options, cache)
+        if layout is None:
+            return listing, None
+        return listing, opening.open_annotations(listing, layout, self.options, cache)
 
     def _required(self, listing: Listing, table: Annotations | None) -> Annotations:
         if table is None:
