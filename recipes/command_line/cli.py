@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import lightning as L
 import torch
+import yaml
 from jsonargparse import ArgumentError
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -132,7 +133,12 @@ class RecipeCLI(LightningCLI):
         # Lightning restores the DataModule only later, but the model must fit the checkpoint.
         if self.checkpoint and self.checkpoint.data_state and isinstance(data, BaseDataModule):
             data.load_state_dict(self.checkpoint.data_state)
-        return getattr(data, name) if hasattr(type(data), name) or name in vars(data) else None
+        value = getattr(data, name) if hasattr(type(data), name) or name in vars(data) else None
+        option = f"model.{name}"
+        typed = self.typed.values[option] if option in self.typed.chosen else None
+        if typed is not None and yaml.safe_load(str(typed)) != value:
+            raise DataError(f"--{option} comes from the data, which gives {value}. Leave it out.")
+        return value
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         typed = self.typed

@@ -41,6 +41,15 @@ def test_the_recipe_trains_and_then_tests_its_newest_checkpoint(capsys):
     assert "test_recall/airplane" in capsys.readouterr().out
 
 
+def test_a_model_argument_that_the_data_gives_is_refused_if_it_differs():
+    fit = ["fit", "--model=ImageClassifier", *DATA, *QUICK, "--trainer.fast_dev_run=true"]
+    with pytest.raises(SystemExit, match="num_classes comes from the data, which gives 10"):
+        sys.argv[1:] = [*fit, "--model.num_classes=3"]
+        main()
+    sys.argv[1:] = [*fit, "--model.num_classes=10"]
+    main()
+
+
 def test_the_94_percent_config_is_valid(capsys):
     with pytest.raises(SystemExit):
         script("fit", f"--config={SCRIPT.with_name('cifar10_94.yaml')}", "--print_config")
