@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from augment.checks import AugmentError
@@ -169,22 +170,23 @@ def _without_hole(boxes: np.ndarray, hole: np.ndarray) -> tuple[np.ndarray, np.n
     return left_over, _areas(boxes) - _areas(covered)
 
 
+def warp_mask(mask: np.ndarray, matrix: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Each pixel takes the value that `matrix`, of shape (2, 3), moves onto its middle, or 0."""
+    image = Image.fromarray(mask.astype(np.uint8 if mask.itemsize == 1 else np.float32, copy=False))
+    inverse = np.linalg.inv(np.vstack((matrix, (0, 0, 1))))[:2].ravel().tolist()
+    return np.asarray(image.transform((int(width), int(height)), Image.Transform.AFFINE, inverse))
+
+
 def _place_masks(
     masks: np.ndarray, placement: Placement, window: Sequence[int], size: tuple[int, int]
 ) -> np.ndarray:
-    import cv2
-
     left, top, right, bottom = window
     moved = np.zeros((len(masks), *size), masks.dtype)
     if right > left and bottom > top:
-        # OpenCV counts from the middle of the first pixel.
         matrix = placement.matrix.copy()
-        matrix[:, 2] += matrix[:, :2].sum(1) / 2 - 0.5 - (left, top)
-        sides = int(right - left), int(bottom - top)
+        matrix[:, 2] -= left, top
         for mask, into in zip(masks, moved, strict=True):
-            plain: Any = np.ascontiguousarray(mask, np.uint8 if mask.itemsize == 1 else np.float32)
-            warped = cv2.warpAffine(plain, matrix, sides, flags=cv2.INTER_NEAREST)
-            into[top:bottom, left:right] = warped
+            into[top:bottom, left:right] = warp_mask(mask, matrix, bottom - top, right - left)
     if placement.hole is not None:
         left, top, right, bottom = placement.hole
         moved[:, top:bottom, left:right] = 0

@@ -25,7 +25,6 @@ DISTRIBUTIONS = {
     "PIL": "pillow",
     "backports": "backports-zstd",
     "compression": "backports-zstd",  # It is in the standard library from Python 3.14 on.
-    "cv2": "opencv-python-headless",
     "yaml": "pyyaml",
 }
 

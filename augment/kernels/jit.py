@@ -25,7 +25,8 @@ _LIBRARIES = ("builtins", "math", "numpy", "numba", "llvmlite")
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, to run without the GIL, and keep the code on disk."""
-    compiled: Any = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled: Any = numba.njit(**options)(function)
     # Where no folder is writable, as in a locked container, every process compiles for itself.
     with suppress(RuntimeError):
         compiled._cache = _QuickCache(function)

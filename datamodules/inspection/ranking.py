@@ -21,7 +21,8 @@ class Ranking:
     """
 
     def __init__(self, findings: Sequence[Finding], scores: Scores | None) -> None:
-        self._scores, self.threshold = scores, scores and float(scores.threshold)
+        self._scores = scores
+        self.threshold = None if scores is None else float(scores.threshold)
         values = [scores.values] if scores else [np.asarray(f.scores) for f in findings]
         joined = np.concatenate(values, dtype=np.float64)
         self._ascending = np.sort(joined[~np.isnan(joined)])

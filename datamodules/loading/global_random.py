@@ -68,7 +68,7 @@ def _take_numpy_state() -> Any:
 
     It may draw from the generator, which is about to be seeded.
     """
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     address = bits.ctypes.state_address

@@ -25,7 +25,6 @@ def fresh():
     libraries = [
         "augment.kernels.jit",
         "numba.np.arrayobj",
-        "cv2",
         "pi_heif",
         "simplejpeg",
         "pandas",

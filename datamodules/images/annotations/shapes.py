@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from PIL import Image
 
 from datamodules.common.extras import import_extra
 from datamodules.images.annotations.collector import BrokenAnnotation
@@ -49,9 +50,7 @@ def to_mask(
         mask = _decode(_compressed(parsed))
         if mask.shape == (height, width):
             return mask
-        import cv2
-
-        return cv2.resize(mask, (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+        return np.array(Image.fromarray(mask).resize((width, height), Image.Resampling.NEAREST))
     polygons = [(corners * scale).ravel() for corners in parsed]
     _refuse_far_corners(polygons, max(height, width))
     return _decode(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from augment.objects import Objects, Placement, place
+from augment.objects import Objects, Placement, place, warp_mask
 from datamodules.cache import Spans
 from datamodules.images.annotations import shapes
 from datamodules.images.annotations.table import Annotations
@@ -71,12 +71,9 @@ class ImageObjects:
 
     def _masks(self, row: int, own: np.ndarray) -> np.ndarray:
         """An object that has only a box fills it."""
-        import cv2
-
         height, width = self.frames[row].tolist()
         scale = (width, height) if self.table.images["is_relative"][row] else (1, 1)
         matrix = self.matrices[row] / (*scale, 1)
-        matrix[:, 2] += matrix[:, :2].sum(1) / 2 - 0.5  # OpenCV counts from a pixel's middle.
         masks = np.zeros((len(own), *self.original_shapes[row]), np.uint8)
         for mask, number, box in zip(masks, self.numbers[own], self.boxes[own], strict=True):
             drawn = shapes.to_mask(self.table.shape(number), height, width, scale)
@@ -84,5 +81,5 @@ class ImageObjects:
                 left, top, right, bottom = box.round().astype(int)
                 mask[top:bottom, left:right] = 1
             else:
-                mask[:] = cv2.warpAffine(drawn, matrix, mask.shape[::-1], flags=cv2.INTER_NEAREST)
+                mask[:] = warp_mask(drawn, matrix, *mask.shape)
         return masks

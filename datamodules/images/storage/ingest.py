@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import simplejpeg
 import xxhash
+from PIL import Image
 
 from datamodules.images.crops.precise import resize
 from datamodules.images.formats import Unavailable, Unreadable, format_of
@@ -23,6 +24,7 @@ from datamodules.images.storage.indexed_jpeg.index import index_of
 Policy = Literal["raw", "jpeg", "mixed", "none"]
 NOTHING = np.empty(0, np.uint8)
 LONGEST_JPEG_SIDE = 65_000
+_GREY_WEIGHTS = np.array([[0.299], [0.587], [0.114]])
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,7 @@ class Preparation:
 
     def convert(self, pixels: np.ndarray) -> np.ndarray:
         if self.channels == 1 and pixels.shape[2] == 3:
-            import cv2
-
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+            pixels = _to_grey(pixels)
         return pixels if self.value_range is None else to_bytes(pixels, self.value_range)
 
     def stored_shape(self, height: int, width: int) -> tuple[int, int]:
@@ -184,8 +184,24 @@ def _shrink(pixels: np.ndarray, decoded: Decoded, preparation: Preparation) -> n
     if pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3):
         # The view filters again, so this filter must leave all that the view keeps as it is.
         return resize(pixels, *shape, "spline36", box)
-    import cv2
+    shrunk = np.empty((*shape, pixels.shape[2]), pixels.dtype)
+    for band in range(pixels.shape[2]):
+        # Hamming's filter has no negative weights, so no value leaves the range of the band.
+        image = Image.fromarray(pixels[..., band].astype(np.float32))
+        resized = np.asarray(image.resize(shape[::-1], Image.Resampling.HAMMING))
+        shrunk[..., band] = _rounded_for(pixels.dtype, resized)
+    return shrunk
 
-    # OpenCV takes four bands at a time.
-    groups = (pixels[..., first : first + 4] for first in range(0, pixels.shape[2], 4))
-    return np.dstack([cv2.resize(one, shape[::-1], interpolation=cv2.INTER_AREA) for one in groups])
+
+def _to_grey(pixels: np.ndarray) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return np.array(Image.fromarray(pixels).convert("L"))[..., None]
+
+    def convert(rows: slice) -> np.ndarray:
+        return _rounded_for(pixels.dtype, pixels[rows] @ _GREY_WEIGHTS)
+
+    return in_strips(len(pixels), pixels.shape[1], convert)
+
+
+def _rounded_for(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
+    return (values if dtype.kind == "f" else np.rint(values)).astype(dtype)

@@ -7,9 +7,8 @@ from PIL import ExifTags, Image
 
 UPRIGHT = 1
 _IN_XMP = re.compile(rb"""tiff:Orientation\s{0,99}(?:=\s{0,99}["']|>)\s{0,99}([1-8])""")
-_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, after any transposing.
 # For each orientation, whether its rows and whether its columns end up in reverse order.
-_IS_REVERSED = np.array([[_FLIP_CODES.get(n) in (code, -1) for code in (0, 1)] for n in range(9)])
+_IS_REVERSED = np.array([[n in (3, 4, 7, 8), n in (2, 3, 6, 7)] for n in range(9)])
 
 
 def orientation_in(exif: bytes | None, xmp: bytes | None) -> int:
@@ -43,15 +42,12 @@ def picture_boxes(
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Contiguous (height, width, channels). It may overwrite `pixels`, if those are writeable."""
+    """The pixels the right way up, as a contiguous array of (height, width, channels)."""
     pixels = np.ascontiguousarray(np.atleast_3d(pixels))
     if orientation == UPRIGHT:
         return pixels
-    import cv2
-
+    whole_pixels = pixels.view(f"V{pixels[0, 0].nbytes}")  # NumPy then copies a pixel at a time.
     if swaps_sides(orientation):
-        pixels = cv2.transpose(pixels)
-    if orientation in _FLIP_CODES:
-        into = pixels if pixels.flags.writeable else None
-        pixels = cv2.flip(pixels, _FLIP_CODES[orientation], into)
-    return np.atleast_3d(pixels)
+        whole_pixels = whole_pixels.swapaxes(0, 1)
+    reversed_axes = tuple(np.flatnonzero(_IS_REVERSED[orientation]))
+    return np.flip(whole_pixels, reversed_axes).copy().view(pixels.dtype)

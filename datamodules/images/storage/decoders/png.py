@@ -90,10 +90,11 @@ def _unpack(chunk_type: bytes, content: bytes) -> bytes:
 
 def _deep_colour(data: bytes) -> np.ndarray:
     """Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black."""
-    import cv2
+    import imagecodecs
 
-    samples = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-    if samples is None:
-        raise Unreadable("a damaged or truncated 16-bit PNG file")
-    colour = samples[..., 2::-1]
-    return values.without_alpha(colour, samples[..., 3]) if samples.shape[2] == 4 else colour
+    try:
+        samples = np.atleast_3d(imagecodecs.png_decode(data))
+    except (imagecodecs.PngError, ValueError):
+        raise Unreadable("a damaged or truncated 16-bit PNG file") from None
+    has_alpha = samples.shape[2] in (2, 4)
+    return values.without_alpha(samples[..., :-1], samples[..., -1]) if has_alpha else samples
