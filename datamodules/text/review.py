@@ -14,7 +14,7 @@ from datamodules.preparing import scoring
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Context
 from datamodules.preparing.selection import Check, chosen_thresholds
-from datamodules.preparing.split_data import SplitData
+from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.text.quality.corpus import Corpus
 from datamodules.text.quality.findings import (
     GARBAGE,
@@ -64,7 +64,8 @@ class TextReview:
     ) -> list[Check]:
         """`is_held_out` tells which items of the main data went to the validation split."""
         drop, cache, items = context.settings.drop, context.settings.cache, viewer.items
-        corpora, texts = {}, {}
+        corpora = {}
+        texts: Splits = {}
         for split, data in items.items():
             if split != "predict" and (corpus := viewer.corpus(data)):
                 has_text = _with_text(data, corpus)

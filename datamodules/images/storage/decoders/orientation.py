@@ -49,5 +49,5 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     whole_pixels = pixels.view(f"V{pixels[0, 0].nbytes}")  # NumPy then copies a pixel at a time.
     if swaps_sides(orientation):
         whole_pixels = whole_pixels.swapaxes(0, 1)
-    reversed_axes = tuple(np.flatnonzero(_IS_REVERSED[orientation]))
+    reversed_axes = tuple(np.flatnonzero(_IS_REVERSED[orientation]).tolist())
     return np.flip(whole_pixels, reversed_axes).copy().view(pixels.dtype)
