@@ -16,11 +16,7 @@ from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import (
-    print_setting,
-    record,
-    take_turns,
-)
+from benchmarks.harness import print_setting, record, take_turns
 from benchmarks.image_folder_data import distinct_photos
 from datamodules import ImageFolderDataModule
 

@@ -16,11 +16,7 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.harness import (
-    print_setting,
-    record,
-    sample_rates,
-)
+from benchmarks.harness import print_setting, record, sample_rates
 from datamodules import TokenDataModule
 
 SEQ_LEN, BATCH_SIZE, TOKENS = 1024, 16, 1 << 26

@@ -14,12 +14,7 @@ import torch
 
 import augment as A
 from benchmarks import augmentation_peers as peers
-from benchmarks.harness import (
-    only,
-    print_setting,
-    record,
-    sample_rates,
-)
+from benchmarks.harness import only, print_setting, record, sample_rates
 
 OPS = [
     A.Crop(padding=4),

@@ -17,14 +17,7 @@ from PIL import Image
 from torchvision.io import decode_image
 from transformers import AutoProcessor
 
-from benchmarks.harness import (
-    epoch_of,
-    only,
-    print_setting,
-    print_table,
-    record,
-    sample_rates,
-)
+from benchmarks.harness import epoch_of, only, print_setting, print_table, record, sample_rates
 from datamodules import ImageCaptionDataModule
 from datamodules.captions.shapes import Buckets, assign_buckets
 from datamodules.loading.machine import usable_cores

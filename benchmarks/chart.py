@@ -21,7 +21,7 @@ BARS = [
     ("Tokens from S3, first epoch", "remote", "Token windows from S3, first epoch"),
     ("Preparing chats", "chat_preparation", "20 MB of en_mtbench101 to packed batches"),
     ("Preparing preference pairs", "preference", "8 MB of preference pairs to packed batches"),
-    ("Chats with pictures", "chat_pictures", "Batches of chats with pictures"),
+    ("Token windows from the disk", "arrays_tokens", "Shuffled token windows"),
     ("Shuffled 4 KB rows", "arrays", "Shuffled 4 KB rows"),
     ("Preparing 100 MB of CSV", "tables", "100 MB of CSV to the first batch"),
 ]

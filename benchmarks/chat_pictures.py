@@ -17,12 +17,7 @@ import transformers
 from torch.utils.data import DataLoader
 from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 
-from benchmarks.harness import (
-    epoch_of,
-    print_setting,
-    record,
-    sample_rates,
-)
+from benchmarks.harness import epoch_of, print_setting, record, sample_rates
 from datamodules import ChatSFTDataModule
 from datamodules.loading.machine import usable_cores
 

@@ -18,14 +18,7 @@ import transformers
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks import chat_data
-from benchmarks.harness import (
-    in_a_child,
-    only,
-    print_setting,
-    record,
-    seconds_of,
-    take_turns,
-)
+from benchmarks.harness import in_a_child, only, print_setting, record, seconds_of, take_turns
 from datamodules import ChatSFTDataModule
 from datamodules.loading.machine import usable_cores
 

@@ -14,14 +14,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.harness import (
-    epoch_of,
-    median_rates,
-    only,
-    print_setting,
-    record,
-    sample_rates,
-)
+from benchmarks.harness import epoch_of, median_rates, only, print_setting, record, sample_rates
 from datamodules import CIFAR10DataModule
 from datamodules.loading.machine import usable_cores
 

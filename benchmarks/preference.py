@@ -22,12 +22,7 @@ import trl
 
 from benchmarks import chat_data
 from benchmarks.chat_training import be_quiet
-from benchmarks.harness import (
-    print_setting,
-    record,
-    seconds_of,
-    take_turns,
-)
+from benchmarks.harness import print_setting, record, seconds_of, take_turns
 from datamodules import PreferenceDataModule
 from datamodules.loading.machine import usable_cores
 from recipes.preference_lm import DPO

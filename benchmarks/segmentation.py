@@ -18,13 +18,7 @@ from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageDraw
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.harness import (
-    epoch_of,
-    only,
-    print_setting,
-    record,
-    sample_rates,
-)
+from benchmarks.harness import epoch_of, only, print_setting, record, sample_rates
 from datamodules import SegmentationDataModule
 from datamodules.loading.machine import usable_cores
 
