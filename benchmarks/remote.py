@@ -168,8 +168,11 @@ def start(options, traffic):
     def first_batch(make_loader, local):
         return seconds_of(lambda: next(iter(make_loader(local))))
 
-    for kind, size in [(kind, size) for kind in options.kinds for size in ("small", "large")]:
-        measure = partial(first_batch, uploaded(options, kind, size))
+    # rclone caches its listings, so every set must be in place before the first request.
+    sets = [(kind, size) for kind in options.kinds for size in ("small", "large")]
+    loaders = [uploaded(options, kind, size) for kind, size in sets]
+    for (kind, size), make_loader in zip(sets, loaders, strict=True):
+        measure = partial(first_batch, make_loader)
         if seconds := [alone(options.work, measure) for _ in range(options.rounds)]:
             megabytes = bytes_in(options.bucket / f"{kind}-{size}") / 1e6
             record(f"First batch of {megabytes:,.0f} MB of {kind} in S3", "s", seconds)
