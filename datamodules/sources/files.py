@@ -29,6 +29,8 @@ from datamodules.sources.stores.stored import (
     concurrently,
     size_in,
 )
+from datamodules.sources.stores.tar_archives import Tar
+from datamodules.sources.stores.zip_archives import Zip
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -239,8 +241,8 @@ class File:
         else:
             packed = archives.Packed.of_copy(self.path, stamp, self.cached_copy())
         if self.suffix == ".zip":
-            return archives.Zip(packed)
-        return archives.Tar(packed, copies.local_cache(self.access))
+            return Zip(packed)
+        return Tar(packed, copies.local_cache(self.access))
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.folders import list_folder
-from datamodules.sources.stores import archives
+from datamodules.sources.stores import archives, tar_archives
 from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
 
 NAMES = ["a.zip", "a.tar", "a.tar.gz", "a.tgz", "a.tar.bz2", "a.tar.xz"]
@@ -41,6 +41,7 @@ def test_an_archive_is_a_folder(tmp_path, name):
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_a_large_member_is_a_stream_that_seeks(tmp_path, name, monkeypatch):
     monkeypatch.setattr(archives, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(tar_archives, "BLOCK_BYTES", 1000)
     with File.at(pack(tmp_path / name, FILES) / "x/é 2.txt").open() as stream:
         stream.seek(5000)
         assert stream.read(3) == FILES["x/é 2.txt"][5000:5003]

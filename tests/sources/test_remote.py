@@ -17,7 +17,7 @@ from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.folders import list_folder
-from datamodules.sources.stores import archives, remote
+from datamodules.sources.stores import archives, remote, tar_archives
 from tests.s3_server import REFUSED_KEY
 from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
 
@@ -71,7 +71,7 @@ def test_a_failure_that_lasts_is_one_error_and_drops_no_image(s3, fault):
 
 @pytest.mark.parametrize("name", ["set", "a.zip", "a.tar"])
 def test_an_object_that_changes_during_the_build_is_one_error(s3, name, monkeypatch):
-    monkeypatch.setattr(archives, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(tar_archives, "_SMALL_BYTES", 0)
     dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
     assert dm.classes == ["a", "b"]
     files = class_folders() | {"b/3.png": picture(9)}

@@ -1,9 +1,7 @@
-"""Zip and tar files as folders. Their members are read in memory, and never become local paths."""
+"""Archives as folders. Their members are read in memory, and never become local paths."""
 
 import io
-import json
 import lzma
-import posixpath
 import re
 import struct
 import sys
@@ -15,24 +13,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
-from typing import IO, Any, NamedTuple, cast
+from typing import IO
 
-import numpy as np
-import xxhash
-from fsspec.compression import compr
-
-from datamodules.cache import Cache, DamagedCacheError, Draft, Mapped
+from datamodules.cache import DamagedCacheError, Mapped
 from datamodules.errors import DataError, SourceError
 from datamodules.sources.stores.copies import open_copy, read_copy
 from datamodules.sources.stores.stored import (
     BLOCK_BYTES,
-    BROKEN_LINK,
     FOLDER,
     Children,
     changed_error,
-    folder_tree,
-    open_range,
     size_in,
 )
 
@@ -47,17 +37,6 @@ READ_ERRORS = (OSError, EOFError, lzma.LZMAError, zlib.error, ZstdError)
 HARMLESS_BYTES, LARGEST_EXPANSION = 256 * 2**20, 200
 
 _ERRORS = (*READ_ERRORS, zipfile.BadZipFile, tarfile.TarError, struct.error, RuntimeError)
-_COMPRESSIONS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh9": "bz2",
-    b"\xfd7zXZ": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-}
-_ZIP_HEADER = struct.Struct("<4s22xHH")  # It ends with the lengths of two fields that follow.
-_LONGEST_ZIP_HEADER = _ZIP_HEADER.size + 2 * 0xFFFF
-_INDEX, _KEPT = "members.json", "members.bin"
-_INDEX_VERSION = 1
-_SMALL_BYTES = 4096
 _MOST_OPEN = 256
 
 ReadRange = Callable[[int, int], bytes]
@@ -123,196 +102,7 @@ class Archive:
             )
 
 
-class Zip(Archive):
-    def __init__(self, packed: Packed) -> None:
-        super().__init__(packed)
-        self._read_range = packed.read_range
-        with self.naming_damage():
-            infos = sorted(self._infos(), key=lambda info: info.header_offset)
-            ends = pairwise([*(info.header_offset for info in infos), packed.size])
-            self._members: dict[str, tuple[zipfile.ZipInfo, int]] = {}
-            for info, (start, stop) in zip(infos, ends, strict=True):
-                if start < 0 or start + info.compress_size > stop:
-                    raise zipfile.BadZipFile(f"{info.filename} overlaps what follows it")
-                if not info.filename.endswith(("/", "\\")):
-                    length = min(stop - start, info.compress_size + _LONGEST_ZIP_HEADER)
-                    self._members[_member_name(info.filename)] = info, length
-        self.tree = folder_tree(
-            (name, f"{info.file_size} {info.CRC:08x}") for name, (info, _) in self._members.items()
-        )
-
-    def _infos(self) -> list[zipfile.ZipInfo]:
-        stream = open_range(self._read_range, 0, self.packed.size)
-        try:  # macOS writes names as UTF-8, and does not say so.
-            return zipfile.ZipFile(stream, metadata_encoding="utf-8").infolist()
-        except UnicodeDecodeError:
-            pass
-        try:
-            return zipfile.ZipFile(stream).infolist()
-        except UnicodeDecodeError as error:
-            raise zipfile.BadZipFile(error) from None
-
-    def open(self, name: str) -> IO[bytes]:
-        info, length = self._checked(name)
-        stream = open_range(self._read_range, info.header_offset, length)
-        stream.seek(_data_start(stream.read(_ZIP_HEADER.size)))
-        return cast(IO[bytes], zipfile.ZipExtFile(stream, "r", info))
-
-    def read(self, name: str) -> bytes:
-        import imagecodecs  # Its deflate and its CRC are several times as fast as zlib's.
-
-        info, length = self._checked(name)
-        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            return self.open(name).read(info.file_size)
-        record = self._read_range(info.header_offset, info.header_offset + length)
-        start = _data_start(record)
-        content: Any = memoryview(record)[start : start + info.compress_size]
-        if info.compress_type == zipfile.ZIP_DEFLATED:
-            content = imagecodecs.deflate_decode(content, raw=True, out=info.file_size + 1)
-        data = bytes(content)
-        if (imagecodecs.deflate_crc32(data) if data else 0) != info.CRC:
-            raise zipfile.BadZipFile("its checksum is wrong")
-        return data
-
-    def _checked(self, name: str) -> tuple[zipfile.ZipInfo, int]:
-        info, length = self._members[name]
-        address, methods = self.packed.address, (0, 8, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-        if info.flag_bits & 1:
-            raise SourceError(f"{name} in {address} needs a password. Unpack the archive.")
-        if info.compress_type not in methods:
-            raise SourceError(
-                f"{name} in {address} is compressed in a way that Python cannot read, such as "
-                "Deflate64. Unpack the archive."
-            )
-        self.refuse_expansion(name, info.file_size, info.compress_size)
-        return info, length
-
-
-def _data_start(record: bytes) -> int:
-    signature, *lengths = _ZIP_HEADER.unpack_from(record)
-    if signature != b"PK\x03\x04":
-        raise zipfile.BadZipFile("its header is wrong")
-    return _ZIP_HEADER.size + sum(lengths)
-
-
-class _TarMember(NamedTuple):
-    """`start` is in the cache's file if the member `is_kept`, and else in the archive."""
-
-    start: int
-    size: int
-    checksum: str
-    is_kept: bool
-
-
-class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a damaged or missing header for the end of the archive."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(f"it is cut short or is no tar file: {error}") from None
-
-
-class Tar(Archive):
-    """A tar file has neither a list of its members nor checksums, so one pass makes both.
-
-    That pass keeps in the cache the members that would be slow to read again: all of a compressed
-    archive, and the small ones of an archive on a server.
-    """
-
-    def __init__(self, packed: Packed, cache: Cache) -> None:
-        super().__init__(packed)
-        settings = {"version": _INDEX_VERSION}
-        entry = cache.entry("tar", packed.address, settings, packed.stamp, self._scan, [_KEPT])
-        index = json.loads((entry.folder / _INDEX).read_bytes())
-        self._members = {name: _TarMember(*member) for name, member in index.items() if member}
-        is_needed = any(member.is_kept for member in self._members.values())
-        self._kept = (entry, entry.mapped(_KEPT, np.uint8)) if is_needed else None
-        self.tree = folder_tree(
-            (name, f"{member[1]} {member[2]}" if member else BROKEN_LINK)
-            for name, member in index.items()
-        )
-
-    def open(self, name: str) -> IO[bytes]:
-        member = self._members[name]
-        return open_range(partial(self._read_range, member), member.start, member.size)
-
-    def read(self, name: str) -> bytes:
-        member = self._members[name]
-        stop = member.start + member.size
-        data = self._read_range(member, member.start, stop) if member.size else b""
-        if xxhash.xxh3_64_hexdigest(data) != member.checksum:
-            raise changed_error(self.packed.address)
-        return data
-
-    def _read_range(self, member: _TarMember, start: int, stop: int) -> bytes:
-        if self._kept and member.is_kept:
-            return read_copy(self._kept[1], start, stop)
-        return self.packed.read_range(start, stop)
-
-    def _scan(self, draft: Draft) -> dict[str, Any]:
-        with (
-            self.naming_damage(),
-            self.packed.open() as stored,
-            (draft.folder / _KEPT).open("wb") as kept,
-        ):
-            head = re.sub(rb"^BZh[1-9]", b"BZh9", stored.read(8))
-            stored.seek(0)
-            method = next((m for start, m in _COMPRESSIONS.items() if head.startswith(start)), None)
-            stream = compr[method](stored, mode="rb") if method else stored
-            index = self._index(stream, kept, keeps_all=bool(method))
-            # Reading to the end also makes gzip and its like check their checksums.
-            while rest := stream.read(BLOCK_BYTES):
-                self.refuse_expansion("its padding", stream.tell(), self.packed.size)
-                if rest.strip(b"\0"):
-                    raise tarfile.ReadError("more follows its end")
-            kept.write(b"\0")  # An empty file cannot be mapped.
-        (draft.folder / _INDEX).write_text(json.dumps(index), encoding="ascii")
-        return {}
-
-    def _index(
-        self, stream: IO[bytes], kept: IO[bytes], keeps_all: bool
-    ) -> dict[str, _TarMember | None]:
-        index: dict[str, _TarMember | None] = {}
-        links = {}
-        archive = tarfile.TarFile(fileobj=stream, tarinfo=_StrictHeader, encoding="utf-8")
-        for info in archive:
-            name = _member_name(info.name)
-            self.refuse_expansion(name, info.offset_data + info.size, self.packed.size)
-            if info.issym():
-                target = posixpath.join(posixpath.dirname(name), info.linkname)
-                index[name], links[name] = None, posixpath.normpath(target)
-            elif info.islnk():
-                index[name] = index.get(_member_name(info.linkname))
-            elif info.isfile():
-                is_small = self.packed.is_far and info.size <= _SMALL_BYTES
-                is_kept = keeps_all or is_small or info.issparse()
-                start, checksum = kept.tell() if is_kept else info.offset_data, xxhash.xxh3_64()
-                for block in _blocks(archive, stream, info):
-                    checksum.update(block)
-                    if is_kept:
-                        kept.write(block)
-                index[name] = _TarMember(start, info.size, checksum.hexdigest(), is_kept)
-            elif not info.isdir():
-                index[name] = None
-        return index | {name: index.get(target) for name, target in links.items()}
-
-
-def _blocks(archive: tarfile.TarFile, stream: IO[bytes], info: tarfile.TarInfo) -> Iterator[bytes]:
-    """The stream stands at the member's data, and is quicker to read than `extractfile`."""
-    source = archive.extractfile(info) if info.issparse() else stream
-    assert source is not None
-    if not info.issparse():
-        stream.seek(info.offset_data)
-    for start in range(0, info.size, BLOCK_BYTES):
-        yield source.read(min(BLOCK_BYTES, info.size - start))
-
-
-def _member_name(name: str) -> str:
+def member_name(name: str) -> str:
     """Without a leading "/" or "./", and with "/" for Windows' separator."""
     parts = name.replace("\\", "/").split("/")
     return "/".join(part for part in parts if part not in ("", "."))
