@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 from xxhash import xxh3_64_intdigest
@@ -18,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 from datamodules import PreferenceDataModule
 from datamodules.cache import Draft, Entry
 from datamodules.errors import DataError
-from datamodules.loading.run import distributed_ranks
+from datamodules.loading.run import distributed_ranks, gather_from_all_ranks
 from datamodules.loading.source import Split
 from datamodules.text.batches import NO_LOSS
 from recipes.sequences import Batch, split_sequences
@@ -71,7 +70,7 @@ class ReferenceScores:
         entry = None
         with suppress(_NotCached):
             entry = open_entry(None)
-        is_everywhere = all(_from_all_ranks(entry is not None))
+        is_everywhere = all(gather_from_all_ranks(entry is not None))
         if entry is None or not is_everywhere:
             rank, world_size = distributed_ranks()
             batches = data.each_pair_once(split, rank, world_size)
@@ -80,7 +79,7 @@ class ReferenceScores:
             own = _scored(
                 tqdm(batches, f"Reference, {split}", count, delay=2, disable=hidden), score
             )
-            entry = open_entry(np.concatenate(_from_all_ranks(own)))
+            entry = open_entry(np.concatenate(gather_from_all_ranks(own)))
         scores = np.concatenate([self._scores, np.load(entry.folder / "scores.npy")])
         self._chats, firsts = np.unique(scores["chat"], return_index=True)
         self._scores = scores[firsts]
@@ -112,10 +111,3 @@ def _hashes(batch: Batch) -> np.ndarray:
         both = np.stack([ids.numpy(), labels.numpy()])
         hashes.append(xxh3_64_intdigest(both.data) if (both[1] != NO_LOSS).any() else _NO_CHAT)
     return np.array(hashes, np.uint64)
-
-
-def _from_all_ranks(value: Any) -> list[Any]:
-    values = [value] * distributed_ranks()[1]
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values

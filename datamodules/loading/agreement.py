@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.loading.run import distributed_ranks
+from datamodules.loading.run import distributed_ranks, gather_from_all_ranks
 
 Described = Mapping[str, str]
 _FOR_EVER = timedelta(days=365)
@@ -31,10 +31,11 @@ def agree(prepare: Callable[[], Described], waits_for_ever: bool = False) -> Non
     try:
         described = dict(prepare())
     except Exception as error:
-        _from_all_ranks(f"{type(error).__name__}: {error}", group)  # The others wait for this.
+        # The other ranks are waiting for this.
+        gather_from_all_ranks(f"{type(error).__name__}: {error}", group)
         raise
     else:
-        outcomes = _from_all_ranks(described, group)
+        outcomes = gather_from_all_ranks(described, group)
     finally:
         if group is not None:
             dist.destroy_process_group(group)
@@ -81,9 +82,3 @@ class _ReduceAsFloats:
         if is_mean and torch.is_tensor(tensor) and tensor.dtype == torch.int64:
             tensor = tensor.float()
         return self._reduce(tensor, group=group, reduce_op=reduce_op)
-
-
-def _from_all_ranks(own: Any, group: Any) -> list[Any]:
-    gathered = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own, group)
-    return gathered

@@ -4,6 +4,7 @@ import inspect
 import os
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import lightning as L
 import torch
@@ -52,6 +53,14 @@ def distributed_ranks() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return 0, 1
+
+
+def gather_from_all_ranks(own: Any, group: Any = None) -> list[Any]:
+    """Every rank's value, in the order of the ranks. Each rank must call this."""
+    values = [own] * distributed_ranks()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, own, group)
+    return values
 
 
 def global_seed() -> int | None:

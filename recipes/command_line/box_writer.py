@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
-import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import printable
+from datamodules.loading.run import gather_from_all_ranks
 
 _KEYS = ["image_id", "file_name", "category_id", "bbox", "score"]
 
@@ -19,10 +19,7 @@ ResultsByImage = dict[int, list[dict[str, Any]]]
 
 def from_all_ranks(own: ResultsByImage) -> list[dict[str, Any]]:
     """In the order of the images. One that several ranks have seen counts once."""
-    parts = [own]
-    if dist.is_available() and dist.is_initialized():
-        parts = [{} for _ in range(dist.get_world_size())]
-        dist.all_gather_object(parts, own)
+    parts = gather_from_all_ranks(own)
     by_image = {row: results for part in parts for row, results in part.items()}
     return [result for row in sorted(by_image) for result in by_image[row]]
 

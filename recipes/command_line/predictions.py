@@ -11,12 +11,12 @@ from typing import IO, Any
 
 import lightning as L
 import torch
-import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import csv_cell, some
 from datamodules.errors import DataError
+from datamodules.loading.run import gather_from_all_ranks
 
 Columns = dict[str, Any]
 _RECIPES_HEADER = re.compile(
@@ -58,9 +58,7 @@ class PredictionWriter(L.Callback):
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         own, self._batches = self._batches, []
-        ranks = [own] * trainer.world_size
-        if trainer.world_size > 1:
-            dist.all_gather_object(ranks, own)
+        ranks = gather_from_all_ranks(own) if trainer.world_size > 1 else [own]
         batches = [batch for rank in ranks for batch in rank]
         if batches and trainer.is_global_zero:
             columns = {name: _joined([batch[name] for batch in batches]) for name in batches[0]}

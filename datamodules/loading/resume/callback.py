@@ -21,6 +21,7 @@ from datamodules.loading.resume import loops, other_ranks
 from datamodules.loading.resume.buffers import Buffers
 from datamodules.loading.resume.position import Position
 from datamodules.loading.resume.stopping import StopTogether
+from datamodules.loading.run import gather_from_all_ranks
 
 CHECKPOINT_KEY = "datamodules_resume"
 _HALF_A_STEP = "it was saved after an exception in the middle of an optimiser step"
@@ -263,9 +264,8 @@ class ExactResume(L.Callback):
         if trainer.world_size == 1 or not dist.is_initialized():
             return [own], self._inexact
         report = own, position, self._inexact
-        reports: Any = [None] * trainer.world_size
         if trainer.received_sigterm or not trainer.interrupted:
-            dist.all_gather_object(reports, report)
+            reports: Any = gather_from_all_ranks(report)
         else:
             reports = self._together and self._together.gather_after_exception(report)
         if not reports or any(other != position for _, other, _ in reports):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from datamodules.loading.resume import loops
+from datamodules.loading.run import gather_from_all_ranks
 
 _WAIT_AFTER_EXCEPTION = timedelta(seconds=20)
 
@@ -42,12 +43,10 @@ class StopTogether:
 
     def gather_after_exception(self, own: Any) -> list[Any] | None:
         """Every rank's value, or None if some rank does not arrive soon."""
-        gathered: list[Any] = [None] * dist.get_world_size()
         try:
-            dist.all_gather_object(gathered, own, self._group)
+            return gather_from_all_ranks(own, self._group)
         except RuntimeError:
             return None
-        return gathered
 
     def close(self) -> None:
         dist.destroy_process_group(self._group)
