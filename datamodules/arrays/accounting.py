@@ -9,9 +9,10 @@ import numpy as np
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import open_npz, split_member
 from datamodules.arrays.targets import as_text
+from datamodules.common.names import split_named
 from datamodules.sources.files import File, absolute
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import SPLIT_WORDS, split_mentioned, split_named
+from datamodules.sources.splits import SPLIT_WORDS, split_mentioned
 
 _SPLIT_WORDS = "|".join([*SPLIT_WORDS["train"], *SPLIT_WORDS["val"], *SPLIT_WORDS["test"]])
 _SPLIT_MARK = re.compile(

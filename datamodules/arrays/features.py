@@ -110,7 +110,7 @@ class Features:
             is_narrowed = dtype.kind in "fc" and dtype.itemsize < column.dtype.itemsize
             if is_narrowed and self._setting(self.out_dtype, key, column) is None:
                 taken = f"{dtype}, from {column.dtype}"
-                report.ledger.guess(f"the type{of_key or ' of x'}", taken, "out_dtype")
+                report.ledger.note_choice(f"the type{of_key or ' of x'}", taken, "out_dtype")
             is_scaled = self.method(key, column) or self.fills(key, column)
             if self.normalize and not isinstance(self.normalize, Mapping) and not is_scaled:
                 report.note(f"{key!r} holds whole numbers, so it is not normalised. See normalize.")
@@ -118,7 +118,7 @@ class Features:
             if matters and len(shape) > 1 and self._setting(self.feature_axis, key, column) is None:
                 axis = self.axis(key, column)
                 taken = "none, as for grey images" if axis is None else str(axis + 1)
-                report.ledger.guess(f"the feature axis{of_key}", taken, "feature_axis")
+                report.ledger.note_choice(f"the feature axis{of_key}", taken, "feature_axis")
                 if len(shape) > 2 and shape[0] == shape[-1] > 1 and not self.is_restored:
                     raise DataError(
                         f"{column.name} has rows of shape {shape}, so axis 1 or axis {len(shape)} "

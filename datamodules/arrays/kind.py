@@ -360,7 +360,7 @@ class ArrayData(Kind):
                 "two sides share values if they are neighbours in one series."
             )
         elif gap:
-            report.ledger.guess(
+            report.ledger.note_choice(
                 "the validation split",
                 "one unbroken stretch, since the rows are overlapping windows of a series",
                 "hold_out or val",

@@ -312,7 +312,7 @@ class ArrayOpener:
             if kinds & set("OUS") or len(set(map(len, rest.values()))) > 1:
                 raise DataError(objection)
         names = casts.listed([repr(str(key)[:100]) for key in rest], _MOST_NAMED_INPUTS)
-        self.ledger.guess("the inputs" if name == "data" else name, names, "ignore")
+        self.ledger.note_choice("the inputs" if name == "data" else name, names, "ignore")
 
     def _named(self, name: str, data: Any) -> dict[Any, Any]:
         """The columns of a DataFrame as they are, or else each array as a `Column`."""

@@ -103,11 +103,11 @@ class TableOpener:
         self.objection = accounting.object_to_marks(where, examples, is_frame=True)
         for what, names in (("numbers", list(schema.numbers)), ("categories", schema.categories)):
             if names:
-                self.ledger.guess(what, _listed(names), "column_types or ignore")
+                self.ledger.note_choice(what, _listed(names), "column_types or ignore")
         for sort in dict.fromkeys(found["left_out"].values()):
             names = [name for name, its_sort in found["left_out"].items() if its_sort == sort]
             what = f"columns with {sort}, which the model is not given"
-            self.ledger.guess(what, _listed(names), "column_types")
+            self.ledger.note_choice(what, _listed(names), "column_types")
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -11,11 +11,11 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, digest
+from datamodules.common.missing import is_present
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_names
 from datamodules.targets.classes import distinct_labels, encode_labels, plain_labels, without_gaps
 from datamodules.targets.forms import Form, LabelForm, Task, form_of_rows
-from datamodules.targets.missing import is_present
 
 MOST_CLASSES = 1 << 24
 _FORMS = get_args(Form)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from datamodules.common.names import column_key, find_column, require_column
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.tables import column_key
-from datamodules.targets.label_columns import Columns, find_column, require_column
+from datamodules.targets.label_columns import Columns
 
 CAPTION_NAMES = (
     *("caption", "captions", "text", "texts", "txt", "sentence", "sentences", "sentences_raw"),
@@ -41,7 +41,7 @@ def choose_columns(
     named = [name for name in text_names if find_column([name], CAPTION_NAMES)]
     numbered = [name for name in text_names if _NUMBERED.fullmatch(column_key(name))]
     if numbered and not named:
-        ledger.guess("the captions", ", ".join(map(repr, numbered)), "caption_column=")
+        ledger.note_choice("the captions", ", ".join(map(repr, numbered)), "caption_column=")
         return numbered
     if candidates := named + numbered or text_names:
         return [ledger.choose("the captions", candidates, "caption_column=", where)]

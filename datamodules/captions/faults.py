@@ -9,10 +9,10 @@ import numpy as np
 
 from datamodules.cache import Cache, Draft
 from datamodules.captions.texts import Captions
+from datamodules.common.missing import MISSING_WORDS
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Action, Described, Report
 from datamodules.preparing.split_data import Splits
-from datamodules.targets.missing import MISSING_WORDS
 from datamodules.text.quality import findings
 
 EMPTY, GARBLED, REPEATED = "empty caption", "garbled caption", "repeated caption"

@@ -11,6 +11,7 @@ from datamodules.captions import sidecars
 from datamodules.captions.columns import captions_in, choose_columns
 from datamodules.captions.found import CaptionOptions, FoundCaptions
 from datamodules.captions.tables import read_table
+from datamodules.common.names import find_column, split_named
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.listing import hub
@@ -26,8 +27,7 @@ from datamodules.preparing.report import Report
 from datamodules.preparing.settings import Settings
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
-from datamodules.sources.splits import split_mentioned, split_named
-from datamodules.targets.label_columns import find_column
+from datamodules.sources.splits import split_mentioned
 
 _TABLE_NAME = re.compile(
     r"(metadata|.*captions.*)\.(jsonl?|csv|tsv|parquet)|captions\.txt", re.IGNORECASE
@@ -137,7 +137,7 @@ def _recognised_sources(listing: Listing, others: list[str]) -> tuple[dict[str, 
                 "captions. Pass captions= to say which."
             )
         taken = some(path.name for path in tables) if tables else f"the {candidates[0]} files"
-        listing.report.ledger.guess("the source of captions", taken, "captions=")
+        listing.report.ledger.note_choice("the source of captions", taken, "captions=")
     return (texts, []) if suffixes else ({}, _with_splits(tables))
 
 

@@ -55,7 +55,7 @@ def read_sidecars(files: dict[str, list[int]], split_lines: bool, found: FoundCa
             continue
         lines = [line.strip() for line in text.split("\n") if line.strip()]
         if split_lines and len(lines) > 1:
-            report.ledger.guess("a caption", "each line of a text file", "split_lines=False")
+            report.ledger.note_choice("a caption", "each line of a text file", "split_lines=False")
         for row in rows:
             found.by_image[row] += lines if split_lines and lines else [text.strip()]
 

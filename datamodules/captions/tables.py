@@ -7,6 +7,8 @@ from typing import Any
 
 from datamodules.captions.columns import CAPTION_NAMES, captions_in, choose_columns, holds_text
 from datamodules.captions.found import CaptionOptions, FoundCaptions
+from datamodules.common.missing import cell_text
+from datamodules.common.names import find_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations import coco
@@ -21,8 +23,7 @@ from datamodules.images.listing.split_hints import find_group_column
 from datamodules.images.listing.table_labels import account_for_columns
 from datamodules.sources.files import File, absolute
 from datamodules.sources.ledger import Ledger
-from datamodules.targets.label_columns import Columns, find_column
-from datamodules.targets.missing import cell_text
+from datamodules.targets.label_columns import Columns
 
 _CAPTION_NUMBER = re.compile(r"(?<=\.[a-zA-Z]{3})#\d+$")  # Flickr's "a.jpg#0".
 _HELD_OUT_FIRST = ("test", "val", "train", "predict")
@@ -43,7 +44,7 @@ def read_table(
     # A caption such as "cat" must not pass for the name of cat.jpg.
     possible = {name: _ids(cells) for name, cells in columns.items() if not _is_caption(name)}
     image_column = find_image_column(possible or columns, finder, label_options, where)
-    report.ledger.guess("the image column", f"{image_column!r} of {where}", "image_column=")
+    report.ledger.note_choice("the image column", f"{image_column!r} of {where}", "image_column=")
     ids = list(map(id_text, _ids(columns.pop(image_column))))
     # Captions may speak of trains and tests.
     reserved = replace(label_options, label_column=given or [*CAPTION_NAMES])

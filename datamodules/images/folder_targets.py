@@ -185,7 +185,9 @@ class FolderTargets:
             return replace(train, in_fold=in_found_fold)
         if listing.groups is None and frames.look_like_frames(train):
             taken = "the last images, since they look like a video's frames"
-            context.report.ledger.guess("the validation split", taken, "hold_out= or group_by=")
+            context.report.ledger.note_choice(
+                "the validation split", taken, "hold_out= or group_by="
+            )
             return _with_tail(train)
         return train
 
@@ -205,7 +207,9 @@ def _rows_in_found_fold(listing: Listing, context: Context) -> np.ndarray | None
         return None
     name, number = list(folds.items())[rule.fold or 0]
     taken = f"the rows whose {column!r} is {name!r}"
-    context.report.ledger.guess("the validation split", taken, "fold_column= and fold=, or ignore=")
+    context.report.ledger.note_choice(
+        "the validation split", taken, "fold_column= and fold=, or ignore="
+    )
     return extras.rows_in_fold(listing.cells[column], column, number, None)
 
 

@@ -158,7 +158,7 @@ class PhotoSplitter:
             self.report.ledger.close([column], "column", "the labels")
             return None
         taken = f"the column {column!r}, so that a random split keeps each on one side"
-        self.report.ledger.guess("the groups", taken, f"group_by= or ignore=[{column!r}]")
+        self.report.ledger.note_choice("the groups", taken, f"group_by= or ignore=[{column!r}]")
         return column
 
     def _with_conflicts_settled(

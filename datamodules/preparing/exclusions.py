@@ -6,11 +6,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
 
+from datamodules.common.names import column_key
 from datamodules.common.plain_text import from_name_cell
 from datamodules.errors import DataError, MissingFileError
 from datamodules.preparing.report import Action
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.tables import column_key, read_table
+from datamodules.sources.tables import read_table
 
 COLUMNS = ("item", "split", "issue", "action", "score", "reason", "twin", "rank", "threshold")
 KEEP = "keep"

@@ -12,6 +12,7 @@ import torch
 
 from datamodules.cache import Cache, Draft
 from datamodules.common import checks as argument_checks
+from datamodules.common.names import column_key
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.loading import global_random
@@ -19,7 +20,6 @@ from datamodules.preparing.report import Described, Report, Scores
 from datamodules.preparing.selection import Check
 from datamodules.preparing.split_data import SplitData
 from datamodules.preparing.viewer import Viewer
-from datamodules.sources.tables import column_key
 
 # Scores that lie this many interquartile ranges above the third quartile are Tukey's "far out".
 _FAR_OUT = 3

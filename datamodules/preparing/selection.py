@@ -9,13 +9,13 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.common import checks
+from datamodules.common.names import column_key
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.preparing.exclusions import Exclusions
 from datamodules.preparing.report import Finding, Report, kind_title
 from datamodules.preparing.split import SplitRule, hold_out_tail
 from datamodules.preparing.split_data import Splits
-from datamodules.sources.tables import column_key
 
 
 class Check(NamedTuple):

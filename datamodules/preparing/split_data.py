@@ -47,6 +47,28 @@ class Selection(Sequence[str]):
 
 
 @dataclass(frozen=True)
+class Identities:
+    """What `prepare` needs to find copies and leaks, and to keep related rows on one side.
+
+    Attributes:
+        hashes: A uint64 for each row's input. Rows with one hash are copies, also across splits.
+        groups: A uint64 for each row's group, such as a patient, or 0 if it has none.
+        targets_agree: Whether two rows that are copies have the same target. By default they do.
+        similar: Gives each row a number that nearly equal rows share. It is called only if needed.
+        drop_copies: Drop repeats, conflicting copies and training copies of held-out rows.
+            Otherwise copies are only kept on one side of the split.
+        noun: What copies have in common, for the report, such as "pixels".
+    """
+
+    hashes: np.ndarray
+    groups: np.ndarray | None = None
+    targets_agree: Callable[[int, int], bool] | None = None
+    similar: Callable[[], np.ndarray] | None = None
+    drop_copies: bool = True
+    noun: str = "content"
+
+
+@dataclass(frozen=True)
 class SplitData(Generic[T]):
     """Some rows of one body of data. Arrays and names cover all its rows, dropped ones too.
 
@@ -72,6 +94,8 @@ class SplitData(Generic[T]):
             than `rows`: each file should get an answer, even a copy or one without a label.
         amounts: The pixels or boxes of each class, where a row holds several classes. `labels`
             are then `amounts.rarest`.
+        identities: With them, `prepare` handles copies, leaks and groups.
+        folds: Each row's fold, or -1 if it is always trained on, where the data gives its own.
     """
 
     data: T
@@ -89,6 +113,8 @@ class SplitData(Generic[T]):
     corpus_starts: Sequence[int] = ()
     in_fold: np.ndarray | None = None
     amounts: ClassAmounts | None = None
+    identities: Identities | None = None
+    folds: np.ndarray | None = None
 
     @classmethod
     def of_array(

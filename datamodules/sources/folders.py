@@ -12,9 +12,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from datamodules.common.access import current_access, using
+from datamodules.common.names import split_named
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.files import File, is_archive_name, unless_unreadable
-from datamodules.sources.splits import split_named
 from datamodules.sources.stores.stored import Children
 
 HIDDEN = "hidden, or left by the system"

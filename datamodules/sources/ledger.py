@@ -66,9 +66,10 @@ class Ledger:
             if len(names) < _MOST_NAMES:
                 names.setdefault(name, item)
 
-    def guess(self, what: str, taken: str, argument: str) -> None:
-        """State a guess: what was taken for `what`, and the argument that would say otherwise."""
-        sentence = f"Taken for {what}: {taken}. To change that, pass {argument}."
+    def note_choice(self, what: str, taken: str, argument: str) -> None:
+        """State what a conventional name decided, and the argument that would change it."""
+        role = what.removeprefix("the ")
+        sentence = f"{role[0].upper()}{role[1:]}: {taken} (set {argument} to change it)."
         if sentence not in self.guesses:
             self.guesses.append(sentence)
 
@@ -78,7 +79,7 @@ class Ledger:
         if others:
             names = " or ".join(map(repr, candidates))
             raise DataError(f"In {item}, {names} could be {what}. Pass {argument} to say which.")
-        self.guess(what, repr(first), argument)
+        self.note_choice(what, repr(first), argument)
         return first
 
     def state(self) -> dict[str, Any]:

@@ -163,7 +163,7 @@ def _by_split(
             shown = ", ".join(origin.name for origin in some[:_SHOWN_NAMES])
             if len(some) > _SHOWN_NAMES:
                 shown += f" and {len(some) - _SHOWN_NAMES:,} more"
-            ledger.guess(f"the {side} split", shown, "a list of what to train on")
+            ledger.note_choice(f"the {side} split", shown, "a list of what to train on")
     return found
 
 

@@ -3,28 +3,12 @@
 import re
 from collections.abc import Sequence
 
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "val": ("val", "valid", "validation", "dev", "eval", "evaluation"),
-    "test": ("test", "testing", "holdout", "heldout"),
-    "predict": ("predict", "pred", "unlabeled", "unlabelled"),
-}
+from datamodules.common.names import SPLITS, split_named
 
-_SPLIT_NAME = re.compile(
-    r"(?:(?:seg|images?|imgs?|data)[\s_-])?(?:"
-    + "|".join(f"(?P<{split}>{'|'.join(words)})" for split, words in SPLIT_WORDS.items())
-    + r")(?:[\s_-]?(?:set|data|images|imgs|\d+))?",
-    re.IGNORECASE,
-)
+SPLIT_WORDS = SPLITS
 _WORD = re.compile(r"[a-z]+")
 # The last word of a folder's or file's name, before any numbering such as "-00001-of-00004".
 _LAST_WORD = re.compile(r"([a-z]+)(?:[^a-z./]|of)*(?:[./]|$)")
-
-
-def split_named(name: str) -> str | None:
-    """The split that a whole name or cell stands for, as "Valid" and "test2017" do."""
-    match = _SPLIT_NAME.fullmatch(name.strip())
-    return match.lastgroup if match else None
 
 
 def split_mentioned(path: str, last_words_only: bool = False) -> str | None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
+from datamodules.common.names import column_key
 from datamodules.errors import DataError
 from datamodules.sources.files import File
 
@@ -30,11 +31,6 @@ _NO_UNIT = ("", "-", "–", "?", "na", "n/a", "nan", "null", "none", "#n/a")
 def is_number(cell: str) -> bool:
     """With either decimal mark, and any mark between thousands."""
     return bool(_NUMBER.fullmatch(cell.strip()))
-
-
-def column_key(name: str) -> str:
-    """The form in which column names are compared: "Image ID" and "image_id" are one name."""
-    return re.sub(r"[\s_.-]+", "", name).casefold()
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamodules.common.missing import MISSING_WORDS
 from datamodules.errors import DataError
 from datamodules.tables.schema import category_key, category_of
-from datamodules.targets.missing import MISSING_WORDS
 
 # Among numbers these mean "no value" too. In a text column they may be real values.
 NO_NUMBER = sorted(MISSING_WORDS | {"na", "none", "-", "--", "–", "—", "?", "."})

@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from datamodules.cache import UnitResult
+from datamodules.common.names import column_key
 from datamodules.errors import DataError
-from datamodules.sources.tables import column_key, is_number
+from datamodules.sources.tables import is_number
 from datamodules.tables import cells, dates, inference
 from datamodules.tables.readers import Reader
 from datamodules.tables.schema import Request, Schema, category_key

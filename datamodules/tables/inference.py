@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from datamodules.common.names import column_key
 from datamodules.errors import DataError
-from datamodules.sources.tables import column_key
 from datamodules.tables import cells
 from datamodules.tables.cells import Spellings
 from datamodules.tables.readers import Reader

@@ -65,7 +65,7 @@ def places_by_split(given: Any, asked: str, ledger: Ledger) -> dict[str, list[An
             ledger.close([name], "table", asked)
             continue
         if split != asked and split not in by_split:
-            ledger.guess(f"the {split} data", repr(name), "a list of files, or one data set")
+            ledger.note_choice(f"the {split} data", repr(name), "a list of files, or one data set")
         by_split.setdefault(split, []).append(place)
     return by_split
 

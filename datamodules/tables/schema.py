@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from datamodules.common.missing import cell_text
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_name
-from datamodules.targets.missing import cell_text
 
 ColumnType = Literal["number", "category"]
 LabelType = Literal["whole number", "number", "boolean", "text"]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from datamodules.common.missing import is_present
 from datamodules.errors import DataError
-from datamodules.targets.missing import is_present
 
 UNLABELLED = -1  # The class number of a sample that has no class.
 

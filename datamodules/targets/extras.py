@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common.missing import cell_text
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.targets.classes import class_numbers, in_numeric_order
-from datamodules.targets.missing import cell_text
 from datamodules.targets.values import holds_numbers, parse_numbers, read_numbers
 
 INDEX = "index"

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, find_column, require_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.sources.tables import column_key
 from datamodules.targets.classes import Label
-from datamodules.targets.missing import cell_text
 
 Columns = dict[str, list[Any]]
 
@@ -38,21 +38,6 @@ class Labels:
     values: list[Label]
     classes: list[str] | None
     description: str
-
-
-def find_column(columns: Iterable[str], names: Iterable[str]) -> str | None:
-    """The column that bears the earliest of `names`, whatever its case and spacing."""
-    exact = list(columns)
-    by_key = {column_key(column): column for column in reversed(exact)}
-    matches = (name if name in exact else by_key.get(column_key(name)) for name in names)
-    return next(filter(None, matches), None)
-
-
-def require_column(columns: Columns, name: str, argument: str, where: str) -> str:
-    """The column that the user named."""
-    if column := find_column(columns, [name]):
-        return column
-    raise DataError(f"{argument}={name!r}, but the columns of {where} are {list(columns)}.")
 
 
 def possible_label_columns(columns: Columns) -> list[str]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common.missing import MISSING_WORDS
 from datamodules.errors import DataError
 from datamodules.targets.label_columns import Columns
-from datamodules.targets.missing import MISSING_WORDS
 
 _NO_NUMBER = MISSING_WORDS | {"na", "none", "-", "?"}
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+([eE][+-]?\d+)?")

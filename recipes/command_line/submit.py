@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.common.names import find_column
 from datamodules.common.outputs import claim_file, existing_paths
 from datamodules.common.plain_text import csv_cell, printable, some
 from datamodules.errors import DataError
 from datamodules.images.listing.matching import FileFinder
 from datamodules.sources.tables import is_number, read_table
-from datamodules.targets.label_columns import find_column
 from recipes.command_line.predictions import holds_predictions, mark_as_predictions
 
 _PROBABILITY, _PREDICTION = "probability_", "prediction"

@@ -68,7 +68,7 @@ def test_every_layout_gives_the_same_captions(root, layout):
     dm = captioned(root)
     assert captions_in(dm) == EXPECTED
     assert not [one for one in dm.report if one.action in ("dropped", "skipped")]
-    assert "Taken for the source of captions" in dm.summary()
+    assert "Source of captions" in dm.summary()
 
 
 def test_captions_may_lie_in_a_folder_of_their_own(root, tmp_path):

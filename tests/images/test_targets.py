@@ -207,7 +207,7 @@ def test_patients_stay_on_one_side_by_default(root, options):
         dm = plain(root, labels, val_split=0.3, split_seed=split_seed, **options)
         train, val = ({int(n[:-4]) // 4 for n in names_in(dm, s)} for s in ("train", "val"))
         assert val and not train & val
-    assert "Taken for the groups: the column 'patient_id'" in dm.summary()
+    assert "Groups: the column 'patient_id'" in dm.summary()
 
 
 def test_groups_that_cross_are_a_tie_and_those_that_are_the_classes_are_unused(root):

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError
+from datamodules.common.missing import is_present
 from datamodules.targets import classes
 from datamodules.targets.forms import form_of_rows
-from datamodules.targets.missing import is_present
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

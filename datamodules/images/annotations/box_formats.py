@@ -56,7 +56,7 @@ def choose_format(
             "'xyxy' for two corners, 'xywh' for the top left corner and the size, or 'cxcywh' for "
             "the centre and the size."
         )
-    ledger.guess("the format of the boxes", repr(fitting[0]), "box_format=")
+    ledger.note_choice("the format of the boxes", repr(fitting[0]), "box_format=")
     return fitting[0]
 
 

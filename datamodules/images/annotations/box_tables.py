@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, split_named
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations.collector import (
@@ -16,9 +18,7 @@ from datamodules.images.annotations.collector import (
 from datamodules.images.annotations.options import BoxFormat
 from datamodules.images.listing.matching import is_image_name
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.splits import split_named
-from datamodules.sources.tables import column_key, read_table
-from datamodules.targets.missing import cell_text
+from datamodules.sources.tables import read_table
 
 ANY_FORMAT: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
 ONLY_CLASS = "object"
@@ -131,10 +131,12 @@ def _choose_columns(names: list[str], file: File, found: Collector) -> _Columns:
     if found.images and formats != found.box_formats:
         raise DataError(f"{file} has other columns for its boxes than the files before it.")
     found.box_formats = formats
-    ledger.guess("the image column", repr(image), "image_column=")
+    ledger.note_choice("the image column", repr(image), "image_column=")
     rest = [name for name in left if name not in (image, *box)]
     label = given_or_named(rest, options.label_column, CLASS_NAMES, "label_column", file)
-    ledger.guess("the classes", repr(label) if label else "one for all boxes", "label_column=")
+    ledger.note_choice(
+        "the classes", repr(label) if label else "one for all boxes", "label_column="
+    )
     columns = _Columns(
         image,
         box,

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from datamodules.common.names import split_named
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.annotations.box_tables import has_boxes
@@ -14,7 +15,7 @@ from datamodules.images.listing.matching import stem_of
 from datamodules.sources.files import File, unless_unreadable
 from datamodules.sources.folders import inside, list_folder
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import split_mentioned, split_named
+from datamodules.sources.splits import split_mentioned
 
 FORMATS = ("coco", "voc", "yolo", "csv", "jsonl", "createml", "keras", "labelme")
 READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, a CSV file of boxes"
@@ -175,7 +176,9 @@ class LayoutFinder:
             for path in layout.files
             if path in layout.splits or os.path.dirname(path) not in split_up
         ]
-        self.ledger.guess("the annotations", some(map(self._short, layout.files)), f"{argument}=")
+        self.ledger.note_choice(
+            "the annotations", some(map(self._short, layout.files)), f"{argument}="
+        )
         return layout
 
     def _short(self, path: str) -> str:
@@ -244,7 +247,9 @@ class LayoutFinder:
             lists["train"] += whole  # An image that is listed for validation too goes there.
         if lists:
             folder = os.path.dirname(next(iter(lists.values()))[0])
-            self.ledger.guess("the split", f"the lists in {self._short(folder)!r}", "val= or test=")
+            self.ledger.note_choice(
+                "the split", f"the lists in {self._short(folder)!r}", "val= or test="
+            )
         return Layout("voc", files, split_lists=dict(lists))
 
     def _yolo(self, paths: Sequence[str], description: str | None = None) -> Layout | None:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, cached_property
 
+from datamodules.common.names import split_named
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.matching import FileFinder, stem_of
-from datamodules.sources.splits import split_named
 
 _ROLE_OF_A_FOLDER = re.compile(
     r"(?<![a-z])(?:images?|imgs?|jpegimages|labels?|annotations?|anns?|xmls?)(?![a-z])"

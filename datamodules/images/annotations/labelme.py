@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common.missing import cell_text
 from datamodules.images.annotations.collector import (
     BrokenAnnotation,
     Collector,
@@ -15,7 +16,6 @@ from datamodules.images.annotations.collector import (
     to_shape,
 )
 from datamodules.images.annotations.text_files import as_text, read_all
-from datamodules.targets.missing import cell_text
 
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")

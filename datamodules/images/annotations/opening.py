@@ -90,7 +90,7 @@ def open_columns(
     records.require_objects(main.features, column, options.argument)
     columns = records.object_columns(main.features, column, options.label_column)
     ledger = listing.report.ledger
-    ledger.guess("the objects", some(map(repr, columns)), f"{options.argument}=")
+    ledger.note_choice("the objects", some(map(repr, columns)), f"{options.argument}=")
     unused = ledger.unused.pop("column", {})
     if left := {name: item for name, item in unused.items() if name not in columns}:
         ledger.unused["column"] = left

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from datamodules.common.missing import cell_text
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations.box_tables import (
@@ -24,7 +25,6 @@ from datamodules.images.annotations.collector import (
 )
 from datamodules.sources.files import File
 from datamodules.sources.json_files import read_json
-from datamodules.targets.missing import cell_text
 
 OBJECTS_NAMES = ("objects", "annotations", "annotation", "instances", "faces")
 

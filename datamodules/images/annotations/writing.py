@@ -132,7 +132,7 @@ class TableWriter:
         spellings = usual_spellings(typed, {*found.class_ids, *(found.options.classes or ())})
         if spellings:
             what, taken = f"the labels {some(spellings)}", some(spellings.values())
-            found.ledger.guess(what, taken, "all of them as classes=")
+            found.ledger.note_choice(what, taken, "all of them as classes=")
         return [spellings.get(name, name) for name in names]
 
     def _corners(self, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from datamodules.common.names import split_named
 from datamodules.errors import DataError
 from datamodules.images.annotations.collector import (
     BrokenAnnotation,
@@ -25,7 +26,6 @@ from datamodules.images.annotations.text_files import (
 )
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import split_named
 
 _LARGEST_CLASS_NUMBER = 100_000
 _FILES_TO_SAMPLE = 100
@@ -105,7 +105,7 @@ def read_yolo(paths: Sequence[str], description: Description, found: Collector) 
     if description.keypoint_shape is None and (shape := _find_keypoints(paths)):
         description = replace(description, keypoint_shape=shape)
         taken = f"{shape[0]} keypoints, and no polygon"
-        found.ledger.guess("the numbers after each box", taken, "a data.yaml with kpt_shape")
+        found.ledger.note_choice("the numbers after each box", taken, "a data.yaml with kpt_shape")
     for number, (path, read) in enumerate(zip(paths, read_all(paths), strict=True)):
         image = found.add_image(NamedImage((os.path.basename(path)[: -len(".txt")],), number))
         lines: list[str] = []

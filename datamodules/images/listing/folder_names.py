@@ -4,12 +4,12 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection
 
+from datamodules.common.names import split_named
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing.image_files import ImageFiles
 from datamodules.preparing.report import Report
 from datamodules.sources.files import File
-from datamodules.sources.splits import split_named
 from datamodules.targets.classes import Label
 
 # What people call the one folder that torchvision makes them put unlabelled images in.
@@ -54,7 +54,7 @@ def _folder_places(
     if not folders:
         return [(given, name) for name in names]
     taken = ", ".join(f"{wrapper + top!r} for {split}" for top, split in folders.items())
-    report.ledger.guess("the split", f"the folders {taken}", "val=, test= or classes=")
+    report.ledger.note_choice("the split", f"the folders {taken}", "val=, test= or classes=")
     has_training_folder = "train" in folders.values()
     places: list[tuple[str | None, str]] = []
     for name in inner:

@@ -235,7 +235,7 @@ def _with_splits_of_shards(
         return places
     for split in dict.fromkeys(filter(None, named.values())):
         taken = some(prefix[:-1] for prefix in named if named[prefix] == split)
-        report.ledger.guess(f"the {split} split", taken, "a list of the shards to train on")
+        report.ledger.note_choice(f"the {split} split", taken, "a list of the shards to train on")
     pairs = zip(places, _shard_prefixes(found), strict=True)
     return [(named.get(prefix, split), below) for (split, below), prefix in pairs]
 

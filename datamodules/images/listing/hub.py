@@ -14,6 +14,8 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from datamodules.cache import Cache
+from datamodules.common.missing import cell_text
+from datamodules.common.names import find_column, require_column, split_named
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.formats import Denied, Unreadable, read_file, read_limited
@@ -35,16 +37,8 @@ from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
 from datamodules.sources.files import File
 from datamodules.sources.hub import dataset_identity, dataset_stamp, is_instance, load_parquet
-from datamodules.sources.splits import split_named
 from datamodules.targets.classes import Label
-from datamodules.targets.label_columns import (
-    LABEL_NAMES,
-    Columns,
-    find_column,
-    read_labels,
-    require_column,
-)
-from datamodules.targets.missing import cell_text
+from datamodules.targets.label_columns import LABEL_NAMES, Columns, read_labels
 from datamodules.targets.tasks import other_task_error
 
 _WHERE = "the data set"
@@ -132,7 +126,7 @@ def tables_of_object(data: Any, given: str, report: Report, place: str = "") -> 
     report.ledger.close([name for name in data if name not in used], "split", place or _WHERE)
     if len(used) > 1:
         taken = ", ".join(f"{name!r} for {split}" for name, split in used.items())
-        report.ledger.guess("the split", taken, "val= or test=")
+        report.ledger.note_choice("the split", taken, "val= or test=")
     return [
         table
         for name, split in used.items()
@@ -150,7 +144,9 @@ def tables_of_parquet(
         named = next(filter(None, map(split_named, words)), None)
         split = named if named and given == "train" and len(files) > 1 else given
         if split != given:
-            report.ledger.guess("the split", "the names of the parquet files", "val= or test=")
+            report.ledger.note_choice(
+                "the split", "the names of the parquet files", "val= or test="
+            )
         stamp = f"{file} {file.stamp()}"
         tables.append(SplitTable(split, load_parquet(file, cache), str(file.parent), stamp))
     return tables
@@ -173,7 +169,7 @@ def list_rows(
     for name in taken:
         features.pop(name, None)
     image_column = _image_column(main.features, features, options, has_labels)
-    report.ledger.guess("the image column", repr(image_column), "image_column=")
+    report.ledger.note_choice("the image column", repr(image_column), "image_column=")
     del features[image_column]
     originals = encoded_images(tables, image_column)
     source = ", ".join(dict.fromkeys(table.place for table in tables))
@@ -371,5 +367,5 @@ def _fill_in_labels(
         for row in listing.rows_of("test") if others else ():
             if all(cells[row] is None for cells in columns.values()):
                 listing.labels[row] = None
-    listing.report.ledger.guess("the labels", description, "label_column=")
+    listing.report.ledger.note_choice("the labels", description, "label_column=")
     return list(columns)

@@ -4,11 +4,11 @@ import re
 from enum import IntEnum
 from typing import Any
 
+from datamodules.common.names import column_key, find_column, require_column
 from datamodules.errors import DataError
 from datamodules.images.listing.matching import FileFinder, id_text, is_image_name
 from datamodules.images.listing.options import LabelOptions
-from datamodules.sources.tables import column_key
-from datamodules.targets.label_columns import LABEL_NAMES, Columns, find_column, require_column
+from datamodules.targets.label_columns import LABEL_NAMES, Columns
 
 IMAGE_NAMES = (
     *("path", "file_path", "image_path", "img_path", "file_name", "file", "image_name", "img_name"),

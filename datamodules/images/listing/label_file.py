@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import Any
 
+from datamodules.common.names import column_key
 from datamodules.errors import DataError
 from datamodules.images.formats import IMAGE_SUFFIXES
 from datamodules.images.listing.label_sources import LabelFrame
@@ -19,7 +20,6 @@ from datamodules.sources.tables import (
     DELIMITERS,
     MAX_ROW_CHARACTERS,
     SAMPLE_ROWS,
-    column_key,
     read_table,
     unnamed_column,
 )

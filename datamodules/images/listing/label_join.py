@@ -8,6 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import find_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing.image_column import IMAGE_NAMES, find_image_column, is_row_index
@@ -28,14 +30,7 @@ from datamodules.images.listing.table_labels import (
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 from datamodules.targets.classes import Label
-from datamodules.targets.label_columns import (
-    LABEL_NAMES,
-    PLAIN_LABEL_NAMES,
-    Columns,
-    find_column,
-    read_labels,
-)
-from datamodules.targets.missing import cell_text
+from datamodules.targets.label_columns import LABEL_NAMES, PLAIN_LABEL_NAMES, Columns, read_labels
 from datamodules.targets.spelling import respelt, usual_spellings
 from datamodules.targets.values import Values
 
@@ -172,7 +167,7 @@ def _join_classes(
     labels = read_labels(chosen, options.label_separator, where)
     if not any(labels.values):
         raise DataError(f"The labels in {labels.description} are all empty. See label_column.")
-    report.ledger.guess("the labels", labels.description, "label_column=")
+    report.ledger.note_choice("the labels", labels.description, "label_column=")
 
     folder_classes = _keep_folder_labels(listing, {listing.splits[file] for file in rows_of_file})
     spellings = usual_spellings(labels.values, labels.classes or options.classes or folder_classes)
@@ -214,7 +209,7 @@ def _read_file(
     if not is_sure and options.label_column is None:  # Before a mask can pass for the image.
         refuse_boxes_and_masks(columns, file.name)
     image_column = find_image_column(columns, finder, options, file.name)
-    ledger.guess("the image column", f"{image_column!r} of {file.name}", "image_column=")
+    ledger.note_choice("the image column", f"{image_column!r} of {file.name}", "image_column=")
     ids = list(map(id_text, columns.pop(image_column)))
     if not is_sure and len(set(ids)) < len(ids):  # A named column does not make objects classes.
         refuse_boxes_and_masks(columns, file.name)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from datamodules.cache import Cache
+from datamodules.common.names import find_column, split_named
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.listing import hub, webdataset
 from datamodules.images.listing.folders import folders_of, list_folders
@@ -30,8 +31,7 @@ from datamodules.sources.hub import (
     load_saved,
 )
 from datamodules.sources.shards import Shards, archives_of
-from datamodules.sources.splits import split_named
-from datamodules.targets.label_columns import PLAIN_LABEL_NAMES, find_column
+from datamodules.targets.label_columns import PLAIN_LABEL_NAMES
 from datamodules.targets.tasks import NEEDS
 from datamodules.targets.values import read_values
 
@@ -212,7 +212,7 @@ def list_images(
     listing.encode_accents_like(listing.declared_classes or options.classes)
     if options.task is None and listing.has_classes:
         task = "multi-label classification" if listing.multi_label else "classification"
-        report.ledger.guess("the task", task, "task= or labels=False")
+        report.ledger.note_choice("the task", task, "task= or labels=False")
     return listing
 
 
@@ -264,7 +264,7 @@ def _list_files(
     if tables:
         join_labels(listing, tables, options)
     elif listing.has_classes:
-        report.ledger.guess("the labels", "the names of the folders", "labels=")
+        report.ledger.note_choice("the labels", "the names of the folders", "labels=")
     if options.regresses and listing.values is None and labels is not False:
         _regress_on_folder_names(listing)
     return listing

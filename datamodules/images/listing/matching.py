@@ -4,8 +4,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from datamodules.common.missing import cell_text
 from datamodules.images.formats import IMAGE_SUFFIXES, suffix_of
-from datamodules.targets.missing import cell_text
 
 SAME_STEM, SAME_NAME, EXACT = 1, 2, 1 << 30
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, find_column
 from datamodules.common.plain_text import some
 from datamodules.images.listing.matching import is_image_name
 from datamodules.images.listing.options import IF_CLASSES
-from datamodules.sources.tables import column_key
-from datamodules.targets.label_columns import LABEL_NAMES, Columns, find_column
-from datamodules.targets.missing import cell_text
+from datamodules.targets.label_columns import LABEL_NAMES, Columns
 from datamodules.targets.tasks import OtherTask, other_task_error
 
 _BOX_COLUMNS = (

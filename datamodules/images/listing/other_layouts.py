@@ -5,12 +5,12 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from datamodules.common.names import split_named
 from datamodules.errors import DataError
 from datamodules.images.formats import suffix_of
 from datamodules.images.listing.image_files import NOT_AN_IMAGE, ImageFiles
 from datamodules.images.listing.matching import stem_of
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.splits import split_named
 from datamodules.targets.tasks import NEEDS, OtherTask, other_task_error
 
 MASK_WORD = (

@@ -4,13 +4,13 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from datamodules.common.missing import cell_text
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.lookup import find_rows
 from datamodules.preparing.exclusions import RELABELLED
 from datamodules.targets.classes import Label, names_in
-from datamodules.targets.missing import cell_text
 from datamodules.targets.values import Values, parse_numbers
 
 

@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from typing import Any
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, find_column, split_named
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing.options import LabelOptions
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import SPLIT_WORDS, split_mentioned, split_named
-from datamodules.sources.tables import column_key
-from datamodules.targets.label_columns import LABEL_NAMES, NO, YES, Columns, find_column
-from datamodules.targets.missing import cell_text
+from datamodules.sources.splits import SPLIT_WORDS, split_mentioned
+from datamodules.targets.label_columns import LABEL_NAMES, NO, YES, Columns
 
 RowSplits = list[str | None]
 
@@ -61,7 +61,7 @@ def take_splits(
                 f"In {where}, {first!r} or {name!r} could be the column of splits, and they "
                 f"disagree. Leave one out, as with ignore=[{name!r}]."
             )
-    ledger.guess("the split", f"the column {some(used)} of {where}", f"ignore={used}")
+    ledger.note_choice("the split", f"the column {some(used)} of {where}", f"ignore={used}")
     for name in used:
         del columns[name]
     return splits

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, find_column
 from datamodules.errors import DataError
 from datamodules.images.listing.listing import Listing
 from datamodules.images.listing.options import LabelOptions
-from datamodules.sources.tables import column_key
-from datamodules.targets.label_columns import Columns, find_column
-from datamodules.targets.missing import cell_text
+from datamodules.targets.label_columns import Columns
 
 _GROUP_NAME = re.compile(r"(patient|subject|person|case|study|lesion|slide|video|group)(id)?")
 # With only a few values, these are more likely categories, such as "treated" and "control".

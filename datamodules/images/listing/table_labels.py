@@ -6,21 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, require_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.listing import other_columns
 from datamodules.images.listing.options import LabelOptions
 from datamodules.preparing.report import Report
-from datamodules.sources.tables import column_key
 from datamodules.targets.label_columns import (
     NO,
     YES,
     Columns,
     choose_label_columns,
     possible_label_columns,
-    require_column,
 )
-from datamodules.targets.missing import cell_text
 from datamodules.targets.values import Values, are_soft_labels, holds_numbers, read_values
 
 # Columns that keep rows from training, with the marks that leave every row in.
@@ -69,7 +68,7 @@ def numeric_labels(
     description = f"the numbers in {some(chosen, 20)} of {where}"
     if np.isnan(values.table).all():
         raise DataError(f"{some(chosen, 20)} of {where} holds no number. See label_column.")
-    report.ledger.guess("the labels", description, "label_column=")
+    report.ledger.note_choice("the labels", description, "label_column=")
     return values
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from datamodules.common.names import find_column
 from datamodules.errors import DataError
 from datamodules.images.annotations.text_files import read_lines
 from datamodules.images.masks import colours
@@ -13,7 +14,6 @@ from datamodules.images.masks.originals import BACKGROUND
 from datamodules.sources.files import File
 from datamodules.sources.json_files import read_json
 from datamodules.sources.tables import read_table
-from datamodules.targets.label_columns import find_column
 
 Entries = Iterator[tuple[Any, Any]]
 
@@ -85,8 +85,8 @@ def read_class_names(folders: Folders) -> tuple[dict[int, str], list[str]]:
         if entries:
             files.append(path)
     if files:
-        folders.report.ledger.guess("the class names", folders.examples(files), "classes=")
+        folders.report.ledger.note_choice("the class names", folders.examples(files), "classes=")
     elif any(map(_VOC_FOLDER.search, folders.pictures)):
-        folders.report.ledger.guess("the class names", "those of Pascal VOC", "classes=")
+        folders.report.ledger.note_choice("the class names", "those of Pascal VOC", "classes=")
         names = dict(enumerate(_VOC_CLASSES))
     return names, files

@@ -59,7 +59,9 @@ class Folders:
             named = dict.fromkeys(named)
         if taken := {split: folder for folder, split in reversed(named.items()) if split}:
             listed = ", ".join(f"{folder!r} for {split}" for split, folder in sorted(taken.items()))
-            self.report.ledger.guess("the split", f"folders such as {listed}", "val= or test=")
+            self.report.ledger.note_choice(
+                "the split", f"folders such as {listed}", "val= or test="
+            )
         splits = {path: self.pictures[path] for path in images}
         return splits | {path: named[folder] or "train" for path, folder in folders.items()}
 

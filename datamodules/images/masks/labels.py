@@ -111,7 +111,7 @@ def describe_classes(naming: Naming, pixels: np.ndarray) -> Iterator[str]:
     yield f"Each class's value in the masks and share of the pixels: {'; '.join(parts)}{more}."
     if None in keys:
         void = ", ".join(keys[None][:_SHOWN_CLASSES])
-        yield f"Taken for void, which the loss ignores: {void}. To change that, pass classes=."
+        yield f"Void, which the loss ignores: {void}. To change that, pass classes=."
     if naming.get(WHITE) is not None:
         white = spellings[WHITE]
         yield f"{white} is a class, and was not taken for void. To change that, pass classes=."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.cache import Cache
+from datamodules.common.names import find_column, require_column
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.annotations import opening, table
 from datamodules.images.annotations.options import AnnotationOptions
@@ -25,7 +26,6 @@ from datamodules.images.masks.pictures import MaskPictures
 from datamodules.images.masks.run_length_tables import RunOrder
 from datamodules.preparing.report import Report
 from datamodules.sources.files import File
-from datamodules.targets.label_columns import find_column, require_column
 
 _FORMATS_OF_SHAPES = ("coco", "yolo", "labelme")
 _COCO_SHAPE = re.compile(r'"segmentation"\s*:\s*(?:\{|\[[\s\[]*\d)')
@@ -104,7 +104,7 @@ def _recognise(
         options.refuse_table_options()
         return picture_layout.list_pairs(folders, pictures)
     if tables:
-        folders.report.ledger.guess("the masks", folders.examples(tables), "masks=")
+        folders.report.ledger.note_choice("the masks", folders.examples(tables), "masks=")
         return _list_tables(folders, images, tables, options, cache)
     return _list_shapes(folders, images, "coco" if cocos else None, options, cache)
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
+from datamodules.common.names import split_named
 from datamodules.images.listing.matching import stem_of
 from datamodules.images.listing.other_layouts import (
     IMAGE_FOLDER,
@@ -15,7 +16,6 @@ from datamodules.images.listing.other_layouts import (
     MASK_WORD,
     other_words,
 )
-from datamodules.sources.splits import split_named
 
 _ROLE_IN_A_NAME = re.compile(
     rf"_gt(?:fine|coarse)_\w+$|_leftimg8bit$|[ _.-](?:{MASK_WORD})(?:[ _-]?\d)?$"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.common.names import split_named
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.annotations.text_files import read_lines
 from datamodules.images.listing.matching import stem_of
@@ -17,7 +18,6 @@ from datamodules.images.masks.folders import Folders
 from datamodules.images.masks.originals import MaskListing
 from datamodules.images.masks.pictures import MaskPictures
 from datamodules.sources.files import File, common_folder
-from datamodules.sources.splits import split_named
 
 _VOC_CLASSES, _VOC_LISTS = "/SegmentationClass/", "imagesets/segmentation"
 
@@ -67,7 +67,7 @@ def list_pairs(folders: Folders, masks: set[str], unwanted: Collection[str] = ()
     taken = (
         f"files such as {folders.examples(pairs[example][:1])} for {folders.examples([example])}"
     )
-    folders.report.ledger.guess("the masks", taken, "masks=")
+    folders.report.ledger.note_choice("the masks", taken, "masks=")
     paired = {mask for own in pairs.values() for mask in own}
     folders.skip("no image", masks - paired, "a mask whose image was not found")
 
@@ -133,7 +133,7 @@ def _follow_lists(
     if not listed:
         return splits
     taken = f"the lists in {folders.examples([os.path.dirname(lists[0])])}"
-    folders.report.ledger.guess("the split", taken, "val= or test=")
+    folders.report.ledger.note_choice("the split", taken, "val= or test=")
     unlisted = None if "train" in listed.values() else "train"
     in_root = [path for path in splits if folders.pictures[path] == "train"]
     return {**splits, **{p: listed.get(stem_of(os.path.basename(p)), unlisted) for p in in_root}}

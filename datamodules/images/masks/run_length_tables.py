@@ -13,6 +13,8 @@ import numpy as np
 import xxhash
 
 from datamodules.cache import Cache, Draft
+from datamodules.common.missing import cell_text
+from datamodules.common.names import column_key, find_column, require_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
@@ -30,10 +32,9 @@ from datamodules.images.storage.decode import decode
 from datamodules.loading.hashing import hash_names
 from datamodules.sources.files import unless_unreadable
 from datamodules.sources.splits import split_mentioned
-from datamodules.sources.tables import column_key, read_table
+from datamodules.sources.tables import read_table
 from datamodules.targets.classes import in_numeric_order
-from datamodules.targets.label_columns import LABEL_NAMES, Columns, find_column, require_column
-from datamodules.targets.missing import cell_text
+from datamodules.targets.label_columns import LABEL_NAMES, Columns
 
 RunOrder = Literal["columns", "rows"]
 
@@ -153,7 +154,7 @@ def _read_objects(
     finder = FileFinder(list(listing.originals.names), depths, among)
     splits = take_splits(columns, options, ledger, path) or [None] * len(records)
     image_column = find_image_column(columns, finder, options, path)
-    ledger.guess("the image column", repr(image_column), "image_column=")
+    ledger.note_choice("the image column", repr(image_column), "image_column=")
     ids = columns.pop(image_column)
     group_column = find_group_column(listing, columns, options, path)
     groups = columns.pop(group_column) if group_column else None
@@ -225,7 +226,9 @@ def _likely_order(listing: Listing, objects: dict[int, list[_Object]], cache: Ca
 
     stamp = [[int(listing.originals.versions[row]), own.runs] for row, own in sample]
     order = cache.entry("run-order", listing.source, {}, stamp, build).details["order"]
-    listing.report.ledger.guess("the direction of the runs", f"along the {order}", "run_order=")
+    listing.report.ledger.note_choice(
+        "the direction of the runs", f"along the {order}", "run_order="
+    )
     return order
 
 

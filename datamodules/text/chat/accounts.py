@@ -6,10 +6,10 @@ The cache knows a row only by the end of its name, such as ":7", since its file 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from datamodules.common.names import column_key
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.origins import Origin
-from datamodules.sources.tables import column_key
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.store import ChatStore

@@ -43,7 +43,9 @@ class Mixture:
             others = [origin for origin in found["train"] if origin.identity not in held_out]
             if 0 < len(others) < len(found["train"]):
                 found["train"] = others
-                ledger.guess("training", "the files not given as val or test", "a list of files")
+                ledger.note_choice(
+                    "training", "the files not given as val or test", "a list of files"
+                )
             self.source_of_origin += [number] * len(found["train"])
             for split, some in found.items():
                 origins.setdefault(split, []).extend(some)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from datamodules.sources.tables import column_key
+from datamodules.common.names import column_key
 from datamodules.text.chat.formats.chat import UNKNOWN_COLUMNS, BadChat, Chat, Message
 from datamodules.text.chat.formats.messages import is_message, read_messages
 from datamodules.text.chat.formats.reading import Reading

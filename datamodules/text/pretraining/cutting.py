@@ -142,5 +142,7 @@ class Cutter:
             return flat_tokens(source)
         file = open_tokens(source, self.dtype, self.vocab_size, self.cache, ledger)
         if file.is_guessed:
-            ledger.guess("the ids of files with no header", file.shard.array.dtype.name, "dtype")
+            ledger.note_choice(
+                "the ids of files with no header", file.shard.array.dtype.name, "dtype"
+            )
         return file

@@ -47,7 +47,7 @@ def load(tmp_path):
 def test_the_image_column_is_found_and_named(load, columns, taken):
     dm = load({**columns, "label": PETS})
     assert labels_in(dm) == EXPECTED
-    assert f"Taken for the image column: {taken!r}" in str(dm.report)
+    assert f"Image column: {taken!r}" in str(dm.report)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_split_column_is_known_by_its_name_or_values(load, name, kept, held, s
     dm = load({"file": FILES, name: [kept] * 4 + [held] * 2, "pet": PETS})
     assert names_in(dm, split) == sorted(FILES[4:])
     assert labels_in(dm) == {file: EXPECTED[file] for file in FILES[:4]}
-    assert f"Taken for the split: the column {name!r}" in str(dm.report)
+    assert f"Split: the column {name!r}" in str(dm.report)
 
 
 def test_the_training_file_may_hold_rows_out(tmp_path):

@@ -26,7 +26,7 @@ from tests.images.photos import put
 def test_each_image_gets_its_own_mask(tmp_path, image, mask):
     data = plain(write(tmp_path, image, mask))
     assert data.report.counts == {"train": 4} and agreement(data) == 1
-    assert "Taken for the masks" in data.summary()
+    assert "Masks" in data.summary()
 
 
 @pytest.mark.parametrize(

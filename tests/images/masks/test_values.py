@@ -45,7 +45,7 @@ def only_transparency(labels):
 def test_values_are_read_by_what_they_mean(tmp_path, paint, classes, labels):
     data = plain(write(tmp_path, paint=paint))
     assert data.classes == classes and agreement(data, labels=labels) == 1
-    assert ("Taken for void" in data.summary()) == (VOID in labels)
+    assert ("Void" in data.summary()) == (VOID in labels)
 
 
 def test_each_file_may_have_its_own_palette(tmp_path):

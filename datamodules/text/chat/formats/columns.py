@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from datamodules.common.names import column_key
 from datamodules.errors import DataError
-from datamodules.sources.tables import column_key
 
 # For each field of a chat, the columns that may hold it, likeliest first.
 FIELDS = {

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from datamodules.sources.tables import column_key
+from datamodules.common.names import column_key
 from datamodules.text.chat.formats.chat import BadChat, Message
 from datamodules.text.chat.formats.pictures import PART_KEYS, PICTURE_PARTS
 from datamodules.text.chat.formats.reading import Reading

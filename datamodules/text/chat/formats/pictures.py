@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from datamodules.common.names import column_key
 from datamodules.sources.hub import is_instance
-from datamodules.sources.tables import column_key
 from datamodules.text.chat.formats.chat import PICTURE, UNMATCHED, BadChat, Chat
 from datamodules.text.chat.formats.values import as_list, as_structure, is_empty, show_row
 

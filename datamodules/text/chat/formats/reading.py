@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from datamodules.common.names import column_key, split_named
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import split_named
-from datamodules.sources.tables import column_key
 from datamodules.text.chat.formats.pictures import PictureReader
 from datamodules.text.chat.formats.values import as_switch, is_empty, show_row
 
@@ -101,12 +100,12 @@ class Reading:
     def guess(self, what: str, taken: str, argument: str) -> None:
         if (what, taken) not in self._guesses:
             self._guesses.add((what, taken))
-            self.ledger.guess(what, taken, argument)
+            self.ledger.note_choice(what, taken, argument)
 
     def guess_column(self, field: str, column: str) -> None:
         if (field, column) not in self._guesses:
             self._guesses.add((field, column))
-            self.ledger.guess(f"the {field}", repr(column), f"columns={{{field!r}: ...}}")
+            self.ledger.note_choice(f"the {field}", repr(column), f"columns={{{field!r}: ...}}")
 
     def error(self, what_it_has: str) -> DataError:
         return DataError(f"{self.item} has {what_it_has}")

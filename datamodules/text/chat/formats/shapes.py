@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from datamodules.sources.tables import column_key
+from datamodules.common.names import column_key
 from datamodules.text.chat.formats import logs, verdicts
 from datamodules.text.chat.formats.chat import (
     UNKNOWN_COLUMNS,

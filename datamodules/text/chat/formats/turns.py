@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from datamodules.sources.tables import column_key
+from datamodules.common.names import column_key
 from datamodules.text.chat.formats import logs
 from datamodules.text.chat.formats.chat import (
     BadChat,

@@ -2,7 +2,7 @@
 
 import re
 
-from datamodules.sources.tables import column_key
+from datamodules.common.names import column_key
 from datamodules.text.chat.formats.chat import (
     MARKED_BAD,
     BadChat,

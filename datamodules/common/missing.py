@@ -9,6 +9,8 @@ import numpy as np
 
 # What pandas, databases and spreadsheets write into a cell that has no value.
 MISSING_WORDS = frozenset(("", "nan", "null", "n/a", "<na>", "#n/a", "#div/0!", "#ref!", "#value!"))
+YES = frozenset(("1", "1,0", "true", "yes", "y", "t"))
+NO = frozenset(("0", "0,0", "false", "no", "n", "f", ""))
 
 
 def cell_text(value: Any) -> str:

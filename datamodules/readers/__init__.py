@@ -1,0 +1,1 @@
+"""The one reader of rows: CSV, TSV, JSON, parquet, DataFrames and Hugging Face data sets."""
