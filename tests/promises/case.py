@@ -30,6 +30,8 @@ class Case:
     keeps_order = True
     # Whether `make` only hands addresses below `folder` to the DataModule.
     reads_addresses = True
+    # For the arguments that only this DataModule has, a value that `make` does not pass.
+    other_values = {}
 
     def __init__(self, folder):
         self.folder = folder

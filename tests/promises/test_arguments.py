@@ -29,7 +29,8 @@ OTHER_VALUES = {
     **{"fold": 1, "num_folds": 3, "shuffle": False, "drop_last": True, "accumulate": 2},
     **{"num_workers": 0, "prefetch_factor": 1, "pin_memory": False, "device": "cpu"},
     **{"persistent_workers": False, "worker_type": "thread", "cache_dir": None},
-    "local_cache_size": "1GB",
+    **{"local_cache_size": "1GB", "require_source": False},
+    **{"split_column": "x", "column_names": ["x", "y"]},
     "storage_options": {"anon": True},
     **{"drop": ["nothing"], "exclude": [1], "ignore": ["nothing"], "scorers": {"any": bool}},
     **{"balance": "undersample", "mixup": 0.3, "cutmix": 0.7, "mix_off_epochs": 1},
@@ -85,7 +86,7 @@ def changes(case, other):
         if name == "normalize":
             yield name, "imagenet" if "crop" in given else "minmax"
         else:
-            yield name, main_place if name in PLACES else OTHER_VALUES[name]
+            yield name, main_place if name in PLACES else (OTHER_VALUES | case.other_values)[name]
 
 
 def outcome(make):
