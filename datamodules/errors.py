@@ -13,6 +13,14 @@ class SourceError(DataError):
     """A server or an archive has failed. No sample is to blame, so none is dropped for it."""
 
 
+class RefusedError(SourceError):
+    """The user may not read or write a file: permission is denied, or the credentials are wrong."""
+
+
+class UnreachableError(SourceError):
+    """A server failed or did not answer, also when asked again. A later try may succeed."""
+
+
 class UnknownArgumentError(DataError, TypeError):
     """A keyword that the DataModule does not take."""
 

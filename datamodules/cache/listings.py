@@ -1,10 +1,28 @@
-"""The one door through which a kind of data looks at its source."""
+"""Caches what a kind of data found in its source, so that the cache can be used without it."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Listed:
+    """What was found in a source.
+
+    Attributes:
+        details: A JSON value. It may refer to cache entries by their addresses.
+        tables: Whatever has a row for each file or sample.
+    """
+
+    details: Any = None
+    tables: Mapping[str, "pa.Table"] = field(default_factory=dict)
 
 
 class Form(NamedTuple):
@@ -25,6 +43,19 @@ class Listings:
 
     # Whether what is found is stored, and whether it is recalled because the source is missing.
     are_stored = are_recalled = False
+
+    def listed(self, step: str, options: Any, look: Callable[[], Listed]) -> Listed:
+        """What `look` finds in the source or, without the source, what it found before.
+
+        Either way the details have been through JSON, so tuples are lists and keys are strings.
+
+        Args:
+            step: Names this listing among those of one kind of data.
+            options: Every argument besides the paths that shapes the result.
+            look: Reads the source. It must have no effect but its result.
+        """
+        found = look()
+        return Listed(json.loads(json.dumps(found.details)), found.tables)
 
     def get(self, step: str, options: Any, look: Callable[[], T], forms: Sequence[Form] = ()) -> T:
         """What `look` finds in the source or, without the source, what it found before.

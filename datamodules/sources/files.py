@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import shutil
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from fsspec.utils import compressions
 
 from datamodules.cache import Mapped
 from datamodules.common.access import Access, current_access, protocol_of
-from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.errors import DataError, MissingFileError, RefusedError, SourceError
 from datamodules.sources.stores import archives, copies
 from datamodules.sources.stores.disk import OnDisk
 from datamodules.sources.stores.remote import OnWeb, Remote
@@ -152,14 +153,33 @@ class File:
 
     def size(self) -> int:
         """In bytes, as stored."""
-        return size_in(self.stamp())
+        return size_in(self._stamp())
 
     def stamp(self) -> str:
         """Changes when the file is written or replaced. It is for caches, not for checkpoints."""
+        self.refuse_unreadable()  # A stamp is the key to what a shared cache holds of the file.
+        return self._stamp()
+
+    def _stamp(self) -> str:
         status = self._status()
         if status is None or status == FOLDER:
             raise MissingFileError(f"{self} is missing, or is a broken link or no regular file.")
         return status
+
+    def refuse_unreadable(self) -> None:
+        """Raises `RefusedError` for a local path that the user may not read, or even look for."""
+        if not self.is_local:
+            return
+        try:
+            mode = os.stat(self.path).st_mode
+            if stat.S_ISREG(mode):
+                os.close(os.open(self.path, os.O_RDONLY))
+            elif stat.S_ISDIR(mode):
+                os.scandir(self.path).close()
+        except PermissionError as error:
+            raise RefusedError(f"{self} cannot be read ({error.strerror}).") from None
+        except (OSError, ValueError):
+            pass
 
     def children(self, deep: bool = False) -> Children:
         """What a folder holds. `deep` says that the folders in it will be listed too."""
@@ -177,7 +197,7 @@ class File:
     @contextmanager
     def open(self, decompress: bool = True) -> Iterator[IO[bytes]]:
         """Opens the file for reading. A failure, also while reading, is an error that names it."""
-        stamp = self.stamp()
+        stamp = self._stamp()
         with self._naming_errors(), self._stored().open(stamp) as stored:
             if decompress and self.compression:
                 with compr[self.compression](stored, mode="rb") as plain:
@@ -194,7 +214,7 @@ class File:
         """All bytes, as stored. A `stamp` from a listing saves a request, and must still hold."""
         stored = self._stored(is_listed=stamp is not None)
         with self._naming_errors():
-            return stored.read(stamp or self.stamp())
+            return stored.read(stamp or self._stamp())
 
     def _write_to(self, target: Path) -> None:
         with self._stored().open(self.stamp()) as stream, target.open("wb") as copy:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from datamodules.common.access import current_access, using
 from datamodules.common.names import split_named
-from datamodules.errors import DataError, MissingFileError
+from datamodules.errors import DataError, MissingFileError, RefusedError
 from datamodules.sources.files import File, is_archive_name, unless_unreadable
 from datamodules.sources.stores.stored import Children
 
@@ -175,7 +175,8 @@ def children(folder: File, deep: bool = False) -> Children:
     except DataError:
         raise
     except OSError as error:
-        raise DataError(
+        kind = RefusedError if isinstance(error, PermissionError) else DataError
+        raise kind(
             f"The folder {folder} cannot be listed ({error.strerror or error}), so its files "
             "would be missed. Make it readable, or move it out of the data."
         ) from error

@@ -1,26 +1,31 @@
-"""Stores what was found in a source, so that its cache can be used without it.
+"""Stores what was found in a source, and decides when that may stand in for the source.
 
-A listing is recalled only when the main path is missing, and only for the paths that it was made
-from. While that path exists, the source is listed each time, so a change is always seen.
+While the main path exists, the source is listed each time, so a change is always seen. A listing
+is recalled only if that path is missing, the user allows it, and it was made from the same paths.
+A path that the user may not read is not missing.
 """
 
+import base64
+import io
+import json
 import os
+import platform
 import re
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import xxhash
 
 from datamodules.cache import Cache, DamagedCacheError, Draft, Entry, address_of, digest
-from datamodules.cache.listings import Form, Listings
+from datamodules.cache.listings import Form, Listed, Listings
 from datamodules.common.plain_text import some
 from datamodules.common.urls import without_credentials
-from datamodules.errors import DataError, MissingFileError
+from datamodules.errors import DataError, MissingFileError, RefusedError
 from datamodules.sources import stored_values
 from datamodules.sources.contents import hash_of
 from datamodules.sources.files import File
@@ -28,23 +33,22 @@ from datamodules.sources.finding import is_address, matches_something
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.stored_values import NotStorable
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 T = TypeVar("T")
 
 # Raise it when a stored listing would no longer be understood.
-VERSION = 3
-_KIND, _VALUES, _ARRAYS = "listing", "values.json", "arrays.bin"
+VERSION = 4
+_KIND, _DETAILS, _TABLE = "listing", "details.json", "{}.arrow"
 _MOST_PATHS = 10_000  # A longer list of strings is data.
 _LARGEST_SIDE_FILE = 256 << 20
+_ROWS_AT_ONCE = 1 << 16
 
 # An entry's details. By argument, "given" has each path as it was spelt, "places" the absolute
 # path of each that existed, and "hashes" the content of the side files, such as a table of labels.
 # "state" is a hash of what was found, and "after" the address of the listing that it replaced.
 Record = dict[str, Any]
-
-
-class _Packed(NamedTuple):
-    compressed: list[bytes]
-    stamps: list[str]
 
 
 class StoredListings(Listings):
@@ -54,33 +58,57 @@ class StoredListings(Listings):
         owner: The name of its kind of data.
         arguments: Those that may name files, with the main one first.
         is_chosen: The user named the cache, so a relative path need not lead where it did.
+        require_source: A missing source is an error, unless the cache is at a URL.
     """
 
     def __init__(
-        self, cache: Cache, owner: str, arguments: Mapping[str, Any], is_chosen: bool
+        self,
+        cache: Cache,
+        owner: str,
+        arguments: Mapping[str, Any],
+        is_chosen: bool,
+        require_source: bool = True,
     ) -> None:
         self._cache, self._owner, self._is_chosen = cache, owner, is_chosen
+        self._may_recall = cache.remote is not None or not require_source
         self._given = _paths_in(arguments)
-        self._unstored: dict[str, _Packed] = {}
-        self._entries = Form(Entry, lambda entry: [address_of(entry.folder)], self._reopen)
+        self._unstored: dict[str, tuple[bytes, Mapping[str, pa.Table]]] = {}
         self.are_stored = bool(self._given)
 
     @property
     def are_recalled(self) -> bool:  # type: ignore[override]
-        return self.are_stored and not _exists(self._main) and bool(self._matching)
+        if not (self._may_recall and self._is_missing()):
+            return False
+        sources = sorted({_main_of(record["places"]) for record in self._matching.values()})
+        if len(sources) > 1:
+            raise DataError(
+                f"{self._main} is not there, and the cache {self._cache} has data of that name "
+                f"from {some(sources)}. Give the full path of the one that you mean."
+            )
+        return bool(sources)
+
+    def listed(self, step: str, options: Any, look: Callable[[], Listed]) -> Listed:
+        key = digest([step, options])
+        self._refuse_unreadable()
+        if self.are_recalled:
+            return self._recall(key)
+        found = look()
+        details = json.dumps(found.details)
+        if self.are_stored:
+            self._unstored[key] = details.encode(), dict(found.tables)
+        return Listed(json.loads(details), found.tables)
 
     def get(self, step: str, options: Any, look: Callable[[], T], forms: Sequence[Form] = ()) -> T:
-        key, forms = digest([step, options]), [*forms, self._entries]
+        forms = [*forms, Form(Entry, lambda entry: [address_of(entry.folder)], self._reopen)]
+        self._refuse_unreadable()
         if self.are_recalled:
-            return self._recall(key, forms)
+            text, arrays = map(base64.b64decode, self._recall(digest([step, options])).details)
+            return stored_values.unpack(text, np.frombuffer(arrays, np.uint8), forms)
         found = look()
         try:
             if self.are_stored:
-                # It waits in memory for as long as the data is being prepared.
-                text, arrays = stored_values.pack(found, forms)
-                stamps = [xxhash.xxh3_128_hexdigest(text), xxhash.xxh3_128_hexdigest(arrays)]
-                compressed = [zlib.compress(text, 1), zlib.compress(arrays, 1)]
-                self._unstored[key] = _Packed(compressed, stamps)
+                parts = [base64.b64encode(p).decode() for p in stored_values.pack(found, forms)]
+                self._unstored[digest([step, options])] = json.dumps(parts).encode(), {}
         except NotStorable as reason:
             if self._cache.remote:
                 self._cache.note(f"This cache cannot be used without its source, since {reason}.")
@@ -88,19 +116,20 @@ class StoredListings(Listings):
 
     def store(self) -> None:
         unstored, self._unstored = self._unstored, {}
-        if not unstored or not _exists(self._main):  # A Hub name, say, which may change unseen.
+        if not unstored or self._is_missing():  # A Hub name, say, which may change unseen.
             return
         vars(self).pop("_records", None)  # Listings may have been stored since they were read.
         places = {name: _absolute(path) for name, path in self._given.items() if _exists(path)}
-        for key, packed in unstored.items():
+        for key, (details, tables) in unstored.items():
             try:
-                self._store(key, packed, places)
+                self._store(key, details, tables, places)
             except (DataError, OSError):
                 if self._cache.remote:  # A local cache that has all else still serves this run.
                     raise
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
+        self._refuse_unreadable()
         try:
             yield
         except MissingFileError as error:
@@ -109,18 +138,33 @@ class StoredListings(Listings):
                     "lacks what these arguments need. Check that those which shape it, such as "
                     f"image_size or the tokenizer, are as when it was prepared. {str(error)[:-1]}"
                 ) from None
-            if not (self._is_chosen and self.are_stored) or _exists(self._main):
-                raise
-            raise MissingFileError(f"{error} The cache {self._cache} {self._holds()}.") from None
+            if self._is_missing() and (holds := self._holds()):
+                raise MissingFileError(f"{error} The cache {self._cache} {holds}.") from None
+            raise
 
-    def _holds(self) -> str:
-        """What the cache has, for a user whose paths match none of it."""
+    @property
+    def _main(self) -> str:
+        return _main_of(self._given)
+
+    def _is_missing(self) -> bool:
+        return self.are_stored and not _exists(self._main)
+
+    def _refuse_unreadable(self) -> None:
+        for path in self._given.values():
+            File.at(path).refuse_unreadable()
+
+    def _holds(self) -> str | None:
+        """What the cache has, for a user whose source is missing."""
+        if not self._may_recall:
+            offer = "has a copy of what was there. To use that, pass require_source=False"
+            return offer if self._matching else None
         for record in self._records.values():
             given, place = record["given"], _main_of(record["places"])
             is_spelt_alike = os.path.normpath(_main_of(given)) == os.path.normpath(self._main)
-            if is_spelt_alike and _exists(place):
+            is_same_place = place == _absolute(self._main)
+            if is_spelt_alike and not is_same_place and _is_still_there(record):
                 return f"was prepared from {place}, which is still there, so give that path"
-            if is_spelt_alike or place == _absolute(self._main):
+            if is_same_place or (is_spelt_alike and given.keys() != self._given.keys()):
                 paths = ", ".join(f"{name}={path!r}" for name, path in given.items())
                 return f"can stand in for it only with the paths that it was prepared with: {paths}"
         if held := sorted({_main_of(record["places"]) for record in self._records.values()}):
@@ -129,26 +173,33 @@ class StoredListings(Listings):
             return "was prepared by another DataModule, or by another version of datamodules"
         return "holds no prepared data"
 
-    @property
-    def _main(self) -> str:
-        return _main_of(self._given)
-
-    def _store(self, key: str, packed: _Packed, places: dict[str, str]) -> None:
+    def _store(
+        self, key: str, details: bytes, tables: Mapping[str, "pa.Table"], places: dict[str, str]
+    ) -> None:
         others = {name: File(place) for name, place in list(places.items())[1:]}
         side_files = {name: file for name, file in others.items() if file.is_file()}
-        state = digest([packed.stamps, places, [file.stamp() for file in side_files.values()]])
+        found = [xxhash.xxh3_128_hexdigest(details), *tables, *map(_hash_table, tables.values())]
+        state = digest([found, places, [file.stamp() for file in side_files.values()]])
         version = {"state": state, "after": self._replaced(key, places, state)}
 
         def build(draft: Draft) -> Record:
-            for name, content in zip((_VALUES, _ARRAYS), packed.compressed, strict=True):
-                (draft.folder / name).write_bytes(zlib.decompress(content))
+            (draft.folder / _DETAILS).write_bytes(details)
+            for number, table in enumerate(tables.values()):
+                with (draft.folder / _TABLE.format(number)).open("wb") as stream:
+                    _write_table(table, stream)
             small = {n: file for n, file in side_files.items() if file.size() <= _LARGEST_SIDE_FILE}
-            hashes = {name: hash_of(file) for name, file in small.items()}
-            paths = {"given": self._given, "places": places}
-            return {**paths, **version, "hashes": hashes, "time": time.time()}
+            return {
+                **version,
+                "given": self._given,
+                "places": places,
+                "hashes": {name: hash_of(file) for name, file in small.items()},
+                "tables": list(tables),
+                "machine": _machine(),
+                "time": time.time(),
+            }
 
         settings = {"version": VERSION, "of": self._owner, "key": key, "given": digest(self._given)}
-        self._cache.entry(_KIND, _main_of(places), settings, version, build)
+        self._cache.entry(_KIND, _main_of(places), settings, version, build, [_TABLE.format("*")])
 
     def _replaced(self, key: str, places: dict[str, str], state: str) -> str | None:
         """The address of the last listing of this source in another state.
@@ -174,24 +225,18 @@ class StoredListings(Listings):
 
     @cached_property
     def _matching(self) -> dict[str, Record]:
-        """The records that stand in for the source."""
-        for is_same in (self._has_same_places, self._is_spelt_alike):
-            matching = {
-                address: record
-                for address, record in self._records.items()
-                if record["given"].keys() == self._given.keys() and is_same(record)
-            }
-            sources = sorted({_main_of(record["places"]) for record in matching.values()})
-            if len(sources) > 1:
-                raise DataError(
-                    f"{self._main} is not there, and the cache {self._cache} has data of that name "
-                    f"from {some(sources)}. Give the full path of the one that you mean."
-                )
-            if matching:  # The same source may have been prepared later, under another spelling.
-                known = [_resolved_paths(record) for record in matching.values()]
-                records = self._records.items()
-                return {at: record for at, record in records if _resolved_paths(record) in known}
-        return {}
+        """The records that could stand in for the source."""
+        records = {
+            address: record
+            for address, record in self._records.items()
+            if record["given"].keys() == self._given.keys()
+        }
+        matching = [record for record in records.values() if self._has_same_places(record)]
+        if not matching and self._is_chosen:
+            matching = [one for address, one in records.items() if self._has_moved(address, one)]
+        # The same source may have been prepared later, under another spelling.
+        known = list(map(_resolved_paths, matching))
+        return {address: one for address, one in records.items() if _resolved_paths(one) in known}
 
     def _has_same_places(self, record: Record) -> bool:
         return all(
@@ -201,31 +246,37 @@ class StoredListings(Listings):
             for name, path in self._given.items()
         )
 
-    def _is_spelt_alike(self, record: Record) -> bool:
-        """If the source is still where it was, the working folder is wrong, not the machine."""
-        spelt = {name: os.path.normpath(path) for name, path in record["given"].items()}
-        is_alike = spelt == {name: os.path.normpath(path) for name, path in self._given.items()}
-        return self._is_chosen and is_alike and not _exists(_main_of(record["places"]))
+    def _has_moved(self, address: str, record: Record) -> bool:
+        """Whether the record is of the same relative paths, in a project that has since moved.
 
-    def _recall(self, key: str, forms: Sequence[Form]) -> Any:
+        If its source is still there, only the working folder is wrong. And in a folder that users
+        share, the "data/" of one is not that of another.
+        """
+        spelt = {name: os.path.normpath(path) for name, path in record["given"].items()}
+        if spelt != {name: os.path.normpath(path) for name, path in self._given.items()}:
+            return False
+        is_own = self._cache.remote is not None or _is_own(self._cache.root / address)
+        return is_own and not _is_still_there(record)
+
+    def _recall(self, key: str) -> Listed:
         own = ((address, one) for address, one in self._matching.items() if one["key"] == key)
         address, record = next(own, (None, {}))
         if address is None:
             raise self._lacking("was not prepared with these arguments")
         self._refuse_changed_side_files(record)
         entry = self._reopen(address)
-        text, arrays = (entry.mapped(name, np.uint8).array for name in (_VALUES, _ARRAYS))
-        try:
-            found = stored_values.unpack(text.tobytes(), arrays, forms)
-        except NotStorable as reason:
-            raise self._lacking(f"is from another version of datamodules ({reason})") from None
+        details = json.loads(entry.mapped(_DETAILS, np.uint8).array.tobytes())
+        tables = {
+            name: _read_table(entry.mapped(_TABLE.format(number), np.uint8).array)
+            for number, name in enumerate(record["tables"])
+        }
         when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record["time"]))
         if not any(note.startswith(f"{self._main} was not found") for note in self._cache.notes):
             self._cache.note(
                 f"{self._main} was not found, so its data comes from the cache {self._cache}, "
                 f"which was prepared from {_main_of(record['places'])} on {when}."
             )
-        return found
+        return Listed(details, tables)
 
     def _refuse_changed_side_files(self, record: Record) -> None:
         for name, path in self._given.items():
@@ -244,6 +295,39 @@ class StoredListings(Listings):
         cause = damage[0] if damage else f"The cache {self._cache} {fault}."
         kind = DamagedCacheError if damage else DataError
         return kind(f"{self._main} is not there. {cause} Prepare it again where the data is.")
+
+
+def _write_table(table: "pa.Table", stream: IO[bytes] | io.RawIOBase) -> None:
+    import pyarrow as pa
+
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table, max_chunksize=_ROWS_AT_ONCE)
+
+
+def _read_table(stored: np.ndarray) -> "pa.Table":
+    import pyarrow as pa
+
+    table = pa.ipc.open_stream(pa.py_buffer(stored)).read_all()
+    table.validate(full=True)  # The cache may be somebody else's, and Arrow trusts its offsets.
+    return table
+
+
+def _hash_table(table: "pa.Table") -> str:
+    stream = _HashingStream()
+    _write_table(table, stream)
+    return stream.state.hexdigest()
+
+
+class _HashingStream(io.RawIOBase):
+    def __init__(self) -> None:
+        self.state = xxhash.xxh3_128()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.state.update(data)
+        return len(data)
 
 
 def listed(
@@ -305,8 +389,25 @@ def _absolute(path: str) -> str:
     return path.rstrip("/") if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
+def _is_own(folder: Path) -> bool:
+    return not hasattr(os, "geteuid") or folder.stat().st_uid == os.geteuid()
+
+
+def _machine() -> str:
+    return digest(platform.node())
+
+
+def _is_still_there(record: Record) -> bool:
+    """On the machine that prepared it, a source that this user may not read counts as there."""
+    try:
+        return _exists(_main_of(record["places"]))
+    except RefusedError:
+        return record["machine"] == _machine()
+
+
 def _exists(path: str) -> bool:
     """Also as "a.npz:x" names an array in a file, and as Megatron's files go by their prefix."""
+    File.at(path).refuse_unreadable()
     with suppress(OSError):  # A string may be too long for a path.
         file, is_member, _ = path.partition(".npz:")
         spellings = [path, f"{file}.npz" if is_member else f"{path}.bin"]
