@@ -5,11 +5,14 @@ import torch
 
 from datamodules import ImageFolderDataModule
 from recipes.command_line.checkpoints import Checkpoint
+from tests.released import make
 from tests.released.inputs import WRITERS, write_image_folder
-from tests.released.make import SAVED, run_recipe
+from tests.released.make import run_recipe
+
+SAVED = make.SAVED / "0.1.0"
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", list(WRITERS)[:5])
 def test_a_released_checkpoint_evaluates_and_resumes_as_it_did(name, tmp_path, monkeypatch):
     WRITERS[name](tmp_path)
     monkeypatch.chdir(tmp_path)

@@ -1,0 +1,118 @@
+# lightning.pytorch==2.6.6
+# What this run used. Give this file as --config to repeat the run.
+# These followed from the options, the data and the machine:
+#   devices: 1
+#   data.seed: 5
+seed_everything: 5
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 5
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  model: base
+  from_config: false
+  config: null
+  lora_rank: 0
+  lora_alpha: null
+  lora_dropout: 0.0
+  lora_targets: null
+  gradient_checkpointing: false
+  dtype: float32
+  lr: 0.003
+  weight_decay: 0.0
+  warmup: 0.03
+  decay: cosine
+  output_dir: null
+  adapter: null
+  sample_replies: 3
+  max_new_tokens: null
+data:
+  data: chats.jsonl
+  tokenizer: base
+  max_length: 192
+  packing: true
+  train_on: assistant
+  clean: true
+  chat_template: null
+  chat_template_kwargs: null
+  val: null
+  test: null
+  weights: null
+  columns: null
+  roles: null
+  overlong: truncate
+  max_lost: 0.5
+  augment: null
+  variants: 1
+  predict: null
+  batch_size: 2
+  convert: null
+  add_tokens: true
+  thresholds: null
+  loss_model: null
+  seed: null
+  val_split: null
+  split_seed: 0
+  fold: null
+  num_folds: null
+  subset: null
+  shuffle: true
+  drop_last: false
+  num_workers: null
+  prefetch_factor: null
+  pin_memory: null
+  persistent_workers: null
+  worker_type: auto
+  drop: []
+  exclude: []
+  ignore: []
+  scorers: null
+  cache_dir: null
+  local_cache_size: null
+  storage_options: null
+  device: null
+  accumulate: 1
+effective_batch_size: null
+lr_scaling: none
+lr_batch_size: null
+checkpoint_minutes: 5.0
+weights_only: null
+ckpt_path: null

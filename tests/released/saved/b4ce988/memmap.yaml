@@ -1,0 +1,127 @@
+# lightning.pytorch==2.6.6
+# What this run used. Give this file as --config to repeat the run.
+# These followed from the options, the data and the machine:
+#   devices: 1
+#   data.task: "classification"
+#   data.classes: [0, 1, 2]
+#   data.channels_first: false
+#   data.seed: 5
+seed_everything: 5
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: 32-true
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 2
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 2
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  hidden:
+  - 8
+  dropout: 0.1
+  lr: 0.002
+  weight_decay: 0.05
+  warmup: 0.05
+  decay: cosine
+  label_smoothing: 0.0
+  weighted_loss: false
+  embedding_size: 16
+data:
+  data: x.npy
+  labels: y.npy
+  shape: null
+  dtype: null
+  task: null
+  normalize: standard
+  clean: true
+  group_by: null
+  collate_fn: null
+  val: null
+  val_labels: null
+  test: null
+  test_labels: null
+  predict: null
+  hold_out: null
+  fill: null
+  classes: null
+  feature_axis: null
+  channels_first: null
+  out_dtype: null
+  label_dtype: null
+  label_out_dtype: null
+  block_shuffle: null
+  categorical: null
+  min_frequency: null
+  column_types: null
+  decimal: null
+  window: null
+  horizon: null
+  stride: null
+  batch_size: 4
+  balance: none
+  mixup: 0.0
+  cutmix: 0.0
+  augment: null
+  mix_off_epochs: 0
+  seed: null
+  val_split: null
+  split_seed: 0
+  fold: null
+  num_folds: null
+  subset: null
+  shuffle: true
+  drop_last: false
+  num_workers: null
+  prefetch_factor: null
+  pin_memory: null
+  persistent_workers: null
+  worker_type: auto
+  drop: []
+  exclude: []
+  ignore: []
+  scorers: null
+  cache_dir: null
+  local_cache_size: null
+  storage_options: null
+  device: null
+  accumulate: 1
+effective_batch_size: 8
+lr_scaling: none
+lr_batch_size: null
+checkpoint_minutes: 5.0
+weights_only: null
+ckpt_path: null
