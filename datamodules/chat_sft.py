@@ -36,8 +36,6 @@ class ChatSFTDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDa
             last reply that fits, and "drop" leaves it out.
         augment: Text augmentations from `augment`. They reword user turns into extra training rows.
         variants: How many reworded copies to make of each chat, at most.
-        predict: The chats to predict on, which may be prompts with no reply. By default `test`,
-            else all of `data`.
         batch_size: Chats, or packed rows, in a batch on each device.
     """
 
@@ -53,7 +51,6 @@ class ChatSFTDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDa
     augment: list[TextAugmentation] | None = None
     variants: int = 1
     _: KW_ONLY
-    predict: Any = None
     batch_size: int = 8
 
     def to_dataset(self, split: Split = "train") -> Any:

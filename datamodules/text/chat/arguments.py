@@ -30,6 +30,8 @@ class ChatArguments(ArgumentGroup):
             the row out. It runs each time that the data is opened.
         add_tokens: Add the template's markers that the tokenizer lacks to a copy of it, which is
             then `dm.tokenizer`. The model's embeddings must be resized to match.
+        predict: The rows to predict on, which may be prompts with no reply. By default `test`,
+            else all of `data`.
     """
 
     data: Any
@@ -49,3 +51,4 @@ class ChatArguments(ArgumentGroup):
     _: KW_ONLY
     convert: Callable[[Any], Any] | None = None
     add_tokens: bool = True
+    predict: Any = None

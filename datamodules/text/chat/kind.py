@@ -81,7 +81,6 @@ class Chats(Kind):
         train_on: TrainOn = "assistant",
         augment: list[TextAugmentation] | None = None,
         variants: int = 1,
-        predict: Any = None,
     ) -> None:
         self.review = TextReview(text, _PICTURE_THRESHOLDS)
         self.max_length = checks.whole_number("max_length", given.max_length, least=2)
@@ -96,10 +95,10 @@ class Chats(Kind):
             found = given.chat_template_kwargs
             raise DataError(f"chat_template_kwargs must be a dict, not {found!r}.")
         self.chat_template_kwargs = dict(given.chat_template_kwargs or {})
-        if predict is not None and self.train_on == "all":
+        if given.predict is not None and self.train_on == "all":
             raise DataError('predict needs to know where replies begin, so not train_on="all".')
         self._data = given.data
-        self._evaluation_data = {"val": given.val, "test": given.test, "predict": predict}
+        self._evaluation_data = {"val": given.val, "test": given.test, "predict": given.predict}
         self._mixture = Mixture(given.data, given.weights)
         checks.switch("add_tokens", given.add_tokens)
         self.vocabulary = ChatVocabulary(
