@@ -30,6 +30,12 @@ COLUMNS = {
         *("case_id", "study_id", "slide_id", "lesion_id", "video_id", "video"),
     ),
     "fold": ("fold", "kfold", "fold_id", "cv_fold"),
+    "id": (
+        *("id", "index", "row_id", "row_number", "row_num", "row_no", "uuid", "guid", "sample_id"),
+        *("record_id", "passenger_id", "customer_id", "user_id", "unnamed: 0", "index_level_0"),
+    ),
+    "time": ("datetime", "timestamp", "date", "time", "ds"),
+    "time parts": ("year", "month", "day", "hour", "minute", "second"),
     "dropped": ("dropped",),
     "exclude": ("exclude", "excluded", "ignore", "skip", "discard", "do_not_use"),
     "weight": ("sample_weight", "loss_weight"),
