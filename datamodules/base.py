@@ -1,7 +1,6 @@
 """The DataModule itself: it joins a kind of data to Lightning."""
 
 import os
-import warnings
 import weakref
 from concurrent.futures import Executor
 from contextvars import ContextVar
@@ -70,7 +69,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     )
     machine_arguments: ClassVar[tuple[str, ...]] = (
         *WORKER_ARGUMENTS,
-        *("cache_dir", "local_cache_size", "storage_options"),
+        *("cache_dir", "local_cache_size", "storage_options", "require_source"),
         *("device", "accumulate", "channels_last", "download"),
     )
 
@@ -376,7 +375,6 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         ):
             return self._loader("val")
         # An empty list is Lightning's way to say "none", and the summary has said why.
-        warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
         return []
 
     def test_dataloader(self) -> Any:

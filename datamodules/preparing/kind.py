@@ -146,6 +146,10 @@ class Kind(ABC):
         """The metadata with which a run goes on, now that an `adjustable` argument is assigned."""
         return {}
 
+    def after_copies(self, items: Splits, context: Context) -> Splits:
+        """Flag or change the items that are left once copies are dropped, before `exclude` acts."""
+        return items
+
     def checks(self, viewer: Viewer, context: Context) -> list[Check]:
         """Checks too slow for every start. One runs once `drop` names it or `report` is read."""
         return []

@@ -7,11 +7,12 @@ import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.loading.source import Split
-from datamodules.preparing import scoring, selection
+from datamodules.preparing import copies, scoring, selection
 from datamodules.preparing.kind import Context, Kind, Prepared
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
+from datamodules.preparing.split import hold_out_validation
 from datamodules.preparing.split_data import SplitData, Splits
 
 
@@ -89,6 +90,14 @@ def _open(kind: Kind, context: Context) -> Splits:
         items, report = dict(kind.open(context)), context.report
     if not context.only_predicts:  # Data to predict on often has fewer columns.
         report.ledger.refuse_needless_ignores()
+    if "train" in items:
+        items["train"] = copies.with_identities(items["train"])
+    copies.drop_copies(items, context.settings.exclusions, report)
+    selection.unflag_dropped(report)
+    has_val = "val" in items or "val" in kind.streamed
+    if "train" in items and not has_val and context.settings.split_rule.val_split != 0:
+        items["train"] = copies.with_split_keys(items["train"], report)
+    items = kind.after_copies(items, context)
     for name, split in items.items():
         report.refuse_heavy_loss(name, kept=len(split.rows))
     selection.exclude_items(items, context.settings.exclusions, report)
@@ -106,7 +115,11 @@ def _split(given: Splits, has_val_stream: bool, context: Context) -> Splits:
         if rule.val_split:
             report.note("val_split is not used, since the data has a validation set of its own.")
     elif "train" in splits:
-        selection.carve(splits, rule, report)
+        splits["train"], val = hold_out_validation(splits["train"], rule, report)
+        if len(val.rows):
+            splits["val"] = val
+        elif rule.val_split != 0:
+            report.warn("No validation split: too few samples or groups to hold one out.")
         selection.refuse_empty(splits)
 
     train = splits.get("train")

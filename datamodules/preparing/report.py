@@ -114,6 +114,7 @@ class Report:
         counts: Samples in each split, after cleaning and splitting.
         ledger: What the readers guessed, and what they left unused.
         notes: Facts about the data as a whole.
+        warnings: Those of the notes that could point to a mistake.
         scores: By the name of a scorer or check, its score for every sample of the main data.
     """
 
@@ -122,6 +123,7 @@ class Report:
         self.ledger = Ledger(ignore)
         self.counts: dict[str, int] = {}
         self.notes: list[str] = []
+        self.warnings: set[str] = set()
         self.findings: list[Finding] = []
         self.scores: dict[str, Scores] = {}
         self.render: Callable[[], str] | None = None
@@ -162,6 +164,11 @@ class Report:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def warn(self, text: str) -> None:
+        """Note what could be a mistake. Every run shows it, and first."""
+        self.note(text)
+        self.warnings.add(text)
 
     def __iter__(self) -> Iterator[Issue]:
         return (issue for finding in self.findings for issue in finding)

@@ -1,4 +1,4 @@
-"""From the data as it was found to the items in use: exclude, check, drop, carve."""
+"""From the data as it was found to the items in use: exclude, check and drop."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,7 +14,6 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.preparing.exclusions import Exclusions
 from datamodules.preparing.report import Finding, Report, kind_title
-from datamodules.preparing.split import SplitRule, hold_out_tail
 from datamodules.preparing.split_data import Splits
 
 
@@ -122,22 +121,11 @@ def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None
         )
 
 
-def carve(parts: Splits, rule: SplitRule, report: Report) -> None:
-    """Hold out a validation split from the main data."""
-    whole = parts["train"]
-    if whole.carve is not None:
-        parts["train"], val = whole.carve(whole, rule)
-    elif whole.hold_out == "tail":
-        parts["train"], val = hold_out_tail(whole, rule)
-    else:
-        rows = rule.held_out(whole)
-        parts["train"], val = whole.without(rows), whole.only(rows)
-    if between := len(whole.rows) - len(parts["train"].rows) - len(val.rows):
-        report.note(f"{between:,} samples overlap the validation split, and are not trained on.")
-    if len(val.rows):
-        parts["val"] = val
-    elif rule.val_split != 0:
-        report.note("No validation split: too few samples or groups to hold one out.")
+def unflag_dropped(report: Report) -> None:
+    """Rows that were flagged and then dropped as copies are reported only as dropped."""
+    for finding in report.findings:
+        if finding.action == "dropped" and finding.twins and finding.rows is not None:
+            _unflag(report, finding.split, finding.rows)
 
 
 def refuse_empty(parts: Splits) -> None:

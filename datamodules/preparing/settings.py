@@ -56,6 +56,8 @@ class SharedArguments(ArgumentGroup):
             in "50GB". By default four fifths of the free disk.
         storage_options: Credentials and other options for the fsspec file system of the URLs, or
             a set for each protocol, as in {"s3": {"anon": True}}. They are never saved or shown.
+        require_source: With False, a local cache may stand in for data that is gone. A cache at a
+            URL always may.
         device: Where batches go when there is no Trainer, such as "cuda".
         accumulate: Batches in an optimiser step when there is no Trainer.
     """
@@ -82,6 +84,7 @@ class SharedArguments(ArgumentGroup):
     cache_dir: str | Path | None = None
     local_cache_size: int | str | None = None
     storage_options: dict[str, Any] | None = None
+    require_source: bool = True
     device: str | None = None
     accumulate: int = 1
 
@@ -102,6 +105,7 @@ class Settings:
     ignore: Sequence[str]
     scorers: Mapping[str, Scorer]
     cache: Cache
+    require_source: bool
     device: torch.device
     accumulate: int
     classes: ClassSettings
@@ -113,6 +117,7 @@ class Settings:
         classes: ClassSettings,
         flag_kinds: Collection[str],
         fold_column: str | None = None,
+        group_by: Any = None,
     ) -> Self:
         """`flag_kinds` are the built-in kinds of issue that `drop` may name."""
         scorers = named_scorers(given.scorers, flag_kinds)
@@ -126,6 +131,7 @@ class Settings:
                 given.fold,
                 given.num_folds,
                 fold_column is not None,
+                group_by is not None,
             ),
             subset=checks.optional_whole_number("subset", given.subset),
             shuffle=checks.switch("shuffle", given.shuffle),
@@ -136,6 +142,7 @@ class Settings:
             ignore=_ignored_names(given.ignore),
             scorers=scorers,
             cache=Cache(given.cache_dir, given.storage_options, local_size=local_size),
+            require_source=checks.switch("require_source", given.require_source),
             device=plain_device(given.device),
             accumulate=checks.whole_number("accumulate", given.accumulate),
             classes=classes,

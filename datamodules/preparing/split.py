@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from datamodules.common import checks
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import RowList, Scattered
+from datamodules.preparing.copies import without_relatives
+from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import SplitData
 
 DEFAULT_SHARE = 0.1
@@ -33,6 +36,7 @@ class SplitRule:
     fold: int | None
     num_folds: int | None
     has_fold_column: bool = False
+    has_group_by: bool = False
 
     def __post_init__(self) -> None:
         checks.whole_number("split_seed", self.split_seed, least=None)
@@ -45,8 +49,8 @@ class SplitRule:
                 raise DataError("fold_column needs fold, to say which fold is held out.")
         elif (self.fold is None) != (self.num_folds is None):
             raise DataError(
-                "fold and num_folds go together: give both, or neither. If an image folder's label "
-                "file has a column of folds, give fold and fold_column."
+                "fold and num_folds go together: give both, or neither. If the data has a "
+                "column of folds, give fold and fold_column."
             )
         elif self.fold is not None and self.num_folds is not None and self.fold >= self.num_folds:
             raise DataError(f"fold must be from 0 to {self.num_folds - 1}, not {self.fold}.")
@@ -63,9 +67,6 @@ class SplitRule:
 
     def held_out(self, part: SplitData[Any]) -> np.ndarray | Scattered:
         """The validation rows: stratified, with rows of one key together."""
-        if part.in_fold is not None:
-            rows = part.rows.array()
-            return rows[part.in_fold[rows]]
         key = derive_key("split", self.split_seed)
         if self.num_folds is not None:
             rows = _Ranking(part, part.rows.array(), key).fold(self.fold or 0, self.num_folds)
@@ -84,6 +85,66 @@ class SplitRule:
         """Exactly `count` rows, stratified, with every class if there is room."""
         ungrouped = SplitData(part.data, part.rows, part.names, part.labels)
         return _first(ungrouped, count, derive_key("subset", self.split_seed), spare_one=False)
+
+
+def hold_out_validation(
+    whole: SplitData[Any], rule: SplitRule, report: Report
+) -> tuple[SplitData[Any], SplitData[Any]]:
+    """The training and the validation data. No copy or group is on both sides."""
+    advice = "Supply a validation set, or pass ignore= with the column of groups."
+    if (in_fold := _rows_in_fold(whole, rule, report)) is not None:
+        train, val = whole.without(in_fold), whole.only(in_fold)
+        advice = "Pass ignore= with the column of folds, or with that of groups."
+    elif whole.carve is not None:
+        train, val = whole.carve(whole, rule)
+    elif whole.hold_out == "tail":
+        train, val = hold_out_tail(whole, rule)
+    else:
+        rows = rule.held_out(whole)
+        train, val = whole.without(rows), whole.only(rows)
+        if whole.identities is None or whole.identities.groups is None:
+            return train, val
+    if between := len(whole.rows) - len(train.rows) - len(val.rows):
+        report.note(f"{between:,} samples overlap the validation split, and are not trained on.")
+    return without_relatives(train, val, advice, report), val
+
+
+def _rows_in_fold(whole: SplitData[Any], rule: SplitRule, report: Report) -> np.ndarray | None:
+    """The rows to hold out, if the data's own column of folds decides."""
+    if whole.in_fold is not None:
+        return whole.rows.array()[whole.in_fold[whole.rows.array()]]
+    if whole.folds is None:
+        return None
+    folds = np.unique(whole.folds[whole.folds >= 0]).tolist()
+    if rule.has_fold_column:
+        if rule.num_folds not in (None, len(folds)):
+            raise DataError(
+                f"num_folds is {rule.num_folds}, but fold_column has {len(folds):,} folds. "
+                "Leave num_folds out."
+            )
+        if rule.fold not in folds:
+            raise DataError(
+                f"fold is {rule.fold}, but fold_column gives only the folds "
+                f"{some(map(str, folds), 10)}. Pass one of them."
+            )
+        fold = rule.fold
+    else:
+        obstacles = {
+            "val_split is given": rule.val_split is not None,
+            "group_by is given": rule.has_group_by,
+            "the tail is held out": whole.hold_out == "tail" or whole.carve is not None,
+            "it has fewer than two folds": len(folds) < 2,
+            f"it has {len(folds):,} folds": rule.num_folds not in (None, len(folds)),
+        }
+        if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+            report.note(f"The column of folds is not used, since {reason}.")
+            return None
+        fold = folds[rule.fold or 0]
+        report.ledger.note_choice(
+            "Validation split", f"fold {fold} of the data's own", "fold_column= and fold="
+        )
+    rows = whole.rows.array()
+    return rows[whole.folds[rows] == fold]
 
 
 def hold_out_tail(whole: SplitData[Any], rule: SplitRule) -> tuple[SplitData[Any], SplitData[Any]]:

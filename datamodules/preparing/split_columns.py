@@ -14,11 +14,11 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_names, hash_numbers
 from datamodules.preparing.arguments import ArgumentGroup
+from datamodules.preparing.copies import NO_GROUP
 from datamodules.sources.ledger import Ledger
 
 SPLITS = tuple(names.SPLITS)
 NO_SPLIT = NO_FOLD = -1
-NO_GROUP = 0
 
 _FLAG_NAME = re.compile(r"(?:is|in)(.+)")
 

@@ -1,5 +1,6 @@
 """One split of the data, as the shared planning code sees it."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -13,6 +14,9 @@ from datamodules.loading.source import Split
 from datamodules.preparing.class_amounts import ClassAmounts
 
 T = TypeVar("T")
+
+# A row of an array that occurs more often than this is a common value rather than a copy.
+_MOST_COPIES = 10
 
 
 class Numbered(Sequence[str]):
@@ -47,25 +51,69 @@ class Selection(Sequence[str]):
 
 
 @dataclass(frozen=True)
+class Copies:
+    """Stands in for `Identities.hashes` where the rows are too many, by listing only the copies.
+
+    Rows are numbered through the training, validation and test data in turn. A row's value is the
+    number of the first row that equals it.
+
+    Attributes:
+        rows: The rows that equal an earlier one, ascending.
+        firsts: For each, the first row that it equals.
+        start: The number of this split's first row.
+    """
+
+    rows: np.ndarray
+    firsts: np.ndarray
+    start: int = 0
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        numbers = rows + self.start
+        if len(self.rows):
+            positions = np.minimum(self.rows.searchsorted(numbers), len(self.rows) - 1)
+            numbers = np.where(self.rows[positions] == numbers, self.firsts[positions], numbers)
+        return numbers.astype(np.uint64)
+
+    def members(self, in_use: Rows, count: int) -> np.ndarray:
+        """The rows `in_use`, of this split's `count`, that have a copy in any split."""
+        members = np.union1d(self.rows, self.firsts) - self.start
+        members = members[(members >= 0) & (members < count)]
+        return members[is_among(members, in_use)]
+
+
+@dataclass(frozen=True)
 class Identities:
     """What `prepare` needs to find copies and leaks, and to keep related rows on one side.
 
     Attributes:
         hashes: A uint64 for each row's input. Rows with one hash are copies, also across splits.
+            A checkpoint knows its held-out samples by them.
         groups: A uint64 for each row's group, such as a patient, or 0 if it has none.
         targets_agree: Whether two rows that are copies have the same target. By default they do.
         similar: Gives each row a number that nearly equal rows share. It is called only if needed.
         drop_copies: Drop repeats, conflicting copies and training copies of held-out rows.
             Otherwise copies are only kept on one side of the split.
         noun: What copies have in common, for the report, such as "pixels".
+        leak_flag: Flag training copies of held-out rows under this name, rather than drop them.
+        drop_evaluation_repeats: Drop the repeats within a supplied validation or test set too.
+        supplied_rows: Of a supplied validation or test set, the rows whose copies are leaks, if
+            they are more than those in use.
+        short_names: The names by which a reason refers to another row.
+        hash_rows: Hashes the content of some rows for a checkpoint, in place of `hashes`. It is
+            for when those are `Copies`, or depend on the arguments.
     """
 
-    hashes: np.ndarray
+    hashes: np.ndarray | Copies
     groups: np.ndarray | None = None
     targets_agree: Callable[[int, int], bool] | None = None
     similar: Callable[[], np.ndarray] | None = None
     drop_copies: bool = True
     noun: str = "content"
+    leak_flag: str | None = None
+    drop_evaluation_repeats: bool = False
+    supplied_rows: np.ndarray | None = None
+    short_names: Sequence[str] | None = None
+    hash_rows: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +126,8 @@ class SplitData(Generic[T]):
         names: Each row's path or id.
         labels: Each row's class number, if there are classes.
         split_keys: Each row's identity as uint64 (see `hash_names`), which decides its side of a
-            split. Rows that share a key stay together. By default, the row number.
+            split. Rows that share a key stay together. By default the hashes of `identities`, else
+            the names if they are a list, else the row number.
         fingerprint: Stands for the content, so that a resumed run can tell that it changed. It
             should survive moving the data to another place.
         hold_out: Which rows a validation split takes: "random" ones, or the "tail".
@@ -128,7 +177,10 @@ class SplitData(Generic[T]):
             labels = labels.astype(np.int64)
             content.update(labels.data)
         rows, names = Rows(len(values)), Numbered(name, len(values))
-        return SplitData(values, rows, names, labels, fingerprint=content.hexdigest())
+        identities = Identities(_row_hashes(values), drop_copies=False)
+        return SplitData(
+            values, rows, names, labels, fingerprint=content.hexdigest(), identities=identities
+        )
 
     def only(self, rows: np.ndarray | Rows) -> Self:
         return replace(self, rows=rows if isinstance(rows, Rows) else Rows.of(rows))
@@ -164,3 +216,34 @@ class SplitData(Generic[T]):
 
 
 Splits = dict[Split, SplitData[Any]]
+
+
+def is_among(numbers: np.ndarray, rows: Rows) -> np.ndarray:
+    """Marks the `numbers` that are in `rows`, by a binary search that lists none of those."""
+    if not len(rows):
+        return np.zeros(len(numbers), bool)
+    low, high = np.zeros(len(numbers), np.int64), np.full(len(numbers), len(rows) - 1)
+    for _ in range(len(rows).bit_length()):
+        middle = (low + high) // 2
+        is_later = rows.take(middle) < numbers
+        low, high = (
+            np.where(is_later, np.minimum(middle + 1, high), low),
+            np.where(is_later, high, middle),
+        )
+    return rows.take(low) == numbers
+
+
+def occurrences(values: np.ndarray) -> np.ndarray:
+    """For each value, how many equal ones come before it."""
+    order = values.argsort(kind="stable")
+    counts = np.empty(len(values), np.int64)
+    counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
+    return counts
+
+
+def _row_hashes(values: np.ndarray) -> np.ndarray:
+    flat = np.ascontiguousarray(values).reshape(len(values), math.prod(values.shape[1:]))
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, flat), np.uint64, len(flat))
+    earlier = occurrences(hashes)
+    is_common = np.isin(hashes, hashes[earlier == _MOST_COPIES])
+    return hashes + (earlier * is_common).astype(np.uint64)

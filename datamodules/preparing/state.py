@@ -171,7 +171,9 @@ class DataState:
         settings = call_with(Settings.check, arguments | more)
         cache, paths = settings.cache, {n: arguments.get(n) for n in self._data_arguments}
         is_chosen = bool(arguments["cache_dir"] or cache.remote)
-        cache.listings = StoredListings(cache, type(kind).__name__, paths, is_chosen)
+        cache.listings = StoredListings(
+            cache, type(kind).__name__, paths, is_chosen, settings.require_source
+        )
         if not self.may_lack_data:
             try:
                 kind.check_paths()
