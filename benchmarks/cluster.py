@@ -37,7 +37,7 @@ from datamodules import ImageFolderDataModule
 from datamodules.cache.fetch_ahead import SHARD_BYTES
 from datamodules.loading.order import EveryRow
 from datamodules.loading.plan import Plan
-from datamodules.loading.rest_of_epoch import Stretch, rest_of_epoch
+from datamodules.loading.rest_of_epoch import EpochSegment, rest_of_epoch
 from datamodules.loading.rows import Rows
 from datamodules.loading.shard_shuffle import ShardShuffle
 
@@ -120,7 +120,7 @@ def plan(options):
     shard_rows = SHARD_BYTES // IMAGE_BYTES
     full = Plan(EveryRow(Rows(IMAGES), True), "train", BATCH_SIZE, rank=5, world_size=RANKS)
     by_shards = replace(full, order=ShardShuffle(full.order, shard_rows))
-    halfway = Stretch(RANKS, BATCH_SIZE, 1, len(full) // 2)
+    halfway = EpochSegment(RANKS, BATCH_SIZE, 1, len(full) // 2)
     fewer = replace(by_shards, world_size=RANKS // 2, accumulate=2)
     plans = {
         "Full shuffle": full,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset
 
 from datamodules import BalancedSampler, DataError, DatasetDataModule
 from datamodules.loading import run, transport
@@ -107,13 +107,10 @@ def test_a_balanced_sampler_is_not_sharded_twice(monkeypatch):
     assert sorted(seen) == list(range(20))
 
 
-def is_collated_into_shared_memory(samples):
-    return default_collate(samples).is_shared()
-
-
 @pytest.mark.parametrize(("margin", "shared"), [(-(1 << 60), True), (1 << 60, False)])
-def test_workers_collate_into_shared_memory_only_if_there_is_room(monkeypatch, margin, shared):
+def test_workers_use_shared_memory_only_if_there_is_room(monkeypatch, margin, shared):
     monkeypatch.setattr(transport, "_SHARED_MEMORY_MARGIN_BYTES", margin)
-    samples, collate = [torch.zeros(50_000)] * 4, is_collated_into_shared_memory
-    data = DatasetDataModule(samples, collate_fn=collate, num_workers=1, val_split=0)
-    assert list(data.train_dataloader()) == [shared]
+    if not shared:
+        monkeypatch.setattr(torch.UntypedStorage, "_new_shared", None)
+    data = DatasetDataModule([torch.zeros(50_000)] * 4, num_workers=1, val_split=0)
+    assert [batch.is_shared() for batch in data.train_dataloader()] == [shared]

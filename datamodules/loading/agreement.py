@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any
 
 import lightning as L
-import torch
 import torch.distributed as dist
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.loading.lightning_internals import ExactMeans
 from datamodules.loading.run import distributed_ranks, gather_from_all_ranks
 
 Described = Mapping[str, str]
@@ -63,22 +62,7 @@ def refuse_differences(ranks: list[Described]) -> None:
 
 
 def average_counts_exactly(trainer: L.Trainer) -> None:
-    """Keep the Trainer from rounding down when it averages whole numbers over ranks.
-
-    For `self.log(..., sync_dist=True)` it divides the ranks' mean sum by their mean count of
-    samples. With 11 and 10 samples, that count would be 10, and every metric 5% too high.
-    """
-    strategy: Any = trainer.strategy
-    if trainer.world_size > 1 and "reduce" not in vars(strategy):
-        strategy.reduce = _ReduceAsFloats(strategy.reduce)
-
-
-class _ReduceAsFloats:
-    def __init__(self, reduce: Callable[..., Any]) -> None:
-        self._reduce = reduce
-
-    def __call__(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        is_mean = isinstance(reduce_op, str) and reduce_op.lower() in ("mean", "avg")
-        if is_mean and torch.is_tensor(tensor) and tensor.dtype == torch.int64:
-            tensor = tensor.float()
-        return self._reduce(tensor, group=group, reduce_op=reduce_op)
+    """Add `ExactMeans` to a Trainer with several ranks, ahead of callbacks that read metrics."""
+    if trainer.world_size > 1:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks[:] = [ExactMeans(), *(c for c in callbacks if not isinstance(c, ExactMeans))]

@@ -1,17 +1,19 @@
-"""Finishing batches with augmentations."""
+"""Sources that wrap others: to augment batches, to give several views, or to add extra values."""
 
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from augment import Augmentation, Compose, Normalize
 from augment.fields import Fields, Sort, sort_of
 from augment.padded import columns_of, is_padded
 from datamodules.errors import DataError
-from datamodules.loading.several_views import PendingViews
+from datamodules.loading.hashing import derive_key
 from datamodules.loading.source import Source, Step
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "x")
@@ -132,7 +134,7 @@ class Augmented(Source):
         self.arrange = arrange
         self.source, self.augmenter = source, augmenter
         self.row_bytes, self.work = source.row_bytes, source.work
-        self.thread_safe = source.thread_safe
+        self.thread_safe, self.prefers_no_workers = source.thread_safe, source.prefers_no_workers
         self.rowwise = source.rowwise and augmenter.rowwise
 
     def read(self, step: Step) -> Any:
@@ -155,3 +157,68 @@ class Augmented(Source):
         twin = copy.copy(self)
         twin.source = resident
         return twin
+
+
+@dataclass(frozen=True)
+class PendingViews:
+    """Stands for `x` until the augmenter, since each view's own operations share its `Compose`."""
+
+    images: Sequence[torch.Tensor]
+    operations: Sequence[Augmentation]
+
+    def augmented(self, shared: Augmentation, rng: np.random.Generator) -> list[torch.Tensor]:
+        pairs = zip(self.images, self.operations, strict=True)
+        return [Compose([own, shared])(x, None, rng)[0] for x, own in pairs]
+
+
+class ViewsSource(Source):
+    """Reads each source with draws of its own. All but `x` comes from the first.
+
+    Args:
+        sources: Each gives `x`, or a tuple that begins with it.
+        operations: For each source, what is done to its view alone.
+    """
+
+    def __init__(self, sources: Sequence[Source], operations: Sequence[Augmentation]) -> None:
+        self.sources, self.operations = sources, operations
+        self.row_bytes = sum(source.row_bytes for source in sources)
+        self.work, self.thread_safe = sources[0].work, sources[0].thread_safe
+
+    def read(self, step: Step) -> Any:
+        return [
+            source.read(replace(step, key=derive_key(step.key, "view", number)))
+            for number, source in enumerate(self.sources)
+        ]
+
+    def finish(self, batch: Any, step: Step) -> Any:
+        if isinstance(batch[0], torch.Tensor):
+            return PendingViews(batch, self.operations)
+        return PendingViews([view[0] for view in batch], self.operations), *batch[0][1:]
+
+
+class WithExtras(Source):
+    """Ends each batch with a dict of tensors. No augmentation sees it, so it is never mixed.
+
+    Args:
+        source: Gives batches of `x`, or tuples.
+        extras: By name, a value for each row.
+    """
+
+    def __init__(self, source: Source, extras: Mapping[str, np.ndarray]) -> None:
+        self.source, self.extras = source, extras
+        self.row_bytes, self.work = source.row_bytes, source.work
+        self.thread_safe, self.prefers_no_workers = source.thread_safe, source.prefers_no_workers
+
+    def read(self, step: Step) -> Any:
+        extras = {name: torch.from_numpy(values[step.rows]) for name, values in self.extras.items()}
+        return self.source.read(step), extras
+
+    def finish(self, batch: Any, step: Step) -> Any:
+        finished, extras = self.source.finish(batch[0], step), batch[1]
+        return (*finished, extras) if isinstance(finished, tuple) else (finished, extras)
+
+    def for_predicting(self, batch: Any, index: torch.Tensor) -> Any:
+        return batch[0], index, batch[-1]
+
+    def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
+        return self.source.look_ahead(steps)

@@ -1,5 +1,7 @@
 """Epochs in which every batch takes its rows from one bucket, such as the images of one shape."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from datamodules.errors import DataError
@@ -19,12 +21,19 @@ class ByBucket(Order):
         buckets: The bucket of every row, by row number.
         shuffle: Otherwise each bucket keeps the order of `rows`.
         shard_rows: Shuffle by shards of so many rows, and give each rank a run of the result.
+        shard_of: Gives the shard that holds each row.
     """
 
     def __init__(
-        self, rows: np.ndarray, buckets: np.ndarray, shuffle: bool, shard_rows: int | None = None
+        self,
+        rows: np.ndarray,
+        buckets: np.ndarray,
+        shuffle: bool,
+        shard_rows: int | None = None,
+        shard_of: Callable[[np.ndarray], np.ndarray] | None = None,
     ) -> None:
         self.rows, self.buckets, self.shuffle, self.shard_rows = rows, buckets, shuffle, shard_rows
+        self.shard_of = shard_of
         self.sizes = np.unique(buckets[rows], return_counts=True)[1]
 
     def __len__(self) -> int:

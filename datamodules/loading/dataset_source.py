@@ -8,12 +8,13 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import TensorDataset
 
 from datamodules.errors import SampleError
 from datamodules.loading import global_random, user_code
-from datamodules.loading.held_objects import held_by
 from datamodules.loading.source import Source, Step
+from datamodules.loading.transport import default_collate
+from datamodules.loading.user_code import held_by
 
 Collate = Callable[[list[Any]], Any]
 
@@ -27,10 +28,13 @@ class DatasetSource(Source):
     def __init__(self, dataset: Any, names: Sequence[str], collate: Collate | None) -> None:
         self.dataset, self.names, self.collate = dataset, names, collate or default_collate
         self._generators = user_code.OwnGenerators(dataset, self.collate)
+        files = held_by(dataset, _is_open_file)
+        self._holds_files = bool(files)
+        self.prefers_no_workers = any(map(_shares_position, files))
 
     def allow_threads(self, step: Step) -> bool:
         """Let threads read, unless they would share a generator or a place in an open file."""
-        if self._generators or held_by(self.dataset, _is_open_file):
+        if self._generators or self._holds_files:
             return False
         with global_random.seeded(0):
             untouched = global_random.draw_from_each()
@@ -76,6 +80,15 @@ class DatasetSource(Source):
 
 def _is_open_file(value: Any) -> bool:
     return issubclass(type(value), io.IOBase | mmap.mmap) and value not in (sys.stdout, sys.stderr)
+
+
+def _shares_position(file: Any) -> bool:
+    """Whether it is open for both reading and writing, so that workers could disturb each other."""
+    is_on_disk = isinstance(file, io.FileIO | io.BufferedRandom | io.TextIOWrapper)
+    if not is_on_disk or file.closed:
+        return False
+    mode = getattr(getattr(file, "buffer", file), "mode", "")
+    return "+" in mode and "a" not in mode
 
 
 class TensorSource(Source):

@@ -1,5 +1,8 @@
-"""The loader: plan, read, move, finish."""
+"""The loader: plan, read, move, finish. `BaseLoader` is what it shares with that of streams."""
 
+import atexit
+import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -11,21 +14,91 @@ import torch
 
 from datamodules.errors import DataError
 from datamodules.loading import transfer
-from datamodules.loading.base_loader import BaseLoader
+from datamodules.loading.lightning_internals import BatchIndices
 from datamodules.loading.order import Order
-from datamodules.loading.other_libraries import BatchIndices, uneven_gathers
 from datamodules.loading.plan import Plan
 from datamodules.loading.processes import ProcessPool
-from datamodules.loading.rest_of_epoch import StepShape, Stretch, rest_of_epoch
-from datamodules.loading.run import Run
+from datamodules.loading.rest_of_epoch import EpochSegment, StepShape, rest_of_epoch
+from datamodules.loading.run import Run, warn_accelerate_of_uneven_batches
 from datamodules.loading.settings import Execution, WorkerSettings
 from datamodules.loading.source import Source, Split, Step
 from datamodules.loading.threads import map_on_threads
 
+_all_passes: weakref.WeakSet[Any] = weakref.WeakSet()
 Reads = Generator[tuple[Step, Any], None, None]
 ReadAll = Callable[[Iterable[Step]], Reads]
 # Reads the steps of a plan with `ReadAll`, once it has fetched them. It is told the node's ranks.
 FetchAndRead = Callable[[ReadAll, Iterator[Step], Plan, int], Reads]
+
+
+class EpochCounter:
+    """Lets a DataModule's new training loader go on after the last pass that any finished.
+
+    Attributes:
+        next_epoch: By rank. A Trainer counts epochs itself, so its passes leave no trace here.
+    """
+
+    def __init__(self) -> None:
+        self.next_epoch: dict[int, int] = {}
+
+
+class BaseLoader(ABC):
+    """An iterable of batches. A pass is one iteration over it."""
+
+    def __init__(self, find_run: Callable[[], Run]) -> None:
+        self._find_run = find_run
+        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._epoch: int | None = None  # That of the next pass, once there has been one.
+        self._counter = EpochCounter()
+        self._first_epoch_by_rank: dict[int, int] = {}
+        # The Trainer's epoch and batch when the last pass ran out, and that pass's cycle.
+        self._last_cycle: tuple[int | None, int, int] | None = None
+
+    @abstractmethod
+    def _pass(self) -> Generator[Any, None, None]:
+        """One pass. It ends its workers in a `finally`, since Lightning may not run it out."""
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        batches = self._pass()
+        self._passes.add(batches)
+        _all_passes.add(batches)
+        return batches
+
+    def count_epochs_with(self, counter: EpochCounter) -> None:
+        """Begin where the counter stands now, and tell it of each pass that is finished."""
+        self._counter, self._first_epoch_by_rank = counter, dict(counter.next_epoch)
+
+    def close(self) -> None:
+        """End every pass and worker. The loader can still be used again."""
+        for batches in list(self._passes):
+            batches.close()
+
+    def _next_epoch(self, run: Run) -> int:
+        if run.epoch is not None:
+            return run.epoch
+        return self._first_epoch_by_rank.get(run.rank, 0) if self._epoch is None else self._epoch
+
+    def _count_epoch(self, run: Run, epoch: int) -> None:
+        if run.epoch is None:
+            self._counter.next_epoch[run.rank] = epoch + 1
+
+    def _end_cycle(self, cycle: int) -> None:
+        now = self._find_run()
+        self._last_cycle = (now.epoch, now.resumed_step, cycle) if now.resumed_step else None
+
+    def _next_cycle(self, run: Run) -> int:
+        """How often a `CombinedLoader` has run this loader out in this epoch, if it just did."""
+        if self._last_cycle and self._last_cycle[:2] == (run.epoch, run.resumed_step):
+            return self._last_cycle[2] + 1
+        return 0
+
+
+@atexit.register
+def _end_unfinished_passes() -> None:
+    """Left to the garbage collector, their clean-up would run when modules are half gone."""
+    for batches in list(_all_passes):
+        if not batches.gi_running:
+            batches.close()
 
 
 class Loader(BaseLoader):
@@ -57,7 +130,7 @@ class Loader(BaseLoader):
         self._step = 0  # Where the next pass begins.
         self._position: tuple[int, int] | None = None  # The epoch and step of the next batch.
         self._current_plan: Plan | None = None
-        self._begun_elsewhere: tuple[int, list[Stretch]] = -1, []
+        self._begun_elsewhere: tuple[int, list[EpochSegment]] = -1, []
         self._residents: dict[torch.device, Source | None] = {}
         self._pool: ProcessPool | None = None
 
@@ -95,8 +168,8 @@ class Loader(BaseLoader):
         epoch, earlier = self._begun_elsewhere
         return rest_of_epoch(plan, epoch, earlier) if self._next_epoch(run) <= epoch else plan
 
-    def finish_epoch(self, epoch: int, earlier: Sequence[Stretch]) -> None:
-        """In this epoch, give only the samples that stretches on other ranks have left."""
+    def finish_epoch(self, epoch: int, earlier: Sequence[EpochSegment]) -> None:
+        """In this epoch, give only the samples that segments on other ranks have left."""
         self._begun_elsewhere = epoch, list(earlier)
 
     def execution(self, run: Run, resident: Source | None = None) -> Execution:
@@ -121,9 +194,9 @@ class Loader(BaseLoader):
         if not step or self.split != "train" or run.epoch is not None:
             return {"epoch": epoch, "step": step}
         earlier = self._begun_elsewhere[1] if self._begun_elsewhere[0] == epoch else []
-        stretches = [*earlier, Stretch(*self._shape(run), step)]
+        segments = [*earlier, EpochSegment(*self._shape(run), step)]
         shuffle = {"shard_rows": self.order.shard_rows} if self.order.shard_rows else {}
-        return {"epoch": epoch, "step": step, "stretches": list(map(list, stretches)), **shuffle}
+        return {"epoch": epoch, "step": step, "stretches": list(map(list, segments)), **shuffle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run, epoch, step = self._find_run(), state["epoch"], state["step"]
@@ -134,7 +207,7 @@ class Loader(BaseLoader):
                     "a cache at a URL is shuffled by shards, and a local one is not. Use the "
                     "cache_dir that it was saved with, or start the next epoch with set_epoch."
                 )
-            earlier = [Stretch(*saved) for saved in state.get("stretches", ())]
+            earlier = [EpochSegment(*saved) for saved in state.get("stretches", ())]
             if earlier and earlier[-1].shape == self._shape(run):
                 earlier.pop()
             elif earlier:
@@ -165,9 +238,9 @@ class Loader(BaseLoader):
         plan = self.plan(run)
         epoch, cycle, step = self._begin(run, len(plan))
         self._current_plan, last = plan, len(plan)
+        if plan.split != "train" and run.world_size > 1 and not plan.is_even:
+            warn_accelerate_of_uneven_batches()
         with ExitStack() as stack:
-            if plan.split != "train" and run.world_size > 1:
-                stack.enter_context(uneven_gathers(plan.layout.padding > 0 and not plan.tokens))
             for batch in self._batches(run, plan, epoch, cycle, step, stack):
                 if self.batch_sampler is not None:
                     self.batch_sampler.add(step, batch[1])
@@ -205,7 +278,7 @@ class Loader(BaseLoader):
         steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge, cycle))
         if execution.spreads:
             helpers = stack.enter_context(ThreadPoolExecutor(execution.workers, "datamodules"))
-            steps = _helped(steps, helpers, execution.workers)
+            steps = _with_helpers(steps, helpers, execution.workers)
         moves = on_gpu and not resident
         # On a CPU, the thread that read a batch finishes it while it is still in its cache.
         finish_early = not moves and execution.kind != "process"
@@ -230,7 +303,7 @@ class Loader(BaseLoader):
             if step.split == "predict":
                 batch = source.for_predicting(batch, torch.tensor(step.rows))
             if step.sizes:
-                yield from _cut(batch, step.sizes)
+                yield from _split_merged(batch, step.sizes)
             else:
                 yield batch
 
@@ -258,7 +331,7 @@ class Loader(BaseLoader):
             self._pool = pool
 
 
-def _helped(steps: Iterator[Step], pool: ThreadPoolExecutor, workers: int) -> Iterator[Step]:
+def _with_helpers(steps: Iterator[Step], pool: ThreadPoolExecutor, workers: int) -> Iterator[Step]:
     """Let a pass's first batches use the threads that are still idle, so that it starts early."""
     for number, step in enumerate(steps, 1):
         if number < workers:
@@ -266,12 +339,12 @@ def _helped(steps: Iterator[Step], pool: ThreadPoolExecutor, workers: int) -> It
         yield step
 
 
-def _cut(batch: Any, sizes: list[int]) -> Iterable[Any]:
+def _split_merged(batch: Any, sizes: list[int]) -> Iterable[Any]:
     """The batches of a merged step."""
     if isinstance(batch, torch.Tensor):
         # Unlike `split`, this lets one piece be changed in place while autograd holds another.
         return batch.unsafe_split_with_sizes(sizes)
     if isinstance(batch, dict):
-        columns = _cut(tuple(batch.values()), sizes)
+        columns = _split_merged(tuple(batch.values()), sizes)
         return (dict(zip(batch, values, strict=True)) for values in columns)
-    return zip(*(_cut(column, sizes) for column in batch), strict=True)
+    return zip(*(_split_merged(column, sizes) for column in batch), strict=True)

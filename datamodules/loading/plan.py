@@ -11,12 +11,42 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.loading.buckets import BucketLayout, ByBucket
 from datamodules.loading.hashing import derive_key
-from datamodules.loading.layout import Layout
 from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.shard_shuffle import ShardShuffle
 from datamodules.loading.source import FILLER, Split, Step, TokenSource
 
 _ROWS_PER_BLOCK = 1 << 15
+
+
+class Layout:
+    """Consecutive runs of positions go to rank 0, rank 1 and so on, step after step.
+
+    The last steps are evened out, so that every rank has a batch of at least `least` in each.
+    Nine positions in batches of 4, on two ranks, with `least=2`:
+
+        step 0:  rank 0 has 0 1 2   rank 1 has 3 4
+        step 1:  rank 0 has 5 6     rank 1 has 7 8
+
+    Where that cannot work, `padding` further positions follow the last real one.
+    """
+
+    def __init__(self, count: int, batch_size: int, world_size: int, least: int) -> None:
+        self.count, self.batch_size, self.world_size = count, batch_size, world_size
+        self.steps = -(-count // (batch_size * world_size))
+        batches = self.steps * world_size
+        self.padding = max(0, least * batches - count)
+        shortfall = batches * batch_size - count - self.padding
+        slack_per_step = max(batch_size - least, 1) * world_size
+        self._evened_batches = max(1, -(-shortfall // slack_per_step)) * world_size
+        self._full_batches = batches - self._evened_batches
+        evened_rows = count + self.padding - self._full_batches * batch_size
+        self._evened_size, self._one_larger = divmod(evened_rows, self._evened_batches)
+
+    def starts(self, batches: np.ndarray) -> np.ndarray:
+        """The first position of each batch. A batch's number is `step * world_size + rank`."""
+        evened = np.maximum(batches - self._full_batches, 0)
+        full = (batches - evened) * self.batch_size
+        return full + evened * self._evened_size + np.minimum(evened, self._one_larger)
 
 
 def epoch_key(seed: int, epoch: int, cycle: int = 0) -> int:
@@ -89,6 +119,11 @@ class Plan:
         """Samples that are seen once more each epoch, to even out the batches."""
         return self.layout.padding if self.split == "train" and not self.tokens else 0
 
+    @property
+    def is_even(self) -> bool:
+        """Whether all ranks are sure to have batches of one size in each step."""
+        return isinstance(self.layout, Layout) and not self.layout.count % self.world_size
+
     def __len__(self) -> int:
         steps = self.layout.steps
         if self.split == "train" or self.tokens or not self.layout.padding:
@@ -103,9 +138,9 @@ class Plan:
         start, stop = self.layout.starts(window)
         return int(stop - start) / (self.accumulate * self.world_size)
 
-    def rows_at(self, key: int) -> RowsAt:
+    def rows_at(self, key: int, epoch: int = 0) -> RowsAt:
         """A function from positions to rows, in the epoch with this key."""
-        order = self.layout if isinstance(self.layout, BucketLayout) else self.order
+        order = self.layout if isinstance(self.layout, BucketLayout) else self.order.at(epoch)
         return (self._shard_shuffle or order).for_epoch(derive_key(key, "order"))
 
     def steps(
@@ -117,7 +152,7 @@ class Plan:
         """
         training = self.split == "train"
         key = epoch_key(self.seed, epoch, cycle) if training else self.seed
-        rows_at = self.rows_at(key if training else 0)
+        rows_at = self.rows_at(key if training else 0, epoch)
         by_window = training and self.tokens is not None
         unit = self.accumulate if by_window else merge
         rows_per_unit = unit * self.batch_size * (self.world_size if by_window else 1)

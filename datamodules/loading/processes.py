@@ -2,21 +2,24 @@
 
 import errno
 import gc
+import os
 import pickle
 import signal
+import stat
+import sys
 import time
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from datamodules.errors import DataError
-from datamodules.loading import open_files
 from datamodules.loading.machine import keep_process_to_one_core, start_method
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Source, Step
@@ -25,7 +28,6 @@ from datamodules.loading.transport import (
     Failure,
     for_transport,
     from_transport,
-    spare_shared_memory,
 )
 
 # A round trip to a worker costs about 0.3 ms, so quick, small batches travel several at a time.
@@ -34,10 +36,18 @@ _BYTES_PER_TRIP = 1 << 20
 _MOST_STEPS_PER_TRIP = 64
 # How making a queue fails where /dev/shm is full, read-only or missing.
 _NO_SEMAPHORES = (errno.ENOSPC, errno.EROFS, errno.ENOSYS)
+_DESCRIPTORS = "/proc/self/fd"
 
 
 class NoSharedMemory(DataError):
     """Worker processes cannot start, since their queues need a little shared memory."""
+
+
+class _OpenFile(NamedTuple):
+    descriptor: int
+    flags: int
+    offset: int
+    inode: int
 
 
 class _Reader(Dataset[Any]):
@@ -118,7 +128,7 @@ def read_stream(stream: IterableDataset[Any], execution: Execution) -> Generator
 def _data_loader(
     dataset: Dataset[Any], execution: Execution, sampler: Any = None
 ) -> DataLoader[Any]:
-    inherited = open_files.files_open_for_reading() if start_method() == "fork" else []
+    inherited = _files_open_for_reading() if start_method() == "fork" else []
     return DataLoader(
         dataset,
         batch_size=None,
@@ -188,10 +198,46 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _set_up_worker(inherited: list[open_files.OpenFile], _: int) -> None:
-    open_files.reopen(inherited)
+def _set_up_worker(inherited: list[_OpenFile], _: int) -> None:
+    _reopen(inherited)
     # Ctrl-C reaches the workers too, but the training process may want one more batch from them.
     signal.signal(signal.SIGINT, lambda *_: None)
     gc.freeze()  # Collecting what it inherited would copy that: over 100 MB for each worker.
     keep_process_to_one_core()
-    spare_shared_memory()
+
+
+def _files_open_for_reading() -> list[_OpenFile]:
+    """The files in which a forked worker gets its own position, on Linux.
+
+    A fork shares each file's position, so a data set that seeks and then reads would get the rows
+    that another worker sought. Files that can be written at that position must go on sharing it,
+    or the workers would overwrite each other's output.
+    """
+    if sys.platform != "linux" or not os.path.isdir(_DESCRIPTORS):
+        return []
+    import fcntl
+
+    found = []
+    for descriptor in map(int, os.listdir(_DESCRIPTORS)):
+        with suppress(OSError):  # It has been closed meanwhile, as that of the listing has.
+            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            mode = flags & (os.O_ACCMODE | os.O_APPEND)
+            only_reads_there = mode in (os.O_RDONLY, os.O_RDWR | os.O_APPEND)
+            if descriptor > 2 and stat.S_ISREG(status.st_mode) and only_reads_there:
+                offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+                kept_flags = flags & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT)
+                found.append(_OpenFile(descriptor, kept_flags, offset, status.st_ino))
+    return found
+
+
+def _reopen(files: list[_OpenFile]) -> None:
+    """In the worker: open each file anew under its old descriptor, at the offset that it had."""
+    for file in files:
+        # A file that was closed before the fork, or that may not be opened again, stays as it is.
+        with suppress(OSError):
+            if os.fstat(file.descriptor).st_ino != file.inode:
+                continue
+            own = os.open(f"{_DESCRIPTORS}/{file.descriptor}", file.flags)
+            os.lseek(own, file.offset, os.SEEK_SET)
+            os.dup2(own, file.descriptor, inheritable=os.get_inheritable(file.descriptor))
+            os.close(own)

@@ -30,7 +30,7 @@ class StepShape(NamedTuple):
         return f"{self.world_size} x {self.batch_size} x {self.accumulate} = {self.samples}"
 
 
-class Stretch(NamedTuple):
+class EpochSegment(NamedTuple):
     """A part of an epoch that was run in one shape, until `stop` batches were behind a rank."""
 
     world_size: int
@@ -55,14 +55,14 @@ class Stretch(NamedTuple):
         return optimiser_steps * shape.accumulate
 
 
-def rest_of_epoch(plan: Plan, epoch: int, earlier: Sequence[Stretch]) -> Plan:
-    """`plan` for the samples that the earlier stretches of this epoch have left."""
+def rest_of_epoch(plan: Plan, epoch: int, earlier: Sequence[EpochSegment]) -> Plan:
+    """`plan` for the samples that the earlier segments of this epoch have left."""
     if not earlier:
         return plan
     *before, last = earlier
     last_plan = rest_of_epoch(replace(plan, **last.shape._asdict()), epoch, before)
     own = {field.name: getattr(plan, field.name) for field in fields(plan)}
-    return _RestOfEpoch(**own, epoch=epoch, earlier=last_plan, stretch=last)
+    return _RestOfEpoch(**own, epoch=epoch, earlier=last_plan, segment=last)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,16 +75,16 @@ class _RestOfEpoch(Plan):
 
     epoch: int
     earlier: Plan
-    stretch: Stretch
+    segment: EpochSegment
 
     @property
     def _first_step(self) -> int:
-        return self.stretch.stop_in(StepShape(self.world_size, self.batch_size, self.accumulate))
+        return self.segment.stop_in(StepShape(self.world_size, self.batch_size, self.accumulate))
 
     @cached_property
     def _start(self) -> int:
         """The first position that remains."""
-        return _position_after(self.earlier, self.stretch.stop)
+        return _position_after(self.earlier, self.segment.stop)
 
     @cached_property
     def _remainder(self) -> Plan:
@@ -92,7 +92,9 @@ class _RestOfEpoch(Plan):
         order: Order
         if isinstance(self.order, ByBucket):
             whole = self.order
-            order = ByBucket(self._unseen_rows(), whole.buckets, whole.shuffle, whole.shard_rows)
+            order = ByBucket(
+                self._unseen_rows(), whole.buckets, whole.shuffle, whole.shard_rows, whole.shard_of
+            )
         else:
             order = EveryRow(Rows(self.earlier.layout.count - self._start), shuffle=False)
         # A Trainer cannot resume into an epoch without a batch.
@@ -119,15 +121,15 @@ class _RestOfEpoch(Plan):
 
     @cached_property
     def layout(self) -> Any:
-        return _Later(self._remainder.layout, self._first_step, self.world_size, self._start)
+        return _OffsetLayout(self._remainder.layout, self._first_step, self.world_size, self._start)
 
-    def rows_at(self, key: int) -> RowsAt:
+    def rows_at(self, key: int, epoch: int = 0) -> RowsAt:
         if isinstance(self.order, ByBucket):
             remaining = self._remainder.rows_at(key)
             return lambda positions: remaining(positions - self._start)
         # An order may arrange the rows within a full optimiser step to suit the shape.
-        is_within_step = self._start % self.stretch.shape.samples
-        return self.earlier.rows_at(key) if is_within_step else super().rows_at(key)
+        is_within_step = self._start % self.segment.shape.samples
+        return self.earlier.rows_at(key, epoch) if is_within_step else super().rows_at(key, epoch)
 
     def steps(
         self, epoch: int, first_step: int = 0, merge: int = 1, cycle: int = 0
@@ -139,7 +141,7 @@ def _position_after(plan: Plan, steps: int) -> int:
     return int(plan.layout.starts(np.array([steps * plan.world_size]))[0])
 
 
-class _Later:
+class _OffsetLayout:
     """A layout that begins at a later step and position."""
 
     def __init__(self, layout: Any, first_step: int, world_size: int, start: int) -> None:

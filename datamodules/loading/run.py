@@ -1,8 +1,9 @@
 """Where a loader runs: its rank, its device and its place in training."""
 
-import inspect
 import os
 import re
+import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from datamodules.errors import DataError
+from datamodules.loading.lightning_internals import batches_done
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device")
 CPU = torch.device("cpu")
@@ -92,11 +94,16 @@ def plain_run(device: torch.device, accumulate: int) -> Run:
     return Run(rank, world_size, on_node, device, accumulate)
 
 
-def _is_side_pass(trainer: L.Trainer) -> bool:
-    """Whether the user's code is asking, say for a look at a batch, and not the training loop."""
-    current = getattr(trainer.fit_loop._combined_loader, "_iterator", None)
-    passes = getattr(current, "iterators", ())
-    return bool(passes) and all(inspect.isgenerator(p) and not p.gi_running for p in passes)
+def warn_accelerate_of_uneven_batches() -> None:
+    """Accelerate's default gather aborts or hangs on tensors whose sizes differ between ranks."""
+    state = sys.modules.get("accelerate.state")
+    if state is not None and state.is_initialized():
+        warnings.warn(
+            "Evaluation repeats no sample, so the ranks' last batches may differ in size or "
+            "number. With Accelerate, collect the results in a list, and call gather_for_metrics "
+            "on that list after the loop.",
+            stacklevel=1,
+        )
 
 
 def trainer_run(trainer: L.Trainer) -> Run:
@@ -112,8 +119,8 @@ def trainer_run(trainer: L.Trainer) -> Run:
         epoch = 0 if trainer.overfit_batches else trainer.current_epoch  # type: ignore[attr-defined]
         if trainer.training and trainer.num_training_batches != float("inf"):
             limit = int(trainer.num_training_batches)
-        if trainer.train_dataloader is not None and not _is_side_pass(trainer):
-            resumed_step = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        if trainer.train_dataloader is not None:
+            resumed_step = batches_done(trainer)
     return Run(
         shard.get("rank", 0),
         shard.get("num_replicas", 1),

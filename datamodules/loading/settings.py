@@ -92,7 +92,7 @@ class WorkerSettings:
         merges_for_long = source.rowwise and batch_bytes * steps >= _EPOCH_BYTES_WORTH_THREADS
         small = batch_bytes < _BYTES_WORTH_A_THREAD and not merges_for_long
         too_light = source.work == "copy" and (small or cores == 1)
-        if too_light and self.worker_type == "auto":
+        if source.prefers_no_workers or (too_light and self.worker_type == "auto"):
             return 0
         affordable = PREFETCH_BUDGET_BYTES // ranks // batch_bytes
         return max(1, min(cores, _MOST_WORKERS[source.work], steps, affordable))

@@ -101,6 +101,7 @@ class Source(ABC):
         work: What `read` spends its time on: "copy" (memory), "native" (code that releases the
             GIL) or "python". It decides between no workers, threads and processes.
         thread_safe: False keeps `read` off threads, even if the user asks for them.
+        prefers_no_workers: Workers are used only if the user sets `num_workers`.
         rowwise: A row comes out the same whatever else is in its batch, and batches are tensors,
             or tuples or dicts of them. Small batches are then made several at a time.
     """
@@ -108,6 +109,7 @@ class Source(ABC):
     row_bytes: int = 0
     work: Work = "copy"
     thread_safe: bool = True
+    prefers_no_workers: bool = False
     rowwise: bool = False
 
     @abstractmethod

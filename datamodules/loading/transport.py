@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from datamodules.errors import DataError
 from datamodules.loading.transfer import tensor_bytes, tensors_in
@@ -53,10 +53,12 @@ def _worth_sharing(size: int, tensors: int = 1) -> bool:
     return not _SHARED_MEMORY.is_dir() or shutil.disk_usage(_SHARED_MEMORY).free > needed
 
 
-def spare_shared_memory() -> None:
-    """In a worker, `default_collate` stacks into shared memory whether there is room or not."""
-    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
-        default_collate_fn_map[torch.Tensor] = _stack
+def default_collate(samples: list[Any]) -> Any:
+    """As torch's, which in a worker stacks into shared memory whether there is room or not."""
+    functions = default_collate_fn_map
+    if get_worker_info() and functions[torch.Tensor] is collate_tensor_fn:
+        functions = functions | {torch.Tensor: _stack}
+    return collate(samples, collate_fn_map=functions)
 
 
 def _stack(tensors: Any, **options: Any) -> torch.Tensor:

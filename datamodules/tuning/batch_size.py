@@ -1,26 +1,37 @@
-"""The largest batch that a model fits, by Lightning's tuner, and how fast the model takes it."""
+"""The largest batch that a model fits, and how fast the model takes it."""
 
 import tempfile
 import time
+from collections import defaultdict
+from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import lightning as L
 import psutil
 import torch
-from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
 
 from datamodules.errors import DataError
 from datamodules.loading.run import CPU
 
 _STEPS_PER_TRIAL = 3
 _LARGEST = 8192
-_QUIET = {
+# Each epoch is the trial of one size. These take the place of the user's own options.
+_TRAINER_OPTIONS = {
+    "devices": 1,
     "logger": False,
     "enable_checkpointing": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
+    "reload_dataloaders_every_n_epochs": 1,
+    "limit_val_batches": 1,
+    "val_check_interval": None,
+    "check_val_every_n_epoch": 1,
+    "max_epochs": _LARGEST.bit_length(),
+    "max_steps": -1,
+    "min_epochs": None,
+    "min_steps": None,
 }
 
 
@@ -30,51 +41,53 @@ class Fit(NamedTuple):
     device: torch.device
 
 
-class _Watch:
-    """Times the steps, and ends the doubling before it takes too long or, on a CPU, too much.
+class _Doubling(L.Callback):
+    """Doubles the batch size after each epoch, until time or main memory would run out.
 
-    A process that runs out of main memory is killed, and gets no error that the tuner could catch.
-    The tuner removes callbacks, so this stands in for two of the model's hooks.
+    A process that runs out of main memory is killed with no error to catch, so that is estimated.
+
+    Attributes:
+        step_seconds: The quickest step of each size that got through its trial.
     """
 
-    def __init__(
-        self, model: L.LightningModule, datamodule: Any, seconds: float, most: int
-    ) -> None:
-        self.model, self.datamodule, self.most = model, datamodule, most
-        self.deadline = time.perf_counter() + seconds
-        self.step_seconds: dict[int, list[float]] = {}
-        self._hooks = model.on_train_batch_start, model.on_train_batch_end
+    def __init__(self, datamodule: Any, seconds: float, largest: int, weights: Path) -> None:
+        self.step_seconds: dict[int, float] = {}
+        self._datamodule, self._largest, self._weights = datamodule, largest, weights
+        self._deadline = time.perf_counter() + seconds
+        self._steps: dict[int, list[float]] = defaultdict(list)
         self._started, self._idle_memory, self._peak_memory = 0.0, _memory(), 0
 
-    def on_train_batch_start(self, *arguments: Any) -> Any:
-        size = self.datamodule.batch_size
-        if size not in self.step_seconds and self.step_seconds and self._too_large(size):
-            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")  # The tuner's cue.
-        self._started = self._now()
-        return self._hooks[0](*arguments)
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        torch.save(pl_module.state_dict(), self._weights)
 
-    def on_before_backward(self, *arguments: Any) -> None:
+    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
+        self._started = _now(pl_module.device)
+
+    def on_before_backward(self, *_: Any) -> None:
         self._peak_memory = max(self._peak_memory, _memory())
-        type(self.model).on_before_backward(self.model, *arguments)
 
-    def on_train_batch_end(self, *arguments: Any) -> None:
-        self._hooks[1](*arguments)
-        self.step_seconds.setdefault(self.datamodule.batch_size, []).append(
-            self._now() - self._started
-        )
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
+        self._steps[self._datamodule.batch_size].append(_now(pl_module.device) - self._started)
 
-    def _too_large(self, size: int) -> bool:
-        next_trial = 2 * _STEPS_PER_TRIAL * min(self.step_seconds[max(self.step_seconds)])
-        next_memory = 2 * (self._peak_memory - self._idle_memory)
-        out_of_time = time.perf_counter() + next_trial > self.deadline
-        return (
-            size > self.most or out_of_time or next_memory > psutil.virtual_memory().available / 2
-        )
+    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        size = self._datamodule.batch_size
+        steps = self._steps[size]
+        self.step_seconds[size] = min(steps)
+        if (
+            len(steps) == 1  # One batch holds all the data.
+            or 2 * size > self._largest
+            or time.perf_counter() + 2 * len(steps) * min(steps) > self._deadline
+            or 2 * (self._peak_memory - self._idle_memory) > psutil.virtual_memory().available / 2
+        ):
+            trainer.should_stop = True
+        else:
+            self._datamodule.batch_size = 2 * size
 
-    def _now(self) -> float:
-        if self.model.device.type == "cuda":
-            torch.cuda.synchronize(self.model.device)
-        return time.perf_counter()
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 def _memory() -> int:
@@ -89,26 +102,30 @@ def largest_batch(
     divisor_of: int | None,
 ) -> Fit:
     """Double the batch size from 2 until it no longer fits. The model keeps its weights."""
-    watch = _Watch(model, datamodule, seconds, divisor_of or _LARGEST)
-    names = ("on_train_batch_start", "on_before_backward", "on_train_batch_end")
-    hooks = mock.patch.multiple(model, **{name: getattr(watch, name) for name in names})
-    # The tuner reloads a checkpoint of its own, which is not to count as the user's.
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        hooks,
-        mock.patch.object(datamodule, "load_state_dict"),
-    ):
-        options = {**trainer_options, **_QUIET, "devices": 1, "default_root_dir": folder}
-        trainer = L.Trainer(**{"max_epochs": 1, **options})
-        tuner = Tuner(trainer)
-        tuner.scale_batch_size(model, datamodule=datamodule, steps_per_trial=_STEPS_PER_TRIAL)
-    datamodule.teardown()
-    fitted = [size for size, steps in watch.step_seconds.items() if size <= datamodule.batch_size]
-    if not fitted:
+    given_size = datamodule.batch_size
+    with tempfile.TemporaryDirectory() as folder:
+        weights = Path(folder, "weights.pt")
+        doubling = _Doubling(datamodule, seconds, divisor_of or _LARGEST, weights)
+        batches = _STEPS_PER_TRIAL * trainer_options.get("accumulate_grad_batches", 1)
+        own = {"callbacks": [doubling], "default_root_dir": folder, "limit_train_batches": batches}
+        trainer = L.Trainer(**trainer_options | _TRAINER_OPTIONS | own)
+        datamodule.batch_size = 2
+        try:
+            trainer.fit(model, datamodule)
+        except RuntimeError as error:
+            if not is_oom_error(error):
+                raise
+        finally:
+            datamodule.batch_size = given_size
+            model.zero_grad()
+            if weights.exists():
+                model.load_state_dict(torch.load(weights, CPU, weights_only=False, mmap=True))
+    garbage_collection_cuda()
+    if not doubling.step_seconds:
         raise DataError("The model does not fit in memory even with the smallest batch.")
-    size = largest = max(fitted)
+    size = largest = max(doubling.step_seconds)
     while divisor_of and divisor_of % size:
         size -= 1
-    rate = largest / size / min(watch.step_seconds[largest])
     device = trainer.strategy.root_device
+    rate = largest / size / doubling.step_seconds[largest]
     return Fit(size, rate, device if device.type == "cuda" else CPU)

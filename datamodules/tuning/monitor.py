@@ -2,12 +2,15 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import lightning as L
 import torch
+from lightning.pytorch.profilers import Profiler
 from lightning.pytorch.utilities import rank_zero_warn
 
+from datamodules.loading.lightning_internals import names_about_to_be_logged
 from datamodules.tuning.stages import seconds_by_stage
 
 ADVICE = {
@@ -24,7 +27,35 @@ ADVICE = {
     "unknown": "Raise num_workers or prefetch_factor, or give a stream more shards.",
 }
 _METRIC = "data_wait"
+_FETCH_ACTION = "train_dataloader_next"
 _STEPS_BEFORE_ADVICE = 10
+
+
+class _FetchHooks(Profiler):
+    """Reports each fetch of a training batch, and hands all actions on to the user's profiler.
+
+    No callback hook lies just before a fetch. Timed from an earlier one, saving a checkpoint or
+    validating would count as waiting.
+    """
+
+    def __init__(
+        self, inner: Profiler, before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self.inner, self._before, self._after = inner, before, after
+
+    def start(self, action_name: str) -> None:
+        self.inner.start(action_name)
+        if action_name.endswith(_FETCH_ACTION):
+            self._before()
+
+    def stop(self, action_name: str) -> None:
+        if action_name.endswith(_FETCH_ACTION):
+            self._after()
+        self.inner.stop(action_name)
+
+    def profile(self, action_name: str) -> Any:
+        return self.inner.profile(action_name)
 
 
 class DataWaitMonitor(L.Callback):
@@ -57,25 +88,21 @@ class DataWaitMonitor(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         self._reset()
         self._device = trainer.strategy.root_device
-        # No hook lies between the last callback and the fetch, and without these two, saving a
-        # checkpoint or validating would count as waiting.
-        loop: Any = trainer.fit_loop.epoch_loop
-        self._loop = loop
-        loop._on_before_fetch, loop._on_after_fetch = self._before_fetch, self._after_fetch
+        trainer.profiler = _FetchHooks(trainer.profiler, self._before_fetch, self._after_fetch)
 
-    def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        for name in ("_on_before_fetch", "_on_after_fetch"):
-            vars(trainer.fit_loop.epoch_loop).pop(name, None)
+    def on_train_end(self, trainer: L.Trainer, *_: Any) -> None:
+        if isinstance(trainer.profiler, _FetchHooks):
+            trainer.profiler = trainer.profiler.inner
         self._pending.clear()
-        self._event = self._loop = None
+        self._event = None
+
+    on_exception = on_train_end
 
     def _before_fetch(self) -> None:
-        type(self._loop)._on_before_fetch(self._loop)
         self._asked, self._event = time.perf_counter(), self._mark()
 
     def _after_fetch(self) -> None:
         self._fetched = time.perf_counter()
-        type(self._loop)._on_after_fetch(self._loop)
 
     def _mark(self) -> Any:
         if self._device.type != "cuda":
@@ -109,7 +136,7 @@ class DataWaitMonitor(L.Callback):
             return
         self._total += time.perf_counter() - self._asked
         self.share = min(self._waiting / self._total, 1.0)
-        if self._is_logged_step(trainer):
+        if trainer.loggers and names_about_to_be_logged(trainer) - {_METRIC}:
             self._logs_steps = True
             self._log(pl_module)
         watched = self._steps >= _STEPS_BEFORE_ADVICE and self._total >= self.patience
@@ -122,14 +149,6 @@ class DataWaitMonitor(L.Callback):
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if trainer.loggers and not self._logs_steps:
             self._log(pl_module)
-
-    def _is_logged_step(self, trainer: L.Trainer) -> bool:
-        """Whether Lightning is about to write a row of the model's own metrics."""
-        logging = trainer._logger_connector
-        if not trainer.loggers or not logging.should_update_logs:
-            return False
-        own_metrics = logging.metrics["log"].keys() - {_METRIC}
-        return bool(own_metrics) and not trainer.fit_loop._should_accumulate()
 
     def _log(self, pl_module: L.LightningModule) -> None:
         """Log the share since it was last logged."""

@@ -1,15 +1,17 @@
 """Where a loader's time goes, from timing its stages while it reads a few samples."""
 
+import inspect
 import sys
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from types import FrameType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
@@ -38,37 +40,47 @@ _DECODERS = {
 }
 
 
-class StageTimer:
-    """Books one thread's time to the stage that is running. Outside any, that is "reading"."""
+class _StageTimer:
+    """A function for `sys.setprofile`, which books this thread's time to the running stage.
 
-    def __init__(self) -> None:
+    Time outside any stage is "reading". It only watches calls, so no function is replaced.
+
+    Args:
+        stages: The stage of each function, by the id of its `_entry_point`.
+    """
+
+    def __init__(self, stages: dict[int, str]) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
-        self._stage, self._thread = "reading", threading.get_ident()
+        self._stages, self._running = stages, ["reading"]
         self._wall, self._busy = time.perf_counter(), _busy_seconds()
 
-    def timed(self, stage: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with its time booked to `stage`."""
+    def __call__(self, frame: FrameType, event: str, builtin: Any) -> None:
+        stage = self._stages.get(id(builtin if event.startswith("c_") else frame.f_code))
+        if stage is None:
+            return
+        self.book()
+        if event in ("call", "c_call"):
+            self._running.append(stage)
+        else:
+            self._running.pop()
 
-        def run(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != self._thread:
-                return function(*args, **kwargs)
-            outer = self.switch_to(stage)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.switch_to(outer)
-
-        return run
-
-    def switch_to(self, stage: str) -> str:
-        """Book the time since the last switch, and return the stage that it went to."""
+    def book(self) -> None:
+        """Add the time since the last call to the running stage."""
         wall, busy = time.perf_counter(), _busy_seconds()
-        working, ended = busy - self._busy, self._stage
-        self.seconds[ended] += working
+        working, stage = busy - self._busy, self._running[-1]
+        self.seconds[stage] += working
         # Time off the processor is waiting, and outside a transform that means for storage.
-        self.seconds[ended if ended == "transform" else "disk"] += wall - self._wall - working
-        self._stage, self._wall, self._busy = stage, wall, busy
-        return ended
+        self.seconds[stage if stage == "transform" else "disk"] += wall - self._wall - working
+        self._wall, self._busy = wall, busy
+
+
+def _entry_point(function: Any) -> Any:
+    """What a profiler sees when `function` is called: a code object, or a built-in function."""
+    while isinstance(function, partial):
+        function = function.func
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    return getattr(function, "__code__", function)
 
 
 def _busy_seconds() -> float:
@@ -87,16 +99,19 @@ class _Probe(IterableDataset[dict[str, float]]):
 
     def __iter__(self) -> Iterator[dict[str, float]]:
         rng, read, count = np.random.default_rng(0), *self._reading()
-        with global_random.seeded(0), old_objects_frozen(), ExitStack() as patches:
+        stages = {id(_entry_point(function)): stage for stage, function in _stages_of(self.loader)}
+        with global_random.seeded(0), old_objects_frozen():
             read(rng.integers(count, size=1))  # Imports and opening files are not to count.
-            timer = StageTimer()
-            for stage, owner, name in _stages_of(self.loader):
-                timed = timer.timed(stage, getattr(owner, name))
-                patches.enter_context(mock.patch.object(owner, name, timed))
-            deadline = time.perf_counter() + PROBE_SECONDS
-            while time.perf_counter() < deadline:
-                read(rng.integers(count, size=_ROWS_AT_A_TIME))
-            timer.switch_to("reading")
+            timer, deadline = _StageTimer(stages), time.perf_counter() + PROBE_SECONDS
+            if sys.getprofile() is None:  # The user's own profiler keeps its place.
+                sys.setprofile(timer)
+            try:
+                while time.perf_counter() < deadline:
+                    read(rng.integers(count, size=_ROWS_AT_A_TIME))
+            finally:
+                if sys.getprofile() is timer:
+                    sys.setprofile(None)
+            timer.book()
         yield timer.seconds
 
     def _reading(self) -> tuple[Callable[[np.ndarray], Any], int]:
@@ -123,13 +138,11 @@ def seconds_by_stage(loader: Any) -> dict[str, float]:
         return next(results)
 
 
-def _stages_of(loader: Any) -> Iterator[tuple[str, Any, str]]:
-    """Each stage, with the object and the attribute that hold its function."""
+def _stages_of(loader: Any) -> Iterator[tuple[str, Any]]:
+    """The functions that make up a stage, each with the name of that stage."""
     for module, paths in _DECODERS.items():
         for path in paths if module in sys.modules else ():
-            holder, _, name = path.rpartition(".")
-            owner = getattr(sys.modules[module], holder) if holder else sys.modules[module]
-            yield "decoding", owner, name
+            yield "decoding", attrgetter(path)(sys.modules[module])
     owner = loader
     while inner := [vars(owner)[name] for name in _WRAPPED if name in vars(owner)]:
         if not hasattr(owner := inner[0], "__dict__"):
@@ -137,4 +150,4 @@ def _stages_of(loader: Any) -> Iterator[tuple[str, Any, str]]:
         for stage, names in _STAGES.items():
             for name in names:
                 if callable(getattr(owner, name, None)):
-                    yield stage, owner, name
+                    yield stage, getattr(owner, name)

@@ -18,8 +18,8 @@ from datamodules.loading.hashing import derive_key, hash_names, hash_numbers
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.sources.hub import is_instance
+from datamodules.user_datasets.labels import per_sample, unwrapped
 from datamodules.user_datasets.row_hashes import row_hashes
-from datamodules.user_datasets.wrappers import per_sample, unwrapped
 
 
 def kept_together(train: SplitData[Any], cache: Cache, report: Report) -> SplitData[Any]:

@@ -15,11 +15,11 @@ from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow
 from datamodules.loading.plan import Plan
 from datamodules.loading.rows import Rows
-from datamodules.loading.sample_digest import sample_digest
 from datamodules.loading.settings import WorkerSettings
 from datamodules.loading.source import Source, Step
+from datamodules.loading.user_code import sample_digest
 from datamodules.sources.hub import is_instance
-from datamodules.user_datasets.wrappers import unwrapped
+from datamodules.user_datasets.labels import unwrapped
 
 SAME = "same"
 

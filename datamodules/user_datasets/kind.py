@@ -1,17 +1,15 @@
 """The user's own `Dataset` or stream as a kind of data."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import (
-    BatchSampler,
-    DistributedSampler,
+    IterableDataset,
     Subset,
     TensorDataset,
-    default_collate,
 )
 
 from augment import Augmentation, Normalize
@@ -25,10 +23,11 @@ from datamodules.loading.order import EveryRow
 from datamodules.loading.plan import Plan
 from datamodules.loading.rows import RowList, Rows
 from datamodules.loading.run import Run
-from datamodules.loading.sampler_order import SamplerOrder
 from datamodules.loading.settings import WorkerSettings
 from datamodules.loading.source import Source, Split, Step
 from datamodules.loading.streams.loader import Stream
+from datamodules.loading.streams.reader import is_datasets_stream
+from datamodules.loading.transport import default_collate
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
@@ -36,7 +35,6 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.targets.classes import UNLABELLED, are_class_numbers, encode_labels, label_array
-from datamodules.targets.sampler import BalancedSampler
 from datamodules.user_datasets import copies
 from datamodules.user_datasets import labels as dataset_labels
 from datamodules.user_datasets.eval_transform import (
@@ -45,7 +43,7 @@ from datamodules.user_datasets.eval_transform import (
     refuse_random_validation,
     with_transform,
 )
-from datamodules.user_datasets.stream_arguments import is_stream, refuse_what_streams_lack
+from datamodules.user_datasets.sampler import SamplerOrder, unsharded
 
 
 class UserDatasets(Kind):
@@ -67,13 +65,13 @@ class UserDatasets(Kind):
         eval_transform: Callable | str | None,
     ) -> None:
         given: dict[Split, Any] = {"train": train, "val": val, "test": test, "predict": predict}
-        self.streams = {split: data for split, data in given.items() if is_stream(data)}
+        self.streams = {split: data for split, data in given.items() if _is_stream(data)}
         self.datasets = {
             split: _indexed(split, data)
             for split, data in given.items()
             if split not in self.streams and (data is not None or split == "train")
         }
-        self.sampler, self.collate_fn = _whole_sampler(sampler), collate_fn
+        self.sampler, self.collate_fn = unsharded(sampler), collate_fn
         if collate_fn is not None and not callable(collate_fn):
             raise DataError(f"collate_fn must be a function, not {collate_fn!r}.")
         if not callable(eval_transform) and eval_transform not in (None, SAME):
@@ -95,7 +93,7 @@ class UserDatasets(Kind):
 
     def check_settings(self, settings: Settings) -> None:
         has_sampler = self.sampler is not None
-        refuse_what_streams_lack(self.streams, settings, has_sampler, self._has_given_labels)
+        _check_stream_arguments(self.streams, settings, has_sampler, self._has_given_labels)
         if has_sampler and settings.classes.balance != "none":
             raise DataError("sampler and balance both decide the order: give only one of them.")
         given = self.datasets.keys() | self.streams.keys()
@@ -231,6 +229,11 @@ class UserDatasets(Kind):
         if type(data.data) is TensorDataset and self.collate_fn is None:
             return TensorSource(data.data)
         source = DatasetSource(data.data, data.names, self.collate_fn)
+        if source.prefers_no_workers and settings.workers.num_workers != 0:
+            prepared.report.note(
+                f"The {split} data holds a file that is open for reading and writing. Workers "
+                "would share its position, so they are used only if you set num_workers."
+            )
         if settings.workers.worker_type == "thread" and settings.workers.num_workers != 0:
             positions = np.arange(min(settings.batch_size, len(data.rows)))
             if not source.allow_threads(Step(data.rows.take(positions), positions, split)):
@@ -273,20 +276,6 @@ def _normalises(operations: Iterable[Augmentation]) -> bool:
     )
 
 
-def _whole_sampler(sampler: Any) -> Iterable[int] | None:
-    """The sampler, drawing for all ranks: the plan deals its draws out."""
-    if isinstance(sampler, BalancedSampler):
-        return sampler.unsharded()
-    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-        raise DataError("sampler must not shard the data: DatasetDataModule does that.")
-    if isinstance(sampler, Iterator | BatchSampler):
-        raise DataError(
-            "sampler must give single indices anew in each epoch, as a Sampler or a list does. "
-            f"A {type(sampler).__name__} does not."
-        )
-    return sampler
-
-
 def _indexed(name: str, data: Any) -> Any:
     if hasattr(data, "iloc") or (isinstance(data, Mapping) and 0 not in data):
         raise DataError(
@@ -301,3 +290,33 @@ def _indexed(name: str, data: Any) -> Any:
             f"not a {type(data).__name__}."
         )
     return data
+
+
+def _is_stream(data: Any) -> bool:
+    return isinstance(data, IterableDataset) or is_datasets_stream(data)
+
+
+def _check_stream_arguments(
+    streamed: Collection[str], settings: Settings, has_sampler: bool, has_labels: bool
+) -> None:
+    rule = settings.split_rule
+    if "predict" in streamed:
+        raise DataError("predict needs data with an index, since its batches carry each row's.")
+    if "val" in streamed and rule.fold is not None:
+        raise DataError("fold and val both give the validation data. Leave one out.")
+    given = {
+        "val_split": bool(rule.val_split),
+        "fold": rule.fold is not None,
+        "subset": settings.subset is not None,
+        "balance": settings.classes.balance != "none",
+        "sampler": has_sampler,
+        "labels": has_labels,
+        "exclude": bool(settings.exclusions),
+        "scorers": bool(settings.scorers),
+    }
+    for name, is_given in given.items():
+        if is_given and "train" in streamed:
+            raise DataError(
+                f"{name} needs training data with a length and an index, but train is a stream. "
+                "Use the stream's own means (take, skip, filter), or load it in full."
+            )

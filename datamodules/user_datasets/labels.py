@@ -1,16 +1,38 @@
-"""Finding the labels of a torch `Dataset` without reading its samples."""
+"""What a torch `Dataset` tells without reading its samples: its parts, labels and class names."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from datamodules.errors import DataError
 from datamodules.loading.augmented import LABEL_KEYS
 from datamodules.sources.hub import is_instance
 from datamodules.targets.classes import UNLABELLED, are_class_numbers, label_array
-from datamodules.user_datasets.wrappers import per_sample, unwrapped
+
+
+def unwrapped(dataset: Any) -> Iterator[Any]:
+    """The data sets that really hold the samples."""
+    if isinstance(dataset, Subset):
+        yield from unwrapped(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for inner in dataset.datasets:
+            yield from unwrapped(inner)
+    else:
+        yield dataset
+
+
+def per_sample(dataset: Any, values_of: Callable[[Any], np.ndarray | None]) -> np.ndarray | None:
+    """A value for each sample, from those that `values_of` gives for each unwrapped data set."""
+    if isinstance(dataset, Subset):
+        whole = per_sample(dataset.dataset, values_of)
+        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
+    if isinstance(dataset, ConcatDataset):
+        found = [per_sample(inner, values_of) for inner in dataset.datasets]
+        known = [values for values in found if values is not None]
+        return np.concatenate(known) if len(known) == len(found) else None
+    return values_of(dataset)
 
 
 def stored_labels(dataset: Any) -> np.ndarray | None:

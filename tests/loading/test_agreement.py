@@ -31,7 +31,17 @@ class One(L.LightningModule):
         self.weight = torch.nn.Parameter(torch.zeros(1))
 
     def validation_step(self, batch, batch_idx):
+        assert "reduce" not in vars(self.trainer.strategy)
         self.log("one", 1.0, sync_dist=True)
+
+    def training_step(self, batch, batch_idx):
+        self.log("trained", 1.0, on_step=False, on_epoch=True, sync_dist=True)
+        return self.weight.sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+    test_step = validation_step
 
 
 def rows(count):
@@ -63,9 +73,14 @@ def run_rank(folder):
         array = folder / f"array{RANK}-{failing}.npy"
         array.write_bytes(b"\x93NUMPY" if failing == RANK else (folder / "good.npy").read_bytes())
         results[f"fails{failing}"] = outcome_of_fit(MemmapDataModule(array))
-    trainer = quiet_trainer(devices=2, strategy="ddp")
-    data = DatasetDataModule(rows(21), rows(21), batch_size=4)
-    results["mean"] = trainer.validate(One(), data, verbose=False)[0]["one"]
+    trainer = quiet_trainer(devices=2, strategy="ddp", max_epochs=2)
+    data = DatasetDataModule(rows(21), rows(21), rows(21), batch_size=4)
+    trainer.fit(One(), data)
+    results["means"] = [
+        *(float(trainer.callback_metrics[name]) for name in ("trained", "one")),
+        trainer.validate(One(), data, verbose=False)[0]["one"],
+        trainer.test(One(), data, verbose=False)[0]["one"],
+    ]
     (folder / f"rank{RANK}.json").write_text(json.dumps(results))
 
 
@@ -96,7 +111,7 @@ def test_ranks_may_each_have_their_own_copy_of_the_data(ranks):
 
 
 def test_a_mean_over_21_samples_on_two_ranks_is_right(ranks):
-    assert [rank["mean"] for rank in ranks] == [1.0, 1.0]
+    assert [rank["means"] for rank in ranks] == [[1.0] * 4] * 2
 
 
 if __name__ == "__main__":

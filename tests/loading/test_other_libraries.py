@@ -84,21 +84,26 @@ def run_rank():
     from datasets.distributed import split_dataset_by_node
 
     accelerator = Accelerator(cpu=True)
-    original = Accelerator.gather_for_metrics
-    rows = TensorDataset(torch.arange(21))
-    loader = accelerator.prepare(DatasetDataModule(rows, rows, batch_size=4).val_dataloader())
-    gathered = [accelerator.gather_for_metrics((x, {"twice": 2 * x})) for (x,) in loader]
-    assert torch.cat([x for x, _ in gathered]).tolist() == list(range(21))
-    assert all(other["twice"].equal(2 * x) for x, other in gathered)
-    assert Accelerator.gather_for_metrics is original
-    with pytest.raises(DataError, match="batch_size of 2 or more"):
-        for batch in DatasetDataModule(rows, rows, batch_size=1).val_dataloader():
-            accelerator.gather_for_metrics(batch)
+    original = dict(vars(Accelerator))
+    rows, options = TensorDataset(torch.arange(21)), {"batch_size": 4, "num_workers": 0}
+    for batch_size in (4, 1):
+        data = DatasetDataModule(rows, rows, batch_size=batch_size)
+        own = []
+        with pytest.warns(UserWarning, match="on that list after the loop"):
+            for (x,) in accelerator.prepare(data.val_dataloader()):
+                assert dict(vars(Accelerator)) == original
+                own += x.tolist()
+        assert sorted(accelerator.gather_for_metrics(own)) == list(range(21))
 
-    options = {"batch_size": 4, "num_workers": 0}
+    even = TensorDataset(torch.arange(22))
+    loader = DatasetDataModule(even, even, batch_size=4).val_dataloader()
+    gathered = [accelerator.gather_for_metrics(x) for (x,) in loader]
+    assert torch.cat(gathered).tolist() == list(range(22))
+
     loader = DatasetDataModule(rows, numbers_stream(15, 1), **options).val_dataloader()
-    gathered = [accelerator.gather_for_metrics(batch["id"]) for batch in loader]
-    assert sorted(torch.cat(gathered).tolist()) == list(range(15))
+    with pytest.warns(UserWarning, match="on that list after the loop"):
+        own = [number for batch in loader for number in batch["id"].tolist()]
+    assert sorted(accelerator.gather_for_metrics(own)) == list(range(15))
 
     for shards in (16, 3):
         unseeded = numbers_stream(64, shards).shuffle(buffer_size=5).map(lambda row: row)

@@ -14,7 +14,7 @@ from datamodules import DataError, DatasetDataModule
 from datamodules.loading.buckets import ByBucket
 from datamodules.loading.order import ByQuota, EveryRow, Repeated
 from datamodules.loading.plan import Plan
-from datamodules.loading.rest_of_epoch import StepShape, Stretch, rest_of_epoch
+from datamodules.loading.rest_of_epoch import EpochSegment, StepShape, rest_of_epoch
 from datamodules.loading.rows import Rows
 from datamodules.loading.shard_shuffle import ShardShuffle
 from datamodules.loading.source import FILLER
@@ -81,7 +81,7 @@ def test_each_remaining_sample_comes_once(kind, count, shapes, data):
         taken = len(windows) - data.draw(st.integers(1, len(windows)))
         seen += rows_in(windows[:taken])
         done += taken
-        earlier.append(Stretch(*shape, done * shape.accumulate))
+        earlier.append(EpochSegment(*shape, done * shape.accumulate))
     seen += rows_in(windows[taken:])
     whole = rows_in(optimiser_steps(plan, StepShape(1, 1, SAMPLES))[0])
     assert not whole - seen and (seen - whole).total() <= repeats
@@ -96,7 +96,7 @@ def test_each_remaining_sample_comes_once(kind, count, shapes, data):
 def test_optimiser_steps_keep_their_samples_and_their_loss_divisors(kind):
     plan, then, now = plan_of(kind, 120), StepShape(4, 3, 2), StepShape(1, 6, 4)
     unbroken = optimiser_steps(plan, then)[0][2:]
-    resumed = optimiser_steps(plan, now, [Stretch(*then, 4)])[0]
+    resumed = optimiser_steps(plan, now, [EpochSegment(*then, 4)])[0]
     for old, new in zip(unbroken, resumed, strict=True):
         assert rows_in([old]) == rows_in([new])
         if kind == "tokens":
@@ -106,7 +106,7 @@ def test_optimiser_steps_keep_their_samples_and_their_loss_divisors(kind):
 def test_drop_last_gives_full_batches_unless_none_would_be_left():
     plan, then, now = replace(plan_of("plain", 67), drop_last=True), (1, 4, 6), StepShape(2, 12, 1)
     for stop, sizes in [(6, [12, 12]), (12, [8, 8])]:
-        (window,), _ = optimiser_steps(plan, now, [Stretch(*then, stop)])
+        (window,), _ = optimiser_steps(plan, now, [EpochSegment(*then, stop)])
         assert [len(batch.rows) for batch in window] == sizes
 
 

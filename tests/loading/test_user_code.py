@@ -11,9 +11,17 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Sampler, Subset
+from torch.utils.data import (
+    ConcatDataset,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Sampler,
+    Subset,
+)
 
 from datamodules import DataError, DatasetDataModule
+from tests.training import SaveAt, Toy, quiet_trainer
 
 GLOBAL_GENERATOR = np.random.default_rng(0)
 
@@ -91,6 +99,66 @@ def test_a_samplers_own_generator_gives_every_rank_one_order():
     assert first == epochs(range(16), sampler=Unseeded()) and first[:16] != first[16:]
 
 
+class Rotating(Sampler):
+    """Each epoch begins with the index that is its number."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter([*range(self.epoch, 16), *range(self.epoch)])
+
+
+def test_a_sampler_is_told_the_epoch():
+    sampler = Rotating()
+    assert epochs(range(16), 3, sampler=sampler)[::16] == [0, 1, 2] and sampler.epoch == 2
+    sampler, expected = DistributedSampler(range(16), num_replicas=1, rank=0), []
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        expected += sampler
+    assert epochs(range(16), sampler=sampler) == expected
+
+
+def test_a_sampler_is_told_the_trainers_epoch_after_a_resume_too(tmp_path):
+    class Model(Toy):
+        def on_train_batch_start(self, batch, batch_idx):
+            rows.extend(batch.tolist())
+
+    def fit(checkpoint=None, callbacks=None):
+        data = DatasetDataModule(
+            range(16), sampler=Rotating(), batch_size=8, val_split=0, num_workers=0
+        )
+        model = Model(lambda batch: torch.ones(2, 3), one_cycle=False)
+        quiet_trainer(max_epochs=3, callbacks=callbacks).fit(model, data, ckpt_path=checkpoint)
+
+    rows, saver = [], SaveAt(tmp_path)
+    fit(callbacks=[saver])
+    fit(saver.saved[2][0])
+    assert rows[:48:16] == [0, 1, 2] and rows[48:] == rows[24:48]
+
+
+def test_a_sampler_may_count_its_own_passes():
+    class Counting(Sampler):
+        passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            return iter([self.passes] * 4)
+
+    assert epochs(range(16), 3, sampler=Counting())[::4] == [1, 2, 3]
+
+
+def test_a_sampler_whose_length_changes_is_warned_of():
+    class Growing(Rotating):
+        def __iter__(self):
+            return iter(range(4 + self.epoch))
+
+    with pytest.warns(UserWarning, match="gave 4 indices at first"):
+        assert len(epochs(range(16), sampler=Growing())) == 8
+
+
 def test_a_streams_own_generator_moves_on_with_the_epoch_alike_in_every_worker():
     class ShardsItself(IterableDataset):
         def __init__(self):
@@ -114,11 +182,14 @@ def test_evaluation_draws_are_fixed_for_a_seed_and_its_order_for_all():
     assert first == again and first[0] == other[0] and not set(first[1]) & set(other[1])
 
 
-@pytest.mark.parametrize("worker_type", ["process", "thread"])
-def test_workers_do_not_share_the_place_in_an_open_file(worker_type):
+@pytest.mark.parametrize(
+    ("worker_type", "mode"), [("process", "rb"), ("thread", "rb"), ("process", "a+b")]
+)
+def test_workers_do_not_share_the_place_in_an_open_file(worker_type, mode, tmp_path):
     both_have_sought = multiprocessing.Barrier(2, timeout=60)
-    with tempfile.TemporaryFile(buffering=0) as file:
-        file.write(bytes(range(16)))
+    (tmp_path / "rows").write_bytes(bytes(range(16)))
+    with open(tmp_path / "rows", mode, buffering=0) as file:
+        file.seek(16)
 
         def read(row):
             file.seek(row)
@@ -129,6 +200,34 @@ def test_workers_do_not_share_the_place_in_an_open_file(worker_type):
         options = {"num_workers": 2, "worker_type": worker_type, "batch_size": 8, "shuffle": False}
         assert epochs(Calls(read), 1, **options) == list(range(16))
         assert file.tell() == 16
+
+
+@pytest.mark.parametrize("mode", ["w+", "r+", "w", "a", "a+"])
+def test_workers_that_write_to_one_file_lose_no_line(mode, tmp_path):
+    (path := tmp_path / "log").touch()
+    with open(path, mode) as log:
+
+        def read(row):
+            log.write(f"{row}\n")
+            log.flush()
+            return row
+
+        epochs(Calls(read, 40), num_workers=2)
+    assert sorted(map(int, path.read_text().split())) == sorted([*range(40)] * 2)
+
+
+def test_by_default_no_workers_share_the_position_of_a_file_that_is_read_and_written():
+    with tempfile.TemporaryFile() as file:
+        file.write(bytes(range(16)))
+
+        def read(row):
+            file.seek(row)
+            return file.read(1)[0]
+
+        data = DatasetDataModule(Calls(read), val_split=0, shuffle=False, batch_size=2)
+        loader = data.train_dataloader()
+        assert loader.num_workers == 0 and torch.cat(list(loader)).tolist() == list(range(16))
+        assert "only if you set num_workers" in data.summary()
 
 
 def test_a_zip_file_that_was_read_before_the_fork_gives_the_right_rows(tmp_path):

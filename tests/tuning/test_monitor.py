@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.profilers import SimpleProfiler
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
@@ -112,6 +113,16 @@ def test_a_planted_cause_is_named_once(cause, make, num_workers):
         monitor = fit(make(Planted(cause), batch_size=4, **options), limit_val_batches=0)
     assert monitor.cause == cause
     assert sum("waits for data" in str(warning.message) for warning in said) == 1
+
+
+def test_the_users_profiler_sees_every_fetch_and_is_the_trainers_again():
+    profiler, monitor = SimpleProfiler(), DataWaitMonitor()
+    trainer = quiet_trainer(
+        max_steps=3, callbacks=[monitor], profiler=profiler, limit_val_batches=0
+    )
+    trainer.fit(Toy(lambda batch: batch), DataLoader(torch.ones(60, 3), 4))
+    fetches = profiler.recorded_durations["[_TrainingEpochLoop].train_dataloader_next"]
+    assert trainer.profiler is profiler and len(fetches) == 3 and monitor.share > 0
 
 
 def test_a_slow_transfer_is_named():

@@ -11,7 +11,7 @@ from datamodules.loading.settings import PREFETCH_BUDGET_BYTES, WorkerSettings
 from datamodules.loading.source import Source
 from datamodules.loading.threads import map_on_threads
 from datamodules.tuning import search
-from datamodules.tuning.trial import Setting, Trial
+from datamodules.tuning.search import Setting, Trial
 from recipes.command import main
 from tests import cifar_files
 from tests.training import Toy

@@ -14,13 +14,12 @@ from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.errors import DataError
-from datamodules.loading import global_random
+from datamodules.loading import global_random, lightning_internals
+from datamodules.loading.lightning_internals import Position
 from datamodules.loading.loader import Loader
-from datamodules.loading.rest_of_epoch import Stretch
-from datamodules.loading.resume import loops, other_ranks
+from datamodules.loading.rest_of_epoch import EpochSegment
 from datamodules.loading.resume.buffers import Buffers
-from datamodules.loading.resume.position import Position
-from datamodules.loading.resume.stopping import StopTogether
+from datamodules.loading.resume.ranks import StopTogether, cannot_change_ranks, carried_over
 from datamodules.loading.run import gather_from_all_ranks
 
 CHECKPOINT_KEY = "datamodules_resume"
@@ -47,8 +46,8 @@ class ExactResume(L.Callback):
         self._loaded: dict[str, Any] | None = None
         # The entry and the data's settings of a fit that ended in the middle of an epoch.
         self._unfinished: tuple[dict[str, Any], Any] | None = None
-        self._earlier_sums: loops.EpochSums = {}
-        self._begun_elsewhere: tuple[int, list[Stretch]] | None = None
+        self._earlier_sums: lightning_internals.EpochSums = {}
+        self._begun_elsewhere: tuple[int, list[EpochSegment]] | None = None
         self._buffers: Buffers | None = None
         self._together: StopTogether | None = None
         self._cancel_resume: Callable[[], None] | None = None
@@ -76,11 +75,11 @@ class ExactResume(L.Callback):
         epoch, _ = Position.from_saved(self._loaded).next_batch
         return _own_part(self._loaded, trainer).get("stream") or {"epoch": epoch}
 
-    def begun_elsewhere(self) -> tuple[int, list[Stretch]] | None:
-        """The present epoch and its earlier stretches, if those were run on other ranks."""
+    def begun_elsewhere(self) -> tuple[int, list[EpochSegment]] | None:
+        """The present epoch and its earlier segments, if those were run on other ranks."""
         if self._loaded is None:
             return self._begun_elsewhere
-        earlier = [Stretch(*stretch) for stretch in self._loaded.get("earlier", ())]
+        earlier = [EpochSegment(*segment) for segment in self._loaded.get("earlier", ())]
         return (self._loaded["epoch"], earlier) if earlier else None
 
     # The start and the end of a run.
@@ -97,7 +96,7 @@ class ExactResume(L.Callback):
             # Lightning counts the epoch as done. A checkpoint, if there is one, is loaded later.
             self._loaded = self._unfinished[0]
             counters = trainer.fit_loop.state_dict()
-            loops.rewrite_counters(counters, Position.from_saved(self._loaded))
+            lightning_internals.rewrite_counters(counters, Position.from_saved(self._loaded))
             trainer.fit_loop.load_state_dict(counters)
 
     def on_sanity_check_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -110,7 +109,7 @@ class ExactResume(L.Callback):
         self._buffers, self._unfinished = Buffers(pl_module), None
         if self._loaded:
             position = Position.from_saved(self._loaded)
-            self._cancel_resume = loops.before_next_batches(
+            self._cancel_resume = lightning_internals.before_next_batches(
                 trainer, partial(self._go_on, trainer, position)
             )
 
@@ -151,7 +150,7 @@ class ExactResume(L.Callback):
             self._begun_elsewhere = None
             _forget_loader(trainer)
             trainer.fit_loop.setup_data()
-        self._position = replace(loops.position_now(trainer), step=0, is_last=False)
+        self._position = replace(lightning_internals.position_now(trainer), step=0, is_last=False)
         self._earlier_sums = {}
         self._take_snapshot(trainer)
 
@@ -160,7 +159,7 @@ class ExactResume(L.Callback):
     ) -> None:
         self._steps_before_batch = trainer.global_step
         if self._snapshot is None:
-            self._position = replace(loops.position_now(trainer), is_last=False)
+            self._position = replace(lightning_internals.position_now(trainer), is_last=False)
             self._take_snapshot(trainer)
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -168,8 +167,8 @@ class ExactResume(L.Callback):
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if self._earlier_sums:
-            loops.add_epoch_sums(trainer, self._earlier_sums)
-        now = loops.position_now(trainer)
+            lightning_internals.add_epoch_sums(trainer, self._earlier_sums)
+        now = lightning_internals.position_now(trainer)
         if now.is_last or now.step % trainer.accumulate_grad_batches == 0:
             self._position, self._snapshot = replace(now, pending="validation"), None
         self._is_stepping, self._steps_before_batch = False, None
@@ -185,10 +184,10 @@ class ExactResume(L.Callback):
             self._position, self._snapshot = replace(self._position, pending="step_end"), None
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        now = loops.position_now(trainer)
+        now = lightning_internals.position_now(trainer)
         self._steps_before_batch = None
         if not now.is_last:  # The run stops early, and Lightning is about to clear its sums.
-            self._earlier_sums |= loops.epoch_sums(trainer)
+            self._earlier_sums |= lightning_internals.epoch_sums(trainer)
             return
         # These metrics were not logged again after a resume, so Lightning does not know them.
         for name, (total, count) in self._earlier_sums.items():
@@ -230,7 +229,7 @@ class ExactResume(L.Callback):
 
     def _present_position(self, trainer: L.Trainer) -> Position:
         """The position, less what Lightning has done since without calling a hook."""
-        position, now = self._position, loops.position_now(trainer)
+        position, now = self._position, lightning_internals.position_now(trainer)
         assert position is not None
         if position.pending == "epoch_schedulers":
             is_done = now.epoch == position.epoch
@@ -254,7 +253,9 @@ class ExactResume(L.Callback):
         return {
             "random": global_random.capture(trainer.strategy.root_device),
             "stream": stream_state(*position.next_batch) if stream_state else None,
-            "sums": self._earlier_sums | loops.epoch_sums(trainer) if position.step else {},
+            "sums": self._earlier_sums | lightning_internals.epoch_sums(trainer)
+            if position.step
+            else {},
         }
 
     def _from_all_ranks(
@@ -283,7 +284,7 @@ class ExactResume(L.Callback):
         if self._loaded is None or "loops" not in checkpoint:
             return
         # The first release saved no such count.
-        self._loaded.setdefault("logger_step", loops.saved_logger_step(checkpoint))
+        self._loaded.setdefault("logger_step", lightning_internals.saved_logger_step(checkpoint))
         if trainer.state.fn != TrainerFn.FITTING:
             return
         position = Position.from_saved(self._loaded)
@@ -295,9 +296,9 @@ class ExactResume(L.Callback):
             )
         check = getattr(trainer.datamodule, "check_resume", None)  # type: ignore[attr-defined]
         if check and (shapes := check(mid_epoch=position.is_mid_epoch)):
-            self._loaded = other_ranks.carried_over(self._loaded, *shapes)
+            self._loaded = carried_over(self._loaded, *shapes)
             position = Position.from_saved(self._loaded)
-        loops.rewrite_counters(checkpoint["loops"]["fit_loop"], position)
+        lightning_internals.rewrite_counters(checkpoint["loops"]["fit_loop"], position)
         # Sharded strategies load late, when a schedule's length may have asked for a loader.
         if trainer.train_dataloader is not None:
             _forget_loader(trainer)
@@ -307,7 +308,7 @@ class ExactResume(L.Callback):
         assert self._loaded is not None and self._buffers is not None
         self._begun_elsewhere = self.begun_elsewhere()
         if self._begun_elsewhere and not isinstance(trainer.train_dataloader, Loader):
-            raise other_ranks.cannot_change_ranks()
+            raise cannot_change_ranks()
         saved, self._loaded = self._loaded, None
         own, device = _own_part(saved, trainer), trainer.strategy.root_device
         self._position = position = Position.from_saved(saved)
@@ -328,13 +329,13 @@ class ExactResume(L.Callback):
         if self._loaded:  # Otherwise a new epoch has begun, and its first hook has restored it.
             self._restore(trainer)
         if position.pending in ("validation", "step_end"):
-            loops.finish_batch(trainer, validate=position.pending == "validation")
+            lightning_internals.finish_batch(trainer, validate=position.pending == "validation")
 
 
 def _forget_loader(trainer: L.Trainer) -> None:
     if close := getattr(trainer.train_dataloader, "close", None):
         close()
-    loops.forget_train_loader(trainer)
+    lightning_internals.forget_train_loader(trainer)
 
 
 def _own_part(saved: dict[str, Any], trainer: L.Trainer) -> dict[str, Any]:

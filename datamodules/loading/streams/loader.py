@@ -10,18 +10,23 @@ import numpy as np
 from datamodules.errors import DataError
 from datamodules.loading import processes, transfer, transport
 from datamodules.loading.augmented import BatchAugmenter
-from datamodules.loading.base_loader import BaseLoader
 from datamodules.loading.dataset_source import Collate
 from datamodules.loading.hashing import derive_key
+from datamodules.loading.loader import BaseLoader
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.plan import epoch_key
 from datamodules.loading.run import Run
-from datamodules.loading.sample_digest import sample_digest
 from datamodules.loading.settings import Execution, WorkerSettings
 from datamodules.loading.source import Split, Step
 from datamodules.loading.streams import ranks
-from datamodules.loading.streams.datasets_streams import is_datasets_stream, share_of, shuffle_key
-from datamodules.loading.streams.reader import Place, StreamReader
+from datamodules.loading.streams.reader import (
+    Cursor,
+    StreamReader,
+    is_datasets_stream,
+    share_of,
+    shuffle_key,
+)
+from datamodules.loading.user_code import sample_digest
 
 _MOST_DEFAULT_WORKERS = 8
 # Lightning and the transfer to a GPU each fetch one batch before the model has had the last.
@@ -106,7 +111,7 @@ class StreamLoader(BaseLoader):
             )
         # The workers' places mean nothing to another number of workers.
         workers = start.get("workers", self._worker_count(reader, run))
-        places: dict[int, Place] = dict(start.get("places", {}))
+        places: dict[int, Cursor] = dict(start.get("places", {}))
         next_worker = start.get("next_worker", 0)
         reader = replace(reader, places=dict(places))
         execution = Execution("process", workers, self.settings.prefetch_factor or 2)

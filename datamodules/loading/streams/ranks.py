@@ -1,7 +1,6 @@
 """Keeping ranks in step when nobody knows how long their streams are."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_warn
 
 from datamodules.errors import DataError
-from datamodules.loading.other_libraries import uneven_gathers
+from datamodules.loading.run import warn_accelerate_of_uneven_batches
 
 
 @cache
@@ -37,12 +36,13 @@ def in_step(batches: Iterator[Any], training: bool, fresh: bool) -> Iterator[Any
     Fewer batches than there are ranks may be left at the end. Training goes without them, since
     a step needs every rank; in evaluation the ranks that hold them take one more step.
     """
+    if not training:
+        warn_accelerate_of_uneven_batches()
     while True:
         batch, holders = _share(batches)
         if len(holders) == dist.get_world_size():
             fresh = False
-            with nullcontext() if training else uneven_gathers(steps_differ=False):
-                yield batch
+            yield batch
             continue
         if fresh and holders:
             raise DataError(
@@ -52,8 +52,7 @@ def in_step(batches: Iterator[Any], training: bool, fresh: bool) -> Iterator[Any
         if holders and training:
             rank_zero_warn(f"The stream's last {len(holders)} batches are too few for a step.")
         elif batch is not None:
-            with uneven_gathers(steps_differ=True):
-                yield batch
+            yield batch
         return
 
 

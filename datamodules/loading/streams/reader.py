@@ -1,4 +1,4 @@
-"""One rank's batches from a stream, read inline or by `DataLoader` workers."""
+"""One rank's batches from a stream, and what is special about those of the `datasets` library."""
 
 import copy
 import io
@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from datamodules.loading import transport, user_code
 from datamodules.loading.dataset_source import Collate
 from datamodules.loading.hashing import derive_key
-from datamodules.loading.sample_digest import sample_digest
-from datamodules.loading.streams.datasets_streams import is_shuffled
+from datamodules.loading.streams import ranks
+from datamodules.loading.user_code import held_by, sample_digest
 
 # How to go on after a batch: load this state of the stream, if any, and skip so many samples.
-Place = tuple[Any, int]
+Cursor = tuple[Any, int]
 
 # The state of a `datasets` stream lacks its shuffle buffer. Reading from the start loses nothing,
 # so that is how a worker resumes until it would take too long.
@@ -30,7 +31,7 @@ _MOST_REREAD_SAMPLES = 50_000
 class StreamBatch(NamedTuple):
     batch: Any
     worker: int
-    place: Place
+    place: Cursor
 
 
 @dataclass
@@ -40,7 +41,7 @@ class StreamReader(IterableDataset[StreamBatch]):
     Attributes:
         key: Seeds the global generators while the stream's code runs.
         epoch_key: Moves the stream's own generators on to this pass. 0 leaves them as they are.
-        stride: Take every so-manyth sample, from `offset` on.
+        stride: Take every nth sample, from `offset` on.
         places: Where each worker is to go on from.
     """
 
@@ -53,7 +54,7 @@ class StreamReader(IterableDataset[StreamBatch]):
     epoch_key: int = 0
     offset: int = 0
     stride: int = 1
-    places: dict[int, Place] = field(default_factory=dict)
+    places: dict[int, Cursor] = field(default_factory=dict)
 
     def __iter__(self) -> Generator[StreamBatch, None, None]:
         with self._own_generators() as pipelines:
@@ -102,7 +103,7 @@ class StreamReader(IterableDataset[StreamBatch]):
             yield StreamBatch(transport.for_transport(batch) if info else batch, worker, place)
             before, current = place, following
 
-    def _chunks(self, worker: int, pipelines: list[Any]) -> Iterator[tuple[list[Any], Place]]:
+    def _chunks(self, worker: int, pipelines: list[Any]) -> Iterator[tuple[list[Any], Cursor]]:
         state, skip = self.places.get(worker, (None, 0))
         has_buffer = is_shuffled(self.stream)
         if state is not None:
@@ -146,3 +147,43 @@ def _is_plain(state: Any) -> bool:
     except (pickle.PickleError, TypeError, AttributeError):
         return False
     return True
+
+
+def is_datasets_stream(stream: Any) -> bool:
+    return any(kind.__module__ == "datasets.iterable_dataset" for kind in type(stream).__mro__)
+
+
+def is_shuffled(stream: Any) -> bool:
+    return is_datasets_stream(stream) and bool(_generators_in(stream))
+
+
+def shuffle_key(stream: Any) -> int:
+    """Stands for the seeds that the stream was shuffled or interleaved with."""
+    states = (str(generator.bit_generator.state) for generator in _generators_in(stream))
+    return derive_key(*states) >> 1
+
+
+def _generators_in(stream: Any) -> list[np.random.Generator]:
+    def is_part_of_stream(value: Any) -> bool:
+        return isinstance(value, list) or type(value).__module__.startswith("datasets.iterable")
+
+    return held_by(stream, lambda value: isinstance(value, np.random.Generator), is_part_of_stream)
+
+
+def share_of(stream: Any, rank: int, world_size: int) -> Any:
+    """A copy of the stream that gives one rank's share. All ranks must call this together.
+
+    A stream that the user has split by node keeps that share. The library has no public way to
+    tell, hence `_distributed`.
+    """
+    import dill
+    from datasets.distributed import split_dataset_by_node
+
+    own = copy.deepcopy(stream)  # Epoch and state are set on it.
+    if world_size == 1:
+        return own
+    if len(set(ranks.from_all_ranks(shuffle_key(stream)))) > 1:
+        # Without a seed each rank has shuffled the shards differently, and shares would overlap.
+        own = dill.loads(ranks.from_rank_zero(dill.dumps(stream) if rank == 0 else None))
+        own._distributed = stream._distributed
+    return own if own._distributed else split_dataset_by_node(own, rank, world_size)
