@@ -179,12 +179,13 @@ class ExactMeans(L.Callback):
     With 11 and 10 samples every metric would be 5% too high, so the counts are made floats.
     """
 
-    def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         for metric in (trainer._results or {}).values():
             if metric.is_tensor and metric.meta.is_mean_reduction:
                 metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
 
-    on_validation_epoch_end = on_test_epoch_end = on_train_epoch_end
+    # Evaluation computes its means before any hook of the epoch's end.
+    on_validation_batch_end = on_test_batch_end = on_train_epoch_end
 
 
 def names_about_to_be_logged(trainer: L.Trainer) -> set[str]:

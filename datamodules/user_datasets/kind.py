@@ -116,11 +116,10 @@ class UserDatasets(Kind):
         for split, data in self.datasets.items():
             whole = SplitData(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))
             splits[split] = whole if split == "predict" else _labelled(whole, split, report)
-        if "train" in splits:
-            copies.flag_overlap(splits, report)
-            if self._holds_out(settings) and not context.only_predicts:
-                splits["train"] = copies.kept_together(splits["train"], settings.cache, report)
-        return splits
+        if "train" not in splits:
+            return splits
+        holds_out = self._holds_out(settings) and not context.only_predicts
+        return copies.with_identities(splits, holds_out, settings.cache, report)
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return DatasetViewer(items, context.classes)
