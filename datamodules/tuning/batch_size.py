@@ -17,7 +17,7 @@ from datamodules.loading.run import CPU
 _STEPS_PER_TRIAL = 3
 _LARGEST = 8192
 # Each epoch is the trial of one size. These take the place of the user's own options.
-_TRAINER_OPTIONS = {
+_TRAINER_OPTIONS: dict[str, Any] = {
     "devices": 1,
     "logger": False,
     "enable_checkpointing": False,
@@ -107,7 +107,11 @@ def largest_batch(
         weights = Path(folder, "weights.pt")
         doubling = _Doubling(datamodule, seconds, divisor_of or _LARGEST, weights)
         batches = _STEPS_PER_TRIAL * trainer_options.get("accumulate_grad_batches", 1)
-        own = {"callbacks": [doubling], "default_root_dir": folder, "limit_train_batches": batches}
+        own: dict[str, Any] = {
+            "callbacks": [doubling],
+            "default_root_dir": folder,
+            "limit_train_batches": batches,
+        }
         trainer = L.Trainer(**trainer_options | _TRAINER_OPTIONS | own)
         datamodule.batch_size = 2
         try:

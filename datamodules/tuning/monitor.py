@@ -85,12 +85,12 @@ class DataWaitMonitor(L.Callback):
         self._event: Any = None
         self._pending: deque[tuple[Any, Any, float]] = deque()
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: L.LightningModule) -> None:
         self._reset()
         self._device = trainer.strategy.root_device
         trainer.profiler = _FetchHooks(trainer.profiler, self._before_fetch, self._after_fetch)
 
-    def on_train_end(self, trainer: L.Trainer, *_: Any) -> None:
+    def on_train_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if isinstance(trainer.profiler, _FetchHooks):
             trainer.profiler = trainer.profiler.inner
         self._pending.clear()
