@@ -122,3 +122,4 @@ def test_two_ranks_gather_uneven_batches_and_share_a_stream_that_has_no_seed():
 
 if __name__ == "__main__":
     run_rank()
+    dist.destroy_process_group()
