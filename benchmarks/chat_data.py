@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.sources.origins import find_origins
+from datamodules.readers.origins import find_origins
 from datamodules.text.chat.formats.shapes import ChatReader
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from datamodules.errors import DataError
-from datamodules.sources import json_files
-from datamodules.sources.chunks import Unreadable
+from datamodules.readers import json_rows
+from datamodules.readers.json_rows import Unreadable
+from datamodules.readers.origins import read_file
 from datamodules.sources.files import File
-from datamodules.sources.records import read_file
 from fuzz import harness
 
 ROWS = [{"text": 'é "a"\n]', "n": -1.5e3}, {"messages": [{"role": "user", "content": None}]}, {}]
@@ -36,7 +36,7 @@ def read(data: bytes, folder: Path) -> None:
     file = File.at(folder / ("rows.json" if len(data) % 2 else "rows.jsonl"))
     Path(file).write_bytes(data)
     with suppress(DataError):
-        json_files.read_json(file)
+        json_rows.read_json(file)
     numbered = [pair for chunk in read_file(file) for pair in chunk]
     numbers, rows = [number for number, _ in numbered], [row for _, row in numbered]
     assert numbers == sorted(set(numbers))
@@ -50,5 +50,5 @@ def read(data: bytes, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    json_files.CHUNK_BYTES = 64  # Rows then cross the ends of the blocks that are read.
+    json_rows.CHUNK_BYTES = 64  # Rows then cross the ends of the blocks that are read.
     harness.run(read, EXAMPLES, TOKENS)

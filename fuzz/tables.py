@@ -3,7 +3,7 @@
 import gzip
 from pathlib import Path
 
-from datamodules.sources.tables import read_table
+from datamodules.readers.delimited import open_delimited
 from fuzz import harness
 
 EXAMPLES = [
@@ -20,7 +20,7 @@ TOKENS = [*(bytes([mark]) for mark in b',;\t|"\n\r '), b'""', b"sep=", b"label",
 def read(data: bytes, folder: Path) -> None:
     path = folder / ("table.csv.gz" if data.startswith(b"\x1f") else "table.csv")
     path.write_bytes(data)
-    table = read_table(path, ("file", "label"), is_data=lambda cell: cell.endswith(".jpg"))
+    table = open_delimited(path, ("file", "label"), is_data=lambda cell: cell.endswith(".jpg"))
     rows = list(table.rows())
     assert table.columns and all(len(cells) == len(table.columns) for _, cells in rows)
     assert [line for line, _ in rows] == sorted({line for line, _ in rows})

@@ -9,7 +9,7 @@ import torch
 from augment import ReplaceSynonyms
 from datamodules import ChatSFTDataModule, DataError
 from datamodules.loading import run
-from datamodules.sources import json_files
+from datamodules.readers import json_rows
 from tests.text.chat.templates.vendor_chats import TEMPLATES
 from tests.text.support import (
     chat,
@@ -255,7 +255,7 @@ def test_ids_beyond_65535_do_not_wrap():
 
 
 def test_worker_processes_prepare_the_same_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_files, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(json_rows, "CHUNK_BYTES", 500)
     path = write(tmp_path / "a.jsonl", [*numbered_chats(60), "broken", chat("<|im_end|>", "b")])
     alone, shared = (module(path, num_workers=n, cache_dir=tmp_path / str(n)) for n in (0, 2))
     assert shown(shared) == shown(alone) and list(shared.report) == list(alone.report)

@@ -9,3 +9,7 @@ MAX_CLASSES = 10_000  # Of masks and boxes.
 MAX_KEYPOINTS = 1_000  # Of one object.
 MAX_POLYGON_CORNERS = 100_000
 MAX_MASK_PIXELS = 2**28
+MAX_CSV_ROW_BYTES = 32 * 2**20
+MAX_PARQUET_ROW_BYTES = 64 * 2**20
+# A parquet file may decode to this many bytes, or to so many times its size.
+MAX_SMALL_PARQUET_BYTES, MAX_PARQUET_EXPANSION = 256 * 2**20, 1_000

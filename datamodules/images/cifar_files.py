@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.readers.parquet import open_parquet
 from datamodules.sources.files import File, unless_unreadable
 from datamodules.sources.folders import children
-from datamodules.sources.parquet import open_parquet
 from datamodules.sources.splits import split_mentioned
 
 BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_batch"]}

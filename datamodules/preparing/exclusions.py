@@ -10,8 +10,8 @@ from datamodules.common.names import column_key
 from datamodules.common.plain_text import from_name_cell
 from datamodules.errors import DataError, MissingFileError
 from datamodules.preparing.report import Action
+from datamodules.readers.delimited import open_delimited
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.tables import read_table
 
 COLUMNS = ("item", "split", "issue", "action", "score", "reason", "twin", "rank", "threshold")
 KEEP = "keep"
@@ -65,7 +65,7 @@ class Exclusions(set[str]):
                 f"exclude names the table {path}, which is not there. `datamodules inspect` "
                 "writes one."
             )
-        table = read_table(path, COLUMNS)
+        table = open_delimited(path, COLUMNS)
         keys = [column_key(column) for column in table.columns]
         if keys.count("item") != 1 or keys.count("action") > 1:
             raise DataError(
@@ -105,5 +105,5 @@ class Exclusions(set[str]):
 def _lists_items(name: str) -> bool:
     path = File.at(name)
     with unless_unreadable(OSError):
-        return "item" in map(column_key, read_table(path, COLUMNS).columns)
+        return "item" in map(column_key, open_delimited(path, COLUMNS).columns)
     return path.name == "issues.csv"  # So that reading it says what is wrong.

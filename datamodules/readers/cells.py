@@ -97,7 +97,7 @@ class Spellings(NamedTuple):
 
 
 def decimal_mark(column: Any, usual: str | None) -> str | None:
-    """The mark that the column's cells need. If none does, a comma leaves it open, as in "1,250"."""
+    """The mark that the cells need, or else `usual`. A comma, as in "1,250", leaves it open."""
     if is_number(column.type) or (usual and plain_floats(column) is not None):
         return "."
     spelt = Spellings.of(column)

@@ -8,7 +8,6 @@ import xxhash
 
 from datamodules.cache import Entry, digest
 from datamodules.sources.files import File
-from datamodules.sources.origins import Origin
 
 _READ_AT_ONCE = 1 << 20
 
@@ -58,10 +57,3 @@ class FileContents:
 
     def _is_as_listed(self) -> bool:
         return [file.stamp() for file in self.files] == list(self.stamps)
-
-
-def contents_of(origins: Sequence[Origin], arrangement: Any = None) -> FileContents | None:
-    """None unless all of them are files."""
-    files = [origin.file for origin in origins if origin.file]
-    stamps = [origin.stamp for origin in origins]
-    return FileContents(files, stamps, arrangement) if len(files) == len(origins) else None

@@ -1,4 +1,4 @@
-"""Hugging Face data sets: objects, names on the Hub, saved folders and parquet files."""
+"""Hugging Face data sets: objects, names on the Hub and saved folders."""
 
 import re
 import shutil
@@ -7,18 +7,16 @@ from typing import Any
 
 import xxhash
 
-from datamodules.cache import Cache, Draft, Entry
+from datamodules.cache import Draft, Entry
 from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.sources.files import File
 from datamodules.sources.folders import list_folder
-from datamodules.sources.parquet import open_parquet
 from datamodules.sources.stores import copies
 
 _HUB_NAME = re.compile(
     r"(?P<path>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<name>[\w.+=,-]*)(:(?P<split>\w[^/]*))?)?"
 )
 _FILE_FORMATS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|txt|bin|np[yz])")
-_ROWS_AT_A_TIME = 1000
 # Only the names that `save_to_disk` gives become local paths.
 _SAVED_FILE = re.compile(
     r"(\w[\w.]*/)?(data-\d+-of-\d+\.arrow|(state|dataset_info|dataset_dict)\.json)"
@@ -91,30 +89,6 @@ def load_from_hub(name: str) -> Any:
             f"Hub either: {error} To choose a config, a split or both, write "
             f"{match['path']}:CONFIG, {match['path']}::SPLIT or {match['path']}:CONFIG:SPLIT."
         ) from error
-
-
-def load_parquet(file: File, cache: Cache) -> Any:
-    """A `Dataset` that is mapped from a copy in the cache, so that any row is quick to reach.
-
-    `Dataset.from_parquet` would take the path for a glob, and misses some changes to the file.
-    """
-    import datasets
-    import pyarrow
-
-    def convert(draft: Draft) -> dict[str, Any]:
-        with (
-            open_parquet(file) as parquet,
-            (draft.folder / "rows.arrow").open("wb") as target,
-            pyarrow.ipc.new_stream(target, parquet.schema_arrow) as writer,
-        ):
-            for batch in parquet.iter_batches(_ROWS_AT_A_TIME):
-                writer.write_batch(batch)
-        return {}
-
-    entry = cache.entry("parquet", file.identity, {}, file.stamp(), convert)
-    dataset = datasets.Dataset.from_file(str(entry.folder / "rows.arrow"))
-    dataset.cache_entry = entry  # It keeps the file on disk for workers that start later.
-    return dataset
 
 
 def dataset_identity(dataset: Any) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datamodules.errors import DataError
 from datamodules.sources.files import File, common_folder, map_files
 from datamodules.sources.folders import Contents, children, list_folder, without_wrapper
-from datamodules.sources.splits import assign_splits
+from datamodules.sources.splits import assign_splits, splits_of_files
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ def list_shards(shards: Shards, split: str) -> tuple[Contents, dict[str, str | N
     names = shards.names
     sides: Collection[str | None] = [split] * len(names)
     if not shards.are_one_split:
-        sides = [own if split in ("train", own) else None for own in assign_splits(names, split)]
+        sides = [
+            own if split in ("train", own) else None
+            for own in assign_splits(splits_of_files(names), split)
+        ]
     stamps, skipped, splits = {}, {}, {}
     for (prefix, inner), side in zip(map_files(listed, archives_of(shards)), sides, strict=True):
         stamps.update({prefix + name: stamp for name, stamp in inner.stamps.items()})

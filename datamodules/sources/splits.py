@@ -1,9 +1,10 @@
 """The names by which files, folders, data sets and cells say which split they belong to."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from datamodules.common.names import SPLITS, split_named
+from datamodules.common.names import SPLITS, split_named, splits_of_paths
+from datamodules.errors import DataError
 
 SPLIT_WORDS = SPLITS
 _WORD = re.compile(r"[a-z]+")
@@ -29,19 +30,44 @@ def split_mentioned(path: str, last_words_only: bool = False) -> str | None:
     return next((split for split in splits if split not in (None, "predict")), None)
 
 
-def assign_splits(names: Sequence[str], asked: str) -> list[str | None]:
+def splits_of_files(paths: Sequence[str]) -> list[str | None]:
+    """As `splits_of_paths`. Besides, "chats_test.jsonl" is a test file beside "chats.jsonl".
+
+    Beside a training file, a name such as "test_hard.jsonl" is an error. It would be trained on.
+    """
+    named = splits_of_paths(paths)
+    words = [_WORD.findall(path.lower()) for path in paths]
+    all_names, has_training = set(map(tuple, words)), "train" in named
+    for at, own in enumerate(words):
+        held_out = [word for word in own if split_named(word) in ("val", "test")]
+        if named[at] or not held_out:
+            continue
+        if tuple(word for word in own if word != held_out[-1]) in all_names:
+            named[at] = split_named(held_out[-1])
+        elif has_training:
+            raise DataError(
+                f"{paths[at]} lies beside {paths[named.index('train')]}, but its name gives no "
+                "split. Pass the training files as a list, and the others as val= or test=."
+            )
+    return named
+
+
+def splits_of_keys(keys: Iterable[str]) -> list[str | None]:
+    """Each key of a `DatasetDict` is the name of a split, so any word counts: "test_sft"."""
+    by_word = (map(split_named, [key, *_WORD.findall(key.lower())]) for key in keys)
+    return [next(filter(None, splits), None) for splits in by_word]
+
+
+def assign_splits(named: Sequence[str | None], asked: str) -> list[str | None]:
     """The split of each file of a folder, or of each part of a data set. One gets `asked`.
 
     Args:
-        names: Relative paths, or the names of a `DatasetDict`.
+        named: The split that each one's name gives, if any.
         asked: The split that all of them were given for.
 
     Returns:
         None stands for the training files of data that was given for evaluation.
     """
-    named = [split_mentioned(name) for name in names]
-    if asked not in named:
-        named = [split_mentioned(name, last_words_only=True) for name in names]
     unnamed = "train" if asked in named else asked
     splits: list[str | None] = [split or unnamed for split in named]
     if asked in splits:

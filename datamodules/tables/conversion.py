@@ -12,9 +12,10 @@ import pyarrow as pa
 from datamodules.cache import UnitResult
 from datamodules.common.names import column_key
 from datamodules.errors import DataError
-from datamodules.sources.tables import is_number
-from datamodules.tables import cells, dates, inference
-from datamodules.tables.readers import Reader
+from datamodules.readers.cells import read_times
+from datamodules.readers.delimited import is_number
+from datamodules.readers.table import TableReader as Reader
+from datamodules.tables import cells, inference
 from datamodules.tables.schema import Request, Schema, category_key
 
 MOST_LISTED_CELLS = 1000  # Of each block. The rows of any others are still reported as not finite.
@@ -132,7 +133,7 @@ class Converter:
             arrays["groups.npy"] = cells.read_categories(columns[schema.group])[0]
         if schema.time:
             times = columns.get(schema.time, pa.nulls(count))
-            arrays["times.npy"] = dates.read_times(times)
+            arrays["times.npy"] = read_times({"time": times})
         return arrays, details | {"bad_cells": sorted(bad_cells)[:MOST_LISTED_CELLS]}
 
 

@@ -81,9 +81,9 @@ class Encoding:
             rows: A dict or pandas Series for one row; a list of dicts or a DataFrame for several.
             fills: Whether the caller fills in for a cell that is no number.
         """
+        from datamodules.readers.table import from_columns
         from datamodules.tables import cells
         from datamodules.tables.conversion import read_inputs
-        from datamodules.tables.readers import arrow_table
 
         is_single = not isinstance(rows, Sequence) and not hasattr(rows, "columns")
         if hasattr(rows, "columns"):
@@ -99,7 +99,7 @@ class Encoding:
                     f"A row has several values for {name!r}. Give several rows as a list of "
                     "dicts or a DataFrame."
                 )
-        table = arrow_table({name: [row[name] for row in records] for name in schema.inputs})
+        table = from_columns({name: [row[name] for row in records] for name in schema.inputs})
         columns = {name: cells.whole(table[name]) for name in schema.inputs}
         marks = cells.decimal_marks({name: columns[name] for name in schema.numbers}, None, ".")
         numbers, bad_cells = read_inputs(columns, len(records), schema, marks, "the rows")

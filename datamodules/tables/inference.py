@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from datamodules.common.names import column_key
 from datamodules.errors import DataError
+from datamodules.readers.table import TableReader as Reader
 from datamodules.tables import cells
 from datamodules.tables.cells import Spellings
-from datamodules.tables.readers import Reader
 from datamodules.tables.schema import LabelType, Request, Schema, category_of, two_readings
 
 SAMPLED_CELLS = 5_000

@@ -5,15 +5,16 @@ from collections.abc import Collection
 from typing import Any
 
 from datamodules.errors import DataError, MissingFileError
+from datamodules.readers.delimited import DELIMITED_FORMATS
+from datamodules.readers.parquet import PARQUET_FORMATS
 from datamodules.sources import hub
 from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import find_files, is_address
 from datamodules.sources.folders import without_wrapper
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.records import PARQUET_FORMATS, TABLE_FORMATS
-from datamodules.sources.splits import assign_splits
+from datamodules.sources.splits import assign_splits, splits_of_files
 
-FORMATS = (*TABLE_FORMATS, *PARQUET_FORMATS)
+FORMATS = (*DELIMITED_FORMATS, *PARQUET_FORMATS)
 # Competitions ship an example of their answers beside the data.
 _EXAMPLE_ANSWERS = re.compile(r"(sample|gender)[\W_]?submission", re.IGNORECASE)
 
@@ -59,7 +60,9 @@ def places_by_split(given: Any, asked: str, ledger: Ledger) -> dict[str, list[An
             return {asked: found.files}
         names, places = found.names, found.files
     by_split: dict[str, list[Any]] = {}
-    for name, place, split in zip(names, places, assign_splits(names, asked), strict=True):
+    for name, place, split in zip(
+        names, places, assign_splits(splits_of_files(names), asked), strict=True
+    ):
         is_example = len(names) > 1 and _EXAMPLE_ANSWERS.search(name)
         if split is None or is_example or (split != asked and asked != "train"):
             ledger.close([name], "table", asked)

@@ -14,7 +14,7 @@ from datamodules.common.outputs import claim_file, existing_paths
 from datamodules.common.plain_text import csv_cell, printable, some
 from datamodules.errors import DataError
 from datamodules.images.listing.matching import FileFinder
-from datamodules.sources.tables import is_number, read_table
+from datamodules.readers.delimited import is_number, open_delimited
 from recipes.command_line.predictions import holds_predictions, mark_as_predictions
 
 _PROBABILITY, _PREDICTION = "probability_", "prediction"
@@ -54,7 +54,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _read(path: Path) -> Predictions:
-    table = read_table(path, known=["path"])
+    table = open_delimited(path, known=["path"])
     rows = sorted(cells for _, cells in table.rows())
     header = table.columns
     places = [at for at, name in enumerate(header) if name.startswith((_PROBABILITY, _PREDICTION))]
@@ -86,7 +86,7 @@ def _filled_in(sample: Path, found: Predictions, probability_of: str | None) -> 
     finder = FileFinder(
         found.paths, [path.count("/") + 1 for path in found.paths], range(len(found.paths))
     )
-    table = read_table(sample, is_data=finder.knows)
+    table = open_delimited(sample, is_data=finder.knows)
     rows = [cells for _, cells in table.rows()]
     examples = {cell for row in rows for cell in row[1:]}
     cells = _cells(table.columns[1:], examples, found, probability_of)

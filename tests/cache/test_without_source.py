@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from datamodules import DataError, ImageFolderDataModule, MemmapDataModule, TokenDataModule
 from datamodules.cache import Cache
 from datamodules.errors import MissingFileError
+from datamodules.readers.origins import Namer
 from datamodules.sources import stored_values
-from datamodules.sources.origins import Namer
 from datamodules.sources.stored_listings import StoredListings
 from recipes.command import main
 from tests.images import photos

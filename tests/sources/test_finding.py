@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from datamodules import DataError, MemmapDataModule
 from datamodules.cache import Cache
-from datamodules.sources import folders, hub
+from datamodules.readers.parquet import load_parquet, parquet_rows
+from datamodules.sources import folders
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
-from datamodules.sources.parquet import parquet_rows
 
 
 def write(root, *names):
@@ -113,7 +113,7 @@ def test_parquet_is_read_under_any_name(tmp_path, name):
     with (tmp_path / name / "a.parquet").open("wb") as target:
         pq.write_table(pa.table({"a": [1, 2]}), target)
     (file,) = find_files(tmp_path / name / "*.parquet", []).files
-    loaded = hub.load_parquet(file, Cache(tmp_path / "cache"))
+    loaded = load_parquet(file, Cache(tmp_path / "cache"))
     assert list(parquet_rows(file)) == list(loaded) == [{"a": 1}, {"a": 2}]
 
 

@@ -1,4 +1,3 @@
-import csv
 import gzip
 import io
 
@@ -6,13 +5,10 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from datamodules import DataError
-from datamodules.sources import tables
-from datamodules.sources.files import File
-from datamodules.tables import delimited, inference
+from datamodules.readers import delimited
+from datamodules.tables import inference
 from tests.arrays.reading import in_order, joined, read
 from tests.training import ready
 
@@ -28,7 +24,7 @@ def written(folder, text, name="table.csv"):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 64)
-    monkeypatch.setattr(tables, "SAMPLE_CHARACTERS", 100)
+    monkeypatch.setattr(delimited, "SAMPLE_BYTES", 100)
 
 
 @pytest.mark.parametrize(
@@ -162,20 +158,3 @@ def test_a_changed_file_is_converted_again(tmp_path):
     data = ready(in_order(written(tmp_path, CLEAN), "kind"))
     written(tmp_path, CLEAN.replace("1.5", "17.5"))
     assert joined(ready(data).train_dataloader())[0][0, 0] == 17.5
-
-
-CELLS = st.text('xy,"\n', min_size=1).map(lambda text: f"a{text}a")
-
-
-@settings(max_examples=25)
-@given(st.lists(st.tuples(CELLS, CELLS), min_size=30, max_size=60))
-def test_blocks_end_only_between_rows(tmp_path_factory, rows):
-    text = io.StringIO()
-    csv.writer(text).writerows([("left", "right"), *rows])
-    path = written(tmp_path_factory.mktemp("table"), text.getvalue() + '5" nail,b\n')
-    file = delimited.DelimitedFile(File.at(path), ["left", "right"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "BLOCK_BYTES", 16)
-        patch.setattr(tables, "SAMPLE_CHARACTERS", 4)
-        found = [row for block in file.blocks() for row in file.parse(block, {}, ()).to_pylist()]
-    assert [tuple(row.values()) for row in found] == [*rows, ('5" nail', "b")]

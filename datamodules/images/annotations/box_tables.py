@@ -17,8 +17,8 @@ from datamodules.images.annotations.collector import (
 )
 from datamodules.images.annotations.options import BoxFormat
 from datamodules.images.listing.matching import is_image_name
+from datamodules.readers.delimited import open_delimited
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.tables import read_table
 
 ANY_FORMAT: tuple[BoxFormat, ...] = ("xyxy", "xywh", "cxcywh")
 ONLY_CLASS = "object"
@@ -92,7 +92,7 @@ def _box_columns(columns: Collection[str]) -> tuple[list[str], tuple[BoxFormat, 
 
 
 def _open(file: File) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    table = read_table(file, _KNOWN, is_data=is_image_name)
+    table = open_delimited(file, _KNOWN, is_data=is_image_name)
     is_headerless = table.header_line == 0 and len(table.columns) == len(_HEADERLESS)
     return _HEADERLESS if is_headerless else table.columns, table.rows()
 

@@ -23,8 +23,8 @@ from datamodules.images.annotations.collector import (
     NamedImage,
     to_numbers,
 )
+from datamodules.readers.json_rows import read_json
 from datamodules.sources.files import File
-from datamodules.sources.json_files import read_json
 
 OBJECTS_NAMES = ("objects", "annotations", "annotation", "instances", "faces")
 

@@ -35,8 +35,9 @@ from datamodules.images.listing.table_labels import (
 )
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
+from datamodules.readers.parquet import load_parquet
 from datamodules.sources.files import File
-from datamodules.sources.hub import dataset_identity, dataset_stamp, is_instance, load_parquet
+from datamodules.sources.hub import dataset_identity, dataset_stamp, is_instance
 from datamodules.targets.classes import Label
 from datamodules.targets.label_columns import LABEL_NAMES, Columns, read_labels
 from datamodules.targets.tasks import other_task_error

@@ -6,23 +6,17 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import Any
 
+from datamodules.common.limits import MAX_CSV_ROW_BYTES
 from datamodules.common.names import column_key
 from datamodules.errors import DataError
 from datamodules.images.formats import IMAGE_SUFFIXES
 from datamodules.images.listing.label_sources import LabelFrame
 from datamodules.images.listing.matching import is_image_name
+from datamodules.readers.delimited import SAMPLE_ROWS, SEPARATORS, open_delimited, unnamed_column
+from datamodules.readers.json_rows import JSON_FORMATS, read_json
+from datamodules.readers.parquet import open_parquet
 from datamodules.sources.files import File
-from datamodules.sources.json_files import read_json
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.parquet import open_parquet
-from datamodules.sources.records import JSON_FORMATS
-from datamodules.sources.tables import (
-    DELIMITERS,
-    MAX_ROW_CHARACTERS,
-    SAMPLE_ROWS,
-    read_table,
-    unnamed_column,
-)
 from datamodules.targets.label_columns import Columns
 from datamodules.targets.tasks import OtherTask, other_task_error
 
@@ -71,7 +65,7 @@ def _read_file(
         return columns_of_records(_json_records(file, ledger), file)
     if rows := _spaced_rows(file, is_image):
         return _from_spaced_rows(rows, known, is_image, file)
-    table = read_table(file, known, lambda cell: is_image_name(cell) or is_image(cell))
+    table = open_delimited(file, known, lambda cell: is_image_name(cell) or is_image(cell))
     return _from_rows(table.columns, [cells for _, cells in table.rows()], file)
 
 
@@ -98,10 +92,10 @@ def _lines(file: File) -> Iterator[str]:
     with file.open() as stream:
         text = io.TextIOWrapper(stream, "utf-8-sig")
         try:
-            while line := text.readline(MAX_ROW_CHARACTERS):
+            while line := text.readline(MAX_CSV_ROW_BYTES):
                 if line.strip() and not line.startswith("# "):
                     yield line.strip()
-                if len(line) == MAX_ROW_CHARACTERS:
+                if len(line) == MAX_CSV_ROW_BYTES:
                     raise DataError(f"{file} has a line of over {len(line):,} characters.")
         except UnicodeDecodeError:
             raise DataError(f"{file} is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
@@ -112,11 +106,11 @@ def _spaced_rows(file: File, is_image: Callable[[str], bool]) -> list[list[str]]
 
     def is_spaced(line: str) -> bool:
         match = _PATH_AND_REST.fullmatch(line[:1000])
-        if not match or any(mark in match[1] + match[2][0] for mark in DELIMITERS):
+        if not match or any(mark in match[1] + match[2][0] for mark in SEPARATORS):
             return False
         if is_image_name(match[1]):
             return True
-        return not any(mark in line for mark in DELIMITERS) and not is_image(line)
+        return not any(mark in line for mark in SEPARATORS) and not is_image(line)
 
     first_lines = list(islice(_lines(file), SAMPLE_ROWS))
     if 2 * sum(map(is_spaced, first_lines)) <= len(first_lines):

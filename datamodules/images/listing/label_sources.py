@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from datamodules.errors import DataError
+from datamodules.readers.delimited import refuse_repeated_columns
 from datamodules.sources.files import File
 from datamodules.sources.hub import is_instance
-from datamodules.sources.tables import refuse_repeated_columns
 from datamodules.targets.label_columns import Columns
 
 

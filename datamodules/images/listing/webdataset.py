@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from datamodules.common.limits import MAX_ROW_BYTES
 from datamodules.errors import DataError
 from datamodules.images.listing.label_file import columns_of_records
 from datamodules.images.listing.label_sources import LabelFrame
 from datamodules.images.listing.listing import Listing
-from datamodules.sources.chunks import MAX_ROW_BYTES, TOO_LARGE, Unreadable, parse_line
+from datamodules.readers.json_rows import TOO_LARGE, Unreadable, parse_line
 from datamodules.sources.files import File, map_files
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.stores.stored import size_in

@@ -11,9 +11,9 @@ from datamodules.images.annotations.text_files import read_lines
 from datamodules.images.masks import colours
 from datamodules.images.masks.folders import Folders
 from datamodules.images.masks.originals import BACKGROUND
+from datamodules.readers.delimited import open_delimited
+from datamodules.readers.json_rows import read_json
 from datamodules.sources.files import File
-from datamodules.sources.json_files import read_json
-from datamodules.sources.tables import read_table
 
 Entries = Iterator[tuple[Any, Any]]
 
@@ -29,7 +29,7 @@ _VOC_CLASSES = (
 
 def _table(path: str) -> Entries:
     """Roboflow's has the columns "Pixel Value" and "Class", and CamVid's name, r, g and b."""
-    table = read_table(path, (*_VALUE_COLUMNS, *_NAME_COLUMNS))
+    table = open_delimited(path, (*_VALUE_COLUMNS, *_NAME_COLUMNS))
     name, value = (find_column(table.columns, own) for own in (_NAME_COLUMNS, _VALUE_COLUMNS))
     rgb = [find_column(table.columns, (word[0], word)) for word in ("red", "green", "blue")]
     columns = list(filter(None, rgb if all(rgb) else [value]))

@@ -30,9 +30,9 @@ from datamodules.images.masks.originals import FOREGROUND, NO_MASK, MaskListing,
 from datamodules.images.masks.rotation import LEAST_EXPLAINED_SHARE, explained_share
 from datamodules.images.storage.decode import decode
 from datamodules.loading.hashing import hash_names
+from datamodules.readers.delimited import open_delimited
 from datamodules.sources.files import unless_unreadable
 from datamodules.sources.splits import split_mentioned
-from datamodules.sources.tables import read_table
 from datamodules.targets.classes import in_numeric_order
 from datamodules.targets.label_columns import LABEL_NAMES, Columns
 
@@ -95,7 +95,7 @@ def holds_run_lengths(path: str) -> bool:
     if not path.lower().endswith(SUFFIXES) or "submission" in os.path.basename(path).lower():
         return False
     with unless_unreadable():
-        table = read_table(path, _KNOWN_COLUMNS)
+        table = open_delimited(path, _KNOWN_COLUMNS)
         named = [at for at, name in enumerate(table.columns) if _is_named_for_runs(name)]
         rows = islice(table.rows(), _ROWS_TO_TRY if named else 0)
         return any(_RUNS.fullmatch(cells[at]) for _, cells in rows for at in named)
@@ -137,7 +137,7 @@ def _read_objects(
     path: str, listing: Listing, options: LabelOptions, objects: dict[int, list[_Object]]
 ) -> None:
     report, ledger = listing.report, listing.report.ledger
-    records = list(read_table(path, _KNOWN_COLUMNS).records())
+    records = list(open_delimited(path, _KNOWN_COLUMNS).records())
     names = dict.fromkeys(name for _, record in records for name in record)
     columns = {name: [record.get(name, "") for _, record in records] for name in ledger.open(names)}
     cells = map(cell_text, columns.pop(_runs_column(columns, path)))

@@ -8,8 +8,8 @@ from typing import Any
 
 from datamodules.common.names import column_key
 from datamodules.errors import DataError
+from datamodules.readers.origins import Origin
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.chat.formats.shapes import ChatReader
 from datamodules.text.chat.store import ChatStore

@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest
 from augment import TextAugmentation
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.sources.chunks import TOO_DEEP, Chunk, Unreadable
-from datamodules.sources.origins import Namer
+from datamodules.readers.json_rows import TOO_DEEP, Chunk, Unreadable
+from datamodules.readers.origins import Namer
 from datamodules.text.chat.accounts import Account, account_of
 from datamodules.text.chat.conversion import LeftOut
 from datamodules.text.chat.formats.chat import (

@@ -16,8 +16,8 @@ from typing import Any
 import xxhash
 
 from datamodules.errors import SampleError
-from datamodules.sources.chunks import Chunk, Unreadable
-from datamodules.sources.origins import Origin, as_json_line
+from datamodules.readers.json_rows import Chunk, Unreadable, as_json_line
+from datamodules.readers.origins import Origin
 from datamodules.text.chat.formats.columns import KNOWN_COLUMNS
 from datamodules.text.chat.formats.reading import Reading
 from datamodules.text.chat.formats.values import show_row

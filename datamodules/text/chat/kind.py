@@ -23,10 +23,10 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.readers.origins import Origin, find_origins, refuse_missing
 from datamodules.sources.files import File
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin, find_origins, refuse_missing
 from datamodules.sources.stored_listings import listed
 from datamodules.text.chat.accounts import account_for_fields, refuse_held_out_rows
 from datamodules.text.chat.arguments import ChatArguments

@@ -9,9 +9,9 @@ from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
 from datamodules.preparing.split_data import SplitData
+from datamodules.readers.origins import Origin, find_origins
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin, find_origins
 from datamodules.text.chat.store import ChatStore
 from datamodules.text.weights import weighted_sources
 

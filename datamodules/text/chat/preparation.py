@@ -19,10 +19,9 @@ from tqdm.auto import tqdm
 from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, digest
 from datamodules.errors import DataError
 from datamodules.loading.threads import map_on_threads
-from datamodules.sources.chunks import Chunk
-from datamodules.sources.contents import contents_of
+from datamodules.readers.json_rows import Chunk
+from datamodules.readers.origins import Namer, Origin, contents_of
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Namer, Origin
 from datamodules.text.chat.accounts import combined
 from datamodules.text.chat.cleaning import CleanChunk, Cleaner, Variants
 from datamodules.text.chat.formats.chat import Chat

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.cache import Entry, Spans
-from datamodules.sources.origins import Origin
+from datamodules.readers.origins import Origin
 from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.quality.corpus import Corpus
 

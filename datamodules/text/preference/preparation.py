@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from datamodules.loading.hashing import hash_numbers
-from datamodules.sources.chunks import Chunk, Unreadable
-from datamodules.sources.origins import Namer
+from datamodules.readers.json_rows import Chunk, Unreadable
+from datamodules.readers.origins import Namer
 from datamodules.text.chat.cleaning import CleanChunk, Cleaner
 from datamodules.text.chat.conversion import LeftOut
 from datamodules.text.chat.preparation import ChatPreparation

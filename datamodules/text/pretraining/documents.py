@@ -15,7 +15,7 @@ from datamodules.arrays.grouping import grouped
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Entry
 from datamodules.loading.rows import Rows
-from datamodules.sources.origins import Origin
+from datamodules.readers.origins import Origin
 from datamodules.text.quality.corpus import Corpus
 
 TOKENS = "tokens.npy"

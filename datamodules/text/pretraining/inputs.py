@@ -12,10 +12,10 @@ from datamodules.arrays.files import is_npy
 from datamodules.arrays.inputs import as_array, checked
 from datamodules.arrays.shard import Shard
 from datamodules.errors import DataError, MissingFileError
+from datamodules.readers.origins import Origin, find_origins
 from datamodules.sources.files import File
 from datamodules.sources.finding import Address, is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin, find_origins
 from datamodules.text.pretraining import files, reading
 
 Found = Sequence[Origin] | Sequence[File | Shard]

@@ -23,8 +23,8 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.readers.origins import Origin, refuse_missing
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin, refuse_missing
 from datamodules.sources.stored_listings import listed
 from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.pretraining import inputs

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from datamodules.arrays.accounting import names_a_split_column
 from datamodules.common.names import column_key, split_named
 from datamodules.errors import DataError
-from datamodules.sources.chunks import Unreadable
+from datamodules.readers.json_rows import Unreadable
+from datamodules.readers.origins import FORMATS, Origin
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin
-from datamodules.sources.records import FORMATS
 
 SUFFIXES = (".txt", ".text", *FORMATS)
 USUAL_COLUMNS = ("text", "content", "document", "raw_content", "body", "story", "code")

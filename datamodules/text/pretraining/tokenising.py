@@ -19,9 +19,8 @@ from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import SplitData
-from datamodules.sources.contents import contents_of
+from datamodules.readers.origins import Origin, contents_of
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import Origin
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.pretraining import reading
 from datamodules.text.pretraining.documents import TOKENS, DocumentNames, Documents

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from datamodules import DataError
-from datamodules.sources import json_files
+from datamodules.readers import json_rows
 from datamodules.text.chat import clock
 from datamodules.text.chat.tokens import ChatTokeniser
 from tests.text.support import CHATML, chat, make_tokenizer, module, numbered_chats, shown
@@ -39,7 +39,7 @@ def test_a_killed_preparation_does_only_the_rest_and_its_workers_free_the_lock(
     lines = [json.dumps(row) for row in numbered_chats(120)]
     path = tmp_path / "a.jsonl"
     path.write_text("\n".join(["broken", *lines, "[1", lines[0]]))
-    monkeypatch.setattr(json_files, "CHUNK_BYTES", 500)
+    monkeypatch.setattr(json_rows, "CHUNK_BYTES", 500)
     unbroken = module(path, cache_dir=tmp_path / "unbroken", num_workers=0)
     unbroken.prepare_data()
     total = len(tokenised)

@@ -256,7 +256,7 @@ class TestConvert:
         assert trained(module(self.ROWS, convert=convert)) == [[f"a0?{END}"]]
 
     def test_it_sees_each_row_once_and_in_order_even_with_workers(self, monkeypatch):
-        monkeypatch.setattr("datamodules.sources.chunks.CHUNK_ROWS", 2)
+        monkeypatch.setattr("datamodules.readers.json_rows.CHUNK_ROWS", 2)
         seen, rows = [], numbered_chats(20)
         data = module(rows, convert=lambda row: seen.append(dict(row)) or row, num_workers=2)
         assert shown(data) == shown(module(rows)) and seen == rows

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from datamodules.common.plain_text import printable
-from datamodules.sources.chunks import TOO_DEEP
+from datamodules.readers.json_rows import TOO_DEEP
 from datamodules.text.chat.formats.chat import BadChat
 
 MAX_DEPTH = 64

@@ -21,8 +21,8 @@ from datamodules.images.formats import Unavailable, Unreadable, read_file, refus
 from datamodules.images.listing.folders import is_denied
 from datamodules.images.listing.stored import AbsentOriginals
 from datamodules.loading.hashing import hash_names
+from datamodules.readers.origins import Namer, Origin
 from datamodules.sources.files import File, absolute, map_files, unless_unreadable
-from datamodules.sources.origins import Namer, Origin
 from datamodules.sources.read_ahead import ListedFiles
 from datamodules.sources.stores.stored import size_in
 from datamodules.text.chat.formats.chat import BadChat

@@ -33,7 +33,7 @@ from datamodules.images.storage.copies import identities
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import UNREADABLE
-from datamodules.sources.origins import Namer
+from datamodules.readers.origins import Namer
 from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
 from datamodules.text.chat.formats.pictures import PictureSource
 from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of

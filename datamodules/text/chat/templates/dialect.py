@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from datamodules.errors import DataError
-from datamodules.sources.chunks import TOO_DEEP
+from datamodules.readers.json_rows import TOO_DEEP
 from datamodules.text.chat.formats.chat import PICTURE, BadChat, Message
 from datamodules.text.chat.formats.values import shallow
 from datamodules.text.chat.templates.probes import (

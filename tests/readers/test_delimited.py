@@ -2,12 +2,12 @@ import csv
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from datamodules.errors import DataError
-from datamodules.sources import tables
-from datamodules.sources.tables import read_table
+from datamodules.readers import delimited
+from datamodules.readers.delimited import open_delimited
 
 ROWS = [["a.jpg", "cat"], ["b.jpg", "big dog"], ["c.jpg", "cat"]]
 
@@ -15,7 +15,7 @@ ROWS = [["a.jpg", "cat"], ["b.jpg", "big dog"], ["c.jpg", "cat"]]
 def read(tmp_path, text, known=("file", "label"), **options):
     path = tmp_path / "table.csv"
     path.write_bytes(text.encode() if isinstance(text, str) else text)
-    table = read_table(path, known)
+    table = open_delimited(path, known)
     return table.columns, [cells for _, cells in table.rows(**options)]
 
 
@@ -66,6 +66,8 @@ CELLS = st.text('xy ,;|\t"\né', min_size=1).filter(str.strip)
 
 @given(st.lists(st.tuples(CELLS, CELLS), min_size=1), st.sampled_from(",;\t|"))
 def test_any_text_survives_a_round_trip(tmp_path_factory, rows, delimiter):
+    # In TSV, a quoted cell whose lines look like whole rows is those rows.
+    assume(delimiter != "\t" or not any("\t" in cell and "\n" in cell for r in rows for cell in r))
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("file", "label"), *rows])
     found = read(tmp_path_factory.mktemp("table"), text.getvalue(), strip=False)
@@ -74,14 +76,18 @@ def test_any_text_survives_a_round_trip(tmp_path_factory, rows, delimiter):
 
 @pytest.mark.parametrize("cell", ["x" * 200, '"' + "x\n" * 200 + '"'])
 def test_an_oversized_row_is_refused_by_its_line(tmp_path, monkeypatch, cell):
-    monkeypatch.setattr(tables, "MAX_ROW_CHARACTERS", 100)
+    sizes = {"MAX_CSV_ROW_BYTES": 100, "BLOCK_BYTES": 8, "SAMPLE_BYTES": 32, "_TAIL_BYTES": 4}
+    for name, size in sizes.items():
+        monkeypatch.setattr(delimited, name, size)
     with pytest.raises(DataError, match="table.csv, line 22: the row is longer than 100"):
         read(tmp_path, "file,label\n" + "a.jpg,cat\n" * 20 + f"b.jpg,{cell}\n")
 
 
 def test_a_first_row_of_values_is_no_header(tmp_path):
     (tmp_path / "a.csv").write_text("My pets\n" + "".join(f"{a},{b}\n" for a, b in ROWS))
-    table = read_table(tmp_path / "a.csv", ["label"], is_data=lambda cell: cell.endswith(".jpg"))
+    table = open_delimited(
+        tmp_path / "a.csv", ["label"], is_data=lambda cell: cell.endswith(".jpg")
+    )
     assert table.columns == ["", ""] and [cells for _, cells in table.rows()] == ROWS
 
 
@@ -95,10 +101,10 @@ def test_a_first_row_of_values_is_no_header(tmp_path):
 def test_a_row_of_totals_or_units_is_no_record(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(DataError, match=message):
-        list(read_table(tmp_path / "a.csv").records())
+        list(open_delimited(tmp_path / "a.csv").records())
 
 
 def test_a_fence_is_no_record_but_a_recurring_total_is(tmp_path):
     (tmp_path / "a.csv").write_text("```csv\ntext,size\ntotal,1\ny,2\ntotal,3\n```\n")
-    records = read_table(tmp_path / "a.csv").records()
+    records = open_delimited(tmp_path / "a.csv").records()
     assert [record["text"] for _, record in records] == ["total", "y", "total"]

@@ -14,11 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError
-from datamodules.sources import json_files
-from datamodules.sources.chunks import MAX_ROW_BYTES, Unreadable
+from datamodules.common.limits import MAX_ROW_BYTES
+from datamodules.readers import json_rows
+from datamodules.readers.json_rows import Unreadable
+from datamodules.readers.origins import find_origins
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.origins import find_origins
 
 ROWS = [{"prompt": f'q{i}, "é" 中\u2028', "completion": f" a{i}\n]"} for i in range(5)]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -86,6 +87,8 @@ def test_a_dataset_dict_or_a_folder_keeps_its_own_splits(tmp_path):
     ("asked", "expected"),
     [
         ("train", {"train": ["chats", "test_pilots"], "val": ["val"], "test": ["chats_test"]}),
+        ("train", {"train": ["cooking", "unit_test", "web_dev"]}),
+        ("train", {"train": ["a_train"], "val": ["a_dev"]}),
         ("train", {"train": ["a"], "test": ["test-00000-of-00002"]}),
         ("train", {"train": ["test"]}),
         ("train", {"train": ["training"], "val": ["Evaluation"], "test": ["testing"]}),
@@ -180,7 +183,7 @@ def test_an_array_read_in_small_blocks_gives_its_rows_and_their_lines(
     path = tmp_path_factory.getbasetemp() / "array.json"
     path.write_text(json.dumps(rows, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_files, "CHUNK_BYTES", block)
+        patch.setattr(json_rows, "CHUNK_BYTES", block)
         numbers, found = zip(*numbered_rows(path), strict=True)
     assert list(found) == rows
     starts = [n for n, line in enumerate(path.read_text().split("\n"), 1) if line[:2] == " {"]
@@ -194,7 +197,7 @@ def test_the_summary_names_what_a_folder_holds_besides_training_rows(tmp_path):
     for data in (tmp_path, str(tmp_path / "*.jsonl")):
         find_origins(data, ledger=(ledger := Ledger()))
         said = "\n".join(ledger.sentences())
-        assert f"test split: {tmp_path / 'testing.jsonl'}" in said and "more.jsonl" in said
+        assert f"Test split: {tmp_path / 'testing.jsonl'}" in said and "more.jsonl" in said
         assert ("notes.md" in said) == (data == tmp_path)
         assert rows_of(data) == rows_of(data, "test") == ROWS
 
@@ -248,9 +251,9 @@ def test_a_whole_json_file_gives_its_values_or_a_named_error(tmp_path, content, 
     (tmp_path / "a.json").write_bytes(content)
     if isinstance(expected, str):
         with pytest.raises(DataError, match=f"a.json.*{expected}"):
-            json_files.read_json(File.at(tmp_path / "a.json"))
+            json_rows.read_json(File.at(tmp_path / "a.json"))
     else:
-        assert json_files.read_json(File.at(tmp_path / "a.json")) == expected
+        assert json_rows.read_json(File.at(tmp_path / "a.json")) == expected
 
 
 def test_an_object_in_a_row_does_not_look_like_an_empty_cell():
@@ -262,7 +265,42 @@ def test_long_rows_come_in_small_chunks_and_oversized_parquet_is_refused(tmp_pat
     (tmp_path / "a.csv").write_text("text\n" + ("x" * 2**21 + "\n") * 3)
     (origin,) = find_origins(tmp_path / "a.csv")["train"]
     assert [len(chunk.rows) for chunk in origin.chunks(())] == [2, 1]
-    monkeypatch.setattr("datamodules.sources.parquet._BATCH_BYTES", 1000)
+    monkeypatch.setattr("datamodules.common.limits.MAX_PARQUET_ROW_BYTES", 1000)
     pq.write_table(pa.table({"text": ["x" * 5000]}), tmp_path / "a.parquet")
     with pytest.raises(DataError, match="a.parquet has rows of about"):
+        rows_of(tmp_path / "a.parquet")
+
+
+def test_a_name_that_only_mentions_a_split_is_not_trained_on_beside_a_training_file(tmp_path):
+    for name in ("train.jsonl", "test_hard.jsonl"):
+        (tmp_path / name).write_bytes(JSONL)
+    with pytest.raises(DataError, match="test_hard.jsonl lies beside train.jsonl.*as a list"):
+        find_origins(tmp_path)
+    assert rows_of([tmp_path / "train.jsonl"]) == ROWS
+
+
+def test_any_word_of_a_dataset_dicts_key_gives_its_split():
+    datasets = pytest.importorskip("datasets")
+    halves = {"train": ROWS[:3], "validation_matched": ROWS[3:]}
+    both = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in halves.items()})
+    assert (rows_of(both), rows_of(both, "val")) == (ROWS[:3], ROWS[3:])
+
+
+def test_hive_partitions_and_column_names_give_columns(tmp_path):
+    frame = pd.DataFrame({"text": ["a", "b"], "region": ["far north", "south"]})
+    frame.to_parquet(tmp_path / "parts", partition_cols=["region"])
+    assert rows_of(tmp_path / "parts") == frame.to_dict("records")
+    (tmp_path / "a.data").write_text("a\tfar north\nb\tsouth\n")
+    (origin,) = find_origins(tmp_path / "a.data", column_names=["text", "region"])["train"]
+    assert [row for chunk in origin.chunks(()) for _, row in chunk] == frame.to_dict("records")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_small_parquet_file_that_decodes_to_gigabytes_is_refused(tmp_path, nested):
+    count = 20_000
+    column = pa.DictionaryArray.from_arrays(pa.array([0] * count), pa.array(["x" * 2**20]))
+    if nested:
+        column = pa.ListArray.from_arrays(list(range(count + 1)), column)
+    pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
+    with pytest.raises(DataError, match="a.parquet would decode to over 1,000 times its size"):
         rows_of(tmp_path / "a.parquet")
