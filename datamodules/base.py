@@ -21,21 +21,20 @@ from datamodules.errors import DataError
 from datamodules.inspection import show
 from datamodules.inspection.page import Page
 from datamodules.loading import agreement, run
-from datamodules.loading.base_loader import BaseLoader, EpochCounter
-from datamodules.loading.loader import Loader
+from datamodules.loading.loader import BaseLoader, EpochCounter, Loader
 from datamodules.loading.rest_of_epoch import StepShape
 from datamodules.loading.resume import ExactResume
 from datamodules.loading.source import Split
-from datamodules.preparing import run_summary, selection
+from datamodules.preparing import run_settings, selection, summary
 from datamodules.preparing.arguments import declare, in_use, record_arguments
 from datamodules.preparing.credentials import OPTIONS
 from datamodules.preparing.kind import Kind, Prepared
 from datamodules.preparing.loaders import make_loader
-from datamodules.preparing.plain_values import describe, plain_arguments
 from datamodules.preparing.report import Report
-from datamodules.preparing.restored import Restored, refuse_changes
+from datamodules.preparing.restored import TRAINING_DATA, Restored
+from datamodules.preparing.run_settings import describe, plain_arguments, setting
 from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings, SharedArguments
-from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split_data import Splits
 from datamodules.preparing.state import DataState
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ _STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
     "validate": ("val",),
     "test": ("test",),
 }
-_SHUFFLE = "the shuffle, which depends on whether cache_dir is a URL,"
 _NOT_THE_DATA = ("exclude", "tokenizer", "chat_template")
 _IS_LOADING_CHECKPOINT = ContextVar("is_loading_checkpoint", default=False)
 _USE_LIGHTNING = (
@@ -70,7 +68,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     machine_arguments: ClassVar[tuple[str, ...]] = (
         *WORKER_ARGUMENTS,
         *("cache_dir", "local_cache_size", "storage_options", "require_source"),
-        *("device", "accumulate", "channels_last", "download"),
+        *("device", "accumulate", "channels_last", "download", "predict_split"),
     )
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -90,7 +88,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._data_state.found_seed = run.global_seed()
         self._fitting = self._model_checked = False
         self._last_summary = ""
-        self._last_ranks: dict[str, str] = {}
+        self._last_ranks: dict[str, int] = {}
         self._shard_shuffle: dict[str, str] = {}
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
@@ -161,7 +159,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             return
         loaders = [loader for loader in self._loaders if isinstance(loader, Loader)]
         for split in {loader.split for loader in loaders}:
-            if _describe_data(after.split(split)) != _describe_data(self.prepared.split(split)):
+            if after.split(split).describe() != self.prepared.split(split).describe():
                 raise DataError(
                     f"{name} cannot change now, since the {split} data would change with it. "
                     "Either its files have changed, or drop names an issue that depends on it."
@@ -236,7 +234,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def summary(self) -> str:
         """The report in short, without running the checks that have waited."""
-        return selection.summary_so_far(self.prepared.report, self.prepared.waiting)
+        return summary.summary(self.prepared.report, self.prepared.waiting)
 
     def preview(self) -> str:
         """A few samples as text for a terminal."""
@@ -354,9 +352,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             agreement.agree(partial(self._set_up_stage, stage or "fit"), bool(trainer))
         else:  # In the user's own loop, one rank may evaluate by itself.
             self._set_up_stage(stage or "fit")
-        if (summary := self.summary()) != self._last_summary:
-            self._last_summary = summary
-            run_summary.announce(self.prepared, self._places())
+        self._announce()
 
     def train_dataloader(self) -> Any:
         loader = self._training_loader = self._loader("train")
@@ -392,34 +388,31 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self.teardown()
 
     def state_dict(self) -> dict[str, Any]:
-        return Restored(
-            self.seed, self.run_settings(), self.model_metadata, self.statistics
-        ).state()
+        statistics, split = self.statistics, self._data_state.prepared_for("train").split_record
+        settings, metadata = self.run_settings(), self.model_metadata
+        return Restored(self.seed, settings, metadata, statistics, split).state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._data_state.restore(Restored.from_state(state_dict))
 
     def check_resume(self, mid_epoch: bool) -> tuple[StepShape, StepShape] | None:
-        """As `refuse_changes`, for the loaded checkpoint."""
-        usual = {_SHUFFLE: "of all samples"}
-        saved = usual | dict(self._data_state.restored.settings)
-        return refuse_changes(saved, usual | self.run_settings(), mid_epoch)
+        """As `run_settings.check_resume`, for the loaded checkpoint."""
+        return run_settings.check_resume(self.prepared, self.run_settings(), mid_epoch)
 
-    def run_settings(self) -> dict[str, str]:
-        """Everything that shapes the training batches, as text for comparing."""
-        described = {}
+    def run_settings(self) -> dict[str, Any]:
+        """Everything that shapes the training batches, as plain values."""
+        state, settings = self._data_state, {}
         for name, value in self.given_arguments.items():
             if name in self.location_arguments or name in self.machine_arguments:
                 continue
-            described[name] = describe(value)
-            is_default = described[name] == describe(self.declared_arguments[name].default)
-            if is_default and name in self._data_state.kind.restorable:
-                in_use = describe(getattr(self, name))
-                described[name] = self._data_state.restored.settings.get(name, in_use)
-        described["seed"] = str(self.seed)
+            settings[name] = setting(value)
+            is_default = settings[name] == setting(self.declared_arguments[name].default)
+            if is_default and name in state.kind.restorable:
+                settings[name] = state.restored.settings.get(name, setting(getattr(self, name)))
+        settings["seed"] = self.seed
         if train := self.parts.get("train"):
-            described["the training data"] = _describe_data(train)
-        return described | self._shard_shuffle | self._last_ranks
+            settings[TRAINING_DATA] = train.describe()
+        return settings | self._shard_shuffle | self._last_ranks
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process opens the cache for itself, rather than receive a copy of it.
@@ -451,20 +444,32 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
                 self._check_loader(split, prepared)
         if run.distributed_ranks()[1] == 1:
             return {}
-        described = self.run_settings() | {"the list of classes": digest(self.classes)[:8]}
+        described = {name: str(value) for name, value in self.run_settings().items()}
+        described["the list of classes"] = digest(self.classes)[:8]
         if stage != "fit":
             del described["seed"]  # Ranks share one only for training.
         for split in _STAGE_SPLITS.get(stage, ("predict",)):
             if split != "train" and split in prepared.splits:
-                described[f"the {split} data"] = _describe_data(prepared.splits[split])
+                described[f"the {split} data"] = prepared.splits[split].describe()
         return described
 
     def _note_ranks(self, trainer: L.Trainer | None) -> None:
         """As the run was set up. A callback may change the accumulation from epoch to epoch."""
         now = self._run()
+        given = self._data_state.settings.accumulate
+        if trainer and given not in (1, now.accumulate):
+            raise DataError(
+                f"accumulate={given} is for training without a Trainer. Leave it out, and give the "
+                f"Trainer accumulate_grad_batches={given}."
+            )
         if trainer or now.world_size > 1:
-            self._last_ranks["the number of ranks"] = str(now.world_size)
-            self._last_ranks["accumulate_grad_batches"] = str(now.accumulate)
+            self._last_ranks[run_settings.RANKS] = now.world_size
+            self._last_ranks[run_settings.ACCUMULATION] = now.accumulate
+
+    def _announce(self) -> None:
+        if (text := self.summary()) != self._last_summary:
+            self._last_summary = text
+            summary.announce(self.prepared, self._places())
 
     def _share_seed(self, trainer: L.Trainer | None) -> None:
         if (given := vars(self)["seed"]) is None:
@@ -480,6 +485,14 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def _loader(self, split: Split) -> Any:
         prepared = self._data_state.prepared_for(split)
+        if self._last_summary and prepared.restored.settings:
+            self._announce()  # A Trainer loads a checkpoint after `setup`, and it may change much.
+        if prepared.may_leak and prepared.splits.get(split) is prepared.splits["val"]:
+            rank_zero_warn(
+                "The checkpoint may have been trained on some of these validation samples: the "
+                "data or its split differs from that of its run, and it cannot tell how. Give it "
+                "the data and arguments of its run, or a validation set of your own."
+            )
         stream_start = begun_elsewhere = None
         if trainer := run.running(self.trainer):
             if not self._model_checked:  # Only now is the model sure to be built and in place.
@@ -500,7 +513,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         plan = loader.plan(self._run())
         if split == "train":
             rows = plan.order.shard_rows
-            self._shard_shuffle = {_SHUFFLE: f"by shards of {rows:,} samples"} if rows else {}
+            how = f"by shards of {rows:,} samples" if rows else None
+            self._shard_shuffle = {run_settings.SHUFFLE: how} if how else {}
         if len(plan) and plan.repeats:
             note = f"{plan.repeats} training samples are repeated to even out the batches."
             prepared.report.note(note)
@@ -512,8 +526,3 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def _subject(self, prepared: Prepared) -> show.Subject:
         return show.Subject(self._data_state.kind, prepared, self._places(), self.run_settings())
-
-
-def _describe_data(data: SplitData[Any]) -> str:
-    content = digest([data.fingerprint, data.rows.digest()])[:8]
-    return f"{len(data.rows):,} samples (fingerprint {content})"

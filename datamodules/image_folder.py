@@ -121,8 +121,8 @@ class ImageFolderDataModule(  # type: ignore[misc]
         deviations = values.std(0)
         return Scaler(values.mean(0), np.where(deviations > 0, deviations, 1))
 
-    def run_settings(self) -> dict[str, str]:
-        return super().run_settings() | {"crop": str(self.crop), "flip": str(self.flip)}
+    def run_settings(self) -> dict[str, object]:
+        return super().run_settings() | {"crop": self.crop, "flip": self.flip}
 
     @in_use("crop")
     def _crop(self) -> bool:

@@ -142,7 +142,7 @@ class CaptionedPhotos(Kind):
         names = [*restored.changed_by(self.chosen), *self.photos.replaced(restored)]
         if self.processor and restored.metadata.get("processor") != self.processor.settings:
             names += ["processor", *self.processor.view, "mean", "std"]
-        if self.given_normalize == "dataset" and restored.settings.get("normalize") != "'dataset'":
+        if self.given_normalize == "dataset" and restored.settings.get("normalize") != "dataset":
             names += ["mean", "std"] if "processor" in restored.metadata else []
         return names
 

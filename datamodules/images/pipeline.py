@@ -103,7 +103,7 @@ class ImagePipeline:
     def is_raw(self, restored: Restored) -> bool:
         """Whether batches stay uint8. The default follows a checkpoint."""
         if self.normalize == "dataset":
-            return restored.settings.get("normalize") == repr("raw")
+            return restored.settings.get("normalize") == "raw"
         return self.normalize == "raw"
 
     def measure(
@@ -172,10 +172,10 @@ class ImagePipeline:
         pipeline = self.transform if training else self.eval_transform
         if pipeline is not None:
             return UserTransform(pipeline)
-        used = restored.settings.get("eval_transform", "None")
-        if not training and used != "None":
+        used = restored.settings.get("eval_transform")
+        if not training and used is not None:
             raise DataError(
-                f"The checkpoint was trained with eval_transform={used:.60}, which it cannot "
+                f"The checkpoint was trained with eval_transform={used!s:.60}, which it cannot "
                 "hold. Give eval_transform again, for example with --config and the same YAML."
             )
         return None

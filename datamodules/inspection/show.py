@@ -42,13 +42,13 @@ class Subject:
 
     Attributes:
         places: The arguments that say where it is.
-        settings: Those that shape its batches, as text.
+        settings: Those that shape its batches.
     """
 
     kind: Kind
     prepared: Prepared
     places: Mapping[str, Any]
-    settings: Mapping[str, str]
+    settings: Mapping[str, Any]
 
     @property
     def title(self) -> str:
@@ -106,7 +106,7 @@ def _report(subject: Subject, **sections: Any) -> Any:
     if "train" in viewer.items:
         dropped = ", ".join(group.title for group in groups if group.action == "dropped")
         notes.insert(0, f"Left out: {dropped}." if dropped else "Nothing was left out.")
-    settings = {name: value.strip("'") for name, value in subject.settings.items()}
+    settings = {name: str(value) for name, value in subject.settings.items()}
     settings["scorers"] = ", ".join(prepared.settings.scorers) or "None"
     for name in prepared.statistics.keys() & {"mean", "std"}:
         settings[name] = ", ".join(map(number, prepared.statistics[name]))

@@ -14,6 +14,7 @@ class ClassAmounts:
     Attributes:
         num_rows: The rows of the whole data, those without any class too.
         unit: What is counted, such as "pixels" or "boxes".
+        lost: How many of those were left out of the training data, unasked.
     """
 
     rows: np.ndarray
@@ -22,6 +23,7 @@ class ClassAmounts:
     num_rows: int
     num_classes: int
     unit: str
+    lost: int = 0
 
     def totals(self, rows: np.ndarray, draws: np.ndarray | float = 1.0) -> np.ndarray:
         """The amount of each class in `rows`, if each of them is drawn `draws` times."""

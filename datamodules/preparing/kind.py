@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,11 +17,13 @@ from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.run import Run
 from datamodules.loading.source import Source, Split
 from datamodules.loading.streams.loader import Stream
+from datamodules.preparing.outcome import Outcome
 from datamodules.preparing.report import Report
-from datamodules.preparing.restored import Restored
+from datamodules.preparing.restored import TRAINING_DATA, Restored
 from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split_record import HeldOut, SplitRecord
 from datamodules.preparing.viewer import Viewer
 
 
@@ -57,11 +61,35 @@ class Prepared(Context):
         statistics: Those of the checkpoint, else those of the training split.
         viewer: Shows the items.
         waiting: The checks that have not run yet.
+        held_out: How the main data was split, unless there is none or it is a stream.
     """
 
     statistics: Mapping[str, Any]
     viewer: Viewer
     waiting: list[Check]
+    held_out: HeldOut | None
+
+    @cached_property
+    def split_record(self) -> SplitRecord | None:
+        """What a checkpoint keeps of the split."""
+        if self.held_out is None:
+            return self.restored.split
+        return SplitRecord.of(self.held_out, self.viewer.items, self.report)
+
+    @property
+    def differs_from_unrecorded_split(self) -> bool:
+        """Whether a checkpoint of state version 1 was trained on other rows than these."""
+        if self.restored.version > 1 or "train" not in self.splits:
+            return False
+        now = self.splits["train"].describe()
+        return self.restored.settings.get(TRAINING_DATA, now) != now
+
+    @property
+    def may_leak(self) -> bool:
+        """Whether the checkpoint may have been trained on samples that are now held out."""
+        if self.held_out is None or not len(self.held_out.val.rows):
+            return False
+        return self.held_out.is_unverified or self.differs_from_unrecorded_split
 
     def split(self, name: Split) -> SplitData[Any]:
         if name not in self.splits:
@@ -107,7 +135,9 @@ class Kind(ABC):
         adjustable: The arguments that may be assigned between the epochs of a run.
         streamed: The splits that are streams. They have no rows, so `open` leaves them out.
         can_relabel: It gives items the labels that `exclude`'s table asks for.
-        predict_split: The final split to predict, if the user asked for one.
+        predict_split: The final split to predict, unless the argument of that name says.
+        remedies: The outcomes at which to stop, such as "one class", each with advice that names
+            an argument. Leave out any that the user's arguments accept.
     """
 
     flag_kinds: ClassVar[tuple[str, ...]] = ()
@@ -116,6 +146,7 @@ class Kind(ABC):
     can_relabel: ClassVar[bool] = False
     streamed: Collection[Split] = ()
     predict_split: Split | None = None
+    remedies: Mapping[Outcome, str] = MappingProxyType({})
 
     @abstractmethod
     def open(self, context: Context) -> Splits:

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from datamodules.cache.fetch_ahead import FetchAhead, rows_in_a_shard
 from datamodules.loading import buckets, shard_shuffle
-from datamodules.loading.augmented import Augmented
-from datamodules.loading.extras import WithExtras
+from datamodules.loading.augmented import Augmented, WithExtras
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import ByQuota, EveryRow, Order, Repeated, balanced_counts
 from datamodules.loading.plan import Plan

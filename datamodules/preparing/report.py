@@ -19,6 +19,9 @@ from datamodules.sources.ledger import Ledger
 # "noted" is for information: neither `drop` nor `exclude` acts on it.
 Action = Literal["dropped", "cut", "changed", "flagged", "noted", "skipped"]
 
+# These actions leave the data as it is.
+REMARKS = ("flagged", "noted")
+
 _EXAMPLES = 3
 _LONGEST_EXAMPLE = 200
 _BUILT_IN_WITH_UNDERSCORES = (
@@ -123,7 +126,7 @@ class Report:
         self.ledger = Ledger(ignore)
         self.counts: dict[str, int] = {}
         self.notes: list[str] = []
-        self.warnings: set[str] = set()
+        self.warnings: list[str] = []
         self.findings: list[Finding] = []
         self.scores: dict[str, Scores] = {}
         self.render: Callable[[], str] | None = None
@@ -168,7 +171,8 @@ class Report:
     def warn(self, text: str) -> None:
         """Note what could be a mistake. Every run shows it, and first."""
         self.note(text)
-        self.warnings.add(text)
+        if text not in self.warnings:
+            self.warnings.append(text)
 
     def __iter__(self) -> Iterator[Issue]:
         return (issue for finding in self.findings for issue in finding)
@@ -219,16 +223,29 @@ class Report:
             totals[finding.action, finding.kind] += len(finding.items)
         return totals
 
-    def __str__(self) -> str:
-        notes = [*self.ledger.sentences(), *self.notes]
+    def lines(self, counted: Collection[tuple[str, str]] = ()) -> list[str]:
+        """The report as text, with what may be a mistake first, and mere remarks last.
+
+        Args:
+            counted: The actions and kinds of issue to leave out, since the caller counts them.
+        """
+        usual = (note for note in self.notes if note not in self.warnings)
+        notes = [*self.warnings, *self.ledger.sentences(), *usual]
         lines = [self.headline(), *(f"  {printable(note)}" for note in notes)]
-        for (action, kind), total in self.totals().items():
+        totals = self.totals()
+        for action, kind in sorted(totals, key=lambda key: key[0] in REMARKS):
+            if (action, kind) in counted:
+                continue
+            total = totals[action, kind]
             lines.append(f"  {action} {total:,} {printable(kind_title(kind))}")
             issues = (i for f in self.findings if (f.action, f.kind) == (action, kind) for i in f)
             lines += [f"    {_example(issue)}" for issue in islice(issues, _EXAMPLES)]
             if total > _EXAMPLES:
                 lines.append(f"    and {total - _EXAMPLES:,} more")
-        return "\n".join(lines)
+        return lines
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
 
     __repr__ = __str__
 

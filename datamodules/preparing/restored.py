@@ -1,17 +1,18 @@
 """What a checkpoint holds of a DataModule."""
 
-from collections.abc import Collection, Mapping
+import ast
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from lightning.pytorch.utilities import rank_zero_warn
-
-from datamodules.common.plain_text import printable
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.loading.rest_of_epoch import StepShape
+from datamodules.preparing.split_record import NEW_RUN, SplitRecord
 
-STATE_VERSION = 1
-_STEP_SHAPE = ("the number of ranks", "batch_size", "accumulate_grad_batches")
+STATE_VERSION = 2
+TRAINING_DATA = "the training data"
+
+_LONGEST_LITERAL = 100_000
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,35 @@ class Restored:
 
     Attributes:
         seed: The seed of the run.
-        settings: Everything that shaped the training batches, as text for comparing.
+        settings: Everything that shaped the training batches. An argument that is no plain value,
+            such as a transform, is there as text that describes it.
         metadata: What the model was built for, such as the classes and the image size.
         statistics: What was measured on the training split.
+        split: The samples that were held out. Version 1 and streams have no such record.
+        version: That of the state that was loaded.
     """
 
     seed: int | None = None
-    settings: Mapping[str, str] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     statistics: Mapping[str, Any] = field(default_factory=dict)
+    split: SplitRecord | None = None
+    version: int = STATE_VERSION
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        if state["version"] > STATE_VERSION:
-            raise DataError("This checkpoint is from a newer release of datamodules. Upgrade it.")
-        return cls(state["seed"], state["settings"], state["facts"], state["statistics"])
+        try:
+            version, settings = state["version"], dict(state["settings"])
+            if version > STATE_VERSION:
+                raise DataError(
+                    "This checkpoint is from a newer release of datamodules. Upgrade it."
+                )
+            if version == 1:
+                settings = {name: _from_repr(text) for name, text in settings.items()}
+            split = SplitRecord.from_state(state["split"]) if state.get("split") else None
+            return cls(state["seed"], settings, state["facts"], state["statistics"], split, version)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"The checkpoint's DataModule state is damaged. {NEW_RUN}") from error
 
     def state(self) -> dict[str, Any]:
         """The plain values that go into a checkpoint."""
@@ -44,6 +59,7 @@ class Restored:
             "settings": dict(self.settings),
             "statistics": dict(self.statistics),
             "facts": dict(self.metadata),
+            "split": self.split and self.split.state(),
         }
 
     def changed_by(self, chosen: Mapping[str, Any]) -> list[str]:
@@ -58,39 +74,28 @@ class Restored:
             statistics={k: value for k, value in self.statistics.items() if k not in names},
         )
 
+    def refuse_other_classes(self, classes: Sequence[Any]) -> None:
+        """A checkpoint's class numbers mean its own classes, in its own order."""
+        trained = list(self.metadata.get("classes") or ())
+        if trained and list(classes) != trained:
+            raise DataError(
+                f"The classes are {some(map(str, classes), 10)}, but the checkpoint's are "
+                f"{some(map(str, trained), 10)}, in that order. {NEW_RUN}"
+            )
 
-def refuse_changes(
-    saved: Mapping[str, str], current: Mapping[str, str], mid_epoch: bool
-) -> tuple[StepShape, StepShape] | None:
-    """Say what keeps a resumed run from seeing the samples of an unbroken one.
-
-    Returns:
-        The old and the new shape of a step, if an epoch is to be finished in another shape.
-    """
-    shapes, remedy = None, "Undo the change"
-    then, now = _step_shape(saved), _step_shape(current)
-    if then and now and then != now:
-        if then.samples != now.samples:
-            remedy = f"Keep ranks x batch_size x accumulation at {then.samples} (it is now {now})"
-        elif mid_epoch:
-            shapes, saved = (then, now), {k: v for k, v in saved.items() if k not in _STEP_SHAPE}
-    # Settings that only one side has come from another release, and do not count.
-    changes = "; ".join(
-        f"{name} was {saved[name]} and is now {value}"
-        for name, value in current.items()
-        if saved.get(name, value) != value
-    )
-    if changes and mid_epoch:
-        raise DataError(
-            f"This checkpoint is from the middle of an epoch, and {changes}. The epoch cannot be "
-            f"finished like that. {remedy}, resume from the end of an epoch, or load only "
-            "the weights with load_from_checkpoint."
-        )
-    if changes:
-        rank_zero_warn(printable(f"Batches will differ from an unbroken run's: {changes}."))
-    return shapes
+    def refuse_new_classes(self, found: Collection[Any]) -> None:
+        """The data may lack some of the checkpoint's classes, but may have no others."""
+        trained = set(self.metadata.get("classes") or ())
+        if trained and (new := [str(name) for name in found if name not in trained]):
+            raise DataError(
+                f"The data has the class {some(new)}, which the checkpoint was not trained on. "
+                f"{NEW_RUN} If its run left that class out, pass the same arguments again."
+            )
 
 
-def _step_shape(settings: Mapping[str, str]) -> StepShape | None:
-    numbers = [settings.get(name, "") for name in _STEP_SHAPE]
-    return StepShape(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
+def _from_repr(text: str) -> Any:
+    """Version 1 stored the `repr` of each plain value."""
+    try:
+        return ast.literal_eval(text) if len(text) <= _LONGEST_LITERAL else text
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
+        return text

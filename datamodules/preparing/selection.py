@@ -13,7 +13,7 @@ from datamodules.common.names import column_key
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.preparing.exclusions import Exclusions
-from datamodules.preparing.report import Finding, Report, kind_title
+from datamodules.preparing.report import Finding, Report
 from datamodules.preparing.split_data import Splits
 
 
@@ -30,14 +30,6 @@ def run_checks(waiting: list[Check], only: Collection[str] | None = None) -> Non
         if only is None or set(check.kinds) & set(only):
             check.run()
             waiting.remove(check)
-
-
-def summary_so_far(report: Report, waiting: list[Check]) -> str:
-    """The summary, with the names of the checks that have not run yet."""
-    kinds = ", ".join(printable(kind_title(kind)) for check in waiting for kind in check.kinds)
-    if not kinds:
-        return str(report)
-    return f"{report}\n  Checked by `datamodules inspect` or dm.report, not here: {kinds}."
 
 
 def kind_named(argument: str, name: Any, known: Collection[str]) -> str:
@@ -112,6 +104,13 @@ def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None
         _unflag(report, split, rows)
         names = part.names_of(rows)
         report.add("excluded", "dropped", split, names, "in exclude", rows=rows, requested=True)
+        if len(rows) and split in ("val", "test"):
+            _warn(
+                f"exclude cuts {len(rows):,} of the {len(part.rows):,} samples of your own {split} "
+                f"set, such as {names[0]}. Its scores are not comparable with those on the whole "
+                "set. To keep it whole, take them out of exclude.",
+                report,
+            )
     if unknown := unknown and unknown - {item for f in report.findings for item in f.items}:
         example = next(iter(parts.values())).names[0]
         _warn(
@@ -147,5 +146,5 @@ def _unflag(report: Report, split: str, rows: np.ndarray) -> None:
 
 
 def _warn(message: str, report: Report) -> None:
-    report.note(message)
+    report.warn(message)
     rank_zero_warn(printable(message))

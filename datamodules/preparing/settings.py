@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -12,6 +12,7 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading.run import plain_device
 from datamodules.loading.settings import WorkerSettings, WorkerType
+from datamodules.loading.source import Split
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.class_settings import ClassSettings
 from datamodules.preparing.exclusions import Exclusions
@@ -20,6 +21,7 @@ from datamodules.preparing.selection import kinds_to_drop
 from datamodules.preparing.split import SplitRule
 
 WORKER_ARGUMENTS = tuple(field.name for field in fields(WorkerSettings))
+_PREDICTABLE: tuple[Split | None, ...] = ("train", "val", "test", None)
 
 
 class SharedArguments(ArgumentGroup):
@@ -34,6 +36,7 @@ class SharedArguments(ArgumentGroup):
         fold: Which of `num_folds` folds to hold out, from 0, in place of `val_split`.
         num_folds: The number of cross-validation folds.
         subset: Train on this many samples, stratified.
+        predict_split: Predict this split. With "val" and `fold`, those are out-of-fold predictions.
         shuffle: Shuffle the training data each epoch.
         drop_last: Leave out the last training step if it is not full.
         num_workers: Threads or processes that read batches. By default chosen for the source and
@@ -46,7 +49,7 @@ class SharedArguments(ArgumentGroup):
         drop: Kinds of flagged samples to drop as well.
         exclude: Items to leave out, named as in `report`, or row numbers of the training data.
             Or an issues.csv: its items are left out, unless their action is changed to "keep"
-            or, for an image folder, to a new label as in "label=cat".
+            or, where the DataModule can relabel, to a new label as in "label=cat".
         ignore: Columns and keys of the input to leave out on purpose.
         scorers: Your own checks by name, each a function of a `Sample` or a `Scorer`. What they
             find is flagged under that name, which `drop` accepts.
@@ -59,7 +62,8 @@ class SharedArguments(ArgumentGroup):
         require_source: With False, a local cache may stand in for data that is gone. A cache at a
             URL always may.
         device: Where batches go when there is no Trainer, such as "cuda".
-        accumulate: Batches in an optimiser step when there is no Trainer.
+        accumulate: Batches in an optimiser step when there is no Trainer. A Trainer has its own
+            `accumulate_grad_batches`.
     """
 
     _: KW_ONLY
@@ -70,6 +74,7 @@ class SharedArguments(ArgumentGroup):
     fold: int | None = None
     num_folds: int | None = None
     subset: int | None = None
+    predict_split: Literal["train", "val", "test"] | None = None
     shuffle: bool = True
     drop_last: bool = False
     num_workers: int | None = None
@@ -97,6 +102,7 @@ class Settings:
     seed: int
     split_rule: SplitRule
     subset: int | None
+    predict_split: Split | None
     shuffle: bool
     drop_last: bool
     workers: WorkerSettings
@@ -118,8 +124,11 @@ class Settings:
         flag_kinds: Collection[str],
         fold_column: str | None = None,
         group_by: Any = None,
+        predict: Any = None,
     ) -> Self:
         """`flag_kinds` are the built-in kinds of issue that `drop` may name."""
+        if given.predict_split is not None and predict is not None:
+            raise DataError("predict and predict_split both say what to predict: give only one.")
         scorers = named_scorers(given.scorers, flag_kinds)
         local_size = checks.optional_size("local_cache_size", given.local_cache_size)
         return cls(
@@ -134,6 +143,7 @@ class Settings:
                 group_by is not None,
             ),
             subset=checks.optional_whole_number("subset", given.subset),
+            predict_split=checks.one_of("predict_split", given.predict_split, _PREDICTABLE),
             shuffle=checks.switch("shuffle", given.shuffle),
             drop_last=checks.switch("drop_last", given.drop_last),
             workers=WorkerSettings(**{name: getattr(given, name) for name in WORKER_ARGUMENTS}),

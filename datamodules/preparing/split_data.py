@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import numpy as np
 import xxhash
 
+from datamodules.cache import digest
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows, Scattered
 from datamodules.loading.source import Split
@@ -145,6 +146,7 @@ class SplitData(Generic[T]):
             are then `amounts.rarest`.
         identities: With them, `prepare` handles copies, leaks and groups.
         folds: Each row's fold, or -1 if it is always trained on, where the data gives its own.
+        target_values: Gives the regression targets of some rows, so that their range is shown.
     """
 
     data: T
@@ -164,6 +166,7 @@ class SplitData(Generic[T]):
     amounts: ClassAmounts | None = None
     identities: Identities | None = None
     folds: np.ndarray | None = None
+    target_values: Callable[[np.ndarray], np.ndarray] | None = None
 
     @classmethod
     def of_array(
@@ -188,6 +191,11 @@ class SplitData(Generic[T]):
     def without(self, rows: np.ndarray | Scattered) -> Self:
         rest = rows.complement() if isinstance(rows, Scattered) else self.rows.without(rows)
         return replace(self, rows=rest)
+
+    def describe(self) -> str:
+        """Text that changes with the content or with the rows in use. Checkpoints compare it."""
+        content = digest([self.fingerprint, self.rows.digest()])[:8]
+        return f"{len(self.rows):,} samples (fingerprint {content})"
 
     def names_of(self, rows: np.ndarray) -> Sequence[str]:
         return Selection(self.names, rows)

@@ -15,8 +15,9 @@ from datamodules.preparing.class_settings import ClassArguments, ClassSettings
 from datamodules.preparing.credentials import separate
 from datamodules.preparing.kind import Context, Kind, Prepared
 from datamodules.preparing.report import Report
-from datamodules.preparing.restored import Restored
+from datamodules.preparing.restored import STATE_VERSION, Restored
 from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings
+from datamodules.preparing.split_record import SPLIT_ARGUMENTS
 from datamodules.sources.stored_listings import StoredListings
 
 # Changing one of these needs new loaders, but no new preparation.
@@ -94,7 +95,9 @@ class DataState:
         """A kind may open the predict split alone, and is opened again when another is needed."""
         if self._only_predicts and split != "predict":
             self._only_predicts = False
-            if self._prepared is not None and "train" not in self._prepared.splits:
+            is_whole = self._prepared is not None and "train" in self._prepared.splits
+            # Predicting follows neither a checkpoint's split nor its classes.
+            if not is_whole or (self.restored.settings and self.prepared.only_predicts):
                 self._prepared = None
         return self.prepared
 
@@ -125,6 +128,8 @@ class DataState:
         arguments = {**self.arguments, name: value}
         kind = self.kind if name in _LOADER_ARGUMENTS else self._new_kind(arguments)
         settings = self._checked(arguments, kind)
+        if name in SPLIT_ARGUMENTS:  # The next fold is a new run.
+            self.restored = replace(self.restored, split=None, version=STATE_VERSION)
         if kind is self.kind:  # Its cache holds what it has listed so far.
             settings = replace(settings, cache=self._settings.cache)
         else:

@@ -89,7 +89,7 @@ def _data(checkpoint: Checkpoint) -> Restored:
     if checkpoint.data_state is None or "image_size" not in checkpoint.data_state["facts"]:
         raise DataError(f"{checkpoint.path} was not trained on a DataModule of images.")
     data = Restored.from_state(checkpoint.data_state)
-    if data.settings.get("eval_transform", "None") != "None":
+    if data.settings.get("eval_transform") is not None:
         raise DataError(
             f"{checkpoint.path} was evaluated through an eval_transform, which timm's config "
             "cannot describe. Train with image_size, crop_pct and interpolation in its place."

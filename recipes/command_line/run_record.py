@@ -12,7 +12,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 
 from datamodules.base import BaseDataModule
 from datamodules.preparing.credentials import without_credentials_in
-from datamodules.preparing.plain_values import plain_arguments
+from datamodules.preparing.run_settings import plain_arguments
 from recipes.command_line.checkpoints import RUN_KEY
 from recipes.command_line.overrides import DUMP_HEADER, RECORD_HEADER
 from recipes.command_line.pretrained_inputs import FOLLOWS_MODEL

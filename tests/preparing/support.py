@@ -17,8 +17,8 @@ class RowNumbers(Source):
 
 
 class GivenKind(Kind):
-    def __init__(self, splits, names):
-        self.splits, self.names = splits, names
+    def __init__(self, splits, names, remedies):
+        self.splits, self.names, self.remedies = splits, names, remedies or {}
 
     def describe(self, settings, restored):
         return {"classes": self.names} if self.names else {}
@@ -32,9 +32,11 @@ class GivenKind(Kind):
 
 class Given(BaseDataModule):
     kind_type = GivenKind
+    location_arguments = ("splits", "exclude")
     splits: Any
     names: list[str] | None = None
     fold_column: str | None = None
+    remedies: dict[str, str] | None = None
 
 
 def part(hashes, groups=None, *, count=None, name="train", labels=None, **more):
