@@ -77,6 +77,9 @@ class Restored:
     def refuse_other_classes(self, classes: Sequence[Any]) -> None:
         """A checkpoint's class numbers mean its own classes, in its own order."""
         trained = list(self.metadata.get("classes") or ())
+        are_numbers = trained == list(range(len(classes)))
+        if are_numbers and not set(map(str, trained)) & set(map(str, classes)):
+            return  # Classes that had only numbers may be given names.
         if trained and list(classes) != trained:
             raise DataError(
                 f"The classes are {some(map(str, classes), 10)}, but the checkpoint's are "

@@ -21,7 +21,7 @@ from datamodules.preparing.report import Report
 from datamodules.preparing.split import SplitRule, hold_out_validation
 from datamodules.preparing.split_data import SplitData, Splits, is_among, occurrences
 
-NEW_RUN = "To start a new run from its weights, use --init_from, or load_from_checkpoint."
+NEW_RUN = "For a new run from its weights, use --init_from or the model's load_from_checkpoint."
 # The arguments that choose the validation split, with their defaults.
 SPLIT_ARGUMENTS = {"val_split": None, "split_seed": 0, "fold": None, "num_folds": None}
 

@@ -61,7 +61,7 @@ def test_out_of_fold_predictions_need_no_arguments():
     run = module(range(100), fold=3, num_folds=5)
     later = module(range(100), run.state_dict(), predict_split="val")
     later.setup("predict")
-    assert torch.cat(list(later.predict_dataloader())).tolist() == sides(run)[1]
+    assert torch.cat([rows for rows, _ in later.predict_dataloader()]).tolist() == sides(run)[1]
     assert later.state_dict()["split"] == run.state_dict()["split"]
 
 
