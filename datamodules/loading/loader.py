@@ -130,7 +130,7 @@ class Loader(BaseLoader):
         self._step = 0  # Where the next pass begins.
         self._position: tuple[int, int] | None = None  # The epoch and step of the next batch.
         self._current_plan: Plan | None = None
-        self._begun_elsewhere: tuple[int, list[EpochSegment]] = -1, []
+        self._earlier_segments: tuple[int, list[EpochSegment]] = -1, []
         self._residents: dict[torch.device, Source | None] = {}
         self._pool: ProcessPool | None = None
 
@@ -165,12 +165,12 @@ class Loader(BaseLoader):
             accumulate=run.accumulate,
             limit=run.limit if self._plan.split == "train" else None,
         )
-        epoch, earlier = self._begun_elsewhere
+        epoch, earlier = self._earlier_segments
         return rest_of_epoch(plan, epoch, earlier) if self._next_epoch(run) <= epoch else plan
 
     def finish_epoch(self, epoch: int, earlier: Sequence[EpochSegment]) -> None:
         """In this epoch, give only the samples that segments on other ranks have left."""
-        self._begun_elsewhere = epoch, list(earlier)
+        self._earlier_segments = epoch, list(earlier)
 
     def execution(self, run: Run, resident: Source | None = None) -> Execution:
         """The workers and prefetching that a pass uses."""
@@ -193,7 +193,7 @@ class Loader(BaseLoader):
         epoch, step = self._position or (self._next_epoch(run), 0)
         if not step or self.split != "train" or run.epoch is not None:
             return {"epoch": epoch, "step": step}
-        earlier = self._begun_elsewhere[1] if self._begun_elsewhere[0] == epoch else []
+        earlier = self._earlier_segments[1] if self._earlier_segments[0] == epoch else []
         segments = [*earlier, EpochSegment(*self._shape(run), step)]
         shuffle = {"shard_rows": self.order.shard_rows} if self.order.shard_rows else {}
         return {"epoch": epoch, "step": step, "stretches": list(map(list, segments)), **shuffle}
@@ -228,7 +228,7 @@ class Loader(BaseLoader):
             self._pool.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kept = ("_epoch", "_step", "_first_epoch_by_rank", "_begun_elsewhere", "dataset")
+        kept = ("_epoch", "_step", "_first_epoch_by_rank", "_earlier_segments", "dataset")
         place = {name: getattr(self, name) for name in kept}
         arguments = self.source, self._plan, self.settings, self._find_run, self._fetch_ahead
         return Loader, arguments, place
@@ -276,7 +276,7 @@ class Loader(BaseLoader):
         source = resident or self.source
         execution = self.execution(run, resident)
         steps = source.look_ahead(plan.steps(epoch, first_step, execution.merge, cycle))
-        if execution.spreads:
+        if execution.splits_batches:
             helpers = stack.enter_context(ThreadPoolExecutor(execution.workers, "datamodules"))
             steps = _with_helpers(steps, helpers, execution.workers)
         moves = on_gpu and not resident
@@ -312,7 +312,7 @@ class Loader(BaseLoader):
     ) -> Reads:
         if execution.kind == "thread":
             ahead = execution.workers * execution.prefetch_factor
-            return map_on_threads(read, steps, execution.workers, ahead, execution.spreads)
+            return map_on_threads(read, steps, execution.workers, ahead, execution.splits_batches)
         if execution.kind != "process":
             return (read(step) for step in steps)
         return self._read_in_processes(execution, steps)

@@ -31,9 +31,9 @@ from datamodules.loading.transport import (
 )
 
 # A round trip to a worker costs about 0.3 ms, so quick, small batches travel several at a time.
-_SECONDS_PER_TRIP = 0.01
-_BYTES_PER_TRIP = 1 << 20
-_MOST_STEPS_PER_TRIP = 64
+_SECONDS_PER_TASK = 0.01
+_BYTES_PER_TASK = 1 << 20
+_MOST_STEPS_PER_TASK = 64
 # How making a queue fails where /dev/shm is full, read-only or missing.
 _NO_SEMAPHORES = (errno.ENOSPC, errno.EROFS, errno.ENOSYS)
 _DESCRIPTORS = "/proc/self/fd"
@@ -55,18 +55,18 @@ class _Reader(Dataset[Any]):
         self.source = source
 
     def __getitem__(self, steps: list[Step]) -> tuple[Any, int]:
-        """The batches, and how many such would be worth a trip."""
+        """The batches, and how many such would be worth one task."""
         start = time.perf_counter()
         try:
             batches = [self.source.read(step) for step in steps]
         except DataError as error:
             return Failure(error), 1
         seconds = time.perf_counter() - start
-        share = max(seconds / _SECONDS_PER_TRIP, tensor_bytes(batches) / _BYTES_PER_TRIP, 1e-9)
-        return for_transport(batches), min(max(int(len(steps) / share), 1), _MOST_STEPS_PER_TRIP)
+        share = max(seconds / _SECONDS_PER_TASK, tensor_bytes(batches) / _BYTES_PER_TASK, 1e-9)
+        return for_transport(batches), min(max(int(len(steps) / share), 1), _MOST_STEPS_PER_TASK)
 
 
-class _Trips:
+class _TaskSampler:
     """A sampler of lists of steps, which can be swapped while the workers live on."""
 
     def __init__(self) -> None:
@@ -85,24 +85,24 @@ class ProcessPool:
 
     def __init__(self, source: Source, execution: Execution) -> None:
         self.execution = execution
-        self.source, self._trips = source, _Trips()
+        self.source, self._sampler = source, _TaskSampler()
         self._loader: DataLoader[Any] | None = None
         self._running: Any = None
 
     def read(self, steps: Iterable[Step]) -> Generator[tuple[Step, Any], None, None]:
-        trips = self._trips
-        trips.steps, trips.size, trips.sent = iter(steps), 1, deque()
+        sampler = self._sampler
+        sampler.steps, sampler.size, sampler.sent = iter(steps), 1, deque()
         if self._loader is None:
-            self._loader = _data_loader(_Reader(self.source), self.execution, trips)
+            self._loader = _data_loader(_Reader(self.source), self.execution, sampler)
         keep = self.execution.persistent
         try:
             self._running = _start(self._loader)
-            for batches, trips.size in _results(self._running):
-                yield from zip(trips.sent.popleft(), from_transport(batches), strict=True)
+            for batches, sampler.size in _results(self._running):
+                yield from zip(sampler.sent.popleft(), from_transport(batches), strict=True)
         except NoSharedMemory as error:
             keep = False
             warnings.warn(f"{error} For now, batches are read without workers.", stacklevel=1)
-            yield from ((step, self.source.read(step)) for step in trips.steps)
+            yield from ((step, self.source.read(step)) for step in sampler.steps)
         except (Exception, KeyboardInterrupt):
             keep = False
             raise
@@ -173,7 +173,7 @@ def _results(iterator: Iterator[Any]) -> Iterator[Any]:
         # A worker's own errors come with its number. These are from one that died as it sent.
         if "worker process" in str(error):
             raise
-        # torch is about to raise its own news of that, which could cut the caller's clean-up short.
+        # torch is about to raise its own error for that, which could cut the caller's clean-up short.
         _end_workers(iterator)
         raise RuntimeError(
             "A loader worker was killed, most likely for lack of memory. Lower num_workers, "
@@ -184,12 +184,12 @@ def _results(iterator: Iterator[Any]) -> Iterator[Any]:
 def _end_workers(iterator: Any) -> None:
     try:
         iterator._shutdown_workers()  # Dropping it would do, but a traceback can keep it alive.
-    finally:  # torch raises the news of a worker's death from a signal handler, once, anywhere.
+    finally:  # torch reports a worker's death from a signal handler, once, anywhere.
         for worker in iterator._workers:
             worker.terminate()
             worker.join()
             if worker.exitcode is None:
-                # The news came as this one was reaped. Left listed, its pid, by then perhaps
+                # That happened as this one was reaped. Left listed, its pid, by then perhaps
                 # another program's, would be sent a signal when Python exits.
                 worker._popen.returncode = 0
 

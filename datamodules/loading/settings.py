@@ -11,7 +11,7 @@ from datamodules.loading.machine import start_method, usable_cores
 from datamodules.loading.source import Source
 
 WorkerType = Literal["auto", "thread", "process"]
-Kind = Literal["inline", "thread", "process", "resident"]
+WorkerKind = Literal["inline", "thread", "process", "resident"]
 
 PREFETCH_BUDGET_BYTES = 2 << 30
 _MOST_WORKERS = {"copy": 4, "native": 16, "python": 16}
@@ -28,13 +28,13 @@ _MOST_MERGED_SLOW_ROWS = 64
 class Execution:
     """Settled choices for one loader. None of them changes a batch."""
 
-    kind: Kind
+    kind: WorkerKind
     workers: int = 0
     prefetch_factor: int = 2
     merge: int = 1
     pin: bool = False
     persistent: bool = False
-    spreads: bool = False  # Whether one batch may be read on several threads.
+    splits_batches: bool = False  # Whether one batch may be read on several threads.
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class WorkerSettings:
         workers = 0 if resident else self.num_workers
         if workers is None:
             workers = self._default_workers(source, batch_bytes, steps, ranks_on_node)
-        kind: Kind = "resident" if resident else self._kind(source, workers)
+        kind: WorkerKind = "resident" if resident else self._kind(source, workers)
         merge = _MERGED_BYTES[kind] // batch_bytes if source.rowwise else 1
         if source.work != "copy":
             merge = min(merge, _MOST_MERGED_SLOW_ROWS // batch_size)
@@ -84,7 +84,7 @@ class WorkerSettings:
             merge,
             pin=_or(self.pin_memory, device.type == "cuda") and torch.cuda.is_available(),
             persistent=_or(self.persistent_workers, not forks),
-            spreads=kind == "thread" and source.work == "native",
+            splits_batches=kind == "thread" and source.work == "native",
         )
 
     def _default_workers(self, source: Source, batch_bytes: int, steps: int, ranks: int) -> int:
@@ -97,7 +97,7 @@ class WorkerSettings:
         affordable = PREFETCH_BUDGET_BYTES // ranks // batch_bytes
         return max(1, min(cores, _MOST_WORKERS[source.work], steps, affordable))
 
-    def _kind(self, source: Source, workers: int) -> Kind:
+    def _kind(self, source: Source, workers: int) -> WorkerKind:
         if not workers:
             return "inline"
         threads = self.worker_type == "thread" or (

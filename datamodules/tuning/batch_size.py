@@ -41,6 +41,32 @@ class Fit(NamedTuple):
     device: torch.device
 
 
+class _Done(Exception):
+    """Ends the trials without the hooks of a finished fit, in which a model may export itself."""
+
+
+class _Backup:
+    """The model's state before the trials, on disk. Weights are left out while they are frozen."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._saved: set[str] = set()
+
+    def save(self, model: torch.nn.Module) -> None:
+        weights = model.named_parameters(remove_duplicate=False)
+        skipped = self._saved | {name for name, weight in weights if not weight.requires_grad}
+        state = model.state_dict()
+        for name in skipped & state.keys():
+            del state[name]
+        if state:
+            torch.save(state, self._folder / f"{len(self._saved)}.pt")
+            self._saved.update(state)
+
+    def restore(self, model: torch.nn.Module) -> None:
+        for path in self._folder.glob("*.pt"):
+            model.load_state_dict(torch.load(path, CPU, weights_only=False), strict=False)
+
+
 class _Doubling(L.Callback):
     """Doubles the batch size after each epoch, until time or main memory would run out.
 
@@ -50,17 +76,18 @@ class _Doubling(L.Callback):
         step_seconds: The quickest step of each size that got through its trial.
     """
 
-    def __init__(self, datamodule: Any, seconds: float, largest: int, weights: Path) -> None:
+    def __init__(self, datamodule: Any, seconds: float, largest: int, weights: _Backup) -> None:
         self.step_seconds: dict[int, float] = {}
         self._datamodule, self._largest, self._weights = datamodule, largest, weights
         self._deadline = time.perf_counter() + seconds
         self._steps: dict[int, list[float]] = defaultdict(list)
         self._started, self._idle_memory, self._peak_memory = 0.0, _memory(), 0
 
-    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        torch.save(pl_module.state_dict(), self._weights)
-
-    def on_train_batch_start(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx == 0:
+            self._weights.save(pl_module)
         self._started = _now(pl_module.device)
 
     def on_before_backward(self, *_: Any) -> None:
@@ -79,9 +106,8 @@ class _Doubling(L.Callback):
             or time.perf_counter() + 2 * len(steps) * min(steps) > self._deadline
             or 2 * (self._peak_memory - self._idle_memory) > psutil.virtual_memory().available / 2
         ):
-            trainer.should_stop = True
-        else:
-            self._datamodule.batch_size = 2 * size
+            raise _Done
+        self._datamodule.batch_size = 2 * size
 
 
 def _now(device: torch.device) -> float:
@@ -104,7 +130,7 @@ def largest_batch(
     """Double the batch size from 2 until it no longer fits. The model keeps its weights."""
     given_size = datamodule.batch_size
     with tempfile.TemporaryDirectory() as folder:
-        weights = Path(folder, "weights.pt")
+        weights = _Backup(Path(folder))
         doubling = _Doubling(datamodule, seconds, divisor_of or _LARGEST, weights)
         batches = _STEPS_PER_TRIAL * trainer_options.get("accumulate_grad_batches", 1)
         own: dict[str, Any] = {
@@ -116,14 +142,14 @@ def largest_batch(
         datamodule.batch_size = 2
         try:
             trainer.fit(model, datamodule)
-        except RuntimeError as error:
-            if not is_oom_error(error):
+        except (_Done, RuntimeError) as error:
+            if not isinstance(error, _Done) and not is_oom_error(error):
                 raise
+            model.teardown("fit")
         finally:
             datamodule.batch_size = given_size
             model.zero_grad()
-            if weights.exists():
-                model.load_state_dict(torch.load(weights, CPU, weights_only=False, mmap=True))
+            weights.restore(model)
     garbage_collection_cuda()
     if not doubling.step_seconds:
         raise DataError("The model does not fit in memory even with the smallest batch.")

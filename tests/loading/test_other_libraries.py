@@ -95,6 +95,10 @@ def run_rank():
                 own += x.tolist()
         assert sorted(accelerator.gather_for_metrics(own)) == list(range(21))
 
+    loader = DatasetDataModule(rows, rows, batch_size=4).val_dataloader()
+    gathered = [accelerator.gather_for_metrics(x, use_gather_object=True) for (x,) in loader]
+    assert [int(row) for step in gathered for row in step] == list(range(21))
+
     even = TensorDataset(torch.arange(22))
     loader = DatasetDataModule(even, even, batch_size=4).val_dataloader()
     gathered = [accelerator.gather_for_metrics(x) for (x,) in loader]

@@ -71,6 +71,21 @@ def test_the_largest_batch_that_fits_is_found_and_the_model_is_unchanged(
     assert tuned.batch_size == 64 and model.weights().cpu().equal(before)
 
 
+def test_tuning_finishes_no_fit_and_puts_back_weights_that_thaw_late(machine_of_eight):
+    class Thawing(Toy):
+        def on_train_epoch_start(self):
+            next(self.parameters()).requires_grad_(self.current_epoch > 1)
+
+        def on_fit_end(self):
+            raise AssertionError("This is where a model exports itself.")
+
+    model = Thawing(lambda batch: batch[0], one_cycle=False)
+    before, small = model.weights(), DatasetDataModule(TensorDataset(torch.rand(40, 3)))
+    small.drop_last = True
+    assert small.tune(model, out=None, seconds=600, accelerator="cpu").batch_size == 32
+    assert model.weights().equal(before)
+
+
 @pytest.mark.parametrize("model", [[], ["--model=ImageClassifier", "--effective_batch_size=12"]])
 def test_the_command_writes_a_config_that_fit_takes(tmp_path, monkeypatch, model):
     cifar_files.write_python(tmp_path / "data", *cifar_files.made_up())

@@ -14,7 +14,8 @@ from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.errors import DataError
-from datamodules.loading import global_random, lightning_internals
+from datamodules.loading import global_random
+from datamodules.loading import lightning_internals as internals
 from datamodules.loading.lightning_internals import Position
 from datamodules.loading.loader import Loader
 from datamodules.loading.rest_of_epoch import EpochSegment
@@ -46,10 +47,10 @@ class ExactResume(L.Callback):
         self._loaded: dict[str, Any] | None = None
         # The entry and the data's settings of a fit that ended in the middle of an epoch.
         self._unfinished: tuple[dict[str, Any], Any] | None = None
-        self._earlier_sums: lightning_internals.EpochSums = {}
-        self._begun_elsewhere: tuple[int, list[EpochSegment]] | None = None
+        self._earlier_sums: internals.EpochSums = {}
+        self._earlier_segments: tuple[int, list[EpochSegment]] | None = None
         self._buffers: Buffers | None = None
-        self._together: StopTogether | None = None
+        self._stopper: StopTogether | None = None
         self._cancel_resume: Callable[[], None] | None = None
         self._steps_before_batch: int | None = None
         self._is_stepping = False
@@ -73,12 +74,12 @@ class ExactResume(L.Callback):
         if self._loaded is None:
             return None
         epoch, _ = Position.from_saved(self._loaded).next_batch
-        return _own_part(self._loaded, trainer).get("stream") or {"epoch": epoch}
+        return _saved_rank_state(self._loaded, trainer).get("stream") or {"epoch": epoch}
 
     def begun_elsewhere(self) -> tuple[int, list[EpochSegment]] | None:
         """The present epoch and its earlier segments, if those were run on other ranks."""
         if self._loaded is None:
-            return self._begun_elsewhere
+            return self._earlier_segments
         earlier = [EpochSegment(*segment) for segment in self._loaded.get("earlier", ())]
         return (self._loaded["epoch"], earlier) if earlier else None
 
@@ -88,40 +89,40 @@ class ExactResume(L.Callback):
         if stage != TrainerFn.FITTING:
             return
         self._position = self._snapshot = self._loaded = self._inexact = None
-        self._begun_elsewhere = None
+        self._earlier_segments = None
         self._is_stepping, self._steps_before_batch, self._earlier_sums = False, None, {}
         if trainer.world_size > 1 and dist.is_initialized():
-            self._together = StopTogether()
+            self._stopper = StopTogether()
         if self._unfinished and self._unfinished[1] == _data_settings(trainer):
             # Lightning counts the epoch as done. A checkpoint, if there is one, is loaded later.
             self._loaded = self._unfinished[0]
             counters = trainer.fit_loop.state_dict()
-            lightning_internals.rewrite_counters(counters, Position.from_saved(self._loaded))
+            internals.rewrite_counters(counters, Position.from_saved(self._loaded))
             trainer.fit_loop.load_state_dict(counters)
 
     def on_sanity_check_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self._together:
-            self._together.take_over_sigterm()
+        if self._stopper:
+            self._stopper.take_over_sigterm()
 
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if self._together:
-            self._together.take_over_sigterm()
+        if self._stopper:
+            self._stopper.take_over_sigterm()
         self._buffers, self._unfinished = Buffers(pl_module), None
         if self._loaded:
             position = Position.from_saved(self._loaded)
-            self._cancel_resume = lightning_internals.before_next_batches(
-                trainer, partial(self._go_on, trainer, position)
+            self._cancel_resume = internals.before_next_batches(
+                trainer, partial(self._resume, trainer, position)
             )
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._position and self._position.is_mid_epoch:
             # The model lives on, so only the stream and the epoch's sums need to be put back.
-            own = self._snapshot or self._own_state(trainer, self._position)
+            own = self._snapshot or self._rank_state(trainer, self._position)
             kept = {"stream": own["stream"], "sums": own["sums"]}
             entry = self._entry(self._present_position(trainer), [kept] * trainer.world_size)
             self._unfinished = entry, _data_settings(trainer)
-        if self._together:
-            self._together.poll(trainer)
+        if self._stopper:
+            self._stopper.poll(trainer)
             if trainer.received_sigterm:
                 raise SIGTERMException
 
@@ -136,21 +137,21 @@ class ExactResume(L.Callback):
             self._inexact = _HALF_A_STEP
 
     def teardown(self, trainer: L.Trainer, pl_module: L.LightningModule, stage: str) -> None:
-        if self._together:
-            self._together.close()
-        self._together = self._cancel_resume = None
+        if self._stopper:
+            self._stopper.close()
+        self._stopper = self._cancel_resume = None
 
     # Following the run.
 
     def on_train_epoch_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._loaded:
             self._restore(trainer)
-        if self._begun_elsewhere and self._begun_elsewhere[0] != trainer.current_epoch:
+        if self._earlier_segments and self._earlier_segments[0] != trainer.current_epoch:
             # A whole epoch may have another length than the one that was finished here.
-            self._begun_elsewhere = None
+            self._earlier_segments = None
             _forget_loader(trainer)
             trainer.fit_loop.setup_data()
-        self._position = replace(lightning_internals.position_now(trainer), step=0, is_last=False)
+        self._position = replace(internals.position_now(trainer), step=0, is_last=False)
         self._earlier_sums = {}
         self._take_snapshot(trainer)
 
@@ -159,7 +160,7 @@ class ExactResume(L.Callback):
     ) -> None:
         self._steps_before_batch = trainer.global_step
         if self._snapshot is None:
-            self._position = replace(lightning_internals.position_now(trainer), is_last=False)
+            self._position = replace(internals.position_now(trainer), is_last=False)
             self._take_snapshot(trainer)
 
     def on_before_optimizer_step(self, *_: Any) -> None:
@@ -167,13 +168,13 @@ class ExactResume(L.Callback):
 
     def on_train_batch_end(self, trainer: L.Trainer, *_: Any, **__: Any) -> None:
         if self._earlier_sums:
-            lightning_internals.add_epoch_sums(trainer, self._earlier_sums)
-        now = lightning_internals.position_now(trainer)
+            internals.add_epoch_sums(trainer, self._earlier_sums)
+        now = internals.position_now(trainer)
         if now.is_last or now.step % trainer.accumulate_grad_batches == 0:
             self._position, self._snapshot = replace(now, pending="validation"), None
         self._is_stepping, self._steps_before_batch = False, None
-        if self._together:
-            self._together.poll(trainer)
+        if self._stopper:
+            self._stopper.poll(trainer)
 
     def on_validation_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._validation_is_pending(trainer):
@@ -184,10 +185,10 @@ class ExactResume(L.Callback):
             self._position, self._snapshot = replace(self._position, pending="step_end"), None
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        now = lightning_internals.position_now(trainer)
+        now = internals.position_now(trainer)
         self._steps_before_batch = None
         if not now.is_last:  # The run stops early, and Lightning is about to clear its sums.
-            self._earlier_sums |= lightning_internals.epoch_sums(trainer)
+            self._earlier_sums |= internals.epoch_sums(trainer)
             return
         # These metrics were not logged again after a resume, so Lightning does not know them.
         for name, (total, count) in self._earlier_sums.items():
@@ -207,7 +208,7 @@ class ExactResume(L.Callback):
                 checkpoint[CHECKPOINT_KEY] = self._loaded
             return
         position = self._present_position(trainer)
-        own = self._snapshot or self._own_state(trainer, position)
+        own = self._snapshot or self._rank_state(trainer, position)
         # Ranks of DDP share rank 0's buffers, but those of a sharded model keep their own.
         has_own_buffers = trainer.world_size > 1 and not isinstance(trainer.strategy, DDPStrategy)
         if self._snapshot is None and self._buffers and has_own_buffers:
@@ -223,13 +224,13 @@ class ExactResume(L.Callback):
 
     def _entry(self, position: Position, ranks: list[dict[str, Any]]) -> dict[str, Any]:
         entry = asdict(position) | {"ranks": ranks}
-        if self._begun_elsewhere and position.is_mid_epoch:
-            entry["earlier"] = list(map(list, self._begun_elsewhere[1]))
+        if self._earlier_segments and position.is_mid_epoch:
+            entry["earlier"] = list(map(list, self._earlier_segments[1]))
         return entry
 
     def _present_position(self, trainer: L.Trainer) -> Position:
         """The position, less what Lightning has done since without calling a hook."""
-        position, now = self._position, lightning_internals.position_now(trainer)
+        position, now = self._position, internals.position_now(trainer)
         assert position is not None
         if position.pending == "epoch_schedulers":
             is_done = now.epoch == position.epoch
@@ -244,18 +245,16 @@ class ExactResume(L.Callback):
 
     def _take_snapshot(self, trainer: L.Trainer) -> None:
         assert self._position is not None and self._buffers is not None
-        self._snapshot = self._own_state(trainer, self._position) | {
+        self._snapshot = self._rank_state(trainer, self._position) | {
             "buffers": self._buffers.copy()
         }
 
-    def _own_state(self, trainer: L.Trainer, position: Position) -> dict[str, Any]:
+    def _rank_state(self, trainer: L.Trainer, position: Position) -> dict[str, Any]:
         stream_state = getattr(trainer.train_dataloader, "stream_state", None)
         return {
             "random": global_random.capture(trainer.strategy.root_device),
             "stream": stream_state(*position.next_batch) if stream_state else None,
-            "sums": self._earlier_sums | lightning_internals.epoch_sums(trainer)
-            if position.step
-            else {},
+            "sums": self._earlier_sums | internals.epoch_sums(trainer) if position.step else {},
         }
 
     def _from_all_ranks(
@@ -268,7 +267,7 @@ class ExactResume(L.Callback):
         if trainer.received_sigterm or not trainer.interrupted:
             reports: Any = gather_from_all_ranks(report)
         else:
-            reports = self._together and self._together.gather_after_exception(report)
+            reports = self._stopper and self._stopper.gather_after_exception(report)
         if not reports or any(other != position for _, other, _ in reports):
             return [own], _RANKS_APART
         states, _, reasons = zip(*reports, strict=True)
@@ -284,7 +283,7 @@ class ExactResume(L.Callback):
         if self._loaded is None or "loops" not in checkpoint:
             return
         # The first release saved no such count.
-        self._loaded.setdefault("logger_step", lightning_internals.saved_logger_step(checkpoint))
+        self._loaded.setdefault("logger_step", internals.saved_logger_step(checkpoint))
         if trainer.state.fn != TrainerFn.FITTING:
             return
         position = Position.from_saved(self._loaded)
@@ -298,7 +297,7 @@ class ExactResume(L.Callback):
         if check and (shapes := check(mid_epoch=position.is_mid_epoch)):
             self._loaded = carried_over(self._loaded, *shapes)
             position = Position.from_saved(self._loaded)
-        lightning_internals.rewrite_counters(checkpoint["loops"]["fit_loop"], position)
+        internals.rewrite_counters(checkpoint["loops"]["fit_loop"], position)
         # Sharded strategies load late, when a schedule's length may have asked for a loader.
         if trainer.train_dataloader is not None:
             _forget_loader(trainer)
@@ -306,11 +305,11 @@ class ExactResume(L.Callback):
     def _restore(self, trainer: L.Trainer) -> None:
         """This comes after every `on_train_start`, which an unbroken run does not repeat."""
         assert self._loaded is not None and self._buffers is not None
-        self._begun_elsewhere = self.begun_elsewhere()
-        if self._begun_elsewhere and not isinstance(trainer.train_dataloader, Loader):
+        self._earlier_segments = self.begun_elsewhere()
+        if self._earlier_segments and not isinstance(trainer.train_dataloader, Loader):
             raise cannot_change_ranks()
         saved, self._loaded = self._loaded, None
-        own, device = _own_part(saved, trainer), trainer.strategy.root_device
+        own, device = _saved_rank_state(saved, trainer), trainer.strategy.root_device
         self._position = position = Position.from_saved(saved)
         if "random" in own:
             global_random.restore(own["random"], device)
@@ -325,20 +324,20 @@ class ExactResume(L.Callback):
         if position.pending == "epoch_schedulers":
             _step_plateau_schedulers(trainer, position.epoch)
 
-    def _go_on(self, trainer: L.Trainer, position: Position) -> None:
+    def _resume(self, trainer: L.Trainer, position: Position) -> None:
         if self._loaded:  # Otherwise a new epoch has begun, and its first hook has restored it.
             self._restore(trainer)
         if position.pending in ("validation", "step_end"):
-            lightning_internals.finish_batch(trainer, validate=position.pending == "validation")
+            internals.finish_batch(trainer, validate=position.pending == "validation")
 
 
 def _forget_loader(trainer: L.Trainer) -> None:
     if close := getattr(trainer.train_dataloader, "close", None):
         close()
-    lightning_internals.forget_train_loader(trainer)
+    internals.forget_train_loader(trainer)
 
 
-def _own_part(saved: dict[str, Any], trainer: L.Trainer) -> dict[str, Any]:
+def _saved_rank_state(saved: dict[str, Any], trainer: L.Trainer) -> dict[str, Any]:
     """What this rank saved. There is nothing if the run had another number of ranks."""
     ranks = saved["ranks"]
     return ranks[trainer.global_rank] if len(ranks) == trainer.world_size else {}

@@ -25,9 +25,9 @@ def from_all_ranks(number: int) -> list[int]:
 
 
 def from_rank_zero(value: Any) -> Any:
-    parcel = [value]
-    dist.broadcast_object_list(parcel, 0, _cpu_group(dist.group.WORLD), torch.device("cpu"))
-    return parcel[0]
+    objects = [value]
+    dist.broadcast_object_list(objects, 0, _cpu_group(dist.group.WORLD), torch.device("cpu"))
+    return objects[0]
 
 
 def in_step(batches: Iterator[Any], training: bool, fresh: bool) -> Iterator[Any]:
@@ -61,20 +61,20 @@ def _share(batches: Iterator[Any]) -> tuple[Any, list[int]]:
     rank, group = dist.get_rank(), _cpu_group(dist.group.WORLD)
     batch = next(batches, None)
     has = from_all_ranks(batch is not None)
-    donors = [other for other, yes in enumerate(has) if yes]
-    needy = [other for other, yes in enumerate(has) if not yes]
-    while needy and donors:
-        asked = donors[: len(needy)]
+    senders = [other for other, yes in enumerate(has) if yes]
+    receivers = [other for other, yes in enumerate(has) if not yes]
+    while receivers and senders:
+        asked = senders[: len(receivers)]
         spare = next(batches, None) if rank in asked else None
         offers = from_all_ranks(spare is not None)
-        for donor in asked:
-            if not offers[donor]:
-                donors.remove(donor)
+        for sender in asked:
+            if not offers[sender]:
+                senders.remove(sender)
                 continue
-            taker, parcel = needy.pop(0), [spare]
-            if rank == donor:
-                dist.send_object_list(parcel, taker, group, device=torch.device("cpu"))
-            elif rank == taker:
-                dist.recv_object_list(parcel, donor, group, device=torch.device("cpu"))
-                batch = parcel[0]
-    return batch, [other for other in range(len(has)) if other not in needy]
+            receiver, objects = receivers.pop(0), [spare]
+            if rank == sender:
+                dist.send_object_list(objects, receiver, group, device=torch.device("cpu"))
+            elif rank == receiver:
+                dist.recv_object_list(objects, sender, group, device=torch.device("cpu"))
+                batch = objects[0]
+    return batch, [other for other in range(len(has)) if other not in receivers]
