@@ -1,4 +1,4 @@
-"""Every use of Lightning's private parts. Check this file before allowing a new Lightning release.
+"""Every private part of Lightning that loading uses. Check it before allowing a new release.
 
 Lightning tells a loader neither its epoch nor its place, miscounts some resumes, and has no public
 interface to its loops or to the sums behind `self.log`.

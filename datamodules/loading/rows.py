@@ -97,7 +97,7 @@ class Rows:
 
 
 class Scattered(Rows):
-    """One random row from each of `count` equal strata of `whole` or, with `rest`, the others.
+    """One random row from each of `count` equal intervals of `whole` or, with `rest`, the others.
 
     Both are arithmetic, so a tenth of a billion rows can be held out without being listed.
     """
@@ -112,9 +112,9 @@ class Scattered(Rows):
     def take(self, positions: np.ndarray) -> np.ndarray:
         if not self.rest:
             return self.whole.take(self._picks(positions))
-        strata = self._scaled(positions + 1, self.count, len(self), less=1)
-        places = positions + strata
-        return self.whole.take(places + (places >= self._picks(strata)))
+        intervals = self._scaled(positions + 1, self.count, len(self), less=1)
+        places = positions + intervals
+        return self.whole.take(places + (places >= self._picks(intervals)))
 
     def without(self, numbers: np.ndarray) -> Rows:
         return Rows.of(self.array()).without(numbers) if len(numbers) else self
@@ -125,9 +125,11 @@ class Scattered(Rows):
     def digest(self) -> str:
         return f"{self.whole.digest()}:{self.count}:{self.key}:{self.rest}"
 
-    def _picks(self, strata: np.ndarray) -> np.ndarray:
-        starts, stops = (self._scaled(s, len(self.whole), self.count) for s in (strata, strata + 1))
-        return starts + (hash_numbers(self.key, strata) >> np.uint64(1)).view(np.int64) % (
+    def _picks(self, intervals: np.ndarray) -> np.ndarray:
+        starts, stops = (
+            self._scaled(s, len(self.whole), self.count) for s in (intervals, intervals + 1)
+        )
+        return starts + (hash_numbers(self.key, intervals) >> np.uint64(1)).view(np.int64) % (
             stops - starts
         )
 
