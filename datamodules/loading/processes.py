@@ -173,7 +173,7 @@ def _results(iterator: Iterator[Any]) -> Iterator[Any]:
         # A worker's own errors come with its number. These are from one that died as it sent.
         if "worker process" in str(error):
             raise
-        # torch is about to raise its own error for that, which could cut the caller's clean-up short.
+        # torch is about to raise its own error, which could cut the caller's clean-up short.
         _end_workers(iterator)
         raise RuntimeError(
             "A loader worker was killed, most likely for lack of memory. Lower num_workers, "

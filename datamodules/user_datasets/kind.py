@@ -111,7 +111,12 @@ class UserDatasets(Kind):
         settings, report = context.settings, context.report
         if self.streams:
             report.note(f"Streamed in its own order, and not counted: {', '.join(self.streams)}.")
-        labels = {"train": self.encoded(settings)[1]} if self._uses_classes(settings) else {}
+        labels = {}
+        if self._uses_classes(settings):
+            classes, labels["train"] = self.encoded(settings)
+            # The samples carry their own class numbers, so only the last classes may be missing.
+            if not context.only_predicts and classes != list(context.classes)[: len(classes)]:
+                context.restored.refuse_other_classes(classes)
         splits: Splits = {}
         for split, data in self.datasets.items():
             whole = SplitData(data, Rows(len(data)), Numbered(split, len(data)), labels.get(split))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from datamodules import DatasetDataModule
+from datamodules import DataError, DatasetDataModule
 
 
 def column(loader, key):
@@ -42,6 +42,22 @@ def test_evaluation_loses_its_unlabelled_samples_unless_it_has_no_others():
 def test_minus_one_is_a_class_unless_the_classes_are_complete_without_it(num_classes, classes):
     data = DatasetDataModule(range(9), labels=[-1, 0, 1] * 3, num_classes=num_classes, val_split=0)
     assert data.classes == classes and data.report.counts["train"] == 3 * len(classes)
+
+
+def test_a_checkpoint_is_refused_for_data_that_numbers_its_classes_otherwise():
+    def data(*classes):
+        samples = TensorDataset(torch.arange(20.0), torch.arange(20) % len(classes))
+        samples.classes = classes
+        return DatasetDataModule(samples, samples)
+
+    def validate(datamodule):
+        datamodule.load_state_dict(data("ant", "bee", "cat").state_dict())
+        return column(datamodule.val_dataloader(), 1)
+
+    assert validate(data("ant", "bee")) == [0, 1] * 10
+    for classes in (("bee", "ant", "cat"), ("ant", "cat")):
+        with pytest.raises(DataError, match="in that order.*--init_from"):
+            validate(data(*classes))
 
 
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
