@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.readers.origins import find_origins
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.reader import ChatReader
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WORDS = "the of and to in is that it for on with as was are this be at by not from or have"

@@ -11,23 +11,20 @@ from xxhash import xxh3_64_intdigest
 from augment import TextAugmentation
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.readers.json_rows import TOO_DEEP, Chunk, Unreadable
+from datamodules.readers.json_rows import TOO_DEEP, Chunk
 from datamodules.readers.origins import Namer
-from datamodules.text.chat.accounts import Account, account_of
-from datamodules.text.chat.conversion import LeftOut
 from datamodules.text.chat.formats.chat import (
     MALFORMED,
     NO_REPLY,
     PICTURE,
-    UNWANTED_ROW,
     BadChat,
     Chat,
     Message,
     TokenisedChat,
 )
-from datamodules.text.chat.formats.messages import UnknownRole
+from datamodules.text.chat.formats.fields import Account
 from datamodules.text.chat.formats.pictures import PictureReader
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.chat.sketches import BINS, sketch_texts
 from datamodules.text.chat.templates.formatter import Formatted, TrainOn
 from datamodules.text.chat.templates.remarks import REMARKS
@@ -121,7 +118,7 @@ class Cleaner:
         pictures: Those of the data, if it has any.
     """
 
-    new_reader: Callable[[], ChatReader]
+    new_reader: Callable[..., ChatReader]
     formatter: Callable[[Chat], list[Formatted]]
     train_on: TrainOn
     keeps_empty_replies: bool
@@ -130,15 +127,15 @@ class Cleaner:
     pictures: "PictureStore | None" = None
 
     def __call__(self, chunk: Chunk, namer: Namer, split: str) -> CleanChunk:
-        reader, rows = self.new_reader(), _Rows(notes_reply_ends=self.train_on == "all")
-        is_predicted = reader.reading.takes_prompts = split == "predict"
+        rows, is_predicted = _Rows(notes_reply_ends=self.train_on == "all"), split == "predict"
+        pictures = None
         if self.pictures:
-            needs_marks = namer.origin in self.pictures.originals.marked_origins
-            reader.reading.pictures = PictureReader(needs_marks)
+            pictures = PictureReader(namer.origin in self.pictures.originals.marked_origins)
+        reader = self.new_reader(takes_prompts=is_predicted, pictures=pictures)
         for number, row in chunk:
-            item = reader.reading.item = namer(number)
+            item = namer(number)
             try:
-                chat = _read(row, reader)
+                chat = self._read(reader, row, item)
                 if isinstance(chat, TokenisedChat):
                     rows.add_tokenised(number, self._checked_tokens(chat, item))
                     continue
@@ -151,19 +148,16 @@ class Cleaner:
                     # The same words about another picture are another example.
                     gist = Gist(f"{gist.opening} {chat.pictures[0].identity}", "", "")
                 identity = rows.add(number, self.formatter(chat), gist)
-            except UnknownRole as error:
-                raise DataError(
-                    f"{printable(item)} has a message with the unknown role "
-                    f"{error.args[0][:60]!r}. {reader.describe(row)} A role mapped to None "
-                    "drops its chats."
-                ) from None
             except (BadChat, UnicodeEncodeError, RecursionError) as error:
                 rows.add_problem(number, _describe(error))
                 continue
             if self.variants and split == "train":
                 for variant, samples in enumerate(self._variants(chat, identity), 1):
                     rows.add(number, samples, Gist(gist.opening, "", ""), variant)
-        return rows.finish(account_of(reader, namer.origin))
+        return rows.finish(reader.account(namer.origin))
+
+    def _read(self, reader: ChatReader, row: Any, item: str) -> Chat | TokenisedChat:
+        return reader.read(row, item)
 
     def _checked_gist(self, messages: list[Message]) -> Gist:
         """Raises `BadChat` unless the chat has something to learn from."""
@@ -268,14 +262,6 @@ class _Rows:
         self._spans.append(example.spans)
         self._sketched += gist.prompts, gist.replies
         self._chunk.texts.append(example.text)
-
-
-def _read(row: Any, reader: ChatReader) -> Chat | TokenisedChat:
-    if type(row) is Unreadable:
-        raise BadChat(row.reason)
-    if type(row) is LeftOut:
-        raise BadChat("convert returned None", UNWANTED_ROW)
-    return reader.read(row)
 
 
 def _with_place_for_reply(chat: Chat) -> Chat:

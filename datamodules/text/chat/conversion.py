@@ -10,7 +10,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import xxhash
@@ -18,14 +18,9 @@ import xxhash
 from datamodules.errors import SampleError
 from datamodules.readers.json_rows import Chunk, Unreadable, as_json_line
 from datamodules.readers.origins import Origin
-from datamodules.text.chat.formats.columns import KNOWN_COLUMNS
-from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.values import show_row
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """Stands in for a row for which `convert` returned None."""
+from datamodules.text.chat.formats.chat import LeftOut, show_row
+from datamodules.text.chat.formats.fields import Reading
+from datamodules.text.chat.formats.reader import ChatReader
 
 
 class _WatchedRow(dict[str, Any]):
@@ -60,17 +55,27 @@ class _WatchedRow(dict[str, Any]):
 
 
 def converted(
-    origin: Origin, convert: Callable[[Any], Any], reading: Reading, open_files: ExitStack
+    origin: Origin,
+    convert: Callable[[Any], Any],
+    reader: ChatReader,
+    open_files: ExitStack,
+    keep: Callable[[str], bool] = lambda column: False,
 ) -> Origin:
-    """An origin of the function's results, which wait in a temporary file."""
+    """An origin of the function's results, which wait in a temporary file.
+
+    The columns to `keep`, such as those that give the split, pass from a row to its result.
+    """
+    reading = reader.reading
     file = open_files.enter_context(tempfile.SpooledTemporaryFile(max_size=1 << 16))  # noqa: SIM115
     stamp, count = xxhash.xxh3_128(), 0
-    for chunk in origin.chunks(KNOWN_COLUMNS):
+    for chunk in origin.chunks(reader.format.known_columns):
         numbers, results = [], []
         for number, row in chunk:
             reading.item = origin.namer(number)
             numbers.append(number)
-            results.append(row if type(row) is Unreadable else _convert(row, convert, reading))
+            results.append(
+                row if type(row) is Unreadable else _convert(row, convert, reading, keep)
+            )
         saved = pickle.dumps(Chunk(numbers, results))
         stamp.update(saved)
         file.write(saved)
@@ -83,7 +88,9 @@ def converted(
     return replace(origin, stamp=stamp.hexdigest(), chunks=chunks)
 
 
-def _convert(row: Any, convert: Callable[[Any], Any], reading: Reading) -> Any:
+def _convert(
+    row: Any, convert: Callable[[Any], Any], reading: Reading, keep: Callable[[str], bool]
+) -> Any:
     given = _WatchedRow(row) if type(row) is dict else row
     try:
         result = convert(given)
@@ -96,8 +103,11 @@ def _convert(row: Any, convert: Callable[[Any], Any], reading: Reading) -> Any:
         return LeftOut()
     if type(row) is dict:
         reading.ledger.ignored.update(reading.ledger.ignore & row.keys())
+        if kept := {name: value for name, value in row.items() if keep(name)}:
+            result = {"messages": result} if isinstance(result, list) else result
+            result = kept | result if isinstance(result, dict) else result
         # The reader accounts for columns that are passed on, whether or not they were looked at.
         passed_on = result if isinstance(result, dict) else ()
         unread = {name: value for name, value in given.unread.items() if name not in passed_on}
-        reading.close_row(reading.ledger.open(unread))
+        reading.close(unread, "column")
     return as_json_line(result)

@@ -31,9 +31,8 @@ from datamodules.text.chat.tokens import TOO_LONG
 _ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."
 _PROMPTS_ALONE = "To predict on prompts alone, give them to ChatSFTDataModule as predict=."
 _REMEDIES = {
-    UNKNOWN_COLUMNS: "{shapes}",
     UNFINISHED: "Generate the replies again, with room to finish.",
-    MALFORMED: "Mend or remove them. {shapes}",
+    MALFORMED: "Mend or remove them.",
     NO_REPLY: "Each row needs a reply. " + _PROMPTS_ALONE,
     EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
     TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
@@ -69,7 +68,7 @@ def usable_chats(
             is_chat & _has_problem(store, kind),
             lambda row: store.problems[table["problem"][row]][1],
             requested=kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5),
-            remedy=_REMEDIES.get(kind, "").replace("{shapes}", store.shapes),
+            remedy=_REMEDIES.get(kind, ""),
         )
     is_repeat = is_kept & (store.first_copies != np.arange(len(table))) & clean
     add(
@@ -162,8 +161,7 @@ def _refuse_unknown_origins(store: ChatStore, names: ChatNames) -> None:
         for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
             reason = store.problems[store.table["problem"][row]][1]
             raise DataError(
-                f"{printable(names[row])} has unknown columns: {reason}. {store.shapes} "
-                f"{_PROMPTS_ALONE}"
+                f"{printable(names[row])} has unknown columns: {reason}. {_PROMPTS_ALONE}"
             )
 
 

@@ -28,7 +28,6 @@ from datamodules.sources.files import File
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
 from datamodules.sources.stored_listings import listed
-from datamodules.text.chat.accounts import account_for_fields, refuse_held_out_rows
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.batching import Batcher
 from datamodules.text.chat.cleaning import Variants
@@ -36,10 +35,9 @@ from datamodules.text.chat.clock import template_date
 from datamodules.text.chat.conversion import converted
 from datamodules.text.chat.export import as_dataset
 from datamodules.text.chat.findings import describe_groups, flag_overlap, usable_chats
-from datamodules.text.chat.formats.columns import checked_columns
-from datamodules.text.chat.formats.messages import checked_roles
+from datamodules.text.chat.formats.fields import check_fields, combined
 from datamodules.text.chat.formats.pictures import as_plain_data
-from datamodules.text.chat.formats.reading import Reading
+from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from datamodules.text.chat.grouping import join_by_pictures
 from datamodules.text.chat.mixture import Mixture
 from datamodules.text.chat.preparation import ChatPreparation
@@ -104,8 +102,7 @@ class Chats(Kind):
         self.vocabulary = ChatVocabulary(
             given.tokenizer, given.chat_template, self.chat_template_kwargs, given.add_tokens
         )
-        self._columns = checked_columns({} if given.columns is None else given.columns)
-        self._roles = checked_roles({} if given.roles is None else given.roles)
+        self._format = RowFormat.checked(given.columns, given.roles, not self.takes_pictures)
         if given.convert is not None and not callable(given.convert):
             raise DataError(f"convert must be a function of one row, not {given.convert!r}.")
         self._convert = given.convert
@@ -172,7 +169,12 @@ class Chats(Kind):
         )
         self._training_origins = origins["train"]
         stores = {split: self.store_type(entry, split) for split in origins}
-        account_for_fields(stores, origins, self._columns, report.ledger)
+        accounts = [
+            (origin.name, account)
+            for split, store in stores.items()
+            for origin, account in zip(origins[split], store.details["accounts"], strict=True)
+        ]
+        check_fields(combined(accounts), self._format, report.ledger)
         chats: dict[Any, SplitData[ChatStore]] = {}
         for split, store in stores.items():
             names = ChatNames(store, origins[split])
@@ -226,14 +228,13 @@ class Chats(Kind):
 
     def _open_entry(self, origins: dict[str, list[Origin]], context: Context) -> Entry:
         settings = context.settings
+        self._format = replace(self._format, ignore=frozenset(settings.ignore))
         preparation = self.preparation_type(
             tokenizer=self.tokenizer,
             templates=self.chat_templates,
             template_kwargs=self.chat_template_kwargs,
             date=context.metadata.get("template_date"),
-            columns=self._columns,
-            roles=self._roles,
-            ignore=frozenset(settings.ignore),
+            row_format=self._format,
             train_on=self.train_on,
             max_length=self.max_length,
             overlong=self.overlong,
@@ -262,12 +263,12 @@ class Chats(Kind):
             assert self._convert is not None
             return as_plain_data(self._convert(row)) if self._processor else self._convert(row)
 
-        results = {}
-        for split, some in origins.items():
-            reading = Reading(self._roles, ledger)
-            results[split] = [converted(origin, convert, reading, open_files) for origin in some]
-            if split == "train":
-                refuse_held_out_rows(reading.split_cells)
+        reader = ChatReader(self._format)
+        results = {
+            split: [converted(origin, convert, reader, open_files) for origin in some]
+            for split, some in origins.items()
+        }
+        ledger.merge(reader.account(""))
         return results
 
     def viewer(self, items: Splits, context: Context) -> Viewer:

@@ -21,14 +21,11 @@ from datamodules.errors import DataError
 from datamodules.loading.threads import map_on_threads
 from datamodules.readers.json_rows import Chunk
 from datamodules.readers.origins import Namer, Origin, contents_of
-from datamodules.sources.ledger import Ledger
-from datamodules.text.chat.accounts import combined
 from datamodules.text.chat.cleaning import CleanChunk, Cleaner, Variants
 from datamodules.text.chat.formats.chat import Chat
-from datamodules.text.chat.formats.columns import KNOWN_COLUMNS
-from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader
-from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.fields import combined
+from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS
+from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from datamodules.text.chat.merging import Problems, merge_split
 from datamodules.text.chat.store import BULK_FILES, KEPT
 from datamodules.text.chat.templates.formatter import ChatFormatter, Formatted, TrainOn
@@ -43,7 +40,7 @@ if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
 
 # Raise it when the same settings would give other tokens or masks.
-VERSION = 7
+VERSION = 8
 _MOST_REASONS_IN_A_CHUNK = 200
 _MOST_CHARACTERS_PER_TOKEN = 16
 
@@ -73,9 +70,7 @@ class ChatPreparation:
     templates: Mapping[str, str]
     template_kwargs: Mapping[str, Any]
     date: str | None
-    columns: Mapping[str, str]
-    roles: Mapping[str, str | None]
-    ignore: frozenset[str]
+    row_format: RowFormat
     train_on: TrainOn
     max_length: int
     overlong: Overlong
@@ -90,35 +85,18 @@ class ChatPreparation:
         """Prepares the data's pictures. They come first, since their sizes decide the tokens."""
         if self.processor is None:
             return self
-        from datamodules.text.chat.pictures.listing import FORMS, list_pictures
-        from datamodules.text.chat.pictures.store import PictureStore
-
-        def new_reader(pictures: PictureReader) -> ChatReader:
-            reading = Reading(
-                self.roles, Ledger(self.ignore), takes_prompts=True, pictures=pictures
-            )
-            reading.template_reads = lambda role, key: True  # So that no key stops a row here.
-            return ChatReader(self.columns, reading)
+        from datamodules.text.chat.pictures.store import open_pictures
 
         every = [origin for some in origins.values() for origin in some]
-        settings = {"reading": digest([dict(self.columns), self.roles, sorted(self.ignore)])}
-        originals = cache.listings.get(
-            "pictures",
-            settings,
-            lambda: list_pictures(
-                cache, source, every, self._known_columns, new_reader, settings, self.workers
-            ),
-            FORMS,
+        pictures = open_pictures(
+            cache, source, every, self.row_format, self.processor, self.workers
         )
-        if not len(originals.names):
-            return self
-        return replace(self, pictures=PictureStore(cache, source, originals, self.processor))
+        return replace(self, pictures=pictures)
 
     @property
     def _known_columns(self) -> tuple[str, ...]:
         return (
-            *KNOWN_COLUMNS,
-            *self.columns.values(),
+            *self.row_format.known_columns,
             *(PICTURE_COLUMNS if self.processor else ()),
         )
 
@@ -130,9 +108,7 @@ class ChatPreparation:
             "template": digest(dict(self.templates)),
             "template_kwargs": repr(dict(self.template_kwargs)),
             "date": self.date,
-            "columns": dict(self.columns),
-            "roles": digest(self.roles),
-            "ignore": sorted(self.ignore),
+            "rows": self.row_format.key(),
             "train_on": self.train_on,
             "max_length": self.max_length,
             "overlong": self.overlong,
@@ -204,13 +180,10 @@ class ChatPreparation:
         return tokens, {"sketches": chunk.sketches} if split == "train" else {}
 
     def _cleaner(self, formatter: ChatFormatter | None, encoder: BatchEncoder) -> Cleaner:
-        def new_reader() -> ChatReader:
-            reading = Reading(
-                self.roles, Ledger(self.ignore), trains_prompts=self.train_on == "all"
-            )
+        def new_reader(**options: Any) -> ChatReader:
             if formatter:
-                reading.template_reads = formatter.reads_key
-            return ChatReader(self.columns, reading)
+                options["template_reads"] = formatter.reads_key
+            return ChatReader(self.row_format, trains_prompts=self.train_on == "all", **options)
 
         longest = _MOST_CHARACTERS_PER_TOKEN * self.max_length
 

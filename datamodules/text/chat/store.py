@@ -9,7 +9,6 @@ import numpy as np
 
 from datamodules.cache import Entry, Spans
 from datamodules.readers.origins import Origin
-from datamodules.text.chat.formats.columns import SHAPES
 from datamodules.text.quality.corpus import Corpus
 
 KEPT = -1
@@ -45,11 +44,9 @@ class ChatStore:
         details: What `merge_split` returned.
         problems: The distinct `(kind, reason)` pairs of dropped rows.
         noun: What messages call a row.
-        shapes: The sentences that tell users which rows are understood.
     """
 
     noun = "chat"
-    shapes = SHAPES
 
     def __init__(self, entry: Entry, split: str) -> None:
         self._folder = entry.folder

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from datamodules.loading.hashing import hash_numbers
-from datamodules.readers.json_rows import Chunk, Unreadable
+from datamodules.readers.json_rows import Chunk
 from datamodules.readers.origins import Namer
 from datamodules.text.chat.cleaning import CleanChunk, Cleaner
-from datamodules.text.chat.conversion import LeftOut
+from datamodules.text.chat.formats.chat import EQUAL_REPLIES, Chat
+from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.chat.preparation import ChatPreparation
 from datamodules.text.chat.templates.formatter import REFUSED, ChatFormatter
 from datamodules.text.chat.tokens import TOO_LONG, TokenChunk
 from datamodules.text.encoder import BatchEncoder
-from datamodules.text.preference.reading import EQUAL_REPLIES, Pair, PairReader, Side
 from datamodules.text.preference.store import PAIR
 
 _SUMMED_FIELDS = ("length", "full_length", "loss_tokens", "cut_tokens", "removed_tokens")
@@ -36,29 +36,25 @@ class _CleanSides(CleanChunk):
 
 class _PairCleaner(Cleaner):
     def __call__(self, chunk: Chunk, namer: Namer, split: str) -> _CleanSides:
-        pairs: list[Pair] = []
-        numbers: list[int] = []
-        sides: list[Any] = []
-        for number, row in chunk:
-            pairs.append(Pair(row))
-            for side in (0, 1):
-                numbers.append(2 * number + side)
-                sides.append(row if type(row) in (Unreadable, LeftOut) else Side(pairs[-1], side))
+        pairs = [(number, {"row": row}) for number, row in chunk]
+        numbers = [2 * number + side for number, _ in pairs for side in (0, 1)]
+        sides = [(pair, side) for _, pair in pairs for side in (0, 1)]
         chats = super().__call__(Chunk(numbers, sides), _SideNamer(*namer), split)
-        return _CleanSides(**vars(chats), prompt_hashes=[pair.prompt_hash for pair in pairs])
+        hashes = [pair["read"].prompt_hash if "read" in pair else 0 for _, pair in pairs]
+        return _CleanSides(**vars(chats), prompt_hashes=hashes)
+
+    def _read(self, reader: ChatReader, row: Any, item: str) -> Chat:
+        pair, side = row
+        if "read" not in pair:
+            pair["read"] = reader.read_pair(pair["row"], item)
+        return pair["read"][side]
 
 
 class PairPreparation(ChatPreparation):
     cache_kind = "preference"
 
     def _cleaner(self, formatter: ChatFormatter | None, encoder: BatchEncoder) -> Cleaner:
-        usual = super()._cleaner(formatter, encoder)
-
-        def new_reader() -> PairReader:
-            return PairReader(self.columns, usual.new_reader().reading)
-
-        fields: dict[str, Any] = vars(usual) | {"new_reader": new_reader}
-        return _PairCleaner(**fields)
+        return _PairCleaner(**vars(super()._cleaner(formatter, encoder)))
 
     def _as_rows(
         self, chunk: Any, tokens: TokenChunk, split: str

@@ -8,7 +8,6 @@ import numpy as np
 from datamodules.cache import Entry
 from datamodules.text.chat.grouping import united
 from datamodules.text.chat.store import KEPT, ChatStore, ranges
-from datamodules.text.preference.reading import SHAPES
 from datamodules.text.quality.corpus import Corpus
 
 PAIR = np.dtype(
@@ -25,7 +24,6 @@ class PairStore(ChatStore):
     """A row holds the tokens of a pair's chosen chat, and then those of its rejected one."""
 
     noun = "pair"
-    shapes = SHAPES
 
     def __init__(self, entry: Entry, split: str) -> None:
         super().__init__(entry, split)

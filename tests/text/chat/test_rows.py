@@ -116,8 +116,6 @@ def test_pairs_are_refused_with_the_way_to_train_on_the_chosen_replies(pair):
         (chat("q", "a") | {"file_name": "a.JPG"}, "file_name"),
         (chat("q", "a") | {"scan": {"bytes": None, "path": "7"}}, "scan"),
         (chat("q", "a") | {"weight": 0.5}, "weight"),
-        (chat("q", "a") | {"split": "test"}, "split"),
-        (chat("q", "a") | {"is_valid": True}, "is_valid"),
         ([say("user", "q", images=["a.png"]), say("assistant", "a")], "images"),
         ([say("user", "q"), say("assistant", "a", mask=True)], "mask"),
         (
@@ -137,15 +135,9 @@ def test_a_field_that_bears_on_learning_is_refused_unless_ignored(row, name):
 
 
 def test_harmless_fields_are_named_also_on_a_warm_start():
-    rows = [chat("q", "a") | {"images": [], "id": 1, "topic": "test", "split": "train"}]
+    rows = [chat("q", "a") | {"images": [], "id": 1, "topic": "test"}]
     for _ in ("cold", "warm"):
-        assert "columns: 'images', 'id', 'topic', 'split' (see train/0)" in module(rows).summary()
-
-
-def test_a_split_column_is_known_by_its_values():
-    rows = [chat(phase, "a") | {"phase": phase} for phase in ("train", "Testing")]
-    with pytest.raises(DataError, match="train/1 .*'phase'.*test split"):
-        module(rows).prepare_data()
+        assert "columns: 'images', 'id', 'topic' (see train/0)" in module(rows).summary()
 
 
 @pytest.mark.parametrize(
@@ -161,9 +153,9 @@ def test_two_columns_for_one_field_are_a_tie(row, field):
         module([row]).prepare_data()
 
 
-def test_guesses_are_stated():
+def test_the_columns_in_use_are_stated():
     summary = module([{"problem": "q", "solution": "so 4", "answer": "4"}]).summary()
-    assert "the prompt: 'problem'" in summary and "the completion: 'solution'" in summary
+    assert "Prompt: 'problem'" in summary and "Completion: 'solution'" in summary
     assert "Unused column: 'answer'" in summary
 
 

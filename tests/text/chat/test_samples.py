@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from augment import ReplaceSynonyms
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.chat.templates.samples import samples_of
 from tests.text.chat.templates.test_vendor_templates import Vendor
 from tests.text.chat.templates.vendor_chats import TEMPLATES

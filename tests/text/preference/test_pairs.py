@@ -74,7 +74,7 @@ def test_other_columns_can_be_named_or_converted():
     columns = {"prompt": "ask", "chosen": "good", "rejected": "worse"}
     assert shown(module(rows, columns=columns)) == EXPECTED
     assert shown(module(rows, convert=lambda row: pair(*row.values()))) == EXPECTED
-    with pytest.raises(DataError, match="unknown columns.*'chosen': 'yours'"):
+    with pytest.raises(DataError, match="'ask', 'good', 'worse'.*columns={'prompt'"):
         module(rows).prepare_data()
     with pytest.raises(DataError, match="columns={'prompt': 'ask'}"):
         module([{"ask": "how", "chosen": "it is four", "rejected": "it is two"}]).prepare_data()
@@ -184,7 +184,7 @@ def test_sharing_arguments_with_pairs_keeps_the_chats_own_in_their_places():
     assert names[13:17] == ["overlong", "max_lost", "augment", "variants"]
 
 
-def test_an_unknown_role_is_an_error_that_shows_the_pair():
+def test_an_unknown_role_is_an_error_that_names_the_argument():
     row = {"prompt": [{"role": "customer", "content": "hello"}], "chosen": "a", "rejected": "b"}
-    with pytest.raises(DataError, match="'customer'. The row is {'chosen': 'a'"):
+    with pytest.raises(DataError, match="train/0 .*roles={'customer': 'user'}"):
         module([row]).prepare_data()

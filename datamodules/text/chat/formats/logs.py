@@ -1,14 +1,23 @@
 """Opens the envelopes in which APIs and their logs keep a request and its response."""
 
+from collections.abc import Collection
 from typing import Any
 
-from datamodules.text.chat.formats.chat import NO_REPLY, UNFINISHED, BadChat
+from datamodules.common.names import column_key
+from datamodules.text.chat.formats.chat import (
+    NO_REPLY,
+    UNFINISHED,
+    BadChat,
+    as_list,
+    as_structure,
+    show_row,
+    without_nulls,
+)
+from datamodules.text.chat.formats.fields import Reading
 from datamodules.text.chat.formats.messages import is_message
 from datamodules.text.chat.formats.parts import are_parts
-from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.values import as_list, as_structure, show_row
 
-_REQUEST_KEYS = frozenset(
+REQUEST_KEYS = frozenset(
     ("request", "request_body", "body", "params", "modelInput", "input", "inputBodyJson")
 )
 # The keys that lead from a response to its message, and the APIs that use them.
@@ -21,31 +30,37 @@ _RESPONSE_KEYS = (
     "body",  # OpenAI's batches.
     "outputBodyJson",  # Bedrock's invocation logs.
 )
-_STOP_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason", "status")
+STOP_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
+RESPONSE_STOP_KEYS = (*STOP_KEYS, "status")  # Outside a response, a status may mean anything.
 _UNFINISHED = frozenset(
     (
         *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "in_progress"),
         *("content_filter", "content_filtered", "safety", "recitation", "guardrail_intervened"),
     )
 )
+_RESPONSE_MARKS = ("candidates", "promptFeedback", "usage")
 _MOST_ENVELOPES = 6
 
 
-def with_request_unpacked(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
-    """The row with the fields of its request, such as `messages` and `tools`, as its columns."""
+def unpack_request(row: dict[str, Any], reading: Reading, known: Collection[str]) -> dict[str, Any]:
+    """The row with the fields of its request, such as `messages` and `tools`, as its columns.
+
+    `known` has the keys of the columns that a chat is read from. The rest are the API's settings.
+    """
     for key in row:
-        if key in _REQUEST_KEYS and row[key] and (request := _request_in(key, row[key])):
+        if key in REQUEST_KEYS and (request := _request_in(key, row[key])):
             fields = {name: value for name, value in row.items() if name != key}
-            inner = reading.open(reading.ledger.open(request))
-            hidden = {
-                name: fields[name] for name in inner if fields.get(name, inner[name]) != inner[name]
-            }
-            reading.close(hidden, "column")
+            inner = without_nulls(reading.ledger.open(request))
+            settings = [n for n in inner if column_key(n) not in known and n not in REQUEST_KEYS]
+            reading.close({name: inner.pop(name) for name in settings}, "request key")
+            reading.close(
+                {n: fields[n] for n in inner if fields.get(n, inner[n]) != inner[n]}, "column"
+            )
             if isinstance(row[key], str):  # A table holds the response as text too.
                 for name in fields.keys() & {"response", "response_body"}:
                     if str(fields[name]).startswith("{"):
                         fields[name] = as_structure(fields[name], "response's fields")
-            return with_request_unpacked(fields | inner, reading)
+            return unpack_request(fields | inner, reading, known)
     return row
 
 
@@ -56,7 +71,7 @@ def _request_in(key: str, value: Any) -> dict[str, Any] | None:
         return None
     # An Alpaca row's `input` may be any object, so only a list of messages makes it a request.
     has_messages = type(value.get("messages") or value.get("contents")) is list
-    is_envelope = "inputBodyJson" in value if key == "input" else _REQUEST_KEYS & value.keys()
+    is_envelope = "inputBodyJson" in value if key == "input" else REQUEST_KEYS & value.keys()
     return value if has_messages or is_envelope else None
 
 
@@ -94,22 +109,17 @@ def drop_failed_request(response: Any) -> None:
     if isinstance(response, dict):
         body = response.get("body", response)
         has_failed = isinstance(body, dict) and isinstance(body.get("error"), dict)
-        if has_failed or not response.keys().isdisjoint(("candidates", "promptFeedback", "usage")):
+        if has_failed or not response.keys().isdisjoint(_RESPONSE_MARKS):
             raise BadChat(f"its response has no message: {show_row(response)}", NO_REPLY)
 
 
-def drop_unfinished(fields: dict[str, Any], reading: Reading) -> None:
+def drop_unfinished(fields: dict[str, Any], reading: Reading, keys: Collection[str]) -> None:
     """A reply that the server cut off would teach the model to stop in the middle."""
-    for key in _STOP_KEYS:
-        reason = fields.get(key)
-        if (
-            type(reason) is str
-            and reason.lower() in _UNFINISHED
-            and key not in reading.ledger.ignore
-        ):
-            raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
-        if key != "status" and key not in reading.ledger.ignore:  # A status may mean anything.
-            fields.pop(key, None)
+    for key in keys:
+        if key in fields and key not in reading.ledger.ignore:
+            reason = fields.pop(key)
+            if type(reason) is str and reason.lower() in _UNFINISHED:
+                raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
 
 
 def _key_to_message(entry: Any, reading: Reading) -> str | None:
@@ -121,8 +131,8 @@ def _key_to_message(entry: Any, reading: Reading) -> str | None:
 def _opened(entry: Any, reading: Reading) -> Any:
     if type(entry) is not dict:
         return entry
-    fields = reading.open(entry)
-    drop_unfinished(fields, reading)
+    fields = without_nulls(entry)
+    drop_unfinished(fields, reading, RESPONSE_STOP_KEYS)
     return {"role": "assistant", **fields} if _is_reply_without_role(entry) else fields
 
 

@@ -1,15 +1,11 @@
 """Brings the messages of any dialect into OpenAI's form, which chat templates read."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from datamodules.errors import DataError
-from datamodules.text.chat.formats import tools
-from datamodules.text.chat.formats.chat import UNWANTED_ROLE, BadChat, Message
-from datamodules.text.chat.formats.columns import SHAPES
-from datamodules.text.chat.formats.parts import are_parts, read_parts, read_text
-from datamodules.text.chat.formats.reading import LOSS_MARKS, Reading
-from datamodules.text.chat.formats.values import (
+from datamodules.text.chat.formats.chat import (
+    UNWANTED_ROLE,
+    BadChat,
+    Message,
     as_list,
     as_structure,
     as_switch,
@@ -17,6 +13,16 @@ from datamodules.text.chat.formats.values import (
     is_empty,
     pop_first,
     show_row,
+    without_nulls,
+)
+from datamodules.text.chat.formats.fields import LOSS_MARKS, Reading
+from datamodules.text.chat.formats.parts import (
+    are_parts,
+    read_call,
+    read_parts,
+    read_text,
+    split_written_calls,
+    without_repeated_markup,
 )
 
 ROLES = {
@@ -39,22 +45,6 @@ ITEM_ROLES = {
     "function_call": "assistant",
     "function_call_output": "tool",
 }
-
-
-class UnknownRole(Exception):
-    pass
-
-
-def checked_roles(roles: Any) -> dict[str, str | None]:
-    """`ROLES`, and the user's own."""
-    if not isinstance(roles, Mapping):
-        raise DataError(f"roles must be a dict, not {roles!r}. {SHAPES}")
-    for name, role in roles.items():
-        if role is not None and role not in tuple(ROLES):
-            raise DataError(
-                f"roles maps {name!r} to {role!r}, not system, user, assistant, tool or None."
-            )
-    return ROLES | {name: None if role is None else ROLES[role] for name, role in roles.items()}
 
 
 def is_message(value: Any, reading: Reading) -> bool:
@@ -119,7 +109,7 @@ def _read_usual_tool_message(raw: dict[str, Any], reading: Reading) -> Message |
         or not raw.keys() <= _CALLING_KEYS
     ):
         return None
-    return {"role": role, "tool_calls": [tools.read_call(call, reading) for call in calls]}
+    return {"role": role, "tool_calls": [read_call(call, reading) for call in calls]}
 
 
 def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] | None:
@@ -157,7 +147,7 @@ def _read_message(
     raw: dict[str, Any], call_names: dict[str, str], reading: Reading
 ) -> list[Message]:
     """The message, after any tool results among its parts. `call_names` are the calls so far."""
-    fields = reading.open(raw)
+    fields = without_nulls(raw)
     # Gemini lets the user's role go unsaid.
     role = _read_role(pop_first(fields, ROLE_KEYS) or ("parts" in fields and "user"), reading)
     content = pop_first(fields, CONTENT_KEYS)
@@ -165,7 +155,7 @@ def _read_message(
     if role == "function_call":
         role = "assistant"
         if isinstance(content, str):
-            fields |= tools.split_written_calls(content, reading)
+            fields |= split_written_calls(content, reading)
         elif content is not None:
             fields["tool_calls"] = content
         content = fields.pop("content", None)
@@ -173,7 +163,7 @@ def _read_message(
     calls: list[Any] = []
     while not fields.keys().isdisjoint(CALL_KEYS) and not calls:
         written = as_structure(pop_first(fields, CALL_KEYS), "tool calls")
-        calls = [tools.read_call(call, reading) for call in as_list(written or [])]
+        calls = [read_call(call, reading) for call in as_list(written or [])]
 
     results: list[Message] = []
     if role != "tool" and isinstance(content, dict) and "type" in content:
@@ -205,7 +195,7 @@ def _read_message(
         _read_other_keys(fields, message, reading)
 
     if role == "assistant" and len(message) > 2 and "</" in message.get("content", ""):
-        message["content"] = tools.without_repeated_markup(message)
+        message["content"] = without_repeated_markup(message)
     return results if results and content is None else [*results, message]
 
 
@@ -214,7 +204,11 @@ def _read_role(name: Any, reading: Reading) -> str:
         raise BadChat("a message has no role")
     key = name if name in reading.roles else name.strip().lower()
     if key not in reading.roles:
-        raise UnknownRole(name)
+        raise reading.error(
+            f"a message with the unknown role {name[:60]!r}. Say what it means with "
+            f"roles={{{name[:60]!r}: 'user'}}, or 'assistant', 'system' or 'tool'. "
+            "None drops its chats."
+        )
     if (role := reading.roles[key]) is None:
         raise BadChat(f"roles leaves out chats with {name!r} messages", UNWANTED_ROLE)
     return role

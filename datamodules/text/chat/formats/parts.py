@@ -1,24 +1,49 @@
-"""Reads content that is a list of parts: text, thoughts, tool calls and tool results.
+"""Reads what a message holds: text, thoughts, tool calls and results; and the tools' definitions.
 
 OpenAI, Anthropic, Mistral and LLaMA-Factory name a part's kind under "type". Gemini and Bedrock
 name it by the key that holds the part's value.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from datamodules.common.names import column_key
-from datamodules.text.chat.formats.chat import BadChat, Message
+from datamodules.text.chat.formats.chat import (
+    BadChat,
+    Message,
+    as_list,
+    as_structure,
+    as_text,
+    is_empty,
+    pop_first,
+    shallow,
+    without_nulls,
+)
+from datamodules.text.chat.formats.fields import Reading
 from datamodules.text.chat.formats.pictures import PART_KEYS, PICTURE_PARTS
-from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.tools import CALL_ID_KEYS, NAME_KEYS, read_call
-from datamodules.text.chat.formats.values import as_list, as_text, is_empty, pop_first, shallow
 
 _TEXT_KEYS = ("text", "value", "content", "refusal", "json")
 _THOUGHT_KEYS = ("thinking", "reasoning", "reasoningText", *_TEXT_KEYS)
 _RESULT_KEYS = ("content", "output", "response", "result", "value")
 _MEDIA_KINDS = ("image", "imageurl", "inputimage", "inputaudio", "inputfile")
+_CALL_ID_KEYS = ("call_id", "tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "id")
+_NAME_KEYS = ("name", "toolName")
+_ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+# Gemini and Bedrock wrap their definitions in these.
+_WRAPPER_KEYS = ("functionDeclarations", "function_declarations", "toolSpec", "tools")
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
+_CACHE_KEYS = ("cache_control", "cachePoint")
+
+
+def _tagged(*tags: str) -> re.Pattern[str]:
+    """Matches <tag>text</tag>, in linear time even where many tags are never closed."""
+    return re.compile(rf"<({'|'.join(tags)})>((?:(?!<\1>).)*?)</\1>", re.S)
+
+
+_WRITTEN_CALL = _tagged("tool_call", "tool_calls", "function_call", "functioncall", "TOOLCALL")
+_WRITTEN_THOUGHT = _tagged("think")
 
 
 @dataclass
@@ -46,7 +71,7 @@ def read_parts(parts: Any, reading: Reading) -> Content:
             continue
         if not isinstance(part, dict):
             raise _not_text(type(part).__name__)
-        fields = reading.open(part)
+        fields = without_nulls(part)
         if not fields:
             continue
         kind = _kind_of(fields)
@@ -60,7 +85,7 @@ def read_parts(parts: Any, reading: Reading) -> Content:
         if (read := PART_READERS.get(column_key(kind))) is None:
             raise _not_text(kind)
         if fields.pop("type", None) is None and kind != "json" and type(fields[kind]) is dict:
-            fields |= reading.open(fields.pop(kind))
+            fields |= without_nulls(fields.pop(kind))
         read(fields, content, reading)
         reading.close(fields, "part key")
     return content
@@ -110,7 +135,7 @@ def _read_text_part(fields: dict[str, Any], content: Content, reading: Reading) 
     key = next((key for key in _TEXT_KEYS if not is_empty(fields.get(key))), None)
     value = fields.pop(key) if key else pop_first(fields, _TEXT_KEYS)
     if key == "text" and isinstance(value, dict) and "value" in value:  # OpenAI's threads.
-        fields |= reading.open(value)
+        fields |= without_nulls(value)
         value = fields.pop("value", None)
     content.written.append((kind, as_text(value)))
 
@@ -136,9 +161,9 @@ def _read_call_part(fields: dict[str, Any], content: Content, reading: Reading) 
 
 def _read_result(fields: dict[str, Any], content: Content, reading: Reading) -> None:
     result: Message = {"role": "tool"}
-    if (call_id := pop_first(fields, CALL_ID_KEYS)) is not None:
+    if (call_id := pop_first(fields, _CALL_ID_KEYS)) is not None:
         result["tool_call_id"] = call_id
-    if (name := pop_first(fields, NAME_KEYS)) is not None:
+    if (name := pop_first(fields, _NAME_KEYS)) is not None:
         result["name"] = name
     holds_parts = type(fields.get("content")) is list
     value = pop_first(fields, _RESULT_KEYS)
@@ -161,3 +186,114 @@ PART_READERS: dict[str, Callable[[dict[str, Any], Content, Reading], None]] = {
     **dict.fromkeys(("toolresult", "functionresponse", "functioncalloutput"), _read_result),
     **dict.fromkeys(("redactedthinking", "cachepoint"), _read_nothing),
 }
+
+
+def read_definitions(value: Any, reading: Reading) -> list[dict[str, Any]]:
+    """The tools of any API, each as {"type": "function", "function": ...}."""
+    definitions = []
+    for entry in as_list(shallow(as_structure(value, "tools")) or []):
+        tool = as_structure(entry, "tools")
+        if not isinstance(tool, dict):
+            raise BadChat("its tools are not a list of objects")
+        if "function" in tool:
+            definitions.append(tool)
+            continue
+        fields = without_nulls(tool)
+        if "name" in fields:
+            definitions.append({"type": "function", "function": _bare_function(fields, reading)})
+        elif "type" in fields:  # A tool that is built into a server, such as a web search.
+            definitions.append(tool)
+        else:
+            definitions += read_definitions(pop_first(fields, _WRAPPER_KEYS), reading)
+            reading.close(fields, "tool key")
+    return definitions
+
+
+def _bare_function(fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    reading.close({key: fields.pop(key) for key in _CACHE_KEYS if key in fields}, "tool key")
+    if fields.get("type") in ("function", "custom"):
+        del fields["type"]
+    schema = pop_first(fields, _SCHEMA_KEYS)
+    if isinstance(schema, dict) and "json" in schema:
+        wrapper = without_nulls(schema)
+        schema = as_structure(wrapper.pop("json", None), "tools")
+        reading.close(wrapper, "tool key")
+    return fields if schema is None else fields | {"parameters": schema}
+
+
+def read_call(raw: Any, reading: Reading) -> dict[str, Any]:
+    if _is_usual_call(raw):
+        return raw
+    call = as_structure(raw, "tool calls")
+    if not isinstance(call, dict):
+        raise BadChat("a tool call has no function name")
+    fields = without_nulls(call)
+    fields.pop("type", None)
+    call_id = pop_first(fields, _CALL_ID_KEYS)
+    function = fields
+    if isinstance(fields.get("function"), dict):
+        function = without_nulls(fields.pop("function"))
+    name, arguments = pop_first(function, _NAME_KEYS), pop_first(function, _ARGUMENT_KEYS)
+    if not isinstance(name, str):
+        raise BadChat("a tool call has no function name")
+    if type(arguments) is not str or not arguments.strip():
+        arguments = shallow(arguments or {})
+    if fields or function:
+        reading.close(fields | function, "tool call key")
+    read = {} if call_id is None else {"id": call_id}
+    read |= {"type": "function", "function": {"name": name, "arguments": arguments}}
+    # Some templates print a call as JSON, so a call in OpenAI's form keeps its order of keys.
+    return call if call == read else read
+
+
+def _is_usual_call(call: Any) -> bool:
+    """Whether it is just as OpenAI writes it, as most are."""
+    if type(call) is not dict or len(call) != 3 or call.get("type") != "function":
+        return False
+    function = call.get("function")
+    if type(function) is not dict or len(function) != 2 or call.get("id") is None:
+        return False
+    arguments = function.get("arguments")
+    return type(function.get("name")) is str and type(arguments) is str and arguments.strip() != ""
+
+
+def split_written_calls(text: str, reading: Reading) -> Message:
+    """A ShareGPT `function_call`: perhaps a thought, then calls as JSON, perhaps in tags."""
+    message: Message = {}
+    opening = ""
+    if thought := _WRITTEN_THOUGHT.match(text.lstrip()):
+        text = text.lstrip()[thought.end() :]
+        if any(reading.template_reads("assistant", k) for k in ("reasoning_content", "thinking")):
+            message["reasoning_content"] = thought[2].strip("\n")
+        else:
+            opening = thought[0]
+    written = [text]
+    if not text.lstrip().startswith(("{", "[")) and _WRITTEN_CALL.search(text):
+        written = [block[2] for block in _WRITTEN_CALL.finditer(text)]
+        opening = (opening + _WRITTEN_CALL.sub("", text)).strip()
+    if opening:
+        message["content"] = opening
+    parsed = (as_structure(calls, "tool calls") or [] for calls in written)
+    return message | {"tool_calls": [call for calls in parsed for call in as_list(calls)]}
+
+
+def without_repeated_markup(reply: Message) -> str:
+    """A reply's text without the calls and the thought that the template adds from their fields."""
+    thought, closing, text = reply["content"].rpartition("</think>")
+    written = _WRITTEN_THOUGHT.fullmatch((thought + closing).lstrip())
+    if written and written[2].strip() == reply.get("reasoning_content", "").strip() != "":
+        thought, closing, text = "", "", text.lstrip()
+    names = {call["function"]["name"] for call in reply.get("tool_calls", ())}
+    rest = _WRITTEN_CALL.sub(
+        lambda block: "" if any(name in block[2] for name in names) else block[0], text
+    )
+    return thought + closing + (text if rest == text else rest.rstrip())
+
+
+def are_written_in(system_text: str, tools: list[dict[str, Any]]) -> bool:
+    """Whether a system prompt already spells out every one of these definitions as JSON."""
+    written = set(re.findall(r"""["']name["']: ?["']([^"']+)""", system_text))
+    if not written or "parameters" not in system_text:
+        return False
+    functions = (tool.get("function") for tool in tools)
+    return all(isinstance(f, dict) and str(f.get("name")) in written for f in functions)

@@ -10,8 +10,16 @@ from typing import Any
 
 from datamodules.common.names import column_key
 from datamodules.sources.hub import is_instance
-from datamodules.text.chat.formats.chat import PICTURE, UNMATCHED, BadChat, Chat
-from datamodules.text.chat.formats.values import as_list, as_structure, is_empty, show_row
+from datamodules.text.chat.formats.chat import (
+    PICTURE,
+    UNMATCHED,
+    BadChat,
+    Chat,
+    as_list,
+    as_structure,
+    is_empty,
+    show_row,
+)
 
 PictureSource = str | bytes  # A path, or the content of a file.
 
@@ -19,6 +27,7 @@ PICTURE_COLUMNS = ("images", "image")
 PICTURE_PARTS = ("image", "imageurl", "inputimage", "inlinedata")
 
 _COLUMN = re.compile(r"(image|img|picture|photo|screenshot)s?(url|path|file|filename|bytes)?s?")
+PICTURE_TAG = re.compile(r"<img>\s*([^<>\s][^<>\n]*)</img>")  # Qwen-VL writes paths into the text.
 _WRITTEN_MARK = "<image>"
 # A part that holds its picture has that picture's number between two reserved characters.
 _PLACE = re.compile(f"{_WRITTEN_MARK}|{PICTURE}(?:(\\d+)\ufdd3)?")
@@ -80,6 +89,8 @@ class PictureReader:
         messages = list(chat.messages)
         for at, message in enumerate(messages):
             text = message.get("content", "")
+            if message["role"] == "user" and "</img>" in text:
+                text = PICTURE_TAG.sub(lambda tag: self.place_of({"path": tag[1].strip()}), text)
             if message["role"] != "assistant" and _PLACE.search(text):
                 messages[at] = message | {"content": _PLACE.sub(note, text)}
             elif PICTURE in text:

@@ -2,9 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,46 +13,47 @@ import numpy as np
 import xxhash
 
 from datamodules.cache import Blobs, Cache, Draft, Entry, Unit, UnitResult, write_blobs
-from datamodules.cache.listings import Form
+from datamodules.cache.listings import Listed
 from datamodules.common.access import current_access
-from datamodules.errors import DataError
+from datamodules.errors import DataError, MissingFileError
 from datamodules.images.formats import Unavailable, Unreadable, read_file, refuse_large
 from datamodules.images.listing.folders import is_denied
-from datamodules.images.listing.stored import AbsentOriginals
 from datamodules.loading.hashing import hash_names
 from datamodules.readers.origins import Namer, Origin
 from datamodules.sources.files import File, absolute, map_files, unless_unreadable
 from datamodules.sources.read_ahead import ListedFiles
 from datamodules.sources.stores.stored import size_in
 from datamodules.text.chat.formats.chat import BadChat
-from datamodules.text.chat.formats.messages import UnknownRole
-from datamodules.text.chat.formats.pictures import PictureReader, PictureSource
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader, PictureSource
+from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from datamodules.text.parallel import map_on_processes
 
-_VERSION = 1
+_VERSION = 2
+_NOT_FETCHED = "not fetched"
 _LINE = np.dtype([("key", "u8"), ("is_path", "?")])
 
-NewReader = Callable[[PictureReader], ChatReader]
+
+def file_of(namer: Namer) -> str:
+    """The data file whose rows these are, from which their relative paths start; "" for none."""
+    return File(namer.origin).identity if namer.is_file else ""
 
 
-def folder_of(namer: Namer) -> str:
-    """Where the relative paths of an origin's rows start."""
-    return File(namer.origin).parent.identity if namer.is_file else ""
+def key_of(source: PictureSource, data_file: str) -> int:
+    return xxhash.xxh3_64_intdigest(_as_blob(source, data_file))
 
 
-def key_of(source: PictureSource, folder: str) -> int:
-    return xxhash.xxh3_64_intdigest(_as_blob(source, folder))
-
-
-def _as_blob(source: PictureSource, folder: str) -> bytes:
+def _as_blob(source: PictureSource, data_file: str) -> bytes:
     if isinstance(source, bytes):
         return source
-    return f"{folder}\0{source}".encode(errors="surrogatepass")
+    return f"{data_file}\0{source}".encode(errors="surrogatepass")
 
 
 class ChatOriginals:
     """Each distinct picture's file, for the image cache.
+
+    Args:
+        listed: From `_list`.
+        entry: Holds the pictures that lie in the data itself. None if the source is missing.
 
     Attributes:
         keys: From `key_of`, ascending.
@@ -62,29 +62,25 @@ class ChatOriginals:
         marked_origins: The names of the origins whose rows mark their pictures' places.
     """
 
-    def __init__(self, entry: Entry, origins: Sequence[Origin]) -> None:
-        self._blobs, lines = Blobs(entry), entry.mapped("pictures.npy").array
-        self.keys, self._blob_numbers = np.unique(lines["key"], return_index=True)
-        self.names: Sequence[str] = [
-            _locate(self._blobs[number].tobytes()) if lines["is_path"][number] else ""
-            for number in self._blob_numbers.tolist()
-        ]
-        # Pictures are fetched only from below the folder or archive of the data that names them.
-        folders = tuple({os.path.join(folder_of(o.namer), "") for o in origins if o.file})
-        is_near = ["://" not in path or path.startswith(folders) for path in self.names]
-        near = [path if own else "" for path, own in zip(self.names, is_near, strict=True)]
-        stamps = list(map_files(_stamp, near))
-        self._files = ListedFiles(near, stamps, current_access())
+    def __init__(self, listed: Listed, entry: Entry | None) -> None:
+        table = listed.tables["pictures"]
+        self.keys, self._blob_numbers = table["key"].to_numpy(), table["blob"].to_numpy()
+        self.names: Sequence[str] = table["name"].to_pylist()
+        stamps = table["stamp"].to_pylist()
         self.versions = hash_names(f"{key} {s}" for key, s in zip(self.keys, stamps, strict=True))
-        self.marked_origins = {origins[number].name for number in entry.details["marked"]}
+        self.marked_origins = set(listed.details["marked"])
+        self._files = ListedFiles(self.names, stamps, current_access())
+        self._blobs = None if entry is None else Blobs(entry)
 
     def read(self, row: int) -> bytes:
-        path = self.names[row]
+        path, stamp = self.names[row], self._files.stamps[row]
+        if self._blobs is None:
+            raise MissingFileError(f"{path or 'A picture'} is needed, but only its cache is here.")
         if not path:
             return self._blobs[int(self._blob_numbers[row])].tobytes()
-        if not self._files.paths[row]:
+        if stamp == _NOT_FETCHED:
             raise Unreadable("a URL, which is not fetched; download it, and give its path")
-        if (stamp := self._files.stamps[row]) and not os.path.exists(path):
+        if stamp and not os.path.exists(path):
             refuse_large(size_in(stamp))
             return self._files.read(row)
         if "\0" in path or not os.path.lexists(path):
@@ -92,97 +88,108 @@ class ChatOriginals:
         return read_file(path)
 
     def denied(self) -> np.ndarray:
-        return np.flatnonzero(
-            [
-                bool(stamp) and is_denied(path)
-                for path, stamp in zip(self.names, self._files.stamps, strict=True)
-            ]
-        )
-
-
-@dataclass
-class _AbsentPictures(AbsentOriginals):
-    """Stands in for `ChatOriginals` where only their cache is at hand."""
-
-    keys: np.ndarray
-    marked_origins: set[str]
-
-
-FORMS = [
-    Form(
-        ChatOriginals,
-        lambda found: [found.names, found.versions, found.keys, found.marked_origins],
-        _AbsentPictures,
-    )
-]
+        files = zip(self.names, self._files.stamps, strict=True) if self._blobs is not None else ()
+        return np.flatnonzero([bool(stamp) and is_denied(path) for path, stamp in files])
 
 
 def list_pictures(
-    cache: Cache,
-    source: str,
-    origins: Sequence[Origin],
-    known_columns: Sequence[str],
-    new_reader: NewReader,
-    settings: Mapping[str, Any],
-    workers: int | None,
+    cache: Cache, source: str, origins: Sequence[Origin], row_format: RowFormat, workers: int | None
 ) -> ChatOriginals:
-    """`settings` are all those that decide how a row is read."""
+    entry = None
 
-    def build(draft: Draft) -> dict[str, Any]:
-        origin_of_unit: list[int] = []
+    def look() -> Listed:
+        nonlocal entry
+        settings = {"version": _VERSION, "rows": row_format.key()}
+        stamp = [[origin.identity, origin.stamp] for origin in origins]
+        build = partial(_read_rows, origins, row_format, workers)
+        entry = cache.entry("chat-pictures", source, settings, stamp, build)
+        return _list(entry, origins)
 
-        def units() -> Iterator[Unit]:
-            for number, origin in enumerate(origins):
-                folder = folder_of(origin.namer)
-                # The empty chunk makes sure that the entry has its files.
-                for pickled in map(pickle.dumps, chain([()], origin.chunks(known_columns))):
-                    origin_of_unit.append(number)
-                    yield Unit([folder, xxhash.xxh3_128_hexdigest(pickled)], (folder, pickled))
-
-        work = partial(_list_chunk, draft.inbox, new_reader)
-        built = draft.build_units(
-            units(), work, map_here=partial(map_on_processes, workers=workers)
-        )
-        pairs = zip(origin_of_unit, built, strict=True)
-        return {"marked": sorted({number for number, unit in pairs if unit.details["marks"]})}
-
-    stamp = [[origin.identity, origin.stamp, folder_of(origin.namer)] for origin in origins]
-    entry = cache.entry("chat-pictures", source, {"version": _VERSION, **settings}, stamp, build)
-    return ChatOriginals(entry, origins)
+    listed = cache.listings.listed("pictures", row_format.key(), look)
+    return ChatOriginals(listed, entry)
 
 
-def _list_chunk(inbox: Path, new_reader: NewReader, task: tuple[str, bytes]) -> UnitResult:
-    folder, pickled = task
+def _read_rows(
+    origins: Sequence[Origin], row_format: RowFormat, workers: int | None, draft: Draft
+) -> dict[str, Any]:
+    origin_of_unit: list[int] = []
+
+    def units() -> Iterator[Unit]:
+        for number, origin in enumerate(origins):
+            data_file = file_of(origin.namer)
+            chunks = origin.chunks((*row_format.known_columns, *PICTURE_COLUMNS))
+            # The empty chunk makes sure that the entry has its files.
+            for pickled in map(pickle.dumps, chain([()], chunks)):
+                origin_of_unit.append(number)
+                yield Unit([data_file, xxhash.xxh3_128_hexdigest(pickled)], (data_file, pickled))
+
+    work = partial(_read_chunk, draft.inbox, row_format)
+    built = draft.build_units(units(), work, map_here=partial(map_on_processes, workers=workers))
+    pairs = zip(origin_of_unit, built, strict=True)
+    return {"marked": sorted({number for number, unit in pairs if unit.details["marks"]})}
+
+
+def _read_chunk(inbox: Path, row_format: RowFormat, task: tuple[str, bytes]) -> UnitResult:
+    data_file, pickled = task
     pictures = PictureReader()
-    reader = new_reader(pictures)
+    # Whatever is wrong with a row is reported when it is read again, to be tokenised.
+    reader = ChatReader(row_format, lambda role, key: True, takes_prompts=True, pictures=pictures)
     sources: dict[PictureSource, None] = {}
     for _, row in pickle.loads(pickled):
-        # Whatever is wrong with a row is reported when it is read again, to be tokenised.
-        with suppress(BadChat, DataError, UnknownRole, UnicodeEncodeError, RecursionError):
+        with suppress(BadChat, DataError, UnicodeEncodeError, RecursionError):
             reader.read(row)
         sources |= dict.fromkeys(pictures.sources)
-    lines = [(key_of(source, folder), isinstance(source, str)) for source in sources]
-    blobs = write_blobs(inbox, (_as_blob(source, folder) for source in sources))
+    lines = [(key_of(source, data_file), isinstance(source, str)) for source in sources]
+    blobs = write_blobs(inbox, (_as_blob(source, data_file) for source in sources))
     return UnitResult(
         {"pictures.npy": np.array(lines, _LINE)}, {"marks": pictures.saw_marks}, blobs
     )
 
 
-def _locate(blob: bytes) -> str:
-    """A path starts from the data file's folder or, if it is only there, from the working one."""
-    folder, _, path = blob.decode(errors="replace").partition("\0")
-    path = path.removeprefix("file://")
-    if "://" in path:
-        return path
-    path = os.path.expanduser(path.replace("\\", "/"))  # As Windows writes them.
-    beside = os.path.join(folder, path)
-    is_elsewhere = os.path.exists(path) and not File(beside).exists()
-    if is_elsewhere or not folder:
-        return os.path.abspath(path)
-    return beside if os.path.exists(beside) else absolute(beside)
+def _list(entry: Entry, origins: Sequence[Origin]) -> Listed:
+    """Finds the files of the entry's pictures, and their stamps."""
+    import pyarrow as pa
+
+    blobs, lines = Blobs(entry), entry.mapped("pictures.npy").array
+    keys, numbers = np.unique(lines["key"], return_index=True)
+    written: dict[str, dict[int, str]] = {}
+    for row in np.flatnonzero(lines["is_path"][numbers]).tolist():
+        text = blobs[int(numbers[row])].tobytes().decode(errors="replace")
+        data_file, _, path = text.partition("\0")
+        written.setdefault(data_file, {})[row] = path
+    names = [""] * len(keys)
+    for data_file, paths in written.items():
+        for row, name in zip(paths, _locate(paths.values(), data_file), strict=True):
+            names[row] = name
+    # Pictures are fetched only from below the folder or archive of the data that names them.
+    folders = tuple({os.path.join(o.file.parent.identity, "") for o in origins if o.file})
+    stamps = list(map_files(partial(_stamp, folders), names))
+    table = pa.table({"key": keys, "blob": numbers, "name": names, "stamp": stamps})
+    marked = [origins[number].name for number in entry.details["marked"]]
+    return Listed({"marked": marked}, {"pictures": table})
 
 
-def _stamp(path: str) -> str:
+def _locate(written: Iterable[str], data_file: str) -> list[str]:
+    """All paths of a file start from its folder or, if none is there, from the working one."""
+    paths = [path.removeprefix("file://") for path in written]
+    # Windows writes backslashes.
+    paths = [p if "://" in p else os.path.expanduser(p.replace("\\", "/")) for p in paths]
+    relative = [path for path in paths if "://" not in path and not os.path.isabs(path)]
+    folder = File(data_file).parent.identity if data_file else os.getcwd()
+    if any(map(os.path.exists, relative)) and not any(
+        File(os.path.join(folder, path)).exists() for path in relative
+    ):
+        folder = os.getcwd()
+    joined = (path if "://" in path else os.path.join(folder, path) for path in paths)
+    return [
+        full if "://" in path or os.path.exists(full) else absolute(full)
+        for path, full in zip(paths, joined, strict=True)
+    ]
+
+
+def _stamp(folders: tuple[str, ...], path: str) -> str:
+    if "://" in path and not path.startswith(folders):
+        return _NOT_FETCHED
     with unless_unreadable():
         return File(path).stamp()
     return ""

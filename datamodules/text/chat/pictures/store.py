@@ -33,10 +33,11 @@ from datamodules.images.storage.copies import identities
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import UNREADABLE
-from datamodules.readers.origins import Namer
+from datamodules.readers.origins import Namer, Origin
 from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
+from datamodules.text.chat.formats.layouts import RowFormat
 from datamodules.text.chat.formats.pictures import PictureSource
-from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of
+from datamodules.text.chat.pictures.listing import ChatOriginals, file_of, key_of, list_pictures
 from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor
 
 MOST_CACHED_BYTES = 32_000_000_000
@@ -77,11 +78,11 @@ class PictureStore:
 
     def find(self, sources: Sequence[PictureSource], namer: Namer) -> tuple[Picture, ...]:
         """The pictures of one of an origin's rows. Raises `BadChat` if one cannot be used."""
-        folder = folder_of(namer)
-        return tuple(self._find(source, folder) for source in sources)
+        data_file = file_of(namer)
+        return tuple(self._find(source, data_file) for source in sources)
 
-    def _find(self, source: PictureSource, folder: str) -> Picture:
-        keys, key = self.originals.keys, np.uint64(key_of(source, folder))
+    def _find(self, source: PictureSource, data_file: str) -> Picture:
+        keys, key = self.originals.keys, np.uint64(key_of(source, data_file))
         row = int(keys.searchsorted(key))
         if row == len(keys) or keys[row] != key:
             raise DataError(
@@ -184,3 +185,16 @@ class PictureStore:
             places[name] = values.dtype.str, values.shape, end, end + len(pieces[-1])
             end += len(pieces[-1])
         return json.dumps({"text": text, "arrays": places}).encode(), b"".join(pieces)
+
+
+def open_pictures(
+    cache: Cache,
+    source: str,
+    origins: Sequence[Origin],
+    row_format: RowFormat,
+    processor: Any,
+    workers: int | None,
+) -> PictureStore | None:
+    """Prepares the data's pictures, whose sizes decide the tokens. None if it has none."""
+    originals = list_pictures(cache, source, origins, row_format, workers)
+    return PictureStore(cache, source, originals, processor) if originals.names else None

@@ -8,8 +8,7 @@ from typing import Any
 
 from datamodules.errors import DataError
 from datamodules.readers.json_rows import TOO_DEEP
-from datamodules.text.chat.formats.chat import PICTURE, BadChat, Message
-from datamodules.text.chat.formats.values import shallow
+from datamodules.text.chat.formats.chat import PICTURE, BadChat, Message, shallow
 from datamodules.text.chat.templates.probes import (
     ABOUT,
     ASK,

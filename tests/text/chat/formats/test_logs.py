@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat
-from datamodules.text.chat.formats.messages import ROLES, UnknownRole
-from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.reader import ChatReader
 from tests.text.chat.formats import exports
 from tests.text.chat.formats.exports import REQUESTS, TRANSCRIPTS, say, text
 from tests.text.support import WITH_TOOLS, make_tokenizer, module, shown
@@ -26,7 +24,7 @@ PLAIN_SHAPES = {
 
 
 def new_reader():
-    return ChatReader({}, Reading(ROLES, template_reads=lambda role, key: key == "thinking"))
+    return ChatReader(template_reads=lambda role, key: key == "thinking")
 
 
 @pytest.mark.parametrize("name", EXPORTS)
@@ -106,7 +104,7 @@ def test_any_value_anywhere_is_read_dropped_or_refused(data):
     place[data.draw(st.sampled_from(sorted(place)))] = data.draw(st.sampled_from(odd_values))
     try:
         chat = new_reader().read(row)
-    except (BadChat, DataError, UnknownRole):
+    except (BadChat, DataError):
         return
     for message in getattr(chat, "messages", ()):
         assert isinstance(message.get("content"), str) or message["tool_calls"]

@@ -6,10 +6,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat, Chat
-from datamodules.text.chat.formats.columns import checked_columns
-from datamodules.text.chat.formats.messages import checked_roles
-from datamodules.text.chat.formats.reading import Reading
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from tests.text.support import chat
 
 SIMPLE = chat("Q", "A")["messages"]
@@ -17,8 +14,7 @@ LONGER = chat("Q0", "A0", "Q\n\nmore", "A", system="S")["messages"]
 
 
 def read(row, columns=None, roles=None):
-    reading = Reading(checked_roles(roles or {}))
-    return ChatReader(checked_columns(columns or {}), reading).read(row)
+    return ChatReader(RowFormat.checked(columns, roles)).read(row)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +74,9 @@ def test_roles_can_be_named_and_wrong_maps_are_refused():
     row = [{"role": "customer", "content": "Q"}, {"role": "agent", "content": "A"}]
     assert read(row, roles={"customer": "user", "agent": "assistant"}).messages == SIMPLE
     with pytest.raises(DataError, match="'client'"):
-        checked_roles({"customer": "client"})
+        read(row, roles={"customer": "client"})
     with pytest.raises(DataError, match="columns must map"):
-        checked_columns({"a": "b"})
+        read(row, columns={"a": "b"})
 
 
 @pytest.mark.parametrize(

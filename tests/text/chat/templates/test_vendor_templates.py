@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat
-from datamodules.text.chat.formats.shapes import ChatReader
+from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.chat.templates.formatter import ChatFormatter
 from datamodules.text.chat.templates.grammar import REPLY_MARKER
 from datamodules.text.chat.templates.remarks import FOLDED
