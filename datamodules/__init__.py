@@ -13,13 +13,14 @@ if TYPE_CHECKING:
     from datamodules.errors import DataError
     from datamodules.image_caption import ImageCaptionDataModule
     from datamodules.image_folder import ImageFolderDataModule
+    from datamodules.loading.rows import Rows
     from datamodules.loading.source import Source
     from datamodules.memmap import MemmapDataModule
     from datamodules.preference import PreferenceDataModule
     from datamodules.preparing.class_settings import ClassArguments
     from datamodules.preparing.kind import Batches, Kind
     from datamodules.preparing.scoring import Sample, Scorer
-    from datamodules.preparing.split_data import SplitData
+    from datamodules.preparing.split_data import Identities, SplitData
     from datamodules.segmentation import SegmentationDataModule
     from datamodules.targets.sampler import BalancedSampler
     from datamodules.token import TokenDataModule
@@ -36,11 +37,13 @@ __all__ = [
     "DataWaitMonitor",
     "DatasetDataModule",
     "DetectionDataModule",
+    "Identities",
     "ImageCaptionDataModule",
     "ImageFolderDataModule",
     "Kind",
     "MemmapDataModule",
     "PreferenceDataModule",
+    "Rows",
     "Sample",
     "Scorer",
     "SegmentationDataModule",
@@ -61,11 +64,13 @@ _HOMES = {
     "DataWaitMonitor": "tuning.monitor",
     "DatasetDataModule": "dataset",
     "DetectionDataModule": "detection",
+    "Identities": "preparing.split_data",
     "ImageCaptionDataModule": "image_caption",
     "ImageFolderDataModule": "image_folder",
     "Kind": "preparing.kind",
     "MemmapDataModule": "memmap",
     "PreferenceDataModule": "preference",
+    "Rows": "loading.rows",
     "Sample": "preparing.scoring",
     "Scorer": "preparing.scoring",
     "SegmentationDataModule": "segmentation",

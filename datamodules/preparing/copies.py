@@ -1,9 +1,9 @@
 """Copies, leaks and groups, found from each split's `Identities`, for every kind of data."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,11 @@ def with_identities(part: Part) -> Part:
     if part.identities is not None or not isinstance(part.names, list | tuple | np.ndarray):
         return part
     names = list(map(str, part.names))
-    folder = os.path.commonprefix(names).rpartition("/")[0]  # So that the data may move.
-    hashes = hash_names(name[len(folder) :].lstrip("/") for name in names)
+    # The folders that all names share are left out, so that the data may move.
+    first, last = min(names, default="").split("/")[:-1], max(names, default="").split("/")[:-1]
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    start = sum(len(folder) + 1 for folder, _ in shared)
+    hashes = hash_names(name[start:] for name in names)
     return replace(part, identities=Identities(hashes, drop_copies=False, noun="name"))
 
 

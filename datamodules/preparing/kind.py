@@ -74,7 +74,8 @@ class Prepared(Context):
         """What a checkpoint keeps of the split."""
         if self.held_out is None:
             return self.restored.split
-        return SplitRecord.of(self.held_out, self.viewer.items, self.report)
+        had_corrections = bool(self.settings.exclusions.kept)
+        return SplitRecord.of(self.held_out, self.viewer.items, self.report, had_corrections)
 
     @property
     def differs_from_unrecorded_split(self) -> bool:

@@ -143,6 +143,10 @@ def _with_recorded_exclusions(items: Splits, context: Context) -> Context:
     record, given = context.restored.split, context.settings.exclusions
     if record is None or given or given.tables or context.only_predicts:
         return context
+    if record.had_corrections:
+        context.report.warn(
+            "The checkpoint's run kept or relabelled samples through exclude. Pass that file again."
+        )
     if not (names := record.excluded_names(items)):
         return context
     context.report.note(f"{len(names):,} samples stay excluded, as in the checkpoint's run.")
@@ -157,7 +161,7 @@ def _hold_out(rows: Splits, has_val_stream: bool, context: Context) -> HeldOut |
             raise DataError("fold needs data with no validation set of its own. Leave one out.")
         if rule.val_split:
             report.note("val_split is not used, since the data has a validation set of its own.")
-        return whole and HeldOut(whole, whole.only(np.empty(0, np.int64)), rule)
+        return HeldOut(whole, whole.only(np.empty(0, np.int64)), rule) if whole else None
     if whole is None:
         return None
     record = None if context.only_predicts else context.restored.split

@@ -87,6 +87,7 @@ class SplitRecord:
         trained: A few of the training samples, by which to recognise the data.
         num_trained: How many training samples there were.
         excluded: By split, the samples that `exclude` left out.
+        had_corrections: `exclude` also kept or relabelled samples, which is not recorded.
     """
 
     rule: Mapping[str, Any]
@@ -95,9 +96,10 @@ class SplitRecord:
     trained: Samples
     num_trained: int
     excluded: Mapping[str, Samples]
+    had_corrections: bool
 
     @classmethod
-    def of(cls, split: "HeldOut", items: Splits, report: Report) -> Self:
+    def of(cls, split: "HeldOut", items: Splits, report: Report, had_corrections: bool) -> Self:
         train, val = split.train, split.val
         spread = np.linspace(0, len(train.rows) - 1, _TRAINED_PROBES).astype(np.int64)
         excluded = {
@@ -113,6 +115,7 @@ class SplitRecord:
             Samples.of(train, Rows.of(train.rows.take(spread))),
             len(train.rows),
             excluded,
+            had_corrections,
         )
 
     @classmethod

@@ -50,7 +50,7 @@ def part(hashes, groups=None, *, count=None, name="train", labels=None, **more):
         own["targets_agree"] = lambda one, other: labels[one] == labels[other]
     identities = Identities(hashes, None if groups is None else np.array(groups, np.uint64), **own)
     names = Numbered(name, count)
-    return SplitData(None, Rows(count), names, labels, identities=identities, **more)
+    return SplitData(range(count), Rows(count), names, labels, identities=identities, **more)
 
 
 def sides(data):

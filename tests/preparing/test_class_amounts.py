@@ -1,10 +1,9 @@
 import numpy as np
 
 from datamodules.loading.rows import Rows
-from datamodules.preparing.class_amounts import ClassAmounts
 from datamodules.preparing.class_settings import ClassSettings
 from datamodules.preparing.split import SplitRule
-from datamodules.preparing.split_data import Numbered, SplitData
+from datamodules.preparing.split_data import ClassAmounts, Numbered, SplitData
 
 
 def scenes():

@@ -14,10 +14,11 @@ from tests.preparing.support import Given, issues, part, sides
 def test_leaks_conflicts_and_duplicates_are_dropped():
     labels = np.array([0, 0, 0, 1, 1, 1, 0, 1, 0, 1])
     train = part([1, 1, 2, 2, 3, 4, 5, 6, 7, 8], labels=labels)
-    data = Given({"train": train, "val": part([3, 9], name="val")})
+    data = Given({"train": train, "val": part([3, 9], name="val")}, ["cat", "dog"])
     assert sides(data) == ([0, 5, 6, 7, 8, 9], [0, 1])
     assert issues(data) == {"leak": [4], "conflict": [2, 3], "duplicate": [1]}
     assert data.report.dropped[0].reason == "same content as val/0"
+    assert "under another label" in data.inspect(None)._repr_html_()
 
 
 def test_keep_settles_a_conflict(tmp_path):

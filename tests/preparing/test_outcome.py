@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from datamodules import DataError
-from datamodules.preparing.class_amounts import ClassAmounts
 from datamodules.preparing.outcome import Outcome
+from datamodules.preparing.split_data import ClassAmounts
 from tests.preparing.support import Given, part
 
 REMEDIES = {outcome: f"Advice on {outcome}." for outcome in get_args(Outcome)}

@@ -86,6 +86,12 @@ def test_exclude_is_not_forgotten():
         assert sides(later) == sides(run) and len(later.parts["test"].rows) == 9
 
 
+def test_corrections_that_are_not_given_again_are_asked_for(tmp_path):
+    (tmp_path / "issues.csv").write_text("item,action\ntrain/1,keep\n")
+    state = module(range(20), exclude=tmp_path / "issues.csv").state_dict()
+    assert "Pass that file again" in module(range(20), state).summary()
+
+
 def test_another_split_is_refused_but_the_next_fold_is_a_new_run():
     run = module(range(100), fold=0, num_folds=5)
     with pytest.raises(DataError, match=r"fold is 1, but .* fold=0.*--init_from"):
@@ -109,7 +115,8 @@ def test_other_data_is_split_anew():
 @pytest.mark.parametrize("options", [{}, {"hold_out": "tail", "gap": 3}])
 def test_huge_splits_are_stored_by_their_rule(options):
     run = numbered(10**10, val_split=0.25, **options)
-    assert saved_size(state := run.state_dict()) < 5000
+    state = run.state_dict()
+    assert saved_size(state) < 5000
     later = numbered(10**10, state, **options)
     assert all(later.parts[s].describe() == run.parts[s].describe() for s in ("train", "val"))
 

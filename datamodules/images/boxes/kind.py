@@ -34,12 +34,11 @@ from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.quality.review import Review, ReviewArguments
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
-from datamodules.preparing.class_amounts import ClassAmounts
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
-from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split_data import ClassAmounts, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.targets.classes import check_class_names
 

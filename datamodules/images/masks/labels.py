@@ -13,7 +13,7 @@ from datamodules.images.masks.classes import Key, Naming, class_names
 from datamodules.images.masks.originals import MaskOriginals
 from datamodules.images.masks.store import ENCODED, MaskStore
 from datamodules.images.masks.values import NEAR, WHITE, FoundValues, nearest
-from datamodules.preparing.class_amounts import ClassAmounts
+from datamodules.preparing.split_data import ClassAmounts
 
 _FAR = 32  # A stray value that is further from every class says nothing about its class.
 _SHOWN_CLASSES, _SHOWN_VALUES = 40, 4
