@@ -9,8 +9,8 @@ from datamodules.common import checks
 from datamodules.loading.source import Split
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.kind import Chats
-from datamodules.text.chat.properties import TemplateProperties
 from datamodules.text.chat.templates.formatter import TrainOn
+from datamodules.text.chat.vocabulary import TemplateProperties
 from datamodules.text.review import TextArguments
 
 

@@ -10,7 +10,7 @@ from datamodules.base import BaseDataModule
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split, Step
 from datamodules.text.chat.arguments import ChatArguments
-from datamodules.text.chat.properties import TemplateProperties
+from datamodules.text.chat.vocabulary import TemplateProperties
 from datamodules.text.preference.kind import Pairs
 from datamodules.text.review import TextArguments
 

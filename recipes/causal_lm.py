@@ -13,7 +13,7 @@ from torch import Tensor
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS, PACKING_KEYS, PICTURE_KEYS
-from datamodules.text.model_checks.isolation import leak_error
+from datamodules.text.model_checks.probing import leak_error
 from recipes import generation, lora, weights
 from recipes.checkpointed_lm import CHECKPOINT_KEY, CheckpointedLM
 from recipes.packed_attention import prepare_for_packing

@@ -14,8 +14,13 @@ from torch import Tensor, nn
 
 from datamodules.errors import DataError
 from datamodules.text.batches import packing_arguments
-from datamodules.text.model_checks.isolation import NO_PACKING, keeps_sequences_apart, leak_error
-from datamodules.text.model_checks.probing import made_up_ids, probing
+from datamodules.text.model_checks.probing import (
+    NO_PACKING,
+    keeps_sequences_apart,
+    leak_error,
+    made_up_ids,
+    probing,
+)
 
 NAME = "per_sequence"
 _LARGEST_FLASH_HEAD = 256

@@ -31,7 +31,6 @@ from datamodules.sources.stored_listings import listed
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.batching import Batcher
 from datamodules.text.chat.cleaning import Variants
-from datamodules.text.chat.clock import template_date
 from datamodules.text.chat.conversion import converted
 from datamodules.text.chat.export import as_dataset
 from datamodules.text.chat.findings import describe_groups, flag_overlap, usable_chats
@@ -47,9 +46,8 @@ from datamodules.text.chat.templates.remarks import FLAGS
 from datamodules.text.chat.templates.rendering import unread_variables
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.viewer import ChatViewer
-from datamodules.text.chat.vocabulary import ChatVocabulary
-from datamodules.text.model_checks.vocabulary import refuse_small_embeddings
-from datamodules.text.model_checks.watcher import check_language_models
+from datamodules.text.chat.vocabulary import ChatVocabulary, template_date
+from datamodules.text.model_checks.watcher import check_language_models, refuse_small_embeddings
 from datamodules.text.quality.findings import NEAR_DUPLICATE
 from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
 from datamodules.text.tokenizer import padding_id

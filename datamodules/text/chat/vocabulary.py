@@ -3,12 +3,14 @@
 import copy
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from datamodules.cache import Cache, digest
 from datamodules.errors import DataError
+from datamodules.preparing.arguments import in_use
 from datamodules.sources.hub import is_hub_name
 from datamodules.text.chat.templates.formatter import ChatFormatter
 from datamodules.text.chat.templates.grammar import MARKER
@@ -63,10 +65,14 @@ class ChatVocabulary:
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not self._missing:
+        """The original, or a copy that has the template in use and all of its markers."""
+        if self._missing:
+            tokenizer = copy.deepcopy(self._original)
+            tokenizer.add_tokens(self._missing)
+        elif self._chat_template is not None:
+            tokenizer = copy.copy(self._original)
+        else:
             return self._original
-        tokenizer = copy.deepcopy(self._original)
-        tokenizer.add_tokens(self._missing)
         templates = dict(self.templates)
         tokenizer.chat_template = templates if len(templates) > 1 else templates["default"]
         return tokenizer
@@ -91,7 +97,7 @@ class ChatVocabulary:
         """The vision-language processor, with `tokenizer` in it; None if there is none."""
         if self._loaded is self._original:
             return None
-        if not self._missing:
+        if self.tokenizer is self._original:
             return self._loaded
         processor = copy.copy(self._loaded)
         processor.tokenizer, processor.chat_template = self.tokenizer, self.tokenizer.chat_template
@@ -167,3 +173,61 @@ class ChatVocabulary:
 
     def _spell(self, text: str) -> list[int]:
         return self._original.encode(text, add_special_tokens=False)
+
+
+def today() -> str:
+    return datetime.now().date().isoformat()
+
+
+def template_date(templates: Mapping[str, str], source: str, cache: Cache) -> str | None:
+    """The day on which the source was first prepared, or None if no template reads the clock.
+
+    The cache remembers it, so that the next day's run has the same tokens.
+    """
+    if not any("strftime_now" in template for template in templates.values()):
+        return None
+    settings = {"template": digest(dict(templates))}
+    entry = cache.entry("chat-date", source, settings, None, lambda _: {"date": today()})
+    return entry.details["date"]
+
+
+class TemplateProperties:
+    """A part of each DataModule whose kind is `Chats` or builds on it."""
+
+    _data_state: Any
+    prepare_data: Callable[[], None]
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """The template in use, under "default", and under "tool_use" if tools have their own."""
+        return self._data_state.kind.chat_templates
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens with which the model learns to end a reply or a tool call."""
+        self.prepare_data()
+        return self._data_state.kind.stop_token_ids
+
+    @property
+    def added_token_ids(self) -> list[int]:
+        """The template's markers that `tokenizer` gained. The model needs embeddings for them."""
+        return list(self.added_token_pieces)
+
+    @property
+    def added_token_pieces(self) -> dict[int, list[int]]:
+        """For each added id, the ids that spelt it. Their mean embedding is a good start."""
+        return self._data_state.kind.vocabulary.added_token_pieces
+
+    @property
+    def marker_token_ids(self) -> list[int]:
+        """The tokens that open and close turns, and all added ones."""
+        return self._data_state.kind.vocabulary.marker_token_ids
+
+    @property
+    def processor(self) -> Any:
+        """The vision-language processor, or None for a model that takes only text."""
+        return self._data_state.kind.vocabulary.processor
+
+    @in_use("tokenizer")
+    def _tokenizer(self) -> Any:
+        return self._data_state.kind.tokenizer

@@ -38,9 +38,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def from_file(folder, rows, family="qwen", **options):
+def from_file(folder, rows, family="qwen", tokenizer=None, **options):
     (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return module(folder / "chats.jsonl", make_processor(family), **options)
+    return module(folder / "chats.jsonl", tokenizer or make_processor(family), **options)
 
 
 def test_what_reads_the_cache_is_built_here_if_the_workers_cannot(folder, monkeypatch):
@@ -260,3 +260,45 @@ def test_the_recipe_has_the_models_own_loss_and_saves_the_processor(folder, fami
     again = first_batch(module(folder / "chats.jsonl", folder / "out"))
     assert_same(again, padded)
     assert saved(**again).loss < before
+
+
+def test_a_tag_in_the_text_names_a_picture(folder):
+    tagged = from_file(folder, [chat("<img>a.png</img>what is it", "four")])
+    found = first_batch(tagged)
+    marked = [chat("<image>what is it", "four") | {"images": ["a.png"]}]
+    assert_same(found, first_batch(from_file(folder, marked)))
+
+
+def test_all_pictures_of_a_file_start_from_one_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (folder / "data").mkdir()
+    rows = [chat("<image>what", name) | {"images": [f"{name}.png"]} for name in SIZES]
+    assert len(trained(from_file(folder / "data", rows))) == 3
+    for name in "ab":
+        shutil.copy(f"{name}.png", "data")
+    (dropped,) = from_file(folder / "data", rows).report.dropped
+    assert dropped.item.endswith(":3") and "c.png: a missing file" in dropped.reason
+
+
+def test_pictures_with_grids_but_plain_positions_are_packed(folder):
+    qwen = make_processor("qwen")
+    images = transformers.VideoLlama3ImageProcessor(patch_size=7, min_pixels=196, max_pixels=4000)
+    processor = transformers.VideoLlama3Processor(
+        images, qwen.tokenizer, transformers.VideoLlama3VideoProcessor(), qwen.chat_template
+    )
+    padded = first_batch(from_file(folder, ROWS, tokenizer=processor))
+    packed = first_batch(from_file(folder, ROWS, tokenizer=processor, packing=True))
+    positions = [at for length in padded["attention_mask"].sum(1) for at in range(length)]
+    assert sorted(packed["position_ids"][0].tolist()) == sorted(positions)
+    assert packed["pixel_values"].shape == padded["pixel_values"].shape
+
+    class Module(L.LightningModule):
+        def test_step(self, batch):
+            self.model(**batch)
+
+    module_for_qwen = Module()
+    module_for_qwen.model = make_model("qwen")
+    shutil.copy(folder / "chats.jsonl", folder / "test.jsonl")
+    data = from_file(folder, ROWS, tokenizer=processor, packing=True, test=folder / "test.jsonl")
+    with pytest.raises(DataError, match="qwen2_vl model numbers.*packing=False"):
+        quiet_trainer().test(module_for_qwen, data)

@@ -10,7 +10,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.readers import json_rows
-from datamodules.text.chat import clock
+from datamodules.text.chat import vocabulary
 from datamodules.text.chat.tokens import ChatTokeniser
 from tests.text.support import CHATML, chat, make_tokenizer, module, numbered_chats, shown
 
@@ -94,7 +94,7 @@ def test_a_checkpoint_keeps_the_date_that_the_template_showed(tmp_path, monkeypa
     tokenizer = make_tokenizer("{{ strftime_now('%d %b %Y') }}" + CHATML)
 
     def on(day, cache):
-        monkeypatch.setattr(clock, "today", lambda: f"2030-05-0{day}")
+        monkeypatch.setattr(vocabulary, "today", lambda: f"2030-05-0{day}")
         return module(numbered_chats(3), tokenizer, cache_dir=tmp_path / cache)
 
     state = on(1, "first").state_dict()

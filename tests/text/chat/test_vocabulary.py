@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 
 from datamodules import DataError
-from tests.text.support import CHATML, chat, make_tokenizer, module, tiny_model, trained
+from tests.text.support import CHATML, WITH_TOOLS, chat, make_tokenizer, module, tiny_model, trained
 
 ROWS = [chat("a <|im_end|>", "b")]
 PLAIN_MARKERS = (
@@ -40,7 +40,7 @@ def test_markers_stay_text_if_the_model_knows_them_so_or_the_user_says_so():
         module(ROWS, instruct, chat_template="{{ bos_token }}" + PLAIN_MARKERS),
         module(ROWS, instruct, chat_template="chatml", add_tokens=False),
     ):
-        assert data.tokenizer is instruct and data.added_token_ids == []
+        assert data.tokenizer.get_vocab() == instruct.get_vocab() and data.added_token_ids == []
 
 
 def test_llama3_by_name():
@@ -69,3 +69,11 @@ def test_a_model_without_the_new_embeddings_is_refused():
         trainer.validate(network, data)
     network.model.resize_token_embeddings(len(data.tokenizer), mean_resizing=False)
     trainer.validate(network, data)
+
+
+def test_the_tokenizer_is_saved_with_a_template_that_adds_no_token(tmp_path):
+    given = make_tokenizer()
+    data = module(ROWS, given, chat_template=WITH_TOOLS)
+    data.tokenizer.save_pretrained(tmp_path)
+    assert type(given).from_pretrained(tmp_path).chat_template == WITH_TOOLS
+    assert given.chat_template == CHATML and not data.added_token_ids

@@ -3,16 +3,19 @@
 from unittest import mock
 
 import lightning as L
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
 
 from datamodules import DataError, TokenDataModule
 from datamodules.text.model_checks import watcher
-from datamodules.text.model_checks.isolation import keeps_sequences_apart
+from datamodules.text.model_checks.probing import keeps_sequences_apart
 from tests.text.support import module, numbered_chats, sequences, tiny_model, usual_tokenizer
 from tests.training import quiet_trainer
 
@@ -106,6 +109,46 @@ def test_a_sound_model_that_is_called_so_that_it_leaks_is_refused(loss, reason):
     assert_refused(Own(tiny_model(), loss), reason)
 
 
+def test_models_that_see_their_labels_are_refused_unless_the_module_hides_them():
+    size = {"vocab_size": len(usual_tokenizer())}
+    t5 = transformers.T5Config(d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, **size)
+    assert_refused(Own(transformers.T5ForConditionalGeneration(t5)), "causal", chats(False))
+    size |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(hidden_size=8, **size))
+    texts = [f"question {i}" for i in range(40)]
+    assert_refused(Own(bert), "causal", TokenDataModule(texts, 32, usual_tokenizer(), val_split=0))
+
+    def masked(model, batch):
+        ids, labels = batch["input_ids"], batch["labels"]
+        return model(input_ids=ids.masked_fill(labels != -100, 0), labels=labels).loss
+
+    assert fit(Own(bert, masked), chats(packing=False)).global_step == 2
+
+
+@pytest.mark.parametrize("on_epoch", [False, True])
+def test_the_logged_loss_is_the_loss_per_token_under_accumulation(tmp_path, on_epoch):
+    true_losses, returned = [], []
+
+    class Logging(Own):
+        def training_step(self, batch, batch_idx):
+            loss = self.model(**batch).loss
+            tokens = (batch["labels"] != -100).sum()
+            true_losses.append(loss.item() * batch["num_items_in_batch"] / tokens.item())
+            returned.append(loss.item())
+            self.log("train_loss", loss, prog_bar=True, on_epoch=on_epoch, batch_size=1)
+            self.log("doubled", 2 * loss)
+            return loss
+
+    options = {"logger": CSVLogger(tmp_path), "log_every_n_steps": 1, "accumulate_grad_batches": 4}
+    trainer = fit(Logging(tiny_model()), chats(packing=False), **options)
+    name = "train_loss_step" if on_epoch else "train_loss"
+    logged = pd.read_csv(f"{trainer.logger.log_dir}/metrics.csv").dropna(subset=name)
+    assert returned[3::4] != pytest.approx(true_losses[3::4], rel=0.1)
+    assert logged[name].tolist() == pytest.approx(true_losses[3::4], rel=1e-5)
+    assert trainer.progress_bar_metrics[name] == pytest.approx(true_losses[-1], rel=1e-5)
+    assert logged["doubled"].tolist() == pytest.approx([2 * loss for loss in returned[3::4]])
+
+
 def test_wrapped_and_compiled_models_are_seen():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2)
@@ -172,7 +215,7 @@ def trained_weights(lm, is_checked, **options):
     if is_checked:
         trainer.fit(lm, chats())
     else:
-        with mock.patch.object(watcher, "CallChecker"):
+        with mock.patch.object(watcher.ModelWatcher, "_start"):
             trainer.fit(lm, chats())
     assert not any(isinstance(callback, watcher.ModelWatcher) for callback in trainer.callbacks)
     weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in lm.parameters()]

@@ -29,15 +29,15 @@ class Layout:
 
     Attributes:
         columns: By field.
-        prompt_columns: Those of the shape's first field.
+        prompt_column: That of the shape's first field.
         alternatives: How many other shapes fit the same names.
         is_stated: Whether the summary has been told of these columns.
     """
 
     shape: Shape
     columns: dict[str, list[str]]
-    prompt_columns: list[str]
-    alternatives: int = 0
+    prompt_column: str
+    alternatives: int
     is_stated: bool = False
 
 
@@ -95,7 +95,7 @@ class RowFormat:
         if "messages" in named or "prompt" in named:
             own = {"messages": shapes.CHAT, "prompt": shapes.PROMPT_AND_REPLY}
             possible = [*(own[field] for field in own if field in named), shapes.REPLY_ALONE]
-        layouts = []
+        fitting = []
         for shape in possible:
             columns = self._columns_for(shape, dict(free), named)
             prompt_field, *others = shape.needs
@@ -104,10 +104,12 @@ class RowFormat:
             elif self.pairs:
                 others += ["completion", "rejected"]
             if columns.keys() >= {prompt_field, *others}:
-                layouts.append(Layout(shape, columns, columns[prompt_field]))
-        for layout in layouts:
-            layout.alternatives = len(layouts) - 1
-        return layouts
+                fitting.append((shape, columns, columns[prompt_field]))
+        return [
+            Layout(shape, columns, column, len(fitting) - 1)
+            for shape, columns, prompt_columns in fitting
+            for column in prompt_columns
+        ]
 
     def _columns_for(
         self, shape: Shape, free: dict[str, str], named: Mapping[str, str]

@@ -128,7 +128,8 @@ class ChatReader:
         if row.cells:
             self._close(row, chats[0].messages + rejected[count:])
         texts = "\0".join([message.get("content", "") for message in shared.messages])
-        return Pair(*map(self._with_pictures, chats), xxh3_64_intdigest(texts.encode()))
+        better, worse = map(self._with_pictures, chats)
+        return Pair(better, worse, xxh3_64_intdigest(texts.encode()))
 
     def _open(self, raw: Any, item: str) -> tuple[Row, Layout]:
         reading = self.reading
@@ -138,7 +139,7 @@ class ChatReader:
                 raise BadChat("convert returned None", UNWANTED_ROW)
             is_unreadable = type(raw) is Unreadable
             raise BadChat(raw.reason if is_unreadable else f"it is not an object: {show_row(raw)}")
-        cells = reading.ledger.open(raw)
+        cells = reading.ledger.open(raw) if self.format.ignore else raw.copy()
         if not logs.REQUEST_KEYS.isdisjoint(cells):
             cells = logs.unpack_request(cells, reading, _REQUEST_COLUMNS)
         if reading.pictures:
@@ -146,7 +147,7 @@ class ChatReader:
         names = tuple(cells)
         layouts = self._layouts.get(names) or self._find_layouts(names)
         for layout in layouts:
-            if not all(map(is_empty, map(cells.get, layout.prompt_columns))):
+            if not is_empty(cells[layout.prompt_column]):
                 break
         else:
             layout = layouts[0]
@@ -247,7 +248,7 @@ class ChatReader:
                 self.reading.ledger.note_choice("the pictures' place", place, "<image> marks")
             return chat
         for message in chat.messages:
-            if "</img>" in message.get("content", "") and message["role"] == "user":
+            if message["role"] == "user" and "</img>" in message["content"]:
                 for tag in PICTURE_TAG.findall(message["content"])[:1]:
                     self.reading.close({"img": tag}, "tag")
         return chat

@@ -51,6 +51,7 @@ _NO_LOSS = -100
 _MASK_COLUMNS = ("completion_mask", "assistant_masks", "loss_mask")
 # A table's cell that holds messages, as JSON or as pandas prints them.
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_MAY_HOLD_TURNS = re.compile(r"\s*(?:[\[{]|Human:)")
 _TRANSCRIPT_TURN = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 _MARKER = r"(?:<[|｜][^<>\s]{1,40}>|\[/?INST\]|<(?:start|end)_of_turn>)"
 # These begin a text that is a whole chat already: as JSON, as a transcript, or in a template.
@@ -99,9 +100,8 @@ class Row:
             columns = self.filled(field) or columns
         return self.cells.pop(columns[0], None)
 
-    def take_all(self, *fields: str) -> list[Any]:
-        names = [name for field in fields for name in self.columns.get(field, ())]
-        return [self.cells.pop(name) for name in names if name in self.cells]
+    def take_all(self, field: str) -> list[Any]:
+        return [self.cells.pop(name) for name in self.columns.get(field, ()) if name in self.cells]
 
 
 def read_tokens(row: Row) -> TokenisedChat:
@@ -181,20 +181,18 @@ def read_chat(row: Row) -> list[Message]:
 def read_instruction(row: Row) -> list[Message]:
     """Earlier turns, a prompt, the texts that follow it after a blank line, and the reply."""
     reading, prompt = row.reading, row.take("prompt")
-    if type(prompt) is not str or prompt.lstrip().startswith(("{", "[", "Human:")):
+    if type(prompt) is not str or _MAY_HOLD_TURNS.match(prompt):
         prompt = _parse_prompt(prompt, reading)
-    if type(prompt) is str:
-        for value in row.take_all("input", "question"):
-            text = as_text(value)
-            if type(value) is not str:
-                refuse_formatted(text, reading)
-            if text.strip():
-                prompt = f"{prompt}\n\n{text}" if prompt.strip() else text
+    if type(prompt) is not str:
+        messages = _with_reply(prompt, row)
+    else:
+        for column in (*row.columns.get("input", ()), *row.columns.get("question", ())):
+            if (value := row.cells.pop(column)) != "":
+                prompt = _with_paragraph(prompt, value, reading)
         if not prompt or prompt.isspace():
             raise BadChat("its prompt is empty")
         refuse_formatted(prompt, reading)
-        prompt = [{"role": "user", "content": prompt}]
-    messages = _with_reply(prompt, row)
+        messages = _with_reply([{"role": "user", "content": prompt}], row)
     if "history" in row.columns:
         return _read_history(row.take("history"), reading) + messages
     return messages
@@ -345,8 +343,19 @@ def _with_reply(prompt: list[Message], row: Row) -> list[Message]:
         # In a request, an object under such a name holds the settings for reasoning.
         if type(row.cells[column]) not in (dict, bool) and "reasoning_content" not in reply[-1]:
             set_reasoning(reply[-1], read_text(row.cells.pop(column), row.reading))
+    if len(prompt) == 1 and (prompt[0]["role"], reply[0]["role"]) == ("user", "assistant"):
+        return prompt + reply
     prompt, reply = join_turns(prompt, reply)
     return without_loss(prompt) + reply
+
+
+def _with_paragraph(prompt: str, value: Any, reading: Reading) -> str:
+    text = as_text(value)
+    if type(value) is not str:
+        refuse_formatted(text, reading)
+    if not text.strip():
+        return prompt
+    return f"{prompt}\n\n{text}" if prompt.strip() else text
 
 
 def _close_api_columns(row: Row) -> None:
@@ -369,6 +378,8 @@ def _parse_prompt(value: Any, reading: Reading) -> str | list[Message]:
 
 
 def refuse_formatted(text: str, reading: Reading) -> None:
+    if ":" not in text and "<" not in text and "[" not in text:
+        return
     ending = text[-64:].rstrip()
     may_open_reply = ending.endswith((">", "]", ":", "assistant", "model"))
     if _FORMATTED_START.match(text) or (may_open_reply and _GENERATION_PROMPT.search(ending)):

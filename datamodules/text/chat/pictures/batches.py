@@ -19,7 +19,7 @@ def with_pictures(
     arrays = pictures.processor.join(rows, pictures.layout["by_row"])
     for name, ids in pictures.layout["typed_ids"].items():
         arrays[name] = np.isin(batch["input_ids"].numpy(), ids).astype(np.int64)
-    if "position_ids" in batch and _has_grids(pictures):
+    if "position_ids" in batch and _has_grid_positions(pictures):
         positions, merged = batch["position_ids"].numpy(), pictures.processor.images.merge_size
         grids = arrays.get(_GRIDS, np.empty((0, 3), np.int64))[:, 1:] // merged
         arrays["position_ids"] = grid_positions(positions, arrays[_TOKEN_TYPES] == 1, grids)
@@ -36,7 +36,7 @@ def picture_layouts(
     see the text after it. The result is None for models that have no such tokens.
     """
     ids = [token for some in pictures.layout["typed_ids"].values() for token in some]
-    if not ids or _has_grids(pictures):
+    if not ids or _has_grid_positions(pictures):
         return None
     numbers, layouts = {b"": 0}, np.zeros(len(chats), np.int64)
     for at in np.flatnonzero(store.table["pictures"][chats]):
@@ -46,8 +46,13 @@ def picture_layouts(
     return layouts
 
 
-def _has_grids(pictures: PictureStore) -> bool:
-    return _GRIDS in pictures.processor.images.model_input_names
+def _has_grid_positions(pictures: PictureStore) -> bool:
+    """Whether tokens have places in their picture's grid, as in Qwen-VL, and not just in the text.
+
+    Such a model needs to be told which tokens those are. VideoLLaMA3 has grids, but is not told.
+    """
+    has_grids = _GRIDS in pictures.processor.images.model_input_names
+    return has_grids and _TOKEN_TYPES in pictures.layout["typed_ids"]
 
 
 def grid_positions(positions: np.ndarray, is_picture: np.ndarray, grids: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a template accepts and what it shows, found by trying it."""
+"""What a template accepts and what it shows, found by trying it on made-up messages."""
 
 import json
 import re
@@ -9,27 +9,52 @@ from typing import Any
 from datamodules.errors import DataError
 from datamodules.readers.json_rows import TOO_DEEP
 from datamodules.text.chat.formats.chat import PICTURE, BadChat, Message, shallow
-from datamodules.text.chat.templates.probes import (
-    ABOUT,
-    ASK,
-    NAME,
-    REPLY,
-    RESULT,
-    SYSTEM,
-    THOUGHT,
-    THOUGHTFUL_REPLY,
-    TOOLS,
-    VALUE,
-    probe_call,
-    probe_result,
-    say,
-)
 from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
 from datamodules.text.chat.templates.rewriting import fold_system
 
+# Words that no template writes by itself, so that each can be found again in the text.
+SYSTEM, THOUGHT = "ZqsystemqZ", "ZqthoughtqZ"
+ASK, ASK_2 = "ZqaskqZ", "ZqaskmoreqZ"
+REPLY, REPLY_2 = "ZqreplyqZ", "ZqreplymoreqZ"
+RESULT, RESULT_2 = "ZqresultqZ", "ZqresultmoreqZ"
+NAME, VALUE, ABOUT = "ZqnameqZ", "ZqvalueqZ", "ZqaboutqZ"
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": NAME, "description": ABOUT, "parameters": _PARAMETERS},
+    }
+]
+_NUMBERED = re.compile(rf"{ABOUT}\d+{ABOUT}")
 _ABSENT = object()
-_ASK, _REPLY, _SYSTEM = say("user", ASK), say("assistant", REPLY), say("system", SYSTEM)
 _remembered = lru_cache(maxsize=1024)
+
+
+def say(role: str, content: Any, **more: Any) -> Message:
+    return {"role": role, "content": content, **more}
+
+
+_ASK, _REPLY, _SYSTEM = say("user", ASK), say("assistant", REPLY), say("system", SYSTEM)
+THOUGHTFUL_REPLY = say("assistant", REPLY, reasoning_content=THOUGHT, thinking=THOUGHT)
+
+
+def probe_call(count: int = 1) -> Message:
+    function = {"name": NAME, "arguments": {"key": VALUE}}
+    calls = [{"id": f"call0000{i}", "type": "function", "function": function} for i in range(count)]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def probe_result(content: str = RESULT, number: int = 0) -> Message:
+    return say("tool", content, name=NAME, tool_call_id=f"call0000{number}")
+
+
+def between(text: str, first: str, second: str | None = None) -> str | None:
+    """What follows `first`, up to `second`; None if either is missing."""
+    _, found, rest = text.partition(first)
+    if not found or (second is not None and second not in rest):
+        return None
+    return rest if second is None else rest.partition(second)[0]
 
 
 class Dialect:
@@ -84,14 +109,22 @@ class Dialect:
     def adapt(self, messages: list[Message], is_plain: bool = False) -> list[Message]:
         """The same messages, with content and tool arguments in a form that renders rightly."""
         if not is_plain:
-            messages = [self.adapt_call(m) if "tool_calls" in m else m for m in messages]
-            messages = [self._adapt_reasoning(m) if "thinking" in m else m for m in messages]
-            messages = [_with_picture_parts(m) for m in messages]
+            messages = [self._adapt_message(message) for message in messages]
             if self._wants_blocks and any(m.get("thinking") for m in messages):
                 messages = [_as_blocks(m) if m["role"] == "assistant" else m for m in messages]
         if self._wants_parts:
             messages = [m | {"content": _as_parts(m.get("content") or "")} for m in messages]
         return messages
+
+    def _adapt_message(self, message: Message) -> Message:
+        if "tool_calls" in message:
+            message = self.adapt_call(message)
+        if "thinking" in message:
+            message = self._adapt_reasoning(message)
+        content = message.get("content")
+        if type(content) is str and PICTURE in content:
+            message = message | {"content": _with_picture_parts(content)}
+        return message
 
     def adapt_call(self, message: Message) -> Message:
         calls = message["tool_calls"]
@@ -120,14 +153,22 @@ class Dialect:
         layout = (has_system, *document)
         if layout not in self._hidden_fields:
             messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
-            if not (text := self.try_render(messages, documents=[document])):
+            if not self.try_render(messages, documents=[document]):
                 return []  # The template will refuse the chat, and give its reason.
+            # One rendering finds the fields that are written out, however many there are.
+            numbered = {field: f"{ABOUT}{at}{ABOUT}" for at, field in enumerate(document)}
+            shown = set(_NUMBERED.findall(self.try_render(messages, documents=[numbered])))
             self._hidden_fields[layout] = [
                 field
-                for field in document
-                if self.try_render(messages, documents=[document | {field: ABOUT}]) == text
+                for field, probe in numbered.items()
+                if probe not in shown and not self._reads_field(messages, document, field)
             ]
         return self._hidden_fields[layout]
+
+    def _reads_field(self, messages: list[Message], document: dict[str, Any], field: str) -> bool:
+        return field in self._renderer.source and self.try_render(
+            messages, documents=[document | {field: ABOUT}]
+        ) != self.try_render(messages, documents=[document])
 
     @_remembered
     def reads_key(self, role: str, key: str) -> bool:
@@ -227,16 +268,12 @@ def _as_parts(content: str | list[Any]) -> list[Any]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
-def _with_picture_parts(message: Message) -> Message:
-    content = message.get("content")
-    if type(content) is not str or PICTURE not in content:
-        return message
-    parts = [
+def _with_picture_parts(content: str) -> list[Any]:
+    return [
         {"type": "image"} if text == PICTURE else {"type": "text", "text": text}
         for text in re.split(f"({PICTURE})", content)
         if text
     ]
-    return message | {"content": parts}
 
 
 def _as_blocks(reply: Message) -> Message:

@@ -10,9 +10,10 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from datamodules.errors import DataError
 from datamodules.text.chat.formats.chat import PICTURE, BadChat, Chat, Message, Picture
-from datamodules.text.chat.templates import omissions
 from datamodules.text.chat.templates.control_tokens import ControlTokens, Span
 from datamodules.text.chat.templates.dialect import Dialect
 from datamodules.text.chat.templates.grammar import Grammar
@@ -26,8 +27,16 @@ from datamodules.text.chat.templates.remarks import (
     NO_TOOLS,
     TYPED,
     UNWRAPPED,
+    flag_messages,
+    hides_fields,
+    refuse_losing_tools,
 )
-from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
+from datamodules.text.chat.templates.rendering import (
+    THINKING_SWITCHES,
+    Renderer,
+    TemplateRefusal,
+    variables_read,
+)
 from datamodules.text.chat.templates.rewriting import (
     fit_call_ids,
     merge_neighbours,
@@ -85,16 +94,17 @@ class Template:
         if self._is_thinking_off and (stripped := without_reasoning(chat.messages)):
             chat = chat._replace(messages=stripped)
             remarks.append(NO_THOUGHTS)
-        roles = {message["role"] for message in chat.messages}
-        is_plain = not (pictures or chat.tools or chat.documents or "tool" in roles) and all(
-            len(message) == 2 and "content" in message for message in chat.messages
-        )
+        is_plain, has_system = not (pictures or chat.tools or chat.documents), False
+        for message in chat.messages:
+            role = message["role"]
+            if len(message) != 2 or role == "tool" or "content" not in message:
+                is_plain = False
+            if role == "system":
+                has_system = True
         if not is_plain:
-            omissions.refuse_losing_tools(self.dialect, self.grammar, chat.messages)
-            remarks += omissions.flag_messages(self.dialect, self.grammar, chat.messages)
-        if "system" in roles and (
-            folded := self.dialect.fold_system(chat.messages, bool(chat.tools))
-        ):
+            refuse_losing_tools(self.dialect, self.grammar, chat.messages)
+            remarks += flag_messages(self.dialect, self.grammar, chat.messages)
+        if has_system and (folded := self.dialect.fold_system(chat.messages, bool(chat.tools))):
             chat = chat._replace(messages=folded)
             remarks.append(FOLDED)
         if not is_plain:
@@ -144,8 +154,8 @@ class Template:
         if chat.documents:
             documents = [d if isinstance(d, dict) else {"text": d} for d in chat.documents]
             chat = chat._replace(documents=documents)
-            hides_fields = [omissions.hides_fields(self.dialect, d, has_system) for d in documents]
-            if any(hides_fields):
+            hidden = [hides_fields(self.dialect, d, has_system) for d in documents]
+            if any(hidden):
                 remarks.append(NO_FIELDS)
         return chat
 
@@ -153,9 +163,9 @@ class Template:
         if is_plain:
             typed = "\0".join([message["content"] for message in chat.messages])
         else:
-            typed = repr(chat)
+            typed = _all_text(chat)
             if "\\\\u00" in typed:  # JSON arguments may spell a token in escapes.
-                typed += repr(self.dialect.adapt(chat.messages))
+                typed += _all_text(self.dialect.adapt(chat.messages))
         return self.control.pattern.search(typed) is not None
 
     def _marked(self, chat: Chat) -> Chat:
@@ -197,6 +207,14 @@ class Template:
         except TemplateRefusal as error:
             raise BadChat(str(error), REFUSED) from None
         return self._finder.find(text, chat)
+
+
+def _all_text(value: Any) -> str:
+    """A text with all strings of a structure in it. JSON takes a sixth of the time of `repr`."""
+    try:
+        return msgspec.json.encode(value).decode()
+    except (TypeError, ValueError):
+        return repr(value)
 
 
 def _with_pictures(
@@ -273,7 +291,9 @@ class ChatFormatter:
         return [self.usual]
 
     def _template(self, name: str, row_variables: Mapping[str, Any]) -> Template:
-        own = {key: item for key, item in row_variables.items() if item is not None}
+        # Variables that have no effect must not cost a template each.
+        read = {*variables_read(self._sources[name]), *THINKING_SWITCHES}
+        own = {key: item for key, item in row_variables.items() if item is not None and key in read}
         key = (name, json.dumps(own, sort_keys=True, default=str))
         if key not in self._others:
             if len(self._others) >= _MOST_TEMPLATES:

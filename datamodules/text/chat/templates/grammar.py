@@ -13,8 +13,7 @@ from dataclasses import dataclass
 
 from datamodules.errors import DataError
 from datamodules.text.chat.formats.chat import Message
-from datamodules.text.chat.templates.dialect import Dialect
-from datamodules.text.chat.templates.probes import (
+from datamodules.text.chat.templates.dialect import (
     ASK,
     ASK_2,
     NAME,
@@ -25,6 +24,7 @@ from datamodules.text.chat.templates.probes import (
     SYSTEM,
     THOUGHTFUL_REPLY,
     VALUE,
+    Dialect,
     between,
     probe_call,
     probe_result,
@@ -149,7 +149,10 @@ class Grammar:
             return
         # A marker that closes each single call is not what stops the model.
         between_calls = between(self._render([ask, probe_call(2)]), VALUE, VALUE) or ""
-        self.ends_calls = self.after_call.last not in between_calls
+        # Nor is one that opens the next turn, unless all of the template's replies end so.
+        stop = self.after_call.last
+        opens_next_turn = self.user_header.startswith(stop) and not self.after_text.unwritten
+        self.ends_calls = stop not in between_calls and not opens_next_turn
 
     def pieces(self, text: str) -> tuple[str, ...]:
         """Splits text into markers, words and single characters."""
@@ -246,7 +249,6 @@ class Grammar:
         if self._eos and self._eos in markers:
             stop = self._eos
         elif self._has_postscript:
-            # Where a call has no stop of its own, the marker that opens the next turn serves.
             stop = next((marker for marker in markers if marker in usual), markers[0])
         elif self.after_user.header in last:
             stop = markers[0]  # The template always writes the next header, after the stop.

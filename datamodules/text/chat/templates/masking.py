@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from datamodules.text.chat.formats.chat import BadChat, Chat, Message
 from datamodules.text.chat.templates.control_tokens import Span
-from datamodules.text.chat.templates.dialect import Dialect
+from datamodules.text.chat.templates.dialect import ASK, Dialect, say
 from datamodules.text.chat.templates.grammar import Grammar
-from datamodules.text.chat.templates.probes import ASK, say
 
 UNMASKABLE = "unmaskable"
 # Unicode sets this character aside for programs' internal use.

@@ -16,15 +16,33 @@ NO_TEMPLATE = (
     "'chatml', another model's name, Jinja text or a .jinja file, or use the instruct model's "
     "tokenizer."
 )
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+# Tools are defined and called as in Hermes and Qwen, whose form inference servers can parse.
+_TOOL_DEFINITIONS = (
+    "You may call these functions:\n<tools>\n"
+    "{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}</tools>\n"
+    'Write each call as <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>'
+)
+_CONTENT_AND_CALLS = (
+    "{% if 'tool_calls' in message %}{{ message['content'] or '' }}"
+    "{% for call in message['tool_calls'] or [] %}"
+    "{% if message['content'] or not loop.first %}{{ '\\n' }}{% endif %}<tool_call>\n"
+    "{{ {'name': call['function']['name'], 'arguments': call['function']['arguments']} | tojson }}"
+    "\n</tool_call>{% endfor %}{% else %}{{ message['content'] }}{% endif %}"
+)
 
 
 def _turn_template(opening: str, closing: str) -> str:
     """A template that puts each message between two texts. ROLE in `opening` is its role."""
     return (
-        "{% for message in messages %}"
+        "{% if tools %}"
+        + opening.replace("ROLE", "system")
+        + _TOOL_DEFINITIONS
+        + closing
+        + "{% endif %}{% for message in messages %}"
         + opening.replace("ROLE", "{{ message['role'] }}")
-        + "{{ message['content'] }}"
+        + _CONTENT_AND_CALLS
         + closing
         + "{% endfor %}{% if add_generation_prompt %}"
         + opening.replace("ROLE", "assistant")
@@ -73,7 +91,30 @@ def find_templates(own: Any, given: str | os.PathLike[str] | None) -> dict[str, 
 
 def unread_variables(sources: Mapping[str, str], variables: Mapping[str, Any]) -> list[str]:
     """The names of those of the user's variables that none of the templates reads."""
-    return [name for name in variables if not any(str(name) in text for text in sources.values())]
+    return [n for n in variables if all(n not in variables_read(s) for s in sources.values())]
+
+
+@lru_cache(maxsize=8)
+def variables_read(source: str) -> set[str]:
+    """The names that a template takes from its caller."""
+    from jinja2.meta import find_undeclared_variables
+
+    return find_undeclared_variables(_compile(source).environment.parse(source))
+
+
+def _turns_thinking_off(source: str, variables: Mapping[str, Any]) -> bool:
+    """Refuses a switch that the template knows by the other name, since it would have no effect."""
+    given = {name: variables[name] for name in THINKING_SWITCHES if name in variables}
+    if not given:
+        return False
+    read = [name for name in THINKING_SWITCHES if name in variables_read(source)]
+    if read and given.keys().isdisjoint(read):
+        ((name, value),) = given.items()
+        raise DataError(
+            f"chat_template_kwargs has {name!r}, but this template's switch is {read[0]!r}. Pass "
+            f"chat_template_kwargs={ {read[0]: value} }."
+        )
+    return any(given.get(name) is False for name in read)
 
 
 def with_defaults(source: str, variables: Mapping[str, Any]) -> str:
@@ -101,9 +142,7 @@ class Renderer:
     def __init__(self, source: str, variables: Mapping[str, Any], now: datetime) -> None:
         self.source = source
         self.template = _compile(source)
-        self.is_thinking_off = any(
-            name in source and variables.get(name) is False for name in _THINKING_SWITCHES
-        )
+        self.is_thinking_off = _turns_thinking_off(source, variables)
         self._variables = {
             **self.template.globals,
             "strftime_now": now.strftime,
@@ -132,7 +171,8 @@ class Renderer:
         prompt: bool = False,
     ) -> str:
         """The chat's text; with `prompt`, followed by the generation prompt."""
-        variables = {**self._variables, "messages": messages, "add_generation_prompt": prompt}
+        variables = self._variables.copy()
+        variables["messages"], variables["add_generation_prompt"] = messages, prompt
         # The user's variables may give tools or documents for the chats that have none.
         if tools or variables["tools"] is None:
             variables["tools"] = tools

@@ -23,7 +23,7 @@ from tests.text.chat.templates.vendor_chats import (
     call,
     result,
 )
-from tests.text.support import CHATML, WITH_TOOLS, chat, make_tokenizer, module, shown
+from tests.text.support import CHATML, WITH_TOOLS, chat, make_tokenizer, module, shown, trained
 
 NOW = datetime(2020, 1, 2)
 ASK, REPLY = chat("Ask one.", "Say one.")["messages"]
@@ -75,7 +75,6 @@ def test_the_sandbox_refuses_what_that_of_transformers_does(source):
     [
         ("QwQ", "</tool_call><|im_end|>", "<|im_end|>"),
         ("Hermes-3", "</tool_call><|im_end|>", "<|im_end|>"),
-        ("command-r-plus", "```\n<|START_OF_TURN_TOKEN|>", "<|END_OF_TURN_TOKEN|>"),
         ("Apertus", "]<|tools_suffix|>", "<|assistant_end|>"),
         ("Apriel", "</tool_calls>\n?<|end|>", "\n?<|end|>"),
         ("Ministral", "}</s>", "</s>"),
@@ -110,6 +109,50 @@ def test_tool_chats_are_masked(real_template, name, after_call, after_text):
         assert "Ask" not in trained, row
         assert all(word in trained + found.removed for word in re.findall(r"Say\d", repr(row))), row
     assert masked >= 20
+
+
+def test_a_call_that_only_the_next_turn_would_end_is_refused(real_template):
+    format_chat = formatter_for(real_template("command-r-plus"))
+    with pytest.raises(DataError, match="no stop token after tool calls"):
+        format_chat(Chat(TOOL_CHATS["one call"]["messages"], TOOLS))
+    assert with_loss(format_chat(Chat([ASK, REPLY], TOOLS))) == ["Say one.<|END_OF_TURN_TOKEN|>"]
+
+
+@pytest.mark.parametrize(("name", "stop"), [("chatml", "<|im_end|>"), ("llama3", "<|eot_id|>")])
+def test_the_built_in_templates_know_tools(name, stop):
+    rows = [TOOL_CHATS["parallel calls"], TOOL_CHATS["text with a call"]]
+    with pytest.raises(DataError, match="chat_template='chatml'"):
+        module(rows).prepare_data()
+    data = module(rows, chat_template=name)
+    oslo, rome = (
+        f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
+        for city in ("Oslo", "Rome")
+    )
+    assert [spans[0] for spans in trained(data)] == [
+        f"{oslo}\n{rome}{stop}",
+        f"Wait.\n{oslo}{stop}",
+    ]
+    served = data.tokenizer.apply_chat_template(rows[0]["messages"], TOOLS, tokenize=False)
+    assert served == re.sub("[«»]", "", shown(data)[0]) and '"description": "Now"' in served
+
+
+@needs_trl
+def test_a_thinking_switch_of_another_name_is_refused():
+    rows, qwen = [chat("q", "<think>\nHm.\n</think>\n\na")], make_tokenizer(TEMPLATES["qwen3"])
+    with pytest.raises(DataError, match="chat_template_kwargs={'enable_thinking': False}"):
+        module(rows, qwen, chat_template_kwargs={"thinking": False}).prepare_data()
+    data = module(rows, qwen, chat_template_kwargs={"enable_thinking": False})
+    assert trained(data) == [["a<|im_end|>"]]
+
+
+def test_unknown_keys_cost_no_rendering_each(monkeypatch):
+    renderings, render = [], Renderer.__call__
+    monkeypatch.setattr(Renderer, "__call__", lambda *a: renderings.append(1) or render(*a))
+    format_chat, keys = formatter_for(WITH_DOCUMENTS), [f"key{i}" for i in range(5000)]
+    format_chat(Chat([ASK, REPLY], documents=[dict.fromkeys(["text", *keys], "x")]))
+    for key in keys[:100]:
+        format_chat(Chat([ASK, REPLY], template_kwargs={key: 1}))
+    assert len(renderings) < 1000
 
 
 def test_reasoning_reaches_a_template_that_reads_thinking_parts(real_template):
