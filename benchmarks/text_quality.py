@@ -19,7 +19,7 @@ import transformers
 from benchmarks import chat_data
 from benchmarks.harness import median_rates, print_setting, print_table
 from datamodules import ChatSFTDataModule
-from datamodules.text.quality.findings import GARBAGE
+from datamodules.text.quality.checks import GARBAGE
 
 PLANTED = 100
 

@@ -7,14 +7,17 @@ from augment import TextAugmentation
 from datamodules.base import BaseDataModule
 from datamodules.common import checks
 from datamodules.loading.source import Split
+from datamodules.preparing.split_columns import SplitArguments
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.kind import Chats
 from datamodules.text.chat.templates.formatter import TrainOn
 from datamodules.text.chat.vocabulary import TemplateProperties
-from datamodules.text.review import TextArguments
+from datamodules.text.quality.checks import TextArguments
 
 
-class ChatSFTDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDataModule):
+class ChatSFTDataModule(
+    TemplateProperties, ChatArguments, SplitArguments, TextArguments, BaseDataModule
+):
     """Chats in the model's own template, with loss on the replies and their stop tokens.
 
     A batch is a dict for `model(**batch)`: `input_ids`, `labels`, and `attention_mask` (padded) or

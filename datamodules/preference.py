@@ -9,13 +9,16 @@ import numpy as np
 from datamodules.base import BaseDataModule
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split, Step
+from datamodules.preparing.split_columns import SplitArguments
 from datamodules.text.chat.arguments import ChatArguments
+from datamodules.text.chat.kind import Pairs
 from datamodules.text.chat.vocabulary import TemplateProperties
-from datamodules.text.preference.kind import Pairs
-from datamodules.text.review import TextArguments
+from datamodules.text.quality.checks import TextArguments
 
 
-class PreferenceDataModule(TemplateProperties, ChatArguments, TextArguments, BaseDataModule):
+class PreferenceDataModule(
+    TemplateProperties, ChatArguments, SplitArguments, TextArguments, BaseDataModule
+):
     """Pairs of chats in the model's own template, with loss on what follows their shared prompt.
 
     A batch has the keys of a batch of chats. It holds the chosen chats first, and then the rejected

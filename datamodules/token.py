@@ -5,11 +5,12 @@ from typing import Any
 
 from datamodules.base import BaseDataModule
 from datamodules.preparing.arguments import in_use
+from datamodules.preparing.split_columns import SplitArguments
 from datamodules.text.pretraining.kind import Tokens
-from datamodules.text.review import TextArguments
+from datamodules.text.quality.checks import TextArguments
 
 
-class TokenDataModule(TextArguments, BaseDataModule):
+class TokenDataModule(SplitArguments, TextArguments, BaseDataModule):
     """Text or token files for pretraining, cut into windows of `seq_len` tokens.
 
     The last windows are held out for validation. A batch is a dict for `model(**batch)`.
@@ -38,6 +39,7 @@ class TokenDataModule(TextArguments, BaseDataModule):
             each 64 blocks.
         weights: For each corpus in the list `data`, its share of the tokens in an epoch. Each
             corpus then gives its own last windows for validation.
+        column_names: The names of the columns of a CSV or TSV file that has no header.
         batch_size: Windows in a batch on each device.
     """
 
@@ -58,6 +60,7 @@ class TokenDataModule(TextArguments, BaseDataModule):
     block_shuffle: int | None = None
     _: KW_ONLY
     weights: list[float] | None = None
+    column_names: list[str] | None = None
     batch_size: int = 8
 
     @in_use("tokenizer")

@@ -13,7 +13,7 @@ from datamodules.common.missing import MISSING_WORDS
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Action, Described, Report
 from datamodules.preparing.split_data import Splits
-from datamodules.text.quality import findings
+from datamodules.text.quality import checks
 
 EMPTY, GARBLED, REPEATED = "empty caption", "garbled caption", "repeated caption"
 CLASHING, SUSPECT = "clashing captions", "suspect caption"
@@ -131,5 +131,5 @@ def _garbage_kinds(texts: list[str]) -> np.ndarray:
     characters = np.frombuffer(bytearray("".join(texts), "utf-32-le"), np.uint32)
     bounds, firsts = np.cumsum([0, *map(len, texts)]), np.arange(len(texts) + 1)
     scores = garbage_scores(Turns(characters, bounds, np.ones(len(texts), bool), firsts))
-    is_garbage = scores >= np.array([findings.THRESHOLDS[kind] for kind in findings.GARBAGE])
+    is_garbage = scores >= np.array([checks.THRESHOLDS[kind] for kind in checks.GARBAGE])
     return np.where(is_garbage.any(1), is_garbage.argmax(1), -1)

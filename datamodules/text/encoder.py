@@ -2,18 +2,17 @@
 
 import json
 import re
+import threading
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from itertools import chain, compress
+from itertools import chain, compress, count
 from typing import Any
 
 import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.text.tokenizer import backend_json
-from datamodules.text.widths import token_widths
-from datamodules.text.words import EncodedWithEnds, WordEncoder, word_pattern
 
 AWKWARD_TEXTS = (
     "Hello, wORLD!  It's 2,048.50 or  ½;\n\n1. they'LL\tsee\r\n  x=f(y)//z\n",
@@ -28,6 +27,13 @@ DIGITS_THEN_WORDS = (
 )
 
 Encoded = tuple[np.ndarray, np.ndarray]
+# All ids, the number that belong to each text, and where each token ends.
+EncodedWithEnds = tuple[np.ndarray, np.ndarray, np.ndarray]
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+SPACE_TO_BAR = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_MOST_KEPT_TOKENS = 1 << 21
+_LOCAL_NORMALIZERS = (None, "Precompiled", "NFC", "NFKC")
+_SPACE_INSIDE = re.compile("[^▁\0]▁")
 
 
 class BatchEncoder:
@@ -100,7 +106,7 @@ class BatchEncoder:
         return ids, lengths, np.cumsum(widths, dtype=np.int64)
 
     @cached_property
-    def _words(self) -> WordEncoder | None:
+    def _words(self) -> "WordEncoder | None":
         if (pattern := word_pattern(self.rules)) is None:
             return None
         words = WordEncoder(pattern, partial(encode_with_offsets, self._with_true_offsets))
@@ -115,7 +121,7 @@ class BatchEncoder:
         return backend if is_plain and not is_changed else self.reference
 
     def _encode_by_words(
-        self, words: WordEncoder, texts: Sequence[str], check_every: int = CHECK_EVERY
+        self, words: "WordEncoder", texts: Sequence[str], check_every: int = CHECK_EVERY
     ) -> EncodedWithEnds | None:
         ids, lengths, ends = words(texts)
         expected, _ = self._encode_by_reference(texts[::check_every])
@@ -227,3 +233,131 @@ def _with_one_regex(rules: dict[str, Any]) -> dict[str, Any]:
     split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
     steps = [split, words | {"use_regex": False}]
     return rules | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+
+
+def token_widths(rules: dict[str, Any]) -> np.ndarray | None:
+    """For each id, the number of characters that begin in the token, which spares offsets.
+
+    Args:
+        rules: A tokenizer.json. None is returned if it routinely adds or removes text.
+    """
+    model, added = rules["model"], rules["added_tokens"]
+    splitter = rules["pre_tokenizer"] or {}
+    steps = splitter.get("pretokenizers", [splitter])
+    is_byte_level = any(step.get("type") == "ByteLevel" for step in steps)
+    if (
+        model["type"] != "BPE"
+        or not (is_byte_level or model.get("byte_fallback"))
+        or rules["normalizer"] not in (None, {"type": "NFC"}, SPACE_TO_BAR)
+        or any(
+            step.get("add_prefix_space") or step.get("prepend_scheme") == "always" for step in steps
+        )
+        or any(token["lstrip"] or token["rstrip"] for token in added)
+    ):
+        return None
+    vocabulary = model["vocab"]
+    ids = np.fromiter(vocabulary.values(), np.int64, len(vocabulary))
+    widths = np.zeros(max([ids.max(), *(token["id"] for token in added)]) + 1, np.int32)
+    if is_byte_level:
+        widths[ids] = _characters_begun(list(vocabulary))
+    else:
+        widths[ids] = [_piece_width(piece) for piece in vocabulary]
+    for token in added:
+        widths[token["id"]] = len(token["content"])
+    return widths
+
+
+def _piece_width(piece: str) -> int:
+    byte = BYTE_TOKEN.fullmatch(piece)
+    return int(not 0x80 <= int(byte[1], 16) < 0xC0) if byte else len(piece)
+
+
+def _characters_begun(pieces: list[str]) -> np.ndarray:
+    symbols = np.frombuffer("".join(pieces).encode("utf-32-le"), np.uint32)
+    # The byte-level alphabet writes UTF-8's continuation bytes 0xA1 to 0xBF as themselves, and
+    # 0x80 to 0xA0 and 0xAD as U+0122 to U+0143.
+    continues = ((symbols >= 0xA1) & (symbols <= 0xBF)) | ((symbols >= 0x122) & (symbols <= 0x143))
+    begun = np.concatenate([[0], np.cumsum(~continues)])
+    return np.diff(begun[np.cumsum([0, *map(len, pieces)])])
+
+
+def word_pattern(rules: dict[str, Any]) -> re.Pattern[str] | None:
+    """What finds a word and the spaces before it; None if this tokenizer.json does not allow it."""
+    splitter = rules["pre_tokenizer"] or {}
+    steps = splitter.get("pretokenizers", [splitter])
+    kinds = [step.get("type") for step in steps]
+    if (
+        kinds not in (["Metaspace"], ["WhitespaceSplit", "Metaspace"])
+        or (rules["normalizer"] or {}).get("type") not in _LOCAL_NORMALIZERS
+        or any(t["rstrip"] or re.search(r"\s", t["content"]) for t in rules["added_tokens"])
+    ):
+        return None
+    if len(kinds) == 2:
+        return (
+            _words_between(" \t\r\n\xa0\u3000") if steps[1]["prepend_scheme"] == "always" else None
+        )
+    model = rules["model"]
+    if model["type"] != "BPE" or rules["normalizer"] or not model["byte_fallback"]:
+        return None
+    has_phrases = _SPACE_INSIDE.search("\0".join(model["vocab"]))
+    return None if has_phrases else _words_between(" ▁")  # A typed "▁" is a space to the tokenizer.
+
+
+def _words_between(spaces: str) -> re.Pattern[str]:
+    return re.compile(f"[{spaces}]*[^{spaces}]+|[{spaces}]+")
+
+
+class WordEncoder:
+    """Gives what `encode` would, and calls that only for new words. Threads may share it.
+
+    The `tokenizers` library segments SentencePiece-style text at about a megabyte a second. No such
+    token reaches from one word into the next, so a text's tokens are those of its words.
+    """
+
+    _known: list[np.ndarray]
+
+    def __init__(
+        self, pattern: re.Pattern[str], encode: Callable[[Sequence[str]], EncodedWithEnds]
+    ) -> None:
+        self._pattern, self._encode, self._lock = pattern, encode, threading.Lock()
+        self._forget()
+
+    def __call__(self, texts: Sequence[str]) -> EncodedWithEnds:
+        by_text = list(map(self._pattern.findall, texts))
+        words = list(chain.from_iterable(by_text))
+        with self._lock:
+            self._learn(words)
+            numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
+            ids, ends, token_bounds, text_bounds = self._known
+        firsts, counts = token_bounds[numbers], np.diff(token_bounds)[numbers]
+        bounds = np.concatenate([[0], np.cumsum(counts)])
+        places = np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], counts)
+        word_ends = np.cumsum(np.diff(text_bounds)[numbers])
+        token_ends = ends[places] + np.repeat(word_ends - text_bounds[numbers + 1], counts)
+        stops = bounds[np.cumsum([len(some) for some in by_text], dtype=np.int64)]
+        lengths = np.diff(stops, prepend=0)
+        # A text's last token stands for any spaces after it too.
+        token_ends[stops[lengths > 0] - 1] = np.cumsum(list(map(len, texts)))[lengths > 0]
+        return ids[places], lengths, token_ends
+
+    def _learn(self, words: list[str]) -> None:
+        if len(self._known[0]) > _MOST_KEPT_TOKENS:
+            self._forget()
+        if new := list(set(words).difference(self._numbers)):
+            ids, lengths, ends = self._encode(new)
+            _, _, token_bounds, text_bounds = self._known
+            more = (
+                ids,
+                text_bounds[-1] + ends,
+                token_bounds[-1] + np.cumsum(lengths),
+                text_bounds[-1] + np.cumsum(list(map(len, new))),
+            )
+            self._known = [np.concatenate(pair) for pair in zip(self._known, more, strict=True)]
+            self._numbers.update(zip(new, count(len(self._numbers))))
+
+    def _forget(self) -> None:
+        self._numbers: dict[str, int] = {}
+        # The known words one after another: their ids, where those end, and each word's bounds in
+        # the tokens and in the characters.
+        nothing, start = np.zeros(0, np.int64), np.zeros(1, np.int64)
+        self._known = [nothing.astype(np.uint32), nothing, start, start]

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from datamodules import DataError
-from datamodules.text import words
+from datamodules.text import encoder as encoding
 from datamodules.text.chat.tokens import loss_flags
 from datamodules.text.encoder import FAST_FROM_CHARACTERS, BatchEncoder, encode_with_offsets
 from datamodules.text.tokenizer import load_tokenizer, tokenizer_fingerprint
@@ -133,7 +133,7 @@ def unigram_tokenizer():
 
 @pytest.mark.parametrize("style", ["unigram", "first", "always"])
 def test_word_by_word_gives_the_ids_and_ends_of_whole_texts(style, monkeypatch):
-    monkeypatch.setattr(words, "_MOST_KEPT_TOKENS", 50)
+    monkeypatch.setattr(encoding, "_MOST_KEPT_TOKENS", 50)
     encoder = BatchEncoder(
         unigram_tokenizer() if style == "unigram" else make_tokenizer(style=style)
     )

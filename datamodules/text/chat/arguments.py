@@ -32,6 +32,7 @@ class ChatArguments(ArgumentGroup):
             then `dm.tokenizer`. The model's embeddings must be resized to match.
         predict: The rows to predict on, which may be prompts with no reply. By default `test`,
             else all of `data`.
+        column_names: The names of the columns of a CSV or TSV file that has no header.
     """
 
     data: Any
@@ -52,3 +53,4 @@ class ChatArguments(ArgumentGroup):
     convert: Callable[[Any], Any] | None = None
     add_tokens: bool = True
     predict: Any = None
+    column_names: list[str] | None = None

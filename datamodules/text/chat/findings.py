@@ -1,168 +1,172 @@
-"""Decides from a store's table which chats are used, and tells the report about the rest."""
+"""Tells the report what became of chats and pairs, and refuses to lose too much of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.loading.rows import Rows
-from datamodules.preparing.report import Action, Described, Report
-from datamodules.preparing.split_data import Selection, SplitData
-from datamodules.text.chat.cleaning import EMPTY_REPLY, REMARK_BITS
-from datamodules.text.chat.formats.chat import (
-    BAD_PICTURE,
-    MALFORMED,
-    MARKED_BAD,
-    NO_REPLY,
-    UNFINISHED,
-    UNKNOWN_COLUMNS,
-    UNMATCHED,
-    UNWANTED_ROLE,
-    UNWANTED_ROW,
-)
-from datamodules.text.chat.store import KEPT, ChatNames, ChatStore, is_original
+from datamodules.preparing.report import Action, Report
+from datamodules.preparing.split_data import SplitData
+from datamodules.text.chat.formats import chat
+from datamodules.text.chat.preparation import EMPTY_REPLY, REMARK_BITS
+from datamodules.text.chat.store import ChatStore, PairStore
 from datamodules.text.chat.templates.formatter import REFUSED
 from datamodules.text.chat.templates.masking import UNMASKABLE
 from datamodules.text.chat.templates.remarks import FLAGS, REMARKS
 from datamodules.text.chat.tokens import TOO_LONG
+from datamodules.text.store import report_rows
 
-_ANOTHER_TEMPLATE = "Mend the chats, or pass another template with chat_template=."
-_PROMPTS_ALONE = "To predict on prompts alone, give them to ChatSFTDataModule as predict=."
+CONTRADICTORY, LENGTH_BIAS = "contradictory", "length bias"
+
+_ANOTHER_TEMPLATE = "Fix the chats, or pass another template with chat_template=."
+_PROMPTS_ALONE = "To predict on prompts alone, pass them as predict=."
 _REMEDIES = {
-    UNFINISHED: "Generate the replies again, with room to finish.",
-    MALFORMED: "Mend or remove them.",
-    NO_REPLY: "Each row needs a reply. " + _PROMPTS_ALONE,
+    chat.UNFINISHED: "Generate the replies again, with room to finish.",
+    chat.NO_REPLY: f"Each row needs a reply. {_PROMPTS_ALONE}",
+    chat.UNMATCHED: "Give each row as many <image> marks, or image parts, as pictures.",
+    chat.BAD_PICTURE: "Paths start from the data file's folder. Fix them, or use convert=.",
     EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
     TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
-    UNMATCHED: "Give each row as many <image> marks, or image parts, as pictures.",
-    BAD_PICTURE: "Paths start from the data file's folder. Mend them, for example with convert=.",
     REFUSED: _ANOTHER_TEMPLATE,
     UNMASKABLE: _ANOTHER_TEMPLATE,
 }
 # The data or the arguments say to leave these out, so they may be most of the rows.
-_REQUESTED = (MARKED_BAD, UNWANTED_ROLE, UNWANTED_ROW)
+_REQUESTED = (chat.MARKED_BAD, chat.UNWANTED_ROLE, chat.UNWANTED_ROW)
+_LEAST_BIASED_SHARE = 0.65
+# Chance alone seldom takes a count further than this from a half, in standard deviations.
+_LEAST_DEVIATIONS = 3
+_MOST_LISTED = 20
 
 
-def usable_chats(
-    store: ChatStore, names: ChatNames, split: str, clean: bool, max_lost: float, report: Report
-) -> SplitData[ChatStore]:
-    """The chats of one store that are fit to use. Their further samples and variants join later."""
-    table = store.table
-    is_chat = is_original(table)
-    is_kept = is_chat & (table["problem"] == KEPT)
-    _refuse_unknown_origins(store, names)
+def advice(kind: str, max_lost: float) -> dict[str, Any]:
+    """What the report is told with the rows that are dropped for this kind of problem."""
+    requested = kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5)
+    return {"requested": requested, "remedy": _REMEDIES.get(kind, "")}
 
-    def add(
-        kind: str, action: Action, chosen: np.ndarray, why: Callable[[int], str], **more: Any
-    ) -> None:
-        rows = np.flatnonzero(chosen)
-        reasons = Described(rows, why)
-        report.add(kind, action, split, Selection(names, rows), reasons, rows=rows, **more)
 
-    for kind in dict.fromkeys(kind for kind, _ in store.problems):
-        add(
-            kind,
-            "dropped",
-            is_chat & _has_problem(store, kind),
-            lambda row: store.problems[table["problem"][row]][1],
-            requested=kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5),
-            remedy=_REMEDIES.get(kind, ""),
-        )
-    is_repeat = is_kept & (store.first_copies != np.arange(len(table))) & clean
-    add(
-        "duplicate",
-        "dropped",
-        is_repeat,
-        lambda row: f"the same as {names[store.first_copies[row]]}",
-        remedy="Keep them with clean=False.",
-        twins=Selection(names, store.first_copies[is_repeat]),
-    )
-    is_kept &= ~is_repeat
+def refuse_unknown_origins(store: ChatStore) -> None:
+    """A stray row is dropped, but a file of another shape must not vanish among the others."""
+    if chat.UNKNOWN_COLUMNS in store.details["problems"]:
+        is_unknown, origins = store.has_problem(chat.UNKNOWN_COLUMNS), store.origins()
+        is_mostly_unknown = 2 * np.bincount(origins, is_unknown) > np.bincount(origins)
+        for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
+            raise DataError(
+                f"{printable(store.names[row])} has unknown columns: "
+                f"{store.reason(chat.UNKNOWN_COLUMNS, row)}. {_PROMPTS_ALONE}"
+            )
+
+
+def report_changes(part: SplitData[ChatStore], split: str, max_lost: float, report: Report) -> None:
+    """What `max_length` and the template did to the chats that are used."""
+    store, rows = part.data, part.rows.array()
     length, full_length, cut, removed = map(
-        store.chat_totals, ("length", "full_length", "cut_tokens", "removed_tokens")
+        store.totals, ("length", "full_length", "cut_tokens", "removed_tokens")
     )
-    add(
-        "truncated",
-        "cut",
-        is_kept & (length < full_length),
-        lambda row: (
-            f"from {full_length[row]:,} tokens to {length[row]:,}, losing {cut[row]:,} with loss"
-        ),
-    )
-    add(
-        "text removed",
-        "cut",
-        is_kept & (removed > 0),
-        lambda row: f"the template leaves out {removed[row]:,} reply tokens",
-    )
-    for remark, bit in REMARK_BITS.items():
+
+    def truncated(row: int) -> str:
+        return f"from {full_length[row]:,} tokens to {length[row]:,}, losing {cut[row]:,} with loss"
+
+    def text_removed(row: int) -> str:
+        return f"the template leaves out {removed[row]:,} reply tokens"
+
+    for kind, marks, reason in (
+        ("truncated", length < full_length, truncated),
+        ("text removed", removed > 0, text_removed),
+    ):
+        report_rows(report, kind, split, part, rows[marks[rows]], reason, action="cut")
+    remarks = store.table["remarks"][rows]
+    for remark, bit in REMARK_BITS.items() if remarks.any() else ():
         action: Action = "flagged" if remark in FLAGS else "changed"
-        rows = np.flatnonzero(is_kept & (table["remarks"] & bit > 0))
-        report.add(remark, action, split, Selection(names, rows), REMARKS[remark], rows=rows)
-    _account_for_tokens(store, is_chat & ~is_repeat, split, max_lost, report)
-    return SplitData(
-        store, Rows.of(np.flatnonzero(is_kept)), names, fingerprint=store.details["content"]
-    )
+        marked = rows[remarks & bit > 0]
+        report_rows(report, remark, split, part, marked, REMARKS[remark], action=action)
+    is_counted = store.records_of(split) & (store.table["problem"] != 0)
+    is_counted[rows] = True
+    _account_for_tokens(store, is_counted, split, max_lost, report)
 
 
-def describe_groups(train: ChatStore, joins_near_duplicates: bool) -> Iterator[str]:
-    """What keeps chats together, or does not, when a validation split is carved."""
-    details = train.details
-    if details["common_openings"]:
-        yield (
-            f"{details['with_common_opening']:,} chats share {details['common_openings']:,} very "
+def report_groups(train: ChatStore, joins_near_duplicates: bool, report: Report) -> None:
+    """What keeps chats together, or does not, when a validation split is taken from them."""
+    counts = train.details["groups"]
+    if counts["common_openings"]:
+        report.note(
+            f"{counts['with_common_opening']:,} chats share {counts['common_openings']:,} very "
             "common first user turns, which do not keep them on one side of the split."
         )
-    if joins_near_duplicates and details["joined"]:
-        yield f"{details['joined']:,} chats follow a near-duplicate to its side of the split."
-    if joins_near_duplicates and details["too_many_to_join"]:
-        yield (
-            f"{details['too_many_to_join']:,} chats are near-duplicates of each other. That is too "
+    if joins_near_duplicates and counts["joined"]:
+        report.note(f"{counts['joined']:,} chats follow a near-duplicate to its side of the split.")
+    if joins_near_duplicates and counts["too_many_to_join"]:
+        report.warn(
+            f"{counts['too_many_to_join']:,} chats are near-duplicates of each other. That is too "
             "many for one side of the split, which flatters the validation scores. "
             "Pass val= of your own."
         )
 
 
-def flag_overlap(parts: dict[Any, SplitData[ChatStore]], report: Report) -> None:
-    """Flags training chats that are also in the user's own validation or test data."""
-    train = parts["train"]
-    rows, identities = train.rows.array(), train.data.table["identity"]
-    for split, part in parts.items():
-        if split in ("val", "test"):
-            theirs, firsts = np.unique(part.data.table["identity"][part.rows.array()], True)
-            shared = rows[np.isin(identities[rows], theirs)]
-            twins = part.names_of(part.rows.take(firsts[theirs.searchsorted(identities[shared])]))
-            reason = f"the {split} data has the same chat"
-            items, scores = train.names_of(shared), np.ones(len(shared))
-            report.add(
-                "overlap",
-                "flagged",
-                "train",
-                items,
-                reason,
-                scores=scores,
-                rows=shared,
-                twins=twins,
-            )
+def describe_loss(tokens: np.ndarray, names: list[str]) -> Iterator[str]:
+    """Each source's share of an epoch's tokens with loss."""
+    if len(names) > 1:
+        largest = np.sort(np.argsort(-tokens, kind="stable")[:_MOST_LISTED])
+        shares = [f"{names[at]} {tokens[at] / tokens.sum():.1%}" for at in largest]
+        if len(names) > len(largest):
+            shares.append(f"{len(names) - len(largest):,} smaller ones")
+        yield f"share of the loss tokens: {', '.join(shares)}."
 
 
-def _has_problem(store: ChatStore, kind: str) -> np.ndarray:
-    codes = [code for code, (its_kind, _) in enumerate(store.problems) if its_kind == kind]
-    return np.isin(store.table["problem"], codes)
+def without_contradictions(
+    part: SplitData[PairStore], split: str, clean: bool, report: Report
+) -> SplitData[PairStore]:
+    """Drops the pairs that the data also has the other way round, or without `clean` flags them."""
+    rows, table = part.rows.array(), part.data.table
+    identities, firsts = np.unique(table["identity"][rows], return_index=True)
+    found = rows[np.isin(table["reversed_identity"][rows], identities)]
+
+    def opposite_of(some: Any) -> Any:
+        return rows[firsts[identities.searchsorted(table["reversed_identity"][some])]]
+
+    report_rows(
+        report,
+        CONTRADICTORY,
+        split,
+        part,
+        found,
+        lambda row: f"{part.names[opposite_of(row)]} says the opposite",
+        action="dropped" if clean else "flagged",
+        remedy="Keep them with clean=False.",
+        twins=part.names_of(opposite_of(found)),
+    )
+    return part.without(found) if clean else part
 
 
-def _refuse_unknown_origins(store: ChatStore, names: ChatNames) -> None:
-    """A stray row is dropped, but a file of another shape must not vanish among the others."""
-    is_unknown, origins = _has_problem(store, UNKNOWN_COLUMNS), store.table["origin"]
-    if is_unknown.any():
-        is_mostly_unknown = 2 * np.bincount(origins, is_unknown) > np.bincount(origins)
-        for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
-            reason = store.problems[store.table["problem"][row]][1]
-            raise DataError(
-                f"{printable(names[row])} has unknown columns: {reason}. {_PROMPTS_ALONE}"
-            )
+def flag_length_bias(train: SplitData[PairStore], report: Report) -> None:
+    """Says how often the longer reply wins. In biased data, flags the pairs that tip the scale."""
+    rows, reply_lengths = train.rows.array(), train.data.table["reply_lengths"]
+    if not len(rows):
+        return
+    chosen, rejected = reply_lengths[rows].T
+    longer, shorter = int((chosen > rejected).sum()), int((chosen < rejected).sum())
+    report.note(
+        f"The chosen reply is longer in {longer / len(rows):.0%} of the pairs and shorter in "
+        f"{shorter / len(rows):.0%} (median {np.median(chosen):,.0f} tokens against "
+        f"{np.median(rejected):,.0f})."
+    )
+    excess = abs(longer - shorter)
+    is_chance = excess < _LEAST_DEVIATIONS * np.sqrt(longer + shorter)
+    if is_chance or max(longer, shorter) < _LEAST_BIASED_SHARE * len(rows):
+        return
+    habit = "more" if longer > shorter else "less"
+    report.note(
+        f"That is a length bias: the model may learn to write {habit} and nothing else. "
+        f"drop=[{LENGTH_BIAS!r}] evens the counts out."
+    )
+    ratios = chosen / rejected if longer > shorter else rejected / chosen
+    worst = np.sort(np.argsort(-ratios, kind="stable")[:excess])
+
+    def reason(row: int) -> str:
+        return "{:,} tokens are chosen over {:,}".format(*reply_lengths[row])
+
+    report_rows(report, LENGTH_BIAS, "train", train, rows[worst], reason, ratios[worst])
 
 
 def _account_for_tokens(
@@ -170,7 +174,7 @@ def _account_for_tokens(
 ) -> None:
     table, noun = store.table, store.noun
     kept, cut, removed = (
-        int(store.chat_totals(name).sum(where=counted, dtype=np.int64))
+        int(store.totals(name).sum(where=counted, dtype=np.int64))
         for name in ("loss_tokens", "cut_tokens", "removed_tokens")
     )
     if not (total := kept + cut + removed):

@@ -1,79 +1,82 @@
-"""Chats as a kind of data."""
+"""Chats, and preference pairs, as kinds of data."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, get_args
 
 import numpy as np
 import torch
 
 from augment import TextAugmentation
-from datamodules.cache import Entry
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.quality import kinds as image_kinds
+from datamodules.loading.hashing import derive_key
+from datamodules.loading.order import ByQuota, EveryRow
+from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
+from datamodules.preparing.copies import GROUP_FLAGS
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
-from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split_columns import SplitArguments
+from datamodules.preparing.split_data import Identities, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.readers.origins import Origin, find_origins, refuse_missing
-from datamodules.sources.files import File
-from datamodules.sources.finding import is_address
+from datamodules.readers.origins import find_origins
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.stored_listings import listed
+from datamodules.text.chat import findings
 from datamodules.text.chat.arguments import ChatArguments
-from datamodules.text.chat.batching import Batcher
-from datamodules.text.chat.cleaning import Variants
 from datamodules.text.chat.conversion import converted
-from datamodules.text.chat.export import as_dataset
-from datamodules.text.chat.findings import describe_groups, flag_overlap, usable_chats
 from datamodules.text.chat.formats.fields import check_fields, combined
 from datamodules.text.chat.formats.pictures import as_plain_data
 from datamodules.text.chat.formats.reader import ChatReader, RowFormat
-from datamodules.text.chat.grouping import join_by_pictures
-from datamodules.text.chat.mixture import Mixture
-from datamodules.text.chat.preparation import ChatPreparation
-from datamodules.text.chat.store import ChatNames, ChatStore
+from datamodules.text.chat.preparation import ChatBuilder, PairBuilder, Variants
+from datamodules.text.chat.sources import ChatSource, PackedChats, PaddedChats, PairSource
+from datamodules.text.chat.store import ChatStore, PairStore, join_by_pictures
 from datamodules.text.chat.templates.formatter import TrainOn
 from datamodules.text.chat.templates.remarks import FLAGS
 from datamodules.text.chat.templates.rendering import unread_variables
 from datamodules.text.chat.tokens import Overlong
-from datamodules.text.chat.viewer import ChatViewer
 from datamodules.text.chat.vocabulary import ChatVocabulary, template_date
+from datamodules.text.inputs import Found, Inputs, distinct_or_numbered
 from datamodules.text.model_checks.watcher import check_language_models, refuse_small_embeddings
-from datamodules.text.quality.findings import NEAR_DUPLICATE
-from datamodules.text.review import FLAG_KINDS, TextArguments, TextReview
+from datamodules.text.quality.checks import (
+    NEAR_DUPLICATE,
+    OVERLAP,
+    THRESHOLDS,
+    TextArguments,
+    TextReview,
+)
+from datamodules.text.split_cells import SplitCells
+from datamodules.text.store import usable_records
 from datamodules.text.tokenizer import padding_id
+from datamodules.text.viewer import TextViewer
 
-_JOINS = "joins_near_duplicates"
-_WHOLE_REPLIES = "keeps_replies_whole"
 _PICTURE_THRESHOLDS = {
     kind: threshold
     for kind, threshold in image_kinds.THRESHOLDS.items()
     if kind not in (image_kinds.NEAR_DUPLICATE, image_kinds.SUSPECT_LABEL)
 }
 
+Part = SplitData[ChatStore]
+
 
 class Chats(Kind):
-    """A split's data is a store of tokenised chats. Its rows are chats, packed or not."""
+    """A split's data is a `ChatStore`. Its items are chats, and its rows are their samples."""
 
-    flag_kinds = (*FLAG_KINDS, *FLAGS, *_PICTURE_THRESHOLDS)
-    takes_pictures: ClassVar[bool] = True
-    preparation_type: ClassVar[type[ChatPreparation]] = ChatPreparation
-    store_type: ClassVar[type[ChatStore]] = ChatStore
-    _batcher: Batcher  # It is made when the data is opened.
+    flag_kinds = (*THRESHOLDS, *FLAGS, *GROUP_FLAGS, *_PICTURE_THRESHOLDS)
+    reads_pairs: ClassVar[bool] = False
 
     def __init__(
         self,
         given: ChatArguments,
         text: TextArguments,
+        split_arguments: SplitArguments,
         train_on: TrainOn = "assistant",
         augment: list[TextAugmentation] | None = None,
         variants: int = 1,
@@ -93,28 +96,25 @@ class Chats(Kind):
         self.chat_template_kwargs = dict(given.chat_template_kwargs or {})
         if given.predict is not None and self.train_on == "all":
             raise DataError('predict needs to know where replies begin, so not train_on="all".')
-        self._data = given.data
-        self._evaluation_data = {"val": given.val, "test": given.test, "predict": given.predict}
-        self._mixture = Mixture(given.data, given.weights)
+        if given.convert is not None and not callable(given.convert):
+            raise DataError(f"convert must be a function of one row, not {given.convert!r}.")
+        others = {"val": given.val, "test": given.test, "predict": given.predict}
+        self._inputs = Inputs(given.data, given.weights, others)
         checks.switch("add_tokens", given.add_tokens)
         self.vocabulary = ChatVocabulary(
             given.tokenizer, given.chat_template, self.chat_template_kwargs, given.add_tokens
         )
-        self._format = RowFormat.checked(given.columns, given.roles, not self.takes_pictures)
-        if given.convert is not None and not callable(given.convert):
-            raise DataError(f"convert must be a function of one row, not {given.convert!r}.")
-        self._convert = given.convert
+        self._format = RowFormat.checked(given.columns, given.roles, self.reads_pairs)
+        self._convert, self._column_names = given.convert, given.column_names
+        self._split_arguments = split_arguments
+        # These are known once the data is open.
         self._stop_tokens: list[str] = []
         self._pictures: Any = None
-        self._training_origins: list[Origin] = []
+        self._packed: dict[Split, PackedChats] = {}
 
     @property
     def tokenizer(self) -> Any:
         return self.vocabulary.tokenizer
-
-    @property
-    def _processor(self) -> Any:
-        return self.vocabulary.processor if self.takes_pictures else None
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
@@ -122,15 +122,13 @@ class Chats(Kind):
 
     @property
     def stop_token_ids(self) -> list[int]:
-        """Known once the data is open."""
         stops = (
             self.tokenizer.encode(stop, add_special_tokens=False) for stop in self._stop_tokens
         )
         return [ids[0] for ids in stops if len(ids) == 1]
 
     def check_paths(self) -> None:
-        for source in (self._data, *self._evaluation_data.values()):
-            refuse_missing(source)
+        self._inputs.check_paths()
 
     def check_settings(self, settings: Settings) -> None:
         self.review.check_drop(settings.drop)
@@ -139,160 +137,65 @@ class Chats(Kind):
         metadata: dict[str, Any] = {}
         if self.augment:  # Variants depend on the seed, so another seed must reopen the data.
             metadata["variant_seed"] = settings.seed
-        if date := template_date(self.chat_templates, self._addresses(settings), settings.cache):
+        name = self._inputs.name(settings.cache)
+        if date := template_date(self.chat_templates, name, settings.cache):
             metadata["template_date"] = date
-        # A checkpoint from before near-duplicates were joined keeps its split, or its model would
-        # be validated on chats that it was trained on.
-        has_old_split = bool(restored.settings) and _JOINS not in restored.metadata
-        is_wanted = math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
-        metadata[_JOINS] = is_wanted and not has_old_split
-        # Likewise, one from before replies were kept whole keeps its samples.
-        metadata[_WHOLE_REPLIES] = not restored.settings or _WHOLE_REPLIES in restored.metadata
         return metadata
 
     def replaced(self, restored: Restored) -> Collection[str]:
-        is_turned_off = not math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
-        return ["variant_seed", _JOINS] if is_turned_off else ["variant_seed"]
+        return ["variant_seed"]
 
     def open(self, context: Context) -> Splits:
-        report = context.report
-        options, cache = self._mixture.weights is None, context.settings.cache
-        origins, self._mixture.source_of_origin = listed(
-            cache, "origins", options, report.ledger, self._find_origins
+        settings, report = context.settings, context.report
+        row_format = replace(self._format, ignore=frozenset(settings.ignore))
+        cells = SplitCells(self._split_arguments, [*settings.ignore, *row_format.columns.values()])
+        stores = self._open_stores(row_format, cells, context)
+        self._stop_tokens, self._packed = stores["train"].details["stop_tokens"], {}
+        identities = partial(
+            Identities,
+            drop_copies=self.clean,
+            drop_evaluation_repeats=self.clean,
+            leak_flag=OVERLAP,
+            noun=stores["train"].noun,
         )
-        entry = self._open_entry(origins, context)
-        self._stop_tokens = entry.details["stop_tokens"]
-        self._batcher = Batcher(
-            padding_id(self.tokenizer), self.max_length, self.packing, self._mixture, self._pictures
-        )
-        self._training_origins = origins["train"]
-        stores = {split: self.store_type(entry, split) for split in origins}
-        accounts = [
-            (origin.name, account)
-            for split, store in stores.items()
-            for origin, account in zip(origins[split], store.details["accounts"], strict=True)
-        ]
-        check_fields(combined(accounts), self._format, report.ledger)
-        chats: dict[Any, SplitData[ChatStore]] = {}
-        for split, store in stores.items():
-            names = ChatNames(store, origins[split])
-            clean = self.clean and split != "predict"  # Each row gets its prediction.
-            chats[split] = usable_chats(store, names, split, clean, self.max_lost, report)
-        flag_overlap(chats, report)
+        advice = partial(findings.advice, max_lost=self.max_lost)
+        splits = usable_records(stores, cells, identities, advice, report)
+        accounts = (account for store in stores.values() for account in store.accounts())
+        check_fields(combined(accounts), row_format, report.ledger)
+        for store in stores.values():
+            findings.refuse_unknown_origins(store)
+        if "val" not in splits and settings.split_rule.val_split != 0:
+            splits["train"] = self._with_split_keys(splits["train"], context)
+        if self.augment:
+            splits["train"] = replace(splits["train"], variants=stores["train"].variants_of)
+        return {
+            split: replace(part, fingerprint=part.data.details["content"])
+            for split, part in splits.items()
+        }
+
+    def after_copies(self, items: Splits, context: Context) -> Splits:
+        for split, part in items.items():
+            findings.report_changes(part, split, self.max_lost, context.report)
         if self._pictures:
             from datamodules.text.chat.pictures.faults import flag_pictures
 
             if self.review.loss_model:
                 raise DataError("loss_model sees no pictures, so it cannot score these chats.")
-            flag_pictures(chats, self._pictures, self.review.thresholds, report)
-        train, joins = stores["train"], context.metadata[_JOINS]
-        variants = train.variants_of if self.augment else None
-        keys = train.split_keys(joins)
-        if "val" not in chats and context.settings.split_rule.val_split != 0:
-            report.notes += describe_groups(train, joins)
-            if self._pictures and joins:
-                groups = self._pictures.near_duplicate_groups(context.settings.cache)
-                keys = join_by_pictures(keys, train.table, groups[train.pictures_and_chats()[0]])
-        chats["train"] = replace(chats["train"], split_keys=keys, variants=variants)
-        return chats
-
-    def _find_origins(self, ledger: Ledger) -> tuple[dict[str, list[Origin]], list[int]]:
-        """The origins of each split, and the number of the source of each that is trained on."""
-        plain = as_plain_data if self._processor else lambda data: data
-        given = {
-            split: find_origins(plain(data), split, ledger=ledger)[split]
-            for split, data in self._evaluation_data.items()
-            if data is not None
-        }
-        held_out = {
-            origin.identity
-            for split, some in given.items()
-            if split != "predict"
-            for origin in some
-        }
-        found = self._mixture.find_origins(ledger, held_out, plain)
-        for split in given.keys() & found.keys():
-            for origin in found[split]:
-                if origin.identity not in held_out:
-                    ledger.close([origin.name], "file" if origin.file else "split", f"{split}=")
-        return found | given, self._mixture.source_of_origin
-
-    def _addresses(self, settings: Settings) -> str:
-        """The files, folders and globs that were given. They stay the same as a folder grows."""
-        given = [self._data, *self._evaluation_data.values()]
-        sources = (some if isinstance(some, list | tuple) else [some] for some in given)
-        paths = (File.at(s).identity for some in sources for s in some if is_address(s))
-        return settings.cache.listings.get("addresses", None, partial(", ".join, paths))
-
-    def _open_entry(self, origins: dict[str, list[Origin]], context: Context) -> Entry:
-        settings = context.settings
-        self._format = replace(self._format, ignore=frozenset(settings.ignore))
-        preparation = self.preparation_type(
-            tokenizer=self.tokenizer,
-            templates=self.chat_templates,
-            template_kwargs=self.chat_template_kwargs,
-            date=context.metadata.get("template_date"),
-            row_format=self._format,
-            train_on=self.train_on,
-            max_length=self.max_length,
-            overlong=self.overlong,
-            clean=self.clean,
-            variants=Variants(self.augment, self.variants, settings.seed) if self.augment else None,
-            workers=settings.workers.num_workers,
-            keeps_replies_whole=context.metadata[_WHOLE_REPLIES],
-            processor=self._processor,
-        )
-        others = [
-            origin.identity for some in origins.values() for origin in some if not origin.file
-        ]
-        source = ", ".join(filter(None, [self._addresses(settings), *others]))
-        with ExitStack() as open_files:
-            if self._convert is not None:
-                source += ", converted"
-                origins = self._converted(origins, context.report.ledger, open_files)
-            preparation = preparation.with_pictures(settings.cache, source, origins)
-            self._pictures = preparation.pictures
-            return preparation.open(settings.cache, source, origins)
-
-    def _converted(
-        self, origins: dict[str, list[Origin]], ledger: Ledger, open_files: ExitStack
-    ) -> dict[str, list[Origin]]:
-        def convert(row: Any) -> Any:
-            assert self._convert is not None
-            return as_plain_data(self._convert(row)) if self._processor else self._convert(row)
-
-        reader = ChatReader(self._format)
-        results = {
-            split: [converted(origin, convert, reader, open_files) for origin in some]
-            for split, some in origins.items()
-        }
-        ledger.merge(reader.account(""))
-        return results
+            flag_pictures(items, self._pictures, self.review.thresholds, context.report)
+        return items
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
-        return ChatViewer(
-            items, self.tokenizer, self.max_length, self.clean, self.train_on, self._pictures
-        )
+        limit = "max_length", self.max_length
+        return TextViewer(items, self.tokenizer, limit, True, self._pictures)
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
-        def is_held_out(rows: np.ndarray) -> np.ndarray:
-            return np.isin(rows, context.splits["val"].rows.array())
-
-        return self.review.checks(viewer, context, is_held_out)
+        return self.review.checks(viewer, context, True, marks_replies=self.train_on != "all")
 
     def rows(self, items: Splits, context: Context) -> Splits:
-        return {
-            split: part.only(part.data.with_samples(part.rows.array()))
-            if part.data.has_samples
-            else part
-            for split, part in items.items()
-        }
+        return {split: _with_samples(part) for split, part in items.items()}
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
-        train = prepared.split("train")
-        if self._mixture.weights is not None:
-            yield self._mixture.describe(train)
-        yield from self._mixture.describe_loss(train, self._training_origins)
+        yield from self._describe_sources(prepared.split("train"))
         if self._pictures:
             how = (
                 "cached" if self._pictures.layout["cached"] else "too large to cache, so made anew"
@@ -300,8 +203,8 @@ class Chats(Kind):
             yield f"{len(self._pictures.records):,} pictures. The processor's pixels are {how}."
         if added := self._added_tokens():
             yield f"New tokens for the chat template: {', '.join(added)}."
-        if self.packing:
-            packed = self._batcher.pack("train", train)
+        if self.packing and not self.reads_pairs:
+            packed = self._pack("train", prepared.split("train"))
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
         for name in unread_variables(self.chat_templates, self.chat_template_kwargs):
             yield f"chat_template_kwargs has {name!r}, which the template never reads."
@@ -315,18 +218,176 @@ class Chats(Kind):
         )
         check_language_models(module)
 
+    def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
+        part, shuffle = prepared.split(split), prepared.settings.shuffle and split == "train"
+        source = self._source(split, part, run.world_size)
+        if self._pictures:
+            source.show(self._pictures)
+        rows = Rows(len(source.groups)) if isinstance(source, PackedChats) else part.rows
+        if split != "train" or self._inputs.weights is None:
+            return Batches(source, EveryRow(rows, shuffle), stored=[source.spans])
+        order = self._mixed(part, shuffle)
+        if isinstance(source, PackedChats):
+            order = self._inputs.order(rows, source.groups, shuffle, samples=order.sizes)
+        return Batches(source, order, stored=[source.spans])
+
+    def to_dataset(self, split: Split, prepared: Prepared) -> Any:
+        """With weights, the rows for training are one epoch's draw."""
+        if self._pictures:
+            raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
+        part = prepared.split(split)
+        if split != "train" or self._inputs.weights is None:
+            return part.data.to_dataset(part.rows.array())
+        order = self._mixed(part, shuffle=False)
+        drawn = order.for_epoch(derive_key(prepared.settings.seed))
+        return part.data.to_dataset(drawn(np.arange(len(order))))
+
+    @property
+    def _processor(self) -> Any:
+        return None if self.reads_pairs else self.vocabulary.processor
+
+    def _plain(self, data: Any) -> Any:
+        return as_plain_data(data) if self._processor else data
+
+    def _open_stores(
+        self, row_format: RowFormat, cells: SplitCells, context: Context
+    ) -> dict[str, ChatStore]:
+        settings, ledger, names = context.settings, context.report.ledger, self._column_names
+
+        def finder(data: Any, split: str, ledger: Ledger) -> Any:
+            return find_origins(self._plain(data), split, ledger=ledger, column_names=names)
+
+        found = self._inputs.find(settings.cache, ledger, finder, names)
+        with ExitStack() as open_files:
+            if self._convert is not None:
+                reader = ChatReader(row_format)
+                found = {s: self._converted(f, reader, cells, open_files) for s, f in found.items()}
+                ledger.merge(reader.account(""))
+            self._pictures = self._open_pictures(found, row_format, settings)
+            builder = (PairBuilder if self.reads_pairs else ChatBuilder)(
+                tokenizer=self.tokenizer,
+                templates=self.chat_templates,
+                template_kwargs=self.chat_template_kwargs,
+                date=context.metadata.get("template_date"),
+                row_format=row_format,
+                column_names=names,
+                cells=cells,
+                train_on=self.train_on,
+                max_length=self.max_length,
+                overlong=self.overlong,
+                clean=self.clean,
+                variants=Variants(self.augment, self.variants, settings.seed)
+                if self.augment
+                else None,
+                workers=settings.workers.num_workers,
+                takes_pictures=self._processor is not None,
+                pictures=self._pictures,
+            )
+            store_type = PairStore if self.reads_pairs else ChatStore
+            return {
+                split: store_type(builder.open(settings.cache, split, own), own)
+                for split, own in found.items()
+            }
+
+    def _converted(
+        self, found: Found, reader: ChatReader, cells: SplitCells, open_files: ExitStack
+    ) -> Found:
+        def convert(row: Any) -> Any:
+            assert self._convert is not None
+            return self._plain(self._convert(row))
+
+        keep = cache(cells.uses)
+        origins = [converted(one, convert, reader, open_files, keep) for one in found.origins]
+        return replace(found, name=f"{found.name}, converted", origins=origins)
+
+    def _open_pictures(
+        self, found: Mapping[str, Found], row_format: RowFormat, settings: Settings
+    ) -> Any:
+        if self._processor is None:
+            return None
+        from datamodules.text.chat.pictures.store import open_pictures
+
+        name = ", ".join(own.name for own in found.values())
+        origins = [origin for own in found.values() for origin in own.origins]
+        workers = settings.workers.num_workers
+        return open_pictures(settings.cache, name, origins, row_format, self._processor, workers)
+
+    def _with_split_keys(self, train: Part, context: Context) -> Part:
+        store, joins = train.data, math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
+        findings.report_groups(store, joins, context.report)
+        keys = store.split_keys(joins)
+        if self._pictures and joins:
+            alike = self._pictures.near_duplicate_groups(context.settings.cache)
+            keys = join_by_pictures(keys, store.table, alike[store.pictures_and_chats()[0]])
+        if train.identities and train.identities.groups is not None:  # They replace the keys.
+            train = replace(train, identities=replace(train.identities, similar=lambda: keys))
+        return replace(train, split_keys=keys)
+
+    def _source(self, split: Split, part: Any, world_size: int) -> ChatSource:
+        if self.packing and split != "predict":
+            return self._pack(split, part, 1 if split == "train" else world_size)
+        return PaddedChats(part.data, padding_id(self.tokenizer), self.max_length)
+
+    def _pack(self, split: Split, part: Part, least_rows: int = 1) -> PackedChats:
+        """Each split is packed once. In evaluation, `least_rows` gives every rank a row."""
+        store, rows = part.data, part.rows.array()
+        pack = partial(PackedChats, store, padding_id(self.tokenizer), self.max_length, rows)
+        if self._pictures:
+            from datamodules.text.chat.pictures.batches import picture_layouts
+
+            pack = partial(pack, layouts=picture_layouts(store, rows, self._pictures))
+        if split not in self._packed:
+            sources = store.sources()[rows] if split == "train" else np.zeros_like(rows)
+            self._packed[split] = pack(sources)
+        if len(self._packed[split].groups) < least_rows:
+            return pack(np.arange(len(rows)) % least_rows)
+        return self._packed[split]
+
+    def _mixed(self, train: Part, shuffle: bool) -> ByQuota:
+        return self._inputs.order(train.rows, train.data.sources(), shuffle)
+
+    def _describe_sources(self, train: Part) -> Iterator[str]:
+        """Each weighted source's share of an epoch. Without weights, each file's."""
+        store, rows = train.data, train.rows.array()
+        loss_tokens = store.table["loss_tokens"][rows]
+        if self._inputs.weights is None:
+            names = distinct_or_numbered(store.names.origins)
+            tokens = np.bincount(store.origins()[rows], loss_tokens, len(names))
+        else:
+            order, names = self._mixed(train, shuffle=False), self._inputs.source_names()
+            yield from self._inputs.describe(order, store.noun)
+            tokens = np.bincount(order.strata[rows], loss_tokens, len(names))
+            tokens *= order.quotas / np.maximum(order.sizes, 1)
+        yield from findings.describe_loss(tokens, names)
+
     def _added_tokens(self) -> list[str]:
         return self.tokenizer.convert_ids_to_tokens(list(self.vocabulary.added_token_pieces))
 
-    def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
-        chats, shuffle = prepared.split(split), prepared.settings.shuffle
-        return self._batcher.batches(split, chats, shuffle, run.world_size)
 
-    def to_dataset(self, split: Split, prepared: Prepared) -> Any:
-        if self._pictures:
-            raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
-        chats, seed = prepared.split(split), prepared.settings.seed
-        return as_dataset(chats.data, self._batcher.chats_in_an_epoch(split, chats, seed))
+class Pairs(Chats):
+    """A split's data is a `PairStore`. Pairs are packed a batch at a time, if at all."""
+
+    flag_kinds = (*Chats.flag_kinds, findings.CONTRADICTORY, findings.LENGTH_BIAS)
+    reads_pairs = True
+
+    def after_copies(self, items: Splits, context: Context) -> Splits:
+        items, report = super().after_copies(items, context), context.report
+        for split in (split for split in items if split != "predict"):
+            items[split] = findings.without_contradictions(items[split], split, self.clean, report)
+        findings.flag_length_bias(items["train"], report)
+        return items
+
+    def _source(self, split: Split, part: Any, world_size: int) -> ChatSource:
+        return PairSource(part.data, padding_id(self.tokenizer), self.max_length, self.packing)
+
+
+def _with_samples(chats: Part) -> Part:
+    """The further samples of a chat follow its first one, also to its side of the split."""
+    parts, keys = chats.data.table["part"], chats.split_keys
+    if not parts.any():
+        return chats
+    keys = None if keys is None else keys[np.arange(len(parts)) - parts]
+    return replace(chats, split_keys=keys).only(chats.data.with_parts(chats.rows.array()))
 
 
 def _text_augmentations(given: Any) -> list[TextAugmentation]:

@@ -1,6 +1,7 @@
-"""Reads batches of chats from a store, padded or packed."""
+"""Reads batches of chats or pairs from a store, padded or packed."""
 
 from abc import abstractmethod
+from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,8 @@ import numpy as np
 from datamodules.cache import Spans
 from datamodules.loading.source import FILLER, Step, TokenSource
 from datamodules.text.batches import packed_batch, padded_batch, with_loss_divisor
-from datamodules.text.chat.packing import best_fit
-from datamodules.text.chat.store import ChatStore, ranges
+from datamodules.text.chat.store import ChatStore, PairStore
+from datamodules.text.store import ranges
 
 if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
@@ -132,3 +133,90 @@ class PackedChats(ChatSource):
 
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._loss_tokens[rows]
+
+
+class PairSource(ChatSource):
+    """The chosen chats and then the rejected ones, a row each or packed into a single row."""
+
+    store: PairStore
+
+    def __init__(self, store: PairStore, pad_id: int, max_length: int, packing: bool) -> None:
+        super().__init__(store, pad_id, 2 * max_length)
+        self.packing = packing
+
+    def _batch(self, rows: np.ndarray) -> dict[str, Any]:
+        ids, has_loss, real_lengths = self.store.read_chats(rows[rows != FILLER])
+        # Each chat of a filler pair is one token without loss, so that it keeps its place.
+        is_real = np.tile(rows != FILLER, 2)
+        lengths = np.ones(len(is_real), np.int64)
+        lengths[is_real] = real_lengths
+        if not is_real.all():
+            places = (np.cumsum(lengths * is_real))[~is_real]
+            ids = np.insert(ids.astype(np.int64), places, self.pad_id)
+            has_loss = np.insert(has_loss, places, False)
+        if self.packing:
+            return packed_batch(ids, has_loss, lengths, [len(lengths)], self.pad_id)
+        return padded_batch(ids, has_loss, lengths, self.pad_id)
+
+    def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
+        """A preference loss has one term for each pair, however long its replies are."""
+        return np.ones(len(rows), np.int64)
+
+    def padded_lengths(self, rows: np.ndarray) -> np.ndarray | None:
+        # Sorting saves nothing in a packed row, and would give one rank all the long pairs.
+        return None if self.packing else self.store.table["lengths"][rows].max(1)
+
+
+def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """The row of each sequence, longest first. No length may be 0 or above `capacity`.
+
+    Sequences of one length are placed together, and rows with the same room are filled together,
+    so the Python work grows with the capacity and not with the number of sequences.
+
+        lengths [5, 2, 3, 4, 1], capacity 6  ->  rows [0, 1, 2, 1, 0]
+    """
+    order = np.argsort(-lengths.astype(np.int64), kind="stable")
+    rows = np.empty(len(lengths), np.int64)
+    shelf = _Shelf()
+    num_rows = 0
+    for waiting in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+        while len(waiting):
+            length = int(lengths[waiting[0]])
+            room = shelf.least_room(length)
+            per_row = min((room or capacity) // length, len(waiting))
+            wanted = len(waiting) // per_row
+            if room:
+                chosen = shelf.take(room, wanted)
+            else:
+                chosen = np.arange(num_rows, num_rows + wanted)
+                num_rows += wanted
+            placed = len(chosen) * per_row
+            rows[waiting[:placed]] = np.repeat(chosen, per_row)
+            waiting = waiting[placed:]
+            shelf.put((room or capacity) - per_row * length, chosen)
+    return rows
+
+
+class _Shelf:
+    """The rows that are not full, by the room left in them."""
+
+    def __init__(self) -> None:
+        self._rooms: list[int] = []
+        self._groups: dict[int, list[np.ndarray]] = {}
+
+    def least_room(self, needed: int) -> int | None:
+        at = bisect_left(self._rooms, needed)
+        return self._rooms[at] if at < len(self._rooms) else None
+
+    def put(self, room: int, rows: np.ndarray) -> None:
+        if room and len(rows):
+            if room not in self._groups:
+                insort(self._rooms, room)
+            self._groups.setdefault(room, []).append(rows)
+
+    def take(self, room: int, at_most: int) -> np.ndarray:
+        rows = self._groups[room].pop()
+        if not self._groups[room]:
+            del self._groups[room], self._rooms[bisect_left(self._rooms, room)]
+        self.put(room, rows[at_most:])
+        return rows[:at_most]

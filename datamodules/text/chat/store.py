@@ -1,119 +1,83 @@
-"""Tokenised chats in the cache: all ids, their loss flags, and a table with a line for each row."""
+"""Tokenised chats and pairs in the store of text, and the keys that decide their split."""
 
-from collections import Counter
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import xxhash
 
-from datamodules.cache import Entry, Spans
-from datamodules.readers.origins import Origin
-from datamodules.text.quality.corpus import Corpus
+from datamodules.cache import Draft, Entry
+from datamodules.preparing.copies import tie, united
+from datamodules.preparing.split import DEFAULT_MOST_ROWS, DEFAULT_SHARE
+from datamodules.preparing.split_columns import SPLITS
+from datamodules.text.batches import NO_LOSS
+from datamodules.text.inputs import Found
+from datamodules.text.minhash import Pairs, similar_chats
+from datamodules.text.store import COLUMNS, TextStore, Tokens, ranges
 
-KEPT = -1
-# Shorter chats are gathered token by token, which is faster than a slice for each.
-_TOKENS_WORTH_A_SLICE = 128
-# A warm start does not read these, so they are verified as they are used.
-BULK_FILES = ("*.ids.npy", "*.loss.npy", "*.sketches.npy", "*.chunk_rows.npy")
-ROW = np.dtype(
+# The parts of a chat are its samples. Its variants follow it, each with parts of its own.
+CHAT_ROW = np.dtype(
     [
-        ("start", "i8"),  # Of its tokens in the store.
-        ("number", "i8"),  # Its line or position in its origin.
-        ("identity", "u8"),
-        ("opening", "u8"),
-        ("origin", "i4"),
-        ("length", "i4"),
+        *COLUMNS,
+        ("opening", "u8"),  # A hash of its first user turn.
         ("full_length", "i4"),  # Before it was cut.
         ("loss_tokens", "i4"),
         ("cut_tokens", "i4"),  # Tokens with loss that max_length took.
         ("removed_tokens", "i4"),  # Reply tokens that the template left out.
-        ("problem", "i4"),  # Why it was dropped, as an index into `problems`; else KEPT.
-        ("variant", "u2"),
-        ("remarks", "u2"),
-        ("sample", "u4"),  # A chat's further samples follow it, and count from 1.
         ("pictures", "u4"),  # How many it has.
+        ("variant", "u2"),  # 0 for an original.
+        ("remarks", "u2"),  # As `REMARK_BITS`.
     ]
 )
+# A pair's row holds the tokens of its chosen chat, and then those of its rejected one.
+PAIR_ROW = np.dtype(
+    [
+        *CHAT_ROW.descr,
+        ("prompt", "u8"),  # A hash of the shared prompt.
+        ("reversed_identity", "u8"),  # That of the pair with the opposite verdict.
+        ("lengths", "i4", 2),  # Of each chat.
+        ("reply_lengths", "i4", 2),  # Their tokens with loss, before they were cut.
+    ]
+)
+PICTURES, SKETCHES = "pictures.npy", "sketches.npy"
+
+# By whether they keep near-duplicates together too.
+_SPLIT_KEYS = {False: "opening_keys.npy", True: "split_keys.npy"}
+_EXPORTED_AT_ONCE = 1 << 22
 
 
-class ChatStore:
-    """One split's files. It pickles as their paths.
-
-    Attributes:
-        details: What `merge_split` returned.
-        problems: The distinct `(kind, reason)` pairs of dropped rows.
-        noun: What messages call a row.
-    """
-
+class ChatStore(TextStore):
     noun = "chat"
 
-    def __init__(self, entry: Entry, split: str) -> None:
-        self._folder = entry.folder
-        self._ids = entry.mapped(f"{split}.ids.npy")
-        self._has_loss = entry.mapped(f"{split}.loss.npy")
-        self._table = entry.mapped(f"{split}.rows", ROW)
-        self._first_copies = entry.mapped(f"{split}.copies.npy")
-        self._pictures = entry.mapped(f"{split}.pictures.npy")
-        if split == "train":
-            self._keys = {
-                False: entry.mapped("train.opening_keys.npy"),
-                True: entry.mapped("train.keys.npy"),
-            }
-        self.details: dict[str, Any] = entry.details["splits"][split]
-        self.problems: list[list[str]] = self.details["problems"]
+    def __init__(self, entry: Entry, found: Found) -> None:
+        super().__init__(entry, found)
+        self._pictures = entry.mapped(PICTURES)
+        files = entry.manifest["files"]
+        self._keys = {
+            joins: entry.mapped(name) for joins, name in _SPLIT_KEYS.items() if name in files
+        }
 
-    @property
-    def table(self) -> np.ndarray:
-        """A `ROW` for every record that was read, dropped ones too, and for every variant."""
-        return self._table.array
-
-    @property
-    def first_copies(self) -> np.ndarray:
-        """For each row, the first row that is the same example: itself, unless it is a repeat."""
-        return self._first_copies.array
-
-    @property
-    def has_samples(self) -> bool:
-        """Whether any chat has several samples."""
-        return self.details["has_samples"]
-
-    def chat_totals(self, column: str) -> np.ndarray:
-        """A column of the table, in which each chat's row has the sum over all its samples."""
-        values = self.table[column]
-        if not self.has_samples:
-            return values
-        firsts = np.arange(len(values)) - self.table["sample"]
-        return np.bincount(firsts, values, len(values)).astype(np.int64)
-
-    def with_samples(self, chats: np.ndarray) -> np.ndarray:
-        """These rows, and their further samples."""
-        rows = np.flatnonzero((self.table["sample"] > 0) & (self.table["problem"] == KEPT))
-        return np.union1d(chats, rows[np.isin(rows - self.table["sample"][rows], chats)])
+    def records_of(self, split: str) -> np.ndarray:
+        return super().records_of(split) & (self.table["variant"] == 0)
 
     def split_keys(self, joins_near_duplicates: bool) -> np.ndarray:
-        """For each training row, a key. Rows with the same key stay on one side of a split."""
+        """For each row of the main data. Rows with the same key stay on one side of a split."""
         return self._keys[joins_near_duplicates].array
 
-    def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids and loss flags of these rows, one after another, and their lengths."""
-        table = self.table
-        starts, lengths = table["start"][rows], table["length"][rows].astype(np.int64)
-        ids, has_loss = self._ids.checked(starts, lengths), self._has_loss.checked(starts, lengths)
-        if lengths.sum() <= _TOKENS_WORTH_A_SLICE * len(rows):
-            places = ranges(starts, lengths)
-            return ids.take(places), has_loss.take(places), lengths
-        spans = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
-        return (
-            np.concatenate([ids[span] for span in spans]),
-            np.concatenate([has_loss[span] for span in spans]),
-            lengths,
-        )
+    def with_parts(self, chats: np.ndarray) -> np.ndarray:
+        """These rows, and their further samples."""
+        parts = self.table["part"]
+        rows = np.flatnonzero((parts > 0) & (self.table["problem"] == 0))
+        return np.union1d(chats, rows[np.isin(rows - parts[rows], chats)])
 
-    def spans(self, rows: np.ndarray) -> list[Spans]:
-        """Where in the cache `read` finds these rows."""
-        starts, lengths = self.table["start"][rows], self.table["length"][rows]
-        return [*self._ids.spans(starts, lengths), *self._has_loss.spans(starts, lengths)]
+    def variants_of(self, originals: np.ndarray) -> np.ndarray:
+        """The usable variants of these rows, but for those that repeat another chat."""
+        table = self.table
+        rows = np.flatnonzero((table["part"] == 0) & (table["problem"] == 0))
+        rows = rows[np.argsort(table["variant"][rows] > 0, kind="stable")]
+        rows = rows[np.unique(table["identity"][rows], return_index=True)[1]]
+        rows = rows[table["variant"][rows] > 0]
+        return self.with_parts(rows[np.isin(_original_rows(table)[rows], originals)])
 
     def pictures_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' pictures, one after another."""
@@ -122,69 +86,147 @@ class ChatStore:
 
     def pictures_and_chats(self) -> tuple[np.ndarray, np.ndarray]:
         """The number of every picture, and the row of the chat that it is in."""
-        return self._pictures.array, np.repeat(original_rows(self.table), self.table["pictures"])
+        return self._pictures.array, np.repeat(_original_rows(self.table), self.table["pictures"])
+
+    def checked_lengths(self, split: str) -> np.ndarray:
+        """Chats with pictures are left out: their words alone do not make them alike."""
+        return super().checked_lengths(split) * (self.totals("pictures") == 0)
+
+    def measures(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        table = self.table[rows]
+        return {
+            "Tokens in a chat": table["full_length"],
+            "Tokens with loss in a chat": table["loss_tokens"],
+            "Share of a chat with loss": table["loss_tokens"] / table["length"],
+        }
+
+    def to_dataset(self, rows: np.ndarray) -> Any:
+        """A `datasets.Dataset` in memory, with the `input_ids` and `labels` of these rows."""
+        import datasets
+        import pyarrow as pa
+
+        blocks = np.cumsum(self.table["length"][rows], dtype=np.int64) // _EXPORTED_AT_ONCE
+        tables, content = [], xxhash.xxh3_64()
+        for some in np.split(rows, np.flatnonzero(np.diff(blocks)) + 1):
+            ids, has_loss, lengths = self.read(some)
+            ids = ids.astype(np.int32)
+            bounds = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+            columns = {"input_ids": ids, "labels": np.where(has_loss, ids, np.int32(NO_LOSS))}
+            lists = {name: pa.ListArray.from_arrays(bounds, v) for name, v in columns.items()}
+            tables.append(pa.table(lists))
+            for array in (bounds, *columns.values()):
+                content.update(array.data)
+        # Without a fingerprint, `datasets` would pickle the whole table to make one.
+        return datasets.Dataset(pa.concat_tables(tables), fingerprint=content.hexdigest())
 
     @cached_property
     def _picture_ends(self) -> np.ndarray:
         return np.cumsum(self.table["pictures"], dtype=np.int64)
 
-    def corpus(self, with_repeats: bool, with_loss: bool) -> Corpus:
-        """The original chats, for the text checks. A chat's samples are one text.
 
-        Those with pictures are left out: their words alone do not make them alike or repetitive.
-        """
-        table = self.table
-        is_first = self.first_copies == np.arange(len(table))
-        is_checked = is_original(table) & (is_first | with_repeats)
-        is_checked &= self.chat_totals("pictures") == 0
-        lengths = np.where(is_checked, self.chat_totals("length"), 0)
-        has_loss = self._has_loss if with_loss else None
-        return Corpus(self._folder, self._ids, table["start"], lengths, has_loss, True)
+class PairStore(ChatStore):
+    noun = "pair"
 
-    def variants_of(self, originals: np.ndarray) -> np.ndarray:
-        """The usable variants of these rows."""
-        table = self.table
-        is_variant = (table["variant"] > 0) & (table["sample"] == 0)
-        rows = np.flatnonzero(is_variant & (table["problem"] == KEPT))
-        rows = rows[self.first_copies[rows] == rows]
-        return self.with_samples(rows[np.isin(original_rows(table)[rows], originals)])
+    def read_chats(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `read`, but for the chosen chats of these pairs and then their rejected ones."""
+        starts, lengths = self.starts[rows], self.table["lengths"][rows].T.astype(np.int64)
+        return *self._read_runs(
+            np.append(starts, starts + lengths[0]), lengths.ravel()
+        ), lengths.ravel()
 
+    def sequences(self, row: int) -> dict[str, Tokens]:
+        ids, has_loss, (length, _) = self.read_chats(np.array([row]))
+        return {
+            "chosen": (ids[:length], has_loss[:length]),
+            "rejected": (ids[length:], has_loss[length:]),
+        }
 
-class ChatNames(Sequence[str]):
-    """Each row as "file:line", or as "train/0" where the data is no file. Made on demand."""
+    def checked_lengths(self, split: str) -> np.ndarray:
+        """Those of the chosen chats. A rejected one is meant to be bad."""
+        return np.minimum(super().checked_lengths(split), self.table["lengths"][:, 0])
 
-    def __init__(self, store: ChatStore, origins: list[Origin]) -> None:
-        self._store = store
-        self._namers = [origin.namer for origin in origins]
-        seen: Counter[str] = Counter()
-        for at, namer in enumerate(self._namers):
-            if count := seen[namer.origin]:  # Two lists, or one file given twice.
-                self._namers[at] = namer._replace(origin=f"{namer.origin}({count + 1})")
-            seen[namer.origin] += 1
-
-    def __len__(self) -> int:
-        return len(self._store.table)
-
-    def __getitem__(self, row: Any) -> Any:
-        facts = self._store.table[row]
-        name = self._namers[facts["origin"]](int(facts["number"]))
-        if facts["variant"]:
-            name += f", variant {facts['variant']}"
-        return f"{name}, sample {facts['sample'] + 1}" if facts["sample"] else name
+    def measures(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        table = self.table[rows]
+        return {
+            "Tokens in a pair's longer chat": table["lengths"].max(1),
+            "Tokens in the chosen reply": table["reply_lengths"][:, 0],
+            "Tokens in the rejected reply": table["reply_lengths"][:, 1],
+        }
 
 
-def is_original(table: np.ndarray) -> np.ndarray:
-    """Whether each row stands for a record of the data, and is no variant or further sample."""
-    return (table["variant"] == 0) & (table["sample"] == 0)
+def write_split_keys(draft: Draft, table: np.ndarray, clean: bool) -> dict[str, int]:
+    """Chats that open alike or share a picture get one key, and so do pairs with one prompt.
+
+    A second set of keys joins near-duplicates too. Returns counts for the summary.
+    """
+    usable = _usable_rows(table)
+    distinct = usable[np.sort(np.unique(table["identity"][usable], return_index=True)[1])]
+    in_use = distinct if clean else usable
+    keys = table["opening"].copy()
+    ordered, most = np.sort(keys[in_use]), _largest_group(len(in_use))
+    common = np.unique(ordered[most:][ordered[most:] == ordered[:-most]])
+    is_common = np.isin(keys, common)
+    keys[is_common] = table["identity"][is_common]
+    keys = join_by_pictures(keys, table, draft.mapped(PICTURES).array)
+
+    most_copies = min(20, max(2, len(distinct) // 4))
+    if len(distinct) * DEFAULT_SHARE / 2 > most_copies:
+        most_copies = _largest_group(len(distinct))
+    links = similar_chats(draft.mapped(SKETCHES).array, distinct, most_copies)
+    joined, too_many = _joined(keys, links, distinct)
+    counts = {
+        "with_common_opening": int(is_common[in_use].sum()),
+        "common_openings": len(common),
+        "joined": int((joined != keys)[in_use].sum()),
+        "too_many_to_join": too_many,
+    }
+    for name, own in zip(_SPLIT_KEYS.values(), (keys, joined), strict=True):
+        if table.dtype == PAIR_ROW:
+            own[usable] = tie(own[usable], table["prompt"][usable])
+        np.save(draft.folder / name, own)
+    return counts
 
 
-def original_rows(table: np.ndarray) -> np.ndarray:
+def join_by_pictures(keys: np.ndarray, table: np.ndarray, pictures: np.ndarray) -> np.ndarray:
+    """`pictures` has a number for each picture of each row, which is equal for equal pictures."""
+    if not len(pictures):
+        return keys.copy()
+    usable, chats = _usable_rows(table), np.repeat(_original_rows(table), table["pictures"])
+    counts = np.isin(chats, usable)
+    _, firsts, copies = np.unique(pictures[counts], return_index=True, return_inverse=True)
+    return _joined(keys, (chats[counts], chats[counts][firsts[copies]]), usable)[0]
+
+
+def _joined(keys: np.ndarray, links: Pairs, counted: np.ndarray) -> tuple[np.ndarray, int]:
+    """Gives linked rows the least of their keys. Also returns how many rows keep their own.
+
+    The split leaves a large group in training, but one that holds most of the `counted` rows would
+    leave it no choice. Such a group is not joined.
+    """
+    distinct, groups = np.unique(keys, return_inverse=True)
+    roots = united(np.arange(len(distinct)), groups[links[0]], groups[links[1]])
+    sizes = np.bincount(roots[groups[counted]], minlength=len(distinct))
+    is_too_large = ((2 * sizes > len(counted)) & (np.bincount(roots, None, len(sizes)) > 1))[
+        roots[groups]
+    ]
+    return np.where(is_too_large, keys, distinct[roots[groups]]), int(is_too_large[counted].sum())
+
+
+def _largest_group(count: int) -> int:
+    """More chats than this would be over half of the usual validation split."""
+    return max(10, int(min(count * DEFAULT_SHARE, DEFAULT_MOST_ROWS) / 2))
+
+
+def _is_original(table: np.ndarray) -> np.ndarray:
+    return (table["variant"] == 0) & (table["part"] == 0)
+
+
+def _usable_rows(table: np.ndarray) -> np.ndarray:
+    """Those that a validation split may be taken from."""
+    is_trained = table["split"] == SPLITS.index("train")
+    return np.flatnonzero(_is_original(table) & (table["problem"] == 0) & is_trained)
+
+
+def _original_rows(table: np.ndarray) -> np.ndarray:
     """For each row, that of the record from which it was made."""
-    return np.maximum.accumulate(np.where(is_original(table), np.arange(len(table)), 0))
-
-
-def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Starts [5, 2] and counts [2, 3] give [5, 6, 2, 3, 4]."""
-    places = (starts - counts.cumsum() + counts).repeat(counts)
-    places += np.arange(len(places))
-    return places
+    return np.maximum.accumulate(np.where(_is_original(table), np.arange(len(table)), 0))

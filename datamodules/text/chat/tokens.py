@@ -1,14 +1,17 @@
-"""Tokenises clean chunks, turns their spans into loss flags, and applies `max_length`."""
+"""Tokenises rendered chats, turns their spans into loss flags, and applies `max_length`."""
 
 import math
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
-from datamodules.text.chat.cleaning import FACTS, CleanChunk
-from datamodules.text.chat.store import ROW
+from datamodules.loading.hashing import hash_numbers
+from datamodules.text.chat.formats.chat import EQUAL_REPLIES, TokenisedChat
+from datamodules.text.chat.store import CHAT_ROW, PAIR_ROW, PICTURES
 from datamodules.text.chat.templates.control_tokens import DisguisedEncoder
 from datamodules.text.encoder import BatchEncoder
+from datamodules.text.store import IDS, LOSS, Block, Problem
 
 Overlong = Literal["truncate", "drop"]
 
@@ -17,15 +20,36 @@ TOO_LONG = "too long"
 _LONG_TEXT = 1 << 18
 _GENEROUS_CHARACTERS_PER_TOKEN = 8
 _COUNTED_CHARACTERS, _SPARE_TOKENS = 1 << 16, 256
+_SUMMED_IN_A_PAIR = ("length", "full_length", "loss_tokens", "cut_tokens", "removed_tokens")
 
 
-class TokenChunk(NamedTuple):
-    """The tokens of a chunk's rows one after another, a `ROW` for each, and why some have none."""
+@dataclass
+class Rendered:
+    """The samples of a chunk of chats, as columns. A dropped one has an empty text.
 
-    ids: np.ndarray
-    has_loss: np.ndarray
-    table: np.ndarray
-    problems: dict[int, tuple[str, str]]
+    Attributes:
+        table: A `CHAT_ROW` for each, which still lacks its counts of tokens.
+        texts: What the template gave.
+        spans: The start and end of every span with loss, within its text.
+        span_counts: How many of them each row has.
+        removed: By row, reply text that the template left out.
+        disguised: By row, what to tokenise in place of the text.
+        tokenised: By row, the tokens that it came with. Its text is empty.
+        reply_ends: By row, where its replies end, if its spans do not tell.
+        pictures: By row, the number of each picture, and where its tokens start and end.
+        problems: By row, why it is dropped.
+    """
+
+    table: np.ndarray = field(default_factory=lambda: np.empty(0))
+    texts: list[str] = field(default_factory=list)
+    spans: np.ndarray = field(default_factory=lambda: np.empty(0))
+    span_counts: np.ndarray = field(default_factory=lambda: np.empty(0))
+    removed: dict[int, str] = field(default_factory=dict)
+    disguised: dict[int, str] = field(default_factory=dict)
+    tokenised: dict[int, TokenisedChat] = field(default_factory=dict)
+    reply_ends: dict[int, list[int]] = field(default_factory=dict)
+    pictures: dict[int, list[tuple[int, int, int]]] = field(default_factory=dict)
+    problems: dict[int, Problem] = field(default_factory=dict)
 
 
 def loss_flags(
@@ -48,24 +72,16 @@ def loss_flags(
 
 
 class ChatTokeniser:
-    """`keeps_replies_whole` cuts a long chat after the last reply that fits, if one does."""
+    """It cuts a long chat after the last reply that fits, if one does."""
 
     def __init__(
-        self,
-        encoder: BatchEncoder,
-        control_tokens: list[str],
-        max_length: int,
-        overlong: Overlong,
-        keeps_replies_whole: bool = True,
+        self, encoder: BatchEncoder, control_tokens: list[str], max_length: int, overlong: Overlong
     ) -> None:
         self._encoder, self._disguised_encoder = encoder, DisguisedEncoder(encoder, control_tokens)
         self._max_length, self._overlong = max_length, overlong
-        self._keeps_replies_whole = keeps_replies_whole
 
-    def __call__(self, chunk: CleanChunk) -> TokenChunk:
-        table = np.zeros(len(chunk.texts), ROW)
-        for name, column in zip(FACTS, chunk.facts.T, strict=True):
-            table[name] = column
+    def __call__(self, chunk: Rendered) -> Block:
+        table = chunk.table
         if chunk.removed:
             texts = list(chunk.removed.values())
             _, counts = self._encoder.encode([text[:_LONG_TEXT] for text in texts])
@@ -80,11 +96,15 @@ class ChatTokeniser:
         what = "it is longer than" if self._overlong == "drop" else "its prompt fills"
         too_long = TOO_LONG, f"{what} max_length={self._max_length}"
         problems = dict.fromkeys(np.flatnonzero(table["length"] == 0).tolist(), too_long)
-        return TokenChunk(
-            ids.astype(self._encoder.dtype), has_loss, table, problems | chunk.problems
-        )
+        shown = (some for row, some in chunk.pictures.items() if table["pictures"][row])
+        arrays = {
+            IDS: ids.astype(self._encoder.dtype, copy=False),
+            LOSS: has_loss,
+            PICTURES: np.array([number for some in shown for number, _, _ in some], np.int64),
+        }
+        return Block(table, arrays, problems | chunk.problems)
 
-    def _shorten_long_texts(self, chunk: CleanChunk) -> dict[int, tuple[int, int]]:
+    def _shorten_long_texts(self, chunk: Rendered) -> dict[int, tuple[int, int]]:
         """Tokenising megabytes that `max_length` will cut would take seconds, and gigabytes.
 
         Returns:
@@ -111,7 +131,7 @@ class ChatTokeniser:
             size, tokens = size + _COUNTED_CHARACTERS, tokens + len(ids)
         return size
 
-    def _tokenise(self, chunk: CleanChunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _tokenise(self, chunk: Rendered) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if not chunk.disguised and not chunk.tokenised:
             ids, lengths, ends = self._encoder.encode_with_ends(chunk.texts)
             return ids, loss_flags(chunk.texts, chunk.spans, chunk.span_counts, ends), lengths
@@ -137,7 +157,7 @@ class ChatTokeniser:
 
     def _cut(
         self,
-        chunk: CleanChunk,
+        chunk: Rendered,
         table: np.ndarray,
         ids: np.ndarray,
         has_loss: np.ndarray,
@@ -149,7 +169,7 @@ class ChatTokeniser:
         kept = np.minimum(lengths, self._max_length)
         if self._overlong == "drop":
             kept[lengths > self._max_length] = 0
-        elif self._keeps_replies_whole:
+        else:
             for row in np.flatnonzero(lengths > self._max_length).tolist():
                 flags = has_loss[starts[row] :][: self._max_length + 1]
                 kept[row] = self._fitting_length(chunk, row, flags)
@@ -158,7 +178,7 @@ class ChatTokeniser:
                 kept[row] = self._keep_pictures_whole(chunk, row, kept[row])
         counts = _run_sums(has_loss, _interleave(kept, lengths - kept))
         # A chat's first sample stands for it, so the others go if that does.
-        is_orphan = counts[::2][np.arange(len(table)) - table["sample"]] == 0
+        is_orphan = counts[::2][np.arange(len(table)) - table["part"]] == 0
         counts[1::2][is_orphan] += counts[::2][is_orphan]
         counts[::2][is_orphan] = 0
         table["loss_tokens"], table["cut_tokens"] = counts[::2], counts[1::2]
@@ -171,7 +191,7 @@ class ChatTokeniser:
         stays = ~_every_other(_interleave(kept, lengths - kept))
         return ids[stays], has_loss[stays]
 
-    def _fitting_length(self, chunk: CleanChunk, row: int, has_loss: np.ndarray) -> int:
+    def _fitting_length(self, chunk: Rendered, row: int, has_loss: np.ndarray) -> int:
         """Where to cut a long chat. `has_loss` goes one token beyond `max_length`."""
         if row in chunk.tokenised:  # Its mask need not mark whole replies.
             return self._max_length
@@ -182,16 +202,56 @@ class ChatTokeniser:
         fitting = ends[ends <= self._max_length]
         return int(fitting[-1]) if len(fitting) else self._max_length
 
-    def _keep_pictures_whole(self, chunk: CleanChunk, row: int, length: int) -> int:
+    def _keep_pictures_whole(self, chunk: Rendered, row: int, length: int) -> int:
         """Forgets the pictures that a cut at `length` would reach, and cuts before them."""
         ends, pictures = self._token_ends(chunk, row), chunk.pictures[row]
         while pictures and ends.searchsorted(pictures[-1][2]) >= length:
             length = min(length, int(ends.searchsorted(pictures.pop()[1], side="right")))
         return length
 
-    def _token_ends(self, chunk: CleanChunk, row: int) -> np.ndarray:
+    def _token_ends(self, chunk: Rendered, row: int) -> np.ndarray:
         encoder = self._disguised_encoder if row in chunk.disguised else self._encoder
         return encoder.encode_with_ends([chunk.disguised.get(row, chunk.texts[row])])[2]
+
+
+def as_pairs(sides: Block, prompts: list[int], may_be_equal: np.ndarray) -> Block:
+    """Joins the chosen chat and the rejected one, which follow each other, into one row.
+
+    Args:
+        sides: Two rows for each pair.
+        prompts: A hash of each pair's prompt.
+        may_be_equal: Marks the pairs that are only predicted on, and so need no replies.
+    """
+    chats, ids = sides.table, sides.arrays[IDS]
+    chosen, rejected = chats[::2], chats[1::2]
+    table = np.zeros(len(chosen), PAIR_ROW)
+    table[list(CHAT_ROW.fields or ())] = chosen
+    for name in _SUMMED_IN_A_PAIR:
+        table[name] += rejected[name]
+    table["remarks"] |= rejected["remarks"]
+    table["identity"] = hash_numbers(0, chosen["identity"]) + rejected["identity"]
+    table["reversed_identity"] = hash_numbers(0, rejected["identity"]) + chosen["identity"]
+    table["prompt"] = np.array(prompts, np.uint64)
+    table["lengths"] = chats["length"].reshape(-1, 2)
+    table["reply_lengths"] = (chats["loss_tokens"] + chats["cut_tokens"]).reshape(-1, 2)
+
+    problems, ends = {}, np.cumsum(table["length"], dtype=np.int64)
+    for pair in np.flatnonzero((chosen["length"] == rejected["length"]) & ~may_be_equal).tolist():
+        if np.array_equal(*ids[ends[pair] - table["length"][pair] : ends[pair]].reshape(2, -1)):
+            if chosen["identity"][pair] == rejected["identity"][pair]:
+                problems[pair] = EQUAL_REPLIES, "the template gives both replies the same text"
+            else:
+                problems[pair] = TOO_LONG, "its replies differ only after max_length"
+    problems |= {row // 2: why for row, why in sorted(sides.problems.items(), reverse=True)}
+    if not problems:
+        return Block(table, sides.arrays, problems)
+
+    stays = np.repeat(~np.isin(np.arange(len(table)), list(problems)), table["length"])
+    for pair, (kind, _) in problems.items():
+        table["cut_tokens"][pair] += table["loss_tokens"][pair] * (kind == TOO_LONG)
+        table["length"][pair] = table["loss_tokens"][pair] = table["lengths"][pair] = 0
+    tokens = {name: sides.arrays[name][stays] for name in (IDS, LOSS)}
+    return Block(table, sides.arrays | tokens, problems)
 
 
 def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:

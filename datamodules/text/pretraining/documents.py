@@ -1,105 +1,343 @@
-"""Tokenised documents. They are checked and dropped whole, before they are cut into windows."""
+"""Reads documents, and tokenises each once into the store of text, with a stop token after it.
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+A long document of a plain text file is read in passages, which become the parts of its record.
+"""
+
+import io
+import re
+import threading
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.grouping import grouped
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Entry
-from datamodules.loading.rows import Rows
-from datamodules.readers.origins import Origin
-from datamodules.text.quality.corpus import Corpus
+from datamodules.common.names import column_key
+from datamodules.errors import DataError
+from datamodules.loading.threads import map_on_threads
+from datamodules.readers.json_rows import Chunk, Unreadable
+from datamodules.readers.origins import FORMATS, Namer, Origin
+from datamodules.sources.files import File
+from datamodules.sources.ledger import Ledger
+from datamodules.text.encoder import BatchEncoder
+from datamodules.text.inputs import Found
+from datamodules.text.split_cells import SplitCells
+from datamodules.text.store import COLUMNS, IDS, Block, Problem, StoreBuilder, TextStore, Tokens
+from datamodules.text.tokenizer import tokenizer_fingerprint
 
-TOKENS = "tokens.npy"
+SUFFIXES = (".txt", ".text", *FORMATS)
+USUAL_COLUMNS = ("text", "content", "document", "raw_content", "body", "story", "code")
+EMPTY = "empty"
+
+# Raise it when the same settings would give other tokens.
+_VERSION = 4
+_BATCH_CHARACTERS = 1 << 21
+_PASSAGE_CHARACTERS = 1 << 16
+_HASHED_CHARACTERS = 1 << 15  # Longer documents that agree so far count as equal.
+_CHARACTERS_LIKE_A_FILE = 256  # So that a group of empty files has an end too.
 _COPIED_AT_ONCE = 1 << 22
+_MOST_SHOWN_TOKENS = 1 << 20
+# Tokenizers split words here anyway, so a cut changes no id.
+_SAFE_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MASKS = dict.fromkeys(
+    ("mask", "loss_mask", "loss_weight", "completion_mask", "assistant_masks"),
+    "It says what to train on, but all of the text would be. ChatSFTDataModule takes masks.",
+)
+_ONE_AT_A_TIME = threading.Lock()  # A call can change the tokenizer's settings while it runs.
 
 
-@dataclass(frozen=True)
-class Documents:
-    """All tokens, in the cache.
+class _Passage(NamedTuple):
+    """A document, or one of the parts of a long one."""
 
-    Attributes:
-        starts: Where each document starts in them.
-        hashes: Equal documents have equal hashes.
-    """
+    text: str
+    part: int = 0
+    is_last: bool = True
 
-    entry: Entry
-    tokens: Shard
-    starts: np.ndarray
-    hashes: np.ndarray
 
-    @classmethod
-    def in_entry(cls, entry: Entry, name: str) -> "Documents":
-        starts, hashes = (entry.mapped(file).array for file in ("starts.npy", "hashes.npy"))
-        return cls(entry, Shard.in_entry(entry, TOKENS, name), starts, hashes)
+class _Texts(NamedTuple):
+    """A chunk's texts, of which those with a problem are empty."""
+
+    texts: list[str]
+    table: np.ndarray
+    closes: np.ndarray  # Whether the stop token follows.
+    problems: dict[int, Problem]
+    account: Any
+
+
+class DocumentStore(TextStore):
+    """Documents are checked and dropped whole, before they are cut into windows."""
+
+    noun = "document"
+
+    def __init__(self, entry: Entry, found: Found) -> None:
+        super().__init__(entry, found)
+        first, *others = self.names.origins
+        self.name = first + (f" and {len(others):,} more" if others else "")
+        self._tokens = Shard.in_entry(entry, IDS, self.name)
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.starts, append=len(self.tokens))
+        """In each record's row, the tokens of the whole document."""
+        return self.totals("length")
 
-    @cached_property
-    def corpus(self) -> Corpus:
-        return Corpus(self.entry.folder, self.entry.mapped(TOKENS), self.starts, self.lengths)
+    def tell(self, ledger: Ledger) -> None:
+        """Which column was read, and which were not."""
+        for name, account in self.accounts():
+            if account:
+                columns = account["unused"].get("column", {})
+                unused = {column: name + item for column, item in columns.items()}
+                ledger.merge(account | {"unused": {"column": unused}})
 
-    def starts_among(self, rows: Rows) -> np.ndarray:
-        """Where these documents start once they are laid end to end."""
-        if len(rows) == len(self.starts):
-            return self.starts
-        lengths = self.lengths[rows.array()]
-        return np.cumsum(lengths) - lengths
-
-    def tokens_of(self, rows: Rows, cache: Cache) -> Shard:
-        """These documents, end to end. If some are gone, that takes a second cache entry."""
-        if len(rows) == len(self.starts):
-            return self.tokens
-
-        def pieces() -> Iterator[np.ndarray]:
-            kept = rows.array()
-            starts, stops = self.starts[kept], self.starts[kept] + self.lengths[kept]
-            ends_run = np.diff(kept, append=-1) != 1
-            for start, stop in zip(starts[np.roll(ends_run, 1)], stops[ends_run], strict=True):
-                for at in range(start, stop, _COPIED_AT_ONCE):
-                    yield self.tokens.span(at, min(at + _COPIED_AT_ONCE, stop))
+    def tokens_of(self, rows: np.ndarray, cache: Cache) -> Shard:
+        """These documents, end to end. If others lie between them, that takes a copy."""
+        starts, tokens = self.starts[rows], self._tokens
+        stops = starts + self.lengths[rows]
+        ends_run = np.append(starts[1:] != stops[:-1], True)
+        runs = np.stack([starts[np.roll(ends_run, 1)], stops[ends_run]], axis=1)
+        if len(runs) == 1:
+            return tokens.view(tokens.array[starts[0] : stops[-1]])
 
         def compute() -> Results:
-            groups = grouped(pieces(), len, _COPIED_AT_ONCE)
-            return ({"tokens": np.concatenate(group)} for group in groups)
+            pieces = (
+                tokens.span(at, min(at + _COPIED_AT_ONCE, stop))
+                for start, stop in runs
+                for at in range(start, stop, _COPIED_AT_ONCE)
+            )
+            return (
+                {"tokens": np.concatenate(some)} for some in grouped(pieces, len, _COPIED_AT_ONCE)
+            )
 
-        columns, settings = [Column([self.tokens])], {"rows": rows.digest()}
-        tokens = derive(cache, "tokens-kept", columns, settings, compute, ["tokens"])["tokens"]
-        return tokens.view(tokens.array, self.tokens.name)
+        settings = {"runs": xxhash.xxh3_128_hexdigest(runs.data)}
+        kept = derive(cache, "tokens-kept", [Column([tokens])], settings, compute, ["tokens"])
+        return kept["tokens"].view(kept["tokens"].array, self.name)
+
+    def sequences(self, row: int) -> dict[str, Tokens]:
+        lengths = np.minimum(self.lengths[[row]], _MOST_SHOWN_TOKENS)
+        return {"": self.read(np.array([row]), lengths)[:2]}
+
+    def measures(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {"Tokens in a document": self.lengths[rows]}
 
 
-class DocumentNames(Sequence[str]):
-    """Each as "file:line", as "file:3" for a plain file's third, or as "train/0" in a list.
-
-    Args:
-        origins: Where they were read from.
-        counts: How many each origin has.
-        numbers: Each document's number in its origin.
+@dataclass
+class DocumentBuilder(StoreBuilder):
+    """How text becomes tokens.
 
     Attributes:
-        stops: For each origin, the row after its last document.
+        column: The column of text in rows. By default one of the usual names.
+        separator: What parts the documents of a plain text file, besides the stop token's text.
+        ignore: The columns that the user leaves out.
     """
 
-    def __init__(self, origins: Sequence[Origin], counts: list[int], numbers: np.ndarray) -> None:
-        self._namers, self._numbers = [origin.namer for origin in origins], numbers
-        self.stops = list(accumulate(counts))
+    kind = "tokens"
+    workers = 0  # Parsing takes less time than sending the text between processes would.
 
-    def __len__(self) -> int:
-        return len(self._numbers)
+    tokenizer: Any
+    stop_id: int
+    column: str | None
+    column_names: Sequence[str] | None
+    separator: str | None
+    ignore: Collection[str]
+    cells: SplitCells
 
-    def __getitem__(self, row: Any) -> Any:
-        number = int(self._numbers[row])
-        return self._namers[bisect_right(self.stops, row % len(self))](number)
+    def settings(self) -> dict[str, Any]:
+        return {
+            "version": _VERSION,
+            "tokenizer": tokenizer_fingerprint(self.tokenizer),
+            "ends": [self._opening, self.stop_id],
+            "column": self.column,
+            "separator": self.separator,
+            "ignore": sorted(self.ignore),
+        }
 
-    def origin_of(self, row: int) -> str:
-        return self._namers[bisect_right(self.stops, row)].origin
+    def start(self, origins: Sequence[Origin]) -> None:
+        if self.stop_id >= len(self.tokenizer):
+            raise DataError(
+                f"eos_token_id is {self.stop_id:,}, but the tokenizer has "
+                f"{len(self.tokenizer):,} tokens. Name one of those."
+            )
+
+    def chunks(self, origin: Origin) -> Iterator[Chunk]:
+        if not is_plain_text(origin, self.column_names):
+            yield from origin.chunks([self.column] if self.column else USUAL_COLUMNS)
+            return
+        assert origin.file is not None
+        separators = [text for text in (self.tokenizer.eos_token, self.separator) if text]
+        passages, some = _passages(origin.file, separators), []
+        for some in grouped(passages, lambda numbered: len(numbered[1].text), _BATCH_CHARACTERS):
+            yield Chunk(*zip(*some, strict=True))
+        if not some:  # The file itself is reported as empty.
+            yield Chunk([0], [""])
+
+    def parse(self, records: list[tuple[int, Any]], splits: np.ndarray, namer: Namer) -> _Texts:
+        table, closes = np.zeros(len(records), COLUMNS), np.ones(len(records), bool)
+        table["number"] = np.arange(len(records))
+        ledger, texts, problems = Ledger(self.ignore), [], {}
+        columns: dict[tuple[str, ...], str | None] = {}  # By the names of a row's columns.
+        for row, (number, text) in enumerate(records):
+            if type(text) is _Passage:
+                text, table["part"][row], closes[row] = text
+            else:
+                if isinstance(text, dict):
+                    if (names := tuple(text)) not in columns:
+                        columns[names] = self._text_column(text, ledger, namer(number))
+                    text = (
+                        self._no_column(names) if columns[names] is None else text[columns[names]]
+                    )
+                if problem := _problem_with(text):
+                    text, problems[row], closes[row] = "", problem, False
+            texts.append(text)
+        beginnings = (text[:_HASHED_CHARACTERS].encode() for text in texts)
+        table["identity"] = np.fromiter(map(xxhash.xxh3_64_intdigest, beginnings), np.uint64)
+        # The cache knows a row only by the end of its name, since its file may be renamed.
+        for items in ledger.unused.values():
+            items |= {column: item.removeprefix(namer.origin) for column, item in items.items()}
+        return _Texts(texts, table, closes, problems, ledger.state() if columns else None)
+
+    def encode(self, texts: _Texts) -> Block:
+        return self._encode_together([texts])[0]
+
+    def encode_all(self, texts: Iterator[_Texts]) -> Generator[Block, None, None]:
+        def size_of(chunk: _Texts) -> int:
+            return sum(map(len, chunk.texts)) + _CHARACTERS_LIKE_A_FILE
+
+        # Small files go to the tokenizer together, since it spreads a call over all cores.
+        # It releases the GIL, so the next group is parsed meanwhile.
+        groups = grouped(texts, size_of, _BATCH_CHARACTERS)
+        for blocks in map_on_threads(self._encode_together, groups, workers=1, ahead=2):
+            yield from blocks
+
+    def join_accounts(self, accounts: list[Any]) -> Any:
+        ledger = Ledger()
+        for account in filter(None, accounts):
+            ledger.merge(account)
+        return ledger.state() if any(accounts) else None
+
+    def _text_column(self, row: dict[str, Any], ledger: Ledger, item: str) -> str | None:
+        cells = ledger.open(row)
+        wanted = set(map(column_key, [self.column] if self.column else USUAL_COLUMNS))
+        candidates = [name for name in cells if column_key(str(name)) in wanted]
+        column = self.column if self.column in cells else None
+        if column is None and candidates:
+            column = ledger.choose("the text column", candidates, "text_column", item)
+        cells.pop(column, None)
+        ledger.close(cells, "column", item, refused=_MASKS)
+        return column
+
+    def _no_column(self, names: Sequence[str]) -> Unreadable:
+        return Unreadable(f"it has no column {self.column or 'text'!r}, only {list(names[:12])}")
+
+    def _encode_together(self, chunks: list[_Texts]) -> list[Block]:
+        texts = [text for chunk in chunks for text in chunk.texts]
+        with _ONE_AT_A_TIME:
+            ids, lengths = self._as_plain_text(texts, *self._encoder.encode(texts))
+        cuts = np.cumsum([len(chunk.texts) for chunk in chunks])[:-1]
+        ids_by_chunk = np.split(ids, np.append(0, np.cumsum(lengths))[cuts])
+        return list(map(self._marked, chunks, ids_by_chunk, np.split(lengths, cuts)))
+
+    def _marked(self, chunk: _Texts, ids: np.ndarray, lengths: np.ndarray) -> Block:
+        """Adds the tokens that open and close documents."""
+        table, ends = chunk.table, np.cumsum(lengths)
+        table["length"] = lengths + chunk.closes
+        places, marks = ends[chunk.closes], np.full(chunk.closes.sum(), self.stop_id)
+        if self._opening is not None:
+            opens = table["part"] == 0
+            opens[list(chunk.problems)] = False
+            places = np.append(places, (ends - lengths)[opens])
+            marks = np.append(marks, np.full(opens.sum(), self._opening))
+            table["length"] += opens
+        return Block(table, {IDS: np.insert(ids, places, marks)}, chunk.problems, chunk.account)
+
+    def _as_plain_text(
+        self, texts: Sequence[str], ids: np.ndarray, lengths: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A special token that a document merely spells out must not act as one."""
+        ends = np.cumsum(lengths)
+        found = np.flatnonzero(np.isin(ids, self._special_ids, kind="table"))
+        if not len(found):
+            return ids, lengths
+        each = np.split(ids, ends[:-1])
+        for at in np.unique(np.searchsorted(ends, found, side="right")):
+            options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+            each[at] = np.array(self.tokenizer(texts[at], **options)["input_ids"], ids.dtype)
+        return np.concatenate(each), np.fromiter(map(len, each), np.int64)
+
+    @cached_property
+    def _encoder(self) -> BatchEncoder:
+        return BatchEncoder(self.tokenizer)
+
+    @cached_property
+    def _special_ids(self) -> np.ndarray:
+        added = self.tokenizer.added_tokens_decoder.items()
+        ids = {number for number, token in added if token.special} - {self.tokenizer.unk_token_id}
+        return np.array([*ids, self.stop_id])
+
+    @cached_property
+    def _opening(self) -> int | None:
+        """The token that the tokenizer itself puts before any text, as Llama's does."""
+        first = self.tokenizer.bos_token_id
+        adds_it = first != self.stop_id and self.tokenizer.encode("a")[:1] == [first]
+        return first if adds_it else None
+
+
+def is_plain_text(origin: Origin, column_names: Sequence[str] | None) -> bool:
+    return origin.file is not None and origin.file.format not in FORMATS and not column_names
+
+
+def _problem_with(text: Any) -> Problem | None:
+    if isinstance(text, str):
+        if not text or text.isspace():
+            return EMPTY, "it has no text"
+        is_valid = text.isascii() or not _SURROGATE.search(text)
+        return None if is_valid else ("unreadable", "it is not valid Unicode")
+    if text is None:
+        return EMPTY, "it has no text"
+    is_unreadable = isinstance(text, Unreadable)
+    return "unreadable", text.reason if is_unreadable else f"its text is a {type(text).__name__}"
+
+
+def _passages(file: File, separators: list[str]) -> Iterator[tuple[int, _Passage]]:
+    """Each with its document's number."""
+    number = part = 0
+    for text, opens, closes in _stretches(file, separators):
+        number, part = (number + 1, 0) if opens else (number, part + 1)
+        yield number, _Passage(text, part, closes)
+
+
+def _stretches(file: File, separators: list[str]) -> Iterator[tuple[str, bool, bool]]:
+    """A file's text, with whether each stretch opens a document, and whether it closes one.
+
+    Long documents come in several stretches, so that memory does not depend on the file's size.
+    """
+    pattern = re.compile("|".join(map(re.escape, separators)) or r"(?!)")
+    margin = max(map(len, separators), default=0)  # A separator may begin here.
+    rest, is_open = "", False
+    try:
+        with file.open() as stream:
+            decoded = io.TextIOWrapper(stream, "utf-8-sig")
+            while block := decoded.read(_PASSAGE_CHARACTERS):
+                *documents, rest = pattern.split(rest + block)
+                for text in documents:
+                    if is_open or text.strip():
+                        yield text, not is_open, True
+                    is_open = False
+                if len(rest) > _PASSAGE_CHARACTERS + margin:
+                    end = len(rest) - margin
+                    cuts = (match.end() for cut in _SAFE_CUTS if (match := cut.match(rest, 0, end)))
+                    at = next(cuts, end)
+                    yield rest[:at], not is_open, False
+                    rest, is_open = rest[at:], True
+    except UnicodeDecodeError:
+        raise DataError(
+            f"{file} is not UTF-8 text. Save it as UTF-8 or, if it holds token ids, give dtype."
+        ) from None
+    if is_open or rest.strip():
+        yield rest, not is_open, True

@@ -1,5 +1,6 @@
 """Maps token files: nanoGPT, llm.c, Megatron, lit-gpt and `.npy`."""
 
+import re
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,6 @@ from datamodules.cache import Cache
 from datamodules.errors import DataError
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
-from datamodules.text.pretraining.headerless import refuse_misread
 
 SUFFIXES = (".bin", ".npy", ".npz")
 
@@ -28,6 +28,12 @@ _TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4
 _SEARCHED_AT_ONCE = 1 << 20
 _SAMPLED_ROWS = 64
 _SHORTEST_PADDING = 4
+_INSPECTED_TOKENS = 1 << 16
+_FEWEST_INSPECTED_TOKENS = 16
+_ENOUGH_FOR_ANY_BYTES = 1024
+_MAGIC_WORD = re.compile(rb"[A-Z]{4}[A-Z0-9_]{2,}")
+# UTF-8 with no control characters, in which the last character may be cut off.
+_PLAIN_TEXT = re.compile(r"[^\0-\x08\x0e-\x1f\ufffd]+\ufffd?")
 
 
 class MegatronIndex(NamedTuple):
@@ -46,13 +52,11 @@ class TokenFile:
 
     Attributes:
         index: It knows where the documents start, if there is one.
-        is_guessed: The file does not say what type its ids have, and neither did the user.
         filler: How many tokens at the end of the file only filled it up, and were left out.
     """
 
     shard: Shard
     index: MegatronIndex | None = None
-    is_guessed: bool = False
     filler: int = 0
 
     def indexed_starts(self) -> np.ndarray:
@@ -79,7 +83,8 @@ def open_tokens(
         shard = flat_tokens(open_raw(path, RawFormat((-1,), dtype or usual))).shard
         if dtype is None:
             refuse_misread(shard)
-        return TokenFile(shard, is_guessed=dtype is None)
+            ledger.note_choice("the ids of files with no header", usual.name, "dtype")
+        return TokenFile(shard)
     refuse_other_type(tokens.shard, dtype)
     return tokens
 
@@ -228,3 +233,71 @@ def _open_megatron(path: File, index: MegatronIndex) -> TokenFile:
     if len(index.offsets):
         count = int(index.offsets[-1]) // index.dtype.itemsize + int(index.lengths[-1])
     return TokenFile(_after_header(path, 0, count, index.dtype, str(index.path)), index)
+
+
+def refuse_misread(shard: Shard) -> None:
+    """Checks that a file with no header holds ids of the type that it is read as.
+
+    Ids of another width, and the bytes of an unknown header, mostly read as valid ids. Nothing
+    later would notice them.
+    """
+    ids = shard.array[:_INSPECTED_TOKENS]
+    if len(ids) < _FEWEST_INSPECTED_TOKENS:
+        return
+    name, read_as = shard.name, ids.dtype.name
+    if ids.itemsize == 2 and _are_single_bytes(ids):
+        raise DataError(
+            f"{name} seems to hold one id in each byte, but would be read as {read_as}. Pass "
+            f"dtype='uint8', or dtype={read_as!r} if that is right."
+        )
+    if _has_header(ids):
+        raise DataError(
+            f"{name} begins with a header of an unknown format: {ids.tobytes()[:12]!r}. Pass "
+            "np.memmap(path, dtype, 'r', offset=...) with the header's size, or pass dtype if "
+            "it has none."
+        )
+    if _are_high_halves(ids[1::2], ids[::2]) or _are_high_halves(ids[::2], ids[1::2]):
+        raise DataError(
+            f"Read as {read_as}, every second token of {name} is about 0, so its ids are "
+            "probably wider. Give their type, as in dtype='uint32' or 'int64'."
+        )
+    if ids.itemsize == 2 and _has_swapped_bytes(ids):
+        raise DataError(
+            f"Read as {read_as}, the ids of {name} seem to have their bytes swapped. Pass "
+            f"dtype='>u2', or dtype={read_as!r} if they are right."
+        )
+
+
+def _has_header(ids: np.ndarray) -> bool:
+    """It starts with a word in capitals, or with a few numbers and then a long run of zeros."""
+    is_padded = ids[:16].any() and not ids[32:128].any() and ids[512:1024].any()
+    return bool(is_padded or _MAGIC_WORD.match(ids[:8].tobytes()))
+
+
+def _are_high_halves(high: np.ndarray, low: np.ndarray) -> bool:
+    if not high.any():
+        return len(np.unique(low)) > 2
+    # No vocabulary is beyond 4 x 65,536 by much.
+    return high.itemsize == 2 and len(high) >= 32 and high.max() < 4 < len(np.unique(low)) // 2
+
+
+def _has_swapped_bytes(ids: np.ndarray) -> bool:
+    """The low byte of an id takes every value before the high byte does."""
+    low, high = (len(np.unique(octets)) for octets in (ids & 255, ids >> 8))
+    return high > 16 and (low == 1 or (high == 256 and low < 224 and len(ids) >= 4096))
+
+
+def _are_single_bytes(ids: np.ndarray) -> bool:
+    """The two bytes of a real id follow different laws, but neighbouring bytes of text do not."""
+    low, high = (np.bincount(octets, minlength=256) for octets in (ids & 255, ids >> 8))
+    if np.count_nonzero(high) < 3:
+        return False
+    if _PLAIN_TEXT.fullmatch(ids.tobytes().decode(errors="replace")):
+        return True
+    both = low + high
+    if len(ids) < _ENOUGH_FOR_ANY_BYTES and (both[128:].any() or len(ids) < 32):
+        return False
+    # Pearson's test of whether the two counts come from one distribution.
+    seen = both > 0
+    chi_square, freedom = ((low - high)[seen] ** 2 / both[seen]).sum(), seen.sum() - 1
+    return bool(chi_square < freedom + 5 * np.sqrt(2 * freedom))

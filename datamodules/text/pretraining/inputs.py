@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,19 @@ from datamodules.readers.origins import Origin, find_origins
 from datamodules.sources.files import File
 from datamodules.sources.finding import Address, is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.text.pretraining import files, reading
+from datamodules.text.inputs import Found
+from datamodules.text.pretraining import documents, files
 
-Found = Sequence[Origin] | Sequence[File | Shard]
+
+@dataclass(frozen=True)
+class ArrayOrigin(Origin):
+    """Token ids that the user holds."""
+
+    shard: Any = None
+
+    @classmethod
+    def of(cls, shard: Shard) -> "ArrayOrigin":
+        return cls(shard.name, f"array {id(shard)}", None, lambda _: iter(()), shard=shard)
 
 
 def checked_data(data: Any, text_column: str | None) -> Any:
@@ -45,85 +55,56 @@ def checked_data(data: Any, text_column: str | None) -> Any:
     return data
 
 
-def find(data: Any, split: str, is_binary: bool, ledger: Ledger) -> dict[str, Found]:
-    """For each split, its token files and arrays, or else its origins of text.
-
-    Args:
-        is_binary: Whether a file with an unknown suffix holds ids.
-    """
+def find(
+    data: Any, split: str, ledger: Ledger, column_names: Sequence[str] | None
+) -> dict[str, list[Origin]]:
+    """For each split, its token files and arrays, or else its origins of text."""
     if isinstance(data, list) and data and isinstance(data[0], Shard):
-        return {split: data}
+        return {split: list(map(ArrayOrigin.of, data))}
+
+    def origins_among(formats: Sequence[str]) -> tuple[dict[str, list[Origin]], Ledger]:
+        own, is_list = Ledger(), isinstance(data, list) and len(data) > 1
+        return find_origins(data, split, formats, own, not is_list, column_names), own
+
     try:  # A folder of token files often holds the text that they came from, too.
-        found, noticed = _origins(data, split, files.SUFFIXES)
+        found, noticed = origins_among(files.SUFFIXES)
     except MissingFileError:
         try:
-            found, noticed = _origins(data, split, reading.SUFFIXES)
+            found, noticed = origins_among(documents.SUFFIXES)
         except MissingFileError as error:
             raise MissingFileError(str(error).replace(".txt,", ".bin, .npy, .txt,")) from None
     for origin in (origin for origins in found.values() for origin in origins if origin.file):
         noticed.unused.get("file", {}).pop(File(origin.name).with_suffix(".idx").path, None)
     ledger.merge(noticed.state())
-    return {side: _classified(origins, is_binary) for side, origins in found.items()}
+    return {
+        side: [one for one in origins if one.file is None or one.file.suffix != ".idx"] or origins
+        for side, origins in found.items()
+    }
 
 
-def joined(corpora: Sequence[dict[str, Found]]) -> dict[str, Found]:
-    """For each split, the sources of all corpora. They must be all text or all token ids."""
-    found: dict[str, Any] = {}
-    for number, corpus in enumerate(corpora, 1):
-        for side, sources in corpus.items():
-            earlier = found.setdefault(side, [])
-            if earlier and isinstance(earlier[0], Origin) != isinstance(sources[0], Origin):
-                raise DataError(
-                    f"Of {name_of(earlier[0])} and {name_of(sources[0])}, one holds token ids and "
-                    "the other text. Give only one kind."
-                )
-            names = set(map(name_of, earlier))
-            for source in sources:
-                if isinstance(source, Origin) and source.name in names:
-                    source = replace(source, name=f"{source.name}({number})")
-                earlier.append(source)
-    return found
-
-
-def refuse_partial_validation(corpora: Sequence[dict[str, Found]]) -> None:
-    lacking = [corpus for corpus in corpora if "val" not in corpus]
-    if 0 < len(lacking) < len(corpora):
-        own = next(corpus["val"][0] for corpus in corpora if "val" in corpus)
-        other = lacking[0]["train"][0]
+def hold_ids(origins: list[Origin], is_binary: bool) -> bool:
+    """Whether they are token ids, or else text. `is_binary` says so of an unknown suffix."""
+    by_kind = {
+        _holds_ids(origin.file, is_binary)
+        if origin.file
+        else isinstance(origin, ArrayOrigin): origin
+        for origin in reversed(origins)
+    }
+    if len(by_kind) > 1:
         raise DataError(
-            f"{name_of(own)} is one corpus's validation data, but {name_of(other)} has none. "
-            "Pass val=, or name only the training files to hold out from every corpus."
+            f"{by_kind[True].name} holds token ids, but {by_kind[False].name} holds text. "
+            "Give only one kind."
         )
+    return True in by_kind
 
 
-def name_of(source: Origin | File | Shard) -> str:
-    return source.path if isinstance(source, File) else source.name
-
-
-def source_name(data: Any, sources: Found) -> str:
-    """Names the data in the cache. A folder or glob keeps its name when its files change."""
-    if isinstance(data, list) and all(map(is_address, data)):
-        return ", ".join(File.at(given).identity for given in data)
-    return ", ".join(one.identity for one in sources if isinstance(one, Origin))
-
-
-def _origins(data: Any, split: str, formats: Sequence[str]) -> tuple[dict[str, Any], Ledger]:
-    ledger, is_list = Ledger(), isinstance(data, list) and len(data) > 1
-    return find_origins(data, split, formats, ledger, natural=not is_list), ledger
-
-
-def _classified(origins: list[Origin], is_binary: bool) -> Found:
-    origins = [o for o in origins if o.file is None or o.file.suffix != ".idx"] or origins
-    binary = {o.name: o.file for o in origins if o.file and _holds_ids(o.file, is_binary)}
-    if not binary:
-        return origins
-    for origin in origins:
-        if origin.name not in binary:
+def refuse_partial_validation(train: Found, val: Found) -> None:
+    for origin, source in zip(train.origins, train.sources, strict=True):
+        if source not in val.sources:
             raise DataError(
-                f"{next(iter(binary))} holds token ids, but {origin.name} holds text. "
-                "Give only one kind."
+                f"{val.origins[0].name} is one corpus's validation data, but {origin.name} has "
+                "none. Pass val=, or name only the training files to hold out from every corpus."
             )
-    return [binary[origin.name] for origin in origins]
 
 
 def _holds_ids(file: File, is_binary: bool) -> bool:
@@ -131,7 +112,7 @@ def _holds_ids(file: File, is_binary: bool) -> bool:
         if file.compression:
             raise DataError(f"{file} is compressed, so it cannot be mapped. Unpack it first.")
         return True
-    if file.format in reading.SUFFIXES:
+    if file.format in documents.SUFFIXES:
         return False
     return is_binary or is_npy(file)
 
@@ -149,7 +130,7 @@ def _are_texts(data: Any) -> bool:
     """A list of strings holds documents unless one of them looks like a file or a Hub name."""
     if not isinstance(data, list | tuple) or not all(isinstance(item, str) for item in data):
         return False
-    endings = (*files.SUFFIXES, *reading.SUFFIXES, ".idx")
+    endings = (*files.SUFFIXES, *documents.SUFFIXES, ".idx")
     is_prose = any(len(item.split(None, 1)) > 1 or not item.isascii() for item in data)
     return is_prose and not (
         all(item.lower().endswith(endings) for item in data) or os.path.exists(data[0])

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from augment.kernels.jit import kernel
-from datamodules.text.quality.corpus import MOST_TOKENS, Corpus
-from datamodules.text.widths import BYTE_TOKEN
+from datamodules.text.encoder import BYTE_TOKEN
 
 # Kinds of character. An ideograph is a word by itself, as its script has no spaces.
 SPACE, LETTER, IDEOGRAPH, SYMBOL, CONTROL, OTHER = range(6)
@@ -42,11 +41,10 @@ class Speller:
         self._bytes = np.frombuffer(b"".join(pieces), np.uint8)
         self._bounds = np.cumsum([0, *map(len, pieces)])
 
-    def __call__(self, corpus: Corpus, rows: np.ndarray) -> Turns:
-        starts = corpus.starts[rows].astype(np.int64)
-        lengths = np.minimum(corpus.lengths[rows], MOST_TOKENS)
-        ids, has_loss = corpus.checked(starts, lengths)
-        return Turns(*_spell(ids, has_loss, starts, starts + lengths, self._bytes, self._bounds))
+    def __call__(self, ids: np.ndarray, has_loss: np.ndarray, lengths: np.ndarray) -> Turns:
+        """`ids` and `has_loss` hold texts of these lengths, one after another."""
+        stops = np.cumsum(lengths, dtype=np.int64)
+        return Turns(*_spell(ids, has_loss, stops - lengths, stops, self._bytes, self._bounds))
 
 
 @cache
@@ -119,7 +117,7 @@ def _spell(
         for at in range(starts[text], stops[text]):
             token = np.int64(ids[at])
             first, stop = token_bounds[min(token, last_id)], token_bounds[min(token + 1, last_id)]
-            loss = len(has_loss) == 0 or has_loss[at]
+            loss = has_loss[at]
             if (first == stop or loss != in_reply) and count > bounds[turns]:
                 is_reply[turns] = in_reply
                 turns += 1

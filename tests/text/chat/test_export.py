@@ -24,7 +24,7 @@ def test_weights_shape_the_dataset_and_the_summary_gives_each_share():
     for row in data.to_dataset():
         is_second = "two" in usual_tokenizer().decode(row["input_ids"])
         tokens[is_second] += sum(label != -100 for label in row["labels"])
-    share = float(data.summary().partition("source 2 ")[2].partition("%")[0])
+    share = float(data.summary().rpartition("source 2 ")[2].partition("%")[0])
     assert share == pytest.approx(100 * tokens[1] / sum(tokens), abs=3) and share > 65
 
 

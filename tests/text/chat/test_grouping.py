@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules.text.chat.grouping import united
-from datamodules.text.chat.sketches import sketch_texts
+from datamodules.text.minhash import sketch_texts
 from tests.text.support import chat, module, numbered_chats
 
 GREETINGS = ("", "Hi! ", "Hello there, ", "Good morning, I hope that you are well. ")
@@ -65,26 +64,6 @@ def test_what_many_different_chats_share_joins_none(shared):
 @given(st.lists(st.text(max_size=40), max_size=5))
 def test_a_sketch_does_not_depend_on_the_texts_beside_it(texts):
     assert sketch_texts(texts).tolist() == [sketch_texts([text])[0].tolist() for text in texts]
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), max_size=14))
-def test_linked_groups_get_their_least_member(links):
-    expected = list(range(12))
-    for one, other in links:
-        low, high = sorted((expected[one], expected[other]))
-        expected = [low if root == high else root for root in expected]
-    assert united(np.arange(12), *np.array(links, int).reshape(-1, 2).T).tolist() == expected
-
-
-def test_a_checkpoint_from_before_the_joining_keeps_its_split():
-    say = sentences(2)
-    pairs = [(say(9), say(30)) for _ in range(20)]
-    rows = [chat(greeting + ask, reply) for ask, reply in pairs for greeting in GREETINGS]
-    old, resumed = module(rows, val_split=0.2, **APART), module(rows, val_split=0.2)
-    assert resumed.parts["val"].rows.digest() != old.parts["val"].rows.digest()
-    resumed.load_state_dict(old.state_dict() | {"facts": {}})
-    assert resumed.parts["val"].rows.digest() == old.parts["val"].rows.digest()
 
 
 def test_copies_of_chats_that_all_follow_one_pattern_stay_together():

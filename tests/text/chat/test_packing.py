@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules.text.batches import packed_batch
-from datamodules.text.chat.packing import best_fit
+from datamodules.text.chat.sources import best_fit
 
 
 def rooms_left_one_by_one(lengths, capacity):

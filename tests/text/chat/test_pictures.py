@@ -174,7 +174,7 @@ def test_bad_rows_are_dropped_by_name_and_come_back_once_mended(folder):
         "0 marks for pictures, and 1": chat("no mark", "a") | {"images": ["a.png"]},
         "1 marks for pictures, and 0": chat("<image>", "a"),
         "input_audio": chat([{"type": "input_audio", "input_audio": {"data": "AA=="}}], "a"),
-        "the same as": ROWS[0] | {"images": ["copy.png"]},
+        "same chat as": ROWS[0] | {"images": ["copy.png"]},
     }
     good = [*ROWS, *(row | {"images": ["b.png"]} for row in (ROWS[0], ROWS[3]))]
     good += [chat(f"hello {number}", "there") for number in range(3)]

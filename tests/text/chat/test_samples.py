@@ -116,11 +116,3 @@ def test_a_long_chat_is_cut_after_the_last_reply_that_fits(train_on):
     for max_length, last in ((length - 1, "b"), (length, "d"), (length + 35, "d")):
         (text,) = shown(module([row], max_length=max_length, train_on=train_on, max_lost=1))
         assert text.endswith(f"{last}<|im_end|>»")
-
-
-def test_a_checkpoint_from_before_keeps_its_samples():
-    data = reasoning_module([reasoned("a", "b", "c", "d")])
-    state = data.state_dict()
-    del state["facts"]["keeps_replies_whole"]
-    data.load_state_dict(state)
-    assert trained(data) == [["b<|im_end|>", "<think>on d</think>d<|im_end|>"]]

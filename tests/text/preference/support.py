@@ -1,7 +1,7 @@
 """Small sets of pairs, and ways to look at them."""
 
 from datamodules import PreferenceDataModule
-from datamodules.text.preview import loss_runs
+from datamodules.text.viewer import loss_runs
 from tests.text.support import sequences, usual_tokenizer
 
 

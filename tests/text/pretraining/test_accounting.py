@@ -54,7 +54,6 @@ def test_an_unknown_field_or_file_is_named(tokenizer, tmp_path_factory, place, n
     [
         ("content", ["other text"] * 6, "'text' or 'content' could be the text column"),
         ("part", ["train"] * 5 + ["test"], "'part'.*which split"),
-        ("is_valid", [False] * 5 + [True], "'is_valid'.*which split"),
         ("loss_mask", [[1, 0]] * 6, "'loss_mask'"),
     ],
 )
@@ -69,7 +68,7 @@ def test_harmless_columns_are_only_named(tokenizer):
     topics = ["test", "train", "fox"] * 2
     rows = [row | {"split": "train", "topic": t} for row, t in zip(ROWS, topics, strict=True)]
     summary = in_order(rows, 8, tokenizer).summary()
-    assert "Unused columns: 'split', 'topic'" in summary and "text column: 'text'" in summary
+    assert "Unused column: 'topic'" in summary and "Text column: 'text'" in summary
 
 
 @pytest.mark.parametrize("pattern", ["", "*.bin"])
@@ -114,7 +113,8 @@ def test_documents_on_both_sides_of_the_split_are_in_the_summary(tokenizer):
     assert "3 of 6 val documents" in TokenDataModule(repeated, 16, tokenizer).summary()
     dropped = TokenDataModule(repeated, 16, tokenizer, drop="near duplicate")
     assert "flatter" not in dropped.summary()
-    assert "1 of 1 test" in TokenDataModule(documents, 16, tokenizer, test=documents[:1]).summary()
+    tested = TokenDataModule(documents, 16, tokenizer, test=documents[:1])
+    assert "flagged 1 overlap" in tested.summary()
 
 
 @pytest.mark.parametrize(
@@ -130,9 +130,15 @@ def test_no_repeated_document_is_both_trained_and_validated_on(tokenizer, copies
         [texts[:42], texts[42:]] if "weights" in options else texts, 16, tokenizer, **options
     )
     kept = data.prepared.viewer.items["train"].data
+    whole = data.parts["train"].data
     owners = np.repeat(np.arange(len(texts)), kept.lengths)
     has_text = np.diff(owners, append=-1) == 0  # A stop token alone gives nothing away.
-    windows = data.parts["train"].data.rows_at(np.arange(len(owners)))
+    windows = np.concatenate(
+        [
+            first + np.arange(len(stream.tokens)) // 16
+            for stream, first in zip(whole.streams, whole.first_rows, strict=False)
+        ]
+    )
     trained, validated = (
         set(owners[has_text & np.isin(windows, data.parts[split].rows.array())])
         for split in ("train", "val")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from datamodules import DataError, TokenDataModule
 from datamodules.loading.source import Step
-from datamodules.text.pretraining import stream
+from datamodules.text.pretraining import windows
 from tests.text.pretraining.reading import in_order, read, stream_of
 
 IDS = np.arange(100, 200)
@@ -108,7 +108,7 @@ def test_offsets_beyond_four_gigabytes(tmp_path):
 
 @pytest.mark.parametrize("checked_at_once", [True, False])
 def test_an_id_beyond_the_vocabulary_is_named(tmp_path, monkeypatch, checked_at_once):
-    monkeypatch.setattr(stream, "MOST_TOKENS_CHECKED_AT_ONCE", checked_at_once * 1000)
+    monkeypatch.setattr(windows, "MOST_TOKENS_CHECKED_AT_ONCE", checked_at_once * 1000)
     paths = [write_llmc(tmp_path / "a.bin", IDS), write_llmc(tmp_path / "b.bin", IDS % 150 + 51)]
     data = in_order(paths, vocab_size=200)
     with pytest.raises(DataError, match=r"token 49 of \S+b.bin is 200, but the vocabulary has 200"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from datamodules import DataError
 from datamodules.arrays.shard import Shard
-from datamodules.text.pretraining.headerless import refuse_misread
+from datamodules.text.pretraining.files import refuse_misread
 from tests.text.pretraining.conftest import TEXT
 from tests.text.pretraining.reading import in_order, read
 

@@ -47,7 +47,7 @@ def test_weights_are_shares_of_tokens_drawn_afresh_each_epoch(tmp_path):
     first, second = ([window[0] for window in windows(loader)] for _ in range(2))
     assert Counter(start // 10_000 for start in first) == {0: 250, 1: 750}
     assert set(Counter(first).values()) == {1, 7, 8} and set(first) != set(second)
-    assert "b.npy gives 75.0% of an epoch, 750 windows drawn from its 100" in data.summary()
+    assert "source 2 gives 75.0% of an epoch, 750 windows drawn from its 100" in data.summary()
     with pytest.raises(DataError, match="token 399 of .*b.npy"):
         TokenDataModule(corpora, 4, weights=[1, 3], vocab_size=10_400).prepare_data()
 
@@ -71,7 +71,7 @@ def test_corpora_of_text_are_cut_as_they_would_be_alone():
     [
         ({"weights": [1]}, "as many sources"),
         ({"weights": [1, 1], "block_shuffle": 4}, "block_shuffle"),
-        ({"weights": [1, 1], "subset": 1}, "no training windows"),
+        ({"weights": [1, 1], "subset": 1}, "nothing of it is left"),
     ],
 )
 def test_weights_that_cannot_be_obeyed_are_refused(options, message):

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError
-from datamodules.text.pretraining import reading, tokenising
+from datamodules.readers import json_rows
+from datamodules.text.pretraining import documents as reading
+from datamodules.text.pretraining.documents import DocumentBuilder
 from tests.text.pretraining.conftest import TEXT
 from tests.text.pretraining.reading import in_order, read, stream_of
 from tests.training import as_bytes
@@ -80,7 +82,7 @@ def test_bad_rows_are_named_and_the_text_is_tokenised_once(tokenizer, tmp_path, 
     path = tmp_path / "corpus.jsonl"
     path.write_text("\n".join([*lines, *bad]))
     read(path, 4096, tokenizer)
-    monkeypatch.setattr(tokenising, "BatchEncoder", None)
+    monkeypatch.setattr(reading, "BatchEncoder", None)
     data = in_order(path, 2048, tokenizer)
     assert tokenizer.decode(stream_of(data.train_dataloader())) == JOINED
     assert [issue.item for issue in data.report.dropped] == [f"{path}:4", f"{path}:6"]
@@ -97,18 +99,18 @@ def test_text_that_is_not_utf8_or_is_blank_is_refused(tokenizer, tmp_path):
 @pytest.fixture
 def encoded(monkeypatch):
     """Every text that reaches the tokenizer."""
-    texts, encode = [], tokenising.Tokeniser._encode
+    texts, encode = [], DocumentBuilder._encode_together
 
     def record(tokeniser, batches):
-        texts.extend(passage.text for batch in batches for passage in batch.passages)
+        texts.extend(text for batch in batches for text in batch.texts if text)
         return encode(tokeniser, batches)
 
-    monkeypatch.setattr(tokenising.Tokeniser, "_encode", record)
+    monkeypatch.setattr(DocumentBuilder, "_encode_together", record)
     return texts
 
 
 def test_tokenising_that_was_stopped_does_only_the_rest(tokenizer, tmp_path, monkeypatch, encoded):
-    documents, encode_all = [f"dog {n}" for n in range(12)], tokenising.Tokeniser._encode_all
+    documents, encode_all = [f"dog {n}" for n in range(12)], DocumentBuilder.encode_all
 
     def stop_after_five(tokeniser, tasks):
         yield from islice(encode_all(tokeniser, tasks), 5)
@@ -119,9 +121,9 @@ def test_tokenising_that_was_stopped_does_only_the_rest(tokenizer, tmp_path, mon
         return [as_bytes(batch) for batch in data.train_dataloader()]
 
     expected = epoch("whole")
-    monkeypatch.setattr(reading, "BATCH_CHARACTERS", 1)
+    monkeypatch.setattr(json_rows, "CHUNK_ROWS", 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(tokenising.Tokeniser, "_encode_all", stop_after_five)
+        patch.setattr(DocumentBuilder, "encode_all", stop_after_five)
         epoch("stopped")
     encoded.clear()
     assert epoch("stopped") == expected and encoded == documents[5:]
@@ -130,7 +132,8 @@ def test_tokenising_that_was_stopped_does_only_the_rest(tokenizer, tmp_path, mon
 def test_a_folder_that_gains_a_file_has_only_that_one_read(
     tokenizer, tmp_path, monkeypatch, encoded
 ):
-    monkeypatch.setattr(reading, "BATCH_CHARACTERS", 8)
+    opened, chunks = [], DocumentBuilder.chunks
+    monkeypatch.setattr(DocumentBuilder, "chunks", lambda b, o: opened.append(o) or chunks(b, o))
     folder, options = tmp_path / "text", {"cache_dir": tmp_path / "cache"}
     folder.mkdir()
     for day in (1, 3, 2):
@@ -140,8 +143,9 @@ def test_a_folder_that_gains_a_file_has_only_that_one_read(
         gc.collect()  # An entry stays for as long as a DataModule holds it.
         text = decoded(folder, tokenizer, **options)
         assert encoded == [f"dog {day} {n}" for n in range(5)]
+        assert opened.pop().name.endswith(f"{day}.jsonl") and not opened
     assert text == "".join(f"dog {day} {n}<|end|>" for day in (1, 2, 3) for n in range(5))
-    assert len(list(tmp_path.glob("cache/tokens-*/*/tokens.npy"))) == 1
+    assert len(list(tmp_path.glob("cache/tokens-*/*/ids.npy"))) == 1
     data = in_order(folder, 8, tokenizer, exclude=[f"{folder}/2.jsonl:1"], **options)
     assert "skipped 3 empty" in data.summary() and "Unused column: 'url'" in data.summary()
     assert "dog 2 0" not in tokenizer.decode(stream_of(data.train_dataloader()))

@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 from datamodules import DataError
 from datamodules.text.quality.characters import Speller
-from datamodules.text.quality.corpus import Corpus
-from datamodules.text.quality.findings import GARBAGE
+from datamodules.text.quality.checks import GARBAGE
 from tests.text.quality.support import found, prose
 from tests.text.support import WITH_TOOLS, chat, make_tokenizer, module
 
@@ -54,9 +53,8 @@ GOOD = [
 @given(st.text(st.characters(codec="utf-8", exclude_characters="▁")))
 def test_tokens_are_spelt_as_the_text_that_they_came_from(style, text):
     ids = np.array(TOKENIZERS[style].encode(f"a{text}", add_special_tokens=False), np.uint16)
-    ids.flags.writeable = False
-    corpus = Corpus(None, ids, np.array([0]), np.array([len(ids)]))
-    assert "".join(map(chr, SPELLERS[style](corpus, np.array([0])).characters)) == f"a{text}"
+    turns = SPELLERS[style](ids, np.ones(len(ids), bool), np.array([len(ids)]))
+    assert "".join(map(chr, turns.characters)) == f"a{text}"
 
 
 @pytest.mark.parametrize("style", SPELLERS)
@@ -79,7 +77,7 @@ def test_thresholds_and_drop_decide_from_one_cached_scan(monkeypatch):
     data = module(rows)
     assert found(data, "control characters") == ["train/1", "train/2", "train/3"]
     assert data.report.counts == {"train": 4}
-    monkeypatch.setattr("datamodules.text.quality.scores.TextScores._scan", pytest.fail)
+    monkeypatch.setattr("datamodules.text.quality.checks._Scores._scan", pytest.fail)
     data = module(rows, thresholds={"control_characters": 3}, drop=["control characters"])
     assert [(issue.item, issue.score) for issue in data.report.dropped] == [("train/3", 3)]
     with pytest.raises(DataError, match="thresholds names 'soup'"):

@@ -1,1 +1,0 @@
-"""Preference pairs: two chats to a row, on the machinery for chats."""
