@@ -57,16 +57,16 @@ def test_bad_rows_are_dropped_and_named_by_file_and_line(tmp_path):
 @pytest.mark.parametrize(
     ("row", "shows"),
     [
-        ({"foo": "x1", "bar": "y"}, "'foo': 'x1'"),
-        ([{"role": "narrator", "content": "x1"}], "'narrator'.*x1"),
+        ({"foo": "x1", "bar": "y"}, "'foo', 'bar'.*columns="),
+        ([{"role": "narrator", "content": "x1"}], "'narrator'.*roles="),
     ],
 )
-def test_unknown_columns_and_roles_show_the_row_and_the_shapes(tmp_path, row, shows):
+def test_unknown_columns_and_roles_are_named_with_their_argument(tmp_path, row, shows):
     sources = [
         write(tmp_path / "a.jsonl", numbered_chats(9)),
         write(tmp_path / "b.jsonl", [row] * 2),
     ]
-    with pytest.raises(DataError, match=f"b.jsonl:1 .*{shows}.*OpenAI.*ShareGPT.*Alpaca.*columns="):
+    with pytest.raises(DataError, match=f"b.jsonl:1 .*{shows}"):
         module(sources).prepare_data()
 
 

@@ -231,8 +231,10 @@ class ChatReader:
             )
             if is_reference or _are_in(shapes.read_reply(value, reading), messages):
                 return
+            used = some(name for name in row.columns[field] if name not in row.cells)
             raise reading.error(
-                f"another {'reply' if field == 'completion' else field} in {column!r}, which would "
+                f"another {'reply' if field == 'completion' else field} in {column!r}, beside "
+                f"{used or 'that in its messages'}, which would "
                 f"be left out. Pass columns={{{field!r}: {column!r}}} to use it, or "
                 f"ignore=[{column!r}], or join the two with convert=."
             )

@@ -33,19 +33,19 @@ _NOT_FETCHED = "not fetched"
 _LINE = np.dtype([("key", "u8"), ("is_path", "?")])
 
 
-def file_of(namer: Namer) -> str:
-    """The data file whose rows these are, from which their relative paths start; "" for none."""
-    return File(namer.origin).identity if namer.is_file else ""
+def folder_of(namer: Namer) -> str:
+    """The folder of the data file whose rows these are; "" for rows in memory."""
+    return File(namer.origin).parent.identity if namer.is_file else ""
 
 
-def key_of(source: PictureSource, data_file: str) -> int:
-    return xxhash.xxh3_64_intdigest(_as_blob(source, data_file))
+def key_of(source: PictureSource, folder: str) -> int:
+    return xxhash.xxh3_64_intdigest(_as_blob(source, folder))
 
 
-def _as_blob(source: PictureSource, data_file: str) -> bytes:
+def _as_blob(source: PictureSource, folder: str) -> bytes:
     if isinstance(source, bytes):
         return source
-    return f"{data_file}\0{source}".encode(errors="surrogatepass")
+    return f"{folder}\0{source}".encode(errors="surrogatepass")
 
 
 class ChatOriginals:
@@ -116,12 +116,12 @@ def _read_rows(
 
     def units() -> Iterator[Unit]:
         for number, origin in enumerate(origins):
-            data_file = file_of(origin.namer)
+            folder = folder_of(origin.namer)
             chunks = origin.chunks((*row_format.known_columns, *PICTURE_COLUMNS))
             # The empty chunk makes sure that the entry has its files.
             for pickled in map(pickle.dumps, chain([()], chunks)):
                 origin_of_unit.append(number)
-                yield Unit([data_file, xxhash.xxh3_128_hexdigest(pickled)], (data_file, pickled))
+                yield Unit([folder, xxhash.xxh3_128_hexdigest(pickled)], (folder, pickled))
 
     work = partial(_read_chunk, draft.inbox, row_format)
     built = draft.build_units(units(), work, map_here=partial(map_on_processes, workers=workers))
@@ -130,7 +130,7 @@ def _read_rows(
 
 
 def _read_chunk(inbox: Path, row_format: RowFormat, task: tuple[str, bytes]) -> UnitResult:
-    data_file, pickled = task
+    folder, pickled = task
     pictures = PictureReader()
     # Whatever is wrong with a row is reported when it is read again, to be tokenised.
     reader = ChatReader(row_format, lambda role, key: True, takes_prompts=True, pictures=pictures)
@@ -139,8 +139,8 @@ def _read_chunk(inbox: Path, row_format: RowFormat, task: tuple[str, bytes]) -> 
         with suppress(BadChat, DataError, UnicodeEncodeError, RecursionError):
             reader.read(row)
         sources |= dict.fromkeys(pictures.sources)
-    lines = [(key_of(source, data_file), isinstance(source, str)) for source in sources]
-    blobs = write_blobs(inbox, (_as_blob(source, data_file) for source in sources))
+    lines = [(key_of(source, folder), isinstance(source, str)) for source in sources]
+    blobs = write_blobs(inbox, (_as_blob(source, folder) for source in sources))
     return UnitResult(
         {"pictures.npy": np.array(lines, _LINE)}, {"marks": pictures.saw_marks}, blobs
     )
@@ -155,11 +155,11 @@ def _list(entry: Entry, origins: Sequence[Origin]) -> Listed:
     written: dict[str, dict[int, str]] = {}
     for row in np.flatnonzero(lines["is_path"][numbers]).tolist():
         text = blobs[int(numbers[row])].tobytes().decode(errors="replace")
-        data_file, _, path = text.partition("\0")
-        written.setdefault(data_file, {})[row] = path
+        folder, _, path = text.partition("\0")
+        written.setdefault(folder, {})[row] = path
     names = [""] * len(keys)
-    for data_file, paths in written.items():
-        for row, name in zip(paths, _locate(paths.values(), data_file), strict=True):
+    for folder, paths in written.items():
+        for row, name in zip(paths, _locate(paths.values(), folder), strict=True):
             names[row] = name
     # Pictures are fetched only from below the folder or archive of the data that names them.
     folders = tuple({os.path.join(o.file.parent.identity, "") for o in origins if o.file})
@@ -169,16 +169,14 @@ def _list(entry: Entry, origins: Sequence[Origin]) -> Listed:
     return Listed({"marked": marked}, {"pictures": table})
 
 
-def _locate(written: Iterable[str], data_file: str) -> list[str]:
-    """All paths of a file start from its folder or, if none is there, from the working one."""
+def _locate(written: Iterable[str], folder: str) -> list[str]:
+    """All paths start from their data file's folder or, if none is there, the working one."""
     paths = [path.removeprefix("file://") for path in written]
     # Windows writes backslashes.
     paths = [p if "://" in p else os.path.expanduser(p.replace("\\", "/")) for p in paths]
     relative = [path for path in paths if "://" not in path and not os.path.isabs(path)]
-    folder = File(data_file).parent.identity if data_file else os.getcwd()
-    if any(map(os.path.exists, relative)) and not any(
-        File(os.path.join(folder, path)).exists() for path in relative
-    ):
+    beside = (File(os.path.join(folder, path)).exists() for path in relative)
+    if not folder or (any(map(os.path.exists, relative)) and not any(beside)):
         folder = os.getcwd()
     joined = (path if "://" in path else os.path.join(folder, path) for path in paths)
     return [

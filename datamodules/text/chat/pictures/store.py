@@ -37,7 +37,7 @@ from datamodules.readers.origins import Namer, Origin
 from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
 from datamodules.text.chat.formats.layouts import RowFormat
 from datamodules.text.chat.formats.pictures import PictureSource
-from datamodules.text.chat.pictures.listing import ChatOriginals, file_of, key_of, list_pictures
+from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of, list_pictures
 from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor
 
 MOST_CACHED_BYTES = 32_000_000_000
@@ -78,11 +78,11 @@ class PictureStore:
 
     def find(self, sources: Sequence[PictureSource], namer: Namer) -> tuple[Picture, ...]:
         """The pictures of one of an origin's rows. Raises `BadChat` if one cannot be used."""
-        data_file = file_of(namer)
-        return tuple(self._find(source, data_file) for source in sources)
+        folder = folder_of(namer)
+        return tuple(self._find(source, folder) for source in sources)
 
-    def _find(self, source: PictureSource, data_file: str) -> Picture:
-        keys, key = self.originals.keys, np.uint64(key_of(source, data_file))
+    def _find(self, source: PictureSource, folder: str) -> Picture:
+        keys, key = self.originals.keys, np.uint64(key_of(source, folder))
         row = int(keys.searchsorted(key))
         if row == len(keys) or keys[row] != key:
             raise DataError(
