@@ -16,6 +16,7 @@ from datamodules.text.batches import NO_LOSS, PACKING_KEYS, PICTURE_KEYS
 from datamodules.text.model_checks.probing import leak_error
 from recipes import generation, lora, weights
 from recipes.checkpointed_lm import CHECKPOINT_KEY, CheckpointedLM
+from recipes.checkpoints import Checkpoint, code_in
 from recipes.packed_attention import prepare_for_packing
 from recipes.pretrained import load_model, most_positions
 from recipes.schedule import Decay, with_schedule
@@ -25,6 +26,7 @@ from recipes.token_loss import Losses, batch_losses
 from recipes.weight_decay import decay_groups
 
 _TOKENS_IN_A_SAMPLE, _TOKENS_IN_A_PREDICTION = 48, 256
+_ARCHITECTURE = ("from_config", "config", "lora_rank", "lora_alpha", "lora_targets")
 
 
 class CausalLM(CheckpointedLM):
@@ -51,6 +53,8 @@ class CausalLM(CheckpointedLM):
         sample_replies: How many prompts the model answers at each validation, for the log.
         max_new_tokens: The longest reply that is generated. By default 48 tokens in validation and
             256 in `predict`. With 0, nothing is generated.
+        init_from: A checkpoint of a run that began with `model`. Its weights, with any adapter
+            merged in, take that model's place. The command line's `--init_from` sets it.
     """
 
     usual_lr, usual_lora_lr = 2e-5, 2e-4
@@ -74,6 +78,7 @@ class CausalLM(CheckpointedLM):
         adapter: str | None = None,
         sample_replies: int = 3,
         max_new_tokens: int | None = None,
+        init_from: str | None = None,
     ) -> None:
         is_built = isinstance(model, torch.nn.Module)
         model = model if is_built or model is None else str(model)
@@ -82,7 +87,11 @@ class CausalLM(CheckpointedLM):
         base, saved_adapter = model, adapter
         if not is_built and not adapter and (its_base := lora.base_of_adapter(model)):
             base, saved_adapter = its_base, os.path.expanduser(model)
-        is_from_scratch = from_config or model is None
+        if not is_built and str(base).endswith(".ckpt"):  # An adapter of such a run names it.
+            base, init_from = None, base
+        elif init_from and saved_adapter:  # That was the earlier run's, which has it.
+            base, saved_adapter = model, None
+        is_from_scratch = (from_config or model is None) and not init_from
         if saved_adapter and (lora_rank or is_from_scratch):
             raise DataError(
                 "A saved adapter has its own rank, and needs the trained model that it was made "
@@ -92,8 +101,8 @@ class CausalLM(CheckpointedLM):
         checks.one_of("dtype", dtype, ("float32", "bfloat16"))
         if not lora_rank and (lora_alpha or lora_dropout or lora_targets):
             raise DataError("lora_alpha, lora_dropout and lora_targets need a lora_rank.")
-        if is_built and (from_config or config or dtype != "float32"):
-            raise DataError("from_config, config and dtype need a model's name, not a built model.")
+        if is_built and (from_config or config or init_from or dtype != "float32"):
+            raise DataError("from_config, config, dtype and init_from need a model's name.")
         if is_from_scratch:
             usual_lr = 6e-4
         elif lora_rank or saved_adapter:
@@ -109,7 +118,10 @@ class CausalLM(CheckpointedLM):
             "max_new_tokens", max_new_tokens, least=0
         )
 
-        network = model if is_built else load_model(base, from_config, config or {}, dtype)
+        if init_from:
+            network = _trained_network(Checkpoint(init_from, "init_from"), base, config, dtype)
+        else:
+            network = model if is_built else load_model(base, from_config, config or {}, dtype)
         if gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
         self._most_positions = most_positions(network)
@@ -318,3 +330,26 @@ class CausalLM(CheckpointedLM):
     def _generate(self, prompts: list[Tensor], usual_tokens: int) -> list[str]:
         most_tokens = self.max_new_tokens or usual_tokens
         return generation.generate(self.model, self._data, prompts, most_tokens, bool(self._shards))
+
+
+def _trained_network(
+    checkpoint: Checkpoint, model: str | None, config: dict[str, Any] | None, dtype: str
+) -> Any:
+    """The model that the checkpoint's run had made, as if that run had saved it."""
+    saved = checkpoint.model_arguments
+    if "lora_rank" not in saved:
+        raise DataError(f"init_from {checkpoint.location} is not of a language-model recipe.")
+    arguments = {name: saved[name] for name in _ARCHITECTURE if name in saved}
+    if code := code_in(CausalLM, "config", saved.get("config")):
+        raise DataError(f"init_from {checkpoint.location} has {code:.200}, which would run code.")
+    arguments |= {n: checkpoint.locate_input(saved.get(n)) for n in ("model", "adapter", "init_from")}
+    arguments["model"] = model or arguments["model"]
+    arguments["config"] = (saved.get("config") or {}) | (config or {})
+    earlier = CausalLM(**arguments, dtype=dtype)  # type: ignore[arg-type]
+    content = dict(checkpoint.content)
+    earlier.on_load_checkpoint(content)
+    earlier.load_state_dict(content.get("state_dict") or checkpoint.weights(earlier))
+    network = earlier.model.merge_and_unload() if lora.is_adapted(earlier.model) else earlier.model
+    # A new adapter is right only on these weights, so it must not name the model before them.
+    network.name_or_path = str(checkpoint.path.absolute())
+    return network.requires_grad_(True)

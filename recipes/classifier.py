@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import classification
 
 from datamodules.common import checks
-from recipes.command_line.accumulation import loss_divisor
+from recipes.window_loss import loss_divisor
 from recipes.window_loss import WindowLoss
 
 _MOST_CLASSES_WITH_RECALL = 1000  # torchmetrics counts every pair of classes.

@@ -13,7 +13,7 @@ usage: datamodules COMMAND [options]
   fit       Train a model
   validate  Score a checkpoint on the validation data
   test      Score a checkpoint on the test data
-  predict   Write a checkpoint's predictions as CSV
+  predict   Write a checkpoint's predictions
   submit    Average files of predictions, and fill in a sample submission
   export    Write an image classifier in a form that timm alone loads
   prepare   Scan, clean and cache the data

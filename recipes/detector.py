@@ -10,10 +10,11 @@ from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from recipes.command_line.accumulation import loss_divisor
-from recipes.command_line.box_writer import BoxWriter, ResultsByImage, from_all_ranks
+from recipes.window_loss import loss_divisor
+from recipes.command_line.predictions import BoxWriter, ResultsByImage, from_all_ranks
 from recipes.dense_model import DenseModel
-from recipes.detection_networks import detection_network
+from recipes.detection_networks import class_layers_of, detection_network
+from recipes.weights import ClassLayer
 
 Batch = tuple[list[Tensor], list[dict[str, Tensor]]]
 
@@ -24,12 +25,14 @@ class Detector(DenseModel):
     Args:
         num_classes: The classes, without the background. The command line takes it from the data.
         network: One of torchvision's Faster R-CNN, RetinaNet and FCOS models. Or a timm model,
-            such as "resnet18.a1_in1k", as the backbone of a light Faster R-CNN.
-        pretrained: Start from the backbone's pretrained weights.
+            such as "resnet18.a1_in1k", as the backbone of a light Faster R-CNN. Or the Hub name or
+            folder of a transformers model, such as "facebook/detr-resnet-50".
+        pretrained: Start from the backbone's pretrained weights, or the transformers model's.
         lr: The peak learning rate. By default 0.001, or 0.0002 with pretrained weights.
         weight_decay: AdamW's decay of the weights.
         warmup: The share of all steps over which the learning rate rises.
-        options: Further arguments of the torchvision model, such as `box_score_thresh`.
+        options: Further arguments of the torchvision model, such as `box_score_thresh`, or
+            settings of the transformers model's config.
     """
 
     def __init__(
@@ -50,10 +53,13 @@ class Detector(DenseModel):
 
     def forward(self, images: Sequence[Tensor], targets: Any = None) -> Any:
         """Losses in training, and otherwise each image's boxes, labels and scores."""
-        # The model would otherwise resize the images once more, to its own default.
-        sides = images[0].shape[1:]
-        self.net.transform.min_size, self.net.transform.max_size = (min(sides),), max(sides)
+        if hasattr(self.net, "transform"):  # It would resize the images once more.
+            sides = images[0].shape[1:]
+            self.net.transform.min_size, self.net.transform.max_size = (min(sides),), max(sides)
         return self.net([image.expand(3, -1, -1) for image in images], targets)
+
+    def class_layers(self) -> list[ClassLayer]:
+        return class_layers_of(self.net, self.num_classes)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         images, targets = batch

@@ -14,8 +14,11 @@ from recipes.muon import FilterMuon
 from recipes.regressor import ClassifierOrRegressor
 from recipes.schedule import Decay, with_schedule
 from recipes.small_net import SmallNet
+from recipes.weights import ClassLayer
 
 SMALL = "small"
+# The DataModules' names for timm's evaluation views.
+RESIZE_OF_CROP_MODE = {"center": "crop", "squash": "stretch", "border": "pad"}
 # AdamW's learning rates in the small network, relative to that of its filters.
 _BIAS_RATIO, _HEAD_RATIO = 0.125, 1.25
 
@@ -102,18 +105,23 @@ class ImageClassifier(ClassifierOrRegressor):
 
     @property
     def pretrained_view(self) -> dict[str, Any]:
-        """The `crop_pct` and `interpolation` that the pretrained weights were evaluated with."""
+        """The `resize`, `crop_pct` and `interpolation` that the weights were evaluated with."""
         if not self.hparams["pretrained"]:
             return {}
         config: Any = self.net.pretrained_cfg
         view = {"crop_pct": min(config["crop_pct"], 1.0), "interpolation": config["interpolation"]}
         if config["interpolation"] != "bilinear":
             view["interpolation"] = "bicubic"  # It is also the nearest to Lanczos.
-        return view
+        return view | {"resize": RESIZE_OF_CROP_MODE[config.get("crop_mode") or "center"]}
 
     @property
     def evaluated_net(self) -> nn.Module:
         return self.net if self.average is None else self.average.module
+
+    def class_layers(self) -> list[ClassLayer]:
+        network: Any = self.net
+        found = network.head if isinstance(network, SmallNet) else network.get_classifier()
+        return list(map(ClassLayer, found if isinstance(found, tuple) else [found]))
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

@@ -11,6 +11,7 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from recipes.schedule import with_schedule
 from recipes.weight_decay import decay_groups
+from recipes.window_loss import WindowLoss
 
 
 class ImageTextModel(L.LightningModule):
@@ -40,11 +41,13 @@ class ImageTextModel(L.LightningModule):
         self.lr = checks.number("lr", lr)
         self.weight_decay = checks.number("weight_decay", weight_decay)
         self.warmup = checks.number("warmup", warmup, below=1)
-        self.net = _load(model).train()
+        self.net, self._train_loss = _load(model).train(), WindowLoss()
         self.net.vision_model.requires_grad_(not checks.switch("freeze_images", freeze_images))
 
-    def training_step(self, batch: Any) -> Tensor:
-        return self._step(batch, "train")
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss, count = self._step(batch, "train"), len(batch["input_ids"])
+        self._train_loss.log(self, batch_idx, loss * count, count, prog_bar=True)
+        return loss
 
     def validation_step(self, batch: Any) -> None:
         self._step(batch, "val")
@@ -67,7 +70,9 @@ class ImageTextModel(L.LightningModule):
         best = output.logits_per_image.argmax(1)
         # Another image's caption is right too, if it has the same words.
         is_right = (batch["input_ids"][best] == batch["input_ids"]).all(1)
-        scores = {f"{split}_loss": output.loss, f"{split}_accuracy": is_right.float().mean()}
+        scores = {f"{split}_accuracy": is_right.float().mean()}
+        if split != "train":
+            scores[f"{split}_loss"] = output.loss
         self.log_dict(scores, prog_bar=True, batch_size=len(best), sync_dist=split != "train")
         return output.loss
 

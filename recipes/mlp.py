@@ -11,6 +11,7 @@ from datamodules.errors import DataError
 from datamodules.tables.encoding import CODES
 from recipes.regressor import ClassifierOrRegressor
 from recipes.schedule import Decay, with_schedule
+from recipes.weights import ClassLayer
 
 
 class MLP(ClassifierOrRegressor):
@@ -80,6 +81,9 @@ class MLP(ClassifierOrRegressor):
             self.net.extend([nn.GELU(), nn.Dropout(dropout)])
             width = size
         self.net.append(nn.Linear(width, num_outputs))
+
+    def class_layers(self) -> list[ClassLayer]:
+        return [ClassLayer(self.net[-1])]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         return super().training_step(self._pair(batch), batch_idx)

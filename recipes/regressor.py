@@ -10,7 +10,7 @@ from torchmetrics import MeanAbsoluteError, MeanSquaredError, Metric, R2Score
 
 from datamodules.common import checks
 from recipes.classifier import Classifier
-from recipes.command_line.accumulation import loss_divisor
+from recipes.window_loss import loss_divisor
 
 
 class ClassifierOrRegressor(Classifier):

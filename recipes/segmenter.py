@@ -16,9 +16,10 @@ from datamodules.errors import DataError
 from datamodules.images.finish import NAMED_SCALES
 from datamodules.loading.run import trainer_run
 from recipes.classifier import loggable_names
-from recipes.command_line.accumulation import loss_divisor
-from recipes.command_line.mask_writer import MaskWriter
+from recipes.window_loss import loss_divisor
+from recipes.command_line.predictions import MaskWriter
 from recipes.dense_model import DenseModel, torchvision_model
+from recipes.weights import ClassLayer
 
 SEGFORMER = "segformer"
 _MOST_CLASSES_LISTED = 100
@@ -64,6 +65,14 @@ class Segmenter(DenseModel):
     def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
         """The mean and std that the pretrained weights expect."""
         return NAMED_SCALES["imagenet"] if self.hparams["pretrained"] else None
+
+    def class_layers(self) -> list[ClassLayer]:
+        return [
+            ClassLayer(layer)
+            for name, layer in self.net.named_modules()
+            if "classifier" in name and isinstance(layer, nn.Conv2d)
+            if layer.out_channels == self.num_classes and layer.bias is not None
+        ]
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits at the size of `x`."""

@@ -9,10 +9,10 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, StrategyRegistry
 
 from datamodules.errors import DataError
+from recipes.checkpoints import PLAIN_PART, load_shards
 from recipes.lora import is_adapted
 
 NAME = "fsdp2"
-_METADATA_FILE = "meta.pt"
 
 
 class FullySharded(ModelParallelStrategy):
@@ -29,7 +29,7 @@ class FullySharded(ModelParallelStrategy):
     def __init__(self, save_distributed_checkpoint: bool = False) -> None:
         super().__init__(1, 1, save_distributed_checkpoint)
         self.saves_shards = save_distributed_checkpoint
-        self._to_load: tuple[Path, bool | None, dict[str, Any]] | None = None
+        self._to_load: tuple[Path, dict[str, Any]] | None = None
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -39,9 +39,9 @@ class FullySharded(ModelParallelStrategy):
         self, checkpoint_path: str | Path, weights_only: bool | None = None
     ) -> dict[str, Any]:
         path = Path(self.broadcast(checkpoint_path))
-        file = path / _METADATA_FILE if path.is_dir() else path
+        file = path / PLAIN_PART if path.is_dir() else path
         checkpoint = torch.load(file, "cpu", mmap=True, weights_only=weights_only)
-        self._to_load = path, weights_only, checkpoint
+        self._to_load = path, checkpoint
         return checkpoint
 
     def setup_environment(self) -> None:
@@ -56,11 +56,23 @@ class FullySharded(ModelParallelStrategy):
             shard()
         super().setup(trainer)
         if self._to_load:
-            (path, weights_only, checkpoint), self._to_load = self._to_load, None
+            (path, checkpoint), self._to_load = self._to_load, None
             if path.is_dir():
-                super().load_checkpoint(path, weights_only)
+                self._load_shards(path, trainer.lightning_module)
             else:
                 self._load_whole(checkpoint, trainer.lightning_module)
+
+    def _load_shards(self, folder: Path, module: L.LightningModule) -> None:
+        """Lightning's own loading would unpickle whatever the folder holds."""
+        from torch.distributed.checkpoint import state_dict
+
+        state = {"state_dict": state_dict.get_model_state_dict(module)}
+        for number, optimizer in enumerate(self.optimizers):
+            state[f"optimizer_{number}"] = state_dict.get_optimizer_state_dict(module, optimizer)
+        load_shards(state, folder)
+        module.load_state_dict(state["state_dict"], module.strict_loading)
+        for number, optimizer in enumerate(self.optimizers):
+            state_dict.set_optimizer_state_dict(module, optimizer, state[f"optimizer_{number}"])
 
     def _load_whole(self, checkpoint: dict[str, Any], module: L.LightningModule) -> None:
         """Lightning's own loading mixes up the optimiser's state if the run was not sharded."""

@@ -1,13 +1,98 @@
-"""Tells one model's weights from another's, and keeps frozen ones out of checkpoints."""
+"""Starts a model from a checkpoint's weights, tells weights apart, and leaves frozen ones out."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor, nn
 
+from datamodules.common.plain_text import printable, some
+from datamodules.errors import DataError
+from recipes.checkpoints import Checkpoint
+
 _SAMPLED_VALUES = 4096
+
+
+class ClassLayer(NamedTuple):
+    """A layer with outputs for each class. A model lists its own in `class_layers()`.
+
+    Attributes:
+        before: How many further classes come first, such as a detector's background.
+        after: How many come last.
+        groups: How often the outputs of all classes are repeated, such as once for each anchor.
+    """
+
+    layer: Any
+    before: int = 0
+    after: int = 0
+    groups: int = 1
+
+
+def start_from(checkpoint: Checkpoint, model: Any, data: Any) -> None:
+    """Gives the model the checkpoint's weights that fit it, and says which stay new.
+
+    Classes are matched by name, so each known one keeps its rows of the model's class layers.
+    """
+    saved = {_without_average(name): tensor for name, tensor in checkpoint.weights(model).items()}
+    old = _outputs(checkpoint.data_state.get("facts", {}))
+    new = _outputs(getattr(data, "model_metadata", {}))
+    layers = {}
+    if old != new and hasattr(model, "class_layers"):
+        names = {module: name for name, module in model.named_modules()}
+        layers = {names[head.layer]: head for head in model.class_layers()}
+    elif old != new:
+        rank_zero_warn(
+            "The classes are not the checkpoint's, and the model has no class_layers() that would "
+            "match them by name. Outputs of the same shape keep their order."
+        )
+    state, fresh = model.state_dict(), []
+    for name, own in state.items():
+        found = saved.get(_without_average(name))
+        head = layers.get(_without_average(name).rpartition(".")[0])
+        if found is None or found.shape[1:] != own.shape[1:] or not (head or found.shape == own.shape):
+            fresh.append(name)
+        else:
+            state[name] = _with_known_rows(own, found, head, old, new) if head else found
+    if 2 * len(fresh) > len(state):
+        raise DataError(
+            f"init_from {checkpoint.location} has only {len(state) - len(fresh):,} of this model's "
+            f"{len(state):,} tensors, and lacks {some(fresh, 3)}. Give the model the arguments that "
+            "the checkpoint's had."
+        )
+    model.load_state_dict(state)
+    lines = [f"Starting from the weights of {checkpoint.location}"]
+    if fresh:
+        lines.append(f"New weights: {some(fresh, 10)}")
+    if layers and (added := [name for name in new if name not in old]):
+        lines.append(f"New weights for {some(added, 10)} in {some(layers)}")
+    rank_zero_only(print)("\n".join(map(printable, lines)))
+
+
+def _outputs(metadata: dict[str, Any]) -> list[str]:
+    return list(map(str, metadata.get("target_names") or metadata.get("classes") or ()))
+
+
+def _without_average(name: str) -> str:
+    """A moving average is what was evaluated, and comes later in the state, so it is what counts."""
+    return name.replace("average.module.", "net.", 1) if name.startswith("average.") else name
+
+
+def _with_known_rows(
+    own: Tensor, saved: Tensor, head: ClassLayer, old: list[str], new: list[str]
+) -> Tensor:
+    before, after = list(range(head.before)), list(range(-head.after, 0))
+    old_rows = {key: row for row, key in enumerate([*before, *old, *after])}
+    keys = [*before, *new, *after]
+    if not (old and new) or len(saved) * len(keys) != len(own) * len(old_rows):
+        return own
+    rows = own.clone().unflatten(0, (head.groups, len(keys), -1))
+    source = saved.unflatten(0, (head.groups, len(old_rows), -1))
+    for row, key in enumerate(keys):
+        if key in old_rows:
+            rows[:, row] = source[:, old_rows[key]]
+    return rows.flatten(0, 2)
 
 
 def digest_of(tensors: Iterable[Tensor]) -> str:

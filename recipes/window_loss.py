@@ -1,10 +1,25 @@
-"""Logs the training loss of a whole optimiser step."""
+"""Weighs and logs the training loss of a whole optimiser step, under gradient accumulation."""
 
 from collections.abc import Sequence
 
 import lightning as L
 import torch
 from torch import Tensor
+
+from datamodules.loading.loader import Loader
+
+
+def loss_divisor(trainer: L.Trainer, batch_idx: int, batch_size: int) -> float:
+    """Divide a batch's summed loss by this, and every sample of a step weighs the same.
+
+    Lightning divides each loss by the full accumulation, in a short last window too.
+    """
+    if isinstance(trainer.train_dataloader, Loader):
+        return trainer.train_dataloader.loss_divisor(batch_idx)
+    # Another loader does not tell its batches' sizes ahead, only their number.
+    accumulate = trainer.accumulate_grad_batches
+    left = trainer.num_training_batches - (batch_idx - batch_idx % accumulate)
+    return batch_size * min(left, accumulate) / accumulate
 
 
 class WindowTotals:

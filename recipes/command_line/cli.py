@@ -1,21 +1,23 @@
 """LightningCLI as the recipes and the `datamodules` command use it."""
 
 import argparse
-import inspect
+import json
+import math
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import lightning as L
 import torch
 import yaml
-from jsonargparse import ArgumentError
+from jsonargparse import ActionYesNo, ArgumentError, Namespace
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
@@ -23,18 +25,35 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.base import BaseDataModule
+from datamodules.cache.executors import TASKS_IN_FLIGHT, building_on
 from datamodules.common import checks
+from datamodules.common.extras import import_extra
 from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
+from datamodules.preparing.credentials import without_credentials_in
 from datamodules.tuning.monitor import DataWaitMonitor
 from datamodules.tuning.search import claim_config, tune
-from recipes.command_line import accumulation, mistakes, predict_options, saved_options
-from recipes.command_line.checkpoints import Checkpoint, newest_checkpoint
-from recipes.command_line.overrides import CommandLineOverrides
-from recipes.command_line.preemption import SaveForResume
-from recipes.command_line.pretrained_inputs import adapt_data
-from recipes.command_line.run_record import RunRecord
-from recipes.command_line.saved_options import LINKED, RUN_OPTIONS, SavedOptions
+from recipes import weights
+from recipes.checkpoints import Checkpoint, newest_checkpoint, parameter_of
+from recipes.command_line import mistakes
+from recipes.command_line.callbacks import (
+    FOLLOWS_MODEL,
+    RequireSteps,
+    RunRecord,
+    SaveForResume,
+    arguments_in,
+)
+from recipes.command_line.options import (
+    BASE_MODEL,
+    LINKED,
+    RUN_OPTIONS,
+    Given,
+    Options,
+    Origin,
+    SavedRun,
+    merged_arguments,
+)
+from recipes.command_line.predictions import writer_for
 from recipes.command_line.trainer import RecipeTrainer
 
 DATA_COMMANDS = ("prepare", "inspect", "tune")
@@ -42,10 +61,45 @@ EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
 # Lightning finds these itself.
 _NAMED_CHECKPOINTS = ("last", "best", "hpc")
+# The optimiser's saved state would silently replace other values of these.
+_IN_OPTIMIZER_STATE = ("lr", "learning_rate", "weight_decay", "momentum", "betas")
+_NOISE = (
+    *(".*LeafSpec", "The dirpath has changed", r"(?s).*does not round-trip"),
+    "Experiment logs directory .*evaluations.* exists",
+)
+
+# Each option's type, default and help.
+_OPTIONS: dict[str, tuple[Any, Any, str]] = {
+    "init_from": (str | None, None, "For fit: start a new run from this checkpoint's weights."),
+    "effective_batch_size": (
+        int | None,
+        None,
+        "Samples in an optimiser step, over all devices. It sets the accumulation.",
+    ),
+    "lr_scaling": (
+        Literal["none", "sqrt", "linear"],
+        "none",
+        "Scale the learning rate by effective_batch_size / lr_batch_size, or its root.",
+    ),
+    "lr_batch_size": (
+        int | None,
+        None,
+        "The batch size that the learning rate is meant for. By default data.batch_size.",
+    ),
+    "checkpoint_minutes": (
+        float,
+        5.0,
+        "How often fit saves a checkpoint to resume from, besides the Trainer's own.",
+    ),
+}
+_PREDICT_SWITCHES = {
+    "--probabilities": "Also write every class's probability.",
+    "--append": "Add to the predictions that the file has, such as those of other folds.",
+}
 
 
 class RecipeCLI(LightningCLI):
-    """Adds links from data to model, accumulation, mixed precision and a predictions file.
+    """Adds checkpoints that bring their options, links from data to model, and a predictions file.
 
     Args:
         model_class: Left out, `--model` names it.
@@ -53,6 +107,10 @@ class RecipeCLI(LightningCLI):
         defaults: A YAML file of defaults for every command.
         args: In place of `sys.argv[1:]`.
         use_newest_checkpoint: Evaluate the latest run when no `--ckpt_path` is given.
+
+    Attributes:
+        checkpoint: That of the run which this command goes on with or evaluates.
+        initial: The checkpoint from whose weights a new run starts.
     """
 
     def __init__(
@@ -64,24 +122,27 @@ class RecipeCLI(LightningCLI):
         use_newest_checkpoint: bool = False,
         **options: Any,
     ) -> None:
-        self.typed = CommandLineOverrides(sys.argv[1:] if args is None else args)
+        self.given = given = Given(sys.argv[1:] if args is None else args)
         self.checkpoint: Checkpoint | None = None
-        self._fixed_model, self._fixed_data = model_class, datamodule_class
+        self.initial: Checkpoint | None = None
+        self._recipe: dict[str, Any] = {"model": model_class, "data": datamodule_class}
         self._use_newest_checkpoint = use_newest_checkpoint
-        self._saved: SavedOptions | None = None
+        self._data_state: dict[str, Any] = {}
+        self._inherited: Options = {}
         self._ckpt_path: str | None = None
-        tunes_data = self.typed.command == "tune" and not (model_class or self.typed.has_model)
-        self._data_only = self.typed.command in ("prepare", "inspect") or tunes_data
-        files = {"default_config_files": [str(defaults)] if defaults else []}
+        tunes_data = given.command == "tune" and not (model_class or given.text("model"))
+        self._data_only = given.command in ("prepare", "inspect") or tunes_data
+        each = {"default_config_files": [str(defaults)] if defaults else [], "allow_abbrev": False}
         super().__init__(
             model_class,
             datamodule_class or L.LightningDataModule,
             subclass_mode_data=datamodule_class is None,
             trainer_class=RecipeTrainer,
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            parser_kwargs={"exit_on_error": False} | {n: dict(files) for n in self.subcommands()},
+            parser_class=_Parser,
+            parser_kwargs={"exit_on_error": False} | {n: dict(each) for n in self.subcommands()},
             save_config_callback=RunRecord,
-            save_config_kwargs={"config_files": self.typed.config_files},
+            save_config_kwargs={"config_files": given.config_files},
             auto_configure_optimizers=False,
             **options,
         )
@@ -96,114 +157,192 @@ class RecipeCLI(LightningCLI):
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         known = LightningCLI.subcommands() | {n: {"model", "datamodule"} for n in DATA_COMMANDS}
         # Each command's parser takes a while to build, so only the one in use is.
-        command = self.typed.command
+        command = self.given.command
         return {command: known[command]} if command in known else known
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if not self._data_only:
             return super().add_core_arguments_to_parser(parser)
-        data_class = self._fixed_data or L.LightningDataModule
+        data_class = self._recipe["data"] or L.LightningDataModule
         parser.add_lightning_class_args(data_class, "data", self.subclass_mode_data)
         # These are accepted so that the config of a run can be given.
-        for unused in ("trainer", "model", "ckpt_path", "weights_only", *RUN_OPTIONS):
+        for unused in ("trainer", "model", "ckpt_path", "weights_only", "init_from", *RUN_OPTIONS):
             kind = dict | str | int | float | bool | None
             parser.add_argument(f"--{unused}", type=kind, help=argparse.SUPPRESS)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self._data_only:
             return
-        accumulation.add_options(parser)
-        parser.add_argument(
-            "--checkpoint_minutes",
-            type=float,
-            default=5.0,
-            help="How often fit saves a checkpoint to resume from, besides the Trainer's own.",
-        )
-        if self.typed.command == "predict":
-            predict_options.add_options(parser)
-        takes = inspect.signature(self._fixed_model).parameters if self._fixed_model else LINKED
+        for name, (kind, default, text) in _OPTIONS.items():
+            parser.add_argument(f"--{name}", type=kind, default=default, help=text)
+        if self.given.command == "predict":
+            text = "Where to write. By default predictions.csv, or predictions/ for masks."
+            parser.add_argument("--out", type=str | None, help=text)
+            for name, text in _PREDICT_SWITCHES.items():
+                parser.add_argument(name, action=ActionYesNo, nargs="?", default=False, help=text)
         group = "model.init_args" if self.subclass_mode_model else "model"
         for name in LINKED:
-            if name in takes:
+            if self.subclass_mode_model or parameter_of(self._recipe["model"], name):
                 compute = partial(self._linked_value, name)
                 compute.__name__ = name  # type: ignore[attr-defined]
                 parser.link_arguments("data", f"{group}.{name}", compute, apply_on="instantiate")
 
     def _linked_value(self, name: str, data: Any) -> Any:
-        # Lightning restores the DataModule only later, but the model must fit the checkpoint.
-        if self.checkpoint and self.checkpoint.data_state and isinstance(data, BaseDataModule):
-            data.load_state_dict(self.checkpoint.data_state)
+        self._restore(data)
         value = getattr(data, name) if hasattr(type(data), name) or name in vars(data) else None
         option = f"model.{name}"
-        typed = self.typed.values[option] if option in self.typed.chosen else None
-        if typed is not None and yaml.safe_load(str(typed)) != value:
+        typed = self.given.text(option) if self.given.is_chosen(option) else None
+        if typed is not None and yaml.safe_load(typed) != value:
             raise DataError(f"--{option} comes from the data, which gives {value}. Leave it out.")
         return value
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        typed = self.typed
-        self._saved = self._find_saved_options()
-        arguments = [*(self._saved.arguments() if self._saved else []), *typed.options]
+        given = self.given
+        self._inherited = self._options_from_checkpoint()
+        arguments = merged_arguments(given, self._inherited)
         try:
-            self.config = parser.parse_args([typed.command, *arguments] if typed.command else [])
+            self.config = parser.parse_args([given.command, *arguments] if given.command else [])
         except ArgumentError as error:
-            in_use = self._subcommand_parsers.get(str(typed.command), parser)
-            given = (self._saved.values if self._saved else {}) | typed.values
-            mistakes.exit_for_bad_option(str(error), [*in_use.get_defaults().keys()], given)
-        if self._saved:
-            self._saved.check(self.options)
-        # It is held back for now, or LightningCLI would let the checkpoint override what was typed.
+            known = self._subcommand_parsers.get(str(given.command), parser).get_defaults().keys()
+            mistakes.exit_for_bad_option(str(error), [*known], self._inherited | given.values)
+        # It is held back for now, or LightningCLI would parse the checkpoint's values unchecked.
         path = self.options.pop("ckpt_path", None)
-        self._ckpt_path = str(self.checkpoint.path) if self.checkpoint else path
+        self._ckpt_path = self.checkpoint.location if self.checkpoint else path
+        if self.initial:
+            self._ckpt_path = None
+        elif self.checkpoint and given.command == "fit":
+            self._refuse_other_optimizer_settings(self.checkpoint)
 
-    def _find_saved_options(self) -> SavedOptions | None:
-        """Also sets `checkpoint`, if the model's weights are to come from one."""
-        typed, path = self.typed, self.typed.ckpt_path
-        if typed.command in DATA_COMMANDS and "ckpt_path" in typed.on_command_line:
-            raise DataError(f"{typed.command} reads no checkpoint. Give its run's config.yaml.")
-        if typed.command in DATA_COMMANDS or path in _NAMED_CHECKPOINTS or "://" in str(path):
-            return None
-        if path:
-            self.checkpoint = Checkpoint(path)
-            saved_options.refuse_other_base_model(typed, self.checkpoint)
-        elif self._use_newest_checkpoint and self._fixed_data and typed.command in EVALUATIONS:
-            newest = newest_checkpoint(typed.root, self._fixed_data.__name__)
-            if newest and saved_options.names_model_to_evaluate(typed, newest):
-                rank_zero_info(f"The model is as named. Only the data is taken from {newest.path}")
-                return SavedOptions(newest, typed, None, self._fixed_data, with_model=False)
-            rank_zero_info(
-                f"The newest checkpoint is {newest.path}" if newest else "There is no checkpoint."
-            )
-            self.checkpoint = newest
-        if self.checkpoint is None:
-            return None
-        return SavedOptions(self.checkpoint, typed, self._fixed_model, self._fixed_data)
+    def _options_from_checkpoint(self) -> Options:
+        given = self.given
+        path, initial = given.text("ckpt_path"), given.text("init_from")
+        if given.command != "fit" and initial and given.origin("init_from") == Origin.TYPED:
+            raise DataError(f"--init_from is for fit. Give {given.command} a --ckpt_path.")
+        if given.command in DATA_COMMANDS:
+            if given.origin("ckpt_path") == Origin.TYPED:
+                raise DataError(f"{given.command} reads no checkpoint. Give its run's config.yaml.")
+            return {}
+        if given.command == "fit" and initial:
+            # A run's config has the option that it was started with, and the typed one goes first.
+            if not path or given.origin("init_from") > given.origin("ckpt_path"):
+                self.initial = Checkpoint(initial, "init_from")
+                return SavedRun(self.initial, given, self._recipe).new_run()
+            if given.is_chosen("init_from") and given.origin("init_from") == given.origin("ckpt_path"):
+                raise DataError(
+                    "Give --ckpt_path to go on with a run, or --init_from to start a new one from "
+                    "its weights, but not both."
+                )
+        found = Checkpoint(path) if path and path not in _NAMED_CHECKPOINTS else None
+        if not path and self._use_newest_checkpoint and given.command in EVALUATIONS:
+            root = Path(given.text("trainer.default_root_dir") or ".").expanduser()
+            found = newest_checkpoint(root, self._recipe["data"].__name__)
+        if found is None:
+            return {}
+        run = SavedRun(found, given, self._recipe)
+        if not path and self._names_other_model(run):
+            rank_zero_info(f"The model is as named. Only the data is taken from {found.path}")
+            self._data_state = {} if run.has_other_data() else found.data_state
+            return run.same_data()
+        if not path:
+            rank_zero_info(f"The newest checkpoint is {found.path}")
+        self.checkpoint, self._data_state = found, found.data_state
+        return run.same_run()
+
+    def _names_other_model(self, newest: SavedRun) -> bool:
+        """Whether the user asks for a model's own weights, and not those of the latest run."""
+        given, checkpoint = self.given, newest.checkpoint
+        if not given.text(BASE_MODEL):
+            return False
+        if given.origin(BASE_MODEL) == Origin.TYPED or not newest.began_as_given_model():
+            return True
+        # The config of a run names the model that it began with.
+        is_its_config = any(path.resolve() in checkpoint.config_files for path in given.config_files)
+        return bool(checkpoint.config) and given.is_chosen(BASE_MODEL) and not is_its_config
+
+    def _refuse_other_optimizer_settings(self, checkpoint: Checkpoint) -> None:
+        general = ["lr_scaling", "lr_batch_size"]
+        if checkpoint.config.get("lr_scaling", "none") != "none":
+            general.append("effective_batch_size")
+        model = arguments_in(self.options, "model")
+        for prefix, names, then, now in (
+            ("model.", _IN_OPTIMIZER_STATE, checkpoint.model_arguments, model),
+            ("", general, checkpoint.config, self.options),
+        ):
+            for name in names:
+                is_given = prefix + name in self.given.values and name in then
+                if is_given and json.dumps(now[name]) != json.dumps(then[name]):
+                    raise DataError(
+                        f"{prefix}{name} is {now[name]}, but the checkpoint's optimiser would go on "
+                        f"with that of its run ({then[name]}). Leave {prefix}{name} out, or start a "
+                        "new run with --init_from."
+                    )
 
     # Building the run.
 
     def instantiate_classes(self) -> None:
-        if self.subcommand not in DATA_COMMANDS:
-            self.options["ckpt_path"] = self._ckpt_path
         if self._data_only:
-            self.config_init = self.parser.instantiate_classes(self.config)
+            self.config_init = self.parser.instantiate(self.config)
             self.model, self.datamodule = None, self.config_init[self.subcommand].get("data")
             self.trainer = cast(L.Trainer, RecipeTrainer)  # Its data commands are static.
             return
+        if self.subcommand != "tune":
+            self.options.ckpt_path = self._ckpt_path
+            if self.options.weights_only is None:  # Lightning would unpickle anything from a URL.
+                self.options.weights_only = True
         super().instantiate_classes()
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
             kind = type(self.model)
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
-        adapt_data(self.datamodule, self.model, self.typed, self.checkpoint)
-        if self._saved and isinstance(self.datamodule, BaseDataModule):
-            self._adapt_data_to_checkpoint(self.datamodule, self._saved)
+        self._restore(self.datamodule)
+        self._follow_weights(self.datamodule)
+        if self.checkpoint and isinstance(self.datamodule, BaseDataModule):
+            self._follow_checkpoint(self.datamodule, self.checkpoint)
+        if self.initial and "model.init_from" in self._inherited:
+            rank_zero_info(f"Starting from the weights of {self.initial.location}")
+        elif self.initial:
+            weights.start_from(self.initial, self.model, self.datamodule)
 
-    def _adapt_data_to_checkpoint(self, data: Any, saved: SavedOptions) -> None:
+    def _restore(self, data: Any) -> None:
+        """Lightning restores the DataModule only later, but the model must fit the checkpoint."""
+        state, self._data_state = self._data_state, {}
+        if state and isinstance(data, BaseDataModule):
+            data.load_state_dict(state)
+
+    def _follow_weights(self, data: Any) -> None:
+        """Show trained weights the normalisation and the evaluation view that they know."""
+        arguments = getattr(data, "given_arguments", {"normalize": getattr(data, "normalize", None)})
+        wanted: Options = dict(getattr(self.model, "pretrained_view", {}))
+        if scale := getattr(self.model, "pretrained_scale", None):
+            wanted["normalize"] = tuple(map(tuple, scale))
+        if source := self.checkpoint or self.initial:
+            has_images = "image_size" in source.data_state.get("facts", ())
+            wanted = dict(source.data_arguments) if has_images else {}
+        is_open = {n: n in arguments and self._is_open(n, arguments[n]) for n in FOLLOWS_MODEL}
+        if arguments.get("eval_transform") is not None:
+            wanted = {name: wanted[name] for name in wanted.keys() & {"normalize"}}
+        elif not is_open["resize"] and arguments.get("resize") not in ("crop", wanted.get("resize")):
+            wanted.pop("crop_pct", None)  # The user wants the whole image to count.
+        for name in FOLLOWS_MODEL:
+            if is_open[name] and wanted.get(name, arguments[name]) != arguments[name]:
+                setattr(data, name, wanted[name])
+                rank_zero_info(f"As the trained weights expect: {name} {wanted[name]}")
+
+    def _is_open(self, name: str, value: Any) -> bool:
+        origin = self.given.origin(f"data.{name}")
+        if value is not None and origin >= Origin.RECORDED:
+            # What an earlier run used is repeated, unless it was meant for another network.
+            return origin == Origin.RECORDED and self.given.is_chosen("model.network")
+        return value == FOLLOWS_MODEL[name]
+
+    def _follow_checkpoint(self, data: Any, checkpoint: Checkpoint) -> None:
         # A path that is only spelt otherwise is no change. The data's fingerprint still counts.
-        data.location_arguments = (*data.location_arguments, *saved.relocated)
-        seed, state = self.options.seed_everything, saved.checkpoint.data_state or {}
-        is_typed = "seed_everything" in self.typed.values and seed is not False
+        saved = checkpoint.data_arguments
+        moved = [n for n in saved if self._inherited.get(f"data.{n}", saved[n]) != saved[n]]
+        data.location_arguments = (*data.location_arguments, *moved)
+        seed = self.options.seed_everything
+        is_given = "seed_everything" in self.given.values and seed is not False
         follows_it = self.subcommand == "fit" and data.given_arguments["seed"] is None
-        if is_typed and follows_it and seed != state.get("seed", seed):
+        if is_given and follows_it and seed != checkpoint.data_state.get("seed", seed):
             data.seed = seed  # Or the checkpoint's would go first.
 
     def instantiate_trainer(self, **overrides: Any) -> L.Trainer:
@@ -212,30 +351,38 @@ class RecipeCLI(LightningCLI):
             overrides["max_epochs"] = DEFAULT_EPOCHS
         if given.precision is None and not given.plugins:
             overrides["precision"] = self.mixed_precision(given.accelerator)
-        if given.logger is None:  # Lightning's own choice without TensorBoard, less its warning.
-            has_tensorboard = find_spec("tensorboard") is not None
-            overrides["logger"] = has_tensorboard or CSVLogger(given.default_root_dir or ".")
+        if given.logger is None:
+            overrides["logger"] = self._logger(given.default_root_dir or ".")
         try:
             trainer = super().instantiate_trainer(**overrides)
         except ValueError as error:
             raise DataError(f"A --trainer option is wrong. {error}") from error
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if self.subcommand == "predict":
-            callbacks.append(predict_options.writer_for(self.options, self.model, self._inputs()))
+            inputs = [*getattr(self.datamodule, "input_paths", []), *self.given.config_files]
+            inputs += existing_paths(self._ckpt_path)
+            callbacks.append(writer_for(self.options, self.model, inputs))
         if not any(isinstance(callback, DataWaitMonitor) for callback in callbacks):
             callbacks.append(DataWaitMonitor())
         if self.subcommand in EVALUATIONS and not self._ckpt_path and not self._names_weights():
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
 
+    def _logger(self, root: str) -> CSVLogger | bool:
+        """A fit gets a new version folder. An evaluation writes into that of its run."""
+        if self.subcommand not in EVALUATIONS:
+            return find_spec("tensorboard") is not None or CSVLogger(root)
+        folder = os.path.join(root, "lightning_logs")
+        if self.checkpoint and self.checkpoint.path.exists():
+            run = self.checkpoint.path.resolve().parent.parent
+            if (run / "hparams.yaml").is_file() and os.access(run, os.W_OK):
+                folder = str(run)
+        return CSVLogger(folder, "evaluations", self.subcommand)
+
     def _names_weights(self) -> bool:
         """Whether the user has named a trained model or an adapter, which needs no checkpoint."""
-        is_named = any(map(self.typed.values.get, (saved_options.BASE_MODEL, "model.adapter")))
-        return is_named and not saved_options.parsed_value(self.options, "model.from_config")
-
-    def _inputs(self) -> list[Path]:
-        data_paths = getattr(self.datamodule, "input_paths", [])
-        return [*data_paths, *self.typed.config_files, *existing_paths(self._ckpt_path)]
+        is_named = any(map(self.given.text, (BASE_MODEL, "model.adapter")))
+        return is_named and not arguments_in(self.options, "model").get("from_config")
 
     def mixed_precision(self, accelerator: Any) -> str | None:
         if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
@@ -257,10 +404,12 @@ class RecipeCLI(LightningCLI):
 
     def fit(self, **arguments: Any) -> None:
         trainer: Any = self.trainer
-        batch_size = getattr(self.datamodule, "batch_size", None)
-        is_recorded = "trainer.accumulate_grad_batches" in self.typed.recorded
-        accumulation.apply_options(self.options, trainer, self.model, batch_size, is_recorded)
+        if batch_size := getattr(self.datamodule, "batch_size", None):
+            self._set_step_size(batch_size)
+        elif self.options.effective_batch_size or self.options.lr_scaling != "none":
+            raise DataError("effective_batch_size and lr_scaling need data with a batch_size.")
         saver = SaveForResume(checks.number("checkpoint_minutes", self.options.checkpoint_minutes))
+        trainer.callbacks.append(RequireSteps())
         if trainer.checkpoint_callback and not trainer.fast_dev_run:
             trainer.callbacks.append(saver)
         try:
@@ -268,11 +417,59 @@ class RecipeCLI(LightningCLI):
         except SIGTERMException:  # Its own exit status would say that the run had finished.
             sys.exit(128 + (saver.stopped_by or signal.SIGTERM))
 
+    def _set_step_size(self, batch_size: int) -> None:
+        """Set the Trainer's accumulation and the model's learning rate, and print them."""
+        options, trainer, model = self.options, self.trainer, cast(Any, self.model)
+        devices, batches = trainer.world_size, trainer.accumulate_grad_batches
+        if options.effective_batch_size is not None:
+            needed = _accumulation_for(options.effective_batch_size, batch_size, devices)
+            if batches not in (1, needed):
+                if self.given.is_chosen("trainer.accumulate_grad_batches"):
+                    raise DataError("Give effective_batch_size or accumulate_grad_batches, not both.")
+                rank_zero_warn(
+                    f"accumulate_grad_batches is {needed}, and not {batches} as in the config, so "
+                    "that effective_batch_size is met."
+                )
+            batches = trainer.accumulate_grad_batches = needed
+        effective = batch_size * batches * devices
+        line = f"batch x accumulation x devices: {batch_size} x {batches} x {devices} = {effective}"
+        if options.lr_scaling != "none":
+            if not isinstance(getattr(model, "lr", None), float):
+                raise DataError("lr_scaling needs a model that keeps its learning rate in `lr`.")
+            tuned = checks.optional_whole_number("lr_batch_size", options.lr_batch_size)
+            ratio = effective / (tuned or batch_size)
+            model.lr *= math.sqrt(ratio) if options.lr_scaling == "sqrt" else ratio
+            line += f", learning rate {model.lr:g}"
+        if trainer.is_global_zero:
+            print(line, flush=True)
+
+
+def _accumulation_for(effective_batch_size: int, batch_size: int, devices: int) -> int:
+    checks.whole_number("effective_batch_size", effective_batch_size)
+    step = batch_size * devices
+    if effective_batch_size % step:
+        raise DataError(
+            f"effective_batch_size {effective_batch_size} is not a multiple of batch_size "
+            f"{batch_size} x {devices} devices. Change batch_size, or use "
+            f"{math.ceil(effective_batch_size / step) * step}."
+        )
+    return effective_batch_size // step
+
+
+class _Parser(LightningArgumentParser):
+    """Whatever it prints or saves has no credentials."""
+
+    def dump(self, namespace: Namespace, *arguments: Any, **options: Any) -> str:
+        bare = namespace.clone()
+        for key, value in namespace.items():
+            bare[key] = without_credentials_in(key.rpartition(".")[2], value)
+        return super().dump(bare, *arguments, **options)
+
 
 def run(*arguments: Any, cli: type[RecipeCLI] = RecipeCLI, **options: Any) -> None:
-    """Run the command line. Errors that the user can mend end it with a message alone."""
-    for noise in (".*LeafSpec", "The dirpath has changed", r"(?s).*does not round-trip"):
-        warnings.filterwarnings("ignore", noise)
+    """Run the command line. Errors that the user can fix end it with a message alone."""
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are for Lightning.
-    with mistakes.without_tracebacks():
+    with warnings.catch_warnings(), mistakes.without_tracebacks():
+        for noise in _NOISE:
+            warnings.filterwarnings("ignore", noise)
         cli(*arguments, **options)

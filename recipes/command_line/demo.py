@@ -1,13 +1,14 @@
 """`datamodules demo`: draws a messy image folder, reports on it, and trains with mixup."""
 
 import argparse
+import importlib
 import io
 import logging
 import tempfile
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from recipes.sample_data.shapes import TRAINING_COUNTS, draw_folder
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         claim_page(args.report)
     except DataError as error:
         parser.error(f"--report cannot be used: {error}")
-    with tempfile.TemporaryDirectory(prefix="demo-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="demo-") as scratch, _without_lightnings_notes():
         root = (args.out or Path(scratch, "shapes")).absolute()
         counts = ", ".join(f"{count} {name}s" for name, count in TRAINING_COUNTS.items())
         print(f"1. Drawing {counts}, a test set and some bad files", flush=True)
@@ -51,15 +52,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("  datamodules fit --model ImageClassifier --data ImageFolderDataModule --data.root DIR")
 
 
+@contextmanager
+def _without_lightnings_notes() -> Iterator[None]:
+    """The demo prints its own account, without Lightning's tips and hardware notes."""
+    importlib.import_module("lightning.pytorch")  # It sets its logger's level when it is imported.
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
 def clean_and_train(root: Path, cache_dir: Path, report: Path, epochs: int) -> None:
     import lightning as L
 
     from datamodules import ImageFolderDataModule
     from recipes.image_classifier import ImageClassifier
 
-    # The demo prints its own account, without Lightning's tips and hardware notes.
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
     L.seed_everything(0, verbose=False)
 
     print("\n2. Cleaning, caching and writing the report", flush=True)

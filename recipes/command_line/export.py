@@ -18,13 +18,13 @@ from datamodules.errors import DataError
 from datamodules.images.crops.views import DEFAULT_VIEW
 from datamodules.images.pipeline import image_shape
 from datamodules.preparing.restored import Restored
-from recipes.command_line.checkpoints import Checkpoint, newest_checkpoint
-from recipes.image_classifier import SMALL, ImageClassifier
+from recipes.checkpoints import Checkpoint, newest_checkpoint
+from recipes.image_classifier import RESIZE_OF_CROP_MODE, SMALL, ImageClassifier
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 # The part of the config that timm does not read. It also marks the folder as an export.
 _OWN_KEY = "datamodules"
-_CROP_MODES = {"crop": "center", "stretch": "squash", "pad": "border"}
+_CROP_MODES = {resize: mode for mode, resize in RESIZE_OF_CROP_MODE.items()}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -70,9 +70,9 @@ def _find_checkpoint(path: str | None) -> Checkpoint:
 
 
 def _model(checkpoint: Checkpoint) -> ImageClassifier:
-    arguments = {k: v for k, v in checkpoint.model_arguments.items() if not k.startswith("_")}
+    arguments = checkpoint.model_arguments
     is_other_class = checkpoint.model_class not in (
-        None,
+        "",
         "recipes.image_classifier.ImageClassifier",
     )
     if is_other_class or arguments.get("network", SMALL) == SMALL or checkpoint.path.is_dir():
@@ -86,7 +86,7 @@ def _model(checkpoint: Checkpoint) -> ImageClassifier:
 
 
 def _data(checkpoint: Checkpoint) -> Restored:
-    if checkpoint.data_state is None or "image_size" not in checkpoint.data_state["facts"]:
+    if "image_size" not in checkpoint.data_state.get("facts", ()):
         raise DataError(f"{checkpoint.path} was not trained on a DataModule of images.")
     data = Restored.from_state(checkpoint.data_state)
     if data.settings.get("eval_transform") is not None:

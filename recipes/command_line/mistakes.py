@@ -1,4 +1,4 @@
-"""Ends the command with a short message when the user can mend what went wrong."""
+"""Ends the command with a short message when the user can fix what went wrong."""
 
 import difflib
 import inspect
@@ -15,6 +15,8 @@ import recipes
 from augment import AugmentError
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.preparing.credentials import OPTIONS, without_credentials_in
+from recipes.command_line.options import class_named
 
 _PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 # The packages whose classes `--model` and `--data` know by their short names, and those names' end.
@@ -30,7 +32,7 @@ _LONGEST_MESSAGE = 400
 
 @contextmanager
 def without_tracebacks() -> Iterator[None]:
-    """Errors that the user can mend end the program with their message alone."""
+    """Errors that the user can fix end the program with their message alone."""
     try:
         yield
     except ValueError as error:
@@ -46,7 +48,8 @@ def without_tracebacks() -> Iterator[None]:
         if "in loading state_dict" not in str(error):
             raise
         first = " ".join(str(error).split("\n\t")[1:2])
-        sys.exit(printable(f"error: The checkpoint does not fit this model. {first:.300}"))
+        advice = "To start from the weights that do fit, use fit --init_from."
+        sys.exit(printable(f"error: The checkpoint does not fit this model. {first:.300} {advice}"))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -60,6 +63,9 @@ def exit_for_bad_option(message: str, options: list[str], given: Mapping[str, An
         given: The user's options by name, with the classes under "model" and "data".
     """
     problem, advice = _diagnose(message, options, given)
+    if OPTIONS in problem and "no option" not in problem:
+        problem = f"--data.{OPTIONS} must be a dict, as in '{{\"anon\": true}}'."
+    problem = re.sub(r"\w+://[^\s'\"]+", lambda url: without_credentials_in("", url[0]), problem)
     print(printable(f"error: {problem:.{_LONGEST_MESSAGE}}\n{advice}", "\n"), file=sys.stderr)
     sys.exit(2)
 
@@ -71,7 +77,7 @@ def _diagnose(message: str, options: list[str], given: Mapping[str, Any]) -> tup
             continue
         name = given.get(group)
         names = [n for n in package.__all__ if n.endswith(ending) and n != "BaseDataModule"]
-        if chosen := _imported_class(str(name), package):
+        if chosen := class_named(group, str(name)):
             known += [f"{group}.{argument}" for argument in inspect.signature(chosen).parameters]
             help_for[group] = f"--{group}.help {name}"
         elif isinstance(name, str) and name.isidentifier() and name in message:
@@ -92,12 +98,6 @@ def _diagnose(message: str, options: list[str], given: Mapping[str, Any]) -> tup
             return f"There is no option --{name}.", guess + listing(nearest or name)
     option = ".".join(re.findall(r'Parser key "(.+?)"', message)[:2])
     return _in_one_line(message, option), listing(option)
-
-
-def _imported_class(name: str, package: Any) -> type | None:
-    module, _, short_name = name.rpartition(".")
-    found = getattr(sys.modules.get(module) if module else package, short_name, None)
-    return found if isinstance(found, type) else None
 
 
 def _advice_on_classes(name: str, names: list[str]) -> str:

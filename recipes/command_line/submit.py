@@ -2,7 +2,10 @@
 
 import argparse
 import csv
+import os
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,23 +14,29 @@ import numpy as np
 
 from datamodules.common.names import find_column
 from datamodules.common.outputs import claim_file, existing_paths
-from datamodules.common.plain_text import csv_cell, printable, some
+from datamodules.common.plain_text import csv_cell, from_csv_cell, printable, some
 from datamodules.errors import DataError
-from datamodules.images.listing.matching import FileFinder
-from datamodules.readers.delimited import is_number, open_delimited
-from recipes.command_line.predictions import holds_predictions, mark_as_predictions
+from datamodules.readers.table import read_table
+from datamodules.sources.files import File
+from recipes.command_line.predictions import Cells, holds_predictions, mark_as_predictions
 
 _PROBABILITY, _PREDICTION = "probability_", "prediction"
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """A row of `values` for each path, and a column for each of the classes or targets `names`."""
+    """What was predicted for the rows of a sample submission, in its order.
 
-    paths: list[str]
+    Attributes:
+        names: The classes or targets that `values` has a column for.
+        values: Probabilities or predicted values. Without them, it has no columns.
+        classes: The predicted classes, if the model has classes.
+    """
+
     names: list[str]
     values: np.ndarray
-    are_probabilities: bool
+    classes: list[str] | None
 
 
 def main(argv: Sequence[str]) -> None:
@@ -38,73 +47,106 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--probability_of", metavar="CLASS", help="write this, and not the class")
     options = parser.parse_args(argv)
     try:
-        out = claim_file(
-            "out",
-            options.out,
-            holds_predictions,
-            existing_paths([*options.predictions, options.like]),
-        )
-        rows = _filled_in(options.like, _average(options.predictions), options.probability_of)
+        inputs = existing_paths([*options.predictions, options.like])
+        out = claim_file("out", options.out, holds_predictions, inputs)
+        (id_column, ids), *to_fill = (sample := _read(options.like)).items()
+        files = [_predictions(path, id_column, ids, options.like) for path in options.predictions]
+        cells = _cells(dict(to_fill), _average(files, options.predictions), options.probability_of)
     except DataError as error:
         sys.exit("error: " + printable(error))
     with out.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+        rows = ([name, *own] for name, own in zip(ids, cells, strict=True))
+        csv.writer(file, lineterminator="\n").writerows([sample, *rows])
     mark_as_predictions(out)
-    print(f"Wrote {len(rows) - 1:,} rows to {printable(out)}")
+    print(f"Wrote {len(ids):,} rows to {printable(out)}")
 
 
-def _read(path: Path) -> Predictions:
-    table = open_delimited(path, known=["path"])
-    rows = sorted(cells for _, cells in table.rows())
-    header = table.columns
-    places = [at for at, name in enumerate(header) if name.startswith((_PROBABILITY, _PREDICTION))]
-    if header[0] != "path" or not places or not rows:
+def _read(path: Path) -> Cells:
+    columns = read_table(File.at(path), known=["path", "item"]).to_pydict()
+    if len(columns) < 2 or not any(columns.values()):
+        raise DataError(f"{path} must have a header, a column of ids, another column and some rows.")
+    return {name: ["" if c is None else str(c) for c in cells] for name, cells in columns.items()}
+
+
+def _predictions(path: Path, id_column: str, ids: list[str], sample: Path) -> Predictions:
+    table = _read(path)
+    columns = [name for name in table if name.startswith((_PROBABILITY, _PREDICTION))]
+    if not columns and "class" not in table:
+        raise DataError(f"{path} has no classes or values. Give a file that predict wrote.")
+    key = find_column(table, [id_column, "path"])
+    if key is None:
         raise DataError(
-            f"{path} has no predictions to average. Write it with predict --probabilities."
+            f"The ids of {sample} are in {id_column!r}, but {path} has only {some(table, 10)}. Predict "
+            "on a table that has this column, and name it in --data.ignore if it is not known as an id."
         )
+    known = list(map(from_csv_cell, table[key]))
+    finder, rows = _Finder(known, are_paths=key == "path"), []
+    for name in ids:
+        if len(found := finder.find(name)) != 1:
+            raise DataError(
+                f"{name!r} in {sample} fits {len(found)} of the rows of {path}, which are named like "
+                f"{known[0]}. The sample's first column must name what was predicted."
+            )
+        if "reason" in table and (reason := table["reason"][found[0]]):
+            raise DataError(f"{name!r} has no prediction in {path} ({reason}). Fix that input.")
+        rows += found
     try:
-        values = np.array([[float(row[at]) for at in places] for row in rows])
+        values = np.array([[float(table[name][row]) for name in columns] for row in rows])
     except ValueError as error:
         raise DataError(f"{path} has a prediction that is no number ({error}).") from None
-    names = [header[at].split("_", 1)[-1] for at in places]
-    are_probabilities = header[places[0]].startswith(_PROBABILITY)
-    return Predictions([row[0] for row in rows], names, values, are_probabilities)
+    classes = [table["class"][row] for row in rows] if "class" in table else None
+    return Predictions([name.split("_", 1)[-1] for name in columns], values, classes)
 
 
-def _average(paths: Sequence[Path]) -> Predictions:
-    first, *others = files = list(map(_read, paths))
-    for path, other in zip(paths[1:], others, strict=True):
-        if (other.paths, other.names) != (first.paths, first.names):
-            raise DataError(
-                f"{path} has other images or columns than {paths[0]}, so they have no average."
-            )
-    return replace(first, values=np.mean([file.values for file in files], 0))
+class _Finder:
+    """Finds ids. A path is also found by its last parts, without its ending or leading zeros."""
+
+    def __init__(self, names: list[str], are_paths: bool) -> None:
+        self._are_paths = are_paths
+        self._exact: dict[str, list[int]] = defaultdict(list)
+        self._loose: dict[str, list[int]] = defaultdict(list)
+        for row, name in enumerate(names):
+            parts = name.replace("\\", "/").split("/") if are_paths else [name]
+            for start in range(len(parts)):
+                self._exact[tail := "/".join(parts[start:])].append(row)
+                self._loose[_loosely(os.path.splitext(tail)[0] if are_paths else tail)].append(row)
+
+    def find(self, name: str) -> list[int]:
+        name = name.replace("\\", "/").removeprefix("./") if self._are_paths else name
+        return self._exact.get(name) or self._loose.get(_loosely(name), [])
 
 
-def _filled_in(sample: Path, found: Predictions, probability_of: str | None) -> list[list[str]]:
-    """The sample's header and ids, in its order, with the predictions in its other columns."""
-    finder = FileFinder(
-        found.paths, [path.count("/") + 1 for path in found.paths], range(len(found.paths))
-    )
-    table = open_delimited(sample, is_data=finder.knows)
-    rows = [cells for _, cells in table.rows()]
-    examples = {cell for row in rows for cell in row[1:]}
-    cells = _cells(table.columns[1:], examples, found, probability_of)
-    filled = [table.columns]
-    for image_id, *_ in rows:
-        if len(matches := finder.find(image_id)[0]) != 1:
-            raise DataError(
-                f"{image_id!r} in {sample} fits {len(matches)} of the predicted images, which are "
-                f"named like {found.paths[0]}. Its first column must name the images."
-            )
-        filled.append([image_id, *cells[matches[0]]])
-    return filled
+def _loosely(name: str) -> str:
+    """A spreadsheet strips the leading zeros of a number."""
+    return re.sub(r"(?<![^/])0+(?=\d+$)", "", name.strip()).casefold()
 
 
-def _cells(
-    columns: list[str], examples: set[str], found: Predictions, probability_of: str | None
-) -> list[list[str]]:
-    """What each image gets in the sample's `columns`. `examples` are the cells that those have."""
+def _average(files: list[Predictions], paths: Sequence[Path]) -> Predictions:
+    first = files[0]
+    if len(files) == 1:
+        return first
+    for path, file in zip(paths, files, strict=True):
+        if not file.names:
+            raise DataError(f"{path} has nothing to average. Write it with predict --probabilities.")
+        if file.names != first.names:
+            raise DataError(f"{path} has other columns than {paths[0]}, so they have no average.")
+    values = np.mean([file.values for file in files], 0)
+    if first.classes is None:
+        return replace(first, values=values)
+    names = np.array([name if _NUMBER.fullmatch(name) else csv_cell(name) for name in first.names])
+    if np.allclose(values.sum(1), 1, atol=1e-3):
+        return Predictions(first.names, values, names[values.argmax(1)].tolist())
+    return Predictions(first.names, values, ["|".join(names[row > 0.5]) for row in values])
+
+
+def _cells(to_fill: Cells, found: Predictions, probability_of: str | None) -> list[list[str]]:
+    """What each row gets in the sample's other columns, whose own cells are examples."""
+    columns = list(to_fill)
+    wants_probability = probability_of is not None or len(columns) > 1
+    examples = set(to_fill[columns[0]]).difference(found.names, found.classes or ())
+    has_fractions = any("." in cell and _NUMBER.fullmatch(cell) for cell in examples)
+    if not found.names and (wants_probability or has_fractions):
+        raise DataError("The sample asks for probabilities. Run predict with --probabilities.")
     if probability_of is not None and (len(columns) != 1 or probability_of not in found.names):
         raise DataError(
             f"--probability_of needs a sample with one column to fill, and one of "
@@ -114,21 +156,18 @@ def _cells(
     if len(columns) == len(found.names) == 1:
         wanted = found.names
     names = [find_column(found.names, [name]) for name in wanted]
-    if names and None not in names:
+    if None not in names:
         values = found.values[:, [found.names.index(str(name)) for name in names]]
         return [[f"{value:.7g}" for value in row] for row in values.tolist()]
-    if len(columns) != 1 or not found.are_probabilities:
+    if len(columns) != 1 or found.classes is None:
         raise DataError(
             f"The sample has the columns {some(columns, 10)}, but the model predicts "
             f"{some(found.names, 10)}."
         )
-    if any(is_number(cell) and "." in cell for cell in examples.difference(found.names)):
+    if has_fractions:
         raise DataError(
             f"The sample's {columns[0]!r} holds probabilities. Pass --probability_of with one of "
             f"{some(found.names, 10)}."
         )
     print(f"{printable(columns[0])} gets the classes. For a probability, see --probability_of.")
-    classes = np.array([name if is_number(name) else csv_cell(name) for name in found.names])
-    if np.allclose(found.values.sum(1), 1, atol=1e-3):
-        return [[name] for name in classes[found.values.argmax(1)].tolist()]
-    return [[" ".join(classes[row > 0.5])] for row in found.values]  # Several labels an image.
+    return [[classes.replace("|", " ")] for classes in found.classes]

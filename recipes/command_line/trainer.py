@@ -1,11 +1,16 @@
 """The Trainer of the command line, with the commands that are about data alone."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import lightning as L
 
-from recipes.command_line.cluster import building_on_dask
+from datamodules.cache.executors import TASKS_IN_FLIGHT, building_on
+from datamodules.common.extras import import_extra
+from datamodules.errors import DataError
+
+_TASKS_A_THREAD = 3
 
 
 class RecipeTrainer(L.Trainer):
@@ -18,7 +23,7 @@ class RecipeTrainer(L.Trainer):
         Args:
             cluster: Build the cache on Dask: the scheduler's address, such as tcp://HOST:8786.
         """
-        with nullcontext() if cluster is None else building_on_dask(cluster):
+        with nullcontext() if cluster is None else _building_on_dask(cluster):
             datamodule.prepare_data()
         print(datamodule.summary())
 
@@ -40,3 +45,25 @@ class RecipeTrainer(L.Trainer):
             seconds: About how long to take, once the data is prepared.
         """
         datamodule.tune(model, out, seconds)
+
+
+@contextmanager
+def _building_on_dask(address: str) -> Iterator[None]:
+    """Within the block, caches are built by the workers of the scheduler at `address`."""
+    distributed = import_extra("distributed", "--cluster")
+    try:
+        if not address.strip():
+            raise ValueError("the address is empty")  # Dask would start a cluster of its own.
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"No Dask scheduler answers at {address!r} ({error}). Start one with `dask scheduler`, "
+            "and give --cluster the address that it prints."
+        ) from None
+    with client:
+        if not (threads := sum(client.nthreads().values())):
+            print(f"The cluster at {address} has no workers yet. Waiting for them.", flush=True)
+        # Dask would otherwise hash the arguments of every task, to name it.
+        executor = client.get_executor(pure=False)
+        with building_on(executor, max(_TASKS_A_THREAD * threads, TASKS_IN_FLIGHT)):
+            yield
