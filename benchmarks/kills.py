@@ -109,6 +109,8 @@ def kill_and_resume(folder, ranks, number, choose):
     checkpoint = newest_checkpoint(folder)
     if number == signal.SIGTERM and not (codes == [143] * ranks and "stopped" in checkpoint.name):
         raise RuntimeError(f"{codes}: {(folder / 'log.txt').read_text()[-3000:]}")
+    if checkpoint.name.startswith(f"epoch={EPOCHS - 1}-"):  # It has no steps left to resume.
+        return None
     return final_weights(folder, [f"--ckpt_path={checkpoint}"], ranks)
 
 

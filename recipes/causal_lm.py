@@ -342,7 +342,9 @@ def _trained_network(
     arguments = {name: saved[name] for name in _ARCHITECTURE if name in saved}
     if code := code_in(CausalLM, "config", saved.get("config")):
         raise DataError(f"init_from {checkpoint.location} has {code:.200}, which would run code.")
-    arguments |= {n: checkpoint.locate_input(saved.get(n)) for n in ("model", "adapter", "init_from")}
+    arguments |= {
+        n: checkpoint.locate_input(saved.get(n)) for n in ("model", "adapter", "init_from")
+    }
     arguments["model"] = model or arguments["model"]
     arguments["config"] = (saved.get("config") or {}) | (config or {})
     earlier = CausalLM(**arguments, dtype=dtype)  # type: ignore[arg-type]

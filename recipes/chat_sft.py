@@ -30,7 +30,11 @@ class ChatCLI(RecipeCLI):
 
     def _follow_model(self, settings: Any) -> None:
         name, adapter = settings.model["model"], settings.model.get("adapter")
-        if adapter and not self.given.is_chosen("model.model") and not (self.checkpoint or self.initial):
+        if (
+            adapter
+            and not self.given.is_chosen("model.model")
+            and not (self.checkpoint or self.initial)
+        ):
             name = settings.model["model"] = base_of_adapter(adapter) or name
         if settings.data.tokenizer == SAME_AS_MODEL:
             # An adapter's own tokenizer has the template and the tokens that it was trained with.

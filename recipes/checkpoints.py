@@ -60,7 +60,7 @@ _SHARD_INDEX_CLASSES = {
 
 
 class Checkpoint:
-    """The plain values in a checkpoint. The tensors of a local one stay on disk until they are read.
+    """The plain values in a checkpoint. A local one's tensors stay on disk until they are read.
 
     Args:
         path: A file, a URL, or the folder of a sharded checkpoint.

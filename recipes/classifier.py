@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torchmetrics import classification
 
 from datamodules.common import checks
-from recipes.window_loss import loss_divisor
-from recipes.window_loss import WindowLoss
+from recipes.window_loss import WindowLoss, loss_divisor
 
 _MOST_CLASSES_WITH_RECALL = 1000  # torchmetrics counts every pair of classes.
 _MOST_CLASSES_LISTED = 100

@@ -1,4 +1,4 @@
-"""The networks of the detection recipe: torchvision's, transformers', and one on a timm backbone."""
+"""The detection recipe's networks: torchvision's, transformers', and one on a timm backbone."""
 
 import os
 from contextlib import suppress
@@ -69,11 +69,13 @@ class _TransformersDetector(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, pretrained: bool, num_classes: int, options: dict[str, Any]):
+    def __init__(
+        self, name: str, pretrained: bool, num_classes: int, options: dict[str, Any]
+    ) -> None:
         from transformers import AutoConfig, AutoImageProcessor, AutoModelForObjectDetection
 
         super().__init__()
-        local = {"trust_remote_code": False}
+        local: dict[str, Any] = {"trust_remote_code": False}
         try:
             config = AutoConfig.from_pretrained(name, **options | local)
             config.num_labels = self.num_classes = num_classes

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from recipes.window_loss import loss_divisor
 from recipes.command_line.predictions import BoxWriter, ResultsByImage, from_all_ranks
 from recipes.dense_model import DenseModel
 from recipes.detection_networks import class_layers_of, detection_network
 from recipes.weights import ClassLayer
+from recipes.window_loss import loss_divisor
 
 Batch = tuple[list[Tensor], list[dict[str, Tensor]]]
 

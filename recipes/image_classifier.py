@@ -112,7 +112,9 @@ class ImageClassifier(ClassifierOrRegressor):
         view = {"crop_pct": min(config["crop_pct"], 1.0), "interpolation": config["interpolation"]}
         if config["interpolation"] != "bilinear":
             view["interpolation"] = "bicubic"  # It is also the nearest to Lanczos.
-        return view | {"resize": RESIZE_OF_CROP_MODE[config.get("crop_mode") or "center"]}
+        if config.get("crop_mode") in ("squash", "border"):
+            view["resize"] = RESIZE_OF_CROP_MODE[config["crop_mode"]]
+        return view
 
     @property
     def evaluated_net(self) -> nn.Module:

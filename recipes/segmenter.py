@@ -16,10 +16,10 @@ from datamodules.errors import DataError
 from datamodules.images.finish import NAMED_SCALES
 from datamodules.loading.run import trainer_run
 from recipes.classifier import loggable_names
-from recipes.window_loss import loss_divisor
 from recipes.command_line.predictions import MaskWriter
 from recipes.dense_model import DenseModel, torchvision_model
 from recipes.weights import ClassLayer
+from recipes.window_loss import loss_divisor
 
 SEGFORMER = "segformer"
 _MOST_CLASSES_LISTED = 100

@@ -66,7 +66,7 @@ class FullySharded(ModelParallelStrategy):
         """Lightning's own loading would unpickle whatever the folder holds."""
         from torch.distributed.checkpoint import state_dict
 
-        state = {"state_dict": state_dict.get_model_state_dict(module)}
+        state: dict[str, Any] = {"state_dict": state_dict.get_model_state_dict(module)}
         for number, optimizer in enumerate(self.optimizers):
             state[f"optimizer_{number}"] = state_dict.get_optimizer_state_dict(module, optimizer)
         load_shards(state, folder)

@@ -39,10 +39,11 @@ def start_from(checkpoint: Checkpoint, model: Any, data: Any) -> None:
     old = _outputs(checkpoint.data_state.get("facts", {}))
     new = _outputs(getattr(data, "model_metadata", {}))
     layers = {}
-    if old != new and hasattr(model, "class_layers"):
+    has_other_classes = bool(checkpoint.data_state) and old != new
+    if has_other_classes and hasattr(model, "class_layers"):
         names = {module: name for name, module in model.named_modules()}
         layers = {names[head.layer]: head for head in model.class_layers()}
-    elif old != new:
+    elif has_other_classes:
         rank_zero_warn(
             "The classes are not the checkpoint's, and the model has no class_layers() that would "
             "match them by name. Outputs of the same shape keep their order."
@@ -51,15 +52,19 @@ def start_from(checkpoint: Checkpoint, model: Any, data: Any) -> None:
     for name, own in state.items():
         found = saved.get(_without_average(name))
         head = layers.get(_without_average(name).rpartition(".")[0])
-        if found is None or found.shape[1:] != own.shape[1:] or not (head or found.shape == own.shape):
+        if (
+            found is None
+            or found.shape[1:] != own.shape[1:]
+            or not (head or found.shape == own.shape)
+        ):
             fresh.append(name)
         else:
             state[name] = _with_known_rows(own, found, head, old, new) if head else found
     if 2 * len(fresh) > len(state):
         raise DataError(
             f"init_from {checkpoint.location} has only {len(state) - len(fresh):,} of this model's "
-            f"{len(state):,} tensors, and lacks {some(fresh, 3)}. Give the model the arguments that "
-            "the checkpoint's had."
+            f"{len(state):,} tensors, and lacks {some(fresh, 3)}. Give the model the arguments "
+            "that the checkpoint's had."
         )
     model.load_state_dict(state)
     lines = [f"Starting from the weights of {checkpoint.location}"]
@@ -75,7 +80,7 @@ def _outputs(metadata: dict[str, Any]) -> list[str]:
 
 
 def _without_average(name: str) -> str:
-    """A moving average is what was evaluated, and comes later in the state, so it is what counts."""
+    """A moving average is what was evaluated. It comes later in the state, so it counts."""
     return name.replace("average.module.", "net.", 1) if name.startswith("average.") else name
 
 

@@ -14,8 +14,8 @@ from datamodules import DataError
 from datamodules.common.extras import EXTRAS
 from datamodules.images.annotations import shapes
 from recipes import lora, sample_data
+from recipes.checkpoints import code_in
 from recipes.command import main
-from recipes.command_line.trust import untrusted_part
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 OPTIONAL = PROJECT["optional-dependencies"]
@@ -61,7 +61,7 @@ def test_a_library_whose_private_parts_are_used_has_an_upper_bound(name):
         (
             "albumentations",
             "albumentations",
-            lambda: untrusted_part({"class_path": "albumentations.Compose"}),
+            lambda: code_in(dict, "transform", {"class_path": "albumentations.Compose"}),
         ),
     ],
 )

@@ -21,13 +21,13 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
-from datamodules.loading.resume.loops import stop_as_on_sigterm
-from datamodules.preparing.plain_values import plain_arguments
+from datamodules.loading.lightning_internals import stop_as_on_sigterm
+from datamodules.preparing.run_settings import plain_arguments
 from recipes.checkpoints import RUN_KEY
 from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER
 
 # The data's arguments that follow trained weights unless the user chooses them, and their defaults.
-FOLLOWS_MODEL = {"normalize": "dataset", "resize": "crop", "crop_pct": None, "interpolation": None}
+FOLLOWS_MODEL = {"normalize": "dataset", "resize": None, "crop_pct": None, "interpolation": None}
 # A large model is saved less often, so that saving takes at most a twentieth of the time.
 _TRAINING_PER_SAVING = 19
 
@@ -150,10 +150,12 @@ class RequireSteps(L.Callback):
                     f"or {anew}."
                 )
         elif any(isinstance(own.scheduler, LambdaLR) for own in trainer.lr_scheduler_configs):
-            if self._steps >= (total := trainer.estimated_stepping_batches):
+            total = trainer.estimated_stepping_batches
+            if self._steps >= total:
                 raise DataError(
-                    f"With this data, the learning-rate schedule ends at step {total:,}, and the "
-                    f"checkpoint is at step {self._steps:,}. Give the run's own data, or {anew}."
+                    f"With this data and batch size, the learning-rate schedule ends at step "
+                    f"{total:,}, and the checkpoint is at step {self._steps:,}. Undo the change, "
+                    f"or {anew}."
                 )
 
 

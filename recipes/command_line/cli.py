@@ -7,8 +7,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,9 +24,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from datamodules.base import BaseDataModule
-from datamodules.cache.executors import TASKS_IN_FLIGHT, building_on
 from datamodules.common import checks
-from datamodules.common.extras import import_extra
 from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
 from datamodules.preparing.credentials import without_credentials_in
@@ -227,7 +224,9 @@ class RecipeCLI(LightningCLI):
             if not path or given.origin("init_from") > given.origin("ckpt_path"):
                 self.initial = Checkpoint(initial, "init_from")
                 return SavedRun(self.initial, given, self._recipe).new_run()
-            if given.is_chosen("init_from") and given.origin("init_from") == given.origin("ckpt_path"):
+            if given.is_chosen("init_from") and given.origin("init_from") == given.origin(
+                "ckpt_path"
+            ):
                 raise DataError(
                     "Give --ckpt_path to go on with a run, or --init_from to start a new one from "
                     "its weights, but not both."
@@ -256,7 +255,9 @@ class RecipeCLI(LightningCLI):
         if given.origin(BASE_MODEL) == Origin.TYPED or not newest.began_as_given_model():
             return True
         # The config of a run names the model that it began with.
-        is_its_config = any(path.resolve() in checkpoint.config_files for path in given.config_files)
+        is_its_config = any(
+            path.resolve() in checkpoint.config_files for path in given.config_files
+        )
         return bool(checkpoint.config) and given.is_chosen(BASE_MODEL) and not is_its_config
 
     def _refuse_other_optimizer_settings(self, checkpoint: Checkpoint) -> None:
@@ -269,12 +270,13 @@ class RecipeCLI(LightningCLI):
             ("", general, checkpoint.config, self.options),
         ):
             for name in names:
-                is_given = prefix + name in self.given.values and name in then
-                if is_given and json.dumps(now[name]) != json.dumps(then[name]):
+                # A run's config leaves open what the model chose for itself.
+                is_given = prefix + name in self.given.values and now.get(name) is not None
+                if is_given and json.dumps(now[name]) != json.dumps(then.get(name, now[name])):
                     raise DataError(
-                        f"{prefix}{name} is {now[name]}, but the checkpoint's optimiser would go on "
-                        f"with that of its run ({then[name]}). Leave {prefix}{name} out, or start a "
-                        "new run with --init_from."
+                        f"{prefix}{name} is {now[name]}, but the checkpoint's optimiser would go "
+                        f"on with that of its run ({then[name]}). Leave {prefix}{name} out, or "
+                        "start a new run with --init_from."
                     )
 
     # Building the run.
@@ -310,20 +312,20 @@ class RecipeCLI(LightningCLI):
 
     def _follow_weights(self, data: Any) -> None:
         """Show trained weights the normalisation and the evaluation view that they know."""
-        arguments = getattr(data, "given_arguments", {"normalize": getattr(data, "normalize", None)})
         wanted: Options = dict(getattr(self.model, "pretrained_view", {}))
         if scale := getattr(self.model, "pretrained_scale", None):
             wanted["normalize"] = tuple(map(tuple, scale))
         if source := self.checkpoint or self.initial:
             has_images = "image_size" in source.data_state.get("facts", ())
             wanted = dict(source.data_arguments) if has_images else {}
-        is_open = {n: n in arguments and self._is_open(n, arguments[n]) for n in FOLLOWS_MODEL}
-        if arguments.get("eval_transform") is not None:
-            wanted = {name: wanted[name] for name in wanted.keys() & {"normalize"}}
-        elif not is_open["resize"] and arguments.get("resize") not in ("crop", wanted.get("resize")):
-            wanted.pop("crop_pct", None)  # The user wants the whole image to count.
-        for name in FOLLOWS_MODEL:
-            if is_open[name] and wanted.get(name, arguments[name]) != arguments[name]:
+        given = getattr(data, "given_arguments", {"normalize": getattr(data, "normalize", None)})
+        has_own_view = given.get("eval_transform") is not None
+        for name in ("normalize",) if has_own_view else FOLLOWS_MODEL:
+            if name not in given or wanted.get(name, given[name]) == given[name]:
+                continue
+            # Where the whole image is to count, the weights' own crop would cut some of it off.
+            is_other_view = name == "crop_pct" and data.resize != (wanted.get("resize") or "crop")
+            if self._is_open(name, given[name]) and not is_other_view:
                 setattr(data, name, wanted[name])
                 rank_zero_info(f"As the trained weights expect: {name} {wanted[name]}")
 
@@ -425,7 +427,9 @@ class RecipeCLI(LightningCLI):
             needed = _accumulation_for(options.effective_batch_size, batch_size, devices)
             if batches not in (1, needed):
                 if self.given.is_chosen("trainer.accumulate_grad_batches"):
-                    raise DataError("Give effective_batch_size or accumulate_grad_batches, not both.")
+                    raise DataError(
+                        "Give effective_batch_size or accumulate_grad_batches, not both."
+                    )
                 rank_zero_warn(
                     f"accumulate_grad_batches is {needed}, and not {batches} as in the config, so "
                     "that effective_batch_size is met."

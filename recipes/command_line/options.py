@@ -50,8 +50,8 @@ _OF_TRAINING_DATA = (
     *("label_pattern", "split_column", "fold_column", "extras", "run_order"),
     *("box_format", "mosaic", "instance_masks", "keypoints"),
 )
-_INPUT_PATHS = (
-    *BaseDataModule.location_arguments,
+# These name the model's files, so they hold for any data.
+_OF_MODEL = (
     *("model", "adapter", "init_from", "tokenizer", "processor", "chat_template"),
     *("label_model", "loss_model"),
 )
@@ -176,7 +176,7 @@ class SavedRun:
         recipe: The recipe's "model" and "data" classes. None leaves the choice to an option.
     """
 
-    def __init__(self, checkpoint: Checkpoint, given: Given, recipe: dict[str, type | None]):
+    def __init__(self, checkpoint: Checkpoint, given: Given, recipe: dict[str, Any]) -> None:
         self.checkpoint, self.given, self._recipe = checkpoint, given, recipe
         self._saved_names = {"model": checkpoint.model_class, "data": checkpoint.data_class}
 
@@ -198,13 +198,14 @@ class SavedRun:
 
     def same_data(self) -> Options:
         """The same split and batches and, unless other data is named, its place."""
+        data_class = self._data_class()
         left_out: list[str] = []
         if self.given.command != "fit":
             # A run that was not to download must not start to when it is evaluated.
-            left_out += [name for name in BaseDataModule.machine_arguments if name != "download"]
+            left_out += [name for name in data_class.machine_arguments if name != "download"]
             left_out += ["augment", "transform"]
         if self.has_other_data():
-            left_out += BaseDataModule.location_arguments
+            left_out += [name for name in data_class.location_arguments if name not in _OF_MODEL]
             if self.given.command == "predict" and not self.given.text("data.predict_split"):
                 left_out += _OF_TRAINING_DATA
         saved = self.checkpoint.data_arguments
@@ -225,7 +226,9 @@ class SavedRun:
         options: Options = {}
         saved = {"model": self.checkpoint.model_arguments, "data": self.checkpoint.data_arguments}
         for group, names in _OF_WEIGHTS.items():
-            options |= self._options(group, {n: saved[group][n] for n in names if n in saved[group]})
+            options |= self._options(
+                group, {n: saved[group][n] for n in names if n in saved[group]}
+            )
         # No other weights need to be fetched. A language model loads the checkpoint by itself.
         for name, value in (("pretrained", False), ("init_from", self.checkpoint.location)):
             if parameter_of(model_class, name):
@@ -266,6 +269,10 @@ class SavedRun:
             )
         return ours
 
+    def _data_class(self) -> type[BaseDataModule]:
+        found = self._class("data")
+        return found if found and issubclass(found, BaseDataModule) else BaseDataModule
+
     def _options(self, group: str, arguments: Options) -> Options:
         owner = L.Trainer if group == "trainer" else self._class(group)
         if owner is None:
@@ -295,7 +302,7 @@ class SavedRun:
         return self._options("trainer", trainer) | {n: config[n] for n in general if n in config}
 
     def _located(self, name: str, value: Any) -> Any:
-        if name in _INPUT_PATHS:
+        if name in _OF_MODEL or name in self._data_class().location_arguments:
             return self.checkpoint.locate_input(value)
         if isinstance(value, list):
             return [self._located(name, item) for item in value]
@@ -325,8 +332,8 @@ class SavedRun:
     def _refuse_other_base_model(self, option: str) -> None:
         if not self.began_as_given_model():
             raise DataError(
-                f"--{BASE_MODEL} is {self.given.text(BASE_MODEL)}, but its weights would be replaced "
-                f"by those of the checkpoint, which began as "
+                f"--{BASE_MODEL} is {self.given.text(BASE_MODEL)}, but its weights would be "
+                f"replaced by those of the checkpoint, which began as "
                 f"{self.checkpoint.model_arguments['model']}. Give only one of --{BASE_MODEL} and "
                 f"--{option}."
             )

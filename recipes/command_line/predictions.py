@@ -232,7 +232,8 @@ def _score(table: Cells) -> str | None:
     errors = [
         np.array(cells, float) - np.array(table[label], float)
         for name, cells in table.items()
-        if name.startswith("prediction") and (label := name.replace("prediction", "label", 1)) in table
+        if name.startswith("prediction")
+        and (label := name.replace("prediction", "label", 1)) in table
     ]
     return f"RMSE {np.sqrt(np.mean(np.square(errors))):.6g}" if errors else None
 
@@ -347,9 +348,7 @@ def _file_names(items: list[str]) -> list[str]:
         re.sub(r"(?<![^/\\])\.\.(?![^/\\])", "_", item[len(top) :]).lstrip("/\\") for item in items
     ]
     stems = Counter(_stem(name).casefold() for name in names)
-    return [
-        f"{_stem(name) if stems[_stem(name).casefold()] == 1 else name}.png" for name in names
-    ]
+    return [f"{_stem(name) if stems[_stem(name).casefold()] == 1 else name}.png" for name in names]
 
 
 def _stem(name: str) -> str:

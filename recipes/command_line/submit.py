@@ -16,12 +16,12 @@ from datamodules.common.names import find_column
 from datamodules.common.outputs import claim_file, existing_paths
 from datamodules.common.plain_text import csv_cell, from_csv_cell, printable, some
 from datamodules.errors import DataError
+from datamodules.readers.delimited import is_number
 from datamodules.readers.table import read_table
 from datamodules.sources.files import File
 from recipes.command_line.predictions import Cells, holds_predictions, mark_as_predictions
 
 _PROBABILITY, _PREDICTION = "probability_", "prediction"
-_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def main(argv: Sequence[str]) -> None:
 def _read(path: Path) -> Cells:
     columns = read_table(File.at(path), known=["path", "item"]).to_pydict()
     if len(columns) < 2 or not any(columns.values()):
-        raise DataError(f"{path} must have a header, a column of ids, another column and some rows.")
+        raise DataError(
+            f"{path} must have a header, a column of ids, another column and some rows."
+        )
     return {name: ["" if c is None else str(c) for c in cells] for name, cells in columns.items()}
 
 
@@ -76,16 +78,17 @@ def _predictions(path: Path, id_column: str, ids: list[str], sample: Path) -> Pr
     key = find_column(table, [id_column, "path"])
     if key is None:
         raise DataError(
-            f"The ids of {sample} are in {id_column!r}, but {path} has only {some(table, 10)}. Predict "
-            "on a table that has this column, and name it in --data.ignore if it is not known as an id."
+            f"The ids of {sample} are in {id_column!r}, but {path} has only {some(table, 10)}. "
+            f"Predict on a table with that column, and a model that does not take it as an input "
+            f"(--data.ignore {id_column})."
         )
     known = list(map(from_csv_cell, table[key]))
     finder, rows = _Finder(known, are_paths=key == "path"), []
     for name in ids:
         if len(found := finder.find(name)) != 1:
             raise DataError(
-                f"{name!r} in {sample} fits {len(found)} of the rows of {path}, which are named like "
-                f"{known[0]}. The sample's first column must name what was predicted."
+                f"{name!r} in {sample} fits {len(found)} of the rows of {path}, which are named "
+                f"like {known[0]}. The sample's first column must name what was predicted."
             )
         if "reason" in table and (reason := table["reason"][found[0]]):
             raise DataError(f"{name!r} has no prediction in {path} ({reason}). Fix that input.")
@@ -127,13 +130,15 @@ def _average(files: list[Predictions], paths: Sequence[Path]) -> Predictions:
         return first
     for path, file in zip(paths, files, strict=True):
         if not file.names:
-            raise DataError(f"{path} has nothing to average. Write it with predict --probabilities.")
+            raise DataError(
+                f"{path} has nothing to average. Write it with predict --probabilities."
+            )
         if file.names != first.names:
             raise DataError(f"{path} has other columns than {paths[0]}, so they have no average.")
     values = np.mean([file.values for file in files], 0)
     if first.classes is None:
         return replace(first, values=values)
-    names = np.array([name if _NUMBER.fullmatch(name) else csv_cell(name) for name in first.names])
+    names = np.array([name if is_number(name) else csv_cell(name) for name in first.names])
     if np.allclose(values.sum(1), 1, atol=1e-3):
         return Predictions(first.names, values, names[values.argmax(1)].tolist())
     return Predictions(first.names, values, ["|".join(names[row > 0.5]) for row in values])
@@ -144,7 +149,7 @@ def _cells(to_fill: Cells, found: Predictions, probability_of: str | None) -> li
     columns = list(to_fill)
     wants_probability = probability_of is not None or len(columns) > 1
     examples = set(to_fill[columns[0]]).difference(found.names, found.classes or ())
-    has_fractions = any("." in cell and _NUMBER.fullmatch(cell) for cell in examples)
+    has_fractions = any("." in cell and is_number(cell) for cell in examples)
     if not found.names and (wants_probability or has_fractions):
         raise DataError("The sample asks for probabilities. Run predict with --probabilities.")
     if probability_of is not None and (len(columns) != 1 or probability_of not in found.names):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from datamodules import DataError
 from recipes.command import main
-from recipes.command_line.mask_writer import MaskWriter
+from recipes.command_line.predictions import MaskWriter
 from recipes.segmenter import Segmenter
 from tests.images.masks.scenes import plain, with_values, write
 from tests.training import quiet_trainer

@@ -1,38 +1,57 @@
-"""Checkpoints, configs and an issues.csv that release 0.1.0 wrote still work."""
+"""Checkpoints, configs and issues.csv files that earlier releases wrote still work."""
+
+from pathlib import Path
 
 import pytest
 import torch
 
 from datamodules import ImageFolderDataModule
-from recipes.command_line.checkpoints import Checkpoint
-from tests.released import make
+from recipes.checkpoints import Checkpoint
 from tests.released.inputs import WRITERS, write_image_folder
-from tests.released.make import run_recipe
+from tests.released.make import FOLDER, SAVED, run_recipe
 
-SAVED = make.SAVED / "0.1.0"
+RUNS = sorted(SAVED.glob("*/*.ckpt"))
+CPU = "--trainer.accelerator=cpu", "--trainer.precision=32-true"
 
 
-@pytest.mark.parametrize("name", list(WRITERS)[:5])
-def test_a_released_checkpoint_evaluates_and_resumes_as_it_did(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_released_checkpoint_evaluates_resumes_and_starts_a_run(path, tmp_path, monkeypatch):
+    name, checkpoint, config = (
+        path.stem,
+        f"--ckpt_path={path}",
+        f"--config={path.with_suffix('.yaml')}",
+    )
     WRITERS[name](tmp_path)
     monkeypatch.chdir(tmp_path)
-    expected = torch.load(SAVED / f"{name}-results.pt")
-    checkpoint = f"--ckpt_path={SAVED / name}.ckpt"
+    expected = torch.load(path.with_name(f"{name}-results.pt"))
+    final_weights = expected.pop("weights")
 
-    options = "--trainer.accelerator=cpu", "--trainer.precision=32-true"
-    loss = run_recipe(name, "validate", checkpoint, *options).callback_metrics["val_loss"]
-    # The evaluation view of photos lay up to a pixel away from timm's in that release.
-    tolerance = 5e-3 if name == "image_folder" else 1e-4
-    assert float(loss) == pytest.approx(expected["val_loss"], rel=tolerance)
+    # Only what was dropped anyway is excluded, so the split stays the same.
+    issues = path.with_name(f"{name}-issues.csv")
+    exclude = []
+    if issues.exists():
+        header, *lines = issues.read_text().replace(FOLDER, str(tmp_path)).splitlines(True)
+        Path("issues.csv").write_text(header + "".join(own for own in lines if ",dropped," in own))
+        exclude = ["--data.exclude=issues.csv"]
+    scores = run_recipe(name, "validate", checkpoint, *exclude, *CPU).callback_metrics
+    # The evaluation view of photos lay up to a pixel away from timm's in 0.1.0.
+    tolerance = 5e-3 if (path.parent.name, name) == ("0.1.0", "image_folder") else 1e-4
+    assert {key: float(scores[key]) for key in expected} == pytest.approx(expected, rel=tolerance)
 
-    resumed = run_recipe(name, "fit", f"--config={SAVED / name}.yaml", checkpoint)
-    weights = dict(resumed.lightning_module.state_dict())
-    torch.testing.assert_close(weights, expected["weights"], rtol=1e-3, atol=2e-4)
+    short = ["--model.max_new_tokens=1"] if name in ("chat_sft", "dpo", "pretrain") else []
+    run_recipe(name, "predict", checkpoint, "--trainer.limit_predict_batches=1", *short, *CPU)
+    assert list(tmp_path.glob("predictions*"))
+
+    resumed = run_recipe(name, "fit", config, checkpoint).lightning_module
+    torch.testing.assert_close(dict(resumed.state_dict()), final_weights, rtol=1e-3, atol=2e-4)
+
+    new = run_recipe(name, "fit", config, f"--init_from={path}", "--trainer.fast_dev_run=true")
+    assert new.global_step == 1
 
 
 def test_a_released_issues_table_still_excludes_its_items(tmp_path):
     write_image_folder(tmp_path)
-    table = (SAVED / "issues.csv").read_bytes().replace(b"FOLDER", bytes(tmp_path))
+    table = (SAVED / "0.1.0/issues.csv").read_bytes().replace(b"FOLDER", bytes(tmp_path))
     # As a user would, name one more file in a copy of a line.
     (damaged,) = (line for line in table.splitlines(keepends=True) if b"damaged.jpg" in line)
     (tmp_path / "issues.csv").write_bytes(table + damaged.replace(b"damaged.jpg", b"7.bmp"))
@@ -44,5 +63,5 @@ def test_a_released_issues_table_still_excludes_its_items(tmp_path):
     assert (count(), count(exclude=tmp_path / "issues.csv")) == (40, 39)
 
 
-def test_a_released_chat_checkpoint_gets_no_new_tokens():
-    assert Checkpoint(SAVED / "chat_sft.ckpt").data_arguments["add_tokens"] is False
+def test_a_chat_checkpoint_of_the_first_release_gets_no_new_tokens():
+    assert Checkpoint(SAVED / "0.1.0/chat_sft.ckpt").data_arguments["add_tokens"] is False

@@ -1,3 +1,4 @@
+import csv
 import os
 import signal
 from pathlib import Path
@@ -36,3 +37,14 @@ def stopped(*arguments, after_steps=2, by=signal.SIGTERM, recipe="memmap"):
 
 def weights(trainer):
     return torch.cat([weight.flatten() for weight in trainer.lightning_module.parameters()])
+
+
+def finished(*arguments, recipe="memmap"):
+    """The option that names the last checkpoint of a whole fit."""
+    trainer = run("fit", *arguments, recipe=recipe)
+    return f"--ckpt_path={Path(trainer.checkpoint_callback.best_model_path).absolute()}"
+
+
+def rows_of(path="predictions.csv"):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))

@@ -11,7 +11,6 @@ import yaml
 
 import recipes
 from recipes.command import main
-from recipes.command_line.overrides import CommandLineOverrides
 from recipes.command_line.predictions import PredictionWriter
 from tests import cifar_files
 
@@ -68,7 +67,7 @@ def test_a_checkpoint_alone_is_enough_to_predict_validate_and_resume(folder):
     assert [row["item"] for row in rows] == [f"test/{i}" for i in range(10)]
     assert all(row["class"].isalpha() and 0 < float(row["confidence"]) <= 1 for row in rows)
     main(["validate", f"--ckpt_path={checkpoint}", "--data.data_dir=data/cifar-10-batches-py"])
-    assert "split_seed: 3" in max(folder.rglob("config.yaml")).read_text()
+    assert "split_seed: 3" in next(folder.rglob("validate/config.yaml")).read_text()
     main(["fit", f"--ckpt_path={checkpoint}", "--trainer.max_epochs=2", cutout])
     assert list(folder.rglob("epoch=1-*.ckpt"))
 
@@ -80,7 +79,8 @@ def test_other_places_keep_what_the_checkpoint_knows(folder):
 
     def data_of(*arguments):
         main([*arguments, checkpoint])
-        return yaml.safe_load(max(folder.rglob("config.yaml")).read_text())["data"]["init_args"]
+        (config,) = folder.rglob(f"{arguments[0]}/config.yaml")
+        return yaml.safe_load(config.read_text())["data"]["init_args"]
 
     assert data_of("validate", "--data.exclude=[1]", "--data.download=false")["data_dir"] == "first"
     moved = data_of("predict", "--data.data_dir=first/cifar-10-batches-py")
@@ -97,7 +97,9 @@ def test_other_places_keep_what_the_checkpoint_knows(folder):
 
 def test_the_newest_checkpoint_is_sought_under_the_configs_root(folder):
     (folder / "run.yaml").write_text("trainer: {default_root_dir: runs}")
-    assert CommandLineOverrides(["test", "--config=run.yaml"]).root == Path("runs")
+    script("fit", *QUICK, "--config=run.yaml")
+    script("test", "--config=run.yaml")
+    assert (folder / "runs/lightning_logs/version_0/evaluations/test/metrics.csv").is_file()
 
 
 def test_predictions_that_cannot_be_written_are_warned_of():

@@ -38,9 +38,28 @@ def test_the_demo_refuses_a_foreign_report_before_it_draws(project, capsys):
 def test_credentials_reach_no_file_of_a_run(project, s3):
     options = f"--data.storage_options={json.dumps(s3.options)}"
     data = f"--data.data={s3.upload(project / 'x.npy')}"
-    trainer = run("fit", *ARRAYS, data, options, "--trainer.max_steps=1")
+    trainer = run("fit", *ARRAYS[1:], data, options, "--trainer.max_steps=1")
     assert trainer.datamodule.storage_options == s3.options
     run("validate", options)
     files = [path for path in project.rglob("*") if path.is_file()]
     assert {".yaml", ".ckpt"} <= {path.suffix for path in files}
     assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize("mistake", [[], ["--data.batch_size=s3://key:hush@bucket/v.npy"]])
+def test_credentials_are_not_printed(project, capsys, mistake):
+    secrets = "--data.data=s3://key:hush@bucket/x.npy", '--data.storage_options={"secret": "hush"}'
+    with pytest.raises(SystemExit):
+        run("fit", *secrets, *mistake, "--print_config")
+    printed = "".join(capsys.readouterr())
+    assert "s3://bucket/" in printed and "hush" not in printed
+
+
+def test_evaluations_write_beside_their_run(project):
+    run("fit", *ARRAYS, "--trainer.max_steps=1")
+    for command in ("validate", "validate", "predict"):
+        run(command)
+    (version,) = (project / "lightning_logs").iterdir()
+    assert "val_loss" in (version / "evaluations/validate/metrics.csv").read_text()
+    assert (version / "evaluations/predict/config.yaml").is_file()
+    assert "ckpt_path: null" in (version / "config.yaml").read_text()

@@ -3,7 +3,7 @@ import signal
 import pytest
 import torch
 
-from recipes.command_line.preemption import SaveForResume
+from recipes.command_line.callbacks import SaveForResume
 from tests.loading.resume.support import Sensitive, data, fit
 from tests.recipes.command_line.support import ARRAYS, run, stopped, weights
 

@@ -7,6 +7,7 @@ import pytest
 from recipes.command import main
 
 HEADER = "path,class,confidence,probability_cat,probability_dog\n"
+CLASSES_ALONE = "path,class,confidence\n/b.jpg,cat,1\n"
 FOLDS = [
     HEADER + "/test/007.jpg,cat,0.6,0.6,0.4\n/test/b.jpg,cat,0.9,0.9,0.1\n",
     HEADER + "/test/b.jpg,cat,0.7,0.7,0.3\n/test/007.jpg,dog,1,0,1\n",
@@ -44,6 +45,11 @@ def test_values_are_averaged(submit):
     assert submit("id,age\na,0\n", folds=folds) == "id,age\na,1.5\n"
 
 
+def test_a_tables_rows_are_found_by_the_samples_id_column(submit):
+    folds = ["item,Id,class,confidence\ntrain/0,0892,1,0.9\ntrain/1,893,0,0.6\n"]
+    assert submit("Id,Survived\n893,1\n892,0\n", folds=folds) == "Id,Survived\n893,0\n892,1\n"
+
+
 def test_several_labels_have_spaces_between_them(submit):
     folds = [HEADER + "/a.jpg,cat|dog,0.8,0.9,0.8\n"]
     assert submit("id,tags\na,cat\n", folds=folds) == "id,tags\na,cat dog\n"
@@ -56,8 +62,11 @@ def test_several_labels_have_spaces_between_them(submit):
         ("id,label\nb,0.5\n", [], FOLDS, "--probability_of"),
         ("id,cat,cow\nb,0,0\n", [], FOLDS, "the model predicts"),
         ("id,label\nb,cat\n", ["--out", "sample.csv"], FOLDS, "one of the inputs"),
-        ("id,label\nb,cat\n", [], ["path,class,confidence\n/b.jpg,cat,1\n"], "--probabilities"),
-        ("id,label\nb,cat\n", [], [FOLDS[0], HEADER + "/b.jpg,cat,1,1,0\n"], "other images"),
+        ("id,label\nb,cat\n", [], 2 * [CLASSES_ALONE], "--probabilities"),
+        ("id,label\nb,0.5\n", [], [CLASSES_ALONE], "--probabilities"),
+        ("id,label\nb,cat\n", [], ["path,class,reason\n/b.jpg,,unreadable\n"], "unreadable"),
+        ("id,label\n1,cat\n", [], ["item,class\ntrain/0,cat\n"], "ids of sample.csv are in 'id'"),
+        ("id,label\n7,cat\n", [], [FOLDS[0], HEADER + "/b.jpg,cat,1,1,0\n"], "fits 0 .* 1.csv"),
     ],
 )
 def test_what_does_not_fit_is_refused(submit, sample, options, folds, message):

@@ -1,4 +1,4 @@
-"""What was typed beside a checkpoint is obeyed or refused, and a checkpoint is never code."""
+"""What was typed beside a checkpoint is obeyed or refused."""
 
 import shutil
 from pathlib import Path
@@ -6,37 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from recipes.command_line.overrides import CommandLineOverrides
-from recipes.command_line.trust import untrusted_part
-from tests.recipes.command_line.support import ARRAYS, run, stopped, weights
+from tests.recipes.command_line.support import ARRAYS, finished, run, stopped, weights
 from tests.released.inputs import write_chat_sft, write_image_folder
 
 CHATS = ("--model.model=base", "--data.data=chats.jsonl", "--data.max_length=192")
-
-
-class Marker:
-    """Stands for any class that a checkpoint should not be able to have built."""
-
-    def __init__(self):
-        Path("built").touch()
-
-
-def finished(*arguments, recipe="memmap"):
-    trainer = run("fit", *arguments, recipe=recipe)
-    return f"--ckpt_path={Path(trainer.checkpoint_callback.best_model_path).absolute()}"
-
-
-def test_options_are_known_by_one_name_wherever_they_were_typed(project):
-    (project / "a.yaml").write_text("data: {class_path: A, init_args: {root: r}}\ntrainer: {a: 1}")
-    (project / "b.yaml").write_text("# lightning.pytorch==2\ntrainer: {b: 2}")
-    arguments = ["--config", "a.yaml", "-c", "b.yaml", "--data.init_args.val", "-1"]
-    typed = CommandLineOverrides(["fit", *arguments, "--trainer.callbacks+=C", '--model={"x": 3}'])
-    assert typed.values == {
-        **{"data": "A", "data.root": "r", "trainer.a": 1, "trainer.b": 2},
-        **{"data.val": "-1", "trainer.callbacks": "C", "model.x": 3},
-    }
-    assert typed.on_command_line == {"data.val", "trainer.callbacks", "model.x"}
-    assert typed.values.keys() - typed.chosen == {"trainer.b"}
 
 
 def test_a_new_limit_and_a_new_accumulation_replace_the_runs(project):
@@ -79,7 +52,7 @@ def test_typed_image_settings_and_a_relative_exclude_work_from_another_folder(pr
         return count, next(iter(data.val_dataloader()))[0].shape[-1]
 
     assert count_and_size("--config=size.yaml") == (35, 28)
-    assert count_and_size("--data.exclude", "null", "--data.image_size=32") == (40, 32)
+    assert count_and_size("--data.root", "project/photos/", "--data.image_size=32") == (35, 32)
 
 
 def test_a_copied_project_reads_its_own_copy_of_the_data(project, monkeypatch):
@@ -110,35 +83,6 @@ def test_a_chat_run_resumes_from_another_folder_and_its_base_model_can_be_scored
     assert torch.equal(weights(run("fit", checkpoint, recipe="chat_sft")), weights(unbroken))
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("callbacks", [{"class_path": f"{__name__}.Marker"}]),
-        ("logger", "lightning.pytorch.loggers.MLFlowLogger"),
-    ],
-)
-def test_a_checkpoint_cannot_have_any_class_built(project, name, value):
-    content = torch.load(path := stopped(*ARRAYS), weights_only=True)
-    content["datamodules_run"]["config"]["trainer"][name] = value
-    torch.save(content, path)
-    with pytest.raises(SystemExit, match=f"^error: .*give --trainer.{name} yourself"):
-        run("fit", f"--ckpt_path={path}")
-    assert not Path("built").exists()
-
-
-def test_only_classes_of_known_modules_are_trusted():
-    assert not untrusted_part([{"class_path": "augment.Cutout", "init_args": {"size": 3}}, "text"])
-    assert not untrusted_part({"class_path": "lightning.pytorch.loggers.CSVLogger"})
-    for value in (
-        {"class_path": "lightning.pytorch.cli.LightningCLI"},
-        {"class_path": "lightning.pytorch.callbacks.model_checkpoint.Path"},
-        {"class_path": "augment.Compose", "init_args": {"ops": [{"class_path": "a.B"}]}},
-        {"trust_remote_code": True},
-        {"check": print},
-    ):
-        assert untrusted_part(value)
-
-
 def test_the_effective_batch_size_carries_an_epoch_over_to_another_batch_size(project):
     options = *ARRAYS, "--effective_batch_size=16", "--trainer.max_epochs=2"
     unbroken = run("fit", *options)
@@ -152,3 +96,50 @@ def test_only_a_model_with_no_trained_weights_is_warned_of(project, recwarn):
     assert not any("initial weights" in str(warning.message) for warning in recwarn)
     with pytest.warns(UserWarning, match="only its initial weights"):
         run("validate", *ARRAYS)
+
+
+def test_a_limit_of_steps_replaces_the_recipes_epochs(project):
+    assert run("fit", *ARRAYS, "--data.batch_size=64", "--trainer.max_steps=12").global_step == 12
+    both = "--trainer.max_steps=12", "--trainer.max_epochs=2"
+    assert run("fit", *ARRAYS, "--data.batch_size=64", *both).global_step == 2
+
+
+def test_data_that_is_named_twice_is_refused_and_a_list_is_read(project):
+    for start, name in ((0, "a"), (8, "b")):
+        rows = (f"{number}.5,{number % 2}\n" for number in range(start, start + 8))
+        Path(f"{name}.csv").write_text("x,y\n" + "".join(rows))
+    with pytest.raises(SystemExit, match=r"given twice.*\[a, b\]"):
+        run("fit", "--data.data", "a.csv", "--data.data", "b.csv")
+    options = "--data.labels=y", "--data.val_split=0", "--trainer.max_steps=1"
+    data = run("fit", "--data.data", "[a.csv, b.csv]", *options).datamodule
+    assert data.report.counts == {"train": 16}
+
+
+def test_a_run_with_no_steps_left_is_refused(project):
+    checkpoint = finished(*ARRAYS, "--trainer.max_epochs=1")
+    with pytest.raises(SystemExit, match="no steps left.*max_epochs above 1.*--init_from"):
+        run("fit", checkpoint)
+    assert run("fit", checkpoint, "--trainer.max_epochs=2").global_step == 14
+    with pytest.raises(SystemExit, match="would take no step"):
+        run("fit", *ARRAYS, "--trainer.max_epochs=0")
+
+
+def test_a_run_that_was_stopped_in_its_last_step_can_still_end(project):
+    checkpoint = stopped(*ARRAYS, "--trainer.max_epochs=1", after_steps=6)
+    assert "val_loss" in run("fit", f"--ckpt_path={checkpoint}").callback_metrics
+
+
+def test_a_schedule_that_has_ended_is_refused(project):
+    checkpoint = finished(*ARRAYS, "--trainer.max_epochs=1")
+    with pytest.raises(SystemExit, match="schedule ends at step 4, .* at step 7.*--init_from"):
+        run("fit", checkpoint, "--trainer.max_epochs=2", "--data.batch_size=32")
+
+
+def test_the_config_of_a_new_run_repeats_it_and_resumes_it(project):
+    initial = finished(*ARRAYS, "--trainer.max_steps=3").replace("ckpt_path", "init_from")
+    checkpoint = stopped(*ARRAYS[:3], initial, "--trainer.max_epochs=1")
+    config = f"--config={checkpoint.parents[1] / 'config.yaml'}"
+    resumed = run("fit", config, f"--ckpt_path={checkpoint}")
+    assert torch.equal(weights(resumed), weights(run("fit", config)))
+    with pytest.raises(SystemExit, match="not both"):
+        run("fit", initial, f"--ckpt_path={checkpoint}")
