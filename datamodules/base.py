@@ -33,7 +33,7 @@ from datamodules.preparing.loaders import make_loader
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import TRAINING_DATA, Restored
 from datamodules.preparing.run_settings import describe, plain_arguments, setting
-from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings, SharedArguments
+from datamodules.preparing.settings import Settings, SharedArguments
 from datamodules.preparing.split_data import Splits
 from datamodules.preparing.state import DataState
 
@@ -45,7 +45,6 @@ _STAGE_SPLITS: dict[str, tuple[Split, ...]] = {
     "validate": ("val",),
     "test": ("test",),
 }
-_NOT_THE_DATA = ("exclude", "tokenizer", "chat_template")
 _IS_LOADING_CHECKPOINT = ContextVar("is_loading_checkpoint", default=False)
 _USE_LIGHTNING = (
     "Take the Trainer and the LightningModule from the `lightning` package: write "
@@ -60,16 +59,6 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     """
 
     kind_type: ClassVar[type[Kind]]
-    # These may change between a checkpoint and its resume: the data is known by its fingerprint.
-    location_arguments: ClassVar[tuple[str, ...]] = (
-        *("data", "data_dir", "root", "train", "val", "test", "predict", "exclude"),
-        *("labels", "val_labels", "test_labels", "masks", "annotations"),
-    )
-    machine_arguments: ClassVar[tuple[str, ...]] = (
-        *WORKER_ARGUMENTS,
-        *("cache_dir", "local_cache_size", "storage_options", "require_source"),
-        *("device", "accumulate", "channels_last", "download", "predict_split"),
-    )
 
     def __init_subclass__(cls, **options: Any) -> None:
         inherited = cls.declared_arguments
@@ -432,7 +421,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
     # Setting up, and making loaders.
 
     def _new_state(self, may_lack_data: bool) -> DataState:
-        data = [name for name in self.location_arguments if name not in _NOT_THE_DATA]
+        data = [name for name in self.location_arguments if name not in self.side_arguments]
         title = type(self).__name__
         return DataState(self.kind_type, self.given_arguments, title, may_lack_data, data)
 

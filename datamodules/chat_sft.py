@@ -43,7 +43,7 @@ class ChatSFTDataModule(
     """
 
     kind_type = Chats
-    location_arguments = (*BaseDataModule.location_arguments, "tokenizer", "chat_template")
+    side_arguments = ("tokenizer", "chat_template")
     placed_after: ClassVar[dict[str, str]] = {
         "train_on": "packing",
         "augment": "max_lost",

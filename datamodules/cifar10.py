@@ -30,6 +30,7 @@ class CIFAR10DataModule(
     """
 
     kind_type = CIFAR10
+    machine_arguments = ("download",)
 
     data_dir: str | os.PathLike = "data"
     _: KW_ONLY

@@ -33,6 +33,7 @@ class DatasetDataModule(ClassArguments, BaseDataModule):
     """
 
     kind_type = UserDatasets
+    location_arguments = ("labels",)
 
     train: Any
     val: Any = None

@@ -53,6 +53,7 @@ class DetectionDataModule(
     """
 
     kind_type = Detection
+    location_arguments = ("annotations",)
 
     root: Place
     annotations: str | Path | dict[str, str] | None = None

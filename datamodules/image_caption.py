@@ -59,7 +59,7 @@ class ImageCaptionDataModule(
     """
 
     kind_type = CaptionedPhotos
-    location_arguments = (*BaseDataModule.location_arguments, "captions")
+    location_arguments = ("captions",)
 
     root: Place
     captions: str | Path | DataFrame | list[str] | dict[str, str] | None = None

@@ -64,7 +64,7 @@ class ImageFolderDataModule(  # type: ignore[misc]
     """
 
     kind_type = ImageFolder
-    machine_arguments = (*BaseDataModule.machine_arguments, "predict_split")
+    location_arguments = ("labels",)
 
     root: Place
     labels: bool | str | Path | DataFrame | dict[str, str | DataFrame] | None = None

@@ -72,7 +72,7 @@ class MemmapDataModule(ClassArguments, BaseDataModule):
     """
 
     kind_type = ArrayData
-    location_arguments = (*BaseDataModule.location_arguments, "group_by")
+    location_arguments = ("labels", "val_labels", "test_labels", "group_by")
 
     data: Any
     labels: Any = None

@@ -38,7 +38,7 @@ class PreferenceDataModule(
     """
 
     kind_type = Pairs
-    location_arguments = (*BaseDataModule.location_arguments, "tokenizer", "chat_template")
+    side_arguments = ("tokenizer", "chat_template")
 
     _: KW_ONLY
     batch_size: int = 8

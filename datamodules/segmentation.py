@@ -49,6 +49,7 @@ class SegmentationDataModule(
     """
 
     kind_type = Segmentation
+    location_arguments = ("masks",)
 
     root: Place
     masks: str | Path | dict[str, str] | None = None

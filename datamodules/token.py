@@ -44,7 +44,7 @@ class TokenDataModule(SplitArguments, TextArguments, BaseDataModule):
     """
 
     kind_type = Tokens
-    location_arguments = (*BaseDataModule.location_arguments, "tokenizer")
+    side_arguments = ("tokenizer",)
 
     data: Any
     seq_len: int

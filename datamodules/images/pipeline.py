@@ -36,6 +36,8 @@ class ImageArguments(ArgumentGroup):
         channels_last: Hand batches over in channels-last memory, which convolutions like.
     """
 
+    machine_arguments = ("channels_last",)
+
     _: KW_ONLY
     normalize: str | Sequence[float | Sequence[float]] = "dataset"
     crop: bool = True

@@ -25,15 +25,30 @@ _ARGS_HEADING = "\n\nArgs:\n"
 
 @dataclass_transform(eq_default=False)
 class ArgumentGroup:
-    """Annotated attributes with defaults, described under "Args:" in the class's docstring."""
+    """Annotated attributes with defaults, described under "Args:" in the class's docstring.
+
+    The arguments in the three lists below may change between a checkpoint and its resume. Each
+    class lists only its own, and a DataModule gets those of all its groups.
+
+    Attributes:
+        location_arguments: Those that name the data's files, with the main one first.
+        side_arguments: Those that name other files. They join `location_arguments`.
+        machine_arguments: Those that do not change which samples are trained on, or their values.
+    """
 
     declared_arguments: ClassVar[dict[str, Parameter]] = {}
+    location_arguments: ClassVar[tuple[str, ...]] = ()
+    side_arguments: ClassVar[tuple[str, ...]] = ()
+    machine_arguments: ClassVar[tuple[str, ...]] = ()
     # A class's own arguments come before its groups', except those that follow another here.
     placed_after: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.declared_arguments = _declared_by(cls)
+        cls.side_arguments = _gathered(cls, "side_arguments")
+        cls.location_arguments = _gathered(cls, "location_arguments", "side_arguments")
+        cls.machine_arguments = _gathered(cls, "machine_arguments")
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
@@ -140,6 +155,13 @@ def _declared_by(cls: type) -> dict[str, Parameter]:
             default = vars(cls).get(name, Parameter.empty)
             parameters[name] = Parameter(name, kind, default=default, annotation=annotation)
     return parameters
+
+
+def _gathered(cls: type, *lists: str) -> tuple[str, ...]:
+    """The names in these lists of the class and of its bases, with the shared ones first."""
+    owners = cls.__mro__[::-1]
+    names = (name for key in lists for owner in owners for name in vars(owner).get(key, ()))
+    return tuple(dict.fromkeys(names))
 
 
 def _descriptions(group: type) -> dict[str, str]:

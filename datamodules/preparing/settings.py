@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import torch
 
@@ -65,6 +65,14 @@ class SharedArguments(ArgumentGroup):
         accumulate: Batches in an optimiser step when there is no Trainer. A Trainer has its own
             `accumulate_grad_batches`.
     """
+
+    location_arguments = ("data", "data_dir", "root", *get_args(Split))
+    side_arguments = ("exclude",)
+    machine_arguments = (
+        *WORKER_ARGUMENTS,
+        *("cache_dir", "local_cache_size", "storage_options", "require_source"),
+        *("device", "accumulate", "predict_split"),
+    )
 
     _: KW_ONLY
     batch_size: int = 32

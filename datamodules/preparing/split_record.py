@@ -122,7 +122,8 @@ class SplitRecord:
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         samples = {name: Samples(**state[name]) for name in ("held_out", "trained")}
         excluded = {split: Samples(**own) for split, own in state["excluded"].items()}
-        return cls(**{**state, **samples, "excluded": excluded})
+        rule = asdict(SplitRule(**state["rule"]))
+        return cls(**{**state, "rule": rule, **samples, "excluded": excluded})
 
     def state(self) -> dict[str, Any]:
         return asdict(self)

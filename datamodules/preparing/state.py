@@ -95,9 +95,7 @@ class DataState:
         """A kind may open the predict split alone, and is opened again when another is needed."""
         if self._only_predicts and split != "predict":
             self._only_predicts = False
-            is_whole = self._prepared is not None and "train" in self._prepared.splits
-            # Predicting follows neither a checkpoint's split nor its classes.
-            if not is_whole or (self.restored.settings and self.prepared.only_predicts):
+            if self._prepared is not None and self._prepared.only_predicts:
                 self._prepared = None
         return self.prepared
 

@@ -32,7 +32,7 @@ class GivenKind(Kind):
 
 class Given(BaseDataModule):
     kind_type = GivenKind
-    location_arguments = ("splits", "exclude")
+    location_arguments = ("splits",)
     splits: Any
     names: list[str] | None = None
     fold_column: str | None = None

@@ -21,3 +21,9 @@ def test_predict_split_gives_each_held_out_sample_once(case):
     data = ready(case.make(predict_split="val"))
     predicted = [item for *_, index in data.predict_dataloader() for item in data.items(index)]
     assert sorted(predicted) == sorted(data.items(range(len(data.parts["val"].rows)), "val"))
+
+
+def test_no_path_or_layout_in_memory_is_a_setting_of_the_run(case):
+    data = case.make()
+    moving = {"labels", "val_labels", "test_labels", "masks", "annotations", "captions"}
+    assert not data.run_settings().keys() & {*moving, "tokenizer", "channels_last", "download"}
