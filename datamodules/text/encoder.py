@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.errors import DataError
-from datamodules.text.tokenizer import backend_json
+from datamodules.text.tokenizer import backend_json, tokenizer_fingerprint
 
 AWKWARD_TEXTS = (
     "Hello, wORLD!  It's 2,048.50 or  ½;\n\n1. they'LL\tsee\r\n  x=f(y)//z\n",
@@ -51,14 +51,21 @@ class BatchEncoder:
         self.tokenizer = tokenizer
         self.id_limit = _id_limit(tokenizer)
         self.dtype = np.dtype(np.uint16 if self.id_limit <= 2**16 else np.uint32)
-        self._characters_seen, self._expected_characters = 0, expected_characters
+        self._characters_seen, self.expected_characters = 0, expected_characters
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return tokenizer_fingerprint(self.tokenizer, self._saved)
+
+    @cached_property
+    def _saved(self) -> str | None:
+        return backend_json(self.tokenizer)
 
     @cached_property
     def rules(self) -> dict[str, Any]:
         """The tokenizer.json without its post-processor, which trims offsets; {} if it has none."""
-        saved = backend_json(self.tokenizer)
         unwanted = dict.fromkeys(("post_processor", "truncation", "padding"))
-        return json.loads(saved) | unwanted if saved else {}
+        return json.loads(self._saved) | unwanted if self._saved else {}
 
     @cached_property
     def reference(self) -> Any:
@@ -70,7 +77,7 @@ class BatchEncoder:
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Returns all ids in one array, and the number that belong to each text."""
         self._characters_seen += sum(map(len, texts))
-        size = max(self._characters_seen, self._expected_characters)
+        size = max(self._characters_seen, self.expected_characters)
         is_worthwhile = self.rules and size >= FAST_FROM_CHARACTERS
         if is_worthwhile and (fast := self._fast) and (encoded := self._encode_fast(fast, texts)):
             return encoded

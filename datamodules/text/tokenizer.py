@@ -61,9 +61,12 @@ def backend_json(tokenizer: Any) -> str | None:
         return None
 
 
-def tokenizer_fingerprint(tokenizer: Any) -> str:
-    """A digest that changes whenever the tokenizer could give other ids."""
-    saved = backend_json(tokenizer)
+def tokenizer_fingerprint(tokenizer: Any, saved: str | None = None) -> str:
+    """A digest that changes whenever the tokenizer could give other ids.
+
+    `saved` is its `backend_json`, if the caller has that already.
+    """
+    saved = saved or backend_json(tokenizer)
     if saved is None:
         rules = f"{type(tokenizer).__name__} {sorted(tokenizer.get_vocab().items())}"
     else:

@@ -39,7 +39,6 @@ from datamodules.text.encoder import BatchEncoder
 from datamodules.text.minhash import CHAT_BINS, sketch_texts
 from datamodules.text.split_cells import SplitCells
 from datamodules.text.store import IDS, LOSS, Block, Problem, StoreBuilder
-from datamodules.text.tokenizer import tokenizer_fingerprint
 
 if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
@@ -129,7 +128,7 @@ class ChatBuilder(StoreBuilder):
     def settings(self) -> dict[str, Any]:
         return {
             "version": _VERSION,
-            "tokenizer": self._tokenizer_fingerprint,
+            "tokenizer": self._encoder.fingerprint,
             "template": digest(dict(self.templates)),
             "template_kwargs": repr(dict(self.template_kwargs)),
             "date": self.date,
@@ -152,6 +151,7 @@ class ChatBuilder(StoreBuilder):
 
     def start(self, origins: Sequence[Origin]) -> None:
         self.expected_characters = sum(origin.file.size() for origin in origins if origin.file)
+        self._encoder.expected_characters = self.expected_characters
         self._tokeniser  # noqa: B018 (Asking for it sets it up, and the formatter too.)
 
     def parse(self, records: list[tuple[int, Any]], splits: np.ndarray, namer: Namer) -> _Texts:
@@ -267,10 +267,6 @@ class ChatBuilder(StoreBuilder):
                 yield self._samples(variant)
             except BadChat:
                 continue
-
-    @cached_property
-    def _tokenizer_fingerprint(self) -> str:
-        return tokenizer_fingerprint(self.tokenizer)
 
     @cached_property
     def _formatter(self) -> ChatFormatter | None:

@@ -30,7 +30,6 @@ from datamodules.text.encoder import BatchEncoder
 from datamodules.text.inputs import Found
 from datamodules.text.split_cells import SplitCells
 from datamodules.text.store import COLUMNS, IDS, Block, Problem, StoreBuilder, TextStore, Tokens
-from datamodules.text.tokenizer import tokenizer_fingerprint
 
 SUFFIXES = (".txt", ".text", *FORMATS)
 USUAL_COLUMNS = ("text", "content", "document", "raw_content", "body", "story", "code")
@@ -151,7 +150,7 @@ class DocumentBuilder(StoreBuilder):
     def settings(self) -> dict[str, Any]:
         return {
             "version": _VERSION,
-            "tokenizer": tokenizer_fingerprint(self.tokenizer),
+            "tokenizer": self._encoder.fingerprint,
             "ends": [self._opening, self.stop_id],
             "column": self.column,
             "separator": self.separator,

@@ -82,7 +82,7 @@ def test_bad_rows_are_named_and_the_text_is_tokenised_once(tokenizer, tmp_path, 
     path = tmp_path / "corpus.jsonl"
     path.write_text("\n".join([*lines, *bad]))
     read(path, 4096, tokenizer)
-    monkeypatch.setattr(reading, "BatchEncoder", None)
+    monkeypatch.setattr(reading.BatchEncoder, "encode", None)
     data = in_order(path, 2048, tokenizer)
     assert tokenizer.decode(stream_of(data.train_dataloader())) == JOINED
     assert [issue.item for issue in data.report.dropped] == [f"{path}:4", f"{path}:6"]
