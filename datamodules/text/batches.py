@@ -1,6 +1,7 @@
 """Builds the dicts that Hugging Face causal language models take as `model(**batch)`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -54,7 +55,6 @@ def packed_batch(
     lengths: np.ndarray,
     counts: Sequence[int] | np.ndarray,
     pad_id: int,
-    width: int | None = None,
 ) -> dict[str, Any]:
     """Several sequences a row: `input_ids`, `labels`, and the `packing_arguments`.
 
@@ -68,12 +68,11 @@ def packed_batch(
         lengths: Each sequence's length.
         counts: The number of sequences in each row. 0 makes a filler row without loss.
         pad_id: What fills the rest of a row, as one more sequence.
-        width: The length of the rows; by default that of the fullest.
     """
     bounds = np.concatenate([[0], lengths.cumsum()])
     firsts = [0, *accumulate(np.asarray(counts).tolist())]
     row_bounds = bounds[firsts].tolist()
-    width = width or max(2, *(stop - start for start, stop in pairwise(row_bounds)))
+    width = max(2, *(stop - start for start, stop in pairwise(row_bounds)))
     input_ids = np.empty((len(counts), width), np.int64)
     is_trained = np.zeros(input_ids.shape, bool)
     starts = []  # Of the sequences and the padding, counted through the rows.
@@ -85,12 +84,10 @@ def packed_batch(
         starts.append(bounds[firsts[row] : firsts[row + 1] + has_padding] + (row * width - start))
     bounds = np.concatenate([*starts, [input_ids.size]])
     is_trained.ravel()[bounds[:-1]] = False
-    positions = np.arange(input_ids.size)
-    positions -= bounds[:-1].repeat(bounds[1:] - bounds[:-1])
     return {
         "input_ids": torch.from_numpy(input_ids),
         "labels": torch.from_numpy(np.where(is_trained, input_ids, NO_LOSS)),
-        **_arguments_for(torch.from_numpy(positions.reshape(input_ids.shape)), bounds),
+        **arguments_for_bounds(bounds, np.empty_like(input_ids)),
     }
 
 
@@ -104,6 +101,18 @@ def packing_arguments(position_ids: torch.Tensor) -> dict[str, Any]:
     is_start = position_ids.cpu().numpy() == 0
     is_start[:, 0] = True
     return _arguments_for(position_ids, np.append(np.flatnonzero(is_start), is_start.size))
+
+
+def arguments_for_bounds(bounds: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
+    """`packing_arguments` from the bounds of all sequences. It fills in `positions`."""
+    flat, lengths = positions.ravel(), bounds[1:] - bounds[:-1]
+    np.subtract(_counting(len(flat)), bounds[:-1].repeat(lengths), out=flat)
+    return _arguments_for(torch.from_numpy(positions), bounds)
+
+
+@lru_cache(maxsize=1)
+def _counting(count: int) -> np.ndarray:
+    return np.arange(count)
 
 
 def _arguments_for(position_ids: torch.Tensor, bounds: np.ndarray) -> dict[str, Any]:

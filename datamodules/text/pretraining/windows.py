@@ -18,7 +18,7 @@ from datamodules.loading.source import FILLER, Step, TokenSource
 from datamodules.preparing.report import Report
 from datamodules.preparing.split import SplitRule, hold_out_tail
 from datamodules.preparing.split_data import SplitData
-from datamodules.text.batches import NO_LOSS, packed_batch, with_loss_divisor
+from datamodules.text.batches import NO_LOSS, arguments_for_bounds, with_loss_divisor
 from datamodules.text.quality.checks import NEAR_DUPLICATE
 from datamodules.text.store import Tokens, ranges
 
@@ -174,7 +174,16 @@ class WindowSource(TokenSource):
         rows = step.rows if is_full else np.maximum(step.rows, 0)
         ids = data.windows.take(rows)
         data.refuse_ids_beyond(self.id_limit, ids, rows * data.seq_len)
-        return with_loss_divisor(self._batch(ids, step.rows, is_full), step.loss_divisor)
+        # One block holds all three arrays of a batch, since each allocation has its price.
+        input_ids, labels, spare = buffers.empty((3, *ids.shape), np.int64)
+        input_ids[:] = ids
+        labels[:] = input_ids
+        short = {} if is_full else dict(enumerate(data.lengths(step.rows).tolist()))
+        for row, length in short.items():
+            input_ids[row, length:], labels[row, length:] = self.pad_id, NO_LOSS
+        batch = {"input_ids": torch.from_numpy(input_ids), "labels": torch.from_numpy(labels)}
+        batch |= self._attention(step.rows, short, labels, spare)
+        return with_loss_divisor(batch, step.loss_divisor)
 
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self.data.lengths(rows) - 1
@@ -183,15 +192,14 @@ class WindowSource(TokenSource):
         self.data.windows.refuse_changed()
         return steps
 
-    def _batch(self, ids: np.ndarray, rows: np.ndarray, is_full: bool) -> dict[str, Any]:
-        input_ids, labels, mask = (buffers.empty(ids.shape, np.int64) for _ in range(3))
-        input_ids[:] = ids
-        labels[:], mask[:] = input_ids, 1
-        for row, length in enumerate(() if is_full else self.data.lengths(rows).tolist()):
-            input_ids[row, length:], labels[row, length:] = self.pad_id, NO_LOSS
-            mask[row, max(length, 1) :] = 0  # A row that attends to nothing gives NaN.
-        arrays = {"input_ids": input_ids, "labels": labels, "attention_mask": mask}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def _attention(
+        self, rows: np.ndarray, short: dict[int, int], labels: np.ndarray, spare: np.ndarray
+    ) -> dict[str, Any]:
+        """The further keys, made in `spare`. `short` has each row's length, if any is padded."""
+        spare[:] = 1
+        for row, length in short.items():
+            spare[row, max(length, 1) :] = 0  # A row that attends to nothing gives NaN.
+        return {"attention_mask": torch.from_numpy(spare)}
 
 
 class IsolatingSource(WindowSource):
@@ -201,14 +209,17 @@ class IsolatingSource(WindowSource):
         lengths = self.data.lengths(rows)
         return lengths - 1 - self._starts_inside(rows, lengths)[1]
 
-    def _batch(self, ids: np.ndarray, rows: np.ndarray, is_full: bool) -> dict[str, Any]:
-        lengths, width = self.data.lengths(rows), ids.shape[1]
+    def _attention(
+        self, rows: np.ndarray, short: dict[int, int], labels: np.ndarray, spare: np.ndarray
+    ) -> dict[str, Any]:
+        lengths, width = self.data.lengths(rows), self.data.seq_len
         firsts, inside = self._starts_inside(rows, lengths)
-        begins = np.cumsum(lengths) - lengths
+        begins = np.arange(len(rows)) * width
         cuts = self.data.starts[ranges(firsts, inside)] + np.repeat(begins - rows * width, inside)
-        bounds = np.sort(np.concatenate([begins[lengths > 0], cuts, [lengths.sum()]]))
-        real = ids.ravel() if is_full else ids[np.arange(width) < lengths[:, None]]
-        return packed_batch(real, None, np.diff(bounds), inside + (lengths > 0), self.pad_id, width)
+        paddings = [row * width + length for row, length in short.items() if 0 < length < width]
+        bounds = np.sort(np.concatenate([begins, cuts, [*paddings, labels.size]]))
+        labels.ravel()[bounds[:-1]] = NO_LOSS  # Only its neighbour could predict a first token.
+        return arguments_for_bounds(bounds, spare)
 
     def _starts_inside(
         self, rows: np.ndarray, lengths: np.ndarray
