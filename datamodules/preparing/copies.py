@@ -123,6 +123,21 @@ def without_relatives(train: Part, val: Part, advice: str, report: Report) -> Pa
     return train.without(rows)
 
 
+def refuse_inseparable_groups(whole: Part) -> None:
+    """Raise if nothing could be held out because each class is a single group."""
+    if whole.identities is None or whole.identities.groups is None:
+        return
+    rows = whole.rows.array()
+    groups = whole.identities.groups[rows]
+    classes = np.zeros(len(rows), np.int8) if whole.labels is None else whole.labels[rows]
+    if is_repeated(groups[groups != NO_GROUP]).any() and not can_split(groups, classes):
+        subject = "All samples are" if whole.labels is None else "Each class is"
+        raise DataError(
+            f"{subject} one group, so no validation split can be held out. Name finer groups in "
+            "group_by=, pass ignore= with the column of groups, or train on all with val_split=0."
+        )
+
+
 def tie(keys: np.ndarray, links: np.ndarray) -> np.ndarray:
     """Give each row the lowest key among those that it reaches through equal keys or links."""
     is_linked = is_repeated(links)

@@ -170,6 +170,8 @@ def _hold_out(rows: Splits, has_val_stream: bool, context: Context) -> HeldOut |
         reason = "too few samples or groups to hold one out"
         if held_out.rule is not rule:
             reason = "the checkpoint's run held out none of these samples"
+        elif not context.only_predicts:
+            copies.refuse_inseparable_groups(whole)
         report.warn(f"No validation split: {reason}.")
     return held_out
 

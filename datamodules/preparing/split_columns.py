@@ -21,6 +21,9 @@ SPLITS = tuple(names.SPLITS)
 NO_SPLIT = NO_FOLD = -1
 
 _FLAG_NAME = re.compile(r"(?:is|in)(.+)")
+_LONGER_FLAG_NAME = re.compile(r"(?:is|in)[ _-]([a-z]+)[ _-].+", re.IGNORECASE)
+_MOST_VALIDATED = 2 / 3
+_FIRST_ROWS = 1000
 
 
 class SplitArguments(ArgumentGroup):
@@ -43,11 +46,16 @@ class SplitArguments(ArgumentGroup):
 
 @dataclass(frozen=True)
 class SplitColumns:
-    """The names of the columns of one table that decide the split."""
+    """The names of the columns of one table that decide the split.
+
+    Attributes:
+        is_split_named: The user named the split column, so it surely gives the split.
+    """
 
     split: list[str] = field(default_factory=list)
     group: list[str] = field(default_factory=list)
     fold: str | None = None
+    is_split_named: bool = False
 
     @classmethod
     def find(
@@ -76,7 +84,7 @@ class SplitColumns:
         ):
             if found and getattr(given, argument) is None:
                 ledger.note_choice(role, some(found), f"{argument}= or ignore=")
-        return cls(split, group, fold)
+        return cls(split, group, fold, given.split_column is not None)
 
     @property
     def used(self) -> list[str]:
@@ -88,7 +96,15 @@ class SplitColumns:
         for name in self.split:
             texts, indices = _distinct_cells(table[name])
             numbers = [_split_number(text, name, where) for text in texts]
-            splits = np.maximum(splits, np.array(numbers, np.int8)[indices])
+            own = np.array(numbers, np.int8)[indices]
+            is_mostly_true = np.count_nonzero(own != NO_SPLIT) > _MOST_VALIDATED * len(own)
+            if column_key(name) == "isvalid" and is_mostly_true and not self.is_split_named:
+                raise DataError(
+                    f"Column {name!r} of {where} is true in most rows, so it may mark usable rows "
+                    f"and not the validation set. Pass split_column={name!r} if it gives the "
+                    f"split. Otherwise remove the unwanted rows, and pass ignore={[name]}."
+                )
+            splits = np.maximum(splits, own)
         return splits
 
     def groups(self, table: Any) -> np.ndarray | None:
@@ -119,7 +135,7 @@ def fold_numbers(texts: Sequence[str]) -> np.ndarray:
 
 
 def refuse_row_filters(table: Any, unused: Collection[str], where: str) -> None:
-    """An unused column must not ask for rows to be left out or weighted."""
+    """An unused column must not ask for rows to be left out, weighted or held out."""
     for role, harmless, meaning in (
         ("exclude", NO, "marks rows to leave out. Remove those rows"),
         ("weight", YES | {""}, "is a sample weight, which is not supported. Remove unwanted rows"),
@@ -127,6 +143,36 @@ def refuse_row_filters(table: Any, unused: Collection[str], where: str) -> None:
         for name in find_columns(unused, COLUMNS[role]):
             if {text.lower() for text in _distinct_cells(table[name])[0]} - harmless:
                 raise DataError(f"Column {name!r} of {where} {meaning}, and pass ignore={[name]}.")
+    for name in unused:
+        if _holds_out_rows(name, table[name]):
+            raise DataError(
+                f"Column {name!r} of {where} seems to hold rows out, but they would be trained on. "
+                f"Pass split_column={name!r} to follow it, or ignore={[name]}."
+            )
+
+
+def _holds_out_rows(name: str, column: Any) -> bool:
+    """Whether the cells are names of splits, or are 0 and 1 under the name of a split."""
+    import pyarrow as pa
+
+    marked = _marked(name)
+    if pa.types.is_nested(column.type) or "binary" in str(column.type):
+        return False
+    for cells in (column[:_FIRST_ROWS], column):  # The first rows rule out most columns cheaply.
+        texts, indices = _distinct_cells(cells)
+        found = {texts[index].lower() for index in np.unique(indices).tolist()} - {""}
+        are_flags = marked not in (None, "predict") and found <= YES | NO
+        if not are_flags and not all(map(names.split_named, found)):
+            return False
+    if are_flags:
+        return bool(found & (NO if marked == "train" else YES))
+    return not {"val", "test"}.isdisjoint(map(names.split_named, found))
+
+
+def _marked(column: str) -> str | None:
+    """The split that a column of 0 and 1 would mark, as "test" and "is_training_image" do."""
+    longer = _LONGER_FLAG_NAME.fullmatch(column)
+    return _flagged(column) or names.split_named(longer[1] if longer else column)
 
 
 def _flagged(column: str) -> str | None:
@@ -136,7 +182,7 @@ def _flagged(column: str) -> str | None:
 
 
 def _split_number(text: str, column: str, where: str) -> int:
-    flagged = _flagged(column)
+    flagged = _marked(column)
     if not text:
         return NO_SPLIT
     if flagged and text.lower() in YES:

@@ -66,6 +66,14 @@ def test_a_tail_spares_a_chain_of_similar_frames_but_not_a_group():
         sides(Given({"train": part(range(20), similar, hold_out="tail")}))
 
 
+def test_groups_that_are_the_classes_are_refused():
+    labels = np.arange(20) % 2
+    splits = {"train": part(range(20), labels + 1, labels=labels)}
+    with pytest.raises(DataError, match=r"Each class is one group.*val_split=0"):
+        sides(Given(splits))
+    assert len(sides(Given(splits, val_split=0))[0]) == 20
+
+
 def test_a_copy_in_every_group_leaves_a_split_without_leaks():
     hashes = np.where(np.arange(100) % 10, np.arange(100), 0)
     whole = part(hashes, np.arange(100) // 10 + 1, drop_copies=False)
