@@ -19,9 +19,20 @@ from datamodules.preparing.split_record import HeldOut, hold_out
 
 
 def prepare(
-    kind: Kind, settings: Settings, restored: Restored, title: str = "", only_predicts: bool = False
+    kind: Kind,
+    settings: Settings,
+    restored: Restored,
+    title: str = "",
+    only_predicts: bool = False,
+    only_evaluates: bool = False,
 ) -> Prepared:
-    """The splits of the data, ready to be read. `title` heads the report."""
+    """The splits of the data, ready to be read.
+
+    Args:
+        title: Heads the report.
+        only_predicts: Only the predict split is needed.
+        only_evaluates: Nothing will be trained, so the main data need not be fit for that.
+    """
     report = Report(title, settings.ignore)
     predict_split = settings.predict_split or kind.predict_split
     only_predicts = only_predicts and predict_split is None
@@ -30,6 +41,9 @@ def prepare(
     context = Context(settings, kept, metadata, report, only_predicts)
 
     items = _open(kind, context)
+    # A trained model may well be given a single class.
+    if "train" in items and not (only_predicts or only_evaluates or restored.metadata):
+        check_outcome(items["train"], context.classes, kind.remedies)
     context = _with_recorded_exclusions(items, context)
     selection.exclude_items(items, context.settings.exclusions, report)
     selection.refuse_empty(items)
@@ -132,9 +146,6 @@ def _open(kind: Kind, context: Context) -> Splits:
     items = kind.after_copies(items, context)
     for name, split in items.items():
         report.refuse_heavy_loss(name, kept=len(split.rows))
-    # With a checkpoint, the data may be a small part of what it was trained on.
-    if "train" in items and not context.only_predicts and not context.restored.metadata:
-        check_outcome(items["train"], context.classes, kind.remedies)
     return items
 
 

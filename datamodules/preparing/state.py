@@ -54,7 +54,7 @@ class DataState:
         self.kind: Any = self._new_kind(arguments)
         self._settings = self._checked(self.arguments, self.kind)
         self._prepared: Prepared | None = None
-        self._only_predicts = False
+        self._only_predicts = self._only_evaluates = False
 
     @property
     def settings(self) -> Settings:
@@ -105,6 +105,10 @@ class DataState:
             has_changed = self._prepared is not None and self.kind.has_changed(self._prepared)
         if has_changed:
             self.kind, self._prepared = self._new_kind(self.arguments), None
+        if stage in ("validate", "test") and self._prepared is None:
+            self._only_evaluates = True
+        elif stage in ("fit", None) and self._only_evaluates:
+            self._only_evaluates, self._prepared = False, None
         if stage == "predict" and self._prepared is None:
             self._only_predicts = True
         return self.prepared_for("predict" if stage == "predict" else "train")
@@ -190,7 +194,12 @@ class DataState:
     def _prepare(self) -> Prepared:
         with self.reaching():
             return prepare.prepare(
-                self.kind, self.settings, self.restored, self.title, self._only_predicts
+                self.kind,
+                self.settings,
+                self.restored,
+                self.title,
+                self._only_predicts,
+                self._only_evaluates,
             )
 
     def _carry_over(self) -> None:

@@ -39,3 +39,10 @@ def test_an_outcome_that_nobody_wants_stops_the_run_unless_it_is_accepted(fields
 @pytest.mark.parametrize("fields", [{"labels": np.arange(60) % 30}, boxes(4, lost=4), {}])
 def test_small_classes_and_sparse_targets_pass(fields):
     assert module(fields, REMEDIES).parts["train"]
+
+
+def test_one_class_may_be_evaluated_but_not_trained_on():
+    data = module({"labels": np.zeros(60, int)}, REMEDIES)
+    data.setup("validate")  # A Trainer loads the checkpoint only after this.
+    with pytest.raises(DataError, match="one class"):
+        data.setup("fit")
