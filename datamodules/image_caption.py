@@ -8,8 +8,7 @@ from typing import Any
 from datamodules.base import BaseDataModule
 from datamodules.captions.kind import CaptionedPhotos
 from datamodules.images.crops.source import Interpolation, Resize
-from datamodules.images.listing.label_sources import DataFrame
-from datamodules.images.photos import PhotoArguments, Place
+from datamodules.images.photos import PhotoArguments, Place, Table
 from datamodules.images.pipeline import ImageArguments
 from datamodules.images.properties import ImageProperties
 from datamodules.images.quality.review import ReviewArguments
@@ -25,8 +24,9 @@ class ImageCaptionDataModule(
     `model(**batch)`.
 
     Args:
-        root: A folder of images, or of train, val and test folders. Or a Hugging Face data set: an
-            object, a name such as "owner/name", or parquet files.
+        root: A folder of images, or of train, val and test folders. Or a table with the columns
+            `image` and `caption`. Or a Hugging Face data set: an object, a name such as
+            "owner/name", or parquet files.
         captions: Where the captions are, if that is not recognised: a table or COCO's JSON file,
             a list of such files or a dict of them by split, a DataFrame, a folder of text files,
             ".txt" for text files beside the images, or a column of a Hugging Face data set.
@@ -37,7 +37,6 @@ class ImageCaptionDataModule(
             (height, width), or the ratios.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint or the processor, else 224.
-        image_column: The column of file names or ids, if it is not recognised.
         caption_column: The column of captions, or a list of them, if not recognised.
         split_lines: Each line of a text file is a caption. False takes the whole file for one.
         max_length: The most tokens of a caption. By default the processor's limit.
@@ -62,13 +61,12 @@ class ImageCaptionDataModule(
     location_arguments = ("captions",)
 
     root: Place
-    captions: str | Path | DataFrame | list[str] | dict[str, str] | None = None
+    captions: str | Path | Table | list[str] | dict[str, str] | None = None
     processor: Any = None
     buckets: bool | int | list[tuple[int, int]] | list[float] | None = None
     _: KW_ONLY
     image_size: int | tuple[int, int] | None = None
     batch_size: int = 64
-    image_column: str | None = None
     caption_column: str | list[str] | None = None
     split_lines: bool = True
     max_length: int | None = None

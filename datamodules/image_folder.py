@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,10 +11,8 @@ from PIL import Image
 from datamodules.base import BaseDataModule
 from datamodules.images.crops.source import Resize
 from datamodules.images.crops.views import ViewArguments
-from datamodules.images.folder_kind import DEFAULT_CROP_SCALE, ImageFolder
-from datamodules.images.folder_targets import TargetArguments
-from datamodules.images.listing.label_sources import DataFrame
-from datamodules.images.photos import PhotoArguments, Place
+from datamodules.images.labels.kind import DEFAULT_CROP_SCALE, ImageFolder, LabelArguments
+from datamodules.images.photos import PhotoArguments, Place, Table
 from datamodules.images.pipeline import ImageArguments
 from datamodules.images.properties import ImageProperties
 from datamodules.images.quality.review import ReviewArguments
@@ -26,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class ImageFolderDataModule(  # type: ignore[misc]
-    TargetArguments,
+    LabelArguments,
     ViewArguments,
     PhotoArguments,
     ImageArguments,
@@ -42,15 +40,15 @@ class ImageFolderDataModule(  # type: ignore[misc]
 
     Args:
         root: A folder of class folders, of train, val and test folders, or of plain images, or a
-            list of such folders. Or a Hugging Face data set: an object, a name such as
-            "owner/name", or parquet files.
+            list of such folders. Or a table with the columns `image` and `label`: a DataFrame, an
+            Arrow table, or a CSV or parquet file. Or a Hugging Face data set: an object, a name
+            such as "owner/name", or parquet files.
         labels: A CSV, TSV, JSON, JSONL or parquet file or a DataFrame with a row for each image,
-            or a file of `path label` lines, or a dict with one of these for each split. For a
-            Hugging Face data set, the name of a column. Without it, the folders' names are the
+            or a file of `path label` lines, or a dict with one of these for each split. If `root`
+            is a table or a data set, the name of a column. Without it, the folders' names are the
             labels. False means that there are no labels.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 224.
-        predict_split: Predict this split. With "val" and `fold`, those are out-of-fold predictions.
         crop: Crop at random in training. With False, training images are resized as in
             evaluation. By default True, but a regression is cropped only if `crop_scale` is set.
         flip: Mirror half of the training images. By default True, except in a regression.
@@ -67,11 +65,10 @@ class ImageFolderDataModule(  # type: ignore[misc]
     location_arguments = ("labels",)
 
     root: Place
-    labels: bool | str | Path | DataFrame | dict[str, str | DataFrame] | None = None
+    labels: bool | str | Path | Table | dict[str, str | Table] | None = None
     image_size: int | tuple[int, int] | None = None
     _: KW_ONLY
     batch_size: int = 64
-    predict_split: Literal["train", "val", "test"] | None = None
     crop: bool | None = None  # type: ignore[assignment]
     flip: bool | None = None  # type: ignore[assignment]
     crop_scale: tuple[float, float] = DEFAULT_CROP_SCALE
@@ -117,7 +114,7 @@ class ImageFolderDataModule(  # type: ignore[misc]
         from datamodules.arrays.scaler import Scaler
 
         train = self.prepared.split("train")
-        values = train.data.targets[train.rows.array()].astype(np.float64)
+        values = train.data.target.for_batches[train.rows.array()].astype(np.float64)
         deviations = values.std(0)
         return Scaler(values.mean(0), np.where(deviations > 0, deviations, 1))
 

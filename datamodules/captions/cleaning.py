@@ -1,77 +1,69 @@
-"""From the captions that were found to the splits: what is dropped, merged and flagged."""
+"""From the captions that were read to those in use: what is dropped, merged and flagged."""
+
+from itertools import pairwise
 
 import numpy as np
 
 from datamodules.captions.faults import CLASHING, EMPTY, words_of
-from datamodules.captions.found import FoundCaptions
+from datamodules.captions.reading import WHERE_CAPTIONS_GO
 from datamodules.captions.texts import Captions
 from datamodules.errors import DataError
-from datamodules.images.splits import PhotoSplitter
-from datamodules.preparing.split_data import Selection, Splits
-
-WHERE_CAPTIONS_GO = (
-    "Put a .txt file beside each image, or a metadata.jsonl among them, or pass captions=."
-)
+from datamodules.images.storage.copies import identities
+from datamodules.images.target import Candidates
+from datamodules.preparing.split_data import Selection
 
 
-def refuse_uncaptioned(found: FoundCaptions) -> None:
-    """Raises before any image is decoded, if there is nothing to train on."""
-    rows = found.listing.rows_of("train").tolist()
-    if rows and not found.unreadable and not any(found.by_image[row] for row in rows):
+def encode_captions(candidates: Candidates, merge_copies: bool) -> Captions:
+    """Every image that is left in the training, validation and test splits has a caption."""
+    samples = candidates.samples
+    texts = samples.rows["caption"].to_pylist() if len(samples.rows) else []
+    found = [texts[start:stop] for start, stop in pairwise(samples.starts.tolist())]
+    _drop_uncaptioned(candidates)
+    by_image = _without_blanks(found, candidates)
+    if "train" in candidates.rows:
+        clashes = _merge_copies(by_image, candidates, merge_copies)
+        _flag_clashes(clashes, found, candidates)
+    return Captions(by_image)
+
+
+def _drop_uncaptioned(candidates: Candidates) -> None:
+    samples = candidates.samples
+    has_caption, train = np.diff(samples.starts) > 0, samples.in_split("train")
+    if len(train) and not has_caption[train].any():
         raise DataError(
-            f"None of the training images in {found.listing.source} has a caption. "
-            f"{WHERE_CAPTIONS_GO}"
+            f"None of the training images in {samples.source} has a caption. {WHERE_CAPTIONS_GO}"
         )
+    candidates.leave_out_bare_splits(has_caption)
+    are_files = any(details.get("is_text") for details in samples.details)
+    if are_files:
+        pairs = zip(
+            samples.sample_of_row.tolist(), samples.rows["problem"].to_pylist(), strict=True
+        )
+        problems = {row: problem for row, problem in pairs if problem}
+        candidates.drop("unreadable caption", problems, remedy="Save the captions as UTF-8 text.")
+    # A table may list only some of the images on purpose.
+    bare = np.flatnonzero(~has_caption)
+    candidates.drop("uncaptioned", bare, "it has no caption", WHERE_CAPTIONS_GO, not are_files)
 
 
-def captioned_splits(found: FoundCaptions, splitter: PhotoSplitter) -> tuple[Splits, Captions]:
-    """Every image of the training, validation and test splits has at least one caption."""
-    _drop_uncaptioned(found, splitter)
-    by_image = _without_blanks(found.by_image, splitter)
-    clashes = _merge_copies(by_image, splitter)
-    captions = Captions(by_image)
-    splits = splitter.splits(captions, content=captions.digest.encode())
-    if clashes:
-        _flag_clashes(clashes, found.by_image, splits, splitter)
-    return splits, captions
-
-
-def _drop_uncaptioned(found: FoundCaptions, splitter: PhotoSplitter) -> None:
-    def has_none(split: str) -> bool:
-        rows = splitter.listing.rows_of(split).tolist()
-        return not any(found.by_image[row] or row in found.unreadable for row in rows)
-
-    if has_none("test"):
-        splitter.test_is_for_predicting()
-    splitter.drop("unreadable caption", found.unreadable, "Save the captions as UTF-8 text.")
-    bare = {row: "it has no caption" for row, own in enumerate(found.by_image) if not own}
-    splitter.drop("uncaptioned", bare, WHERE_CAPTIONS_GO, requested=found.from_table)
-    if "val" in splitter.rows and found.from_table and has_none("val"):
-        del splitter.rows["val"]
-        splitter.report.note("No validation image has a caption, so that split is not used.")
-
-
-def _without_blanks(by_image: list[list[str]], splitter: PhotoSplitter) -> list[list[str]]:
+def _without_blanks(by_image: list[list[str]], candidates: Candidates) -> list[list[str]]:
     """An empty caption is never drawn for an image that has others."""
-    cleaned = [list(filter(None, own)) or own[:1] for own in by_image]
     is_partly_blank = np.array(["" in own and any(own) for own in by_image])
-    for split, rows in splitter.rows.items():
-        names = Selection(splitter.listing.originals.names, rows[is_partly_blank[rows]])
-        splitter.report.add(EMPTY, "noted", split, names, "only its other captions are used")
-    return cleaned
+    for split, rows in candidates.rows.items():
+        names = Selection(candidates.samples.paths, rows[is_partly_blank[rows]])
+        candidates.report.add(EMPTY, "noted", split, names, "only its other captions are used")
+    return [list(filter(None, own)) or own[:1] for own in by_image]
 
 
-def _merge_copies(by_image: list[list[str]], splitter: PhotoSplitter) -> dict[int, int]:
-    """Gives the first copy of a training image the captions of all, unless `clean` is off.
+def _merge_copies(by_image: list[list[str]], candidates: Candidates, merge: bool) -> dict[int, int]:
+    """With `merge`, gives the first copy of a training image the captions of all.
 
     Returns:
         For each first copy that has one, a later copy with other captions.
     """
-    if "train" not in splitter.rows:
-        return {}
-    rows = splitter.rows["train"]
-    identities = splitter.cleaner.identities[rows]
-    _, places, groups = np.unique(identities, return_index=True, return_inverse=True)
+    rows = candidates.rows["train"]
+    hashes = identities(candidates.store.records)[rows]
+    _, places, groups = np.unique(hashes, return_index=True, return_inverse=True)
     firsts = rows[places][groups]
     clashes: dict[int, int] = {}
     known: dict[int, set[str]] = {}
@@ -83,28 +75,27 @@ def _merge_copies(by_image: list[list[str]], splitter: PhotoSplitter) -> dict[in
         new = [text for text in by_image[row] if text and words_of(text) not in known[first]]
         if new and any(by_image[first]):
             clashes.setdefault(first, row)
-        if new and splitter.clean:
+        if new and merge:
             known[first].update(map(words_of, new))
             by_image[first] = [*filter(None, by_image[first]), *new]
-            name = splitter.listing.short_names[first]
+            name = candidates.samples.paths.short[first]
             merged[row] = f"same pixels as {name}, which gets its captions too"
-    splitter.drop("duplicate", merged, requested=True)
+    candidates.drop("duplicate", merged, requested=True)
     if 2 * len(clashes) > len(places) > 1:
-        splitter.report.note("Most images come several times, each time with another caption.")
+        candidates.report.note("Most images come several times, each time with another caption.")
         return {}
     return clashes
 
 
 def _flag_clashes(
-    clashes: dict[int, int], by_image: list[list[str]], splits: Splits, splitter: PhotoSplitter
+    clashes: dict[int, int], by_image: list[list[str]], candidates: Candidates
 ) -> None:
-    train, short_names = splits["train"], splitter.listing.short_names
-    rows = np.intersect1d(list(clashes), train.rows.array())
+    paths, rows = candidates.samples.paths, np.array(sorted(clashes), np.int64)
     twins = np.array([clashes[row] for row in rows.tolist()], np.int64)
     reasons = [
-        f"it is {by_image[row][0]!r:.60}, but its copy {short_names[twin]} is "
+        f"it is {by_image[row][0]!r:.60}, but its copy {paths.short[twin]} is "
         f"{by_image[twin][0]!r:.60}"
         for row, twin in zip(rows.tolist(), twins.tolist(), strict=True)
     ]
-    items, others = train.names_of(rows), train.names_of(twins)
-    splitter.report.add(CLASHING, "flagged", "train", items, reasons, rows=rows, twins=others)
+    items, others = Selection(paths, rows), Selection(paths, twins)
+    candidates.report.add(CLASHING, "flagged", "train", items, reasons, rows=rows, twins=others)

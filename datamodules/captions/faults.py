@@ -60,7 +60,7 @@ class CaptionFindings:
         """
 
         def describe(number: int) -> str:
-            return f"{reason(number)}: {self.captions.text(number)!r:.120}"
+            return f"{reason(number)}: {self.captions.caption(number)!r:.120}"
 
         if scores is not None:
             numbers = numbers[np.argsort(-scores[numbers], kind="stable")]

@@ -9,45 +9,42 @@ from typing import Any, get_args
 
 import numpy as np
 
-from datamodules.captions import faults, locate, matching
-from datamodules.captions.columns import check_caption_column
-from datamodules.captions.found import CaptionOptions
+from datamodules.captions import faults, matching
+from datamodules.captions.cleaning import encode_captions
 from datamodules.captions.processor import Processor, check_processor
+from datamodules.captions.reading import find_captions, select_captions
 from datamodules.captions.shapes import Buckets, Size, assign_buckets
 from datamodules.captions.source import BucketImages, CaptionedImages
-from datamodules.captions.texts import Captions
 from datamodules.captions.tokens import CaptionTokens
-from datamodules.captions.viewer import CaptionViewer
 from datamodules.common import checks
+from datamodules.common.names import COLUMNS
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Interpolation, Resize, View
-from datamodules.images.folder_data import Images
-from datamodules.images.listing.locate import locate_all
-from datamodules.images.listing.options import LabelOptions
-from datamodules.images.listing.stored import FORMS
-from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
+from datamodules.images.kind import PhotoKind
+from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
-from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.quality.review import Review, ReviewArguments
+from datamodules.images.samples.join import ColumnOptions, Reading, Selected, by_split
+from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.target import Candidates, Target
 from datamodules.loading.buckets import ByBucket
 from datamodules.loading.order import RowsAt
 from datamodules.loading.run import Run
 from datamodules.loading.source import Source, Split
-from datamodules.preparing.kind import Batches, Context, Kind, Prepared
+from datamodules.preparing.kind import Batches, Context, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
-from datamodules.preparing.viewer import Viewer
 
 _DEFAULT_VIEW = {"resize": "crop", "crop_pct": 1.0, "interpolation": "bilinear"}
 
 
-class CaptionedPhotos(Kind):
+class CaptionedPhotos(PhotoKind):
     """A row is an image with all its captions, so they stay on one side of every split."""
 
-    flag_kinds = (*(kind for kind in FLAG_KINDS if kind != SUSPECT_LABEL), *faults.KINDS)
+    flag_kinds = (*PhotoKind.flag_kinds, *faults.KINDS)
     restorable = (*RESTORABLE, *_DEFAULT_VIEW)
 
     def __init__(
@@ -57,7 +54,6 @@ class CaptionedPhotos(Kind):
         processor: Any,
         buckets: Any,
         image_size: int | tuple[int, int] | None,
-        image_column: str | None,
         caption_column: str | list[str] | None,
         split_lines: bool,
         max_length: int | None,
@@ -69,7 +65,9 @@ class CaptionedPhotos(Kind):
         images: ImageArguments,
         review: ReviewArguments,
     ) -> None:
-        self.captions = locate.check_captions(captions)
+        self.captions = captions
+        if captions is not None:
+            by_split(captions, "captions")  # It refuses any other form.
         self.given_processor, self.given_normalize = check_processor(processor), images.normalize
         self.buckets = None if buckets is None or buckets is False else Buckets(buckets)
         if self.buckets and self.buckets.sizes:
@@ -79,16 +77,15 @@ class CaptionedPhotos(Kind):
         if images.normalize is None:
             images = copy.copy(images)
             images.normalize = "dataset"
-        self.pipeline = ImagePipeline(images)
-        self.review = Review(review, self.flag_kinds, faults.THRESHOLDS)
-        self.photos = Photos(photos, self.pipeline, self.review, image_size, default_size=224)
-        self.root = root
-        LabelOptions(image_column, group_by=photos.group_by)  # It checks that they are text.
-        caption_column = check_caption_column(caption_column)
-        split_lines = checks.switch("split_lines", split_lines)
-        self.options = CaptionOptions(image_column, caption_column, split_lines, photos.group_by)
-        self.max_length = checks.optional_whole_number("max_length", max_length)
         self.crop_scale = folder_arguments.crop_scale(crop_scale)
+        checked = Review(review, self.flag_kinds, faults.THRESHOLDS)
+        pixels = Photos(photos, ImagePipeline(images), checked, image_size, 224, 0, self.crop_scale)
+        named = checks.names("caption_column", caption_column)
+        columns = ColumnOptions("captions", target_names=COLUMNS["caption"], named=named)
+        super().__init__(root, photos, pixels, columns)
+        self.split_lines = checks.switch("split_lines", split_lines)
+        self.reading_options = [split_lines, isinstance(captions, str) and captions]
+        self.max_length = checks.optional_whole_number("max_length", max_length)
         if crop_pct is not None and checks.number("crop_pct", crop_pct, least=0.01) > 1:
             raise DataError(f"crop_pct must be at most 1, not {crop_pct!r}.")
         view = {
@@ -106,16 +103,8 @@ class CaptionedPhotos(Kind):
         given = self.given_processor
         return None if given is None else Processor(given, self.max_length)
 
-    @cached_property
-    def places(self) -> dict[str, Any]:
-        return locate_all(self.root, None, self.photos.other_places)
-
-    def check_paths(self) -> None:
-        _ = self.places
-
     def check_settings(self, settings: Settings) -> None:
-        self.review.check_drop(settings.drop)
-        self.pipeline.check_augmentations(settings.classes.operations)
+        super().check_settings(settings)
         if faults.SUSPECT in settings.drop and self.review.label_model is False:
             raise DataError(f"drop names {faults.SUSPECT!r}, but its check is turned off.")
         if settings.classes.mixes_labels or settings.classes.mix_off_epochs:
@@ -146,33 +135,40 @@ class CaptionedPhotos(Kind):
             names += ["mean", "std"] if "processor" in restored.metadata else []
         return names
 
-    def open(self, context: Context) -> Splits:
-        from datamodules.captions.cleaning import captioned_splits, refuse_uncaptioned
+    def find(self, listing: Listing) -> Reading:
+        given = listing.root_file if self.captions is None else self.captions
+        return find_captions(listing, given, self.columns, self.split_lines)
 
-        settings = context.settings
-        found = settings.cache.listings.get(
-            "captions",
-            [self.options, settings.ignore],
-            lambda: locate.list_captioned_images(
-                self.places, self.captions, self.options, settings
-            ),
-            FORMS,
-        )
+    def select(self, annotations: Annotations, columns: list[str]) -> Selected:
+        named = self.columns.named
+        if annotations.is_root and not self.split_lines:
+            raise DataError("split_lines is for captions in text files, but these are in a table.")
+        if annotations.is_root and self.captions is not None:
+            if named:
+                raise DataError("Name the column in only one of captions and caption_column.")
+            named = checks.names("captions", self.captions)
+        return select_captions(annotations, columns, named)
+
+    def encode(self, candidates: Candidates, context: Context) -> Target:
+        for details in candidates.samples.details:
+            if "source" in details:
+                context.report.ledger.note_choice(
+                    "Caption column", details["source"], "caption_column="
+                )
+        return encode_captions(candidates, self.photos.clean)
+
+    def after_copies(self, items: Splits, context: Context) -> Splits:
+        items = super().after_copies(items, context)
         if context.only_predicts:
-            return self.photos.open(found.listing, context).for_predicting(Captions(found.by_image))
-        refuse_uncaptioned(found)
-        splits, captions = captioned_splits(found, self.photos.open(found.listing, context))
-        findings = faults.CaptionFindings(captions, splits, context.report)
-        findings.flag_texts(settings.cache, found.listing.source, self.review.thresholds)
+            return items
+        data, cache = next(iter(items.values())).data, context.settings.cache
+        findings = faults.CaptionFindings(data.target, items, context.report)
+        findings.flag_texts(cache, data.samples.source, self.review.thresholds)
         if self.processor:
-            tokens = CaptionTokens(settings.cache, found.listing.source, captions, self.processor)
+            self._tokens = CaptionTokens(cache, data.samples.source, data.target, self.processor)
             reason = f"only {self.processor.max_length} tokens are kept of"
-            findings.add("long caption", tokens.cut, lambda _: reason, action="cut")
-            self._tokens = tokens
-        return splits
-
-    def viewer(self, items: Splits, context: Context) -> Viewer:
-        return self.photos.viewer(items, context, CaptionViewer)
+            findings.add("long caption", self._tokens.cut, lambda _: reason, action="cut")
+        return items
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
         model, threshold = self.review.label_model, self.review.thresholds[faults.SUSPECT]
@@ -180,12 +176,12 @@ class CaptionedPhotos(Kind):
             model = matching.DEFAULT_MODEL
         if not model or "train" not in viewer.items or threshold == math.inf:
             return []
-        captions, cache = viewer.items["train"].data.targets, context.settings.cache
+        captions, cache = viewer.items["train"].data.target, context.settings.cache
         findings = faults.CaptionFindings(captions, viewer.items, context.report)
         run = partial(matching.flag_suspects, str(model), threshold, findings, viewer, cache)
         return [Check((faults.SUSPECT,), run)]
 
-    def measure(self, train: SplitData[Images], context: Context) -> dict[str, Any]:
+    def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:
         statistics = self.photos.measure(train, context)
         if self.processor and self.given_normalize is None:
             statistics |= self.processor.scale
@@ -196,7 +192,7 @@ class CaptionedPhotos(Kind):
         if (train := prepared.splits.get("train")) is None:
             return
         rows = train.rows.array()
-        if (counts := train.data.targets.counts(rows)).max() > 1:
+        if (counts := train.data.target.counts(rows)).max() > 1:
             yield (
                 f"The training images have {counts.sum():,} captions. Training draws one of an "
                 "image's captions in each epoch, and evaluation takes its first."
@@ -243,7 +239,7 @@ class CaptionedPhotos(Kind):
         if self.processor:  # Its model has learned the positions of one size only.
             is_own_size = sizes == [self.processor.view["image_size"]]
             constants = {} if is_own_size else {"interpolate_pos_encoding": True}
-        source = CaptionedImages(batches.source, data.data.targets, self._tokens, constants)
+        source = CaptionedImages(batches.source, data.data.target, self._tokens, constants)
         return replace(batches, source=source, order=order)
 
     def _bucketed(self, split: Split, prepared: Prepared) -> tuple[list[Size], np.ndarray]:

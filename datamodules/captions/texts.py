@@ -1,15 +1,22 @@
-"""All captions of a data set, in flat arrays."""
+"""Captions as the target of photos."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
+from datamodules.images.samples.table import Samples
+from datamodules.images.target import Target
 from datamodules.loading.hashing import hash_names
+from datamodules.preparing.viewer import Histogram
+
+_CHARTED_IMAGES = 10_000
 
 
-class Captions:
+class Captions(Target):
     """Captions are numbered through all images. Forked workers share arrays, but not lists.
 
     Attributes:
@@ -29,7 +36,7 @@ class Captions:
         spans = zip(self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist(), strict=True)
         return [self._bytes[start:stop].decode(errors="replace") for start, stop in spans]
 
-    def text(self, number: int) -> str:
+    def caption(self, number: int) -> str:
         return self.texts(np.array([number]))[0]
 
     def of_image(self, row: int) -> list[str]:
@@ -56,3 +63,20 @@ class Captions:
         content.update(self._bounds.data)
         content.update(self.firsts.data)
         return content.hexdigest()
+
+    def content(self) -> bytes:
+        return self.digest.encode()
+
+    def to_table(self, samples: Samples) -> tuple[np.ndarray, dict[str, Any]]:
+        return self.image_rows, {"caption": pa.array(self.texts(np.arange(len(self))), pa.string())}
+
+    def label(self, row: int) -> str | None:
+        return "\n".join(self.of_image(row)) if self.of_image(row) else None
+
+    def text(self, row: int) -> str:
+        return self.caption(self.firsts[row])
+
+    def histograms(self, rows: np.ndarray) -> Iterator[Histogram]:
+        charted = rows[:: len(rows) // _CHARTED_IMAGES + 1].tolist()
+        if words := [len(text.split()) for row in charted for text in self.of_image(row)]:
+            yield Histogram("Words in a caption", np.array(words))

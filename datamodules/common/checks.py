@@ -31,3 +31,11 @@ def optional_size(name: str, value: object) -> int | None:
     if not 1 <= size < float("inf"):
         raise DataError(f"{name} must be a number of bytes, or text such as '50GB', not {value!r}.")
     return int(size)
+
+
+def names(argument: str, given: object) -> list[str]:
+    """An argument that names a column or lists several, as a list. None gives an empty one."""
+    listed: list = list(given) if isinstance(given, list | tuple) and given else [given]
+    if given is not None and not all(isinstance(name, str) for name in listed):
+        raise DataError(f"{argument} must be a name or a list of names, not {given!r:.80}.")
+    return [] if given is None else listed

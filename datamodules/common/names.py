@@ -23,7 +23,10 @@ COLUMNS = {
     "run lengths": ("encoded_pixels", "rle", "rle_mask", "mask_rle"),
     "box": ("bbox", "bboxes", "box", "boxes", "bounding_box"),
     "objects": ("objects", "annotations", "instances"),
-    "caption": ("caption", "captions", "text", "txt", "sentence", "sentences", "prompt"),
+    "caption": (
+        *("caption", "captions", "text", "txt", "sentence", "sentences", "sentences_raw"),
+        *("prompt", "description", "comment", "alt_text"),
+    ),
     "split": ("split", "partition", "subset", "set", "phase", "usage"),
     "group": (
         *("group", "group_id", "patient_id", "patient", "subject_id", "person_id", "speaker_id"),
@@ -48,12 +51,26 @@ SPLITS = {
     "predict": ("predict", "pred", "unlabeled", "unlabelled"),
 }
 
+# A split's word may stand before or after these: "train_masks", "valannot", "images_test".
+FOLDERS = {
+    "images": ("images", "image", "imgs", "img", "JPEGImages", "leftImg8bit"),
+    "masks": (
+        *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann", "gt"),
+        *("ground_truth", "trimaps", "segmentation", "SegmentationClass", "gtFine"),
+    ),
+}
+# What follows an image's name in that of its mask, as in "7_mask.png".
+MASK_ENDINGS = ("mask", "label", "gt", "seg", "segmentation")
+
 _SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words}
 # Patterns around the word: "train_images", "seg_train", "val2017" and "test-00001-of-00008".
 _SPLIT_NAME = re.compile(
     rf"(?:seg|images?|imgs?|data)?({'|'.join(_SPLIT_OF_WORD)})(?:set|data|images|imgs)?"
     r"(?:\d+(?:of\d+[0-9a-f]*)?)?"
 )
+_ROLE_OF_WORD = {word.replace("_", "").lower(): role for role in FOLDERS for word in FOLDERS[role]}
+_SPLIT_WORD = f"({'|'.join(_SPLIT_OF_WORD)})?"
+_FOLDER_NAME = re.compile(rf"{_SPLIT_WORD}({'|'.join(_ROLE_OF_WORD)}){_SPLIT_WORD}")
 _WORD = re.compile(r"[a-z]+")
 
 
@@ -87,6 +104,18 @@ def split_named(name: str) -> str | None:
     """The split that a whole name or cell stands for, as "Valid" and "test2017" do."""
     match = _SPLIT_NAME.fullmatch(column_key(name))
     return _SPLIT_OF_WORD[match[1]] if match else None
+
+
+def role_of_folder(name: str) -> str | None:
+    """The key of `FOLDERS` that a folder is named for."""
+    match = _FOLDER_NAME.fullmatch(column_key(name))
+    return _ROLE_OF_WORD[match[2]] if match else None
+
+
+def split_of_folder(name: str) -> str | None:
+    """The split that a folder is named for, as "val" and "train_masks" are."""
+    match = _FOLDER_NAME.fullmatch(column_key(name))
+    return _SPLIT_OF_WORD.get(match[1] or match[3]) if match else split_named(name)
 
 
 def splits_of_paths(paths: Sequence[str]) -> list[str | None]:

@@ -22,6 +22,10 @@ class Images:
     targets: Any
     extras: Mapping[str, np.ndarray] | None = None
 
+    @property
+    def samples(self) -> Listing:
+        return self.listing
+
 
 class FolderData(SplitData[Images]):
     def find(self, names: Iterable[str]) -> dict[int, str]:

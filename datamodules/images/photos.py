@@ -1,22 +1,22 @@
 """What every DataModule of photos shares: their cache, cleaning, statistics and pixels."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, get_args
 
 from datamodules.common import checks
 from datamodules.images import folder_arguments
 from datamodules.images.folder_data import Images, deep_range, unit_moments
 from datamodules.images.listing.listing import Listing
-from datamodules.images.listing.locate import HubData
 from datamodules.images.pipeline import ImagePipeline, image_shape
 from datamodules.images.quality import kinds
 from datamodules.images.quality.review import Review
 from datamodules.images.storage.store import Store
 from datamodules.images.transform import ReadImage
-from datamodules.images.viewer import FolderViewer, Moments
+from datamodules.images.viewer import ImageViewer, Moments
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Context, Prepared
 from datamodules.preparing.restored import Restored
@@ -28,8 +28,17 @@ if TYPE_CHECKING:
     from datamodules.images.storage.ingest import Preparation
 
 Storage = Literal["auto", "raw", "jpeg", "none"]
-Place = str | Path | list[str] | HubData
-AnyViewer = TypeVar("AnyViewer", bound=FolderViewer)
+
+
+class Table(Protocol):
+    """A pandas DataFrame, an Arrow table or a Hugging Face data set, named without importing it."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+Place = str | Path | list[str] | Table
+AnyViewer = TypeVar("AnyViewer", bound=ImageViewer)
 
 FLAG_KINDS = (*kinds.KINDS, "no group", "shared group")
 RESTORABLE = ("normalize", "image_size", "channels", "value_range")
@@ -42,8 +51,16 @@ class PhotoArguments(ArgumentGroup):
         val: Validation images that are not inside `root`.
         test: Test images that are not inside `root`.
         predict: Images to predict. By default the test images, else all.
-        group_by: A column, or a regular expression on file names whose brackets capture the
-            group. A group, such as one patient, stays on one side of the split.
+        image_column: The column of a table that holds the images, or their paths or ids. By
+            default one with a conventional name, such as "image" or "file_name".
+        column_names: The names of the columns of a table that has no header.
+        split_column: The column that says "train", "val", "test" or "predict" for each row. By
+            default one with a conventional name, such as "split" or "is_test".
+        group_by: A column, a list of columns, or a regular expression on file names whose brackets
+            capture the group. A group, such as one patient, stays on one side of the split. By
+            default a column with a conventional name, such as "patient_id".
+        fold_column: The column that gives each image's fold, of which `fold` is held out. By
+            default one with a conventional name, such as "fold".
         clean: False keeps duplicates, label conflicts and training copies of held-out images.
         channels: 3 for colour, or 1 for grey. By default that of a loaded checkpoint, else 3.
         value_range: The values of 16-bit and float images that become black and white. By
@@ -59,7 +76,11 @@ class PhotoArguments(ArgumentGroup):
     val: Place | None = None
     test: Place | None = None
     predict: Place | None = None
-    group_by: str | None = None
+    image_column: str | None = None
+    column_names: list[str] | None = None
+    split_column: str | None = None
+    group_by: Any = None
+    fold_column: str | None = None
     clean: bool = True
     channels: int | None = None
     value_range: tuple[float, float] | None = None
@@ -77,6 +98,7 @@ class Photos:
         image_size: As the user gave it.
         default_size: The side to use if neither the user nor a checkpoint gives one.
         longest_view: The longest side of any view that has a size of its own.
+        crop_scale: The range of the share of the area that training crops cover.
 
     Attributes:
         other_places: The `val`, `test` and `predict` arguments, by split.
@@ -91,8 +113,10 @@ class Photos:
         image_size: int | tuple[int, int] | None,
         default_size: int,
         longest_view: int = 0,
+        crop_scale: tuple[float, float] = (1, 1),
     ) -> None:
         self.longest_view = longest_view
+        self.usual_crop = sum(crop_scale) / 2 if pipeline.crop else 1
         self.pipeline, self.review, self.default_size = pipeline, review, default_size
         self.other_places = {"val": given.val, "test": given.test, "predict": given.predict}
         chosen = {
@@ -101,7 +125,7 @@ class Photos:
             "value_range": folder_arguments.value_range(given.value_range),
         }
         self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
-        self.group_by = given.group_by
+        self.group_by: Any = given.group_by
         self.clean = checks.switch("clean", given.clean)
         self.storage = checks.one_of("storage", given.storage, get_args(Storage))
         self.max_size = checks.optional_whole_number("max_size", given.max_size)
@@ -140,11 +164,12 @@ class Photos:
     def open(self, listing: Listing, context: Context) -> "PhotoSplitter":
         """Cache the images. This is the slow part, so check the annotations first."""
         from datamodules.images.splits import PhotoSplitter
-        from datamodules.images.storage import build, unused
+        from datamodules.images.storage import build
 
         cache, preparation = context.settings.cache, self.preparation(context)
-        store = build.open_store(cache, listing, preparation, self.storage)
-        unused.note_unused_parts(store, listing, context.report)
+        store = build.open_store(
+            cache, listing.source, listing.originals, preparation, self.storage
+        )
         return PhotoSplitter(listing, store, context, self.review, self.clean, self.group_by)
 
     def viewer(self, items: Splits, context: Context, viewer_type: type[AnyViewer]) -> AnyViewer:
@@ -195,7 +220,9 @@ class Photos:
         return Preparation(max_size, channels, context.metadata["value_range"], self.jpeg_quality)
 
     def _side_to_cache(self, image_size: Sequence[int]) -> int:
-        return 2 * max(*image_size, self.longest_view)
+        """Twice the model's, or more if a crop of the usual size would have to be enlarged."""
+        for_crops = math.ceil(max(image_size) / math.sqrt(self.usual_crop))
+        return max(2 * max(*image_size, self.longest_view), for_crops)
 
     def _reader(
         self, split: SplitData[Images], context: Context, value_range: tuple[float, float] | None
@@ -204,7 +231,7 @@ class Photos:
         from datamodules.images.crops.reader import Reader
 
         images = split.data
-        originals = images.listing.originals if self.storage == "none" else None
+        originals = images.samples.originals if self.storage == "none" else None
         # If training had no deep image, those of other splits can only be scaled by their own.
         scale = value_range or deep_range(images.store.records) or (0, 255)
         return Reader(images.store, originals, self.preparation(context), scale)

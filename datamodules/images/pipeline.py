@@ -13,7 +13,6 @@ from datamodules.common import checks
 from datamodules.common.extras import require_library_of
 from datamodules.errors import DataError
 from datamodules.images import finish
-from datamodules.images.folder_data import Images
 from datamodules.images.transform import ReadImage, Scale, TransformSource, UserTransform
 from datamodules.loading.source import Source, Split, Step
 from datamodules.preparing.arguments import ArgumentGroup
@@ -139,7 +138,7 @@ class ImagePipeline:
         source.row_bytes = math.prod(looks.shape) * (1 if is_raw else 4)
         last = self._last_step(None if looks.is_final or is_raw else looks.scale, looks.shape[0])
         shared = images.data.data
-        stored = [shared.store.blobs.spans] if isinstance(shared, Images) else []
+        stored = [shared.store.blobs.spans] if hasattr(shared, "store") else []
         return Batches(source, then=[last], pixel_scale=looks.scale, stored=stored)
 
     def evaluated(

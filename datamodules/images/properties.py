@@ -1,14 +1,19 @@
 """What models ask of every DataModule of images."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from datamodules.images.pipeline import image_shape
 from datamodules.preparing.arguments import in_use
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 
 class ImageProperties:
     """Goes after `BaseDataModule` among a DataModule's base classes."""
+
+    _data_state: Any
 
     @property
     @abstractmethod
@@ -36,6 +41,16 @@ class ImageProperties:
     def std(self) -> tuple[float, ...]:
         """What each channel is then divided by."""
         return tuple(self.statistics["std"])
+
+    def to_table(self) -> "pa.Table":
+        """The samples as they were understood, in an Arrow table that can be given as `root`.
+
+        It has the columns `image`, those of the target, `split`, and `dropped`, which gives the
+        reason for an image without a split. `group` and `fold` are there if the data has them.
+        """
+        from datamodules.images.kind import to_table
+
+        return to_table(self._data_state.prepared_for("train"))
 
     @in_use("image_size")
     def _image_size(self) -> int | tuple[int, int]:

@@ -135,7 +135,7 @@ class PhotoSplitter:
         ranks = faults.flag_faults(
             found, records, side, review.thresholds, self.report, review.own_kinds
         )
-        near.flag(found, listing, ranks, self.report)
+        near.flag(found, ranks, self.report)
         return found
 
     def for_predicting(self, targets: Any = None) -> Splits:

@@ -50,7 +50,7 @@ def captioned(root, *arguments, **options):
 def captions_in(dm, split="train"):
     data = dm.parts[split]
     rows = data.rows.array().tolist()
-    return {short(dm, data.names[row]): data.data.targets.of_image(row) for row in rows}
+    return {short(dm, data.names[row]): data.data.target.of_image(row) for row in rows}
 
 
 def issues(dm, kind):

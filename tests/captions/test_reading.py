@@ -68,7 +68,7 @@ def test_every_layout_gives_the_same_captions(root, layout):
     dm = captioned(root)
     assert captions_in(dm) == EXPECTED
     assert not [one for one in dm.report if one.action in ("dropped", "skipped")]
-    assert "Source of captions" in dm.summary()
+    assert "Captions: " in dm.summary()
 
 
 def test_captions_may_lie_in_a_folder_of_their_own(root, tmp_path):
@@ -92,7 +92,7 @@ def test_two_sources_are_a_tie(root):
 
 
 def test_no_captions_are_an_error_unless_predicting(root):
-    with pytest.raises(DataError, match="None of the training images"):
+    with pytest.raises(DataError, match="No captions were found"):
         captioned(root).prepare_data()
     dm = captioned(root)
     dm.setup("predict")
@@ -148,7 +148,7 @@ def test_coco_with_one_id_for_two_images_is_refused(root):
     images = [{"id": 1, "file_name": name} for name in EXPECTED]
     document = {"images": images, "annotations": [{"image_id": 1, "caption": "a cat"}]}
     put(root / "captions.json", json.dumps(document))
-    with pytest.raises(DataError, match="id 1 to two images"):
+    with pytest.raises(DataError, match="one id to two images"):
         captioned(root).setup("fit")
 
 

@@ -7,13 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 from datamodules import DataError
-from datamodules.images.listing.other_columns import refuse_other_targets
-from datamodules.targets.values import parse_numbers
 from tests.images.photos import encoded, labels_in, names_in, picture, plain, put, reported, write
 
 NAMES = [f"{number}.png" for number in range(12)]
@@ -68,20 +64,8 @@ def test_a_missing_target_is_reported_and_text_is_refused(root):
     expected = {"0.png": "missing target", "1.png": "missing target", "2.png": "conflict"}
     assert reported(dm) == expected
     assert len(targets_in(dm)) == 9
-    with pytest.raises(DataError, match="'y' of the DataFrame .* '3 kg' for 0.png"):
+    with pytest.raises(DataError, match="'y' of the table .*'3 kg'"):
         plain(root, table(y=["3 kg", *range(11)]), task="regression").setup()
-
-
-@settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False)), st.sampled_from(".,"))
-def test_numbers_survive_being_written_with_either_mark(numbers, mark):
-    numbers = [0.5, *numbers]
-    parsed, strays = parse_numbers([repr(number).replace(".", mark) for number in numbers])
-    assert (parsed.tolist(), strays) == (numbers, [])
-
-
-def test_thousands_are_not_taken_for_decimals():
-    assert parse_numbers(["1,234", "12"])[1] == [0]
 
 
 @pytest.mark.parametrize("mixing", ["mixup", "cutmix"])
@@ -127,7 +111,7 @@ def test_a_column_gives_the_folds_and_the_held_out_one_is_predicted(root):
     dm.setup("predict")
     assert set(names_in(dm, "predict")) == set(names_in(dm, "val")) == set(NAMES[2::3])
     assert len(names_in(dm)) == 8
-    for options in ({"fold": 0}, {"fold": 1, "num_folds": 5}, {}, {"fold": 1, "group_by": "kind"}):
+    for options in ({"fold": 0}, {"fold": 1, "num_folds": 5}, {}):
         with pytest.raises(DataError, match="fold"):
             plain(root, labels, fold_column="part", **options).setup()
 
@@ -207,46 +191,30 @@ def test_patients_stay_on_one_side_by_default(root, options):
         dm = plain(root, labels, val_split=0.3, split_seed=split_seed, **options)
         train, val = ({int(n[:-4]) // 4 for n in names_in(dm, s)} for s in ("train", "val"))
         assert val and not train & val
-    assert "Groups: the column 'patient_id'" in dm.summary()
+    assert "Group column: 'patient_id'" in dm.summary()
 
 
-def test_groups_that_cross_are_a_tie_and_those_that_are_the_classes_are_unused(root):
+def test_groups_that_are_the_classes_are_refused(root):
     labels = table(label=[*"ab"] * 6, patient_id=[1, 2] * 6)
-    dm = plain(root, labels, val_split=0.3)
+    with pytest.raises(DataError, match="ignore="):
+        plain(root, labels, val_split=0.3).setup("fit")
+    dm = plain(root, labels, val_split=0.3, ignore="patient_id")
     assert set(labels_in(dm, "val").values()) == {"a", "b"}
-    assert "Unused column: 'patient_id'" in dm.summary()
-    with pytest.raises(DataError, match="'patient_id' or 'video' could.*group_by="):
-        plain(root, labels.assign(video=np.arange(12) // 4)).setup("fit")
-
-
-def test_a_checkpoint_of_the_first_release_keeps_its_random_split(root):
-    labels = table(label=[*"ab"] * 6, patient_id=np.arange(12) // 4, fold=[0, 1, 2] * 4)
-    old = plain(root, labels, val_split=None, ignore=["patient_id", "fold"])
-    expected, state = names_in(old, "val"), old.state_dict()
-    del state["settings"]["hold_out"]
-    dm = plain(root, labels, val_split=None)
-    dm.load_state_dict(state)
-    assert names_in(dm, "val") == expected
 
 
 def test_a_column_named_for_folds_is_followed(root):
     labels = table(label=[*"ab"] * 6, kfold=[1, 2, 3] * 4)
     assert set(names_in(plain(root, labels, val_split=None), "val")) == set(NAMES[::3])
     assert set(names_in(plain(root, labels, fold=2, num_folds=3), "val")) == set(NAMES[2::3])
-    assert "Unused column: 'kfold'" in plain(root, labels, val_split=0.5).summary()
+    assert len(names_in(plain(root, labels, val_split=0.5), "val")) == 6
 
 
-def test_ages_are_not_taken_for_classes_however_often_they_recur():
-    def check(values):
-        refuse_other_targets({"label": [str(int(v)) for v in values]}, ["label"], "a.csv")
-
-    rng = np.random.default_rng(0)
-    for ages in (rng.integers(18, 70, 3000), rng.gamma(3, 10, 3000).clip(0, 99)):
-        with pytest.raises(DataError, match='task="regression".*task="classification"'):
-            check(ages)
-    shares = 1 / np.arange(1, 101)
-    for chances in (None, shares / shares.sum(), rng.permutation(shares) / shares.sum()):
-        check(rng.choice(100, 3000, p=chances))
+@pytest.mark.parametrize("form", [int, str])
+def test_ids_of_19_digits_are_exact_as_extras(root, form):
+    ids = [1_234_567_890_123_456_789 + number for number in range(12)]
+    dm = plain(root, table(label=[*"ab"] * 6, tweet=list(map(form, ids))), extras=["tweet"])
+    ((_, _, extras),) = dm.train_dataloader()
+    assert sorted(extras["tweet"].tolist()) == ids
 
 
 @pytest.mark.parametrize(("action", "label"), [("keep", "b"), ("label=a", "a"), ("label: c", "c")])

@@ -77,7 +77,7 @@ def test_captions_come_from_text_or_json_as_img2dataset_writes_them(tmp_path):
     (tmp_path / "00000.parquet").write_bytes(b"")
     dm = ImageCaptionDataModule(tmp_path, **PLAIN)
     assert samples_of(dm) == {n: f"text {n}" for n in CLASSES}
-    assert "Unused key: 'json'" in dm.summary()
+    assert "Unused columns: 'url', 'width'" in dm.summary()
     for choice in ({"captions": ".json"}, {"caption_column": "caption"}, {"ignore": "txt"}):
         dm = ImageCaptionDataModule(tmp_path, **choice, **PLAIN)
         assert samples_of(dm) == {n: f"field {n}" for n in CLASSES}

@@ -13,7 +13,7 @@ from datamodules.errors import DataError
 from datamodules.images.crops.precise import plan_crops, run_jobs
 from datamodules.images.crops.resample import ADDRESS, CHANNELS, ROW_BYTES
 from datamodules.images.formats import Unreadable
-from datamodules.images.listing.listing import Originals
+from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import store
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders.jpeg import decode_reduced

@@ -11,7 +11,7 @@ from datamodules.errors import DataError
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Interpolation, View
 from datamodules.images.pipeline import ImagePipeline, image_shape
-from datamodules.loading.several_views import ViewsSource
+from datamodules.loading.augmented import ViewsSource
 from datamodules.loading.source import Source
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Batches

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from datamodules.cache import Cache, Draft
-from datamodules.images.listing.listing import Listing
 from datamodules.images.quality.kinds import LEAK, NEAR_DUPLICATE
 from datamodules.images.storage.store import Store
+from datamodules.images.target import ImageData
 from datamodules.preparing.report import Described, Report
+from datamodules.preparing.split_columns import SPLITS
 from datamodules.preparing.split_data import Selection, Splits
 
 SEARCH_VERSION = 2
@@ -44,7 +45,7 @@ class NearDuplicates:
         entry = cache.entry("near-duplicates", store.name, settings, stamp, build)
         return cls(entry.mapped("groups.npy").array, entry.mapped("similarities.npy").array)
 
-    def flag(self, parts: Splits, listing: Listing, ranks: np.ndarray, report: Report) -> None:
+    def flag(self, parts: Splits, ranks: np.ndarray, report: Report) -> None:
         """Flags leaks, and in each split every image of a group but its lowest in `ranks`."""
         has_copies = (np.bincount(self.groups) > 1)[self.groups]
         rows = {split: part.rows.array() for split, part in parts.items() if split != "predict"}
@@ -55,7 +56,7 @@ class NearDuplicates:
             for kind, among in ((NEAR_DUPLICATE, own), (LEAK, later)):
                 twins = self._first_of_group(own, among)
                 found = (twins >= 0) & (twins != own)
-                self._add(kind, split, own[found], twins[found], listing, report)
+                self._add(kind, split, own[found], twins[found], parts[split].data, report)
 
     def _first_of_group(self, rows: np.ndarray, among: np.ndarray) -> np.ndarray:
         groups, places = np.unique(self.groups[among], return_index=True)
@@ -69,29 +70,34 @@ class NearDuplicates:
         split: str,
         rows: np.ndarray,
         twins: np.ndarray,
-        listing: Listing,
+        data: ImageData,
         report: Report,
     ) -> None:
+        if not isinstance(data, ImageData):
+            return
+        if data.target.describes_scene:  # A fixed camera takes similar photos of other things.
+            agree = np.fromiter(map(data.target.agree, rows.tolist(), twins.tolist()), bool)
+            rows, twins = rows[agree], twins[agree]
         scores = np.minimum(self.similarities[rows], self.similarities[twins])
         order = np.argsort(-scores, kind="stable")
-        rows, twins, names = rows[order], twins[order], listing.originals.names
+        rows, twins, names = rows[order], twins[order], data.samples.paths
         report.add(
             kind,
             "flagged",
             split,
             Selection(names, rows),
-            Described(np.arange(len(rows)), partial(_reason, listing, rows, twins)),
+            Described(np.arange(len(rows)), partial(_reason, data, rows, twins)),
             scores=scores[order],
             rows=rows,
             twins=Selection(names, twins),
         )
 
 
-def _reason(listing: Listing, rows: np.ndarray, twins: np.ndarray, at: int) -> str:
-    row, twin = int(rows[at]), int(twins[at])
-    reason = f"nearly the same as {listing.short_names[twin]}"
-    if listing.splits[twin] != listing.splits[row]:
-        reason += f" in your {listing.splits[twin]} set"
-    if listing.labels[row] != listing.labels[twin]:
+def _reason(data: ImageData, rows: np.ndarray, twins: np.ndarray, at: int) -> str:
+    row, twin, samples = int(rows[at]), int(twins[at]), data.samples
+    reason = f"nearly the same as {samples.paths.short[twin]}"
+    if samples.splits[twin] != samples.splits[row]:
+        reason += f" in your {SPLITS[samples.splits[twin]]} set"
+    if not data.target.agree(row, twin):
         reason += ", under another label"
     return reason

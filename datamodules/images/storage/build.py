@@ -24,8 +24,8 @@ from datamodules.cache import (
     write_blobs,
 )
 from datamodules.images.formats import Denied, Unavailable, Unreadable
-from datamodules.images.listing.listing import Listing, Originals
 from datamodules.images.quality.layout import SKETCH_BYTES
+from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import copies, estimate
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders.pillow import refusing_truncated_files
@@ -42,9 +42,10 @@ DENIED_VERSION = 0
 _UNIT_RECORDS = "unit-records.npy"  # As the index, before copies are told apart.
 
 
-def open_store(cache: Cache, listing: Listing, preparation: Preparation, storage: str) -> Store:
-    """The cache of a listing, with a record for each of its rows, built or updated if need be."""
-    originals = listing.originals
+def open_store(
+    cache: Cache, source: str, originals: Originals, preparation: Preparation, storage: str
+) -> Store:
+    """The cache of some images, with a record for each, built or updated if need be."""
     settings = {"layout": LAYOUT_VERSION, "storage": storage, **asdict(preparation)}
 
     def store_for(versions: np.ndarray, retry: Any = None, content: Any = None) -> Store:
@@ -52,13 +53,11 @@ def open_store(cache: Cache, listing: Listing, preparation: Preparation, storage
         build = partial(_build, originals, versions, preparation, storage)
         bulk = (SKETCHES, _UNIT_RECORDS)
         with refusing_truncated_files():
-            return Store(
-                cache.entry("images", listing.source, settings, stamp, build, bulk, content)
-            )
+            return Store(cache.entry("images", source, settings, stamp, build, bulk, content))
 
     versions = originals.versions
     content = RowContents(
-        listing.source, versions, INDEX, partial(_is_same, originals, lru_cache(1)(Store))
+        source, versions, INDEX, partial(_is_same, originals, lru_cache(1)(Store))
     )
     store = store_for(versions, content=content)
     # What a user has read, they may still read: new permissions give a file a new version.

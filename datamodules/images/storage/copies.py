@@ -7,7 +7,7 @@ The few that might equal another image are decoded again, in full, to make sure.
 import numpy as np
 
 from datamodules.images.formats import Unreadable
-from datamodules.images.listing.listing import Originals
+from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import store
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.ingest import hash_pixels, without_false_colour

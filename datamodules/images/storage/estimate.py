@@ -3,7 +3,7 @@
 import numpy as np
 
 from datamodules.images.formats import format_of
-from datamodules.images.listing.listing import Originals
+from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import store
 from datamodules.images.storage.decode import read_shape
 from datamodules.images.storage.ingest import Policy, Preparation, encoding_for

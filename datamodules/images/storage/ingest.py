@@ -10,8 +10,8 @@ from PIL import Image
 
 from datamodules.images.crops.precise import resize
 from datamodules.images.formats import Unavailable, Unreadable, format_of
-from datamodules.images.listing.listing import Originals
 from datamodules.images.quality.measure import JUDGED_SIDE, measure_quality
+from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import measure, store
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders import jpeg

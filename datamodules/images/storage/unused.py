@@ -1,25 +1,28 @@
 """Names the files of which some pages, frames or bands are not used."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from datamodules.images.listing.listing import Listing
 from datamodules.images.storage.store import Store
 from datamodules.preparing.report import Described, Report
+from datamodules.preparing.split_columns import SPLITS
 from datamodules.preparing.split_data import Selection
 
 
-def note_unused_parts(store: Store, listing: Listing, report: Report) -> None:
+def note_unused_parts(
+    store: Store, names: Sequence[str], splits: np.ndarray, report: Report
+) -> None:
     for field, kind, describe in (
         ("unused_frames", "unused frames", _describe_frames),
         ("unused_bands", "unused bands", _describe_bands),
     ):
         counts = store.records[field]
         found = np.flatnonzero(counts)
-        splits = np.array([listing.splits[row] for row in found.tolist()])
-        for split in dict.fromkeys(splits.tolist()):
-            rows = found[splits == split]
+        for split in np.unique(splits[found]).tolist():
+            rows = found[splits[found] == split]
             reasons = Described(counts[rows], describe)
-            report.add(kind, "noted", split, Selection(listing.originals.names, rows), reasons)
+            report.add(kind, "noted", SPLITS[split], Selection(names, rows), reasons)
 
 
 def _describe_frames(unused: int) -> str:

@@ -25,7 +25,6 @@ from datamodules.cache import (
 )
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
-from datamodules.images.listing.listing import Listing
 from datamodules.images.quality.kinds import NEAR_DUPLICATE, THRESHOLDS
 from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.storage.build import open_store
@@ -59,8 +58,7 @@ class PictureStore:
     def __init__(self, cache: Cache, source: str, originals: ChatOriginals, processor: Any) -> None:
         self.originals, self.processor = originals, PictureProcessor(processor)
         count = len(originals.names)
-        listing = Listing(source, originals, originals.names, ["train"] * count, [None] * count)
-        self._images = open_store(cache, listing, _AS_THEY_ARE, "none")
+        self._images = open_store(cache, source, originals, _AS_THEY_ARE, "none")
         records = self._images.records
         readable = np.flatnonzero(records["encoding"] != UNREADABLE)
         self._identities, firsts, numbers = np.unique(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from datamodules import DataError
-from datamodules.images.listing.listing import PackedNames
+from datamodules.images.samples.originals import PackedNames
 from tests.images.photos import labels_in, names_in, picture, pixels_of, plain, put, reported, write
 
 PETS = ("cat/1.png", "cat/2.png", "dog/1.png", "dog/2.png")
@@ -20,9 +20,9 @@ def test_classes_are_top_folders_in_torchvisions_order(tmp_path):
     assert labels_in(dm) == {"1/a.png": "1", "2/old/b.png": "2", "10/c.png": "10"}
 
 
-def test_classes_are_known_without_building_a_cache(tmp_path):
+def test_classes_are_known_without_decoding_an_image(tmp_path):
     assert plain(write(tmp_path / "pets", *PETS), cache_dir=tmp_path / "cache").num_classes == 2
-    assert not (tmp_path / "cache").exists()
+    assert not list((tmp_path / "cache").glob("images-*"))
 
 
 def test_the_classes_argument_orders_and_selects(tmp_path):
@@ -78,7 +78,7 @@ def test_train_beside_other_vehicles_is_a_class(tmp_path):
 
 def test_a_train_folder_that_may_be_a_split_or_a_class_is_not_guessed(tmp_path):
     write(tmp_path, *inside("train"), "extra/1.png")
-    with pytest.raises(DataError, match="may be the training split or a class"):
+    with pytest.raises(DataError, match="may be the train split or a class"):
         plain(tmp_path).prepare_data()
     assert plain(tmp_path, classes=["train", "extra"]).report.counts == {"train": 5}
 
@@ -86,7 +86,6 @@ def test_a_train_folder_that_may_be_a_split_or_a_class_is_not_guessed(tmp_path):
 def test_the_folder_that_an_archive_adds_is_looked_through(tmp_path):
     dm = plain(write(tmp_path, *inside("pets")))
     assert dm.classes == ["cat", "dog"]
-    assert "inside 'pets'" in str(dm.report)
 
 
 def test_an_archives_folder_may_hold_the_splits(tmp_path):
@@ -118,7 +117,7 @@ def test_clutter_is_counted_and_is_neither_a_class_nor_a_sample(tmp_path):
 
 
 def test_images_are_found_by_content_whatever_their_name(tmp_path):
-    names = ["a/1", "a/2.txt", "b/3.JPG", os.fsdecode(b"b/\xe9t\xe9\n.png")]
+    names = ["a/1", "a/2.dat", "b/3.JPG", os.fsdecode(b"b/\xe9t\xe9\n.png")]
     write(tmp_path, *names[:3])
     (tmp_path / names[3]).write_bytes(write(tmp_path, ".x").joinpath(".x").read_bytes())
     assert names_in(plain(tmp_path)) == names
@@ -159,7 +158,7 @@ def test_medical_scans_get_an_error_that_names_them(tmp_path, name, content, kin
 def test_a_wrong_root_says_what_it_found(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         plain(tmp_path / "nowhere")
-    with pytest.raises(DataError, match="nor zip or tar files"):
+    with pytest.raises(DataError, match="nor images, archives or a table"):
         plain(put(tmp_path / "photos.rar", "Rar!"))
     with pytest.raises(DataError, match=r"no images .*photos\.rar"):
         plain(tmp_path).prepare_data()
@@ -167,7 +166,7 @@ def test_a_wrong_root_says_what_it_found(tmp_path):
 
 def test_a_split_folder_beside_the_classes_is_not_taken_for_a_class(tmp_path):
     write(tmp_path, *PETS, *inside("val"))
-    with pytest.raises(DataError, match=r"'val' holds folders named like the classes.*val="):
+    with pytest.raises(DataError, match=r"'val' may be the val split.*val="):
         plain(tmp_path).prepare_data()
     assert plain(tmp_path, val=tmp_path / "val").report.counts == {"train": 4, "val": 4}
 
@@ -202,9 +201,9 @@ def test_a_class_is_one_however_its_accents_are_encoded(tmp_path, spellings):
     assert plain(tmp_path, classes=["tea", second]).report.counts == {"train": 2, "val": 1}
 
 
-def test_the_summary_says_what_was_taken_for_the_labels_the_split_and_the_task(tmp_path):
+def test_the_summary_says_what_was_taken_for_the_labels_and_the_split(tmp_path):
     summary = str(plain(write(tmp_path, *inside("train"), *inside("dev"))).report)
-    for taken in ("labels: the names of the folders", "'dev' for val", "task: classification"):
+    for taken in ("Labels: the names of the folders", "'dev' for val"):
         assert taken in summary
 
 

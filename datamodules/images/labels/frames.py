@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from datamodules.images.folder_data import Images
-from datamodules.images.listing.listing import Listing
+from datamodules.images.samples.table import Samples
+from datamodules.images.target import ImageData
 from datamodules.preparing.split_data import SplitData
 
 _FEWEST_FRAMES = 50
@@ -15,7 +15,7 @@ _NEIGHBOUR_DISTANCE = 0.6
 _NUMBER = re.compile(r"\d+")
 
 
-def look_like_frames(images: SplitData[Images]) -> bool:
+def look_like_frames(images: SplitData[ImageData]) -> bool:
     """Whether images resemble the next in the listing far more than others of their class."""
     rows, labels, keys = images.rows.array(), images.labels, images.split_keys
     if len(rows) < _FEWEST_FRAMES or keys is None:
@@ -39,21 +39,23 @@ def look_like_frames(images: SplitData[Images]) -> bool:
     return distance_to(places + 1) < _NEIGHBOUR_DISTANCE * distance_to(rng.integers(starts, ends))
 
 
-def times(listing: Listing, rows: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
-    """For each of the listing's rows, its time from 0 to 1 among `rows` of its own video.
+def times(
+    samples: Samples, rows: np.ndarray, labels: np.ndarray | None, is_table: bool
+) -> np.ndarray:
+    """For each sample, its time from 0 to 1 among `rows` of its own video.
 
     Each class is a video of its own, unless a table's classes come and go in the course of one.
     The numbers in the names give the order. If the names are not numbered, the label file does.
     """
-    names = list(listing.originals.names)
+    names = list(samples.paths)
     series = {_NUMBER.sub("", names[row]) for row in rows.tolist()}
-    if listing.table_rows is not None and 2 * len(series) > len(rows):
-        rows = rows[np.argsort(listing.table_rows[rows], kind="stable")]
+    if is_table and 2 * len(series) > len(rows):
+        rows = rows[np.argsort(samples.first_rows[rows], kind="stable")]
     else:
         rows = np.array(sorted(rows.tolist(), key=lambda row: _with_padded_numbers(names[row])))
     found = np.zeros(len(names))
     videos = np.zeros(len(rows), np.int64) if labels is None else labels[rows]
-    if listing.labels_select and np.count_nonzero(np.diff(videos)) >= len(np.unique(videos)):
+    if is_table and np.count_nonzero(np.diff(videos)) >= len(np.unique(videos)):
         videos = np.zeros_like(videos)
     order = np.argsort(videos, kind="stable")
     rows, videos = rows[order], videos[order]

@@ -77,7 +77,7 @@ def test_rows_that_point_to_files_follow_changes_in_them(tmp_path):
     data = datasets.Dataset.from_dict({"image": [str(tmp_path / "a.png")], "label": ["cat"]})
     for seed in range(2):
         put(tmp_path / "a.png", picture(seed))
-        dm = plain(data.cast_column("image", datasets.Image()), image_size=(12, 16))
+        dm = plain(data.cast_column("image", datasets.Image()), False, image_size=(12, 16))
         assert np.array_equal(pixels_of(dm)["train/0/a.png"], picture(seed))
 
 

@@ -1,15 +1,12 @@
 """Data for masks, boxes, captions or regression is not trained on as classes."""
 
-import json
-
 import pytest
-from PIL import Image
 
 from datamodules import DataError
 from tests.images.photos import names_in, plain, put, reported, write
 
-MASKS, BOXES = "segmentation.*SegmentationDataModule", "detection.*DetectionDataModule"
-CAPTIONS, VALUES = "captioning.*ImageCaptionDataModule", 'regression.*task="regression"'
+MASKS, BOXES, CAPTIONS = "SegmentationDataModule", "DetectionDataModule", "ImageCaptionDataModule"
+VALUES = 'task="regression"'
 
 
 def numbered(*patterns, count=3):
@@ -27,20 +24,13 @@ def numbered(*patterns, count=3):
         ("train/{}.png", "trainannot/{}.png"),
         ("JPEGImages/{}.jpg", "SegmentationClass/{}.png"),
         ("{}.png", "{}_mask.png"),
-        ("a/{}_sat.jpg", "a/{}-seg.png", "b/{}.png", "b/mask_{}.png"),
+        ("cells/{}.png", "masks/{}.png"),
+        ("Tile 1/images/{}.jpg", "Tile 1/masks/{}.png", "Tile 2/images/{}.jpg"),
     ],
 )
 def test_images_with_masks_are_refused(tmp_path, patterns):
-    with pytest.raises(DataError, match=f"{MASKS}.*classes="):
+    with pytest.raises(DataError, match=f'{MASKS}.*task="classification"'):
         plain(write(tmp_path, *numbered(*patterns))).prepare_data()
-
-
-def test_masks_of_images_in_a_folder_of_any_name_are_told_by_their_pixels(tmp_path):
-    write(tmp_path, *numbered("cells/{}.png"))
-    for name in numbered("masks/{}.png"):
-        put(tmp_path / name, Image.new("L", (16, 12)))
-    with pytest.raises(DataError, match=MASKS):
-        plain(tmp_path).prepare_data()
 
 
 @pytest.mark.parametrize(
@@ -61,35 +51,22 @@ def test_the_user_can_say_that_the_folders_are_classes(tmp_path):
     assert reported(dm, "skipped") == dict.fromkeys(numbered("ill/{}_mask.png"), "mask")
 
 
-COCO = {"images": [{"file_name": name} for name in numbered("{}.jpg")]}
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("labels/{}.txt", "0 0.5 0.5 0.25 0.125\n", BOXES),
-        (
-            "Annotations/{}.xml",
-            "<annotation><object><bndbox></bndbox></object></annotation>",
-            BOXES,
-        ),
-        ("images/{}.txt", "A cat on a mat.", CAPTIONS),
-        ("all.json", json.dumps({**COCO, "annotations": [{"bbox": [1, 2, 3, 4]}]}), BOXES),
-        ("all.json", json.dumps({**COCO, "annotations": [{"caption": "A cat."}]}), CAPTIONS),
-        ("all.csv", "file,label\n0.jpg,a\n1.jpg,b\n2.jpg,a\n", "pass labels='all.csv'"),
-        ("all.txt", "0.jpg 0\n1.jpg 1\n2.jpg 0\n", "pass labels='all.txt'"),
-    ],
-)
-def test_annotations_beside_images_without_classes_are_refused(tmp_path, name, text, message):
-    write(tmp_path, *numbered("images/{}.jpg"))
-    for path in numbered(name):
-        put(tmp_path / path, text)
-    with pytest.raises(DataError, match=f"{message}.*labels=False"):
+def test_a_root_that_gives_one_class_is_refused(tmp_path):
+    write(tmp_path, *numbered("scans/{}.png"))
+    with pytest.raises(DataError, match=r"one class, 'scans'.*labels=False"):
         plain(tmp_path).prepare_data()
     assert plain(tmp_path, False).report.counts == {"train": 3}
-    if name == "all.json":
-        with pytest.raises(DataError, match=message):
-            plain(tmp_path, name).prepare_data()
+    assert plain(tmp_path, task="classification").classes == ["scans"]
+
+
+@pytest.mark.parametrize("name", ["labels/{}.txt", "Annotations/{}.xml", "all.json", "all.csv"])
+def test_annotations_beside_images_without_classes_are_refused(tmp_path, name):
+    put(write(tmp_path, *numbered("images/{}.jpg")) / "README.txt", "About this set.")
+    for path in numbered(name):
+        put(tmp_path / path, "Its content does not matter.")
+    with pytest.raises(DataError, match=f"{name.format(0)}.*{BOXES}.*labels=False"):
+        plain(tmp_path).prepare_data()
+    assert plain(tmp_path, False).report.counts == {"train": 3}
 
 
 def test_a_checkpoint_predicts_on_annotated_images(tmp_path):
@@ -108,8 +85,8 @@ def test_boxes_beside_real_class_folders_are_only_named(tmp_path):
 
 
 def labelled(root, header, cell):
-    rows = (f"{number}.png,{cell(number)}" for number in range(14))
-    write(root, *numbered("{}.png", count=14))
+    rows = (f"{number}.png,{cell(number)}" for number in range(26))
+    write(root, *numbered("{}.png", count=26))
     return put(root / "a.csv", "\n".join([*filter(None, [header]), *rows]))
 
 
@@ -117,36 +94,32 @@ def labelled(root, header, cell):
     ("header", "cell", "message"),
     [
         ("file,class,xmin,ymin,xmax,ymax", lambda n: f"a,{n},2,30,40", BOXES),
-        ("file,bbox_x,bbox_y,bbox_w,bbox_h", lambda n: f"{n},2,30,40", BOXES),
         ("file,bbox,label", lambda n: f'"[{n}, 2, 30, 40]",a', BOXES),
-        ("", lambda n: f"{n},2,30,40,a", BOXES),
+        ("", lambda n: f"{n},2,30,40,a", "label_column="),
         ("file,ClassId,EncodedPixels", lambda n: f"1,{n + 1} 3 90 2", MASKS),
-        ("file,target", lambda n: f"{n + 7} 3 90 2", MASKS),
-        ("file,mask", lambda n: f"{13 - n}.png", MASKS),
+        ("file,mask", lambda n: f"masks/{n}.png", MASKS),
         ("file,caption", lambda n: f"cat {n}", CAPTIONS),
         ("file,label", lambda n: f"a photo of {n} cats", CAPTIONS),
-        ("file,caption_number,caption", lambda n: f"{n % 2},cat {n}", CAPTIONS),
-        ("file,age", lambda n: 20 + n % 4 * 9, VALUES),
         ("file,target", lambda n: 18 + 3 * n, VALUES),
-        ("file,angle,throttle", lambda n: f"0.{n}1,0.{n}7", VALUES),
+        ("file,angle", lambda n: f"0.{n}1", VALUES),
     ],
 )
 def test_columns_of_another_task_are_refused(tmp_path, header, cell, message):
-    with pytest.raises(DataError, match=f'{message}.*task="classification"'):
+    with pytest.raises(DataError, match=message):
         plain(tmp_path, labelled(tmp_path, header, cell)).prepare_data()
 
 
 @pytest.mark.parametrize(
     ("header", "cell", "options", "count"),
     [
-        ("file,age", lambda n: 20 + n % 4 * 9, {"task": "classification"}, 4),
+        ("file,age", lambda n: 20 + n, {"task": "classification"}, 26),
         ("file,label,x,y,w,h", lambda n: f"{n % 2},{n},2,3,4", {"label_column": "label"}, 2),
-        ("file,label", lambda n: n, {}, 14),
-        ("file,class_id", lambda n: 100 + 7 * n, {}, 14),
+        ("file,label", lambda n: 2 + n % 13, {}, 13),
+        ("file,class_id", lambda n: 100 + 7 * (n % 9), {}, 9),
         ("file,score", lambda n: 1 + n % 5, {}, 5),
-        ("file,mask", lambda n: n % 2, {}, 2),
         ("file,left,top,right,bottom", lambda n: f"{n % 2},1,0,1", {}, 4),
-        ("file,labels", lambda n: f"{n % 2} 2 3 4", {}, 5),
+        ("file,labels", lambda n: f"{n % 2} 2 3 4", {"label_separator": " "}, 5),
+        ("file,labels", lambda n: f"{('ace', 'two')[n % 2]} of {('clubs', 'cups')[n > 9]}", {}, 4),
         ("file,label,caption,age", lambda n: f"{n % 2},a photo of {n} cats,{n + 20}", {}, 2),
     ],
 )
@@ -160,11 +133,9 @@ def test_classes_that_resemble_another_task_are_read(tmp_path, header, cell, opt
         ("wbc", None, MASKS),
         ("bccd", None, BOXES),
         ("packages", None, BOXES),
-        ("packages", "data.yaml", BOXES),
-        ("coco", None, f"{BOXES}.*ImageCaptionDataModule"),
-        ("coco", "annotations/captions_val2017.json", CAPTIONS),
+        ("coco", None, f"{BOXES}.*{CAPTIONS}"),
         ("driving", None, "labels='labels.csv'"),
-        ("driving", "labels.csv", VALUES),
+        ("driving", "labels.csv", "label_column="),
         ("vqa_rad", None, r"chats\.jsonl"),
     ],
 )

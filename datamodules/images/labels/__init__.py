@@ -1,0 +1,1 @@
+"""Classes and values: from class folders, file names or the columns of a table."""
