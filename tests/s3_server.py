@@ -206,7 +206,7 @@ def s3(s3_server, monkeypatch):
         return sleep(0 if threading.current_thread().name == "fsspecIO" else delay, result)
 
     monkeypatch.setattr(asyncio, "sleep", sleep_unless_retrying)
-    monkeypatch.setattr("datamodules.sources.stores.remote.FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("datamodules.common.remote.FIRST_WAIT_SECONDS", 0)
     s3_server.new_bucket()
     s3_server.reset()
     yield s3_server

@@ -43,6 +43,9 @@ class Listings:
 
     # Whether what is found is stored, and whether it is recalled because the source is missing.
     are_stored = are_recalled = False
+    # Whether files that are read in place must be copied into the cache, since it will be used on
+    # machines that lack them.
+    needs_copies = False
 
     def listed(self, step: str, options: Any, look: Callable[[], Listed]) -> Listed:
         """What `look` finds in the source or, without the source, what it found before.

@@ -1,5 +1,4 @@
-"""What it takes to reach a DataModule's files. It is kept apart from their addresses, so that an
-address can be shown and saved anywhere."""
+"""Keeps credentials apart from URLs, so that an address can be shown and saved anywhere."""
 
 import os
 import re
@@ -8,20 +7,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from fsspec import available_protocols
 
-from datamodules.common.urls import without_credentials
 from datamodules.errors import DataError
 
-T = TypeVar("T")
-
-# A "?" that no "=" follows is a wildcard. Azure's "container@account" has no colon, and stays.
 _URL = re.compile(
-    r"(?P<protocol>[\w+:-]+://)(?P<user>(?<=http://)[^/]*@|(?<=https://)[^/]*@|[^/]*:[^/]*@)?"
-    r"(?P<rest>.*?)(?P<query>\?[^?/=\s]+=\S*|\?[\w-]{16,})?"
+    r"""
+    (?P<protocol> (?:\S*::)? [\w+-]+:// )
+    (?P<user>
+        (?: (?<=http://)|(?<=https://) ) [^/]*@  # Elsewhere, as in Azure, this is part of the host.
+      | [^/]*:[^/]*@
+      | (?<!file://) [^/:@\s\[]+ : (?!\d{1,5}[/?]) [^@\s]*@ (?:[^/@]*@)*  # A password with a "/".
+    )?
+    (?P<rest> .*? )
+    (?P<query> \?[^?/=\s]+=\S* | \?[\w-]{16,} )?  # Any other "?" is a wildcard.
+    """,
+    re.VERBOSE,
 )
+_URL_IN_TEXT = re.compile(r"""\b\w+://[^\s'"]*""")
+_WITH_ONE_SLASH = re.compile(r"(s3a?|gs|gcs|az|abfss?|hf|https?|file):[/\\](?!/)")
 _SAME_PROTOCOLS = {"http": "https", "s3a": "s3", "gs": "gcs"}
 _SHORTEST_SECRET = 6
 
@@ -63,10 +69,18 @@ class Access:
         )
         return next(users, ""), ""
 
+    def options_for(self, protocol: str) -> dict[str, Any]:
+        """The options for one protocol, from one set for all or from a set for each."""
+        if not is_by_protocol(self.storage_options):
+            return dict(self.storage_options)
+        by_protocol = {protocol_of(name): value for name, value in self.storage_options.items()}
+        return dict(by_protocol.get(protocol, {}))
+
     def hide(self, text: str) -> str:
         """A library's message without any of the credentials."""
+        passwords = [user.partition(":")[2].removesuffix("@") for user, _ in self.secrets.values()]
         text = without_credentials(text)
-        for secret in _texts_in([self.storage_options, list(self.secrets.values())]):
+        for secret in _texts_in([self.storage_options, list(self.secrets.values()), passwords]):
             if len(secret) >= _SHORTEST_SECRET and "://" not in secret:
                 text = text.replace(secret, "...")
         return text
@@ -99,17 +113,12 @@ def answers() -> dict[Any, Any]:
 def using(access: Access) -> Iterator[None]:
     """Each `File` that is made within it has this access."""
     known = answers() if access is current_access() else {}
-    with _set(_current, access), _set(_answers, known):
-        yield
-
-
-@contextmanager
-def _set(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
+    access_token, answers_token = _current.set(access), _answers.set(known)
     try:
         yield
     finally:
-        variable.reset(token)
+        _current.reset(access_token)
+        _answers.reset(answers_token)
 
 
 def split_secrets(text: str) -> tuple[str, tuple[str, str]]:
@@ -119,6 +128,20 @@ def split_secrets(text: str) -> tuple[str, tuple[str, str]]:
         return text, ("", "")
     bare = match["protocol"] + match["rest"].rstrip("/")
     return bare, (match["user"] or "", match["query"] or "")
+
+
+def without_credentials(text: str) -> str:
+    """The text, with no "user:password@" in its URLs, and no query, which may hold a signature."""
+    return _URL_IN_TEXT.sub(lambda url: split_secrets(url[0])[0], split_secrets(text)[0])
+
+
+def refuse_url_as_path(path: str) -> None:
+    """`Path("s3://bucket")` is "s3:/bucket", which would be taken for a local folder."""
+    if match := _WITH_ONE_SLASH.match(path):
+        raise DataError(
+            f"A path starts with {match[0]}, but a URL starts with {match[1]}://. "
+            "Give URLs as strings, since pathlib.Path drops one of the slashes."
+        )
 
 
 def protocol_of(url: str) -> str:
@@ -133,18 +156,11 @@ def is_by_protocol(storage_options: Mapping[str, Any]) -> bool:
     )
 
 
-def options_for(storage_options: Mapping[str, Any] | None, protocol: str) -> dict[str, Any]:
-    """The options for one protocol, from one set for all or from a set for each."""
-    if not storage_options or not is_by_protocol(storage_options):
-        return dict(storage_options or {})
-    by_protocol = {protocol_of(name): value for name, value in storage_options.items()}
-    return dict(by_protocol.get(protocol_of(protocol), {}))
+def options_for(storage_options: Mapping[str, Any], url: str) -> dict[str, Any]:
+    return Access(storage_options).options_for(protocol_of(url))
 
 
 def with_s3_defaults(options: Mapping[str, Any], **config: Any) -> dict[str, Any]:
-    """Options for s3fs, with settings for botocore wherever the user has given none."""
-    # Some servers send a whole object's checksum with a part of it, and botocore then rejects the
-    # part. What is read is checked by other means.
     config["response_checksum_validation"] = "when_required"
     return {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})}
 

@@ -5,8 +5,13 @@ from collections.abc import Collection, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from datamodules.common.access import Access, is_by_protocol, protocol_of, split_secrets
-from datamodules.common.urls import refuse_url_as_path
+from datamodules.common.access import (
+    Access,
+    is_by_protocol,
+    protocol_of,
+    refuse_url_as_path,
+    split_secrets,
+)
 from datamodules.errors import DataError
 
 OPTIONS = "storage_options"

@@ -5,12 +5,14 @@ import posixpath
 import re
 import shutil
 import stat
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 from fsspec.compression import compr
@@ -18,20 +20,10 @@ from fsspec.utils import compressions
 
 from datamodules.cache import Mapped
 from datamodules.common.access import Access, current_access, protocol_of
+from datamodules.common.remote import REQUESTS_AT_ONCE, concurrently
 from datamodules.errors import DataError, MissingFileError, RefusedError, SourceError
-from datamodules.sources.stores import archives, copies
-from datamodules.sources.stores.disk import OnDisk
-from datamodules.sources.stores.remote import OnWeb, Remote
-from datamodules.sources.stores.stored import (
-    BLOCK_BYTES,
-    FOLDER,
-    Children,
-    Stored,
-    concurrently,
-    size_in,
-)
-from datamodules.sources.stores.tar_archives import Tar
-from datamodules.sources.stores.zip_archives import Zip
+from datamodules.sources import archives, backends
+from datamodules.sources.backends import FOLDER, Backend, Children, OnDisk, OnServer, OnWeb, size_in
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -40,6 +32,7 @@ Result = TypeVar("Result")
 _SUFFIX_ALIASES = {"zstd": "zst"}
 # How fsspec and `datasets` name a member of an archive.
 _CHAINED_MEMBER = re.compile(r"(?:zip|tar)://(?P<member>.*?)::(?P<archive>.+)")
+_BYTES_AHEAD = 32 * 2**20  # For each thread that reads listed files.
 
 
 @dataclass(frozen=True)
@@ -183,22 +176,26 @@ class File:
 
     def children(self, deep: bool = False) -> Children:
         """What a folder holds. `deep` says that the folders in it will be listed too."""
-        stored = archives.Member(self._archive(), "") if self.is_archive() else self._stored()
-        return stored.children(deep)
+        backend = archives.Member(self._archive(), "") if self.is_archive() else self._backend()
+        return backend.children(deep)
 
     def cached_copy(self) -> Mapped:
         """The bytes as stored, mapped from a copy in the cache."""
-        stamp, stored = self.stamp(), self._stored()
-        write = partial(stored.download, stamp) if isinstance(stored, OnWeb) else self._write_to
-        return copies.cached_copy(self.path, stamp, self.access, write).mapped(
-            copies.COPY, np.uint8
-        )
+        stamp, backend = self.stamp(), self._backend()
+        if isinstance(backend, OnWeb):
+            return backend.cached_copy(stamp)
+
+        def write(target: Path) -> None:
+            with backend.open(stamp) as stream, target.open("wb") as copy:
+                shutil.copyfileobj(stream, copy, backends.BLOCK_BYTES)
+
+        return backends.cached_copy(self.path, stamp, self.access, write)
 
     @contextmanager
     def open(self, decompress: bool = True) -> Iterator[IO[bytes]]:
         """Opens the file for reading. A failure, also while reading, is an error that names it."""
         stamp = self._stamp()
-        with self._naming_errors(), self._stored().open(stamp) as stored:
+        with self._naming_errors(), self._backend().open(stamp) as stored:
             if decompress and self.compression:
                 with compr[self.compression](stored, mode="rb") as plain:
                     yield plain
@@ -210,18 +207,24 @@ class File:
         with self.open(decompress=False) as stream:
             return stream.read(size)
 
-    def read(self, stamp: str | None = None) -> bytes:
-        """All bytes, as stored. A `stamp` from a listing saves a request, and must still hold."""
-        stored = self._stored(is_listed=stamp is not None)
-        with self._naming_errors():
-            return stored.read(stamp or self._stamp())
+    def read(self, stamp: str | None = None, limit: int | None = None) -> bytes:
+        """All bytes, as stored.
 
-    def _write_to(self, target: Path) -> None:
-        with self._stored().open(self.stamp()) as stream, target.open("wb") as copy:
-            shutil.copyfileobj(stream, copy, BLOCK_BYTES)
+        Args:
+            stamp: From a listing. It saves a request, and must still hold.
+            limit: A file of more bytes is refused unread. See `common.limits`.
+        """
+        backend, stamp = self._backend(is_listed=stamp is not None), stamp or self._stamp()
+        if limit is not None and stamp != backends.BROKEN_LINK and size_in(stamp) > limit:
+            raise DataError(
+                f"{self} has {size_in(stamp):,} bytes. The limit for such a file is "
+                f"{limit >> 20:,} MiB."
+            )
+        with self._naming_errors():
+            return backend.read(stamp)
 
     def _status(self) -> str | None:
-        return self._stored().status()
+        return self._backend().status()
 
     def _container(self, is_listed: bool = False) -> "File | None":
         """The innermost archive that the address leads through."""
@@ -231,38 +234,39 @@ class File:
                 return outer
         return None
 
-    def _stored(self, is_listed: bool = False) -> Stored:
+    def _backend(self, is_listed: bool = False) -> Backend:
         """What `is_listed` was there a moment ago, and is checked as it is read."""
         if outer := self._container(is_listed):
             archive = (is_listed and outer._opened_archive()) or outer._archive()
             return archives.Member(archive, self.path[len(outer.path) + 1 :].rstrip("/"))
         if self.is_local:
             return OnDisk(self.path)
-        return (OnWeb if protocol_of(self.path) == "https" else Remote)(self.path, self.access)
+        return (OnWeb if protocol_of(self.path) == "https" else OnServer)(self.path, self.access)
 
     def _opened_archive(self) -> archives.Archive | None:
         return archives.opened.get((self.path, self.access.key))
 
     def _archive(self) -> archives.Archive:
-        stamp, archive = self.stamp(), self._opened_archive()
+        stamp, archive = self._stamp(), self._opened_archive()
         if archive is None or archive.packed.stamp != stamp:
+            self.refuse_unreadable()
             with self._naming_errors():
                 archive = self._open_archive(stamp)
-            archives.opened.add((self.path, self.access.key), archive)
+            archives.remember((self.path, self.access.key), archive)
         return archive
 
     def _open_archive(self, stamp: str) -> archives.Archive:
-        stored = self._stored()
-        if isinstance(stored, OnDisk | Remote) and not isinstance(stored, OnWeb):
-            is_far, reader = isinstance(stored, Remote), partial(stored.open, stamp)
-            packed = archives.Packed(
-                self.path, stamp, size_in(stamp), reader, stored.read_range, is_far
-            )
+        backend, pack = self._backend(), partial(archives.Packed, self.path, stamp)
+        if isinstance(backend, OnDisk | OnServer) and not isinstance(backend, OnWeb):
+            reader = partial(backend.open, stamp)
+            packed = pack(size_in(stamp), reader, backend.read_range, not self.is_local)
         else:
-            packed = archives.Packed.of_copy(self.path, stamp, self.cached_copy())
+            copy = self.cached_copy()
+            reader = partial(backends.open_copy, copy)
+            packed = pack(len(copy), reader, partial(backends.read_copy, copy))
         if self.suffix == ".zip":
-            return Zip(packed)
-        return Tar(packed, copies.local_cache(self.access))
+            return archives.Zip(packed)
+        return archives.Tar(packed, backends.local_cache(self.access))
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:
@@ -276,6 +280,70 @@ class File:
             raise DataError(
                 f"{self} cannot be read ({error}). If it is damaged, copy it again."
             ) from None
+
+
+class ListedFiles:
+    """Reads the files of a listing by row. Any number of threads may read, each its own run.
+
+    A request takes far longer than decoding a photo. So while a thread reads URLs in order, those
+    that follow are requested too, and none twice.
+
+    Args:
+        stamps: What each file's stamp was when it was listed, and must still be.
+    """
+
+    def __init__(self, paths: Sequence[str], stamps: Sequence[str], access: Access) -> None:
+        self.paths, self.stamps, self.access = paths, stamps, access
+        self._start()
+
+    def _start(self) -> None:
+        self._process, self._lock, self._thread = os.getpid(), threading.Lock(), threading.local()
+        self._was_requested = np.zeros(len(self.paths), bool)
+        self._waiting: dict[int, Future[bytes]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ListedFiles, (self.paths, self.stamps, self.access)
+
+    def read(self, row: int) -> bytes:
+        if "://" not in self.paths[row]:
+            return self._fetch(row)
+        if self._process != os.getpid():  # A forked process has none of the threads.
+            self._start()
+        with self._lock:
+            request, self._was_requested[row] = self._waiting.pop(row, None), True
+            if 0 < row - getattr(self._thread, "row", -1) <= 2:
+                self._request_after(row)
+        self._thread.row = row
+        try:
+            return request.result() if request else self._fetch(row)
+        except BaseException:
+            with self._lock:  # A later try must not meet the failures of this one.
+                self._keep_newest(0)
+            raise
+
+    def _fetch(self, row: int) -> bytes:
+        return File(self.paths[row], self.access).read(self.stamps[row])
+
+    def _request_after(self, row: int) -> None:
+        window = _BYTES_AHEAD
+        for later in range(row + 1, min(row + 1 + REQUESTS_AT_ONCE, len(self.paths))):
+            if not (stamp := self.stamps[later])[:1].isdecimal():
+                continue
+            if (window := window - size_in(stamp)) < 0:
+                return self._keep_newest(16 * (later - row))
+            if not self._was_requested[later]:
+                self._was_requested[later] = True
+                self._waiting[later] = _requests(self._process).submit(self._fetch, later)
+        self._keep_newest(16 * REQUESTS_AT_ONCE)
+
+    def _keep_newest(self, count: int) -> None:
+        while len(self._waiting) > count:
+            self._waiting.pop(next(iter(self._waiting))).cancel()
+
+
+@cache
+def _requests(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(REQUESTS_AT_ONCE, "datamodules-source")
 
 
 def is_archive_name(name: str) -> bool:
@@ -296,7 +364,7 @@ def common_folder(addresses: Sequence[str]) -> str:
 def map_files(work: Callable[[T], Result], addresses: Sequence[T]) -> Iterator[Result]:
     """Like `map`. Where the addresses are URLs, many are worked on at once."""
     if len(addresses) > 1 and "://" in str(addresses[0]):
-        return concurrently(work, addresses)
+        return iter(concurrently(work, addresses))
     return map(work, addresses)
 
 

@@ -10,8 +10,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
+from datamodules.common.limits import MAX_EXPANDED_NAMES
 from datamodules.errors import DataError, MissingFileError
-from datamodules.sources import folders
+from datamodules.sources import archives, folders
 from datamodules.sources.files import File, is_archive_name, map_files
 from datamodules.sources.ledger import Ledger
 
@@ -19,7 +20,6 @@ Address = File | str | os.PathLike[str]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
-MOST_EXPANDED_NAMES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,8 @@ def find_files(
             found.files.extend(inner.files)
             found.names.extend(f"{name}/{member}" for member in inner.names)
             found.skipped.update(inner.skipped)
+        elif archives.EARLIER.search(name) and not (base / name).is_on_disk:
+            found.skipped[str(base / name)] = "a later member of the archive replaces it"
         else:
             found.files.append(base / name)
             found.names.append(name)
@@ -160,8 +162,8 @@ def _spellings(pattern: str) -> list[str]:
             pieces.append(range(min(int(first), int(last)), max(int(first), int(last)) + 1))
         else:
             pieces.append(text.split(",") if at % 2 else [text])
-    if math.prod(map(len, pieces)) > MOST_EXPANDED_NAMES:
-        raise DataError(f"{pattern} stands for more than {MOST_EXPANDED_NAMES:,} names. Check it.")
+    if math.prod(map(len, pieces)) > MAX_EXPANDED_NAMES:
+        raise DataError(f"{pattern} stands for more than {MAX_EXPANDED_NAMES:,} names. Check it.")
     return ["".join(map(str.zfill, map(str, one), widths)) for one in product(*pieces)]
 
 

@@ -14,13 +14,14 @@ from pathlib import Path
 from datamodules.common.access import current_access, using
 from datamodules.common.names import split_named
 from datamodules.errors import DataError, MissingFileError, RefusedError
+from datamodules.sources.backends import Children
 from datamodules.sources.files import File, is_archive_name, unless_unreadable
-from datamodules.sources.stores.stored import Children
 
 HIDDEN = "hidden, or left by the system"
 CACHE = "a cache"
 OWN_REPORT = "a report that datamodules wrote"
 LISTED_ALREADY = "a link to a folder that is listed already"
+EMPTY_PART = "its name has a '//'"
 CACHE_TAG = "CACHEDIR.TAG"
 
 _CLUTTER = frozenset(
@@ -132,6 +133,8 @@ def why_passed_over(folder: File, name: str) -> str | None:
     """The reason why a file is nobody's data, if there is one."""
     if is_hidden(name):
         return HIDDEN
+    if name.startswith("/"):
+        return EMPTY_PART
     if _REPORT_NAME.fullmatch(name):
         with unless_unreadable():
             if _REPORT_START.search((folder / name).head(1000)):

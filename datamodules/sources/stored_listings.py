@@ -23,8 +23,8 @@ import xxhash
 
 from datamodules.cache import Cache, DamagedCacheError, Draft, Entry, address_of, digest
 from datamodules.cache.listings import Form, Listed, Listings
+from datamodules.common.access import without_credentials
 from datamodules.common.plain_text import some
-from datamodules.common.urls import without_credentials
 from datamodules.errors import DataError, MissingFileError, RefusedError
 from datamodules.sources import stored_values
 from datamodules.sources.contents import hash_of
@@ -74,6 +74,7 @@ class StoredListings(Listings):
         self._given = _paths_in(arguments)
         self._unstored: dict[str, tuple[bytes, Mapping[str, pa.Table]]] = {}
         self.are_stored = bool(self._given)
+        self.needs_copies = self.are_stored and cache.remote is not None
 
     @property
     def are_recalled(self) -> bool:  # type: ignore[override]

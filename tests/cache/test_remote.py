@@ -16,7 +16,7 @@ from datamodules.cache.local_disk import LocalDisk
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.access import Access
 from datamodules.common.urls import without_credentials
-from datamodules.sources.stores.remote import Remote
+from datamodules.sources.backends import OnServer
 
 
 @pytest.fixture
@@ -179,4 +179,4 @@ def test_a_part_is_read_though_it_comes_with_the_checksum_of_the_whole(s3):
     url = s3.put("cache/a", b"0123456789")
     s3.extra_headers.append(("x-amz-checksum-crc32", "poTHxg=="))
     assert RemoteFolder(s3.url("cache"), s3.options).read("a", 2, 5) == b"234"
-    assert Remote(url, Access(s3.options)).read_range(2, 5) == b"234"
+    assert OnServer(url, Access(s3.options)).read_range(2, 5) == b"234"

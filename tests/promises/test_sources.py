@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import s3fs
 import torch
 
 from datamodules.loading.transfer import tensors_in
@@ -27,7 +26,6 @@ def test_a_folder_a_zip_and_s3_give_the_same_batches(case, s3, tmp_path, monkeyp
     if not any(case.folder.iterdir()) or not case.reads_addresses:
         pytest.skip("it is not given files")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", REFUSED_KEY)  # Only storage_options can get in.
-    s3fs.S3FileSystem.clear_instance_cache()
     options = {"num_workers": 0, "storage_options": s3.options}
     expected = batches_of(case.make(num_workers=0))
     for address in (

@@ -1,7 +1,9 @@
+import gzip
 import io
 import pickle
 import struct
 import tarfile
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -11,10 +13,10 @@ from hypothesis import strategies as st
 
 from datamodules import ImageFolderDataModule, MemmapDataModule
 from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources import archives
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.folders import list_folder
-from datamodules.sources.stores import archives, tar_archives
 from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
 
 NAMES = ["a.zip", "a.tar", "a.tar.gz", "a.tgz", "a.tar.bz2", "a.tar.xz"]
@@ -41,7 +43,6 @@ def test_an_archive_is_a_folder(tmp_path, name):
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_a_large_member_is_a_stream_that_seeks(tmp_path, name, monkeypatch):
     monkeypatch.setattr(archives, "BLOCK_BYTES", 1000)
-    monkeypatch.setattr(tar_archives, "BLOCK_BYTES", 1000)
     with File.at(pack(tmp_path / name, FILES) / "x/é 2.txt").open() as stream:
         stream.seek(5000)
         assert stream.read(3) == FILES["x/é 2.txt"][5000:5003]
@@ -111,6 +112,104 @@ def test_a_member_that_expands_too_far_is_refused_unread(tmp_path):
     for name in ("a.zip", "a.tar.gz"):
         with pytest.raises(SourceError, match="2,048 MiB with a.jsonl. The limit is 200 times"):
             contents(tmp_path / name)
+
+
+def zip_with(path, name, content, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
+        archive.writestr(name, content)
+    return path
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_is_never_expanded_beyond_its_declared_size(tmp_path, method, monkeypatch):
+    content = FILES["x/é 2.txt"]
+    assert contents(zip_with(tmp_path / "true.zip", "a", content, method)) == {"a": content}
+    monkeypatch.setattr(archives, "BLOCK_BYTES", 1000)
+    with File.at(tmp_path / "true.zip/a").open() as stream:
+        assert stream.read() == content and stream.seek(5) == 5 and stream.read() == content[5:]
+
+    data = bytearray(zip_with(tmp_path / "a.zip", "a/1.png", bytes(2**23), method).read_bytes())
+    struct.pack_into("<I", data, data.rindex(b"PK\1\2") + 24, 1000)
+    (tmp_path / "a.zip").write_bytes(data)
+    tracemalloc.start()
+    try:
+        with pytest.raises(SourceError, match="a.zip is damaged.*a/1.png"):
+            contents(tmp_path / "a.zip")
+        assert tracemalloc.get_traced_memory()[1] < 2**22
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_a_name_that_is_thousands_of_folders_deep_is_refused(tmp_path, name):
+    path = pack(tmp_path / name, {"a/" * 32_000 + "1.png": picture(0)})
+    with pytest.raises(SourceError, match=f"{name} has a name of over 4,096 characters or 100 fo"):
+        ImageFolderDataModule(path).prepare_data()
+
+
+def test_an_archive_of_little_but_folders_is_refused(tmp_path):
+    path = pack(tmp_path / "a.zip", {f"{n}/{'a/' * 98}1.png": b"" for n in range(2500)})
+    with pytest.raises(SourceError, match="a.zip has far more folders than files"):
+        ImageFolderDataModule(path).prepare_data()
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE, tarfile.XGLTYPE])
+def test_a_huge_header_is_refused_unread(tmp_path, kind):
+    header = tarfile.TarInfo("name")
+    header.type, header.size = kind, 2**31
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT) + bytes(9)))
+    with pytest.raises(SourceError, match="a.tar.gz .*header has 2,147,483,648 bytes"):
+        ImageFolderDataModule(tmp_path / "a.tar.gz").prepare_data()
+
+
+def test_a_file_over_its_limit_is_refused_unread(tmp_path):
+    file = File.at(zip_with(tmp_path / "a.zip", "1.xml", bytes(2**20 + 1)) / "1.xml")
+    with pytest.raises(DataError, match="a.zip/1.xml has 1,048,577 bytes. .* is 1 MiB"):
+        file.read(limit=2**20)
+
+
+def tar_of(path, members):
+    """Unlike `pack`, it can give a name twice."""
+    with tarfile.open(path, "w") as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+def test_samples_of_one_name_are_all_kept_with_their_own_labels(tmp_path):
+    stems = ["s", "s", "t", "s", "u", "t"]
+    members = []
+    for n, stem in enumerate(stems):
+        members += [(f"{stem}.png", picture(n)), (f"{stem}.cls", b"%d" % (n % 3))]
+    dm = ImageFolderDataModule(tar_of(tmp_path / "a.tar", members), **PLAIN)
+    assert samples_of(dm) == {n: str(n % 3) for n in range(6)}
+
+
+@given(st.lists(st.tuples(st.sampled_from(["a", "b", "a~earlier1"]), st.sets(st.integers(0, 2)))))
+def test_no_member_of_a_tar_is_lost_and_the_last_keeps_its_name(tmp_path_factory, samples):
+    names = [f"{stem}.{key}" for stem, keys in samples for key in sorted(keys)]
+    members = [(name, b"%d" % number) for number, name in enumerate(names)]
+    found = contents(tar_of(tmp_path_factory.mktemp("twice") / "a.tar", members))
+    assert sorted(found.values()) == sorted(content for _, content in members)
+    assert all(found[name] == dict(members)[name] for name in found.keys() & names)
+    assert all(name[-1] == names[int(number)][-1] for name, number in found.items())
+
+
+def test_a_table_that_was_appended_again_replaces_the_earlier_one(tmp_path):
+    path = tar_of(tmp_path / "a.tar", [("t.csv", b"old"), ("u.csv", b"other"), ("t.csv", b"new")])
+    found = find_files(path, [".csv"])
+    assert [file.read() for file in found.files] == [b"new", b"other"]
+    assert list(found.skipped) == [f"{path}/t~earlier1.csv"]
+
+
+def test_each_of_many_shards_is_indexed_once(tmp_path, monkeypatch):
+    paths = [pack(tmp_path / f"{n}.zip", {"a": b"%d" % n}) for n in range(400)]
+    stamps = [File.at(path / "a").stamp() for path in paths]
+    monkeypatch.setattr(zipfile, "ZipFile", None)
+    for number, (path, stamp) in enumerate(zip(paths, stamps, strict=True)):
+        assert File.at(path / "a").read(stamp) == b"%d" % number
 
 
 def test_a_damaged_image_member_is_not_dropped_as_unreadable(tmp_path):

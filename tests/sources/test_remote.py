@@ -1,5 +1,7 @@
 import math
+import os
 import pickle
+import socket
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -12,12 +14,13 @@ import s3fs
 from fsspec.implementations.memory import MemoryFileSystem
 
 from datamodules import ImageFolderDataModule, MemmapDataModule
-from datamodules.common.access import Access, using
+from datamodules.common import remote
+from datamodules.common.access import Access, using, without_credentials
 from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources import archives, backends
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.folders import list_folder
-from datamodules.sources.stores import archives, remote, tar_archives
 from tests.s3_server import REFUSED_KEY
 from tests.sources.packing import PLAIN, class_folders, pack, packed, picture, samples_of
 
@@ -51,8 +54,7 @@ def test_a_listing_is_paged_and_each_image_takes_one_request(s3, monkeypatch):
 )
 def test_a_failure_that_passes_changes_nothing(s3, name, fault):
     dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
-    times = 6 if fault == "500" else 12  # s3fs repeats the others itself, within each attempt.
-    s3.fail(fault, times, method="GET", path="3.png" if name == "set" else name)
+    s3.fail(fault, 6, method="GET", path="3.png" if name == "set" else name)
     assert samples_of(dm) == EXPECTED
     assert s3.faults_left == 0
 
@@ -71,7 +73,7 @@ def test_a_failure_that_lasts_is_one_error_and_drops_no_image(s3, fault):
 
 @pytest.mark.parametrize("name", ["set", "a.zip", "a.tar"])
 def test_an_object_that_changes_during_the_build_is_one_error(s3, name, monkeypatch):
-    monkeypatch.setattr(tar_archives, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(archives, "_SMALL_BYTES", 0)
     dm = ImageFolderDataModule(upload(s3, name), **PLAIN)
     assert dm.classes == ["a", "b"]
     files = class_folders() | {"b/3.png": picture(9)}
@@ -83,7 +85,7 @@ def test_an_object_that_changes_during_the_build_is_one_error(s3, name, monkeypa
 
 
 def test_a_stream_notices_that_its_object_was_replaced(s3, monkeypatch):
-    monkeypatch.setattr(remote, "BLOCK_BYTES", 10)
+    monkeypatch.setattr(backends, "BLOCK_BYTES", 10)
     with pytest.raises(SourceError, match="changed while"), File(s3.put("a", b"a" * 99)).open():
         s3.put("a", b"b" * 99)
 
@@ -97,6 +99,97 @@ def test_a_wrong_bucket_and_a_refused_key_are_not_called_missing(s3, make):
         make(url, storage_options=s3.options | {"key": REFUSED_KEY})
     with pytest.raises(MissingFileError, match="b.zip"):
         make(s3.url("b.zip"))
+
+
+def test_odd_keys_are_read_or_named(s3):
+    names = ["a/x::y.png", "b/1 #?.png", "a/2%20.png", "b/3.png", "a//4.png", "/b/5.png"]
+    for number, name in enumerate(names):
+        s3.put(f"se::t/{name}", picture(number))
+    dm = ImageFolderDataModule(s3.url("se::t"), **PLAIN)
+    assert samples_of(dm) == {0: "a", 1: "b", 2: "a", 3: "b"}
+    assert list(list_folder(File.at(s3.url("se::t"))).skipped) == ["/b/5.png", "a//4.png"]
+    assert "5.png" in dm.summary()
+
+
+def test_all_threads_share_one_client(s3, monkeypatch):
+    made, make = [], s3fs.S3FileSystem.__init__
+    monkeypatch.setattr(
+        s3fs.S3FileSystem, "__init__", lambda *self, **given: made.append(make(*self, **given))
+    )
+    options = s3.options | {"default_block_size": 2**23 + 1}  # No other test has a client for it.
+    assert samples_of(ImageFolderDataModule(upload(s3), storage_options=options, **PLAIN))
+    assert len(made) == 1
+
+
+def test_credentials_in_an_s3_url_are_used_and_never_shown(s3):
+    url = upload(s3, "a.zip")
+    with pytest.raises(SourceError, match=f"Access to {url} was refused") as caught:
+        ImageFolderDataModule(url.replace("://", f"://{REFUSED_KEY}:a+b/{CANARY}@"))
+    assert CANARY not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("see 'ftp://me:a/b@c@host/x@2.png'", "see 'ftp://host/x@2.png'"),
+        ("zip://a::https://me:a b@host/x.zip?sig=1", "zip://a::https://host/x.zip"),
+        ("http://host:8080/x@2.png", None),
+        ("abfs://container@account/x?.png", None),
+        ("file://C:/x@2.png", None),
+    ],
+)
+def test_only_credentials_are_taken_out_of_a_url(text, expected):
+    assert without_credentials(text) == (expected or text)
+
+
+@pytest.fixture
+def silent(s3, monkeypatch):
+    """The address of a server that accepts connections, and never reads or answers."""
+    monkeypatch.setattr(remote, "SILENCE_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield f"http://127.0.0.1:{server.getsockname()[1]}"
+
+
+def test_a_silent_server_is_an_error_as_one_that_is_down_is(s3, silent, monkeypatch):
+    options = s3.options | {"endpoint_url": silent}
+    for url, given in (("s3://bucket/set", options), (f"{silent}/a.zip", None)):
+        with pytest.raises(SourceError, match=f"{url} cannot be reached"):
+            ImageFolderDataModule(url, storage_options=given)
+    monkeypatch.setattr(remote, "REQUEST_SECONDS", 0.01)
+    with pytest.raises(SourceError, match="s3://bucket/a cannot be reached"):
+        remote.request(
+            "s3://bucket/a", Access(options), lambda fs, at: fs.pipe(at, b"a"), "written"
+        )
+
+
+def test_any_other_file_system_has_a_time_limit_too(monkeypatch):
+    class Stuck(MemoryFileSystem):
+        def info(self, path, **options):
+            released.wait()
+
+    released = threading.Event()
+    pretend(monkeypatch, Stuck)
+    monkeypatch.setattr(remote, "REQUEST_SECONDS", 0)
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0)
+    with pytest.raises(SourceError, match="memory://stuck cannot be reached"):
+        ImageFolderDataModule("memory://stuck")
+    released.set()
+
+
+class TwoSpellings(MemoryFileSystem):
+    def info(self, path, **options):
+        return super().info(path, **options) | {"etag": "only here"}
+
+
+@pytest.mark.parametrize("system", [MemoryFileSystem, TwoSpellings])
+def test_a_folder_loads_however_its_file_system_spells_versions(system, tmp_path, monkeypatch):
+    pretend(monkeypatch, system)
+    monkeypatch.setattr(backends, "_servers_with_two_spellings", set())
+    url = f"memory://{tmp_path.name}"
+    system().pipe(class_folders(prefix=f"{url}/"))
+    assert samples_of(ImageFolderDataModule(url, **PLAIN)) == EXPECTED
+    system().pipe(f"{url}/b/3.png", picture(9))
+    assert samples_of(ImageFolderDataModule(url, **PLAIN))[9] == "b"
 
 
 def test_a_file_takes_its_access_along(s3):
@@ -137,7 +230,8 @@ def web(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://me:{0}@{1}/my set/", "http://me:{0}@{1}/a.zip", "http://{1}/a.zip?sig={0}%2F"]
+    "url",
+    ["http://me:{0}@{1}/my set/", "http://me:a/{0}@{1}/a.zip", "http://{1}/a.zip?sig={0}%2F"],
 )
 def test_credentials_in_a_url_are_used_and_never_kept(web, url, tmp_path, capsys):
     options = {"cache_dir": tmp_path / "out", "storage_options": {"headers": {"X-Key": CANARY}}}
@@ -163,6 +257,18 @@ def test_credentials_in_a_url_are_used_and_never_kept(web, url, tmp_path, capsys
     assert CANARY not in "".join(traceback.format_exception(caught.value))
 
 
+def test_swapped_files_are_noticed_on_a_server_without_etags(web, tmp_path):
+    url, folder = f"http://me:{CANARY}@{web.host}/my set", tmp_path / "web/my set"
+    one, other = folder / "a/0.png", folder / "b/1.png"
+    assert one.stat().st_size == other.stat().st_size
+    for first, second in ((0, 1), (1, 0)):
+        for path, seed in ((one, first), (other, second)):
+            path.write_bytes(picture(seed))
+            os.utime(path, (10**9, 10**9))
+        found = samples_of(ImageFolderDataModule(url, **PLAIN))
+        assert found == EXPECTED | {first: "a", second: "b"}
+
+
 def test_a_subclass_that_saves_its_arguments_saves_no_credentials(web):
     class Mine(ImageFolderDataModule):
         def __init__(self, url, storage_options):
@@ -183,6 +289,12 @@ def test_what_is_unclear_about_credentials_is_refused(web, s3):
         ImageFolderDataModule(url)
 
 
+def pretend(monkeypatch, system):
+    """Every URL leads to this file system."""
+    monkeypatch.setattr(fsspec.core, "get_filesystem_class", lambda protocol: system)
+    monkeypatch.setattr(fsspec.core, "filesystem", lambda protocol, **options: system(**options))
+
+
 def test_the_hub_gets_its_token_and_is_not_asked_about_what_is_no_repository(monkeypatch):
     class Hub(MemoryFileSystem):
         protocol, cachable, store, pseudo_dirs = "hf", False, {}, [""]
@@ -200,8 +312,7 @@ def test_the_hub_gets_its_token_and_is_not_asked_about_what_is_no_repository(mon
             return super().info(path, **options)
 
     Hub(CANARY).pipe_file("hf://datasets/me/set/data/train-0.jsonl", b"{}")
-    monkeypatch.setattr(fsspec.core, "get_filesystem_class", lambda protocol: Hub)
-    monkeypatch.setattr(fsspec.core, "filesystem", lambda protocol, **options: Hub(**options))
+    pretend(monkeypatch, Hub)
     with using(Access({"hf": {"token": CANARY}, "s3": {"anon": True}})):
         found = find_files("hf://datasets/me/set/*/*.jsonl", [])
         assert list(list_folder(File.at("hf://datasets/me/set")).stamps) == found.names
@@ -210,8 +321,7 @@ def test_the_hub_gets_its_token_and_is_not_asked_about_what_is_no_repository(mon
 
 def test_a_worker_reads_with_the_options_of_the_datamodule(s3, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", REFUSED_KEY)
-    s3fs.S3FileSystem.clear_instance_cache()
     dm = ImageFolderDataModule(upload(s3, "a.zip"), storage_options=s3.options, **PLAIN)
-    with ThreadPoolExecutor(1, initializer=archives.opened.clear) as elsewhere:
+    with ThreadPoolExecutor(1, initializer=archives.forget_all) as elsewhere:
         dm.prepare(elsewhere)
     assert samples_of(pickle.loads(pickle.dumps(dm))) == EXPECTED

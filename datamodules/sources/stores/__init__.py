@@ -1,1 +1,1 @@
-"""Where a `File` may lie: on a disk, on a server, or in an archive."""
+"""Moved to backends.py and archives.py."""
