@@ -13,7 +13,7 @@ from datamodules.errors import DataError
 COLUMNS = {
     "image": (
         *("image", "img", "path", "file_path", "image_path", "img_path", "file_name", "file"),
-        *("image_name", "img_name", "image_file", "image_id", "img_id", "id"),
+        *("image_name", "img_name", "image_file", "image_file_name", "image_id", "img_id", "id"),
     ),
     "label": (
         *("label", "labels", "class", "classes", "class_name", "label_name", "target", "targets"),
@@ -22,7 +22,15 @@ COLUMNS = {
     "mask": ("mask", "masks", "mask_path", "segmentation", "annotation", "label_map"),
     "run lengths": ("encoded_pixels", "rle", "rle_mask", "mask_rle"),
     "box": ("bbox", "bboxes", "box", "boxes", "bounding_box"),
-    "objects": ("objects", "annotations", "instances"),
+    "objects": ("objects", "annotations", "annotation", "instances", "faces"),
+    "object class": (
+        *("class_name", "label_name", "category_name", "class", "classes", "label", "labels"),
+        *("category", "categories", "name", "class_id", "label_id", "category_id", "target"),
+    ),
+    "crowd": ("is_crowd", "is_group_of"),
+    "rotation": ("rotation", "angle"),
+    "image height": ("image_height", "img_height", "height"),
+    "image width": ("image_width", "img_width", "width"),
     "caption": (
         *("caption", "captions", "text", "txt", "sentence", "sentences", "sentences_raw"),
         *("prompt", "description", "comment", "alt_text"),
@@ -44,6 +52,14 @@ COLUMNS = {
     "weight": ("sample_weight", "loss_weight"),
 }
 
+# The columns of a box: two for a point, and two for the opposite corner or for the size.
+BOX_CORNERS = ("xmin ymin xmax ymax", "x1 y1 x2 y2", "x0 y0 x1 y1", "left top right bottom")
+BOX_POINTS = {
+    "xywh": ("xmin ymin", "left top", "bbox_x bbox_y", "x y"),
+    "cxcywh": ("cx cy", "x_center y_center", "center_x center_y"),
+}
+BOX_SIZES = ("w h", "bbox_width bbox_height", "box_width box_height", "width height")
+
 SPLITS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev", "eval", "evaluation"),
@@ -56,7 +72,7 @@ FOLDERS = {
     "images": ("images", "image", "imgs", "img", "JPEGImages", "leftImg8bit"),
     "masks": (
         *("masks", "mask", "labels", "label", "annotations", "annotation", "annot", "ann", "gt"),
-        *("ground_truth", "trimaps", "segmentation", "SegmentationClass", "gtFine"),
+        *("ground_truth", "trimaps", "segmentation", "SegmentationClass", "gtFine", "anns", "xmls"),
     ),
 }
 # What follows an image's name in that of its mask, as in "7_mask.png".

@@ -165,7 +165,9 @@ class PhotoKind(Kind):
         except MissingTarget as error:
             reading = Reading(list, missing_target=str(error), not_samples=error.not_samples)
         if reading.split_lists is None:
-            reading = replace(reading, split_lists=split_lists.find(listing, self.voc_folder))
+            reading = replace(
+                reading, split_lists=split_lists.find(listing, self.voc_folder, reading.files)
+            )
         return open_samples(
             cache, listing, reading, self.select, self.columns, self.reading_options
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,12 +25,10 @@ class Target:
     """The encoded target of every sample, by row. This base class stands for no target at all.
 
     Attributes:
-        describes_scene: It says what is where, so similar photos with other targets are no copies.
         labels: Each row's class number, by which to stratify and to balance.
         amounts: The pixels or boxes of each class, where a row holds several classes.
     """
 
-    describes_scene: ClassVar[bool] = False
     labels: np.ndarray | None = None
     amounts: ClassAmounts | None = None
 
@@ -40,6 +38,10 @@ class Target:
 
     def agree(self, row: int, other: int) -> bool:
         """Whether two copies of a photo have the same target. If not, both are dropped."""
+        return True
+
+    def may_be_copy(self, row: int, other: int) -> bool:
+        """Whether similar photos may be copies, by their targets. One may be mirrored."""
         return True
 
     def to_table(self, samples: "Samples") -> tuple[np.ndarray, dict[str, Any]]:

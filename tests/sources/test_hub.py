@@ -4,7 +4,7 @@ import pytest
 
 from datamodules import ChatSFTDataModule, DataError, ImageFolderDataModule, TokenDataModule
 from datamodules.sources.hub import is_hub_name
-from tests.images.listing.test_hub import pets
+from tests.images.samples.test_hub import pets
 from tests.text.support import numbered_chats, usual_tokenizer
 
 datasets = pytest.importorskip("datasets")

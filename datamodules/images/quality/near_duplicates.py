@@ -75,9 +75,9 @@ class NearDuplicates:
     ) -> None:
         if not isinstance(data, ImageData):
             return
-        if data.target.describes_scene:  # A fixed camera takes similar photos of other things.
-            agree = np.fromiter(map(data.target.agree, rows.tolist(), twins.tolist()), bool)
-            rows, twins = rows[agree], twins[agree]
+        # A fixed camera takes similar photos of other things.
+        are_copies = np.fromiter(map(data.target.may_be_copy, rows.tolist(), twins.tolist()), bool)
+        rows, twins = rows[are_copies], twins[are_copies]
         scores = np.minimum(self.similarities[rows], self.similarities[twins])
         order = np.argsort(-scores, kind="stable")
         rows, twins, names = rows[order], twins[order], data.samples.paths
@@ -98,6 +98,6 @@ def _reason(data: ImageData, rows: np.ndarray, twins: np.ndarray, at: int) -> st
     reason = f"nearly the same as {samples.paths.short[twin]}"
     if samples.splits[twin] != samples.splits[row]:
         reason += f" in your {SPLITS[samples.splits[twin]]} set"
-    if not data.target.agree(row, twin):
+    if data.target.amounts is None and not data.target.agree(row, twin):
         reason += ", under another label"
     return reason

@@ -65,6 +65,7 @@ class ColumnOptions:
         target_names: The conventional names of the target's columns, which mark a header.
         named: The columns that the user named for the target. They have no other role.
         paired_names: The names of a column whose pictures go with the images, such as masks.
+        skips_missing: Rows whose image is absent are no loss, as with a part of a large set.
     """
 
     argument: str
@@ -77,6 +78,7 @@ class ColumnOptions:
     target_names: Sequence[str] = ()
     named: Sequence[str] = ()
     paired_names: Sequence[str] = ()
+    skips_missing: bool = False
 
     def paired_column(self, rows: pa.Table) -> str | None:
         """The column that holds the paths of paired pictures."""
@@ -362,7 +364,7 @@ def _match(
                 listing, Matcher(listing, unclaimed), table, paired_column, splits
             )
     if image_column:
-        _report_missing(listing, table, image_column, images, splits)
+        _report_missing(listing, table, image_column, images, splits, options.skips_missing)
     if len(kept := np.flatnonzero(images != NO_IMAGE)) < len(images):
         rows, images, splits = rows.take(kept), images[kept], splits[kept]
         paired = None if paired is None else paired[kept]
@@ -476,7 +478,12 @@ def _refuse_second_image_column(
 
 
 def _report_missing(
-    listing: Listing, table: Annotations, column: str, images: np.ndarray, splits: np.ndarray
+    listing: Listing,
+    table: Annotations,
+    column: str,
+    images: np.ndarray,
+    splits: np.ndarray,
+    are_skipped: bool,
 ) -> None:
     rows = np.flatnonzero(images == NO_IMAGE)
     if not len(rows):
@@ -488,7 +495,10 @@ def _report_missing(
         own = np.flatnonzero(splits == number).tolist()
         items = list(dict.fromkeys(id_text(names[at]) or f"row {rows[at] + 1}" for at in own))
         reason = f"in {table.name}, but no such file"
-        listing.report.add("missing", "dropped", SPLITS[number], items, reason, remedy=remedy)
+        if are_skipped:
+            listing.report.add("no image", "skipped", SPLITS[number], items, reason)
+        else:
+            listing.report.add("missing", "dropped", SPLITS[number], items, reason, remedy=remedy)
 
 
 def _joined_text(columns: Sequence[Any]) -> pa.Array:
@@ -528,7 +538,7 @@ def _splits(
     for table in tables:
         np.maximum.at(stated, table.images, table.splits)
     stated = stated[:-1]
-    listed = split_lists.follow(listing, matcher, reading.split_lists or {}, reading.files)
+    listed = split_lists.follow(listing, matcher, reading.split_lists or {})
     is_unlisted = (listed == TRAIN).any() & (np.maximum(listed, stated) == NO_SPLIT)
     stated = np.maximum(stated, listed)
 

@@ -16,13 +16,18 @@ from datamodules.preparing.split_columns import NO_SPLIT, SPLITS
 from datamodules.sources.files import File
 
 
-def find(listing: Listing, voc_folder: str = "Main") -> dict[str, list[str]]:
-    """The lists among the listing's files, by split. Of Pascal VOC's, one folder counts."""
-    lists = defaultdict(list)
+def find(
+    listing: Listing, voc_folder: str = "Main", used: Collection[str] = ()
+) -> dict[str, list[str]]:
+    """The lists among the listing's files, by split. Of Pascal VOC's, one folder counts.
+
+    `used` are the files that hold annotations, which are no such lists.
+    """
+    lists, used = defaultdict(list), set(used)
     for path in listing.other_files(".txt"):
         folder, name = os.path.split(path)
         parent, own = (part.lower() for part in ("", *folder.split("/"))[-2:])
-        if parent == "imagesets" and own != voc_folder.lower():
+        if path in used or (parent == "imagesets" and own != voc_folder.lower()):
             continue
         key = column_key(name[: -len(".txt")]).removesuffix("list")
         if split := "train" if key == "trainval" else split_named(key):
@@ -30,18 +35,12 @@ def find(listing: Listing, voc_folder: str = "Main") -> dict[str, list[str]]:
     return dict(lists)
 
 
-def follow(
-    listing: Listing, matcher: Matcher, lists: Mapping[str, Sequence[str]], used: Collection[str]
-) -> np.ndarray:
+def follow(listing: Listing, matcher: Matcher, lists: Mapping[str, Sequence[str]]) -> np.ndarray:
     """Each picture's split by the lists, or `NO_SPLIT`. An image that is in two is held out.
 
-    Args:
-        lists: For each split, its text files and folders.
-        used: The files that hold annotations. If one of the lists is among them, they are no lists.
+    `lists` has the text files and the folders of each split.
     """
     ledger, splits = listing.report.ledger, np.full(len(listing), NO_SPLIT, np.int8)
-    if any(path in used for paths in lists.values() for path in paths):
-        return splits
     members: dict[str, np.ndarray] = {}
     taken = []
     for split in SPLITS:
