@@ -4,17 +4,19 @@ import json
 import math
 import os
 import shutil
+import tempfile
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from datamodules import DataError, ImageFolderDataModule, MemmapDataModule, TokenDataModule
 from datamodules.cache import Cache
+from datamodules.cache.listings import Listed
 from datamodules.errors import MissingFileError
-from datamodules.readers.origins import Namer
-from datamodules.sources import stored_values
+from datamodules.sources import stored_listings
 from datamodules.sources.stored_listings import StoredListings
 from recipes.command import main
 from tests.images import photos
@@ -29,7 +31,7 @@ def write_table(path, first=0):
 
 
 def table(path, cache_dir, **options):
-    options = {"val_split": 0, "normalize": None, **options}
+    options = {"val_split": 0, "normalize": None, "require_source": False, **options}
     return ready(MemmapDataModule(path, "kind", cache_dir=cache_dir, **options))
 
 
@@ -68,7 +70,8 @@ def test_a_relative_path_finds_its_cache_and_a_tie_is_an_error(tmp_path, monkeyp
 def test_a_source_that_exists_is_never_served_stale(tmp_path, monkeypatch):
     cache = tmp_path / "cache"
     prepare_in(tmp_path / "one", cache, monkeypatch, first=10)
-    waiting = MemmapDataModule(tmp_path / "one/data/t.csv", "kind", cache_dir=cache, val_split=0)
+    options = {"cache_dir": cache, "val_split": 0, "require_source": False}
+    waiting = MemmapDataModule(tmp_path / "one/data/t.csv", "kind", **options)
     write_table(tmp_path / "one/data/t.csv", first=20)
     with pytest.raises(MissingFileError):
         table("data/t.csv", cache)
@@ -101,7 +104,7 @@ def test_images_without_their_folder_need_the_same_labels_and_size(tmp_path):
 
     def make(image_size=8):
         options = {"image_size": image_size, "val_split": 0, "cache_dir": tmp_path / "cache"}
-        return ImageFolderDataModule(root, labels=labels, **options)
+        return ImageFolderDataModule(root, labels=labels, require_source=False, **options)
 
     expected = epoch(make())
     shutil.rmtree(root)
@@ -136,7 +139,7 @@ def test_moved_text_is_not_tokenised_again_and_has_its_new_name(tmp_path):
 
     def make(name):
         options = {"tokenizer": usual_tokenizer(), "cache_dir": tmp_path / "cache"}
-        return TokenDataModule(tmp_path / name, 8, **options)
+        return TokenDataModule(tmp_path / name, 8, require_source=False, **options)
 
     expected = epoch(make("old.jsonl"))
     (tmp_path / "old.jsonl").rename(tmp_path / "new.jsonl")
@@ -157,35 +160,91 @@ def test_a_read_only_cache_keeps_what_it_lacks_in_the_default_one(tmp_path, monk
     assert sorted(cache.rglob("*")) == before
 
 
-plain_values = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(allow_nan=False)
-    | st.text()
-    | st.binary(),
-    lambda inner: (
-        st.lists(inner)
-        | st.lists(inner).map(tuple)
-        | st.sets(st.text())
-        | st.dictionaries(st.integers() | st.text(), inner)
-        | st.builds(Namer, st.text(), st.booleans())
-    ),
-    max_leaves=8,
-)
+@pytest.mark.parametrize("change", ["renamed", "dangling link"])
+def test_a_missing_source_is_an_error_whose_advice_works(tmp_path, change):
+    path = write_table(tmp_path / "data/t.csv", first=10)
+    options = {"val_split": 0, "normalize": None}
+    ready(MemmapDataModule(path, "kind", **options))
+    path.parent.rename(tmp_path / "other")
+    if change == "dangling link":
+        path.parent.symlink_to(tmp_path / "gone")
+    with pytest.raises(MissingFileError, match=r"data/t.csv.*pass require_source=False"):
+        ready(MemmapDataModule(path, "kind", **options))
+    data = ready(MemmapDataModule(path, "kind", require_source=False, **options))
+    assert least(data) == 10.5 and "was not found" in data.summary()
 
 
-@given(plain_values)
-def test_a_stored_value_comes_back_as_it_was(value):
-    text, arrays = stored_values.pack(value, [])
-    found = stored_values.unpack(text, np.frombuffer(arrays, np.uint8), [])
-    assert found == value and type(found) is type(value)
+@pytest.fixture
+def shared():
+    """A folder that every user may write to, which pytest's own are not."""
+    if not hasattr(os, "geteuid"):
+        pytest.skip("needs POSIX permissions")
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o777)
+        yield Path(name)
 
 
-@pytest.mark.parametrize("name", [["os", "system"], ["datamodules.sources.files", "Path"]])
-def test_a_stored_value_makes_no_foreign_object(name):
-    with pytest.raises(stored_values.NotStorable):
-        stored_values.unpack(json.dumps(["object", *name, ["dict"]]).encode(), np.empty(0), [])
+@contextmanager
+def closed(path):
+    """The path is closed to this user, who has to be another one than root."""
+    mode, is_root = path.stat().st_mode, os.geteuid() == 0
+    path.chmod(0)
+    if is_root:
+        os.seteuid(65534)
+    try:
+        yield
+    finally:
+        if is_root:
+            os.seteuid(0)
+        path.chmod(mode)
+
+
+@pytest.mark.parametrize("private", ["home", "home/data", "home/data/t.csv"])
+@pytest.mark.parametrize("protocol", ["", "file://"])
+def test_no_cache_stands_in_for_what_the_user_may_not_read(shared, monkeypatch, private, protocol):
+    monkeypatch.setenv("DATAMODULES_CACHE", str(shared))
+    path, cache = write_table(shared / "home/data/t.csv"), f"{protocol}{shared}/cache"
+    for given in (path, path.parent / "*.csv"):
+        table(given, cache)
+        with closed(shared / private), pytest.raises(DataError, match="Permission denied"):
+            table(given, cache)
+
+
+@pytest.mark.parametrize("protocol", ["", "file://"])
+def test_a_users_missing_folder_is_not_anothers_of_that_name(shared, monkeypatch, protocol):
+    monkeypatch.setenv("DATAMODULES_CACHE", str(shared))
+    cache = f"{protocol}{shared}/cache"
+    monkeypatch.chdir(write_table(shared / "ann/data/t.csv").parents[1])
+    table("data/t.csv", cache)
+    monkeypatch.chdir(shared)
+    with closed(shared / "ann"), pytest.raises(MissingFileError):
+        table("data/t.csv", cache)
+
+
+def test_what_another_user_prepared_is_found_only_by_its_full_path(tmp_path, monkeypatch):
+    prepare_in(tmp_path / "ann", tmp_path / "cache", monkeypatch, first=10)
+    monkeypatch.setattr(stored_listings, "_is_own", lambda folder: False)
+    with pytest.raises(MissingFileError, match="was prepared from .*ann/data/t.csv"):
+        table("data/t.csv", tmp_path / "cache")
+    assert least(table(tmp_path / "ann/data/t.csv", tmp_path / "cache")) == 10.5
+
+
+def test_a_listing_is_written_once_and_comes_back_as_it_was(tmp_path):
+    rows = pa.table({"name": [f"{n}.png" for n in range(70_000)], "tags": [[1], None] * 35_000})
+    path, cache = write_table(tmp_path / "t.csv"), tmp_path / "cache"
+
+    def start(look):
+        listings = StoredListings(Cache(cache), "kind", {"data": path}, True, require_source=False)
+        found = listings.listed("step", None, look)
+        listings.store()
+        return found, {file: file.stat().st_mtime_ns for file in cache.rglob("*.arrow")}
+
+    look = partial(Listed, {"classes": ("a", "b")}, {"../rows": rows.slice(3)})
+    first, files = start(look)
+    assert first.details == {"classes": ["a", "b"]} and len(files) == 1
+    assert start(look) == (first, files)
+    path.unlink()
+    assert start(None) == (first, files)
 
 
 @pytest.fixture

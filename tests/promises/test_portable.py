@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from datamodules import CIFAR10DataModule
 from datamodules.cache import building
 from tests.training import as_bytes, ready
 
@@ -55,8 +56,11 @@ def test_a_remote_cache_and_a_copy_of_it_serve_without_the_source(own_case, tmp_
     shutil.copytree(tmp_path / "bucket", tmp_path / "copy")
     monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / "second node"))
     forbid_building(monkeypatch)
+    options = {"download": False} if isinstance(first, CIFAR10DataModule) else {}
+    with pytest.raises(FileNotFoundError, match="pass require_source=False"):
+        ready(case.make(cache_dir=tmp_path / "copy", **options))
     for cache_dir in (url, tmp_path / "copy"):
-        data = case.make(cache_dir=cache_dir)
+        data = case.make(cache_dir=cache_dir, require_source=cache_dir == url, **options)
         if cache_dir == url:
             data.load_state_dict(first.state_dict())
         found = outcome(data)
