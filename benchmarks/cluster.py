@@ -34,7 +34,7 @@ from benchmarks.harness import (
 )
 from benchmarks.scale import own_memory
 from datamodules import ImageFolderDataModule
-from datamodules.cache.fetch_ahead import SHARD_BYTES
+from datamodules.cache.shards import SHARD_BYTES
 from datamodules.loading.order import EveryRow
 from datamodules.loading.plan import Plan
 from datamodules.loading.rest_of_epoch import EpochSegment, rest_of_epoch

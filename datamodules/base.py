@@ -501,8 +501,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         assert isinstance(loader, Loader)
         plan = loader.plan(self._run())
         if split == "train":
-            rows = plan.order.shard_rows
-            how = f"by shards of {rows:,} samples" if rows else None
+            how = plan.order.shards and f"by shards of {plan.order.shards}"
             self._shard_shuffle = {run_settings.SHUFFLE: how} if how else {}
         if len(plan) and plan.repeats:
             note = f"{plan.repeats} training samples are repeated to even out the batches."

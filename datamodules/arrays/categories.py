@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from datamodules.arrays.derived import Results, derive
-from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.source import ArraySource, Field, torch_dtype
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Cache
@@ -94,11 +93,11 @@ class TableSource(ArraySource):
         inputs: dict[str, Field],
         labels: Field | None,
         label_key: str | None,
-        read_ahead: ReadAhead,
+        epoch_rows: int,
         encoding: Encoding,
         dtype: np.dtype,
     ) -> None:
-        super().__init__(inputs, labels, label_key, read_ahead)
+        super().__init__(inputs, labels, label_key, epoch_rows)
         self.encoding, self.dtype = encoding, torch_dtype(dtype)
         if encoding.categorical == "one-hot" and CATEGORIES in inputs:
             steps = inputs[CATEGORIES].row_bytes // inputs[CATEGORIES].column.row_bytes

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +13,14 @@ import xxhash
 
 from augment.kernels import buffers
 from datamodules.arrays.shard import Shard, address
-from datamodules.cache import Spans
-from datamodules.cache.watching import Watch
+from datamodules.cache import Mapped, Spans
+from datamodules.cache.checksums import equal_runs
 from datamodules.errors import DataError
 
 BLOCK_BYTES = 1 << 22
 _MOST_HASHED_BYTES = 1 << 22
 _SAMPLED_ROWS, _SAMPLED_VALUES = 16, 64
-_FEW_FILES = 128  # Up to here, checking all is quicker than finding those of a batch.
+_FEW_FILES = 32  # Up to here, checking all is quicker than finding those of a batch.
 _PROBED_ROWS, _PROBED_VALUES = 128, 1024
 
 
@@ -37,7 +37,6 @@ class Column:
     Attributes:
         dtype: The stored type, in this machine's byte order.
         starts: The first row of each shard, and then the number of rows.
-        fingerprint: A hash of the content or, if that is large, of a few rows. Checkpoints hold it.
     """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
@@ -51,13 +50,10 @@ class Column:
         self.starts = np.cumsum([0, *map(len, arrays)])
         self.paths = list(dict.fromkeys(s.file.path for s in self.shards if s.file is not None))
         self._files = list({id(s.file): s.file for s in self.shards if s.file is not None}.values())
-        self._watch = Watch(self._files)
+        self._is_contiguous = all(file.is_contiguous for file in self._files)
         # Once so many more rows are read, verifying the rest is cheaper than finding each row's.
         has_cached = any(shard.is_cached for shard in self.shards)
-        self._rows_until_verified: float = len(self) // 2 + 1 if has_cached else 0
-        self._fetched_paths = {file.path for file in self._files if file.is_fetched}
-        if self.is_fetched:
-            self._rows_until_verified = math.inf
+        self._rows_until_verified = len(self) // 2 + 1 if has_cached else 0
         # Where each shard's first row lies in memory, and the distance to the next.
         self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
         self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
@@ -66,7 +62,8 @@ class Column:
         for shard in self.shards if not self._is_hashed_whole else ():
             shard.write_back()
         self._states = self._file_states()
-        self.fingerprint = self._hash(_SAMPLED_ROWS, _SAMPLED_VALUES)
+        if not has_cached:  # The user's data may change later.
+            self.fingerprint  # noqa: B018
         self._first_probe = self._probe()
 
     def __len__(self) -> int:
@@ -75,53 +72,57 @@ class Column:
     def __reduce__(self) -> tuple[Any, ...]:
         return Column, (self.shards,)
 
-    @property
-    def is_fetched(self) -> bool:
-        """Whether some of it comes from a remote cache, a part at a time."""
-        return bool(self._fetched_paths)
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the content or, if that is large, of a few rows. Checkpoints hold it."""
+        return self._hash(_SAMPLED_ROWS, _SAMPLED_VALUES)
 
     def spans(self, rows: np.ndarray) -> list[Spans]:
-        """Where these rows lie in the cache, if they do."""
-        shards, found = self.shards_of(rows), []
-        for at in np.unique(shards).tolist():
-            found += self.shards[at].spans(rows[shards == at] - self.starts[at])
+        """Where these ascending rows are stored. Those in memory take no bytes of any file."""
+        found = []
+        for at, run in equal_runs(self.shards_of(rows)) if self._files else ():
+            own = rows[run] - self.starts[at]
+            found += self.shards[at].spans(own) or self._files[0].spans(np.zeros_like(own), 0)
         return found
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A new contiguous array of these rows, which must all exist."""
-        self.check(rows)
+        if not (self.rows_are_runs and self._is_contiguous):
+            return self.take_few(rows)
+        self._check(rows)
         if self._flat is not None:
             return self._flat.take(rows)
-        if not self.rows_are_runs:
-            return self._take_any_layout(rows)
         out = buffers.empty((len(rows), *self.row_shape), self.dtype)
         target = out.ravel().view(np.uint8)
         _kernels().copy_rows(self.addresses, self.starts, rows, target, self.row_bytes)
         return out
 
-    def check(self, rows: np.ndarray) -> None:
-        """Raise unless these rows are safe to read."""
-        if self._rows_until_verified <= 0 and self._watch.vouches():
+    def _check(self, rows: np.ndarray) -> None:
+        """Raises unless these rows are safe to read: a file may be damaged, or cut short."""
+        if self._rows_until_verified > 0:
+            self._rows_until_verified -= len(rows)
+            for shard, own, _ in self._by_shard(rows):
+                shard.checked(own)
             return
-        if self._rows_until_verified <= 0 and len(self._files) <= _FEW_FILES:
-            for file in self._files:
+        files: Iterable[Mapped | None] = self._files
+        if len(self._files) > _FEW_FILES:
+            files = (
+                self.shards[at].file
+                for at in np.flatnonzero(np.bincount(self.shards_of(rows))).tolist()
+            )
+        for file in files:
+            if file is not None:
                 file.array  # noqa: B018 (Asking for it checks it.)
-            return
-        self._rows_until_verified -= len(rows)
-        if len(self.shards) == 1:
-            self.shards[0].check(rows)
+
+    def _by_shard(self, rows: np.ndarray) -> Iterator[tuple[Shard, np.ndarray, Any]]:
+        """Each shard with some of the rows, their numbers in it, and their indices in `rows`."""
+        if len(self.shards) == 1 or rows.max(initial=0) < self.starts[1]:
+            yield self.shards[0], rows, slice(None)
             return
         shards = self.shards_of(rows)
-        for at in np.flatnonzero(np.bincount(shards)).tolist():
-            shard = self.shards[at]
-            shard.check(rows[shards == at] - self.starts[at] if shard.is_cached else rows)
-
-    def refuse_shortened(self, shards: np.ndarray) -> None:
-        """As `check`, for a touch of these shards that uses no value. It reads nothing itself."""
-        if self._rows_until_verified > 0 or not self._watch.vouches():
-            for at in shards.tolist():
-                if (file := self.shards[at].file) is not None:
-                    file.refuse_shortened()
+        order = np.argsort(shards, kind="stable")
+        for at, run in equal_runs(shards[order]):
+            yield self.shards[at], rows[order[run]] - self.starts[at], order[run]
 
     def span(self, start: int, stop: int) -> np.ndarray:
         """The rows from `start` up to `stop`, without a copy if they lie in one shard."""
@@ -160,6 +161,8 @@ class Column:
 
     def refuse_changed(self) -> None:
         """Raise if a file was written under its map, since what was measured no longer holds."""
+        if not self.paths:
+            return
         for path, old, new in zip(self.paths, self._states, self._file_states(), strict=True):
             if not old or not new or old.inode != new.inode:
                 continue  # The map still shows the file that was opened.
@@ -175,23 +178,16 @@ class Column:
         return len(self) * self.row_bytes <= _MOST_HASHED_BYTES
 
     def _file_states(self) -> list[_FileState | None]:
-        # Fetching writes to a file.
-        return [None if path in self._fetched_paths else _state_of(path) for path in self.paths]
+        return list(map(_state_of, self.paths))
 
     def take_few(self, rows: np.ndarray) -> np.ndarray:
         """As `take`, but slower. It suits any layout, and loads no compiled code."""
-        self.check(rows)
-        return self._take_any_layout(rows)
-
-    def _take_any_layout(self, rows: np.ndarray) -> np.ndarray:
-        if len(self.shards) == 1:
-            return np.array(self.shards[0].array[rows], self.dtype, copy=None, order="C")
+        parts = [(shard.take(own), indices) for shard, own, indices in self._by_shard(rows)]
+        if len(parts) == 1:
+            return np.array(parts[0][0], self.dtype, copy=None, order="C")
         out = np.empty((len(rows), *self.row_shape), self.dtype)
-        shards = self.shards_of(rows)
-        order = np.argsort(shards, kind="stable")
-        found, firsts = np.unique(shards[order], return_index=True)
-        for shard, places in zip(found, np.split(order, firsts[1:]), strict=False):
-            out[places] = self.shards[shard].array[rows[places] - self.starts[shard]]
+        for values, indices in parts:
+            out[indices] = values
         return out
 
     def _probe(self) -> str:
@@ -206,14 +202,12 @@ class Column:
                 digest.update(block.astype(self.dtype).tobytes())
             return digest.hexdigest()
         rows = np.linspace(0, len(self) - 1, row_count).astype(np.int64)
-        shards = self.shards_of(rows)
-        self.check(rows)
-        for shard, place in zip(
-            shards.tolist(), (rows - self.starts[shards]).tolist(), strict=True
-        ):
-            values = self.shards[shard].array[place : place + 1]
-            leading = values.reshape(-1)[:value_count] if self.rows_are_runs else values.flat[:1]
-            digest.update(leading.astype(self.dtype, copy=False).tobytes())
+        for shard, own, _ in self._by_shard(rows):
+            array = shard.checked(own)
+            for row in own.tolist():
+                values = array[row : row + 1]
+                first = values.reshape(-1)[:value_count] if self.rows_are_runs else values.flat[:1]
+                digest.update(first.astype(self.dtype, copy=False).tobytes())
         return digest.hexdigest()
 
 

@@ -14,7 +14,6 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.files import Named, RawFormat
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
-from datamodules.cache.mapped import allow_open_files
 from datamodules.errors import DataError
 from datamodules.sources import hub
 from datamodules.sources.files import File, is_archive_name
@@ -68,7 +67,6 @@ def open_columns(
     for item in _shard_list(given):
         if is_address(item):
             found = files.find_arrays(item, ledger)
-            allow_open_files(len(found))
             opened += [files.open_file(path, member, raw, cache, ledger) for path, member in found]
         else:
             opened.append(item if isinstance(item, Shard) else Shard.of(as_array(item, name), name))

@@ -14,7 +14,6 @@ from datamodules.arrays.features import Features, differs_from_checkpoint
 from datamodules.arrays.files import number_type
 from datamodules.arrays.opener import ArrayOpener, Opened, RawFormats
 from datamodules.arrays.overlap import window_gap
-from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import ArraySource, CollatedArrays, Field
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
@@ -279,14 +278,12 @@ class ArrayData(Kind):
                 fields[CATEGORIES] = CodeField(keys, keys.dtype, encoding=encoding)
         if isinstance(data.data, WindowedArrays):
             fields, labels = _in_windows(data, fields, None if split == "predict" else labels)
-        columns = [field.column for field in (*fields.values(), labels) if field]
         blocks = self.block_shuffle if training else None
-        read_ahead = ReadAhead(columns, len(data.rows), blocks or 1)
-        source = ArraySource(fields, labels, arrays.label_key, read_ahead)
+        source = ArraySource(fields, labels, arrays.label_key, len(data.rows))
         if encoding:
             dtype = number_type("out_dtype", prepared.metadata["out_dtype"] or np.float32)
             label_key = self.label_key(settings, prepared.restored)
-            source = TableSource(fields, labels, label_key, read_ahead, encoding, dtype)
+            source = TableSource(fields, labels, label_key, len(data.rows), encoding, dtype)
         order = BlockShuffle(data.rows, blocks) if blocks and settings.shuffle else None
         stored = [field.spans for field in source.fields]
         if self.collate_fn is not None:

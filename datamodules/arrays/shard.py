@@ -23,7 +23,7 @@ class Shard:
     """A view of a file pickles as its place there, so that no worker is sent a copy.
 
     Attributes:
-        array: Any layout. Its values may be read only after `checked` or `check`.
+        array: Any layout. Its values are read through `checked`, `span` or `take`.
         name: What messages call it.
         file: The bytes of the whole file that `array` looks into, if there is one.
         is_cached: The file is one of ours, whose blocks are verified as they are first read.
@@ -75,39 +75,43 @@ class Shard:
         same = all(twin.array.flat[[at]].tobytes() == array.flat[[at]].tobytes() for at in ends)
         return twin if same else plain
 
-    def checked(self) -> np.ndarray:
-        """The whole array, once all of it is safe to read."""
-        if self.file is not None and self.file.is_fetched:
-            self.file.array  # noqa: B018 (Asking for all of it keeps it on the disk.)
+    def checked(self, starts: np.ndarray | None = None, count: int = 1) -> np.ndarray:
+        """The array, in which `count` rows from each of `starts`, or all rows, are safe to read."""
+        if self.file is None or not self.array.size:
             return self.array
-        return self.span(0, len(self))
+        if starts is None:
+            starts, count = np.zeros(1, np.int64), len(self)
+        content = self.file.checked(*self._bytes_of(starts, count))
+        if content is self.file.unchecked:
+            return self.array
+        offset, dtype, shape, strides = self.place
+        return np.ndarray(shape, dtype, content.data, offset, strides)
 
     def span(self, start: int, stop: int) -> np.ndarray:
-        """The rows from `start` up to `stop`, once they are safe to read."""
-        rows = self.array[start:stop]
-        if self.file is not None and rows.size:
-            first, last = byte_bounds(rows)
-            self.file.checked(first - self._file_address, last - first)
-            if self.file.is_fetched:  # A view would turn to zeros when its blocks are evicted.
-                return rows.copy()
-        return rows
+        """The rows from `start` up to `stop`."""
+        start, stop, _ = slice(start, stop).indices(len(self))
+        array = self.checked(np.array([start]), stop - start) if start < stop else self.array
+        return array[start:stop]
 
-    def check(self, rows: np.ndarray) -> None:
-        """Raise unless these rows are safe to read: the file may be damaged, or cut short."""
-        if self.file is not None and self.is_cached:
-            first, last = self._first_row_bounds
-            starts = first + rows * self.array.strides[0]
-            if not self.file.is_at_hand(starts, last - first):
-                self.file.checked(starts, last - first)
-        elif self.file is not None:
-            self.file.refuse_shortened()
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """A new array of these rows."""
+        if self.file is None or self.file.is_contiguous or not self._rows_are_runs:
+            return self.checked(rows)[rows]
+        content = self.file.runs(*self._bytes_of(rows))
+        return content.view(self.array.dtype).reshape(len(rows), *self.array.shape[1:])
 
     def spans(self, rows: np.ndarray) -> list[Spans]:
-        """Where these rows lie in the cache, if they do."""
-        if self.file is None or not self.is_cached:
-            return []
-        first, last = self._first_row_bounds
-        return self.file.spans(first + rows * self.array.strides[0], last - first)
+        """Where these rows are stored, if they are in a file."""
+        return [] if self.file is None else self.file.spans(*self._bytes_of(rows))
+
+    def _bytes_of(self, starts: np.ndarray, count: int = 1) -> tuple[np.ndarray, int]:
+        (first, last), stride = self._first_row_bounds, self.array.strides[0]
+        reach = (count - 1) * stride
+        return starts * stride + (first + min(reach, 0)), last - first + abs(reach)
+
+    @cached_property
+    def _rows_are_runs(self) -> bool:
+        return self.array[:1].flags.c_contiguous
 
     def write_back(self) -> None:
         """Make sure that the next edit through somebody's open map moves the file's time.

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from augment.kernels.transfer import upload
 from datamodules.arrays.column import Column
-from datamodules.arrays.read_ahead import ReadAhead
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.split_arrays import ONLY
 from datamodules.cache import Spans
@@ -109,9 +108,9 @@ class ArraySource(Source):
         inputs: dict[str, Field],
         labels: Field | None,
         label_key: str | None,
-        read_ahead: ReadAhead,
+        epoch_rows: int,
     ) -> None:
-        self.keys, self.label_key, self.read_ahead = list(inputs), label_key, read_ahead
+        self.keys, self.label_key, self.epoch_rows = list(inputs), label_key, epoch_rows
         self.fields = [*inputs.values(), *([labels] if labels else [])]
         self.row_bytes = sum(field.row_bytes for field in self.fields)
         self._on_device: list[Tensor] = []
@@ -142,13 +141,15 @@ class ArraySource(Source):
         return super().inputs(batch)
 
     def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return steps if self._on_device else self.read_ahead(steps)
+        for field in () if self._on_device else self.fields:
+            field.column.refuse_changed()
+        return steps
 
     def resident(self, device: torch.device) -> Source | None:
         count = len(self.fields[0].column)
         size = count * sum(field.column.row_bytes for field in self.fields)
         size = max(size, count * self.row_bytes // 4)
-        is_mostly_used = 2 * self.read_ahead.epoch_rows >= count
+        is_mostly_used = 2 * self.epoch_rows >= count
         indexable = all(field.can_be_resident for field in self.fields)
         small = size <= _MOST_RESIDENT_BYTES and transfer.fits_on(device, size)
         if not (is_mostly_used and indexable and small):

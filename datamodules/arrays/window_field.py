@@ -74,9 +74,7 @@ class WindowField(Field):
         if self._is_small:
             return torch.from_numpy(self._finished_windows.take(firsts))
         if self._one_pass_scaler is not None:
-            assert self._whole_windows is not None
-            self._whole_windows.column.check(firsts)
-            series = self.column.shards[0].array
+            series = self.column.shards[0].checked(firsts, self.length)
             return self._one_pass_scaler.finish_windows(series, firsts, self.length)
         if self._whole_windows is not None:
             return self._whole_windows.read(firsts)

@@ -1,12 +1,11 @@
 """The cache: folders of flat, memory-mapped files that are whole and current, or are rebuilt."""
 
 from datamodules.cache.blobs import Blobs, write_blobs
-from datamodules.cache.checksums import DamagedCacheError, Spans
+from datamodules.cache.checksums import DamagedCacheError, digest, file_stamp, ranges
 from datamodules.cache.drafts import Draft
 from datamodules.cache.entries import Entry, address_of
-from datamodules.cache.mapped import Mapped
+from datamodules.cache.mapped import Mapped, Spans
 from datamodules.cache.root import Cache
-from datamodules.cache.stamps import digest, file_stamp
 from datamodules.cache.units import BuiltUnit, Deferred, Unit, UnitResult, stable_groups
 
 __all__ = [
@@ -24,6 +23,7 @@ __all__ = [
     "address_of",
     "digest",
     "file_stamp",
+    "ranges",
     "stable_groups",
     "write_blobs",
 ]

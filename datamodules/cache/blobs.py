@@ -6,25 +6,20 @@ builds it. When an entry is updated, the packs of unchanged units are linked, no
 
 import io
 import os
+import threading
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from datamodules.cache.checksums import (
-    BLOCK_BYTES,
-    RunningChecksums,
-    Spans,
-    all_set,
-    unverified_blocks,
-)
+from datamodules.cache import checksums
+from datamodules.cache.checksums import all_set, equal_runs, unverified_blocks
 from datamodules.cache.entries import Entry
-from datamodules.cache.mapped import Mapped, allow_open_files
+from datamodules.cache.mapped import Mapped, Spans
+from datamodules.cache.shards import Summary, summarize_pack
 
 PACKS = "pack-*.bin"
 SPANS = "blob-spans.npy"  # For each blob, its offset in its pack and its size.
@@ -38,39 +33,37 @@ def pack_name(number: int) -> str:
 
 @dataclass(frozen=True)
 class Pack:
-    """One unit's blobs, in a file of the draft that has yet to get its number.
+    """One unit's blobs, in a file that has yet to get its number.
 
     Attributes:
+        path: None if the file lies in a remote cache already.
         content: The file's bytes, if they were made on a machine that cannot write to `path`.
     """
 
-    path: Path
+    path: Path | None
     spans: np.ndarray
-    checksums: np.ndarray
+    summary: Summary
     content: bytes | None = None
 
     def saved(self) -> "Pack":
         """The same pack, with its bytes in its file."""
-        if self.content is not None:
+        if self.path and self.content is not None:
             self.path.write_bytes(self.content)
         return replace(self, content=None)
 
 
 def write_blobs(inbox: Path, blobs: Iterable[bytes | np.ndarray]) -> Pack:
     """Writes a unit's blobs into a draft's inbox, each as soon as `blobs` yields it."""
-    path = inbox / f"{uuid.uuid4().hex}.pack"
-    spans, end, checksums = [], 0, RunningChecksums()
-    with path.open("wb") if os.access(inbox, os.W_OK) else io.BytesIO() as file:
+    path, written, end = inbox / f"{uuid.uuid4().hex}.pack", [], 0
+    with path.open("w+b") if os.access(inbox, os.W_OK) else io.BytesIO() as file:
         for blob in blobs:
-            gap, content = bytes(-end % ALIGNMENT), np.frombuffer(blob, np.uint8).data
-            end += file.write(gap)
-            size = file.write(content)
-            checksums.update(memoryview(gap))
-            checksums.update(content)
-            spans.append((end, size))
+            end += file.write(bytes(-end % ALIGNMENT))
+            size = file.write(np.frombuffer(blob, np.uint8).data)
+            written.append((end, size))
             end += size
-        unsaved = file.getvalue() if isinstance(file, io.BytesIO) else None
-    return Pack(path, np.array(spans, np.int64).reshape(-1, 2), checksums.array(), unsaved)
+        spans = np.array(written, np.int64).reshape(-1, 2)
+        summary = summarize_pack(file, spans[:, 0])
+        return Pack(path, spans, summary, file.getvalue() if isinstance(file, io.BytesIO) else None)
 
 
 class Blobs:
@@ -85,67 +78,70 @@ class Blobs:
         self._offsets, self.sizes = entry.mapped(SPANS).array.T
         counts = entry.mapped(COUNTS).array
         self._ends = np.cumsum(counts)
-        self._checksums = [entry.file_checksums(pack_name(n)) for n in range(len(self._ends))]
-        pack_sizes = np.array([pack.size for pack in self._checksums], np.int64)
+        names = list(map(pack_name, range(len(counts))))
+        files = list(map(entry.file_checksums, names))
+        pack_sizes = np.array([file.size for file in files], np.int64)
         if not _lie_inside(self._offsets, self.sizes, counts, pack_sizes):
-            entry.checksums.refuse(SPANS)
-        self._first_blocks = np.array([pack.first_block for pack in self._checksums], np.int64)
+            entry.refuse(SPANS)
+
+        self._shards = entry.shards(names) if entry.store else None
+        self._pack_starts = np.cumsum(pack_sizes) - pack_sizes
+        self._thread = threading.local()
+
+        self._first_blocks = np.array([file.first_block for file in files], np.int64)
         # An empty pack has the same first block as the next, and must come before it.
         self._in_block_order = np.lexsort((pack_sizes, self._first_blocks))
         self._ascending_first_blocks = self._first_blocks[self._in_block_order]
         self._packs: dict[int, Mapped] = {}  # Each is mapped when it is first read.
-        self._pack_addresses = np.zeros(len(self._ends), np.int64)
-        allow_open_files(len(self._ends))
-
-    @property
-    def total_bytes(self) -> int:
-        return sum(pack.size for pack in self._checksums)
+        self._pack_addresses = np.zeros(len(names), np.int64)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, number: int) -> np.ndarray:
         """A blob's bytes, as a read-only uint8 array."""
+        if self._shards:
+            return self._fetch(np.array([number]))[0]
         pack = self._pack(int(self._ends.searchsorted(number, side="right")))
         start = int(self._offsets[number])
         return pack[start : start + int(self.sizes[number])]
 
     def addresses(self, numbers: np.ndarray) -> np.ndarray:
-        """Where these blobs lie in this process's memory, for a kernel to read them."""
-        verified = self._entry.checksums.verified
-        if not all_set(verified):
-            ((_, starts, sizes),) = self.spans(numbers)
-            self._verify(unverified_blocks(verified, starts, sizes))
-        return self.unchecked_addresses(numbers)
+        """Where these blobs lie in memory, for a kernel, until this thread asks for others."""
+        if self._shards:
+            self._thread.blobs = blobs = self._fetch(numbers)
+            return np.array([blob.ctypes.data for blob in blobs], np.int64)
+        packs, offsets = self._ends.searchsorted(numbers, side="right"), self._offsets[numbers]
+        if not all_set(verified := self._entry.checksums.verified):
+            starts = self._first_blocks[packs] * checksums.BLOCK_BYTES + offsets
+            self._verify(unverified_blocks(verified, starts, self.sizes[numbers]))
+        for number in packs[self._pack_addresses[packs] == 0].tolist():
+            self._pack_addresses[number] = self._pack(number).address
+        return self._pack_addresses[packs] + offsets
 
     def spans(self, numbers: np.ndarray) -> list[Spans]:
-        """Where these blobs lie in the cache."""
+        """Where these blobs are stored."""
         packs = self._ends.searchsorted(numbers, side="right")
-        starts = self._first_blocks[packs] * BLOCK_BYTES + self._offsets[numbers]
-        return [Spans(self._entry.checksums, starts, self.sizes[numbers])]
-
-    def unchecked_addresses(self, numbers: np.ndarray) -> np.ndarray:
-        """The same without verifying, only to ask the system to read the blobs ahead."""
-        packs = self._ends.searchsorted(numbers, side="right")
-        return self._addresses_of_packs(packs) + self._offsets[numbers]
+        offsets, sizes = self._offsets[numbers], self.sizes[numbers]
+        if self._shards:
+            return [Spans(self._shards, self._pack_starts[packs] + offsets, sizes)]
+        return [Spans(self._pack(n), offsets[run], sizes[run]) for n, run in equal_runs(packs)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Blobs, (self._entry,)
 
+    def _fetch(self, numbers: np.ndarray) -> list[np.ndarray]:
+        assert self._shards is not None
+        ((_, starts, sizes),) = self.spans(numbers)
+        pieces = self._shards.read(starts, sizes)
+        return [np.frombuffer(memoryview(piece).toreadonly(), np.uint8) for piece in pieces]
+
     def _verify(self, blocks: np.ndarray) -> None:
         """`blocks` are numbered through the whole entry, and ascend."""
-        if len(blocks) and self._entry.checksums.fetches(blocks[0]):
-            self._entry.checksums.fetch(blocks)
-            return
         packs = self._in_block_order[self._ascending_first_blocks.searchsorted(blocks, "right") - 1]
-        places = zip(packs.tolist(), (blocks - self._first_blocks[packs]).tolist(), strict=True)
-        for number, in_pack in groupby(places, key=itemgetter(0)):
-            self._pack(number).verify_blocks([block for _, block in in_pack])
-
-    def _addresses_of_packs(self, packs: np.ndarray) -> np.ndarray:
-        for number in packs[self._pack_addresses[packs] == 0].tolist():
-            self._pack_addresses[number] = self._pack(number).unchecked.ctypes.data
-        return self._pack_addresses[packs]
+        in_packs = (blocks - self._first_blocks[packs]).tolist()
+        for number, run in equal_runs(packs):
+            self._pack(number).verify_blocks(in_packs[run])
 
     def _pack(self, number: int) -> Mapped:
         if number not in self._packs:

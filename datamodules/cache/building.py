@@ -1,30 +1,33 @@
 """Builds an entry in its slot: waits for the lock, fills a draft, and publishes it."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 from filelock import Timeout
 
 from datamodules.cache import entries, locks, sharing, slots
 from datamodules.cache.builder import LOG
-from datamodules.cache.checksums import MANIFEST, DamagedCacheError
+from datamodules.cache.checksums import MANIFEST, DamagedCacheError, digest
 from datamodules.cache.drafts import INBOX_SUFFIX, Draft, help_to_build
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import ExecutorError
-from datamodules.cache.sending import PackSender
-from datamodules.cache.stamps import digest
+from datamodules.cache.local_disk import SHARDS
+from datamodules.cache.remote import Uploader
+from datamodules.errors import UnreachableError
 
+_END_OF_RANGE = re.compile(r"(?<=\d\.\.)\d+(?=\})")
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 
 Build = Callable[[Draft], Mapping[str, Any]]
+Find = Callable[[], Entry | None]
 
 
 class Content(Protocol):
@@ -51,10 +54,11 @@ class Recipe:
     build: Build
     bulk: Sequence[str]
     content: Content | None
-    is_mirrored: bool
 
     def slot_name(self, *owner: int) -> str:
-        return f"{self.kind}-{digest([self.source, dict(self.settings), *owner])}"
+        # A range such as "{000..199}.tar" that grows is the same source in a new state.
+        source = _END_OF_RANGE.sub("", self.source)
+        return f"{self.kind}-{digest([source, dict(self.settings), *owner])}"
 
     @cached_property
     def outline(self) -> str | None:
@@ -75,7 +79,7 @@ class Recipe:
 
 @contextmanager
 def turn_to_build(
-    slot: Path, recipe: Recipe, find_built: Callable[[], Entry | None] = lambda: None
+    slot: Path, recipe: Recipe, find_previous: Find, find_built: Find = lambda: None
 ) -> Iterator[Entry | None]:
     """Holds the slot's lock, and until it is free helps whoever is building the same entry.
 
@@ -91,57 +95,53 @@ def turn_to_build(
             inboxes = set(slot.glob(f"{recipe.name}*{INBOX_SUFFIX}"))
             for inbox in filter(sharing.takes_help, inboxes - helped):
                 helped.add(inbox)
-                help_to_build(inbox, _previous_entry(slot, recipe), recipe.build)
+                help_to_build(inbox, find_previous(), recipe.build)
                 pause = _SHORTEST_PAUSE_SECONDS
             time.sleep(pause)
             pause, built = min(1.1 * pause, _LONGEST_PAUSE_SECONDS), find_built()
         yield built
 
 
-def _previous_entry(slot: Path, recipe: Recipe) -> Entry | None:
-    newest_first: list[Path] = []
-    with suppress(FileNotFoundError):  # A helper may look just as the leader removes one.
-        newest_first = sorted(slots.entry_folders(slot), key=os.path.getmtime, reverse=True)
-    previous = next(filter(None, (Entry.open(path, recipe.source) for path in newest_first)), None)
-    if previous and recipe.is_mirrored and not previous.is_intact():
-        return None
-    return previous
-
-
-def build(folder: Path, recipe: Recipe, sender: PackSender | None = None) -> Entry:
+def build(
+    folder: Path, recipe: Recipe, find_previous: Find, uploader: Uploader | None = None
+) -> Entry:
     """Builds the entry `folder`, and deletes those that it replaces. The caller holds the lock."""
-    slot, draft = folder.parent, folder.with_suffix(slots.DRAFT_SUFFIX)
+    slot, draft_folder = folder.parent, folder.with_suffix(slots.DRAFT_SUFFIX)
     slots.label(slot, recipe.source)
     locks.remove(folder)  # If it is there, it is damaged.
     for log in slot.glob(f"*{slots.DRAFT_SUFFIX}/{LOG}"):
-        if not draft.exists():  # The source has changed since that build was killed.
-            log.parent.rename(draft)
+        if not draft_folder.exists():  # The source has changed since that build was killed.
+            log.parent.rename(draft_folder)
     try:
-        details, pack_checksums = _fill(draft, recipe, sender)
-        header = {**recipe.header(slot), "details": dict(details)}
-        manifest, checksums = entries.publish(
-            draft, folder, header, recipe.bulk, pack_checksums, sender.sent if sender else {}
-        )
+        entry = _fill_and_publish(draft_folder, folder, recipe, find_previous(), uploader)
     except BaseException as error:
-        was_stopped = isinstance(error, KeyboardInterrupt | SystemExit | ExecutorError)
-        if not (was_stopped and (draft / LOG).exists()):
-            shutil.rmtree(draft, ignore_errors=True)
+        stops = KeyboardInterrupt | SystemExit | ExecutorError | UnreachableError
+        if not (isinstance(error, stops) and (draft_folder / LOG).exists()):
+            shutil.rmtree(draft_folder, ignore_errors=True)
         raise
-    slots.remove_folders(slot, keep=[folder])
-    return Entry(folder, manifest, checksums, recipe.source)
+    slots.remove_folders(slot, keep=[folder, slot / SHARDS])
+    return replace(entry, source=recipe.source)
 
 
-def _fill(
-    folder: Path, recipe: Recipe, sender: PackSender | None
-) -> tuple[Mapping[str, Any], Mapping[str, np.ndarray]]:
-    """Runs the recipe in a draft. Our lease on the previous entry ends when this returns."""
-    previous = _previous_entry(folder.parent, recipe)
-    slots.remove_folders(folder.parent, keep=[folder, previous.folder if previous else None])
-    draft = Draft(folder, previous, sender)
+def _fill_and_publish(
+    draft_folder: Path,
+    folder: Path,
+    recipe: Recipe,
+    previous: Entry | None,
+    uploader: Uploader | None,
+) -> Entry:
+    """Our lease on the previous entry ends when this returns."""
+    slot = folder.parent
+    kept = [draft_folder, slot / SHARDS, previous.folder if previous else None]
+    slots.remove_folders(slot, kept)
     try:
-        return recipe.build(draft), draft.builder.pack_checksums
+        details = recipe.build(draft := Draft(draft_folder, previous, uploader))
     except DamagedCacheError:
-        if previous is None or (previous.folder / MANIFEST).exists():
+        if previous is None or not previous.was_found_damaged:
             raise  # The damage is in another entry, which this one is worked out from.
-    draft = Draft(folder, None, sender)
-    return recipe.build(draft), draft.builder.pack_checksums
+        if uploader:
+            uploader.distrust()
+        details = recipe.build(draft := Draft(draft_folder, None, uploader))
+    header = {**recipe.header(slot), "details": dict(details), "sharded": uploader is not None}
+    packs, summarize = draft.builder.packs(), draft.builder.summarize
+    return entries.publish(draft_folder, folder, header, recipe.bulk, packs, summarize)

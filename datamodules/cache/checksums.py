@@ -1,14 +1,21 @@
-"""An xxh3 checksum for each block of an entry's files, and which blocks have been verified."""
+"""Short names for settings and files, and the checksums of the blocks of an entry's files.
 
+A local file is verified in small blocks, so that a random read costs little more than its bytes.
+"""
+
+import hashlib
+import json
 import mmap
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from datamodules.cache.locks import Lease
 from datamodules.errors import DataError
@@ -23,35 +30,19 @@ class DamagedCacheError(DataError):
     """A cached file is not as it was written. Its entry is rebuilt when it is next asked for."""
 
 
+def digest(value: Any) -> str:
+    """A short name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]
+
+
+def file_stamp(paths: Iterable[str | os.PathLike[str]]) -> str:
+    """Changes whenever one of the files does, even if its modification time is put back."""
+    stats = ((os.fspath(path), os.stat(path)) for path in paths)
+    return digest([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
+
+
 def count_blocks(size: int) -> int:
-    return (size + BLOCK_BYTES - 1) // BLOCK_BYTES
-
-
-def checksums_of(path: Path) -> np.ndarray:
-    with path.open("rb", buffering=0) as file:
-        blocks = iter(lambda: file.read(BLOCK_BYTES), b"")
-        return np.fromiter(map(xxh3_64_intdigest, blocks), CHECKSUM_TYPE)
-
-
-class RunningChecksums:
-    """Gives what `checksums_of` would, from a file's bytes as they are written."""
-
-    def __init__(self) -> None:
-        self._whole_blocks: list[int] = []
-        self._last_block, self._room = xxh3_64(), BLOCK_BYTES
-
-    def update(self, content: memoryview) -> None:
-        while len(content) >= self._room:
-            self._last_block.update(content[: self._room])
-            self._whole_blocks.append(self._last_block.intdigest())
-            self._last_block.reset()
-            content, self._room = content[self._room :], BLOCK_BYTES
-        self._last_block.update(content)
-        self._room -= len(content)
-
-    def array(self) -> np.ndarray:
-        rest = [self._last_block.intdigest()] if self._room < BLOCK_BYTES else []
-        return np.array(self._whole_blocks + rest, CHECKSUM_TYPE)
+    return -(-size // BLOCK_BYTES)
 
 
 class Checksums:
@@ -69,17 +60,11 @@ class Checksums:
             self._lease = Lease(folder / CHECKSUMS)
             data = (folder / CHECKSUMS).read_bytes()
         if data is None or xxh3_64_hexdigest(data) != digest:
-            self._refuse_replaced()
+            raise DamagedCacheError(
+                f"The cache {folder} was deleted or changed while it was in use. Start again."
+            )
         self.expected = np.frombuffer(data, CHECKSUM_TYPE)
         self.verified = np.frombuffer(mmap.mmap(-1, len(data) + 1), np.bool_, len(self.expected))
-
-    def fetches(self, block: int) -> bool:
-        """Whether this block's file is fetched in parts, so that `fetch` must precede each read."""
-        return False
-
-    def fetch(self, blocks: np.ndarray, for_good: bool = False) -> None:
-        """Makes ascending blocks readable for the caller's next few reads or, if told, for good."""
-        raise NotImplementedError
 
     def refuse(self, name: str) -> NoReturn:
         """Withdraws the entry, so that it is rebuilt, and raises the error that says so."""
@@ -92,21 +77,8 @@ class Checksums:
             f"The cache {self.folder} is damaged: {name} is not as it was written. {remedy}"
         )
 
-    def _refuse_replaced(self) -> NoReturn:
-        raise DamagedCacheError(
-            f"The cache {self.folder} was deleted or changed while it was in use. Start again."
-        )
-
     def __reduce__(self) -> tuple[Any, ...]:
         return Checksums, (self.folder, self.digest)
-
-
-class Spans(NamedTuple):
-    """Stretches of an entry's bytes, counted through its files as the blocks are."""
-
-    entry: Checksums
-    starts: np.ndarray
-    sizes: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -117,10 +89,6 @@ class FileChecksums:
     name: str
     first_block: int
     size: int
-
-    @property
-    def expected(self) -> np.ndarray:
-        return self.of_entry.expected[self.first_block :][: count_blocks(self.size)]
 
     @property
     def verified(self) -> np.ndarray:
@@ -144,16 +112,23 @@ def all_set(flags: np.ndarray) -> bool:
     return not len(flags) or bool(flags[flags.argmin()])
 
 
-def blocks_of(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The blocks of each of these spans of bytes, one span after another."""
-    firsts = starts // BLOCK_BYTES
-    counts = np.where(sizes > 0, (starts + sizes - 1) // BLOCK_BYTES - firsts + 1, 0)
-    ends = np.cumsum(counts)
-    return np.repeat(firsts - (ends - counts), counts) + np.arange(counts.sum())
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Starts [5, 2] and counts [2, 3] give [5, 6, 2, 3, 4]."""
+    numbers = (starts - counts.cumsum() + counts).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers
+
+
+def equal_runs(numbers: np.ndarray) -> list[tuple[int, slice]]:
+    """[7, 7, 2] gives [(7, slice(0, 2)), (2, slice(2, 3))]."""
+    starts = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist()][: len(numbers)]
+    return [(numbers.item(a), slice(a, b)) for a, b in pairwise([*starts, len(numbers)])]
 
 
 def unverified_blocks(verified: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The blocks that hold these spans of bytes and are not flagged in `verified`, ascending."""
-    blocks = blocks_of(starts, sizes)
+    firsts = starts // BLOCK_BYTES
+    counts = np.where(sizes > 0, (starts + sizes - 1) // BLOCK_BYTES - firsts + 1, 0)
+    blocks = ranges(firsts, counts)
     blocks = blocks[~verified[blocks]]
     return np.unique(blocks) if len(blocks) else blocks

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from datamodules.cache import locks, sharing
 from datamodules.cache.builder import LOG, Builder, files_of, read_log
-from datamodules.cache.checksums import DamagedCacheError
+from datamodules.cache.checksums import DamagedCacheError, digest
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import chosen_executor, map_on_executor
 from datamodules.cache.mapped import Mapped
-from datamodules.cache.sending import PackSender
-from datamodules.cache.stamps import digest
+from datamodules.cache.remote import Uploader
 from datamodules.cache.units import (
     BuiltUnit,
     MapWork,
@@ -41,29 +40,31 @@ class Draft:
 
     Attributes:
         previous: The entry for an earlier state of the source, if there is one.
-        sender: Takes the finished packs, if they are not all to stay on this disk.
         inbox: Where units write their blobs. No other build, on any machine, has such a folder.
     """
 
     def __init__(
-        self, folder: Path, previous: Entry | None, sender: PackSender | None = None
+        self,
+        folder: Path,
+        previous: Entry | None,
+        uploader: Uploader | None = None,
+        leaders_inbox: Path | None = None,
     ) -> None:
-        self.folder, self.previous, self.sender = folder, previous, sender
+        """With `leaders_inbox`, the draft is another process's, and this one only adds units."""
+        self.folder, self.previous, self._uploader = folder, previous, uploader
+        self._is_helping = leaders_inbox is not None
         # It lies beside the draft, so that nothing that arrives late can get into the entry.
-        self.inbox = folder.with_name(f"{folder.name}.{uuid.uuid4().hex}{INBOX_SUFFIX}")
-        folder.mkdir(exist_ok=True)
-        # Of a build that was killed, only the finished units are of use.
-        useful = {name for unit in read_log(folder) for name in files_of(unit)}
-        if useful:
-            useful.add(LOG)
-        for path in folder.iterdir():
-            if path.name in useful:
-                continue
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
-        self.builder = Builder(folder, previous, sender)
+        self.inbox = leaders_inbox or Path(f"{folder}.{uuid.uuid4().hex}{INBOX_SUFFIX}")
+        if not self._is_helping:
+            folder.mkdir(exist_ok=True)
+            # Of a build that was killed, only the finished units are of use.
+            useful = {name for unit in read_log(folder) for name in (LOG, *files_of(unit))}
+            for path in folder.iterdir():
+                if path.is_dir():
+                    shutil.rmtree(path)
+                elif path.name not in useful:
+                    path.unlink()
+        self.builder = Builder(folder, previous, uploader)
 
     def build_units(
         self,
@@ -93,23 +94,15 @@ class Draft:
         if threads:
             workers = min(threads, usable_cores())
             map_here = partial(map_on_threads, workers=workers, ahead=3 * workers)
-        return self._build_units(units, work, map_here, on_result, share, threads > 0)
+        if self._is_helping:
+            self._help(units, work, map_here)
 
-    def _build_units(
-        self,
-        units: Iterable[Unit],
-        work: Work,
-        map_here: MapWork,
-        on_result: Callable[[UnitResult], object],
-        share: bool,
-        is_thread_safe: bool,
-    ) -> list[BuiltUnit]:
         def build_all(new_units: Iterator[NewUnit]) -> Iterator[UnitResult]:
             tasks = (unit.task for unit in new_units)
             if not share:
                 results = results_of(map_here, work, tasks)
             elif executor := chosen_executor():
-                results = map_on_executor(*executor, self.inbox, is_thread_safe, work, tasks)
+                results = map_on_executor(*executor, self.inbox, threads > 0, work, tasks)
             else:
                 results = sharing.lead(self.inbox, map_here, work, new_units)
             with closing(results):
@@ -132,33 +125,16 @@ class Draft:
         return Mapped(self.folder / name)
 
     def require_space(self, size: int) -> None:
-        size = min(size, self.sender.limit) if self.sender else size
+        if self._uploader and self._uploader.disk.given_limit:
+            size = min(size, self._uploader.disk.given_limit)
         free = shutil.disk_usage(self.folder).free
-        if size > free:
+        if size > free and not self._is_helping:  # The leader has used some of it already.
             raise DataError(
                 f"The cache needs {size / 1e6:,.0f} MB, but the disk of {self.folder.parents[1]} "
                 f"has {free / 1e6:,.0f} MB free. {FREE_SPACE}"
             )
 
-
-class _HelpIsOver(Exception):
-    """Ends a helper's build after its units, since the merge is the leader's."""
-
-
-class _HelpersDraft(Draft):
-    """Another process's draft, to which this one only adds units."""
-
-    def __init__(self, inbox: Path, previous: Entry | None) -> None:
-        self.folder = inbox.with_suffix("").with_suffix("")
-        self.inbox, self.previous, self.sender = inbox, previous, None
-        self.builder = Builder(self.folder, previous)
-
-    def require_space(self, size: int) -> None:
-        """The leader has checked that, and has used some of the space since."""
-
-    def _build_units(
-        self, units: Iterable[Unit], work: Work, map_here: MapWork, *_: Any, **__: Any
-    ) -> list[BuiltUnit]:
+    def _help(self, units: Iterable[Unit], work: Work, map_here: MapWork) -> NoReturn:
         new_units = (
             NewUnit(number, digest(key), made(task))
             for number, (key, task) in enumerate(units)
@@ -168,8 +144,12 @@ class _HelpersDraft(Draft):
         raise _HelpIsOver
 
 
+class _HelpIsOver(Exception):
+    """Ends a helper's build after its units, since the merge is the leader's."""
+
+
 def help_to_build(inbox: Path, previous: Entry | None, build: Callable[[Draft], object]) -> None:
     """Runs `build` as far as its units, and builds some of them for the owner of `inbox`."""
     # The leader removes the inbox when it is done, and reports a full disk or damage itself.
     with suppress(_HelpIsOver, OSError, DamagedCacheError):
-        build(_HelpersDraft(inbox, previous))
+        build(Draft(inbox.with_suffix("").with_suffix(""), previous, leaders_inbox=inbox))

@@ -1,42 +1,43 @@
 """An entry: a folder of flat files, with their checksums and a manifest that lists them.
 
-It holds no absolute path, so it can be copied elsewhere and opened there.
+It holds no absolute path, so it can be copied elsewhere and opened there. If its manifest says
+"sharded", the bulk files are not in the folder, and are read from the shards of a remote cache.
 """
 
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from datamodules.cache.checksums import (
-    CHECKSUM_TYPE,
     CHECKSUMS,
     MANIFEST,
     Checksums,
     DamagedCacheError,
     FileChecksums,
-    checksums_of,
     count_blocks,
+    digest,
 )
-from datamodules.cache.fetching import Fetcher
-from datamodules.cache.local_disk import LocalDisk
+from datamodules.cache.fetching import DAMAGE_REPORT, ShardedFile, Shards, ShardStore
 from datamodules.cache.mapped import Mapped
-from datamodules.cache.remote import RemoteFolder
-from datamodules.cache.stamps import digest
+from datamodules.cache.shards import Shard, Summary, summarize_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Up to this much bulk data is verified on opening too, so that damage costs a rebuild and no run.
 MOST_BULK_BYTES_VERIFIED_ON_OPENING = 32 << 20
 _LEAVES_ITS_FOLDER = re.compile(r"^/|\.\.|[\\:]")
+_SHARD_NAME = re.compile(r"[0-9a-f]{32}")
+
+Manifest = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,33 +46,29 @@ class Entry:
 
     Attributes:
         source: Where the data came from, as the caller of `Cache.entry` put it.
-        remote: The folder in a remote cache, of which `folder` is the copy.
+        store: Has the bulk files, if the folder does not.
     """
 
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
     checksums: Checksums
     source: str = ""
-    remote: RemoteFolder | None = None
+    store: ShardStore | None = None
 
     @classmethod
     def open(
-        cls, folder: Path, source: str = "", remote: RemoteFolder | None = None
+        cls, folder: Path, source: str = "", store: ShardStore | None = None
     ) -> "Entry | None":
         """The entry in `folder`, with all but its bulk data verified. None if it is not whole."""
         try:
             manifest = read_manifest((folder / MANIFEST).read_bytes())
-            return None if manifest is None else cls.verified(folder, manifest, source, remote)
+            if manifest is None or (manifest["sharded"] and store is None):
+                return None
+            checksums = Checksums(folder, manifest["checksums"])
+            entry = cls(folder, manifest, checksums, source, store if manifest["sharded"] else None)
+            entry._verify()
         except (FileNotFoundError, PermissionError, DamagedCacheError):
             return None
-
-    @classmethod
-    def verified(
-        cls, folder: Path, manifest: dict[str, Any], source: str, remote: RemoteFolder | None
-    ) -> "Entry":
-        """As `open`, but a fault is raised."""
-        entry = cls(folder, manifest, Checksums(folder, manifest["checksums"]), source, remote)
-        entry._verify()
         return entry
 
     @property
@@ -84,63 +81,81 @@ class Entry:
         """Stands for this entry's content, in the stamps of what is worked out from it."""
         return digest([self.manifest["settings"], self.manifest["checksums"]])
 
+    @property
+    def is_small(self) -> bool:
+        bulk = (file["size"] for file in self.manifest["files"].values() if file["bulk"])
+        return sum(bulk) <= MOST_BULK_BYTES_VERIFIED_ON_OPENING
+
+    @property
+    def was_found_damaged(self) -> bool:
+        return not (self.folder / MANIFEST).exists() or (self.folder / DAMAGE_REPORT).exists()
+
     def mapped(
         self, name: str, dtype: DTypeLike | None = None, shape: tuple[int, ...] | None = None
     ) -> Mapped:
+        if self.store and self.manifest["files"][name]["bulk"]:
+            return ShardedFile(self.folder / name, dtype, shape, self.shards([name]))
         return Mapped(self.folder / name, dtype, shape, checksums=self.file_checksums(name))
+
+    def shards(self, names: Sequence[str]) -> Shards:
+        assert self.store is not None
+        files = [shards_of(self.manifest, [name]) for name in names]
+        return Shards(self.store, files, self.checksums)
 
     def file_checksums(self, name: str) -> FileChecksums:
         file = self.manifest["files"][name]
         return FileChecksums(self.checksums, name, file["first_block"], file["size"])
 
-    def fetching_to(self, disk: LocalDisk) -> "Entry":
-        """The entry as readers get it: a remote one fetches its bulk data when that is needed."""
-        if self.remote is None or _is_small(self.manifest):
-            return self
-        fetcher = Fetcher(self.folder, self.checksums.digest, self.remote, disk)
-        entry = replace(self, checksums=fetcher)
-        for name in needed_on_opening(self.manifest):
-            entry.file_checksums(name).verified[:] = self.file_checksums(name).verified
-        return entry
-
-    def is_intact(self) -> bool:
-        """Reads all of it. The copy of a remote entry may have holes where nothing was fetched."""
-        return all(
-            np.array_equal(checksums_of(self.folder / name), self.file_checksums(name).expected)
-            for name in self.manifest["files"]
-        )
+    def refuse(self, name: str) -> NoReturn:
+        """Withdraws the entry, since a file makes no sense, and raises the error that says so."""
+        self.checksums.refuse(name)
 
     def _verify(self) -> None:
-        files, is_small = self.manifest["files"], _is_small(self.manifest)
-        for name in needed_on_opening(self.manifest) if self.remote else files:
-            if os.stat(f"{self.folder}/{name}").st_size != files[name]["size"]:
-                self.checksums.refuse(name)
-            if not files[name]["bulk"] or is_small:
+        is_small = self.is_small
+        for name, file in self.manifest["files"].items():
+            if file["bulk"] and self.store:
+                continue
+            if os.stat(f"{self.folder}/{name}").st_size != file["size"]:
+                self.refuse(name)
+            if not file["bulk"] or is_small:
                 self.mapped(name, np.uint8).array  # noqa: B018 (Asking for it verifies it.)
 
 
-def needed_on_opening(manifest: Mapping[str, Any]) -> list[str]:
-    """The files of a remote entry that must be on the local disk before it is used."""
-    files, is_small = manifest["files"], _is_small(manifest)
-    return [name for name, file in files.items() if is_small or not (file["bulk"] and file["size"])]
+def file_names(manifest: Manifest, bulk: bool) -> list[str]:
+    """The bulk files, or all others."""
+    names = [name for name, file in manifest["files"].items() if file["bulk"] == bulk]
+    return names if bulk else [*names, CHECKSUMS]
 
 
-def _is_small(manifest: Mapping[str, Any]) -> bool:
-    bulk_bytes = sum(file["size"] for file in manifest["files"].values() if file["bulk"])
-    return bulk_bytes <= MOST_BULK_BYTES_VERIFIED_ON_OPENING
+def shards_of(manifest: Manifest, names: Sequence[str] | None = None) -> list[Shard]:
+    """Those of these files, or of all."""
+    return [
+        Shard(name, *shard)
+        for name in ([*manifest["files"], CHECKSUMS] if names is None else names)
+        for shard in manifest["shards"][name]
+    ]
 
 
-def checksums_size(manifest: Mapping[str, Any]) -> int:
-    blocks = sum(count_blocks(file["size"]) for file in manifest["files"].values())
-    return blocks * CHECKSUM_TYPE.itemsize
-
-
-def read_manifest(sealed: bytes) -> dict[str, Any] | None:
+def read_manifest(sealed: bytes | None) -> Manifest | None:
     """None if it is damaged, is of another format, or names a file outside its folder."""
-    manifest = _unseal(sealed)
+    text = b"{" + (sealed or b"").partition(b", ")[2]
+    manifest = json.loads(text) if _with_seal(text) == sealed else None
     if manifest is None or manifest["format"] != FORMAT_VERSION:
         return None
-    return None if any(map(_LEAVES_ITS_FOLDER.search, manifest["files"])) else manifest
+    shard_names = (shard[0] for shards in manifest["shards"].values() for shard in shards)
+    is_safe = all(map(_SHARD_NAME.fullmatch, shard_names))
+    return (
+        manifest if is_safe and not any(map(_LEAVES_ITS_FOLDER.search, manifest["files"])) else None
+    )
+
+
+def sealed(manifest: Mapping[str, Any]) -> bytes:
+    return _with_seal(json.dumps(manifest, default=str).encode())
+
+
+def _with_seal(text: bytes) -> bytes:
+    """Puts the checksum of a JSON object into the object, as its first member."""
+    return b'{"seal": "%s", %s' % (xxh3_64_hexdigest(text).encode(), text[1:])
 
 
 def address_of(folder: Path) -> str:
@@ -157,37 +172,37 @@ def publish(
     folder: Path,
     header: Mapping[str, Any],
     bulk: Sequence[str],
-    known_checksums: Mapping[str, np.ndarray],
-    sent: Mapping[str, int],
-) -> tuple[dict[str, Any], Checksums]:
+    packs: Mapping[str, Summary],
+    summarize: Callable[[Path], Summary],
+) -> Entry:
     """Adds checksums and a manifest to `draft`, syncs it to the disk, and renames it `folder`.
 
-    `sent` has the size of each file that is already in a remote cache, and no longer in `draft`.
+    `packs` are not read again. They may have been linked from an older entry, or been uploaded.
     """
-    paths = (path for path in draft.rglob("*") if path.is_file())
-    sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in paths}
-    files, table = {}, bytearray()
-    first_block = 0
-    for name, size in sorted({**sizes, **sent}.items()):
+    paths = {p.relative_to(draft).as_posix(): p for p in draft.rglob("*") if p.is_file()}
+    summaries = {name: summarize(path) for name, path in paths.items() if name not in packs}
+    files, shards, table, first_block = {}, {}, bytearray(), 0
+    for name, summary in sorted({**summaries, **packs}.items()):
         is_bulk = any(fnmatchcase(name, pattern) for pattern in bulk)
-        files[name] = {"size": size, "first_block": first_block, "bulk": is_bulk}
-        first_block += count_blocks(size)
-        sums = known_checksums[name] if name in known_checksums else checksums_of(draft / name)
-        table += sums.tobytes()
-    manifest = {"format": FORMAT_VERSION, **header, "files": files}
-    text = json.dumps({**manifest, "checksums": xxh3_64_hexdigest(table)}, default=str).encode()
+        files[name] = {"size": summary.size, "first_block": first_block, "bulk": is_bulk}
+        shards[name] = summary.shards
+        table += bytes.fromhex(summary.checksums)
+        first_block += count_blocks(summary.size)
     (draft / CHECKSUMS).write_bytes(table)
-    (draft / MANIFEST).write_bytes(_seal(text))
+    shards[CHECKSUMS] = summarize_file(draft / CHECKSUMS).shards
+    contents = {"files": files, "shards": shards, "checksums": xxh3_64_hexdigest(table)}
+    text = sealed({"format": FORMAT_VERSION, **header, **contents})
+    (draft / MANIFEST).write_bytes(text)
     for path in [*draft.rglob("*"), draft]:
         sync(path)
     draft.rename(folder)
     sync(folder.parent)
-    manifest = json.loads(text)
-    checksums = Checksums(folder, manifest["checksums"])
-    checksums.verified[:] = True  # They were computed from these very files.
-    for name in known_checksums:  # These may be links to files that were written long ago.
-        Entry(folder, manifest, checksums).file_checksums(name).verified[:] = False
-    return manifest, checksums
+    manifest = read_manifest(text)
+    assert manifest is not None
+    entry = Entry(folder, manifest, Checksums(folder, manifest["checksums"]))
+    for name in summaries:  # Their checksums were computed from these very files.
+        entry.file_checksums(name).verified[:] = True
+    return entry
 
 
 def sync(path: Path) -> None:
@@ -203,13 +218,3 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _seal(text: bytes) -> bytes:
-    """Puts the checksum of a JSON object into the object, as its first member."""
-    return b'{"seal": "%s", %s' % (xxh3_64_hexdigest(text).encode(), text[1:])
-
-
-def _unseal(sealed: bytes) -> dict[str, Any] | None:
-    text = b"{" + sealed.partition(b", ")[2]
-    return json.loads(text) if _seal(text) == sealed else None

@@ -1,8 +1,9 @@
 """Builds units on a `concurrent.futures.Executor`, whose workers may be on other machines.
 
 The function that builds a unit can be large: it may hold a tokenizer, or the names of all images.
-So it is pickled once, and each worker keeps it. A worker that sees the draft's inbox reads it from
-there, and writes its packs there. Any other asks for it, and its packs travel with its results.
+So it is pickled once, and each worker asks for it and keeps it. It never lies in a file, since it
+may hold credentials. A worker that sees the draft's inbox writes its packs there. Those of any
+other travel with its results.
 """
 
 import os
@@ -28,7 +29,6 @@ from datamodules.cache.units import UnitResult, Work
 from datamodules.errors import DataError
 
 TASKS_IN_FLIGHT = 64
-_WORK_FILE = "work.pickle"
 _MOST_KEPT_BUILDS = 2
 
 _CHOSEN: ContextVar[tuple[Executor, int] | None] = ContextVar("executor", default=None)
@@ -82,8 +82,6 @@ def map_on_executor(
 ) -> Generator[UnitResult, None, None]:
     """Yields `work(task)` for each task, in order."""
     job, pickled_work = _Job(inbox, os.getcwd(), is_thread_safe), _pickled(work)
-    (inbox / _WORK_FILE).touch(0o600)  # It may hold the credentials for the source.
-    (inbox / _WORK_FILE).write_bytes(pickled_work)
     order: deque[int] = deque()
     running: dict[Future[Any], tuple[int, Any]] = {}
     finished: dict[int, UnitResult] = {}
@@ -172,9 +170,7 @@ def _load_work(job: _Job, pickled_work: bytes | None) -> Work | _Lacks:
         if len(_kept) > _MOST_KEPT_BUILDS:
             del _kept[next(iter(_kept))]
         if thread not in by_thread:
-            try:
-                pickled_work = pickled_work or (job.inbox / _WORK_FILE).read_bytes()
-            except OSError:
+            if pickled_work is None:
                 return _Lacks.THE_WORK
             try:
                 by_thread[thread] = pickle.loads(pickled_work)

@@ -1,98 +1,40 @@
 """Keeps a machine's mirror of a remote cache within its limit, whichever processes use it.
 
-A bulk file of the mirror has its full size, but holes where nothing was fetched. A reader holds the
-blocks that it needs. To make room, those that nobody holds become holes again, the oldest first.
+To make room, the shards and entries that no process has open are deleted, least recently used
+first. Finding them means listing the mirror, so a file counts what has been added since.
 """
 
-import json
-import mmap
 import os
 import shutil
 import time
 import uuid
-import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import pairwise
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from filelock import FileLock
+from filelock import Timeout
 
 from datamodules.cache import locks
-from datamodules.cache.checksums import BLOCK_BYTES, CHECKSUM_TYPE, MANIFEST, count_blocks
+from datamodules.cache.checksums import CHECKSUMS
 from datamodules.errors import DataError
 
-# For each block of an entry, when it was last asked for, or 0 if it takes no room.
-_LAST_USED = "last-used.bin"
-_HOLDS, _HELD_BLOCKS = "holds", "blocks.bin"
-_LOCK = "disk.lock"
+SHARDS = "shards"  # The folder of a slot that holds them.
+_USED_BYTES = "used-bytes"
 _DEFAULT_SHARE_OF_DISK = 0.8
-# A file takes whole pages of the disk. Beside those in its manifest, an entry has labels and holds.
-_PAGE_BYTES, _UNLISTED_FILES = 4096, 12
+_SHARE_FREED_AHEAD = 0.05  # So that the mirror is not listed again for each shard.
+_PAGE_BYTES = 4096
 
 
-class BulkFiles:
-    """The bulk files of one entry, whose blocks are numbered through the whole entry.
+class _Item(NamedTuple):
+    """A shard, or a folder with an entry or a draft."""
 
-    Attributes:
-        entry_blocks: How many blocks all of the entry's files have.
-        other_bytes: The size of the rest of the entry, which stays on the disk.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        text = (folder / MANIFEST).read_bytes()
-        files = json.loads(text)["files"]
-        bulk = {name: file for name, file in files.items() if file["bulk"] and file["size"]}
-        self.names = sorted(bulk, key=lambda name: bulk[name]["first_block"])
-        self.first_blocks = np.array([bulk[name]["first_block"] for name in self.names], np.int64)
-        self.sizes = np.array([bulk[name]["size"] for name in self.names], np.int64)
-        self.entry_blocks = sum(count_blocks(file["size"]) for file in files.values())
-        others = [file["size"] for name, file in files.items() if name not in bulk]
-        tables = len(text) + 2 * CHECKSUM_TYPE.itemsize * self.entry_blocks
-        self.other_bytes = tables + sum(others) + (len(others) + _UNLISTED_FILES) * _PAGE_BYTES
-
-    def among(self, blocks: np.ndarray) -> np.ndarray:
-        """Those of these blocks that belong to bulk files."""
-        files = self.first_blocks.searchsorted(blocks, side="right") - 1
-        offsets = (blocks - self.first_blocks[files]) * BLOCK_BYTES
-        return blocks[(files >= 0) & (offsets < self.sizes[files])]
-
-    def runs(self, blocks: np.ndarray, most_blocks: int) -> Iterator[tuple[str, int, int, int]]:
-        """Ascending blocks as runs: the file, its first and last byte + 1, and the first block."""
-        files = self.first_blocks.searchsorted(blocks, side="right") - 1
-        begins = (np.diff(blocks, prepend=-2) > 1) | (np.diff(files, prepend=-1) > 0)
-        edges = [*np.flatnonzero(begins).tolist(), len(blocks)]
-        for begin, end in pairwise(edges):
-            file = files[begin]
-            for at in range(begin, end, most_blocks):
-                start = int(blocks[at] - self.first_blocks[file]) * BLOCK_BYTES
-                stop = min(start + min(end - at, most_blocks) * BLOCK_BYTES, int(self.sizes[file]))
-                yield self.names[file], start, stop, int(blocks[at])
-
-    def last_used(self) -> np.ndarray:
-        return np.memmap(self.folder / _LAST_USED, np.int64, "r+")
-
-
-class Hold:
-    """Keeps blocks on the disk for as long as this object, and its process, live.
-
-    Attributes:
-        was_there: For each block, whether it may have been fetched before.
-    """
-
-    def __init__(self, files: BulkFiles, blocks: np.ndarray) -> None:
-        folder = files.folder / _HOLDS / uuid.uuid4().hex
-        folder.mkdir(parents=True)
-        weakref.finalize(self, _end_hold, folder, os.getpid())
-        blocks.astype(np.int64).tofile(folder / _HELD_BLOCKS)
-        self._lease = locks.Lease(folder / _HELD_BLOCKS)
-        last_used = files.last_used()
-        self.was_there: np.ndarray = last_used[blocks] > 0
-        last_used[blocks] = time.time_ns()
+    last_used: int
+    size: int
+    path: str
+    is_shard: bool
 
 
 @dataclass(frozen=True)
@@ -106,11 +48,14 @@ class LocalDisk:
     def limit(self) -> int:
         if self.given_limit is not None:
             return self.given_limit
-        return int(_DEFAULT_SHARE_OF_DISK * (shutil.disk_usage(self.root).free + self._used()))
+        free = shutil.disk_usage(self.root).free
+        return int(_DEFAULT_SHARE_OF_DISK * (free + self._list()[0]))
 
     def room(self) -> int:
-        """What the limit leaves for blocks."""
-        return self.limit - sum(map(_fixed_bytes, self._entries()))
+        """What the limit leaves for shards, beside the entries that are in use."""
+        used, items = self._list(with_shards=False)
+        idle = (item for item in items if not locks.is_locked(Path(item.path, CHECKSUMS), True))
+        return self.limit - used + sum(item.size for item in idle)
 
     def refuse(self, what: str, size: int) -> DataError:
         """The error for when `what` needs a `room` of `size`."""
@@ -125,96 +70,107 @@ class LocalDisk:
             f"needs {needed:,} MB. Raise local_cache_size."
         )
 
-    def adopt(self, files: BulkFiles) -> None:
-        """Makes the bulk files that are missing, and counts those that were built here."""
-        if (files.folder / _LAST_USED).exists():
-            return
-        with self._locked():
-            if (files.folder / _LAST_USED).exists():
-                return
-            last_used = np.zeros(files.entry_blocks, np.int64)
-            for name, first, size in zip(files.names, files.first_blocks, files.sizes, strict=True):
-                path = files.folder / name
-                if path.exists() and path.stat().st_nlink == 1:
-                    last_used[first : first + count_blocks(size)] = time.time_ns()
-                    continue
-                path.unlink(missing_ok=True)  # A hole would show in the entry that it is linked to.
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("wb") as file:
-                    file.truncate(size)
-            last_used.tofile(unfinished := files.folder / f"{_LAST_USED}.part")
-            unfinished.replace(files.folder / _LAST_USED)
+    def make_room(self, size: int = 0, recount: bool = True) -> None:
+        """Frees `size` bytes of the limit. Only shards are counted without a `recount`."""
+        with self._reserving(size, recount, is_counted=False):
+            pass
 
-    def hold(self, files: BulkFiles, blocks: np.ndarray) -> Hold:
-        """Makes room for these blocks, which the caller is then to fetch."""
-        with self._locked():
-            hold = Hold(files, blocks)
-            if (excess := self._used() - self.limit) > 0:
-                self._evict(count_blocks(excess))
-        return hold
-
-    def _locked(self) -> AbstractContextManager[object]:
-        return FileLock(self.root / _LOCK)
-
-    def _entries(self) -> list[BulkFiles]:
-        found = []
-        for manifest in self.root.glob(f"*/*/{MANIFEST}"):
-            with suppress(FileNotFoundError, ValueError):  # It is being deleted, or written.
-                found.append(_bulk_files(manifest.parent))
-        return found
-
-    def _fetched_entries(self) -> Iterator[tuple[BulkFiles, np.ndarray]]:
-        for files in self._entries():
-            with suppress(FileNotFoundError):
-                yield files, files.last_used()
-
-    def _used(self) -> int:
-        blocks = sum(int(np.count_nonzero(last_used)) for _, last_used in self._fetched_entries())
-        return blocks * BLOCK_BYTES + sum(map(_fixed_bytes, self._entries()))
-
-    def _evict(self, count: int) -> None:
-        entries = list(self._fetched_entries())
-        idle = [np.setdiff1d(np.flatnonzero(used), _held(files), True) for files, used in entries]
-        times = np.concatenate([used[own] for (_, used), own in zip(entries, idle, strict=True)])
-        is_evicted = np.zeros(len(times), bool)
-        is_evicted[np.argsort(times, kind="stable")[:count]] = True
-        choices = np.split(is_evicted, np.cumsum([len(own) for own in idle])[:-1])
-        for (files, last_used), own, chosen in zip(entries, idle, choices, strict=True):
-            for name, start, stop, _ in files.runs(own[chosen], files.entry_blocks):
-                with suppress(FileNotFoundError):
-                    _punch_hole(files.folder / name, start, stop)
-            last_used[own[chosen]] = 0
-
-
-_bulk_files = lru_cache(maxsize=256)(BulkFiles)
-
-
-def _fixed_bytes(files: BulkFiles) -> int:
-    is_fetched = (files.folder / _LAST_USED).exists()
-    return files.other_bytes + (0 if is_fetched else int(files.sizes.sum()))
-
-
-def _held(files: BulkFiles) -> np.ndarray:
-    """The blocks that any process holds. The holds of those that were killed are deleted."""
-    held = [np.empty(0, np.int64)]
-    for path in files.folder.glob(f"{_HOLDS}/*/{_HELD_BLOCKS}"):
-        with suppress(FileNotFoundError):
-            if not locks.remove_unless_leased(path):
-                held.append(np.fromfile(path, np.int64))
-    return np.unique(np.concatenate(held))
-
-
-def _end_hold(folder: Path, process: int) -> None:
-    if os.getpid() == process:  # A forked worker has copies of its parent's holds.
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _punch_hole(path: Path, start: int, stop: int) -> None:
-    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+    def keep(self, path: Path, content: bytes) -> None:
+        """Saves a shard, unless all that could make room for it is in use."""
+        unfinished = path.with_name(f"{uuid.uuid4().hex}.part")
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            content.madvise(mmap.MADV_REMOVE, start, stop - start)
-        except (AttributeError, OSError) as error:
-            raise DataError(
-                f"The data outgrows local_cache_size, but parts of {path} cannot be freed "
-                f"({error}). That takes Linux, and a local file system such as ext4 or XFS."
-            ) from None
+            with suppress(FileNotFoundError), unfinished.open("wb") as file:  # If it is cleared.
+                locks.lease(file.fileno())
+                with self._reserving(_in_pages(len(content))) as fits:
+                    if not fits:
+                        return
+                    file.truncate(len(content))  # A listing now counts it.
+                file.write(content)
+                file.close()
+                unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+    @contextmanager
+    def _reserving(
+        self, size: int, recount: bool = False, is_counted: bool = True
+    ) -> Iterator[bool]:
+        """Holds the mirror's lock, and gives whether `size` more bytes fit."""
+        with locks.locked_file(self.root / _USED_BYTES) as file:
+            counted = os.read(file, 8)
+            used = int.from_bytes(counted, "little")
+            if recount or not counted or used + size > self.limit:
+                used = self._evict(self.limit - size)
+            fits = used + size <= self.limit
+            os.lseek(file, 0, os.SEEK_SET)
+            os.write(file, (used + (size if fits and is_counted else 0)).to_bytes(8, "little"))
+            yield fits
+
+    def _evict(self, most: int) -> int:
+        """Deletes until no more than `most` bytes are left, if it can. Returns how many are."""
+        used, items = self._list()
+        if used > most:
+            for item in sorted(items):
+                if used <= most - _SHARE_FREED_AHEAD * self.limit:
+                    break
+                if _remove_if_idle(item):
+                    used -= item.size
+        return used
+
+    def _list(self, with_shards: bool = True) -> tuple[int, list[_Item]]:
+        """The bytes in use, and the items that could be deleted."""
+        labels, items = _PAGE_BYTES, []
+        for slot in _children(self.root):
+            labels += _PAGE_BYTES
+            for child in _children(slot.path):
+                labels += _PAGE_BYTES
+                if child.name == SHARDS:
+                    for shard in _children(child.path) if with_shards else ():
+                        with suppress(FileNotFoundError):
+                            size, used = _in_pages(shard.stat().st_size), shard.stat().st_mtime_ns
+                            items.append(_Item(used, size, shard.path, True))
+                elif child.is_dir():
+                    with suppress(FileNotFoundError):
+                        used = child.stat().st_mtime_ns
+                        items.append(_Item(used, size_of(child.path), child.path, False))
+        return labels + sum(item.size for item in items), items
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        now = time.time_ns()  # The file system's own clock is too coarse to order shards.
+        os.utime(path, ns=(now, now))
+
+
+def size_of(folder: str | Path) -> int:
+    """The bytes that a folder's files take on the disk. Linked files count once."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # A running job may have deleted it since.
+                status = os.stat(os.path.join(parent, name))
+                sizes[status.st_ino] = _in_pages(status.st_size)
+    return sum(sizes.values())
+
+
+def _in_pages(size: int) -> int:
+    return -(-size // _PAGE_BYTES) * _PAGE_BYTES
+
+
+def _children(folder: str | Path) -> list[os.DirEntry[str]]:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as children:
+        return list(children)
+    return []
+
+
+def _remove_if_idle(item: _Item) -> bool:
+    path = Path(item.path)
+    with suppress(Timeout, OSError):
+        if not item.is_shard:
+            with locks.locked(path.parent, wait=False):  # Or it may be under construction.
+                return locks.remove_unless_leased(path / CHECKSUMS)
+        if not locks.is_locked(path, or_leased=True):
+            path.unlink()
+            return True
+    return False

@@ -38,24 +38,49 @@ def locked(slot: Path, wait: bool = True) -> Iterator[None]:
         lock.release()
 
 
+@contextmanager
+def locked_file(path: Path) -> Iterator[int]:
+    """Opens a file, and locks it. Unlike `FileLock`, this neither polls nor creates the folder."""
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        if sys.platform == "win32":
+            with FileLock(f"{path}.lock"):
+                yield file
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield file
+            finally:  # Closing alone would leave the lock with a process that was forked meanwhile.
+                fcntl.flock(file, fcntl.LOCK_UN)
+    finally:
+        os.close(file)
+
+
+def is_locked(path: Path, or_leased: bool = False) -> bool:
+    if sys.platform == "win32":
+        return False
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, (fcntl.LOCK_EX if or_leased else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def lease(descriptor: int) -> None:
+    """Leases an open file, until it and all of its maps are closed."""
+    if sys.platform != "win32":  # There, an open file cannot be deleted anyway.
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
 class Lease:
     """Keeps a file's folder from `remove_unless_leased` for as long as this object lives."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._descriptor = descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
-        # On Windows, the open file alone keeps its folder from being renamed.
-        if sys.platform != "win32":
-            with suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(descriptor, fcntl.LOCK_SH)
-
-    def is_in_place(self) -> bool:
-        """False if the file was deleted or replaced all the same, such as by `rm -r`."""
-        try:
-            return os.path.samestat(os.fstat(self._descriptor), self._path.stat())
-        except FileNotFoundError:
-            return False
+        lease(descriptor)
 
 
 def remove_unless_leased(path: Path) -> bool:

@@ -1,38 +1,60 @@
 """A memory-mapped array that is checked as it is read, and travels to workers as its path."""
 
+import io
 import math
 import mmap
 import os
 import sys
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import ArrayLike, DTypeLike
 
-from datamodules.cache.checksums import (
-    BLOCK_BYTES,
-    FileChecksums,
-    Spans,
-    all_set,
-    unverified_blocks,
-)
+from datamodules.cache.checksums import FileChecksums, all_set, ranges, unverified_blocks
 from datamodules.errors import DataError
 
-_SPARE_OPEN_FILES = 256
+# Shorter runs are gathered row by row, which is faster than a slice for each.
+_ROWS_WORTH_A_SLICE = 128
+_NPY_PREFIX_BYTES = 12  # They hold the version and the length of the header.
+
+_maps_with_open_files: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+class Spans(NamedTuple):
+    """Where rows are stored: `sizes` bytes from each of `starts`, in a `Mapped` or in `Shards`."""
+
+    file: object
+    starts: np.ndarray
+    sizes: np.ndarray
+
+
+class Layout(NamedTuple):
+    """How an array lies in its file."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int
+    order: Literal["C", "F"]
 
 
 class Mapped:
     """A read-only view of a `.npy` file or, given `dtype`, of raw binary.
 
-    `array`, indexing and `checked` all refuse a file that has become shorter, since reading past
-    its end would kill the process. In a file of the cache, they also verify each block the first
-    time that it is asked for. So call one of them for each batch, and keep no array in between.
+    `array`, indexing, `runs` and `checked` all refuse a file that has become shorter, since
+    reading past its end would kill the process. In a file of the cache, they also verify each block
+    the first time that it is asked for. So call one of them for each batch, and keep no array in
+    between.
 
     Attributes:
         unchecked: The array with no check. It is for its shape, type and address, never its values.
-        is_fetched: The file is in a remote cache, and its blocks are fetched as they are needed.
+        is_contiguous: Whether `checked` returns `unchecked` itself, so that addresses stay valid.
     """
+
+    is_contiguous = True
 
     def __init__(
         self,
@@ -44,26 +66,18 @@ class Mapped:
         checksums: FileChecksums | None = None,
     ) -> None:
         self.path = Path(path).absolute()
-        self._arguments = (self.path, dtype, shape, offset, order, checksums)
+        self._arguments: tuple[Any, ...] = (self.path, dtype, shape, offset, order, checksums)
         self._checksums = checksums
         self._is_verified = checksums is None
-        self.is_fetched = bool(
-            checksums and checksums.size and checksums.of_entry.fetches(checksums.first_block)
-        )
-        self._map = self._open()
-        self._content = memoryview(b"" if self._map is None else self._map)
-        if checksums and len(self._content) != checksums.size:
-            checksums.refuse()
+        self._content = self._open()
         if dtype is None:
-            self._verify_header()
-            header = np.load(self.path, mmap_mode="r")
-            dtype, shape, offset = header.dtype, header.shape, header.offset
-            order = "C" if header.flags.c_contiguous else "F"
-        if shape is None:
-            shape = ((len(self._content) - offset) // np.dtype(dtype).itemsize,)
-        self._offset = offset
-        values = np.frombuffer(self._content, dtype, math.prod(shape), offset)
-        self.unchecked: np.ndarray = values.reshape(shape, order=order)
+            self._layout = npy_layout(self._first_bytes)
+        else:
+            count = (len(self._content) - offset) // np.dtype(dtype).itemsize
+            shape = (count,) if shape is None else shape
+            self._layout = Layout(np.dtype(dtype), shape, offset, order)
+        self.unchecked = self._array_in(self._content)
+        self._row_bytes = math.prod(self._layout.shape[1:]) * self.unchecked.itemsize
 
     @property
     def has_checksums(self) -> bool:
@@ -74,11 +88,7 @@ class Mapped:
         """The whole array, all of it verified. To read a part of bulk data, index this object."""
         self.refuse_shortened()
         if self._checksums and not self._is_verified:
-            if self.is_fetched:
-                blocks = self._checksums.first_block + np.arange(len(self._checksums.verified))
-                self._checksums.of_entry.fetch(blocks, for_good=True)
-            else:
-                self.verify_blocks(np.flatnonzero(~self._checksums.verified).tolist())
+            self.verify_blocks(np.flatnonzero(~self._checksums.verified).tolist())
             self._is_verified = True
         return self.unchecked
 
@@ -87,27 +97,32 @@ class Mapped:
         if self._is_verified or not self.unchecked.flags.c_contiguous:
             return self.array
         self.refuse_shortened()
-        starts, counts = np.asarray(starts, np.int64), np.asarray(counts, np.int64)
-        if ((starts < 0) | (starts + counts > len(self))).any():
-            raise IndexError(f"Some of the rows lie outside the {len(self):,} of {self.path}.")
         self._verify_bytes(*self._bytes_of(starts, counts))
         return self.unchecked
 
-    def spans(self, starts: ArrayLike, counts: ArrayLike = 1) -> list[Spans]:
-        """Where the rows that `checked` is asked for lie in the cache, if they do."""
-        if not self._checksums:
-            return []
-        offsets, sizes = self._bytes_of(np.asarray(starts, np.int64), np.asarray(counts, np.int64))
-        first_byte = self._checksums.first_block * BLOCK_BYTES
-        return [Spans(self._checksums.of_entry, first_byte + offsets, sizes)]
+    def runs(self, starts: np.ndarray, counts: ArrayLike) -> np.ndarray:
+        """A new array of `counts` rows from each of `starts`, one run after another."""
+        counts = np.broadcast_to(counts, starts.shape).astype(np.int64)
+        whole = self.checked(starts, counts)
+        if counts.sum() <= _ROWS_WORTH_A_SLICE * len(starts):
+            return whole.take(ranges(starts, counts), axis=0)
+        runs = map(slice, starts.tolist(), (starts + counts).tolist())
+        return np.concatenate([whole[run] for run in runs])
 
-    def is_at_hand(self, starts: np.ndarray, size: int) -> bool:
-        """A quick way to tell that short runs of a fetched file's bytes are held and verified."""
-        if not (self._checksums and self.is_fetched and size <= BLOCK_BYTES):
-            return False
+    def spans(self, starts: ArrayLike, counts: ArrayLike = 1) -> list[Spans]:
+        """Where the rows that `checked` is asked for are stored."""
+        return [Spans(self, *self._bytes_of(starts, counts))]
+
+    @property
+    def address(self) -> int:
+        """Where the file's first byte lies in this process's memory."""
+        return self.unchecked.ctypes.data - self._layout.offset
+
+    def touch(self, starts: list[int]) -> None:
+        """Brings the pages with these bytes into memory."""
         self.refuse_shortened()
-        ends = np.concatenate([starts, starts + (size - 1)])
-        return all_set(self._checksums.verified.take(ends // BLOCK_BYTES))
+        for start in starts:
+            self._content[start]
 
     def verify_blocks(self, blocks: list[int]) -> None:
         if blocks and self._checksums:
@@ -115,20 +130,13 @@ class Mapped:
             self._checksums.verify(self._content, blocks)
 
     def refuse_shortened(self) -> None:
-        if self._map is not None and self._map.size() < len(self._content):
+        if self._present_size() < len(self._content):
             if self._checksums:
                 self._checksums.refuse()
             raise DataError(
                 f"{self.path} changed while it was in use: it was made shorter. "
                 "Call setup() again, and leave the file alone while it is read."
             )
-
-    def is_still_at_its_path(self) -> bool:
-        """A map outlives the deletion or replacement of its file."""
-        try:
-            return os.path.samestat(self._status, self.path.stat())
-        except OSError:
-            return False
 
     def __len__(self) -> int:
         return len(self.unchecked)
@@ -138,66 +146,93 @@ class Mapped:
             return self.array[index]
         if isinstance(index, slice) and index.step in (None, 1):
             start, stop, _ = index.indices(len(self))
-            return self._kept(self.checked(start, max(stop - start, 0))[index])
+            return self.checked(start, max(stop - start, 0))[index]
         if isinstance(index, tuple) or (rows := np.asarray(index)).dtype.kind not in "iu":
             return self.array[index]
-        rows = np.where(rows < 0, rows.astype(np.int64) + len(self), rows)
-        return self._kept(self.checked(rows)[index])
+        return self.checked(np.where(rows < 0, rows.astype(np.int64) + len(self), rows))[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
 
-    def _kept(self, rows: np.ndarray) -> np.ndarray:
-        """A view of a fetched file would turn to zeros when its blocks are evicted."""
-        is_view = self.is_fetched and np.may_share_memory(rows, self.unchecked)
-        return rows.copy() if is_view else rows
-
-    def _open(self) -> mmap.mmap | None:
-        """None for an empty file, which cannot be mapped."""
+    def _open(self) -> memoryview:
         try:
-            file = self.path.open("rb", buffering=0)
+            with self.path.open("rb", buffering=0) as file:
+                self._status, content = os.fstat(file.fileno()), map_file(file)
         except FileNotFoundError:
             if self._checksums:
                 self._checksums.refuse()
             raise
-        with file:
-            self._status = os.fstat(file.fileno())
-            if not self._status.st_size:
-                return None
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if self._checksums and len(content) != self._checksums.size:
+            self._checksums.refuse()
+        return content
 
-    def _bytes_of(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        row_bytes = self.unchecked[:1].nbytes
-        starts, counts = np.broadcast_arrays(starts, counts)
-        return self._offset + starts.ravel() * row_bytes, counts.ravel() * row_bytes
+    def _present_size(self) -> int:
+        if isinstance(mapping := self._content.obj, mmap.mmap):
+            return mapping.size()
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            status = self._status
+        # A map outlives the deletion or replacement of its file.
+        return (status if os.path.samestat(status, self._status) else self._status).st_size
 
-    def _verify_header(self) -> None:
-        """That of a `.npy` file, which is a line of text after ten bytes of binary."""
-        if self._map is not None:
-            self._verify_bytes(np.array([0]), np.array([1]))  # It may have to be fetched.
-            end = max(self._map.find(b"\n", 10), 0)
-            self._verify_bytes(np.array([0]), np.array([end + 1]))
+    def _first_bytes(self, count: int) -> bytes:
+        count = min(count, len(self._content))
+        self._verify_bytes(np.array([0]), np.array([count]))
+        return self._content[:count].tobytes()
+
+    def _array_in(self, content: memoryview) -> np.ndarray:
+        dtype, shape, offset, order = self._layout
+        return np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape, order=order)
+
+    def _bytes_of(self, starts: ArrayLike, counts: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        starts, counts = np.asarray(starts, np.int64), np.asarray(counts, np.int64)
+        stops = starts + counts
+        if stops.size and (starts.min() < 0 or stops.max() > len(self)):
+            raise IndexError(f"Some of the rows lie outside the {len(self):,} of {self.path}.")
+        sizes = (stops - starts).ravel() * self._row_bytes
+        return self._layout.offset + (stops - counts).ravel() * self._row_bytes, sizes
 
     def _verify_bytes(self, starts: np.ndarray, sizes: np.ndarray) -> None:
-        if not self._checksums:
-            return
-        verified = self._checksums.verified
-        blocks = unverified_blocks(verified, starts, sizes)
-        if self.is_fetched:
-            self._checksums.of_entry.fetch(self._checksums.first_block + blocks)
-            return
-        self.verify_blocks(blocks.tolist())
-        self._is_verified = all_set(verified)
+        if self._checksums:
+            verified = self._checksums.verified
+            self.verify_blocks(unverified_blocks(verified, starts, sizes).tolist())
+            self._is_verified = all_set(verified)
 
 
-def allow_open_files(count: int) -> None:
-    """Each map keeps its file open, and the usual allowance is only 1,024 files."""
+def npy_layout(first_bytes: Callable[[int], bytes]) -> Layout:
+    """That of a `.npy` file, given a function that reads so many bytes from its start."""
+    prefix = first_bytes(_NPY_PREFIX_BYTES)
+    is_first_version = npy.read_magic(io.BytesIO(prefix)) == (1, 0)
+    end = npy.MAGIC_LEN + (2 if is_first_version else 4)
+    offset = end + int.from_bytes(prefix[npy.MAGIC_LEN : end], "little")
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(io.BytesIO(first_bytes(offset)[npy.MAGIC_LEN :]))
+    return Layout(dtype, shape, offset, "F" if is_fortran else "C")
+
+
+def map_file(file: io.FileIO) -> memoryview:
+    """The bytes of a file, which may be closed afterwards.
+
+    Python's maps keep a descriptor open, and a process may have as few as 256. Once a third of
+    them is taken, Arrow maps the file, which needs none but is slower to import and to check.
+    """
+    if not os.fstat(file.fileno()).st_size:
+        return memoryview(b"")
+    if len(_maps_with_open_files) < _most_open_files() // 3:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        _maps_with_open_files.add(mapping)
+        return memoryview(mapping)
+    import pyarrow
+
+    with pyarrow.memory_map(f"/dev/fd/{file.fileno()}") as mapped:
+        return memoryview(mapped.read_buffer()).cast("B")
+
+
+def _most_open_files() -> int:
     if sys.platform == "win32":
-        return
+        return sys.maxsize
     import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = len(os.listdir("/dev/fd")) + count + _SPARE_OPEN_FILES
-    if soft != resource.RLIM_INFINITY and needed > soft:
-        most = needed if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, most), hard))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit

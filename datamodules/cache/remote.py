@@ -1,151 +1,162 @@
-"""A folder of a cache that lies in an object store, or on another file system that fsspec knows."""
+"""A cache in an object store, or on any file system of fsspec, and uploading shards to it."""
 
-import os
 import posixpath
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import fsspec
+from fsspec import AbstractFileSystem
 
-from datamodules.cache.stamps import digest
-from datamodules.common.access import Access, options_for, with_s3_defaults
-from datamodules.common.extras import import_extra
-from datamodules.common.store_errors import Failure, explain, failure_of
-from datamodules.common.urls import without_credentials
-from datamodules.errors import DataError
+from datamodules.cache.checksums import DamagedCacheError
+from datamodules.cache.local_disk import SHARDS, LocalDisk
+from datamodules.cache.shards import Shard
+from datamodules.common.access import Access
+from datamodules.common.remote import concurrently, request
+from datamodules.errors import MissingFileError
 
-CONCURRENT_REQUESTS = 32
-PART_BYTES = 8 << 20
-_CONCURRENT_PARTS = 4
+SHARDS_AT_ONCE = 16
+_MOST_BYTES_WAITING = 512 << 20
 
-Task = TypeVar("Task")
 Result = TypeVar("Result")
-
-# A forked process cannot use its parent's connections, so each has file systems of its own.
-_file_systems: dict[tuple[int, str], tuple[fsspec.AbstractFileSystem, str]] = {}
-
-
-class RemoteCacheError(DataError):
-    """A request to a remote cache failed, after the retries that its library makes."""
-
-
-class MissingObjectError(RemoteCacheError):
-    """An object is not there."""
-
-
-class RefusedError(RemoteCacheError):
-    """The credentials do not allow the request, or the file system is read-only."""
-
-
-class UnreachableError(RemoteCacheError):
-    """The server failed or did not answer. A later try may succeed."""
-
-
-_ERRORS = {
-    Failure.MISSING: MissingObjectError,
-    Failure.REFUSED: RefusedError,
-    Failure.TRANSIENT: UnreachableError,
-}
 
 
 @dataclass(frozen=True, repr=False)
 class RemoteFolder:
-    """The folder `path` below the cache at `url`. It may be used from any thread or process."""
+    """A folder at a URL without credentials. It may be used from any thread or process."""
 
     url: str
-    storage_options: Mapping[str, Any] = field(default_factory=dict)
-    path: str = ""
+    access: Access
 
     def __truediv__(self, name: str) -> "RemoteFolder":
-        return replace(self, path=posixpath.join(self.path, name))
+        return replace(self, url=posixpath.join(self.url, name))
 
     def __repr__(self) -> str:
-        return posixpath.join(without_credentials(self.url), self.path).removesuffix("/")
+        return self.url.removesuffix("/")
 
-    def names(self) -> list[str]:
-        """What the folder holds directly. A folder that is not there holds nothing."""
-        with suppress(MissingObjectError), self._request("listed") as (system, path):
+    @property
+    def parent(self) -> "RemoteFolder":
+        return replace(self, url=posixpath.dirname(self.url))
+
+    def sizes(self) -> dict[str, int | None]:
+        """What the folder holds directly, by name. A folder that is not there holds nothing."""
+
+        def list_folder(system: AbstractFileSystem, path: str) -> dict[str, int | None]:
             system.invalidate_cache(path)
-            found = (name.rstrip("/") for name in system.ls(path, detail=False))
-            return sorted(posixpath.basename(name) for name in found if name != path)
-        return []
+            found = {item["name"].rstrip("/"): item.get("size") for item in system.ls(path, True)}
+            found.pop(path.rstrip("/"), None)
+            return {posixpath.basename(name): found[name] for name in sorted(found)}
+
+        return self._unless_missing(list_folder, "listed") or {}
 
     def size(self) -> int:
         """The bytes of all objects below the folder."""
-        with self._request("listed") as (system, path):
-            return system.du(path)
+        return self._unless_missing(lambda system, path: system.du(path), "listed") or 0
 
-    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes:
-        with (self / name)._request("read") as (system, path):
-            return system.cat_file(path, start=start, end=stop)
+    def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes | None:
+        """None if there is no such object."""
+        return (self / name)._unless_missing(
+            lambda system, path: system.cat_file(path, start=start, end=stop), "read"
+        )
 
-    def download(self, name: str, target: Path, size: int | None = None) -> None:
-        """`target` appears once it is whole. Giving the object's `size` saves a request."""
-        if size is None:
-            with (self / name)._request("read") as (system, path):
-                size = system.size(path)
-        unfinished = target.with_name(f"{uuid.uuid4().hex}.part")
+    def write(self, name: str, content: bytes) -> None:
+        """The object appears whole."""
 
-        def download_part(start: int) -> None:
-            part = self.read(name, start, min(start + PART_BYTES, size))
-            with unfinished.open("r+b") as file:
-                file.seek(start)
-                file.write(part)
+        def write(system: AbstractFileSystem, path: str) -> None:
+            if system.async_impl:  # Object stores have no folders, and would make a bucket.
+                system.pipe_file(path, content)
+                return
+            system.makedirs(posixpath.dirname(path), exist_ok=True)
+            system.pipe_file(unfinished := f"{path}.{uuid.uuid4().hex}.part", content)
+            system.mv(unfinished, path)
 
-        try:
-            unfinished.touch()
-            concurrently(download_part, range(0, size, PART_BYTES), _CONCURRENT_PARTS)
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
-
-    def upload(self, name: str, source: Path) -> None:
-        with (self / name)._request("written") as (system, path):
-            if not system.async_impl:  # Object stores have no folders, and would make a bucket.
-                system.makedirs(posixpath.dirname(path), exist_ok=True)
-            system.put_file(str(source), path)
+        request((self / name).url, self.access, write, "written")
 
     def remove(self) -> None:
-        with suppress(MissingObjectError), self._request("deleted") as (system, path):
+        def remove(system: AbstractFileSystem, path: str) -> None:
             system.invalidate_cache(path)
             system.rm(path, recursive=True)
 
-    @contextmanager
-    def _request(self, action: str) -> Iterator[tuple[fsspec.AbstractFileSystem, str]]:
-        """Gives the file system and the path in it, and names the URL in whatever goes wrong."""
-        try:
-            system, root = _file_system(self.url, self.storage_options)
-            yield system, posixpath.join(root, self.path).rstrip("/")
-        except DataError:
-            raise
-        except Exception as error:
-            # A file system that cannot write at all, such as HTTP, is a read-only cache.
-            is_read_only = isinstance(error, NotImplementedError)
-            kind = RefusedError if is_read_only else _ERRORS.get(failure_of(error))
-            message = explain(error, str(self), action, Access(self.storage_options))
-            # The original is left out of the traceback, since it may quote a signed URL.
-            raise (kind or RemoteCacheError)(message) from None
+        self._unless_missing(remove, "deleted")
+
+    def _unless_missing(
+        self, call: Callable[[AbstractFileSystem, str], Result], action: str
+    ) -> Result | None:
+        with suppress(MissingFileError):
+            return request(self.url, self.access, call, action)
+        return None
 
 
-def concurrently(
-    work: Callable[[Task], Result], tasks: Iterable[Task], requests: int = CONCURRENT_REQUESTS
-) -> list[Result]:
-    """Like `map`, for work that waits on requests. A failure cancels what has not begun."""
-    with ThreadPoolExecutor(requests, "datamodules-remote") as pool:
-        return list(pool.map(work, tasks))
+class Uploader:
+    """Uploads the shards that a remote slot lacks, while the build goes on.
 
+    Args:
+        remote, slot: The slot, and its local copy.
+        trusts_remote: False once damage was found there. Then every shard is uploaded.
+    """
 
-def _file_system(url: str, options: Mapping[str, Any]) -> tuple[fsspec.AbstractFileSystem, str]:
-    options = options_for(options, url)
-    key = os.getpid(), digest([url, options])
-    if key not in _file_systems:
-        if url.startswith(("s3://", "s3a://")):
-            import_extra("s3fs", "A cache_dir in S3")
-            options = with_s3_defaults(options, max_pool_connections=2 * CONCURRENT_REQUESTS)
-        _file_systems.setdefault(key, fsspec.url_to_fs(url, **options))
-    return _file_systems[key]
+    def __init__(
+        self, remote: RemoteFolder, slot: Path, disk: LocalDisk, trusts_remote: bool
+    ) -> None:
+        self.disk, self._remote, self._local = disk, remote / SHARDS, slot / SHARDS
+        self._present = self._remote.sizes() if trusts_remote else {}
+        self._pool = ThreadPoolExecutor(SHARDS_AT_ONCE, "datamodules-upload")
+        self._waiting: deque[tuple[list[Future[None]], Path, int]] = deque()
+
+    def has(self, shards: Iterable[Shard]) -> bool:
+        return all(self._present.get(shard.name) == shard.size for shard in shards)
+
+    def distrust(self) -> None:
+        self._present = {}
+
+    def move(self, path: Path, shards: Sequence[Shard]) -> None:
+        """Uploads a file and replaces it by its shards. It blocks while too much is waiting."""
+        uploads = [self._pool.submit(self._upload, path, shard, True) for shard in shards]
+        size = sum(shard.size for shard in shards)
+        self._waiting.append((uploads, path, size))
+        # The files that wait here, and those that are being written, are not shards yet.
+        self.disk.make_room(min(self.disk.limit // 2, 32 * size), recount=False)
+        self.wait(min(self.disk.limit // 8, _MOST_BYTES_WAITING))
+
+    def copy(self, folder: Path, shards: Iterable[Shard]) -> None:
+        """Uploads the missing shards of an entry, from its files or else from the local shards."""
+        missing = [shard for shard in shards if not self.has([shard])]
+        concurrently(lambda shard: self._upload(folder / shard.file, shard, False), missing)
+
+    def wait(self, most_bytes: int = -1) -> None:
+        """Until no more than so much is left to upload. A failed upload raises here."""
+        while self._waiting and (
+            sum(size for _, _, size in self._waiting) > most_bytes
+            or all(upload.done() for upload in self._waiting[0][0])
+        ):
+            uploads, path, _ = self._waiting.popleft()
+            try:
+                for upload in uploads:
+                    upload.result()
+            except BaseException:
+                for upload in (upload for some, _, _ in self._waiting for upload in some):
+                    upload.cancel()
+                self._waiting.clear()
+                raise
+            path.unlink()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _upload(self, path: Path, shard: Shard, keeps: bool) -> None:
+        content = b""
+        path, start = (path, shard.start) if path.exists() else (self._local / shard.name, 0)
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(start)
+            content = file.read(shard.size)
+        if not shard.matches(content):
+            raise DamagedCacheError(f"{path} changed before it was uploaded. Start again.")
+        if not self.has([shard]):
+            self._remote.write(shard.name, content)
+            self._present[shard.name] = shard.size
+        if keeps:
+            self.disk.keep(self._local / shard.name, content)

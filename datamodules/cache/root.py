@@ -2,35 +2,28 @@
 
 import errno
 import os
-import time
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from datamodules.cache import building, entries, slots, transfer
+from datamodules.cache import building, entries, slots
 from datamodules.cache.blobs import PACKS
+from datamodules.cache.builder import LOG
 from datamodules.cache.building import Build, Content, Recipe
-from datamodules.cache.checksums import MANIFEST, DamagedCacheError
+from datamodules.cache.checksums import MANIFEST, digest
 from datamodules.cache.drafts import FREE_SPACE, Draft
 from datamodules.cache.entries import Entry
 from datamodules.cache.listings import Listings
-from datamodules.cache.local_disk import LocalDisk
-from datamodules.cache.remote import (
-    MissingObjectError,
-    RefusedError,
-    RemoteCacheError,
-    RemoteFolder,
-    concurrently,
-)
-from datamodules.cache.sending import PackSender
-from datamodules.cache.stamps import digest
-from datamodules.common.urls import refuse_url_as_path, without_credentials
+from datamodules.cache.local_disk import SHARDS, LocalDisk
+from datamodules.cache.mirror import Mirror
+from datamodules.cache.remote import RemoteFolder
+from datamodules.common.access import Access, refuse_url_as_path, without_credentials
 from datamodules.errors import DataError
 
 _MIRROR = "remote-{}"
@@ -47,7 +40,6 @@ class Cache:
     Attributes:
         root: The local folder. For a URL, it is a mirror inside the default cache.
         remote: The folder at the URL, if one was given.
-        disk: Keeps the mirror within its size.
         notes: Sentences for the summary.
         listings: Kinds of data look at their source through it.
     """
@@ -60,20 +52,21 @@ class Cache:
     ) -> None:
         if not isinstance(root, str | os.PathLike | None):
             raise DataError(f"cache_dir must be a path or a URL, not {root!r}.")
-        default = os.environ.get("DATAMODULES_CACHE", "")
-        local = default if default and "://" not in default else _user_cache()
-        chosen = os.fspath(root or default or local)
+        chosen = os.fspath(root or os.environ.get("DATAMODULES_CACHE") or _local_default())
         refuse_url_as_path(chosen)
-        self.remote: RemoteFolder | None = None
-        if "://" in chosen:
-            self.remote = RemoteFolder(chosen, storage_options or {})
-            chosen = os.path.join(local, _MIRROR.format(digest([str(self.remote), slots.user()])))
-        self.root = Path(chosen).expanduser().absolute()
-        self.disk = LocalDisk(self.root, local_size)
         self.notes: list[str] = []
         self.listings = Listings()
-        if local_size is not None and self.remote is None:
-            self.note("local_cache_size is not used, since cache_dir is not a URL.")
+        self.remote: RemoteFolder | None = None
+        self._mirror: Mirror | None = None
+        self._sources: set[str] = set()  # What is worked out from a private one is private too.
+        if "://" in chosen:
+            self.remote = RemoteFolder(*Access(storage_options or {}).taking_secrets_of(chosen))
+            self._mirror = self._mirror_of(self.remote, local_size)
+            self.root = self._mirror.disk.root
+        else:
+            self.root = Path(chosen).expanduser().absolute()
+            if local_size is not None:
+                self.note("local_cache_size is not used, since cache_dir is not a URL.")
 
     def __str__(self) -> str:
         return str(self.remote or self.root)
@@ -97,12 +90,12 @@ class Cache:
             stamp: A JSON value that changes with the source.
             build: Writes the files into the draft's folder, and returns the details.
             bulk: Patterns for the names of files that are too large to verify on opening. These
-                must be read through `Entry.mapped`, which verifies them block by block.
+                must be read through `Entry.mapped`, which verifies or fetches what is read.
             content: With it, an entry of the same data under another source or stamp is used.
         """
         source, name = without_credentials(source), entries.folder_name(stamp)
-        is_mirrored = self.remote is not None
-        recipe = Recipe(kind, source, settings, name, build, [*bulk, PACKS], content, is_mirrored)
+        recipe = Recipe(kind, source, settings, name, build, [*bulk, PACKS, LOG], content)
+        self._sources.add(source)
         try:
             return self._find(recipe) or self._find_moved(recipe) or self._add(recipe)
         except OSError as error:
@@ -120,61 +113,57 @@ class Cache:
 
     def manifests(self, kind: str) -> dict[str, dict[str, Any]]:
         """That of each whole entry of one kind, by the entry's address: "<slot>/<folder>"."""
-        place = self._place
-
-        def addresses_in(slot: str) -> list[str]:
-            return [f"{slot}/{n}" for n in (place / slot).names() if slots.ENTRY_NAME.fullmatch(n)]
-
-        def read(address: str) -> dict[str, Any] | None:
-            with suppress(MissingObjectError, RefusedError):
-                return entries.read_manifest((place / address).read(MANIFEST))
-            return None
-
-        # In a local cache, whatever cannot be read is another user's, or is being deleted.
-        with suppress(*(() if self.remote else (RemoteCacheError,))):
-            names = [slot for slot in place.names() if slot.rpartition("-")[0] == kind]
-            addresses = [address for some in concurrently(addresses_in, names) for address in some]
-            found = zip(addresses, concurrently(read, addresses), strict=True)
-            return {address: manifest for address, manifest in found if manifest}
-        return {}
+        if self._mirror:
+            return self._mirror.manifests(kind)
+        found = {}
+        for slot in sorted(self.root.glob(f"{kind}-{'?' * 20}")):
+            for folder in sorted(slots.entry_folders(slot)):
+                with suppress(OSError):  # It is another user's, or is being deleted.
+                    if manifest := entries.read_manifest((folder / MANIFEST).read_bytes()):
+                        found[entries.address_of(folder)] = manifest
+        return found
 
     def reopen(self, address: str, source: str = "") -> Entry | None:
         """The entry at an address, if it is still there and whole."""
         slot, _, folder = address.partition("/")
         if not (slots.SLOT_NAME.fullmatch(slot) and slots.ENTRY_NAME.fullmatch(folder)):
             return None
-        if self.remote is None:
-            return Entry.open(self.root / address, source)
-        slots.create_root(self.root)
-        if source:
-            slots.label(self.root / slot, source)
-        try:
-            entry = transfer.fetch(self.remote / address, self.root / address, source)
-        except DamagedCacheError as error:
-            self.note(f"{error} It is not used.")
-            return None
-        return entry and entry.fetching_to(self.disk)
+        entry = self._open(address, source)
+        if entry is None and (spare := self._spare()):
+            return spare.reopen(address, source)
+        return entry
 
     def mirrors(self) -> list["Cache"]:
         """The local copies of remote caches that lie in this one."""
         return [Cache(folder) for folder in sorted(self.root.glob(_MIRROR.format("*")))]
 
-    @property
-    def _place(self) -> RemoteFolder:
-        """Where the entries lie, in a form that is read alike whether it is local or not."""
-        return self.remote or RemoteFolder(str(self.root))
+    def _mirror_of(self, remote: RemoteFolder, size: int | None = None) -> Mirror:
+        root = Path(_local_default(), _MIRROR.format(digest([str(remote), slots.user()])))
+        return Mirror(remote, LocalDisk(root.expanduser().absolute(), size), self.note)
+
+    def _open(self, address: str, source: str) -> Entry | None:
+        if self._mirror:
+            return self._mirror.open(address, source)
+        folder = self.root / address
+        entry = Entry.open(folder, source)
+        if entry is None and os.path.isdir(folder.parent / SHARDS):  # It was copied from a bucket.
+            copy = RemoteFolder(f"file://{self.root}", Access())
+            return self._mirror_of(copy).open(address, source)
+        return entry
+
+    def _spare(self) -> "Cache | None":
+        """The default cache, which takes what a read-only one lacks."""
+        if self.remote or os.access(self.root, os.W_OK) or not slots.sources_in(self.root):
+            return None
+        spare = Cache()
+        spare._sources = self._sources
+        return None if spare.root == self.root else spare
 
     def _find(self, recipe: Recipe) -> Entry | None:
         """Users who share a cache read each other's entries, but write only to their own slots."""
-        names = [recipe.slot_name(), recipe.slot_name(slots.user())]
-        if self.remote:
-            builds = slots.builds_of(recipe.name, (self.remote / names[0]).names())
-            found = (self.reopen(f"{names[0]}/{build}", recipe.source) for build in builds)
-        else:
-            found = (
-                slots.open_entry(self.root / slot, recipe.name, recipe.source) for slot in names
-            )
-        if entry := next(filter(None, found), None):
+        names = [recipe.slot_name(), *([] if self.remote else [recipe.slot_name(slots.user())])]
+        found = (self._open(f"{slot}/{recipe.name}", recipe.source) for slot in names)
+        if (entry := next(filter(None, found), None)) and not entry.store:
             slots.tidy(entry)
         return entry
 
@@ -190,7 +179,9 @@ class Cache:
             if manifest.get("outline") != recipe.outline:
                 continue
             # It keeps its first source, by which the entries that derive from it are known.
-            source = slots.remote_source(self._place / address.partition("/")[0]) or recipe.source
+            slot = address.partition("/")[0]
+            source = slots.source_of(self.remote / slot if self.remote else self.root / slot)
+            source = source or recipe.source
             entry = self.reopen(address, source)
             if entry and recipe.content.is_in(entry):
                 self._add(replace(pointer, build=partial(_point_to, address, source)))
@@ -198,58 +189,21 @@ class Cache:
         return None
 
     def _add(self, recipe: Recipe) -> Entry:
-        slot = self.root / recipe.slot_name()
-        if self.remote:
-            return self._add_remote(self.remote / slot.name, slot, recipe).fetching_to(self.disk)
-        if (
-            not os.access(self.root, os.W_OK)
-            and slots.sources_in(self.root)
-            and (spare := Cache()).root != self.root
-        ):
-            self._note_read_only(spare.root)
+        if self._mirror:
+            return self._mirror.add(recipe)
+        if spare := self._spare():
+            self.note(f"The cache {self} is read-only, so what it lacks is kept in {spare.root}.")
             return spare._find(recipe) or spare._add(recipe)
         slots.create_root(self.root)
-        if not slots.claim(slot):
-            slot = self.root / recipe.slot_name(slots.user())
-        find = partial(slots.open_entry, slot, recipe.name, recipe.source)
-        with building.turn_to_build(slot, recipe, find) as built:
-            return built or find() or building.build(slot / recipe.name, recipe)
-
-    def _add_remote(self, remote: RemoteFolder, slot: Path, recipe: Recipe) -> Entry:
-        name = recipe.name
-        slots.create_root(self.root)
-        with building.turn_to_build(slot, recipe):
-            slots.label(slot, recipe.source)
-            # Another rank may have built it meanwhile, or an upload may have been cut off.
-            for build in slots.builds_of(name, os.listdir(slot)):
-                if (entry := Entry.open(slot / build, recipe.source, remote / build)) and (
-                    transfer.is_uploaded(entry)
-                ):
-                    return entry
-            is_writable = self._announce(remote, slot)
-            entry, sender = slots.open_entry(slot, name, recipe.source), None
-            if entry is None or (is_writable and not entry.is_intact()):
-                # The time comes first, so that a build that replaces a damaged one is preferred.
-                build = f"{name}-{time.time_ns():016x}{uuid.uuid4().hex[:8]}"
-                if is_writable and self.disk.given_limit is not None:
-                    sender = PackSender(remote / build, self.disk.given_limit)
-                entry = building.build(slot / build, recipe, sender)
-            if not is_writable:
-                return entry
-            transfer.upload(entry, remote / entry.folder.name, sender.sent if sender else ())
-            return replace(entry, remote=remote / entry.folder.name)
-
-    def _announce(self, remote: RemoteFolder, slot: Path) -> bool:
-        """Returns whether the remote cache may be written to. A wrong bucket fails here, early."""
-        try:
-            concurrently(lambda name: remote.upload(name, slot / name), (slots.SOURCE, slots.TAG))
-        except RefusedError:
-            self._note_read_only(self.root)
-            return False
-        return True
-
-    def _note_read_only(self, spare: Path) -> None:
-        self.note(f"The cache {self} is read-only, so what it lacks is kept in {spare}.")
+        denied = reduce(or_, (slots.denied_by(source, self.root) for source in self._sources), 0)
+        slot = self.root / recipe.slot_name()
+        if not slots.claim(slot, denied):
+            slots.claim(slot := self.root / recipe.slot_name(slots.user()), denied)
+        open_entry = partial(Entry.open, source=recipe.source)
+        find = partial(open_entry, slot / recipe.name)
+        find_previous = partial(slots.newest_entry, slot, open_entry)
+        with building.turn_to_build(slot, recipe, find_previous, find) as built:
+            return built or find() or building.build(slot / recipe.name, recipe, find_previous)
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:
@@ -260,5 +214,8 @@ def _point_to(address: str, source: str, draft: Draft) -> dict[str, Any]:
     return {"address": address, "source": source}
 
 
-def _user_cache() -> str:
-    return platformdirs.user_cache_dir("datamodules")
+def _local_default() -> str:
+    default = os.environ.get("DATAMODULES_CACHE", "")
+    return (
+        default if default and "://" not in default else platformdirs.user_cache_dir("datamodules")
+    )

@@ -5,14 +5,15 @@
 The stamp stands for the source's present state. A new stamp makes a new entry, which may reuse
 the old one, and replaces it as soon as no job reads that.
 
-A remote cache has the same layout, and a local folder mirrors what is used of it. There, a token
-follows the hash of the stamp, so that builds on several machines never share a folder.
+A remote cache has the same layout, but an entry's folder holds only its manifest. The data of all
+entries of a slot lies in `<slot>/shards/`. A local folder mirrors what is used of it.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+import stat
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,9 @@ from filelock import Timeout
 from datamodules.cache import locks
 from datamodules.cache.checksums import CHECKSUMS, MANIFEST
 from datamodules.cache.entries import Entry
-from datamodules.cache.remote import MissingObjectError, RefusedError, RemoteFolder, concurrently
+from datamodules.cache.remote import RemoteFolder
+from datamodules.common.remote import concurrently
+from datamodules.errors import RefusedError
 
 # Backup programs and our own readers pass over a folder with this file: https://bford.info/cachedir
 TAG = "CACHEDIR.TAG"
@@ -29,11 +32,11 @@ _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# This is a cache of d
 SOURCE = "source.json"
 DRAFT_SUFFIX = ".draft"
 SLOT_NAME = re.compile(r"[^/\\]+-[0-9a-f]{20}")
-ENTRY_NAME = re.compile(r"([0-9a-f]{20})(-[0-9a-f]+)?")
+ENTRY_NAME = re.compile(r"[0-9a-f]{20}")
 
 
-def create_root(root: Path) -> None:
-    root.mkdir(parents=True, exist_ok=True)
+def create_root(root: Path, mode: int = 0o777) -> None:
+    root.mkdir(mode, parents=True, exist_ok=True)
     # A folder that also holds the user's files must stay in their backups and data sets.
     if all(SLOT_NAME.fullmatch(path.name) for path in root.iterdir()):
         with suppress(PermissionError):
@@ -43,13 +46,13 @@ def create_root(root: Path) -> None:
 def sources_in(root: Path) -> dict[Path, str | None]:
     """Each slot of a local cache, of any format, with its source if that is known."""
     folders = sorted(path for path in root.glob("*") if SLOT_NAME.fullmatch(path.name))
-    return {slot: _source_of(slot) for slot in folders if _is_slot(slot)}
+    return {slot: source_of(slot) for slot in folders if _is_slot(slot)}
 
 
 def remote_sources_in(root: RemoteFolder) -> dict[str, str]:
     """The name of each slot of a remote cache, with its source."""
-    names = list(filter(SLOT_NAME.fullmatch, root.names()))
-    sources = concurrently(remote_source, (root / name for name in names))
+    names = list(filter(SLOT_NAME.fullmatch, root.sizes()))
+    sources = concurrently(source_of, (root / name for name in names))
     return {name: source for name, source in zip(names, sources, strict=True) if source}
 
 
@@ -74,14 +77,40 @@ def user() -> int:
     return os.geteuid() if hasattr(os, "geteuid") else 0  # Windows gives every file the owner 0.
 
 
-def claim(slot: Path) -> bool:
-    """Creates the slot if need be, and returns whether it is this user's."""
+def claim(slot: Path, denied: int) -> bool:
+    """Creates the slot if need be, and returns whether it is this user's.
+
+    Args:
+        denied: The bits that its mode must not have.
+    """
     with suppress(FileExistsError):
-        slot.mkdir()
+        slot.mkdir(0o777 & ~denied)
     try:
-        return slot.stat().st_uid == user()
+        status = slot.stat()
+        if status.st_uid == user() and status.st_mode & denied:
+            slot.chmod(stat.S_IMODE(status.st_mode) & ~denied)
     except FileNotFoundError:  # It was cleared just now.
         return True
+    return status.st_uid == user()
+
+
+def denied_by(source: str, root: Path) -> int:
+    """The bits of a mode for the group and for others, if they could not read this source."""
+    if "://" in source and not source.startswith("file://"):
+        return stat.S_IRWXG | stat.S_IRWXO  # Nothing tells who else has the credentials.
+    folder = root.stat()
+    group = folder.st_gid if folder.st_mode & stat.S_ISGID or os.name == "nt" else os.getegid()
+    denied = 0
+    for given in filter(os.path.isabs, source.removeprefix("file://").split(", ")):
+        own = Path(os.path.realpath(given))
+        for path in (own, *own.parents):
+            with suppress(OSError):  # The end of a glob, or of a path into an archive, is no file.
+                status = path.stat()
+                needed = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
+                if not status.st_mode & needed:
+                    is_for_group = status.st_gid == group and status.st_mode & needed << 3
+                    denied |= stat.S_IRWXO | (0 if is_for_group else stat.S_IRWXG)
+    return denied
 
 
 def _is_slot(folder: Path) -> bool:
@@ -92,16 +121,15 @@ def _is_slot(folder: Path) -> bool:
     return False
 
 
-def _source_of(slot: Path) -> str | None:
+def source_of(slot: Path | RemoteFolder) -> str | None:
+    faults = (OSError, RefusedError, json.JSONDecodeError, UnicodeError, KeyError, TypeError)
+    if isinstance(slot, RemoteFolder):
+        with suppress(*faults):
+            return str(json.loads(slot.read(SOURCE) or b"")["source"])
+        return None
     for path in (slot / SOURCE, *slot.glob(f"*/{MANIFEST}")):  # Format 1 has only the manifest.
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(*faults):
             return str(json.loads(path.read_bytes())["source"])
-    return None
-
-
-def remote_source(slot: RemoteFolder) -> str | None:
-    with suppress(MissingObjectError, RefusedError, ValueError, KeyError, TypeError):
-        return str(json.loads(slot.read(SOURCE))["source"])
     return None
 
 
@@ -109,16 +137,11 @@ def entry_folders(slot: Path) -> list[Path]:
     return [path for path in slot.glob("*") if ENTRY_NAME.fullmatch(path.name)]
 
 
-def builds_of(name: str, folders: Iterable[str]) -> list[str]:
-    """The folders that are for the stamp with this hash, newest first."""
-    matches = filter(None, map(ENTRY_NAME.fullmatch, folders))
-    return sorted((match[0] for match in matches if match[1] == name), reverse=True)
-
-
-def open_entry(slot: Path, name: str, source: str) -> Entry | None:
-    """The newest whole entry for the stamp with this hash."""
-    builds = builds_of(name, (folder.name for folder in entry_folders(slot)))
-    return next(filter(None, (Entry.open(slot / build, source) for build in builds)), None)
+def newest_entry(slot: Path, open_entry: Callable[[Path], Entry | None]) -> Entry | None:
+    newest_first: list[Path] = []
+    with suppress(FileNotFoundError):  # A helper may look just as the leader removes one.
+        newest_first = sorted(entry_folders(slot), key=os.path.getmtime, reverse=True)
+    return next(filter(None, map(open_entry, newest_first)), None)
 
 
 def label(slot: Path, source: str) -> None:

@@ -63,6 +63,7 @@ class BuiltUnit:
         key: The digest of the unit's key.
         spans: For each file that the unit added to, its first row and the row after its last.
         checksum: Of the unit's rows and blobs, to tell after a kill whether they reached the disk.
+        pack: The `Summary` of the file with its blobs, if it has any.
         is_new: Whether this build had to compute it.
     """
 
@@ -70,6 +71,7 @@ class BuiltUnit:
     details: Any
     spans: dict[str, list[int]]
     checksum: str
+    pack: list[Any] | None = None
     is_new: bool = field(default=False, compare=False)
 
     def rows(self, name: str) -> slice:

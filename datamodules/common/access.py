@@ -156,15 +156,6 @@ def is_by_protocol(storage_options: Mapping[str, Any]) -> bool:
     )
 
 
-def options_for(storage_options: Mapping[str, Any], url: str) -> dict[str, Any]:
-    return Access(storage_options).options_for(protocol_of(url))
-
-
-def with_s3_defaults(options: Mapping[str, Any], **config: Any) -> dict[str, Any]:
-    config["response_checksum_validation"] = "when_required"
-    return {**options, "config_kwargs": config | dict(options.get("config_kwargs") or {})}
-
-
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value

@@ -112,4 +112,3 @@ class _Store:
 
     records: np.ndarray
     blobs: _Blob
-    outgrows_memory: bool = False

@@ -1,12 +1,10 @@
 """Epochs in which every batch takes its rows from one bucket, such as the images of one shape."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from datamodules.errors import DataError
 from datamodules.loading.hashing import Permutation, derive_key
-from datamodules.loading.order import Order, RowsAt
+from datamodules.loading.order import Order, RowsAt, ShardOf
 from datamodules.loading.shard_shuffle import ShardShuffle
 
 # Each rank has pools of its own here, so they are smaller than those that all ranks share.
@@ -30,7 +28,7 @@ class ByBucket(Order):
         buckets: np.ndarray,
         shuffle: bool,
         shard_rows: int | None = None,
-        shard_of: Callable[[np.ndarray], np.ndarray] | None = None,
+        shard_of: ShardOf | None = None,
     ) -> None:
         self.rows, self.buckets, self.shuffle, self.shard_rows = rows, buckets, shuffle, shard_rows
         self.shard_of = shard_of
@@ -49,7 +47,9 @@ class ByBucket(Order):
         """The rows, bucket after bucket, and the place of each in the shuffle of all of them."""
         rows, places = self.rows, np.arange(len(self.rows))
         if self.shard_rows:
-            shuffle = ShardShuffle(self, self.shard_rows, least_shards=POOL_SHARDS)
+            shuffle = ShardShuffle(
+                self, self.shard_rows, least_shards=POOL_SHARDS, shard_of=self.shard_of
+            )
             rows = shuffle.for_epoch(key)(places)
         elif self.shuffle:
             rows = rows[Permutation(key, len(rows))(places)]

@@ -28,7 +28,7 @@ _all_passes: weakref.WeakSet[Any] = weakref.WeakSet()
 Reads = Generator[tuple[Step, Any], None, None]
 ReadAll = Callable[[Iterable[Step]], Reads]
 # Reads the steps of a plan with `ReadAll`, once it has fetched them. It is told the node's ranks.
-FetchAndRead = Callable[[ReadAll, Iterator[Step], Plan, int], Reads]
+ReadAhead = Callable[[ReadAll, Iterator[Step], Plan, int], Reads]
 
 
 class EpochCounter:
@@ -119,11 +119,11 @@ class Loader(BaseLoader):
         plan: Plan,
         settings: WorkerSettings,
         find_run: Callable[[], Run] = Run,
-        fetch_ahead: FetchAndRead | None = None,
+        read_ahead: ReadAhead | None = None,
     ) -> None:
         super().__init__(find_run)
         self.source, self.settings = source, settings
-        self._plan, self._fetch_ahead = plan, fetch_ahead
+        self._plan, self._read_ahead = plan, read_ahead
         self.dataset: Sized = plan.order
         self._has_resumed = False
         self.batch_sampler = BatchIndices() if plan.split == "predict" else None
@@ -195,17 +195,17 @@ class Loader(BaseLoader):
             return {"epoch": epoch, "step": step}
         earlier = self._earlier_segments[1] if self._earlier_segments[0] == epoch else []
         segments = [*earlier, EpochSegment(*self._shape(run), step)]
-        shuffle = {"shard_rows": self.order.shard_rows} if self.order.shard_rows else {}
+        shuffle = {"shard_rows": self.order.shards} if self.order.shards else {}
         return {"epoch": epoch, "step": step, "stretches": list(map(list, segments)), **shuffle}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         run, epoch, step = self._find_run(), state["epoch"], state["step"]
         if run.epoch is None:
-            if "stretches" in state and state.get("shard_rows") != self.order.shard_rows:
+            if "stretches" in state and state.get("shard_rows") != self.order.shards:
                 raise DataError(
                     "This state is from the middle of an epoch that was shuffled in another way: "
-                    "a cache at a URL is shuffled by shards, and a local one is not. Use the "
-                    "cache_dir that it was saved with, or start the next epoch with set_epoch."
+                    "a cache at a URL is shuffled by its own shards, and a local one is not. Use "
+                    "the cache_dir that it was saved with, or start the next epoch with set_epoch."
                 )
             earlier = [EpochSegment(*saved) for saved in state.get("stretches", ())]
             if earlier and earlier[-1].shape == self._shape(run):
@@ -230,7 +230,7 @@ class Loader(BaseLoader):
     def __reduce__(self) -> tuple[Any, ...]:
         kept = ("_epoch", "_step", "_first_epoch_by_rank", "_earlier_segments", "dataset")
         place = {name: getattr(self, name) for name in kept}
-        arguments = self.source, self._plan, self.settings, self._find_run, self._fetch_ahead
+        arguments = self.source, self._plan, self.settings, self._find_run, self._read_ahead
         return Loader, arguments, place
 
     def _pass(self) -> Generator[Any, None, None]:
@@ -290,8 +290,8 @@ class Loader(BaseLoader):
             return step, transfer.pin(batch) if execution.pin and not resident else batch
 
         read_all = partial(self._read_all, read, execution)
-        if self._fetch_ahead and not resident:
-            batches = self._fetch_ahead(read_all, steps, plan, run.ranks_on_node)
+        if self._read_ahead and not resident:
+            batches = self._read_ahead(read_all, steps, plan, run.ranks_on_node)
         else:
             batches = read_all(steps)
         stack.enter_context(closing(batches))

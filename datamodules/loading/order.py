@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -14,6 +14,19 @@ RowsAt = Callable[[np.ndarray], np.ndarray]
 BLOCKS_MIXED = 64
 
 
+class ShardOf(Protocol):
+    """Numbers rows by the shard of a remote cache in which they start, if that is known.
+
+    Attributes:
+        layout: Changes whenever the cache is cut into shards at other places.
+    """
+
+    @property
+    def layout(self) -> str: ...
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray | None: ...
+
+
 class Order(ABC):
     """A sequence of rows for each epoch, always of the same length.
 
@@ -22,6 +35,13 @@ class Order(ABC):
     """
 
     shard_rows: int | None = None
+    shard_of: ShardOf | None = None
+
+    @property
+    def shards(self) -> str | None:
+        """Names the shards by which it is shuffled. An epoch resumes only with the same."""
+        layout = f" (layout {self.shard_of.layout})" if self.shard_of else ""
+        return f"{self.shard_rows:,} samples{layout}" if self.shard_rows else None
 
     @abstractmethod
     def __len__(self) -> int: ...

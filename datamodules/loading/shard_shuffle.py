@@ -6,9 +6,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from datamodules.loading.block_shuffle import shuffled_blocks
 from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
-from datamodules.loading.order import Order, RowsAt
+from datamodules.loading.order import Order, RowsAt, ShardOf, shuffled_blocks
 
 LEAST_POOL_SHARDS = 64
 _MOST_LANES_PER_SHARD = 4
@@ -30,9 +29,10 @@ class ShardShuffle(Order):
 
     Attributes:
         order: Says which rows an epoch holds.
-        shard_rows: The rows in a shard.
+        shard_rows: About how many rows a shard has. Without `shard_of`, exactly so many.
         repeats: How many times in a row each row is read.
         least_shards: The shards in a pool, unless the steps are so large that they need more.
+        shard_of: Says in which of the cache's shards rows lie, so that none is cut in two.
     """
 
     order: Order
@@ -42,6 +42,7 @@ class ShardShuffle(Order):
     batch_size: int = 1
     world_size: int = 1
     accumulate: int = 1
+    shard_of: ShardOf | None = None
 
     def __len__(self) -> int:
         return len(self.order) * self.repeats
@@ -70,8 +71,7 @@ class ShardShuffle(Order):
 
     def for_epoch(self, key: int) -> RowsAt:
         stored = self.order.as_stored(key)
-        shards = _evenly_spread(derive_key(key, "shards"), -(-len(self.order) // self.shard_rows))
-        shuffled = shuffled_blocks(shards, len(self.order), self.shard_rows)
+        shuffled = self._shuffled_shards(derive_key(key, "shards"), stored)
         lanes, first_turns = self.lanes, self._first_turns
         last_pool, spare_rows = len(first_turns) - 2, len(self.order) % lanes
         permutation = cache(lambda size: Permutation(derive_key(key, "turns"), size))
@@ -92,6 +92,34 @@ class ShardShuffle(Order):
             return stored(shuffled(firsts * lanes + lane * sizes + spare_before + places))
 
         return rows_at
+
+    def _shuffled_shards(self, key: int, stored: RowsAt) -> RowsAt:
+        """A shuffle of the stored order's positions that keeps those of each shard together."""
+        count = len(self.order)
+        if (starts := self._shard_starts(stored)) is None:
+            shards = _evenly_spread(key, -(-count // self.shard_rows))
+            return shuffled_blocks(shards, count, self.shard_rows)
+        chosen = _evenly_spread(key, len(starts))(np.arange(len(starts)))
+        sizes = np.diff(starts, append=count)[chosen]
+        ends = np.cumsum(sizes)
+        shifts = starts[chosen] - (ends - sizes)
+        return lambda positions: positions + shifts[ends.searchsorted(positions, side="right")]
+
+    def _shard_starts(self, stored: RowsAt) -> np.ndarray | None:
+        """The positions at which the stored order enters a shard, found by bisection."""
+        count = len(self.order)
+        probes = np.unique(np.append(np.arange(0, count, self.shard_rows), count - 1))
+        if self.shard_of is None or (shards := self.shard_of(stored(probes))) is None:
+            return None
+        while True:
+            borders = np.flatnonzero(shards[1:] != shards[:-1]) + 1
+            wide = borders[probes[borders] - probes[borders - 1] > 1]
+            if not len(wide):
+                return np.append(0, probes[borders])
+            middles = (probes[wide - 1] + probes[wide]) // 2
+            if (found := self.shard_of(stored(middles))) is None:
+                return None
+            probes, shards = np.insert(probes, wide, middles), np.insert(shards, wide, found)
 
     def _dealt(self, positions: np.ndarray) -> np.ndarray:
         """Gives a rank neighbouring lanes, and spreads each of its batches over all of them."""

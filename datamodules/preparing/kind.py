@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from augment import Augmentation
-from datamodules.cache.fetch_ahead import Locate
+from datamodules.cache.read_ahead import Locate
 from datamodules.errors import DataError
 from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.run import Run

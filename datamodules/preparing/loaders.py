@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from datamodules.cache.fetch_ahead import FetchAhead, rows_in_a_shard
-from datamodules.loading import buckets, shard_shuffle
+from datamodules.cache.read_ahead import reading_ahead
 from datamodules.loading.augmented import Augmented, WithExtras
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import ByQuota, EveryRow, Order, Repeated, balanced_counts
 from datamodules.loading.plan import Plan
 from datamodules.loading.run import Run
+from datamodules.loading.shard_shuffle import ShardShuffle
 from datamodules.loading.source import Split, TokenSource
 from datamodules.loading.streams.loader import Stream, StreamLoader
-from datamodules.preparing.kind import Batches, Kind, Prepared
-from datamodules.preparing.settings import Settings
-
-_SHARDS_FETCHED_IN_ORDER = 8
+from datamodules.preparing.kind import Kind, Prepared
 
 
 def make_loader(
@@ -37,10 +34,9 @@ def make_loader(
         return StreamLoader(stream, settings.workers, find_run, stream_start)
 
     order = _usual_order(split, prepared) if batches.order is None else batches.order
-    fetch_ahead = None
-    if settings.cache.remote:
-        order, fetch_ahead = _for_remote_cache(order, batches, split, settings)
-    if batches.repeats > 1 and not isinstance(order, shard_shuffle.ShardShuffle):
+    is_shuffled = split == "train" and settings.shuffle
+    order, read_ahead = reading_ahead(batches.stored, order, is_shuffled, batches.repeats)
+    if batches.repeats > 1 and not isinstance(order, ShardShuffle):
         order = Repeated(order, batches.repeats)
     tokens = source if isinstance(source, TokenSource) else None
     plan = Plan(order, split, settings.batch_size, settings.seed, settings.drop_last, tokens=tokens)
@@ -48,29 +44,10 @@ def make_loader(
         source = Augmented(source, augmenter, batches.arrange)
     if batches.extras:
         source = WithExtras(source, batches.extras)
-    loader = Loader(source, plan, settings.workers, find_run, fetch_ahead)
+    loader = Loader(source, plan, settings.workers, find_run, read_ahead)
     if batches.dataset is not None:
         loader.dataset = batches.dataset
     return loader
-
-
-def _for_remote_cache(
-    order: Order, batches: Batches, split: Split, settings: Settings
-) -> tuple[Order, FetchAhead | None]:
-    """An order that needs few shards at a time, and what fetches them."""
-    shard_rows = rows_in_a_shard(batches.stored, order) if batches.stored else None
-    if shard_rows is None:
-        return order, None
-    pool_rows, least_shards = _SHARDS_FETCHED_IN_ORDER * shard_rows, shard_shuffle.LEAST_POOL_SHARDS
-    if split == "train" and settings.shuffle:
-        if len(order) <= least_shards * shard_rows:  # It is one pool, and keeps its full shuffle.
-            pool_rows = len(order) * batches.repeats
-        elif isinstance(order, buckets.ByBucket):
-            order = buckets.ByBucket(order.rows, order.buckets, True, shard_rows)
-            pool_rows = buckets.POOL_SHARDS * shard_rows
-        else:
-            order = shard_shuffle.ShardShuffle(order, shard_rows, batches.repeats, least_shards)
-    return order, FetchAhead(batches.stored, settings.cache.disk, pool_rows)
 
 
 def _usual_order(split: Split, prepared: Prepared) -> Order:

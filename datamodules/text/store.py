@@ -61,8 +61,6 @@ _TABLE, _STARTS, _KEYS = "table.npy", "starts.npy", "unit_keys.npy"
 _MOST_REASONS_IN_A_CHUNK, _MOST_REASONS = 200, 2000
 # Of a longer text, such as a whole corpus in one file, the checks look at only so much.
 _MOST_CHECKED_TOKENS = 1 << 20
-# Shorter texts are gathered token by token, which is faster than a slice for each.
-_TOKENS_WORTH_A_SLICE = 128
 
 Problem = tuple[str, str]  # The kind of issue, and the reason.
 Tokens = tuple[np.ndarray, np.ndarray]  # Ids, and whether each has loss.
@@ -326,10 +324,10 @@ class TextStore:
         return lengths * self.records_of(split)
 
     def _read_runs(self, starts: np.ndarray, lengths: np.ndarray) -> Tokens:
-        ids = _runs(self._ids, starts, lengths)
+        ids = self._ids.runs(starts, lengths)
         if self._has_loss is None:
             return ids, np.ones(len(ids), bool)
-        return ids, _runs(self._has_loss, starts, lengths)
+        return ids, self._has_loss.runs(starts, lengths)
 
 
 class RowNames(Sequence[str]):
@@ -440,21 +438,6 @@ def report_rows(
         reasons = reason if scores is None else Described(np.arange(len(rows)), worded)
     items = part.names_of(rows)
     report.add(kind, action, split, items, reasons, scores=scores, rows=rows, **options)
-
-
-def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Starts [5, 2] and counts [2, 3] give [5, 6, 2, 3, 4]."""
-    places = (starts - counts.cumsum() + counts).repeat(counts)
-    places += np.arange(len(places))
-    return places
-
-
-def _runs(column: Mapped, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    values = column.checked(starts, lengths)
-    if lengths.sum() <= _TOKENS_WORTH_A_SLICE * len(starts):
-        return values.take(ranges(starts, lengths))
-    spans = map(slice, starts.tolist(), (starts + lengths).tolist())
-    return np.concatenate([values[span] for span in spans])
 
 
 def _result(parsed: _Parsed, block: Block) -> UnitResult:

@@ -1,14 +1,14 @@
 """`datamodules cache`: list and clear caches."""
 
 import argparse
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from datamodules.cache import Cache, slots
-from datamodules.cache.remote import RemoteFolder, concurrently
+from datamodules.cache.local_disk import size_of
+from datamodules.cache.remote import RemoteFolder
 from datamodules.common.plain_text import printable
+from datamodules.common.remote import concurrently
 
 Line = tuple[int, str, str]  # A slot's size, name and source.
 
@@ -54,7 +54,7 @@ def _remote_slots(remote: RemoteFolder, sources: Mapping[str, str], clears: bool
 
 def _local_slots(sources: Mapping[Path, str], clears: bool) -> Iterator[Line]:
     for slot, source in sources.items():
-        size = _size(slot)
+        size = size_of(slot)
         try:
             if clears and not slots.remove(slot):
                 print(f"{slot.name} is being built or read by a job, and stays.")
@@ -62,15 +62,3 @@ def _local_slots(sources: Mapping[Path, str], clears: bool) -> Iterator[Line]:
                 yield size, slot.name, source
         except PermissionError:
             print(f"{slot.name} is not yours to delete, and stays.")
-
-
-def _size(folder: Path) -> int:
-    sizes = {}  # By inode, since an entry may share files with the one that it replaces.
-    for parent, _, names in os.walk(folder):
-        for name in names:
-            with suppress(OSError):  # A running job may have deleted it since.
-                status = os.stat(os.path.join(parent, name))
-                # The copy of a remote file takes room only where it has been fetched.
-                on_disk = getattr(status, "st_blocks", status.st_size) * 512
-                sizes[status.st_ino] = min(status.st_size, on_disk)
-    return sum(sizes.values())

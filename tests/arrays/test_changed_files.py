@@ -1,11 +1,10 @@
-import gc
 import os
 
 import numpy as np
 import pytest
 
 from datamodules import DataError
-from datamodules.cache import entries, watching
+from datamodules.cache import entries
 from tests.arrays.reading import in_order, joined, numbered, saved
 from tests.training import ready
 
@@ -46,18 +45,11 @@ def test_a_file_that_is_made_shorter_within_an_epoch_is_named(tmp_path, count):
         list(batches)
 
 
-@pytest.mark.parametrize("is_watched", [True, False])
-def test_a_file_that_is_made_shorter_after_many_batches_is_named(tmp_path, monkeypatch, is_watched):
-    if not is_watched:
-        monkeypatch.setattr(watching, "_notifier", lambda: None)
+def test_a_file_that_is_made_shorter_after_many_batches_is_named(tmp_path):
     paths = [saved(tmp_path, f"x_{n}", some) for n, some in enumerate(np.split(LARGE, 200))]
-    one, other = (in_order(paths).parts["train"].data.arrays.inputs[""] for _ in range(2))
-    last = np.array([ROWS - 1])
+    one, last = in_order(paths).parts["train"].data.arrays.inputs[""], np.array([ROWS - 1])
     for _ in range(20):
-        assert one.take(last)[0, 0] == other.take(last)[0, 0] == LARGE[-1, 0]
-    del other  # It shares its watches with the first.
-    gc.collect()
-    one.take(last)
+        assert one.take(last)[0, 0] == LARGE[-1, 0]
     os.truncate(paths[-1], 200)
     for _ in range(2):
         with pytest.raises(DataError, match=f"{paths[-1].name}.*shorter"):

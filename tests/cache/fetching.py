@@ -1,8 +1,10 @@
 """Makes small data behave like large data in a remote cache."""
 
+from contextlib import suppress
+
 import pytest
 
-from datamodules.cache import entries, fetch_ahead, fetching
+from datamodules.cache import entries, shards
 from datamodules.loading import shard_shuffle
 
 
@@ -10,13 +12,29 @@ from datamodules.loading import shard_shuffle
 def node(tmp_path, monkeypatch):
     """Goes over to the machine with this name, and returns its local folder."""
     monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
-    monkeypatch.setattr(fetch_ahead, "SHARD_BYTES", 1 << 19)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 19)
     monkeypatch.setattr(shard_shuffle, "LEAST_POOL_SHARDS", 4)
-    pauses = [0] * len(fetching.RETRY_PAUSES_SECONDS)
-    monkeypatch.setattr(fetching, "RETRY_PAUSES_SECONDS", pauses)
 
     def use(name):
         monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / name))
         return tmp_path / name
 
     return use
+
+
+def bytes_on_disk(folder):
+    total = 0
+    for path in list(folder.rglob("*")):
+        with suppress(FileNotFoundError):  # It has been evicted since.
+            total += path.stat().st_blocks * 512 if path.is_file() else 0
+    return total
+
+
+def objects_in(bucket):
+    """The size of each, by its path and the time when it was written."""
+    found = ((path, path.stat()) for path in bucket.rglob("*") if path.is_file())
+    return {(path, status.st_mtime_ns): status.st_size for path, status in found}
+
+
+def uploaded_since(before, bucket):
+    return sum(size for key, size in objects_in(bucket).items() if key not in before)

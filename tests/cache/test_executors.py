@@ -1,6 +1,8 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +54,14 @@ def test_what_cannot_be_sent_or_is_no_executor_is_named(tmp_path):
         build_entry(tmp_path, NUMBERS, lambda inbox, number: lock)
     with pytest.raises(DataError, match="executor must be"), building_on(os, 2):
         pass
+
+
+def test_no_secret_is_written_into_the_cache(tmp_path):
+    def look_for_the_secret(secret, inbox, number):
+        for path in filter(Path.is_file, tmp_path.rglob("*")):
+            assert secret not in path.read_bytes(), path
+        return work(inbox, number)
+
+    with ThreadPoolExecutor(1) as executor, building_on(executor, tasks_in_flight=1):
+        entry = build_entry(tmp_path, NUMBERS, partial(look_for_the_secret, b"wJalrXUtnFEMI"))
+    assert_holds(entry, NUMBERS)

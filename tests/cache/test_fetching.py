@@ -1,10 +1,9 @@
 """Training on photos that outgrow the local disk."""
 
-import gc
 import math
 import pickle
+import re
 import shutil
-import sys
 from collections import Counter
 from itertools import islice
 from types import SimpleNamespace
@@ -13,22 +12,19 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from datamodules import DataError, ImageFolderDataModule
-from datamodules.cache import Cache, fetching
+from datamodules import DataError, ImageFolderDataModule, TokenDataModule
+from datamodules.cache import Cache, fetching, shards
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.checks import optional_size
 from datamodules.loading import run
-from tests.cache.fetching import node  # noqa: F401
+from tests.cache.fetching import bytes_on_disk, node, objects_in, uploaded_since  # noqa: F401
 from tests.training import SaveAt, Toy, as_bytes, quiet_trainer, ready
 
 # ruff: noqa: F811
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux frees parts of files.")
-
 COUNT, SIDE = 240, 208
 SET_BYTES = COUNT * SIDE * SIDE * 3
 LIMIT = SET_BYTES // 5
 VALUES = np.arange(1 << 20)
-RETRY_SECONDS = sum(fetching.RETRY_PAUSES_SECONDS)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +36,9 @@ def photos(tmp_path_factory):
         image = Image.fromarray(rng.integers(0, 256, (8, 8, 3), np.uint8))
         image.resize((SIDE, SIDE), Image.Resampling.NEAREST).save(class_folder / f"{number}.bmp")
     made = SimpleNamespace(data=folder / "data", bucket=folder / "bucket")
-    made.samples = Counter(samples(module(made).train_dataloader()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shards, "SHARD_BYTES", 1 << 19)
+        made.samples = Counter(samples(module(made).train_dataloader()))
     return made
 
 
@@ -54,18 +52,14 @@ def samples(batches):
     return [as_bytes(sample) for batch in batches for sample in zip(*batch, strict=True)]
 
 
-def bytes_on_disk(folder):
-    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
-
-
 @pytest.fixture
 def fetched(monkeypatch):
-    """The size of each reply for a pack."""
+    """The size of each shard of photos that was fetched."""
     sizes, read = [], RemoteFolder.read
 
     def counting_read(self, name, *span):
         content = read(self, name, *span)
-        sizes.extend([len(content)] if name.startswith("pack") else [])
+        sizes.extend([len(content)] if content and len(content) % (SIDE * SIDE * 3) == 0 else [])
         return content
 
     monkeypatch.setattr(RemoteFolder, "read", counting_read)
@@ -75,7 +69,7 @@ def fetched(monkeypatch):
 def test_two_nodes_stay_within_the_limit_and_fetch_the_set_about_once(
     photos, node, fetched, monkeypatch
 ):
-    monkeypatch.setattr("datamodules.cache.fetch_ahead.SHARD_BYTES", 1 << 20)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 20)
     epochs = [[], []]
     for rank in range(2):
         folder = node(f"node{rank}")
@@ -119,8 +113,11 @@ def test_room_for_one_pool_gives_the_same_batches(photos, node, options):
 
 def test_a_limit_below_the_window_is_refused_with_what_would_do(photos, node):
     node("a")
-    with pytest.raises(DataError, match=r"local_cache_size is 1 MB, but one window .* needs 4 MB"):
+    with pytest.raises(DataError, match="local_cache_size is 1 MB, but one window") as raised:
         next(iter(module(photos, local_cache_size="1MB").train_dataloader()))
+    advised = re.search(r"needs (\d MB)", str(raised.value))[1]
+    loader = module(photos, local_cache_size=advised).train_dataloader()
+    assert Counter(samples(loader)) == Counter(samples(loader)) == photos.samples
 
 
 def test_the_machine_that_built_the_cache_comes_within_the_limit(photos, node, tmp_path):
@@ -176,7 +173,7 @@ def test_an_epoch_is_finished_on_another_number_of_nodes(photos, node, monkeypat
 def test_damage_to_the_local_copy_is_mended(photos, node):
     folder = node("a")
     list(module(photos).train_dataloader())
-    for pack in folder.rglob("pack-*"):
+    for pack in folder.rglob("shards/*"):
         with pack.open("r+b") as file:
             file.write(b"damage")
     assert Counter(samples(module(photos).train_dataloader())) == photos.samples
@@ -191,18 +188,17 @@ def numbers_on(node_folder, tmp_path, limit=None):
     ).mapped("a.npy")
 
 
-def test_reads_outside_a_plan_are_fetched_within_the_limit(node, tmp_path):
+def test_reads_outside_a_plan_are_fetched_within_the_limit(node, tmp_path, monkeypatch):
     numbers_on(node("builder"), tmp_path)
     numbers = pickle.loads(pickle.dumps(numbers_on(node("small"), tmp_path, 1 << 20)))
     for start in range(0, len(VALUES), 20_000):
         assert np.array_equal(numbers[start : start + 20_000], VALUES[start : start + 20_000])
         assert bytes_on_disk(tmp_path / "small") <= 1 << 20
+    monkeypatch.setattr(fetching, "_MOST_BYTES_JOINED_IN_MEMORY", 0)
     with pytest.raises(DataError, match="local_cache_size"):
         numbers.array  # noqa: B018
     assert np.array_equal(numbers_on(node("large"), tmp_path, 9 << 20).array, VALUES)
-    del numbers
-    gc.collect()
-    assert not list((tmp_path / "small").rglob("holds/*"))
+    assert bytes_on_disk(tmp_path / "large") <= 9 << 20
 
 
 def test_sizes_are_read_as_people_write_them():
@@ -226,9 +222,8 @@ def training(photos, node, s3):
 
 def test_training_outlasts_errors_cut_replies_and_an_outage(photos, training, s3):
     batches, seen = training
-    assert RETRY_SECONDS > 60
-    for kind, times in [("500", 5), ("503", 5), ("cut", 5), ("down", 200)]:
-        s3.fail(kind, times, path="pack")
+    for kind, times in [("500", 2), ("503", 2), ("cut", 1), ("down", 1)]:
+        s3.fail(kind, times, path="shards")
     assert Counter(seen + samples(batches)) == photos.samples
     assert not s3.faults_left
 
@@ -238,17 +233,14 @@ def test_training_outlasts_errors_cut_replies_and_an_outage(photos, training, s3
     [
         ("down", "cannot be reached"),
         ("403", "was refused"),
-        ("changed", r"is damaged: pack-\d+.bin is not as it was written"),
-        ("shortened", r"is damaged: pack-\d+.bin is not as it was written"),
+        ("changed", r"is damaged: a shard of pack-\d+.bin is not as it was written"),
+        ("shortened", r"is damaged: a shard of pack-\d+.bin is not as it was written"),
         ("deleted", "is missing"),
     ],
 )
-def test_a_lasting_fault_is_one_error_after_right_batches(
-    photos, training, s3, monkeypatch, fault, message
-):
+def test_a_lasting_fault_is_one_error_after_right_batches(photos, training, s3, fault, message):
     batches, seen = training
-    monkeypatch.setattr(fetching, "RETRY_PAUSES_SECONDS", [])
-    for key in [key for key in s3.keys() if "pack" in key]:  # noqa: SIM118
+    for key in [key for key in s3.keys() if "/shards/" in key]:  # noqa: SIM118
         if fault == "deleted":
             s3.delete(key)
         elif fault in ("changed", "shortened"):
@@ -276,10 +268,68 @@ def test_rows_that_were_read_outlive_their_eviction(node, tmp_path):
     assert np.array_equal(np.concatenate(parts), VALUES)
 
 
-def test_a_local_copy_that_is_replaced_under_a_reader_is_an_error(node, tmp_path):
+def test_a_reader_goes_on_when_its_local_folder_is_deleted(node, tmp_path):
     numbers_on(node("builder"), tmp_path)
     numbers = numbers_on(folder := node("a"), tmp_path)
     shutil.rmtree(folder)
-    numbers_on(folder, tmp_path)
-    with pytest.raises(DataError, match="deleted or changed while it was in use"):
-        numbers[500_000]
+    assert numbers[500_000] == 500_000
+
+
+@pytest.fixture
+def own_photos(photos, tmp_path):
+    return SimpleNamespace(
+        data=shutil.copytree(photos.data, tmp_path / "data"), bucket=tmp_path / "b"
+    )
+
+
+@pytest.mark.parametrize("machine", ["builder", "another"])
+def test_an_added_photo_uploads_only_what_changed(photos, own_photos, node, machine):
+    node("builder")
+    module(own_photos, local_cache_size=LIMIT)
+    before = objects_in(own_photos.bucket)
+    Image.new("RGB", (SIDE, SIDE), "red").save(own_photos.data / "class1" / "new.bmp")
+    node(machine)
+    module(own_photos, local_cache_size=LIMIT)
+    assert 0 < uploaded_since(before, own_photos.bucket) < SET_BYTES / 8
+    node("trainer")
+    found = Counter(samples(module(own_photos).train_dataloader()))
+    assert (found - photos.samples).total() == 1 and not photos.samples - found
+
+
+def test_a_flipped_bit_in_the_bucket_stops_one_run_and_is_then_rebuilt(photos, own_photos, node):
+    node("builder")
+    module(own_photos)
+    largest = max(own_photos.bucket.rglob("shards/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(bytes([largest.read_bytes()[0] ^ 1]) + largest.read_bytes()[1:])
+    node("trainer")
+    with pytest.raises(DataError, match="is damaged.*it will be rebuilt"):
+        list(module(own_photos).train_dataloader())
+    for machine in ("with the source", "trainer"):
+        node(machine)
+        assert Counter(samples(module(own_photos).train_dataloader())) == photos.samples
+
+
+def test_a_shuffle_by_other_shards_refuses_the_state(own_photos, node, tmp_path, monkeypatch):
+    node("a")
+    next(iter(loader := module(own_photos).train_dataloader()))
+    moved = shutil.copytree(own_photos.data, tmp_path / "moved", copy_function=shutil.copy)
+    other = module(SimpleNamespace(data=moved, bucket=tmp_path / "other")).train_dataloader()
+    with pytest.raises(DataError, match="shuffled in another way"):
+        other.load_state_dict(loader.state_dict())
+
+
+def test_token_windows_are_fetched_about_once_on_a_small_disk(node, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 16)
+    tokens = np.random.default_rng(0).integers(0, 50_000, 1 << 20, np.uint16)
+    np.save(tmp_path / "tokens.npy", tokens)
+    options = {"cache_dir": f"file://{tmp_path}/bucket", "val_split": 0, "batch_size": 16}
+    node("builder")
+    ready(TokenDataModule(tmp_path / "tokens.npy", 100, **options))
+    folder = node("trainer")
+    data = ready(TokenDataModule(tmp_path / "tokens.npy", 100, local_cache_size="1MB", **options))
+    sizes, read = [], RemoteFolder.read
+    monkeypatch.setattr(RemoteFolder, "read", lambda *a: sizes.append(len(c := read(*a))) or c)
+    windows = np.concatenate([batch["input_ids"] for batch in data.train_dataloader()])
+    expected = np.pad(tokens, (0, -len(tokens) % 100)).reshape(-1, 100)
+    assert sorted(windows.tolist()) == sorted(expected.tolist())
+    assert sum(sizes) < 1.15 * tokens.nbytes and bytes_on_disk(folder) <= 1e6

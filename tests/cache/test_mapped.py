@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -85,3 +86,28 @@ def test_a_file_that_is_made_shorter_is_named(tmp_path, read):
         os.truncate(mapped.path, 1000)
         with pytest.raises(DataError, match=mapped.path.name):
             read(mapped)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no such limit")
+def test_more_files_are_mapped_than_may_be_open(tmp_path):
+    import resource
+
+    np.save(tmp_path / "mine.npy", ROWS)
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    lowered = 2 * len(os.listdir("/dev/fd")) + 60, before[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, lowered)
+    try:
+        maps = [Mapped(tmp_path / "mine.npy") for _ in range(lowered[0] + 1)]
+        assert resource.getrlimit(resource.RLIMIT_NOFILE) == lowered
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert np.array_equal(maps[-1].array, ROWS)
+    os.truncate(tmp_path / "mine.npy", 1000)
+    with pytest.raises(DataError, match="shorter"):
+        maps[-1][-1]
+
+
+@pytest.mark.parametrize("length", [3, 500])
+def test_runs_are_joined(tmp_path, length):
+    runs = open_rows(tmp_path).runs(np.array([900, 5, 7]), [length, 0, length])
+    assert np.array_equal(runs, np.concatenate([ROWS[900:][:length], ROWS[7:][:length]]))

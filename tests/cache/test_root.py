@@ -4,8 +4,10 @@ import os
 import pickle
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -159,3 +161,39 @@ def test_every_file_is_synced_before_the_entry_appears(tmp_path, monkeypatch):
 def test_the_cache_is_imported_without_torch():
     code = "import sys, recipes.command_line.cache_command; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_entry_of_the_second_format_is_replaced(tmp_path):
+    slot = entry(tmp_path).folder.parent
+    (old := next(slot.glob("*/manifest.json"))).write_text(json.dumps({"format": 2}))
+    old.parent.rename(slot / ("2" * 20))
+    assert not entry(tmp_path).details["had_previous"]
+    assert len(list(slot.glob("*/manifest.json"))) == 1
+
+
+def test_a_range_of_shards_that_grows_keeps_one_cache(tmp_path):
+    def built(shards):
+        return Cache(tmp_path).entry("numbers", f"/data/{shards}.tar", {}, shards, write_numbers)
+
+    assert not built("{000..089}").details["had_previous"]
+    assert not built("{090..099}").details["had_previous"]
+    assert built("{000..120}").details["had_previous"]
+    assert len(list(tmp_path.glob("*/*/manifest.json"))) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no modes")
+@pytest.mark.parametrize(
+    ("folder_mode", "file_mode", "slot_mode"),
+    [(0o755, 0o644, 0o755), (0o755, 0o640, 0o750), (0o700, 0o644, 0o700), (0o755, 0o600, 0o700)],
+)
+def test_a_cache_is_no_more_readable_than_its_source(tmp_path, folder_mode, file_mode, slot_mode):
+    before = os.umask(0o022)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        (source := Path(folder, "data.csv")).touch(file_mode)
+        os.chmod(folder, folder_mode)
+        cache = Cache(tmp_path)
+        made = [
+            cache.entry("numbers", name, {}, 0, write_numbers) for name in (str(source), "mean")
+        ]
+    os.umask(before)
+    assert {one.folder.parent.stat().st_mode & 0o777 for one in made} == {slot_mode}

@@ -22,11 +22,7 @@ class Job:
 
     def lead(self, inbox, number):
         self.leader_began.set()
-        if self.built["leader"]:
-            assert self.helper_began.wait(60)
-        else:
-            while not (inbox / "offer").exists():
-                self.helper_began.wait(0.01)
+        assert self.helper_began.wait(60)
         self.built["leader"].append(number)
         return work(inbox, number)
 

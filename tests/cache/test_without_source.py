@@ -260,8 +260,8 @@ def published(s3, tmp_path, monkeypatch):
 
 def test_passing_faults_of_the_server_change_nothing(s3, published):
     s3.fail("500", path="manifest")
-    s3.fail("503", path="checksums")
-    s3.fail("cut", path="numbers")
+    s3.fail("503", path="shards")
+    s3.fail("cut", path="shards")
     s3.fail("403", math.inf, method="PUT")
     assert least(table(published, s3.url("cache"))) == 10.5
     assert not [request for request in s3.requests if request.method == "PUT"]
@@ -270,12 +270,12 @@ def test_passing_faults_of_the_server_change_nothing(s3, published):
 def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, tmp_path):
     url = s3.url("cache")
     keys = s3.keys()
-    (key,) = (key for key in keys if key.endswith("/numbers.npy") and "/table-" in key)
+    key = max((key for key in keys if "/table-" in key and "/shards/" in key), key=s3.get)
     s3.put(key, s3.get(key)[:-1] + b"x")
     with pytest.raises(DataError, match=f"{url}/table-.* is damaged"):
         table(published, url)
-    s3.fail("cut", math.inf, path="numbers")
-    with pytest.raises(DataError, match=f"{url}/table-.*numbers.npy cannot be reached"):
+    s3.fail("cut", math.inf, path=key)
+    with pytest.raises(DataError, match=f"{url}/table-.*/shards/.* cannot be reached"):
         table(published, url)
     with pytest.raises(DataError, match="s3://wrong/cache .*bucket does not exist"):
         table(published, "s3://wrong/cache")

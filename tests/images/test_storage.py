@@ -1,6 +1,5 @@
 import os
 import shutil
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +11,6 @@ from datamodules.cache import entries
 from datamodules.images import formats
 from datamodules.images.storage import build, copies, estimate, store
 from datamodules.images.storage.decoders import png
-from datamodules.loading import paging
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, reported, write
 
 NAMES = [f"a/{number}.png" for number in range(10)]
@@ -235,24 +233,3 @@ def test_a_cut_file_is_dropped_even_if_pillow_was_told_to_load_those(tmp_path, m
     put(write(tmp_path, *NAMES) / "a/cut.png", whole[: len(whole) // 2])
     assert reported(plain(tmp_path)) == {"a/cut.png": "unreadable"}
     assert ImageFile.LOAD_TRUNCATED_IMAGES
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="free memory is known only there")
-@pytest.mark.parametrize("storage", ["raw", "jpeg"])
-@pytest.mark.parametrize("options", [{}, {"transform": np.asarray, "image_size": (12, 16)}])
-def test_a_cache_beyond_memory_requests_what_it_reads(tmp_path, monkeypatch, storage, options):
-    requested, request = {}, paging.request
-
-    def noting(addresses, sizes):
-        requested.update(np.broadcast(addresses, sizes))
-        request(addresses, sizes)
-
-    monkeypatch.setattr(paging, "request", noting)
-    options = {"storage": storage, "resize": "stretch", **options}
-    (expected, _), *_ = plain(write(tmp_path, *NAMES), **options).train_dataloader()
-    assert not requested
-    monkeypatch.setattr(paging, "free_memory", lambda: 0)
-    (x, _), *_ = (dm := plain(tmp_path, **options)).train_dataloader()
-    blobs = store_of(dm).blobs
-    assert requested == dict(zip(blobs.addresses(np.arange(10)), blobs.sizes, strict=True))
-    assert x.equal(expected)

@@ -113,3 +113,16 @@ def test_the_order_is_pinned():
         750650812,
         384389556,
     ]
+
+
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=30), st.integers(1, 50), st.integers(0, 99)
+)
+def test_shards_of_any_sizes_stay_whole(sizes, shard_rows, key):
+    shards = np.repeat(np.arange(len(sizes)), sizes)
+    order = ShardShuffle(EveryRow(Rows(len(shards)), True), shard_rows, 1, 2, shard_of=shards.take)
+    rows = order.for_epoch(key)(np.arange(len(shards)))
+    assert sorted(rows) == list(range(len(shards)))
+    pools = np.split(shards[rows], order.pool_starts[1:])
+    # Only the shard at the end of a pool is needed by the next one too.
+    assert sum(len(set(pool)) for pool in pools) <= len(sizes) + len(pools) - 1

@@ -20,8 +20,7 @@ from tests.training import as_bytes, ready
 def like_large_data(monkeypatch):
     """Bulk data is verified only as it is read, and a read covers only some of its blocks."""
     monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
-    for module in (checksums, blobs):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(checksums, "BLOCK_BYTES", 256)
 
 
 def batches(make, cache_dir):

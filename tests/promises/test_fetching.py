@@ -1,13 +1,14 @@
 """From a remote cache, every kind of bulk data is fetched ahead, and gives the right batches."""
 
 import json
+import threading
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from datamodules import MemmapDataModule, TokenDataModule
-from datamodules.cache import fetch_ahead, fetching
+from datamodules.cache import fetching, shards
 from tests.cache.fetching import node  # noqa: F401
 from tests.text.support import numbered_chats, usual_tokenizer
 from tests.training import as_bytes, ready
@@ -16,18 +17,22 @@ from tests.training import as_bytes, ready
 @pytest.fixture
 def check(node, tmp_path, monkeypatch):  # noqa: F811
     """Returns whether the order was by shards."""
-    monkeypatch.setattr(fetch_ahead, "SHARD_BYTES", 1)
-    unplanned, fetch = [], fetching.Fetcher.fetch
+    monkeypatch.setattr(shards, "SHARD_BYTES", 256)
+    unplanned, read = [], fetching.ShardStore.read
 
-    def noting_fetch(self, blocks, for_good=False):
-        unplanned.extend(blocks)
-        fetch(self, blocks, for_good)
+    def noting_read(self, shard):
+        is_ahead = threading.current_thread().name.startswith("read-ahead")
+        if not (is_ahead or shard.name in self.opened):
+            unplanned.append(shard)
+        return read(self, shard)
 
-    monkeypatch.setattr(fetching.Fetcher, "fetch", noting_fetch)
+    monkeypatch.setattr(fetching.ShardStore, "read", noting_read)
 
     def epoch(make, ids, **options):
         data = ready(make(val_split=0.2, batch_size=4, num_workers=0, **options))
         train, val = data.train_dataloader(), data.val_dataloader()
+        for loader in (train, val):  # A short series is read whole with the first batch.
+            next(iter(loader))
         unplanned.clear()
         samples, evaluated = [i for batch in train for i in ids(batch)], list(map(as_bytes, val))
         assert not unplanned

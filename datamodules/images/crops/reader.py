@@ -1,7 +1,6 @@
 """Reads cached images: a batch of crops at the output size, or one image whole."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import ClassVar
 
@@ -21,7 +20,6 @@ from datamodules.images.storage.decoders.orientation import picture_boxes
 from datamodules.images.storage.indexed_jpeg.splice import splice
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import Store
-from datamodules.loading import paging
 
 # Python's share of the work holds the GIL, so it is done for as many images at once as can be.
 PIXELS_SPLICED_AT_ONCE = 16_000_000  # Of the whole images, whose files may all be in memory.
@@ -74,8 +72,6 @@ class Reader:
         offsets = boxes[:, 0] * row_bytes + boxes[:, 1] * channels
         in_place = (records["encoding"] == store.PIXELS) & (records["depth"] == 1)
         indexed = (records["encoding"] != store.PIXELS) & (self.store.blobs.sizes[rows] > 0)
-        if self.store.outgrows_memory:
-            self._request(rows, in_place, offsets, boxes[:, 2] * row_bytes)
         starts = self.store.blobs.addresses(rows)
         images = np.arange(len(rows)) if into is None else into
         jobs = np.column_stack(
@@ -95,30 +91,10 @@ class Reader:
     def whole(self, row: int) -> np.ndarray:
         """A new uint8 array, (height, width, channels)."""
         record = self.store.records[row]
-        if self.store.outgrows_memory:
-            blobs = self.store.blobs
-            paging.request(blobs.unchecked_addresses(np.array([row])), blobs.sizes[[row]])
         pixels = to_bytes(self._pixels(row, record), self.deep_range)
         return (
             pixels.copy() if pixels.shape[2] == self.preparation.channels else pixels.repeat(3, 2)
         )
-
-    def _request(
-        self, rows: np.ndarray, in_place: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
-    ) -> None:
-        """Asks the disk for a batch at once. Faults would read an image at a time, and more.
-
-        Of pixels that are cropped in place, `sizes` bytes from `offsets` on are enough, unless
-        this is their first read, which verifies all of them.
-        """
-        blobs, in_part = self.store.blobs, in_place & self._was_read[rows]
-        starts = blobs.unchecked_addresses(rows) + np.where(in_part, offsets, 0)
-        paging.request(starts, np.where(in_part, sizes, blobs.sizes[rows]))
-        self._was_read[rows] = True
-
-    @cached_property
-    def _was_read(self) -> np.ndarray:
-        return np.zeros(len(self.store.blobs), bool)
 
     def _pixels(self, row: int, record: np.void) -> np.ndarray:
         """The whole image, at the record's depth."""

@@ -1,12 +1,9 @@
 """A cached image set: for each image a record, a blob of bytes, and a sketch."""
 
-import sys
-
 import numpy as np
 
 from datamodules.cache import Blobs, Entry
 from datamodules.images.quality.layout import MEASURES
-from datamodules.loading import paging
 
 INDEX = "index.npy"
 SKETCHES = "sketches.npy"
@@ -53,9 +50,7 @@ class Store:
         self.entry, self.blobs = entry, Blobs(entry)
         self._index, self.sketches = entry.mapped(INDEX), entry.mapped(SKETCHES)
         if not _fits(self.records, self.blobs.sizes, entry.manifest["settings"]["channels"]):
-            entry.checksums.refuse(INDEX)
-        size = self.blobs.total_bytes
-        self.outgrows_memory = sys.platform == "linux" and not paging.fits_in_memory(size)
+            entry.refuse(INDEX)
 
     @property
     def name(self) -> str:

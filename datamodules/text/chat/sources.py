@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamodules.cache import Spans
+from datamodules.cache import Spans, ranges
 from datamodules.loading.source import FILLER, Step, TokenSource
 from datamodules.text.batches import packed_batch, padded_batch, with_loss_divisor
 from datamodules.text.chat.store import ChatStore, PairStore
-from datamodules.text.store import ranges
 
 if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore

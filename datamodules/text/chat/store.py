@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.cache import Draft, Entry
+from datamodules.cache import Draft, Entry, ranges
 from datamodules.preparing.copies import tie, united
 from datamodules.preparing.split import DEFAULT_MOST_ROWS, DEFAULT_SHARE
 from datamodules.preparing.split_columns import SPLITS
 from datamodules.text.batches import NO_LOSS
 from datamodules.text.inputs import Found
 from datamodules.text.minhash import Pairs, similar_chats
-from datamodules.text.store import COLUMNS, TextStore, Tokens, ranges
+from datamodules.text.store import COLUMNS, TextStore, Tokens
 
 # The parts of a chat are its samples. Its variants follow it, each with parts of its own.
 CHAT_ROW = np.dtype(

@@ -167,8 +167,7 @@ def _refuse_padding(shard: Shard) -> None:
     """Rows that were padded to one length would be trained on with their padding."""
     array = shard.array
     places = np.linspace(0, len(array) - 1, min(len(array), _SAMPLED_ROWS)).astype(np.int64)
-    shard.check(places)
-    rows = array[places].reshape(-1, array.shape[-1])
+    rows = shard.take(places).reshape(-1, array.shape[-1])
     if rows.shape[1] <= _SHORTEST_PADDING:
         return
     for ends in (rows[:, -_SHORTEST_PADDING:], rows[:, :_SHORTEST_PADDING]):
@@ -188,7 +187,7 @@ def _open_litgpt(path: File, head: bytes) -> TokenFile:
         raise DataError(f"{path} is no lit-gpt file of version 1 with whole ids. Write it again.")
     dtype = np.dtype(_TYPE_CODES[code])
     shard = _after_header(path, _LITGPT_HEADER.size, count, dtype, "its lit-gpt header")
-    length = _length_without_filler(shard.array)
+    length = _length_without_filler(shard.checked())
     return TokenFile(shard.view(shard.array[:length]), filler=count - length)
 
 
@@ -241,7 +240,7 @@ def refuse_misread(shard: Shard) -> None:
     Ids of another width, and the bytes of an unknown header, mostly read as valid ids. Nothing
     later would notice them.
     """
-    ids = shard.array[:_INSPECTED_TOKENS]
+    ids = shard.span(0, _INSPECTED_TOKENS)
     if len(ids) < _FEWEST_INSPECTED_TOKENS:
         return
     name, read_as = shard.name, ids.dtype.name

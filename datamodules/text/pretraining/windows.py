@@ -12,7 +12,7 @@ from augment.kernels import buffers
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache
+from datamodules.cache import Cache, ranges
 from datamodules.errors import DataError
 from datamodules.loading.source import FILLER, Step, TokenSource
 from datamodules.preparing.report import Report
@@ -20,7 +20,7 @@ from datamodules.preparing.split import SplitRule, hold_out_tail
 from datamodules.preparing.split_data import SplitData
 from datamodules.text.batches import NO_LOSS, arguments_for_bounds, with_loss_divisor
 from datamodules.text.quality.checks import NEAR_DUPLICATE
-from datamodules.text.store import Tokens, ranges
+from datamodules.text.store import Tokens
 
 # Any more are checked batch by batch alone, so that opening them stays instant.
 MOST_TOKENS_CHECKED_AT_ONCE = 1 << 28

@@ -96,10 +96,8 @@ def wait_for_a_helper(lead):
 
     def patient_lead(inbox, map_here, work, units):
         def held_back():
-            while not (inbox / "offer").exists():
-                time.sleep(0.01)
             for number, unit in enumerate(units):
-                while number == 1 and not list(inbox.glob("*.claim")):
+                while number == 1 and not (inbox / "1.claim").exists():
                     time.sleep(0.01)
                 yield unit
 
