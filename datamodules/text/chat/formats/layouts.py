@@ -1,7 +1,8 @@
 """The user's arguments for reading rows, and which shapes fit a row's column names under them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Self
 
 from datamodules.common.names import column_key, find_column
@@ -85,10 +86,10 @@ class RowFormat:
         found = {field: find_column(names, [column]) for field, column in self.columns.items()}
         return {field: column for field, column in found.items() if column}
 
-    def layouts(self, names: Collection[str], takes_prompts: bool) -> list[Layout]:
+    def layouts(self, names: Sequence[str], takes_prompts: bool) -> list[Layout]:
         """Those of all shapes that fit these columns, in the order of `SHAPES`."""
         named = self.named_columns(names)
-        free = {column_key(name): name for name in names if name not in named.values()}
+        free = {column_key(name): name for name in reversed(names) if name not in named.values()}
         possible = list(SHAPES)
         if "completion" in named:
             possible = [shape for shape in SHAPES if shape.read is not shapes.read_api_call]
@@ -119,22 +120,26 @@ class RowFormat:
         if self.pairs:
             if not shape.allows_bare_prompt and shape is not shapes.REPLY_ALONE:
                 return {}
-            fields |= {"completion": shapes.CHOSEN, "label": (), "reasoning": ()}
-            if shape is shapes.REPLY_ALONE and free.keys().isdisjoint(
-                map(column_key, shapes.CHOSEN)
-            ):
-                fields["completion"] = (
-                    shapes.MESSAGES
-                )  # In ms-swift they end with the chosen reply.
+            fields |= {"completion": shapes.CHOSEN, "reasoning": ()}
+            if self.names_replies:  # A label may then say which of them is better.
+                fields["label"] = ()
+            if shape is shapes.REPLY_ALONE and free.keys().isdisjoint(_keys(shapes.CHOSEN)):
+                # In ms-swift, the messages end with the chosen reply.
+                fields["completion"] = shapes.MESSAGES
                 if "messages" in named and "completion" not in named:
                     named = {**named, "completion": named["messages"]}
         columns = {
             name: [named[name]]
             if name in named
-            else [free.pop(key) for key in map(column_key, usual) if key in free]
+            else [free.pop(key) for key in _keys(usual) if key in free]
             for name, usual in fields.items()
         }
         return {name: found for name, found in columns.items() if found}
+
+
+@cache
+def _keys(names: tuple[str, ...]) -> list[str]:
+    return [column_key(name) for name in names]
 
 
 def _checked_columns(columns: Any) -> dict[str, str]:

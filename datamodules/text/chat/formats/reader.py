@@ -1,8 +1,8 @@
 """Reads a row as a chat, or as a pair of chats: finds its shape, and accounts for the rest."""
 
-import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -13,9 +13,7 @@ from datamodules.readers.json_rows import Unreadable
 from datamodules.sources.ledger import Ledger
 from datamodules.text.chat.formats import logs, shapes
 from datamodules.text.chat.formats.chat import (
-    EQUAL_REPLIES,
     MARKED_BAD,
-    NO_SHARED_PROMPT,
     UNKNOWN_COLUMNS,
     UNWANTED_ROW,
     BadChat,
@@ -33,6 +31,7 @@ from datamodules.text.chat.formats.chat import (
     show_row,
 )
 from datamodules.text.chat.formats.fields import (
+    LONGEST_TAG,
     LOSS_MARKS,
     Account,
     Reading,
@@ -42,6 +41,7 @@ from datamodules.text.chat.formats.fields import (
 )
 from datamodules.text.chat.formats.layouts import KNOWN_COLUMNS, Layout, RowFormat
 from datamodules.text.chat.formats.messages import TOOLS_KEYS, read_messages
+from datamodules.text.chat.formats.pairs import read_sides
 from datamodules.text.chat.formats.parts import are_written_in, read_definitions, read_text
 from datamodules.text.chat.formats.pictures import PICTURE_TAG, PictureReader
 from datamodules.text.chat.formats.shapes import Row
@@ -104,31 +104,15 @@ class ChatReader:
     def read_pair(self, raw: Any, item: str = "The row") -> Pair:
         """Two chats, in which only what follows their shared prompt has loss."""
         row, layout = self._open(raw, item)
-        has_replies = row.has("rejected")
-        replies = [
-            shapes.parse_messages(row.take(side), self.reading)
-            for side in ("completion", "rejected")
-        ]
-        # Without its reply columns, the row gives its prompt alone.
-        columns = {**row.columns, "completion": []}
-        prompt: Any = layout.shape.read(Row(row.cells, columns, {}, self.reading))
-        if layout.shape is shapes.CHAT and prompt and prompt[-1]["role"] == "assistant":
-            prompt.pop()  # UltraFeedback has the chosen chat there once more.
-        if prompt or not has_replies:
-            sides = [shapes.read_reply(reply, self.reading) for reply in replies]
-        else:
-            prompt, sides = _read_implicit_prompt(replies, row, bool(layout.alternatives))
-        chosen, rejected = (
-            [message for turns in shapes.join_turns(prompt, side) for message in turns]
-            for side in sides
-        )
-        count = _count_shared(chosen, rejected) if has_replies else len(prompt)
-        shared = _with_settings(shapes.without_loss(chosen[:count]), row)
-        chats = [shared._replace(messages=shared.messages + c[count:]) for c in (chosen, rejected)]
+        prompt, chosen, rejected = read_sides(row, layout)
+        shared = _with_settings(prompt, row)
         if row.cells:
-            self._close(row, chats[0].messages + rejected[count:])
+            self._close(row, shared.messages + chosen + rejected)
         texts = "\0".join([message.get("content", "") for message in shared.messages])
-        better, worse = map(self._with_pictures, chats)
+        better, worse = (
+            self._with_pictures(shared._replace(messages=shared.messages + side))
+            for side in (chosen, rejected)
+        )
         return Pair(better, worse, xxh3_64_intdigest(texts.encode()))
 
     def _open(self, raw: Any, item: str) -> tuple[Row, Layout]:
@@ -225,19 +209,7 @@ class ChatReader:
             if self.format.names_replies:
                 reading.note_value(column, value)
         elif field in ("messages", "prompt", "completion"):
-            # Beside a worked solution, its short answer is what a reply is graded against.
-            is_reference = column_key(column) == "answer" and (
-                "solution" in map(column_key, row.columns[field])
-            )
-            if is_reference or _are_in(shapes.read_reply(value, reading), messages):
-                return
-            used = some(name for name in row.columns[field] if name not in row.cells)
-            raise reading.error(
-                f"another {'reply' if field == 'completion' else field} in {column!r}, beside "
-                f"{used or 'that in its messages'}, which would "
-                f"be left out. Pass columns={{{field!r}: {column!r}}} to use it, or "
-                f"ignore=[{column!r}], or join the two with convert=."
-            )
+            _refuse_second_column(column, field, row, messages)
         else:
             is_copy = type(value) is str and _are_in([{"content": value}], messages)
             reading.note_value(column, None if is_copy else value)
@@ -337,77 +309,32 @@ def _refuse_pair(row: Row) -> None:
         )
 
 
+def _refuse_second_column(column: str, field: str, row: Row, messages: list[Message]) -> None:
+    """For an unused column that could hold a field too. A copy of what is used is harmless."""
+    if column_key(column) == "answer" and "solution" in map(column_key, row.columns[field]):
+        return  # A worked solution holds its short answer.
+    with suppress(BadChat):
+        if _are_in(shapes.read_reply(row.cells[column], row.reading), messages):
+            return
+    used = some(name for name in row.columns[field] if name not in row.cells) or "its messages"
+    raise row.reading.error(
+        f"another {'reply' if field == 'completion' else field} in {column!r}, beside that in "
+        f"{used}. Pass columns={{{field!r}: {column!r}}} to use it, or ignore=[{column!r}], or "
+        "join the two with convert=."
+    )
+
+
 def _are_in(copies: list[Message], messages: list[Message]) -> bool:
-    """Whether the messages hold the text, and the tool calls, of each of the copies."""
+    """Whether the messages hold the text, and the tool calls, of each of the copies.
+
+    A short text could be in the middle of another by chance, as an option is in its question.
+    """
     texts = [message.get("content", "").strip() for message in messages]
     for copy in copies:
         text = copy.get("content", "").strip()
-        if not any(text in other for other in texts):
+        is_held = str.__contains__ if len(text) > LONGEST_TAG else str.endswith
+        if not any(is_held(other, text) for other in texts):
             return False
         if "tool_calls" in copy and not any("tool_calls" in message for message in messages):
             return False
     return True
-
-
-def _read_implicit_prompt(
-    replies: list[Any], row: Row, has_prompt_column: bool
-) -> tuple[list[Message], list[list[Message]]]:
-    """The prompt and the sides of a pair whose row has no prompt of its own."""
-    reading = row.reading
-    if any(type(reply) is list for reply in replies):
-        sides = [shapes.read_reply(reply, reading) for reply in replies]
-        if sides[0][0]["role"] == "assistant":
-            raise BadChat("it has no prompt, and a side is a bare reply", NO_SHARED_PROMPT)
-        return sides[0][:-1], sides
-    if has_prompt_column or not all(type(r) is str for r in replies):
-        raise BadChat("its prompt is empty", NO_SHARED_PROMPT)
-    chosen, rejected = (shapes.parse_transcript(reply, reading) for reply in replies)
-    if chosen and rejected:
-        return [], [chosen, rejected]
-    for column, value in row.cells.items():
-        if type(value) is str and value.strip() and not is_metadata(column, value):
-            raise reading.error(
-                f"no column that is known as a prompt, and text in {column!r}. Pass "
-                f"columns={{'prompt': {column!r}}} if that is the prompt, or "
-                f"ignore=[{column!r}] if the chosen and rejected texts begin with it."
-            )
-    end = _end_of_shared_words(*replies)
-    reading.ledger.note_choice("the prompt", "the start that both texts share", "convert=")
-    prompt = replies[0][:end].rstrip()
-    shapes.refuse_formatted(prompt, reading)
-    sides = [[{"role": "assistant", "content": text[end:].lstrip()}] for text in replies]
-    return [{"role": "user", "content": prompt}], sides
-
-
-def _count_shared(chosen: list[Message], rejected: list[Message]) -> int:
-    """With how many messages both chats begin. Each chat must then go on with a reply."""
-
-    def gist(message: Message) -> Message:
-        return message | {"content": message.get("content", "").strip(), "weight": None}
-
-    count = 0
-    for one, other in zip(chosen, rejected, strict=False):
-        if one != other and gist(one) != gist(other):
-            break
-        count += 1
-    if count == len(chosen) == len(rejected):
-        raise BadChat("its two replies are the same", EQUAL_REPLIES)
-    for messages in (chosen, rejected):
-        if count == len(messages) or messages[count]["role"] != "assistant":
-            reason = f"its chats part at message {count + 1}, which is not a reply in both"
-            raise BadChat(reason, NO_SHARED_PROMPT)
-    if not count:
-        raise BadChat("its chats begin with different replies", NO_SHARED_PROMPT)
-    return count
-
-
-def _end_of_shared_words(chosen: str, rejected: str) -> int:
-    if chosen == rejected:
-        raise BadChat("its two replies are the same", EQUAL_REPLIES)
-    start = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
-    end = max(start.rfind(" "), start.rfind("\n"))
-    if not start.isascii() and end < 0:  # Some scripts have no spaces.
-        end = len(start)
-    if end < 0 or not start[:end].strip():
-        raise BadChat("it has no prompt, and its texts begin differently", NO_SHARED_PROMPT)
-    return end

@@ -187,7 +187,7 @@ def read_instruction(row: Row) -> list[Message]:
         messages = _with_reply(prompt, row)
     else:
         for column in (*row.columns.get("input", ()), *row.columns.get("question", ())):
-            if (value := row.cells.pop(column)) != "":
+            if (value := row.cells.pop(column, "")) != "":
                 prompt = _with_paragraph(prompt, value, reading)
         if not prompt or prompt.isspace():
             raise BadChat("its prompt is empty")
@@ -269,7 +269,7 @@ SHAPES = (
         "Input and output",
         read_input_and_output,
         {"prompt": ("input",), "completion": REPLY},
-        {"history": ("history",)},
+        {"input": ("context",), "history": ("history",)},
     ),
     Shape("Responses items", read_input_items, {"prompt": ("input",)}),
     REPLY_ALONE,

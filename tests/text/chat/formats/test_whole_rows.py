@@ -48,7 +48,13 @@ def test_an_unused_column_that_varies_is_an_error_until_it_is_ignored(column, va
     assert shown(module(rows, ignore=[column])) == plain()
 
 
-def test_a_column_may_vary_only_between_files(tmp_path):
+def test_an_option_that_the_question_mentions_is_no_copy_of_it():
+    rows = [{"question": f"red{i} or blue?", "A": f"red{i}", "answer": "A"} for i in range(2)]
+    with pytest.raises(DataError, match="the column 'A'"):
+        module(rows).prepare_data()
+
+
+def test_a_column_that_varies_only_between_files_is_an_error_too(tmp_path):
     for number, row in enumerate(questions(passage=lambda i: f"text {i}")):
         (tmp_path / f"part{number}.jsonl").write_text(json.dumps(row))
     with pytest.raises(DataError, match="part1.jsonl:1 .*'passage'.*part0.jsonl:1"):
@@ -196,3 +202,18 @@ def test_the_manual_prints_the_table_of_shapes():
     assert table.partition("\n\n")[0].splitlines() == rows
     named = set(re.findall(r"`(\w+)`", manual))
     assert named >= {*REPLY, *METADATA, *TAGS, *(n for own in COMMON_COLUMNS.values() for n in own)}
+
+
+def test_a_list_of_answers_beside_a_whole_chat_needs_a_decision():
+    rows = [chat("q", "a") | {"answer": ["x", "y"]}]
+    with pytest.raises(DataError, match=r"ignore=\['answer'\]"):
+        module(rows).prepare_data()
+    assert shown(module(rows, ignore=["answer"])) == shown(module([chat("q", "a")]))
+
+
+def test_pairs_are_predicted_from_prompts_too():
+    data = pairs.module(
+        pairs.numbered_pairs(2), predict=[{"prompt": "q"}, pairs.pair("r", "a", "b")]
+    )
+    batch, index = next(iter(data.predict_dataloader()))
+    assert sorted(index.tolist()) == [0, 1] and len(batch["input_ids"]) == 4
