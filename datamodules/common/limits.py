@@ -4,6 +4,7 @@ MAX_ROW_BYTES = 8 * 2**20  # One row, line, cell or small side file.
 MAX_DOCUMENT_BYTES = 512 * 2**20  # A JSON file that is read whole.
 MAX_ANNOTATION_BYTES = 16 * 2**20  # A YAML file, or the annotation file of one image.
 MAX_NESTING = 100  # Levels in JSON, YAML or XML, and folders in a path.
+MAX_TOOL_NESTING = 64  # Levels in the tools, arguments and documents that a chat template gets.
 MAX_COLUMNS = 100_000
 MAX_CLASSES = 10_000  # Of masks and boxes.
 MAX_KEYPOINTS = 1_000  # Of one object.

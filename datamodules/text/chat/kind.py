@@ -32,7 +32,8 @@ from datamodules.sources.ledger import Ledger
 from datamodules.text.chat import findings
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.conversion import converted
-from datamodules.text.chat.formats.fields import check_fields, combined
+from datamodules.text.chat.formats.fields import combined
+from datamodules.text.chat.formats.layouts import check_fields
 from datamodules.text.chat.formats.pictures import as_plain_data
 from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from datamodules.text.chat.preparation import ChatBuilder, PairBuilder, Variants
@@ -177,7 +178,7 @@ class Chats(Kind):
         for split, part in items.items():
             findings.report_changes(part, split, self.max_lost, context.report)
         if self._pictures:
-            from datamodules.text.chat.pictures.faults import flag_pictures
+            from datamodules.text.chat.pictures.store import flag_pictures
 
             if self.review.loss_model:
                 raise DataError("loss_model sees no pictures, so it cannot score these chats.")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamodules.common.limits import MAX_TOOL_NESTING
 from datamodules.common.plain_text import printable
 from datamodules.readers.json_rows import TOO_DEEP
 
@@ -23,7 +24,6 @@ EQUAL_REPLIES, NO_SHARED_PROMPT = "equal replies", "no shared prompt"
 
 # In a message's text, it stands for a picture. Unicode sets it aside for programs' internal use.
 PICTURE = "\ufdd2"
-MAX_DEPTH = 64
 _SWITCH_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 _short = reprlib.Repr()
@@ -164,9 +164,9 @@ def as_structure(value: Any, what: str) -> Any:
 
 
 def shallow(value: Any) -> Any:
-    """Returns `value` unless it is nested more than `MAX_DEPTH` deep."""
+    """Returns `value` unless it is nested more than `MAX_TOOL_NESTING` deep."""
     level = [value]
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(MAX_TOOL_NESTING + 1):
         level = [
             item
             for parent in level
@@ -175,4 +175,4 @@ def shallow(value: Any) -> Any:
         ]
         if not level:
             return value
-    raise BadChat(f"{TOO_DEEP} (over {MAX_DEPTH} levels)")
+    raise BadChat(f"{TOO_DEEP} (over {MAX_TOOL_NESTING} levels)")

@@ -8,19 +8,16 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from datamodules.common.names import column_key
-from datamodules.common.plain_text import printable, some
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
 from datamodules.text.chat.formats.chat import as_switch, is_empty, show_row
 from datamodules.text.chat.formats.pictures import PictureReader
-
-if TYPE_CHECKING:
-    from datamodules.text.chat.formats.layouts import RowFormat
 
 Account = dict[str, Any]
 
@@ -125,26 +122,6 @@ def combined(named_accounts: Iterable[tuple[str, Account]]) -> Account:
                 if len(known) < 2:
                     known.setdefault(digest, item)
     return ledger.state() | {"columns_met": sorted(columns_met), "values": values}
-
-
-def check_fields(account: Account, row_format: "RowFormat", ledger: Ledger) -> None:
-    """Refuses what needs the user's decision, and tells the ledger the rest."""
-    columns = row_format.columns
-    if absent := [name for field, name in columns.items() if field not in account["columns_met"]]:
-        others = account["unused"].get("column")
-        hint = f" The unused columns are {some(others, 20)}." if others else ""
-        raise DataError(f"columns names {absent}, which no row has. Check the spelling.{hint}")
-    if varying := [name for name, values in account["values"].items() if len(values) > 1]:
-        first, second = map(printable, account["values"][varying[0]].values())
-        if row_format.names_replies:
-            risk = "It may say which reply is better, or belong in the prompt. Use it with convert="
-        else:
-            risk = "The replies may depend on it. Put it into the chat with columns= or convert="
-        raise DataError(
-            f"{second} has the column {varying[0]!r:.100}, which differs from that of {first} and "
-            f"would be left out. {risk}, or pass ignore={sorted(row_format.ignore) + varying[:30]}."
-        )
-    ledger.merge(account)
 
 
 def _with_items(account: Account, change: Callable[[str], str]) -> Account:

@@ -6,8 +6,11 @@ from functools import cache
 from typing import Any, Self
 
 from datamodules.common.names import column_key, find_column
+from datamodules.common.plain_text import printable, some
 from datamodules.errors import DataError
+from datamodules.sources.ledger import Ledger
 from datamodules.text.chat.formats import shapes
+from datamodules.text.chat.formats.fields import Account
 from datamodules.text.chat.formats.messages import ROLES
 from datamodules.text.chat.formats.shapes import COMMON_COLUMNS, REJECTED, SHAPES, Shape
 
@@ -135,6 +138,26 @@ class RowFormat:
             for name, usual in fields.items()
         }
         return {name: found for name, found in columns.items() if found}
+
+
+def check_fields(account: Account, row_format: RowFormat, ledger: Ledger) -> None:
+    """Refuses what needs the user's decision, and tells the ledger the rest."""
+    columns = row_format.columns
+    if absent := [name for field, name in columns.items() if field not in account["columns_met"]]:
+        others = account["unused"].get("column")
+        hint = f" The unused columns are {some(others, 20)}." if others else ""
+        raise DataError(f"columns names {absent}, which no row has. Check the spelling.{hint}")
+    if varying := [name for name, values in account["values"].items() if len(values) > 1]:
+        first, second = map(printable, account["values"][varying[0]].values())
+        if row_format.names_replies:
+            risk = "It may say which reply is better, or belong in the prompt. Use it with convert="
+        else:
+            risk = "The replies may depend on it. Put it into the chat with columns= or convert="
+        raise DataError(
+            f"{second} has the column {varying[0]!r:.100}, which differs from that of {first} and "
+            f"would be left out. {risk}, or pass ignore={sorted(row_format.ignore) + varying[:30]}."
+        )
+    ledger.merge(account)
 
 
 @cache

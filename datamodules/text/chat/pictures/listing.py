@@ -17,12 +17,11 @@ from datamodules.cache.listings import Listed
 from datamodules.common.access import current_access
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.formats import Unavailable, Unreadable, read_file, refuse_large
-from datamodules.images.listing.folders import is_denied
+from datamodules.images.samples.originals import is_denied
 from datamodules.loading.hashing import hash_names
 from datamodules.readers.origins import Namer, Origin
-from datamodules.sources.files import File, absolute, map_files, unless_unreadable
-from datamodules.sources.read_ahead import ListedFiles
-from datamodules.sources.stores.stored import size_in
+from datamodules.sources.backends import size_in
+from datamodules.sources.files import File, ListedFiles, absolute, map_files, unless_unreadable
 from datamodules.text.chat.formats.chat import BadChat
 from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader, PictureSource
 from datamodules.text.chat.formats.reader import ChatReader, RowFormat

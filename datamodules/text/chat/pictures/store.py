@@ -6,7 +6,8 @@ only each picture's tokens are kept, and the processor runs again for each batch
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from datamodules.cache import (
 )
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
+from datamodules.images.quality.faults import AMPLE_SIDE, flag_faults
 from datamodules.images.quality.kinds import NEAR_DUPLICATE, THRESHOLDS
 from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.storage.build import open_store
@@ -32,6 +34,9 @@ from datamodules.images.storage.copies import identities
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.ingest import Preparation, to_bytes
 from datamodules.images.storage.store import UNREADABLE
+from datamodules.loading.rows import Rows
+from datamodules.preparing.report import Report
+from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.readers.origins import Namer, Origin
 from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
 from datamodules.text.chat.formats.layouts import RowFormat
@@ -196,3 +201,27 @@ def open_pictures(
     """Prepares the data's pictures, whose sizes decide the tokens. None if it has none."""
     originals = list_pictures(cache, source, origins, row_format, workers)
     return PictureStore(cache, source, originals, processor) if originals.names else None
+
+
+def flag_pictures(
+    chats: Splits, pictures: PictureStore, thresholds: Mapping[str, float], report: Report
+) -> None:
+    """A chat is flagged once for each kind of fault, by its worst picture."""
+    count, found = len(pictures.records), Report()
+    every = SplitData(None, Rows(count), Numbered("picture", count))
+    flag_faults({"train": every}, pictures.records, AMPLE_SIDE, thresholds, found)
+    for finding in found.findings:
+        assert finding.rows is not None
+        ranks = np.full(count, count)  # A finding lists its worst pictures first.
+        ranks[finding.rows] = np.arange(len(finding.rows))
+        for split, part in chats.items():
+            numbers, owners = part.data.pictures_and_chats()
+            worst = np.full(len(part.data.table), count)
+            np.minimum.at(worst, owners, ranks[numbers])
+            rows = part.rows.array()
+            rows = rows[worst[rows] < count]
+            if len(rows):
+                own = finding.only(worst[rows])
+                report.findings.append(
+                    replace(own, split=split, items=part.names_of(rows), rows=rows)
+                )
