@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import tempfile
 from contextlib import contextmanager
@@ -270,7 +271,7 @@ def test_passing_faults_of_the_server_change_nothing(s3, published):
 def test_lasting_faults_are_one_error_with_the_url_and_the_cause(s3, published, tmp_path):
     url = s3.url("cache")
     keys = s3.keys()
-    key = max((key for key in keys if "/table-" in key and "/shards/" in key), key=s3.get)
+    key = next(key for key in keys if re.search(r"/table-\w{20}/shards/", key))
     s3.put(key, s3.get(key)[:-1] + b"x")
     with pytest.raises(DataError, match=f"{url}/table-.* is damaged"):
         table(published, url)
