@@ -67,7 +67,9 @@ def test_albumentations_draws_differ_by_sample_and_epoch_but_not_by_workers(tmp_
 def test_a_checkpoint_overrides_what_new_images_would_give(pets, tmp_path):
     trained = ImageFolderDataModule(pets, image_size=(6, 10), channels=1, resize="pad")
     torch.save(trained.state_dict(), tmp_path / "state.pt")
-    dm = ImageFolderDataModule(write(tmp_path / "new", "dog/1.png", "dog/2.png"), val_split=0)
+    dm = ImageFolderDataModule(
+        write(tmp_path / "new", "dog/1.png", "dog/2.png"), val_split=0, task="classification"
+    )
     dm.prepare_data()
     dm.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
     ((x, y),) = dm.train_dataloader()

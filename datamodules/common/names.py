@@ -20,6 +20,8 @@ COLUMNS = {
         *("category", "categories", "category_name", "tags", "class_id", "label_id", "category_id"),
     ),
     "mask": ("mask", "masks", "mask_path", "segmentation", "annotation", "label_map"),
+    "mask values": ("mask_values",),
+    "image and label": ("image_id_class_id", "image_label"),
     "run lengths": ("encoded_pixels", "rle", "rle_mask", "mask_rle"),
     "box": ("bbox", "bboxes", "box", "boxes", "bounding_box"),
     "objects": ("objects", "annotations", "annotation", "instances", "faces"),
@@ -77,6 +79,8 @@ FOLDERS = {
 }
 # What follows an image's name in that of its mask, as in "7_mask.png".
 MASK_ENDINGS = ("mask", "label", "gt", "seg", "segmentation")
+# What may stand in an image's name where its mask's has one of those, as in "7_sat.jpg".
+IMAGE_ENDINGS = ("image", "img", "sat", "leftImg8bit")
 
 _SPLIT_OF_WORD = {word: split for split, words in SPLITS.items() for word in words}
 # Patterns around the word: "train_images", "seg_train", "val2017" and "test-00001-of-00008".

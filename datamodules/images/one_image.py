@@ -14,7 +14,6 @@ from datamodules.images.crops.reader import Reader
 from datamodules.images.folder_data import deep_range
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
-from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest
 from datamodules.sources.files import File
 
@@ -28,8 +27,7 @@ def reader_of(
     name = File.at(image).path if isinstance(image, str | os.PathLike) else "The image"
     originals = _Original([name], np.zeros(1, np.uint64), _encoded(image))
     records, sketch = np.zeros(1, store.RECORD), np.zeros(SKETCH_BYTES, np.uint8)
-    with refusing_truncated_files():
-        blob = ingest(originals, 0, preparation, policy, records[0], sketch)
+    blob = ingest(originals, 0, preparation, policy, records[0], sketch)
     if records["encoding"][0] == store.UNREADABLE:
         raise DataError(f"{name} cannot be read: {blob.tobytes().decode(errors='replace')}.")
     scale = value_range or deep_range(records) or (0, 255)

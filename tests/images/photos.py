@@ -49,6 +49,11 @@ def plain(root, *arguments, **options):
     return ImageFolderDataModule(root, *arguments, **defaults | options)
 
 
+def any_classes(root, *arguments, **options):
+    """As `plain`, for tests of pixels, whose images may all lie in one folder."""
+    return plain(root, *arguments, task="classification", **options)
+
+
 def short(dm, item):
     return (
         os.path.relpath(item, dm.root)

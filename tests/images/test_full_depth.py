@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 import augment
 from datamodules import DataError, ImageFolderDataModule
 from datamodules.images.storage.ingest import Preparation
-from tests.images.photos import decibels, picture, plain, put, reported
+from tests.images.photos import any_classes, decibels, picture, put, reported
 
 SAVERS = {
     "interleaved": lambda path, a: tifffile.imwrite(
@@ -37,7 +37,7 @@ def standardised(arrays):
 
 
 def first_batch(root, **options):
-    dm = plain(root, **{"image_size": (16, 20), "normalize": "dataset"} | options)
+    dm = any_classes(root, **{"image_size": (16, 20), "normalize": "dataset"} | options)
     return dm, next(iter(dm.train_dataloader()))[0].permute(0, 2, 3, 1).numpy()
 
 

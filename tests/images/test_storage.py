@@ -11,7 +11,16 @@ from datamodules.cache import entries
 from datamodules.images import formats
 from datamodules.images.storage import build, copies, estimate, store
 from datamodules.images.storage.decoders import png
-from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, reported, write
+from tests.images.photos import (
+    any_classes,
+    decibels,
+    encoded,
+    picture,
+    pixels_of,
+    put,
+    reported,
+    write,
+)
 
 NAMES = [f"a/{number}.png" for number in range(10)]
 
@@ -31,14 +40,14 @@ def assert_shows_the_files(dm, seeds):
 
 
 def test_a_warm_start_opens_no_image(tmp_path, monkeypatch):
-    plain(write(tmp_path, *NAMES)).prepare_data()
+    any_classes(write(tmp_path, *NAMES)).prepare_data()
     monkeypatch.setattr("datamodules.images.listing.folders.read_file", None)
-    assert len(pixels_of(plain(tmp_path, seed=3, batch_size=4))) == 10
+    assert len(pixels_of(any_classes(tmp_path, seed=3, batch_size=4))) == 10
 
 
 def test_an_update_decodes_only_what_changed(tmp_path):
     seeds = {name: name for name in NAMES}
-    plain(write(tmp_path, *NAMES), image_size=(12, 16)).prepare_data()
+    any_classes(write(tmp_path, *NAMES), image_size=(12, 16)).prepare_data()
     for turn in range(10):
         removed, changed, added = NAMES[turn], max(seeds), f"a/new{turn}.png"
         (tmp_path / removed).unlink()
@@ -46,7 +55,7 @@ def test_an_update_decodes_only_what_changed(tmp_path):
         seeds |= {changed: f"changed {turn}", added: f"added {turn}"}
         for name in (changed, added):
             put(tmp_path / name, picture(seeds[name]))
-        dm = plain(tmp_path, image_size=(12, 16))
+        dm = any_classes(tmp_path, image_size=(12, 16))
         assert decoded_by(dm) == 2
         assert_shows_the_files(dm, seeds)
     packs = store_of(dm).entry.folder.glob("pack-*")
@@ -56,7 +65,7 @@ def test_an_update_decodes_only_what_changed(tmp_path):
 def test_a_file_swapped_for_one_of_the_same_size_and_date_is_noticed(tmp_path):
     for seed in range(2):
         os.utime(put(tmp_path / "a.bmp", picture(seed)), (0, 0))
-        assert_shows_the_files(plain(tmp_path, image_size=(12, 16)), {"a.bmp": seed})
+        assert_shows_the_files(any_classes(tmp_path, image_size=(12, 16)), {"a.bmp": seed})
 
 
 def test_a_stopped_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
@@ -69,8 +78,8 @@ def test_a_stopped_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(build, "ingest", stopped_at_the_last)
-        plain(root, image_size=(12, 16)).prepare_data()
-    dm = plain(root, image_size=(12, 16))
+        any_classes(root, image_size=(12, 16)).prepare_data()
+    dm = any_classes(root, image_size=(12, 16))
     assert 1 <= decoded_by(dm) <= 2 * build.SMALLEST_UNIT
     assert_shows_the_files(dm, {name: name for name in NAMES})
 
@@ -78,11 +87,11 @@ def test_a_stopped_build_goes_on_from_where_it_stopped(tmp_path, monkeypatch):
 def test_class_folders_that_swap_names_are_noticed(tmp_path):
     for name in ("a/0.bmp", "b/0.bmp"):
         os.utime(put(tmp_path / name, picture(name)), (0, 0))
-    plain(tmp_path, image_size=(12, 16)).prepare_data()
+    any_classes(tmp_path, image_size=(12, 16)).prepare_data()
     for old, new in ("ac", "ba", "cb"):
         (tmp_path / old).rename(tmp_path / new)
     swapped = {"a/0.bmp": "b/0.bmp", "b/0.bmp": "a/0.bmp"}
-    assert_shows_the_files(plain(tmp_path, image_size=(12, 16)), swapped)
+    assert_shows_the_files(any_classes(tmp_path, image_size=(12, 16)), swapped)
 
 
 @pytest.mark.parametrize("first_may_read", [True, False])
@@ -104,7 +113,7 @@ def test_users_who_share_a_cache_each_get_what_they_may_read(tmp_path, monkeypat
                 patch.setattr(os, "getgroups", lambda: [54321])
                 patch.setattr(os, "access", limited_access)
                 patch.setattr("datamodules.images.listing.folders.read_file", limited_read)
-            dm = plain(root, image_size=(12, 16))
+            dm = any_classes(root, image_size=(12, 16))
             dm.prepare_data()
         assert reported(dm) == ({} if may_read else {NAMES[3]: "unreadable"})
         assert_shows_the_files(dm, {name: name for name in NAMES if may_read or name != NAMES[3]})
@@ -128,9 +137,9 @@ def test_a_failure_of_the_moment_is_tried_again(tmp_path, monkeypatch, function,
     with monkeypatch.context() as patch:
         patch.setattr(module, name, failing)
         for _cold_then_warm in range(2):
-            assert reported(plain(root, image_size=(12, 16))) == {NAMES[3]: "unreadable"}
+            assert reported(any_classes(root, image_size=(12, 16))) == {NAMES[3]: "unreadable"}
     for _updated_then_warm in range(2):
-        dm = plain(root, image_size=(12, 16))
+        dm = any_classes(root, image_size=(12, 16))
         assert decoded_by(dm) <= 1
         assert_shows_the_files(dm, {name: name for name in NAMES})
 
@@ -138,14 +147,14 @@ def test_a_failure_of_the_moment_is_tried_again(tmp_path, monkeypatch, function,
 @pytest.mark.parametrize("storage", ["raw", "jpeg"])
 def test_damaged_pixels_are_refused_when_first_read_and_rebuilt(tmp_path, monkeypatch, storage):
     monkeypatch.setattr(entries, "MOST_BULK_BYTES_VERIFIED_ON_OPENING", 0)
-    dm = plain(write(tmp_path, *NAMES), storage=storage)
+    dm = any_classes(write(tmp_path, *NAMES), storage=storage)
     expected = pixels_of(dm)
     with (store_of(dm).entry.folder / "pack-0.bin").open("r+b") as pack:
         pack.write(b"damage")
     del dm
     with pytest.raises(DataError, match="is damaged"):
-        pixels_of(plain(tmp_path, storage=storage))
-    rebuilt = pixels_of(plain(tmp_path, storage=storage))
+        pixels_of(any_classes(tmp_path, storage=storage))
+    rebuilt = pixels_of(any_classes(tmp_path, storage=storage))
     assert all(np.array_equal(rebuilt[name], expected[name]) for name in NAMES)
 
 
@@ -158,14 +167,14 @@ def test_an_index_that_points_past_its_pixels_is_refused(tmp_path, monkeypatch, 
 
     monkeypatch.setattr(copies, "settle_exact_hashes", spoil)
     with pytest.raises(DataError, match=r"is damaged: index\.npy"):
-        plain(write(tmp_path, *NAMES)).prepare_data()
+        any_classes(write(tmp_path, *NAMES)).prepare_data()
 
 
 def test_the_cache_shrinks_to_max_size_and_never_enlarges(tmp_path):
     put(tmp_path / "large.jpg", picture(0, 300, 200))
     put(tmp_path / "small.png", picture(1, 5, 7))
     shapes = [
-        store_of(plain(tmp_path, **given)).records["shape"].tolist()
+        store_of(any_classes(tmp_path, **given)).records["shape"].tolist()
         for given in ({}, {"max_size": 40}, {"transform": abs})
     ]
     assert shapes == [[[24, 16], [5, 7]], [[60, 40], [5, 7]], [[300, 200], [5, 7]]]
@@ -174,10 +183,10 @@ def test_the_cache_shrinks_to_max_size_and_never_enlarges(tmp_path):
 def test_auto_storage_turns_to_jpeg_only_for_jpegs_of_a_large_set(tmp_path, monkeypatch):
     put(tmp_path / "a.jpg", picture(0))
     put(tmp_path / "b.png", picture(1))
-    assert store_of(plain(tmp_path)).records["encoding"].tolist() == [store.PIXELS] * 2
+    assert store_of(any_classes(tmp_path)).records["encoding"].tolist() == [store.PIXELS] * 2
     monkeypatch.setattr(estimate, "LARGEST_AUTO_RAW_BYTES", 1500)
     put(tmp_path / "c.png", picture(2))
-    dm = plain(tmp_path, image_size=(12, 16))
+    dm = any_classes(tmp_path, image_size=(12, 16))
     assert store_of(dm).records["encoding"].tolist() == [store.JPEG, store.PIXELS, store.PIXELS]
     assert np.array_equal(pixels_of(dm)["b.png"], picture(1))
     assert decibels(pixels_of(dm)["a.jpg"], picture(0)) > 20
@@ -187,7 +196,7 @@ def test_free_disk_is_checked_before_anything_is_decoded(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5000))
     monkeypatch.setattr(build, "ingest", None)
     with pytest.raises(DataError, match=r"The cache needs .* free"):
-        plain(write(tmp_path, *NAMES)).prepare_data()
+        any_classes(write(tmp_path, *NAMES)).prepare_data()
 
 
 def test_the_source_folder_is_only_read(tmp_path):
@@ -197,13 +206,13 @@ def test_the_source_folder_is_only_read(tmp_path):
     for path in (write(tmp_path, *NAMES), *tmp_path.rglob("*")):
         path.chmod(0o555)
     before = state()
-    assert len(pixels_of(plain(tmp_path))) == 10
+    assert len(pixels_of(any_classes(tmp_path))) == 10
     assert state() == before
 
 
 @pytest.mark.parametrize("content", [b"", picture(0, 4, 4), picture("of the same size")])
 def test_an_original_that_changes_during_training_is_named(tmp_path, content):
-    dm = plain(write(tmp_path, *NAMES), storage="none")
+    dm = any_classes(write(tmp_path, *NAMES), storage="none")
     dm.prepare_data()
     put(tmp_path / NAMES[3], content)
     with pytest.raises(DataError, match=r"3\.png has changed"):
@@ -212,16 +221,16 @@ def test_an_original_that_changes_during_training_is_named(tmp_path, content):
 
 def test_files_that_were_away_after_the_listing_are_not_cached_as_unreadable(tmp_path):
     root = write(tmp_path / "photos", *NAMES, "b/0.png", "c/0.png")
-    dm = plain(root)
+    dm = any_classes(root)
     assert dm.classes == ["a", "b", "c"]
     (root / "b").rename(tmp_path / "b")
     assert dm.report.counts == {"train": 11} and dm.classes == ["a", "b", "c"]
     (tmp_path / "b").rename(root / "b")
-    assert plain(root).report.counts == {"train": 12}
+    assert any_classes(root).report.counts == {"train": 12}
 
 
 def test_a_folder_that_is_gone_by_the_time_it_is_listed_is_named(tmp_path):
-    dm = plain(write(tmp_path / "photos", *NAMES))
+    dm = any_classes(write(tmp_path / "photos", *NAMES))
     shutil.rmtree(dm.root)
     with pytest.raises(DataError, match="photos cannot be listed"):
         dm.prepare_data()
@@ -231,5 +240,5 @@ def test_a_cut_file_is_dropped_even_if_pillow_was_told_to_load_those(tmp_path, m
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     whole = encoded(picture(0, 200, 200))
     put(write(tmp_path, *NAMES) / "a/cut.png", whole[: len(whole) // 2])
-    assert reported(plain(tmp_path)) == {"a/cut.png": "unreadable"}
+    assert reported(any_classes(tmp_path)) == {"a/cut.png": "unreadable"}
     assert ImageFile.LOAD_TRUNCATED_IMAGES

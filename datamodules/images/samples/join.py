@@ -534,13 +534,11 @@ def _splits(
     they put into several splits is held out.
     """
     report, folders = listing.report, listing.folders
-    stated = np.full(len(listing) + 1, NO_SPLIT, np.int8)
+    listed = split_lists.follow(listing, matcher, reading.split_lists or {})
+    is_unlisted = (listed == TRAIN).any() & (listed == NO_SPLIT)
+    stated = listed.copy()
     for table in tables:
         np.maximum.at(stated, table.images, table.splits)
-    stated = stated[:-1]
-    listed = split_lists.follow(listing, matcher, reading.split_lists or {})
-    is_unlisted = (listed == TRAIN).any() & (np.maximum(listed, stated) == NO_SPLIT)
-    stated = np.maximum(stated, listed)
 
     by_folder = listing.by_folder([SPLITS.index(own.split or "train") for own in folders], np.int8)
     in_root = listing.by_folder([folder.given == "train" for folder in folders], bool)

@@ -13,9 +13,8 @@ import numpy as np
 from datamodules.common.access import current_access
 from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.images.formats import Unavailable, Unreadable, read_file, refuse_large
-from datamodules.sources.files import File
-from datamodules.sources.read_ahead import ListedFiles
-from datamodules.sources.stores.stored import BROKEN_LINK, size_in
+from datamodules.sources.backends import BROKEN_LINK, size_in
+from datamodules.sources.files import File, ListedFiles
 
 _NAMES_AT_ONCE = 4096
 

@@ -28,7 +28,6 @@ from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import copies, estimate
 from datamodules.images.storage.decode import decode
-from datamodules.images.storage.decoders.pillow import refusing_truncated_files
 from datamodules.images.storage.ingest import Policy, Preparation, ingest, unreadable
 from datamodules.images.storage.moved import RowContents
 from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, UNREADABLE, Store
@@ -52,8 +51,7 @@ def open_store(
         stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
         build = partial(_build, originals, versions, preparation, storage)
         bulk = (SKETCHES, _UNIT_RECORDS)
-        with refusing_truncated_files():
-            return Store(cache.entry("images", source, settings, stamp, build, bulk, content))
+        return Store(cache.entry("images", source, settings, stamp, build, bulk, content))
 
     versions = originals.versions
     content = RowContents(
@@ -130,8 +128,7 @@ class _UnitBuilder:
     def __call__(self, run: slice) -> UnitResult:
         records = np.zeros(run.stop - run.start, RECORD)
         sketches = np.zeros((len(records), SKETCH_BYTES), np.uint8)
-        with refusing_truncated_files():  # A worker elsewhere has a setting of its own.
-            blobs = write_blobs(self.inbox, self._blobs(run, records, sketches))
+        blobs = write_blobs(self.inbox, self._blobs(run, records, sketches))
         return UnitResult({_UNIT_RECORDS: records, SKETCHES: sketches}, blobs=blobs)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from datamodules.images.quality.kinds import THRESHOLDS
 from datamodules.images.quality.layout import MEASURES, PIXEL_KINDS, SKETCH_BYTES
 from datamodules.images.quality.measure import measure_quality
 from datamodules.images.storage import build
-from tests.images.photos import names_in, plain, put, reported
+from tests.images.photos import any_classes, names_in, put, reported
 from tests.images.quality.scenes import changed, flagged, folder_of, on_background, scene
 
 GRAIN = np.random.default_rng(0).normal(0, 25, (120, 160, 3))
@@ -36,7 +36,7 @@ def faulty(tmp_path_factory):
 
 @pytest.mark.parametrize("storage", ["raw", "jpeg", "none"])
 def test_each_fault_is_flagged_as_its_own_kind_and_kept(faulty, storage):
-    dm = plain(faulty, image_size=64, storage=storage)
+    dm = any_classes(faulty, image_size=64, storage=storage)
     found = [(issue.item, issue.issue) for issue in dm.report]
     assert sorted(found) == sorted((str(faulty / f"a/{kind}.png"), kind) for kind in FAULTS)
     assert all(issue.score >= THRESHOLDS[issue.issue] for issue in dm.report)
@@ -46,7 +46,9 @@ def test_each_fault_is_flagged_as_its_own_kind_and_kept(faulty, storage):
 def test_the_scores_do_not_depend_on_the_image_size(tmp_path):
     soft = scene(0, 500, 375).filter(ImageFilter.GaussianBlur(2))
     folder_of(tmp_path, {"a/soft.jpg": soft, "a/large.jpg": scene(1, 1200, 900)})
-    first, *others = (plain(tmp_path, image_size=side).report.scores for side in (224, 16, 64, 512))
+    first, *others = (
+        any_classes(tmp_path, image_size=side).report.scores for side in (224, 16, 64, 512)
+    )
     for kind in PIXEL_KINDS:
         assert all(np.array_equal(own[kind].values, first[kind].values) for own in others)
 
@@ -60,19 +62,21 @@ def test_a_dull_photo_is_not_overexposed_but_a_washed_out_one_is(
 ):
     images = [ImageOps.autocontrast(scene(n)) for n in range(6)]
     folder_of(tmp_path, [changed(image, lambda v: gain * v + offset) for image in images])
-    assert len(flagged(plain(tmp_path), "overexposed")) == (6 if is_overexposed else 0)
+    assert len(flagged(any_classes(tmp_path), "overexposed")) == (6 if is_overexposed else 0)
 
 
 def test_only_the_named_kinds_are_dropped(faulty):
-    dm = plain(faulty, drop=["blurry", "odd aspect ratio"])
+    dm = any_classes(faulty, drop=["blurry", "odd aspect ratio"])
     assert reported(dm) == {f"a/{kind}.png": kind for kind in ("blurry", "odd_aspect_ratio")}
     assert len(names_in(dm)) == 15 and "a/dark.png" in names_in(dm)
 
 
 def test_a_new_threshold_decodes_nothing(faulty, monkeypatch):
-    plain(faulty).prepare_data()
+    any_classes(faulty).prepare_data()
     monkeypatch.setattr(build, "ingest", None)
-    dm = plain(faulty, thresholds={"dark": None, "odd_aspect_ratio": 1.2, "near_duplicate": 0.9})
+    dm = any_classes(
+        faulty, thresholds={"dark": None, "odd_aspect_ratio": 1.2, "near_duplicate": 0.9}
+    )
     assert not flagged(dm, "dark") and len(flagged(dm, "odd_aspect_ratio")) == 17
 
 
@@ -89,7 +93,7 @@ def test_a_new_threshold_decodes_nothing(faulty, monkeypatch):
 )
 def test_bad_settings_are_refused_at_once(faulty, options, message):
     with pytest.raises(DataError, match=message):
-        plain(faulty, **options)
+        any_classes(faulty, **options)
 
 
 def test_a_trait_of_most_images_is_judged_against_the_set(tmp_path):
@@ -97,7 +101,7 @@ def test_a_trait_of_most_images_is_judged_against_the_set(tmp_path):
         put(tmp_path / f"{number}.png", scene(number).resize((100 + number if number else 300, 25)))
 
     def odd(**options):
-        report = plain(tmp_path, **options).report
+        report = any_classes(tmp_path, **options).report
         return [issue.item for issue in report if issue.issue == "odd_aspect_ratio"]
 
     assert odd() == [str(tmp_path / "0.png")]
@@ -106,19 +110,19 @@ def test_a_trait_of_most_images_is_judged_against_the_set(tmp_path):
 
 def test_a_set_of_thumbnails_is_neither_small_nor_blurry(tmp_path):
     folder_of(tmp_path, [scene(n).resize((32, 32), Image.Resampling.BOX) for n in range(20)])
-    assert not flagged(plain(tmp_path, image_size=224))
+    assert not flagged(any_classes(tmp_path, image_size=224))
 
 
 @pytest.mark.parametrize("colour", ["white", "black", "grey"])
 def test_a_plain_background_is_no_fault(tmp_path, colour):
     folder_of(tmp_path, [on_background(scene(n), colour) for n in range(10)])
-    assert not flagged(plain(tmp_path))
+    assert not flagged(any_classes(tmp_path))
 
 
 def test_a_sharp_subject_before_a_soft_background_is_not_blurry(tmp_path):
     image = scene(0).filter(ImageFilter.GaussianBlur(6))
     image.paste(scene(1).crop((0, 0, 40, 40)), (60, 40))
-    assert not flagged(plain(folder_of(tmp_path, [image])))
+    assert not flagged(any_classes(folder_of(tmp_path, [image])))
 
 
 def test_deep_images_have_no_exposure_but_can_be_blank(tmp_path):
@@ -126,11 +130,11 @@ def test_deep_images_have_no_exposure_but_can_be_blank(tmp_path):
     grey[:4, :4] = 4000
     put(tmp_path / "a/scan.png", Image.fromarray(grey))
     put(tmp_path / "a/flat.png", Image.fromarray(np.full_like(grey, 700)))
-    assert reported(plain(tmp_path), "flagged") == {"a/flat.png": "blank"}
+    assert reported(any_classes(tmp_path), "flagged") == {"a/flat.png": "blank"}
 
 
 def test_the_findings_can_be_sent_to_another_process(faulty):
-    findings = plain(faulty).report.findings
+    findings = any_classes(faulty).report.findings
     assert list(map(list, pickle.loads(pickle.dumps(findings)))) == list(map(list, findings))
 
 

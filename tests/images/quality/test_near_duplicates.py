@@ -6,7 +6,7 @@ from datamodules.images.quality import search
 from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM, MEASURES
 from datamodules.images.quality.measure import measure_quality
 from recipes.sample_data.shapes import draw_shape
-from tests.images.photos import encoded, names_in, plain, put, reported
+from tests.images.photos import any_classes, encoded, names_in, put, reported
 from tests.images.quality.scenes import changed, flagged, folder_of, on_background, scene
 
 EDITS = {
@@ -35,18 +35,18 @@ def edited(tmp_path_factory):
 def test_every_edited_copy_is_flagged_beside_its_largest_version(edited):
     copies = [str(path) for path in edited.glob("*/*") if "whole" not in path.name]
     wanted = {copy: copy.rpartition("_")[0] + "_whole.png" for copy in copies}
-    assert twins_of(plain(edited), "near_duplicate") == wanted
+    assert twins_of(any_classes(edited), "near_duplicate") == wanted
 
 
 def test_dropping_them_keeps_one_of_each(edited):
-    kept = names_in(plain(edited, drop=["near_duplicate"]))
+    kept = names_in(any_classes(edited, drop=["near_duplicate"]))
     assert len(kept) == 12 and all("whole" in name for name in kept)
 
 
 def test_the_one_that_stays_is_not_a_faulty_one(tmp_path):
     dim = changed(scene(0), lambda values: values * 0.6)
     folder_of(tmp_path, {"a/large.png": dim, "a/small.png": scene(0).resize((120, 90))})
-    dm = plain(tmp_path, drop=["near_duplicate", "dark"], thresholds={"dark": 0.4})
+    dm = any_classes(tmp_path, drop=["near_duplicate", "dark"], thresholds={"dark": 0.4})
     assert names_in(dm) == ["a/small.png"]
 
 
@@ -55,7 +55,7 @@ def test_the_one_that_stays_is_not_a_faulty_one(tmp_path):
     [{"val_split": 0.3, "split_seed": seed} for seed in range(3)] + [{"fold": 1, "num_folds": 3}],
 )
 def test_they_stay_on_one_side_of_a_carved_split(edited, options):
-    dm = plain(edited, **options)
+    dm = any_classes(edited, **options)
     train, val = ({name.split("_")[0] for name in names_in(dm, s)} for s in ("train", "val"))
     assert len(val) == 4 and len(train) == 8 and not train & val
 
@@ -72,7 +72,7 @@ def test_mirrored_turned_and_grey_copies_stay_on_one_side(tmp_path, background):
         images[f"a/{n}_exported.jpg"] = turned.resize((128, 128))
         images[f"a/{n + 10}_whole.png"] = scene(n + 10)
         images[f"a/{n + 10}_grey.png"] = scene(n + 10).convert("L")
-    dm = plain(folder_of(tmp_path, images), val_split=0.5)
+    dm = any_classes(folder_of(tmp_path, images), val_split=0.5)
     train, val = ({name.split("_")[0] for name in names_in(dm, s)} for s in ("train", "val"))
     assert len(flagged(dm, "near_duplicate")) == 14 and val and not train & val
 
@@ -91,27 +91,27 @@ def test_turned_hashes_are_proposed_in_a_set_of_any_size(count):
 
 
 def test_none_turns_the_search_off(edited):
-    assert not flagged(plain(edited, thresholds={"near_duplicate": None}), "near_duplicate")
+    assert not flagged(any_classes(edited, thresholds={"near_duplicate": None}), "near_duplicate")
 
 
 def test_those_across_the_users_splits_are_leaks(tmp_path):
     images = {f"train/a/{n}.png": scene(n) for n in range(4)}
     images |= {"val/a/0.png": EDITS["cropped"](scene(0)), "val/a/8.png": scene(8)}
     images |= {f"test/a/{n}.png": EDITS["resized"](scene(n)) for n in (1, 8)}
-    dm = plain(folder_of(tmp_path, images))
+    dm = any_classes(folder_of(tmp_path, images))
     pairs = [("train/a/0", "val/a/0"), ("train/a/1", "test/a/1"), ("val/a/8", "test/a/8")]
     assert twins_of(dm, "leak") == {f"{tmp_path / a}.png": f"{tmp_path / b}.png" for a, b in pairs}
     assert len(names_in(dm)) == 4 and not flagged(dm, "near_duplicate")
-    dm = plain(tmp_path, drop=["leak"])
+    dm = any_classes(tmp_path, drop=["leak"])
     assert reported(dm) == {"train/a/0.png": "leak", "train/a/1.png": "leak"}
     assert len(names_in(dm, "val")) == 2
 
 
 def test_a_copy_added_later_is_found_against_the_cached_images(tmp_path):
     folder_of(tmp_path, [scene(n) for n in range(4)])
-    assert not flagged(plain(tmp_path))
+    assert not flagged(any_classes(tmp_path))
     put(tmp_path / "a/new.png", EDITS["cropped"](scene(1)))
-    (issue,) = plain(tmp_path).report.flagged
+    (issue,) = any_classes(tmp_path).report.flagged
     assert issue.reason == "nearly the same as b/001.png, under another label"
 
 
@@ -140,7 +140,7 @@ def sheet_of_paper(rng, lines):
 def test_a_copy_of_a_written_sheet_is_found_among_other_sheets(tmp_path):
     rng = np.random.default_rng(0)
     sheets = [sheet_of_paper(rng, 8) for _ in range(10)]
-    dm = plain(folder_of(tmp_path, [*sheets, sheets[3].resize((180, 240))]))
+    dm = any_classes(folder_of(tmp_path, [*sheets, sheets[3].resize((180, 240))]))
     assert flagged(dm, "near_duplicate") == {"a/010.png"}
 
 
@@ -159,20 +159,24 @@ UNRELATED = {
 @pytest.mark.parametrize("name", UNRELATED)
 def test_different_pictures_of_one_style_are_not_near_duplicates(tmp_path, name):
     rng = np.random.default_rng(0)
-    dm = plain(folder_of(tmp_path, [UNRELATED[name](n, rng) for n in range(60)]), val_split=0.1)
+    dm = any_classes(
+        folder_of(tmp_path, [UNRELATED[name](n, rng) for n in range(60)]), val_split=0.1
+    )
     assert not flagged(dm, "near_duplicate") and len(names_in(dm, "val")) == 6
 
 
 def test_a_copy_is_found_among_other_things_on_the_same_background(tmp_path):
     images = [on_background(scene(n), side=90) for n in range(40)]
-    dm = plain(folder_of(tmp_path, [*images, images[6].crop((8, 8, 152, 152)).resize((120, 120))]))
+    dm = any_classes(
+        folder_of(tmp_path, [*images, images[6].crop((8, 8, 152, 152)).resize((120, 120))])
+    )
     assert flagged(dm, "near_duplicate") == {"a/040.png"}
 
 
 def test_the_frames_of_a_slow_pan_do_not_chain_into_one_group(tmp_path):
     panorama = scene(0, width=1200)
     frames = {f"a/{n:03}.png": panorama.crop((6 * n, 0, 6 * n + 160, 120)) for n in range(150)}
-    dm = plain(folder_of(tmp_path, frames), val_split=0.2)
+    dm = any_classes(folder_of(tmp_path, frames), val_split=0.2)
     kept = 150 - len(flagged(dm, "near_duplicate"))
     assert 8 <= kept <= 30 and 20 <= len(names_in(dm, "val")) <= 40
 
@@ -184,13 +188,13 @@ def grainy_copies(image, count):
 
 def test_two_crowds_of_copies_of_one_picture_are_one_group(tmp_path):
     crowds = grainy_copies(scene(0), 30) + grainy_copies(EDITS["cropped"](scene(0)), 30)
-    dm = plain(folder_of(tmp_path, [*crowds, *map(scene, range(1, 21))]), val_split=0.1)
+    dm = any_classes(folder_of(tmp_path, [*crowds, *map(scene, range(1, 21))]), val_split=0.1)
     assert len(flagged(dm, "near_duplicate")) == 59
     assert len(names_in(dm, "val")) >= 4 and all(name[2:5] >= "060" for name in names_in(dm, "val"))
 
 
 def test_a_set_that_is_all_one_picture_is_still_split_with_a_note(tmp_path):
-    dm = plain(folder_of(tmp_path, grainy_copies(scene(0), 20)), val_split=0.2)
+    dm = any_classes(folder_of(tmp_path, grainy_copies(scene(0), 20)), val_split=0.2)
     assert len(names_in(dm, "val")) == 4 and "one group of near-duplicates" in str(dm.report)
 
 

@@ -1,8 +1,8 @@
 """Decodes the formats that need nothing but Pillow."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -15,14 +15,30 @@ from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation
 _COPIES = {"WEBP": 3, "AVIF": 2, "HEIF": 2, "JPEG2000": 4, "JPEG": 2}
 
 
-@contextmanager
-def refusing_truncated_files() -> Iterator[None]:
+class _Stream(io.BytesIO):
+    """It can refuse to be read past its end."""
+
+    refuses_end = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.refuses_end and size and not data:
+            raise OSError("image file is truncated")
+        return data
+
+
+def load(image: ImageFile.ImageFile) -> None:
     """Many scripts tell Pillow to fill in what a file lacks, which would hide it from cleaning."""
-    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    stream = image.fp if isinstance(image.fp, _Stream) else _Stream()
+    stream.refuses_end = ImageFile.LOAD_TRUNCATED_IMAGES
     try:
-        yield
+        image.load()
     finally:
-        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
+        stream.refuses_end = False
+
+
+def refusing_truncated_files() -> Any:
+    return nullcontext()
 
 
 def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
@@ -32,7 +48,7 @@ def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:
 
         return HeifImageFile(io.BytesIO(data))
     Image.init()
-    return Image.OPEN[kind][0](io.BytesIO(data), "")
+    return Image.OPEN[kind][0](_Stream(data), "")
 
 
 def decode(data: bytes, kind: str, orientation: int | None = None) -> Decoded:
@@ -41,7 +57,7 @@ def decode(data: bytes, kind: str, orientation: int | None = None) -> Decoded:
         is_one_byte = image.mode in ("1", "L") and not image.has_transparency_data
         pixel_bytes = 1 if is_one_byte else 4
         check_size(image.height, image.width, pixel_bytes * _COPIES.get(kind, 1))
-        image.load()
+        load(image)
         if kind in ("TIFF", "HEIF"):  # These are turned as they load.
             orientation = UPRIGHT
         elif orientation is None:

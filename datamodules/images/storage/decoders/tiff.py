@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
-from datamodules.images.formats import Unreadable
+from datamodules.images.formats import Unavailable, Unreadable
 from datamodules.images.storage.decoders import pillow, values
 from datamodules.images.storage.decoders.decoded import Decoded, check_size
 from datamodules.images.storage.decoders.orientation import orientation_in, upright
@@ -131,8 +131,8 @@ def _decode_with_pillow(data: bytes, page: TiffPage) -> Decoded:
         )
     check_size(page.imagelength, page.imagewidth, 1)
     area = page.imagelength * page.imagewidth
-    if Image.MAX_IMAGE_PIXELS and area > Image.MAX_IMAGE_PIXELS:
-        Image.MAX_IMAGE_PIXELS = area  # Pillow's TIFF decoder cannot be told in any other way.
+    if Image.MAX_IMAGE_PIXELS and area > 2 * Image.MAX_IMAGE_PIXELS:
+        raise Unavailable(f"to decode this TIFF, set PIL.Image.MAX_IMAGE_PIXELS to {area}")
     unused_bands = page.extrasamples.count(EXTRASAMPLE.UNSPECIFIED)
     return replace(pillow.decode(data, "TIFF"), unused_bands=unused_bands)
 
