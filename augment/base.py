@@ -169,10 +169,8 @@ class FieldAugmentation(Augmentation):
         raise NotImplementedError
 
     def change_objects(self, targets: Any, drawn: Any, size: tuple[int, int]) -> Any:
-        placements = self.placements(drawn, size)
-        if is_padded(targets):
-            return pad_like(targets, rearrange(unpad(targets), placements, size))
-        return rearrange(targets, placements, size)
+        """Moves a list with a dict of objects for each image."""
+        return rearrange(targets, self.placements(drawn, size), size)
 
     def change_fields(self, fields: Fields, drawn: Any) -> Fields:
         return self.follow(fields.change("image", self.change_images, drawn), drawn)
@@ -181,7 +179,7 @@ class FieldAugmentation(Augmentation):
         """Moves all that lies on the images as `drawn` moves their pixels."""
         if self.keeps_places:
             return fields
-        fields = fields.change("boxes", self.change_objects, drawn, tuple(fields.x.shape[2:]))
+        fields = fields.change("boxes", self._change_boxes, drawn, tuple(fields.x.shape[2:]))
         return fields.change("mask", as_images, self.change_masks, drawn)
 
     def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
@@ -208,6 +206,11 @@ class FieldAugmentation(Augmentation):
                 f"{type(self).__name__} cannot change the {fields.sorts[name]} in {name!r} along "
                 f"with the images: {problem}. Leave it out, or augment both in your own transform."
             )
+
+    def _change_boxes(self, targets: Any, drawn: Any, size: tuple[int, int]) -> Any:
+        if is_padded(targets):
+            return pad_like(targets, self.change_objects(unpad(targets), drawn, size))
+        return self.change_objects(targets, drawn, size)
 
     def _draw_and_change(self, fields: Fields, rng: np.random.Generator) -> Fields:
         return self.change_fields(fields, self.draw(fields.x, rng))

@@ -93,6 +93,16 @@ def test_padded_boxes_move_as_lists_do(filler):
         assert (row[count:] == filler).all()
 
 
+@pytest.mark.parametrize("policy", [A.RandAugment, A.AutoAugment, A.TrivialAugment])
+def test_padded_boxes_follow_a_policy_as_lists_do(policy):
+    x, targets = drawn(1, 16)
+    given = targets, padded_rows(targets)
+    lists, rows = (policy()(x, y, np.random.default_rng(0))[1] for y in given)
+    assert not torch.equal(rows, given[1])
+    for row, own in zip(rows, lists, strict=True):
+        assert torch.equal(row[: len(own["boxes"]), :4], own["boxes"])
+
+
 @pytest.mark.parametrize("source", ["arrays", "dicts"])
 def test_padded_boxes_follow_in_datamodules(source):
     x, targets = drawn(5, 12)
