@@ -13,7 +13,7 @@ from datamodules.common import checks
 from datamodules.common.extras import require_library_of
 from datamodules.errors import DataError
 from datamodules.images import finish
-from datamodules.images.transform import ReadImage, Scale, TransformSource, UserTransform
+from datamodules.images.transform import Movable, ReadImage, Scale, TransformSource, UserTransform
 from datamodules.loading.source import Source, Split, Step
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Batches, Prepared
@@ -52,13 +52,13 @@ class ImageSplit(NamedTuple):
     Attributes:
         data: The split.
         read_image: A picklable function from a row to its whole image.
-        targets: Each row's `y`: int64 class numbers, float32 rows, or None.
+        targets: Each row's `y`: int64 class numbers, float32 rows, a target that moves, or None.
         transformed: Makes the source for a user's transform, if that must move the targets too.
     """
 
     data: SplitData[Any]
     read_image: ReadImage
-    targets: np.ndarray | None
+    targets: np.ndarray | Movable | None
     transformed: Callable[[UserTransform], TransformSource] | None = None
 
 
