@@ -18,6 +18,6 @@ MAX_SMALL_PARQUET_BYTES, MAX_PARQUET_EXPANSION = 256 * 2**20, 1_000
 # Only what is both this large and this many times its packed size is refused.
 MAX_HARMLESS_BYTES, MAX_EXPANSION = 256 * 2**20, 200
 MAX_NAME_LENGTH = 4096  # The path of an archive's member.
-MAX_HEADER_BYTES = 2**20  # The long name or the attributes of a tar file's member.
+MAX_HEADER_BYTES = 2**18  # The long name or the attributes of a tar file's member.
 MAX_SPARE_FOLDERS = 200_000  # In an archive, beyond ten for each member.
 MAX_EXPANDED_NAMES = 1_000_000  # What a pattern such as "{000..127}.tar" stands for.

@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
@@ -93,7 +93,8 @@ class Archive:
         with self.naming_damage():
             members = self._members()
         names = sorted(members)
-        self._spans = np.array([members[name] for name in names], np.uint64)
+        numbers = chain.from_iterable(map(members.__getitem__, names))
+        self._spans = np.fromiter(numbers, np.uint64).reshape(-1, len(Span._fields))
         self.tree = Tree(names, self._stamp_at)
         folders = {name.rpartition("/")[0] for name in names}
         if sum(name.count("/") for name in folders) > limits.MAX_SPARE_FOLDERS + 10 * len(names):
@@ -317,11 +318,14 @@ class _StrictHeader(tarfile.TarInfo):
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
         """`tarfile` takes a damaged or missing header for the end of the archive."""
         try:
-            return super().fromtarfile(archive)
+            info = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 raise
             raise tarfile.ReadError(f"it is cut short or is no tar file: {error}") from None
+        if info.size < 0:  # It would step back, and read the same header for ever.
+            raise tarfile.ReadError("a member's size is negative")
+        return info
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         """`tarfile`'s hook for subclasses. It would read a long name whole, whatever its size."""

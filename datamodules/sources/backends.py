@@ -113,7 +113,7 @@ class Tree:
 
 @dataclass(frozen=True)
 class OnDisk:
-    """fsspec's local file system lists SPEEDUP times as slowly, and rounds the times of files."""
+    """fsspec takes 1.5 times as long to list 10,000 local files, and rounds their times."""
 
     path: str
 

@@ -162,6 +162,14 @@ def test_a_huge_header_is_refused_unread(tmp_path, kind):
         ImageFolderDataModule(tmp_path / "a.tar.gz").prepare_data()
 
 
+def test_a_negative_size_is_damage(tmp_path):
+    first, second = tarfile.TarInfo("a"), tarfile.TarInfo("b")
+    second.size = -512
+    (tmp_path / "a.tar").write_bytes(first.tobuf() + second.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+    with pytest.raises(SourceError, match="a.tar is damaged"):
+        contents(tmp_path / "a.tar")
+
+
 def test_a_file_over_its_limit_is_refused_unread(tmp_path):
     file = File.at(zip_with(tmp_path / "a.zip", "1.xml", bytes(2**20 + 1)) / "1.xml")
     with pytest.raises(DataError, match="a.zip/1.xml has 1,048,577 bytes. .* is 1 MiB"):

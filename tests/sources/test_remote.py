@@ -319,6 +319,20 @@ def test_the_hub_gets_its_token_and_is_not_asked_about_what_is_no_repository(mon
     assert [file.read() for file in found.files] == [b"{}"]
 
 
+def test_an_executor_gets_no_secret_through_the_cache(s3, tmp_path):
+    class Searching(ThreadPoolExecutor):
+        def submit(self, *task):
+            if not searched:  # Later, workers are moving files.
+                searched.extend(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+            return super().submit(*task)
+
+    searched = []
+    dm = ImageFolderDataModule(upload(s3), storage_options=s3.options, cache_dir=tmp_path, **PLAIN)
+    with Searching(1) as executor:
+        dm.prepare(executor)
+    assert searched and not any(s3.options["secret"].encode() in text for text in searched)
+
+
 def test_a_worker_reads_with_the_options_of_the_datamodule(s3, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", REFUSED_KEY)
     dm = ImageFolderDataModule(upload(s3, "a.zip"), storage_options=s3.options, **PLAIN)

@@ -88,3 +88,12 @@ def test_shards_of_class_folders_need_no_other_keys(tmp_path):
         own = range(6 * part, 6 * part + 6)
         pack(tmp_path / f"{part}.zip", {f"p{part}/{n % 3}/cat.{n}.png": picture(n) for n in own})
     assert samples_of(ImageFolderDataModule(tmp_path, **PLAIN)) == CLASSES
+
+
+def test_a_range_of_shards_that_grows_keeps_one_cache(tmp_path):
+    write_shards(tmp_path, with_class, ["0", "1", "2"])
+    for last in (1, 2):
+        root = f"{tmp_path}/{{0..{last}}}.tar"
+        dm = ImageFolderDataModule(root, cache_dir=tmp_path / "cache", **PLAIN)
+        assert samples_of(dm) == {n: str(n % 3) for n in range(6 * last + 6)}
+    assert len(list(tmp_path.glob("cache/images-*"))) == 1
