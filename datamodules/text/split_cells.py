@@ -1,7 +1,7 @@
 """Takes the cells that decide the split out of rows of text, a chunk at a time."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,9 @@ class SplitCells:
             }
             table = from_columns(texts)
             if split == "train":
-                cells["split"] = np.maximum(columns.splits(table, where), cells["split"])
+                # One chunk cannot tell whether "is_valid" is true in most rows, so `check` does.
+                marked = replace(columns, is_split_named=True).splits(table, where)
+                cells["split"] = np.maximum(marked, cells["split"])
             if columns.group:
                 cells["group"] = columns.groups(table)
             if columns.fold:
@@ -67,16 +69,22 @@ class SplitCells:
         account["marks"] = self._marks(records) if split == "train" and not columns.split else {}
         return cells, account
 
-    def check(self, account: Any, ledger: Ledger, where: str) -> SplitColumns:
+    def check(self, account: Any, splits: np.ndarray, ledger: Ledger, where: str) -> SplitColumns:
         """States which columns decide the split of the main data, and refuses any that seem to."""
-        for name, splits in account["marks"].items():
-            if "train" in splits and len(splits) > 1 and "" not in splits:
+        for name, named in account["marks"].items():
+            if "train" in named and len(named) > 1 and "" not in named:
                 raise DataError(
-                    f"Column {name!r} of {where} says which split each row is in ({some(splits)}), "
+                    f"Column {name!r} of {where} says which split each row is in ({some(named)}), "
                     f"but all rows would be trained on. Pass split_column={name!r} to obey it, "
                     f"or ignore={[name]}."
                 )
-        return SplitColumns.find(self._free(account["columns"]), self.given, ledger, where)
+        columns = SplitColumns.find(self._free(account["columns"]), self.given, ledger, where)
+        if name := find_column(columns.split, ["is_valid"]):
+            from datamodules.readers.table import from_columns
+
+            flags = from_columns({name: splits == SPLITS.index("val")})
+            replace(columns, split=[name]).splits(flags, where)
+        return columns
 
     def _marks(self, records: list[dict[str, Any]]) -> dict[str, list[str]]:
         """The splits that each column names whose first cell does. "" stands for other cells."""

@@ -377,7 +377,7 @@ def usable_records(
     main, columns, marked = stores.get("train"), SplitColumns(), set()
     if main:
         where = main.names.origins[0]
-        columns = cells.check(main.details["cells"], report.ledger, where)
+        columns = cells.check(main.details["cells"], main.table["split"], report.ledger, where)
         marked = {SPLITS[index] for index in np.flatnonzero(np.bincount(main.table["split"]))}
         if marked and "train" not in marked:
             raise DataError(

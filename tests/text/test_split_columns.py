@@ -58,6 +58,13 @@ def test_a_flag_that_only_some_rows_have_holds_them_out(make):
     assert records(data, "test") == [36, 37, 38, 39] and len(records(data, "train")) == 36
 
 
+def test_is_valid_is_judged_by_all_rows_and_not_by_a_chunk(make):
+    assert records(make(lambda n: {"is_valid": n >= 32}), "val") == list(range(32, COUNT))
+    with pytest.raises(DataError, match="true in most rows"):
+        make(lambda n: {"is_valid": n >= 4}).prepare_data()
+    assert len(records(make(lambda n: {"is_valid": n >= 4}, split_column="is_valid"), "val")) == 36
+
+
 def test_a_column_of_split_names_stops_the_run_until_it_is_named_or_ignored(make):
     def cells(n):
         return {"part": "test" if n > 35 else "train"}

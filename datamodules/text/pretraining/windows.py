@@ -1,8 +1,8 @@
 """Cuts tokens into windows, holds out the last ones, and reads batches of them."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,6 @@ class TokenWindows:
         numbers = np.arange(len(self.streams), dtype=np.min_scalar_type(len(self.streams)))
         return np.repeat(numbers, np.diff(self.first_rows))
 
-    @cached_property
     def starts(self) -> np.ndarray:
         """The places at which documents start."""
         return np.concatenate(
@@ -93,6 +92,12 @@ class TokenWindows:
                 if stream.starts is not None
             ]
         )
+
+    def without_documents(self) -> "TokenWindows":
+        """The same windows, in a form that is cheap to send to a worker."""
+        bare = copy.copy(self)
+        bare.streams = [Stream(stream.tokens) for stream in self.streams]
+        return bare
 
     def documents(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each document's row in its store, its first window, and how many windows it is in.
@@ -165,7 +170,7 @@ class WindowSource(TokenSource):
     """Rows of `seq_len` tokens. `id_limit` is the size of the vocabulary, if it is known."""
 
     def __init__(self, data: TokenWindows, pad_id: int, id_limit: int | None) -> None:
-        self.data, self.pad_id, self.id_limit = data, pad_id, id_limit
+        self.data, self.pad_id, self.id_limit = data.without_documents(), pad_id, id_limit
         self.row_bytes = 3 * 8 * data.seq_len
         self._may_be_short = {FILLER, *(data.first_rows[1:] - 1).tolist()}
 
@@ -205,6 +210,10 @@ class WindowSource(TokenSource):
 class IsolatingSource(WindowSource):
     """Keeps attention within each document, as in a packed row."""
 
+    def __init__(self, data: TokenWindows, pad_id: int, id_limit: int | None) -> None:
+        super().__init__(data, pad_id, id_limit)
+        self._starts = data.starts()
+
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
         lengths = self.data.lengths(rows)
         return lengths - 1 - self._starts_inside(rows, lengths)[1]
@@ -215,7 +224,7 @@ class IsolatingSource(WindowSource):
         lengths, width = self.data.lengths(rows), self.data.seq_len
         firsts, inside = self._starts_inside(rows, lengths)
         begins = np.arange(len(rows)) * width
-        cuts = self.data.starts[ranges(firsts, inside)] + np.repeat(begins - rows * width, inside)
+        cuts = self._starts[ranges(firsts, inside)] + np.repeat(begins - rows * width, inside)
         paddings = [row * width + length for row, length in short.items() if 0 < length < width]
         bounds = np.sort(np.concatenate([begins, cuts, [*paddings, labels.size]]))
         labels.ravel()[bounds[:-1]] = NO_LOSS  # Only its neighbour could predict a first token.
@@ -225,7 +234,7 @@ class IsolatingSource(WindowSource):
         self, rows: np.ndarray, lengths: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The first document that starts after each window's first token, and how many do."""
-        begins, starts = rows * self.data.seq_len, self.data.starts
+        begins, starts = rows * self.data.seq_len, self._starts
         firsts = starts.searchsorted(begins, side="right")
         return firsts, np.maximum(starts.searchsorted(begins + lengths) - firsts, 0)
 
