@@ -16,8 +16,8 @@ from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Cache
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
-from datamodules.tables.encoding import Categorical, Encoding
-from datamodules.tables.schema import category_key, describe_lookalikes
+from datamodules.tables.encoding import Encoding
+from datamodules.tables.schema import Categorical, category_key, describe_lookalikes
 
 MOST_CATEGORIES = {"one-hot": 256, "codes": 100_000}
 _RARE_COUNT, _RARE_SHARE = 5, 0.005

@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays import casts
-from datamodules.arrays.cleaning import ColumnCheck, largest_in
+from datamodules.arrays.cleaning import ColumnCheck, altered, largest_in
 from datamodules.arrays.column import Column
 from datamodules.arrays.features import Features
 from datamodules.arrays.source import Field
 from datamodules.arrays.split_arrays import ONLY, SplitArrays
-from datamodules.arrays.targets import group_keys, number_labels
+from datamodules.arrays.targets import fold_numbers_of, group_keys, number_labels
 from datamodules.cache import Cache, digest
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Described, Report
 from datamodules.preparing.split_data import Numbered, Selection, SplitData
-from datamodules.tables.schema import category_key, category_of
+from datamodules.tables.schema import category_key, category_of, describe_lookalikes
 from datamodules.targets.forms import LabelForm
 
 NOT_FINITE, UNLABELLED, NOT_A_NUMBER = "not finite", "unlabelled", "not a number"
@@ -54,24 +53,38 @@ class Cleaner:
     label_out_dtype: np.dtype | None
     clean: bool
     mixed: bool
+    only_predicts: bool
     cache: Cache
     report: Report
 
-    def rows_of(self, split: str, arrays: SplitArrays) -> SplitData[CleanedArrays]:
+    def rows_of(self, split: str, arrays: SplitArrays, fills_all: bool) -> SplitData[CleanedArrays]:
+        """With `fills_all`, prediction fills in for missing inputs, so every row gets an answer."""
         names = Numbered(split, len(arrays))
-        for note in arrays.notes:
-            self.report.note(note)
+        if lookalikes := describe_lookalikes(
+            str(arrays.label_name), map(str, arrays.text_labels or ())
+        ):
+            self.report.note(lookalikes)
+        for name in arrays.table.found["rounded"] if arrays.table else ():
+            self.report.note(
+                f"Digits are lost in column {name!r}, whose numbers are too long for float64. "
+                "If they are ids, pass a dict, with them under a key of their own."
+            )
         labels, numbers, unlabelled = self._labels(arrays, names)
         self._name_bad_cells(arrays, names)
-        unusable = self._unusable(arrays, names, unlabelled)
+        is_predicted = split == "predict" or self.only_predicts
+        unusable = self._unusable(arrays, names, unlabelled, fills_all and is_predicted)
+        to_predict = Rows(len(arrays)).without(_NO_ROWS if fills_all else unusable)
+        is_regression = self.form is not None and self.form.form == "values"
         return SplitData(
             CleanedArrays(arrays, labels),
             Rows(len(arrays)).without(np.concatenate([unlabelled, unusable])),
             names,
             numbers,
-            split_keys=None if arrays.groups is None else group_keys(arrays.groups, self.cache),
+            split_keys=group_keys(arrays, self.cache),
+            folds=fold_numbers_of(arrays),
+            target_values=labels.column.take_few if labels and is_regression else None,
             fingerprint=digest([column.fingerprint for column in arrays.columns()]),
-            rows_to_predict=Rows(len(arrays)).without(unusable) if len(unlabelled) else None,
+            rows_to_predict=to_predict if len(unlabelled) or fills_all else None,
         )
 
     def _labels(
@@ -85,7 +98,7 @@ class Cleaner:
         dtype = self.label_out_dtype or np.dtype(np.int64 if is_whole else np.float32)
         numbers = None
         if self.form.is_numbered:
-            if casts.altered(np.arange(len(self.form.classes))[-2:], dtype).any():
+            if altered(np.arange(len(self.form.classes))[-2:], dtype).any():
                 raise DataError(
                     f"label_out_dtype is {dtype}, which cannot number "
                     f"{len(self.form.classes):,} classes. Leave it out."
@@ -102,14 +115,16 @@ class Cleaner:
         self.report.add(UNLABELLED, "dropped", names.prefix, items, reasons, remedy=remedy)
         return Field(column, dtype), numbers, lost
 
-    def _unusable(self, arrays: SplitArrays, names: Numbered, unlabelled: np.ndarray) -> np.ndarray:
+    def _unusable(
+        self, arrays: SplitArrays, names: Numbered, unlabelled: np.ndarray, fills: bool
+    ) -> np.ndarray:
         """The rows with NaN or infinity that nothing fills. Each is reported only once."""
         unusable = _NO_ROWS
         remedy = "Set fill='mean' (or 'median', or a number), or name those features in ignore."
         for key, column in arrays.inputs.items():
             faults = self._run(self.features.check(key, arrays, self.mixed))
             new = faults.besides(np.concatenate([unlabelled, unusable]))
-            action: Any = "changed" if self.features.fills(key, column) else "dropped"
+            action: Any = "changed" if fills or self.features.fills(key, column) else "dropped"
             items = Selection(names, new.rows)
             self.report.add(NOT_FINITE, action, names.prefix, items, new, remedy=remedy)
             if action == "dropped":
@@ -118,7 +133,7 @@ class Cleaner:
 
     def _name_bad_cells(self, arrays: SplitArrays, names: Numbered) -> None:
         """They are stored as NaN, so their rows are then dropped or filled like any others."""
-        cells = arrays.table.details["bad_cells"] if arrays.table else []
+        cells = arrays.table.found["bad_cells"] if arrays.table else []
         reasons = Described(
             np.arange(len(cells)), partial(_bad_cell, next(arrays.columns()), cells)
         )
@@ -142,7 +157,7 @@ def _as_stored(classes: list[Any], arrays: SplitArrays) -> list[Any]:
     if arrays.text_labels is None or arrays.table is None:
         return classes
     spellings = list(map(category_of, classes))
-    if unknown := sorted(set(arrays.table.details["labels"]) - set(spellings)):
+    if unknown := sorted(set(arrays.table.found["labels"]) - set(spellings)):
         raise DataError(
             f"{next(arrays.columns()).name} has the label {unknown[0]!r}, which is not among the "
             f"classes {classes[:_FEW_VALUES]}. List them all in classes."

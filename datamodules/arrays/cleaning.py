@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays import casts
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.scaler import NO_LIMIT
@@ -17,6 +16,9 @@ from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 
 MOST_SCANNING_THREADS = 8
+_MOST_NAMED_FEATURES = 20
+_SAMPLED_ROWS = 512
+_KEPT_SHARE_OF_VALUES = 0.9
 _NONE = np.empty(0, np.int64)
 
 
@@ -76,11 +78,11 @@ class ColumnCheck:
                 f"{column.name} is complex, which {self.dtype} cannot hold. Leave "
                 f"{self.argument} out, or pass the real and imaginary parts."
             )
-        is_exact = casts.is_exact(stored, self.dtype)
-        losses = [(_NONE, _NONE) if is_exact else casts.sampled_losses(column, self.dtype)]
+        is_lossless = is_exact(stored, self.dtype)
+        losses = [(_NONE, _NONE) if is_lossless else _sampled_losses(column, self.dtype)]
         faults = Faults(column, _NONE, _NONE)
         # Whole numbers beyond a 64-bit type are so throughout, and are not worth a pass.
-        if reads_all and (stored.kind in "fc" or not (is_exact or self.dtype.itemsize == 8)):
+        if reads_all and (stored.kind in "fc" or not (is_lossless or self.dtype.itemsize == 8)):
             settings = {"limit": self.limit, "dtype": self.dtype.name}
             found = derive(cache, "array-faults", [column], settings, partial(_scan, self))
             faults = Faults(column, found["rows"].checked(), found["places"].checked(), self.names)
@@ -90,7 +92,7 @@ class ColumnCheck:
             return faults, None
         places, firsts = np.unique(places, return_index=True)
         names = {at: name_of_value(column.row_shape, at, self.names) for at in places.tolist()}
-        return faults, casts.describe_losses(column, self.dtype, rows[firsts], names, self.argument)
+        return faults, _describe_losses(column, self.dtype, rows[firsts], names, self.argument)
 
 
 def name_of_value(shape: Sequence[int], place: int, names: Sequence[str] = ()) -> str:
@@ -116,22 +118,109 @@ def within(values: np.ndarray, limit: float) -> np.ndarray:
 
 
 def _scan(check: ColumnCheck) -> Results:
-    is_exact, harmless = casts.is_exact(check.column.dtype, check.dtype), check.limit
-    if not is_exact and check.dtype.kind in "fc":
-        harmless = min(harmless, casts.largest_exact_whole_number(check.dtype))
+    is_lossless, harmless = is_exact(check.column.dtype, check.dtype), check.limit
+    if not is_lossless and check.dtype.kind in "fc":
+        harmless = min(harmless, _largest_exact_whole_number(check.dtype))
 
     def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, ...]:
         start, block = numbered
-        if (is_exact or check.dtype.kind in "fc") and within(block, harmless).all():
+        if (is_lossless or check.dtype.kind in "fc") and within(block, harmless).all():
             return _NONE, _NONE, _NONE, _NONE
         finite = within(block, check.limit).reshape(len(block), -1)
         rows = np.flatnonzero(~finite.all(1))
         altered_rows, altered_places = _NONE, _NONE
-        if not is_exact:
-            marks = casts.altered(block, check.dtype)
-            altered_rows, altered_places = casts.first_in_each_feature(marks)
+        if not is_lossless:
+            marks = altered(block, check.dtype)
+            altered_rows, altered_places = _first_in_each_feature(marks)
         return start + rows, finite[rows].argmin(1), start + altered_rows, altered_places
 
     threads = scanning_threads()
     for found in map_on_threads(scan_block, check.column.blocks(), threads, 2 * threads):
         yield dict(zip(("rows", "places", "altered_rows", "altered_places"), found, strict=True))
+
+
+def is_exact(stored: np.dtype, dtype: np.dtype) -> bool:
+    """Whether `dtype` holds every value of `stored`. NumPy deems int64 safe in float64."""
+    if stored.kind in "iu" and dtype.kind in "fc":
+        return 8 * stored.itemsize <= np.finfo(dtype).nmant + 1
+    return np.can_cast(stored, dtype)
+
+
+def altered(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Marks the finite values that the cast changes, apart from rounding a float's decimals."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = values.astype(dtype)
+        if dtype.kind not in "fc":
+            return (cast != values) & np.isfinite(values)
+        is_large = np.abs(values) > _largest_exact_whole_number(dtype)
+        back = cast if values.dtype.kind == "c" else cast.real.astype(values.dtype)
+        return is_large & np.isfinite(cast) & (back != values)
+
+
+def _largest_exact_whole_number(dtype: np.dtype) -> float:
+    return 2.0 ** (np.finfo(dtype).nmant + 1)
+
+
+def _first_in_each_feature(marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the flat place of the first mark at each of the first few marked places."""
+    marks = marks.reshape(len(marks), -1)
+    places = np.flatnonzero(marks.any(0))[: _MOST_NAMED_FEATURES + 1]
+    return marks[:, places].argmax(0), places
+
+
+def _sampled_losses(column: Column, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and places of values that are altered, or that merge with others, in a sample."""
+    count = min(len(column), _SAMPLED_ROWS, column.block_rows)
+    rows = np.linspace(0, len(column) - 1, count).astype(np.int64)
+    values = column.take_few(rows).reshape(count, -1)
+    marks = altered(values, dtype)
+    if values.dtype.kind == dtype.kind == "f":
+        # Coordinates and times can differ only in decimals that the cast rounds away.
+        ordered = np.sort(values, axis=0)
+        with np.errstate(over="ignore"):
+            cast, rounded = ordered.astype(dtype), values.astype(dtype)
+        before, after = ((some[1:] > some[:-1]).sum(0) for some in (ordered, cast))
+        merges = (after < _KEPT_SHARE_OF_VALUES * before) & (before - after > 1)
+        marks |= merges & (rounded != values) & np.isfinite(rounded)
+    marked_rows, places = _first_in_each_feature(marks)
+    return rows[marked_rows], places
+
+
+def _describe_losses(
+    column: Column,
+    dtype: np.dtype,
+    rows: np.ndarray,
+    features: dict[int, str],
+    argument: str,
+) -> str:
+    """A sentence on the first loss. Whole numbers that would wrap around are an error.
+
+    Args:
+        rows: A row with a loss for each of `features`.
+        features: The name of each flat place in a row that has a loss.
+        argument: The one that chooses the type.
+    """
+    values = column.take_few(rows).reshape(len(rows), -1)[np.arange(len(rows)), list(features)]
+    names = list(features.values())
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        for at in np.flatnonzero((values < limits.min) | (values > limits.max))[:1]:
+            raise DataError(
+                f"{values[at]} in {names[at]} of {column.describe_row(int(rows[at]))} does not "
+                f"fit in {dtype}. Pass {argument}={column.dtype.name!r}."
+            )
+    stored, arrives = values[0].item(), values[:1].astype(dtype)[0].item()
+    remedy = f"Pass {argument}={column.dtype.name!r} to keep them."
+    if dtype == np.float64:
+        remedy = "If they are ids, pass them as an array of their own, and do not normalise it."
+    more = " and more" if len(names) > _MOST_NAMED_FEATURES else ""
+    shown = ", ".join(names[:_MOST_NAMED_FEATURES]) + more
+    return (
+        f"Digits are lost as {dtype} in {shown}: {_plain(stored)} in "
+        f"{column.describe_row(int(rows[0]))} arrives as {_plain(arrives)}. {remedy}"
+    )
+
+
+def _plain(value: complex) -> complex:
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e20
+    return int(value.real) if is_whole else value

@@ -3,8 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property
-from importlib import import_module
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 import xxhash
 
 from augment.kernels import buffers
+from datamodules.arrays.lazy_kernels import compiled_kernels
 from datamodules.arrays.shard import Shard, address
 from datamodules.cache import Mapped, Spans
 from datamodules.cache.checksums import equal_runs
@@ -89,12 +89,15 @@ class Column:
         """A new contiguous array of these rows, which must all exist."""
         if not (self.rows_are_runs and self._is_contiguous):
             return self.take_few(rows)
-        self._check(rows)
         if self._flat is not None:
+            self._check(rows)
             return self._flat.take(rows)
+        if not (kernels := compiled_kernels(len(rows) * self.row_bytes)):
+            return self.take_few(rows)
+        self._check(rows)
         out = buffers.empty((len(rows), *self.row_shape), self.dtype)
         target = out.ravel().view(np.uint8)
-        _kernels().copy_rows(self.addresses, self.starts, rows, target, self.row_bytes)
+        kernels.copy_rows(self.addresses, self.starts, rows, target, self.row_bytes)
         return out
 
     def _check(self, rows: np.ndarray) -> None:
@@ -209,11 +212,6 @@ class Column:
                 first = values.reshape(-1)[:value_count] if self.rows_are_runs else values.flat[:1]
                 digest.update(first.astype(self.dtype, copy=False).tobytes())
         return digest.hexdigest()
-
-
-@cache
-def _kernels() -> Any:
-    return import_module("datamodules.arrays.kernels")
 
 
 def _state_of(path: Path) -> _FileState | None:

@@ -15,6 +15,7 @@ from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
 
 GIVES_AWAY, CONSTANT, SHIFTED = "gives the label away", "constant column", "shifted column"
+MISSING_CODE = "missing-value code"
 
 _SAMPLED_ROWS, _SAMPLED_VALUES = 2000, 1 << 21
 _FEWEST_ROWS, _FEWEST_VALIDATION_ROWS = 40, 10
@@ -60,6 +61,14 @@ def flag_columns(
         own = [flag for flag in flags if flag[0] == kind]
         items = [f"column {name!r}" for _, name, _ in own]
         report.add(kind, "flagged", "train", items, [reason for *_, reason in own])
+    codes = arrays.table.found["codes"] if arrays.table else {}
+    reasons = [
+        f"{code:g} lies far from its other values. If it means none, pass missing_values=[{code:g}]"
+        for code in codes.values()
+    ]
+    report.add(MISSING_CODE, "flagged", "train", [f"column {name!r}" for name in codes], reasons)
+    for name, reason in zip(codes, reasons, strict=True):
+        report.warn(f"In column {name!r}, {reason}.")
 
 
 def _drawn(rows: Rows, column: Column) -> np.ndarray:

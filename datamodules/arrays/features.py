@@ -185,17 +185,22 @@ class Features:
     def measure(
         self, arrays: SplitArrays, rows: Rows, cache: Cache, report: Report
     ) -> dict[str, Any]:
-        """The state of each input's scaler, with notes on what was found."""
-        states = {}
+        """The state of each input's scaler, and a table's medians, with notes on what was found."""
+        states: dict[str, Any] = {}
+        statistics: dict[str, Any] = {"scalers": states}
         for key, column in arrays.inputs.items():
             method, fill = self.method(key, column), self.fill if self.fills(key, column) else None
-            if method or fill is not None:
+            needs_medians = arrays.table is not None and key == ONLY
+            if method or fill is not None or needs_medians:
                 axis, limit = self.axis(key, column), self.limit(key, column)
                 summary = Summary.measure(column, rows, axis, cache, limit)
+            if needs_medians:
+                statistics["medians"] = summary.scaler("robust").center.tolist()
+            if method or fill is not None:
                 states[key] = summary.scaler(method, fill).state()
-                if method:
-                    _describe(summary, method, key, arrays.feature_names, report)
-        return states
+            if method:
+                _describe(summary, method, key, arrays.feature_names, report)
+        return statistics
 
     def _effects(self, arrays: SplitArrays) -> list[Any]:
         """What happens to each input, however the arguments spell it."""
@@ -219,9 +224,9 @@ class Features:
 def differs_from_checkpoint(argument: str, given: Any, trained: Any) -> DataError:
     before = f"without {argument}" if trained is None else f"with {argument}={trained!r:.200}"
     return DataError(
-        f"{argument} is {given!r:.200}, but the checkpoint was trained {before}, and its model "
-        f"depends on that. Leave {argument} out or, to train on in another way, load only the "
-        "weights with load_from_checkpoint."
+        f"{argument} is {given!r:.200}, but the checkpoint was trained {before}, and its run "
+        f"depends on that. Leave {argument} out or, to train on in another way, take only the "
+        "weights, with --init_from or load_from_checkpoint."
     )
 
 

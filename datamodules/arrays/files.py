@@ -20,14 +20,13 @@ import numpy as np
 from numpy.lib import format as npy
 
 from datamodules.arrays.shard import Shard, map_file
-from datamodules.arrays.signatures import refuse_other_format
 from datamodules.cache import Cache, Draft, Mapped
+from datamodules.common.names import splits_of_paths
 from datamodules.errors import DataError
+from datamodules.sources.backends import open_copy
 from datamodules.sources.files import File
 from datamodules.sources.finding import Address, find_files
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import split_mentioned
-from datamodules.sources.stores.copies import open_copy
 
 SUFFIXES = (".npy", ".npz", ".bin", ".dat", ".raw", ".memmap", ".mmap")
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl", ".txt")
@@ -41,6 +40,27 @@ _ZIP_ERRORS = (
     *(EOFError, OSError, RuntimeError, ValueError),
 )
 _UNPACKED = "array.npy"
+
+_UNPACK = "Unpack it first."
+_CONVERT = "Load it with its own library, and pass the array or save it with np.save."
+_SIGNATURES = {
+    b"PK\x03\x04": ("a zip archive, as torch.save and np.savez write", _CONVERT),
+    b"\x80\x02\x8a\x0a": ("a file that torch.save wrote", _CONVERT),
+    b"\x80\x04\x95": ("a pickle", _CONVERT),
+    b"\x80\x05\x95": ("a pickle", _CONVERT),
+    b"\x89HDF\r\n": ("an HDF5 file", _CONVERT),
+    b"MATLAB ": ("a MATLAB file", _CONVERT),
+    b"ARROW1": ("an Arrow file", _CONVERT),
+    b"PAR1\x15": ("a parquet file", _CONVERT),
+    b"GGUF": ("a GGUF model", "Give the file with the data."),
+    b"MMIDIDX": ("a Megatron index", "Give the .bin file that lies beside it."),
+    b"\x1f\x8b\x08\x00": ("compressed with gzip", _UNPACK),
+    b"\x1f\x8b\x08\x08": ("compressed with gzip", _UNPACK),
+    b"\x28\xb5\x2f\xfd": ("compressed with zstd", _UNPACK),
+    b"\xfd7zXZ": ("compressed with xz", _UNPACK),
+    b"BZh91AY": ("compressed with bzip2", _UNPACK),
+    b"version https://git-lfs": ("a Git LFS pointer", "Fetch the data with `git lfs pull`."),
+}
 
 Named = dict[str, Shard]
 
@@ -90,7 +110,7 @@ def find_arrays(given: Address, ledger: Ledger) -> list[tuple[File, str | None]]
             f"{name} holds files that are not numbered shards of one array: "
             f"{', '.join(found.names[:6])}. Name one, or give a glob or a list."
         )
-    by_split = {split_mentioned(name): name for name in found.names}
+    by_split = dict(zip(splits_of_paths(found.names), found.names, strict=True))
     if len(by_split) > 1 and (held_out := by_split.get("val") or by_split.get("test")):
         other = next(name for name in by_split.values() if name != held_out)
         raise DataError(
@@ -124,15 +144,16 @@ def open_file(
 def open_raw(path: File, raw: RawFormat) -> Shard:
     if path.suffix in _TABLES:
         raise DataError(
-            f"{path} is not an array file. A CSV, TSV or parquet file can be the whole of data, "
-            "val, test or predict. Otherwise read it with pandas, and pass the DataFrame."
+            f"{path} is not an array file. A CSV, TSV, JSON or parquet file can be the whole of "
+            "data, val, test or predict, and so can any other text file with column_names=."
         )
     file = map_source(path)
-    refuse_other_format(path, file[:32].tobytes())
+    _refuse_other_format(path, file[:32].tobytes())
     if raw.shape is None or raw.dtype is None:
         raise DataError(
             f"{path} is no .npy or .npz file. If it is raw binary, give its shape and dtype, as in "
-            "shape=(-1, 64), dtype='float32', or label_dtype if it holds labels."
+            "shape=(-1, 64), dtype='float32', or label_dtype if it holds labels. If it is a table "
+            "of text, pass column_names=."
         )
     size, row_bytes = len(file), math.prod(raw.shape[1:]) * raw.dtype.itemsize
     if size % row_bytes:
@@ -216,3 +237,12 @@ def _unpack(archive: zipfile.ZipFile, info: zipfile.ZipInfo, draft: Draft) -> di
     with archive.open(info) as packed, (draft.folder / _UNPACKED).open("wb") as unpacked:
         shutil.copyfileobj(packed, unpacked, 1 << 20)
     return {"bytes": info.file_size}
+
+
+def _refuse_other_format(path: File, head: bytes) -> None:
+    """Raise if `head`, the first 32 or more bytes of the file, shows that it is no raw binary."""
+    found = next((known for start, known in _SIGNATURES.items() if head.startswith(start)), None)
+    if head[4:10] == b'\0\0\0\0{"':  # The length of a JSON header, and its start.
+        found = "a safetensors file", _CONVERT
+    if found:
+        raise DataError(f"{path} is {found[0]}, not raw numbers. {found[1]}")

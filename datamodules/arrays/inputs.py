@@ -9,27 +9,23 @@ import numpy as np
 import torch
 
 from datamodules.arrays import files
-from datamodules.arrays.casts import altered
+from datamodules.arrays.cleaning import altered
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import Named, RawFormat
 from datamodules.arrays.shard import Shard
+from datamodules.arrays.split_arrays import ONLY
+from datamodules.arrays.stored import listed_shards
 from datamodules.cache import Cache
 from datamodules.errors import DataError
 from datamodules.sources import hub
 from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.tables import places
 
 
 def is_frame(value: Any) -> bool:
     """A pandas, Polars or Arrow table, told without importing any of them."""
     return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
-
-
-def is_table(value: Any) -> bool:
-    """CSV, TSV or parquet files, or a `datasets` object."""
-    return places.is_table(value, files.SUFFIXES)
 
 
 def checked(given: Any) -> Any:
@@ -45,14 +41,11 @@ def checked(given: Any) -> Any:
 
 def refuse_missing(given: Any, may_be_key: bool = False) -> None:
     """Raise unless the files that `given` names exist. It `may_be_key` of a column instead."""
-    if is_table(given):
-        if not may_be_key:
-            places.require_files(given)
-    elif isinstance(given, dict):
+    if isinstance(given, dict):
         for value in given.values():
             refuse_missing(value)
     elif is_address(given):
-        if not (may_be_key and isinstance(given, str) and not _names_files(given)):
+        if not (may_be_key and isinstance(given, str) and not names_files(given)):
             files.find_arrays(given, Ledger())
     elif isinstance(given, list | tuple) and _shard_list(given) is given:
         for item in given:
@@ -61,38 +54,49 @@ def refuse_missing(given: Any, may_be_key: bool = False) -> None:
 
 def open_columns(
     given: Any, name: str, raw: RawFormat, cache: Cache, ledger: Ledger
-) -> Column | dict[str, Column]:
-    """One column, or several by name if the files or arrays hold several."""
-    opened: list[Shard | Named] = []
-    for item in _shard_list(given):
-        if is_address(item):
-            found = files.find_arrays(item, ledger)
-            opened += [files.open_file(path, member, raw, cache, ledger) for path, member in found]
-        else:
-            opened.append(item if isinstance(item, Shard) else Shard.of(as_array(item, name), name))
-    groups = [_fields(item, ledger) if isinstance(item, Shard) else item for item in opened]
-    for group in groups:
-        if group.keys() != groups[0].keys():
-            one, other = (next(iter(named.values())).name for named in (groups[0], group))
-            raise DataError(
-                f"Shards disagree: {one} is one of the arrays {list(groups[0])}, but {other} is "
-                f"one of {list(group)}. Save them alike, or leave one out."
-            )
-    columns = {key: Column([group[key] for group in groups]) for key in groups[0]}
-    if list(columns) != [""]:
-        return columns
-    _check_format(columns[""], raw)
-    return columns[""]
+) -> dict[str, Column]:
+    """By name if the files or arrays hold several, and otherwise one under `ONLY`."""
+    items = _shard_list(given)
+
+    def look(ledger: Ledger) -> tuple[list[str], list[Shard]]:
+        groups = [named for item in items for named in _open_item(item, name, raw, cache, ledger)]
+        for group in groups:
+            if group.keys() != groups[0].keys():
+                one, other = (next(iter(named.values())).name for named in (groups[0], group))
+                raise DataError(
+                    f"Shards disagree: {one} is one of the arrays {list(groups[0])}, but {other} "
+                    f"is one of {list(group)}. Save them alike, or leave one out."
+                )
+        return list(groups[0]), [group[key] for group in groups for key in groups[0]]
+
+    if all(map(is_address, items)):
+        keys, shards = listed_shards(cache, "arrays", [name, repr(raw)], ledger, look)
+    else:
+        keys, shards = look(ledger)
+    columns = {key: Column(shards[at :: len(keys)]) for at, key in enumerate(keys)}
+    if keys == [ONLY]:
+        _check_format(columns[ONLY], raw)
+    return columns
 
 
 def open_column(given: Any, name: str, raw: RawFormat, cache: Cache, ledger: Ledger) -> Column:
     found = open_columns(given, name, raw, cache, ledger)
-    if isinstance(found, dict):
+    if ONLY not in found:
         raise DataError(
             f"{name} must be one array, but holds {list(found)}. "
             f"Name one, as in 'file.npz:{next(iter(found))}'."
         )
-    return found
+    return found[ONLY]
+
+
+def _open_item(item: Any, name: str, raw: RawFormat, cache: Cache, ledger: Ledger) -> list[Named]:
+    """The arrays of each file that it names, or of itself."""
+    if not is_address(item):
+        shard = item if isinstance(item, Shard) else Shard.of(as_array(item, name), name)
+        return [_fields(shard, ledger)]
+    found = files.find_arrays(item, ledger)
+    opened = (files.open_file(path, member, raw, cache, ledger) for path, member in found)
+    return [_fields(one, ledger) if isinstance(one, Shard) else one for one in opened]
 
 
 def as_array(values: Any, name: str) -> np.ndarray:
@@ -170,22 +174,22 @@ def _shard_list(given: Any) -> Sequence[Any]:
     """A list holds shards if it holds arrays or file names, and otherwise is an array itself."""
     first = given[0] if isinstance(given, list | tuple) and given else None
     if isinstance(first, str):
-        return given if _names_files(first) else [given]
+        return given if names_files(first) else [given]
     is_shard = is_address(first) or isinstance(first, Shard) or bool(getattr(first, "ndim", None))
     return given if is_shard else [given]
 
 
-def _names_files(text: str) -> bool:
+def names_files(text: str) -> bool:
     """Rather than a class or a column."""
     has_ending = text.lower().endswith(files.SUFFIXES) or ".npz:" in text or is_archive_name(text)
     return has_ending or (bool({".", os.sep} & set(text)) and File.at(text).is_file())
 
 
 def _fields(shard: Shard, ledger: Ledger) -> Named:
-    """The fields of a structured array, or a plain array under the name ""."""
+    """The fields of a structured array, or a plain array under `ONLY`."""
     names = shard.array.dtype.names
     if names is None:
-        return {"": shard}
+        return {ONLY: shard}
     kept = ledger.open(dict.fromkeys(names))
     if not kept:
         raise DataError(f"ignore names all the fields of {shard.name}: {list(names)}.")

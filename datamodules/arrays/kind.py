@@ -1,14 +1,17 @@
 """Arrays as a kind of data. They are read in place."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 
 from datamodules.arrays import copies, images, inputs
+from datamodules.arrays.arguments import ArrayArguments
 from datamodules.arrays.categories import CodeField, TableSource, measure_encoding
 from datamodules.arrays.cleaner import CleanedArrays, Cleaner, describe_task
+from datamodules.arrays.cleaning import largest_in
+from datamodules.arrays.column import Column
 from datamodules.arrays.column_flags import flag_columns
 from datamodules.arrays.features import Features, differs_from_checkpoint
 from datamodules.arrays.files import number_type
@@ -17,104 +20,105 @@ from datamodules.arrays.overlap import window_gap
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import ArraySource, CollatedArrays, Field
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
-from datamodules.arrays.table_options import TableOptions
-from datamodules.arrays.targets import label_form
+from datamodules.arrays.table_opener import have_changed, is_table, refuse_missing_tables
+from datamodules.arrays.targets import label_form, labels_in
 from datamodules.arrays.viewer import ArrayViewer
 from datamodules.arrays.window_field import WindowField
-from datamodules.arrays.windows import WindowedArrays, WindowShape, cut_into_windows
+from datamodules.arrays.windows import WindowedArrays, WindowShape, best_reading, cut_into_windows
+from datamodules.cache.listings import Listings
 from datamodules.common import checks
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.loading.block_shuffle import BlockShuffle
+from datamodules.loading.order import BlockShuffle
 from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
+from datamodules.preparing.copies import GROUP_FLAGS
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
+from datamodules.preparing.outcome import Outcome
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.sources.ledger import Ledger
-from datamodules.tables.encoding import CODES, NUMBERS, Categorical, Encoding
-from datamodules.tables.schema import Request
+from datamodules.tables.encoding import CODES, NUMBERS, Encoding
+from datamodules.tables.schema import (
+    Categorical,
+    ColumnType,
+    Request,
+    TableArguments,
+    as_names,
+    category_of,
+)
 from datamodules.targets.forms import LabelForm, Task
 
 # What a checkpoint says of the columns. The data is opened again if that changes.
 _COLUMN_METADATA = ("feature_names", "row_shapes", "not_inputs", "table")
+_NAME_THE_TASK = "Pass task='regression' to predict them as values, or else task='classification'."
+_MANY_CLASSES, _ROWS_OF_A_CLASS = 20, 10
+_FEWEST_GROUPS = 5
 
 
 class ArrayData(Kind):
     """Each split is some columns of one length: the inputs, and their labels and groups."""
 
-    flag_kinds = (copies.OVERLAP,)
+    flag_kinds = (copies.OVERLAP, *GROUP_FLAGS)
     restorable = (
         *("normalize", "fill", "feature_axis", "channels_first", "classes", "task"),
-        *("out_dtype", "label_out_dtype", "hold_out"),
-        *("categorical", "min_frequency", "column_types", "window", "horizon", "stride"),
+        *("out_dtype", "label_out_dtype", "hold_out", "window", "horizon", "stride"),
+        *("categorical", "min_frequency", "column_types", "time_column", "missing_values"),
     )
 
     def __init__(
         self,
-        data: Any,
-        labels: Any,
-        shape: Any,
-        dtype: Any,
-        task: Task | None,
-        normalize: Any,
-        clean: bool,
-        group_by: Any,
-        collate_fn: Callable | None,
-        val: Any,
-        val_labels: Any,
-        test: Any,
-        test_labels: Any,
-        predict: Any,
-        hold_out: Literal["random", "tail"] | None,
-        fill: Any,
-        classes: list[Any] | None,
-        feature_axis: Any,
-        channels_first: bool | None,
-        out_dtype: Any,
-        label_dtype: Any,
-        label_out_dtype: Any,
-        block_shuffle: int | None,
-        categorical: Categorical | None,
-        min_frequency: int | None,
-        column_types: dict[str, Any] | None,
-        decimal: str | None,
-        window: int | None,
-        horizon: int | None,
-        stride: int | None,
+        given: ArrayArguments,
+        table: TableArguments,
+        split_column: str | None,
+        fold_column: str | None,
     ) -> None:
-        self._table_options = TableOptions(categorical, min_frequency, column_types, decimal)
-        sizes = {"window": window, "horizon": horizon, "stride": stride}
-        self._sizes = {name: checks.optional_whole_number(name, n) for name, n in sizes.items()}
-        self.clean, self.collate_fn = checks.switch("clean", clean), collate_fn
-        self.hold_out = checks.one_of("hold_out", hold_out, ("random", "tail", None))
-        self.block_shuffle = checks.optional_whole_number("block_shuffle", block_shuffle)
-        self._task = checks.one_of("task", task, (*get_args(Task), None))
-        self._classes = None if classes is None else inputs.class_list(classes)
-        self._asked = Features(normalize, fill, feature_axis, out_dtype, channels_first)
+        table.check_table_arguments()
+        self._table, self._split_column, self._fold_column = table, split_column, fold_column
+        self._sizes = {
+            name: checks.optional_whole_number(name, getattr(given, name))
+            for name in ("window", "horizon", "stride")
+        }
+        self.clean, self.collate_fn = checks.switch("clean", given.clean), given.collate_fn
+        self.hold_out = checks.one_of("hold_out", given.hold_out, ("random", "tail", None))
+        self.block_shuffle = checks.optional_whole_number("block_shuffle", given.block_shuffle)
+        self._task = checks.one_of("task", given.task, (*get_args(Task), None))
+        self._classes = None if given.classes is None else inputs.class_list(given.classes)
+        self._asked = Features(
+            given.normalize, given.fill, given.feature_axis, given.out_dtype, given.channels_first
+        )
         self._label_out_dtype = None
-        if label_out_dtype is not None:
-            self._label_out_dtype = number_type("label_out_dtype", label_out_dtype).name
-        self._formats = RawFormats(shape, dtype, label_dtype)
-        self._group_by = inputs.checked(group_by)
-        self._given = {"train": (inputs.checked(data), inputs.checked(labels))}
-        others = {"val": (val, val_labels), "test": (test, test_labels), "predict": (predict, None)}
-        for split, (rows, answers) in others.items():
-            if rows is not None:
-                self._given[split] = inputs.checked(rows), inputs.checked(answers)
-            elif answers is not None:
+        if given.label_out_dtype is not None:
+            self._label_out_dtype = number_type("label_out_dtype", given.label_out_dtype).name
+        self._formats = RawFormats(given.shape, given.dtype, given.label_dtype)
+        self._group_by = inputs.checked(given.group_by)
+        self._given = {"train": (inputs.checked(given.data), inputs.checked(given.labels))}
+        for split in ("val", "test", "predict"):
+            data, labels = getattr(given, split), getattr(given, f"{split}_labels", None)
+            if data is not None:
+                self._given[split] = inputs.checked(data), inputs.checked(labels)
+            elif labels is not None:
                 raise DataError(f"{split}_labels was given without {split}.")
-        if hold_out == "tail" and group_by is not None and window is None:
-            raise DataError("hold_out='tail' and group_by both decide the split: give only one.")
         self._opened: tuple[dict[str, Any], Opened] | None = None
-        self._copies: copies.Copies | None = None
+
+    @property
+    def remedies(self) -> dict[Outcome, str]:  # type: ignore[override]
+        if self._classes or self._task:
+            return {}
+        return {
+            "one class": "Check labels or, if that is meant, pass classes.",
+            "too many classes": _NAME_THE_TASK,
+        }
 
     def check_paths(self) -> None:
         inputs.refuse_missing(self._group_by, may_be_key=True)
-        for data, labels in self._given.values():
-            inputs.refuse_missing(data)
+        for split, (data, labels) in self._given.items():
+            if is_table(data, self._table.column_names is not None, Listings(), split):
+                refuse_missing_tables(data)
+            else:
+                inputs.refuse_missing(data)
             inputs.refuse_missing(labels, may_be_key=True)
 
     def check_settings(self, settings: Settings) -> None:
@@ -130,7 +134,10 @@ class ArrayData(Kind):
             names.append("out_dtype")
         if self._label_out_dtype is not None:
             names.append("label_out_dtype")
-        self._table_options.refuse_changes(known)
+        trained_table = known.get("table") or {}
+        for name, asked in self._table_state().items() if known else ():
+            if asked and asked != trained_table.get(name):
+                raise differs_from_checkpoint(name, asked, trained_table.get(name) or None)
         if self._sizes["stride"] is not None:
             names.append("stride")
         if not known.get("label_form"):
@@ -149,8 +156,9 @@ class ArrayData(Kind):
         train = opened.splits["train"]
         label_shape = list(train.labels.row_shape) if train.labels else None
         extra: dict[str, Any] = {}
-        if train.schema:
-            extra["table"] = self._table_options.state(train.schema)
+        if train.schema and ("table" in restored.metadata or not restored.metadata):
+            own = {"schema": train.schema.state(), "categorical": self._categorical(restored)}
+            extra["table"] = self._table_state() | own
         if windows := self._windows(restored):
             extra |= {"windows": {"window": windows.window, "horizon": windows.horizon}}
             extra["stride"] = windows.stride
@@ -179,13 +187,11 @@ class ArrayData(Kind):
         opened, form = self._open(settings, restored), self._form(settings, restored)
         train, features = opened.splits["train"], self._features(settings, restored)
         report.ledger.merge(opened.ledger.state())
-        # A checkpoint decides the inputs, and data to predict on need not have labels.
-        if not context.only_predicts and not restored.metadata:
-            if opened.objection:
-                raise DataError(opened.objection)
-            if train.labels is None:
-                self._refuse_label_arguments()
+        if train.labels is None and not context.only_predicts and not restored.metadata:
+            self._refuse_label_arguments()
         windows = self._windows(restored)
+        if restored.metadata and not context.only_predicts:
+            self._refuse_another_run(opened, form, context)
         if form and train.labels:
             are_text = train.text_labels is not None
             is_settled = self._task is not None or (windows is not None and not are_text)
@@ -200,15 +206,15 @@ class ArrayData(Kind):
             label_dtype and number_type("label_out_dtype", label_dtype),
             self.clean,
             settings.classes.mixes_labels,
+            context.only_predicts,
             settings.cache,
             report,
         )
         splits: Any = {
-            name: cleaner.rows_of(name, arrays) for name, arrays in opened.splits.items()
+            name: cleaner.rows_of(name, arrays, fills_all=bool(train.table and not windows))
+            for name, arrays in opened.splits.items()
         }
-        if windows is None:
-            splits["train"] = self._without_leaks(splits, context)
-        return splits
+        return splits if windows else self._with_validation_rule(splits, context)
 
     def rows(self, items: Splits, context: Context) -> Splits:
         shape = self._windows(context.restored)
@@ -234,14 +240,13 @@ class ArrayData(Kind):
     def measure(self, train: SplitData[CleanedArrays], context: Context) -> dict[str, Any]:
         features, cache = self._features(context.settings, context.restored), context.settings.cache
         arrays, rows, report = train.data.arrays, rows_read_by(train), context.report
-        statistics = {"scalers": features.measure(arrays, rows, cache, report)}
+        statistics = features.measure(arrays, rows, cache, report)
         if table := context.metadata.get("table"):
             options = table["categorical"], table["min_frequency"]
             statistics["encoding"] = measure_encoding(arrays, rows, *options, cache, report).state()
         return statistics
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
-        splits = prepared.splits
         if self.clean and not prepared.only_predicts:
             self._flag_columns(prepared)
         if "windows" in prepared.metadata:
@@ -250,10 +255,6 @@ class ArrayData(Kind):
             for name, value in (("hold_out", self.hold_out), ("group_by", self._group_by)):
                 if value is not None:
                     yield f"{name} splits nothing, since the data has a validation set of its own."
-        elif self._copies is not None and "val" in splits:
-            sentence = copies.describe_copies(self._copies, splits["train"], splits["val"])
-            if sentence:
-                yield sentence
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, settings = prepared.split(split), prepared.settings
@@ -262,6 +263,9 @@ class ArrayData(Kind):
             k: Scaler(**state) for k, state in prepared.statistics.get("scalers", {}).items()
         }
         features, training = self._features(settings, prepared.restored), split == "train"
+        has_table = prepared.splits.get("train", data).data.arrays.table is not None
+        if split == "predict" and has_table and ONLY in arrays.inputs:
+            scalers[ONLY] = _filling(scalers.get(ONLY), prepared.statistics, arrays.inputs[ONLY])
         fields = {
             key: features.field(key, column, scalers.get(key), settings.classes.mixes_labels)
             for key, column in arrays.inputs.items()
@@ -293,7 +297,7 @@ class ArrayData(Kind):
 
     def has_changed(self, prepared: Prepared) -> bool:
         splits = self._opened[1].splits.values() if self._opened else ()
-        if self._opened and any(store.has_changed() for store in self._opened[1].stores):
+        if self._opened and have_changed(self._opened[1].table_files):
             return True
         return any(column.was_touched() for arrays in splits for column in arrays.columns())
 
@@ -320,7 +324,13 @@ class ArrayData(Kind):
         context: Context,
     ) -> None:
         """Arguments that do not go with tables or windows, or that need a table."""
-        if train.schema is None and (given := self._table_options.given):
+        of_tables = {
+            **vars(self._table),
+            "split_column": self._split_column,
+            "fold_column": self._fold_column,
+        }
+        given = [name for name, value in of_tables.items() if value is not None]
+        if train.schema is None and given:
             raise DataError(f"{given[0]} is for tables, but data holds arrays. Leave it out.")
         if (train.schema or windows) and self._augments_images(context.settings):
             raise DataError("Tables and windows are no images. Leave out cutmix and augment.")
@@ -337,40 +347,67 @@ class ArrayData(Kind):
                 "To forecast values, give numeric labels and leave task out."
             )
 
+    @property
+    def _column_types(self) -> dict[str, ColumnType]:
+        return {str(name): kind for name, kind in (self._table.column_types or {}).items()}
+
+    def _table_state(self) -> dict[str, Any]:
+        """The arguments for tables that a model depends on, as plain values."""
+        table = self._table
+        return {
+            "categorical": table.categorical,
+            "min_frequency": table.min_frequency and int(table.min_frequency),
+            "column_types": self._column_types,
+            "missing_values": list(map(float, table.missing_values or ())),
+        }
+
     def _categorical(self, restored: Restored) -> Categorical:
         trained = restored.metadata.get("table", {}).get("categorical")
-        return self._table_options.categorical or trained or "one-hot"
+        return self._table.categorical or trained or "one-hot"
 
     def _windows(self, restored: Restored) -> WindowShape | None:
         return WindowShape.resolve(self._sizes, restored.metadata)
 
-    def _without_leaks(self, splits: Splits, context: Context) -> SplitData[CleanedArrays]:
-        """The training data, set up so that what is carved from it shares nothing with the rest."""
+    def _with_validation_rule(self, splits: Splits, context: Context) -> Splits:
+        """Sets up the training data so that what is held out shares nothing with the rest."""
         train, report = splits["train"], context.report
-        arrays, keys = train.data.arrays, list(train.data.arrays.inputs)
-        will_be_carved = "val" not in splits and context.settings.split_rule.val_split != 0
-        gap = window_gap(list(arrays.inputs.values()), arrays.labels) if will_be_carved else 0
-        if gap and (self.hold_out == "random" or arrays.groups is not None):
+        arrays = train.data.arrays
+        holds_out = "val" not in splits and context.settings.split_rule.val_split != 0
+        gap = window_gap(list(arrays.inputs.values()), arrays.labels) if holds_out else 0
+        if gap and (self.hold_out == "random" or (arrays.groups and not self.hold_out)):
             argument = "hold_out='random'" if arrays.groups is None else "group_by"
-            report.note(
+            report.warn(
                 f"The rows are overlapping windows, and {argument} decides the split. Rows on its "
                 "two sides share values if they are neighbours in one series."
             )
         elif gap:
-            report.ledger.note_choice(
-                "the validation split",
-                "one unbroken stretch, since the rows are overlapping windows of a series",
-                "hold_out or val",
-            )
+            choice = "one unbroken stretch, since the rows are overlapping windows of a series"
+            report.ledger.note_choice("the validation split", choice, "hold_out or val")
             train = replace(train, hold_out="tail", gap=gap)
-        if self.hold_out == "tail":
-            train = replace(train, hold_out="tail")
-        if self.clean and ((will_be_carved and not gap) or splits.keys() & {"val", "test"}):
-            columns = {name: [s.data.arrays.inputs[k] for k in keys] for name, s in splits.items()}
-            train, self._copies = copies.with_copies_together(
-                {**splits, "train": train}, columns, context.settings.cache, report
-            )
-        return train
+        if self.hold_out == "random" and self._fold_column is None:
+            train = replace(train, folds=None)
+        elif self.hold_out == "tail" or arrays.times:
+            train = replace(train, hold_out="tail", times=None if gap else _times_of(arrays))
+        if holds_out and self._group_by is None:
+            _refuse_few_groups(train)
+        looks = self.clean and bool((holds_out and not gap) or splits.keys() & {"val", "test"})
+        cache = context.settings.cache
+        return copies.with_identities(splits | {"train": train}, looks, cache, report)
+
+    def _refuse_another_run(self, opened: Opened, form: LabelForm | None, context: Context) -> None:
+        """A checkpoint's run has its own classes, and its own way of holding rows out."""
+        restored = context.restored
+        for arrays in opened.splits.values() if form and form.form == "classes" else ():
+            if form and arrays.labels and arrays.labels.row_shape in ((), (1,)):
+                found = arrays.text_labels or labels_in(arrays.labels, context.settings.cache)
+                restored.refuse_new_classes(_spelt_as(found, form.classes))
+        if restored.split is None or self._windows(restored):
+            return
+        trained = restored.settings
+        if self.hold_out not in (None, trained.get("hold_out") or "random"):
+            raise differs_from_checkpoint("hold_out", self.hold_out, trained.get("hold_out"))
+        if self._table.time_column and not trained.get("time_column"):
+            raise differs_from_checkpoint("time_column", self._table.time_column, None)
 
     def _refuse_label_arguments(self) -> None:
         arguments = {
@@ -390,20 +427,23 @@ class ArrayData(Kind):
         """The arrays of each split, with the columns that a checkpoint was trained on."""
         known = restored.metadata
         trained = {name: known[name] for name in _COLUMN_METADATA if name in known}
-        is_series, options = self._windows(restored) is not None, self._table_options
+        is_series, table = self._windows(restored) is not None, self._table
         if self._opened is None or self._opened[0] != trained:
             request = Request(
-                ignore=tuple(sorted(settings.ignore)),
-                column_types=options.types,
-                decimal=options.decimal,
+                split_column=self._split_column,
+                fold_column=self._fold_column,
+                time_column=as_names(table.time_column),
+                ignore=sorted(settings.ignore),
+                column_types=self._column_types,
+                column_names=as_names(table.column_names),
+                missing_values=list(map(float, table.missing_values or ())),
+                decimal=table.decimal,
+                separator=table.separator,
                 is_series=is_series,
                 feeds_label=is_series and self._task != "classification" and not self._classes,
             )
-            ledger, prefers_tables = Ledger(settings.ignore), is_series or bool(options.given)
-            opener = ArrayOpener(
-                self._formats, settings.cache, ledger, trained, request, prefers_tables
-            )
-            opened = opener.open_or_recall(self._given, self._group_by)
+            opener = ArrayOpener(self._formats, settings.cache, trained, request)
+            opened = opener.open(self._given, self._group_by)
             if is_series and opened.splits["train"].labels is None:
                 _forecast_the_inputs(opened)
             self._asked.refuse_unusable(opened.splits["train"])
@@ -424,7 +464,7 @@ class ArrayData(Kind):
         if train.text_labels is not None:
             if self._task == "regression":
                 raise DataError(
-                    f"task is 'regression', but the column {train.side_names[0]!r} holds text. "
+                    f"task is 'regression', but the column {train.label_name!r} holds text. "
                     "Check labels or, if it holds numbers, say so in column_types."
                 )
             return LabelForm("classes", self._classes or train.text_labels)
@@ -433,13 +473,86 @@ class ArrayData(Kind):
             task = "regression"
         elif task is None and train.labels_have_gaps:
             task = "classification"
-        return label_form(train.labels, task, self._classes, settings.cache)
+        form = label_form(train.labels, task, self._classes, settings.cache)
+        if form.form == "classes" and not (self._task or self._classes):
+            _refuse_quantities(form.classes, train.labels)
+        return form
 
 
 def rows_read_by(split: SplitData[Any]) -> Rows:
     """The rows of the arrays that a split's samples hold."""
     is_windowed = isinstance(split.data, WindowedArrays)
     return split.data.rows_within(split.rows) if is_windowed else split.rows
+
+
+def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, list[str]]:
+    """By column, the text of these rows' ids, or of these windows' series and last input time."""
+    arrays, keys = data.arrays, {}
+    if isinstance(data, WindowedArrays):
+        steps = np.minimum(rows + data.shape.window, len(arrays)) - 1
+        rows = steps if data.order is None else data.order[steps]
+        if arrays.groups and not (arrays.schema and arrays.schema.group):
+            keys["series"] = arrays.groups.take_few(rows).reshape(-1).astype(str).tolist()
+    if arrays.table is None:
+        return keys
+    schema, found = arrays.table.schema, arrays.table.keys(rows)
+    names = [*schema.group, *schema.time] if isinstance(data, WindowedArrays) else schema.ids
+    return keys | {name: found[name] for name in names}
+
+
+def _filling(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Column) -> Scaler:
+    """The scaler for a table to predict on. Unless `fill` says otherwise, it fills in medians."""
+    if scaler and scaler.fill is not None:
+        return scaler
+    scaler = scaler or Scaler(np.zeros(numbers.row_shape), np.ones(numbers.row_shape))
+    limit = largest_in(np.dtype(np.float32)) * max(np.abs(scaler.scale).max(), 1)
+    return Scaler(scaler.center, scaler.scale, statistics.get("medians", scaler.center), limit)
+
+
+def _times_of(arrays: SplitArrays) -> np.ndarray | None:
+    """By which a tail is held out. A row without a date is trained on."""
+    if arrays.times is None or arrays.schema is None:
+        return None
+    times = best_reading(arrays.times)
+    if np.isnan(times).mean() > 0.5:
+        raise DataError(
+            f"time_column names {some(arrays.schema.time)}, but most of those cells of "
+            f"{arrays.times.name} are no dates. Write them as in 2024-01-31."
+        )
+    return np.nan_to_num(times, nan=-np.inf)
+
+
+def _spelt_as(labels: Iterable[Any], classes: Sequence[Any]) -> list[Any]:
+    """A table spells the class True as "true", and the class 7 as "7"."""
+    by_spelling = {category_of(one): one for one in classes}
+    return [by_spelling.get(category_of(label), label) for label in labels]
+
+
+def _refuse_few_groups(train: SplitData[CleanedArrays]) -> None:
+    """A feature that only has the name of a group, such as a trial's arms, would ruin the split."""
+    schema = train.data.arrays.schema
+    if not (schema and schema.group and schema.group[0] in schema.inputs):
+        return
+    name, count = schema.group[0], len(np.unique(np.asarray(train.split_keys)))
+    if count < _FEWEST_GROUPS:
+        raise DataError(
+            f"The column {name!r} has the name of a group, but only {count} values. To hold out "
+            f"whole groups, pass group_by={name!r}. If it is just a feature, pass "
+            f"column_types={{{name!r}: 'category'}}."
+        )
+
+
+def _refuse_quantities(classes: list[Any], labels: Column) -> None:
+    """Many whole numbers that lie far apart, with few rows each, are prices or the like."""
+    if len(classes) < _MANY_CLASSES or isinstance(classes[0], str):
+        return
+    if classes[-1] - classes[0] > 2 * len(classes) and len(labels) < _ROWS_OF_A_CLASS * len(
+        classes
+    ):
+        raise DataError(
+            f"The labels in {labels.name} are {len(classes):,} different numbers from "
+            f"{classes[0]:,} to {classes[-1]:,}. {_NAME_THE_TASK}"
+        )
 
 
 def _forecast_the_inputs(opened: Opened) -> None:

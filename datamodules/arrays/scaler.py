@@ -13,6 +13,7 @@ from torch import Tensor
 
 from augment.kernels import buffers
 from augment.kernels.transfer import upload
+from datamodules.arrays.lazy_kernels import compiled_kernels
 from datamodules.errors import DataError
 from datamodules.tables.encoding import NUMBERS, Encoding
 
@@ -94,16 +95,15 @@ class Scaler:
 
     def finish(self, batch: Tensor, dtype: torch.dtype) -> Tensor:
         """`transform` for the loader, in one pass on a CPU."""
-        if not batch.is_cpu or dtype != torch.float32:
-            return self._by_torch(batch).to(dtype)
-        from datamodules.arrays.kernels import rescale
-
+        is_plain = batch.is_cpu and dtype == torch.float32
+        if not (is_plain and (kernels := compiled_kernels(8 * batch.numel()))):
+            return self._by_torch(batch).to(dtype, memory_format=torch.contiguous_format)
         values = for_kernel(batch.contiguous().numpy())
         out = buffers.empty(values.shape, np.float32)
         axes = np.flatnonzero(np.array(self.center.shape) > 1)
         run = math.prod(values.shape[axes[0] + 2 :]) if len(axes) else 1
         constants = self._tiled if run == 1 else self._constants.reshape(3, -1)
-        rescale(values.reshape(-1), constants, run, self.limit, out.reshape(-1))
+        kernels.rescale(values.reshape(-1), constants, run, self.limit, out.reshape(-1))
         return torch.from_numpy(out)
 
     def finish_windows(self, series: np.ndarray, firsts: np.ndarray, length: int) -> Tensor:

@@ -99,7 +99,10 @@ class Field:
 
 
 class ArraySource(Source):
-    """Batches of `x`, `(x, y)`, or a dict, which holds the labels too if `label_key` is given."""
+    """Batches of `x`, `(x, y)`, or a dict, which holds the labels too if `label_key` is given.
+
+    An epoch reads `epoch_rows` different rows.
+    """
 
     rowwise = True
 

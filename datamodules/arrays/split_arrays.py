@@ -20,26 +20,28 @@ class SplitArrays:
     Attributes:
         inputs: By key, or under `ONLY`.
         label_key: The labels' key in a dict batch, if they came as one of the dict's arrays.
-        feature_names: The columns of a DataFrame.
-        side_names: The names that `labels` and `group_by` gave, if they named columns.
+        label_name: The column or key of the data that holds the labels, if one does.
+        group_names: Likewise for the groups.
         labels_have_gaps: They are whole numbers, held as floats only because some are missing.
-        notes: Sentences for the summary on how the columns were read.
-        schema: What the columns were taken for, if the data is a table.
-        table: Its converted form. Text is held as a `category_key`, in the labels too.
-        times: Its dates, if it is a series.
+        keys: Those of all arrays that the data holds, if it is no table.
+        table: Its converted form, if it is one. Text is held as a `category_key`.
+        feature_names: A name for each of a table's numbers.
+        times: A table's dates, in each way that they can be read.
+        folds: A table's column of folds.
     """
 
     inputs: dict[str, Column]
     labels: Column | None = None
     groups: Column | None = None
     label_key: str | None = None
-    feature_names: list[str] = field(default_factory=list)
-    side_names: tuple[Any, Any] = (None, None)
+    label_name: str | None = None
+    group_names: list[str] = field(default_factory=list)
     labels_have_gaps: bool = False
-    notes: list[str] = field(default_factory=list)
-    schema: Schema | None = None
+    keys: list[str] = field(default_factory=list)
     table: StoredTable | None = None
+    feature_names: list[str] = field(default_factory=list)
     times: Column | None = None
+    folds: Column | None = None
 
     def __len__(self) -> int:
         return len(next(self.columns()))
@@ -49,18 +51,22 @@ class SplitArrays:
         return (column for column in every if column is not None)
 
     @property
+    def schema(self) -> Schema | None:
+        return self.table.schema if self.table else None
+
+    @property
     def text_labels(self) -> list[Any] | None:
         """The different labels in order, if they are in a table's text or boolean column."""
-        if not (self.schema and self.table and self.schema.has_text_labels):
+        if not (self.table and self.table.schema.has_text_labels):
             return None
-        return (
-            [False, True] if self.schema.label_type == "boolean" else self.table.details["labels"]
-        )
+        is_boolean = self.table.schema.label_type == "boolean"
+        return [False, True] if is_boolean else self.table.found["labels"]
 
     @property
     def not_inputs(self) -> list[str]:
         """The names of the data's own columns that hold labels or groups alone."""
-        return [n for n in self.side_names if isinstance(n, str) and n not in self.inputs]
+        names = (self.label_name, *self.group_names)
+        return [name for name in names if name is not None and name not in self.inputs]
 
     @property
     def row_shapes(self) -> dict[str, list[int]]:

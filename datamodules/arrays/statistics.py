@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from importlib import import_module
+from typing import Any, Literal
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _SAMPLED_VALUES = 1 << 22
 _FEWEST_SAMPLED_ROWS = 256
 _MOST_SAMPLED_VALUES = 1 << 25
 _NARROWEST_ACCUMULATOR = 256
+_MOST_UNCOMPILED_VALUES = 1 << 25
 _SQUASHED_SHARE = 0.1
 _SIGNAL_LENGTH_RATIO = 16
 
@@ -96,9 +98,11 @@ class Summary:
 
 
 def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Results:
-    from datamodules.arrays.kernels import add_moments
-
     shape, width = column.row_shape, math.prod(column.row_shape)
+    # The size alone decides, so that the sums are rounded alike in every run.
+    add_moments: Any = _add_moments
+    if len(rows) * width > _MOST_UNCOMPILED_VALUES:
+        add_moments = import_module("datamodules.arrays.kernels").add_moments
     features = 1 if axis is None else shape[axis]
     by_feature = (features, 1 if axis is None else math.prod(shape[axis + 1 :]))
     quantiles = _quantiles(column, rows, by_feature, limit)
@@ -112,8 +116,9 @@ def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Resu
         totals = np.zeros((5, len(pivots)))
         totals[3], totals[4] = np.inf, -np.inf
         whole = len(values) - len(values) % len(pivots)
-        add_moments(values[:whole].reshape(-1, len(pivots)), pivots, limit, totals)
-        add_moments(values[whole:].reshape(1, -1), pivots, limit, totals)
+        for part in (values[:whole].reshape(-1, len(pivots)), values[whole:].reshape(1, -1)):
+            if part.size:
+                add_moments(part, pivots, limit, totals)
         return _combine(totals.reshape(5, -1, *by_feature), (1, 3))
 
     threads, totals = scanning_threads(), None
@@ -125,6 +130,25 @@ def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Resu
     std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - offset**2, 0))
     low, high = np.where(count > 0, low, 0), np.where(count > 0, high, 0)
     yield {"table": np.stack([count, median + offset, std, low, high, *quantiles])}
+
+
+def _add_moments(rows: np.ndarray, pivots: np.ndarray, limit: float, totals: np.ndarray) -> None:
+    """As `kernels.add_moments`, for data that is too small to repay loading it."""
+    counts, sums, squares, lows, highs = totals[:, : rows.shape[1]]
+    values = rows.astype(np.float64, copy=False)
+    low, high = values.min(0), values.max(0)
+    counts += len(values)
+    if not ((low >= -limit) & (high <= limit)).all():
+        is_finite = np.abs(values) <= limit
+        counts -= (~is_finite).sum(0)
+        low = values.min(0, initial=np.inf, where=is_finite)
+        high = values.max(0, initial=-np.inf, where=is_finite)
+        values = np.where(is_finite, values, pivots[: len(low)])
+    distances = values - pivots[: len(low)]
+    sums += distances.sum(0)
+    squares += np.einsum("ij,ij->j", distances, distances)
+    np.minimum(lows, low, out=lows)
+    np.maximum(highs, high, out=highs)
 
 
 def _combine(totals: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

@@ -1,99 +1,102 @@
-"""Puts array files into a remote cache, so that it can be used without them."""
+"""Lists arrays in the cache, so that they can be opened again without their source."""
 
 import functools
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.column import Column
 from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache, Draft, Mapped, address_of
-from datamodules.cache.listings import Form
+from datamodules.cache import Cache, Draft, Entry, Mapped, address_of
+from datamodules.cache.listings import Listed
 from datamodules.errors import MissingFileError
+from datamodules.sources.backends import COPY
 from datamodules.sources.contents import FileContents
 from datamodules.sources.files import File
-from datamodules.sources.stored_values import NotStorable
-from datamodules.sources.stores.copies import COPY
+from datamodules.sources.ledger import Ledger
 
 _COPIES = "*.bin"
 
 
-class Copies:
-    """The cache's copies of the user's files that `shards` look into. A local cache makes none."""
+def listed_shards(
+    cache: Cache,
+    step: str,
+    options: Any,
+    ledger: Ledger,
+    look: Callable[[Ledger], tuple[Any, Sequence[Shard]]],
+) -> tuple[Any, list[Shard]]:
+    """`Listings.listed`, for a `look` that is given a ledger, and finds JSON details and shards."""
+    opened: list[Shard] = []
 
-    def __init__(self, shards: Iterable[Shard], cache: Cache) -> None:
-        self._maps: dict[Any, Mapped] = {}
-        # The copy of a file from a server or an archive lies only in this machine's own cache.
-        own = {
-            shard.file.path: shard
-            for shard in shards
-            if shard.file and (not shard.is_cached or shard.file.path.name == COPY)
-        }
-        if not (own and cache.remote and cache.listings.are_stored):
-            return
-        for shard in own.values():
-            shard.write_back()
-        files = [File.at(path) for path in own]
-        stamps, names = [file.stamp() for file in files], [f"{n}.bin" for n in range(len(own))]
+    def look_and_copy() -> Listed:
+        own = Ledger(ledger.ignore)
+        details, shards = look(own)
+        opened.extend(_in_cache(shards, cache) if cache.listings.needs_copies else shards)
+        return Listed([details, own.state(), list(map(_reference, opened))])
 
-        def build(draft: Draft) -> dict[str, Any]:
-            draft.require_space(sum(file.size() for file in files))
-            for path, name in zip(own, names, strict=True):
-                shutil.copyfile(path, draft.folder / name)
-            return {}
+    found = cache.listings.listed(step, [options, sorted(ledger.ignore)], look_and_copy)
+    details, ledger_state, references = found.details
+    ledger.merge(ledger_state)
+    if opened:
+        return details, opened
 
-        stamp = [[file.identity for file in files], stamps]
-        content = FileContents(files, stamps)
-        entry = cache.entry("arrays", files[0].identity, {}, stamp, build, [_COPIES], content)
-        self._maps = {path: entry.mapped(n, np.uint8) for path, n in zip(own, names, strict=True)}
-
-    def shard(self, shard: Shard) -> Shard:
-        if shard.file is None or shard.file.path not in self._maps:
-            return shard
-        return _cached_shard(self._maps[shard.file.path], shard.name, shard.place)
-
-    def column(self, column: Any) -> Any:
-        if column is None or not self._maps:
-            return column
-        return _column(list(map(self.shard, column.shards)), column.name, column.empty_shards)
+    entry = functools.cache(functools.partial(reopen, cache))
+    mapped = functools.cache(lambda address, file_name: entry(address).mapped(file_name, np.uint8))
+    for name, place, file in references:
+        if file is None:
+            raise MissingFileError(f"{name} is read in place, so this cache has no copy of it.")
+        opened.append(_cached_shard(mapped(*file), name, place))
+    return details, opened
 
 
-def forms(cache: Cache) -> list[Form]:
-    reopen = functools.cache(cache.reopen)
+def reopen(cache: Cache, address: str) -> Entry:
+    if (entry := cache.reopen(address)) is None:
+        raise MissingFileError(f"{address} is gone.")
+    return entry
 
-    @functools.cache  # The shards of one file share its map.
-    def mapped(address: str, name: str) -> Mapped:
-        if (entry := reopen(address)) is None:
-            raise MissingFileError(f"{address} is gone.")
-        return entry.mapped(name, np.uint8)
 
-    def pack(shard: Shard) -> list[Any]:
-        if shard.file is None:
-            return [shard.name, shard.array]
-        if not shard.is_cached:
-            raise NotStorable(f"{shard.name} is read in place")
-        return [shard.name, shard.place, address_of(shard.file.path.parent), shard.file.path.name]
+def _reference(shard: Shard) -> list[Any]:
+    if shard.file is None or not shard.is_cached or shard.array.dtype.names:
+        return [shard.name, None, None]
+    offset, dtype, shape, strides = shard.place
+    file = [address_of(shard.file.path.parent), shard.file.path.name]
+    return [shard.name, [offset, dtype.str, shape, strides], file]
 
-    def unpack(name: str, place: Any, *file: str) -> Shard:
-        if not file:
-            return Shard(place, name)
-        return _cached_shard(mapped(*file), name, place)
 
+def _in_cache(shards: Sequence[Shard], cache: Cache) -> list[Shard]:
+    """The same arrays, as views of the cache's own copies of their files."""
+    # The copy of a file from a server or an archive lies only in this machine's own cache.
+    own = {
+        shard.file.path: shard
+        for shard in shards
+        if shard.file and (not shard.is_cached or shard.file.path.name == COPY)
+    }
+    if not own:
+        return list(shards)
+    for shard in own.values():
+        shard.write_back()
+    files = [File.at(path) for path in own]
+    stamps, names = [file.stamp() for file in files], [f"{n}.bin" for n in range(len(own))]
+
+    def build(draft: Draft) -> dict[str, Any]:
+        draft.require_space(sum(file.size() for file in files))
+        for path, name in zip(own, names, strict=True):
+            shutil.copyfile(path, draft.folder / name)
+        return {}
+
+    stamp, content = [[file.identity for file in files], stamps], FileContents(files, stamps)
+    entry = cache.entry("arrays", files[0].identity, {}, stamp, build, [_COPIES], content)
+    copies = {path: entry.mapped(name, np.uint8) for path, name in zip(own, names, strict=True)}
     return [
-        Form(Shard, pack, unpack),
-        Form(Column, lambda column: [column.shards, column.name, column.empty_shards], _column),
+        _cached_shard(copies[shard.file.path], shard.name, shard.place)
+        if shard.file and shard.file.path in copies
+        else shard
+        for shard in shards
     ]
-
-
-def _column(shards: list[Shard], name: str, empty_shards: list[str]) -> Column:
-    """A column's name counts its empty shards, which it does not keep."""
-    column = Column(shards)
-    column.name, column.empty_shards = name, empty_shards
-    return column
 
 
 def _cached_shard(file: Mapped, name: str, place: Any) -> Shard:
     offset, dtype, shape, strides = place
-    return Shard.in_file(file, name, offset, dtype, shape, strides, is_cached=True)
+    layout = np.dtype(dtype), tuple(shape), tuple(strides)
+    return Shard.in_file(file, name, offset, *layout, is_cached=True)

@@ -10,10 +10,14 @@ import numpy as np
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.shard import Shard
+from datamodules.arrays.split_arrays import SplitArrays
 from datamodules.cache import Cache, digest
 from datamodules.common.missing import is_present
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_names
+from datamodules.preparing.copies import NO_GROUP
+from datamodules.preparing.split_columns import fold_numbers
+from datamodules.tables.schema import category_key
 from datamodules.targets.classes import distinct_labels, encode_labels, plain_labels, without_gaps
 from datamodules.targets.forms import Form, LabelForm, Task, form_of_rows
 
@@ -35,10 +39,8 @@ def label_form(
     if task == "regression" or (task is None and kind == "f"):
         return LabelForm("values").named(classes)
     if single:
-        found = derive(cache, "array-distinct-labels", [column], {}, partial(_distinct, column))
-        return LabelForm(
-            "classes", classes or without_gaps(plain_labels(found["distinct"].checked()))
-        )
+        found = labels_in(column, cache)
+        return LabelForm("classes", classes or without_gaps(found))
     if len(column.row_shape) > 1:
         return LabelForm("ids").named(classes)
 
@@ -49,6 +51,12 @@ def label_form(
     return LabelForm(form, [] if form == "ids" else list(range(column.row_shape[0]))).named(classes)
 
 
+def labels_in(column: Column, cache: Cache) -> list[Any]:
+    """The distinct labels of a column with one for each row, in order."""
+    found = derive(cache, "array-distinct-labels", [column], {}, partial(_distinct, column))
+    return plain_labels(found["distinct"].checked())
+
+
 def number_labels(column: Column, classes: list[Any], cache: Cache) -> tuple[Shard, np.ndarray]:
     """Each row's class number in the smallest type, and the rows that have no label."""
     settings, compute = {"classes": digest(classes)}, partial(_numbers, column, classes)
@@ -56,20 +64,36 @@ def number_labels(column: Column, classes: list[Any], cache: Cache) -> tuple[Sha
     return found["numbers"], found["missing"].checked()
 
 
-def group_keys(column: Column, cache: Cache) -> np.ndarray:
-    """A uint64 for each row that stands for its group."""
+def group_keys(arrays: SplitArrays, cache: Cache) -> np.ndarray | None:
+    """A uint64 for each row that stands for its group. A table's empty cell gives `NO_GROUP`."""
+    if (column := arrays.groups) is None:
+        return None
     if column.row_shape not in ((), (1,)):
         raise DataError(f"group_by needs one value for each row, not {column.row_shape}.")
 
     def compute() -> Results:
         for _, values in _values(column):
             found, places = np.unique(values, return_inverse=True)
-            yield {"keys": hash_names(map(str, plain_labels(found)))[places]}
+            keys = hash_names(map(str, plain_labels(found)))
+            if is_in_table:
+                keys[found == category_key("")] = NO_GROUP
+            yield {"keys": keys[places]}
 
+    is_in_table = bool(arrays.schema and arrays.schema.group)
     return derive(cache, "array-groups", [column], {}, compute)["keys"].checked()
 
 
-def as_text(values: np.ndarray, name: str) -> np.ndarray:
+def fold_numbers_of(arrays: SplitArrays) -> np.ndarray | None:
+    """Each row's fold, if a table has a column of them."""
+    if arrays.table is None or arrays.folds is None:
+        return None
+    texts = [*arrays.table.found["folds"], ""]
+    keys = np.array(list(map(category_key, texts)))
+    order = keys.argsort()
+    return fold_numbers(texts)[order[keys[order].searchsorted(arrays.folds.span(0, len(arrays)))]]
+
+
+def _as_text(values: np.ndarray, name: str) -> np.ndarray:
     """Flat bytes or text, as text without spaces around it."""
     if values.dtype.kind == "S":
         values = np.strings.decode(values, "utf-8", "backslashreplace")
@@ -82,7 +106,7 @@ def as_text(values: np.ndarray, name: str) -> np.ndarray:
 def _values(column: Column) -> Iterator[tuple[int, np.ndarray]]:
     for start, block in column.blocks():
         values = block.reshape(-1).astype(column.dtype, copy=False)
-        yield start, as_text(values, column.name) if values.dtype.kind in "SU" else values
+        yield start, _as_text(values, column.name) if values.dtype.kind in "SU" else values
 
 
 def _distinct(column: Column) -> Results:

@@ -1,4 +1,4 @@
-"""Cuts series into windows, and splits them by time. A window is known by its first step."""
+"""Checks the order of series, and cuts them into windows. A window is known by its first step."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 
 from datamodules.arrays.cleaner import CleanedArrays
+from datamodules.arrays.column import Column
 from datamodules.arrays.features import differs_from_checkpoint
-from datamodules.arrays.timeline import find_breaks
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
 from datamodules.preparing.split import SplitRule
 from datamodules.preparing.split_data import Selection, SplitData
+from datamodules.tables.schema import Schema
+
+_LONGEST_EVEN_STEP = 1.5  # Times the usual step. Months and days differ a little in length.
+_MOST_BREAKS = 0.05  # With a larger share of uneven steps, as over weekends, they are the rule.
 
 
 @dataclass(frozen=True)
@@ -89,7 +94,7 @@ def cut_into_windows(
     order, series_starts = _series(split.split_keys, len(arrays))
     follows_on, on_dates = np.ones(len(arrays), bool), None
     if arrays.times is not None and arrays.schema is not None:
-        breaks, on_dates = find_breaks(arrays.times, str(arrays.schema.time), order, series_starts)
+        breaks, on_dates = _find_breaks(arrays.times, arrays.schema, order, series_starts)
         follows_on[breaks] = False
     if on_dates:
         report.note(f"{name}: {on_dates}")
@@ -188,3 +193,66 @@ def _split_by_time(
     is_trained = is_before | is_after | (begins == ends)[series]
     plain = replace(whole, carve=None)
     return plain.only(starts[is_trained]), plain.only(starts[is_held_out])
+
+
+def _find_breaks(
+    times: Column, schema: Schema, order: np.ndarray | None, series_starts: np.ndarray
+) -> tuple[np.ndarray, str | None]:
+    """The steps that come after missing dates or repeat one, and what the summary should say.
+
+    Raises `DataError` if the rows are out of order.
+
+    Args:
+        times: Each row's date, in each way that it can be read.
+        order: The row of each step, unless they are the same.
+    """
+
+    def describe(step: int) -> str:
+        return times.describe_row(int(step if order is None else order[step]))
+
+    values, name = best_reading(times, order), some(schema.time, 6)
+    no_breaks = np.empty(0, np.int64)
+    dated = np.flatnonzero(~np.isnan(values))
+    if 2 * len(dated) < len(values):
+        return no_breaks, f"The dates in {name} cannot be read, so their order is not checked."
+    is_within_series = np.diff(series_starts.searchsorted(dated, side="right")) == 0
+    steps = dated[1:][is_within_series]
+    # Rows without a date share the time between their neighbours.
+    lengths = (np.diff(values[dated]) / np.diff(dated))[is_within_series]
+    if not len(steps):
+        return no_breaks, None
+    fault, faulty = "goes back in time", steps[lengths < 0]
+    if not len(faulty) and np.mean(lengths == 0) >= 0.5:
+        if set(schema.time) <= set(
+            schema.inputs
+        ):  # Features such as the month date a step roughly.
+            return no_breaks, None
+        fault, faulty = "repeats its dates", steps[lengths == 0]
+    if len(faulty):
+        raise DataError(
+            f"{name} {fault} at {describe(faulty[0])}. Sort the rows from the "
+            f"oldest to the newest, and pass group_by if there are several series. If several "
+            "columns give the time, list them in time_column. time_column=[] checks nothing."
+        )
+    uneven = steps[(lengths == 0) | (lengths > _LONGEST_EVEN_STEP * np.median(lengths))]
+    if not len(uneven):
+        return no_breaks, None
+    found = f"{name} skips or repeats dates at {len(uneven):,} rows, first {describe(uneven[0])}."
+    if len(uneven) > max(_MOST_BREAKS * len(steps), 1):
+        return no_breaks, f"{found} That is taken to be the series' rhythm, and windows span them."
+    return uneven, f"{found} No window spans them, unless you pass time_column=[]."
+
+
+def best_reading(times: Column, order: np.ndarray | None = None) -> np.ndarray:
+    """Each step's time, with the day or the month first, whichever makes the better series."""
+    readings = times.span(0, len(times)).reshape(len(times), -1).T
+    return min(readings if order is None else readings[:, order], key=_count_faults)
+
+
+def _count_faults(values: np.ndarray) -> tuple[int, int, int]:
+    """The better reading has more dates, then fewer steps back, then fewer long steps."""
+    lengths = np.diff(values)
+    forward = lengths[lengths > 0]
+    usual = np.median(forward) if len(forward) else 0
+    long_steps = forward > _LONGEST_EVEN_STEP * usual
+    return int(np.isnan(values).sum()), int((lengths < 0).sum()), int(long_steps.sum())

@@ -172,6 +172,10 @@ def _from_parts(columns: Mapping[str, Any]) -> np.ndarray | None:
     return times + sum(part * _MICROSECONDS[unit] for unit, part in parts.items())
 
 
+def is_time_of_day(column: Any) -> bool:
+    return bool(matches(as_text(column), _CLOCK).all())
+
+
 def _time_of_day(column: Any) -> np.ndarray:
     found = pc.extract_regex(as_text(column), _CLOCK)
     hours, minutes, seconds = (

@@ -422,7 +422,7 @@ def _title_of_totals(cells: list[str]) -> str | None:
 
 
 def _count_known(cells: Sequence[str], keys: set[str]) -> int:
-    return sum(column_key(cell) in keys for cell in cells) if keys else 0
+    return sum(column_key(cell) in keys for cell in cells if cell) if keys else 0
 
 
 def _usual_width(sample: list[Row]) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Reads any table into Arrow: whole, or a block of rows at a time."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,9 @@ from datamodules.readers.parquet import (
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.hub import is_instance
+
+# In a table's metadata: a JSON list of the keys that a document had beside its list of rows.
+UNUSED_KEYS = b"unused_keys"
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 10, 1 << 16
@@ -95,6 +99,7 @@ class TableReader:
 
     Attributes:
         columns: The names of its columns.
+        index: Those of them that are a DataFrame's index.
         usual_mark: The decimal mark to assume if no cell of a column shows it.
     """
 
@@ -109,10 +114,12 @@ class TableReader:
     ) -> None:
         self.name, self._place, self._partition = name, place, partition or {}
         self.usual_mark: str | None = "."
+        self.index: list[str] = []
         if not isinstance(place, File):
             is_dataset = is_instance(place, "datasets", "Dataset")
             self._place = place if is_dataset else from_frame(place, name, unnamed_index=False)
             self.columns = list(self._place.column_names)
+            self.index = self.columns[: len(self.columns) - place.shape[1]]
         elif place.format in PARQUET_FORMATS:
             with open_parquet(place) as parquet:
                 self.columns = list(dict.fromkeys([*parquet.schema_arrow.names, *self._partition]))
@@ -208,16 +215,13 @@ def from_records(records: Sequence[Any], where: str) -> pa.Table:
 
 
 def from_columns(columns: Mapping[str, Any]) -> pa.Table:
-    """From lists or pandas columns. One that mixes numbers and text becomes text."""
+    """From lists or pandas columns. One of mixed types becomes text, with JSON for nested cells."""
     arrays = {}
     for name, values in columns.items():
         try:
             arrays[name] = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
-            texts = [None if one is None else str(one) for one in values]
-            # JSON can spell half of a surrogate pair, which Arrow cannot hold.
-            spelt = [text and text.encode(errors="backslashreplace").decode() for text in texts]
-            arrays[name] = pa.array(spelt, pa.string())
+            arrays[name] = pa.array(list(map(_as_text, values)), pa.string())
     return pa.table(arrays)
 
 
@@ -321,6 +325,14 @@ def _with_class_labels(rows: pa.Table, features: Mapping[str, Any]) -> pa.Table:
     return rows
 
 
+def _as_text(cell: Any) -> str | None:
+    if cell is None:
+        return None
+    text = json.dumps(cell, default=str) if isinstance(cell, dict | list) else str(cell)
+    # JSON can spell half of a surrogate pair, which Arrow cannot hold.
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _without_periods(values: Any) -> Any:
     is_period = is_instance(values.dtype, "pandas", "PeriodDtype")
     return values.dt.to_timestamp() if is_period else values
@@ -328,10 +340,13 @@ def _without_periods(values: Any) -> Any:
 
 def _from_json(file: File, column_names: Sequence[str] | None) -> pa.Table:
     records = read_json(file)
+    unused: list[str] = []
     if len(records) == 1 and isinstance(records[0], list):
         records = records[0]
     elif len(records) == 1 and isinstance(records[0], dict) and file.format == ".json":
-        records = _records_in(records[0], file)
+        document, records = records[0], _records_in(records[0], file)
+        if any(value is records for value in document.values()):
+            unused = [key for key, value in document.items() if value is not records]
     width = max((len(record) for record in records if isinstance(record, list)), default=0)
     names = column_names or list(map(unnamed_column, range(width)))
     if width > len(names):
@@ -339,7 +354,8 @@ def _from_json(file: File, column_names: Sequence[str] | None) -> pa.Table:
     by_name = [dict(zip(names, r, strict=False)) if isinstance(r, list) else r for r in records]
     table = from_records(by_name, str(file))
     refuse_repeated_columns(stripped := [name.strip() for name in table.column_names], file)
-    return table.rename_columns(stripped)
+    metadata = {UNUSED_KEYS: json.dumps(unused)} if unused else None
+    return table.rename_columns(stripped).replace_schema_metadata(metadata)
 
 
 def _records_in(document: dict[str, Any], file: File) -> list[Any]:

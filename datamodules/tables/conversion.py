@@ -1,59 +1,58 @@
 """Turns blocks of a table's rows into arrays. Each block is one unit of the cache."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.cache import UnitResult
 from datamodules.common.names import column_key
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.readers.cells import read_times
+from datamodules.loading.hashing import hash_numbers
+from datamodules.preparing.split_columns import SPLITS, SplitColumns
+from datamodules.readers import cells
 from datamodules.readers.delimited import is_number
-from datamodules.readers.table import TableReader as Reader
-from datamodules.tables import cells, inference
-from datamodules.tables.schema import Request, Schema, category_key
+from datamodules.readers.table import TableReader, from_columns, from_frame
+from datamodules.sources.ledger import Ledger
+from datamodules.tables.inference import Inference, sample_columns, sample_size
+from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, category_key, category_of
 
 MOST_LISTED_CELLS = 1000  # Of each block. The rows of any others are still reported as not finite.
+_MISSING_VALUE_CODES = (-99999, -9999, -9999.9, -999, -999.9, -99.99, 999.9, 9999, 9999.9, 99999)
+
+# A file, data set or DataFrame; what messages call it; and the columns that its folders give.
+Place = tuple[Any, str, dict[str, str | None]]
+Columns = Mapping[str, Any]
+BadCell = tuple[int, str, str]  # The row, column and text of a cell that is no number.
 
 
-def describe_table(
-    places: Sequence[tuple[Any, str]], request: Request, known: Schema | None
-) -> dict[str, Any]:
-    """The schema and what the summary says of it, as JSON values."""
-    readers = (Reader(place, name, _expected(request, known)) for place, name in places)
-    first = next(readers)
-    names = _own_names(first, _expected(request, known))
-    columns = list(names)
-    wanted = [name for name in columns if name not in request.ignore]
-    if known:
-        wanted = [name for name in wanted if name == request.label and not known.label_type]
-    found = inference.sample_columns(chain([first], readers), [names[name] for name in wanted])
-    if wanted and not any(map(len, found.values())):
-        raise DataError(f"{first.name} has no rows with values.")
+def describe_table(places: Sequence[Place], request: Request, known: Schema | None) -> Any:
+    """The schema, and a ledger's state on how it was found."""
+    readers = (_open(place, request, known) for place in places)
+    first, names = next(readers)
+    ledger = Ledger(request.ignore)
+    columns = list(ledger.open(names))
+    # Where the inputs are known, only the other columns need a look.
+    wanted = [name for name in columns if not known or name not in known.inputs]
+    if known and not (request.is_main or known.label_type is None):
+        wanted = []
+    found = sample_columns(chain([first], (r for r, _ in readers)), [names[n] for n in wanted])
+    if wanted and not found:
+        raise DataError(f"{first.name} has no rows.")
     sample = {name: found[names[name]] for name in wanted}
-    schema, left_out = inference.infer_schema(columns, sample, request, known, first.name)
-    examples = {
-        name: inference.first_values(sample[name]) for name in schema.inputs if name in sample
-    }
-    words = [
-        name
-        for name in schema.categories
-        if name in sample
-        and name not in request.column_types
-        and cells.is_text(sample[name].type)
-        and not all(map(is_number, examples[name]))
-    ]
+    inference = Inference(columns, first.index, sample, request, ledger, first.name)
+    schema = inference.schema_like(known) if known else inference.new_schema()
     return {
         "schema": schema.state(),
-        "columns": columns,
-        "left_out": left_out,
-        "first": examples,
-        "taken_for_words": words,
+        "columns": list(names),
+        "ledger": ledger.state(),
+        "starts_with_words": [] if known else inference.start_with_words(schema.categories),
     }
 
 
@@ -66,120 +65,251 @@ class Converter:
         marks: The decimal mark of each numeric column.
     """
 
-    reader: Reader
+    reader: TableReader
     schema: Schema
     names: dict[str, str]
     marks: dict[str, str | None]
 
     @classmethod
-    def open(cls, place: Any, name: str, schema: Schema, request: Request) -> "Converter":
-        expected = _expected(request, schema)
-        reader = Reader(place, name, expected)
-        names = _own_names(reader, expected)
-        needed = [*schema.inputs, schema.label, schema.group]
-        if missing := [column for column in needed if column is not None and column not in names]:
-            raise DataError(f"{name} lacks the columns {missing}, which the training data has.")
-        numeric = [column for column, length in schema.numbers.items() if not length]
+    def open(cls, place: Place, schema: Schema, request: Request) -> "Converter":
+        reader, names = _open(place, request, schema)
+        optional = set(schema.ids) - set(schema.inputs)
+        if missing := [name for name in schema.used if name not in names and name not in optional]:
+            raise DataError(
+                f"{reader.name} lacks the columns {missing}, which the training data has. Its own "
+                f"are {some(names, 30)}. If it has no header, pass column_names=."
+            )
+        numeric = [name for name, length in schema.numbers.items() if not length]
         if schema.label and not schema.has_text_labels:
             numeric.append(schema.label)
-        sample = {}
-        for block in reader.blocks():
-            rows = reader.parse(block, {}).slice(0, inference.sample_size(len(numeric)))
-            sample = {column: cells.whole(rows[names[column]]) for column in numeric}
+        marks: dict[str, str | None] = dict.fromkeys(numeric, request.decimal)
+        for block in reader.blocks() if request.decimal is None else ():
+            rows = reader.parse(block, {}).slice(0, sample_size(len(numeric)))
+            marks = {n: cells.decimal_mark(rows[names[n]], reader.usual_mark) for n in numeric}
             break
-        marks = cells.decimal_marks(sample, request.decimal, reader.usual_mark)
         return cls(reader, schema, names, marks)
 
     def convert(self, block: Any) -> UnitResult:
+        """The arrays and the details are those of each split that the block has rows of."""
         schema, names = self.schema, self.names
-        marks = {names[name]: mark for name, mark in self.marks.items()}
+        # The keys are kept as they are spelt.
+        marks = {names[name]: mark for name, mark in self.marks.items() if name not in schema.keys}
         rows = self.reader.parse(block, marks, [names[name] for name in schema.categories])
-        columns = {name: cells.whole(rows[own]) for name, own in names.items()}
-        try:
-            arrays, details = self._arrays(columns, len(rows))
-        except pa.ArrowException as error:
-            raise DataError(
-                f"{self.reader.name} has a column of another type than it is read as ({error}). "
-                "Check column_types, or name the column in ignore."
-            ) from None
-        return UnitResult(arrays, details | {"rows": len(rows), "columns": list(names)})
+        arrays: dict[str, np.ndarray] = {}
+        details = {}
+        for split, own in self._by_split(rows):
+            columns = {n: cells.whole(own[names[n]]) for n in schema.used if n in names}
+            try:
+                found, details[split] = self._arrays(columns, len(own))
+            except pa.ArrowException as error:
+                raise DataError(
+                    f"{self.reader.name} has a column of another type than it is read as "
+                    f"({error}). Check column_types, or name the column in ignore."
+                ) from None
+            arrays |= {f"{split}-{name}.npy": values for name, values in found.items()}
+        return UnitResult(arrays, {"splits": details, "columns": list(names)})
 
-    def _arrays(self, columns: dict[str, Any], count: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        schema, arrays = self.schema, {}
-        numbers, bad_cells = read_inputs(columns, count, schema, self.marks, self.reader.name)
-        keys = np.empty((count, len(schema.categories)), np.int64)
-        categories, numeric_cells = [], []
-        for at, name in enumerate(schema.categories):
-            keys[:, at], found = cells.read_categories(columns[name])
-            categories.append(found)
-            numeric = [category_key(one) for one in found if is_number(one)]
-            numeric_cells.append(int(np.isin(keys[:, at], numeric).sum()))
-        details: dict[str, Any] = {"numeric_cells": numeric_cells, "labels": []}
+    def _by_split(self, rows: pa.Table) -> Iterator[tuple[str, pa.Table]]:
+        """Rows that name no split count as "train"."""
+        own_names = [self.names[name] for name in self.schema.split]
+        numbers = np.maximum(SplitColumns(own_names).splits(rows, self.reader.name), 0)
+        for number in np.flatnonzero(np.bincount(numbers)):
+            yield SPLITS[number], rows.filter(numbers == number) if own_names else rows
+
+    def _arrays(self, columns: Columns, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        schema, arrays, where = self.schema, {}, self.reader.name
+        by_column, bad_cells = _read_inputs(columns, count, schema, self.marks, where)
+        details: dict[str, Any] = {"rows": count, "codes": list(_codes(by_column, schema))}
+        details["rounded"] = [name for name in self.marks if _is_rounded(columns[name])]
         if schema.numbers:
-            arrays["numbers.npy"] = numbers
+            arrays["numbers"] = np.ascontiguousarray(by_column.T)
         if schema.categories:
-            arrays["categories.npy"] = keys
-            arrays["spellings.npy"] = np.frombuffer(json.dumps(categories).encode(), np.uint8)
+            keys, counts = zip(
+                *(_read_categories(columns[n]) for n in schema.categories), strict=True
+            )
+            arrays["categories"] = np.stack(keys, axis=1)
+            arrays["spellings"] = np.frombuffer(
+                json.dumps(list(map(list, counts))).encode(), np.uint8
+            )
+            details["spelling_bytes"] = len(arrays["spellings"])
+            details["numeric_cells"] = [
+                sum(count for text, count in found.items() if is_number(text)) for found in counts
+            ]
         if schema.label and schema.has_text_labels:
-            labels, details["labels"] = cells.read_categories(columns[schema.label])
-            arrays["labels.npy"] = np.where(labels == category_key(""), np.nan, labels)
+            labels, found = _read_categories(columns[schema.label])
+            arrays["labels"] = np.where(labels == category_key(""), np.nan, labels)
+            details["labels"] = list(found)
         elif schema.label:
-            values, bad = _read_numbers(columns, schema.label, self.marks, self.reader.name)
-            arrays["labels.npy"] = values
+            values, bad = _read_numbers(columns, schema.label, schema, self.marks, where)
+            arrays["labels"] = values
             details["has_fractions"] = bool((values[np.isfinite(values)] % 1).any())
-            if schema.label not in schema.numbers:
-                bad_cells += bad
+            bad_cells += [] if schema.label in schema.numbers else bad
+        if schema.label:
+            details["has_labels"] = not np.isnan(arrays["labels"]).all()
+        if schema.fold:
+            arrays["folds"], found = _read_categories(columns[schema.fold])
+            details["folds"] = list(found)
         if schema.group:
-            arrays["groups.npy"] = cells.read_categories(columns[schema.group])[0]
+            arrays["groups"] = _read_groups([columns[name] for name in schema.group])
         if schema.time:
-            times = columns.get(schema.time, pa.nulls(count))
-            arrays["times.npy"] = read_times({"time": times})
+            arrays["times"] = cells.read_times({name: columns[name] for name in schema.time})
+        if schema.keys:
+            keys = tuple(columns.get(name, pa.nulls(count)) for name in schema.keys)
+            arrays["keys"], arrays["key_lengths"] = _joined_text(keys)
         return arrays, details | {"bad_cells": sorted(bad_cells)[:MOST_LISTED_CELLS]}
 
 
-def read_inputs(
-    columns: dict[str, Any], count: int, schema: Schema, marks: dict[str, str | None], where: str
-) -> tuple[np.ndarray, list[tuple[int, str, str]]]:
-    """The numeric inputs side by side, and the row, column and text of cells that are no number."""
-    by_column, bad_cells, at = np.empty((len(schema.number_names), count)), [], 0
-    for name, length in schema.numbers.items():
-        if length:
-            place = f"The column {name!r} of {where}"
-            by_column[at : at + length] = cells.read_vectors(columns[name], length, place).T
-        else:
-            by_column[at], bad = _read_numbers(columns, name, marks, where)
-            bad_cells += bad
-        at += max(length, 1)
-    return np.ascontiguousarray(by_column.T), bad_cells
-
-
 def numbered_blocks(
-    places: Sequence[tuple[Any, str]], schema: Schema, request: Request
+    places: Sequence[Place], schema: Schema, request: Request
 ) -> Iterator[tuple[int, int, Converter, Any]]:
     """Each block, behind the number of its file and its own number within that."""
-    for file_number, (place, name) in enumerate(places):
-        converter = Converter.open(place, name, schema, request)
+    for file_number, place in enumerate(places):
+        converter = Converter.open(place, schema, request)
         for block_number, block in enumerate(converter.reader.blocks()):
             yield file_number, block_number, converter, block
 
 
-def _read_numbers(
-    columns: dict[str, Any], name: str, marks: dict[str, str | None], where: str
-) -> tuple[np.ndarray, list[tuple[int, str, str]]]:
-    column = columns[name]
-    values, rows = cells.read_numbers(column, marks.get(name), f"The column {name!r} of {where}")
-    listed = rows[:MOST_LISTED_CELLS].tolist()
-    return values, [(row, name, str(column[row].as_py())[:100]) for row in listed]
+def read_raw_rows(rows: Any, schema: Schema, fills: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers and the keys of the categories, from a DataFrame or a list of dicts.
+
+    Unless the caller `fills` in for them, a missing number is an error.
+    """
+    if hasattr(rows, "columns"):
+        table = from_frame(rows, unnamed_index=False)
+    else:
+        records = [{str(name): cell for name, cell in row.items()} for row in rows]
+        shared = [name for name in schema.inputs if all(name in row for row in records)]
+        table = from_columns({name: [row[name] for row in records] for name in shared})
+    if missing := [name for name in schema.inputs if name not in table.column_names]:
+        raise DataError(f"A row lacks the columns {missing}, which the training data has.")
+    columns = {name: cells.whole(table[name]) for name in schema.inputs}
+    for name, column in columns.items():
+        if pa.types.is_nested(column.type) and not schema.numbers.get(name):
+            raise DataError(
+                f"A row has several values for {name!r}. Give several rows as a list of dicts or "
+                "a DataFrame."
+            )
+    plain = [name for name, length in schema.numbers.items() if not length]
+    marks = {name: cells.decimal_mark(columns[name], ".") for name in plain}
+    by_column, bad_cells = _read_inputs(columns, len(table), schema, marks, "the rows")
+    if bad_cells and not fills:
+        row, name, text = bad_cells[0]
+        raise DataError(f"{text!r} in column {name!r} of row {row} is no number.")
+    if not fills and not np.isfinite(by_column).all():
+        row, at = np.argwhere(~np.isfinite(by_column.T))[0]
+        raise DataError(
+            f"Column {schema.number_names[at]!r} of row {row} has no finite value. Give it one, "
+            "or train with fill."
+        )
+    keys = np.array([_read_categories(columns[name])[0] for name in schema.categories], np.int64)
+    return np.ascontiguousarray(by_column.T), keys.reshape(len(schema.categories), len(table)).T
 
 
-def _expected(request: Request, schema: Schema | None) -> list[str]:
-    names = [request.label, request.group, *request.ignore, *request.column_types]
-    return [name for name in (*names, *(schema.inputs if schema else ())) if name is not None]
-
-
-def _own_names(reader: Reader, expected: Sequence[str]) -> dict[str, str]:
-    """The reader's columns by the expected spelling: "Unit Price" can stand for "unit_price"."""
-    absent = {column_key(name): name for name in expected if name not in reader.columns}
-    return {
+def _open(
+    place: Place, request: Request, known: Schema | None
+) -> tuple[TableReader, dict[str, str]]:
+    """The reader, and its columns by the expected spelling: "Unit Price" can be "unit_price"."""
+    source, name, partition = place
+    expected = dict.fromkeys([*request.named, *(known.used if known else ())])
+    reader = TableReader(source, name, expected, request.column_names, request.separator, partition)
+    present = set(reader.columns)
+    absent = {column_key(name): name for name in expected if name not in present}
+    return reader, {
         own if own in expected else absent.pop(column_key(own), own): own for own in reader.columns
     }
+
+
+def _read_inputs(
+    columns: Columns, count: int, schema: Schema, marks: Mapping[str, str | None], where: str
+) -> tuple[np.ndarray, list[BadCell]]:
+    """The numeric inputs, each in a row of its own."""
+    by_column, bad_cells, at = np.empty((len(schema.number_names), count)), [], 0
+    for name, length in schema.numbers.items():
+        if length:
+            place = f"The column {name!r} of {where}"
+            by_column[at : at + length] = _read_vectors(columns[name], length, place).T
+        else:
+            by_column[at], bad = _read_numbers(columns, name, schema, marks, where)
+            bad_cells += bad
+        at += max(length, 1)
+    return by_column, bad_cells
+
+
+def _read_numbers(
+    columns: Columns, name: str, schema: Schema, marks: Mapping[str, str | None], where: str
+) -> tuple[np.ndarray, list[BadCell]]:
+    column = columns[name]
+    values, rows = cells.read_numbers(column, marks.get(name), f"The column {name!r} of {where}")
+    if schema.missing_values:
+        values = np.where(np.isin(values, schema.missing_values), np.nan, values)
+    listed = rows[:MOST_LISTED_CELLS].tolist()
+    return values, [(row, name, str(column[row].as_py()).strip()[:100]) for row in listed]
+
+
+def _read_vectors(column: Any, length: int, where: str) -> np.ndarray:
+    """A row of float64 for each cell. A missing vector is all NaN."""
+    values, present = np.full((len(column), length), np.nan), cells.flags(column.is_valid())
+    if not present.any():
+        return values
+    is_vector = cells.is_vector(column.type)
+    lengths = pc.list_value_length(column).drop_null().to_numpy() if is_vector else None
+    if lengths is None or (lengths != length).any():
+        found = column.type if lengths is None else f"one of {lengths[lengths != length][0]}"
+        raise DataError(
+            f"{where} needs vectors of {length} numbers, but holds {found}. "
+            "Give them all one length, or name the column in ignore."
+        )
+    values[present] = cells.floats(column.flatten()).reshape(-1, length)
+    return values
+
+
+def _read_categories(column: Any) -> tuple[np.ndarray, dict[str, int]]:
+    """Each cell's `category_key`, and how often each category occurs."""
+    if not pa.types.is_dictionary(column.type):
+        column = cells.as_text(column).dictionary_encode()
+    categories = [*map(category_of, cells.as_text(column.dictionary).to_pylist()), ""]
+    indices = column.indices.cast(pa.int64()).fill_null(len(categories) - 1).to_numpy()
+    counts: dict[str, int] = {}
+    for category, count in zip(categories, np.bincount(indices).tolist(), strict=False):
+        if count:
+            counts[category] = counts.get(category, 0) + count
+    return np.array(list(map(category_key, categories)), np.int64)[indices], counts
+
+
+def _read_groups(columns: Sequence[Any]) -> np.ndarray:
+    """One key for each row's cells together. It is that of "" if any of them is empty."""
+    groups, *others = (_read_categories(column)[0] for column in columns)
+    for position, keys in enumerate(others):
+        is_empty = (groups == category_key("")) | (keys == category_key(""))
+        mixed = hash_numbers(position, groups).view(np.int64) ^ keys
+        groups = np.where(is_empty, category_key(""), mixed)
+    return groups
+
+
+def _joined_text(columns: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The UTF-8 of each row's cells, one row after another, and each row's length."""
+    texts = [
+        pa.array(map(str, column.to_pylist()), pa.string())
+        if pa.types.is_nested(column.type) or "binary" in str(column.type)
+        else pc.utf8_trim_whitespace(cells.as_text(column).fill_null(""))
+        for column in columns
+    ]
+    cleaned = (pc.replace_substring(text, KEY_SEPARATOR, " ") for text in texts)
+    joined = pc.binary_join_element_wise(*cleaned, "", KEY_SEPARATOR)
+    lengths = pc.binary_length(joined).to_numpy()
+    return np.frombuffer(joined.buffers()[2], np.uint8, lengths.sum()), lengths
+
+
+def _is_rounded(column: Any) -> bool:
+    """Whether it has whole numbers that are too long for float64."""
+    is_whole = pa.types.is_integer(column.type)
+    return is_whole and bool((np.abs(cells.floats(column)) > 2.0**53).any())
+
+
+def _codes(by_column: np.ndarray, schema: Schema) -> Iterator[tuple[str, float]]:
+    """The columns with a number such as -9999 that lies far from all their other values."""
+    extremes = np.stack([np.fmin.reduce(by_column, axis=1), np.fmax.reduce(by_column, axis=1)], 1)
+    for at, end in np.argwhere(np.isin(extremes, _MISSING_VALUE_CODES)):
+        values, code = by_column[at], extremes[at, end].item()
+        if not (np.abs(values[values != code]) > abs(code) / 2).any():
+            yield schema.number_names[at], code

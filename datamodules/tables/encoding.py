@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.errors import DataError
-from datamodules.tables.schema import Schema, category_key
-
-Categorical = Literal["one-hot", "codes"]
+from datamodules.tables.schema import Categorical, Schema, category_key
 
 NUMBERS, CODES = "numbers", "codes"  # The keys of a batch with categorical="codes".
 
@@ -69,6 +66,8 @@ class Encoding:
             numbers = codes.new_empty((*codes.shape[:-1], 0), dtype=dtype)
         if self.categorical == "codes":
             return {NUMBERS: numbers, CODES: codes}
+        if not self.categories:
+            return numbers
         *starts, width = np.cumsum([numbers.shape[-1], *self.code_counts]).tolist()
         x = numbers.new_zeros((*codes.shape[:-1], width))
         x[..., : starts[0]] = numbers
@@ -81,40 +80,10 @@ class Encoding:
             rows: A dict or pandas Series for one row; a list of dicts or a DataFrame for several.
             fills: Whether the caller fills in for a cell that is no number.
         """
-        from datamodules.readers.table import from_columns
-        from datamodules.tables import cells
-        from datamodules.tables.conversion import read_inputs
+        from datamodules.tables.conversion import read_raw_rows  # Arrow is slow to import.
 
         is_single = not isinstance(rows, Sequence) and not hasattr(rows, "columns")
-        if hasattr(rows, "columns"):
-            rows = (rows if hasattr(rows, "iloc") else rows.to_pandas()).to_dict("records")
-        records = [{str(k): v for k, v in row.items()} for row in ([rows] if is_single else rows)]
-        schema = self.schema
-        if missing := [name for name in schema.inputs if any(name not in r for r in records)]:
-            raise DataError(f"A row lacks the columns {missing}, which the training data has.")
-        for name in schema.inputs:
-            is_vector = schema.numbers.get(name, 0) > 0
-            if not is_vector and any(_holds_several(row[name]) for row in records):
-                raise DataError(
-                    f"A row has several values for {name!r}. Give several rows as a list of "
-                    "dicts or a DataFrame."
-                )
-        table = from_columns({name: [row[name] for row in records] for name in schema.inputs})
-        columns = {name: cells.whole(table[name]) for name in schema.inputs}
-        marks = cells.decimal_marks({name: columns[name] for name in schema.numbers}, None, ".")
-        numbers, bad_cells = read_inputs(columns, len(records), schema, marks, "the rows")
-        if bad_cells and not fills:
-            row, name, text = bad_cells[0]
-            raise DataError(f"{text!r} in column {name!r} of row {row} is no number.")
-        if not fills and not np.isfinite(numbers).all():
-            row, at = np.argwhere(~np.isfinite(numbers))[0]
-            raise DataError(
-                f"Column {schema.number_names[at]!r} of row {row} has no finite value. Give it "
-                "one, or train with fill."
-            )
-        keys = np.empty((len(records), len(schema.categories)), np.int64)
-        for at, name in enumerate(schema.categories):
-            keys[:, at] = cells.read_categories(columns[name])[0]
+        numbers, keys = read_raw_rows([rows] if is_single else rows, self.schema, fills)
         return numbers, self.codes(keys), is_single
 
     @cached_property
@@ -130,7 +99,3 @@ class Encoding:
             order = keys.argsort()
             lookups.append((keys[order], np.array([*codes.values(), len(categories)])[order]))
         return lookups
-
-
-def _holds_several(cell: Any) -> bool:
-    return isinstance(cell, list | tuple | Mapping) or getattr(cell, "ndim", 0) > 0

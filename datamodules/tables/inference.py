@@ -1,42 +1,46 @@
-"""Decides from the first rows of a table what each of its columns is."""
+"""Decides what each column of a table is: its role by its name, and its type by its first rows."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.common.names import column_key
+from datamodules.common.names import (
+    COLUMNS,
+    column_key,
+    find_column,
+    find_columns,
+    require_column,
+    split_named,
+)
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.readers.table import TableReader as Reader
-from datamodules.tables import cells
-from datamodules.tables.cells import Spellings
-from datamodules.tables.schema import LabelType, Request, Schema, category_of, two_readings
+from datamodules.preparing.split_columns import SplitArguments, SplitColumns, refuse_row_filters
+from datamodules.readers import cells
+from datamodules.readers.cells import Spellings
+from datamodules.readers.table import TableReader
+from datamodules.sources.ledger import Ledger
+from datamodules.tables.schema import LabelType, Request, Schema, are_typos, row_mark, two_readings
 
 SAMPLED_CELLS = 5_000
 _ALL_SAMPLED_CELLS, _FEWEST_SAMPLED_CELLS = 100_000, 200
-STRAY_SHARE = 0.2  # Up to this share of cells may be of another sort than their column.
 _FEW_VALUES = 20
 _FEWEST_IDS = 10
+_MOST_SHOWN_COLUMNS = 100
 _WORDS_OF_FREE_TEXT = 6
-_SHORTEST_NUMERIC_ID = 1e8
+_MINORITY = 0.2  # Up to this share of the cells of a column of dates or words may be otherwise.
 
-_ID_NAME = re.compile(
-    r"(?i:(.*[\W_])?(id|uuid|guid)|index|row[\W_]?(number|num|no)|unnamed: \d+|__index.*)"
-    r"|.*[a-z]I[dD]"
-)
-_TIME_NAME = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
-_PLAIN_TIME_NAMES = ("date", "time", "datetime", "timestamp")
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_DATE = (
-    r"(?i)^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|\d{4}-(\d\d|q\d)$|\d\d?:\d\d"
-    rf"|\d\d?[-. ]+{_MONTH}[-., ]+\d\d|{_MONTH}[-. ]+\d\d)"
-)
+# Patterns around the conventional names, as in "house_id", "HouseID" and "order_date".
+_ENDS_IN_ID = re.compile(r"(?i:.*[\W_](id|uuid|guid))|.*[a-z]I[dD]")
+_ENDS_IN_DATE = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
 _AMOUNT = r"^[-+]?[$€£¥] ?[-+]?\d[\d., ]*$|^[-+]?\d[\d., \x{a0}]*[$€£¥%]$"
 _WITH_UNIT = r"^[-+]?\d[\d.,]* ?[\pL°/]{1,6}$"
+
+_NUMBER, _CATEGORY, _IDS, _DATES = "number", "category", "ids", "dates"
 
 
 def sample_size(columns: int) -> int:
@@ -44,174 +48,299 @@ def sample_size(columns: int) -> int:
     return min(SAMPLED_CELLS, max(_ALL_SAMPLED_CELLS // max(columns, 1), _FEWEST_SAMPLED_CELLS))
 
 
-def sample_columns(readers: Iterable[Reader], names: Collection[str]) -> dict[str, Any]:
+def sample_columns(readers: Iterable[TableReader], names: Collection[str]) -> dict[str, Any]:
     """The first cells of each column that have a value. It reads on while a column has none."""
     found: dict[str, Any] = {}
     size = sample_size(len(names))
-    for reader in readers:
+    for reader in readers if names else ():
         for block in reader.blocks():
             rows = reader.parse(block, {})
             for name in set(names) & set(reader.columns):
                 before = found.get(name, ())
                 if len(before) >= size:
                     continue
-                more = _filled(cells.whole(rows[name]))[:size]
+                more = _first_filled(cells.whole(rows[name]), size)
                 if not len(before):
                     found[name] = more
                 elif more.type == found[name].type:
                     found[name] = pa.concat_arrays([before, more])
             sizes = [len(found.get(name, ())) for name in names]
-            if all(sizes) and max(sizes, default=size) >= size:
+            if all(sizes) and max(sizes) >= size:
                 return found
     return found
 
 
-def infer_schema(
-    columns: list[str],
-    sample: Mapping[str, Any],
-    request: Request,
-    known: Schema | None,
-    where: str,
-) -> tuple[Schema, dict[str, str]]:
-    """The schema, and what each column that it leaves out looks like.
+@dataclass(frozen=True)
+class Inference:
+    """Gives one table's schema.
 
-    Args:
-        known: That of the training data or of a checkpoint, whose inputs the table must have.
+    Attributes:
+        columns: Its columns, without those that are ignored.
+        index: Those of them that are a DataFrame's index.
+        sample: The first values of the columns whose types are not known yet.
+        ledger: It is told what was decided.
+        where: What messages call the table.
     """
-    label = request.label if request.label in columns else None
-    group = request.group if request.group in columns else None
-    label_type = known.label_type if known and label else None
-    if label and label_type is None:
-        label_type = _label_type(sample[label], request.column_types.get(label), label, where)
-    if known:
-        time = known.time if known.time in columns else None
-        return replace(known, label=label, label_type=label_type, group=group, time=time), {}
-    numbers, categories, left_out = {}, [], {}
-    for name in columns:
-        if name in request.ignore or (name == group and name not in request.column_types):
-            continue
-        if name == label:
-            if request.feeds_label and label_type in ("number", "whole number"):
-                numbers[name] = _vector_length(sample[name])
-            continue
-        sort = request.column_types.get(name) or _sort_of(sample[name], name, where)
-        if sort == "number":
-            numbers[name] = _vector_length(sample[name])
-        elif sort == "category":
-            categories.append(name)
+
+    columns: list[str]
+    index: list[str]
+    sample: Mapping[str, Any]
+    request: Request
+    ledger: Ledger
+    where: str
+
+    def new_schema(self) -> Schema:
+        """For training data."""
+        asked = self.request.column_types
+        if unknown := [name for name in asked if name not in self.columns]:
+            raise DataError(
+                f"column_types names {unknown}, which {self.where} lacks or ignore leaves out. "
+                f"Its columns are {some(self.columns, _MOST_SHOWN_COLUMNS)}."
+            )
+        schema = self._with_roles(Schema({}, missing_values=self.request.missing_values))
+        kinds = {name: self._kind_of(name, schema) for name in self.columns}
+        by_kind: dict[str | None, list[str]] = {_NUMBER: [], _CATEGORY: []}
+        for name, kind in kinds.items():
+            by_kind.setdefault(kind, []).append(name)
+        schema = replace(
+            schema,
+            numbers={name: _vector_length(self.sample[name]) for name in by_kind[_NUMBER]},
+            categories=by_kind[_CATEGORY],
+            ids=by_kind.get(_IDS, []),
+            time=self._time_columns(by_kind.get(_DATES, []), schema),
+        )
+        self._refuse_unusable(schema)
+        for kind, names in by_kind.items():
+            if kind and names:
+                role = {_NUMBER: "numbers", _CATEGORY: "categories"}.get(kind)
+                role = role or f"columns with {kind}, which the model is not given"
+                shown = some(names, _MOST_SHOWN_COLUMNS)
+                self.ledger.note_choice(role, shown, "column_types= or ignore=")
+        return schema
+
+    def schema_like(self, known: Schema) -> Schema:
+        """For a table that must have the inputs of the training data, or of a checkpoint."""
+        schema = self._with_roles(known)
+        time = known.time if set(known.time) <= set(self.columns) else []
+        ids = find_columns(set(self.columns) - set(known.inputs), [*known.ids, *COLUMNS["id"]])
+        return replace(
+            schema, ids=ids, time=time if self.request.time_column is None else schema.time
+        )
+
+    def start_with_words(self, categories: Iterable[str]) -> list[str]:
+        """Those that are categories only because their first cells are no numbers."""
+        return [
+            name
+            for name in categories
+            if name not in self.request.column_types
+            and cells.is_text(self.sample[name].type)
+            and Spellings.of(self.sample[name]).is_number.mean() <= _MINORITY
+        ]
+
+    def _with_roles(self, known: Schema) -> Schema:
+        request, where = self.request, self.where
+        label = request.label if request.label in self.columns else None
+        label_type = label and (known.label_type or self._label_type(label))
+        group_by = request.group_by
+        if group_by and not request.is_main and not set(group_by) <= set(self.columns):
+            group_by = []
+        taken = {label, *request.column_types, *known.inputs}
+        taken -= {*known.group, *(group_by or ()), request.split_column, request.fold_column}
+        free = [name for name in self.columns if name not in taken and not self._is_feature(name)]
+        given = SplitArguments(
+            split_column=request.split_column, group_by=group_by, fold_column=request.fold_column
+        )
+        for name in group_by or ():
+            require_column(self.columns, name, "group_by", where)
+        if request.is_main:
+            found = SplitColumns.find(free, given, self.ledger, where)
         else:
-            left_out[name] = sort
-    dates = [name for name, sort in left_out.items() if sort == "dates"]
-    time = _time_column(dates, sample) if request.is_series else None
-    return Schema(numbers, categories, label, label_type, group, time), left_out
+            found = SplitColumns(group=group_by or [])
+        named = request.time_column or ()
+        time = [
+            require_column(self.columns, n, "time_column", where) for n in named if request.is_main
+        ]
+        return replace(
+            known,
+            label=label,
+            label_type=label_type or None,
+            group=found.group,
+            split=found.split,
+            fold=found.fold,
+            time=time or find_columns(self.columns, named),
+        )
+
+    def _is_feature(self, name: str) -> bool:
+        """Tables often have features called "usage" or "phase", in which no cell names a split."""
+        if name in self.request.named or name not in self.sample:
+            return False
+        if not find_column([name], COLUMNS["split"]):
+            return False
+        values = _first_values(self.sample[name])
+        if column_key(name) == "split":  # Whole numbers may well number splits.
+            return any("." in value for value in values)
+        return bool(values) and not any(map(split_named, values))
+
+    def _label_type(self, name: str) -> LabelType:
+        column, asked = self.sample[name], self.request.column_types.get(name)
+        if pa.types.is_dictionary(column.type):
+            column = column.dictionary_decode()
+        if pa.types.is_nested(column.type):
+            raise DataError(
+                f"The labels {name!r} of {self.where} are {column.type}, not one value for each "
+                "row. Pass them as an array of their own, and name the column in ignore."
+            )
+        if asked == _CATEGORY:
+            return "text"
+        if cells.is_number(column.type):
+            return "whole number" if pa.types.is_integer(column.type) else "number"
+        text = cells.as_text(column)
+        if len(text) and cells.matches(text, "(?i)^(true|false)$").all():
+            return "boolean"
+        if asked == _NUMBER or self._are_numbers(text, name):
+            spelt = Spellings.of(text)
+            has_marks = cells.matches(spelt.text.filter(spelt.is_number), "[.,]").any()
+            return "number" if has_marks else "whole number"
+        return "text"
+
+    def _kind_of(self, name: str, roles: Schema) -> str | None:
+        """The type of an input, or what else the column holds. None if it has another role."""
+        column, request = self.sample[name], self.request
+        if name == roles.label:
+            return _NUMBER if request.feeds_label and not roles.has_text_labels else None
+        if name in request.column_types:
+            return request.column_types[name]
+        if name in (*roles.split, roles.fold, *(request.group_by or ())):
+            return None
+        if not len(column):
+            return "no values"
+        if (
+            pa.types.is_temporal(column.type)
+            or _ENDS_IN_DATE.fullmatch(name)
+            or roles.time == [name]
+        ):
+            return _DATES
+        ends_in_id = _ENDS_IN_ID.fullmatch(name)
+        if name in roles.group and ends_in_id:
+            return None
+        if find_column([name], COLUMNS["id"]) or (ends_in_id and _mostly_differ(column)):
+            return _IDS
+        kind = self._type_of(column, name)
+        if kind == _DATES or (name in roles.time and kind != _NUMBER):
+            return _DATES
+        is_row_number = name == "column 1" and kind == _NUMBER and _count_rows(column)
+        return _IDS if is_row_number or name in self.index else kind
+
+    def _type_of(self, column: Any, name: str) -> str:
+        kind = column.type
+        if pa.types.is_boolean(kind) or pa.types.is_dictionary(kind):
+            return _CATEGORY
+        if cells.is_vector(kind):
+            lengths = pc.list_value_length(column).to_numpy()
+            return _NUMBER if lengths.min() == lengths.max() > 0 else "lists of several lengths"
+        if not cells.is_text(kind):
+            return _NUMBER if cells.is_number(kind) else f"values of the type {kind}"
+        # Zeros in front make a code of a number, as in postcodes.
+        is_code = cells.matches(column, r"^0\d+$").any() and cells.matches(column, r"^\d+$").all()
+        if not is_code and cells.plain_floats(column) is not None:
+            return _NUMBER
+        if cells.matches(column, cells.DATE_OR_CLOCK).mean() > 1 - _MINORITY:
+            return _DATES
+        if not is_code and self._are_numbers(column, name):
+            return _NUMBER
+        distinct = len(pc.unique(column))
+        with_unit = distinct > _FEW_VALUES and cells.matches(column, _WITH_UNIT).mean() > 0.5
+        if with_unit or cells.matches(column, _AMOUNT).mean() > 0.5:
+            raise DataError(
+                f"The column {name!r} of {self.where} holds numbers with a unit, such as "
+                f"{column[0].as_py()!r}. Save them without it, pass "
+                f"column_types={{{name!r}: 'category'}}, or name the column in ignore."
+            )
+        words = pc.mean(pc.count_substring(column, " ")).as_py() + 1
+        is_prose = words >= _WORDS_OF_FREE_TEXT and distinct > min(_FEW_VALUES, len(column) / 2)
+        return "names or free text" if is_prose or _mostly_differ(column) else _CATEGORY
+
+    def _are_numbers(self, text: Any, name: str) -> bool:
+        """A column with both is an error, unless its words are typos or its numbers are codes."""
+        spelt = Spellings.of(text)
+        numbers, words = (spelt.text.filter(marks) for marks in (spelt.is_number, ~spelt.is_number))
+        if len(numbers) <= _MINORITY * len(text):
+            return False
+        has_many_values = len(pc.unique(numbers)) > _FEW_VALUES
+        if not len(words) or (has_many_values and are_typos(words.to_pylist(), len(text))):
+            return True
+        words_differ = len(pc.unique(words)) > max(2, len(words) / 2)
+        if words_differ and _mostly_differ(text) and cells.matches(numbers, r"^\d+$").all():
+            return False  # Such as the numbers of tickets, of which some have letters.
+        examples = f"it has cells like {numbers[0].as_py()!r} and like {words[0].as_py()[:50]!r}"
+        raise two_readings(name, self.where, examples)
+
+    def _time_columns(self, dates: list[str], roles: Schema) -> list[str]:
+        """Those that were named, or for a series those with conventional names, or its dates."""
+        if self.request.time_column is not None or not self.request.is_series:
+            return roles.time
+        dates = [name for name in dates if not pa.types.is_nested(self.sample[name].type)]
+        named = find_columns(dates, COLUMNS["time"]) or [n for n in dates if n in self.index]
+        date, clock = (find_column(named, [role]) for role in ("date", "time"))
+        parts = find_columns(self.columns, COLUMNS["time parts"])
+        if date and clock and cells.is_time_of_day(self.sample[clock]):
+            time = [date, clock]
+        elif not named and list(map(column_key, parts[:2])) == ["year", "month"]:
+            time = parts
+        else:
+            time = sorted(named or dates, key=lambda name: -len(pc.unique(self.sample[name])))[:1]
+        if time:
+            self.ledger.note_choice("time column", some(time, 6), "time_column=")
+        return time
+
+    def _refuse_unusable(self, schema: Schema) -> None:
+        if not schema.inputs:
+            raise DataError(
+                f"{self.where} has no column that a model could be given, only "
+                f"{some(self.columns, _MOST_SHOWN_COLUMNS)}. To feed one anyway, name it in "
+                "column_types."
+            )
+        by_default = [name for name in schema.inputs if name not in self.request.column_types]
+        refuse_row_filters(self.sample, by_default, self.where)
+        for name in by_default:
+            values = _first_values(self.sample[name]) if name in schema.categories else []
+            names_splits = values and all(map(split_named, values))
+            meaning = row_mark(name) or (names_splits and "which split each row is in")
+            if meaning and not self._is_feature(name):
+                raise DataError(
+                    f"The column {name!r} of {self.where} says {meaning}, but would be fed to the "
+                    f"model. Name it in split_column, leave it out with ignore={[name]} or, if it "
+                    "is a feature, give its type in column_types."
+                )
 
 
-def first_values(column: Any) -> list[str]:
-    """A few of the column's different values."""
-    if pa.types.is_nested(column.type):
+def _first_filled(column: Any, count: int) -> Any:
+    """Only as many cells are searched as it takes."""
+    for part in (column[: 2 * count], column):
+        if cells.is_text(part.type):
+            part = pc.utf8_trim_whitespace(cells.as_text(part))
+            part = part.filter(~cells.is_missing(part))
+        if len(filled := part.drop_null()) >= count or len(column) <= 2 * count:
+            break
+    return filled[:count]
+
+
+def _first_values(column: Any) -> list[str]:
+    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
         return []
-    distinct = pc.unique(cells.as_text(column))[: _FEW_VALUES + 1]
-    return [category_of(text)[:50] for text in distinct.to_pylist()]
-
-
-def _time_column(dates: list[str], sample: Mapping[str, Any]) -> str | None:
-    """The column that dates the steps: one called just "date" or so, or else the most varied."""
-    dates = [name for name in dates if not pa.types.is_nested(sample[name].type)]
-    plainly_named = [name for name in dates if name.lower() in _PLAIN_TIME_NAMES]
-    return max(plainly_named or dates, key=lambda name: len(pc.unique(sample[name])), default=None)
-
-
-def _filled(column: Any) -> Any:
-    if cells.is_text(column.type):
-        text = pc.utf8_trim_whitespace(cells.as_text(column))
-        is_missing = pc.is_in(pc.utf8_lower(text), pa.array(cells.NO_NUMBER))
-        return text.filter(pc.invert(is_missing)).drop_null()
-    return column.drop_null()
+    return pc.unique(cells.as_text(column))[:_FEW_VALUES].to_pylist()
 
 
 def _vector_length(column: Any) -> int:
     return len(column[0]) if cells.is_vector(column.type) and len(column) else 0
 
 
-def _label_type(column: Any, asked: str | None, name: str, where: str) -> LabelType:
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
-    if pa.types.is_nested(column.type):
-        raise DataError(
-            f"The labels {name!r} of {where} are {column.type}, not one value for each row. "
-            "Pass them as an array of their own, and name the column in ignore."
-        )
-    if asked == "category":
-        return "text"
-    if cells.is_number(column.type):
-        return "whole number" if pa.types.is_integer(column.type) else "number"
-    text = cells.as_text(column)
-    if len(text) and cells.matches(text, "(?i)^(true|false)$").all():
-        return "boolean"
-    spelt = Spellings.of(text)
-    if asked == "number" or _are_numbers(spelt, name, where):
-        numbers = spelt.text.filter(spelt.with_point | spelt.with_comma)
-        return "number" if cells.matches(numbers, "[.,]").any() else "whole number"
-    return "text"
+def _mostly_differ(column: Any) -> bool:
+    distinct = 0 if pa.types.is_nested(column.type) else len(pc.unique(column))
+    return distinct > max(_FEW_VALUES, len(column) / 2) or distinct == len(column) >= _FEWEST_IDS
 
 
-def _sort_of(column: Any, name: str, where: str) -> str:
-    """It is "number" or "category", or else what the column holds that no model is given."""
-    kind = column.type
-    if not len(column):
-        return "no values"
-    if pa.types.is_temporal(kind) or _TIME_NAME.fullmatch(name):
-        return "dates"
-    if _ID_NAME.fullmatch(name):
-        return "ids"
-    if pa.types.is_boolean(kind) or pa.types.is_dictionary(kind):
-        return "category"
-    if cells.is_vector(kind):
-        lengths = pc.list_value_length(column).to_numpy()
-        return "number" if lengths.min() == lengths.max() > 0 else "lists of several lengths"
-    if cells.is_number(kind):
-        return "ids" if _are_ids(cells.read_numbers(column, ".", where)[0], name) else "number"
-    if not cells.is_text(kind):
-        return f"values of the type {kind}"
-    if cells.matches(column, _DATE).mean() > 1 - STRAY_SHARE:
-        return "dates"
-    spelt = Spellings.of(column)
-    # Zeros in front make a code of a number, as in postcodes.
-    is_code = cells.matches(column, r"^0\d+$").any() and cells.matches(column, r"^\d+$").all()
-    if not is_code and _are_numbers(spelt, name, where):
-        return "ids" if _are_ids(cells.read_numbers(column, ".", where)[0], name) else "number"
-    distinct = len(pc.unique(column))
-    with_unit = distinct > _FEW_VALUES and cells.matches(column, _WITH_UNIT).mean() > 0.5
-    if with_unit or cells.matches(column, _AMOUNT).mean() > 0.5:
-        raise DataError(
-            f"The column {name!r} of {where} holds numbers with a unit, such as "
-            f"{column[0].as_py()!r}. Save them without it, pass "
-            f"column_types={{{name!r}: 'category'}}, or name the column in ignore."
-        )
-    words = pc.mean(pc.count_substring(column, " ")).as_py() + 1
-    if words >= _WORDS_OF_FREE_TEXT and distinct > min(_FEW_VALUES, len(column) / 2):
-        return "free text"
-    if distinct > max(_FEW_VALUES, len(column) / 2) or distinct == len(column) >= _FEWEST_IDS:
-        return "ids, names or free text"
-    return "category"
-
-
-def _are_numbers(spelt: Spellings, name: str, where: str) -> bool:
-    is_number = spelt.with_point | spelt.with_comma
-    numbers, others = spelt.text.filter(is_number), spelt.text.filter(~is_number)
-    if len(numbers) <= STRAY_SHARE * len(is_number):
-        return False
-    # Many different numbers beside a word or two, such as "unknown", are measurements with gaps.
-    has_placeholders = len(pc.unique(others)) <= 2 and len(pc.unique(numbers)) > _FEW_VALUES
-    if has_placeholders or len(others) <= max(STRAY_SHARE * len(is_number), 1):
-        return True
-    examples = f"it has cells like {numbers[0].as_py()!r} and like {others[0].as_py()[:50]!r}"
-    raise two_readings(name, where, examples)
-
-
-def _are_ids(values: np.ndarray, name: str) -> bool:
-    """Long whole numbers that all differ, or the row numbers that pandas saves without a name."""
-    if not np.isfinite(values).all() or (values % 1).any() or len(np.unique(values)) < len(values):
-        return False
-    is_long = _SHORTEST_NUMERIC_ID <= values.min() > values.max() / 10
-    return (is_long and len(values) >= _FEWEST_IDS) or column_key(name) == "column1"
+def _count_rows(column: Any) -> bool:
+    """pandas and R save their row numbers in a first column without a name."""
+    values = cells.plain_floats(column)
+    return values is not None and not (values % 1).any() and len(np.unique(values)) == len(values)

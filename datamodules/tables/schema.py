@@ -1,54 +1,137 @@
-"""What each column of a table is taken for. Checkpoints carry it."""
+"""The arguments for tables, and what each column of a table is taken for."""
 
+import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field
+from typing import Any, Literal, get_args
 
+from datamodules.common import checks
 from datamodules.common.missing import cell_text
+from datamodules.common.names import SPLITS, column_key
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_name
+from datamodules.preparing.arguments import ArgumentGroup
 
+Categorical = Literal["one-hot", "codes"]
 ColumnType = Literal["number", "category"]
 LabelType = Literal["whole number", "number", "boolean", "text"]
+
+KEY_SEPARATOR = "\x1f"  # Between the cells of a row's keys, as they are stored.
+
+_MOST_TYPOS = 0.01  # As a share of a column's cells.
+_SPLIT_WORDS = "|".join(word for split in ("train", "val", "test") for word in SPLITS[split])
+_SPLIT_MARK = re.compile(
+    rf"(data|cv|k)?(split|fold)(id)?|(is|in)({_SPLIT_WORDS})|({_SPLIT_WORDS})mask"
+)
+_SAMPLE_MARK = re.compile(r"(sample|loss|row)(weights?|mask)|mask")
+
+
+class TableArguments(ArgumentGroup):
+    """The arguments that only a table takes.
+
+    Args:
+        column_types: Overrides the type of a table's columns, as in {"postcode": "category"} or
+            {"user_id": "number"}. Those columns are fed to the model, whatever their names.
+        column_names: The columns of a table without a header. With it, a text file of any ending
+            is a table.
+        time_column: The column that dates a table's rows, or several, as in ["date", "time"] or
+            ["year", "month", "day"]. Without `window`, the latest rows are held out.
+        categorical: How a table's text and boolean columns arrive: "one-hot" behind the numbers,
+            which is the default, or as "codes" in a dict batch.
+        min_frequency: A value with fewer training rows shares one place with unseen values. By
+            default 5, or less in a table of under 1,000 rows.
+        missing_values: Numbers that stand for a missing value in a table, as in [-9999].
+        decimal: The decimal mark in a table, "." or ",". By default that which each column shows.
+        separator: What separates the cells of a CSV file. By default that which fits its rows.
+    """
+
+    _: KW_ONLY
+    column_types: dict[str, ColumnType] | None = None
+    column_names: list[str] | None = None
+    time_column: str | list[str] | None = None
+    categorical: Categorical | None = None
+    min_frequency: int | None = None
+    missing_values: list[float] | None = None
+    decimal: Literal[".", ","] | None = None
+    separator: Literal[",", ";", "\t", "|", " "] | None = None
+
+    def check_table_arguments(self) -> None:
+        checks.one_of("categorical", self.categorical, (*get_args(Categorical), None))
+        checks.optional_whole_number("min_frequency", self.min_frequency)
+        checks.one_of("decimal", self.decimal, (".", ",", None))
+        checks.one_of("separator", self.separator, (*",;\t| ", None))
+        for name, kinds, example in (
+            ("column_types", Mapping, {"postcode": "category"}),
+            ("column_names", list | tuple, ["age", "income"]),
+            ("time_column", str | list | tuple, ["date", "time"]),
+            ("missing_values", list | tuple, [-9999]),
+        ):
+            if (given := getattr(self, name)) is not None and not isinstance(given, kinds):
+                raise DataError(f"{name} must be like {example}, not {given!r:.100}.")
+        for name, kind in (self.column_types or {}).items():
+            checks.one_of(f"column_types[{name!r}]", kind, get_args(ColumnType))
+        for value in self.missing_values or ():
+            checks.number("missing_values", value, least=-1e308)
 
 
 @dataclass(frozen=True)
 class Request:
-    """What the arguments say of a table's columns.
+    """What the arguments say of one table's columns. Most are those of `TableArguments`.
 
     Attributes:
         label: The name of the column with the labels, if they are in the table.
-        group: Likewise for `group_by`.
+        group_by: The columns of groups. None leaves them to the conventional names.
+        is_main: It is `data`, whose own columns may divide it into splits and folds.
         is_series: The rows are steps in time.
         feeds_label: A numeric label column is an input too, as the past of a series is.
     """
 
     label: str | None = None
-    group: str | None = None
-    ignore: tuple[str, ...] = ()
+    group_by: list[str] | None = None
+    split_column: str | None = None
+    fold_column: str | None = None
+    time_column: list[str] | None = None
+    ignore: list[str] = field(default_factory=list)
     column_types: Mapping[str, ColumnType] = field(default_factory=dict)
+    column_names: list[str] | None = None
+    missing_values: list[float] = field(default_factory=list)
     decimal: str | None = None
+    separator: str | None = None
+    is_main: bool = True
     is_series: bool = False
     feeds_label: bool = False
+
+    @property
+    def named(self) -> list[str]:
+        """The columns that an argument names."""
+        single = filter(None, (self.label, self.split_column, self.fold_column))
+        listed = (self.group_by, self.time_column, self.ignore, self.column_types)
+        return [*single, *(name for names in listed for name in names or ())]
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns that are read.
+    """The columns that are read. Checkpoints carry it.
 
     Attributes:
         numbers: The numeric inputs in order, each with its vectors' length, or 0 for plain numbers.
         categories: The text and boolean inputs, in order.
-        time: The column of dates by which the order of a series is checked.
+        time: The columns that date a row.
+        ids: The columns that identify a row.
+        missing_values: The numbers that stand for none.
     """
 
     numbers: dict[str, int]
     categories: list[str] = field(default_factory=list)
     label: str | None = None
     label_type: LabelType | None = None
-    group: str | None = None
-    time: str | None = None
+    group: list[str] = field(default_factory=list)
+    time: list[str] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+    split: list[str] = field(default_factory=list)
+    fold: str | None = None
+    missing_values: list[float] = field(default_factory=list)
 
     def state(self) -> dict[str, Any]:
         """Plain values. The numbers are pairs, so that their order survives sorting by key."""
@@ -56,11 +139,22 @@ class Schema:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Schema":
-        return cls(**{**state, "numbers": dict(state["numbers"])})
+        """Older checkpoints have a single name, or None, for the group and the time."""
+        lists: dict[str, Any] = {role: as_names(state[role]) or [] for role in ("group", "time")}
+        return cls(**{**state, **lists, "numbers": dict(state["numbers"])})
 
     @property
     def inputs(self) -> list[str]:
         return [*self.numbers, *self.categories]
+
+    @property
+    def keys(self) -> list[str]:
+        """The columns whose text is kept, to tell which row a prediction is for."""
+        return list(dict.fromkeys([*self.ids, *self.group, *self.time]))
+
+    @property
+    def used(self) -> list[str]:
+        return [*self.inputs, *self.keys, *self.split, *filter(None, (self.label, self.fold))]
 
     @property
     def number_names(self) -> list[str]:
@@ -75,10 +169,35 @@ class Schema:
         return self.label_type in ("text", "boolean")
 
 
+def as_names(given: Any) -> list[str] | None:
+    """An argument that names one column or lists several. A DataFrame's may be numbers."""
+    if given is None:
+        return None
+    return list(map(str, given if isinstance(given, list | tuple) else [given]))
+
+
+def names_a_split_column(name: str) -> bool:
+    """As "cv_split", "fold", "is_valid" and "test_mask" do."""
+    return bool(_SPLIT_MARK.fullmatch(column_key(name)))
+
+
+def row_mark(name: str) -> str | None:
+    """What a column of this name says about the use of each row, if anything."""
+    if _SAMPLE_MARK.fullmatch(column_key(name)):
+        return "how much each row counts"
+    return "which split each row is in" if names_a_split_column(name) else None
+
+
+def are_typos(words: Sequence[str], cell_count: int) -> bool:
+    """Whether the words in a column of numbers are slips: they are rare, and none comes twice."""
+    return len(set(words)) == len(words) <= max(_MOST_TYPOS * cell_count, 1)
+
+
 def two_readings(name: str, where: str, evidence: str) -> DataError:
     return DataError(
         f"The column {name!r} of {where} could hold numbers or categories: {evidence}. Pass "
-        f"column_types={{{name!r}: 'number'}} or 'category', or name it in ignore."
+        f"column_types={{{name!r}: 'category'}}, or 'number' to count the words as missing, or "
+        "name it in ignore."
     )
 
 

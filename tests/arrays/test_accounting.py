@@ -58,18 +58,22 @@ def test_an_unknown_field_is_named_and_ignore_leaves_it_out(tmp_path_factory, pl
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("is_valid", Y > 0),
-        ("Fold", np.arange(6) % 3),
-        ("phase", ["train", "Test"] * 3),
+        ("cv_split", np.arange(6) % 3),
+        ("side", ["train", "Test"] * 3),
         ("train_mask", Y),
         ("sample_weight", X[:, 0]),
     ],
 )
 def test_a_column_that_says_how_to_use_the_rows_is_not_fed_to_the_model(name, values):
     frame = FRAME.assign(**{name: values})
-    with pytest.raises(DataError, match=rf"'{name}' of data says.*ignore=\['{name}'\]"):
+    with pytest.raises(DataError, match=rf"'{name}' of data .*ignore=\['{name}'\]"):
         read(frame, "y")
     assert_array_equal(read(frame, "y", ignore=[name])[0], X)
+
+
+def test_an_array_that_says_which_split_a_row_is_in_is_not_fed_to_the_model():
+    with pytest.raises(DataError, match=r"'is_valid' of data says.*ignore=\['is_valid'\]"):
+        read({"x": X, "is_valid": Y > 0})
 
 
 def test_a_measurement_with_such_a_name_is_a_feature():
@@ -103,7 +107,7 @@ def test_a_feature_axis_that_could_be_either_end_is_an_error():
     with pytest.raises(DataError, match="axis 1 or axis 3.*feature_axis"):
         read(cubes, normalize="standard")
     assert in_order(cubes, normalize="standard", feature_axis=3).scaler.center.shape == (1, 1, 3)
-    assert "the feature axis: 3" in in_order(numbered(4, 8, 8, 3), channels_first=True).summary()
+    assert "Feature axis: 3" in in_order(numbered(4, 8, 8, 3), channels_first=True).summary()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_lost_digits_are_reported(data, options, words):
         {"out_dtype": "float64"},
         {"normalize": "standard"},
         {"ignore": "account"},
-        {"labels": "account"},
+        {"labels": "account", "task": "classification"},
         {"group_by": "account"},
     ],
 )

@@ -137,7 +137,7 @@ def test_a_data_frames_columns_are_matched_by_name():
     data = in_order(frame, "kind", val=frame.iloc[:, ::-1], predict=frame[["c", "b", "a"]])
     for loader in (data.train_dataloader(), data.val_dataloader(), data.predict_dataloader()):
         x, y = joined(loader)
-        assert (x.tolist(), y.tolist()) == ([[1, 0.5, 1], [2, 1.5, 0]], [0, 1])
+        assert (x.tolist(), y.tolist()) == ([[1, 0.5, 0, 1, 0], [2, 1.5, 1, 0, 0]], [0, 1])
     assert read(frame).tolist() == [[1, 0.5, 1, 0, 0, 0, 1, 0], [2, 1.5, 0, 1, 0, 1, 0, 0]]
     with pytest.raises(DataError, match="'sort', which is neither a file nor one of"):
         read(frame, "sort")

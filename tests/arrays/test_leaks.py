@@ -102,9 +102,9 @@ def test_training_rows_that_val_or_test_holds_are_flagged_and_can_be_dropped():
     others = {"val": np.stack([x[0] + 1, x[3]]).astype("f4"), "test": x[[50]]}
     flagged = MemmapDataModule(x, **others).report.flagged
     assert [(issue.item, issue.reason) for issue in flagged] == [
-        ("train/3", "it equals val/1"),
-        ("train/7", "it equals val/1"),
-        ("train/50", "it equals test/0"),
+        ("train/3", "same values as val/1"),
+        ("train/7", "same values as val/1"),
+        ("train/50", "same values as test/0"),
     ]
     assert len(joined(MemmapDataModule(x, drop="overlap", **others).train_dataloader())) == 197
     with pytest.raises(DataError, match="clean=False"):
@@ -114,9 +114,11 @@ def test_training_rows_that_val_or_test_holds_are_flagged_and_can_be_dropped():
 @pytest.mark.parametrize(
     "options", [{"hold_out": "tail"}, {"group_by": np.random.default_rng(0).integers(20, size=400)}]
 )
-def test_copies_across_a_split_that_the_user_chose_are_named(options):
-    summary = MemmapDataModule(np.tile(DISTINCT["floats"], (2, 1)), **options).summary()
-    assert "have copies in training" in summary
+def test_no_copy_of_a_held_out_row_is_trained_on_in_a_split_that_the_user_chose(options):
+    data = MemmapDataModule(np.tile(DISTINCT["floats"], (2, 1)), **options)
+    train, val = sides(data)
+    assert len(val) and not set(train % 200) & set(val % 200)
+    assert len(train) + len(val) + len(data.report.dropped) == 400
 
 
 @pytest.mark.parametrize("fold", range(3))

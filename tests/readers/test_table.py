@@ -40,6 +40,13 @@ def test_every_layout_of_json_gives_the_same_table(tmp_path, content):
     assert read(tmp_path, "a.json", json.dumps(content)) == PETS
 
 
+def test_the_other_keys_of_a_document_are_named(tmp_path):
+    (tmp_path / "a.json").write_text('{"rows": [{"a": {"b": 1}}, {"a": [2]}], "extra": 1}')
+    table = read_table(File.at(tmp_path / "a.json"))
+    assert table.schema.metadata == {b"unused_keys": b'["extra"]'}
+    assert table["a"].to_pylist() == ['{"b": 1}', "[2]"]
+
+
 def test_a_mapping_may_give_each_id_a_list(tmp_path):
     tags = {"a.jpg": ["x", "y", "z"], "b.jpg": ["u", "v", "w"]}
     expected = {"id": list(tags), "label": list(tags.values())}

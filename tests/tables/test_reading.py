@@ -93,8 +93,8 @@ def test_a_folder_is_sorted_into_splits(tmp_path):
         ("size,kind\n$1,a\n$2,b\n", "'size'.*unit"),
         (CLEAN + "1,red,2,a,more\n", "line 6: 5 cells"),
         (CLEAN + '1,"red,2,a\n', "line 6: a quoted cell"),
-        ("size,kind\n", "no rows"),
-        ("size,fold,kind\n1.5,0,a\n2.5,1,b\n", "'fold'.*which split"),
+        ("size,kind\n", "table.csv is empty"),
+        ("size,cv_split,kind\n1.5,0,a\n2.5,1,b\n", "'cv_split'.*which split"),
     ],
 )
 def test_what_cannot_be_read_in_one_way_is_named(tmp_path, text, message):
@@ -115,7 +115,7 @@ def test_a_cell_that_is_no_number_is_named_and_follows_fill(tmp_path, small_bloc
     path = written(tmp_path, "size,other\n" + "".join(f"{size},1\n" for size in sizes))
     for _ in ("cold", "warm"):
         data = in_order(path)
-        assert f"'1O.5' in column 'size' of row {place} of {path}" in data.summary()
+        assert f"'1O.5' in column 'size' of row {place} of {path}" in str(data.report)
         assert joined(data.train_dataloader()).shape == (199, 2)
     assert read(path, fill=-1)[place].tolist() == [-1, 1]
 

@@ -36,10 +36,9 @@ _MAGIC_WORD = re.compile(rb"[A-Z]{4}[A-Z0-9_]{2,}")
 _PLAIN_TEXT = re.compile(r"[^\0-\x08\x0e-\x1f\ufffd]+\ufffd?")
 
 
-class MegatronIndex(NamedTuple):
+class _MegatronIndex(NamedTuple):
     """Each sequence's length and byte offset, and the sequence that starts each document."""
 
-    path: File
     dtype: np.dtype
     lengths: np.ndarray
     offsets: np.ndarray
@@ -51,22 +50,24 @@ class TokenFile:
     """Token ids, flat.
 
     Attributes:
-        index: It knows where the documents start, if there is one.
+        index: The bytes of Megatron's index, which knows where the documents start.
         filler: How many tokens at the end of the file only filled it up, and were left out.
     """
 
     shard: Shard
-    index: MegatronIndex | None = None
+    index: Shard | None = None
     filler: int = 0
 
     def indexed_starts(self) -> np.ndarray:
         assert self.index is not None
-        path, dtype, _, offsets, documents = self.index
+        dtype, _, offsets, documents = _read_index(self.index)
         if ((documents >= 0) & (documents <= len(offsets))).all():
             starts, rests = np.divmod(offsets[documents[documents < len(offsets)]], dtype.itemsize)
             if not rests.any() and ((starts >= 0) & (starts <= len(self.shard))).all():
                 return starts
-        raise DataError(f"{path} puts documents outside {self.shard.name}. Write it again.")
+        raise DataError(
+            f"{self.index.name} puts documents outside {self.shard.name}. Write it again."
+        )
 
 
 def open_tokens(
@@ -125,7 +126,7 @@ def _open_with_header(
     index = path.with_suffix(".idx")
     is_signed = path.path in path.access.secrets and path.access.secrets[path.path][1]
     if not is_signed and index.is_file():  # A signature opens no other file than its own.
-        return _open_megatron(path, _read_index(index))
+        return _open_megatron(path, index)
     head = map_source(path)[: _LLMC_HEADER.size].tobytes().ljust(_LLMC_HEADER.size, b"\0")
     if head.startswith(_LITGPT_MAGIC):
         return _open_litgpt(path, head)
@@ -138,12 +139,12 @@ def _open_with_header(
 
 
 def _after_header(path: File, start: int, count: int, dtype: np.dtype, authority: str) -> Shard:
-    _refuse_other_size(path, start + count * dtype.itemsize, authority)
+    _refuse_other_size(str(path), path.size(), start + count * dtype.itemsize, authority)
     return Shard.in_file(map_source(path), str(path), start, dtype, (count,))
 
 
-def _refuse_other_size(path: File, expected: int, authority: str) -> None:
-    if (size := path.size()) != expected:
+def _refuse_other_size(path: str, size: int, expected: int, authority: str) -> None:
+    if size != expected:
         raise DataError(
             f"{path} has {size:,} bytes, but {authority} says {expected:,}. Copy it again."
         )
@@ -205,8 +206,8 @@ def _length_without_filler(ids: np.ndarray) -> int:
     return 0
 
 
-def _read_index(path: File) -> MegatronIndex:
-    content = map_source(path).array
+def _read_index(index: Shard) -> _MegatronIndex:
+    content, path = index.checked(), index.name
     size = _MEGATRON_HEADER.size
     head = content[:size].tobytes().ljust(size, b"\0")
     magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
@@ -217,9 +218,8 @@ def _read_index(path: File) -> MegatronIndex:
     offsets_start, documents_start = size + 4 * sequences, size + 12 * sequences
     end = documents_start + 8 * documents
     if len(content) < end:
-        _refuse_other_size(path, end, "its header")
-    return MegatronIndex(
-        path,
+        _refuse_other_size(path, len(content), end, "its header")
+    return _MegatronIndex(
         np.dtype(_TYPE_CODES[code]),
         lengths=content[size:offsets_start].view("<i4"),
         offsets=content[offsets_start:documents_start].view("<i8"),
@@ -227,11 +227,13 @@ def _read_index(path: File) -> MegatronIndex:
     )
 
 
-def _open_megatron(path: File, index: MegatronIndex) -> TokenFile:
-    count = 0
+def _open_megatron(path: File, index_path: File) -> TokenFile:
+    file = map_source(index_path)
+    content = Shard.in_file(file, str(index_path), 0, np.dtype(np.uint8), (len(file),))
+    index, count = _read_index(content), 0
     if len(index.offsets):
         count = int(index.offsets[-1]) // index.dtype.itemsize + int(index.lengths[-1])
-    return TokenFile(_after_header(path, 0, count, index.dtype, str(index.path)), index)
+    return TokenFile(_after_header(path, 0, count, index.dtype, content.name), content)
 
 
 def refuse_misread(shard: Shard) -> None:

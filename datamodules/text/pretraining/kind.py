@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.arrays import stored
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import number_type
+from datamodules.arrays.shard import Shard
+from datamodules.arrays.stored import listed_shards
 from datamodules.cache import Cache
 from datamodules.common import checks
 from datamodules.errors import DataError
@@ -28,7 +29,6 @@ from datamodules.preparing.split_columns import SplitArguments
 from datamodules.preparing.split_data import Identities, Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.stored_listings import listed
 from datamodules.text.inputs import Found, Inputs
 from datamodules.text.model_checks.watcher import check_language_models
 from datamodules.text.pretraining import inputs
@@ -296,18 +296,26 @@ class Tokens(Kind):
     ) -> dict[str, list[TokenFile]]:
         """Those of each split that holds ids."""
 
-        def look(ledger: Ledger) -> dict[str, list[TokenFile]]:
-            by_split = {}
+        def look(ledger: Ledger) -> tuple[Any, list[Shard]]:
+            details: dict[str, list[Any]] = {}
+            shards: list[Shard] = []
             for split, own in found.items():
                 if inputs.hold_ids(own.origins, is_binary=self.dtype is not None):
                     files = [self._token_file(origin, cache, ledger) for origin in own.origins]
-                    copies = stored.Copies((file.shard for file in files), cache)
-                    by_split[split] = [replace(f, shard=copies.shard(f.shard)) for f in files]
-            return by_split
+                    details[split] = [[file.index is not None, file.filler] for file in files]
+                    shards += [s for f in files for s in (f.shard, f.index) if s is not None]
+            return details, shards
 
         # Without a header, the size of the vocabulary decides the type of the ids.
-        options = [self.dtype, (self.vocab_size or 0) > 2**16, self._inputs.weights is None]
-        return listed(cache, "token files", options, ledger, look, stored.forms(cache))
+        options = [str(self.dtype), (self.vocab_size or 0) > 2**16, self._inputs.weights is None]
+        details, shards = listed_shards(cache, "token files", options, ledger, look)
+        take = iter(shards).__next__
+        return {
+            split: [
+                TokenFile(take(), take() if indexed else None, filler) for indexed, filler in own
+            ]
+            for split, own in details.items()
+        }
 
     def _token_file(self, origin: Any, cache: Cache, ledger: Ledger) -> TokenFile:
         if origin.file:
@@ -322,7 +330,7 @@ class Tokens(Kind):
             report.note(f"{split}: {filler:,} tokens that only fill up a file are left out.")
         if not self.isolate_documents:
             return Stream(tokens)
-        if all(file.index for file in files):
+        if all(file.index is not None for file in files):
             firsts = accumulate((len(file.shard) for file in files), initial=0)
             each = [at + file.indexed_starts() for at, file in zip(firsts, files, strict=False)]
             return Stream(tokens, np.unique(np.concatenate(each)))

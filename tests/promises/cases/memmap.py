@@ -3,8 +3,11 @@ import numpy as np
 from datamodules import MemmapDataModule
 from tests.promises.case import Case
 
+TABLE_VALUES = {"time_column": "size", "missing_values": [0.5], "separator": ";"}
+
 
 class ArrayShards(Case):
+    other_values = TABLE_VALUES
     augmented = {"mixup": 0.4, "cutmix": 1.0}
     plain = {"normalize": None}
 
@@ -21,6 +24,7 @@ class ArrayShards(Case):
 
 
 class Table(Case):
+    other_values = TABLE_VALUES
     augmented = {"mixup": 0.4}
     plain = {"normalize": None}
 
@@ -36,6 +40,7 @@ class Table(Case):
 
 
 class Windows(Case):
+    other_values = TABLE_VALUES
     plain = {"normalize": None}
 
     def write(self, variant=0):
