@@ -158,9 +158,10 @@ def _s3_client(server: str, options: dict[str, Any]) -> AbstractFileSystem:
         # the part. What is read is checked by other means.
         "response_checksum_validation": "when_required",
     }
-    options = {"use_listings_cache": False, **options, "skip_instance_cache": True}
+    # To read an object in several parts at once, s3fs would first ask for its size.
+    options = {"use_listings_cache": False, "max_concurrency": 1, **options}
     options["config_kwargs"] = config | dict(options.get("config_kwargs") or {})
-    system = fsspec.url_to_fs(server, **options)[0]
+    system = fsspec.url_to_fs(server, **options | {"skip_instance_cache": True})[0]
     system.retries = 1  # The attempts of s3fs and of botocore would multiply ours.
     system.connect()  # Or each thread that comes first would connect.
     return system

@@ -19,7 +19,7 @@ from fsspec import AbstractFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from datamodules.cache import Cache, Draft, Mapped
-from datamodules.common.access import Access, answers, protocol_of
+from datamodules.common.access import Access, answers
 from datamodules.common.remote import concurrently, request, server_of
 from datamodules.errors import MissingFileError, SourceError
 
@@ -204,21 +204,18 @@ class OnServer:
         self._refuse_change(stamp)
 
     def read(self, stamp: str) -> bytes:
-        # Without a range, s3fs first asks for the size.
-        is_s3 = protocol_of(self.url) == "s3"
-        ends = {"start": 0, "end": size_in(stamp)} if is_s3 and size_in(stamp) else {}
-        data = request(self.url, self.access, lambda system, path: system.cat_file(path, **ends))
+        data = self._fetch()
         if _md5(data) not in stamp:  # Most ETags are the MD5 of the content, which saves a request.
             self._refuse_change(stamp)
         return data
 
     def read_range(self, start: int, stop: int) -> bytes:
-        def read(system: AbstractFileSystem, path: str) -> bytes:
-            return system.cat_file(path, start=start, end=stop)
-
-        if len(data := request(self.url, self.access, read)) != stop - start:
+        if len(data := self._fetch(start=start, end=stop)) != stop - start:
             raise changed_error(self.url)
         return data
+
+    def _fetch(self, **ends: int) -> bytes:
+        return request(self.url, self.access, lambda system, path: system.cat_file(path, **ends))
 
     def _refuse_change(self, stamp: str) -> None:
         """A file system may spell a version one way in a listing, and another way in `info`.
@@ -313,7 +310,7 @@ class OnWeb(OnServer):
             return FOLDER
         # Files that are swapped keep their dates, and small ones often have one size.
         if not info.get("ETag") and 0 < (info["size"] or 0) <= _LARGEST_HASHED_BYTES:
-            data = request(self.url, self.access, lambda system, path: system.cat_file(path))
+            data = self._fetch()
             return f"{len(data)} {_md5(data)}"
         return super()._status_from(info)
 

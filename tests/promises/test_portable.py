@@ -40,7 +40,7 @@ def test_a_moved_source_is_not_decoded_again(own_case, tmp_path, monkeypatch):
     moved = type(own_case)(shutil.copytree(own_case.folder, tmp_path / "moved"))
     shutil.rmtree(own_case.folder)
     # These only point to other entries, or are quick to make.
-    quick = ("moved-", "listing", "annotations", "caption", "array-", "token-")
+    quick = ("moved-", "listing", "samples", "annotations", "caption", "array-", "token-")
     forbid_building(monkeypatch, but=quick)
     summary = [line.replace(str(own_case.folder), str(moved.folder)) for line in summary]
     assert outcome(moved.make(cache_dir=tmp_path / "cache")) == (batches, settings, summary)
