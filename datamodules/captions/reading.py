@@ -55,6 +55,8 @@ def find_captions(
     is_plain = given is None and not options.named
     if TEXT_KEY in samples.keys and (is_plain or (isinstance(given, str) and given == ".txt")):
         return samples.reading({TEXT_KEY: "caption"})
+    if given is None and options.named and JSON_KEY in samples.keys:
+        given = ".json"
     if given is None:
         given = _conventional_source(listing, has_json=JSON_KEY in samples.keys)
     if isinstance(given, str) and given == ".json":

@@ -41,7 +41,7 @@ def assert_shows_the_files(dm, seeds):
 
 def test_a_warm_start_opens_no_image(tmp_path, monkeypatch):
     any_classes(write(tmp_path, *NAMES)).prepare_data()
-    monkeypatch.setattr("datamodules.images.listing.folders.read_file", None)
+    monkeypatch.setattr("datamodules.images.samples.originals.read_file", None)
     assert len(pixels_of(any_classes(tmp_path, seed=3, batch_size=4))) == 10
 
 
@@ -112,7 +112,7 @@ def test_users_who_share_a_cache_each_get_what_they_may_read(tmp_path, monkeypat
             if not may_read:
                 patch.setattr(os, "getgroups", lambda: [54321])
                 patch.setattr(os, "access", limited_access)
-                patch.setattr("datamodules.images.listing.folders.read_file", limited_read)
+                patch.setattr("datamodules.images.samples.originals.read_file", limited_read)
             dm = any_classes(root, image_size=(12, 16))
             dm.prepare_data()
         assert reported(dm) == ({} if may_read else {NAMES[3]: "unreadable"})
