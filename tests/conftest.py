@@ -45,6 +45,12 @@ def _no_cache_of_other_tests(request, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _no_downloads(monkeypatch):
+    """CIFAR-10 has no hosts, other than those that a test serves itself."""
+    monkeypatch.setattr("datamodules.images.cifar_kind.MIRRORS", [])
+
+
+@pytest.fixture(autouse=True)
 def _no_seed_left_over():
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     yield

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.cache import Cache, Draft, Entry, Mapped
+from datamodules.cache import Cache, Draft, Mapped, address_of
+from datamodules.cache.listings import Listed
 from datamodules.common import checks
 from datamodules.errors import MissingFileError
 from datamodules.images.cifar_files import Copy, find_copy
@@ -79,7 +80,9 @@ class CIFAR10(Kind):
 
     def open(self, context: Context) -> Splits:
         cache, report = context.settings.cache, context.report
-        entry = cache.listings.get("cifar10", None, partial(self._open_entry, cache))
+        address = cache.listings.listed("cifar10", None, partial(self._look, cache)).details
+        if (entry := cache.reopen(address)) is None:
+            raise MissingFileError(f"{address} is gone.")
         splits: Splits = {}
         for split in ("train", "test"):
             images, moments, labels = (entry.mapped(f"{split}-{name}.npy") for name in _ARRAYS)
@@ -115,13 +118,14 @@ class CIFAR10(Kind):
         built_in = SmallImages(data.data[0], data.labels, jitter)
         return self.pipeline.batches(split, prepared, images, built_in)
 
-    def _open_entry(self, cache: Cache) -> Entry:
+    def _look(self, cache: Cache) -> Listed:
         copy = self._find_or_download()
         files = copy.files
         stamps = [file.stamp() for file in files]
         content = FileContents(files, stamps, [file.name for file in files])
         build = partial(_write_cache, copy)
-        return cache.entry("cifar10", str(self.data_dir), {}, stamps, build, content=content)
+        entry = cache.entry("cifar10", str(self.data_dir), {}, stamps, build, content=content)
+        return Listed(address_of(entry.folder))
 
     def _find_or_download(self) -> Copy:
         if copy := find_copy(self.data_dir):
