@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 _SUFFIX_ALIASES = {"zstd": "zst"}
 # How fsspec and `datasets` name a member of an archive.
 _CHAINED_MEMBER = re.compile(r"(?:zip|tar)://(?P<member>.*?)::(?P<archive>.+)")
+_may_read = partial(os.access, mode=os.R_OK, effective_ids=os.access in os.supports_effective_ids)
 _BYTES_AHEAD = 32 * 2**20  # For each thread that reads listed files.
 
 
@@ -161,9 +162,9 @@ class File:
 
     def refuse_unreadable(self) -> None:
         """Raises `RefusedError` for a local path that the user may not read, or even look for."""
-        if not self.is_local:
+        if not self.is_local or ("\0" not in self.path and _may_read(self.path)):
             return
-        try:
+        try:  # Only an attempt tells why not.
             mode = os.stat(self.path).st_mode
             if stat.S_ISREG(mode):
                 os.close(os.open(self.path, os.O_RDONLY))

@@ -9,9 +9,9 @@ import xxhash
 
 from datamodules.cache import Draft, Entry
 from datamodules.errors import DataError, MissingFileError, SourceError
+from datamodules.sources.backends import local_cache
 from datamodules.sources.files import File
 from datamodules.sources.folders import list_folder
-from datamodules.sources.stores import copies
 
 _HUB_NAME = re.compile(
     r"(?P<path>(?P<owner>\w[\w.-]*)/[\w.-]+)(:(?P<name>[\w.+=,-]*)(:(?P<split>\w[^/]*))?)?"
@@ -69,7 +69,7 @@ def _copy_of(folder: File) -> str:
                 shutil.copyfileobj(source, target)
         return {}
 
-    entry = copies.local_cache(folder.access).entry("saved", folder.path, {}, stamps, build)
+    entry = local_cache(folder.access).entry("saved", folder.path, {}, stamps, build)
     _saved_copies[folder.path] = entry
     return str(entry.folder)
 

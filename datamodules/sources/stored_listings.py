@@ -30,7 +30,6 @@ from datamodules.sources import stored_values
 from datamodules.sources.contents import hash_of
 from datamodules.sources.files import File
 from datamodules.sources.finding import is_address, matches_something
-from datamodules.sources.ledger import Ledger
 from datamodules.sources.stored_values import NotStorable
 
 if TYPE_CHECKING:
@@ -329,25 +328,6 @@ class _HashingStream(io.RawIOBase):
     def write(self, data: Any) -> int:
         self.state.update(data)
         return len(data)
-
-
-def listed(
-    cache: Cache,
-    step: str,
-    options: Any,
-    ledger: Ledger,
-    look: Callable[[Ledger], T],
-    forms: Sequence[Form] = (),
-) -> T:
-    """As `Listings.get`, for a look that also tells a ledger what it guessed or passed over."""
-
-    def accounted() -> tuple[T, dict[str, Any]]:
-        own = Ledger(ledger.ignore)
-        return look(own), own.state()
-
-    found, state = cache.listings.get(step, [options, sorted(ledger.ignore)], accounted, forms)
-    ledger.merge(state)
-    return found
 
 
 def _paths_in(arguments: Mapping[str, Any]) -> dict[str, str]:
