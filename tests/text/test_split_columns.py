@@ -126,7 +126,7 @@ def test_a_file_without_a_header_takes_column_names(make, tmp_path):
         assert ours["labels"].equal(theirs["labels"])
 
 
-@pytest.mark.parametrize("spelling", ["list"])
+@pytest.mark.parametrize("spelling", ["list", "range"])
 def test_shards_that_grow_in_number_keep_one_cache(make, tmp_path, spelling):
     for count in (2, 4):
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -139,7 +139,7 @@ class Tokens(Kind):
             corpora = groupby(zip(sources, own, strict=True), lambda pair: pair[0])
             streams = [self._stream(split, [f for _, f in some], context) for _, some in corpora]
             splits[split] = self._windows(streams, split, split, context)
-        return {split: splits[split] for split in dict.fromkeys([*found, *splits])}
+        return {split: splits[split] for split in get_args(Split) if split in splits}
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return TextViewer(items, self.tokenizer, ("seq_len", self.seq_len))
