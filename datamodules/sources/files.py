@@ -162,10 +162,10 @@ class File:
 
     def refuse_unreadable(self) -> None:
         """Raises `RefusedError` for a local path that the user may not read, or even look for."""
-        if not self.is_local or ("\0" not in self.path and _may_read(self.path)):
-            return
-        try:  # Only an attempt tells why not.
-            mode = os.stat(self.path).st_mode
+        try:
+            if not self.is_local or _may_read(self.path):
+                return
+            mode = os.stat(self.path).st_mode  # Only an attempt tells why not.
             if stat.S_ISREG(mode):
                 os.close(os.open(self.path, os.O_RDONLY))
             elif stat.S_ISDIR(mode):

@@ -5,7 +5,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +15,14 @@ from datamodules.common.access import current_access, using
 from datamodules.common.names import split_named
 from datamodules.errors import DataError, MissingFileError, RefusedError
 from datamodules.sources.backends import Children
-from datamodules.sources.files import File, is_archive_name, unless_unreadable
+from datamodules.sources.files import (
+    File,
+    common_folder,
+    is_archive_name,
+    map_files,
+    unless_unreadable,
+)
+from datamodules.sources.splits import assign_splits, splits_of_files
 
 HIDDEN = "hidden, or left by the system"
 CACHE = "a cache"
@@ -198,3 +205,66 @@ def _identities_above(root: File) -> set[tuple[int, int] | str]:
     if not root.is_local:
         return set()
     return {_identity(File.at(folder)) for folder in Path(root).resolve().parents}
+
+
+@dataclass(frozen=True)
+class Shards(File):
+    """The folder `path`, of which only some archives count, such as a WebDataset's shards.
+
+    Attributes:
+        names: The archives' paths below the folder.
+        given: What the user wrote.
+        are_one_split: They were listed one by one, so their names do not decide their splits.
+    """
+
+    names: tuple[str, ...] = ()
+    given: str = ""
+    are_one_split: bool = False
+
+    @classmethod
+    def of(cls, files: Sequence[File], given: str, are_one_split: bool) -> "Shards":
+        top = common_folder([file.parent.path for file in files])
+        if not top or top.endswith("://"):
+            raise DataError(f"The archives {given} must lie on one disk or in one bucket.")
+        names = tuple(dict.fromkeys(file.path[len(top) :] for file in files))
+        if len(names) < len(files):
+            raise DataError(f"{given} names an archive twice. Name each once.")
+        return cls(File.at(top).path, files[0].access, names, given, are_one_split)
+
+    def __str__(self) -> str:
+        return self.given
+
+    def is_folder(self) -> bool:
+        return True
+
+
+def archives_of(place: File) -> list[File]:
+    return [place / name for name in place.names] if isinstance(place, Shards) else [place]
+
+
+def list_shards(shards: Shards, split: str) -> tuple[Contents, dict[str, str | None]]:
+    """All members by their paths below the folder, and the split of the prefix of each archive.
+
+    Args:
+        shards: The archives.
+        split: What they were given for. Those for training may be named for other splits.
+    """
+
+    def listed(archive: File) -> tuple[str, Contents]:
+        inner = without_wrapper(archive)
+        top = inner if children(inner).folders else archive  # A folder of files may be a class.
+        return top.path[len(os.path.join(shards, "")) :] + "/", list_folder(top)
+
+    names = shards.names
+    sides: Collection[str | None] = [split] * len(names)
+    if not shards.are_one_split:
+        sides = [
+            own if split in ("train", own) else None
+            for own in assign_splits(splits_of_files(names), split)
+        ]
+    stamps, skipped, splits = {}, {}, {}
+    for (prefix, inner), side in zip(map_files(listed, archives_of(shards)), sides, strict=True):
+        stamps.update({prefix + name: stamp for name, stamp in inner.stamps.items()})
+        skipped.update({prefix + name: reason for name, reason in inner.skipped.items()})
+        splits[prefix] = side
+    return Contents(stamps, skipped), splits

@@ -24,10 +24,9 @@ from datamodules.images.listing.other_layouts import find_masks, mask_error, unu
 from datamodules.images.listing.webdataset import ignored_images
 from datamodules.loading.hashing import derive_key, hash_names, hash_numbers
 from datamodules.preparing.report import Report
-from datamodules.sources.files import File, absolute
-from datamodules.sources.read_ahead import ListedFiles
+from datamodules.sources.backends import BROKEN_LINK, size_in
+from datamodules.sources.files import File, ListedFiles, absolute
 from datamodules.sources.splits import SPLIT_WORDS
-from datamodules.sources.stores.stored import BROKEN_LINK, size_in
 from datamodules.targets.classes import Label
 
 # A "class" of this name is only the folder that holds the images.

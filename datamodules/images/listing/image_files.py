@@ -15,8 +15,7 @@ from datamodules.images import formats
 from datamodules.images.listing.listing import PackedNames
 from datamodules.loading.hashing import hash_names
 from datamodules.sources.files import File, is_archive_name, map_files, unless_unreadable
-from datamodules.sources.folders import walk_folder
-from datamodules.sources.shards import Shards, archives_of, list_shards
+from datamodules.sources.folders import Shards, archives_of, list_shards, walk_folder
 
 NOT_AN_IMAGE = "not an image"
 _USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG")  # A shortcut for folders of millions.

@@ -23,14 +23,13 @@ from datamodules.preparing.report import Report
 from datamodules.sources import folders
 from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import find_files, matches_something
-from datamodules.sources.folders import inside
+from datamodules.sources.folders import Shards, archives_of, inside
 from datamodules.sources.hub import (
     is_hub_name,
     is_saved_dataset,
     load_from_hub,
     load_saved,
 )
-from datamodules.sources.shards import Shards, archives_of
 from datamodules.targets.label_columns import PLAIN_LABEL_NAMES
 from datamodules.targets.tasks import NEEDS
 from datamodules.targets.values import read_values

@@ -12,9 +12,9 @@ from datamodules.images.listing.label_file import columns_of_records
 from datamodules.images.listing.label_sources import LabelFrame
 from datamodules.images.listing.listing import Listing
 from datamodules.readers.json_rows import TOO_LARGE, Unreadable, parse_line
+from datamodules.sources.backends import size_in
 from datamodules.sources.files import File, map_files
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.stores.stored import size_in
 from datamodules.targets.label_columns import Columns
 
 IMAGE_COLUMN, CLASS_KEY, JSON_KEY = "__key__", "cls", "json"

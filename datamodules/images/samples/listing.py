@@ -24,8 +24,7 @@ from datamodules.sources.files import (
     map_files,
     unless_unreadable,
 )
-from datamodules.sources.folders import inside, walk_folder
-from datamodules.sources.shards import Shards, archives_of, list_shards
+from datamodules.sources.folders import Shards, archives_of, inside, list_shards, walk_folder
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -27,7 +27,7 @@ from datamodules.readers.table import distinct_cells, is_frame
 from datamodules.sources import folders, hub
 from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import find_files, matches_something
-from datamodules.sources.shards import Shards, archives_of
+from datamodules.sources.folders import Shards, archives_of
 
 _FOLDERS_TO_TRY = 1000  # Links may lead in a circle.
 _TABLE_FORMATS = (".csv", ".tsv", ".jsonl", ".txt")

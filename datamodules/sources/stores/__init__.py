@@ -1,1 +1,0 @@
-"""Moved to backends.py and archives.py."""
