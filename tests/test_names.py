@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+from datamodules.common import names
 from datamodules.common.names import find_column, split_named, splits_of_paths
 
 
@@ -31,3 +34,11 @@ def test_a_word_in_a_longer_name_counts_only_beside_its_training_file(splits):
 
 def test_the_earliest_name_finds_its_column_in_any_spelling():
     assert find_column(["ID", "Image ID", "my_image"], ["image", "image_id", "id"]) == "Image ID"
+
+
+def test_the_manual_prints_every_conventional_name():
+    page = (Path(__file__).parents[1] / "docs/names.md").read_text(encoding="utf-8")
+    tables = (names.COLUMNS, names.SPLITS, names.FOLDERS, names.BOX_POINTS)
+    rows = [row for table in tables for row in table.values()]
+    for row in (*rows, names.BOX_CORNERS, names.BOX_SIZES, names.MASK_ENDINGS, names.IMAGE_ENDINGS):
+        assert f"| {', '.join(f'`{name}`' for name in row)} |" in page

@@ -15,7 +15,7 @@ SECTIONS = {
     "Getting started": ["install", "datamodules", "coming-from", "command-line"],
     "Images": [
         *("image-folders", "image-labels", "image-files"),
-        *("segmentation", "detection", "captions", "cifar10"),
+        *("segmentation", "detection", "captions", "samples", "cifar10"),
     ],
     "Text": [
         *("chat", "chat-templates", "chat-pictures"),
@@ -26,7 +26,7 @@ SECTIONS = {
         *("files", "cleaning", "image-quality", "augmentation"),
         *("tuning", "remote-data", "scaling"),
     ],
-    "Reference": ["api", "benchmarks", "../CHANGELOG"],
+    "Reference": ["names", "api", "benchmarks", "../CHANGELOG"],
     "Development": ["contributing", "architecture"],
 }
 API_PAGES = ["datamodules", "augment", "recipes", "kinds"]
