@@ -161,7 +161,7 @@ def tokens(options, traffic):
 
 
 def bytes_in(folder):
-    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*.*") if path.is_file())
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
 
 
 def start(options, traffic):

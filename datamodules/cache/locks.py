@@ -41,7 +41,7 @@ def locked(slot: Path, wait: bool = True) -> Iterator[None]:
 @contextmanager
 def locked_file(path: Path) -> Iterator[int]:
     """Opens a file, and locks it. Unlike `FileLock`, this neither polls nor creates the folder."""
-    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    file = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666)
     try:
         if sys.platform == "win32":
             with FileLock(f"{path}.lock"):

@@ -118,11 +118,10 @@ class Mapped:
         """Where the file's first byte lies in this process's memory."""
         return self.unchecked.ctypes.data - self._layout.offset
 
-    def touch(self, starts: list[int]) -> None:
+    def touch(self, start: int, stop: int) -> None:
         """Brings the pages with these bytes into memory."""
         self.refuse_shortened()
-        for start in starts:
-            self._content[start]
+        touch_pages(self._content[start:stop])
 
     def verify_blocks(self, blocks: list[int]) -> None:
         if blocks and self._checksums:
@@ -209,6 +208,10 @@ def npy_layout(first_bytes: Callable[[int], bytes]) -> Layout:
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(io.BytesIO(first_bytes(offset)[npy.MAGIC_LEN :]))
     return Layout(dtype, shape, offset, "F" if is_fortran else "C")
+
+
+def touch_pages(content: memoryview) -> None:
+    np.frombuffer(content, np.uint8)[:: mmap.PAGESIZE].max(initial=0)
 
 
 def map_file(file: io.FileIO) -> memoryview:

@@ -195,6 +195,7 @@ class Mirror:
 
 def _send(entry: Entry, uploader: Uploader) -> None:
     """Uploads an entry's shards. Bulk files that are still in its folder become local shards."""
+    uploader.disk.make_room()  # This counts those files.
     for name in file_names(entry.manifest, bulk=True) if entry.store else ():
         if (entry.folder / name).exists():
             uploader.move(entry.folder / name, shards_of(entry.manifest, [name]))

@@ -4,8 +4,8 @@ All that it knows of a kind of data is `Batches.stored`, which says where rows l
 
 - Shards of a remote cache are fetched a pool of steps at a time, and stay open until it is read.
 - Local files are probed, since a page fault reads one row at a time, with neighbours that a shuffle
-  has no use for. Once a row is missing from memory, all rows are requested in their stored order
-  if they fit in memory. Otherwise just the coming rows are requested, thousands at once.
+  has no use for. Once a row is missing from memory, data that fits in memory and is mostly needed is
+  read from front to back. Of any other, just the coming rows are requested, thousands at once.
 """
 
 import mmap
@@ -18,6 +18,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,12 @@ from datamodules.cache import shards
 from datamodules.cache.checksums import digest, ranges
 from datamodules.cache.fetching import Shards, ShardStore
 from datamodules.cache.local_disk import LocalDisk
-from datamodules.cache.mapped import Mapped, Spans
+from datamodules.cache.mapped import Mapped, Spans, touch_pages
 from datamodules.cache.remote import SHARDS_AT_ONCE
 from datamodules.cache.shards import Shard
 from datamodules.loading import shard_shuffle
 from datamodules.loading.buckets import POOL_SHARDS, ByBucket
-from datamodules.loading.order import BlockShuffle, Order
+from datamodules.loading.order import BlockShuffle, Order, RowsAt
 from datamodules.loading.plan import Plan
 from datamodules.loading.source import FILLER, Step
 from datamodules.loading.threads import end_pool
@@ -59,6 +60,7 @@ _SMALLEST_PROBED_BYTES = 16 << 20  # Less is soon in memory, however it is read.
 _LONGEST_SHORT_ROW = 32 << 10
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
 _DISK_THREADS = 4
+_SWEPT_SHARE = 0.25  # Reading in order is so much faster that it pays for the other rows.
 
 
 def reading_ahead(
@@ -188,7 +190,7 @@ class _Pool:
 
     def open(self, store: ShardStore, shard: Shard) -> None:
         self.contents.append(content := store.read(shard))
-        np.frombuffer(content, np.uint8)[:: mmap.PAGESIZE].max()  # It may be on a cold disk.
+        touch_pages(content)  # It may be on a cold disk.
 
 
 _open_pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
@@ -276,16 +278,17 @@ class PageAhead:
         threads, stop = ThreadPoolExecutor(_DISK_THREADS, _THREAD_NAME), threading.Event()
         waiting: deque[tuple[list[Step], Future[None]]] = deque()
         short_rows: set[Mapped] = set()
-        sweep: Future[None] | None = None
+        sweeps: list[Future[None]] = []
         try:
             for window in windows:
-                if (sweep is None or sweep.done()) and self._misses(window):
-                    if sweep or not self._fits_in_memory():
+                if all(sweep.done() for sweep in sweeps) and self._misses(window):
+                    if sweeps or not self._is_worth_sweeping():
                         # For good: a probe can hit by luck, and one such window costs more than
                         # requesting hundreds.
                         windows = chain([window], windows)
                         break
-                    sweep = threads.submit(self._sweep, row_bytes, stop)
+                    sweep = partial(self._sweep, self.order.as_stored(0), row_bytes, stop)
+                    sweeps = [threads.submit(sweep, thread) for thread in range(_DISK_THREADS)]
                 yield from window
             size = self.order.block_rows if isinstance(self.order, BlockShuffle) else 1
             advised = short_rows if row_bytes * size <= _LONGEST_SHORT_ROW else None
@@ -322,43 +325,42 @@ class PageAhead:
         found = list(self._local(np.unique(rows[rows != FILLER])))
         before = resource.getrusage(thread).ru_majflt
         for file, starts, _ in found:
-            file.touch(starts[:_PROBED_ROWS].tolist())
+            for start in starts[:_PROBED_ROWS].tolist():
+                file.touch(start, start + 1)
         return resource.getrusage(thread).ru_majflt > before
 
-    def _fits_in_memory(self) -> bool:
-        """Whether the page cache can be counted on to hold the pages of a whole epoch."""
-        runs, size = _sampled_runs(self.order), 0
+    def _is_worth_sweeping(self) -> bool:
+        runs, needed, swept = _sampled_runs(self.order), 0, 0
         for _, starts, sizes in chain(*map(self._local, runs)):
-            firsts, stops = page_spans(starts, sizes)
-            size += int((stops - firsts).sum())
-        return 2 * size * len(self.order) < free_memory() * sum(map(len, runs))
+            needed += int(sizes.sum())
+            swept += int((starts + sizes).max() - starts.min())
+        fits = 2 * swept * len(self.order) < free_memory() * sum(map(len, runs))
+        return fits and needed >= _SWEPT_SHARE * swept
 
-    def _sweep(self, row_bytes: int, stop: threading.Event) -> None:
-        rows_at, count = self.order.as_stored(0), len(self.order)
-        step = -(-_WINDOW_BYTES // row_bytes)
-        for start in range(0, count, step):
-            if stop.is_set():
-                return
-            self._request(np.unique(rows_at(np.arange(start, min(start + step, count)))))
+    def _sweep(self, rows_at: RowsAt, row_bytes: int, stop: threading.Event, thread: int) -> None:
+        count, step = len(self.order), -(-_WINDOW_BYTES // row_bytes)
+        for first in range(thread * step, count, _DISK_THREADS * step):
+            rows = np.unique(rows_at(np.arange(first, min(first + step, count))))
+            for file, starts, sizes in self._local(rows):
+                if stop.is_set():
+                    return
+                file.touch(starts.min(), (starts + sizes).max())
 
     def _request_blocks(self, blocks: np.ndarray, size: int, advised: set[Mapped] | None) -> None:
+        """Starts to read these blocks of `size` rows from the disk, all at once."""
         rows = blocks
         if size > 1:
             rows = ranges(blocks * size, np.full(len(blocks), size))
             rows = rows[rows <= self.order.as_stored(0)(np.array([len(self.order) - 1]))]
-        for file in self._request(rows):
+        if not (found := list(self._local(rows))):
+            return
+        for file, _, _ in found:
             if advised is not None and file not in advised:
                 advised.add(file)  # With short rows, the neighbours that a fault brings are waste.
                 _advise_file(file, mmap.MADV_RANDOM)
-
-    def _request(self, rows: np.ndarray) -> list[Mapped]:
-        """Starts to read these rows from the disk, all at once. Returns their files."""
-        found = list(self._local(rows))
-        if found:
-            addresses = np.concatenate([file.address + starts for file, starts, _ in found])
-            sizes = np.concatenate([sizes for _, _, sizes in found])
-            advise(*page_spans(addresses, sizes), mmap.MADV_WILLNEED)
-        return [file for file, _, _ in found]
+        addresses = np.concatenate([file.address + starts for file, starts, _ in found])
+        sizes = np.concatenate([sizes for _, _, sizes in found])
+        advise(*page_spans(addresses, sizes), mmap.MADV_WILLNEED)
 
 
 def _once_requested(window: list[Step], request: Future[None]) -> list[Step]:

@@ -64,7 +64,7 @@ def assert_holds(entry, numbers):
     addresses = blobs.addresses(np.arange(len(blobs))).tolist()
     assert list(map(string_at, addresses, blobs.sizes.tolist())) == expected
     assert [blobs[n].tobytes() for n in range(len(blobs))] == expected
-    assert len(list(entry.folder.glob("*pack*"))) == len(numbers)
+    assert len(list(entry.folder.glob("*pack*"))) == (0 if entry.store else len(numbers))
 
 
 numbers = st.lists(st.integers(0, 9), min_size=1, max_size=6)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datamodules import ImageFolderDataModule, MemmapDataModule
-from datamodules.cache import read_ahead
+from datamodules.cache import Mapped, read_ahead
 from tests.training import as_bytes, ready
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no madvise")
@@ -79,13 +79,20 @@ def test_each_missing_row_is_requested_before_it_is_read(disk, arrays, block_shu
     assert disk.advice[0] == mmap.MADV_RANDOM and disk.advice[-1] == mmap.MADV_NORMAL
 
 
-def test_a_file_that_fits_in_memory_is_requested_from_front_to_back(disk, arrays, monkeypatch):
-    disk.free_memory, swept, sweep = 1 << 40, threading.Event(), read_ahead.PageAhead._sweep
-    monkeypatch.setattr(read_ahead.PageAhead, "_sweep", lambda *a: (sweep(*a), swept.set()))
-    data = ready(arrays())
-    for _ in data.train_dataloader():
+def test_a_file_that_fits_in_memory_is_read_from_front_to_back(disk, arrays, monkeypatch):
+    disk.free_memory, touched, swept = 1 << 40, [], threading.Event()
+
+    def touch(file, start, stop):
+        touched.append((start, stop))
+        if sum(stop - start for start, stop in touched) >= ROWS.nbytes:
+            swept.set()
+
+    monkeypatch.setattr(Mapped, "touch", touch)
+    for _ in ready(arrays()).train_dataloader():
         assert swept.wait(60)
-    assert disk.pages == sorted(disk.pages) and disk.has_read(ROWS.tobytes()) and not disk.advice
+    starts, stops = np.array(sorted(touched)).T
+    assert (starts[1:] == stops[:-1]).all() and stops[-1] - starts[0] == ROWS.nbytes
+    assert not disk.pages and not disk.advice
 
 
 def test_photos_beyond_memory_are_requested_and_give_the_same_batches(tmp_path, monkeypatch):

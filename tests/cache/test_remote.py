@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from datamodules import DataError
+from datamodules import DataError, ImageFolderDataModule
 from datamodules.cache import Blobs, Cache, Unit, UnitResult, entries, shards, write_blobs
 from datamodules.cache.local_disk import size_of
 from datamodules.cache.remote import RemoteFolder
 from datamodules.errors import UnreachableError
 from recipes.command import main
 from tests.cache.fetching import bytes_on_disk, objects_in, uploaded_since
+from tests.training import ready
 
 
 @pytest.fixture
@@ -283,3 +285,27 @@ def test_a_part_is_read_though_it_comes_with_the_checksum_of_the_whole(node, s3)
     s3.put("cache/a", b"0123456789")
     s3.extra_headers.append(("x-amz-checksum-crc32", "poTHxg=="))
     assert node("a", s3.url("cache"), s3.options).remote.read("a", 2, 5) == b"234"
+
+
+def test_each_object_costs_one_request_and_an_emptied_one_is_damage(node, s3):
+    entry(node("a", s3.url("cache"), s3.options), numbers(1))
+    s3.reset()
+    entry(node("b", s3.url("cache"), s3.options))
+    assert [request.method for request in s3.requests] == ["GET"] * 4
+    for key in filter(lambda key: "/shards/" in key, s3.keys()):
+        s3.put(key, b"")
+    assert first_number(entry(node("c", s3.url("cache"), s3.options), numbers(2))) == 2
+
+
+def test_six_sets_of_photos_in_turn_stay_within_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / "node"))
+    options = {"cache_dir": f"file://{tmp_path}/bucket", "local_cache_size": "2MB", "val_split": 0}
+    for seed in range(6):
+        photos = np.random.default_rng(seed).integers(0, 256, (8, 160, 160, 3), np.uint8)
+        for number, pixels in enumerate(photos):
+            (folder := tmp_path / str(seed) / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(folder / f"{number}.bmp")
+        data = ImageFolderDataModule(tmp_path / str(seed), image_size=160, storage="raw", **options)
+        assert sum(len(x) for x, _ in ready(data).train_dataloader()) == 8
+        assert bytes_on_disk(tmp_path / "node") <= 2e6
+    assert bytes_on_disk(tmp_path / "bucket") > 3e6

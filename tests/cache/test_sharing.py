@@ -96,3 +96,13 @@ def test_a_helper_raises_what_is_wrong_with_the_data(tmp_path):
 
     with ThreadPoolExecutor(2) as pool, pytest.raises(DataError, match="broken"):
         Job(tmp_path, refuse).start(pool)[1].result()
+
+
+def test_the_ranks_of_a_node_share_the_build_of_a_remote_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATAMODULES_CACHE", str(tmp_path / "node"))
+    job = Job(f"file://{tmp_path}/bucket")
+    with ThreadPoolExecutor(2) as pool:
+        entries = [rank.result() for rank in job.start(pool)]
+    assert job.built["helper"] and sorted(job.built["leader"] + job.built["helper"]) == NUMBERS
+    for entry in entries:
+        assert_holds(entry, NUMBERS)
