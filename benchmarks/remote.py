@@ -12,6 +12,7 @@ import os
 import tempfile
 import time
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -161,7 +162,11 @@ def tokens(options, traffic):
 
 
 def bytes_in(folder):
-    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
+    total = 0
+    for path in list(folder.rglob("*")):
+        with suppress(FileNotFoundError):  # A shard may have been evicted since.
+            total += path.stat().st_blocks * 512
+    return total
 
 
 def start(options, traffic):

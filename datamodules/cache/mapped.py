@@ -129,7 +129,9 @@ class Mapped:
             self._checksums.verify(self._content, blocks)
 
     def refuse_shortened(self) -> None:
-        if self._present_size() < len(self._content):
+        mapping = self._content.obj
+        size = mapping.size() if isinstance(mapping, mmap.mmap) else self._size_at_path()
+        if size < len(self._content):
             if self._checksums:
                 self._checksums.refuse()
             raise DataError(
@@ -165,9 +167,7 @@ class Mapped:
             self._checksums.refuse()
         return content
 
-    def _present_size(self) -> int:
-        if isinstance(mapping := self._content.obj, mmap.mmap):
-            return mapping.size()
+    def _size_at_path(self) -> int:
         try:
             status = os.stat(self.path)
         except OSError:
@@ -202,11 +202,14 @@ class Mapped:
 def npy_layout(first_bytes: Callable[[int], bytes]) -> Layout:
     """That of a `.npy` file, given a function that reads so many bytes from its start."""
     prefix = first_bytes(_NPY_PREFIX_BYTES)
-    is_first_version = npy.read_magic(io.BytesIO(prefix)) == (1, 0)
-    end = npy.MAGIC_LEN + (2 if is_first_version else 4)
-    offset = end + int.from_bytes(prefix[npy.MAGIC_LEN : end], "little")
-    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(io.BytesIO(first_bytes(offset)[npy.MAGIC_LEN :]))
+    version, _ = npy.read_magic(io.BytesIO(prefix))
+    start = npy.MAGIC_LEN + (2 if version == 1 else 4)
+    offset = start + int.from_bytes(prefix[npy.MAGIC_LEN : start], "little")
+    # The versions differ only in these two ways, and NumPy has no public reader for the third.
+    text = first_bytes(offset)[start:].decode("utf-8" if version == 3 else "latin-1")
+    header = text.encode("ascii", "backslashreplace")
+    stream = io.BytesIO(len(header).to_bytes(4, "little") + header)
+    shape, is_fortran, dtype = npy.read_array_header_2_0(stream)
     return Layout(dtype, shape, offset, "F" if is_fortran else "C")
 
 

@@ -4,8 +4,8 @@ All that it knows of a kind of data is `Batches.stored`, which says where rows l
 
 - Shards of a remote cache are fetched a pool of steps at a time, and stay open until it is read.
 - Local files are probed, since a page fault reads one row at a time, with neighbours that a shuffle
-  has no use for. Once a row is missing from memory, data that fits in memory and is mostly needed is
-  read from front to back. Of any other, just the coming rows are requested, thousands at once.
+  has no use for. Once a row is missing from memory, data that fits in memory and is mostly needed
+  is read from front to back. Of any other, just the coming rows are requested, thousands at once.
 """
 
 import mmap
@@ -55,7 +55,7 @@ _MOST_POOLS_HELD = 3
 _TRAINING_SHARE, _EVALUATION_SHARE = 0.75, 0.25
 
 _WINDOW_BYTES, _MOST_WINDOW_STEPS, _WINDOWS_AHEAD = 16 << 20, 256, 3
-_PROBED_ROWS = 8
+_PROBED_ROWS, _WINDOWS_PER_PROBE = 8, 4
 _SMALLEST_PROBED_BYTES = 16 << 20  # Less is soon in memory, however it is read.
 _LONGEST_SHORT_ROW = 32 << 10
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
@@ -280,8 +280,9 @@ class PageAhead:
         short_rows: set[Mapped] = set()
         sweeps: list[Future[None]] = []
         try:
-            for window in windows:
-                if all(sweep.done() for sweep in sweeps) and self._misses(window):
+            for number, window in enumerate(windows):
+                is_due = number % _WINDOWS_PER_PROBE == 0 and all(one.done() for one in sweeps)
+                if is_due and self._misses(window):
                     if sweeps or not self._is_worth_sweeping():
                         # For good: a probe can hit by luck, and one such window costs more than
                         # requesting hundreds.

@@ -79,10 +79,12 @@ def test_a_helper_takes_over_from_a_leader_that_dies(tmp_path):
         def lead(self, inbox, number):
             result = super().lead(inbox, number)
             if len(self.built["leader"]) == 2:
+                has_died.set()
                 raise SystemExit
             return result
 
-    job = Dying(tmp_path)
+    has_died = threading.Event()
+    job = Dying(tmp_path, lambda number: has_died.wait(60))
     with ThreadPoolExecutor(2) as pool:
         leader, helper = job.start(pool)
         assert isinstance(leader.exception(), SystemExit)
