@@ -26,6 +26,7 @@ from datamodules.errors import DataError, SourceError
 
 # Beside a manifest, it names a shard that a reader found damaged. The next start tries that first.
 DAMAGE_REPORT = "damaged"
+REMEDY = "Prepare the data again where its source is, and it will be rebuilt."
 _TRIES_OF_A_WRONG_REPLY = 2
 _MOST_BYTES_JOINED_IN_MEMORY = 32 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python 3.13 has it by name.
@@ -89,8 +90,7 @@ class ShardStore:
             self.remote.write(DAMAGE_REPORT, shard.name.encode())
         fault = "is missing" if content is None else "is not as it was written"
         raise DamagedCacheError(
-            f"The cache {self.remote} is damaged: a shard of {shard.file} {fault}. Prepare the "
-            "data again where its source is, and it will be rebuilt."
+            f"The cache {self.remote} is damaged: a shard of {shard.file} {fault}. {REMEDY}"
         )
 
     def join(self, shards: Sequence[Shard], path: Path) -> None:

@@ -15,7 +15,7 @@ from datamodules.cache import building, entries, locks, slots
 from datamodules.cache.building import Recipe
 from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
 from datamodules.cache.entries import Entry, Manifest, file_names, shards_of
-from datamodules.cache.fetching import DAMAGE_REPORT, ShardStore
+from datamodules.cache.fetching import DAMAGE_REPORT, REMEDY, ShardStore
 from datamodules.cache.local_disk import LocalDisk, mark_used
 from datamodules.cache.remote import RemoteFolder, Uploader
 from datamodules.common.remote import concurrently
@@ -59,7 +59,7 @@ class Mirror:
             return self._open(self.disk.root / address, source, has_lock)
         except DamagedCacheError as error:
             self._damaged_slots.add(address.partition("/")[0])
-            self.note(f"{str(error).partition('. Prepare')[0]}.")
+            self.note(str(error).removesuffix(f" {REMEDY}"))
             return None
 
     def add(self, recipe: Recipe) -> Entry:
@@ -85,7 +85,7 @@ class Mirror:
             return None
         if (manifest := entries.read_manifest(sealed)) is None:
             raise DamagedCacheError(
-                f"The cache {remote} is damaged: {MANIFEST} is not as it was written"
+                f"The cache {remote} is damaged: {MANIFEST} is not as it was written."
             )
         store = ShardStore(remote, folder, self.disk, has_whole_files=not manifest["sharded"])
         reports = {report} - {None}
@@ -134,7 +134,7 @@ class Mirror:
             (folder / MANIFEST).write_bytes(entries.sealed(manifest | {"sharded": True}))
             if entry := Entry.open(folder, source, store):
                 return entry
-            raise DamagedCacheError(f"The cache {store.remote} is damaged: its files disagree")
+            raise DamagedCacheError(f"The cache {store.remote} is damaged: its files disagree.")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
