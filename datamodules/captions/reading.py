@@ -58,7 +58,7 @@ def find_captions(
     if given is None and options.named and JSON_KEY in samples.keys:
         given = ".json"
     if given is None:
-        given = _conventional_source(listing, has_json=JSON_KEY in samples.keys)
+        given = _conventional_source(listing, samples)
     if isinstance(given, str) and given == ".json":
         return samples.reading({})
     if isinstance(given, str) and given in TEXT_SUFFIXES:
@@ -77,9 +77,12 @@ def find_captions(
     return Reading(lambda: [_read_text_files(listing, texts, split_lines)], list(texts))
 
 
-def _conventional_source(listing: Listing, has_json: bool) -> Any:
+def _conventional_source(listing: Listing, samples: SampleFiles) -> Any:
     """A suffix of text files, or the paths of tables."""
-    texts = _beside_images(listing, listing.other_files(*TEXT_SUFFIXES))
+    in_samples = set(samples.paths)  # Their text is in use already, unless it is ignored.
+    texts = _beside_images(
+        listing, [path for path in listing.other_files(*TEXT_SUFFIXES) if path not in in_samples]
+    )
     suffixes = {os.path.splitext(path)[1].lower() for path, images in texts.items() if images}
     sources: dict[str, Any] = {suffix: suffix for suffix in sorted(suffixes)}
     # The files of several splits or folders are one source, if they are named alike.
@@ -97,7 +100,7 @@ def _conventional_source(listing: Listing, has_json: bool) -> Any:
             f"In {listing.source}, {' or '.join(map(repr, sources))} could hold the captions. "
             "Pass captions= to say which."
         )
-    if not sources and not has_json:
+    if not sources and JSON_KEY not in samples.keys:
         raise MissingTarget(
             f"No captions were found in {listing.source}. {WHERE_CAPTIONS_GO} {OTHER_LAYOUTS}"
         )

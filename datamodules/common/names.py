@@ -37,6 +37,7 @@ COLUMNS = {
         *("caption", "captions", "text", "txt", "sentence", "sentences", "sentences_raw"),
         *("prompt", "description", "comment", "alt_text"),
     ),
+    "document": ("text", "content", "document", "raw_content", "body", "story", "code"),
     "split": ("split", "partition", "subset", "set", "phase", "usage"),
     "group": (
         *("group", "group_id", "patient_id", "patient", "subject_id", "person_id", "speaker_id"),

@@ -220,7 +220,7 @@ def by_split(given: Any, argument: str) -> list[tuple[Any, str | None]]:
 def read_user_table(given: Any, split: str | None, options: ColumnOptions) -> Annotations:
     """A file, a DataFrame or an Arrow table."""
     if not isinstance(given, File):
-        return Annotations(read_table(given), "the table", split=split)
+        return Annotations(_with_own_labels(read_table(given)), "the table", split=split)
     if given.is_folder() or given.format in (".xlsx", ".xls", ".ods", ".xml", ".yaml", ".yml"):
         raise DataError(
             f"{options.argument} must be a CSV, TSV, JSON or parquet file, which {given} is not. "
@@ -233,7 +233,19 @@ def read_user_table(given: Any, split: str | None, options: ColumnOptions) -> An
         rows = read_table(given, known, options.column_names, _names_an_image)
     if not len(rows):
         raise DataError(f"{given} has no rows. It needs one for each image.")
-    return Annotations(rows, given.name, folder=given.parent.path, split=split)
+    return Annotations(_with_own_labels(rows), given.name, folder=given.parent.path, split=split)
+
+
+def _with_own_labels(rows: pa.Table) -> pa.Table:
+    """A column of cells such as "7.jpg_3" becomes two, in a table of run lengths."""
+    column = find_column(rows.column_names, COLUMNS["image and label"])
+    if column is None or not find_column(rows.column_names, COLUMNS["run lengths"]):
+        return rows
+    parts = [id_text(cell).rpartition("_") for cell in rows[column].to_pylist()]
+    rows = rows.drop_columns([column])
+    for name, at in (("image", 0), ("label", 2)):
+        rows = rows.append_column(name, pa.array([part[at] for part in parts], pa.string()))
+    return rows
 
 
 def without_ids(columns: Sequence[str]) -> list[str]:

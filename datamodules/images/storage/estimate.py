@@ -1,5 +1,7 @@
 """How large a cache will be, and so how to store it, from a sample of headers."""
 
+from functools import partial
+
 import numpy as np
 
 from datamodules.images.formats import format_of
@@ -7,11 +9,13 @@ from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import store
 from datamodules.images.storage.decode import read_shape
 from datamodules.images.storage.ingest import Policy, Preparation, encoding_for
+from datamodules.loading.threads import map_on_threads
 
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
 FEWEST_SAMPLES, MOST_SAMPLES = 4, 200
 JPEG_SHARE = 0.15  # Of the pixels' size, for a detailed photo at the default quality.
 INDEX_SHARE = 0.15  # Of a JPEG's size.
+_THREADS = 8  # Each file may take a request.
 
 
 def choose_policy(storage: Policy | str, originals: Originals, preparation: Preparation) -> Policy:
@@ -31,7 +35,8 @@ def stored_bytes(
         return 0
     count = min(FEWEST_SAMPLES + len(rows) // 50, MOST_SAMPLES, len(rows))
     sample = rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
-    sizes = [_size(originals, row, preparation, policy) for row in sample.tolist()]
+    size = partial(_size, originals, preparation=preparation, policy=policy)
+    sizes = list(map_on_threads(size, sample.tolist(), _THREADS, ahead=_THREADS))
     return int(np.mean(sizes) * len(rows))
 
 

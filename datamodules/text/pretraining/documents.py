@@ -19,6 +19,7 @@ from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.grouping import grouped
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Entry
+from datamodules.common import names
 from datamodules.common.names import column_key
 from datamodules.errors import DataError
 from datamodules.loading.threads import map_on_threads
@@ -32,7 +33,7 @@ from datamodules.text.split_cells import SplitCells
 from datamodules.text.store import COLUMNS, IDS, Block, Problem, StoreBuilder, TextStore, Tokens
 
 SUFFIXES = (".txt", ".text", *FORMATS)
-USUAL_COLUMNS = ("text", "content", "document", "raw_content", "body", "story", "code")
+USUAL_COLUMNS = names.COLUMNS["document"]
 EMPTY = "empty"
 
 # Raise it when the same settings would give other tokens.
@@ -46,9 +47,12 @@ _MOST_SHOWN_TOKENS = 1 << 20
 # Tokenizers split words here anyway, so a cut changes no id.
 _SAFE_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MASKS = dict.fromkeys(
+_REFUSED_COLUMNS = dict.fromkeys(
     ("mask", "loss_mask", "loss_weight", "completion_mask", "assistant_masks"),
     "It says what to train on, but all of the text would be. ChatSFTDataModule takes masks.",
+) | dict.fromkeys(
+    (*names.COLUMNS["exclude"], "sample_weight"),
+    "It says which documents to train on, but all would be. Remove the unwanted ones.",
 )
 _ONE_AT_A_TIME = threading.Lock()  # A call can change the tokenizer's settings while it runs.
 
@@ -186,11 +190,9 @@ class DocumentBuilder(StoreBuilder):
                 text, table["part"][row], closes[row] = text
             else:
                 if isinstance(text, dict):
-                    if (names := tuple(text)) not in columns:
-                        columns[names] = self._text_column(text, ledger, namer(number))
-                    text = (
-                        self._no_column(names) if columns[names] is None else text[columns[names]]
-                    )
+                    if (keys := tuple(text)) not in columns:
+                        columns[keys] = self._text_column(text, ledger, namer(number))
+                    text = self._no_column(keys) if columns[keys] is None else text[columns[keys]]
                 if problem := _problem_with(text):
                     text, problems[row], closes[row] = "", problem, False
             texts.append(text)
@@ -228,11 +230,11 @@ class DocumentBuilder(StoreBuilder):
         if column is None and candidates:
             column = ledger.choose("the text column", candidates, "text_column", item)
         cells.pop(column, None)
-        ledger.close(cells, "column", item, refused=_MASKS)
+        ledger.close(cells, "column", item, refused=_REFUSED_COLUMNS)
         return column
 
-    def _no_column(self, names: Sequence[str]) -> Unreadable:
-        return Unreadable(f"it has no column {self.column or 'text'!r}, only {list(names[:12])}")
+    def _no_column(self, keys: Sequence[str]) -> Unreadable:
+        return Unreadable(f"it has no column {self.column or 'text'!r}, only {list(keys[:12])}")
 
     def _encode_together(self, chunks: list[_Texts]) -> list[Block]:
         texts = [text for chunk in chunks for text in chunk.texts]

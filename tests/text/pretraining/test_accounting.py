@@ -55,6 +55,7 @@ def test_an_unknown_field_or_file_is_named(tokenizer, tmp_path_factory, place, n
         ("content", ["other text"] * 6, "'text' or 'content' could be the text column"),
         ("part", ["train"] * 5 + ["test"], "'part'.*which split"),
         ("loss_mask", [[1, 0]] * 6, "'loss_mask'"),
+        ("exclude", [1, 0] * 3, "'exclude'"),
     ],
 )
 def test_a_column_that_changes_what_is_learned_is_refused(tokenizer, column, values, message):
