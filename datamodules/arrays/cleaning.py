@@ -117,6 +117,12 @@ def within(values: np.ndarray, limit: float) -> np.ndarray:
     return np.isfinite(values) if limit >= largest_in(values.dtype) else np.abs(values) <= limit
 
 
+def _all_within(values: np.ndarray, limit: float) -> bool:
+    """The extremes of real numbers tell, without a copy. A NaN among the values is one of them."""
+    is_real = values.dtype.kind in "iuf" and values.itemsize > 2
+    return bool(within(np.array([values.min(), values.max()]) if is_real else values, limit).all())
+
+
 def _scan(check: ColumnCheck) -> Results:
     is_lossless, harmless = is_exact(check.column.dtype, check.dtype), check.limit
     if not is_lossless and check.dtype.kind in "fc":
@@ -124,7 +130,7 @@ def _scan(check: ColumnCheck) -> Results:
 
     def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, ...]:
         start, block = numbered
-        if (is_lossless or check.dtype.kind in "fc") and within(block, harmless).all():
+        if (is_lossless or check.dtype.kind in "fc") and _all_within(block, harmless):
             return _NONE, _NONE, _NONE, _NONE
         finite = within(block, check.limit).reshape(len(block), -1)
         rows = np.flatnonzero(~finite.all(1))

@@ -12,7 +12,7 @@ import xxhash
 
 from augment.kernels import buffers
 from datamodules.arrays.lazy_kernels import compiled_kernels
-from datamodules.arrays.shard import Shard, address
+from datamodules.arrays.shard import Shard, address, is_plain
 from datamodules.cache import Mapped, Spans
 from datamodules.cache.checksums import equal_runs
 from datamodules.errors import DataError
@@ -58,7 +58,7 @@ class Column:
         self.addresses = np.array([(address(a), a.strides[0]) for a in arrays], np.int64)
         self.rows_are_runs = all(a.dtype == self.dtype and a[:1].flags.c_contiguous for a in arrays)
         is_flat = self.rows_are_runs and len(arrays) == 1 and not self.row_shape
-        self._flat = arrays[0] if is_flat and _is_plain(arrays[0]) else None
+        self._flat = arrays[0] if is_flat and is_plain(arrays[0]) else None
         for shard in self.shards if not self._is_hashed_whole else ():
             shard.write_back()
         self._states = self._file_states()
@@ -224,11 +224,6 @@ def _state_of(path: Path) -> _FileState | None:
 
 def _changed(name: object) -> DataError:
     return DataError(f"{name} changed while it was in use. Call setup() again.")
-
-
-def _is_plain(array: np.ndarray) -> bool:
-    """`np.take` would first copy the whole of any other array."""
-    return array.flags.c_contiguous and array.flags.aligned
 
 
 def _agreeing(shards: Sequence[Shard], name: str) -> list[Shard]:

@@ -193,7 +193,8 @@ class Features:
             needs_medians = arrays.table is not None and key == ONLY
             if method or fill is not None or needs_medians:
                 axis, limit = self.axis(key, column), self.limit(key, column)
-                summary = Summary.measure(column, rows, axis, cache, limit)
+                needs_quantiles = method == "robust" or fill == "median"
+                summary = Summary.measure(column, rows, axis, cache, limit, needs_quantiles)
             if needs_medians:
                 statistics["medians"] = summary.scaler("robust").center.tolist()
             if method or fill is not None:

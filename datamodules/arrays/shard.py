@@ -96,7 +96,8 @@ class Shard:
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A new array of these rows."""
         if self.file is None or self.file.is_contiguous or not self._rows_are_runs:
-            return self.checked(rows)[rows]
+            array = self.checked(rows)
+            return array.take(rows, axis=0) if is_plain(array) else array[rows]
         content = self.file.runs(*self._bytes_of(rows))
         return content.view(self.array.dtype).reshape(len(rows), *self.array.shape[1:])
 
@@ -152,6 +153,11 @@ class Shard:
         if self.file is None:
             return Shard, (self.array, self.name)
         return Shard.in_file, (self.file, self.name, *self.place, self.is_cached)
+
+
+def is_plain(array: np.ndarray) -> bool:
+    """`np.take` would first copy the whole of any other array."""
+    return array.flags.c_contiguous and array.flags.aligned
 
 
 def address(array: np.ndarray) -> int:

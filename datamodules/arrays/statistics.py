@@ -64,10 +64,18 @@ class Summary:
 
     @classmethod
     def measure(
-        cls, column: Column, rows: Rows, axis: int | None, cache: Cache, limit: float = NO_LIMIT
+        cls,
+        column: Column,
+        rows: Rows,
+        axis: int | None,
+        cache: Cache,
+        limit: float = NO_LIMIT,
+        needs_quantiles: bool = True,
     ) -> "Summary":
-        settings = {"rows": rows.digest(), "axis": axis, "limit": limit}
-        compute = partial(_measure, column, rows, axis, limit)
+        """Unless it `needs_quantiles`, they come from a far smaller sample, which is quicker."""
+        sampled = _SAMPLED_VALUES if needs_quantiles else _SAMPLED_VALUES // 16
+        settings = {"rows": rows.digest(), "axis": axis, "limit": limit, "sampled": sampled}
+        compute = partial(_measure, column, rows, axis, limit, sampled)
         found = derive(cache, "array-statistics", [column], settings, compute)["table"].checked()
         table = found.reshape(5 + len(QUANTILES), -1)
         return cls(axis, column.row_shape, limit, *table[:5], table[5:])  # type: ignore[call-arg]
@@ -97,7 +105,7 @@ class Summary:
         return np.flatnonzero((bulk > 0) & (bulk < _SQUASHED_SHARE * (self.high - self.low)))
 
 
-def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Results:
+def _measure(column: Column, rows: Rows, axis: int | None, limit: float, sampled: int) -> Results:
     shape, width = column.row_shape, math.prod(column.row_shape)
     # The size alone decides, so that the sums are rounded alike in every run.
     add_moments: Any = _add_moments
@@ -105,7 +113,7 @@ def _measure(column: Column, rows: Rows, axis: int | None, limit: float) -> Resu
         add_moments = import_module("datamodules.arrays.kernels").add_moments
     features = 1 if axis is None else shape[axis]
     by_feature = (features, 1 if axis is None else math.prod(shape[axis + 1 :]))
-    quantiles = _quantiles(column, rows, by_feature, limit)
+    quantiles = _quantiles(column, rows, by_feature, limit, sampled)
     median = quantiles[len(QUANTILES) // 2]
     # Narrow rows are laid side by side, so that the loop over one of them is vectorised.
     abreast = -(-_NARROWEST_ACCUMULATOR // width)
@@ -156,11 +164,13 @@ def _combine(totals: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _quantiles(column: Column, rows: Rows, by_feature: tuple[int, int], limit: float) -> np.ndarray:
-    """Exact for data of up to a few million values, and otherwise from rows drawn at random."""
+def _quantiles(
+    column: Column, rows: Rows, by_feature: tuple[int, int], limit: float, sampled: int
+) -> np.ndarray:
+    """Exact for data of up to `sampled` values, and otherwise from rows drawn at random."""
     width = math.prod(column.row_shape)
     fewest = max(1, min(_FEWEST_SAMPLED_ROWS, _MOST_SAMPLED_VALUES // width))
-    count = min(len(rows), max(_SAMPLED_VALUES // width, fewest))
+    count = min(len(rows), max(sampled // width, fewest))
     drawn = rows.take(np.sort(Permutation(0, len(rows))(np.arange(count))))
     sample = column.take(drawn).reshape(-1, *by_feature).swapaxes(0, 1)
     values: np.ndarray = sample.astype(np.result_type(sample.dtype, np.float32), order="C")

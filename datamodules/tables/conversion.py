@@ -39,7 +39,8 @@ def describe_table(places: Sequence[Place], request: Request, known: Schema | No
     ledger = Ledger(request.ignore)
     columns = list(ledger.open(names))
     # Where the inputs are known, only the other columns need a look.
-    wanted = [name for name in columns if not known or name not in known.inputs]
+    inputs = set(known.inputs if known else ())
+    wanted = [name for name in columns if name not in inputs]
     if known and not (request.is_main or known.label_type is None):
         wanted = []
     found = sample_columns(chain([first], (r for r, _ in readers)), [names[n] for n in wanted])
@@ -93,7 +94,8 @@ class Converter:
         """The arrays and the details are those of each split that the block has rows of."""
         schema, names = self.schema, self.names
         # The keys are kept as they are spelt.
-        marks = {names[name]: mark for name, mark in self.marks.items() if name not in schema.keys}
+        keys = set(schema.keys)
+        marks = {names[name]: mark for name, mark in self.marks.items() if name not in keys}
         rows = self.reader.parse(block, marks, [names[name] for name in schema.categories])
         arrays: dict[str, np.ndarray] = {}
         details = {}
@@ -112,7 +114,9 @@ class Converter:
     def _by_split(self, rows: pa.Table) -> Iterator[tuple[str, pa.Table]]:
         """Rows that name no split count as "train"."""
         own_names = [self.names[name] for name in self.schema.split]
-        numbers = np.maximum(SplitColumns(own_names).splits(rows, self.reader.name), 0)
+        numbers = np.maximum(
+            SplitColumns(own_names, is_split_named=True).splits(rows, self.reader.name), 0
+        )
         for number in np.flatnonzero(np.bincount(numbers)):
             yield SPLITS[number], rows.filter(numbers == number) if own_names else rows
 

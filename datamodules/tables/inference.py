@@ -37,6 +37,7 @@ _MINORITY = 0.2  # Up to this share of the cells of a column of dates or words m
 # Patterns around the conventional names, as in "house_id", "HouseID" and "order_date".
 _ENDS_IN_ID = re.compile(r"(?i:.*[\W_](id|uuid|guid))|.*[a-z]I[dD]")
 _ENDS_IN_DATE = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
+_ID_KEYS, _SPLIT_KEYS = (set(map(column_key, COLUMNS[role])) for role in ("id", "split"))
 _AMOUNT = r"^[-+]?[$€£¥] ?[-+]?\d[\d., ]*$|^[-+]?\d[\d., \x{a0}]*[$€£¥%]$"
 _WITH_UNIT = r"^[-+]?\d[\d.,]* ?[\pL°/]{1,6}$"
 
@@ -121,11 +122,11 @@ class Inference:
     def schema_like(self, known: Schema) -> Schema:
         """For a table that must have the inputs of the training data, or of a checkpoint."""
         schema = self._with_roles(known)
-        time = known.time if set(known.time) <= set(self.columns) else []
-        ids = find_columns(set(self.columns) - set(known.inputs), [*known.ids, *COLUMNS["id"]])
-        return replace(
-            schema, ids=ids, time=time if self.request.time_column is None else schema.time
-        )
+        if self.request.time_column is None:
+            schema = replace(schema, time=known.time if self._has(known.time) else [])
+        inputs = set(known.inputs)
+        others = [name for name in self.columns if name not in inputs]
+        return replace(schema, ids=find_columns(others, [*known.ids, *COLUMNS["id"]]))
 
     def start_with_words(self, categories: Iterable[str]) -> list[str]:
         """Those that are categories only because their first cells are no numbers."""
@@ -138,43 +139,49 @@ class Inference:
         ]
 
     def _with_roles(self, known: Schema) -> Schema:
-        request, where = self.request, self.where
+        """With this table's label, and its columns of splits, groups, folds and times."""
+        request = self.request
         label = request.label if request.label in self.columns else None
-        label_type = label and (known.label_type or self._label_type(label))
-        group_by = request.group_by
-        if group_by and not request.is_main and not set(group_by) <= set(self.columns):
-            group_by = []
-        taken = {label, *request.column_types, *known.inputs}
-        taken -= {*known.group, *(group_by or ()), request.split_column, request.fold_column}
-        free = [name for name in self.columns if name not in taken and not self._is_feature(name)]
-        given = SplitArguments(
-            split_column=request.split_column, group_by=group_by, fold_column=request.fold_column
-        )
-        for name in group_by or ():
-            require_column(self.columns, name, "group_by", where)
+        label_type = (known.label_type or self._label_type(label)) if label else None
+        groups, times = request.group_by or [], request.time_column or []
         if request.is_main:
-            found = SplitColumns.find(free, given, self.ledger, where)
+            found = self._split_columns(known, label)
+            times = [
+                require_column(self.columns, name, "time_column", self.where) for name in times
+            ]
         else:
-            found = SplitColumns(group=group_by or [])
-        named = request.time_column or ()
-        time = [
-            require_column(self.columns, n, "time_column", where) for n in named if request.is_main
-        ]
+            found = SplitColumns(group=groups if self._has(groups) else [])
         return replace(
             known,
             label=label,
-            label_type=label_type or None,
+            label_type=label_type,
             group=found.group,
             split=found.split,
             fold=found.fold,
-            time=time or find_columns(self.columns, named),
+            time=times if self._has(times) else [],
         )
+
+    def _split_columns(self, known: Schema, label: str | None) -> SplitColumns:
+        request = self.request
+        named = {*(request.group_by or ()), request.split_column, request.fold_column}
+        taken = {label, *request.column_types, *known.inputs} - named - set(known.group)
+        free = [name for name in self.columns if name not in taken and not self._is_feature(name)]
+        given = SplitArguments(
+            split_column=request.split_column,
+            group_by=request.group_by,
+            fold_column=request.fold_column,
+        )
+        found = SplitColumns.find(free, given, self.ledger, self.where)
+        for name in found.split:  # It refuses cells that leave the column's meaning open.
+            replace(found, split=[name]).splits(pa.table({name: self.sample[name]}), self.where)
+        return found
+
+    def _has(self, names: Iterable[str]) -> bool:
+        return set(names) <= set(self.columns)
 
     def _is_feature(self, name: str) -> bool:
         """Tables often have features called "usage" or "phase", in which no cell names a split."""
-        if name in self.request.named or name not in self.sample:
-            return False
-        if not find_column([name], COLUMNS["split"]):
+        if column_key(name) not in _SPLIT_KEYS or name in self.request.named:
             return False
         values = _first_values(self.sample[name])
         if column_key(name) == "split":  # Whole numbers may well number splits.
@@ -223,7 +230,7 @@ class Inference:
         ends_in_id = _ENDS_IN_ID.fullmatch(name)
         if name in roles.group and ends_in_id:
             return None
-        if find_column([name], COLUMNS["id"]) or (ends_in_id and _mostly_differ(column)):
+        if column_key(name) in _ID_KEYS or (ends_in_id and _mostly_differ(column)):
             return _IDS
         kind = self._type_of(column, name)
         if kind == _DATES or (name in roles.time and kind != _NUMBER):
@@ -301,16 +308,14 @@ class Inference:
                 "column_types."
             )
         by_default = [name for name in schema.inputs if name not in self.request.column_types]
-        refuse_row_filters(self.sample, by_default, self.where)
+        flags = [name for name in by_default if len(_first_values(self.sample[name])) < _FEW_VALUES]
+        refuse_row_filters(self.sample, flags, self.where)
         for name in by_default:
-            values = _first_values(self.sample[name]) if name in schema.categories else []
-            names_splits = values and all(map(split_named, values))
-            meaning = row_mark(name) or (names_splits and "which split each row is in")
-            if meaning and not self._is_feature(name):
+            if (meaning := row_mark(name)) and not self._is_feature(name):
                 raise DataError(
                     f"The column {name!r} of {self.where} says {meaning}, but would be fed to the "
-                    f"model. Name it in split_column, leave it out with ignore={[name]} or, if it "
-                    "is a feature, give its type in column_types."
+                    f"model. Leave it out with ignore={[name]} or, if it is a feature, give its "
+                    "type in column_types. split_column and fold_column can follow it."
                 )
 
 

@@ -98,7 +98,7 @@ class TableStore:
         ledger.merge(found["ledger"])
         schema = Schema.from_state(found["schema"])
         table, columns = self._convert(schema, request)
-        described = schema.used if known else found["columns"]
+        described = set(schema.used if known else found["columns"])
         for name, file in ledger.open(columns).items():
             if name not in described:
                 ledger.close([name], "column", self._names[file])

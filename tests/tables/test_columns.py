@@ -174,7 +174,8 @@ def test_a_feature_may_have_the_name_of_a_role():
     frame = pd.DataFrame({"usage": SIZES, "phase": ["I", "II"] * 30, "group": ["a", "b", "c"] * 20})
     with pytest.raises(DataError, match="'group' has the name of a group.*column_types"):
         ready(MemmapDataModule(frame))
-    data = ready(MemmapDataModule(frame, column_types={"group": "category"}))
+    val = frame.assign(subset="val")
+    data = ready(MemmapDataModule(frame, val=val, column_types={"group": "category"}))
     assert data.num_features == 1 + 3 + 4
 
 
