@@ -3,6 +3,7 @@ import json
 import runpy
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from timm import create_model
 from timm.data import create_transform, resolve_data_config
 
 import recipes
+from datamodules import ImageFolderDataModule
 from recipes.command import main
 from tests.images.photos import picture, put
 from tests.recipes.command_line.support import run, stopped
@@ -161,3 +163,24 @@ def test_the_imagenet_config_resumes_with_the_same_moving_average(recipe):
     resumed = run("fit", f"--ckpt_path={checkpoint}", recipe="image_folder").lightning_module
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
     assert not torch.equal(whole.evaluated_net.fc.weight, whole.net.fc.weight)
+
+
+def test_a_model_that_was_evaluated_on_squashed_images_gets_them(recipe, monkeypatch):
+    import timm
+
+    create, view = timm.create_model, {"crop_mode": "squash"}
+    monkeypatch.setattr(timm, "create_model", partial(create, pretrained_cfg_overlay=view))
+    checkpoint = fit(recipe, "--trainer.max_steps=1")
+    data = ImageFolderDataModule.load_from_checkpoint(checkpoint)
+    wide = Image.linear_gradient("L").rotate(90).resize((96, 40)).convert("RGB")
+    config = resolve_data_config({"img_size": 32}, model=create_model("test_resnet")) | view
+    assert (data.preprocess(wide) - create_transform(**config)(wide)).abs().max() < 0.05
+
+
+def test_a_new_run_starts_from_the_moving_average_and_keeps_its_normalisation(recipe):
+    checkpoint = fit(recipe, "--trainer.max_steps=3", "--model.ema=0.9")
+    options = "--data.root=photos", "--data.image_size=32", "--model.lr=0", "--trainer.max_steps=1"
+    new = run("fit", f"--init_from={checkpoint}", *options, recipe="image_folder")
+    saved = torch.load(checkpoint)["state_dict"]
+    assert new.lightning_module.net.fc.weight.equal(saved["average.module.fc.weight"])
+    assert (new.datamodule.mean, new.datamodule.crop_pct) == ((0.5, 0.5, 0.5), 0.95)
