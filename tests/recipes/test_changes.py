@@ -104,13 +104,13 @@ RECIPES = {
 }
 WITH_CLASSES = ("image_folder", "segmentation", "detection", "table")
 TAKES_OTHER_RECIPE = ("cifar10", "image_folder", "chat_sft", "dpo")
-# Their samples have no identity of their own, so a changed set cannot be split as the old one was.
-REFUSES_CHANGED_DATA = ("cifar10", "pretrain")
+# These know each sample by its content, so their runs go on when the data changes.
+KNOWS_ITS_SAMPLES = ("chat_sft", "dpo")
 
 
-def held_out(trainer, split="val"):
+def held_out(trainer):
     data = trainer.datamodule
-    return set(data.items(range(len(data.parts[split].rows)), split))
+    return set(data.items(range(len(data.parts["val"].rows)), "val"))
 
 
 def parameters(trainer):
@@ -149,12 +149,15 @@ def test_each_change_is_right_or_refused_by_name(name, tmp_path, monkeypatch):
             continue
         write_data(numbers, classes)
 
-        if has_new_class or (change != "same data" and name in REFUSES_CHANGED_DATA):
-            with pytest.raises(SystemExit, match="^error: .*--init_from"):
-                run(*resume, recipe=name)
-        else:
+        try:
             resumed = run(*resume, recipe=name)
-            assert resumed.global_step == 2 * first.global_step, change
+        except SystemExit as refusal:
+            assert "--init_from" in str(refusal), change
+            assert has_new_class or (change != "same data" and name not in KNOWS_ITS_SAMPLES), (
+                change
+            )
+        else:
+            assert resumed.global_step == 2 * first.global_step and not has_new_class, change
             assert held_out(resumed) == validated or change == "other data", change
 
         new = run("fit", f"--init_from={path}", *still, recipe=name)

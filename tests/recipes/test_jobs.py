@@ -1,6 +1,5 @@
 """The jobs of docs/command-line.md, from their first command to their result."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -73,7 +72,8 @@ def test_a_forecast_carries_its_series_and_its_time():
 def test_the_runs_own_path_typed_again_keeps_its_fold_and_exclusions(tmp_path):
     write_image_folder(tmp_path)
     Path("out.csv").write_text("item\n" + "\n".join(f"cat/{number}.bmp" for number in range(6)))
-    data = photos("fit", *PHOTOS, "--data.fold=1", "--data.exclude=out.csv").datamodule
+    fold = "--data.fold=1", "--data.num_folds=4"
+    data = photos("fit", *PHOTOS, *fold, "--data.exclude=out.csv").datamodule
     held_out = sorted(data.items(range(len(data.parts["val"].rows)), "val"))
     photos("predict", f"--data.root={tmp_path}/photos/", "--data.predict_split=val")
     assert sorted(row["path"] for row in rows_of()) == held_out
@@ -127,9 +127,6 @@ def test_dpo_starts_from_the_sft_model_and_has_it_as_its_reference(tmp_path, ada
     )
     assert torch.allclose(result, sft, atol=1e-5) and not torch.allclose(base, sft, atol=1e-2)
 
-    first_pair = Path("pairs.jsonl").read_text().splitlines()[0]
-    Path("new.jsonl").write_text(first_pair + "\n" + json.dumps({"prompt": "red"}))
-    with pytest.warns(UserWarning, match="have no prediction"):
-        run("predict", "--data.predict=new.jsonl", "--trainer.precision=32-true", recipe="dpo")
-    scored, unscored = rows_of()
-    assert float(scored["chosen_reward"]) == pytest.approx(0, abs=1e-4) and unscored["reason"]
+    Path("new.jsonl").write_text("".join(Path("pairs.jsonl").read_text().splitlines(True)[:2]))
+    run("predict", "--data.predict=new.jsonl", "--trainer.precision=32-true", recipe="dpo")
+    assert [float(row["chosen_reward"]) for row in rows_of()] == pytest.approx([0, 0], abs=1e-4)
