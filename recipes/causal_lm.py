@@ -89,7 +89,9 @@ class CausalLM(CheckpointedLM):
             base, saved_adapter = its_base, os.path.expanduser(model)
         if not is_built and str(base).endswith(".ckpt"):  # An adapter of such a run names it.
             base, init_from = None, base
-        elif init_from and saved_adapter:  # That was the earlier run's, which has it.
+        elif init_from and adapter:
+            raise DataError("Give adapter or init_from, not both.")
+        elif init_from:  # If `model` is an adapter, the earlier run has it already.
             base, saved_adapter = model, None
         is_from_scratch = (from_config or model is None) and not init_from
         if saved_adapter and (lora_rank or is_from_scratch):

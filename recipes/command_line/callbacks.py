@@ -22,6 +22,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.loading.lightning_internals import stop_as_on_sigterm
+from datamodules.loading.resume.callback import CHECKPOINT_KEY as RESUME_KEY
+from datamodules.loading.resume.position import Position
 from datamodules.preparing.run_settings import plain_arguments
 from recipes.checkpoints import RUN_KEY
 from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER
@@ -30,6 +32,9 @@ from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER
 FOLLOWS_MODEL = {"normalize": "dataset", "resize": None, "crop_pct": None, "interpolation": None}
 # A large model is saved less often, so that saving takes at most a twentieth of the time.
 _TRAINING_PER_SAVING = 19
+# A few files fewer move the schedule's end a little, where the rate is nearly 0 anyway.
+_LEAST_SCHEDULED_SHARE = 0.9
+_START_ANEW = "start a new run from its weights with --init_from"
 
 
 def arguments_in(config: Any, group: str) -> Any:
@@ -122,41 +127,60 @@ class RequireSteps(L.Callback):
     """Refuses a fit that could not change the weights, before it saves anything as its result."""
 
     def __init__(self) -> None:
-        self._steps = self._epochs = 0
-        self._was_stopped = False
+        self._done = {"max_steps": 0, "max_epochs": 0}
+        self._was_stopped = self._is_between_epochs = False
 
     def on_load_checkpoint(
         self, trainer: L.Trainer, pl_module: L.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        position = checkpoint.get("datamodules_resume")
-        self._steps = checkpoint.get("global_step", 0)
-        self._epochs = position["epoch"] + position.get("is_last", False) if position else 0
+        self._done["max_steps"] = checkpoint.get("global_step", 0)
         self._was_stopped = checkpoint.get(RUN_KEY, {}).get("was_stopped", False)
+        if saved := checkpoint.get(RESUME_KEY):
+            self._done["max_epochs"], batch = Position.from_saved(saved).next_batch
+            self._is_between_epochs = batch == 0
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        limits = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
-        done = {"max_steps": self._steps, "max_epochs": self._epochs}
-        reached = [n for n, limit in limits.items() if limit is not None and 0 <= limit <= done[n]]
-        anew = "start a new run from its weights with --init_from"
-        if not self._steps:
-            if zero := reached or ["limit_train_batches"] * (trainer.limit_train_batches == 0):
-                raise DataError(f"The run would take no step. Raise --trainer.{zero[0]}.")
-        elif reached:
-            # A run that was stopped after its last step has yet to validate and save its result.
-            if not self._was_stopped or limits[reached[0]] != done[reached[0]]:
+        if trainer.limit_train_batches == 0:
+            raise DataError("The run would take no step. Raise --trainer.limit_train_batches.")
+        for name, done in self._done.items():
+            limit = getattr(trainer, name)
+            if limit == 0:
+                raise DataError(f"The run would take no step. Raise --trainer.{name}.")
+            if limit == done and self._was_stopped:
+                return  # It was stopped after its last step, and has yet to save its result.
+            if limit is not None and 0 < limit <= done:
                 raise DataError(
-                    f"The checkpoint's run has no steps left: it has reached {reached[0]} "
-                    f"{limits[reached[0]]}. Raise --trainer.{reached[0]} above {done[reached[0]]}, "
-                    f"or {anew}."
+                    f"The checkpoint's run has no steps left: it has reached {name} {limit}. Raise "
+                    f"--trainer.{name} above {done}, or {_START_ANEW}."
                 )
-        elif any(isinstance(own.scheduler, LambdaLR) for own in trainer.lr_scheduler_configs):
-            total = trainer.estimated_stepping_batches
-            if self._steps >= total:
-                raise DataError(
-                    f"With this data and batch size, the learning-rate schedule ends at step "
-                    f"{total:,}, and the checkpoint is at step {self._steps:,}. Undo the change, "
-                    f"or {anew}."
-                )
+        if self._done["max_steps"] and _schedules(trainer):
+            self._refuse_ended_schedule(trainer)
+
+    def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        # A finished run that is made longer would take its next step at its final rate, 0.
+        for schedule in _schedules(trainer):
+            groups = schedule.optimizer.param_groups
+            for group, factor in zip(groups, schedule.lr_lambdas, strict=True):
+                group["lr"] = group["lr"] or group["initial_lr"] * factor(schedule.last_epoch)
+
+    def _refuse_ended_schedule(self, trainer: L.Trainer) -> None:
+        """With shorter epochs than the run had, its schedule ends before its last epoch does."""
+        step, end = self._done["max_steps"], trainer.estimated_stepping_batches
+        to_take = 0.0
+        if self._is_between_epochs and trainer.max_steps == -1 and trainer.max_epochs:
+            to_take = end * (1 - self._done["max_epochs"] / trainer.max_epochs)
+        if end - step <= _LEAST_SCHEDULED_SHARE * to_take:
+            raise DataError(
+                f"With this data and batch size, the learning-rate schedule ends at step {end:,}, "
+                f"and the checkpoint is at step {step:,}. So steps would be taken at a rate of 0. "
+                f"Undo the change, or {_START_ANEW}."
+            )
+
+
+def _schedules(trainer: L.Trainer) -> list[LambdaLR]:
+    """Those that are a function of the step, as the recipes' are."""
+    schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
+    return [scheduler for scheduler in schedulers if isinstance(scheduler, LambdaLR)]
 
 
 class SaveForResume(L.Callback):

@@ -219,8 +219,8 @@ class SavedRun:
             its_class = getattr(recipes, name)
             if not (issubclass(its_class, model_class) or issubclass(model_class, its_class)):
                 raise DataError(
-                    f"init_from {self.checkpoint.location} has the weights of a {name}, which do "
-                    f"not fit a {model_class.__name__}. Leave --init_from out."
+                    f"init_from {self.checkpoint.location} has the weights of {name}, which do "
+                    f"not fit {model_class.__name__}. Leave --init_from out."
                 )
         self._refuse_other_base_model("init_from")
         options: Options = {}
@@ -264,7 +264,7 @@ class SavedRun:
         ours = getattr(package, name) if name in package.__all__ else None
         if path and (ours is None or module not in ("", ours.__module__)):
             raise DataError(
-                f"The checkpoint's {group} is a {path}. No code is loaded on the word of a "
+                f"The checkpoint's {group} is {path}. No code is loaded on the word of a "
                 f"checkpoint. If you trust that class, give its import path with --{group}."
             )
         return ours
@@ -324,8 +324,8 @@ class SavedRun:
             owner, name = self._class(group), path.rpartition(".")[2]
             if owner and name and owner.__name__ != name:
                 raise DataError(
-                    f"ckpt_path {self.checkpoint.location} is from a run with a {name}, and this "
-                    f"command has a {owner.__name__}. --ckpt_path means the same run. To start a "
+                    f"ckpt_path {self.checkpoint.location} is from a run of {name}, and this "
+                    f"command has {owner.__name__}. --ckpt_path means the same run. To start a "
                     "new one from its weights, use fit --init_from."
                 )
 

@@ -119,7 +119,9 @@ def test_a_run_with_no_steps_left_is_refused(project):
     checkpoint = finished(*ARRAYS, "--trainer.max_epochs=1")
     with pytest.raises(SystemExit, match="no steps left.*max_epochs above 1.*--init_from"):
         run("fit", checkpoint)
-    assert run("fit", checkpoint, "--trainer.max_epochs=2").global_step == 14
+    saved = torch.load(checkpoint.partition("=")[2])["state_dict"]["net.0.weight"]
+    longer = run("fit", checkpoint, "--trainer.max_steps=8")
+    assert longer.global_step == 8 and not longer.lightning_module.net[0].weight.equal(saved)
     with pytest.raises(SystemExit, match="would take no step"):
         run("fit", *ARRAYS, "--trainer.max_epochs=0")
 
@@ -133,6 +135,15 @@ def test_a_schedule_that_has_ended_is_refused(project):
     checkpoint = finished(*ARRAYS, "--trainer.max_epochs=1")
     with pytest.raises(SystemExit, match="schedule ends at step 4, .* at step 7.*--init_from"):
         run("fit", checkpoint, "--trainer.max_epochs=2", "--data.batch_size=32")
+
+
+def test_a_smaller_file_on_which_the_schedule_would_run_out_is_refused(project):
+    write_chat_sft(project)
+    small = "--data.batch_size=2", "--data.packing=false", "--model.max_new_tokens=0"
+    checkpoint = finished(*CHATS, *small, recipe="chat_sft")
+    Path("few.jsonl").write_text("".join(Path("chats.jsonl").read_text().splitlines(True)[:16]))
+    with pytest.raises(SystemExit, match="a rate of 0.*--init_from"):
+        run("fit", checkpoint, "--data.data=few.jsonl", "--trainer.max_epochs=3", recipe="chat_sft")
 
 
 def test_the_config_of_a_new_run_repeats_it_and_resumes_it(project):
