@@ -21,9 +21,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
-from datamodules.loading.lightning_internals import stop_as_on_sigterm
+from datamodules.loading.lightning_internals import Position, stop_as_on_sigterm
 from datamodules.loading.resume.callback import CHECKPOINT_KEY as RESUME_KEY
-from datamodules.loading.resume.position import Position
 from datamodules.preparing.run_settings import plain_arguments
 from recipes.checkpoints import RUN_KEY
 from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER
