@@ -235,6 +235,8 @@ class RecipeCLI(LightningCLI):
         if not path and self._use_newest_checkpoint and given.command in EVALUATIONS:
             root = Path(given.text("trainer.default_root_dir") or ".").expanduser()
             found = newest_checkpoint(root, self._recipe["data"].__name__)
+            if found is None:
+                rank_zero_info(f"There is no checkpoint under {root / 'lightning_logs'}.")
         if found is None:
             return {}
         run = SavedRun(found, given, self._recipe)
