@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import lightning as L
 from lightning.pytorch.utilities import rank_zero_info
 
 from datamodules.errors import DataError
 from recipes import lora, weights
+from recipes.checkpoints import RecipeModel
 from recipes.model_folder import checked_output_folder
 from recipes.new_tokens import NewTokens, tokens_for, with_tokens
 from recipes.pretrained import save_model, warn_of_other_tokenizer
@@ -16,7 +16,7 @@ from recipes.sharding import FullySharded, Shards, saves_whole_checkpoints, want
 CHECKPOINT_KEY = "language_model"
 
 
-class CheckpointedLM(L.LightningModule):
+class CheckpointedLM(RecipeModel):
     """Holds a Hugging Face model. A subclass says how it is trained.
 
     Args:

@@ -14,9 +14,10 @@ from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import fsspec
+import lightning as L
 import torch
 import yaml
 from jsonargparse import get_loader
@@ -130,6 +131,15 @@ class Checkpoint:
         # A project that was copied with its checkpoints has its own copy of the data too.
         was_copied = own.is_relative_to(here) and not own.is_relative_to(self._run_folder)
         return [*folders, self._run_folder] if was_copied else [self._run_folder, *folders]
+
+
+class RecipeModel(L.LightningModule):
+    """The base of the recipes' models, whose saved arguments are all plain values."""
+
+    @classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
+        """As Lightning's, but without its parser, which would import what the checkpoint names."""
+        return super().load_from_checkpoint(*args, **{"_instantiator": None} | kwargs)
 
 
 def newest_checkpoint(folder: Path, data_class: str) -> Checkpoint | None:

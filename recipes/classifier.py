@@ -4,20 +4,20 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import classification
 
 from datamodules.common import checks
+from recipes.checkpoints import RecipeModel
 from recipes.window_loss import WindowLoss, loss_divisor
 
 _MOST_CLASSES_WITH_RECALL = 1000  # torchmetrics counts every pair of classes.
 _MOST_CLASSES_LISTED = 100
 
 
-class Classifier(L.LightningModule):
+class Classifier(RecipeModel):
     """A subclass supplies `forward`, which gives logits, and `configure_optimizers`.
 
     Args:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import lightning as L
 import torch
 from torch import nn
 
 from datamodules.common import checks
 from datamodules.errors import DataError
+from recipes.checkpoints import RecipeModel
 from recipes.schedule import with_schedule
 from recipes.weight_decay import decay_groups
 from recipes.window_loss import WindowLoss
@@ -15,7 +15,7 @@ from recipes.window_loss import WindowLoss
 _BATCH_NORM_MOMENTUM = 0.1
 
 
-class DenseModel(L.LightningModule):
+class DenseModel(RecipeModel):
     """Trains with AdamW. A subclass saves its hyperparameters, and supplies `_log_metrics`."""
 
     def __init__(

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
+from recipes.checkpoints import RecipeModel
 from recipes.schedule import with_schedule
 from recipes.weight_decay import decay_groups
 from recipes.window_loss import WindowLoss
 
 
-class ImageTextModel(L.LightningModule):
+class ImageTextModel(RecipeModel):
     """Fine-tunes with the model's own contrastive loss, over the pairs of each batch.
 
     Its accuracy is the share of images whose own caption scores highest in their batch. `predict`

@@ -52,6 +52,7 @@ class DPO(CausalLM):
         lr: float | None = None,
         **options: Any,
     ) -> None:
+        options.pop("_class_path", None)  # `load_from_checkpoint` passes on all that was saved.
         super().__init__(model, lr=lr, **options)
         self.beta = checks.number("beta", beta)
         if not self.beta:

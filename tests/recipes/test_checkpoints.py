@@ -3,6 +3,7 @@
 import json
 import pickle
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
@@ -10,12 +11,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as shards
 
-from datamodules import DataError, ImageFolderDataModule
-from recipes import CausalLM
+from datamodules import DataError, ImageFolderDataModule, MemmapDataModule
+from recipes import DPO, CausalLM
 from recipes.checkpoints import code_in, load_shards
 from recipes.command import main
 from tests.recipes.command_line.support import run
-from tests.released.inputs import write_memmap
+from tests.released.inputs import write_dpo, write_memmap
 from tests.released.make import SAVED
 
 STRANGER = """
@@ -95,6 +96,18 @@ def test_evaluation_does_without_what_it_may_not_load(edited):
         data={"scorers": {"a": "stranger.hook"}}, trainer={"callbacks": [CALLS_HOOK]}
     )
     assert "val_loss" in run("validate", checkpoint).callback_metrics
+    assert not Path("imported").exists()
+
+
+def test_loading_from_python_imports_nothing_either(edited):
+    write_dpo(Path())
+    assert DPO.load_from_checkpoint(SAVED / "b4ce988/dpo.ckpt").lr == 0.003
+    named = {"class_path": "stranger.Model"}
+    parsed = {"_instantiator": "lightning.pytorch.cli.instantiate_module", "labels": named}
+    edited({"model": named, "_class_path": "recipes.causal_lm.CausalLM"}, parsed)
+    for owner in (CausalLM, MemmapDataModule):
+        with suppress(DataError):
+            owner.load_from_checkpoint("edited.ckpt")
     assert not Path("imported").exists()
 
 
