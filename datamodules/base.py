@@ -91,7 +91,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         """As Lightning's. The data need not be there until it is read."""
         token = _IS_LOADING_CHECKPOINT.set(True)
         try:
-            return super().load_from_checkpoint(*args, **kwargs)
+            # Lightning's instantiator would import whatever class the checkpoint names.
+            return super().load_from_checkpoint(*args, **{"_instantiator": None} | kwargs)
         finally:
             _IS_LOADING_CHECKPOINT.reset(token)
 

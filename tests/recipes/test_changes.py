@@ -105,7 +105,7 @@ RECIPES = {
 WITH_CLASSES = ("image_folder", "segmentation", "detection", "table")
 TAKES_OTHER_RECIPE = ("cifar10", "image_folder", "chat_sft", "dpo")
 # These know each sample by its content, so their runs go on when the data changes.
-KNOWS_ITS_SAMPLES = ("chat_sft", "dpo")
+KNOWS_ITS_SAMPLES = ("image_folder", "image_caption", "table", "chat_sft", "dpo")
 
 
 def held_out(trainer):
