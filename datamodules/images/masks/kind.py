@@ -40,6 +40,7 @@ from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
+from datamodules.preparing.split_record import NEW_RUN
 from datamodules.preparing.viewer import Viewer
 
 _CLASS_METADATA = ("classes", "mask_values", "classes_argument")
@@ -134,7 +135,7 @@ class Segmentation(Kind):
         store, found = self._read_masks(context.settings, map(colours.spelt, naming))
         remedy = "Give it a class, or None for void, in classes={value: name, ...}."
         if "mask_values" in context.restored.metadata:
-            remedy = f"Those are the checkpoint's. {remedy}"
+            remedy = f"Those are the checkpoint's. {NEW_RUN}"
         assert listing.masks is not None
         masks, strays = label_masks(store, found, naming, listing.masks, remedy)
 
