@@ -92,7 +92,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         token = _IS_LOADING_CHECKPOINT.set(True)
         try:
             # Lightning's instantiator would import whatever class the checkpoint names.
-            return super().load_from_checkpoint(*args, **{"_instantiator": None} | kwargs)
+            kwargs.setdefault("_instantiator", None)
+            return super().load_from_checkpoint(*args, **kwargs)
         finally:
             _IS_LOADING_CHECKPOINT.reset(token)
 

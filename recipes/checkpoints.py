@@ -139,7 +139,8 @@ class RecipeModel(L.LightningModule):
     @classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         """As Lightning's, but without its parser, which would import what the checkpoint names."""
-        return super().load_from_checkpoint(*args, **{"_instantiator": None} | kwargs)
+        kwargs.setdefault("_instantiator", None)
+        return super().load_from_checkpoint(*args, **kwargs)
 
 
 def newest_checkpoint(folder: Path, data_class: str) -> Checkpoint | None:
