@@ -72,8 +72,8 @@ def test_a_label_of_0_may_be_a_verdict_or_a_class():
     [
         {"response": "a2"},
         {"answer": say("assistant", "a2")},
-        {"output": [text("a2")]},
-        {"chosen": json.dumps({"from": "gpt", "value": "a2"})},
+        {"output": [say("assistant", [text("a2")])]},
+        {"chosen": {"from": "gpt", "value": "a2"}},
         {"chosen": [*HISTORY, say("assistant", "a2")]},
     ],
 )
@@ -84,7 +84,7 @@ def test_a_target_beside_messages_is_what_is_trained(target):
 
 def test_a_reply_both_in_the_messages_and_beside_them():
     row = chat("q", "draft")
-    assert "'response', 'answer'" in module([row | {"response": "draft", "answer": 4}]).summary()
+    assert "'answer', 'response'" in module([row | {"response": "draft", "answer": 4}]).summary()
     with pytest.raises(DataError, match="another reply in 'response'"):
         module([row | {"response": "final"}]).prepare_data()
     data = module([row | {"response": "final"}], columns={"completion": "response"})
@@ -282,7 +282,7 @@ def test_ignoring_a_column_spares_the_keys_of_that_name_in_parts_and_calls():
 def test_a_log_without_its_response_does_not_train_its_history():
     rows = [{"messages": HISTORY, "response": reply} for reply in ("a2", None)]
     assert trained(module(rows)) == [[f"a2{END}"]]
-    mixed = {"messages": HISTORY, "question": None, "answer": None}
+    mixed = {"messages": HISTORY[:2], "question": None, "answer": None}
     assert trained(module([mixed])) == [[f"a1{END}"]]
 
 
@@ -294,12 +294,12 @@ def test_a_log_without_its_response_does_not_train_its_history():
             "user": "account-7",
             "output": [say("assistant", [text("a", "output_text")])],
         },
-        {"prompt": say("user", "q"), "response": {"content": [text("a")], "usage": {}}},
+        {"prompt": say("user", "q"), "response": say("assistant", [text("a")], usage={})},
         {
-            "prompt": [text("q")],
+            "prompt": [say("user", [text("q")])],
             "response": {"candidates": [{"content": {"parts": [{"text": "a"}]}}]},
         },
-        {"question": "q", "choices": ["a", "b"], "answer": text("a")},
+        {"question": "q", "choices": ["a", "b"], "answer": "a"},
     ],
 )
 def test_structure_never_reaches_the_text(row):

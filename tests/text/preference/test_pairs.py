@@ -35,7 +35,6 @@ SHAPES = {
     "messages": pair(turns("how are you"), reply("fine"), reply("bad")),
     "whole chats": WHOLE,
     "ultrafeedback": {"prompt": "how are you", "messages": WHOLE["chosen"], **WHOLE},
-    "shared start": {"chosen": "how are you fine", "rejected": "how are you bad"},
     "transcripts": {
         "chosen": "\n\nHuman: how are you\n\nAssistant: fine",
         "rejected": "\n\nHuman: how are you\n\nAssistant: bad",
@@ -59,7 +58,7 @@ EXPECTED = [text_of("how are you", "«fine»"), text_of("how are you", "«bad»"
 def test_every_shape_gives_the_same_two_chats(shape, tmp_path):
     assert shown(module([SHAPES[shape]])) == EXPECTED
     cells = {k: v if type(v) is str else json.dumps(v) for k, v in SHAPES[shape].items()}
-    if shape != "openai":
+    if shape in ("text", "whole chats", "transcripts", "alpaca"):
         pd.DataFrame([cells]).to_csv(tmp_path / "pairs.csv", index=False)
         assert shown(module(tmp_path / "pairs.csv")) == EXPECTED
 
@@ -76,8 +75,19 @@ def test_other_columns_can_be_named_or_converted():
     assert shown(module(rows, convert=lambda row: pair(*row.values()))) == EXPECTED
     with pytest.raises(DataError, match="'ask', 'good', 'worse'.*columns={'prompt'"):
         module(rows).prepare_data()
-    with pytest.raises(DataError, match="columns={'prompt': 'ask'}"):
+    with pytest.raises(DataError, match="'ask', 'chosen'.*columns={'prompt'"):
         module([{"ask": "how", "chosen": "it is four", "rejected": "it is two"}]).prepare_data()
+
+
+def test_a_prompt_is_never_guessed_from_the_words_that_two_texts_share():
+    rows = [{"chosen": "how are you fine", "rejected": "how are you bad"}]
+    with pytest.raises(DataError, match="it has no prompt.*convert="):
+        module(rows).prepare_data()
+
+    def convert(row):
+        return pair(row["chosen"][:11], row["chosen"][12:], row["rejected"][12:])
+
+    assert shown(module(rows, convert=convert)) == EXPECTED
 
 
 def test_only_what_follows_the_shared_prompt_has_loss():

@@ -5,7 +5,7 @@ on workers, so each chunk gives an account as JSON, and `check_fields` judges th
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -64,6 +64,7 @@ class Reading:
 
     Attributes:
         roles: What each role means; None drops the chats that have it.
+        named: The fields for which the user has named a column.
         ledger: Takes the choices and the unused fields.
         template_reads: Whether the template reads a key of a message, given the role and the key.
         trains_prompts: Whether prompts have loss too.
@@ -74,6 +75,7 @@ class Reading:
     """
 
     roles: Mapping[str, str | None]
+    named: Collection[str]
     ledger: Ledger
     template_reads: Callable[[str, str], bool]
     trains_prompts: bool
@@ -154,7 +156,7 @@ def is_scalar(value: Any) -> bool:
     """Whether a cell is a number, a truth value or a date, also as a CSV file spells a number."""
     if type(value) is str:
         return len(value) <= LONGEST_TAG and _NUMBER.fullmatch(value) is not None
-    return not isinstance(value, list | tuple | dict)
+    return not isinstance(value, list | tuple | dict | bytes)
 
 
 def _why_it_matters(name: str, value: Any) -> str | None:

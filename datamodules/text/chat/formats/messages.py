@@ -1,5 +1,6 @@
 """Brings the messages of any dialect into OpenAI's form, which chat templates read."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from datamodules.text.chat.formats.chat import (
@@ -47,15 +48,13 @@ ITEM_ROLES = {
 }
 
 
-def is_message(value: Any, reading: Reading) -> bool:
-    """Tells a message from other objects, such as a reply that is JSON."""
-    if not isinstance(value, dict):
+def is_message(value: Any) -> bool:
+    """Tells a message, or an item of OpenAI's Responses, from the envelopes around it."""
+    if type(value) is not dict:
         return False
-    role = next((value[key] for key in ROLE_KEYS if value.get(key)), None)
-    if value.keys() in ({"role", "content"}, {"from", "value"}):
+    if any(map(value.get, ROLE_KEYS)) or str(value.get("type")) in ITEM_ROLES:
         return True
-    is_known = isinstance(role, str) and (role in reading.roles or role.strip().lower() in ROLES)
-    return is_known and not value.keys().isdisjoint((*CONTENT_KEYS, *CALL_KEYS))
+    return "parts" in value and all(type(part) is dict for part in as_list(value["parts"]))
 
 
 def read_messages(raw: Any, reading: Reading) -> list[Message]:
@@ -78,38 +77,38 @@ def read_messages(raw: Any, reading: Reading) -> list[Message]:
             if type(content) is str and role in ("user", "assistant", "system"):
                 messages.append({"role": role, "content": content})
                 continue
-        if not follows_item and (usual := _read_usual_tool_message(entry, reading)):
-            messages.append(usual)
+        if not follows_item and not reading.ledger.ignore and _is_usual_tool_message(entry, roles):
+            messages.append(without_nulls(entry))
             continue
         is_item = bool(entry.get("type")) and not any(map(entry.get, ROLE_KEYS))
         if is_item:
             entry = _item_as_message(entry, reading)
         for message in _read_message(entry, call_names, reading) if entry else ():
-            if (is_item or follows_item) and messages and _continues(messages[-1], message):
-                messages[-1] = _joined(messages[-1], message)
+            previous = messages[-1]["role"] if messages else None
+            if (is_item or follows_item) and previous == message["role"] == "assistant":
+                messages[-1] = join_messages([messages[-1], message])
             else:
                 messages.append(message)
         follows_item = is_item
     return messages
 
 
-def _read_usual_tool_message(raw: dict[str, Any], reading: Reading) -> Message | None:
-    """A quick way for calls and results just as OpenAI writes them, which fill agents' logs."""
-    role, content = raw.get("role"), raw.get("content")
-    if role not in ("tool", "assistant") or reading.roles[role] != role or reading.ledger.ignore:
-        return None
-    if role == "tool":
-        is_usual = type(content) is str and raw.keys() <= _RESULT_KEYS and None not in raw.values()
-        return raw if is_usual else None
-    calls = raw.get("tool_calls")
-    if (
-        content is not None
-        or not calls
-        or type(calls) is not list
-        or not raw.keys() <= _CALLING_KEYS
-    ):
-        return None
-    return {"role": role, "tool_calls": [read_call(call, reading) for call in calls]}
+def _is_usual_tool_message(raw: dict[str, Any], roles: Mapping[str, str | None]) -> bool:
+    """Calls and results just as OpenAI writes them fill agents' logs, and need no change."""
+    role, content, calls = raw.get("role"), raw.get("content"), raw.get("tool_calls", [])
+    if role == "tool" == roles["tool"]:
+        return type(content) is str and raw.keys() <= _RESULT_KEYS
+    is_call = role == "assistant" == roles["assistant"] and content is None and type(calls) is list
+    return (
+        is_call and raw.keys() <= _CALLING_KEYS and calls != [] and all(map(_is_usual_call, calls))
+    )
+
+
+def _is_usual_call(call: Any) -> bool:
+    match call:
+        case {"id": str(), "type": "function", "function": {"name": str(), "arguments": str(text)}}:
+            return len(call) == 3 and len(call["function"]) == 2 and text.strip() != ""
+    return False
 
 
 def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] | None:
@@ -124,22 +123,18 @@ def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] |
     return {"role": ITEM_ROLES[kind], "content": [part], **marks}
 
 
-def _continues(earlier: Message, later: Message) -> bool:
-    return earlier["role"] == later["role"] == "assistant"
-
-
-def _joined(earlier: Message, later: Message) -> Message:
-    """One reply from the items of one response: its reasoning, its text and its calls."""
-    joined = earlier | later
-    for key in ("content", "reasoning_content", "thinking"):
-        if key in joined:
-            joined[key] = "\n\n".join(filter(None, (earlier.get(key), later.get(key))))
+def join_messages(run: list[Message]) -> Message:
+    """One message with the reasoning, the text and the calls of several that have one role."""
+    joined = {key: value for message in run for key, value in message.items()}
+    joined.pop("content_parts", None)
+    for key in joined.keys() & {"content", "reasoning_content", "thinking"}:
+        joined[key] = "\n\n".join(message[key] for message in run if message.get(key))
     if "tool_calls" in joined:
-        joined["tool_calls"] = earlier.get("tool_calls", []) + later.get("tool_calls", [])
+        joined["tool_calls"] = [call for message in run for call in message.get("tool_calls", ())]
         if not joined.get("content"):
             joined.pop("content", None)
     if "weight" in joined:
-        joined["weight"] = min(earlier.get("weight", 1), later.get("weight", 1))
+        joined["weight"] = min(message.get("weight", 1) for message in run)
     return joined
 
 
@@ -170,9 +165,9 @@ def _read_message(
         content = [content]
     if isinstance(content, list) and (role != "tool" or are_parts(content)):
         parts = read_parts(content, reading)
-        content, results, calls = parts.joined("text"), parts.results, calls or parts.calls
-        if content is None and not calls and not results:
-            content = ""
+        results, calls = parts.results, calls or parts.calls
+        texts = [text for kind, text in parts.written if kind == "text"]
+        content = "".join(texts) if texts or not (calls or results) else None
         _add_thoughts(message, parts.written)
     if calls:
         if role != "assistant":

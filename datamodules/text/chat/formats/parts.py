@@ -58,10 +58,6 @@ class Content:
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
 
-    def joined(self, kind: str) -> str | None:
-        texts = [text for its_kind, text in self.written if its_kind == kind]
-        return "".join(texts) if texts else None
-
 
 def read_parts(parts: Any, reading: Reading) -> Content:
     content = Content()
@@ -134,9 +130,8 @@ def _read_text_part(fields: dict[str, Any], content: Content, reading: Reading) 
         raise BadChat(f"a text part has no text, only {', '.join(map(repr, fields))}")
     key = next((key for key in _TEXT_KEYS if not is_empty(fields.get(key))), None)
     value = fields.pop(key) if key else pop_first(fields, _TEXT_KEYS)
-    if key == "text" and isinstance(value, dict) and "value" in value:  # OpenAI's threads.
-        fields |= without_nulls(value)
-        value = fields.pop("value", None)
+    if key == "text" and isinstance(value, dict):
+        raise BadChat("a text part holds an object")
     content.written.append((kind, as_text(value)))
 
 
@@ -222,8 +217,6 @@ def _bare_function(fields: dict[str, Any], reading: Reading) -> dict[str, Any]:
 
 
 def read_call(raw: Any, reading: Reading) -> dict[str, Any]:
-    if _is_usual_call(raw):
-        return raw
     call = as_structure(raw, "tool calls")
     if not isinstance(call, dict):
         raise BadChat("a tool call has no function name")
@@ -244,17 +237,6 @@ def read_call(raw: Any, reading: Reading) -> dict[str, Any]:
     read |= {"type": "function", "function": {"name": name, "arguments": arguments}}
     # Some templates print a call as JSON, so a call in OpenAI's form keeps its order of keys.
     return call if call == read else read
-
-
-def _is_usual_call(call: Any) -> bool:
-    """Whether it is just as OpenAI writes it, as most are."""
-    if type(call) is not dict or len(call) != 3 or call.get("type") != "function":
-        return False
-    function = call.get("function")
-    if type(function) is not dict or len(function) != 2 or call.get("id") is None:
-        return False
-    arguments = function.get("arguments")
-    return type(function.get("name")) is str and type(arguments) is str and arguments.strip() != ""
 
 
 def split_written_calls(text: str, reading: Reading) -> Message:

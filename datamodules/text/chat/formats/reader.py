@@ -1,19 +1,23 @@
 """Reads a row as a chat, or as a pair of chats: finds its shape, and accounts for the rest."""
 
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from datamodules.common.names import column_key
+from datamodules.common.names import column_key, find_column
 from datamodules.common.plain_text import some
 from datamodules.readers.json_rows import Unreadable
 from datamodules.sources.ledger import Ledger
-from datamodules.text.chat.formats import logs, shapes
+from datamodules.text.chat.formats import shapes
 from datamodules.text.chat.formats.chat import (
+    EQUAL_REPLIES,
+    MALFORMED,
     MARKED_BAD,
+    NO_SHARED_PROMPT,
     UNKNOWN_COLUMNS,
     UNWANTED_ROW,
     BadChat,
@@ -39,21 +43,18 @@ from datamodules.text.chat.formats.fields import (
     is_scalar,
     meaning_of,
 )
-from datamodules.text.chat.formats.layouts import KNOWN_COLUMNS, Layout, RowFormat
+from datamodules.text.chat.formats.layouts import Layout, RowFormat
 from datamodules.text.chat.formats.messages import TOOLS_KEYS, read_messages
-from datamodules.text.chat.formats.pairs import read_sides
 from datamodules.text.chat.formats.parts import are_written_in, read_definitions, read_text
 from datamodules.text.chat.formats.pictures import PICTURE_TAG, PictureReader
 from datamodules.text.chat.formats.shapes import Row
 
 __all__ = ["ChatReader", "RowFormat"]
 
-_REQUEST_COLUMNS = {*map(column_key, KNOWN_COLUMNS), "images"} - {"user"}
 # As a label, each of these may be a verdict on the reply, or a class that the reply is to name.
 _DOUBTFUL_LABELS = frozenset(("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"))
 # The marks of a message may also be on a whole row, where `loss` could be a measurement.
 _ROW_MARKS = frozenset(LOSS_MARKS) - {"loss"}
-_MOST_LAYOUTS = 1024
 
 
 class ChatReader:
@@ -77,45 +78,67 @@ class ChatReader:
     ) -> None:
         self.format, self._takes_prompts = row_format or RowFormat(), takes_prompts
         ledger = Ledger(self.format.ignore)
-        self.reading = Reading(self.format.roles, ledger, template_reads, trains_prompts, pictures)
-        self._layouts: dict[tuple[str, ...], list[Layout]] = {}
+        roles, named = self.format.roles, self.format.columns
+        self.reading = Reading(roles, named, ledger, template_reads, trains_prompts, pictures)
+        self._layout_of = lru_cache(maxsize=1024)(self._find_layout)
 
     def account(self, origin_name: str) -> Account:
         """What was noted of the rows so far, as JSON. See `combined` and `check_fields`."""
         return self.reading.account(origin_name)
 
     def read(self, raw: Any, item: str = "The row") -> Chat | TokenisedChat:
-        row, layout = self._open({"messages": raw} if type(raw) is list else raw, item)
-        if "rejected" in row.columns:
-            _refuse_pair(row)
-        messages = layout.shape.read(row)
+        row, rest, layout = self._open({"messages": raw} if type(raw) is list else raw, item)
+        reading, columns = self.reading, layout.columns
+        if not is_empty(row.pop("rejected", None)) and "completion" not in reading.named:
+            chosen, argument = columns.get("completion"), f"ignore=[{columns['rejected']!r}]"
+            if chosen in shapes.CHOSEN:
+                argument = f"columns={{'completion': {chosen!r}}}"
+            raise reading.error(
+                f"a preference pair: {columns['rejected']!r} holds a worse reply. Pairs are for "
+                f"PreferenceDataModule. To fine-tune on the chosen replies alone, pass {argument}."
+            )
+        if "label" in row:
+            _drop_if_labelled_bad(row, columns["label"], reading)
+        messages = layout.shape.read(row, reading)
         if isinstance(messages, TokenisedChat):
-            if self.reading.pictures and self.reading.pictures.sources:
+            if reading.pictures and reading.pictures.sources:
                 raise BadChat("it has both input_ids and pictures")
-            self._close(row, [])
+            column = find_column(rest, (*shapes.MESSAGES, *shapes.REPLY))
+            if column and not is_empty(rest[column]):
+                raise reading.error(
+                    f"both input_ids and the text in {column!r}. Pass ignore=[{column!r}] to train "
+                    f"on the tokens, or ignore={list(columns.values())} to apply the chat template."
+                )
+            self._close(row, rest, layout, [])
             return messages
         if not messages and layout.shape is not shapes.CHAT:
-            raise BadChat("its prompt is empty") if layout.alternatives else self._unknown(raw)
-        chat = _with_settings(messages, row)
-        if row.cells:
-            self._close(row, chat.messages)
+            kind = MALFORMED if layout.is_fallback else UNKNOWN_COLUMNS
+            raise BadChat(self._why_no_prompt(raw, layout), kind)
+        chat = _with_settings(messages, row, columns, reading)
+        if row or rest or not layout.is_stated:
+            self._close(row, rest, layout, chat.messages)
         return self._with_pictures(chat)
 
     def read_pair(self, raw: Any, item: str = "The row") -> Pair:
         """Two chats, in which only what follows their shared prompt has loss."""
-        row, layout = self._open(raw, item)
-        prompt, chosen, rejected = read_sides(row, layout)
-        shared = _with_settings(prompt, row)
-        if row.cells:
-            self._close(row, shared.messages + chosen + rejected)
+        row, rest, layout = self._open(raw, item)
+        reading, has_replies = self.reading, "rejected" in row  # A row to predict on may have none.
+        if (sides := _read_sides(row, layout.shape, reading)) is None:
+            raise BadChat(self._why_no_prompt(raw, layout), NO_SHARED_PROMPT)
+        chosen, rejected = sides
+        count = _count_shared(chosen, rejected) if has_replies else min(map(len, sides)) - 1
+        shared = _with_settings(shapes.without_loss(chosen[:count]), row, layout.columns, reading)
+        if row or rest or not layout.is_stated:
+            self._close(row, rest, layout, shared.messages + chosen[count:] + rejected[count:])
         texts = "\0".join([message.get("content", "") for message in shared.messages])
         better, worse = (
-            self._with_pictures(shared._replace(messages=shared.messages + side))
-            for side in (chosen, rejected)
+            self._with_pictures(shared._replace(messages=shared.messages + side[count:]))
+            for side in sides
         )
         return Pair(better, worse, xxh3_64_intdigest(texts.encode()))
 
-    def _open(self, raw: Any, item: str) -> tuple[Row, Layout]:
+    def _open(self, raw: Any, item: str) -> tuple[Row, dict[str, Any], Layout]:
+        """The cells that the row's shape knows, by field, and the others, by column."""
         reading = self.reading
         reading.item = item
         if type(raw) is not dict:
@@ -123,96 +146,75 @@ class ChatReader:
                 raise BadChat("convert returned None", UNWANTED_ROW)
             is_unreadable = type(raw) is Unreadable
             raise BadChat(raw.reason if is_unreadable else f"it is not an object: {show_row(raw)}")
-        cells = reading.ledger.open(raw) if self.format.ignore else raw.copy()
-        if not logs.REQUEST_KEYS.isdisjoint(cells):
-            cells = logs.unpack_request(cells, reading, _REQUEST_COLUMNS)
+        cells = reading.ledger.open(raw)
+        if not shapes.REQUEST_KEYS.isdisjoint(cells):
+            cells = shapes.unpack_request(cells, reading)
         if reading.pictures:
             reading.pictures.start_row(cells)
-        names = tuple(cells)
-        layouts = self._layouts.get(names) or self._find_layouts(names)
-        for layout in layouts:
-            if not is_empty(cells[layout.prompt_column]):
-                break
-        else:
-            layout = layouts[0]
-        if layout.shape is shapes.CHAT and layout.alternatives > 1 and not self.format.pairs:
-            # In a table that mixes shapes, an empty reply cell belongs to another shape.
-            cells = {name: value for name, value in cells.items() if not is_empty(value)}
-        row = Row(cells, layout.columns, self.format.columns, reading)
-        if not layout.is_stated:
-            self._state(layout, row)
-        if "label" in layout.columns:
-            _drop_if_labelled_bad(row)
-        return row, layout
+        layout = self._layout_of(tuple(cells), *[name for name in cells if is_empty(cells[name])])
+        if layout is None:
+            raise BadChat(self._name_the_columns(cells), UNKNOWN_COLUMNS)
+        row = {field: cells.pop(column, None) for field, column in layout.columns.items()}
+        return row, cells, layout
 
-    def _find_layouts(self, names: tuple[str, ...]) -> list[Layout]:
-        if names not in self._layouts:
-            if not all(type(name) is str for name in names):
-                raise self._unknown(names)
-            if len(self._layouts) >= _MOST_LAYOUTS:
-                self._layouts.clear()
-            self._layouts[names] = self.format.layouts(names, self._takes_prompts)
-            self.reading.columns_met.update(self.format.named_columns(names))
-        if not self._layouts[names]:
-            raise self._unknown(names)
-        return self._layouts[names]
+    def _find_layout(self, names: tuple[str, ...], *empty: str) -> Layout | None:
+        if not all(type(name) is str for name in names):
+            return None
+        self.reading.columns_met.update(self.format.named_columns(names))
+        return self.format.layout(names, empty, self._takes_prompts)
 
-    def _state(self, layout: Layout, row: Row) -> None:
+    def _state(self, layout: Layout, unused: Row) -> None:
         """Says in the summary which columns were taken, unless their names or the user said so."""
         layout.is_stated = True
-        for name in ("messages", "prompt", "completion", "rejected", "system"):
-            shown = "chosen" if name == "completion" and self.format.pairs else name
-            for column in row.filled(name)[:1]:
-                if column != shown and name not in row.named:
-                    argument = f"columns={{{shown!r}: ...}}"
-                    self.reading.ledger.note_choice(f"the {shown}", repr(column), argument)
+        for field in ("messages", "prompt", "completion", "rejected", "system"):
+            shown = "chosen" if field == "completion" and self.format.pairs else field
+            column = layout.columns.get(field, shown)
+            if column != shown and field not in (*unused, *self.format.columns):
+                self.reading.ledger.note_choice(shown, repr(column), f"columns={{{shown!r}: ...}}")
 
-    def _unknown(self, columns: Iterable[str]) -> BadChat:
-        names = list(map(str, columns))
+    def _why_no_prompt(self, columns: Iterable[Any], layout: Layout) -> str:
+        if layout.is_fallback:
+            return "its prompt is empty"
+        return f"it has no prompt, and {self._name_the_columns(columns)}"
+
+    def _name_the_columns(self, columns: Iterable[Any]) -> str:
+        names = [str(name)[:60] for name in columns]
         replies = "'chosen': ..., 'rejected': ..." if self.format.pairs else "'completion': ..."
-        reason = (
-            f"its columns are {some((name[:60] for name in names), 12) or 'none'}. Say which is "
-            f"which with columns={{'prompt': ..., {replies}}}, or pass convert="
+        is_unpaired = self.format.pairs and "label" in map(meaning_of, names)
+        return (
+            f"its columns are {some(names, 12) or 'none'}. Say which is which with "
+            f"columns={{'prompt': ..., {replies}}}, or pass convert="
+            + (". Single replies with a label are for ChatSFTDataModule" if is_unpaired else "")
         )
-        if self.format.pairs and "label" in map(meaning_of, names):
-            reason += ". Single replies with a label are for ChatSFTDataModule"
-        return BadChat(reason, UNKNOWN_COLUMNS)
 
-    def _close(self, row: Row, messages: list[Message]) -> None:
-        """Accounts for the cells that the chat does not hold."""
-        reading, fields = self.reading, {c: f for f, own in row.columns.items() for c in own}
-        cells = {
-            name: value
-            for name, value in row.cells.items()
-            if not (is_missing(value) or (name in fields and is_empty(value)))
-        }
-        logs.drop_unfinished(cells, reading, logs.STOP_KEYS)
-        for name, value in cells.items():
-            if name.lower() in _ROW_MARKS and as_switch(value) is False:
-                raise BadChat(f"its {name} is {value!r}", MARKED_BAD)
-        reading.close(cells, "column")
-        for name, value in cells.items():
-            self._check_unused(name, value, fields.get(name), row, messages)
-
-    def _check_unused(
-        self, column: str, value: Any, field: str | None, row: Row, messages: list[Message]
+    def _close(
+        self, row: Row, rest: dict[str, Any], layout: Layout, messages: list[Message]
     ) -> None:
+        """Accounts for the cells that the chat does not hold."""
         reading = self.reading
-        if self.format.pairs and meaning_of(column) in ("label", "verdict"):
-            raise reading.error(
-                f"the column {column!r}, which may say which reply is better. Put that one under "
-                f"'chosen' with convert=, or pass ignore=[{column!r}] if it always is."
-            )
-        if is_metadata(column, value) or field == "rejected":
-            return
-        if is_scalar(value):
-            if self.format.names_replies:
-                reading.note_value(column, value)
-        elif field in ("messages", "prompt", "completion"):
-            _refuse_second_column(column, field, row, messages)
-        else:
-            is_copy = type(value) is str and _are_in([{"content": value}], messages)
-            reading.note_value(column, None if is_copy else value)
+        if not layout.is_stated:
+            self._state(layout, row)
+        cells = {name: value for name, value in rest.items() if not is_missing(value)}
+        cells |= {layout.columns[name]: cell for name, cell in row.items() if not is_empty(cell)}
+        shapes.drop_unfinished(cells, reading, shapes.STOP_KEYS)
+        for column, value in cells.items():
+            if column.lower() in _ROW_MARKS and as_switch(value) is False:
+                raise BadChat(f"its {column} is {value!r}", MARKED_BAD)
+        reading.close(cells, "column")
+        for column, value in cells.items():
+            if self.format.pairs and meaning_of(column) in ("label", "verdict"):
+                raise reading.error(
+                    f"the column {column!r}, which may say which reply is better. Put that one "
+                    f"under 'chosen' with convert=, or pass ignore=[{column!r}] if it always is."
+                )
+            if is_metadata(column, value) or (is_scalar(value) and not self.format.names_replies):
+                continue
+            if column in layout.rivals or column == layout.columns.get("completion"):
+                _refuse_rival(column, value, layout, messages, reading)
+            else:
+                is_text = type(value) is str and not is_scalar(value)
+                is_copy = is_text and _are_in([{"content": value}], messages)
+                reading.note_value(column, None if is_copy else value)
 
     def _with_pictures(self, chat: Chat) -> Chat:
         if pictures := self.reading.pictures:
@@ -228,47 +230,92 @@ class ChatReader:
         return chat
 
 
-def _with_settings(messages: list[Message], row: Row) -> Chat:
+def _read_sides(
+    row: Row, shape: shapes.Shape, reading: Reading
+) -> tuple[list[Message], list[Message]] | None:
+    """The chosen chat and the rejected one; None if they have no prompt."""
+    has_chosen, better, worse = (
+        "completion" in row,
+        row.pop("completion", ""),
+        row.pop("rejected", ""),
+    )
+    if shape is shapes.WHOLE_CHAT:
+        if not (chosen := shapes.whole_chat_in(better, reading)):
+            return None
+        rejected = shapes.whole_chat_in(worse, reading)
+        return chosen, rejected or chosen[:-1] + shapes.read_reply(worse, reading)
+    prompt: Any = shape.read(row, reading)  # Without a reply, a shape gives its prompt alone.
+    if not prompt:
+        return None
+    replies = [shapes.read_reply(cell, reading) for cell in (better, worse)]
+    if shape is shapes.CHAT and prompt[-1]["role"] == "assistant":
+        last = prompt.pop()  # UltraFeedback and ms-swift have the chosen chat there.
+        replies[0] = replies[0] if has_chosen else [last]
+    chosen, rejected = (list(chain(*shapes.join_turns(prompt, reply))) for reply in replies)
+    return chosen, rejected
+
+
+def _count_shared(chosen: list[Message], rejected: list[Message]) -> int:
+    """With how many messages both chats begin. Each chat must then go on with a reply."""
+
+    def gist(message: Message) -> Message:
+        return message | {"content": message.get("content", "").strip(), "weight": None}
+
+    count = 0
+    for one, other in zip(chosen, rejected, strict=False):
+        if one != other and gist(one) != gist(other):
+            break
+        count += 1
+    if count == len(chosen) == len(rejected):
+        raise BadChat("its two replies are the same", EQUAL_REPLIES)
+    for messages in (chosen, rejected):
+        if count in (0, len(messages)) or messages[count]["role"] != "assistant":
+            reason = f"its chats part at message {count + 1}, which is no reply to a shared prompt"
+            raise BadChat(reason, NO_SHARED_PROMPT)
+    return count
+
+
+def _with_settings(
+    messages: list[Message], row: Row, columns: dict[str, str], reading: Reading
+) -> Chat:
     """Adds what holds for the whole chat: its system prompt, tools, documents and variables."""
-    if not row.cells and (not messages or len(messages[0]) == 2):
+    if not row and (not messages or len(messages[0]) == 2):
         return Chat(messages)
-    tools = _take_tools(row, messages)
-    for column in row.filled("system")[:1]:
-        _add_system_prompt(row.cells.pop(column), column, messages, row.reading)
+    tools = read_definitions(row.pop("tools", None), reading)
+    more = read_definitions(row.pop("tool_config", None), reading)
+    tools += [tool for tool in more + _take_system_tools(messages, reading) if tool not in tools]
+    if not is_empty(system := row.pop("system", None)):
+        _add_system_prompt(system, columns["system"], messages, reading)
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
     if tools and are_written_in(system, tools):
-        row.reading.ledger.note_choice("the tools", "those in the system prompt", "convert=")
+        reading.ledger.note_choice("the tools", "those in the system prompt", "convert=")
         tools = []
-    variables = shallow(as_structure(row.take("chat_template_kwargs"), "chat_template_kwargs"))
+    variables = shallow(as_structure(row.pop("chat_template_kwargs", None), "chat_template_kwargs"))
     if not isinstance(variables, dict | None):
         raise BadChat("its chat_template_kwargs are not an object")
-    documents = row.take("documents")
+    documents = row.pop("documents", None)
     if type(documents) is str and documents.lstrip().startswith(("[", "{")):
         documents = as_structure(documents, "documents")
     documents = None if is_empty(documents) else shallow(as_list(documents))
     return Chat(messages, tools or None, variables or None, documents)
 
 
-def _take_tools(row: Row, messages: list[Message]) -> list[dict[str, Any]]:
-    """The definitions in the row's columns, and those on its system message."""
-    given = row.take_all("tools")
-    if messages and messages[0]["role"] == "system":
-        system = messages[0]
-        on_message = [system[key] for key in TOOLS_KEYS if key in system]
-        if on_message and not row.reading.template_reads("system", "tools"):
-            given += on_message
-            messages[0] = {key: item for key, item in system.items() if key not in TOOLS_KEYS}
-            if not system["content"]:
-                del messages[0]
-    tools: list[dict[str, Any]] = []
-    for value in given:
-        tools += [tool for tool in read_definitions(value, row.reading) if tool not in tools]
+def _take_system_tools(messages: list[Message], reading: Reading) -> list[dict[str, Any]]:
+    """The definitions on the system message, unless the template looks for them there."""
+    system = messages[0] if messages and messages[0]["role"] == "system" else {}
+    if system.keys().isdisjoint(TOOLS_KEYS) or reading.template_reads("system", "tools"):
+        return []
+    tools = [
+        tool for key in TOOLS_KEYS for tool in read_definitions(system.pop(key, None), reading)
+    ]
+    if not system["content"]:
+        del messages[0]
     return tools
 
 
 def _add_system_prompt(value: Any, column: str, messages: list[Message], reading: Reading) -> None:
-    if isinstance(value, dict) and not value.keys().isdisjoint(("parts", "content")):
-        (system,) = read_messages([value | {"role": "system"}], reading)
+    if type(value) is dict:  # Gemini has a message without a role there.
+        system = read_messages([value | {"role": "system"}], reading)[-1]
     else:
         system = {"role": "system", "content": read_text(value, reading)}
     # OpenAI puts `instructions` before a developer's message.
@@ -281,46 +328,39 @@ def _add_system_prompt(value: Any, column: str, messages: list[Message], reading
         )
 
 
-def _drop_if_labelled_bad(row: Row) -> None:
+def _drop_if_labelled_bad(row: Row, column: str, reading: Reading) -> None:
     """Unpaired preference data has bad replies as well as good, with a label of false."""
-    for column in row.filled("label"):
-        word = str(row.cells[column]).strip().lower()
-        if word in ("true", "false") or "label" in row.named or column_key(column) != "label":
-            value = row.cells.pop(column)
-            if word in _DOUBTFUL_LABELS or word == "false":
-                raise BadChat(f"its {column} is {value!r}", MARKED_BAD)
-            if as_switch(value) is None and word not in ("good", "chosen", "desirable"):
-                raise BadChat(f"its {column} is {show_row(value)}, not true or false")
-        elif word in _DOUBTFUL_LABELS:
-            raise row.reading.error(
-                f"{row.cells[column]!r} in the column {column!r}, which could mark a bad reply or "
-                f"be a class. Pass columns={{'label': {column!r}}} to leave such rows out, or "
-                f"ignore=[{column!r}] to train on all."
-            )
-
-
-def _refuse_pair(row: Row) -> None:
-    for rejected in row.filled("rejected") if "completion" not in row.named else ():
-        chosen = next((c for c in row.cells if re.search("chosen|^preferred", c.lower())), None)
-        argument = f"columns={{'completion': {chosen!r}}}" if chosen else f"ignore=[{rejected!r}]"
-        raise row.reading.error(
-            f"a preference pair: the column {rejected!r} holds a worse reply. Pairs are for "
-            f"PreferenceDataModule. To fine-tune on the chosen replies alone, pass {argument}."
+    value = row["label"]
+    word = str(value).strip().lower()
+    if word in ("true", "false") or "label" in reading.named or column_key(column) != "label":
+        del row["label"]
+        if word in _DOUBTFUL_LABELS or word == "false":
+            raise BadChat(f"its {column} is {value!r}", MARKED_BAD)
+        if not (as_switch(value) or is_empty(value) or word in ("good", "chosen", "desirable")):
+            raise BadChat(f"its {column} is {show_row(value)}, not true or false")
+    elif word in _DOUBTFUL_LABELS:
+        raise reading.error(
+            f"{value!r} in the column {column!r}, which could mark a bad reply or be a class. Pass "
+            f"columns={{'label': {column!r}}} to leave such rows out, or ignore=[{column!r}] to "
+            "train on all."
         )
 
 
-def _refuse_second_column(column: str, field: str, row: Row, messages: list[Message]) -> None:
+def _refuse_rival(
+    column: str, value: Any, layout: Layout, messages: list[Message], reading: Reading
+) -> None:
     """For an unused column that could hold a field too. A copy of what is used is harmless."""
-    if column_key(column) == "answer" and "solution" in map(column_key, row.columns[field]):
+    field = layout.rivals.get(column, "completion")
+    if (column_key(layout.columns[field]), column_key(column)) == ("solution", "answer"):
         return  # A worked solution holds its short answer.
     with suppress(BadChat):
-        if _are_in(shapes.read_reply(row.cells[column], row.reading), messages):
+        copies = [{"content": value}] if type(value) is str else shapes.read_reply(value, reading)
+        if is_empty(value) or _are_in(copies, messages):
             return
-    used = some(name for name in row.columns[field] if name not in row.cells) or "its messages"
-    raise row.reading.error(
-        f"another {'reply' if field == 'completion' else field} in {column!r}, beside that in "
-        f"{used}. Pass columns={{{field!r}: {column!r}}} to use it, or ignore=[{column!r}], or "
-        "join the two with convert=."
+    raise reading.error(
+        f"another {'reply' if field == 'completion' else field} in {column!r}. Pass "
+        f"columns={{{field!r}: {column!r}}} to use it, or ignore=[{column!r}], or join the two "
+        "with convert=."
     )
 
 

@@ -27,7 +27,7 @@ from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReade
 from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from datamodules.text.parallel import map_on_processes
 
-_VERSION = 2
+_VERSION = 3
 _NOT_FETCHED = "not fetched"
 _LINE = np.dtype([("key", "u8"), ("is_path", "?")])
 

@@ -180,33 +180,25 @@ class Template:
         self, chat: Chat, is_plain: bool, remarks: list[str]
     ) -> tuple[str, list[Reply], list[Message]]:
         """The text, its replies, and the messages, rewritten if the template needs that."""
-        try:
-            return *self._render_and_find(chat, is_plain), chat.messages
-        except BadChat as first_error:
-            error = first_error
         # The fewest changes that work are taken.
-        for changes in ([NEW_IDS], [MERGED], [MERGED, NEW_IDS]):
+        for changes in ([], [NEW_IDS], [MERGED], [MERGED, NEW_IDS]):
             messages: list[Message] | None = chat.messages
             for change in changes:
                 messages = messages and _REWRITINGS[change](messages)
-            if messages:
-                try:
-                    text, replies = self._render_and_find(
-                        chat._replace(messages=messages), is_plain
-                    )
-                except BadChat as later_error:
-                    error = later_error
-                else:
-                    remarks += changes
-                    return text, replies, messages
+            if messages is None:
+                continue
+            try:
+                text = self.dialect.render(messages, chat.tools, chat.documents, is_plain=is_plain)
+                changed = chat._replace(messages=messages) if changes else chat
+                text, replies = self._finder.find(text, changed)
+            except TemplateRefusal as refusal:
+                error = BadChat(str(refusal), REFUSED)
+            except BadChat as fault:
+                error = fault
+            else:
+                remarks += changes
+                return text, replies, messages
         raise error
-
-    def _render_and_find(self, chat: Chat, is_plain: bool) -> tuple[str, list[Reply]]:
-        try:
-            text = self.dialect.render(chat.messages, chat.tools, chat.documents, is_plain=is_plain)
-        except TemplateRefusal as error:
-            raise BadChat(str(error), REFUSED) from None
-        return self._finder.find(text, chat)
 
 
 def _all_text(value: Any) -> str:

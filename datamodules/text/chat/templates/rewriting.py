@@ -5,11 +5,12 @@ Each function returns None if it finds nothing to change.
 
 import re
 import string
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from xxhash import xxh3_64_intdigest
 
 from datamodules.text.chat.formats.chat import NO_REPLY, BadChat, Message
+from datamodules.text.chat.formats.messages import join_messages
 
 _ID_LETTERS = string.ascii_letters + string.digits
 _ID_LENGTH = 9
@@ -23,22 +24,21 @@ def fold_system(messages: list[Message], is_shown: Callable[[int], bool]) -> lis
     if not lost:
         return None
     folded: list[Message] = []
-    waiting: list[str] = []
+    waiting: list[Message] = []
     last_user = None
     for at, message in enumerate(messages):
         if at in lost:
-            waiting.append(message["content"])
+            waiting.append({"role": "user", "content": message["content"]})
             continue
         if message["role"] == "user":
             last_user = len(folded)
             if waiting:
-                message = _with_text(message, [*waiting, message["content"]])
-                waiting = []
+                message, waiting = join_messages([*waiting, message]), []
         folded.append(message)
     if last_user is None:
         raise BadChat("it has no user turn to hold its system message")
     if waiting:
-        folded[last_user] = _with_text(folded[last_user], [folded[last_user]["content"], *waiting])
+        folded[last_user] = join_messages([folded[last_user], *waiting])
     return folded
 
 
@@ -57,7 +57,7 @@ def merge_neighbours(messages: list[Message]) -> list[Message] | None:
             runs.append([message])
     if len(runs) == len(messages):
         return None
-    return [_merged(run) if len(run) > 1 else run[0] for run in runs]
+    return [join_messages(run) if len(run) > 1 else run[0] for run in runs]
 
 
 def fit_call_ids(messages: list[Message]) -> list[Message] | None:
@@ -99,7 +99,7 @@ def unwrap_results(messages: list[Message], opening: str, closing: str) -> list[
     for at, message in enumerate(messages):
         text = message["content"].strip() if message["role"] == "tool" else ""
         if text.startswith(opening) and text.endswith(closing):
-            unwrapped[at] = _with_text(message, [text[len(opening) : -len(closing)].strip()])
+            unwrapped[at] = message | {"content": text[len(opening) : -len(closing)].strip()}
     return unwrapped if unwrapped != messages else None
 
 
@@ -129,21 +129,3 @@ def _fitting_id(given: object, seed: str) -> str:
         number, letter = divmod(number, len(_ID_LETTERS))
         letters.append(_ID_LETTERS[letter])
     return "".join(letters)
-
-
-def _merged(run: list[Message]) -> Message:
-    merged = {key: value for message in run for key, value in message.items()}
-    merged.pop("content_parts", None)
-    for key in merged.keys() & {"content", "reasoning_content", "thinking"}:
-        merged[key] = _paragraphs(message.get(key) for message in run)
-    return merged
-
-
-def _with_text(message: Message, texts: list[str]) -> Message:
-    changed = message | {"content": _paragraphs(texts)}
-    changed.pop("content_parts", None)
-    return changed
-
-
-def _paragraphs(texts: Iterable[str | None]) -> str:
-    return "\n\n".join(text for text in texts if text)

@@ -5,14 +5,12 @@ It has the filters, globals and tags that `apply_chat_template` offers, and give
 
 import json
 from collections.abc import Callable
-from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
-from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
@@ -22,31 +20,11 @@ _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
 _TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
 
 
-class _DictLookups(CodeGenerator):
-    """Compiles `message.role` and `message['role']` to a plain look-up in a dict with that key."""
-
-    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
-        if node.attr in _DICT_ATTRIBUTES:
-            super().visit_Getattr(node, frame)
-        else:
-            self._write_lookup(node.node, node.attr, "getattr", frame)
-
-    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
-        if isinstance(node.arg, nodes.Const) and type(node.arg.value) is str:
-            self._write_lookup(node.node, node.arg.value, "getitem", frame)
-        else:
-            super().visit_Getitem(node, frame)
-
-    def _write_lookup(self, owner: nodes.Expr, key: str, otherwise: str, frame: Frame) -> None:
-        self.write(f"(owner[{key!r}] if type(owner := ")
-        self.visit(owner, frame)
-        self.write(f") is dict and {key!r} in owner else environment.{otherwise}(owner, {key!r}))")
-
-
 class ChatSandbox(ImmutableSandboxedEnvironment):
-    """Jinja's rules for safety, with shortcuts that halve the time for rendering."""
+    """Jinja's rules for safety, with shortcuts for the attributes that templates use most.
 
-    code_generator_class = _DictLookups
+    The sandbox of transformers makes the preparation of chats up to 60% slower.
+    """
 
     def __init__(self) -> None:
         super().__init__(
@@ -54,7 +32,6 @@ class ChatSandbox(ImmutableSandboxedEnvironment):
         )
         self.filters["tojson"] = _to_json
         self.globals.update(raise_exception=_raise, dict=_DictMaker(), namespace=_Namespace)
-        self._is_safe: dict[tuple[type, str], bool] = {}
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
@@ -69,18 +46,6 @@ class ChatSandbox(ImmutableSandboxedEnvironment):
             if value is not _ABSENT:
                 return value
         return super().getattr(obj, attribute)
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_builtin = type(function) is BuiltinMethodType and kwargs.keys() <= {"_loop_vars"}
-        if is_builtin and type(function.__self__) is str and function.__name__ in _TEXT_METHODS:
-            return function(*args)
-        return super().call(context, function, *args, **kwargs)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = (type(obj), attr)
-        if key not in self._is_safe:
-            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
-        return self._is_safe[key]
 
 
 class _GenerationTag(Extension):

@@ -67,6 +67,7 @@ _ANTHROPIC = {
 }
 _GEMINI = {
     "systemInstruction": {"parts": [{"text": SYSTEM}]},
+    "toolConfig": {"functionCallingConfig": "AUTO"},
     "tools": [{"functionDeclarations": [ABOUT | {"parameters": SCHEMA}]}],
     "contents": [
         {"role": "user", "parts": [{"text": ASK}]},
@@ -105,7 +106,6 @@ _CONVERSE = {"output": {"message": say("assistant", [{"text": REPLY}])}, "stopRe
 REQUESTS = {
     "chat completions": _COMPLETIONS | _COMPLETION,
     "request and response": {"request": _COMPLETIONS, "response": _COMPLETION},
-    "as a table's text": {"request": json.dumps(_COMPLETIONS), "response": json.dumps(_COMPLETION)},
     "batch": {"body": _COMPLETIONS, "response": {"status_code": 200, "body": _COMPLETION}},
     "responses": _RESPONSES | {"output": _OUTPUT},
     "responses log": {"request": _RESPONSES, "response": {"output": _OUTPUT}},

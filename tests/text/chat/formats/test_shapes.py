@@ -63,10 +63,8 @@ def test_a_number_is_an_answer_too():
     assert read({"question": "Q", "answer": 0}).messages[1]["content"] == "0"
 
 
-@pytest.mark.parametrize(
-    "columns", [{"prompt": "ask", "answer": "say"}, {"ask": "prompt", "say": "completion"}]
-)
-def test_a_column_map_names_the_rest(columns):
+def test_a_column_map_names_the_rest():
+    columns = {"prompt": "ask", "completion": "say"}
     assert read({"ask": "Q", "say": "A", "output": "no"}, columns=columns).messages == SIMPLE
 
 
@@ -112,6 +110,9 @@ def test_reasoning_is_found_under_each_of_its_names():
     [
         (5, "not an object"),
         ({"messages": 5}, "not a list"),
+        ({"prompt": " ", "completion": "A"}, "its prompt is empty"),
+        ({"prompt": "Q", "completion": {"parts": ["wheel", "tyre"]}}, "nor a message.*convert="),
+        ({"prompt": "Q", "completion": {"message": "Hello", "code": 3}}, "nor a message"),
         ({"messages": "__import__('os')"}, "not JSON"),
         ({"messages": ["hi"]}, "not an object"),
         ([{"content": "hi"}], "no role"),

@@ -105,13 +105,15 @@ FORMATTED = [
     "<start_of_turn>user\nq<end_of_turn>\n<start_of_turn>model\n",
     "<|user|>\nq</s>\n<|assistant|>\n",
     "Human: q\nAssistant:",
+    "\n\nHuman: q1\n\nAssistant: a1\n\nHuman: q2\n\nAssistant:",
+    json.dumps([{"content": "q " * 2000, "role": "user"}]),
     "### Human: q### Assistant: a### Human: more",
     json.dumps(chat("q")),
     json.dumps(chat("q")["messages"])[:-3],
 ]
 
 
-@pytest.mark.parametrize("prompt", FORMATTED)
+@pytest.mark.parametrize("prompt", FORMATTED, ids=lambda prompt: prompt[:40])
 def test_a_prompt_that_is_formatted_already_is_refused(prompt):
     with pytest.raises(DataError, match="already formatted.*convert="):
         ChatReader().read({"prompt": prompt, "completion": "a"})
@@ -127,16 +129,20 @@ def test_a_prompt_about_such_things_stays_text(prompt):
     assert ChatReader().read({"prompt": prompt, "completion": "a"}).messages[0]["content"] == prompt
 
 
-@pytest.mark.parametrize(
-    "prompt",
-    [
-        "\n\nHuman: q1\n\nAssistant: a1\n\nHuman: q2\n\nAssistant:",
-        " " + json.dumps(chat("q1", "a1", "q2")["messages"]),
-    ],
-)
-def test_turns_that_a_prompt_spells_out_are_parsed(prompt):
-    expected = shown(module([chat("q1", "a1", "q2", "a2")], train_on="last"))
-    assert shown(module([{"prompt": prompt, "completion": "a2"}])) == expected
+def test_a_reply_that_spells_out_messages_is_refused_and_other_json_stays_text():
+    rows = [{"prompt": "q", "completion": json.dumps(chat("q", "a")["messages"][1:])}]
+    with pytest.raises(DataError, match="a reply that is already formatted.*convert="):
+        module(rows).prepare_data()
+    data = module(rows, convert=lambda row: row | {"completion": json.loads(row["completion"])})
+    assert shown(data) == shown(module([chat("q", "a")]))
+    record = '{"role": "user", "name": "Ann"}'
+    assert ChatReader().read({"prompt": "q", "completion": record}).messages[1]["content"] == record
+
+
+def test_a_second_system_prompt_is_refused_even_if_it_never_varies():
+    rows = questions(system=lambda i: "Be brief.", instructions=lambda i: "Answer in French.")
+    with pytest.raises(DataError, match=r"another system.*ignore=\['instructions'\]"):
+        module(rows).prepare_data()
 
 
 def test_a_picture_tag_is_refused_without_a_processor():
@@ -194,8 +200,8 @@ def test_the_manual_prints_the_table_of_shapes():
     manual = (Path(__file__).parents[4] / "docs" / "chat.md").read_text(encoding="utf-8")
 
     def cell(fields):
-        names = ("a reply" if n == REPLY else " or ".join(map("`{}`".format, n)) for n in fields)
-        return "; ".join(names)
+        listed = "; ".join(" or ".join(map("`{}`".format, names)) for names in fields)
+        return listed.replace(" or ".join(map("`{}`".format, REPLY)), "a reply")
 
     rows = [f"| {s.name} | {cell(s.needs.values())} | {cell(s.takes.values())} |" for s in SHAPES]
     table = manual.partition("| Shape | It needs | It may have |\n|---|---|---|\n")[2]
