@@ -223,3 +223,17 @@ def test_pairs_are_predicted_from_prompts_too():
     )
     batch, index = next(iter(data.predict_dataloader()))
     assert sorted(index.tolist()) == [0, 1] and len(batch["input_ids"]) == 4
+
+
+def test_a_varying_column_of_bytes_is_no_number():
+    reader = ChatReader()
+    for row in questions(scan=lambda i: bytes([i])):
+        reader.read(row)
+    assert len(reader.account("")["values"]["scan"]) == 2
+
+
+def test_a_transcript_may_be_what_an_instruction_is_about():
+    row = {"instruction": "Sum up.", "input": "Human: q\n\nAssistant: a", "output": "b"}
+    assert ChatReader().read(row).messages[0]["content"] == f"Sum up.\n\n{row['input']}"
+    with pytest.raises(DataError, match="already formatted"):
+        ChatReader().read(row | {"input": chat("q")["messages"]})
