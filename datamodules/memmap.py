@@ -9,10 +9,11 @@ import torch
 
 from datamodules.arrays import inputs
 from datamodules.arrays.arguments import ArrayArguments
-from datamodules.arrays.kind import ArrayData, keys_of, rows_read_by
+from datamodules.arrays.kind import ArrayData
 from datamodules.arrays.scaler import Scaler, scalers_in
 from datamodules.arrays.split_arrays import ONLY
 from datamodules.arrays.statistics import Summary
+from datamodules.arrays.windows import keys_of, rows_read_by
 from datamodules.base import BaseDataModule
 from datamodules.preparing.arguments import in_use
 from datamodules.preparing.class_settings import ClassArguments

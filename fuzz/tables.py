@@ -1,9 +1,11 @@
-"""Fuzzes the reader of CSV and TSV files."""
+"""Fuzzes the reader of CSV and TSV files, and compares its own parser with Arrow's."""
 
 import gzip
 from pathlib import Path
 
 from datamodules.readers.delimited import open_delimited
+from datamodules.readers.table import read_table
+from datamodules.sources.files import File
 from fuzz import harness
 
 EXAMPLES = [
@@ -15,16 +17,25 @@ EXAMPLES = [
     gzip.compress(b"file,label\n" + b"a.jpg,cat\n" * 100, mtime=0),
 ]
 TOKENS = [*(bytes([mark]) for mark in b',;\t|"\n\r '), b'""', b"sep=", b"label", b"\xef\xbb\xbf"]
+KNOWN = ("file", "label")
+
+
+def is_image(cell: str) -> bool:
+    return cell.endswith(".jpg")
 
 
 def read(data: bytes, folder: Path) -> None:
     path = folder / ("table.csv.gz" if data.startswith(b"\x1f") else "table.csv")
     path.write_bytes(data)
-    table = open_delimited(path, ("file", "label"), is_data=lambda cell: cell.endswith(".jpg"))
+    table = open_delimited(path, KNOWN, is_image)
     rows = list(table.rows())
     assert table.columns and all(len(cells) == len(table.columns) for _, cells in rows)
     assert [line for line, _ in rows] == sorted({line for line, _ in rows})
-    if len(set(table.columns)) == len(table.columns):
+    if len(set(table.names)) == len(table.names):
+        whole = read_table(File.at(path), KNOWN, is_data=is_image).to_pydict()
+        for at, name in enumerate(table.names):
+            cells = [row[at] for _, row in rows]
+            assert whole.get(name, [""] * len(rows)) == cells
         list(table.records())
 
 

@@ -222,6 +222,15 @@ class Features:
         return for_key(setting, key) if applies else None
 
 
+def filling(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Column) -> Scaler:
+    """The scaler for a table to predict on. Unless `fill` says otherwise, it fills in medians."""
+    if scaler and scaler.fill is not None:
+        return scaler
+    scaler = scaler or Scaler(np.zeros(numbers.row_shape), np.ones(numbers.row_shape))
+    limit = largest_in(np.dtype(np.float32)) * max(np.abs(scaler.scale).max(), 1)
+    return Scaler(scaler.center, scaler.scale, statistics.get("medians", scaler.center), limit)
+
+
 def differs_from_checkpoint(argument: str, given: Any, trained: Any) -> DataError:
     before = f"without {argument}" if trained is None else f"with {argument}={trained!r:.200}"
     return DataError(

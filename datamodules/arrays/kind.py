@@ -1,7 +1,6 @@
 """Arrays as a kind of data. They are read in place."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterator
 from typing import Any, get_args
 
 import numpy as np
@@ -10,27 +9,29 @@ from datamodules.arrays import copies, images, inputs
 from datamodules.arrays.arguments import ArrayArguments
 from datamodules.arrays.categories import CodeField, TableSource, measure_encoding
 from datamodules.arrays.cleaner import CleanedArrays, Cleaner, describe_task
-from datamodules.arrays.cleaning import largest_in
-from datamodules.arrays.column import Column
 from datamodules.arrays.column_flags import flag_columns
-from datamodules.arrays.features import Features, differs_from_checkpoint
+from datamodules.arrays.features import Features, differs_from_checkpoint, filling
 from datamodules.arrays.files import number_type
 from datamodules.arrays.opener import ArrayOpener, Opened, RawFormats
-from datamodules.arrays.overlap import window_gap
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import ArraySource, CollatedArrays, Field
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.arrays.table_opener import have_changed, is_table, refuse_missing_tables
-from datamodules.arrays.targets import label_form, labels_in
+from datamodules.arrays.targets import (
+    NAME_THE_TASK,
+    label_form,
+    labels_in,
+    refuse_quantities,
+    spelt_as,
+)
+from datamodules.arrays.validation import ValidationRule
 from datamodules.arrays.viewer import ArrayViewer
 from datamodules.arrays.window_field import WindowField
-from datamodules.arrays.windows import WindowedArrays, WindowShape, best_reading, cut_into_windows
+from datamodules.arrays.windows import WindowedArrays, WindowShape, cut_into_windows, rows_read_by
 from datamodules.cache.listings import Listings
 from datamodules.common import checks
-from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.order import BlockShuffle
-from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.copies import GROUP_FLAGS
@@ -47,15 +48,11 @@ from datamodules.tables.schema import (
     Request,
     TableArguments,
     as_names,
-    category_of,
 )
 from datamodules.targets.forms import LabelForm, Task
 
 # What a checkpoint says of the columns. The data is opened again if that changes.
 _COLUMN_METADATA = ("feature_names", "row_shapes", "not_inputs", "table")
-_NAME_THE_TASK = "Pass task='regression' to predict them as values, or else task='classification'."
-_MANY_CLASSES, _ROWS_OF_A_CLASS = 20, 10
-_FEWEST_GROUPS = 5
 
 
 class ArrayData(Kind):
@@ -109,7 +106,7 @@ class ArrayData(Kind):
             return {}
         return {
             "one class": "Check labels or, if that is meant, pass classes.",
-            "too many classes": _NAME_THE_TASK,
+            "too many classes": NAME_THE_TASK,
         }
 
     def check_paths(self) -> None:
@@ -214,7 +211,12 @@ class ArrayData(Kind):
             name: cleaner.rows_of(name, arrays, fills_all=bool(train.table and not windows))
             for name, arrays in opened.splits.items()
         }
-        return splits if windows else self._with_validation_rule(splits, context)
+        if windows:
+            return splits
+        rule = ValidationRule(
+            self.hold_out, self._group_by is not None, self._fold_column is not None
+        )
+        return rule.applied(splits, self.clean, context)
 
     def rows(self, items: Splits, context: Context) -> Splits:
         shape = self._windows(context.restored)
@@ -265,7 +267,7 @@ class ArrayData(Kind):
         features, training = self._features(settings, prepared.restored), split == "train"
         has_table = prepared.splits.get("train", data).data.arrays.table is not None
         if split == "predict" and has_table and ONLY in arrays.inputs:
-            scalers[ONLY] = _filling(scalers.get(ONLY), prepared.statistics, arrays.inputs[ONLY])
+            scalers[ONLY] = filling(scalers.get(ONLY), prepared.statistics, arrays.inputs[ONLY])
         fields = {
             key: features.field(key, column, scalers.get(key), settings.classes.mixes_labels)
             for key, column in arrays.inputs.items()
@@ -368,39 +370,13 @@ class ArrayData(Kind):
     def _windows(self, restored: Restored) -> WindowShape | None:
         return WindowShape.resolve(self._sizes, restored.metadata)
 
-    def _with_validation_rule(self, splits: Splits, context: Context) -> Splits:
-        """Sets up the training data so that what is held out shares nothing with the rest."""
-        train, report = splits["train"], context.report
-        arrays = train.data.arrays
-        holds_out = "val" not in splits and context.settings.split_rule.val_split != 0
-        gap = window_gap(list(arrays.inputs.values()), arrays.labels) if holds_out else 0
-        if gap and (self.hold_out == "random" or (arrays.groups and not self.hold_out)):
-            argument = "hold_out='random'" if arrays.groups is None else "group_by"
-            report.warn(
-                f"The rows are overlapping windows, and {argument} decides the split. Rows on its "
-                "two sides share values if they are neighbours in one series."
-            )
-        elif gap:
-            choice = "one unbroken stretch, since the rows are overlapping windows of a series"
-            report.ledger.note_choice("the validation split", choice, "hold_out or val")
-            train = replace(train, hold_out="tail", gap=gap)
-        if self.hold_out == "random" and self._fold_column is None:
-            train = replace(train, folds=None)
-        elif self.hold_out == "tail" or arrays.times:
-            train = replace(train, hold_out="tail", times=None if gap else _times_of(arrays))
-        if holds_out and self._group_by is None:
-            _refuse_few_groups(train)
-        looks = self.clean and bool((holds_out and not gap) or splits.keys() & {"val", "test"})
-        cache = context.settings.cache
-        return copies.with_identities(splits | {"train": train}, looks, cache, report)
-
     def _refuse_another_run(self, opened: Opened, form: LabelForm | None, context: Context) -> None:
         """A checkpoint's run has its own classes, and its own way of holding rows out."""
         restored = context.restored
         for arrays in opened.splits.values() if form and form.form == "classes" else ():
             if form and arrays.labels and arrays.labels.row_shape in ((), (1,)):
                 found = arrays.text_labels or labels_in(arrays.labels, context.settings.cache)
-                restored.refuse_new_classes(_spelt_as(found, form.classes))
+                restored.refuse_new_classes(spelt_as(found, form.classes))
         if restored.split is None or self._windows(restored):
             return
         trained = restored.settings
@@ -475,84 +451,8 @@ class ArrayData(Kind):
             task = "classification"
         form = label_form(train.labels, task, self._classes, settings.cache)
         if form.form == "classes" and not (self._task or self._classes):
-            _refuse_quantities(form.classes, train.labels)
+            refuse_quantities(form.classes, train.labels)
         return form
-
-
-def rows_read_by(split: SplitData[Any]) -> Rows:
-    """The rows of the arrays that a split's samples hold."""
-    is_windowed = isinstance(split.data, WindowedArrays)
-    return split.data.rows_within(split.rows) if is_windowed else split.rows
-
-
-def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, list[str]]:
-    """By column, the text of these rows' ids, or of these windows' series and last input time."""
-    arrays, keys = data.arrays, {}
-    if isinstance(data, WindowedArrays):
-        steps = np.minimum(rows + data.shape.window, len(arrays)) - 1
-        rows = steps if data.order is None else data.order[steps]
-        if arrays.groups and not (arrays.schema and arrays.schema.group):
-            keys["series"] = arrays.groups.take_few(rows).reshape(-1).astype(str).tolist()
-    if arrays.table is None:
-        return keys
-    schema, found = arrays.table.schema, arrays.table.keys(rows)
-    names = [*schema.group, *schema.time] if isinstance(data, WindowedArrays) else schema.ids
-    return keys | {name: found[name] for name in names}
-
-
-def _filling(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Column) -> Scaler:
-    """The scaler for a table to predict on. Unless `fill` says otherwise, it fills in medians."""
-    if scaler and scaler.fill is not None:
-        return scaler
-    scaler = scaler or Scaler(np.zeros(numbers.row_shape), np.ones(numbers.row_shape))
-    limit = largest_in(np.dtype(np.float32)) * max(np.abs(scaler.scale).max(), 1)
-    return Scaler(scaler.center, scaler.scale, statistics.get("medians", scaler.center), limit)
-
-
-def _times_of(arrays: SplitArrays) -> np.ndarray | None:
-    """By which a tail is held out. A row without a date is trained on."""
-    if arrays.times is None or arrays.schema is None:
-        return None
-    times = best_reading(arrays.times)
-    if np.isnan(times).mean() > 0.5:
-        raise DataError(
-            f"time_column names {some(arrays.schema.time)}, but most of those cells of "
-            f"{arrays.times.name} are no dates. Write them as in 2024-01-31."
-        )
-    return np.nan_to_num(times, nan=-np.inf)
-
-
-def _spelt_as(labels: Iterable[Any], classes: Sequence[Any]) -> list[Any]:
-    """A table spells the class True as "true", and the class 7 as "7"."""
-    by_spelling = {category_of(one): one for one in classes}
-    return [by_spelling.get(category_of(label), label) for label in labels]
-
-
-def _refuse_few_groups(train: SplitData[CleanedArrays]) -> None:
-    """A feature that only has the name of a group, such as a trial's arms, would ruin the split."""
-    schema = train.data.arrays.schema
-    if not (schema and schema.group and schema.group[0] in schema.inputs):
-        return
-    name, count = schema.group[0], len(np.unique(np.asarray(train.split_keys)))
-    if count < _FEWEST_GROUPS:
-        raise DataError(
-            f"The column {name!r} has the name of a group, but only {count} values. To hold out "
-            f"whole groups, pass group_by={name!r}. If it is just a feature, pass "
-            f"column_types={{{name!r}: 'category'}}."
-        )
-
-
-def _refuse_quantities(classes: list[Any], labels: Column) -> None:
-    """Many whole numbers that lie far apart, with few rows each, are prices or the like."""
-    if len(classes) < _MANY_CLASSES or isinstance(classes[0], str):
-        return
-    if classes[-1] - classes[0] > 2 * len(classes) and len(labels) < _ROWS_OF_A_CLASS * len(
-        classes
-    ):
-        raise DataError(
-            f"The labels in {labels.name} are {len(classes):,} different numbers from "
-            f"{classes[0]:,} to {classes[-1]:,}. {_NAME_THE_TASK}"
-        )
 
 
 def _forecast_the_inputs(opened: Opened) -> None:

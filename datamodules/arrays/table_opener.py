@@ -13,7 +13,7 @@ from datamodules.arrays.shard import Shard
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Cache, address_of
 from datamodules.cache.listings import Listed, Listings
-from datamodules.errors import MissingFileError
+from datamodules.errors import DataError, MissingFileError
 from datamodules.readers.delimited import DELIMITED_FORMATS
 from datamodules.readers.json_rows import JSON_FORMATS
 from datamodules.readers.origins import Origin, find_origins
@@ -117,7 +117,12 @@ class TableOpener:
         )
         argument = "data" if request.is_main else asked
         main = TableStore(found.pop(asked), argument, self.cache).open(request, self.schema, ledger)
-        # If no row is for training, all of them were given for one purpose.
+        if "train" not in main.details and len(main.details) > 1 and not self.has_checkpoint:
+            raise DataError(
+                f"The column {main.schema.split[0]!r} of {main.files[0]} holds out every row. "
+                f"Mark some for training, or pass ignore={main.schema.split}."
+            )
+        # Rows that all name one split were given for this purpose, as a lone test.csv would be.
         own = "train" if "train" in main.details else next(iter(main.details))
         tables = {asked: replace(main, split=own)}
         tables |= {split: replace(main, split=split) for split in main.details if split != own}

@@ -1,7 +1,7 @@
 """Reads columns of labels and groups, a block at a time, and caches what it finds."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -17,11 +17,13 @@ from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.copies import NO_GROUP
 from datamodules.preparing.split_columns import fold_numbers
-from datamodules.tables.schema import category_key
+from datamodules.tables.schema import category_key, category_of
 from datamodules.targets.classes import distinct_labels, encode_labels, plain_labels, without_gaps
 from datamodules.targets.forms import Form, LabelForm, Task, form_of_rows
 
 MOST_CLASSES = 1 << 24
+NAME_THE_TASK = "Pass task='regression' to predict them as values, or else task='classification'."
+_MANY_CLASSES, _ROWS_OF_A_CLASS = 20, 10
 _FORMS = get_args(Form)
 
 
@@ -55,6 +57,25 @@ def labels_in(column: Column, cache: Cache) -> list[Any]:
     """The distinct labels of a column with one for each row, in order."""
     found = derive(cache, "array-distinct-labels", [column], {}, partial(_distinct, column))
     return plain_labels(found["distinct"].checked())
+
+
+def spelt_as(labels: Iterable[Any], classes: Sequence[Any]) -> list[Any]:
+    """A table spells the class True as "true", and the class 7 as "7"."""
+    by_spelling = {category_of(one): one for one in classes}
+    return [by_spelling.get(category_of(label), label) for label in labels]
+
+
+def refuse_quantities(classes: list[Any], labels: Column) -> None:
+    """Many whole numbers that lie far apart, with few rows each, are prices or the like."""
+    if len(classes) < _MANY_CLASSES or isinstance(classes[0], str):
+        return
+    if classes[-1] - classes[0] > 2 * len(classes) and len(labels) < _ROWS_OF_A_CLASS * len(
+        classes
+    ):
+        raise DataError(
+            f"The labels in {labels.name} are {len(classes):,} different numbers from "
+            f"{classes[0]:,} to {classes[-1]:,}. {NAME_THE_TASK}"
+        )
 
 
 def number_labels(column: Column, classes: list[Any], cache: Cache) -> tuple[Shard, np.ndarray]:

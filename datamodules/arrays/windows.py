@@ -74,6 +74,27 @@ class WindowedArrays(CleanedArrays):
         return Rows.of(steps if self.order is None else self.order[steps])
 
 
+def rows_read_by(split: SplitData[Any]) -> Rows:
+    """The rows of the arrays that a split's samples hold."""
+    is_windowed = isinstance(split.data, WindowedArrays)
+    return split.data.rows_within(split.rows) if is_windowed else split.rows
+
+
+def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, list[str]]:
+    """By column, the text of these rows' ids, or of these windows' series and last input time."""
+    arrays, keys = data.arrays, {}
+    if isinstance(data, WindowedArrays):
+        steps = np.minimum(rows + data.shape.window, len(arrays)) - 1
+        rows = steps if data.order is None else data.order[steps]
+        if arrays.groups and not (arrays.schema and arrays.schema.group):
+            keys["series"] = arrays.groups.take_few(rows).reshape(-1).astype(str).tolist()
+    if arrays.table is None:
+        return keys
+    schema, found = arrays.table.schema, arrays.table.keys(rows)
+    names = [*schema.group, *schema.time] if isinstance(data, WindowedArrays) else schema.ids
+    return keys | {name: found[name] for name in names}
+
+
 def cut_into_windows(
     name: str,
     split: SplitData[CleanedArrays],

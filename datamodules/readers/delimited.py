@@ -124,7 +124,7 @@ class DelimitedFile:
                 if not end and len(rest) > MAX_CSV_ROW_BYTES:
                     end = self._end_of_lone_quote(rest, line)
                 if end:
-                    yield Block(rest[:end], line, is_regular)
+                    yield Block(_without_boms(rest[:end]), line, is_regular)
                     line += _count_lines(rest, end)
                 rest = b"".join([memoryview(rest)[end:], more])
         ending = re.sub(rb"(?<=[\r\n])```\s*\Z", b"", rest[-_TAIL_BYTES:]).rstrip(b"\r\n")
@@ -133,7 +133,7 @@ class DelimitedFile:
             self._refuse_totals(ending.decode(errors="replace"))
         if rest.strip():
             position, is_regular = self._first_open_quote(rest, len(rest))
-            yield Block(rest + b"\n", line, is_regular and position == len(rest))
+            yield Block(_without_boms(rest) + b"\n", line, is_regular and position == len(rest))
 
     def rows_in(self, block: Block, strip: bool = True, keep_blank: bool = False) -> Iterator[Row]:
         """Each has one cell for each column. Repeats of the header are passed over."""
@@ -390,6 +390,13 @@ def _head(file: File) -> str:
     ):
         raise DataError(f"{file}, line 1: the row is longer than {MAX_CSV_ROW_BYTES:,} bytes.")
     return _decode(head, file)
+
+
+def _without_boms(rows: bytes) -> bytes:
+    """Files that were joined with `cat` have a byte-order mark before each later header."""
+    if codecs.BOM_UTF8[0] not in rows:  # One byte is far quicker to look for.
+        return rows
+    return rows.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
 
 
 def _decode(data: bytes, file: File) -> str:

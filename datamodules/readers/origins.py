@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError
 from datamodules.readers.delimited import DELIMITED_FORMATS, open_delimited, refuse_repeated_columns
 from datamodules.readers.json_rows import (
@@ -205,8 +206,17 @@ class _Finder:
         named = splits_of_files(found.names)
         # A glob says which files are meant, unless it takes in training and held-out files alike.
         if found.kind == "folder" or "train" in named or self.splits_any_glob:
+            self._name_doubtful_files(found.names, named)
             return self._by_split(named, origins)
         return {self.split: origins}
+
+    def _name_doubtful_files(self, names: list[str], named: list[str | None]) -> None:
+        """Such as "gsm8k_test.jsonl", which is trained on just as "web_dev.jsonl" is."""
+        words = zip(names, named, splits_of_keys(names), strict=True)
+        doubtful = [name for name, split, word in words if not split and word in ("val", "test")]
+        if doubtful and self.split == "train" and len(names) > 1:
+            role = "trained on, since a word within a longer name gives no split"
+            self.ledger.note_choice(role, some(doubtful), "val= or test=")
 
     def _from_file(self, file: File, name: str) -> Origin:
         partition = partition_of(name)
@@ -230,11 +240,11 @@ class _Finder:
                 found.setdefault(side, []).append(origin)
             else:
                 self.ledger.close([origin.name], "file" if origin.file else "split", origin.name)
-        for side, some in found.items():
+        for side, own in found.items():
             if self.split == "train" and side != self.split:
-                shown = ", ".join(origin.name for origin in some[:_SHOWN_NAMES])
-                if len(some) > _SHOWN_NAMES:
-                    shown += f" and {len(some) - _SHOWN_NAMES:,} more"
+                shown = ", ".join(origin.name for origin in own[:_SHOWN_NAMES])
+                if len(own) > _SHOWN_NAMES:
+                    shown += f" and {len(own) - _SHOWN_NAMES:,} more"
                 self.ledger.note_choice(f"the {side} split", shown, "a list of what to train on")
         return found
 

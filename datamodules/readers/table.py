@@ -197,7 +197,7 @@ def from_frame(frame: Any, where: str = "The DataFrame", unnamed_index: bool = T
             columns.append((name, index.get_level_values(level).to_series()))
     columns += frame.items()
     refuse_repeated_columns((str(name).strip() for name, _ in columns), where)
-    return from_columns({str(name).strip(): _without_periods(values) for name, values in columns})
+    return from_columns({str(name).strip(): _in_plain_types(values) for name, values in columns})
 
 
 def from_records(records: Sequence[Any], where: str) -> pa.Table:
@@ -333,7 +333,10 @@ def _as_text(cell: Any) -> str | None:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _without_periods(values: Any) -> Any:
+def _in_plain_types(values: Any) -> Any:
+    """Arrow can compute with neither pandas' periods nor the intervals that `cut` gives."""
+    if is_instance(getattr(values.dtype, "categories", None), "pandas", "IntervalIndex"):
+        return values.cat.rename_categories(str)
     is_period = is_instance(values.dtype, "pandas", "PeriodDtype")
     return values.dt.to_timestamp() if is_period else values
 

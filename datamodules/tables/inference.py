@@ -331,9 +331,11 @@ def _first_filled(column: Any, count: int) -> Any:
 
 
 def _first_values(column: Any) -> list[str]:
-    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+    """A few of the column's different values, if they can be text."""
+    try:
+        return pc.unique(cells.as_text(column))[:_FEW_VALUES].to_pylist()
+    except pa.ArrowException:
         return []
-    return pc.unique(cells.as_text(column))[:_FEW_VALUES].to_pylist()
 
 
 def _vector_length(column: Any) -> int:

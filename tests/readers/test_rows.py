@@ -279,6 +279,13 @@ def test_a_name_that_only_mentions_a_split_is_not_trained_on_beside_a_training_f
     assert rows_of([tmp_path / "train.jsonl"]) == ROWS
 
 
+def test_the_summary_names_a_training_file_that_mentions_a_split(tmp_path):
+    for name in ("cooking.jsonl", "web_dev.jsonl"):
+        (tmp_path / name).write_bytes(JSONL)
+    assert list(find_origins(tmp_path, ledger=(ledger := Ledger()))) == ["train"]
+    assert "gives no split: 'web_dev.jsonl'" in ledger.sentences()[0]
+
+
 def test_any_word_of_a_dataset_dicts_key_gives_its_split():
     datasets = pytest.importorskip("datasets")
     halves = {"train": ROWS[:3], "validation_matched": ROWS[3:]}

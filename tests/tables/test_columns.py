@@ -159,6 +159,16 @@ def test_a_column_gives_the_splits(tmp_path, as_file):
         assert joined(data.predict_dataloader())[0][:, 0].tolist() == ROW[4::5].tolist()
 
 
+def test_a_column_that_holds_out_every_row_is_an_error():
+    with pytest.raises(DataError, match="holds out every row"):
+        read(pd.DataFrame({"size": SIZES, "split": ["val", "test"] * 30}))
+
+
+def test_the_bins_of_pandas_are_categories():
+    x = read(pd.DataFrame({"band": pd.cut([1, 7, 2], [0, 5, 9])}))
+    assert x.tolist() == [[1, 0, 0], [0, 1, 0], [1, 0, 0]]
+
+
 def test_columns_give_groups_and_folds(tmp_path):
     columns = {"size": SIZES, "site": ROW % 4, "bed": ROW % 5, "part": ROW % 3}
     data = ready(MemmapDataModule(saved(tmp_path, columns), group_by=["site", "bed"]))

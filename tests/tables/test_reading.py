@@ -39,6 +39,7 @@ def small_blocks(monkeypatch):
         CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         CLEAN.replace("1200.25", '"1,200.25"').replace("-", "−"),
         "Stock report,,,\n,,,\n" + CLEAN.replace("\n,red", "\nN/A,red") + ",,,\n",
+        "\ufeff" + CLEAN.replace("b\n,red", "b\n\ufeffsize,colour,weight,kind\n,red"),
         "```csv\n" + CLEAN + "```\n",
         CLEAN.replace("b\n,red", "b,\nsize,colour,weight,kind\n,red"),
     ],
