@@ -96,7 +96,7 @@ class Detector(DenseModel):
         for row, found in zip(map(int, rows), self(images), strict=True):
             kept = found["labels"] > 0
             boxes, labels, scores = (found[key][kept] for key in ("boxes", "labels", "scores"))
-            results[row] = data.to_coco(row, boxes, labels - 1, scores, split)
+            results[row] = data.to_coco(row, boxes, labels, scores, split, "torchvision")
         return results
 
     def _log_metrics(self, split: str) -> None:

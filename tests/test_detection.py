@@ -126,7 +126,7 @@ def coco(tmp_path):
     "layout", ["coco", "yolo", "voc", "csv", "headerless", "keras", "jsonl", "createml", "labelme"]
 )
 def test_each_layout_gives_the_boxes_that_were_drawn(tmp_path, layout):
-    dm = make(write(tmp_path / "set", layout))
+    dm = make(write(tmp_path / "set", layout), box_format="xyxy" if layout == "jsonl" else None)
     assert_on_shapes(dm, dm.train_dataloader())
     results = []
     for _, targets in dm.val_dataloader():
@@ -145,17 +145,18 @@ def write_poses(folder, numbers_after):
 
 
 @pytest.mark.parametrize("visibility", [[], [2]])
-@pytest.mark.parametrize("is_described", [True, False])
-def test_yolo_poses(tmp_path, visibility, is_described):
+def test_yolo_poses_need_their_shape(tmp_path, visibility):
     def points(left, top, right, _):
         return [
             v for x in (left + 5, right - 5) for v in (x / WIDTH, (top + 5) / HEIGHT, *visibility)
         ]
 
     folder = write_poses(write(tmp_path / "set", "yolo"), points)
-    shape = f"kpt_shape: [2, {2 + len(visibility)}]\nflip_idx: [1, 0]" if is_described else ""
-    (folder / "data.yaml").write_text(f"names: [red, green]\n{shape}")
-    dm = make(folder, keypoints=True, crop=False, image_size=(HEIGHT, WIDTH), flip=is_described)
+    with pytest.raises(DataError, match="kpt_shape") as error:
+        make(folder).prepare_data()
+    shape = str(error.value).split("`")[1]
+    (folder / "data.yaml").write_text(f"names: [red, green]\n{shape}\nflip_idx: [1, 0]")
+    dm = make(folder, keypoints=True, crop=False, image_size=(HEIGHT, WIDTH))
     assert_on_shapes(dm, dm.train_dataloader())
     for own in (own for _, targets in dm.train_dataloader() for own in targets):
         left, top, right, _ = own["boxes"][0].tolist()
@@ -180,12 +181,12 @@ def test_two_corners_in_a_coco_file_are_not_taken_for_a_size(coco):
     assert_on_shapes(dm, dm.train_dataloader())
 
 
-def test_a_slip_of_the_hand_is_no_class_of_its_own(tmp_path):
+def test_class_names_keep_their_spelling(tmp_path):
     table = write(tmp_path / "set", "csv") / "boxes.csv"
     table.write_text(table.read_text().replace("green", "Green.", 1))
-    assert make(table).classes == ["green", "red"]
-    apart = make(table, classes=["red", "green", "Green."], val_split=0)
-    assert apart.class_counts.tolist() == [6, 5, 1]
+    dm = make(table, val_split=0)
+    assert dm.classes == ["Green.", "green", "red"] and dm.class_counts.tolist() == [1, 5, 6]
+    assert "are separate classes" in str(dm.report)
 
 
 def test_files_as_other_tools_save_them(tmp_path, coco):
@@ -217,9 +218,11 @@ def test_a_hub_data_set(nested):
     if nested:
         pairs = zip(*columns.values(), strict=True)
         columns = {"objects": [{"bbox": boxes, "category": names} for boxes, names in pairs]}
-    dm = make(datasets.Dataset.from_dict({"image": list(map(picture, range(COUNT))), **columns}))
+    data = datasets.Dataset.from_dict({"image": list(map(picture, range(COUNT))), **columns})
+    with pytest.raises(DataError, match="Pass box_format='xyxy':"):
+        make(data).prepare_data()
+    dm = make(data, box_format="xyxy")
     assert_on_shapes(dm, dm.train_dataloader())
-    assert "'xyxy'" in str(dm.report)
 
 
 @pytest.mark.parametrize(
@@ -295,7 +298,7 @@ def test_faster_rcnn_and_detr_take_a_step(coco):
     from torchvision.models.detection import FasterRCNN
     from torchvision.models.detection.rpn import AnchorGenerator
 
-    dm = make(coco, target_format="torchvision", normalize="dataset")
+    dm = make(coco, target_format="torchvision", normalize=None)
     images, targets = next(iter(dm.train_dataloader()))
     assert images[0].min() >= 0 and images[0].max() == 1
     assert {int(own["labels"]) for own in targets} <= {1, 2}
@@ -306,7 +309,7 @@ def test_faster_rcnn_and_detr_take_a_step(coco):
     sum(model(images, targets).values()).backward()
     assert backbone.weight.grad.abs().sum() > 0
 
-    dm = make(coco, target_format="transformers", normalize="imagenet")
+    dm = make(coco, target_format="transformers", normalize=None)
     small = T.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
     sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 4}
     detr = T.DetrForObjectDetection(T.DetrConfig(backbone_config=small, num_labels=2, **sizes))

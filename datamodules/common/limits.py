@@ -2,13 +2,15 @@
 
 MAX_ROW_BYTES = 8 * 2**20  # One row, line, cell or small side file.
 MAX_DOCUMENT_BYTES = 512 * 2**20  # A JSON file that is read whole.
-MAX_ANNOTATION_BYTES = 16 * 2**20  # A YAML file, or the annotation file of one image.
+MAX_ANNOTATION_BYTES = 16 * 2**20  # The annotation file of one image.
+MAX_YAML_BYTES = 2**20
 MAX_NESTING = 100  # Levels in JSON, YAML or XML, and folders in a path.
 MAX_TOOL_NESTING = 64  # Levels in the tools, arguments and documents that a chat template gets.
 MAX_COLUMNS = 100_000
 MAX_CLASSES = 10_000  # Of masks and boxes.
 MAX_KEYPOINTS = 1_000  # Of one object.
 MAX_POLYGON_CORNERS = 100_000
+MAX_OUTLINE_PIXELS = 4_000_000  # The length of the polygons of one object.
 MAX_MASK_PIXELS = 2**28
 MAX_CSV_ROW_BYTES = 32 * 2**20
 MAX_PARQUET_ROW_BYTES = 64 * 2**20

@@ -30,7 +30,7 @@ class Movable(Protocol):
         ...
 
     def from_parts(self, row: int, parts: Parts) -> Any:
-        """A sample's `y`, from its moved parts. Tensors are stacked, and anything else is listed."""
+        """A sample's `y`, from its moved parts. Tensors are stacked, and dicts are listed."""
         ...
 
 

@@ -1,1 +1,5 @@
-"""Reads files of boxes, polygons and keypoints into one cached table of objects."""
+"""Reads boxes, polygons and keypoints.
+
+`finding` tells which files hold them, one reader for each format fills `rows`, and `objects` reads
+those rows back from the table of samples.
+"""

@@ -7,49 +7,49 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
+from datamodules.common import limits
 from datamodules.errors import DataError
 from datamodules.images.annotations import shapes
-from datamodules.images.annotations.collector import (
+from datamodules.images.annotations.rows import (
     BrokenAnnotation,
-    Collector,
     NamedImage,
+    ObjectRows,
+    to_numbers,
     to_shape,
 )
+from datamodules.images.samples.join import OTHER_LAYOUTS
 from datamodules.sources.files import File
-from datamodules.sources.ledger import Ledger
 
 Record = TypeVar("Record", bound=Struct)
 
 _LISTS = ("images", "annotations", "categories")
 _NOT_GIVEN = Raw()
 _LARGEST_EXACT_ID = 2**53
+_MOST_USUAL_KEYS = 100
 
 
-class Image(Struct, forbid_unknown_fields=True, gc=False):
+class _Image(Struct, gc=False):
     id: int | str
     file_name: str = ""
     coco_url: str | None = None  # LVIS names its images in no other way.
     height: float | None = None
     width: float | None = None
 
-    @property
-    def name(self) -> str:
-        return self.file_name or "/".join((self.coco_url or "").split("/")[-2:])
 
-
-class _Category(Struct, forbid_unknown_fields=True):
+class _Category(Struct):
     id: int | str
     name: str | int
     supercategory: Any = None
     keypoints: list[str | int] | None = None
 
 
-class _Object(Struct, forbid_unknown_fields=True, gc=False):
+class _Object(Struct, gc=False):
     image_id: int | str
     category_id: int | str
     id: int | str | None = None
@@ -60,19 +60,55 @@ class _Object(Struct, forbid_unknown_fields=True, gc=False):
     segmentation: Raw = _NOT_GIVEN
     keypoints: list[float] | None = None
     num_keypoints: Raw = _NOT_GIVEN
+    attributes: Any = None  # CVAT keeps the rotation of a box here.
 
 
-def load_lists(file: File, ledger: Ledger) -> dict[str, list[Raw]]:
-    """The file's "images", "annotations" and "categories", with each entry still as text."""
+def read_coco(file: File, found: ObjectRows) -> list[str]:
+    """Adds a file. Returns what is wrong with each annotation that belongs to no image."""
+    found.unit, found.box_format, found.doubt = "annotation", "xywh", "standard"
+    lists = _load_lists(file, found)
+    images, categories = _add_images(lists["images"], file, found), _categories(lists, file, found)
+    names = {key: str(category.name).strip() for key, category in categories.items()}
+    strays, attributes = [], {}
+    for position, entry in enumerate(_decode(lists["annotations"], _Object, file, found), 1):
+        if isinstance(entry, tuple):
+            fields, problem = entry
+            image, place = images.get(str(fields.get("image_id"))), fields.get("id")
+        elif (image := images.get(str(entry.image_id))) is None:
+            place, problem = entry.id, f"no image has the id {entry.image_id!r}"
+        else:
+            try:
+                _add_object(entry, image, position, names, found)
+                if entry.attributes:
+                    is_dict = isinstance(entry.attributes, dict)
+                    attributes.update(entry.attributes if is_dict else {"attributes": None})
+                continue
+            except BrokenAnnotation as error:
+                place, problem = entry.id, str(error)
+        problem = f"annotation {position if place is None else place}: {problem}"
+        if image is None:
+            strays.append(problem)
+        else:
+            found.fail(image, problem)
+    found.note_unused(attributes, "key", file.name)
+    _declare_classes(categories, found)
+    return strays
+
+
+def top_level(content: bytes) -> dict[str, Raw]:
+    """The values of a JSON object, each still as text."""
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(content, type=dict[str, Raw])
+    # Python's own writer puts NaN in files, and its reader names the line of a fault.
+    content = msgspec.json.encode(json.loads(content.decode("utf-8-sig")))
+    return msgspec.json.decode(content, type=dict[str, Raw])
+
+
+def _load_lists(file: File, found: ObjectRows) -> dict[str, list[Raw]]:
     with file.open() as stream:
         content = stream.read()
     try:
-        try:
-            parts = msgspec.json.decode(content, type=dict[str, Raw])
-        except msgspec.DecodeError:
-            # Python's own writer puts NaN in files, and its reader names the line of a fault.
-            content = msgspec.json.encode(json.loads(content.decode("utf-8-sig")))
-            parts = msgspec.json.decode(content, type=dict[str, Raw])
+        parts = top_level(content)
         lists = {
             name: msgspec.json.decode(parts.pop(name, b"[]"), type=list[Raw]) for name in _LISTS
         }
@@ -81,91 +117,64 @@ def load_lists(file: File, ledger: Ledger) -> dict[str, list[Raw]]:
     except (ValueError, RecursionError) as error:
         raise DataError(f"{file} is not a COCO file ({error}). Export it again.") from None
     if not lists["images"]:
-        raise DataError(f'{file} is not a COCO file: it lists no "images".')
-    ledger.close(ledger.open(parts), "key", file.name)
+        raise DataError(f'{file} is not a COCO file: it lists no "images". {OTHER_LAYOUTS}')
+    found.note_unused(parts, "key", file.name)
     return lists
 
 
-def decode_each(
-    entries: Sequence[Raw], kind: type[Record], ledger: Ledger, where: str
+def _decode(
+    entries: Sequence[Raw], kind: type[Record], file: File, found: ObjectRows
 ) -> Iterator[Record | tuple[dict[str, Any], str]]:
     """Each entry as a `kind` or, if it is broken, as its plain fields and what is wrong.
 
-    `kind` must forbid unknown fields. They go to the ledger.
+    An entry that has only the keys of the first takes the fast path. Unknown keys are noted.
     """
-    decode = msgspec.json.Decoder(kind, strict=False).decode
-    known = set(kind.__struct_fields__)
+    known = kind.__struct_fields__
+    usual = [key for entry in entries[:1] for key in _plain_fields(entry) if key not in known]
+    found.note_unused(usual, "key", file.name)
+    # msgspec refuses names that JSON would have to escape.
+    names = {f"unused_{n}": key for n, key in enumerate(usual[:_MOST_USUAL_KEYS]) if _is_plain(key)}
+    fields = [(name, Raw, _NOT_GIVEN) for name in names]
+    closed = msgspec.defstruct(
+        "Closed", fields, bases=(kind,), rename=names, forbid_unknown_fields=True
+    )
+    decode_usual = msgspec.json.Decoder(closed, strict=False).decode
     for entry in entries:
         try:
-            yield decode(entry)
-            continue
+            yield decode_usual(entry)  # type: ignore[misc]
         except (ValueError, RecursionError):
-            pass
-        try:
-            keys = set(msgspec.json.decode(entry, type=dict[str, Raw]))
-            if unknown := sorted(keys - known):
-                ledger.close(ledger.open(dict.fromkeys(unknown)), "key", where)
-                known |= keys
-                extra = [(f"unused_{len(known)}_{n}", Raw, _NOT_GIVEN) for n in range(len(unknown))]
-                names = {field[0]: key for field, key in zip(extra, unknown, strict=True)}
-                kind = msgspec.defstruct("Wider", extra, bases=(kind,), rename=names)  # type: ignore[assignment]
-                decode = msgspec.json.Decoder(kind, strict=False).decode
-            yield decode(entry)
-        except (ValueError, RecursionError) as error:
-            yield plain_fields(entry), str(error).replace("`", "").replace("$.", "")
+            plain = _plain_fields(entry)
+            found.note_unused([key for key in plain if key not in known], "key", file.name)
+            try:
+                yield msgspec.json.decode(entry, type=kind, strict=False)
+            except (ValueError, RecursionError) as error:
+                yield plain, str(error).replace("`", "").replace("$.", "")
 
 
-def plain_fields(entry: Raw) -> dict[str, Any]:
+def _is_plain(key: str) -> bool:
+    return key.isprintable() and not {"\\", '"'} & set(key)
+
+
+def _plain_fields(entry: Raw) -> dict[str, Any]:
     try:
         return msgspec.json.decode(entry, type=dict[str, Any])
     except (ValueError, RecursionError):
         return {}
 
 
-def read_coco(file: File, number: int, split: str | None, found: Collector) -> None:
-    """Adds a file, which is the `number`th of the annotation files."""
-    found.place_word, found.box_formats = "annotation", (found.options.box_format or "xywh",)
-    lists = load_lists(file, found.ledger)
-    images = _add_images(lists["images"], file, number, split, found)
-    categories = _categories(lists["categories"], file, found.ledger)
-    names = {key: str(category.name).strip() for key, category in categories.items()}
-    used: set[str] = set()
-    entries = decode_each(lists["annotations"], _Object, found.ledger, file.name)
-    for position, entry in enumerate(entries, 1):
-        if isinstance(entry, tuple):
-            fields, problem = entry
-            image, place = images.get(str(fields.get("image_id"))), fields.get("id", position)
-        else:
-            image, place = images.get(str(entry.image_id)), entry.id
-            problem = f"no image has the id {entry.image_id!r}"
-            if image is not None:
-                try:
-                    _add_object(entry, image, position, names, found)
-                    used.add(str(entry.category_id))
-                    continue
-                except BrokenAnnotation as error:
-                    problem = str(error)
-        problem = f"annotation {position if place is None else place}: {problem}"
-        if image is None:
-            found.strays.append((number, problem))
-        else:
-            found.fail(image, problem)
-    _declare_classes(categories, used, found)
-
-
-def _add_images(
-    entries: Sequence[Raw], file: File, number: int, split: str | None, found: Collector
-) -> dict[str, int]:
+def _add_images(entries: Sequence[Raw], file: File, found: ObjectRows) -> dict[str, int]:
+    """Returns each image's number in `found`, by its id."""
     images: dict[str, int] = {}
-    for position, entry in enumerate(decode_each(entries, Image, found.ledger, file.name), 1):
+    for position, entry in enumerate(_decode(entries, _Image, file, found), 1):
         if isinstance(entry, tuple):
             fields, problem = entry
-            name, key = str(fields.get("file_name", "")), str(fields.get("id"))
-            image = found.add_image(NamedImage((name,), number, split))
+            key = str(fields.get("id"))
+            image = found.add_image(NamedImage(file.path, str(fields.get("file_name", ""))))
             found.fail(image, f"image {fields.get('id', position)}: {problem}")
         else:
-            shape, key = to_shape(entry.height, entry.width), str(entry.id)
-            image = found.add_image(NamedImage((entry.name,), number, split, shape, entry.id))
+            key, shape = str(entry.id), to_shape(entry.height, entry.width)
+            name = entry.file_name or "/".join((entry.coco_url or "").split("/")[-2:])
+            image = found.add_image(NamedImage(file.path, name, shape, entry.id))
         if key in images:
             for twin in (images[key], image):
                 found.fail(twin, f"image {key}: two images have this id")
@@ -173,47 +182,54 @@ def _add_images(
     return images
 
 
-def _categories(entries: Sequence[Raw], file: File, ledger: Ledger) -> dict[str, _Category]:
+def _categories(lists: dict[str, list[Raw]], file: File, found: ObjectRows) -> dict[str, _Category]:
     categories: dict[str, _Category] = {}
-    for position, entry in enumerate(decode_each(entries, _Category, ledger, file.name), 1):
+    for position, entry in enumerate(_decode(lists["categories"], _Category, file, found), 1):
         if isinstance(entry, tuple):
-            raise DataError(f"{file}, category {position}: {entry[1]}. Mend it.")
+            raise DataError(f"{file}, category {position}: {entry[1]}. Fix that category.")
         if categories.setdefault(str(entry.id), entry).name != entry.name:
-            raise DataError(f"{file} gives the id {entry.id} to two categories. Mend it.")
+            raise DataError(f"{file} gives the id {entry.id} to two categories. Change one.")
+        if len(entry.keypoints or ()) > limits.MAX_KEYPOINTS:
+            raise DataError(
+                f"{file}, category {position} has over {limits.MAX_KEYPOINTS:,} keypoints."
+            )
     return categories
 
 
 def _add_object(
-    entry: _Object, image: int, position: int, names: dict[str, str], found: Collector
+    entry: _Object, image: int, position: int, names: dict[str, str], found: ObjectRows
 ) -> None:
-    label = names.get(str(entry.category_id))
+    label = names.get(str(entry.category_id)) if names else str(entry.category_id)
     if label is None:
-        if names:
-            raise BrokenAnnotation(f"no category has the id {entry.category_id!r}")
-        label = str(entry.category_id)
-    box = entry.bbox or shapes.bounding_box(bytes(entry.segmentation))
+        raise BrokenAnnotation(f"no category has the id {entry.category_id!r}")
+    rotation = 0.0
+    if entry.attributes and isinstance(entry.attributes, dict):
+        (rotation,) = to_numbers([entry.attributes.pop("rotation", None) or 0])
     has_number = isinstance(entry.id, int) and abs(entry.id) < _LARGEST_EXACT_ID
     found.add_object(
         image,
         entry.id if has_number else position,  # type: ignore[arg-type]
         label,
-        box,
+        entry.bbox or shapes.bounding_box(bytes(entry.segmentation)),
         bool(entry.iscrowd or entry.ignore),
         entry.area or math.nan,
         entry.segmentation,
         entry.keypoints,
+        rotation,
     )
 
 
-def _declare_classes(categories: dict[str, _Category], used: set[str], found: Collector) -> None:
+def _declare_classes(categories: dict[str, _Category], found: ObjectRows) -> None:
     """In the order of their ids. Roboflow adds an empty category 0 as the parent of the others."""
-    parents = {str(category.supercategory) for key, category in categories.items() if key != "0"}
+    others = [category for key, category in categories.items() if key != "0"]
+    parents = {str(category.supercategory) for category in others}
     for key in sorted(categories, key=lambda key: (len(key), key)):
         category, name = categories[key], str(categories[key].name).strip()
-        is_placeholder = name in parents or re.fullmatch("_*background_*", name, re.IGNORECASE)
-        if key == "0" and key not in used and is_placeholder:
-            found.ledger.close([name], "placeholder category", "id 0")
-            continue
+        if key == "0" and (name in parents or re.fullmatch("_*background_*", name, re.IGNORECASE)):
+            has_namesake = any(str(other.name).strip() == name for other in others)
+            if has_namesake or name not in found.labels:
+                found.ledger.close([name], "placeholder category", "id 0")
+                continue
         found.class_ids.setdefault(name, category.id)
         if found.options.keypoints and len(category.keypoints or ()) > len(found.keypoint_names):
             found.keypoint_names = [str(name) for name in category.keypoints or ()]

@@ -1,311 +1,376 @@
-"""Works out which files hold the annotations, and in which format."""
+"""Tells which files hold the annotations and in which format, and matches them to their images."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
-from datamodules.common.names import split_named
+import numpy as np
+import pyarrow as pa
+
+from datamodules.common import limits
+from datamodules.common.names import COLUMNS, split_of_folder, splits_of_paths
 from datamodules.common.plain_text import some
-from datamodules.errors import DataError, MissingFileError
-from datamodules.images.annotations.box_tables import has_boxes
-from datamodules.images.annotations.options import AnnotationOptions
-from datamodules.images.listing.matching import stem_of
-from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.folders import inside, list_folder
-from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import split_mentioned
-
-FORMATS = ("coco", "voc", "yolo", "csv", "jsonl", "createml", "keras", "labelme")
-READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, a CSV file of boxes"
+from datamodules.errors import DataError, SourceError
+from datamodules.images.annotations import coco, keras, labelme, tables, voc, yolo
+from datamodules.images.annotations.rows import Document, NamedImage, ObjectOptions, ObjectRows
+from datamodules.images.samples import join
+from datamodules.images.samples.join import OTHER_LAYOUTS, ColumnOptions, Reading
+from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.matching import NO_IMAGE, Matcher, is_image_name, stem_of
+from datamodules.readers.delimited import open_delimited
+from datamodules.readers.table import is_frame
+from datamodules.sources.files import File, map_files, unless_unreadable
+from datamodules.sources.folders import list_folder
 
 _BYTES_TO_READ = 1 << 16
-_FILES_TO_OPEN = 20
+_FILES_TO_OPEN = 100
 _CLASS_LISTS = re.compile(r"_?classes\.txt|labels\.txt|.*\.names|_darknet\.labels")
-_KERAS_LINE = re.compile(rb"\.\w{3,4} (?:[-.\d]+,){4}\d+\s*?(?: |$)", re.MULTILINE)
-_YOLO_LINE = re.compile(rb"^\W*\d+(?:\.0*)?(?:[ \t]+[-+.\deE]+){4,}\s*$", re.MULTILINE)
+_NAMES_KEY = re.compile(rb"(?:^|[\r\n])\W{0,9}(?:names|nc) *:")
+_OTHER_COCO_FILES = ("captions_", "image_info", "panoptic_")
 
 
-@dataclass
-class Layout:
-    """The annotation files of a set.
+@dataclass(frozen=True)
+class _Format:
+    """Formats share endings, so a file must also have a format's keys, tags or form of line."""
 
-    Attributes:
-        format: One of FORMATS.
-        files: Those that hold objects.
-        splits: The split of each file that has one.
-        description: YOLO's `data.yaml`, or its list of classes.
-        split_lists: For each split, VOC's files that list its images.
-    """
-
-    format: str
-    files: list[str]
-    splits: dict[str, str] = field(default_factory=dict)
-    description: str | None = None
-    split_lists: dict[str, list[str]] = field(default_factory=dict)
-
-    @property
-    def has_file_for_each_image(self) -> bool:
-        return self.format in ("voc", "yolo", "labelme")
-
-    @property
-    def all_files(self) -> list[str]:
-        lists = [path for paths in self.split_lists.values() for path in paths]
-        return [*self.files, *filter(None, [self.description]), *lists]
+    suffixes: tuple[str, ...]
+    mark: bytes = b""
+    is_per_image: bool = False
 
 
-class LayoutFinder:
-    """Looks among the files that are not images.
+_YOLO_LINE = rb"(?m)^\W{0,9}\d+(?:\.0*)?(?:[ \t]+[-+.\deE]+){4}"
+_COCO_KEYS = rb'(?s)\A[^["]*\{(?!.*"caption")(?=.*"image(?:s|_id)").*"categor(?:ies|y_id)"'
+_FORMATS = {
+    "coco": _Format((".json", ".json.gz"), _COCO_KEYS),
+    "voc": _Format((".xml",), rb"<annotation[\s>]", is_per_image=True),
+    "yolo": _Format((".txt",), _YOLO_LINE, is_per_image=True),
+    "csv": _Format((".csv", ".tsv", ".csv.gz")),
+    "jsonl": _Format((".jsonl",), rb'"b?box(?:es)?"'),
+    "createml": _Format((".json",), rb'"coordinates"\s*:\s*\{'),
+    "keras": _Format((".txt",), rb"\.\w{3,4} (?:[-.\d]+,){4}\d"),
+    "labelme": _Format((".json",), rb'"shapes"', is_per_image=True),
+}
+FORMATS = tuple(_FORMATS)
+WITH_SHAPES = ("coco", "yolo", "labelme")
+READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, or a table of boxes"
+_TABLES = ("csv", "jsonl", "createml")
+
+
+def find_objects(
+    listing: Listing,
+    given: Any,
+    options: ObjectOptions,
+    columns: ColumnOptions,
+    formats: Sequence[str] = FORMATS,
+    not_samples: np.ndarray | None = None,
+) -> Reading | None:
+    """How to read the objects of a listing, or None if nothing was given and none are found.
 
     Args:
-        roots: The folders that were listed, the main one first.
-        images: The paths of the images in them.
-        others: The paths of the other files in them.
-        options: Keypoints are looked for in other files than boxes.
-        ledger: Gets what was taken.
+        given: None, the name of a format, a file, a folder, a table, or such by split.
+        formats: Those to look for.
+        not_samples: Marks the listed pictures that are no samples.
+    """
+    given = listing.root_file if given is None else given
+    finder = _Finder(listing, options, columns, formats)
+    is_format = isinstance(given, str) and given in formats and not finder.exists(given)
+    if given is None or is_format:
+        finder.add_among(listing.other_files(""), None, given)
+    elif any(is_frame(one) for one, _ in join.by_split(given, columns.argument)):
+        return replace(join.user_tables(listing, given, columns), not_samples=not_samples)
+    else:
+        for path, split in join.by_split(given, columns.argument):
+            finder.add_given(listing.locate(path, columns.argument), split)
+    if given is not None and not finder.splits:
+        raise DataError(
+            f"{columns.argument}={str(given)!r} leads to no annotations. They can be {READABLE}. "
+            + OTHER_LAYOUTS
+        )
+    return finder.reading(not_samples) if finder.splits else None
+
+
+class _Finder:
+    """Gathers the files of one format.
+
+    Attributes:
+        splits: The files, each with the split that its argument or its name gives it.
+        description: YOLO's `data.yaml` or list of classes, if the user named it.
     """
 
     def __init__(
         self,
-        roots: Sequence[str],
-        images: Sequence[str],
-        others: Sequence[str],
-        options: AnnotationOptions,
-        ledger: Ledger,
+        listing: Listing,
+        options: ObjectOptions,
+        columns: ColumnOptions,
+        formats: Sequence[str],
     ) -> None:
-        self.roots, self.images, self.others = roots, images, others
-        self.options, self.ledger = options, ledger
+        self.listing, self.options, self.columns, self.formats = listing, options, columns, formats
+        self.ledger, self.argument = listing.report.ledger, f"{columns.argument}="
+        self.format, self.description = "", ""
+        self.splits: dict[str, str | None] = {}
 
-    def find(self, given: object) -> Layout | None:
-        """`given` is None, a format's name, a file or folder, or such paths by split."""
-        if given is None:
-            return self._choose(self.others, FORMATS)
-        if isinstance(given, str) and given in FORMATS and not self._places(given):
-            layout = self._choose(self.others, [given])
-            return self._required(layout, given)
-        by_split = given.items() if isinstance(given, Mapping) else [(None, given)]
-        layouts = [self._at(path, split) for split, path in by_split]
-        if len({layout.format for layout in layouts}) != 1:
-            raise DataError(f"{self.options.argument} must name files of one format.")
-        first, *rest = layouts
-        for layout in rest:
-            first.files += layout.files
-            first.splits |= layout.splits
-        return first
+    def exists(self, name: str) -> bool:
+        """Whether a format's name is also that of a folder with annotations in it."""
+        places = [File.at(folder) / name for folder in (self.listing.roots[0], ".")]
+        return any(place.is_folder() for place in places)
 
-    def _places(self, given: str) -> list[str]:
-        places = (inside(File.at(self.roots[0]), given), File.at(given).absolute())
-        return [place.path for place in places if place.exists()]
-
-    def _required(self, layout: Layout | None, given: object) -> Layout:
-        if layout is None:
-            raise DataError(
-                f"{self.options.argument}={str(given)!r} leads to no annotations. They can be "
-                f"{READABLE}, or a metadata.jsonl."
-            )
-        return layout
-
-    def _at(self, given: object, key: object) -> Layout:
-        argument, split = self.options.argument, split_named(str(key))
-        if not isinstance(given, str | os.PathLike) or (key is not None and split is None):
-            raise DataError(
-                f"{argument} must be a file, a folder, or such paths by split as in "
-                f"{{'train': 'train.json', 'val': 'val.json'}}, not {given!r:.80}."
-            )
-        if not (places := self._places(os.fspath(given))):
-            raise MissingFileError(
-                f"{argument}={str(given)!r} is neither in {self.roots[0]} nor in {os.getcwd()}."
-            )
-        path, file_format = places[0], File(places[0]).format
-        layout: Layout | None
-        if File(path).is_folder():
-            below = [os.path.join(path, name) for name in list_folder(File(path)).stamps]
-            layout = self._choose(below, FORMATS)
-        elif file_format in (".yaml", ".yml"):
-            layout = self._yolo(self.others, path)
+    def add_given(self, place: File, split: str | None) -> None:
+        if place.is_folder():
+            self.add_among([os.path.join(place, name) for name in list_folder(place).stamps], split)
+        elif place.format in yolo.YAML_SUFFIXES or _CLASS_LISTS.fullmatch(place.name):
+            self.description = place.path
+            self._add("yolo", self._files_of("yolo", self.listing.other_files(""), True), split)
         else:
-            formats = {".json": "coco", ".jsonl": "jsonl"}
-            layout = self._createml([path]) or self._keras([path])
-            layout = layout or Layout(formats.get(file_format, "csv"), [path])
-        layout = self._required(layout, given)
-        if split:
-            layout.splits = dict.fromkeys(layout.files, split)
-        return layout
+            names = ("coco", "createml", "keras")
+            fitting = [name for name in names if self._files_of(name, [place.path])]
+            is_object = place.format == ".json" and _start_and_end(place.path).find(b'"images"') > 0
+            usual = "coco" if is_object or "csv" not in self.formats else "csv"
+            self._add([*fitting, usual][0], [place.path], split)
 
-    def _choose(self, paths: Sequence[str], formats: Sequence[str]) -> Layout | None:
-        finders = {
-            "coco": self._coco,
-            "voc": self._voc,
-            "yolo": self._yolo,
-            "csv": self._csv,
-            "jsonl": self._jsonl,
-            "createml": self._createml,
-            "keras": self._keras,
-            "labelme": self._labelme,
-        }
-        found = {name: layout for name in formats if (layout := finders[name](paths))}
+    def add_among(self, paths: list[str], split: str | None, wanted: str | None = None) -> None:
+        names = [wanted] if wanted else self.formats
+        found = {name: own for name in names if (own := self._files_of(name, paths, bool(wanted)))}
         if not found:
-            return None
-        argument = f"{self.options.argument}="
-        name = self.ledger.choose("the format of the annotations", found, argument, self.roots[0])
-        return self._one_file_for_each_split(found[name])
+            return
+        what = "the format of the annotations"
+        name = self.ledger.choose(what, found, self.argument, self.listing.source)
+        if _FORMATS[name].is_per_image:
+            self._add(name, found[name], split)
+            return
+        splits = self._one_file_for_each_split(found[name])
+        self.ledger.note_choice("Annotations", some(map(self.listing.short, splits)), self.argument)
+        for path, own in splits.items():
+            self._add(name, [path], split or own)
 
-    def _one_file_for_each_split(self, layout: Layout) -> Layout:
-        """Files in different folders add up. Those in one folder must be for different splits."""
-        if layout.has_file_for_each_image:
-            return layout
-        rivals = defaultdict(list)
-        for path in layout.files:
-            split = split_mentioned(self._short(path))
-            rivals[os.path.dirname(path), split].append(path)
-            if split:
-                layout.splits[path] = split
-        argument = self.options.argument
-        for (_, split), paths in rivals.items():
-            if len(paths) > 1:
-                raise DataError(
-                    f"{some(map(self._short, paths))} could each be the annotations"
-                    f"{f' of the {split} split' if split else ''}. Pass one as {argument}=, or one "
-                    f"for each split as in {argument}={{'train': ..., 'val': ...}}."
-                )
-        # A file of all images often lies beside the files that it was split into.
-        split_up = {folder for folder, split in rivals if split == "train"}
-        layout.files = [
-            path
-            for path in layout.files
-            if path in layout.splits or os.path.dirname(path) not in split_up
-        ]
-        self.ledger.note_choice(
-            "the annotations", some(map(self._short, layout.files)), f"{argument}="
-        )
-        return layout
+    def _add(self, name: str, paths: list[str], split: str | None) -> None:
+        if self.format not in ("", name) and not {self.format, name} <= set(_TABLES):
+            raise DataError(f"{self.columns.argument} must name files of one format.")
+        self.format = name
+        self.splits |= dict.fromkeys(paths, split)
 
-    def _short(self, path: str) -> str:
-        prefix = os.path.join(self.roots[0], "")
-        return path[len(prefix) :] if path.startswith(prefix) else os.path.basename(path)
-
-    def _coco(self, paths: Sequence[str]) -> Layout | None:
-        named = [path for path in paths if path.lower().endswith((".json", ".json.gz"))]
-        files = [path for path in self._without_sidecars(named) if _is_coco(path)]
+    def _files_of(self, name: str, paths: list[str], is_certain: bool = False) -> list[str]:
+        """The files in a format. Of those that are named after an image, only some are opened."""
+        own, fits = _FORMATS[name], partial(_fits, name)
+        named = [path for path in paths if path.lower().endswith(own.suffixes)]
+        if own.is_per_image:
+            if not named or not (is_certain or any(map(fits, _spread(named)))):
+                return []
+            return [path for path in named if _stem(path) in self._image_stems or fits(path)]
+        if len(named) > _FILES_TO_OPEN:
+            named = [path for path in named if _stem(path) not in self._image_stems]
+        files = list(filter(fits, named))
         word = "keypoints" if self.options.keypoints else "instances"
-        files = [path for path in files if word in os.path.basename(path)] or files
-        return Layout("coco", files) if files else None
+        return [path for path in files if word in os.path.basename(path)] or files
 
-    def _without_sidecars(self, paths: list[str]) -> list[str]:
-        if len(paths) <= _FILES_TO_OPEN:
-            return paths
-        stems = self._image_stems()
-        return [path for path in paths if _stem(path) not in stems]
-
+    @cached_property
     def _image_stems(self) -> set[str]:
-        return {stem_of(os.path.basename(path)) for path in self.images}
+        return {stem_of(name.rpartition("/")[2]).lower() for name in self.listing.short_names}
 
-    def _csv(self, paths: Sequence[str]) -> Layout | None:
-        named = [path for path in paths if path.lower().endswith((".csv", ".tsv", ".csv.gz"))]
-        files = [path for path in self._without_sidecars(named) if has_boxes(File(path))]
-        return Layout("csv", files) if files else None
-
-    def _jsonl(self, paths: Sequence[str]) -> Layout | None:
-        files = self._holding(paths, ".jsonl", re.compile(rb'"b?box(?:es)?"'))
-        return Layout("jsonl", files) if files else None
-
-    def _createml(self, paths: Sequence[str]) -> Layout | None:
-        files = self._holding(paths, ".json", re.compile(rb'"coordinates"\s*:\s*\{'))
-        return Layout("createml", files) if files else None
-
-    def _keras(self, paths: Sequence[str]) -> Layout | None:
-        if not (files := self._holding(paths, ".txt", _KERAS_LINE)):
-            return None
-        return Layout("keras", files, description=self._description(self.others))
-
-    def _holding(self, paths: Sequence[str], suffix: str, mark: re.Pattern[bytes]) -> list[str]:
-        named = self._without_sidecars([path for path in paths if path.lower().endswith(suffix)])
-        return [path for path in named if mark.search(_start_and_end(path))]
-
-    def _labelme(self, paths: Sequence[str]) -> Layout | None:
-        def fits(path: str) -> bool:
-            return b'"shapes"' in _start_and_end(path)
-
-        named = [path for path in paths if path.lower().endswith(".json")]
-        if not any(map(fits, _spread(named))):
-            return None
-        stems = self._image_stems()
-        return Layout("labelme", [path for path in named if _stem(path) in stems or fits(path)])
-
-    def _voc(self, paths: Sequence[str]) -> Layout | None:
-        files = [path for path in paths if path.lower().endswith(".xml")]
-        if not any(b"<annotation" in _start_and_end(path) for path in _spread(files)):
-            return None
-        lists = defaultdict(list)
-        for path in self.others:
-            folder = os.path.dirname(path).lower().replace(os.sep, "/")
-            is_list = path.endswith(".txt") and folder.endswith(("imagesets/main", "imagesets"))
-            if is_list and (_stem(path) == "trainval" or split_named(_stem(path))):
-                lists[split_named(_stem(path)) or "trainval"].append(path)
-        if whole := lists.pop("trainval", None):
-            lists["train"] += whole  # An image that is listed for validation too goes there.
-        if lists:
-            folder = os.path.dirname(next(iter(lists.values()))[0])
-            self.ledger.note_choice(
-                "the split", f"the lists in {self._short(folder)!r}", "val= or test="
+    def _one_file_for_each_split(self, paths: list[str]) -> dict[str, str | None]:
+        """Files in different folders add up. Those in one folder must be for different splits."""
+        shorts = list(map(self.listing.short, paths))
+        splits, rivals = dict(zip(paths, splits_of_paths(shorts), strict=True)), defaultdict(list)
+        for (path, split), short in zip(splits.items(), shorts, strict=True):
+            rivals[os.path.dirname(path), split].append(short)
+        for names in (names for names in rivals.values() if len(names) > 1):
+            raise DataError(
+                f"{some(names)} could each be the annotations. Pass one as {self.argument}, or "
+                f"one for each split as in {self.argument}{{'train': ..., 'val': ...}}."
             )
-        return Layout("voc", files, split_lists=dict(lists))
+        # A file of all images often lies beside the files that it was split into.
+        return {
+            path: split
+            for path, split in splits.items()
+            if split or (os.path.dirname(path), "train") not in rivals
+        }
 
-    def _yolo(self, paths: Sequence[str], description: str | None = None) -> Layout | None:
-        texts = [path for path in paths if path.lower().endswith(".txt")]
-        if not texts:
-            return None
-        stems = self._image_stems()
-        paired = [path for path in texts if _stem(path) in stems]
-        folders = {os.path.dirname(path) for path in paired}
-        filled = (path for path in paired if File(path).is_file() and File(path).size())
-        sample = [path for _, path in zip(range(_FILES_TO_OPEN), filled, strict=False)]
-        if not any(_YOLO_LINE.search(_start_and_end(path)) for path in sample):
-            return None
-        files = [
-            path
-            for path in texts
-            if os.path.dirname(path) in folders
-            and (_stem(path) in stems or _YOLO_LINE.search(_start_and_end(path)))
+    def _find_description(self) -> str:
+        beside = {os.path.dirname(path) for path in self.splits}
+        listed = self.listing.other_files("")
+        outside = [folder for folder in beside if self.listing.short(folder + "/") == folder + "/"]
+        listed += [
+            os.path.join(own, name) for own in outside for name in list_folder(File(own)).stamps
         ]
-        nearby = list(dict.fromkeys((*paths, *self.others)))
-        return Layout("yolo", files, description=description or self._description(nearby))
+        yamls = (path for path in listed if path.lower().endswith(yolo.YAML_SUFFIXES))
+        found = [path for path in yamls if _NAMES_KEY.search(_start_and_end(path))]
+        if not found:  # Exports put a copy of the list of classes into the folder of each split.
+            lists = [path for path in listed if _CLASS_LISTS.fullmatch(os.path.basename(path))]
+            found = list({_start_and_end(path).strip(): path for path in lists[::-1]}.values())
+        names = {self.listing.short(path): path for path in found}
+        what, where = "the list of classes", self.listing.source
+        return names[self.ledger.choose(what, names, self.argument, where)] if names else ""
 
-    def _description(self, paths: Sequence[str]) -> str | None:
-        yamls = [path for path in paths if path.lower().endswith((".yaml", ".yml"))]
-        found = [
-            path
-            for path in yamls
-            if re.search(rb"(^|[\r\n])\W*(names|nc) *:", _start_and_end(path))
-        ]
-        found = found or [path for path in paths if _CLASS_LISTS.fullmatch(os.path.basename(path))]
-        # Exports put a copy of the list into the folder of each split.
-        by_content = {_start_and_end(path).strip(): path for path in reversed(found)}
-        if not by_content:
-            return None
-        names = {self._short(path): path for path in by_content.values()}
-        argument = f"{self.options.argument}="
-        return names[self.ledger.choose("the list of classes", names, argument, self.roots[0])]
+    def reading(self, not_samples: np.ndarray | None) -> Reading:
+        listing, name, description = self.listing, self.format, yolo.Description()
+        needless = [] if name in _TABLES else ["label_column"]
+        needless += ["box_format"] if name in ("yolo", "keras", "labelme") else []
+        for argument in (one for one in needless if getattr(self.options, one) is not None):
+            raise DataError(f"{argument} has no use with {name.upper()} files. Leave it out.")
+        if name == "voc" and self.options.box_format is None:
+            self.ledger.note_choice("Coordinates", "counted from 1, as in VOC", "box_format='xyxy'")
+        is_named = bool(self.description)
+        if name in ("yolo", "keras") and (path := self.description or self._find_description()):
+            self.description, description = path, yolo.read_description(File(path), self.ledger)
+        if is_named and not description.places:
+            not_samples = self._keep_to(os.path.dirname(self.description), not_samples)
+        # Files add up to one table if they lie in one root, and are for one split.
+        given = {listing.roots[folder.root]: folder.given for folder in listing.folders}
+        roots = sorted(given, key=len, reverse=True)
+        groups = defaultdict(list)
+        for path, split in self.splits.items():
+            root = next((root for root in roots if path.startswith(root)), "")
+            split = split if given.get(root, "train") == "train" else given[root]
+            groups[root if _FORMATS[name].is_per_image else path, split].append(path)
+
+        def read() -> list[Annotations]:
+            if name in _TABLES:
+                return [join.read_user_table(File(one), own, self.columns) for one, own in groups]
+            matcher = Matcher(listing, None if not_samples is None else ~not_samples)
+            return [self._read(own, *key, description, matcher) for key, own in groups.items()]
+
+        files = [*self.splits, *filter(None, [self.description])]
+        choices = [name, list(groups)]
+        return Reading(read, files, (), not_samples, description.places or None, choices=choices)
+
+    def _keep_to(self, folder: str, not_samples: np.ndarray | None) -> np.ndarray | None:
+        """A description that names no folders is for the set that it lies in, if there is one."""
+        prefix, listing = os.path.join(folder, ""), self.listing
+        inside = {path: split for path, split in self.splits.items() if path.startswith(prefix)}
+        is_inside = np.array([path.startswith(prefix) for path in listing.images.names])
+        if not inside or not is_inside.any() or prefix == listing.roots[0]:
+            return not_samples
+        self.splits = inside
+        outside = ~is_inside & (listing.images.names.roots == 0)
+        paths = [listing.images.names[row] for row in np.flatnonzero(outside)]
+        listing.report.add("unused", "skipped", "train", paths, f"it lies outside {folder}")
+        return outside if not_samples is None else outside | not_samples
+
+    def _read(
+        self,
+        paths: list[str],
+        place: str,
+        split: str | None,
+        description: yolo.Description,
+        matcher: Matcher,
+    ) -> Document:
+        """`place` is the one file, or the root of the files that are each for one image."""
+        listing, found = self.listing, ObjectRows(self.options, self.ledger)
+        if _FORMATS[self.format].is_per_image:
+            self._read_each(paths, description, found)
+            shorts = [listing.short(path).rpartition(".")[0] for path in paths]
+            folder, attempts = place, [shorts]
+        else:
+            if self.format == "keras":
+                keras.read_keras(description, File(place), found)
+            else:
+                strays = coco.read_coco(File(place), found)
+                listing.report.add("no image", "skipped", "train", [place] * len(strays), strays)
+            folder, attempts = os.path.dirname(place), [[image.name for image in found.images]]
+        if self.format in ("yolo", "keras"):
+            description.declare(found)
+        # Files are often renamed in pairs, so the name inside one counts only as a last resort.
+        attempts.append([name.replace("\\", "/").rpartition("/")[2] for name in attempts[0]])
+        attempts.append([image.name for image in found.images])
+        images = self._match(found, attempts, folder, split, matcher)
+        rows = np.where(images == NO_IMAGE, -1, np.cumsum(images != NO_IMAGE) - 1)
+        images = images[images != NO_IMAGE]
+        table = pa.table({"": pa.nulls(len(images))}).drop_columns([""])
+        name, selected = listing.short(paths[0]), found.selected(rows, split)
+        return Document(table, name, images, split=split, selected=selected)
+
+    def _read_each(
+        self, paths: list[str], description: yolo.Description, found: ObjectRows
+    ) -> None:
+        readers: dict[str, Callable[[bytes, int, ObjectRows], None]] = {
+            "voc": voc.read_voc,
+            "yolo": partial(yolo.read_yolo, description),
+            "labelme": labelme.read_labelme,
+        }
+        # A labelme file may hold its image too.
+        limit = limits.MAX_ANNOTATION_BYTES * (4 if self.format == "labelme" else 1)
+        if self.format == "yolo" and not description.keypoint_shape and not self.options.shapes:
+            sample = (own for own in _contents(_spread(paths), limit) if isinstance(own, bytes))
+            yolo.refuse_undeclared_poses(sample, os.path.dirname(paths[0]))
+        for path, content in zip(paths, _contents(paths, limit), strict=True):
+            image = found.add_image(NamedImage(path))
+            if isinstance(content, bytes):
+                readers[self.format](content, image, found)
+            else:
+                found.fail(image, content)
+
+    def _match(
+        self,
+        found: ObjectRows,
+        attempts: list[list[str]],
+        folder: str,
+        split: str | None,
+        matcher: Matcher,
+    ) -> np.ndarray:
+        """Each image's index in the listing, by the first list of names that finds any.
+
+        Were each name to fall back by itself, the file of a missing image could take a namesake.
+        """
+        listing, files = self.listing, [image.file for image in found.images]
+        for number, names in enumerate(attempts):
+            splits = [_split_of_file(listing.short(file)) for file in files] if number else None
+            images, ambiguous = matcher.find(names, folder, split, splits)
+            for at, candidates in ambiguous.items():
+                problem = f"it fits {some(listing.short_names[one] for one in candidates)}"
+                if not _FORMATS[self.format].is_per_image or not (images >= 0).any():
+                    raise DataError(
+                        f"{files[at]} is for {names[at]!r}, and {problem}. Pass the folder of its "
+                        f"images as the root, or the annotations of each split as {self.argument}"
+                        f"{{'train': ..., 'val': ...}}. {OTHER_LAYOUTS}"
+                    )
+                found.fail(at, problem)
+                images[at] = candidates[0]
+                for other in candidates[1:]:
+                    found.add_image(found.images[at])
+                    images = np.append(images, other)
+            if (images >= 0).any():
+                break
+        else:
+            names = attempts[0]
+            if split in (None, "train"):
+                raise DataError(
+                    f"None of the images that {files[0]} is for, such as {names[0]!r:.100}, is in "
+                    f"{listing.source}. Check the root and {self.argument}."
+                )
+        absent = np.flatnonzero(images == NO_IMAGE).tolist()
+        items = [f"{files[at]}, {names[at]}" for at in absent]
+        listing.report.add("no image", "skipped", "train", items, "no such image was found")
+        return images
+
+
+def _split_of_file(path: str) -> str | None:
+    return next(filter(None, map(split_of_folder, path.split("/")[:-1])), None)
 
 
 def _stem(path: str) -> str:
-    return stem_of(os.path.basename(path).rpartition(".")[0])
+    return stem_of(path.rpartition("/")[2].rpartition(".")[0]).lower()
 
 
 def _spread(paths: list[str]) -> list[str]:
     return paths[:: len(paths) // _FILES_TO_OPEN + 1]
 
 
-def _is_coco(path: str) -> bool:
-    """Lists of predictions, captions, and COCO's lists of test images are no annotations."""
+def _fits(name: str, path: str) -> bool:
+    file = File(path)
+    if name == "csv":
+        with unless_unreadable():
+            known = [*tables.HEADER_NAMES, *COLUMNS["image"]]
+            opened = open_delimited(file, known, is_image_name)
+            return bool(tables.box_columns(opened.names[0 if opened.header_line else 1 :])[0])
+        return False
+    if name == "coco" and file.name.startswith(_OTHER_COCO_FILES):
+        return False
     text = _start_and_end(path)
-    if not text.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") or b'"caption"' in text:
-        return False
-    if os.path.basename(path).startswith(("image_info", "panoptic")):
-        return False
-    has_images = b'"images"' in text or b'"image_id"' in text
-    return has_images and (b'"categories"' in text or b'"category_id"' in text or ".gz" in path)
+    is_cut_short = name == "coco" and bool(file.compression)  # Its categories may come last.
+    return bool(re.search(_FORMATS[name].mark, text + b'"categories"' * is_cut_short))
 
 
 def _start_and_end(path: str) -> bytes:
@@ -317,3 +382,17 @@ def _start_and_end(path: str) -> bytes:
         stream.seek(max(file.size() - _BYTES_TO_READ, len(start)))
         return start + stream.read()
     return b""
+
+
+def _contents(paths: Sequence[str], limit: int) -> Iterator[bytes | str]:
+    """Each file's bytes, or why it cannot be read."""
+
+    def read(path: str) -> bytes | str:
+        try:
+            return File(path).read(limit=limit)
+        except SourceError:
+            raise
+        except DataError as error:
+            return f"it {str(error).removeprefix(path).strip(' .')}"
+
+    return map_files(read, paths)

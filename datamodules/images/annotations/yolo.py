@@ -2,33 +2,23 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import yaml
 
-from datamodules.common.names import split_named
+from datamodules.common import limits
+from datamodules.common.names import SPLITS, split_named
 from datamodules.errors import DataError
-from datamodules.images.annotations.collector import (
-    BrokenAnnotation,
-    Collector,
-    NamedImage,
-    to_numbers,
-)
-from datamodules.images.annotations.text_files import (
-    as_text,
-    read_all,
-    read_lines,
-    read_shared_text,
-)
+from datamodules.images.annotations.rows import BrokenAnnotation, ObjectRows, to_numbers
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 
-_LARGEST_CLASS_NUMBER = 100_000
-_FILES_TO_SAMPLE = 100
+YAML_SUFFIXES = (".yaml", ".yml")
+
 _LARGEST_COORDINATE = 1.5  # Tools let a box overhang the image a little.
 
 
@@ -46,49 +36,86 @@ class Description:
     keypoint_shape: tuple[int, int] | None = None
     flip_order: list[int] | None = None
 
+    def class_name(self, label: float) -> str:
+        if label in self.names:
+            return self.names[int(label)]
+        if self.names:
+            raise BrokenAnnotation(f"class {label:g} is not among the {len(self.names)} named")
+        if not (label.is_integer() and 0 <= label < limits.MAX_CLASSES):
+            raise BrokenAnnotation(f"{label:g} is no class number below {limits.MAX_CLASSES:,}")
+        return str(int(label))
 
-def read_description(path: str, ledger: Ledger) -> Description:
-    if not path.lower().endswith((".yaml", ".yml")):
-        return Description(dict(enumerate(read_lines(path))))
+    def declare(self, found: ObjectRows) -> None:
+        """Without names, every number up to the largest is a class."""
+        numbers = range(0 if self.names else max(map(int, found.labels), default=-1) + 1)
+        for number, name in (self.names or {n: str(n) for n in numbers}).items():
+            found.class_ids.setdefault(name, number)
+        if self.keypoint_shape and found.options.keypoints:
+            found.keypoint_names = [str(n) for n in range(self.keypoint_shape[0])]
+            found.flip_order = self.flip_order
+
+
+def read_description(file: File, ledger: Ledger) -> Description:
+    content = file.read(limit=limits.MAX_YAML_BYTES)
     try:
+        text = content.decode("utf-8-sig")
+        if file.suffix not in YAML_SUFFIXES:
+            return Description(dict(enumerate(filter(None, map(str.strip, text.splitlines())))))
         # Every value stays text, so that a class called "no" or "007" keeps its name.
-        fields = ledger.open(yaml.load(read_shared_text(path), yaml.BaseLoader))
-        description = _describe(fields, os.path.dirname(path))
+        fields = ledger.open(yaml.load(text, yaml.BaseLoader))
+        description = _describe(fields, file.parent.path)
+    except UnicodeDecodeError:
+        raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except DataError:
         raise
     except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        raise DataError(f"{path} does not describe a YOLO set ({cause}). Mend it.") from None
-    ledger.close(fields, "key", os.path.basename(path))
+        cause = " ".join(str(error).split())[:200]
+        raise DataError(f"{file} does not describe a YOLO set ({cause}). Fix it.") from None
+    ledger.close(fields, "key", file.name)
     return description
 
 
 def _describe(fields: dict[str, Any], folder: str) -> Description:
-    names, count = fields.pop("names", []), int(fields.pop("nc", 0) or 0)
-    if isinstance(names, str) or count > _LARGEST_CLASS_NUMBER:
+    given, count = fields.pop("names", []), int(fields.pop("nc", 0) or 0)
+    if isinstance(given, str):
         raise ValueError("names must list the classes")
-    if names and count and count != len(names):
-        raise ValueError(f"nc is {count}, but there are {len(names)} names")
-    numbered = names.items() if isinstance(names, dict) else enumerate(names or range(count))
-    found = Description(dict(sorted((int(number), str(name)) for number, name in numbered)))
+    if max(count, len(given)) > limits.MAX_CLASSES:
+        raise ValueError(f"it has over {limits.MAX_CLASSES:,} classes")
+    if given and count and count != len(given):
+        raise ValueError(f"nc is {count}, but there are {len(given)} names")
+    is_numbered = isinstance(given, dict)
+    names = _texts(list(given.values()) if is_numbered else given, "names")
+    names = names or list(map(str, range(count)))
+    numbers = map(int, given) if is_numbered and given else range(len(names))
+    found = Description(dict(sorted(zip(numbers, names, strict=True))))
     base = fields.pop("path", "")
-    for key in [key for key in fields if split_named(key)]:
-        given = fields.pop(key)
-        entries = [given] if isinstance(given, str) else given
-        places = [_locate(entry, folder, base) for entry in entries if entry]
-        found.places.setdefault(str(split_named(key)), []).extend(filter(None, places))
+    for split, keys in SPLITS.items():
+        entries = {entry: None for key in keys for entry in _texts(fields.pop(key, []), key)}
+        if places := [place for entry in entries if (place := _locate(entry, folder, base))]:
+            found.places[split] = places
     if shape := fields.pop("kpt_shape", None):
-        keypoints, numbers = map(int, shape)
-        if numbers not in (2, 3):
-            raise ValueError("kpt_shape must end in 2 or 3")
-        found.keypoint_shape = keypoints, numbers
+        keypoints, per_point = map(int, shape)
+        if per_point not in (2, 3) or not 0 < keypoints <= limits.MAX_KEYPOINTS:
+            raise ValueError(f"kpt_shape must be up to {limits.MAX_KEYPOINTS:,}, and then 2 or 3")
+        found.keypoint_shape = keypoints, per_point
         found.flip_order = [int(place) for place in fields.pop("flip_idx", ())] or None
     return found
 
 
+def _texts(value: Any, key: str) -> list[str]:
+    """Aliases can nest a billion values in a few lines, so nothing nested is ever expanded."""
+    texts = value if isinstance(value, list) else [value]
+    if not all(isinstance(text, str) and len(text) <= limits.MAX_NAME_LENGTH for text in texts):
+        raise ValueError(f"{key} must be a flat list of names")
+    return texts
+
+
 def _locate(entry: str, folder: str, base: str) -> str | None:
     """Such paths were often written on another machine, so their start may have to go."""
+    if not entry:
+        return None
     parts = [part for part in entry.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    parts = parts[-limits.MAX_NESTING :]
     tails = [os.path.join(folder, *parts[start:]) for start in range(len(parts))]
     # Without its split's name, "test/images" would become the "images" of all splits.
     named = [at for at, part in enumerate(parts) if split_named(part)]
@@ -99,76 +126,25 @@ def _locate(entry: str, folder: str, base: str) -> str | None:
     return None
 
 
-def read_yolo(paths: Sequence[str], description: Description, found: Collector) -> None:
-    """Adds the label files, which are the first of the annotation files."""
-    found.box_formats, found.is_relative, found.omits_empty_images = ("cxcywh",), True, True
-    if description.keypoint_shape is None and (shape := _find_keypoints(paths)):
-        description = replace(description, keypoint_shape=shape)
-        taken = f"{shape[0]} keypoints, and no polygon"
-        found.ledger.note_choice("the numbers after each box", taken, "a data.yaml with kpt_shape")
-    for number, (path, read) in enumerate(zip(paths, read_all(paths), strict=True)):
-        image = found.add_image(NamedImage((os.path.basename(path)[: -len(".txt")],), number))
-        lines: list[str] = []
-        with found.reading(image, 1):
-            lines = as_text(read()).splitlines()
-        for place, line in enumerate(lines, 1):
-            if cells := line.split():
-                with found.reading(image, place):
-                    _add_object(to_numbers(cells), image, place, description, found)
-    declare_classes(description.names, found)
-    if description.keypoint_shape and found.options.keypoints:
-        found.keypoint_names = [str(n) for n in range(description.keypoint_shape[0])]
-        found.flip_order = description.flip_order
-
-
-def declare_classes(names: dict[int, str], found: Collector) -> None:
-    """Without names, every number up to the largest is a class."""
-    if not names:
-        names = {n: str(n) for n in range(max(map(int, found.labels), default=-1) + 1)}
-    for number, name in names.items():
-        found.class_ids.setdefault(name, number)
-
-
-def class_name(label: float, names: dict[int, str]) -> str:
-    if not (label.is_integer() and 0 <= label <= _LARGEST_CLASS_NUMBER):
-        raise BrokenAnnotation(f"{label:g} is no class number")
-    if names and int(label) not in names:
-        raise BrokenAnnotation(f"class {label:g} is not among the {len(names)} named")
-    return names.get(int(label), str(int(label)))
-
-
-def _find_keypoints(paths: Sequence[str]) -> tuple[int, int] | None:
-    """Rows of one length are poses if their first four numbers make a box around the rest."""
-    rows = []
-    for read in read_all(paths[:: len(paths) // _FILES_TO_SAMPLE + 1]):
-        with suppress(BrokenAnnotation):
-            rows += [to_numbers(line.split()[1:]) for line in as_text(read()).splitlines()]
-    rows = [row for row in rows if row]
-    if len(set(map(len, rows))) != 1 or len(rows[0]) < 6:
-        return None
-    centres, sizes, rest = np.split(np.array(rows)[:, None], [2, 4], axis=2)
-    if rest.shape[2] % 3 == 0 and np.isin(rest[..., 2::3], (0, 1, 2)).all():
-        return rest.shape[2] // 3, 3
-    for numbers in (2, 3):
-        if rest.shape[2] % numbers == 0:
-            points = rest.reshape(len(rows), -1, numbers)[..., :2]
-            offsets = np.where(points.any(2, keepdims=True), points - centres, 0)
-            are_inside = (np.abs(offsets) <= 0.55 * sizes).all((1, 2))
-            # A small polygon passes that test too, but it lies to one side of its first point.
-            surround = ((offsets.min(1) < 0) & (offsets.max(1) > 0)).any(1)
-            spread = (np.ptp(offsets, axis=1) >= 0.4 * sizes[:, 0]).any(1)
-            is_single = points.shape[1] == 1
-            if are_inside.mean() > 0.8 and (is_single or (surround & spread).mean() > 0.6):
-                return points.shape[1], numbers
-    return None
+def read_yolo(description: Description, content: bytes, image: int, found: ObjectRows) -> None:
+    """A line is a class and then a box, a polygon or, with `kpt_shape`, a box and its keypoints."""
+    found.box_format, found.omits_empty_images = "relative_cxcywh", True
+    place = 1
+    try:
+        for place, cells in enumerate(map(str.split, content.decode("utf-8-sig").splitlines()), 1):
+            if cells:
+                _add_object(to_numbers(cells), image, place, description, found)
+    except UnicodeDecodeError:
+        found.fail(image, "line 1: it is not UTF-8 text")
+    except BrokenAnnotation as error:
+        found.fail(image, f"line {place}: {error}")
 
 
 def _add_object(
-    numbers: list[float], image: int, place: int, description: Description, found: Collector
+    numbers: list[float], image: int, place: int, description: Description, found: ObjectRows
 ) -> None:
     label, *values = numbers
-    name = class_name(label, description.names)
-    shape, keypoints = b"", None
+    name, shape, keypoints = description.class_name(label), b"", None
     if description.keypoint_shape:
         values, keypoints = values[:4], _keypoints(values[4:], *description.keypoint_shape)
     elif len(values) == 5:
@@ -186,10 +162,41 @@ def _add_object(
     found.add_object(image, place, name, values, shape=shape, keypoints=keypoints)
 
 
-def _keypoints(values: list[float], count: int, numbers: int) -> list[float]:
-    if len(values) != count * numbers:
-        raise BrokenAnnotation(f"kpt_shape asks for {count * numbers} numbers after the box")
-    if numbers == 3:
+def _keypoints(values: list[float], count: int, per_point: int) -> list[float]:
+    if len(values) != count * per_point:
+        raise BrokenAnnotation(f"kpt_shape asks for {count * per_point} numbers after the box")
+    if per_point == 3:
         return values
     points = zip(values[0::2], values[1::2], strict=True)
     return [value for x, y in points for value in (x, y, 2 if x > 0 or y > 0 else 0)]
+
+
+def refuse_undeclared_poses(contents: Iterable[bytes], where: str) -> None:
+    """Without `kpt_shape`, poses would be read as polygons, and give wrong boxes."""
+    rows: list[list[float]] = []
+    for content in contents:
+        with suppress(BrokenAnnotation):
+            rows += filter(None, [to_numbers(line.split()[1:]) for line in content.splitlines()])
+    if len(set(map(len, rows))) == 1 and (shape := _pose_shape(np.array(rows))):
+        raise DataError(
+            f"The lines of {where} look like boxes with keypoints. Add `kpt_shape: {shape}` to a "
+            "data.yaml beside the folders. If they are polygons, pass instance_masks=True."
+        )
+
+
+def _pose_shape(rows: np.ndarray) -> list[int] | None:
+    """Rows look like poses if their first four numbers make a box around the rest."""
+    centres, sizes, rest = np.split(rows[:, None], [2, 4], axis=2)
+    count = rest.shape[2]
+    if count and count % 3 == 0 and np.isin(rest[..., 2::3], (0, 1, 2)).all():
+        return [count // 3, 3]
+    for per_point in (own for own in (2, 3) if count and count % own == 0):
+        points = rest.reshape(len(rows), -1, per_point)[..., :2]
+        offsets = np.where(points.any(2, keepdims=True), points - centres, 0)
+        are_inside = (np.abs(offsets) <= 0.55 * sizes).all((1, 2))
+        # A small polygon passes that test too, but it lies to one side of its first point.
+        surround = ((offsets.min(1) < 0) & (offsets.max(1) > 0)).any(1)
+        spread = (np.ptp(offsets, axis=1) >= 0.4 * sizes[:, 0]).any(1)
+        if are_inside.mean() > 0.8 and (count == per_point or (surround & spread).mean() > 0.6):
+            return [count // per_point, per_point]
+    return None

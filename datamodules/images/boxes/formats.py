@@ -7,6 +7,8 @@ import torch
 from augment.objects import Objects
 
 TargetFormat = Literal["xyxy", "torchvision", "transformers"]
+# torchvision's models normalise images themselves, and DETR expects ImageNet's statistics.
+USUAL_SCALES = {"xyxy": None, "torchvision": "unit", "transformers": "imagenet"}
 
 
 def for_torchvision(batch: Any) -> Any:
@@ -31,15 +33,19 @@ def for_transformers(batch: Any) -> Any:
     return {"pixel_values": x, "pixel_mask": pixel_mask, "labels": labels}
 
 
+def from_transformers(boxes: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Corners in pixels, from centres and sizes that run from 0 to 1."""
+    centres, sizes = (boxes.float() * torch.tensor([width, height] * 2)).split(2, 1)
+    return torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
+
+
 def plain_objects(batch: Any) -> list[Objects]:
     """Each image's objects as the format "xyxy" has them, from a batch of any format."""
     plain = []
     for own in batch["labels"] if isinstance(batch, dict) else batch[1]:
         objects = {key: own[key].cpu() for key in ("boxes", "masks", "keypoints") if key in own}
         if isinstance(batch, dict):
-            height, width = batch["pixel_values"].shape[2:]
-            centres, sizes = (objects["boxes"] * torch.tensor([width, height] * 2)).split(2, 1)
-            objects["boxes"] = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
+            objects["boxes"] = from_transformers(objects["boxes"], *batch["pixel_values"].shape[2:])
             objects["labels"] = own["class_labels"].cpu()
         else:
             first_label = 1 if isinstance(batch[0], list) else 0

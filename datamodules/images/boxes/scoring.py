@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.images.annotations.shapes import pycocotools
-from datamodules.images.boxes.objects import ImageObjects
+from datamodules.images.boxes.target import Boxes
 
 
 def coco_box(corners: Sequence[float]) -> list[float]:
@@ -18,24 +18,24 @@ def coco_box(corners: Sequence[float]) -> list[float]:
 
 
 def ground_truth(
-    objects: ImageObjects, image_ids: Mapping[int, Any], categories: list[dict[str, Any]]
+    target: Boxes, image_ids: Mapping[int, Any], categories: list[dict[str, Any]]
 ) -> dict[str, Any]:
     """A COCO file of the rows in `image_ids`, after cleaning."""
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for row, image_id in image_ids.items():
-        height, width = objects.original_shapes[row].tolist()
+        height, width = target.shapes[row].tolist()
         images.append({"id": image_id, "height": height, "width": width})
-        for number in objects.span(row).tolist():
-            box = coco_box(objects.boxes[number].tolist())
-            area = float(objects.table.objects["area"][objects.numbers[number]])
+        for number in target.span(row).tolist():
+            box = coco_box(target.boxes[number].tolist())
+            area = float(target.objects.areas[target.numbers[number]])
             annotation = {
                 "id": len(annotations) + 1,
                 "image_id": image_id,
-                "category_id": categories[objects.labels[number]]["id"],
+                "category_id": categories[target.object_labels[number]]["id"],
                 "bbox": box,
                 "area": box[2] * box[3] if np.isnan(area) else area,
-                "iscrowd": int(objects.is_crowd[number]),
+                "iscrowd": int(target.is_crowd[number]),
             }
             annotations.append(annotation)
     return {"info": {}, "images": images, "annotations": annotations, "categories": categories}

@@ -14,7 +14,7 @@ import torch
 from augment.kernels import buffers
 from augment.mixing import draw_sources
 from augment.objects import Objects, Placement, joined, place, place_boxes
-from datamodules.images.boxes.objects import ImageObjects
+from datamodules.images.boxes.target import Boxes
 from datamodules.images.crops.boxes import centred_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
 
@@ -104,7 +104,7 @@ class BoxedImages(Source):
         self,
         reader: "Reader",
         framing: Framing,
-        objects: ImageObjects | None,
+        objects: Boxes | None,
         mix_until: int | None = None,
     ) -> None:
         self.reader, self.framing, self.objects = reader, framing, objects
@@ -139,22 +139,22 @@ class BoxedImages(Source):
         else:
             placed = _placed_objects(self.objects, step.rows, tiles, matrices, windows, size)
         pairs = zip(placed, step.rows.tolist(), strict=True)
-        return x, [as_target(own, row, self.objects) for own, row in pairs]
+        return x, [self.objects.from_parts(row, own) for own, row in pairs]
 
 
 def _placed_boxes(
-    objects: ImageObjects, rows: np.ndarray, tiles: Tiles, matrices: np.ndarray, windows: np.ndarray
+    objects: Boxes, rows: np.ndarray, tiles: Tiles, matrices: np.ndarray, windows: np.ndarray
 ) -> list[Objects]:
     """The boxes of a whole batch at once, since a loop over its tiles would hold the GIL."""
     numbers, own_tiles = objects.of_all(rows[tiles.sources])
     boxes, _, kept = place_boxes(objects.boxes[numbers], matrices[own_tiles], windows[own_tiles])
-    boxes, labels = boxes[kept].astype(np.float32), objects.labels[numbers[kept]]
+    boxes, labels = boxes[kept].astype(np.float32), objects.object_labels[numbers[kept]]
     bounds = np.searchsorted(tiles.targets[own_tiles[kept]], np.arange(len(rows) + 1)).tolist()
     return [{"boxes": boxes[a:b], "labels": labels[a:b]} for a, b in pairwise(bounds)]
 
 
 def _placed_objects(
-    objects: ImageObjects,
+    objects: Boxes,
     rows: np.ndarray,
     tiles: Tiles,
     matrices: np.ndarray,
@@ -167,11 +167,3 @@ def _placed_objects(
         placement = Placement(source, matrices[at], windows[at].tolist())
         parts[target].append(place(originals[source], placement, size, objects.flip_order))
     return [joined(own) for own in parts]
-
-
-def as_target(own: Objects, row: int, objects: ImageObjects) -> dict[str, torch.Tensor]:
-    target = {key: torch.from_numpy(values) for key, values in own.items()}
-    target["image_id"] = torch.tensor(row)
-    if objects.flip_order is not None:
-        target["flip_order"] = torch.tensor(objects.flip_order)
-    return target
