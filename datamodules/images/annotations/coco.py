@@ -69,7 +69,8 @@ def read_coco(file: File, found: ObjectRows) -> list[str]:
     lists = _load_lists(file, found)
     images, categories = _add_images(lists["images"], file, found), _categories(lists, file, found)
     names = {key: str(category.name).strip() for key, category in categories.items()}
-    strays, attributes = [], {}
+    strays: list[str] = []
+    attributes: dict[str, Any] = {}
     for position, entry in enumerate(_decode(lists["annotations"], _Object, file, found), 1):
         if isinstance(entry, tuple):
             fields, problem = entry

@@ -143,8 +143,8 @@ class _Finder:
             return
         splits = self._one_file_for_each_split(found[name])
         self.ledger.note_choice("Annotations", some(map(self.listing.short, splits)), self.argument)
-        for path, own in splits.items():
-            self._add(name, [path], split or own)
+        for path, named in splits.items():
+            self._add(name, [path], split or named)
 
     def _add(self, name: str, paths: list[str], split: str | None) -> None:
         if self.format not in ("", name) and not {self.format, name} <= set(_TABLES):

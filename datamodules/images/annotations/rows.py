@@ -147,7 +147,7 @@ class ObjectRows:
         self.ledger.close(self.ledger.open(dict.fromkeys(names)), sort, where)
 
     def selected(self, rows: np.ndarray, split: str | None, used: Collection[str] = ()) -> Selected:
-        """The images, and then the objects. `rows` is each image's row in the annotations, or -1."""
+        """The images, and then the objects. `rows` has each image's row of annotations, or -1."""
         numbers = np.frombuffer(self._numbers).reshape(-1, _NUMBERS_OF_AN_OBJECT)
         tables = [self._image_table(split), self._object_table(numbers)]
         table = pa.concat_tables(tables, promote_options="default")
@@ -168,7 +168,8 @@ class ObjectRows:
         return Selected(table, used, parents, details)
 
     def _image_table(self, split: str | None) -> pa.Table:
-        images, files = self.images, {}  # type: ignore[var-annotated]
+        images = self.images
+        files: dict[str, int] = {}
         numbers = [files.setdefault(image.file, len(files)) for image in images]
         heights, widths = np.array([image.shape for image in images], np.int32).reshape(-1, 2).T
         ids = [str(one.id) if isinstance(one.id, int) else json.dumps(one.id) for one in images]

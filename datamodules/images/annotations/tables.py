@@ -47,8 +47,9 @@ _BOX_COLUMNS = dict.fromkeys(BOX_CORNERS, "xyxy") | {
 HEADER_NAMES = (*dict.fromkeys(" ".join(_BOX_COLUMNS).split()), *COLUMNS["box"])
 # RetinaNet's files have no header. The image comes first, then two corners and the class.
 _HEADERLESS = [unnamed_column(number) for number in range(1, 6)]
-_CREATEML_BOX = "coordinates"
+_CREATEML_BOX, _CREATEML_KEYS = "coordinates", ("x", "y", "width", "height")
 _BETWEEN_NUMBERS = re.compile(r"[\s,;()\[\]]+")
+_SIDES = ("image height", "image width")
 _ROWS_AT_ONCE = 4096
 
 
@@ -108,8 +109,8 @@ class TableReader:
                 + OTHER_LAYOUTS
             )
         rest = [name for name in columns if name not in used]
-        sides = [find_column(rest, COLUMNS[side]) for side in ("image height", "image width")]
-        sides = sides if all(sides) else []
+        sides = [own for side in _SIDES for own in find_columns(rest, COLUMNS[side])[:1]]
+        sides = sides if len(sides) == 2 else []
         found.unit, found.omits_empty_images = "row", not has_lists
         first_rows: dict[int, int] = {}
         numbers: dict[int, int] = {}
@@ -130,7 +131,7 @@ class TableReader:
         box_format = next(iter(self._formats), "xyxy")
         found.box_format, found.doubt = box_format or "xywh", "" if box_format else "open"
         first = np.fromiter(first_rows.values(), np.int64)
-        return found.selected(first, table.split, [*used, *filter(None, sides)])
+        return found.selected(first, table.split, [*used, *sides])
 
     def _find_keys(self, given: tuple[str, ...]) -> _Keys:
         """Also declares the classes, and notes the keys of an object that have no role."""
@@ -152,7 +153,8 @@ class TableReader:
             found.ledger.note_choice("Class column", taken, "label_column=")
         keys = _Keys(
             *(box, box_format, label),
-            *(find_column(rest, COLUMNS[role]) for role in ("crowd", "rotation")),
+            find_column(rest, COLUMNS["crowd"]),
+            find_column(rest, COLUMNS["rotation"]),
             find_column(rest, ["segmentation"] if options.shapes else []),
             find_column(rest, ["keypoints"] if options.keypoints else []),
         )
@@ -226,9 +228,8 @@ def _records(rows: pa.Table) -> Iterator[dict[str, Any]]:
 
 def _numbers_in(cell: Any) -> list[Any]:
     """A cell that holds several numbers: a list, its text, or a dict such as CreateML's."""
-    if isinstance(cell, Mapping) and len(keys := box_columns(cell)[0]) == 4:
-        if box_columns(cell)[1] is None:
-            return [cell[key] for key in keys]
+    if isinstance(cell, Mapping):
+        return [cell[key] for key in find_columns(cell, _CREATEML_KEYS)] or [cell]
     if isinstance(cell, list):
         return cell
     return [part for part in _BETWEEN_NUMBERS.split(cell_text(cell)) if part]

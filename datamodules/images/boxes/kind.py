@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
-from types import MappingProxyType
 from typing import Any, get_args
 
 import numpy as np
@@ -37,6 +36,7 @@ from datamodules.images.transform import Blank, check_moves
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.kind import Batches, Context, Prepared
+from datamodules.preparing.outcome import Outcome
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
@@ -44,18 +44,19 @@ from datamodules.preparing.split_data import SplitData
 from datamodules.targets.classes import check_class_names
 from datamodules.targets.spelling import notes_on_odd_classes
 
+_REMEDIES: dict[Outcome, str] = {
+    "no targets": "Check annotations=, classes= and box_format=.",
+    "targets lost": "They have no area, or lie outside their images. Check box_format=.",
+}
+_WITHOUT_CLASSES: dict[Outcome, str] = {
+    "too many classes": "Name the column of classes with label_column=, or list them as classes=."
+}
+
 
 class Detection(PhotoKind):
     """The metadata "class_ids" holds each class's number in the annotations, for predictions."""
 
     restorable = (*RESTORABLE, "classes")
-    remedies = MappingProxyType(
-        {
-            "too many classes": "Name the column of classes with label_column=, or pass classes=.",
-            "no targets": "Check annotations=, classes= and box_format=.",
-            "targets lost": "They have no area, or lie outside their images. Check box_format=.",
-        }
-    )
 
     def __init__(
         self,
@@ -114,8 +115,7 @@ class Detection(PhotoKind):
                 "mosaic crops its images, so it goes with neither crop=False nor a transform. "
                 "Pass augment=[augment.Mosaic()] instead."
             )
-        if self.classes:
-            self.remedies = {k: v for k, v in self.remedies.items() if k != "too many classes"}
+        self.remedies = _REMEDIES | ({} if self.classes else _WITHOUT_CLASSES)
         self._objects: tuple[Samples, Objects] | None = None
 
     # Reading.
