@@ -29,12 +29,15 @@ from benchmarks.harness import (
 )
 from datamodules import DetectionDataModule
 from datamodules.cache import Cache
-from datamodules.images.annotations import opening
-from datamodules.images.annotations.options import AnnotationOptions
-from datamodules.images.listing import folders
-from datamodules.images.listing.options import LabelOptions
+from datamodules.images.annotations.finding import find_objects
+from datamodules.images.annotations.objects import Objects
+from datamodules.images.annotations.rows import ObjectOptions
+from datamodules.images.samples.join import ColumnOptions
+from datamodules.images.samples.roots import list_roots
+from datamodules.images.samples.table import open_samples
 from datamodules.loading.machine import usable_cores
 from datamodules.preparing.report import Report
+from datamodules.sources.files import File
 
 SIZE, BATCH_SIZE = 640, 16
 
@@ -101,15 +104,15 @@ def compare_opening(folder, count, objects, rounds):
     """pycocotools does not look at the images, so listing them is timed apart."""
     from pycocotools.coco import COCO
 
-    root, options = folder / "coco", AnnotationOptions()
+    root, columns = folder / "coco", ColumnOptions("annotations")
     write_coco(root, count, objects)
 
     def list_images(cache):
-        return folders.list_folders({"train": root}, cache.root, LabelOptions(), Report(), None)
+        return list_roots({"train": [File.at(root)]}, columns, cache, Report())
 
     def open_ours(listing, cache):
-        layout = opening.find_layout(listing, None, options)
-        opening.open_annotations(listing, layout, options, cache)
+        reading = find_objects(listing, None, ObjectOptions(), columns)
+        Objects(open_samples(cache, listing, reading, lambda own, _: own.selected, columns, None))
 
     def cold_warm_and_listing():
         with tempfile.TemporaryDirectory(dir=folder) as empty:

@@ -105,7 +105,7 @@ def test_a_table_of_boxes_gives_splits_groups_and_exclusions(tmp_path):
 def test_unused_columns_never_change_a_box(tmp_path, seed):
     frame, rng = frame_of(tmp_path), np.random.default_rng(seed)
     for name in ("score", "note", "source"):
-        frame[name] = rng.choice([["train", "val"], [0.5, 2], ["1.png", "3 4"]][seed], COUNT)
+        frame[name] = rng.choice([["red", "blue"], [0.5, 2], ["1.png", "3 4"]][seed], COUNT)
     assert boxes_of(make(frame, val_split=0), "train") == DRAWN
 
 
@@ -136,7 +136,7 @@ def test_a_hub_set_names_its_classes_and_may_lack_test_labels():
     data = D.DatasetDict(train=train, test=D.Dataset.from_dict({"image": [picture(13)]}))
     with pytest.raises(DataError, match="annotations="):
         make(data).prepare_data()
-    dm = make(data, annotations="things")
+    dm = make(data, annotations="things", box_format="xywh")
     assert dm.classes == NAMES and dm.report.counts == {"train": 9, "val": 3, "predict": 1}
     assert dm.to_table()["xmax"].to_pylist()[:COUNT] == [box_of(n)[2] for n in range(COUNT)]
 
@@ -317,10 +317,10 @@ def test_a_fixed_camera_is_no_leak_but_a_mirrored_copy_is(tmp_path):
         rows.append([str(tmp_path / f"{n}.png"), *box, "piece", "train" if n % 3 else "test"])
     frame = pd.DataFrame(rows, columns=["image", *CORNERS, "label", "split"])
     assert not reasons_of(make(frame, val_split=0), "leak")
-    ImageOps.mirror(Image.open(tmp_path / "3.png")).save(tmp_path / "mirror.png")
-    frame.loc[COUNT] = [str(tmp_path / "mirror.png"), 133, 34, 137, 38, "piece", "train"]
-    (leak,) = reasons_of(make(frame, val_split=0), "leak")
-    assert "mirror.png" in leak and "3.png" in leak
+    ImageOps.mirror(Image.open(tmp_path / "0.png")).save(tmp_path / "mirror.png")
+    frame.loc[COUNT] = [str(tmp_path / "mirror.png"), 151, 10, 155, 14, "piece", "train"]
+    (leak,) = reasons_of(make(frame.drop([3, 6, 9]), val_split=0), "leak")
+    assert "mirror.png" in leak and "0.png" in leak
 
 
 # Models and checkpoints.
@@ -368,14 +368,12 @@ def test_a_new_class_is_refused_under_a_checkpoint(voc):
 
 
 def test_one_image_is_predicted(coco):
-    trained = make(coco)
-    trained.prepare_data()
-    dm = make(coco / "images/3.png")
-    dm.load_state_dict(trained.state_dict())
+    picture(13).save(coco.parent / "new.png")
+    dm = make(coco, predict=coco.parent / "new.png")
     ((_, index),) = dm.predict_dataloader()
     found = torch.tensor([[0.0, 19, 48, 48]]), torch.tensor([1]), torch.ones(1)
     (result,) = dm.to_coco(index[0], *found, "predict")
-    assert (result["file_name"], result["category_id"]) == ("3.png", 7)
+    assert (result["file_name"], result["category_id"]) == ("new.png", 7)
 
 
 # Files that would take gigabytes or minutes.

@@ -380,7 +380,9 @@ def _match(
     if len(kept := np.flatnonzero(images != NO_IMAGE)) < len(images):
         rows, images, splits = rows.take(kept), images[kept], splits[kept]
         paired = None if paired is None else paired[kept]
-    table = replace(table, rows=rows, images=images, paired=paired, image_column=image_column)
+    table = replace(
+        table, rows=rows, images=images, paired=paired, image_column=image_column, ledger=ledger
+    )
     matched = _Matched(table, images, paired, splits)
 
     dropped = find_column(free, COLUMNS["dropped"])

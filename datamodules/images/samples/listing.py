@@ -25,6 +25,7 @@ from datamodules.sources.files import (
     unless_unreadable,
 )
 from datamodules.sources.folders import Shards, archives_of, inside, list_shards, walk_folder
+from datamodules.sources.ledger import Ledger
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -51,6 +52,7 @@ class Annotations:
         split: The split that all rows are for.
         details: JSON values for the kind, such as the classes that a file declares.
         is_fallback: The rows count only in splits for which no other annotations give a target.
+        ledger: The join sets it, for what `select` decides or leaves unused.
     """
 
     rows: "pa.Table"
@@ -63,6 +65,7 @@ class Annotations:
     split: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
     is_fallback: bool = False
+    ledger: Ledger = field(default_factory=Ledger)
 
 
 @dataclass(frozen=True)
