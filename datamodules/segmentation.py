@@ -12,17 +12,17 @@ from augment.fields import VOID
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.images.crops.source import View
-from datamodules.images.masks.kind import Segmentation, naming_in
-from datamodules.images.masks.run_length_tables import RunOrder
-from datamodules.images.photos import PhotoArguments, Place
+from datamodules.images.masks.kind import MaskArguments, Segmentation, naming_in
+from datamodules.images.masks.target import Masks
+from datamodules.images.photos import PhotoArguments, Place, Table
 from datamodules.images.pipeline import ImageArguments
 from datamodules.images.properties import ImageProperties
 from datamodules.loading.source import Split
 from datamodules.preparing.class_settings import ClassArguments
 
 
-class SegmentationDataModule(
-    PhotoArguments, ImageArguments, ClassArguments, BaseDataModule, ImageProperties
+class SegmentationDataModule(  # type: ignore[misc]
+    MaskArguments, PhotoArguments, ImageArguments, ClassArguments, BaseDataModule, ImageProperties
 ):
     """Images with a class for each pixel, from mask images, polygons or run-length encodings.
 
@@ -30,21 +30,14 @@ class SegmentationDataModule(
 
     Args:
         root: A folder of images and their masks, with or without train, val and test folders, or
-            a COCO or CSV file in that folder. Or a Hugging Face data set: an object, a name such
-            as "owner/name", or parquet files.
-        masks: Where the masks are, if that is not recognised: a folder, a suffix such as "_mask",
-            a COCO file or such files by split, a CSV file of run lengths, or a data set's column.
+            a COCO or CSV file in that folder. Or a table with the columns `image` and `mask`. Or
+            a Hugging Face data set: an object, a name such as "owner/name", or parquet files.
+        masks: Where the masks are, if their names are not conventional: a folder, an ending such
+            as "_mask", a COCO file or a table of run lengths, such files by split, or a column.
         image_size: The side of a square, or height and width. By default that of a loaded
             checkpoint, else 512.
         ignore_index: The value in `y` of void pixels and padding, which the loss should ignore.
-        classes: Names, in the order of the mask values. Or a dict from values, colours or names to
-            class names, in which values with one name become one class and None marks void. By
-            default those of a loaded checkpoint, else a class for each value.
         crop_scale: The least and the greatest share of the area that a random crop takes.
-        image_column: The column of images in a table or a data set, if it is not recognised.
-        label_column: The column of classes in a table of run lengths, if it is not recognised.
-        run_order: Whether a table's runs go down the "columns" or along the "rows". By default
-            it is inferred from the masks and their images.
         thresholds: The scores from which images are flagged, by kind, as for image folders.
     """
 
@@ -52,16 +45,12 @@ class SegmentationDataModule(
     location_arguments = ("masks",)
 
     root: Place
-    masks: str | Path | dict[str, str] | None = None
+    masks: str | Path | Table | dict[str, str] | None = None
     image_size: int | tuple[int, int] | None = None
     ignore_index: int = VOID
     _: KW_ONLY
     batch_size: int = 16
-    classes: list[str] | dict[Any, str | None] | None = None  # type: ignore[assignment]
     crop_scale: tuple[float, float] = (0.25, 1.0)
-    image_column: str | None = None
-    label_column: str | None = None
-    run_order: RunOrder | None = None
     thresholds: dict[str, float | None] | None = None
 
     @property
@@ -72,9 +61,9 @@ class SegmentationDataModule(
     def original_mask(self, index: int, split: Split = "val") -> torch.Tensor:
         """A sample's `y` at the size of its original image. `index` is as for `to_original`."""
         data, row = self._locate(index, split)
-        if data.targets is None or not data.targets.has_mask(row):
+        if not isinstance(data.target, Masks) or not data.target.has_mask(row):
             raise DataError(f"{self.items(index, split)} has no mask.")
-        mask = data.targets.whole(row, data.store.records["original_shape"][row])
+        mask = data.target.whole(row, data.store.records["original_shape"][row])
         return torch.from_numpy(np.where(mask == VOID, np.int64(self.ignore_index), mask))
 
     def to_original(self, output: torch.Tensor, index: int, split: Split = "val") -> torch.Tensor:

@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 import augment
 from datamodules import DataError, MemmapDataModule, SegmentationDataModule
-from datamodules.images.masks import painting, runs
+from datamodules.images.masks import painting, store
 from datamodules.images.masks.source import MaskedCrops
 from datamodules.loading.run import Run
 from tests.images.masks.scenes import agreement, plain, scene, shown, write
@@ -65,10 +65,10 @@ def test_painting_is_nearest_exact(seed, flip):
     mask = rng.integers(0, 3, rng.integers(1, 20, 2))
     top, left = rng.integers(0, mask.shape)
     height, width = rng.integers(1, np.array(mask.shape) - (top, left) + 1)
-    found, out = runs.encode(mask), np.empty((1, 16, 32), np.int16)
-    masks = np.array([[found.encoded.ctypes.data, found.encoded.nbytes, *mask.shape, 0]])
+    (runs, values), out = store.encode(mask), np.empty((1, 16, 32), np.int16)
+    masks = np.array([[runs.ctypes.data, runs.nbytes, *mask.shape, 0]])
     crops = np.array([[*mask.shape, top, left, height, width, flip]])
-    painting.paint(masks, found.values.astype(np.int16), crops, np.array([[0, 0, 16, 32]]), out)
+    painting.paint(masks, values["value"].astype(np.int16), crops, np.array([[0, 0, 16, 32]]), out)
     crop = torch.tensor(mask[None, None, top : top + height, left : left + width]).float()
     expected = F.interpolate(crop, (16, 32), mode="nearest-exact")[0]
     assert np.array_equal(out, expected.flip(2) if flip else expected)

@@ -1,59 +1,102 @@
-"""Images with masks as a kind of data: list, cache, name the classes, clean, and crop."""
+"""Photos with masks as a kind of data: find the masks, cache them, name the classes, and crop."""
 
+import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import KW_ONLY, replace
 from typing import Any, get_args
 
 import numpy as np
+import pyarrow as pa
 
 from augment.fields import VOID
 from datamodules.common import checks
+from datamodules.common.names import COLUMNS, find_column, find_columns, require_column
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
-from datamodules.images.annotations.options import root_and_annotations
+from datamodules.images.annotations.finding import WITH_SHAPES, find_objects
+from datamodules.images.annotations.objects import holds_objects
+from datamodules.images.annotations.rows import Document, ObjectOptions
 from datamodules.images.crops.source import Crops, View
-from datamodules.images.folder_data import Images
-from datamodules.images.listing import locate
-from datamodules.images.listing.folders import Vanished
-from datamodules.images.listing.options import LabelOptions
-from datamodules.images.masks import cleaning, colours
-from datamodules.images.masks.classes import ClassChooser, Naming, check_argument, class_names
-from datamodules.images.masks.labels import describe_classes, label_masks
-from datamodules.images.masks.layouts import MaskOptions, list_masks
-from datamodules.images.masks.originals import MaskListing
-from datamodules.images.masks.run_length_tables import RunOrder
-from datamodules.images.masks.source import FinishMasks, MaskedCrops
-from datamodules.images.masks.store import MaskStore, open_masks
-from datamodules.images.masks.stored import FORMS
-from datamodules.images.masks.transform import MaskTargets, MaskTransformSource, refuse_image_only
-from datamodules.images.masks.values import FoundValues, find_values
-from datamodules.images.masks.viewer import MaskViewer
-from datamodules.images.photos import FLAG_KINDS, RESTORABLE, PhotoArguments, Photos, Place
+from datamodules.images.kind import PhotoKind
+from datamodules.images.masks import classes, colours, finding, run_lengths
+from datamodules.images.masks.classes import ClassChooser, MaskValues, Naming
+from datamodules.images.masks.originals import MaskMode, MaskOriginals, Pictures, Shapes
+from datamodules.images.masks.run_lengths import RunLengths, RunOrder
+from datamodules.images.masks.source import FinishMasks, MaskedCrops, MovableMasks
+from datamodules.images.masks.store import (
+    LIKE_A_PHOTO,
+    MaskOrientation,
+    MaskReader,
+    MaskStore,
+    open_masks,
+)
+from datamodules.images.masks.target import CHECK_MASKS, FLAGS, Masks, clean_masks
+from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
-from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.quality.review import Review, ReviewArguments
+from datamodules.images.samples import roots
+from datamodules.images.samples.join import (
+    OTHER_LAYOUTS,
+    ColumnOptions,
+    MissingTarget,
+    Reading,
+    Selected,
+    by_split,
+    user_tables,
+)
+from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.table import Samples
+from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target, Unannotated
+from datamodules.images.transform import Blank, check_moves
 from datamodules.loading.run import Run
 from datamodules.loading.source import Source, Split
-from datamodules.preparing.kind import Batches, Context, Kind, Prepared
+from datamodules.preparing.arguments import ArgumentGroup
+from datamodules.preparing.kind import Batches, Context, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
-from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.split_record import NEW_RUN
-from datamodules.preparing.viewer import Viewer
+from datamodules.readers.table import is_frame
+from datamodules.sources.files import File
 
 _CLASS_METADATA = ("classes", "mask_values", "classes_argument")
+_MASK_COLUMNS = (*COLUMNS["mask"], "label", "labels")
 
 
-class Segmentation(Kind):
+class MaskArguments(ArgumentGroup):
+    """The arguments that say how masks are read.
+
+    Args:
+        classes: Names, in the order of the mask values. Or a dict from values, colours or names to
+            class names, in which values with one name become one class and None marks void. By
+            default those of a loaded checkpoint, else a class for each value.
+        unannotated: "drop" leaves out the images that have no mask, and "background" gives them
+            one of the value 0. By default the format decides, and many such images are an error.
+        mask_mode: "exact" keeps every value of a mask picture, "lossy" snaps values to the nearest
+            class, and "alpha" takes its opaque part. By default only JPEGs and the like are lossy.
+        mask_orientation: Whether masks were drawn on the "upright" images, or on the images as
+            they are "stored" before their EXIF rotation. It counts only where sizes cannot tell.
+        label_column: The column of classes in a table of run lengths. By default one with a
+            conventional name, such as "class_id".
+        run_order: Whether a table's runs go down the "columns", as by default, or along the "rows".
+    """
+
+    _: KW_ONLY
+    classes: list[str] | dict[Any, str | None] | None = None
+    unannotated: Unannotated | None = None
+    mask_mode: MaskMode | None = None
+    mask_orientation: MaskOrientation | None = None
+    label_column: str | None = None
+    run_order: RunOrder | None = None
+
+
+class Segmentation(PhotoKind):
     """The metadata "mask_values" holds the class of each value, so that checkpoints carry it."""
 
-    flag_kinds = (
-        *(kind for kind in FLAG_KINDS if kind != SUSPECT_LABEL),
-        *(cleaning.MASK_SIZE, cleaning.STRAY_VALUES, cleaning.EXIF_ROTATION),
-    )
+    flag_kinds = (*PhotoKind.flag_kinds, *FLAGS)
     restorable = (*RESTORABLE, "classes")
+    voc_folder = "Segmentation"
 
     def __init__(
         self,
@@ -61,51 +104,134 @@ class Segmentation(Kind):
         masks: Any,
         image_size: int | tuple[int, int] | None,
         ignore_index: int,
-        classes: Any,
+        given: MaskArguments,
         crop_scale: tuple[float, float],
-        image_column: str | None,
-        label_column: str | None,
-        run_order: RunOrder | None,
         thresholds: dict[str, float | None] | None,
         photos: PhotoArguments,
         images: ImageArguments,
     ) -> None:
-        self.pipeline = ImagePipeline(images)
-        refuse_image_only("transform", images.transform)
-        refuse_image_only("eval_transform", images.eval_transform)
-        review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
-        self.photos = Photos(photos, self.pipeline, review, image_size, default_size=512)
-        self.root, masks = root_and_annotations(root, masks)
-        self.classes = check_argument(classes)
-        self.options = MaskOptions(
-            _check_masks(masks),
-            LabelOptions(image_column, label_column, group_by=photos.group_by),
-            checks.one_of("run_order", run_order, (*get_args(RunOrder), None)),
-            [str(name) for name in self.classes or ()],
-        )
+        self.masks = os.fspath(masks) if isinstance(masks, os.PathLike) else masks
+        if masks is not None:
+            by_split(masks, "masks")  # It refuses any other form.
+        self.given, self.classes = given, classes.check_argument(given.classes)
+        for name, choices in (
+            ("unannotated", Unannotated),
+            ("mask_mode", MaskMode),
+            ("mask_orientation", MaskOrientation),
+            ("run_order", RunOrder),
+        ):
+            checks.one_of(name, getattr(given, name), (*get_args(choices), None))
         self.ignore_index = checks.whole_number("ignore_index", ignore_index, least=-(2**31))
         checks.number("ignore_index", ignore_index, least=-(2**31), below=2**31)
         self.crop_scale = folder_arguments.crop_scale(crop_scale)
-        self._listing: MaskListing | None = None
-        self._store: MaskStore | None = None
+        check_moves("transform", images.transform, "mask")
+        check_moves("eval_transform", images.eval_transform, "mask")
 
-    @cached_property
-    def places(self) -> dict[str, Any]:
-        return locate.locate_all(self.root, None, self.photos.other_places)
+        review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
+        pixels = Photos(photos, ImagePipeline(images), review, image_size, 512, 0, self.crop_scale)
+        text = self.masks if isinstance(self.masks, str) else None
+        columns = ColumnOptions(
+            "masks",
+            target_names=(*COLUMNS["run lengths"], *COLUMNS["mask"]),
+            named=checks.names("label_column", given.label_column),
+            paired_names=[text] if text and "." not in text else _MASK_COLUMNS,
+            skips_missing=True,
+        )
+        super().__init__(root, photos, pixels, columns)
+        self.reading_options = text
+        self.remedies = {"no targets": f"All their pixels are void. Check classes=. {CHECK_MASKS}"}
+        if self.classes is None:
+            remedy = f"{CHECK_MASKS} If that is right, name the classes in classes=."
+            self.remedies |= {"one class": f"{remedy} {OTHER_LAYOUTS}"}
+        self._opened: tuple[Samples, MaskOriginals, MaskStore] | None = None
 
-    def check_paths(self) -> None:
-        _ = self.places
+    # Reading.
 
-    def check_settings(self, settings: Settings) -> None:
-        self.photos.review.check_drop(settings.drop)
-        self.pipeline.check_augmentations(settings.classes.operations)
+    def paired_folders(self) -> list[File]:
+        folders = [folder for root in self.roots.values() for folder in roots.folders_in(root)]
+        outside = isinstance(self.masks, str) and finding.folder_outside(self.masks, folders)
+        return [outside] if outside else []
+
+    def find(self, listing: Listing) -> Reading:
+        given = listing.root_file if self.masks is None else self.masks
+        is_usual = finding.usual_masks(listing)
+        may_name_pictures = isinstance(given, str) and given not in WITH_SHAPES
+        if may_name_pictures and (named := finding.named_masks(listing, given)):
+            return finding.picture_reading(listing, is_usual, named, given)
+        if given is None:
+            given = finding.usual_tables(listing, is_usual)
+            if is_usual.any():
+                return finding.picture_reading(listing, is_usual, {})
+        finding.skip_other_masks(listing, is_usual)
+        if given is not None and all(_is_table(one) for one, _ in by_split(given, "masks")):
+            return replace(user_tables(listing, given, self.columns), not_samples=is_usual)
+        options = ObjectOptions(shapes=True)
+        reading = find_objects(listing, given, options, self.columns, WITH_SHAPES, is_usual)
+        if reading is None:
+            raise MissingTarget(
+                f"No masks were found in {listing.source}. They can be pictures in a folder such "
+                "as masks/ or with an ending such as _mask, COCO, YOLO or labelme polygons, or a "
+                "CSV file of run lengths. Pass the folder that holds both images and masks, or "
+                f"say where the masks are with masks=. {OTHER_LAYOUTS}"
+            )
+        return reading
+
+    def select(self, annotations: Annotations, columns: list[str]) -> Selected:
+        if isinstance(annotations, Document):
+            return annotations.selected
+        details = dict(annotations.details)
+        if own := find_column(columns, COLUMNS["mask values"]):
+            details["naming"] = _naming_in_table(annotations, own)
+        if annotations.paired is not None:
+            selected = _select_pictures(annotations, self.columns)
+        else:
+            column = self._runs_column(annotations, columns)
+            selected = run_lengths.select_runs(
+                annotations, columns, column, self.given.label_column
+            )
+        used = [*selected.used, *filter(None, [own])]
+        return selected._replace(used=used, details={**details, **(selected.details or {})})
+
+    def _runs_column(self, table: Annotations, columns: list[str]) -> str:
+        if table.is_root and self.masks is not None:
+            if not isinstance(self.masks, str):
+                raise DataError("The masks of a table or data set are a column. Name it as masks=.")
+            try:
+                return require_column(columns, self.masks, "masks", table.name)
+            except DataError as error:
+                raise MissingTarget(str(error)) from None
+        found = find_columns(columns, COLUMNS["run lengths"]) or find_columns(
+            columns, COLUMNS["mask"]
+        )
+        if len(found) > 1:
+            raise DataError(
+                f"In {table.name}, {found[0]!r} or {found[1]!r} could be the column of run "
+                f"lengths. Leave one out, as with ignore=[{found[1]!r}]."
+            )
+        if not found:
+            advice = "Name it with masks=" if table.is_root else "Call it 'mask' or 'rle'"
+            raise MissingTarget(
+                f"Which of the columns {some(table.rows.column_names, 20)} of {table.name} holds "
+                f"the masks, their paths or their run lengths? {advice}."
+            )
+        return found[0]
+
+    # Preparing.
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
-        metadata = self.photos.describe(restored)
+        metadata = super().describe(settings, restored)
         if "mask_values" not in metadata:
-            naming = self._choose_classes(settings)
+            samples = self.samples(settings)
+            samples.require_target()
+            final = _detail(samples, "naming")
+            named = dict(map(tuple, final or _detail(samples, "names") or ()))
+            keys = self.classes if isinstance(self.classes, dict) else ()
+            found = self._values(settings, [*keys, *named])
+            naming = ClassChooser(found, named, bool(final)).choose(self.classes)
+            classes.refuse_too_many(naming, found)
             metadata["mask_values"] = [list(pair) for pair in naming.items()]
-            metadata["classes"], metadata["classes_argument"] = class_names(naming), self.classes
+            metadata["classes"] = classes.class_names(naming)
+            metadata["classes_argument"] = self.classes
         if 0 <= self.ignore_index < len(metadata["classes"]):
             name = metadata["classes"][self.ignore_index]
             raise DataError(
@@ -118,117 +244,171 @@ class Segmentation(Kind):
     def replaced(self, restored: Restored) -> Collection[str]:
         same = [restored.metadata.get(name) for name in ("classes", "classes_argument")]
         is_changed = self.classes is not None and repr(self.classes) not in map(repr, same)
-        return [*(_CLASS_METADATA if is_changed else ()), *self.photos.replaced(restored)]
+        return [*(_CLASS_METADATA if is_changed else ()), *super().replaced(restored)]
 
-    def open(self, context: Context) -> Splits:
-        try:
-            return self._open_listing(context)
-        except Vanished:  # The listing may be as old as the first look at `classes`.
-            self._listing = self._store = None
-            return self._open_listing(context)
+    def _originals(self, samples: Samples) -> MaskOriginals:
+        given, is_own_table = self.given, bool(_detail(samples, "naming"))
+        if _detail(samples, "runs"):
+            order = given.run_order or ("columns" if is_own_table else None)
+            return RunLengths(samples, order, are_upright=is_own_table)
+        for name in ("label_column", "run_order"):
+            if getattr(given, name) is not None:
+                raise DataError(f"{name} is for masks in a table of run lengths. Leave it out.")
+        if holds_objects(samples):
+            return Shapes(samples)
+        return Pictures(samples, given.mask_mode == "alpha")
 
-    def _open_listing(self, context: Context) -> Splits:
-        listing = self._list(context.settings)
-        if context.only_predicts:
-            return self.photos.open(listing.images, context).for_predicting()
-        naming = naming_in(context.metadata)
-        store, found = self._read_masks(context.settings, map(colours.spelt, naming))
+    def _unannotated(self, samples: Samples) -> Unannotated | None:
+        """What `to_table` wrote gives a reason for each image that is not to be used."""
+        return self.given.unannotated or ("background" if _detail(samples, "naming") else None)
+
+    def _values(self, settings: Settings, keys: Iterable[Any]) -> MaskValues:
+        """Palettes are read by their colours if any of `keys` is a colour."""
+        samples = self.samples(settings)
+        if self._opened is None or self._opened[0] is not samples:
+            masks = self._originals(samples)
+            self._opened = samples, masks, self._open_store(samples, masks, settings)
+        _, masks, store = self._opened
+        values = (colours.parse(key) if isinstance(key, str) else key for key in keys)
+        wants_colours = any((value or 0) >= colours.COLOUR for value in values)
+        return MaskValues(store, masks, self.given.mask_mode, wants_colours)
+
+    def _open_store(self, samples: Samples, masks: MaskOriginals, settings: Settings) -> MaskStore:
+        mode, missing = self.given.mask_mode, _missing_masks(samples)
+        if mode is not None and masks.categories is not None:
+            raise DataError("mask_mode is for masks that are pictures. Leave it out.")
+        is_blank = np.zeros(len(samples), bool)
+        if (self._unannotated(samples) or masks.usual) == "background":
+            for split in ANNOTATED_SPLITS:
+                rows = samples.in_split(split)
+                if split == "train" or masks.is_annotated[rows].any():
+                    is_blank[rows] = ~masks.is_annotated[rows]
+            is_blank[list(missing)] = False
+            if "dropped" in samples.cell_names:
+                is_blank &= [not reason for reason in samples.cells["dropped"].to_pylist()]
+        reader = MaskReader(samples.originals, masks, is_blank, self.given.mask_orientation)
+        store = open_masks(settings.cache, samples.source, reader, mode == "alpha")
+        if not store.records["num_values"][masks.is_annotated].any():
+            broken = np.flatnonzero(masks.is_annotated)[:1].tolist()
+            reasons = [f"{masks.name(row)}: {store.why_broken(row)}" for row in broken]
+            reason = [*reasons, *missing.values(), "all their cells are empty"][0]
+            hint = (
+                " If they are cut-outs, pass mask_mode='alpha'." if LIKE_A_PHOTO in reason else ""
+            )
+            raise DataError(f"No image has a mask that can be read: {reason}. {CHECK_MASKS}{hint}")
+        return store
+
+    def encode(self, candidates: Candidates, context: Context) -> Target:
+        samples, naming, report = candidates.samples, naming_in(context.metadata), context.report
+        found, restored = self._values(context.settings, naming), context.restored.metadata
+        are_pictures = found.masks.categories is None
         remedy = "Give it a class, or None for void, in classes={value: name, ...}."
-        if "mask_values" in context.restored.metadata:
+        if "mask_values" in restored:
             remedy = f"Those are the checkpoint's. {NEW_RUN}"
-        assert listing.masks is not None
-        masks, strays = label_masks(store, found, naming, listing.masks, remedy)
+            if restored.get("classes_argument") is None:
+                classes.refuse_other_names(naming, dict(_detail(samples, "names") or ()))
+        hint = f" {classes.OTHER_MODES}" if are_pictures else ""
+        of_values, distances = found.labels(naming, remedy + hint)
+        if taken := _detail(samples, "runs"):
+            report.ledger.note_choice("Masks", f"the run lengths in {taken}", "masks=")
+        is_unnamed = set(context.classes) <= set(colours.spellings(naming).values())
+        if are_pictures and is_unnamed and found.seem_to_number_objects():
+            largest = max(set(found.drawn) - {classes.WHITE})
+            report.warn(
+                "The masks may number their instances and not their classes: see "
+                f"{found.mask_with(largest)}. Each number is now a class. To make them one, pass "
+                f"classes={{0: 'background', **dict.fromkeys(range(1, {largest + 1}), 'object')}}."
+            )
 
-        splitter = self.photos.open(listing.images, context)
-        cleaner = cleaning.MaskCleaner(splitter, listing, listing.masks, store, strays)
-        cleaner.drop_unusable()
-        amounts = masks.amounts(len(context.classes))
-        rarest = amounts.rarest(splitter.rows.get("train", np.empty(0, np.int64)))
-        content = store.records["hash"].tobytes() + masks.labels.tobytes()
-        splits = splitter.splits(masks, content, rarest, cleaning.mask_identities(splitter, masks))
-        cleaner.flag_mended()
-        return {name: replace(split, amounts=amounts) for name, split in splits.items()}
+        self._settle_unannotated(candidates, found.masks)
+        clean_masks(candidates, found, distances)
+        masks = Masks(found.store, of_values, naming, found.masks.categories, candidates.store)
+        masks.count_pixels(candidates.rows.get("train", np.empty(0, np.int64)))
+        return masks
 
-    def viewer(self, items: Splits, context: Context) -> Viewer:
-        return self.photos.viewer(items, context, MaskViewer)
-
-    def measure(self, train: SplitData[Images], context: Context) -> dict[str, Any]:
-        return self.photos.measure(train, context)
+    def _settle_unannotated(self, candidates: Candidates, masks: MaskOriginals) -> None:
+        samples, chosen = candidates.samples, self._unannotated(candidates.samples)
+        candidates.leave_out_bare_splits(masks.is_annotated)
+        candidates.drop("no mask", _missing_masks(samples), remedy="Correct the paths.")
+        for split in ANNOTATED_SPLITS if chosen is None and masks.categories is None else ():
+            rows = candidates.rows.get(split, np.empty(0, np.int64))
+            bare = rows[~masks.is_annotated[rows]]
+            # They may be the real masks, in a folder whose name does not say so.
+            if len(bare) and 2 * len(bare) >= len(rows):
+                raise DataError(
+                    f"{len(bare):,} of {len(rows):,} {split} images have no mask, such as "
+                    f"{samples.paths[bare[0]]}. Masks are files such as {samples.paired.names[0]}. "
+                    "If both are right, pass unannotated='drop' to leave those images out, or "
+                    f"unannotated='background' if they show no objects. {OTHER_LAYOUTS}"
+                )
+        candidates.settle_unannotated("no mask", masks.is_annotated, masks.usual, chosen)
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         if train := prepared.splits.get("train"):
             pixels = train.class_totals(len(prepared.classes))
-            yield from describe_classes(naming_in(prepared.metadata), pixels)
-        yield from self.photos.notes(prepared)
+            yield from classes.describe_classes(naming_in(prepared.metadata), pixels)
+        yield from super().notes(prepared)
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, training = prepared.split(split), split == "train"
-        reader = self.photos.reader(data, prepared)
+        reader, finish = self.photos.reader(data, prepared), FinishMasks(self.ignore_index)
         crop_scale = self.crop_scale if training and self.pipeline.crop else None
         flips = training and self.pipeline.flip
         view = View(image_shape(prepared.metadata), "pad", crop_scale, flips)
-        masks = None if split == "predict" else data.data.targets
-        crops: Source = Crops(reader, view, None, planar=False)
-        if masks is not None:
-            is_augmented = training and prepared.settings.classes.operations
-            is_final = run.device.type == "cpu" and not is_augmented and self.ignore_index == VOID
-            crops = MaskedCrops(reader, view, masks, np.int64 if is_final else np.int16)
-        targets = MaskTargets(masks, len(prepared.classes), self.ignore_index)
-        transformed = partial(MaskTransformSource, reader.whole, data.names, targets)
-        images = ImageSplit(data, reader.whole, None, transformed)
+        if split == "predict":
+            images = ImageSplit(data, reader.whole, Blank("mask"))
+            return self.pipeline.batches(split, prepared, images, Crops(reader, view, None, False))
+        masks: Masks = data.data.target
+        is_augmented = training and prepared.settings.classes.operations
+        is_final = run.device.type == "cpu" and not is_augmented and self.ignore_index == VOID
+        crops = MaskedCrops(reader, view, masks, np.int64 if is_final else np.int16)
+        images = ImageSplit(data, reader.whole, MovableMasks(masks, self.ignore_index))
         batches = self.pipeline.batches(split, prepared, images, crops)
-        if masks is not None and isinstance(batches.source, Source):
-            batches.source.row_bytes += view.shape[1] * view.shape[2] * np.int64().itemsize
-            batches = replace(batches, stored=[*batches.stored, masks.store.blobs.spans])
-        return replace(batches, then=[*batches.then, FinishMasks(self.ignore_index)])
-
-    def _list(self, settings: Settings) -> MaskListing:
-        if self._listing is None:
-            self._listing = settings.cache.listings.get(
-                "masks",
-                [self.options.columns, self.options.run_order, settings.ignore],
-                lambda: list_masks(self.places, self.options, settings.cache, settings.ignore),
-                FORMS,
-            )
-        return self._listing
-
-    def _read_masks(self, settings: Settings, keys: Iterable[str]) -> tuple[MaskStore, FoundValues]:
-        """Palettes are read by their colours if any of `keys` is a colour."""
-        listing = self._list(settings)
-        if listing.masks is None:
-            raise DataError(
-                f"No masks were found in {listing.images.source}. They can be pictures in a folder "
-                "such as masks/ or with a suffix such as _mask, COCO, YOLO or labelme polygons, a "
-                "CSV file of run lengths, or a column of a data set. Pass the folder that holds "
-                "both images and masks, or say where the masks are with masks=."
-            )
-        if self._store is None:
-            self._store = open_masks(settings.cache, listing.images, listing.masks)
-        self._store.refuse_empty(listing.masks)
-        wants_colours = any((colours.parse(key) or 0) >= colours.COLOUR for key in keys)
-        are_drawn = listing.masks.categories is not None
-        return self._store, find_values(self._store, are_drawn, wants_colours)
-
-    def _choose_classes(self, settings: Settings) -> Naming:
-        listing = self._list(settings)
-        keys = self.classes if isinstance(self.classes, dict) else ()
-        store, found = self._read_masks(settings, [*keys, *map(colours.spelt, listing.names)])
-        return ClassChooser(listing, store, found).choose(self.classes)
+        assert isinstance(batches.source, Source)
+        batches.source.row_bytes += view.shape[1] * view.shape[2] * np.int64().itemsize
+        stored = [*batches.stored, masks.store.blobs.spans]
+        return replace(batches, then=[*batches.then, finish], stored=stored)
 
 
 def naming_in(metadata: Mapping[str, Any]) -> Naming:
     return dict(map(tuple, metadata["mask_values"]))
 
 
-def _check_masks(given: Any) -> str | dict[str, str] | None:
-    if given is None:
-        return None
-    paths = given.values() if isinstance(given, Mapping) else [given]
-    if not given or not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise DataError(
-            "masks must be a folder, a suffix, a file, a column, or COCO files by split, not "
-            f"{given!r:.80}."
-        )
-    if isinstance(given, Mapping):
-        return {split: os.fspath(path) for split, path in given.items()}
-    return os.fspath(given)
+def _detail(samples: Samples, name: str) -> Any:
+    return next((own[name] for own in samples.details if own.get(name)), None)
+
+
+def _is_table(given: Any) -> bool:
+    return is_frame(given) or str(given).lower().endswith(run_lengths.SUFFIXES)
+
+
+def _select_pictures(table: Annotations, options: ColumnOptions) -> Selected:
+    """The join has paired them. A path that leads nowhere must not pass for an empty cell."""
+    if table.paired is None or (column := options.paired_column(table.rows)) is None:
+        return Selected(pa.table({}), ())
+    is_filled = np.array([bool(cell) for cell in table.rows[column].to_pylist()], bool)
+    lost = np.flatnonzero(is_filled & (table.paired < 0))
+    return Selected(pa.table({"missing": table.rows[column].take(lost)}), (), lost)
+
+
+def _missing_masks(samples: Samples) -> dict[int, str]:
+    """The reason for each sample whose row names a mask that does not exist."""
+    if "missing" not in samples.rows.column_names:
+        return {}
+    pairs = zip(samples.sample_of_row.tolist(), samples.rows["missing"].to_pylist(), strict=True)
+    return {row: f"there is no file {path!r}" for row, path in pairs}
+
+
+def _naming_in_table(table: Annotations, column: str) -> list[list[Any]]:
+    """The pairs of a value and its class that `to_table` wrote."""
+    texts = [text for text in table.rows[column].unique().to_pylist() if text]
+    try:
+        (pairs,) = map(json.loads, texts or ["[]"])
+        if all(isinstance(key, int | str) and isinstance(name, str | None) for key, name in pairs):
+            return pairs
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise DataError(
+        f"Column {column!r} of {table.name} must hold the same text in all rows, as to_table() "
+        f"wrote it. Or pass ignore=[{column!r}], and name the classes with classes=."
+    )

@@ -1,15 +1,35 @@
-"""The user's masks before they are cached, whatever form they have."""
+"""The user's masks before they are cached: pictures, or the polygons of objects."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 
-from datamodules.images.listing.listing import Listing
+from datamodules.errors import DataError
+from datamodules.images.annotations.objects import VOID_LABEL, Objects
+from datamodules.images.annotations.rows import BrokenAnnotation
+from datamodules.images.formats import Unavailable, Unreadable, image_format
+from datamodules.images.masks import colours
+from datamodules.images.samples.originals import Originals
+from datamodules.images.samples.table import Samples
+from datamodules.images.storage.decoders import pillow
+from datamodules.images.storage.decoders.decoded import check_size
+from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
+from datamodules.images.storage.header import orientation_of
+from datamodules.images.target import Unannotated
+from datamodules.loading.hashing import derive_key, hash_numbers
 
-NO_MASK = 0  # The version of a row that has none.
-BACKGROUND, FOREGROUND = "background", "foreground"
+MaskMode = Literal["exact", "lossy", "alpha"]
+
+BACKGROUND, FOREGROUND, VOID_CATEGORY = "background", "foreground", "__ignore__"
+BYTES_TO_CACHE_A_PIXEL = 6
+
+_LOSSY_FORMATS = ("JPEG", "AVIF", "HEIF")
+_COMPARED_SIDE = 128
+_CLEARLY_BETTER = 1.5
+_LEAST_EXPLAINED_SHARE = 0.02  # Less may be chance.
 
 
 class RawMask(NamedTuple):
@@ -17,55 +37,190 @@ class RawMask(NamedTuple):
 
     Attributes:
         pixels: Whole numbers of shape (height, width).
-        meanings: The value that each of those numbers stands for, if they are places in a palette.
+        palette: The value that each of those numbers stands for, if they are indices.
         is_colour: The numbers are colours, as 0xRRGGBB.
         is_lossy: It was compressed in a way that changes values.
         is_upright: It is known to lie as its image is shown, whatever the image's EXIF says.
     """
 
     pixels: np.ndarray
-    meanings: np.ndarray | None = None
+    palette: np.ndarray | None = None
     is_colour: bool = False
     is_lossy: bool = False
     is_upright: bool = False
 
 
-class MaskOriginals(Protocol):
-    """A mask for each row of a listing.
+class MaskOriginals(ABC):
+    """The masks of the samples, by row. Workers get a pickled copy.
 
     Attributes:
-        versions: A uint64 for each, which changes when the mask does, or `NO_MASK`.
+        is_annotated: Marks the samples that have one.
+        versions: A uint64 for each of those, which changes when its mask does.
+        categories: For masks that we draw, the name of each value from 0 on.
+        usual: What the format means by leaving an image out.
     """
 
+    is_annotated: np.ndarray
     versions: np.ndarray
+    categories: Sequence[str] | None = None
+    usual: Unannotated = "drop"
 
-    @property
-    def categories(self) -> Sequence[str] | None:
-        """For masks that are drawn from shapes, the name of each number from 0 on."""
-        ...
-
+    @abstractmethod
     def name(self, row: int) -> str:
-        """Where the mask is: a file, with a line or an id if the file holds several."""
-        ...
+        """The file that holds the mask."""
 
+    @abstractmethod
     def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
         """Raises `Unreadable` if the mask is broken. `image_shape` is that of the upright image."""
-        ...
+
+    def content(self, row: int) -> bytes:
+        """Bytes by which the mask is known again after a move."""
+        return self.versions[row].tobytes()
+
+    def check(self, images: Originals) -> None:  # noqa: B027
+        """May refuse the set as a whole, before it is cached."""
 
 
-@dataclass
-class MaskListing:
-    """Images and their masks.
+class Pictures(MaskOriginals):
+    """Masks that are pictures. Their values are kept as they are, unlike those of a photo."""
 
-    Attributes:
-        masks: None if the data has none, which will do for predicting.
-        names: The class of each mask value, if a file gives them.
-        why_no_mask: The reason to report for an image without a mask, by row, if it is special.
-        is_partly_annotated: Images without a mask are usual in this layout.
-    """
+    def __init__(self, samples: Samples, only_alpha: bool) -> None:
+        self._pictures, self._rows = samples.paired, np.array(samples.paired_rows)
+        self._only_alpha, self.is_annotated = only_alpha, self._rows >= 0
+        self.versions = np.append(self._pictures.versions, np.uint64(0))[self._rows]
 
-    images: Listing
-    masks: MaskOriginals | None
-    names: Mapping[int, str] = field(default_factory=dict)
-    why_no_mask: Mapping[int, str] = field(default_factory=dict)
-    is_partly_annotated: bool = False
+    def name(self, row: int) -> str:
+        return self._pictures.names[int(self._rows[row])]
+
+    def content(self, row: int) -> bytes:
+        return self._pictures.read(int(self._rows[row]))
+
+    def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
+        data = self.content(row)
+        kind = image_format(data)
+        try:
+            with pillow.open_image(data, kind) as image:
+                check_size(image.height, image.width, BYTES_TO_CACHE_A_PIXEL)
+                if getattr(image, "n_frames", 1) > 1 and kind != "JPEG":
+                    raise Unreadable("it has several pages, where one is needed")
+                pillow.load(image)
+                mask = _opaque_part(image) if self._only_alpha else _values(image)
+                orientation = orientation_of(image, kind)
+        except (Unreadable, ImportError):
+            raise
+        except MemoryError:
+            raise Unavailable("there was not enough memory to decode it") from None
+        except Exception as error:  # Decoders raise almost any type.
+            raise Unreadable(f"a damaged or unsupported {kind} file ({error})") from error
+        is_lossy = kind in _LOSSY_FORMATS or (kind == "WEBP" and b"VP8L" not in data[:64])
+        pixels = upright(mask.pixels, orientation)[..., 0]
+        return mask._replace(pixels=pixels, is_lossy=is_lossy, is_upright=orientation != UPRIGHT)
+
+
+def _opaque_part(image: Image.Image) -> RawMask:
+    if not image.has_transparency_data:
+        raise Unreadable("it has no alpha channel, which mask_mode='alpha' asks for")
+    alpha = np.asarray(image.convert("RGBA"))[..., 3]
+    return RawMask(np.where(alpha >= 128, np.uint8(255), np.uint8(0)))
+
+
+def _values(image: Image.Image) -> RawMask:
+    if image.mode == "P":
+        palette = np.zeros((256, 3), np.uint8)
+        given = np.array(image.getpalette() or (), np.uint8).reshape(-1, 3)
+        palette[: len(given)] = given
+        return RawMask(np.asarray(image), colours.from_packed(colours.pack(palette)))
+    if image.mode in ("1", "L"):
+        return RawMask(np.asarray(image.convert("L")))
+    if image.mode[0] in "IF":
+        numbers = np.asarray(image)
+        if not (np.abs(numbers) < 2**31).all() or (numbers != np.round(numbers)).any():
+            raise Unreadable("its values are not whole numbers")
+        return RawMask(np.maximum(numbers.astype(np.int32), colours.NEGATIVE))
+    pixels = np.asarray(image.convert("RGBA"))
+    packed, alpha = colours.pack(pixels), pixels[..., 3]
+    if alpha.min() < 255:
+        if packed.min() == packed.max():  # Only the transparency draws anything.
+            return RawMask(alpha)
+        if alpha.max() > 0:
+            packed[alpha == 0] = 0
+    return RawMask(packed, is_colour=True)
+
+
+class Shapes(MaskOriginals):
+    """Masks that are drawn from the objects of COCO, YOLO or labelme."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._objects = objects = Objects(samples)
+        if len(objects.labels) and not objects.has_shapes:
+            raise DataError(
+                f"{objects.file_of(int(np.diff(objects.starts).argmax()))} has boxes, but no "
+                "polygons or run lengths. That is data for DetectionDataModule. If the masks are "
+                "elsewhere, pass them as masks=."
+            )
+        names = dict(enumerate(objects.classes))
+        if (objects.labels == VOID_LABEL).any():
+            names[VOID_LABEL] = VOID_CATEGORY
+        self.categories = list(dict.fromkeys([BACKGROUND, *names.values()]))
+        value_of = {name: value for value, name in enumerate(self.categories)}
+        self._values = {label: value_of[name] for label, name in names.items()}
+        self.is_annotated, self.usual = objects.is_annotated, objects.usual
+        self.versions = hash_numbers(derive_key(samples.entry.key), np.arange(len(samples)))
+
+    def name(self, row: int) -> str:
+        return self._objects.file_of(row)
+
+    def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
+        objects, shape = self._objects, image_shape
+        file = f"{self.name(row)}, "
+        if row in objects.problems:
+            raise Unreadable(objects.problems[row].removeprefix(file))
+        if (frame := objects.frames[row]).all():
+            # The declared proportions show whether the shapes fit the image, or its EXIF rotation.
+            height, width = np.maximum(np.round(frame * (max(shape) / frame.max())), 1).tolist()
+            shape = int(height), int(width)
+        check_size(*shape, BYTES_TO_CACHE_A_PIXEL)
+
+        def drawn(number: int) -> tuple[int, np.ndarray]:
+            try:
+                if (pixels := objects.draw(number, shape)) is None:
+                    raise BrokenAnnotation("it has no polygon or run lengths")
+            except BrokenAnnotation as error:
+                raise Unreadable(f"{objects.where(number).removeprefix(file)}: {error}") from None
+            return self._values[objects.labels[number]], pixels
+
+        numbers = range(objects.starts[row], objects.starts[row + 1])
+        return RawMask(overlaid(map(drawn, numbers), shape))
+
+
+def overlaid(objects: Iterable[tuple[int, np.ndarray]], shape: tuple[int, int]) -> np.ndarray:
+    """One mask from each object's value and pixels. A smaller object lies over a larger."""
+    mask, areas = np.zeros(shape, np.uint16), np.full(shape, np.iinfo(np.int32).max, np.int32)
+    for value, pixels in objects:
+        rows, columns = (np.flatnonzero(pixels.any(axis)) for axis in (1, 0))
+        if len(rows):
+            box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+            area = np.count_nonzero(pixels[box])
+            is_on_top = (pixels[box] != 0) & (areas[box] >= area)
+            mask[box][is_on_top], areas[box][is_on_top] = value, area
+    return mask
+
+
+def fits_better(other: np.ndarray, mask: np.ndarray, photo: np.ndarray) -> bool:
+    """Whether another reading of a mask follows its photo clearly better. It never decides one."""
+    pixels = _sampled(photo).reshape(_COMPARED_SIDE**2, -1).astype(np.float64)
+    pixels -= pixels.mean(0)
+
+    def explained_share(regions: np.ndarray) -> float:
+        regions = np.unique(_sampled(regions).ravel(), return_inverse=True)[1]
+        sums = np.array([np.bincount(regions, channel) for channel in pixels.T])
+        return float((sums**2 / np.bincount(regions)).sum() / max((pixels**2).sum(), 1))
+
+    to_beat = max(_CLEARLY_BETTER * explained_share(mask), _LEAST_EXPLAINED_SHARE)
+    return explained_share(other) > to_beat
+
+
+def _sampled(pixels: np.ndarray) -> np.ndarray:
+    centres = (np.arange(_COMPARED_SIDE) + 0.5) / _COMPARED_SIDE
+    rows, columns = ((centres * side).astype(np.int64) for side in pixels.shape[:2])
+    return pixels[np.ix_(rows, columns)]

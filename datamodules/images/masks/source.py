@@ -1,5 +1,6 @@
 """Batches of images and their masks, which share each crop and flip."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from augment.base import Batch
 from augment.fields import VOID
 from augment.kernels import buffers
 from datamodules.images.crops.source import View
-from datamodules.images.masks.labels import LabelledMasks
+from datamodules.images.masks.target import Masks
+from datamodules.images.transform import Parts
 from datamodules.loading.source import Source, Step
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ class MaskedCrops(Source):
     work = "native"
     rowwise = True
 
-    def __init__(self, reader: "Reader", view: View, masks: LabelledMasks, mask_type: type) -> None:
+    def __init__(self, reader: "Reader", view: View, masks: Masks, mask_type: type) -> None:
         self.reader, self.view, self.masks, self.mask_type = reader, view, masks, mask_type
 
     def read(self, step: Step) -> Any:
@@ -48,6 +50,34 @@ class MaskedCrops(Source):
 
         step.in_pieces(fill)
         return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.from_numpy(y)
+
+
+@dataclass(frozen=True)
+class MovableMasks:
+    """The masks for a user's transform, which sees classes and `ignore_index`, as the loss will."""
+
+    masks: Masks
+    ignore_index: int
+
+    def parts(self, row: int, shape: tuple[int, int]) -> Parts:
+        labels = self.masks.whole(row, shape)
+        return {"mask": np.where(labels == VOID, np.int32(self.ignore_index), labels)}
+
+    def from_parts(self, row: int, parts: Parts) -> Tensor:
+        """int16, with `VOID` for `ignore_index`."""
+        mask = parts["mask"]
+        is_ignored = mask == self.ignore_index
+        with np.errstate(invalid="ignore"):
+            labels = mask.astype(np.int16)
+        is_class = (labels == mask) & (labels >= 0) & (labels < len(self.masks.classes))
+        if not (is_class | is_ignored).all():
+            raise ValueError(
+                f"the transform put {mask[~is_class & ~is_ignored][0]} in the mask, which is no "
+                "class. It must not blend masks, and should pad them with "
+                f"ignore_index={self.ignore_index}"
+            )
+        labels[is_ignored] = VOID
+        return torch.from_numpy(labels)
 
 
 class FinishMasks(Augmentation):

@@ -1,10 +1,15 @@
-"""The cache of a set's masks. It holds their values as found, whatever the classes are."""
+"""The cache of a set's masks. It holds their values as found, whatever the classes are.
+
+A mask is stored as runs of equal pixels, so it is small at any size, and a crop of it is painted by
+runs. The encoding is int32. It starts with the number of the first run of each row, and the number
+of all runs. Then come two numbers for each run: the column after its last, and the place of its
+value among the mask's distinct values.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -20,24 +25,30 @@ from datamodules.cache import (
     stable_groups,
     write_blobs,
 )
-from datamodules.errors import DataError
 from datamodules.images.formats import Unavailable, Unreadable
-from datamodules.images.listing.listing import Listing, Originals
-from datamodules.images.masks import colours, rotation, runs
-from datamodules.images.masks.originals import NO_MASK, MaskOriginals
-from datamodules.images.masks.pictures import MaskPictures
+from datamodules.images.masks import colours
+from datamodules.images.masks.originals import MaskOriginals, RawMask, fits_better
+from datamodules.images.samples.originals import Originals
 from datamodules.images.storage.build import MOST_THREADS
-from datamodules.images.storage.decoders.pillow import refusing_truncated_files
-from datamodules.images.storage.header import read_header
+from datamodules.images.storage.decode import decode
+from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
+from datamodules.images.storage.header import Header, read_header
 from datamodules.images.storage.moved import RowContents
 
-LAYOUT_VERSION = 2
-_RECORDS, _VALUES = "records.npy", "values.npy"
-_MOST_VALUES = 50_000
-_SMALLEST_UNIT, _MOST_UNITS = 32, 256
+MaskOrientation = Literal["upright", "stored"]
 
-# What a row's blob holds: nothing, `runs.Runs.encoded`, or a reason as text for the last two.
+LAYOUT_VERSION = 3
+LIKE_A_PHOTO = "as a photo does"
+_RECORDS, _VALUES = "records.npy", "values.npy"
+_SMALLEST_UNIT, _MOST_UNITS = 32, 256
+# A photo has very many values, or many and hardly any region of one.
+_MOST_VALUES, _MANY_VALUES, _LEAST_INNER_SHARE = 50_000, 256, 0.1
+_COMPARED_SIDE = 128
+
+# What a row's blob holds: nothing, its runs, or a reason as text for the last two.
 MISSING, ENCODED, BROKEN, UNAVAILABLE = range(4)
+# How a mask lies on an image with an EXIF rotation. Where sizes cannot tell, it is left as it is.
+FITS, TURNED, UNSURE, SEEMS_UNTURNED = range(4)
 
 RECORD = np.dtype(
     [
@@ -57,14 +68,14 @@ VALUE = np.dtype(
     [
         ("value", np.int64),  # See `colours`.
         ("pixels", np.int32),
-        ("inner_pixels", np.int32),
+        ("inner_pixels", np.int32),  # Those that have the same value on all four sides.
         ("palette_index", np.int32),  # -1 without a palette.
     ]
 )
 
 
 class MaskStore:
-    """A record and a blob for each row of a listing. It pickles as its paths."""
+    """A record and a blob for each sample. It pickles as its paths."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry, self.blobs = entry, Blobs(entry)
@@ -78,129 +89,172 @@ class MaskStore:
     def why_broken(self, row: int) -> str:
         return self.blobs[row].tobytes().decode(errors="replace")
 
-    def refuse_empty(self, masks: MaskOriginals) -> None:
-        if not len(self.values):
-            broken = np.flatnonzero(self.records["state"] != MISSING)[:1].tolist()
-            example = "".join(f" {masks.name(row)}: {self.why_broken(row)}." for row in broken)
-            raise DataError(f"No image has a mask that can be read.{example} Check masks=.")
-
     def __reduce__(self) -> tuple[Any, ...]:
         return MaskStore, (self.entry,)
 
 
-def open_masks(cache: Cache, images: Listing, masks: MaskOriginals) -> MaskStore:
-    """Built or updated if need be. A mask is turned like its image, so it depends on that too."""
-    versions = np.column_stack((images.originals.versions, masks.versions))
+@dataclass(frozen=True)
+class MaskReader:
+    """Reads and encodes the masks. A mask is turned like its image, so it depends on that too.
 
-    def is_same(entry: Entry, row: int, record: np.void) -> bool:
-        if masks.versions[row] == NO_MASK:
+    Attributes:
+        is_blank: Marks the samples without a mask that get one of the value 0.
+        orientation: How masks lie on images with an EXIF rotation, where sizes cannot tell.
+    """
+
+    images: Originals
+    masks: MaskOriginals
+    is_blank: np.ndarray
+    orientation: MaskOrientation | None
+    inbox: Path = Path()
+
+    def versions(self, rows: slice = slice(None)) -> np.ndarray:
+        masks = self.masks
+        own = np.where(masks.is_annotated[rows], masks.versions[rows], self.is_blank[rows])
+        return self.images.versions[rows] * np.uint64(3) + own
+
+    def __call__(self, rows: slice) -> UnitResult:
+        records, values = np.zeros(rows.stop - rows.start, RECORD), []
+        records["version"] = self.versions(rows)
+
+        def blobs() -> Iterator[bytes | np.ndarray]:
+            for row, record in enumerate(records, rows.start):
+                blob, own_values = self.ingest(row, record)
+                values.append(own_values)
+                yield blob
+
+        pack = write_blobs(self.inbox, blobs())
+        return UnitResult({_RECORDS: records, _VALUES: np.concatenate(values)}, blobs=pack)
+
+    def is_same(self, entry: Entry, row: int, record: np.void) -> bool:
+        if not self._has_mask(row):
             return record["state"] == MISSING
         try:
-            return _file_hash(images.originals.read(row), masks, row) == record["file_hash"]
+            return self._file_hash(row, self.images.read(row)) == record["file_hash"]
         except Unreadable:
             return False
 
+    def ingest(self, row: int, record: np.void) -> tuple[bytes | np.ndarray, np.ndarray]:
+        """Fills in `record`, and returns the blob and the distinct values."""
+        if not self._has_mask(row):
+            return b"", np.empty(0, VALUE)
+        try:
+            image = self.images.read(row)
+            record["file_hash"], header = self._file_hash(row, image), read_header(image)
+            if self.is_blank[row]:
+                mask = RawMask(np.zeros(header.shape, np.uint8), is_upright=True)
+            else:
+                mask = self.masks.read(row, header.shape)
+            pixels, record["rotation"] = self._turned_like_image(mask, header, image)
+            encoded, values = encode(pixels)
+            is_noise = values["inner_pixels"].sum() < _LEAST_INNER_SHARE * pixels.size
+            if len(values) > (_MANY_VALUES if is_noise else _MOST_VALUES):
+                raise Unreadable(f"it has {len(values):,} different values, {LIKE_A_PHOTO}")
+        except Unreadable as reason:
+            record["state"] = UNAVAILABLE if isinstance(reason, Unavailable) else BROKEN
+            return str(reason).encode(errors="replace"), np.empty(0, VALUE)
+
+        if mask.palette is not None:
+            values["palette_index"] = values["value"]
+            values["value"] = mask.palette[values["value"]]
+        elif mask.is_colour:
+            values["value"] = colours.from_packed(values["value"])
+        record["state"], record["is_lossy"] = ENCODED, mask.is_lossy
+        record["shape"], record["num_values"] = pixels.shape, len(values)
+        seed = xxhash.xxh3_64_intdigest(values["value"].tobytes())
+        record["hash"] = xxhash.xxh3_64_intdigest(encoded.data, seed)
+        return encoded, values
+
+    def _has_mask(self, row: int) -> bool:
+        return self.masks.is_annotated[row] or self.is_blank[row]
+
+    def _file_hash(self, row: int, image: bytes) -> int:
+        mask = b"" if self.is_blank[row] else self.masks.content(row)
+        return xxhash.xxh3_64_intdigest(mask, xxhash.xxh3_64_intdigest(image))
+
+    def _turned_like_image(
+        self, mask: RawMask, header: Header, image: bytes
+    ) -> tuple[np.ndarray, int]:
+        pixels, (height, width) = mask.pixels, header.shape
+        if header.orientation == UPRIGHT or mask.is_upright:
+            return pixels, FITS
+        turned = upright(pixels.copy(), header.orientation)[..., 0]
+        if turned.shape != pixels.shape and height != width:
+            fits = (pixels.shape[0] > pixels.shape[1]) == (height > width)
+            return (pixels, FITS) if fits else (turned, TURNED)
+        if self.orientation == "upright" or np.array_equal(turned, pixels):
+            return pixels, FITS
+        if self.orientation == "stored":
+            return turned, TURNED
+        photo = decode(image, _COMPARED_SIDE).pixels
+        return pixels, SEEMS_UNTURNED if fits_better(turned, pixels, photo) else UNSURE
+
+
+def encode(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The runs of a mask, and a `VALUE` for each of its distinct numbers."""
+    height, width = mask.shape
+    is_last = np.ones(mask.shape, bool)
+    np.not_equal(mask[:, 1:], mask[:, :-1], out=is_last[:, :-1])
+    ends = np.flatnonzero(is_last) + 1
+    starts = np.concatenate(([0], ends[:-1]))
+    numbers, places = np.unique(mask[starts // width, starts % width], return_inverse=True)
+
+    is_inner = ~is_last
+    is_inner[:, 1:] &= ~is_last[:, :-1]
+    is_as_above = mask[1:] == mask[:-1]
+    is_inner[1:] &= is_as_above
+    is_inner[:-1] &= is_as_above
+    inner_pixels = np.add.reduceat(is_inner.ravel(), starts, dtype=np.int32)
+    values = np.zeros(len(numbers), VALUE)
+    values["value"], values["palette_index"] = numbers, -1
+    values["pixels"] = np.bincount(places, ends - starts)
+    values["inner_pixels"] = np.bincount(places, inner_pixels)
+
+    first_runs = starts.searchsorted(np.arange(height + 1) * width)
+    runs = np.column_stack(((ends - 1) % width + 1, places))
+    return np.concatenate((first_runs, runs.ravel()), dtype=np.int32), values
+
+
+def open_masks(cache: Cache, source: str, reader: MaskReader, only_alpha: bool) -> MaskStore:
+    """Built or updated if need be."""
+    versions = reader.versions()
+    settings = {"layout": LAYOUT_VERSION, "alpha": only_alpha, "orientation": reader.orientation}
+
     def store_for(retry: str | None) -> MaskStore:
-        joined = _joined_versions(images.originals, masks, slice(None))
-        content = None if retry else RowContents(images.source, joined, _RECORDS, is_same)
+        def build(draft: Draft) -> dict[str, Any]:
+            return _build(replace(reader, inbox=draft.inbox), versions, retry, draft)
+
+        content = None if retry else RowContents(source, versions, _RECORDS, reader.is_same)
         stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
-        build = partial(_build, images.originals, masks, versions, retry)
-        with refusing_truncated_files():
-            settings = {"layout": LAYOUT_VERSION}
-            return MaskStore(
-                cache.entry("masks", images.source, settings, stamp, build, (), content)
-            )
+        return MaskStore(cache.entry("masks", source, settings, stamp, build, (), content))
 
     store = store_for(None)
     if cache.listings.are_recalled:
         return store
     for row in np.flatnonzero(store.records["state"] == UNAVAILABLE).tolist():
         record = np.zeros(1, RECORD)[0]
-        _ingest(images.originals, masks, row, record)
+        reader.ingest(row, record)
         if record["state"] != UNAVAILABLE:
             return store_for(store.entry.key)
     return store
 
 
-@dataclass(frozen=True)
-class _UnitBuilder:
-    inbox: Path
-    images: Originals
-    masks: MaskOriginals
-
-    def __call__(self, rows: slice) -> UnitResult:
-        records, values = np.zeros(rows.stop - rows.start, RECORD), []
-        records["version"] = _joined_versions(self.images, self.masks, rows)
-
-        def blobs() -> Iterator[bytes | np.ndarray]:
-            for row, record in enumerate(records, rows.start):
-                blob, own_values = _ingest(self.images, self.masks, row, record)
-                values.append(own_values)
-                yield blob
-
-        with refusing_truncated_files():  # A worker elsewhere has a setting of its own.
-            pack = write_blobs(self.inbox, blobs())
-        return UnitResult({_RECORDS: records, _VALUES: np.concatenate(values)}, blobs=pack)
-
-
 def _build(
-    images: Originals, masks: MaskOriginals, versions: np.ndarray, retry: str | None, draft: Draft
+    reader: MaskReader, versions: np.ndarray, retry: str | None, draft: Draft
 ) -> dict[str, Any]:
+    reader.masks.check(reader.images)
     unit_size = max(1 << (len(versions) // _MOST_UNITS).bit_length(), _SMALLEST_UNIT)
     units = [
         Unit([xxhash.xxh3_128_hexdigest(versions[rows].data), retry], rows)
-        for rows in stable_groups(images.versions, unit_size)
+        for rows in stable_groups(reader.images.versions, unit_size)
     ]
     total = sum(unit.task.stop - unit.task.start for unit in units if not draft.knows(unit.key))
     with tqdm(total=total, desc="Caching masks", unit="mask", delay=1, leave=False) as bar:
         draft.build_units(
             units,
-            _UnitBuilder(draft.inbox, images, masks),
+            reader,
             threads=MOST_THREADS,
             on_result=lambda result: bar.update(len(result.arrays[_RECORDS])),
             share=retry is None,  # It may be the other machines that cannot read them.
         )
     return {"masks": len(versions)}
-
-
-def _joined_versions(images: Originals, masks: MaskOriginals, rows: slice) -> np.ndarray:
-    return images.versions[rows] * np.uint64(3) + masks.versions[rows]
-
-
-def _file_hash(image: bytes, masks: MaskOriginals, row: int) -> int:
-    """The version of a mask that is drawn from annotations already stands for its content."""
-    mask = masks.file(row) if isinstance(masks, MaskPictures) else masks.versions[row].tobytes()
-    return xxhash.xxh3_64_intdigest(mask, xxhash.xxh3_64_intdigest(image))
-
-
-def _ingest(
-    images: Originals, masks: MaskOriginals, row: int, record: np.void
-) -> tuple[bytes | np.ndarray, np.ndarray]:
-    """Fills in `record`, and returns the blob and the distinct values."""
-    if masks.versions[row] == NO_MASK:
-        return b"", np.empty(0, VALUE)
-    try:
-        image = images.read(row)
-        record["file_hash"] = _file_hash(image, masks, row)
-        header = read_header(image)
-        mask = masks.read(row, header.shape)
-        pixels, record["rotation"] = rotation.turned_like_image(mask, header, image)
-        found = runs.encode(pixels)
-        if len(found.values) > _MOST_VALUES:
-            raise Unreadable(f"it has {len(found.values):,} different values, as a photo does")
-    except Unreadable as reason:
-        record["state"] = UNAVAILABLE if isinstance(reason, Unavailable) else BROKEN
-        return str(reason).encode(errors="replace"), np.empty(0, VALUE)
-
-    values = np.zeros(len(found.values), VALUE)
-    values["pixels"], values["inner_pixels"] = found.pixels, found.inner_pixels
-    if mask.meanings is not None:
-        values["value"], values["palette_index"] = mask.meanings[found.values], found.values
-    else:
-        values["value"] = colours.from_packed(found.values) if mask.is_colour else found.values
-        values["palette_index"] = -1
-    record["state"], record["is_lossy"] = ENCODED, mask.is_lossy
-    record["shape"], record["num_values"] = pixels.shape, len(values)
-    seed = xxhash.xxh3_64_intdigest(values["value"].tobytes())
-    record["hash"] = xxhash.xxh3_64_intdigest(found.encoded.data, seed)
-    return found.encoded, values

@@ -62,3 +62,9 @@ def agreement(data, split="train", labels=(0, 1, 2)):
 def issues(data, action):
     found = (issue for issue in data.report if issue.action == action)
     return {(issue.item.rpartition("/")[2], issue.issue): issue.reason for issue in found}
+
+
+def run_lengths(pixels, order="F"):
+    edges = np.flatnonzero(np.diff(pixels.ravel(order), prepend=False, append=False)) + 1
+    edges[1::2] -= edges[::2]
+    return " ".join(map(str, edges))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from datamodules import DataError
 from tests.images.masks.scenes import agreement, issues, plain, scene, with_values, write
 from tests.images.photos import encoded, picture, put
 
@@ -40,27 +41,35 @@ def test_an_empty_mask_is_background_and_a_changed_one_is_read_again(tmp_path):
     assert not data.report.dropped and not data.original_mask(0, "train").any()
 
 
-@pytest.mark.parametrize(
-    "orientation, stored", [(6, Image.Transpose.ROTATE_90), (3, Image.Transpose.ROTATE_180)]
-)
-def test_masks_fit_whether_or_not_they_followed_exif(tmp_path, orientation, stored):
+def write_turned(root, orientation, stored, kinds):
+    """Each mask is "upright", "stored" like its image, or stored with an EXIF "tag" of its own."""
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
-    for number in range(3):
+    for number, kind in enumerate(kinds):
         image, labels = scene(number)
+        photo = encoded(image.transpose(stored), "JPEG", exif=exif, subsampling=0)
         mask = Image.fromarray(labels)
-        put(
-            tmp_path / f"images/{number}.jpg",
-            encoded(image.transpose(stored), "JPEG", exif=exif, subsampling=0),
-        )
-        own_tag = {"exif": exif} if number == 2 else {}
-        put(
-            tmp_path / f"masks/{number}.png",
-            encoded(mask.transpose(stored) if number else mask, **own_tag),
-        )
-    data = plain(tmp_path)
+        mask = mask if kind == "upright" else mask.transpose(stored)
+        put(root / f"images/{number}.jpg", photo)
+        put(root / f"masks/{number}.png", encoded(mask, **{"exif": exif} if kind == "tag" else {}))
+    return root
+
+
+def test_sizes_show_whether_a_mask_followed_a_quarter_turn(tmp_path):
+    data = plain(write_turned(tmp_path, 6, Image.Transpose.ROTATE_90, ["upright", "stored", "tag"]))
     assert agreement(data) > 0.995
-    assert "turned" in (issues(data, "changed") | issues(data, "flagged"))["1.jpg", "exif rotation"]
+    assert issues(data, "changed").keys() == {("1.jpg", "exif rotation")}
+
+
+def test_only_an_argument_turns_a_mask_by_half(tmp_path):
+    half = Image.Transpose.ROTATE_180
+    data = plain(write_turned(tmp_path / "a", 3, half, ["upright", "upright", "tag"]))
+    assert agreement(data) > 0.995 and ("1.jpg", "exif rotation") in issues(data, "flagged")
+    root = write_turned(tmp_path / "b", 3, half, ["stored", "stored", "tag"])
+    with pytest.raises(DataError, match="0.png.*mask_orientation='stored'"):
+        plain(root).prepare_data()
+    assert agreement(plain(root, mask_orientation="stored")) > 0.995
+    assert agreement(plain(root, mask_orientation="upright")) < 0.8
 
 
 def test_a_rare_class_is_on_both_sides_and_is_drawn_more_often(tmp_path):

@@ -2,7 +2,6 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
 from pycocotools import mask as coco_masks
 
 from datamodules import DataError
@@ -145,48 +144,112 @@ def test_yolo_polygons_are_drawn_and_boxes_are_refused(tmp_path):
         plain(tmp_path).prepare_data()
 
 
-def run_lengths(pixels, order):
-    edges = np.flatnonzero(np.diff(pixels.ravel(order), prepend=False, append=False)) + 1
-    edges[1::2] -= edges[::2]
-    return " ".join(map(str, edges))
+def test_labelme_ignores_what_it_is_told_to(tmp_path):
+    write(tmp_path, "{}.png", None, [0])
+    shapes = [
+        {"label": label, "shape_type": "rectangle", "points": [[left, 0], [left + 20, 48]]}
+        for label, left in (("cat", 0), ("__ignore__", 40))
+    ]
+    content = {"shapes": shapes, "imagePath": "0.png", "imageHeight": 48, "imageWidth": 64}
+    put(tmp_path / "0.json", json.dumps(content))
+    data = plain(tmp_path)
+    assert data.classes == ["background", "cat"]
+    assert data.original_mask(0, "train")[9, [9, 30, 50]].tolist() == [1, 0, -100]
 
 
-@pytest.mark.parametrize("order", ["F", "C"])
-@pytest.mark.parametrize("width, first", [(48, "ImageId,ClassId"), (64, "ImageId_ClassId")])
-def test_a_table_of_run_lengths_in_either_order(tmp_path, order, width, first):
-    write(tmp_path, "train/{}.png", None, width=width)
-    write(tmp_path, "test/{}.png", None, [9], width=width)
-    lines = [f"{first},EncodedPixels"]
-    for number, label in np.ndindex(4, 2):
-        runs = run_lengths(scene(number, width=width)[1] == label + 1, order)
-        lines.append(f"{number}.png{first[7]}{label + 1},{runs}")
-    lines[-1] += " 99999 5"
-    put(tmp_path / "train.csv", "\n".join(lines))
-    data = plain(tmp_path, image_size=(48, width))
-    assert data.classes == ["background", "1", "2"] and agreement(data) == 1
-    assert data.report.counts == {"train": 3, "predict": 1}
-    assert "train.csv: line 9" in issues(data, "dropped")["3.png", "broken mask"]
-
-
-def test_a_hub_data_set_with_a_column_of_masks():
-    datasets = pytest.importorskip("datasets")
-
-    def rows(seeds, *columns):
-        pictures, masks = zip(*map(scene, seeds), strict=True)
-        masks = {column: list(map(Image.fromarray, masks)) for column in columns}
-        return datasets.Dataset.from_dict({"pixel_values": list(pictures), **masks})
-
-    splits = {"train": rows(range(4), "label"), "test": rows([9]), "val": rows([7], "label")}
-    data = plain(datasets.DatasetDict(splits))
-    assert data.report.counts == {"train": 4, "val": 1, "predict": 1}
-    assert agreement(data) == agreement(data, "val") == 1
-    with pytest.raises(DataError, match="'mask' or 'annotation'.*masks="):
-        plain(rows(range(2), "mask", "annotation")).prepare_data()
+def test_run_lengths_that_declare_a_huge_size_cost_only_their_image(tmp_path):
+    content = coco(tmp_path)
+    content["images"][0] |= {"height": 32768, "width": 32768}
+    content["annotations"][0]["segmentation"] = {"size": [32768] * 2, "counts": [5, 2**30 - 5]}
+    put(tmp_path / "instances.json", json.dumps(content))
+    ((name, _), reason), *others = issues(plain(tmp_path), "dropped").items()
+    assert name == "0.png" and "instances.json" in reason and not others
 
 
 def test_a_folder_without_masks_is_refused(tmp_path):
-    with pytest.raises(DataError, match="No masks.*masks="):
+    with pytest.raises(DataError, match="No masks.*masks=.*table of samples"):
         plain(write(tmp_path, mask=None)).prepare_data()
+
+
+def test_photos_of_masks_are_no_masks(tmp_path):
+    write(tmp_path, "face_mask_{}.png", None, [0])
+    write(tmp_path, "street{}.png", None, [1])
+    put(tmp_path / "a.csv", "image,rle\nface_mask_0.png,1 480\nstreet0.png,49 480")
+    assert plain(tmp_path).report.counts == {"train": 2}
+
+
+@pytest.mark.parametrize(
+    "image, mask, lists, line",
+    [
+        ("images/{}.png", "masks/{}.png", ("train.txt", "val.txt"), "images/{0}.png"),
+        ("images/{}.png", "masks/{}.png", ("splits/train.txt", "splits/val.txt"), "{0}"),
+        (
+            *("images/a{}.png", "labels/a{}_gt.png", ("train_list.txt", "val_list.txt")),
+            "images/a{0}.png labels/a{0}_gt.png",
+        ),
+        (
+            *("images/cat_{}.png", "annotations/trimaps/cat_{}.png"),
+            *(("annotations/trainval.txt", "annotations/test.txt"), "cat_{0} 1 1 2"),
+        ),
+    ],
+)
+def test_lists_give_the_split(tmp_path, image, mask, lists, line):
+    write(tmp_path, image, mask, range(6))
+    for name, numbers in zip(lists, ([0, 2, 3, 5], [1, 4]), strict=True):
+        put(tmp_path / name, "\n".join(map(line.format, numbers)))
+    data, split = plain(tmp_path), "test" if "test" in lists[1] else "val"
+    assert data.report.counts == {"train": 4, split: 2} and agreement(data, split) == 1
+    assert data.items([0, 1], split) == [str(tmp_path / image.format(n)) for n in (1, 4)]
+
+
+@pytest.mark.parametrize(
+    "pairs, message",
+    [
+        pytest.param(
+            [
+                ("training/images/2{}_training.png", "training/mask/2{}_training_mask.png"),
+                ("training/images/2{}_training.png", "training/1st_manual/2{}_manual1.png"),
+            ],
+            "4 of 8 train images have no mask.*1st_manual",
+            id="DRIVE",
+        ),
+        pytest.param(
+            [("benign/x{}.png", "benign/x{}_mask.png"), ("benign/x0.png", "benign/x0_mask_1.png")],
+            "several masks.*x0_mask_1.png",
+            id="BUSI",
+        ),
+        pytest.param(
+            [("train/good/{}.png", None), ("test/cut/{}.png", "ground_truth/cut/{}_mask.png")],
+            "4 of 4 train images have no mask",
+            id="MVTec",
+        ),
+        pytest.param(
+            [("n{0}/images/n{0}.png", f"n{{0}}/masks/{part}{{0}}.png") for part in "ab"],
+            "no mask is named like an image",
+            id="a folder of masks for each image",
+        ),
+    ],
+)
+def test_other_layouts_are_refused_and_sent_to_a_table(tmp_path, pairs, message):
+    for image, mask in pairs:
+        write(tmp_path, image, mask)
+    with pytest.raises(DataError, match=f"{message}.*table of samples"):
+        plain(tmp_path).prepare_data()
+
+
+def test_unannotated_says_what_many_images_without_a_mask_are(tmp_path):
+    write(write(tmp_path, mask=None, seeds=range(5)), seeds=range(2))
+    with pytest.raises(DataError, match="3 of 5.*unannotated='drop'"):
+        plain(tmp_path).prepare_data()
+    assert plain(tmp_path, unannotated="drop").report.counts == {"train": 2}
+    data = plain(tmp_path, unannotated="background")
+    assert [bool(data.original_mask(n, "train").any()) for n in range(5)] == [1, 1, 0, 0, 0]
+
+
+def test_masks_that_leave_nothing_to_learn_are_refused(tmp_path):
+    with pytest.raises(DataError, match="one class.*classes="):
+        plain(write(tmp_path, paint=np.zeros_like)).prepare_data()
+    assert plain(tmp_path, classes=["ground", "mine"]).report.counts == {"train": 4}
 
 
 def test_real_sets(real_data):

@@ -77,7 +77,10 @@ def test_jpeg_and_resizing_add_no_classes(tmp_path, values, labels, suffix):
         return picture.resize((131, 99)).resize(picture.size) if suffix == "png" else picture
 
     write(tmp_path, mask=f"masks/{{}}.{suffix}", paint=smeared, height=144, width=192)
-    data = plain(tmp_path)
+    if suffix == "png":
+        with pytest.raises(DataError, match=r"fill no region.*\.png.*mask_mode='lossy'"):
+            plain(tmp_path).prepare_data()
+    data = plain(tmp_path, mask_mode="lossy" if suffix == "png" else None)
     assert data.num_classes == max(labels) + 1 and agreement(data, labels=labels) > 0.94
     assert ("0.png", "stray values") in issues(data, "flagged")
 
@@ -113,5 +116,92 @@ def test_a_checkpoint_carries_the_mapping(tmp_path):
     assert data.classes == ["sky", "oval", "box"] and agreement(data, labels=(0, 0, 2)) == 1
     data = plain(write(tmp_path / "c", paint=with_values(0, 60, 255)))
     data.load_state_dict(state)
-    with pytest.raises(DataError, match="'60'.*checkpoint"):
+    with pytest.raises(DataError, match="'60'.*checkpoint.*--init_from"):
+        data.prepare_data()
+
+
+@pytest.mark.parametrize(
+    "lanes", [(20, 70, 120, 170), ((255, 0, 0), (0, 255, 0), (0, 0, 255), (250, 5, 0))]
+)
+def test_thin_lanes_are_classes(tmp_path, lanes):
+    def paint(labels):
+        mask = np.zeros((*labels.shape, 3), np.uint8)
+        for number, value in enumerate(lanes):
+            mask[:, 10 * number + 5 : 10 * number + 7] = value
+        return mask
+
+    data = plain(write(tmp_path, paint=paint))
+    assert list(data.class_counts[1:]) == [4 * 48 * 2] * 4 and not issues(data, "flagged")
+
+
+def test_a_scratch_in_a_few_masks_is_a_class(tmp_path):
+    write(tmp_path, seeds=range(40), paint=with_values(0, 255, 255))
+    for number in range(3):
+        mask = with_values(0, 255, 255)(scene(number)[1])
+        mask[47, :3] = 250
+        put(tmp_path / f"masks/{number}.png", Image.fromarray(mask))
+    data = plain(tmp_path)
+    assert data.classes == ["0", "250", "255"] and data.class_counts[1] == 9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_lossless_masks_keep_every_value(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    masks = rng.choice(rng.choice(255, 30), (3, 48, 64)).astype(np.uint8)
+    remaining = iter(masks)
+    data = plain(
+        write(tmp_path, seeds=range(3), paint=lambda _: next(remaining)), mask_mode="exact"
+    )
+    values = np.array(list(data.mask_values))
+    assert np.array_equal(values[next(iter(data.train_dataloader()))[1]], masks)
+
+
+def test_cut_outs_are_read_by_their_alpha_channel_on_request(tmp_path):
+    def cut_out(labels):
+        photo = np.random.default_rng(0).integers(0, 256, (*labels.shape, 3), np.uint8)
+        return np.dstack([photo, with_values(0, 255, 200)(labels)])
+
+    with pytest.raises(DataError, match=r"\.png.*mask_mode='alpha'"):
+        plain(write(tmp_path, paint=cut_out)).prepare_data()
+    data = plain(tmp_path, mask_mode="alpha")
+    assert data.classes == ["background", "foreground"] and agreement(data, labels=(0, 1, 1)) == 1
+
+
+def test_masks_that_number_their_instances_are_pointed_out(tmp_path):
+    counts = iter([2, 5, 3, 6])
+
+    def instances(labels):
+        mask = np.zeros_like(labels)
+        for number in range(next(counts)):
+            mask[10:20, 10 * number : 10 * number + 8] = number + 1
+        return mask
+
+    summary = plain(write(tmp_path, paint=instances)).summary()
+    assert "instances" in summary and "dict.fromkeys(range(1, 7), 'object')" in summary
+    data = plain(tmp_path, classes={0: "background", **dict.fromkeys(range(1, 7), "object")})
+    assert data.classes == ["background", "object"] and "instances" not in data.summary()
+
+
+def write_colours(root, count, side):
+    """One mask of `count` colours, in squares of `side` pixels."""
+    numbers = np.arange(count).reshape(-1, 100).repeat(side, 0).repeat(side, 1) + 1
+    mask = np.dstack([numbers >> 8, numbers & 255, 0 * numbers]).astype(np.uint8)
+    height, width = numbers.shape
+    return write(root, seeds=[0], paint=lambda _: mask, height=height, width=width)
+
+
+def test_thousands_of_colours_are_classes_or_an_error_that_names_the_file(tmp_path):
+    assert len(plain(write_colours(tmp_path / "a", 9000, 5)).class_counts) == 9000
+    for name, count, side in (("b", 9000, 1), ("c", 9000, 3), ("d", 10_100, 5)):
+        with pytest.raises(DataError, match=f"{name}/masks/0.png"):
+            plain(write_colours(tmp_path / name, count, side)).prepare_data()
+
+
+def test_a_checkpoint_refuses_an_export_that_gives_its_values_to_other_classes(tmp_path):
+    put(write(tmp_path) / "class_names.txt", "sky\noval\nbox")
+    state = plain(tmp_path).state_dict()
+    put(tmp_path / "class_names.txt", "sky\nbox\noval")
+    data = plain(tmp_path)
+    data.load_state_dict(state)
+    with pytest.raises(DataError, match="value 1 'box'.*--init_from"):
         data.prepare_data()

@@ -9,6 +9,7 @@ from tests.promises.case import Case
 class Segmentation(Case):
     augmented = {"cutmix": 1.0}
     plain = {"crop": False, "flip": False, "normalize": "unit"}
+    other_values = {"unannotated": "background", "mask_mode": "exact", "mask_orientation": "stored"}
 
     def write(self, variant=0):
         rng = np.random.default_rng(variant)
