@@ -18,6 +18,7 @@ from datamodules.errors import DataError
 from datamodules.tables.encoding import NUMBERS, Encoding
 
 NO_LIMIT = sys.float_info.max
+_BYTES_OF_A_VALUE = 64  # What torch reads and writes to rescale one, in its several passes.
 _SHORTEST_LOOP = 256
 _KERNEL_TYPES = (np.uint8, np.float32, np.float64)
 
@@ -96,7 +97,7 @@ class Scaler:
     def finish(self, batch: Tensor, dtype: torch.dtype) -> Tensor:
         """`transform` for the loader, in one pass on a CPU."""
         is_plain = batch.is_cpu and dtype == torch.float32
-        if not (is_plain and (kernels := compiled_kernels(8 * batch.numel()))):
+        if not (is_plain and (kernels := compiled_kernels(_BYTES_OF_A_VALUE * batch.numel()))):
             return self._by_torch(batch).to(dtype, memory_format=torch.contiguous_format)
         values = for_kernel(batch.contiguous().numpy())
         out = buffers.empty(values.shape, np.float32)
