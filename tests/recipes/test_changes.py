@@ -104,8 +104,8 @@ RECIPES = {
 }
 WITH_CLASSES = ("image_folder", "segmentation", "detection", "table")
 TAKES_OTHER_RECIPE = ("cifar10", "image_folder", "chat_sft", "dpo")
-# These know each sample by its content, so their runs go on when the data changes.
-KNOWS_ITS_SAMPLES = ("image_folder", "image_caption", "table", "chat_sft", "dpo")
+# These do not know their samples by content, so their runs cannot go on when the data changes.
+REFUSES_CHANGED_DATA = ("cifar10", "pretrain")
 
 
 def held_out(trainer):
@@ -149,15 +149,12 @@ def test_each_change_is_right_or_refused_by_name(name, tmp_path, monkeypatch):
             continue
         write_data(numbers, classes)
 
-        try:
-            resumed = run(*resume, recipe=name)
-        except SystemExit as refusal:
-            assert "--init_from" in str(refusal), change
-            assert has_new_class or (change != "same data" and name not in KNOWS_ITS_SAMPLES), (
-                change
-            )
+        if has_new_class or (change != "same data" and name in REFUSES_CHANGED_DATA):
+            with pytest.raises(SystemExit, match="^error: .*--init_from"):
+                run(*resume, recipe=name)
         else:
-            assert resumed.global_step == 2 * first.global_step and not has_new_class, change
+            resumed = run(*resume, recipe=name)
+            assert resumed.global_step == 2 * first.global_step, change
             assert held_out(resumed) == validated or change == "other data", change
 
         new = run("fit", f"--init_from={path}", *still, recipe=name)

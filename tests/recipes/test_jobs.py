@@ -1,5 +1,6 @@
 """The jobs of docs/command-line.md, from their first command to their result."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,14 @@ from transformers import AutoModelForCausalLM
 
 from recipes.command import main
 from tests.recipes.command_line.support import finished, rows_of, run
-from tests.released.inputs import write_chat_sft, write_dpo, write_image_folder, write_table
+from tests.released.inputs import (
+    WRITERS,
+    write_chat_sft,
+    write_dpo,
+    write_image_folder,
+    write_table,
+)
+from tests.released.make import SAVED
 
 SMALL = "--model.network=small", "--model.pretrained=false", "--model.widths=[4,4,4]"
 PHOTOS = *SMALL, "--data.root=photos", "--data.image_size=24", "--trainer.max_steps=1"
@@ -104,6 +112,17 @@ def test_one_image_can_be_predicted(tmp_path):
     photos("fit", *PHOTOS)
     photos("predict", "--data.root=photos/cat/3.bmp")
     assert [Path(row["path"]).name for row in rows_of()] == ["3.bmp"]
+
+
+@pytest.mark.parametrize("name", ["detection", "segmentation"])
+def test_one_image_gets_its_boxes_or_its_mask(tmp_path, name):
+    WRITERS[name](tmp_path)
+    checkpoint = f"--ckpt_path={SAVED}/b4ce988/{name}.ckpt"
+    run("predict", checkpoint, "--data.root=scenes/images/3.bmp", "--out=out", recipe=name)
+    if name == "detection":
+        assert {box["file_name"] for box in json.loads(Path("out").read_text())} == {"3.bmp"}
+    else:
+        assert [path.name for path in Path("out").iterdir()] == ["3.png"]
 
 
 @pytest.mark.parametrize("adapter", [[], ["--model.lora_rank=2"]], ids=["whole", "LoRA"])
