@@ -15,7 +15,6 @@ import numpy as np
 from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.readers.parquet import open_parquet
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.folders import children
 from datamodules.sources.splits import split_mentioned
 
 BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_batch"]}
@@ -99,7 +98,7 @@ def find_copy(place: File) -> Copy | None:
 def _in(folder: File, folders: bool = False) -> list[File]:
     with unless_unreadable():
         if folder.is_folder():
-            found = children(folder)
+            found = folder.children()
             return [folder / name for name in sorted(found.folders if folders else found.files)]
     return []
 

@@ -41,7 +41,7 @@ def separate(
         elif depth and type(value) is dict:
             items = {key: bare(item, depth - 1) for key, item in value.items()}
             return value if all(items[key] is value[key] for key in value) else items
-        elif depth and type(value) in (list, tuple) and any(isinstance(i, str) for i in value[:9]):
+        elif depth and _may_list_addresses(value):
             listed = [bare(item, 0) for item in value]
             return value if all(map(operator.is_, listed, value)) else type(value)(listed)
         return value
@@ -64,6 +64,11 @@ def without_credentials_in(name: str, value: Any) -> Any:
         return split_secrets(value)[0]
     if type(value) is dict:
         return {key: without_credentials_in(key, item) for key, item in value.items()}
-    if type(value) in (list, tuple) and any(isinstance(item, str) for item in value[:9]):
+    if _may_list_addresses(value):
         return type(value)(without_credentials_in("", item) for item in value)
     return value
+
+
+def _may_list_addresses(value: Any) -> bool:
+    """A list of anything else is data, and may be long."""
+    return type(value) in (list, tuple) and any(isinstance(i, str | PurePath) for i in value[:9])

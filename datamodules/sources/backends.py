@@ -76,7 +76,10 @@ def changed_error(address: str) -> SourceError:
 
 @dataclass(frozen=True)
 class Tree:
-    """Sorted paths of files, such as a bucket's keys or an archive's members, seen as folders."""
+    """Sorted paths, such as a bucket's keys or an archive's members, seen as folders.
+
+    A path that ends in "/" only marks a folder.
+    """
 
     paths: Sequence[str]
     stamp_at: Callable[[int], str]
@@ -100,7 +103,8 @@ class Tree:
                 found.folders[path[start:end]] = False
                 row = self._rows_below(path[:end]).stop
             else:
-                found.files[path[start:]] = self.stamp_at(row)
+                if not path.endswith("/"):
+                    found.files[path[start:]] = self.stamp_at(row)
                 row += 1
         return found
 
@@ -113,7 +117,7 @@ class Tree:
 
 @dataclass(frozen=True)
 class OnDisk:
-    """fsspec takes 1.5 times as long to list 10,000 local files, and rounds their times."""
+    """fsspec rounds times, and takes 0.051 s to list 10,000 files. `walk_folder` takes 0.036 s."""
 
     path: str
 
@@ -167,27 +171,23 @@ class OnServer:
     access: Access
 
     def status(self) -> str | None:
+        if listed := self._in_listing(self.url.rpartition("/")[0], deep=False):
+            return Tree.status(*listed)
+        return self.own_status()
+
+    def own_status(self) -> str | None:
+        """Not from a listing, so it takes permission to read the object."""
         known = answers()
-        if listed := self._in_known_tree():
-            return listed[0].status(listed[1])
-        folder, _, name = self.url.rpartition("/")
-        if siblings := known.get(("children", folder)):
-            return siblings.files.get(name) or (FOLDER if name in siblings.folders else None)
-        if ("status", self.url) not in known:
-            known["status", self.url] = self._ask_status()
-        return known["status", self.url]
+        if self.url not in known:
+            known[self.url] = self._ask_status()
+        return known[self.url]
 
     def children(self, deep: bool) -> Children:
         """A store lists all that is below a folder in pages, however many folders that has."""
-        known = answers()
-        if listed := self._in_known_tree():
-            return listed[0].children(listed[1])
-        if deep:
-            known["tree", self.url] = tree = self._ask_tree()
-            return tree.children("")
-        if ("children", self.url) not in known:
-            known["children", self.url] = self._ask_children()
-        return known["children", self.url]
+        if listed := self._in_listing(self.url, deep):
+            return Tree.children(*listed)
+        answers()[self.url, deep] = tree = self._ask_tree(deep)
+        return tree.children("")
 
     @contextmanager
     def open(self, stamp: str) -> Iterator[IO[bytes]]:
@@ -229,16 +229,17 @@ class OnServer:
             raise changed_error(self.url)
         if server not in _servers_with_two_spellings:
             folder, _, name = self.url.rpartition("/")
-            if OnServer(f"{folder}/", self.access)._ask_children().files.get(name) != stamp:
+            if OnServer(f"{folder}/", self.access)._ask_tree(deep=False).status(name) != stamp:
                 raise changed_error(self.url)
             _servers_with_two_spellings.add(server)
 
-    def _in_known_tree(self) -> tuple[Tree, str] | None:
-        known, folder = answers(), self.url
+    def _in_listing(self, folder: str, deep: bool) -> tuple[Tree, str] | None:
+        """An earlier listing that has what `folder` holds, and this object's path in it."""
+        known = answers()
         while "://" in folder:
-            if tree := known.get(("tree", folder)):
+            if tree := known.get((folder, True)) or known.get((folder, deep)):
                 return tree, self.url[len(folder) + 1 :]
-            folder = folder.rpartition("/")[0]
+            folder, deep = folder.rpartition("/")[0], True
         return None
 
     def _ask_status(self) -> str | None:
@@ -258,16 +259,11 @@ class OnServer:
         text = str(version.timestamp() if isinstance(version, datetime) else version).strip('"')
         return f"{info['size'] or 0} {text}"
 
-    def _ask_children(self) -> Children:
-        statuses = self._ask_listing(deep=False)
-        files = {name: status for name, status in statuses.items() if status != FOLDER}
-        folders = (name.rstrip("/") for name in statuses if name not in files)
-        return Children(files, dict.fromkeys(filter(None, folders), False))
-
-    def _ask_tree(self) -> Tree:
-        statuses = self._ask_listing(deep=True)
-        paths = sorted(name for name, status in statuses.items() if status != FOLDER)
-        return Tree(paths, [statuses[path] for path in paths].__getitem__)
+    def _ask_tree(self, deep: bool) -> Tree:
+        listing = self._ask_listing(deep).items()
+        stamps = {name + "/" * (status == FOLDER): status for name, status in listing if name}
+        paths = sorted(stamps)
+        return Tree(paths, [stamps[path] for path in paths].__getitem__)
 
     def _ask_listing(self, deep: bool) -> dict[str, str]:
         def ask(system: AbstractFileSystem, path: str) -> dict[str, Any]:
@@ -275,10 +271,8 @@ class OnServer:
             found = system.find(path, detail=True).values() if deep else system.ls(path, True)
             return {info["name"][len(path.rstrip("/")) + 1 :]: info for info in found}
 
-        return {  # A name that ends in "/" only marks a folder.
-            name: FOLDER if name[-1:] in "/" else self._status_from(info)
-            for name, info in request(self.url, self.access, ask, "listed").items()
-        }
+        infos = request(self.url, self.access, ask, "listed")
+        return {name: self._status_from(info) for name, info in infos.items()}
 
 
 class OnWeb(OnServer):

@@ -1,4 +1,4 @@
-"""Downloading files whose checksums are known."""
+"""Downloads files whose checksums are known. Unlike fsspec, urllib obeys a system's proxy."""
 
 import hashlib
 import shutil

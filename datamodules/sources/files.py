@@ -40,7 +40,8 @@ _BYTES_AHEAD = 32 * 2**20  # For each thread that reads listed files.
 class File:
     """The address of a file or folder. It is always taken literally, and need not exist.
 
-    An archive is both a file and a folder: "data.zip/train/a.jpg" is one of its members.
+    An archive is both a file and a folder: "data.zip/train/a.jpg" is one of its members. It
+    is fsspec that reaches URLs, but it would read "::" and "[" in a name as syntax.
 
     Attributes:
         path: A local path, or a URL without credentials. `str(file)` gives it too.
@@ -175,10 +176,24 @@ class File:
         except (OSError, ValueError):
             pass
 
+    def refuse_if_only_listed(self) -> None:
+        """A store may let a user list what they may not read, and a shared cache would serve it."""
+        if type(backend := self._backend()) is OnServer:
+            backend.own_status()
+
     def children(self, deep: bool = False) -> Children:
         """What a folder holds. `deep` says that the folders in it will be listed too."""
         backend = archives.Member(self._archive(), "") if self.is_archive() else self._backend()
-        return backend.children(deep)
+        try:
+            return backend.children(deep)
+        except DataError:
+            raise
+        except OSError as error:
+            kind = RefusedError if isinstance(error, PermissionError) else DataError
+            raise kind(
+                f"The folder {self} cannot be listed ({error.strerror or error}), so its files "
+                "would be missed. Make it readable, or move it out of the data."
+            ) from error
 
     def cached_copy(self) -> Mapped:
         """The bytes as stored, mapped from a copy in the cache."""

@@ -6,20 +6,22 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, Literal
 
 from datamodules.common.limits import MAX_EXPANDED_NAMES
+from datamodules.common.remote import concurrently
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources import archives, folders
-from datamodules.sources.files import File, is_archive_name, map_files
+from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.ledger import Ledger
 
 Address = File | str | os.PathLike[str]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{},]*(?:,[^{},]*)+)\}")
+_TRIED_NAMES = 32
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,6 @@ def find_files(
     else:
         found = Found("glob")
         base, names = _expand(place, found.skipped)
-        if not names:
-            raise MissingFileError(f"No file matches {place}. Check the path.")
     for name in sorted(names, key=natural_key) if natural else names:
         if formats and is_archive_name(name):
             inner = find_files(base / name, formats, natural=natural, recursive=recursive)
@@ -108,11 +108,10 @@ def matches_something(given: Address) -> bool:
     place = File.at(given)
     if place.exists():
         return True
-    base, patterns = _split_pattern(place)
-    spellings = _spellings("/".join(patterns))
-    if not base.is_folder():  # Then each further name would be one more request in vain.
-        spellings = spellings[:1]
-    return any(any(_matches(base, "", spelling.split("/"), {})) for spelling in spellings)
+    base, spellings = _split_pattern(place)
+    # Each name may be a request, so only some of a long range are tried.
+    tried = spellings[:: len(spellings) // _TRIED_NAMES + 1] if base.is_folder() else spellings[:1]
+    return any(any(_matches(base, "", spelling.split("/"), {})) for spelling in tried)
 
 
 def _names_in_folder(
@@ -121,7 +120,7 @@ def _names_in_folder(
     """The files of these formats or, if there are none, the archives that may hold them."""
     contents = folders.list_folder(folder, recursive=recursive)
     names = [name for name in contents.stamps if File(name).format in formats]
-    names = names or folders.archives_among(contents)
+    names = names or list(filter(is_archive_name, contents.stamps))
     if not names:
         raise MissingFileError(f"{folder} holds no {', '.join(formats)} file.")
     others = contents.stamps.keys() - names
@@ -134,20 +133,19 @@ def _names_in_folder(
 
 def _expand(pattern: File, skipped: dict[str, str]) -> tuple[File, list[str]]:
     """The folder that a pattern starts from, and the files below it that match."""
-    base, parts = _split_pattern(pattern)
-    spellings = _spellings("/".join(parts))
+    base, spellings = _split_pattern(pattern)
 
     def match(spelling: str) -> list[str]:
-        below = spelling[len(base.path) + 1 :]
-        return sorted(set(_matches(base, "", below.split("/"), skipped)))
-
-    places = [f"{base}/{spelling}" for spelling in spellings]
-    names: list[str] = []
-    for spelling, matches in zip(spellings, map_files(match, places), strict=True):
-        if not matches and len(spellings) > 1:
+        if names := sorted(set(_matches(base, "", spelling.split("/"), skipped))):
+            return names
+        if len(spellings) > 1:
             raise MissingFileError(f"{base / spelling} is missing, though {pattern} names it.")
-        names += matches
-    return base, list(dict.fromkeys(names))
+        raise MissingFileError(f"No file matches {pattern}. Check the path.")
+
+    matches = map(match, spellings) if base.is_local else concurrently(match, spellings)
+    names = list(dict.fromkeys(chain.from_iterable(matches)))
+    (base / names[0]).refuse_if_only_listed()
+    return base, names
 
 
 def _spellings(pattern: str) -> list[str]:
@@ -168,7 +166,7 @@ def _spellings(pattern: str) -> list[str]:
 
 
 def _split_pattern(pattern: File) -> tuple[File, list[str]]:
-    """The deepest folder of the pattern that exists, and the parts that follow it."""
+    """The deepest folder of the pattern that exists, and each spelling of what follows it."""
     if pattern.is_local:
         path = Path(pattern.path)
         base, parts = File.at(path.anchor), list(path.relative_to(path.anchor).parts)
@@ -181,7 +179,7 @@ def _split_pattern(pattern: File) -> tuple[File, list[str]]:
             base /= parts.pop(0)
     while len(parts) > 1 and (base / parts[0]).is_folder():
         base /= parts.pop(0)
-    return base, parts
+    return base, _spellings("/".join(parts))
 
 
 def _matches(
@@ -189,14 +187,13 @@ def _matches(
 ) -> Iterator[str]:
     """The files below `folder` that match, each behind `prefix`.
 
-    fsspec's glob cannot take a folder such as "run[1]" literally, and does not follow links.
+    fsspec's glob does not follow links, cannot take "run[1]" literally, and lists every file at
+    the pattern's depth: "*/1.x" among 10,000 files takes it 0.052 s, and this 0.001 s.
     """
-    if not patterns:
-        return
     pattern, *deeper = patterns
     if pattern == "**":
-        contents = folders.list_folder(folder)
-        above = {"/".join(parts[:end]) for parts in _parts(contents) for end in range(len(parts))}
+        paths = (name.split("/") for name in folders.list_folder(folder).stamps)
+        above = {"/".join(parts[:end]) for parts in paths for end in range(len(parts))}
         for inner in sorted(above):
             inner_prefix = f"{prefix}{inner}/" if inner else prefix
             yield from _matches(folder / inner, inner_prefix, deeper or ["*"], skipped)
@@ -206,7 +203,7 @@ def _matches(
     elif (folder / pattern).is_file() and not deeper:
         yield prefix + pattern
     elif _WILDCARD.search(pattern) and folder.is_folder():
-        found = folders.children(folder)
+        found = folder.children()
         inner_folders = [*found.folders, *(found.files if is_archive_name(pattern) else ())]
         for name in inner_folders if deeper else found.files:
             if not fnmatch(name, pattern):
@@ -217,10 +214,6 @@ def _matches(
                 yield from _matches(folder / name, f"{prefix}{name}/", deeper, skipped)
             else:
                 yield prefix + name
-
-
-def _parts(contents: folders.Contents) -> Iterator[list[str]]:
-    return (name.split("/") for name in contents.stamps)
 
 
 def _why_not_matched(folder: File, name: str, pattern: str, is_folder: bool) -> str | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from datamodules.common.access import current_access, using
 from datamodules.common.names import split_named
-from datamodules.errors import DataError, MissingFileError, RefusedError
+from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.backends import Children
 from datamodules.sources.files import (
     File,
@@ -91,7 +91,7 @@ def _walk_folder(
     skipped: dict[str, str] = {}
     left_out = set(map(_identity, leave_out)) - {_identity(root)}
     seen = _identities_above(root)
-    waiting = deque([("", root)])
+    waiting, longest = deque([("", root)]), list[str]()
     while waiting:
         prefix, folder = waiting.pop()
         identity = _identity(folder)
@@ -101,7 +101,7 @@ def _walk_folder(
             skipped[prefix[:-1]] = LISTED_ALREADY
             continue
         seen.add(identity)
-        found = children(folder, deep=recursive)
+        found = folder.children(deep=recursive)
         if prefix and CACHE_TAG in found.files:
             skipped[prefix[:-1]] = CACHE
             continue
@@ -112,6 +112,7 @@ def _walk_folder(
             paths = ((prefix + name, name) for name in names)
             if run := {path: found.files[name] for path, name in paths if path not in skipped}:
                 take(run)
+                longest = max(longest, list(run), key=len)
         for name, is_link in sorted(found.folders.items()):
             if is_hidden(name):
                 skipped[prefix + name] = HIDDEN
@@ -121,6 +122,8 @@ def _walk_folder(
                 waiting.appendleft((f"{prefix}{name}/", folder / name))
             else:
                 waiting.append((f"{prefix}{name}/", folder / name))
+    if longest:  # One file speaks for all, and this one is the most likely to be data.
+        (root / longest[len(longest) // 2]).refuse_if_only_listed()
     return dict(sorted(skipped.items()))
 
 
@@ -156,14 +159,14 @@ def without_wrapper(place: File) -> File:
     """
     if not place.is_archive():
         return place
-    top = children(place)
+    top = place.children()
     names = [name for name in (*top.files, *top.folders) if not is_hidden(name)]
     if len(names) != 1 or names[0] in top.files:
         return place
     inner = place / names[0]
     if place.name.lower().startswith(f"{inner.name.lower()}."):
         return inner
-    found = children(inner)
+    found = inner.children()
     kinds = (mimetypes.guess_type(name)[0] or "" for name in found.files if not is_hidden(name))
     may_be_class = not found.folders and all(kind.startswith("image/") for kind in kinds)
     return place if may_be_class or split_named(inner.name) else inner
@@ -173,23 +176,6 @@ def inside(root: File, name: str | os.PathLike[str]) -> File:
     """What a relative name means in a folder, or in an archive with or without a top folder."""
     place = (root / name).absolute()
     return place if place.exists() else (without_wrapper(root) / name).absolute()
-
-
-def archives_among(contents: Contents) -> list[str]:
-    return [name for name in contents.stamps if is_archive_name(name)]
-
-
-def children(folder: File, deep: bool = False) -> Children:
-    try:
-        return folder.children(deep)
-    except DataError:
-        raise
-    except OSError as error:
-        kind = RefusedError if isinstance(error, PermissionError) else DataError
-        raise kind(
-            f"The folder {folder} cannot be listed ({error.strerror or error}), so its files "
-            "would be missed. Make it readable, or move it out of the data."
-        ) from error
 
 
 def _identity(folder: File) -> tuple[int, int] | str:
@@ -252,7 +238,7 @@ def list_shards(shards: Shards, split: str) -> tuple[Contents, dict[str, str | N
 
     def listed(archive: File) -> tuple[str, Contents]:
         inner = without_wrapper(archive)
-        top = inner if children(inner).folders else archive  # A folder of files may be a class.
+        top = inner if inner.children().folders else archive  # A folder of files may be a class.
         return top.path[len(os.path.join(shards, "")) :] + "/", list_folder(top)
 
     names = shards.names

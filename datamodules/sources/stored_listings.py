@@ -6,7 +6,6 @@ A path that the user may not read is not missing.
 """
 
 import base64
-import io
 import json
 import os
 import platform
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -158,17 +158,8 @@ class StoredListings(Listings):
         if not self._may_recall:
             offer = "has a copy of what was there. To use that, pass require_source=False"
             return offer if self._matching else None
-        for record in self._records.values():
-            given, place = record["given"], _main_of(record["places"])
-            is_spelt_alike = os.path.normpath(_main_of(given)) == os.path.normpath(self._main)
-            is_same_place = place == _absolute(self._main)
-            if is_spelt_alike and not is_same_place and _is_still_there(record):
-                return f"was prepared from {place}, which is still there, so give that path"
-            if is_same_place or (is_spelt_alike and given.keys() != self._given.keys()):
-                paths = ", ".join(f"{name}={path!r}" for name, path in given.items())
-                return f"can stand in for it only with the paths that it was prepared with: {paths}"
-        if held := sorted({_main_of(record["places"]) for record in self._records.values()}):
-            return f"was prepared from {some(held)}"
+        if held := {" with ".join(_resolved_paths(one).values()) for one in self._records.values()}:
+            return f"was prepared from {some(sorted(held))}, and serves only those paths"
         if self._cache.manifests(_KIND):
             return "was prepared by another DataModule, or by another version of datamodules"
         return "holds no prepared data"
@@ -297,7 +288,7 @@ class StoredListings(Listings):
         return kind(f"{self._main} is not there. {cause} Prepare it again where the data is.")
 
 
-def _write_table(table: "pa.Table", stream: IO[bytes] | io.RawIOBase) -> None:
+def _write_table(table: "pa.Table", stream: "IO[bytes] | pa.NativeFile") -> None:
     import pyarrow as pa
 
     with pa.ipc.new_stream(stream, table.schema) as writer:
@@ -313,21 +304,11 @@ def _read_table(stored: np.ndarray) -> "pa.Table":
 
 
 def _hash_table(table: "pa.Table") -> str:
-    stream = _HashingStream()
-    _write_table(table, stream)
-    return stream.state.hexdigest()
+    import pyarrow as pa
 
-
-class _HashingStream(io.RawIOBase):
-    def __init__(self) -> None:
-        self.state = xxhash.xxh3_128()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        self.state.update(data)
-        return len(data)
+    state = xxhash.xxh3_128()
+    _write_table(table, pa.PythonFile(SimpleNamespace(write=state.update, closed=False), "w"))
+    return state.hexdigest()
 
 
 def _paths_in(arguments: Mapping[str, Any]) -> dict[str, str]:

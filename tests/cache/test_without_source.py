@@ -318,11 +318,11 @@ def test_the_newest_state_is_used_however_its_path_was_spelt(tmp_path, monkeypat
     url = f"file://{tmp_path}/bucket"
     prepare_in(tmp_path / "one", url, monkeypatch, first=10)
     table(write_table(tmp_path / "one/data/t.csv", first=20), url)
-    with pytest.raises(MissingFileError, match="one/data/t.csv, which is still there"):
+    with pytest.raises(MissingFileError, match="was prepared from .*one/data/t.csv"):
         table("data/t.csv", url)
     shutil.rmtree(tmp_path / "one")
     assert least(table("data/t.csv", url)) == 20.5
-    with pytest.raises(MissingFileError, match="only with the paths that it was prepared with"):
+    with pytest.raises(MissingFileError, match="serves only those paths"):
         table("data/t.csv", url, predict=write_table(tmp_path / "new.csv"))
 
 

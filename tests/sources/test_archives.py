@@ -120,7 +120,7 @@ def zip_with(path, name, content, method=zipfile.ZIP_DEFLATED):
     return path
 
 
-@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
 def test_a_member_is_never_expanded_beyond_its_declared_size(tmp_path, method, monkeypatch):
     content = FILES["x/é 2.txt"]
     assert contents(zip_with(tmp_path / "true.zip", "a", content, method)) == {"a": content}
@@ -135,6 +135,9 @@ def test_a_member_is_never_expanded_beyond_its_declared_size(tmp_path, method, m
     try:
         with pytest.raises(SourceError, match="a.zip is damaged.*a/1.png"):
             contents(tmp_path / "a.zip")
+        monkeypatch.setattr(archives, "BLOCK_BYTES", 10)
+        with pytest.raises(SourceError), File.at(tmp_path / "a.zip/a/1.png").open() as stream:
+            stream.read()
         assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()

@@ -42,10 +42,33 @@ def test_a_listing_is_paged_and_each_image_takes_one_request(s3, monkeypatch):
     assert dm.classes == ["a", "b"]
     assert sum("continuation-token" in request.query for request in s3.requests) == 2
     assert samples_of(dm) == EXPECTED
-    assert not [r for r in s3.requests if r.path.endswith(".png") and r.method == "HEAD"]
+    assert len({r.path for r in s3.requests if r.path.endswith(".png") and r.method == "HEAD"}) == 1
     s3.reset()
     assert samples_of(ImageFolderDataModule(s3.url("set"), **PLAIN)) == EXPECTED
-    assert not [request for request in s3.requests if request.path.endswith(".png")]
+    assert [r.method for r in s3.requests if r.path.endswith(".png")] == ["HEAD"]
+
+
+@pytest.mark.parametrize("given", ["set", "set/*/*.png", "*.tar", "tables", "tables/*.csv"])
+def test_a_user_who_may_only_list_the_source_gets_nothing_from_the_cache(s3, given):
+    upload(s3), upload(s3, "a.tar")
+    s3.put("tables/a.csv", b"size,label\n1.5,a\n2.5,b\n3.5,a\n4.5,b\n")
+    make = partial(ImageFolderDataModule, **PLAIN)
+    if given.startswith("tables"):
+        make = partial(MemmapDataModule, labels="label", val_split=0)
+    make(s3.url(given)).prepare_data()
+    for key in s3.keys():
+        s3.fail("403", math.inf, path=key)
+    with pytest.raises(SourceError, match="was refused"):
+        make(s3.url(given)).prepare_data()
+
+
+def test_a_long_range_of_missing_names_takes_few_requests(s3):
+    s3.put("set/0.png", picture(0))
+    for first, error in ((1, "does not exist"), (0, "1.png is missing")):
+        s3.reset()
+        with pytest.raises(MissingFileError, match=error):
+            ImageFolderDataModule(s3.url(f"set/{{{first}..9999}}.png"))
+        assert len(s3.requests) < 600
 
 
 @pytest.mark.parametrize(
@@ -277,6 +300,12 @@ def test_a_subclass_that_saves_its_arguments_saves_no_credentials(web):
 
     dm = Mine(f"http://me:{CANARY}@{web.host}/a.zip", {"headers": {"X-Key": CANARY}})
     assert CANARY not in str([dm.hparams, dm.hparams_initial])
+
+
+def test_a_url_that_follows_many_paths_loses_its_credentials_too(web, tmp_path):
+    paths = [pack(tmp_path / f"{n}.zip", {"a.csv": b"x\n1\n"}) for n in range(9)]
+    dm = MemmapDataModule([*paths, f"http://me:{CANARY}@{web.host}/a.zip"])
+    assert CANARY not in str([dm, dm.hparams])
 
 
 def test_what_is_unclear_about_credentials_is_refused(web, s3):
