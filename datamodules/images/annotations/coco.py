@@ -70,7 +70,7 @@ def read_coco(file: File, found: ObjectRows) -> list[str]:
     images, categories = _add_images(lists["images"], file, found), _categories(lists, file, found)
     names = {key: str(category.name).strip() for key, category in categories.items()}
     strays: list[str] = []
-    attributes: dict[str, Any] = {}
+    has_attributes = False
     for position, entry in enumerate(_decode(lists["annotations"], _Object, file, found), 1):
         if isinstance(entry, tuple):
             fields, problem = entry
@@ -80,9 +80,8 @@ def read_coco(file: File, found: ObjectRows) -> list[str]:
         else:
             try:
                 _add_object(entry, image, position, names, found)
-                if entry.attributes:
-                    is_dict = isinstance(entry.attributes, dict)
-                    attributes.update(entry.attributes if is_dict else {"attributes": None})
+                if entry.attributes is not None:
+                    has_attributes = True
                 continue
             except BrokenAnnotation as error:
                 place, problem = entry.id, str(error)
@@ -91,7 +90,8 @@ def read_coco(file: File, found: ObjectRows) -> list[str]:
             strays.append(problem)
         else:
             found.fail(image, problem)
-    found.note_unused(attributes, "key", file.name)
+    if has_attributes and found.ledger.open({"attributes": None}):
+        found.ledger.close(["attributes, apart from a rotation"], "key", file.name)
     _declare_classes(categories, found)
     return strays
 
@@ -205,7 +205,7 @@ def _add_object(
         raise BrokenAnnotation(f"no category has the id {entry.category_id!r}")
     rotation = 0.0
     if entry.attributes and isinstance(entry.attributes, dict):
-        (rotation,) = to_numbers([entry.attributes.pop("rotation", None) or 0])
+        (rotation,) = to_numbers([entry.attributes.get("rotation") or 0])
     has_number = isinstance(entry.id, int) and abs(entry.id) < _LARGEST_EXACT_ID
     found.add_object(
         image,

@@ -43,7 +43,7 @@ class _Format:
 
 
 _YOLO_LINE = rb"(?m)^\W{0,9}\d+(?:\.0*)?(?:[ \t]+[-+.\deE]+){4}"
-_COCO_KEYS = rb'(?s)\A[^["]*\{(?!.*"caption")(?=.*"image(?:s|_id)").*"categor(?:ies|y_id)"'
+_COCO_KEYS = rb'(?s)\A[^"{[]*\{(?!.*"caption")(?=.*"image(?:s|_id)").*"categor(?:ies|y_id)"'
 _FORMATS = {
     "coco": _Format((".json", ".json.gz"), _COCO_KEYS),
     "voc": _Format((".xml",), rb"<annotation[\s>]", is_per_image=True),
@@ -230,7 +230,14 @@ class _Finder:
             if name in _TABLES:
                 return [join.read_user_table(File(one), own, self.columns) for one, own in groups]
             matcher = Matcher(listing, None if not_samples is None else ~not_samples)
-            return [self._read(own, *key, description, matcher) for key, own in groups.items()]
+            documents = [self._read(own, *key, description, matcher) for key, own in groups.items()]
+            if not any(len(document.rows) for document in documents):
+                raise DataError(
+                    f"None of the images that {next(iter(self.splits))} is for is in "
+                    f"{listing.source}, whose files are named like {listing.short_names[0]!r}. "
+                    f"Check the root and {self.argument}."
+                )
+            return list(documents)
 
         files = [*self.splits, *filter(None, [self.description])]
         choices = [name, list(groups)]
@@ -335,11 +342,6 @@ class _Finder:
                 break
         else:
             names = attempts[0]
-            if split in (None, "train"):
-                raise DataError(
-                    f"None of the images that {files[0]} is for, such as {names[0]!r:.100}, is in "
-                    f"{listing.source}. Check the root and {self.argument}."
-                )
         absent = np.flatnonzero(images == NO_IMAGE).tolist()
         items = [f"{files[at]}, {names[at]}" for at in absent]
         listing.report.add("no image", "skipped", "train", items, "no such image was found")

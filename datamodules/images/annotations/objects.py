@@ -14,9 +14,8 @@ from datamodules.images.samples.table import Samples
 from datamodules.images.target import Unannotated
 from datamodules.targets.classes import class_numbers, in_numeric_order
 
-VOID_LABEL = -1
+VOID_LABEL, VOID_NAME = -1, "__ignore__"  # That is labelme's name for a region without a class.
 
-_VOID_NAME = "__ignore__"  # labelme's name for a region that no loss should count.
 _IMAGE_COLUMNS = ["file", "id", "problem", "height", "width", "split"]
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
 _SIDE_WORD = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
@@ -32,7 +31,7 @@ def declared_classes(samples: Samples) -> dict[str, int | str]:
     for name, number in (pair for own in samples.details for pair in own["class_ids"]):
         ids.setdefault(name, number)
     labels = {name for own in samples.details for name in own["labels"]}
-    names = [name for name in (*ids, *in_numeric_order(labels - set(ids))) if name != _VOID_NAME]
+    names = [name for name in (*ids, *in_numeric_order(labels - set(ids))) if name != VOID_NAME]
     return {name: ids.get(name, place) for place, name in enumerate(names)}
 
 
@@ -105,7 +104,10 @@ class Objects:
         is_rival = (entries[owners] != np.arange(len(owners))) & (splits[entries[owners]] == splits)
         for entry in np.flatnonzero(is_rival).tolist():
             first, second = (self._images["file"][one] for one in (entry, entries[owners[entry]]))
-            problems[int(owners[entry])] = f"it is annotated in {first}, and again in {second}"
+            problems[int(owners[entry])] = (
+                f"it is annotated in {first}, and again in {second}. Remove one, or name the "
+                "annotations to use"
+            )
         return entries, problems
 
     @property

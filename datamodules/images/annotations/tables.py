@@ -99,7 +99,7 @@ class TableReader:
         if nested and (self.column or not box_columns(columns)[0]):
             used, has_lists = [nested], True
         elif box_columns(columns)[0]:
-            nested, keys = None, self._keys(tuple(columns))
+            nested, keys = None, self._keys(tuple(columns), False)
             used, has_lists = keys.used, _holds_lists_of_boxes(rows[keys.box[0]].type)
             rows = _with_numbers(rows, keys.box if len(keys.box) == 4 else [], table.name)
         else:
@@ -110,7 +110,7 @@ class TableReader:
             )
         rest = [name for name in columns if name not in used]
         sides = [own for side in _SIDES for own in find_columns(rest, COLUMNS[side])[:1]]
-        sides = sides if len(sides) == 2 else []
+        sides = sides if len(sides) == 2 and not has_lists else []
         found.unit, found.omits_empty_images = "row", not has_lists
         first_rows: dict[int, int] = {}
         numbers: dict[int, int] = {}
@@ -133,10 +133,9 @@ class TableReader:
         first = np.fromiter(first_rows.values(), np.int64)
         return found.selected(first, table.split, [*used, *sides])
 
-    def _find_keys(self, given: tuple[str, ...]) -> _Keys:
+    def _find_keys(self, given: tuple[str, ...], is_nested: bool) -> _Keys:
         """Also declares the classes, and notes the keys of an object that have no role."""
         table, found, options = self.table, self.found, self.found.options
-        is_nested = not set(given) <= set(table.rows.column_names) or given == ()
         names = list(found.ledger.open(dict.fromkeys(given)))
         is_named = self.column in find_columns(names, COLUMNS["box"])
         box, box_format = ([str(self.column)], None) if is_named else box_columns(names)
@@ -176,7 +175,7 @@ class TableReader:
         self, fields: Mapping[str, Any], image: int, place: int, keys: _Keys | None
     ) -> None:
         is_nested, found = keys is None, self.found
-        keys = keys or self._keys(tuple(fields))
+        keys = keys or self._keys(tuple(fields), True)
         box = [fields[key] for key in keys.box]
         box = _numbers_in(box[0]) if len(box) == 1 else box
         if not is_nested and all(number is None for number in box):

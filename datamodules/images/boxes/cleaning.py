@@ -7,7 +7,7 @@ import numpy as np
 
 from augment.objects import map_boxes
 from datamodules.errors import DataError
-from datamodules.images.annotations.objects import VOID_LABEL, Objects
+from datamodules.images.annotations.objects import VOID_LABEL, VOID_NAME, Objects
 from datamodules.images.annotations.rows import BrokenAnnotation, to_corners
 from datamodules.images.boxes.target import Boxes, drawing_size, object_hashes
 from datamodules.images.formats import Unreadable
@@ -61,7 +61,7 @@ class BoxCleaner:
         whole = map_boxes(objects.boxes, matrices.astype(np.float32)[rows])
         boxes = whole.clip(0, self.shapes[:, [1, 0, 1, 0]].astype(np.float32)[rows])
         labels = np.append(class_numbers(objects.classes, classes), VOID_LABEL)[objects.labels]
-        names = [*objects.classes, "__ignore__"]
+        names = [*objects.classes, VOID_NAME]
         others = [names[number] for number in np.unique(objects.labels[labels < 0]).tolist()]
         self.report.ledger.close(others, "label", "classes")
 
