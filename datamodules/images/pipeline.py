@@ -53,13 +53,11 @@ class ImageSplit(NamedTuple):
         data: The split.
         read_image: A picklable function from a row to its whole image.
         targets: Each row's `y`: int64 class numbers, float32 rows, a target that moves, or None.
-        transformed: Makes the source for a user's transform, if that must move the targets too.
     """
 
     data: SplitData[Any]
     read_image: ReadImage
     targets: np.ndarray | Movable | None
-    transformed: Callable[[UserTransform], TransformSource] | None = None
 
 
 class _Appearance(NamedTuple):
@@ -164,8 +162,6 @@ class ImagePipeline:
         self, training: bool, prepared: Prepared, images: ImageSplit
     ) -> TransformSource | None:
         if transform := self._user_transform(training, prepared.restored):
-            if images.transformed is not None:
-                return images.transformed(transform)
             return TransformSource(images.read_image, images.targets, images.data.names, transform)
         return None
 

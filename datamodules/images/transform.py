@@ -77,9 +77,9 @@ class UserTransform:
 
     def __call__(self, image: np.ndarray) -> torch.Tensor:
         """From uint8 (height, width, channels) to uint8 or float32 (channels, height, width)."""
-        given = self.as_input(image)
+        given = self._as_input(image)
         result = self.pipeline(image=given) if self.is_albumentations else self.pipeline(given)
-        return self.as_tensor(result)
+        return self._as_tensor(result)
 
     def with_parts(self, image: np.ndarray, parts: Parts) -> tuple[torch.Tensor, Parts]:
         """The same, with the parts moved along. Objects that no longer show are left out."""
@@ -96,14 +96,22 @@ class UserTransform:
             moved["masks"] = empty if masks is None else masks[kept]
         return x, moved
 
-    def as_input(self, image: np.ndarray) -> Any:
+    def float_scale(self, result: torch.Tensor) -> Scale | None:
+        """The mean and std that the pipeline's float results were scaled by, if that is clear."""
+        for op in _flattened(self.pipeline):
+            if type(op).__name__ == "Normalize":
+                standard = getattr(op, "normalization", "standard") == "standard"
+                return (op.mean, op.std) if standard else None
+        return ([0.0], [1.0]) if result.min() >= 0 and result.max() <= 1 else None
+
+    def _as_input(self, image: np.ndarray) -> Any:
         if self.is_albumentations:
             return np.array(image)
         if self._takes_tensor:
             return torch.tensor(image).permute(2, 0, 1)
         return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
-    def as_tensor(self, result: Any) -> torch.Tensor:
+    def _as_tensor(self, result: Any) -> torch.Tensor:
         """The image that the pipeline returned."""
         if isinstance(result, dict):
             result = result["image"]
@@ -114,25 +122,17 @@ class UserTransform:
         result = result.as_subclass(torch.Tensor)
         return result if result.dtype == torch.uint8 else result.float()
 
-    def float_scale(self, result: torch.Tensor) -> Scale | None:
-        """The mean and std that the pipeline's float results were scaled by, if that is clear."""
-        for op in _flattened(self.pipeline):
-            if type(op).__name__ == "Normalize":
-                standard = getattr(op, "normalization", "standard") == "standard"
-                return (op.mean, op.std) if standard else None
-        return ([0.0], [1.0]) if result.min() >= 0 and result.max() <= 1 else None
-
     def _with_mask(self, image: np.ndarray, mask: np.ndarray) -> tuple[torch.Tensor, Parts]:
         if self.is_albumentations:
-            named = self.pipeline(image=self.as_input(image), mask=mask)
+            named = self.pipeline(image=self._as_input(image), mask=mask)
             result = named["image"], named["mask"]
         else:
             from torchvision import tv_tensors
 
-            result = self.pipeline(self.as_input(image), tv_tensors.Mask(mask[None]))
+            result = self.pipeline(self._as_input(image), tv_tensors.Mask(mask[None]))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("the transform must return the image and its mask")
-        x, moved = self.as_tensor(result[0]), np.asarray(result[1])
+        x, moved = self._as_tensor(result[0]), np.asarray(result[1])
         size = tuple(x.shape[1:])
         if moved.shape not in (size, (1, *size), (*size, 1)):
             raise ValueError(f"the transform gave an image of {size}, but a mask of {moved.shape}")
@@ -151,8 +151,8 @@ class UserTransform:
         if len(parts.get("masks", ())):
             given["masks"] = parts["masks"]
         given["bboxes"] = np.column_stack([boxes, numbers])
-        result = self.pipeline(image=self.as_input(image), **given)
-        x, moved = self.as_tensor(result), np.array(result["bboxes"], np.float64).reshape(-1, 5)
+        result = self.pipeline(image=self._as_input(image), **given)
+        x, moved = self._as_tensor(result), np.array(result["bboxes"], np.float64).reshape(-1, 5)
         boxes, numbers, size = moved[:, :4], moved[:, 4].round().astype(np.int64), x.shape[1:]
         if params.format != "albumentations":
             boxes = bbox_utils.convert_bboxes_to_albumentations(boxes, params.format, size)
@@ -167,10 +167,10 @@ class UserTransform:
         target = {"boxes": boxes, "labels": torch.arange(len(boxes))}
         if len(parts.get("masks", ())):
             target["masks"] = tv_tensors.Mask(parts["masks"])
-        changed, target = self.pipeline(self.as_input(image), target)
+        changed, target = self.pipeline(self._as_input(image), target)
         boxes = convert_bounding_box_format(target["boxes"], new_format="XYXY")
         masks = target["masks"].byte().numpy() if "masks" in target else None
-        return self.as_tensor(changed), boxes.numpy(), target["labels"].long().numpy(), masks
+        return self._as_tensor(changed), boxes.numpy(), target["labels"].long().numpy(), masks
 
 
 def _flattened(pipeline: Any) -> Iterator[Any]:
@@ -212,7 +212,7 @@ class TransformSource(Source):
             return x
         return x, torch.stack(y) if isinstance(y[0], torch.Tensor) else y
 
-    def stacked(self, rows: Sequence[int], images: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _stacked(self, rows: Sequence[int], images: Sequence[torch.Tensor]) -> torch.Tensor:
         for row, image in zip(rows, images, strict=True):
             if (image.shape, image.dtype) != (images[0].shape, images[0].dtype):
                 raise DataError(
@@ -228,7 +228,7 @@ class TransformSource(Source):
         rows = step.rows.tolist()
         with user_code.seeded_for(step, self._generators):
             images, y = zip(*map(self._sample, rows), strict=True)
-        return self.stacked(rows, images), list(y)
+        return self._stacked(rows, images), list(y)
 
     def _sample(self, row: int) -> tuple[torch.Tensor, Any]:
         image = self.read_image(row)

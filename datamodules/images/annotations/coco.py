@@ -106,8 +106,11 @@ def top_level(content: bytes) -> dict[str, Raw]:
 
 
 def _load_lists(file: File, found: ObjectRows) -> dict[str, list[Raw]]:
+    limit = max(limits.MAX_HARMLESS_BYTES, limits.MAX_EXPANSION * file.size())
     with file.open() as stream:
-        content = stream.read()
+        content = stream.read(limit + 1 if file.compression else -1)
+    if len(content) > limit:
+        raise DataError(f"{file} unpacks to over {limit >> 20:,} MiB. If that is right, unpack it.")
     try:
         parts = top_level(content)
         lists = {
