@@ -10,6 +10,7 @@ from tests.promises.case import Case
 class Detection(Case):
     augmented = {"cutmix": 1.0, "mosaic": 0.5}
     plain = {"crop": False, "flip": False, "normalize": "unit"}
+    other_values = {"unannotated": "drop"}
 
     def write(self, variant=0):
         rng = np.random.default_rng(variant)
