@@ -18,7 +18,7 @@ from datamodules.captions.texts import Captions
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.images.transform import ReadImage
-from datamodules.images.viewer import FolderViewer
+from datamodules.images.viewer import PhotoViewer
 from datamodules.loading import global_random
 from datamodules.preparing.report import Scores
 from datamodules.sources.files import File
@@ -30,7 +30,7 @@ _SCORES, _KEYS = "scores.npy", "keys.npy"
 
 
 def flag_suspects(
-    model: str, threshold: float, findings: CaptionFindings, viewer: FolderViewer, cache: Cache
+    model: str, threshold: float, findings: CaptionFindings, viewer: PhotoViewer, cache: Cache
 ) -> None:
     """Flags the images that have a caption whose score reaches `threshold`.
 

@@ -15,7 +15,7 @@ import numpy as np
 from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.readers.parquet import open_parquet
 from datamodules.sources.files import File, unless_unreadable
-from datamodules.sources.splits import split_mentioned
+from datamodules.sources.splits import splits_of_files
 
 BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_batch"]}
 IMAGE_SHAPE = (32, 32, 3)
@@ -104,7 +104,8 @@ def _in(folder: File, folders: bool = False) -> list[File]:
 
 
 def _of_split(files: list[File], split: str) -> list[File]:
-    return [path for path in files if split_mentioned(path.name) == split]
+    named = splits_of_files([path.name for path in files])
+    return [path for path, own in zip(files, named, strict=True) if own == split]
 
 
 def _batches_in(archive: File) -> Iterator[tuple[str, bytes]]:

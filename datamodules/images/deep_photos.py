@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.images.folder_data import Images
 from datamodules.images.full_depth import (
     PICTURE_CHANNELS,
     BandStatistics,
     FullDepthReader,
     is_full_depth,
 )
-from datamodules.images.photos import AnyViewer, Photos
+from datamodules.images.photos import Photos
+from datamodules.images.target import ImageData
 from datamodules.images.transform import ReadImage
+from datamodules.images.viewer import PhotoViewer
 from datamodules.preparing.kind import Context, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.split_data import SplitData, Splits
@@ -56,21 +57,21 @@ class DeepPhotos(Photos):
             return replace(usual, value_range=None, full_depth=True)
         return usual
 
-    def viewer(self, items: Splits, context: Context, viewer_type: type[AnyViewer]) -> AnyViewer:
-        viewer = super().viewer(items, context, viewer_type)
+    def viewer(self, items: Splits, context: Context) -> PhotoViewer:
+        viewer = super().viewer(items, context)
 
-        def read_image(split: SplitData[Images]) -> ReadImage:
+        def read_image(split: SplitData[ImageData]) -> ReadImage:
             ranges = self._ranges(items.get("train", split), context)
             return FullDepthReader(split.data.store, ranges).whole
 
-        def moments(split: SplitData[Images]) -> Any:
+        def moments(split: SplitData[ImageData]) -> Any:
             return _bands(split, context).moments(split.rows.array(), self._ranges(split, context))
 
         if is_full_depth(context.metadata):
             viewer.reader, viewer.moments = read_image, moments
         return viewer
 
-    def measure(self, train: SplitData[Images], context: Context) -> dict[str, Any]:
+    def measure(self, train: SplitData[ImageData], context: Context) -> dict[str, Any]:
         if not is_full_depth(context.metadata):
             return super().measure(train, context)
         ranges = self._ranges(train, context)
@@ -85,7 +86,7 @@ class DeepPhotos(Photos):
         listed = ", ".join(spans if len(set(spans)) > 1 else spans[:1])
         yield f"Images keep their full depth. By band, 0 to 1 stands for {listed}; see value_range."
 
-    def reader(self, split: SplitData[Images], prepared: Prepared) -> Any:
+    def reader(self, split: SplitData[ImageData], prepared: Prepared) -> Any:
         if not is_full_depth(prepared.metadata):
             return super().reader(split, prepared)
         return FullDepthReader(split.data.store, self._ranges(split, prepared))
@@ -96,7 +97,7 @@ class DeepPhotos(Photos):
             return reader
         return FullDepthReader(reader.store, statistics["band_ranges"])
 
-    def _ranges(self, train: SplitData[Images], context: Context) -> list[list[float]]:
+    def _ranges(self, train: SplitData[ImageData], context: Context) -> list[list[float]]:
         """Those in use, else those of a checkpoint, else those that `train` gives."""
         known = context.statistics if isinstance(context, Prepared) else context.restored.statistics
         if "band_ranges" in known:
@@ -128,5 +129,5 @@ class DeepPhotos(Photos):
                 )
 
 
-def _bands(split: SplitData[Images], context: Context) -> BandStatistics:
+def _bands(split: SplitData[ImageData], context: Context) -> BandStatistics:
     return BandStatistics(context.settings.cache, split.data.store, context.metadata["channels"])

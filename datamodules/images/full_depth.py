@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from datamodules.cache import Cache, Draft
-from datamodules.images.folder_data import deep_range
-from datamodules.images.storage.store import DEPTH_TYPES, PIXELS, Store
+from datamodules.images.storage.store import DEPTH_TYPES, PIXELS, Store, deep_range
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
 

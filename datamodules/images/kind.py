@@ -23,7 +23,6 @@ from datamodules.images.samples.originals import Vanished
 from datamodules.images.samples.table import Samples, open_samples
 from datamodules.images.storage.store import UNREADABLE, Store
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, ImageData, Target
-from datamodules.images.viewer import PhotoViewer
 from datamodules.loading.rows import Rows
 from datamodules.preparing.copies import GROUP_FLAGS
 from datamodules.preparing.kind import Context, Kind, Prepared
@@ -147,7 +146,7 @@ class PhotoKind(Kind):
         return items
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
-        return self.photos.viewer(items, context, PhotoViewer)
+        return self.photos.viewer(items, context)
 
     def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:
         return self.photos.measure(train, context)

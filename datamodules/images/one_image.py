@@ -11,7 +11,6 @@ from PIL import Image
 
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.crops.reader import Reader
-from datamodules.images.folder_data import deep_range
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
 from datamodules.images.storage.ingest import Policy, Preparation, ingest
@@ -30,7 +29,7 @@ def reader_of(
     blob = ingest(originals, 0, preparation, policy, records[0], sketch)
     if records["encoding"][0] == store.UNREADABLE:
         raise DataError(f"{name} cannot be read: {blob.tobytes().decode(errors='replace')}.")
-    scale = value_range or deep_range(records) or (0, 255)
+    scale = value_range or store.deep_range(records) or (0, 255)
     return Reader(cast("store.Store", _Store(records, _Blob(blob))), originals, preparation, scale)
 
 

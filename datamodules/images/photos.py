@@ -5,18 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
 from datamodules.common import checks
 from datamodules.images import folder_arguments
-from datamodules.images.folder_data import Images, deep_range, unit_moments
-from datamodules.images.listing.listing import Listing
 from datamodules.images.pipeline import ImagePipeline, image_shape
-from datamodules.images.quality import kinds
 from datamodules.images.quality.review import Review
-from datamodules.images.storage.store import Store
+from datamodules.images.storage.store import Store, deep_range, unit_moments
+from datamodules.images.target import ImageData
 from datamodules.images.transform import ReadImage
-from datamodules.images.viewer import ImageViewer, Moments
+from datamodules.images.viewer import Moments, PhotoViewer
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Context, Prepared
 from datamodules.preparing.restored import Restored
@@ -24,7 +22,6 @@ from datamodules.preparing.split_data import SplitData, Splits
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
-    from datamodules.images.splits import PhotoSplitter
     from datamodules.images.storage.ingest import Preparation
 
 Storage = Literal["auto", "raw", "jpeg", "none"]
@@ -38,9 +35,7 @@ class Table(Protocol):
 
 
 Place = str | Path | list[str] | Table
-AnyViewer = TypeVar("AnyViewer", bound=ImageViewer)
 
-FLAG_KINDS = (*kinds.KINDS, "no group", "shared group")
 RESTORABLE = ("normalize", "image_size", "channels", "value_range")
 
 
@@ -79,7 +74,7 @@ class PhotoArguments(ArgumentGroup):
     image_column: str | None = None
     column_names: list[str] | None = None
     split_column: str | None = None
-    group_by: Any = None
+    group_by: str | list[str] | None = None
     fold_column: str | None = None
     clean: bool = True
     channels: int | None = None
@@ -101,7 +96,6 @@ class Photos:
         crop_scale: The range of the share of the area that training crops cover.
 
     Attributes:
-        other_places: The `val`, `test` and `predict` arguments, by split.
         chosen: The metadata that the user gave, which overrules a checkpoint's.
     """
 
@@ -118,14 +112,12 @@ class Photos:
         self.longest_view = longest_view
         self.usual_crop = sum(crop_scale) / 2 if pipeline.crop else 1
         self.pipeline, self.review, self.default_size = pipeline, review, default_size
-        self.other_places = {"val": given.val, "test": given.test, "predict": given.predict}
         chosen = {
             "image_size": folder_arguments.height_and_width(image_size),
             "channels": self.check_channels(given.channels),
             "value_range": folder_arguments.value_range(given.value_range),
         }
         self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
-        self.group_by: Any = given.group_by
         self.clean = checks.switch("clean", given.clean)
         self.storage = checks.one_of("storage", given.storage, get_args(Storage))
         self.max_size = checks.optional_whole_number("max_size", given.max_size)
@@ -161,26 +153,15 @@ class Photos:
         suffices = cached >= min(wanted, short_sides.max())
         return {"image_size": size, "cached_side": cached if suffices else wanted}
 
-    def open(self, listing: Listing, context: Context) -> "PhotoSplitter":
-        """Cache the images. This is the slow part, so check the annotations first."""
-        from datamodules.images.splits import PhotoSplitter
-        from datamodules.images.storage import build
-
-        cache, preparation = context.settings.cache, self.preparation(context)
-        store = build.open_store(
-            cache, listing.source, listing.originals, preparation, self.storage
-        )
-        return PhotoSplitter(listing, store, context, self.review, self.clean, self.group_by)
-
-    def viewer(self, items: Splits, context: Context, viewer_type: type[AnyViewer]) -> AnyViewer:
-        def read_image(split: SplitData[Images]) -> ReadImage:
+    def viewer(self, items: Splits, context: Context) -> PhotoViewer:
+        def read_image(split: SplitData[ImageData]) -> ReadImage:
             scale = context.restored.statistics.get("value_range")
             return self._reader(split, context, scale or _deep_range(items.get("train"))).whole
 
         moments = partial(_moments, channels=context.metadata["channels"])
-        return viewer_type(items, context.classes, read_image, moments)
+        return PhotoViewer(items, context.classes, read_image, moments)
 
-    def measure(self, train: SplitData[Images], context: Context) -> dict[str, Any]:
+    def measure(self, train: SplitData[ImageData], context: Context) -> dict[str, Any]:
         channels = context.metadata["channels"]
         scale = self.pipeline.measure(partial(_moments, train, channels), channels)
         measured = {**scale, "value_range": _deep_range(train)}
@@ -193,7 +174,7 @@ class Photos:
             low, high = prepared.statistics.get("value_range") or found
             yield f"Deep images run from {low:g} (black) to {high:g} (white); see value_range."
 
-    def reader(self, split: SplitData[Images], prepared: Prepared) -> "Reader":
+    def reader(self, split: SplitData[ImageData], prepared: Prepared) -> "Reader":
         """Reads crops and whole images of a split, as uint8."""
         return self._reader(split, prepared, prepared.statistics.get("value_range"))
 
@@ -225,7 +206,7 @@ class Photos:
         return max(2 * max(*image_size, self.longest_view), for_crops)
 
     def _reader(
-        self, split: SplitData[Images], context: Context, value_range: tuple[float, float] | None
+        self, split: SplitData[ImageData], context: Context, value_range: tuple[float, float] | None
     ) -> "Reader":
         """`value_range` is that of the deep images in training, if it had any."""
         from datamodules.images.crops.reader import Reader
@@ -241,9 +222,9 @@ def _store_of(prepared: Prepared) -> Store:
     return next(iter(prepared.splits.values())).data.store
 
 
-def _deep_range(split: SplitData[Images] | None) -> tuple[float, float] | None:
+def _deep_range(split: SplitData[ImageData] | None) -> tuple[float, float] | None:
     return deep_range(split.data.store.records, split.rows.array()) if split else None
 
 
-def _moments(split: SplitData[Images], channels: int) -> Moments:
+def _moments(split: SplitData[ImageData], channels: int) -> Moments:
     return unit_moments(split.data.store.records, split.rows.array(), channels)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from datamodules.common import checks
 from datamodules.common.extras import require_library_of
 from datamodules.errors import DataError
 from datamodules.images import finish
+from datamodules.images.target import ImageData
 from datamodules.images.transform import Movable, ReadImage, Scale, TransformSource, UserTransform
 from datamodules.loading.source import Source, Split, Step
 from datamodules.preparing.arguments import ArgumentGroup
@@ -35,7 +36,7 @@ class ImageArguments(ArgumentGroup):
         channels_last: Hand batches over in channels-last memory, which convolutions like.
     """
 
-    machine_arguments = ("channels_last",)
+    machine_arguments: ClassVar[tuple[str, ...]] = ("channels_last",)
 
     _: KW_ONLY
     normalize: str | Sequence[float | Sequence[float]] = "dataset"
@@ -136,7 +137,7 @@ class ImagePipeline:
         source.row_bytes = math.prod(looks.shape) * (1 if is_raw else 4)
         last = self._last_step(None if looks.is_final or is_raw else looks.scale, looks.shape[0])
         shared = images.data.data
-        stored = [shared.store.blobs.spans] if hasattr(shared, "store") else []
+        stored = [shared.store.blobs.spans] if isinstance(shared, ImageData) else []
         return Batches(source, then=[last], pixel_scale=looks.scale, stored=stored)
 
     def evaluated(

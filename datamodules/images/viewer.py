@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from datamodules.common.plain_text import printable
-from datamodules.images.folder_data import Images
 from datamodules.images.storage.store import UNREADABLE
 from datamodules.images.target import ImageData
 from datamodules.images.transform import ReadImage
@@ -16,13 +15,11 @@ from datamodules.preparing.viewer import (
     Histogram,
     Overlay,
     Viewer,
-    count_ones,
     sample_rows,
 )
 
 Moments = tuple[np.ndarray, np.ndarray]
 
-_CHARTED_TARGETS = 4
 _PREVIEWED_IMAGES = 3
 
 
@@ -65,44 +62,6 @@ class ImageViewer(Viewer):
         yield Histogram("Brightness, from 0 to 1", means.mean(1))
         deviations = np.sqrt((squares - means**2).clip(0))
         yield Histogram("Contrast, as a standard deviation", deviations.mean(1))
-
-
-class FolderViewer(ImageViewer):
-    """Images from a listing, which also knows those that were dropped."""
-
-    def label(self, split: SplitData[Images], row: int) -> Any:
-        if split.data.listing.values is not None and split.data.targets is not None:
-            return split.data.targets[row].tolist()
-        return split.data.listing.labels[row]
-
-    def stamp(self, split: SplitData[Images]) -> Any:
-        return str([split.fingerprint, split.data.store.entry.key, self.classes])
-
-    def pixel_versions(self, split: SplitData[Images]) -> tuple[str, np.ndarray]:
-        return split.data.store.name, split.data.store.records["file_hash"]
-
-    def figure(self, split: SplitData[Images], row: int, issue: str) -> Any:
-        is_readable = split.data.store.records[row]["encoding"] != UNREADABLE
-        return self.data(split, row) if is_readable else None
-
-    def class_counts(self, train: SplitData[Images]) -> np.ndarray | None:
-        targets = train.data.targets
-        if train.data.listing.values is not None:  # Soft labels add up to each class's share.
-            return targets[train.rows.array()].sum(0).round().astype(int) if self.classes else None
-        if not isinstance(targets, np.ndarray) or targets.ndim != 2:
-            return super().class_counts(train)
-        return count_ones(targets.__getitem__, train)
-
-    def histograms(self) -> Iterator[Histogram]:
-        split = next(iter(self.items.values()))
-        if (values := split.data.listing.values) is not None and not values.are_classes:
-            for name, column in zip(values.names[:_CHARTED_TARGETS], values.table.T, strict=False):
-                numbers = column[sample_rows(split)]
-                yield Histogram(f"The target {name}", numbers[~np.isnan(numbers)])
-        heights, widths = split.data.store.records["original_shape"][sample_rows(split)].T
-        yield Histogram("Shorter side, in pixels", np.minimum(heights, widths))
-        yield Histogram("Width over height", widths / heights)
-        yield from super().histograms()
 
 
 class PhotoViewer(ImageViewer):

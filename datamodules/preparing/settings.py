@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 
@@ -66,9 +66,9 @@ class SharedArguments(ArgumentGroup):
             `accumulate_grad_batches`.
     """
 
-    location_arguments = ("data", "data_dir", "root", *get_args(Split))
-    side_arguments = ("exclude",)
-    machine_arguments = (
+    location_arguments: ClassVar[tuple[str, ...]] = ("data", "data_dir", "root", *get_args(Split))
+    side_arguments: ClassVar[tuple[str, ...]] = ("exclude",)
+    machine_arguments: ClassVar[tuple[str, ...]] = (
         *WORKER_ARGUMENTS,
         *("cache_dir", "local_cache_size", "storage_options", "require_source"),
         *("device", "accumulate", "predict_split"),

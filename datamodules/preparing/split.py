@@ -111,8 +111,6 @@ def hold_out_validation(
 
 def _rows_in_fold(whole: SplitData[Any], rule: SplitRule, report: Report) -> np.ndarray | None:
     """The rows to hold out, if the data's own column of folds decides."""
-    if whole.in_fold is not None:
-        return whole.rows.array()[whole.in_fold[whole.rows.array()]]
     if whole.folds is None:
         return None
     folds = np.unique(whole.folds[whole.folds >= 0]).tolist()

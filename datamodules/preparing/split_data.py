@@ -180,7 +180,6 @@ class SplitData(Generic[T]):
             are not trained on.
         times: With "tail", each row's place in time. By default its number.
         corpus_starts: With "tail", the first row of each of several corpora. Each gives its tail.
-        in_fold: Marks the rows to hold out, where the data gives its own folds.
         carve: Given this data and the `SplitRule`, gives the training and the validation data, in
             place of `hold_out`.
         variants: Gives the extra rows, such as reworded chats, that join these training rows.
@@ -206,7 +205,6 @@ class SplitData(Generic[T]):
     rows_to_predict: Rows | None = None
     times: np.ndarray | None = None
     corpus_starts: Sequence[int] = ()
-    in_fold: np.ndarray | None = None
     amounts: ClassAmounts | None = None
     identities: Identities | None = None
     folds: np.ndarray | None = None

@@ -36,7 +36,12 @@ from datamodules.sources.finding import find_files, is_address, matches_somethin
 from datamodules.sources.folders import without_wrapper
 from datamodules.sources.hub import is_instance
 from datamodules.sources.ledger import Ledger
-from datamodules.sources.splits import assign_splits, splits_of_files, splits_of_keys
+from datamodules.sources.splits import (
+    assign_splits,
+    refuse_doubtful_files,
+    splits_of_files,
+    splits_of_keys,
+)
 
 FORMATS = (*JSON_FORMATS, *DELIMITED_FORMATS, *PARQUET_FORMATS)
 
@@ -211,10 +216,11 @@ class _Finder:
         return {self.split: origins}
 
     def _name_doubtful_files(self, names: list[str], named: list[str | None]) -> None:
-        """Such as "gsm8k_test.jsonl", which is trained on just as "web_dev.jsonl" is."""
+        """Such as "web_dev.jsonl", which is trained on."""
         words = zip(names, named, splits_of_keys(names), strict=True)
         doubtful = [name for name, split, word in words if not split and word in ("val", "test")]
         if doubtful and self.split == "train" and len(names) > 1:
+            refuse_doubtful_files(names, named)
             role = "trained on, since a word within a longer name gives no split"
             self.ledger.note_choice(role, some(doubtful), "val= or test=")
 

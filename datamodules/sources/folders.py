@@ -22,7 +22,7 @@ from datamodules.sources.files import (
     map_files,
     unless_unreadable,
 )
-from datamodules.sources.splits import assign_splits, splits_of_files
+from datamodules.sources.splits import assign_splits, refuse_doubtful_files, splits_of_files
 
 HIDDEN = "hidden, or left by the system"
 CACHE = "a cache"
@@ -244,10 +244,10 @@ def list_shards(shards: Shards, split: str) -> tuple[Contents, dict[str, str | N
     names = shards.names
     sides: Collection[str | None] = [split] * len(names)
     if not shards.are_one_split:
-        sides = [
-            own if split in ("train", own) else None
-            for own in assign_splits(splits_of_files(names), split)
-        ]
+        named = splits_of_files(names)
+        if split == "train":
+            refuse_doubtful_files(names, named)
+        sides = [own if split in ("train", own) else None for own in assign_splits(named, split)]
     stamps, skipped, splits = {}, {}, {}
     for (prefix, inner), side in zip(map_files(listed, archives_of(shards)), sides, strict=True):
         stamps.update({prefix + name: stamp for name, stamp in inner.stamps.items()})

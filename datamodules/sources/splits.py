@@ -3,31 +3,11 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from datamodules.common.names import SPLITS, split_named, splits_of_paths
+from datamodules.common.names import split_named, splits_of_paths
 from datamodules.errors import DataError
 
-SPLIT_WORDS = SPLITS
 _WORD = re.compile(r"[a-z]+")
-# The last word of a folder's or file's name, before any numbering such as "-00001-of-00004".
-_LAST_WORD = re.compile(r"([a-z]+)(?:[^a-z./]|of)*(?:[./]|$)")
-
-
-def split_mentioned(path: str, last_words_only: bool = False) -> str | None:
-    """The split that a relative path mentions, as "en/chats_test-00001.jsonl" does.
-
-    A folder or file that is called just that counts first, and then the first such word. Words
-    such as "pred" are too common to count within a longer name.
-
-    Args:
-        path: It has "/" between its folders.
-        last_words_only: Whether "test_pilots.txt" mentions none, while "pilots_test.txt" does.
-    """
-    for part in path.split("/"):
-        if split := split_named(part.partition(".")[0]):
-            return split
-    words = (_LAST_WORD if last_words_only else _WORD).findall(path.lower())
-    splits = map(split_named, words)
-    return next((split for split in splits if split not in (None, "predict")), None)
+_HELD_OUT_ENDING = re.compile(r"[ _.-](test|val|valid|validation)([\d_-]|of)*\.", re.IGNORECASE)
 
 
 def splits_of_files(paths: Sequence[str]) -> list[str | None]:
@@ -50,6 +30,17 @@ def splits_of_files(paths: Sequence[str]) -> list[str | None]:
                 "split. Pass the training files as a list, and the others as val= or test=."
             )
     return named
+
+
+def refuse_doubtful_files(paths: Sequence[str], named: Sequence[str | None]) -> None:
+    """Among training files, "gsm8k_test.jsonl" may be a test set, and "unit_test.jsonl" a topic."""
+    unnamed = [path for path, split in zip(paths, named, strict=True) if split is None]
+    doubtful = [path for path in unnamed if _HELD_OUT_ENDING.search(path)]
+    if 0 < len(doubtful) < len(paths):
+        raise DataError(
+            f"{doubtful[0]} may be held-out data, but no training file is named like it. Pass the "
+            "training files as a list, and any others as val= or test=."
+        )
 
 
 def splits_of_keys(keys: Iterable[str]) -> list[str | None]:

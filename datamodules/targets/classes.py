@@ -2,22 +2,23 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from datamodules.common.missing import is_present
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 
 UNLABELLED = -1  # The class number of a sample that has no class.
 
-Label = str | tuple[str, ...] | None  # A class, the sorted classes of a multi-label row, or none.
-
 _LARGEST_COUNTED_VALUE = 1 << 20
 _LARGEST_CLASS_NUMBER = 100_000
+_LONGEST_SYMBOL = 2  # "A" and "a", or "CO" and "Co", are different things.
 
 
 def check_class_names(classes: Any) -> list[str] | None:
@@ -32,13 +33,6 @@ def check_class_names(classes: Any) -> list[str] | None:
     if count > 1:
         raise DataError(f"classes names {name!r} {count} times. Name each class once.")
     return names
-
-
-def names_in(label: Label) -> tuple[str, ...]:
-    """The classes of one label: none, one or several."""
-    if label is None:
-        return ()
-    return (label,) if isinstance(label, str) else label
 
 
 def in_numeric_order(names: Iterable[str]) -> list[str]:
@@ -122,10 +116,16 @@ def class_numbers(labels: Iterable[Any], classes: Sequence[Any]) -> np.ndarray:
     return np.fromiter((place_of.get(label, UNLABELLED) for label in labels), np.int64)
 
 
-def multi_hot(labels: Sequence[Label], classes: Sequence[str]) -> np.ndarray:
-    """A float32 row for each label, with a 1 for each of `classes` that it names."""
-    place_of = {name: place for place, name in enumerate(classes)}
-    rows = np.zeros((len(labels), len(classes)), np.float32)
-    for row, label in zip(rows, labels, strict=True):
-        row[[place_of[name] for name in names_in(label) if name in place_of]] = 1
-    return rows
+def notes_on_odd_classes(classes: Sequence[str]) -> Iterator[str]:
+    """Points out names that differ only as hands slip, such as "cat", "Cat" and "cat."."""
+    firsts: dict[str, str] = {}
+    variants = {}
+    for name in classes:
+        key = re.sub(r"[\x00-\x20.]+$", "", unicodedata.normalize("NFKC", name)).casefold()
+        if len(key) > _LONGEST_SYMBOL and firsts.setdefault(key, name) != name:
+            variants[name] = firsts[key]
+    if variants:
+        yield f"{some(variants)} and {some(variants.values())} are separate classes."
+    words = [name for name in classes if not name.isdigit()]
+    if 0 < 2 * len(words) < len(classes):
+        yield f"All classes are whole numbers, except {some(words)}."

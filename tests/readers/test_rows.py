@@ -87,7 +87,7 @@ def test_a_dataset_dict_or_a_folder_keeps_its_own_splits(tmp_path):
     ("asked", "expected"),
     [
         ("train", {"train": ["chats", "test_pilots"], "val": ["val"], "test": ["chats_test"]}),
-        ("train", {"train": ["cooking", "unit_test", "web_dev"]}),
+        ("train", {"train": ["cooking", "test_pilots", "web_dev"]}),
         ("train", {"train": ["a_train"], "val": ["a_dev"]}),
         ("train", {"train": ["a"], "test": ["test-00000-of-00002"]}),
         ("train", {"train": ["test"]}),
@@ -277,6 +277,15 @@ def test_a_name_that_only_mentions_a_split_is_not_trained_on_beside_a_training_f
     with pytest.raises(DataError, match="test_hard.jsonl lies beside train.jsonl.*as a list"):
         find_origins(tmp_path)
     assert rows_of([tmp_path / "train.jsonl"]) == ROWS
+
+
+def test_a_file_that_may_be_a_test_set_is_not_trained_on_unasked(tmp_path):
+    paths = [tmp_path / name for name in ("cooking.jsonl", "gsm8k_test.jsonl")]
+    for path in paths:
+        path.write_bytes(JSONL)
+    with pytest.raises(DataError, match=r"gsm8k_test\.jsonl may be held-out data"):
+        find_origins(tmp_path)
+    assert len(find_origins(paths)["train"]) == 2
 
 
 def test_the_summary_names_a_training_file_that_mentions_a_split(tmp_path):

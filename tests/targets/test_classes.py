@@ -30,11 +30,6 @@ def test_the_orders_of_classes():
     assert classes.without_gaps([0, 4, 9]) == [0, 4, 9]
 
 
-def test_several_classes_become_rows_of_zeros_and_ones():
-    rows = classes.multi_hot([("a", "c"), "b", (), None], ["b", "a"])
-    assert rows.tolist() == [[0, 1], [1, 0], [0, 0], [0, 0]]
-
-
 def test_missing_means_the_same_in_text_numbers_and_objects():
     for labels in (["a", "", "NaN"], [1, np.nan, np.inf], np.array(["a", None, np.nan], object)):
         assert is_present(np.asarray(labels)).tolist() == [True, False, False]

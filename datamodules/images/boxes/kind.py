@@ -41,8 +41,7 @@ from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData
-from datamodules.targets.classes import check_class_names
-from datamodules.targets.spelling import notes_on_odd_classes
+from datamodules.targets.classes import check_class_names, notes_on_odd_classes
 
 _REMEDIES: dict[Outcome, str] = {
     "no targets": "Check annotations=, classes= and box_format=.",

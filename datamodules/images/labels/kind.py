@@ -48,8 +48,7 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_columns import SPLITS
 from datamodules.preparing.split_data import Selection, Splits
 from datamodules.readers.table import is_frame
-from datamodules.targets.classes import check_class_names
-from datamodules.targets.spelling import notes_on_odd_classes
+from datamodules.targets.classes import check_class_names, notes_on_odd_classes
 
 DEFAULT_CROP_SCALE = (0.08, 1.0)
 _REMEDIES: Mapping[Outcome, str] = {

@@ -1,4 +1,4 @@
-"""A folder's groups of near-duplicates: cached, reported, and tied together for the split."""
+"""The groups of near-duplicates among some photos: cached, and reported."""
 
 import math
 from dataclasses import dataclass
@@ -73,8 +73,6 @@ class NearDuplicates:
         data: ImageData,
         report: Report,
     ) -> None:
-        if not isinstance(data, ImageData):
-            return
         # A fixed camera takes similar photos of other things.
         are_copies = np.fromiter(map(data.target.may_be_copy, rows.tolist(), twins.tolist()), bool)
         rows, twins = rows[are_copies], twins[are_copies]

@@ -65,6 +65,36 @@ class Store:
         return self.blobs[row].tobytes().decode(errors="replace")
 
 
+def deep_range(records: np.ndarray, rows: np.ndarray | None = None) -> tuple[float, float] | None:
+    """The least and the greatest value of the deep images in `rows`, if there are any."""
+    is_deep = records["depth"] > 1
+    deep = records[is_deep if rows is None else rows[is_deep[rows]]]
+    if not len(deep):
+        return None
+    low, high = float(deep["range"].min()), float(deep["range"].max())
+    is_16_bit_colour = (deep["depth"] == 2) & (deep["channels"] == 3)
+    if (deep["range"][is_16_bit_colour] >= 2**14).any():
+        return 0, 65535  # Finished pictures, which must stay as bright as their 8-bit neighbours.
+    if low == high:
+        return min(low, 0), max(high, 65535 if deep["depth"].max() == 2 else 1)
+    return low, high
+
+
+def unit_moments(
+    records: np.ndarray, rows: np.ndarray, channels: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's mean and mean square by channel, once it is scaled to run from 0 to 1."""
+    low, high = deep_range(records, rows) or (0, 255)
+    is_deep = records["depth"][rows] > 1
+    mean, mean_square = records["mean"][rows, :channels], records["mean_square"][rows, :channels]
+    mean_square[is_deep] += low**2 - 2 * low * mean[is_deep]
+    mean[is_deep] -= low
+    span = np.where(is_deep, high - low, 255)[:, None]
+    mean /= span
+    mean_square /= span**2
+    return mean, mean_square
+
+
 def _fits(records: np.ndarray, blob_sizes: np.ndarray, most_channels: int) -> bool:
     """Whether every pixel that the records describe lies in its blob. Kernels do not check."""
     if records.dtype != RECORD or len(records) != len(blob_sizes):

@@ -1,8 +1,6 @@
 """Decodes the formats that need nothing but Pillow."""
 
 import io
-from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile
@@ -35,10 +33,6 @@ def load(image: ImageFile.ImageFile) -> None:
         image.load()
     finally:
         stream.refuses_end = False
-
-
-def refusing_truncated_files() -> Any:
-    return nullcontext()
 
 
 def open_image(data: bytes, kind: str) -> ImageFile.ImageFile:

@@ -1,1 +1,0 @@
-"""What images there are, and their splits and labels. Start at `locate`."""
