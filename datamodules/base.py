@@ -20,10 +20,10 @@ from datamodules.common.outputs import existing_paths
 from datamodules.errors import DataError
 from datamodules.inspection import show
 from datamodules.inspection.page import Page
-from datamodules.loading import agreement, run
-from datamodules.loading.loader import BaseLoader, EpochCounter, Loader
+from datamodules.loading import ranks, run
+from datamodules.loading.loader import BaseLoader, Loader
 from datamodules.loading.rest_of_epoch import StepShape
-from datamodules.loading.resume import ExactResume
+from datamodules.loading.resume import ExactResume, add_callbacks
 from datamodules.loading.source import Split
 from datamodules.preparing import run_settings, selection, summary
 from datamodules.preparing.arguments import declare, in_use, record_arguments
@@ -81,7 +81,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         self._shard_shuffle: dict[str, str] = {}
         self._loaders: weakref.WeakSet[BaseLoader] = weakref.WeakSet()
         self._training_loader: BaseLoader | None = None
-        self._epoch_counter = EpochCounter()
+        self._next_epochs: dict[int, int] = {}
         # A user's subclass is rebuilt from its own arguments, not from those that it passes on.
         self.hparams.update(plain_arguments(vars(self).get("_own_arguments", arguments)))
         self._hparams_initial = dict(self.hparams)
@@ -125,9 +125,7 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
             vars(self)[name] = value
             return
         trainer: Any = run.running(self.trainer)
-        has_trained = self._training_loader is not None and (
-            trainer or self._epoch_counter.next_epoch
-        )
+        has_trained = self._training_loader is not None and (trainer or self._next_epochs)
         keeps_loader = trainer and not trainer.reload_dataloaders_every_n_epochs
         if has_trained and name in self._data_state.kind.adjustable:
             self._data_state.adjust(name, value, partial(self._replace_sources, name))
@@ -333,21 +331,19 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         if stage in ("fit", None):
             self._share_seed(trainer)
             self._note_ranks(trainer)
-        if trainer and stage == "fit":
-            ExactResume.add_to(trainer)
-            self._fitting = True
-        self._model_checked, self._training_loader = False, None
         if trainer:
-            agreement.average_counts_exactly(trainer)
+            add_callbacks(trainer, stage)
+            self._fitting |= stage == "fit"
+        self._model_checked, self._training_loader = False, None
         if trainer or stage in ("fit", None):
-            agreement.agree(partial(self._set_up_stage, stage or "fit"), bool(trainer))
+            ranks.agree(partial(self._set_up_stage, stage or "fit"), bool(trainer))
         else:  # In the user's own loop, one rank may evaluate by itself.
             self._set_up_stage(stage or "fit")
         self._announce()
 
     def train_dataloader(self) -> Any:
         loader = self._training_loader = self._loader("train")
-        loader.count_epochs_with(self._epoch_counter)
+        loader.count_epochs_with(self._next_epochs)
         if self.trainer and self.trainer.training and not self._fitting:
             rank_zero_warn(
                 f"Call super().setup(stage) in {type(self).__name__}.setup. Without it, ranks "

@@ -51,8 +51,7 @@ class BatchAugmenter:
             return op(batch[0], batch[1], rng)
         if isinstance(batch, tuple | list) and batch and isinstance(batch[0], torch.Tensor):
             parts = {f"batch[{place}]": part for place, part in enumerate(batch)}
-            changed = {**parts, **op.on_fields(_fields_of_tuple(parts, op), rng).values}
-            return tuple(changed[name] for name in parts)
+            return tuple((parts | op.on_fields(_fields_of_tuple(parts, op), rng).values).values())
         if isinstance(batch, Mapping) and is_padded(batch):
             objects = {k: v for k, v in columns_of(batch).items() if k not in _INPUT_KEYS}
             rest = {key: value for key, value in batch.items() if key not in objects}
@@ -86,8 +85,7 @@ def _fields_of_tuple(parts: dict[str, Any], op: Augmentation) -> Fields:
             f"mixup and cutmix cannot tell which of {' and '.join(labels)} holds the labels. "
             "Give batches of (x, y), or dicts with the keys 'image' and 'label'."
         )
-    target = next(iter(labels), None)
-    return _fields(parts, x_name, target, sorts)
+    return _fields(parts, x_name, next(iter(labels), None), sorts)
 
 
 def _fields_of_dict(batch: Mapping[str, Any], op: Augmentation) -> Fields | None:

@@ -32,15 +32,13 @@ class DatasetSource(Source):
         self._holds_files = bool(files)
         self.prefers_no_workers = any(map(_shares_position, files))
 
-    def allow_threads(self, step: Step) -> bool:
+    def allow_threads(self, rows: list[int]) -> bool:
         """Let threads read, unless they would share a generator or a place in an open file."""
         if self._generators or self._holds_files:
             return False
         with global_random.seeded(0):
-            untouched = global_random.draw_from_each()
-        with global_random.seeded(0):
-            self._collated(step.rows.tolist())
-            self.thread_safe = global_random.draw_from_each() == untouched
+            self._collated(rows)
+            self.thread_safe = not global_random.have_drawn(0)
         return self.thread_safe
 
     def read(self, step: Step) -> Any:

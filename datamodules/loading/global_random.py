@@ -80,5 +80,12 @@ def _take_numpy_state() -> Any:
     return "MT19937", words[:-1], words[-1], was_left_over, normal if was_left_over else 0.0
 
 
+def have_drawn(seed: int) -> bool:
+    """Within `seeded(seed)`, whether any of them has been used."""
+    following = draw_from_each()
+    with seeded(seed):
+        return draw_from_each() != following
+
+
 def draw_from_each() -> tuple[float, float, float]:
     return random.random(), np.random.random(), torch.rand(()).item()

@@ -31,17 +31,6 @@ ReadAll = Callable[[Iterable[Step]], Reads]
 ReadAhead = Callable[[ReadAll, Iterator[Step], Plan, int], Reads]
 
 
-class EpochCounter:
-    """Lets a DataModule's new training loader go on after the last pass that any finished.
-
-    Attributes:
-        next_epoch: By rank. A Trainer counts epochs itself, so its passes leave no trace here.
-    """
-
-    def __init__(self) -> None:
-        self.next_epoch: dict[int, int] = {}
-
-
 class BaseLoader(ABC):
     """An iterable of batches. A pass is one iteration over it."""
 
@@ -49,7 +38,7 @@ class BaseLoader(ABC):
         self._find_run = find_run
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._epoch: int | None = None  # That of the next pass, once there has been one.
-        self._counter = EpochCounter()
+        self._next_epoch_by_rank: dict[int, int] = {}
         self._first_epoch_by_rank: dict[int, int] = {}
         # The Trainer's epoch and batch when the last pass ran out, and that pass's cycle.
         self._last_cycle: tuple[int | None, int, int] | None = None
@@ -64,9 +53,12 @@ class BaseLoader(ABC):
         _all_passes.add(batches)
         return batches
 
-    def count_epochs_with(self, counter: EpochCounter) -> None:
-        """Begin where the counter stands now, and tell it of each pass that is finished."""
-        self._counter, self._first_epoch_by_rank = counter, dict(counter.next_epoch)
+    def count_epochs_with(self, next_epochs: dict[int, int]) -> None:
+        """Go on after the last pass that any loader with this dict finished, on each rank.
+
+        A Trainer counts epochs itself, so its passes leave no trace in it.
+        """
+        self._next_epoch_by_rank, self._first_epoch_by_rank = next_epochs, dict(next_epochs)
 
     def close(self) -> None:
         """End every pass and worker. The loader can still be used again."""
@@ -80,9 +72,10 @@ class BaseLoader(ABC):
 
     def _count_epoch(self, run: Run, epoch: int) -> None:
         if run.epoch is None:
-            self._counter.next_epoch[run.rank] = epoch + 1
+            self._next_epoch_by_rank[run.rank] = epoch + 1
 
-    def _end_cycle(self, cycle: int) -> None:
+    def _end_pass(self, run: Run, epoch: int, cycle: int) -> None:
+        self._count_epoch(run, epoch)
         now = self._find_run()
         self._last_cycle = (now.epoch, now.resumed_step, cycle) if now.resumed_step else None
 
@@ -250,8 +243,7 @@ class Loader(BaseLoader):
                 if step == last > 1:
                     self._count_epoch(run, epoch)
                 yield batch
-        self._count_epoch(run, epoch)
-        self._end_cycle(cycle)
+        self._end_pass(run, epoch, cycle)
 
     def _begin(self, run: Run, steps: int) -> tuple[int, int, int]:
         """The epoch, the cycle within it and the step at which a pass begins."""
@@ -320,11 +312,10 @@ class Loader(BaseLoader):
     def _read_in_processes(self, execution: Execution, steps: Iterable[Step]) -> Reads:
         # A pass borrows the idle pool, so that two passes at once never share workers.
         pool, self._pool = self._pool, None
-        if pool is not None and pool.source is not self.source:
+        if pool and (pool.source is not self.source or pool.execution != execution):
             pool.close()
             pool = None
-        if pool is None or pool.execution != execution:
-            pool = ProcessPool(self.source, execution)
+        pool = pool or ProcessPool(self.source, execution)
         try:
             yield from pool.read(steps)
         finally:

@@ -6,6 +6,7 @@ import math
 import multiprocessing
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -47,6 +48,20 @@ def start_method() -> str:
     default = multiprocessing.get_all_start_methods()[0]
     chosen = multiprocessing.get_start_method(allow_none=True) or default
     return "fork" if sys.platform == "linux" and chosen == default else chosen
+
+
+def can_start_workers() -> bool:
+    """A daemon, as in a `multiprocessing.Pool`, may have no children. Queues need /dev/shm."""
+    try:
+        multiprocessing.get_context(start_method()).Queue().close()
+    except OSError as error:
+        warnings.warn(
+            f"/dev/shm is full or unusable ({error}), so batches are read without workers. Free "
+            "or enlarge it (in Docker, with --shm-size).",
+            stacklevel=1,
+        )
+        return False
+    return not multiprocessing.current_process().daemon
 
 
 def keep_thread_to_one_core() -> None:

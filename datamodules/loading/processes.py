@@ -1,46 +1,36 @@
 """Reading in `DataLoader` worker processes, for sources that run Python code for each sample."""
 
-import errno
 import gc
+import operator
 import os
 import pickle
 import signal
 import stat
 import sys
 import time
-import warnings
+import traceback
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from datamodules.errors import DataError
-from datamodules.loading.machine import keep_process_to_one_core, start_method
+from datamodules.loading.machine import can_start_workers, keep_process_to_one_core, start_method
 from datamodules.loading.settings import Execution
 from datamodules.loading.source import Source, Step
 from datamodules.loading.transfer import tensor_bytes
-from datamodules.loading.transport import (
-    Failure,
-    for_transport,
-    from_transport,
-)
+from datamodules.loading.transport import for_transport, from_transport
 
 # A round trip to a worker costs about 0.3 ms, so quick, small batches travel several at a time.
 _SECONDS_PER_TASK = 0.01
 _BYTES_PER_TASK = 1 << 20
 _MOST_STEPS_PER_TASK = 64
-# How making a queue fails where /dev/shm is full, read-only or missing.
-_NO_SEMAPHORES = (errno.ENOSPC, errno.EROFS, errno.ENOSYS)
 _DESCRIPTORS = "/proc/self/fd"
-
-
-class NoSharedMemory(DataError):
-    """Worker processes cannot start, since their queues need a little shared memory."""
 
 
 class _OpenFile(NamedTuple):
@@ -60,7 +50,8 @@ class _Reader(Dataset[Any]):
         try:
             batches = [self.source.read(step) for step in steps]
         except DataError as error:
-            return Failure(error), 1
+            error.add_note(f"In a worker process:\n{traceback.format_exc()}")
+            return error, 1  # As a value, since `DataLoader` would bury its message.
         seconds = time.perf_counter() - start
         share = max(seconds / _SECONDS_PER_TASK, tensor_bytes(batches) / _BYTES_PER_TASK, 1e-9)
         return for_transport(batches), min(max(int(len(steps) / share), 1), _MOST_STEPS_PER_TASK)
@@ -98,11 +89,9 @@ class ProcessPool:
         try:
             self._running = _start(self._loader)
             for batches, sampler.size in _results(self._running):
+                if isinstance(batches, DataError):
+                    raise batches
                 yield from zip(sampler.sent.popleft(), from_transport(batches), strict=True)
-        except NoSharedMemory as error:
-            keep = False
-            warnings.warn(f"{error} For now, batches are read without workers.", stacklevel=1)
-            yield from ((step, self.source.read(step)) for step in sampler.steps)
         except (Exception, KeyboardInterrupt):
             keep = False
             raise
@@ -116,24 +105,34 @@ class ProcessPool:
         self._running = self._loader = None
 
 
-def read_stream(stream: IterableDataset[Any], execution: Execution) -> Generator[Any, None, None]:
+def read_stream(
+    stream: Any, execution: Execution, collate: Callable[[Any], Any] | None = None
+) -> Generator[Any, None, None]:
     """What the stream yields in each of the workers, by turns."""
-    running = _start(_data_loader(stream, execution))
+    running = _start(_data_loader(stream, execution, collate=collate))
     try:
         yield from _results(running)
     finally:
         _end_workers(running)
 
 
+def call_in_worker(function: Callable[[], Any]) -> Any:
+    """For trying a data set, which may open files on first use and must not do so here."""
+    if not can_start_workers():
+        return function()
+    with closing(read_stream([function], Execution("process", 1), operator.call)) as results:
+        return next(results)
+
+
 def _data_loader(
-    dataset: Dataset[Any], execution: Execution, sampler: Any = None
+    dataset: Any, execution: Execution, sampler: Any = None, collate: Any = None
 ) -> DataLoader[Any]:
     inherited = _files_open_for_reading() if start_method() == "fork" else []
     return DataLoader(
         dataset,
         batch_size=None,
         sampler=sampler,
-        collate_fn=_unchanged,
+        collate_fn=collate or _unchanged,
         num_workers=execution.workers,
         prefetch_factor=execution.prefetch_factor,
         persistent_workers=execution.persistent,
@@ -146,16 +145,7 @@ def _data_loader(
 
 def _start(loader: DataLoader[Any]) -> Iterator[Any]:
     try:
-        # Failing within `iter` would leave half an iterator, which prints a traceback of its own.
-        loader.multiprocessing_context.Queue().close()
         return iter(loader)
-    except OSError as error:
-        if error.errno not in _NO_SEMAPHORES:
-            raise
-        raise NoSharedMemory(
-            f"Worker processes cannot start, because /dev/shm is full or unusable ({error}). Free "
-            "or enlarge it (in Docker, with --shm-size), or pass num_workers=0."
-        ) from error
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         if "pickle" not in str(error) and "local object" not in str(error):
             raise

@@ -1,13 +1,12 @@
 """How batches are made: the user's choices, and defaults from the source and the machine."""
 
-import multiprocessing
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 
 from datamodules.common import checks
-from datamodules.loading.machine import start_method, usable_cores
+from datamodules.loading.machine import can_start_workers, start_method, usable_cores
 from datamodules.loading.source import Source
 
 WorkerType = Literal["auto", "thread", "process"]
@@ -105,8 +104,7 @@ class WorkerSettings:
         )
         if threads and source.thread_safe:
             return "thread"
-        # A daemon, such as a worker of a `multiprocessing.Pool`, may not have children.
-        return "inline" if multiprocessing.current_process().daemon else "process"
+        return "process" if can_start_workers() else "inline"
 
 
 def _or(choice: bool | None, default: bool) -> bool:

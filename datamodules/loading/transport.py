@@ -3,7 +3,6 @@
 import io
 import pickle
 import shutil
-import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
-from datamodules.errors import DataError
 from datamodules.loading.transfer import tensor_bytes, tensors_in
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -26,13 +24,6 @@ _BYTES_WORTH_SHARING = 256 << 10
 @dataclass
 class _Pickled:
     payload: bytes
-
-
-class Failure:
-    """An error of ours, carried as a value so that `DataLoader` does not bury its message."""
-
-    def __init__(self, error: DataError) -> None:
-        self.error, self.trace = error, traceback.format_exc()
 
 
 class _Pickler(pickle.Pickler):
@@ -78,7 +69,4 @@ def for_transport(batch: Any) -> Any:
 
 
 def from_transport(batch: Any) -> Any:
-    if isinstance(batch, Failure):
-        batch.error.add_note(f"In a worker process:\n{batch.trace}")
-        raise batch.error
     return pickle.loads(batch.payload) if isinstance(batch, _Pickled) else batch

@@ -54,24 +54,20 @@ class OwnGenerators:
         # A spawned worker imports its own copies of global variables, so it searches again.
         return OwnGenerators, self._owners
 
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seeds these and the global generators for a while."""
+        for number, pipeline in enumerate(self.pipelines):
+            pipeline.set_random_seed(derive_key(seed, number) >> 33)
+        with global_random.seeded(seed), restoring(self.generators):
+            for number, generator in enumerate(self.generators):
+                reseed(generator, derive_key(seed, "generator", number))
+            yield
+
 
 def seeded_for(step: Step, own: OwnGenerators) -> AbstractContextManager[None]:
     """Make whatever the user's code draws depend on the step alone."""
-    seed = step.seed("user")
-    return seeded_with(seed, own.pipelines, own.generators) if own else global_random.seeded(seed)
-
-
-@contextmanager
-def seeded_with(
-    seed: int, pipelines: Sequence[Any] = (), generators: Sequence[Any] = ()
-) -> Iterator[None]:
-    """Seeds these and the global generators for a while."""
-    for number, pipeline in enumerate(pipelines):
-        pipeline.set_random_seed(derive_key(seed, number) >> 33)
-    with global_random.seeded(seed), restoring(generators):
-        for number, generator in enumerate(generators):
-            reseed(generator, derive_key(seed, "generator", number))
-        yield
+    return (own.seeded if own else global_random.seeded)(step.seed("user"))
 
 
 @contextmanager

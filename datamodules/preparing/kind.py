@@ -16,7 +16,7 @@ from datamodules.errors import DataError
 from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.run import Run
 from datamodules.loading.source import Source, Split
-from datamodules.loading.streams.loader import Stream
+from datamodules.loading.streams import Stream
 from datamodules.preparing.outcome import Outcome
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import TRAINING_DATA, Restored

@@ -11,7 +11,7 @@ from datamodules.loading.plan import Plan
 from datamodules.loading.run import Run
 from datamodules.loading.shard_shuffle import ShardShuffle
 from datamodules.loading.source import Split, TokenSource
-from datamodules.loading.streams.loader import Stream, StreamLoader
+from datamodules.loading.streams import Stream, StreamLoader
 from datamodules.preparing.kind import Kind, Prepared
 
 

@@ -2,9 +2,8 @@
 
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning as L
 import psutil
@@ -12,7 +11,6 @@ import torch
 from lightning.pytorch.utilities.memory import garbage_collection_cuda, is_oom_error
 
 from datamodules.errors import DataError
-from datamodules.loading.run import CPU
 
 _STEPS_PER_TRIAL = 3
 _LARGEST = 8192
@@ -35,36 +33,8 @@ _TRAINER_OPTIONS: dict[str, Any] = {
 }
 
 
-class Fit(NamedTuple):
-    batch_size: int
-    batches_per_second: float
-    device: torch.device
-
-
 class _Done(Exception):
     """Ends the trials without the hooks of a finished fit, in which a model may export itself."""
-
-
-class _Backup:
-    """The model's state before the trials, on disk. Weights are left out while they are frozen."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._saved: set[str] = set()
-
-    def save(self, model: torch.nn.Module) -> None:
-        weights = model.named_parameters(remove_duplicate=False)
-        skipped = self._saved | {name for name, weight in weights if not weight.requires_grad}
-        state = model.state_dict()
-        for name in skipped & state.keys():
-            del state[name]
-        if state:
-            torch.save(state, self._folder / f"{len(self._saved)}.pt")
-            self._saved.update(state)
-
-    def restore(self, model: torch.nn.Module) -> None:
-        for path in self._folder.glob("*.pt"):
-            model.load_state_dict(torch.load(path, CPU, weights_only=False), strict=False)
 
 
 class _Doubling(L.Callback):
@@ -76,29 +46,29 @@ class _Doubling(L.Callback):
         step_seconds: The quickest step of each size that got through its trial.
     """
 
-    def __init__(self, datamodule: Any, seconds: float, largest: int, weights: _Backup) -> None:
+    def __init__(self, datamodule: Any, seconds: float, largest: int, folder: Path) -> None:
         self.step_seconds: dict[int, float] = {}
-        self._datamodule, self._largest, self._weights = datamodule, largest, weights
+        self._datamodule, self._largest, self._folder = datamodule, largest, folder
         self._deadline = time.perf_counter() + seconds
-        self._steps: dict[int, list[float]] = defaultdict(list)
+        self._steps: list[float] = []
+        self._saved: set[str] = set()
         self._started, self._idle_memory, self._peak_memory = 0.0, _memory(), 0
 
     def on_train_batch_start(
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if batch_idx == 0:
-            self._weights.save(pl_module)
+            self._back_up(pl_module)
         self._started = _now(pl_module.device)
 
     def on_before_backward(self, *_: Any) -> None:
         self._peak_memory = max(self._peak_memory, _memory())
 
     def on_train_batch_end(self, trainer: L.Trainer, pl_module: Any, *_: Any) -> None:
-        self._steps[self._datamodule.batch_size].append(_now(pl_module.device) - self._started)
+        self._steps.append(_now(pl_module.device) - self._started)
 
     def on_train_epoch_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        size = self._datamodule.batch_size
-        steps = self._steps[size]
+        size, steps, self._steps = self._datamodule.batch_size, self._steps, []
         self.step_seconds[size] = min(steps)
         if (
             len(steps) == 1  # One batch holds all the data.
@@ -108,6 +78,17 @@ class _Doubling(L.Callback):
         ):
             raise _Done
         self._datamodule.batch_size = 2 * size
+
+    def _back_up(self, model: torch.nn.Module) -> None:
+        """Add to the folder what a trial may now change. Weights wait while they are frozen."""
+        weights = model.named_parameters(remove_duplicate=False)
+        skipped = self._saved | {name for name, weight in weights if not weight.requires_grad}
+        state = model.state_dict()
+        for name in skipped & state.keys():
+            del state[name]
+        if state:
+            torch.save(state, self._folder / f"{len(self._saved)}.backup")
+            self._saved.update(state)
 
 
 def _now(device: torch.device) -> float:
@@ -126,12 +107,11 @@ def largest_batch(
     seconds: float,
     trainer_options: dict[str, Any],
     divisor_of: int | None,
-) -> Fit:
-    """Double the batch size from 2 until it no longer fits. The model keeps its weights."""
+) -> tuple[int, float, str]:
+    """The size, the batches a second at that size, and the device. The model keeps its weights."""
     given_size = datamodule.batch_size
     with tempfile.TemporaryDirectory() as folder:
-        weights = _Backup(Path(folder))
-        doubling = _Doubling(datamodule, seconds, divisor_of or _LARGEST, weights)
+        doubling = _Doubling(datamodule, seconds, divisor_of or _LARGEST, Path(folder))
         batches = _STEPS_PER_TRIAL * trainer_options.get("accumulate_grad_batches", 1)
         own: dict[str, Any] = {
             "callbacks": [doubling],
@@ -149,7 +129,8 @@ def largest_batch(
         finally:
             datamodule.batch_size = given_size
             model.zero_grad()
-            weights.restore(model)
+            for path in Path(folder).glob("*.backup"):
+                model.load_state_dict(torch.load(path, "cpu", weights_only=False), strict=False)
     garbage_collection_cuda()
     if not doubling.step_seconds:
         raise DataError("The model does not fit in memory even with the smallest batch.")
@@ -158,4 +139,4 @@ def largest_batch(
         size -= 1
     device = trainer.strategy.root_device
     rate = largest / size / doubling.step_seconds[largest]
-    return Fit(size, rate, device if device.type == "cuda" else CPU)
+    return size, rate, str(device) if device.type == "cuda" else "cpu"

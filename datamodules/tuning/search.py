@@ -2,9 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterable
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,11 +16,11 @@ import yaml
 from datamodules.common import checks
 from datamodules.common.outputs import claim_file
 from datamodules.errors import DataError
-from datamodules.loading.loader import EpochCounter
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.settings import WorkerType
 from datamodules.tuning.batch_size import largest_batch
 
+_TUNED = ("worker_type", "num_workers", "prefetch_factor")
 _FINALISTS = 3
 _FINAL_ROUNDS = 4
 _AS_GOOD = 0.98
@@ -35,10 +34,6 @@ class Setting:
     worker_type: WorkerType
     num_workers: int
     prefetch_factor: int = 2
-
-    def apply_to(self, datamodule: Any) -> None:
-        for name, value in asdict(self).items():
-            setattr(datamodule, name, value)
 
     @property
     def cost(self) -> tuple[int, bool, int]:
@@ -63,13 +58,12 @@ class Trial:
         return median(self.rates)
 
     def run(self, datamodule: Any, seconds: float) -> None:
-        self.setting.apply_to(datamodule)
+        _assign(datamodule, asdict(self.setting))
         with closing(datamodule.train_dataloader()) as loader, closing(_endless(loader)) as batches:
-            loader.count_epochs_with(EpochCounter())  # A trial is not an epoch of the user's.
-            next(batches)
+            loader.count_epochs_with({})  # A trial is not an epoch of the user's.
             # Workers deliver in bursts, so time runs from the end of one burst to that of another.
             burst = max(self.setting.num_workers, 1)
-            for _ in range(burst - 1):
+            for _ in range(burst):
                 next(batches)
             count, start = 0, time.perf_counter()
             while count % burst or time.perf_counter() - start < seconds:
@@ -153,7 +147,7 @@ def _holds_only_tuned_settings(path: Path) -> bool:
         names = settings.keys() - {"batch_size"}
     except (yaml.YAMLError, TypeError, KeyError, AttributeError):
         return False
-    return list(config) == ["data"] and names == {field.name for field in fields(Setting)}
+    return list(config) == ["data"] and names == set(_TUNED)
 
 
 def tune(
@@ -166,66 +160,59 @@ def tune(
     """Leave the DataModule with the best setting. A new batch size divides `divisor_of`."""
     checks.number("seconds", seconds, least=0.1)
     datamodule.prepare_data()
-    deadline, device, model_rate = time.perf_counter() + seconds, datamodule.device, None
-    names = ("worker_type", "num_workers", "prefetch_factor")
-    before = {name: getattr(datamodule, name) for name in names}
+    deadline, model_rate = time.perf_counter() + seconds, None
+    before = {name: getattr(datamodule, name) for name in (*_TUNED, "device")}
     try:
         if model is not None:
             fit = largest_batch(model, datamodule, seconds / 2, trainer_options, divisor_of)
-            datamodule.batch_size, model_rate, model_device = fit
-            datamodule.device = str(model_device)
-        search = _Search(datamodule, deadline)
-        best = search.run(model_rate)
+            datamodule.batch_size, model_rate, datamodule.device = fit
+        trials, best = _search(datamodule, deadline, model_rate)
     finally:
-        datamodule.device = device
-        for name, value in before.items():
-            setattr(datamodule, name, value)
-    best.apply_to(datamodule)
-    return Tuning(list(search.trials.values()), best, datamodule.batch_size, model_rate)
+        _assign(datamodule, before)
+    _assign(datamodule, asdict(best))
+    return Tuning(trials, best, datamodule.batch_size, model_rate)
 
 
-class _Search:
-    def __init__(self, datamodule: Any, deadline: float) -> None:
-        self.datamodule, self.deadline = datamodule, deadline
-        self.trials: dict[Setting, Trial] = {}
-        cores = usable_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        self.cores = min(cores, 16)
-        # More workers than cores pay when they wait for a disk.
-        self.counts = sorted({1, self.cores // 4, self.cores // 2, cores, 2 * self.cores} - {0})
-        runs = 3 + len(self.counts) + 2 + _FINALISTS * _FINAL_ROUNDS
-        self.seconds = 0.7 * max(deadline - time.perf_counter(), 0.1) / runs
+def _assign(datamodule: Any, arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        setattr(datamodule, name, value)
 
-    def run(self, model_rate: float | None) -> Setting:
-        self._try(Setting(kind, self.cores) for kind in self._worker_types())
-        kind = self._fastest()[0].setting.worker_type
-        self._try([Setting("auto", 0), *(Setting(kind, count) for count in self.counts)])
-        if model_rate and (fed := [t.setting for t in self._fastest() if _feeds(t, model_rate)]):
-            return min(fed, key=lambda setting: setting.cost)
-        if (best := self._fastest()[0].setting).num_workers:
-            self._try(replace(best, prefetch_factor=depth) for depth in (1, 4))
-        finalists = self._fastest()[:_FINALISTS]
-        for trial in finalists * _FINAL_ROUNDS:
-            if time.perf_counter() < self.deadline:
-                trial.run(self.datamodule, self.seconds)
-        top = max(trial.rate for trial in finalists)
-        as_good = (trial.setting for trial in finalists if trial.rate >= _AS_GOOD * top)
-        return min(as_good, key=lambda setting: setting.cost)
 
-    def _worker_types(self) -> list[WorkerType]:
-        """Threads are tried only where they are known to be safe."""
-        source = getattr(self.datamodule.train_dataloader(), "source", None)
-        return ["thread", "process"] if source and source.thread_safe else ["process"]
+def _search(
+    datamodule: Any, deadline: float, model_rate: float | None
+) -> tuple[list[Trial], Setting]:
+    """Every trial, and the best setting."""
+    all_cores = usable_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    cores, trials = min(all_cores, 16), list[Trial]()
+    # More workers than cores pay when they wait for a disk.
+    counts = sorted({1, cores // 4, cores // 2, all_cores, 2 * cores} - {0})
+    runs = 3 + len(counts) + 2 + _FINALISTS * _FINAL_ROUNDS
+    seconds = 0.7 * max(deadline - time.perf_counter(), 0.1) / runs
 
-    def _try(self, settings: Iterable[Setting]) -> None:
+    def ranked_after(*settings: Setting) -> list[Trial]:
+        """Try those that are new, and give all trials so far, the fastest first."""
         for setting in settings:
-            if setting not in self.trials and (
-                time.perf_counter() < self.deadline or not self.trials
-            ):
-                self.trials[setting] = Trial(setting)
-                self.trials[setting].run(self.datamodule, self.seconds)
+            is_new = all(trial.setting != setting for trial in trials)
+            if not trials or (is_new and time.perf_counter() < deadline):
+                trials.append(Trial(setting))
+                trials[-1].run(datamodule, seconds)
+        return sorted(trials, key=lambda trial: -trial.rate)
 
-    def _fastest(self) -> list[Trial]:
-        return sorted(self.trials.values(), key=lambda trial: -trial.rate)
+    source = getattr(datamodule.train_dataloader(), "source", None)
+    threads = [Setting("thread", cores)] if source and source.thread_safe else []
+    kind = ranked_after(*threads, Setting("process", cores))[0].setting.worker_type
+    ranked = ranked_after(Setting("auto", 0), *(Setting(kind, count) for count in counts))
+    good = [trial for trial in ranked if model_rate and _feeds(trial, model_rate)]
+    if not good:
+        if (best := ranked[0].setting).num_workers:
+            ranked = ranked_after(*(replace(best, prefetch_factor=depth) for depth in (1, 4)))
+        finalists = ranked[:_FINALISTS]
+        for trial in finalists * _FINAL_ROUNDS:
+            if time.perf_counter() < deadline:
+                trial.run(datamodule, seconds)
+        top = max(trial.rate for trial in finalists)
+        good = [trial for trial in finalists if trial.rate >= _AS_GOOD * top]
+    return trials, min((trial.setting for trial in good), key=lambda setting: setting.cost)
 
 
 def _feeds(trial: Trial, model_rate: float) -> bool:

@@ -2,106 +2,74 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import replace
+from contextlib import suppress
+from functools import partial
+from operator import is_not
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
 from datamodules.errors import DataError
-from datamodules.loading import global_random, user_code
-from datamodules.loading.loader import Loader
-from datamodules.loading.order import EveryRow
-from datamodules.loading.plan import Plan
+from datamodules.loading import global_random
+from datamodules.loading.processes import call_in_worker
 from datamodules.loading.rows import Rows
-from datamodules.loading.settings import WorkerSettings
-from datamodules.loading.source import Source, Step
-from datamodules.loading.user_code import sample_digest
+from datamodules.loading.user_code import OwnGenerators, sample_digest
 from datamodules.sources.hub import is_instance
-from datamodules.user_datasets.labels import unwrapped
+from datamodules.user_datasets.stored import unwrapped
 
 SAME = "same"
 
-_TRANSFORM_NAMES = frozenset(
-    (
-        *("transform", "transforms", "image_transform", "img_transform", "tf", "tfm", "tfms"),
-        *("aug", "augs", "augment", "augmentation", "augmentations"),
-    )
+_TRANSFORM_NAMES = (
+    *("transform", "transforms", "image_transform", "img_transform", "tf", "tfm", "tfms"),
+    *("aug", "augs", "augment", "augmentation", "augmentations"),
 )
 _TRIED_ROWS = 8
 _TRIED_SEEDS = 9
 
 
-class NoTransform(DataError):
-    """A data set has no transform whose place another could take."""
-
-
-def with_transform(dataset: Any, transform: Callable, split: str) -> Any:
-    """A copy that has `transform` in place of its own. It shares its samples with the original."""
+def with_transform(dataset: Any, transform: Callable) -> Any:
+    """A shallow copy with `transform` in place of its own, or `dataset` itself if it has none."""
     if is_instance(dataset, "datasets", "Dataset"):
         shown = dataset.format["columns"] if dataset.format["type"] == "custom" else None
         return dataset.with_transform(transform, shown, dataset.format["output_all_columns"])
     attributes = getattr(dataset, "__dict__", {})
     names = [name for name in attributes if name.lstrip("_") in _TRANSFORM_NAMES]
     # torchvision's data sets hold `transform` a second time, joined with `target_transform`.
-    joined = [name for name in names if _is_torchvisions_pair(attributes[name])]
-    in_use = [name for name in names if callable(attributes[name]) and name not in joined]
-    inner = [name for name, value in attributes.items() if _is_dataset(value)]
-    unset = [name for name in names if attributes[name] is None]
+    in_use = [n for n in names if callable(attributes[n]) and not _is_joined(attributes[n])]
+    unset = sorted(name for name in names if attributes[name] is None)
+    inner = {name: value for name, value in attributes.items() if _is_dataset(value)}
     if len(in_use) > 1:
         raise DataError(
-            f"eval_transform could take the place of {in_use[0]!r} or {in_use[1]!r} in the {split} "
-            f"data's {type(dataset).__name__}. Leave it out, and give val with its own transforms."
+            f"eval_transform could take the place of {in_use[0]!r} or {in_use[1]!r} in "
+            f"{type(dataset).__name__}. Leave it out, and give val with its own transforms."
         )
     changes: dict[str, Any]
     if isinstance(dataset, ConcatDataset) and not in_use:
-        changes = {"datasets": _each_with_transform(dataset.datasets, transform, split)}
+        parts = [with_transform(part, transform) for part in dataset.datasets]
+        changes = {"datasets": parts} if any(map(is_not, parts, dataset.datasets)) else {}
     elif in_use or (unset and not inner):
-        changes = {(in_use or sorted(unset))[0]: transform}
-    elif inner:
-        changes = {name: with_transform(attributes[name], transform, split) for name in inner}
+        changes = {(in_use or unset)[0]: transform}
     else:
-        raise NoTransform(
-            f"eval_transform takes the place of a data set's `transform`, but the {split} data's "
-            f"{type(dataset).__name__} has none. Keep its transform in that attribute, or leave "
-            "eval_transform out and give val."
-        )
+        twins = {name: with_transform(value, transform) for name, value in inner.items()}
+        changes = {name: twin for name, twin in twins.items() if twin is not inner[name]}
     if "transform" in changes and is_instance(dataset, "torchvision.datasets", "VisionDataset"):
         from torchvision.datasets.vision import StandardTransform
 
         changes["transforms"] = StandardTransform(transform, attributes.get("target_transform"))
-    return _copy_with(dataset, changes)
-
-
-def _each_with_transform(datasets: list[Any], transform: Callable, split: str) -> list[Any]:
-    """Some of the data sets that are joined may have no transform, but not all."""
-    twins, failures = [], []
-    for dataset in datasets:
-        try:
-            twins.append(with_transform(dataset, transform, split))
-        except NoTransform as error:
-            twins.append(dataset)
-            failures.append(error)
-    if len(failures) == len(datasets):
-        raise failures[0]
-    return twins
+    return _copy_with(dataset, changes) if changes else dataset
 
 
 def refuse_random_validation(
-    train: Any, rows: Rows, transform: Callable | None, workers: WorkerSettings
+    train: Any, rows: Rows, transform: Callable | None, in_worker: bool
 ) -> None:
     """Raises if held-out rows would be augmented, by anything other than `transform`."""
     if not any(map(_runs_user_code, unwrapped(train))):
         return
-    tried = train if transform is None else with_transform(train, _Repeatable(transform), "train")
-    # As any batch is, this one is read in a worker, where files that open on first use belong.
+    tried = train if transform is None else with_transform(train, partial(_repeatably, transform))
     some = rows.take(np.unique(np.linspace(0, len(rows) - 1, _TRIED_ROWS, dtype=np.int64)))
-    plan = Plan(EveryRow(Rows.of(some), shuffle=False), "val", batch_size=_TRIED_ROWS)
-    workers = replace(workers, num_workers=0 if workers.num_workers == 0 else 1)
-    with closing(Loader(_RandomnessProbe(tried), plan, workers)) as loader:
-        (row,) = loader
-    if row is None:
+    search = partial(_first_random_row, tried, some.tolist())
+    if (row := call_in_worker(search) if in_worker else search()) is None:
         return
     remedy = (
         "Pass eval_transform=, which takes the place of its transform in evaluation"
@@ -115,50 +83,32 @@ def refuse_random_validation(
     )
 
 
-class _RandomnessProbe(Source):
-    """Its batch is the first row that differs between seeds, or None."""
+def _first_random_row(dataset: Any, rows: list[int]) -> int | None:
+    own = OwnGenerators(dataset)
 
-    work = "python"
-    thread_safe = False
+    def read(row: int, seed: int) -> tuple[int, bool]:
+        with own.seeded(seed):
+            return sample_digest(dataset[row]), global_random.have_drawn(seed)
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def read(self, step: Step) -> int | None:
-        own = user_code.OwnGenerators(self.dataset)
-        # A sample that fails is reported by the real loader, and one may not be comparable.
-        with suppress(Exception):
-            for row in step.rows.tolist():
-                first, has_drawn = self._read(row, 0, own)
-                # A rare augmentation shows only after several tries, but it draws every time.
-                for seed in range(1, _TRIED_SEEDS if has_drawn or own else 2):
-                    if self._read(row, seed, own)[0] != first:
-                        return row
-        return None
-
-    def _read(self, row: int, seed: int, own: user_code.OwnGenerators) -> tuple[int, bool]:
-        """The sample's digest, and whether a global generator was used for it."""
-        with global_random.seeded(seed):
-            untouched = global_random.draw_from_each()
-        with user_code.seeded_with(seed, own.pipelines, own.generators):
-            sample = self.dataset[row]
-            has_drawn = global_random.draw_from_each() != untouched
-        return sample_digest(sample), has_drawn
+    # A sample that fails is reported by the real loader, and one may not be comparable.
+    with suppress(Exception):
+        for row in rows:
+            first, has_drawn = read(row, 0)
+            # A rare augmentation shows only after several tries, but it draws every time.
+            seeds = range(1, _TRIED_SEEDS if has_drawn or own else 2)
+            if any(read(row, seed)[0] != first for seed in seeds):
+                return row
+    return None
 
 
-class _Repeatable:
-    """A transform that always draws the same numbers, so that other randomness stands out."""
-
-    def __init__(self, transform: Callable) -> None:
-        self.transform = transform
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        own, states = user_code.OwnGenerators(self.transform), global_random.capture()
-        try:
-            with user_code.seeded_with(0, own.pipelines, own.generators):
-                return self.transform(*arguments, **keywords)
-        finally:
-            global_random.restore(states)
+def _repeatably(transform: Callable, /, *arguments: Any, **keywords: Any) -> Any:
+    """Always draws the same numbers, so that other randomness stands out."""
+    states = global_random.capture()
+    try:
+        with OwnGenerators(transform).seeded(0):
+            return transform(*arguments, **keywords)
+    finally:
+        global_random.restore(states)
 
 
 def _runs_user_code(dataset: Any) -> bool:
@@ -172,7 +122,7 @@ def _is_dataset(value: Any) -> bool:
     return isinstance(value, Dataset) or is_instance(value, "datasets", "Dataset")
 
 
-def _is_torchvisions_pair(value: Any) -> bool:
+def _is_joined(value: Any) -> bool:
     return is_instance(value, "torchvision.datasets.vision", "StandardTransform")
 
 

@@ -1,22 +1,19 @@
 """The user's own `Dataset` or stream as a kind of data."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import (
-    IterableDataset,
-    Subset,
-    TensorDataset,
-)
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from augment import Augmentation, Normalize
 from datamodules.arrays.copies import OVERLAP
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.loading import global_random
+from datamodules.loading.augmented import LABEL_KEYS
 from datamodules.loading.dataset_source import DatasetSource, TensorSource
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import EveryRow
@@ -24,10 +21,8 @@ from datamodules.loading.plan import Plan
 from datamodules.loading.rows import RowList, Rows
 from datamodules.loading.run import Run
 from datamodules.loading.settings import WorkerSettings
-from datamodules.loading.source import Source, Split, Step
-from datamodules.loading.streams.loader import Stream
-from datamodules.loading.streams.reader import is_datasets_stream
-from datamodules.loading.transport import default_collate
+from datamodules.loading.source import Source, Split
+from datamodules.loading.streams import Stream, is_datasets_stream
 from datamodules.preparing.kind import Batches, Context, Kind, Prepared
 from datamodules.preparing.report import Report
 from datamodules.preparing.restored import Restored
@@ -35,14 +30,8 @@ from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
 from datamodules.targets.classes import UNLABELLED, are_class_numbers, encode_labels, label_array
-from datamodules.user_datasets import copies
-from datamodules.user_datasets import labels as dataset_labels
-from datamodules.user_datasets.eval_transform import (
-    SAME,
-    NoTransform,
-    refuse_random_validation,
-    with_transform,
-)
+from datamodules.user_datasets import stored
+from datamodules.user_datasets.eval_transform import SAME, refuse_random_validation, with_transform
 from datamodules.user_datasets.sampler import SamplerOrder, unsharded
 
 
@@ -82,19 +71,37 @@ class UserDatasets(Kind):
         self._may_validate_randomly = eval_transform == SAME
         self.shard_streams = checks.one_of("shard_streams", shard_streams, (None, True, False))
         self._given_classes = checks.optional_whole_number("num_classes", num_classes) or 0
-        self._train = train
-        self.streamed, self._has_given_labels = tuple(self.streams), labels is not None
+        self._train, self.streamed = train, tuple(self.streams)
         self._labels = None if labels is None else label_array(labels)
-        if self._labels is None and "train" in self.datasets:
-            self._labels = dataset_labels.stored_labels(train)
-        if self._labels is not None and len(self._labels) != len(train):
-            raise DataError(f"labels has {len(self._labels):,} values for {len(train):,} samples.")
+        if "train" in self.datasets and self._labels is None:
+            self._labels = stored.stored_labels(train)
+        elif "train" in self.datasets and len(labels) != len(train):
+            raise DataError(f"labels has {len(labels):,} values for {len(train):,} samples.")
         self._encoded: tuple[list[Any], np.ndarray | None] | None = None
 
     def check_settings(self, settings: Settings) -> None:
-        has_sampler = self.sampler is not None
-        _check_stream_arguments(self.streams, settings, has_sampler, self._has_given_labels)
-        if has_sampler and settings.classes.balance != "none":
+        rule, balances = settings.split_rule, settings.classes.balance != "none"
+        needing_an_index = {
+            "val_split": rule.val_split,
+            "fold": rule.fold is not None,
+            "subset": settings.subset is not None,
+            "balance": balances,
+            "sampler": self.sampler is not None,
+            "labels": self._labels is not None,
+            "exclude": settings.exclusions,
+            "scorers": settings.scorers,
+        }
+        for name, is_given in needing_an_index.items():
+            if is_given and "train" in self.streams:
+                raise DataError(
+                    f"{name} needs training data with a length and an index, but train is a "
+                    "stream. Use the stream's own means (take, skip, filter), or load it in full."
+                )
+        if "predict" in self.streams:
+            raise DataError("predict needs data with an index, since its batches carry each row's.")
+        if "val" in self.streams and rule.fold is not None:
+            raise DataError("fold and val both give the validation data. Leave one out.")
+        if self.sampler is not None and balances:
             raise DataError("sampler and balance both decide the order: give only one of them.")
         given = self.datasets.keys() | self.streams.keys()
         evaluates = given != {"train"} or ("train" in self.datasets and self._holds_out(settings))
@@ -124,7 +131,7 @@ class UserDatasets(Kind):
         if "train" not in splits:
             return splits
         holds_out = self._holds_out(settings) and not context.only_predicts
-        return copies.with_identities(splits, holds_out, settings.cache, report)
+        return stored.with_identities(splits, holds_out, settings.cache, report)
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
         return DatasetViewer(items, context.classes)
@@ -133,35 +140,27 @@ class UserDatasets(Kind):
         if self.eval_transform is None:
             return
         given = {split: data.data for split, data in prepared.splits.items()} | self.streams
-        replaced = [
-            split for split in given if self._for_split(split, given[split]) is not given[split]
-        ]
-        if not replaced:
+        replaced = [name for name, data in given.items() if self._for_split(name, data) is not data]
+        if not replaced or (given.get("val") is self._train and "val" not in replaced):
             raise DataError(
-                "eval_transform takes the place of a data set's `transform`, but no evaluation "
-                "data has one. Leave it out."
+                "eval_transform takes the place of a data set's `transform`, but the data to "
+                "evaluate has none. Keep its transform in that attribute, or leave eval_transform "
+                "out and give val."
             )
         yield f"eval_transform takes the place of the transform in: {', '.join(replaced)}."
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         settings = prepared.settings
         if split in self.streams:
-            stream = Stream(
-                self._for_split(split, self.streams[split]),
-                split,
-                settings.batch_size,
-                settings.seed,
-                settings.drop_last,
-                self.collate_fn or default_collate,
-                self.shard_streams,
-                augmenter=None,
-            )
-            return Batches(stream)
+            samples = self._for_split(split, self.streams[split])
+            batching = settings.batch_size, settings.seed, settings.drop_last, self.collate_fn
+            return Batches(Stream(samples, split, *batching, self.shard_streams))
         data, order = prepared.split(split), None
         if split == "train" and self.sampler is not None:
             order = SamplerOrder(self.sampler, data.rows, len(data.data))
         if split == "val" and self._holds_out(settings) and not self._may_validate_randomly:
-            refuse_random_validation(self._train, data.rows, self.eval_transform, settings.workers)
+            in_worker = settings.workers.num_workers != 0
+            refuse_random_validation(self._train, data.rows, self.eval_transform, in_worker)
             self._may_validate_randomly = True  # Trying once is enough.
         data = replace(data, data=self._for_split(split, data.data))
         is_whole = len(data.rows) == len(data.data)
@@ -186,18 +185,13 @@ class UserDatasets(Kind):
         """In evaluation, a copy with `eval_transform`, unless the data has no transform."""
         if split == "train" or self.eval_transform is None:
             return dataset
-        try:
-            return with_transform(dataset, self.eval_transform, split)
-        except NoTransform:
-            if split == "val" and dataset is self._train:
-                raise
-            return dataset
+        return with_transform(dataset, self.eval_transform)
 
     def _encode(self, workers: WorkerSettings) -> tuple[list[Any], np.ndarray | None]:
         labels = self._labels
         if labels is None and "train" in self.datasets:
             labels = self._read_labels(workers)
-        names = dataset_labels.stored_class_names(self._train)
+        names = stored.stored_class_names(self._train)
         count = self._given_classes
         if labels is not None:
             known = (
@@ -213,12 +207,12 @@ class UserDatasets(Kind):
         if labels.dtype.kind != "i" or labels.min() != UNLABELLED:
             return False
         is_spare = labels.max() + 1 == (len(names) or self._given_classes)
-        return bool(is_spare or len(dataset_labels.unlabelled_rows(self._train)))
+        return bool(is_spare or len(stored.unlabelled_rows(self._train)))
 
     def _read_labels(self, workers: WorkerSettings) -> np.ndarray | None:
         """The last resort: one pass over the training data."""
         train = self.datasets["train"]
-        source = DatasetSource(train, Numbered("train", len(train)), dataset_labels.labels_of)
+        source = DatasetSource(train, Numbered("train", len(train)), _labels_of)
         plan = Plan(EveryRow(Rows(len(train)), shuffle=False), "val", batch_size=256)
         labels = []
         with closing(Loader(source, plan, workers)) as loader:
@@ -239,12 +233,11 @@ class UserDatasets(Kind):
                 "would share its position, so they are used only if you set num_workers."
             )
         if settings.workers.worker_type == "thread" and settings.workers.num_workers != 0:
-            positions = np.arange(min(settings.batch_size, len(data.rows)))
-            if not source.allow_threads(Step(data.rows.take(positions), positions, split)):
-                note = (
+            first = np.arange(min(settings.batch_size, len(data.rows)))
+            if not source.allow_threads(data.rows.take(first).tolist()):
+                prepared.report.note(
                     f"The {split} data draws random numbers or holds a file, so it uses processes."
                 )
-                prepared.report.note(note)
         return source
 
 
@@ -259,7 +252,7 @@ class DatasetViewer(Viewer):
 def _labelled(data: SplitData[Any], split: Split, report: Report) -> SplitData[Any]:
     """Without the samples that are marked as unlabelled. They can still be predicted."""
     if data.labels is None:
-        rows = dataset_labels.unlabelled_rows(data.data)
+        rows = stored.unlabelled_rows(data.data)
     else:
         rows = np.flatnonzero(data.labels == UNLABELLED)
     if not len(rows):
@@ -300,27 +293,17 @@ def _is_stream(data: Any) -> bool:
     return isinstance(data, IterableDataset) or is_datasets_stream(data)
 
 
-def _check_stream_arguments(
-    streamed: Collection[str], settings: Settings, has_sampler: bool, has_labels: bool
-) -> None:
-    rule = settings.split_rule
-    if "predict" in streamed:
-        raise DataError("predict needs data with an index, since its batches carry each row's.")
-    if "val" in streamed and rule.fold is not None:
-        raise DataError("fold and val both give the validation data. Leave one out.")
-    given = {
-        "val_split": bool(rule.val_split),
-        "fold": rule.fold is not None,
-        "subset": settings.subset is not None,
-        "balance": settings.classes.balance != "none",
-        "sampler": has_sampler,
-        "labels": has_labels,
-        "exclude": bool(settings.exclusions),
-        "scorers": bool(settings.scorers),
-    }
-    for name, is_given in given.items():
-        if is_given and "train" in streamed:
-            raise DataError(
-                f"{name} needs training data with a length and an index, but train is a stream. "
-                "Use the stream's own means (take, skip, filter), or load it in full."
-            )
+def _labels_of(samples: list[Any]) -> list[Any]:
+    """A `collate_fn` that keeps only each sample's class, or None where it has no single one."""
+    return [_label_of(sample) for sample in samples]
+
+
+def _label_of(sample: Any) -> int | str | None:
+    label: Any = None
+    if isinstance(sample, Mapping):
+        label = next((sample[key] for key in LABEL_KEYS if key in sample), None)
+    elif isinstance(sample, tuple | list) and len(sample) > 1:
+        label = sample[1]
+    if getattr(label, "shape", None) in ((), (1,)):
+        label = label.item()
+    return label if isinstance(label, int | str) else None

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from datamodules.errors import DataError
-from datamodules.loading import user_code
 from datamodules.loading.hashing import derive_key
 from datamodules.loading.order import Order, RowsAt
 from datamodules.loading.rows import Rows
+from datamodules.loading.user_code import OwnGenerators
 from datamodules.targets.sampler import BalancedSampler
 
 
@@ -41,7 +41,7 @@ class SamplerOrder(Order):
     def __init__(self, sampler: Iterable[int], rows: Rows, dataset_size: int) -> None:
         self.sampler = sampler
         self._epoch: int | None = None
-        self._generators = user_code.OwnGenerators(sampler).generators
+        self._generators = OwnGenerators(sampler)
         self._allowed = np.zeros(dataset_size, bool)
         self._allowed[rows.array()] = True
         drawn = self._draw(copy.copy(sampler), key=0)
@@ -71,7 +71,7 @@ class SamplerOrder(Order):
         return rows.take
 
     def _draw(self, sampler: Any, key: int) -> np.ndarray:
-        with user_code.seeded_with(key, generators=self._generators):
+        with self._generators.seeded(key):
             if isinstance(getattr(sampler, "generator", None), torch.Generator):
                 sampler.generator.manual_seed(key)
             if hasattr(sampler, "set_epoch"):

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from datamodules import DataError, DatasetDataModule, ImageFolderDataModule, MemmapDataModule
-from datamodules.loading.agreement import refuse_differences
+from datamodules.loading.ranks import refuse_differences
 from tests.images.photos import write
 from tests.ranks import on_two_ranks
 from tests.training import Toy, quiet_trainer

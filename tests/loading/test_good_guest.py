@@ -1,5 +1,6 @@
 """Importing and using the package leaves other libraries as they were."""
 
+import ast
 import csv
 import importlib
 import inspect
@@ -21,6 +22,42 @@ def test_the_source_uses_no_mock():
     files = [path for package in packages for path in package.rglob("*.py")]
     uses_mock = re.compile(r"^\s*(from|import) .*\b(unittest|mock)\b", re.MULTILINE).search
     assert files and not [path for path in files if uses_mock(path.read_text(encoding="utf-8"))]
+
+
+GLOBAL_SETTERS = {"setrlimit", "setrecursionlimit", "field_size_limit"}
+FILTER_SETTERS = {"filterwarnings", "simplefilter"}
+
+
+def global_changes(tree):
+    """The lines that assign to an imported name's attribute, or set a limit or a lasting filter."""
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    imported = {alias.asname or alias.name for node in imports for alias in node.names}
+    blocks = [node for node in ast.walk(tree) if isinstance(node, ast.With)]
+    scoped = {
+        inner
+        for block in blocks
+        if any("catch_warnings" in ast.unparse(item) for item in block.items)
+        for inner in ast.walk(block)
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_assigned = isinstance(node.ctx, ast.Store) and not isinstance(node.value, ast.Call)
+            if (
+                (is_assigned and ast.unparse(node).partition(".")[0] in imported)
+                or node.attr in GLOBAL_SETTERS
+                or (node.attr in FILTER_SETTERS and node not in scoped)
+            ):
+                yield node.lineno
+
+
+def test_the_source_sets_no_attribute_limit_or_filter_of_another_library():
+    found = [
+        f"{path.relative_to(ROOT)}:{line}"
+        for package in ("augment", "datamodules", "recipes")
+        for path in (ROOT / package).rglob("*.py")
+        for line in global_changes(ast.parse(path.read_bytes()))
+    ]
+    assert not found, found
 
 
 def test_importing_and_training_change_no_other_library(tmp_path):

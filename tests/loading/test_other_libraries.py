@@ -1,5 +1,7 @@
 """What other libraries expect of a loader, and what they do together with it on two ranks."""
 
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,10 +10,8 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import TensorDataset
 
 from datamodules import DataError, DatasetDataModule
-from datamodules.loading import transfer
+from datamodules.loading import processes, ranks, transfer
 from datamodules.loading.run import Run
-from datamodules.loading.streams import loader as stream_loader
-from datamodules.loading.streams import ranks
 from tests.ranks import on_two_ranks
 from tests.training import Toy, quiet_trainer
 
@@ -57,8 +57,8 @@ def test_each_of_eight_ranks_gets_a_worker_for_each_of_its_shards(monkeypatch):
         started.append(execution.workers)
         yield from ()
 
-    monkeypatch.setattr(stream_loader.processes, "read_stream", read_stream)
-    monkeypatch.setattr(ranks, "from_all_ranks", lambda number: [number] * 8)
+    monkeypatch.setattr(processes, "read_stream", read_stream)
+    monkeypatch.setattr(ranks, "differ", lambda number: False)
     monkeypatch.setattr(ranks, "in_step", lambda batches, *_, **__: batches)
     monkeypatch.setattr(DatasetDataModule, "_run", lambda _: Run(rank=3, world_size=8))
     list(DatasetDataModule(numbers_stream(64, 64), num_workers=8).train_dataloader())
@@ -126,4 +126,7 @@ def test_two_ranks_gather_uneven_batches_and_share_a_stream_that_has_no_seed():
 
 if __name__ == "__main__":
     run_rank()
+    groups = list(map(weakref.ref, dist.distributed_c10d._world.pg_map))
     dist.destroy_process_group()
+    # A group that lives on has threads, which now and then abort Python as it exits.
+    assert len(groups) == 2 and groups[1]() is None

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import sys
 import threading
 from functools import partial
@@ -110,6 +111,41 @@ def test_a_resumed_stream_goes_on_with_the_next_batch(tmp_path, make, accumulate
         assert resumed.weights().equal(unbroken.weights())
 
 
+class Stateful(Counting):
+    start = taken = 0
+
+    def __iter__(self):
+        first, self.start = self.start, 0
+        for number in range(first, self.count):
+            self.taken = number + 1
+            yield {"id": number + random.randrange(100)}
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        self.start = state["taken"]
+
+
+def collate_with_noise(samples):
+    return {"id": torch.tensor([sample["id"] for sample in samples]) + torch.randint(999, ())}
+
+
+@pytest.mark.parametrize("make", [Counting, Stateful])
+def test_a_streams_draws_and_those_of_its_collate_fn_are_seeded_and_resumed(tmp_path, make):
+    def fit(checkpoint=None, callbacks=None, **options):
+        options = {"collate_fn": collate_with_noise, "batch_size": 4, "num_workers": 0} | options
+        model, trainer = Ids(), quiet_trainer(max_epochs=2, callbacks=callbacks)
+        trainer.fit(model, DatasetDataModule(make(), **options), ckpt_path=checkpoint)
+        return model.steps
+
+    saver = SaveAt(tmp_path)
+    steps = fit(callbacks=[saver])
+    assert steps[:6] != steps[6:] and fit(num_workers=1) == steps and fit(seed=1) != steps
+    for path, behind in saver.saved[2:5]:
+        assert fit(path) == steps[behind:]
+
+
 def test_far_into_a_shuffled_stream_a_resume_says_what_it_leaves_out(tmp_path, monkeypatch):
     def fit(steps, checkpoint=None):
         data = DatasetDataModule(shuffled_stream(), batch_size=4, num_workers=0)
@@ -117,13 +153,15 @@ def test_far_into_a_shuffled_stream_a_resume_says_what_it_leaves_out(tmp_path, m
         trainer.fit(Ids(), data, ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / "last.ckpt")
 
-    monkeypatch.setattr("datamodules.loading.streams.reader._MOST_REREAD_SAMPLES", 4)
+    monkeypatch.setattr("datamodules.loading.streams._MOST_REREAD_SAMPLES", 4)
     fit(2)
     with pytest.warns(UserWarning, match="shuffle buffer are left out"):
         fit(3, tmp_path / "last.ckpt")
 
 
-@pytest.mark.parametrize("option", [{"val_split": 0.1}, {"balance": "sqrt"}, {"subset": 5}])
+@pytest.mark.parametrize(
+    "option", [{"val_split": 0.1}, {"balance": "sqrt"}, {"subset": 5}, {"labels": [0]}]
+)
 def test_what_needs_an_index_is_refused(option):
     with pytest.raises(DataError, match=f"{next(iter(option))} needs .* stream"):
         DatasetDataModule(Counting(), **option)

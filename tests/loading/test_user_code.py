@@ -20,7 +20,7 @@ from torch.utils.data import (
     Subset,
 )
 
-from datamodules import DataError, DatasetDataModule
+from datamodules import DatasetDataModule
 from tests.training import SaveAt, Toy, quiet_trainer
 
 GLOBAL_GENERATOR = np.random.default_rng(0)
@@ -250,5 +250,5 @@ def test_without_any_shared_memory_batches_are_read_without_workers(monkeypatch)
     monkeypatch.setattr(multiprocessing.synchronize.SemLock, "__init__", full)
     with pytest.warns(UserWarning, match="/dev/shm is full"):
         assert epochs(range(16), num_workers=2) == epochs(range(16))
-    with pytest.raises(DataError, match="/dev/shm is full.*num_workers=0"):
-        epochs(Counting(), num_workers=1)
+    with pytest.warns(UserWarning, match="/dev/shm is full"):
+        assert epochs(Counting(), 1, num_workers=1) == list(range(8))

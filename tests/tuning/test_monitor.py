@@ -11,7 +11,6 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from datamodules import DatasetDataModule, DataWaitMonitor
-from datamodules.tuning import stages
 from tests.training import Toy, quiet_trainer
 
 
@@ -35,8 +34,7 @@ clock = Clock()
 @pytest.fixture(autouse=True)
 def _made_up_time(monkeypatch):
     monkeypatch.setattr("datamodules.tuning.monitor.time", clock)
-    monkeypatch.setattr(stages, "time", clock)
-    monkeypatch.setattr(stages, "_busy_seconds", lambda: clock.busy)
+    monkeypatch.setattr("datamodules.tuning.monitor._busy_seconds", lambda: clock.busy)
 
 
 def heavy(sample):

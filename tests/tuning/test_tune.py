@@ -52,7 +52,7 @@ def test_tuning_adopts_and_writes_the_cheapest_of_the_fastest(machine_of_eight, 
 
 
 def test_a_slow_model_gets_the_cheapest_setting_that_feeds_it(machine_of_eight, monkeypatch):
-    monkeypatch.setattr(search, "largest_batch", lambda *_: (64, 120.0, torch.device("cpu")))
+    monkeypatch.setattr(search, "largest_batch", lambda *_: (64, 120.0, "cpu"))
     assert data().tune(Toy(None), out=None).settings == {
         "worker_type": "thread",
         "num_workers": 2,

@@ -108,7 +108,7 @@ def refusal_after_a_lone_exception(folder):
                 trainer.strategy.barrier()  # The one that ends rank 0's saving.
 
     options = {"devices": 2, "strategy": "ddp"}
-    patience = "datamodules.loading.resume.ranks._WAIT_AFTER_EXCEPTION"
+    patience = "datamodules.loading.ranks._WAIT_AFTER_EXCEPTION"
     with pytest.raises(InterruptedError), mock.patch(patience, timedelta(seconds=3)):
         fit(Sensitive(), data(ranks=2), callbacks=[Stop("exception", 1, None), Alone()], **options)
     with pytest.raises(DataError) as refusal:

@@ -1,7 +1,7 @@
-"""Finds the samples that a data set holds more than once, without running its code."""
+"""What a `Dataset` tells without running its code: its parts, labels, classes and copies."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,17 +19,104 @@ from datamodules.arrays.inputs import as_array
 from datamodules.arrays.overlap import window_gap
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache
+from datamodules.errors import DataError
 from datamodules.loading.augmented import LABEL_KEYS
 from datamodules.loading.hashing import derive_key, hash_names, hash_numbers
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import Copies, Identities, Splits
 from datamodules.sources.hub import dataset_identity, dataset_stamp, is_instance
-from datamodules.user_datasets.labels import per_sample, unwrapped
+from datamodules.targets.classes import UNLABELLED, are_class_numbers, label_array
 
 _ROWS_AT_ONCE = 256
 _MEDIA_FEATURES = ("Image", "Audio", "Video")
 # Copies of a row usually differ in these columns.
 _ID_COLUMNS = ("id", "idx", "index", "uid", "uuid", "__index_level_0__")
+
+
+def unwrapped(dataset: Any) -> Iterator[Any]:
+    """The data sets that really hold the samples."""
+    if isinstance(dataset, Subset):
+        yield from unwrapped(dataset.dataset)
+    elif isinstance(dataset, ConcatDataset):
+        for inner in dataset.datasets:
+            yield from unwrapped(inner)
+    else:
+        yield dataset
+
+
+def _per_sample(dataset: Any, values_of: Callable[[Any], np.ndarray | None]) -> np.ndarray | None:
+    """A value for each sample, from those that `values_of` gives for each unwrapped data set."""
+    if isinstance(dataset, Subset):
+        whole = _per_sample(dataset.dataset, values_of)
+        return None if whole is None else whole[np.asarray(dataset.indices, np.int64)]
+    if isinstance(dataset, ConcatDataset):
+        found = [_per_sample(inner, values_of) for inner in dataset.datasets]
+        known = [values for values in found if values is not None]
+        return np.concatenate(known) if len(known) == len(found) else None
+    return values_of(dataset)
+
+
+def stored_labels(dataset: Any) -> np.ndarray | None:
+    """Class numbers from where data sets usually keep them, or None."""
+    return _per_sample(dataset, _stored_labels)
+
+
+def unlabelled_rows(dataset: Any) -> np.ndarray:
+    """The rows whose `ClassLabel` is -1 or missing, which is how `datasets` says "no label"."""
+
+    def is_unlabelled(inner: Any) -> np.ndarray:
+        column = _class_label_column(inner)
+        return np.zeros(len(inner), bool) if column is None else _class_numbers(inner, column) < 0
+
+    has_column = any(map(_class_label_column, unwrapped(dataset)))
+    marks = _per_sample(dataset, is_unlabelled) if has_column else None
+    return np.empty(0, np.int64) if marks is None else np.flatnonzero(marks)
+
+
+def _class_label_column(dataset: Any) -> str | None:
+    if not is_instance(dataset, "datasets", "Dataset"):
+        return None
+    typed = [name for name, kind in dataset.features.items() if hasattr(kind, "int2str")]
+    usual = [name for name in LABEL_KEYS if name in dataset.features]
+    if usual:
+        return usual[0] if usual[0] in typed else None
+    return typed[0] if len(typed) == 1 else None
+
+
+def _column(dataset: Any, name: str) -> Any:
+    return dataset.with_format("arrow").select_columns([name])[:][name]
+
+
+def _class_numbers(dataset: Any, column: str) -> np.ndarray:
+    return _column(dataset, column).fill_null(UNLABELLED).to_numpy()
+
+
+def _stored_labels(dataset: Any) -> np.ndarray | None:
+    if _class_label_column(dataset) == "label":
+        labels = _class_numbers(dataset, "label")
+        return labels if (labels != UNLABELLED).any() else None
+    if getattr(dataset, "target_transform", None) is not None:
+        return None  # What is stored is not what comes out.
+    if isinstance(dataset, TensorDataset):
+        stored = dataset.tensors[1] if len(dataset.tensors) == 2 else None
+    elif hasattr(dataset, "select_columns") and "label" in dataset.column_names:
+        stored = _column(dataset, "label").to_numpy()
+    else:
+        stored = getattr(dataset, "targets", getattr(dataset, "labels", None))
+    try:
+        labels = label_array(stored)
+    except (DataError, ValueError, TypeError):
+        return None
+    return labels if len(labels) == len(dataset) and are_class_numbers(labels) else None
+
+
+def stored_class_names(dataset: Any) -> list[str]:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    features = getattr(dataset, "features", None)
+    label = features.get("label") if isinstance(features, dict) else None
+    names = getattr(dataset, "classes", getattr(label, "names", None))
+    return [str(name) for name in names] if isinstance(names, list | tuple | np.ndarray) else []
 
 
 def with_identities(splits: Splits, holds_out: bool, cache: Cache, report: Report) -> Splits:
@@ -94,7 +181,7 @@ def _sample_hashes(datasets: list[Any], cache: Cache | None) -> list[Any]:
         joined[copies.rows] = joined[copies.firsts]
         ends = np.cumsum([len(numbers[key]) for key in alike])
         numbers.update(zip(alike, np.split(joined, ends[:-1]), strict=True))
-    return [per_sample(dataset, lambda one: numbers[id(one)]) for dataset in datasets]
+    return [_per_sample(dataset, lambda one: numbers[id(one)]) for dataset in datasets]
 
 
 def _input_columns(dataset: Any) -> list[Column]:

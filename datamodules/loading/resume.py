@@ -1,5 +1,6 @@
 """The callback that a DataModule adds to its Trainer, to make resuming exact."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,20 +13,22 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import move_data_to_device, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor
 
 from datamodules.errors import DataError
 from datamodules.loading import global_random
 from datamodules.loading import lightning_internals as internals
 from datamodules.loading.lightning_internals import Position
 from datamodules.loading.loader import Loader
-from datamodules.loading.rest_of_epoch import EpochSegment
-from datamodules.loading.resume.buffers import Buffers
-from datamodules.loading.resume.ranks import StopTogether, cannot_change_ranks, carried_over
-from datamodules.loading.run import gather_from_all_ranks
+from datamodules.loading.ranks import StopTogether
+from datamodules.loading.rest_of_epoch import EpochSegment, cannot_change_ranks, carried_over
+from datamodules.loading.run import CPU, gather_from_all_ranks
 
 CHECKPOINT_KEY = "datamodules_resume"
 _HALF_A_STEP = "it was saved after an exception in the middle of an optimiser step"
 _RANKS_APART = "it was saved after an exception that did not stop all ranks in the same step"
+# Buffers are copied for every optimiser step, the smallest first, up to this many values.
+_MOST_BUFFER_VALUES = 1 << 22
 
 
 class ExactResume(L.Callback):
@@ -49,7 +52,7 @@ class ExactResume(L.Callback):
         self._unfinished: tuple[dict[str, Any], Any] | None = None
         self._earlier_sums: internals.EpochSums = {}
         self._earlier_segments: tuple[int, list[EpochSegment]] | None = None
-        self._buffers: Buffers | None = None
+        self._buffers: _Buffers | None = None
         self._stopper: StopTogether | None = None
         self._cancel_resume: Callable[[], None] | None = None
         self._steps_before_batch: int | None = None
@@ -61,13 +64,6 @@ class ExactResume(L.Callback):
         """The Trainer's own. It has none while Lightning's tuner has set the callbacks aside."""
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         return next((callback for callback in callbacks if isinstance(callback, cls)), None)
-
-    @classmethod
-    def add_to(cls, trainer: L.Trainer) -> None:
-        """It comes first, so that it has seen each hook before another callback saves there."""
-        own = cls.of(trainer) or cls()
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        callbacks[:] = [own, *(callback for callback in callbacks if callback is not own)]
 
     def stream_start(self, trainer: L.Trainer) -> dict[str, Any] | None:
         """Where this rank's stream is to go on, if the run is being resumed."""
@@ -107,12 +103,10 @@ class ExactResume(L.Callback):
     def on_train_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._stopper:
             self._stopper.take_over_sigterm()
-        self._buffers, self._unfinished = Buffers(pl_module), None
+        self._buffers, self._unfinished = _Buffers(pl_module), None
         if self._loaded:
-            position = Position.from_saved(self._loaded)
-            self._cancel_resume = internals.before_next_batches(
-                trainer, partial(self._resume, trainer, position)
-            )
+            resume = partial(self._resume, trainer, Position.from_saved(self._loaded))
+            self._cancel_resume = internals.before_next_batches(trainer, resume)
 
     def on_train_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         if self._position and self._position.is_mid_epoch:
@@ -215,7 +209,7 @@ class ExactResume(L.Callback):
             own = own | {"buffers": self._buffers.copy()}
         logged = trainer.callback_metrics.items()
         metrics = {name: value.detach() for name, value in logged if torch.is_tensor(value)}
-        own = move_data_to_device(own | {"metrics": metrics}, torch.device("cpu"))
+        own = move_data_to_device(own | {"metrics": metrics}, CPU)
         ranks, inexact = self._from_all_ranks(trainer, own, position)
         checkpoint[CHECKPOINT_KEY] = self._entry(position, ranks) | {
             "accumulate": trainer.accumulate_grad_batches,
@@ -245,9 +239,8 @@ class ExactResume(L.Callback):
 
     def _take_snapshot(self, trainer: L.Trainer) -> None:
         assert self._position is not None and self._buffers is not None
-        self._snapshot = self._rank_state(trainer, self._position) | {
-            "buffers": self._buffers.copy()
-        }
+        self._snapshot = self._rank_state(trainer, self._position)
+        self._snapshot["buffers"] = self._buffers.copy()
 
     def _rank_state(self, trainer: L.Trainer, position: Position) -> dict[str, Any]:
         stream_state = getattr(trainer.train_dataloader, "stream_state", None)
@@ -331,6 +324,14 @@ class ExactResume(L.Callback):
             internals.finish_batch(trainer, validate=position.pending == "validation")
 
 
+def add_callbacks(trainer: Any, stage: str | None) -> None:
+    """Ours come first, so that they have seen each hook before another saves or reads metrics."""
+    wanted = {ExactResume: stage == "fit", internals.ExactMeans: trainer.world_size > 1}
+    for kind in filter(wanted.get, wanted):
+        own = next((each for each in trainer.callbacks if isinstance(each, kind)), None) or kind()
+        trainer.callbacks[:] = [own, *(each for each in trainer.callbacks if each is not own)]
+
+
 def _forget_loader(trainer: L.Trainer) -> None:
     if close := getattr(trainer.train_dataloader, "close", None):
         close()
@@ -361,3 +362,50 @@ def _step_plateau_schedulers(trainer: L.Trainer, epochs_done: int) -> None:
             )
         else:
             model.lr_scheduler_step(config.scheduler, metric)
+
+
+class _Buffers:
+    """A model's buffers, such as BatchNorm's statistics, which a forward pass changes."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        found = sorted(
+            (buffer.numel(), f"{path}.{name}", (buffer.dtype, buffer.device), module, name)
+            for path, module in model.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if _is_ordinary(buffer)
+        )
+        # Those of one type and device are copied in one call.
+        self._groups: dict[Any, dict[str, tuple[torch.nn.Module, str]]] = defaultdict(dict)
+        values = 0
+        for count, key, group, module, name in found:
+            values += count
+            if values <= _MOST_BUFFER_VALUES:
+                self._groups[group][key] = module, name
+
+    def copy(self) -> list[tuple[dict[str, int], Tensor]]:
+        """For each group, the buffers' names and sizes, and their values end to end."""
+        copies = []
+        for group in self._groups.values():
+            flat = {
+                key: buffer.flatten()
+                for key, (module, name) in group.items()
+                if (buffer := getattr(module, name, None)) is not None
+            }
+            if flat:
+                sizes = {key: values.numel() for key, values in flat.items()}
+                copies.append((sizes, torch.cat(list(flat.values())).detach()))
+        return copies
+
+    @torch.no_grad()
+    def restore(self, copies: list[tuple[dict[str, int], Tensor]]) -> None:
+        owners = {key: owner for group in self._groups.values() for key, owner in group.items()}
+        for sizes, values in copies:
+            for key, saved in zip(sizes, values.split(list(sizes.values())), strict=True):
+                buffer = getattr(*owners[key]) if key in owners else None
+                if buffer is not None and buffer.numel() == saved.numel():
+                    buffer.copy_(saved.view(buffer.shape))
+
+
+def _is_ordinary(buffer: Tensor) -> bool:
+    is_plain = type(buffer) is Tensor and buffer.layout == torch.strided
+    return is_plain and not (buffer.is_meta or buffer.is_quantized or buffer.is_inference())

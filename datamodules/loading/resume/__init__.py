@@ -1,5 +1,0 @@
-"""Exact resuming under a Trainer."""
-
-from datamodules.loading.resume.callback import ExactResume
-
-__all__ = ["ExactResume"]

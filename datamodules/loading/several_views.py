@@ -1,5 +1,0 @@
-"""Moved to `augmented`."""
-
-from datamodules.loading.augmented import ViewsSource
-
-__all__ = ["ViewsSource"]

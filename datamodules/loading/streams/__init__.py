@@ -1,1 +1,0 @@
-"""Loading from an `IterableDataset`, which does its own reading, shuffling and saving of state."""
