@@ -12,7 +12,7 @@ from typing import Any
 
 import lightning as L
 import yaml
-from datamodules.loading.resume.callback import CHECKPOINT_KEY as RESUME_KEY
+from datamodules.loading.resume import CHECKPOINT_KEY as RESUME_KEY
 from fsspec.core import url_to_fs
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.trainer.states import TrainerFn
