@@ -357,10 +357,11 @@ def _refuse_rival(
         copies = [{"content": value}] if type(value) is str else shapes.read_reply(value, reading)
         if is_empty(value) or _are_in(copies, messages):
             return
+    used = repr(layout.columns[field]) if column in layout.rivals else "its messages"
     raise reading.error(
-        f"another {'reply' if field == 'completion' else field} in {column!r}. Pass "
-        f"columns={{{field!r}: {column!r}}} to use it, or ignore=[{column!r}], or join the two "
-        "with convert=."
+        f"another {'reply' if field == 'completion' else field} in {column!r}, beside that in "
+        f"{used}. Pass columns={{{field!r}: {column!r}}} to use it, or ignore=[{column!r}], or "
+        "join the two with convert=."
     )
 
 
