@@ -11,10 +11,10 @@ import numpy as np
 import tifffile
 from PIL import Image, PngImagePlugin
 
+from datamodules.common import limits
 from datamodules.images.formats import Unreadable
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
-from datamodules.images.storage.decoders import decoded
 from datamodules.images.storage.ingest import Preparation, ingest
 from fuzz import harness
 
@@ -82,7 +82,7 @@ def cache(data: bytes, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    decoded.MAX_DECODED_BYTES = 20_000_000  # Huge images would use up the time.
+    limits.MAX_DECODED_BYTES = 20_000_000  # Huge images would use up the time.
     warnings.simplefilter("ignore")
     logging.disable()
     harness.run(cache, examples(), TOKENS, allowed=(Unreadable,))

@@ -1,15 +1,13 @@
 """Caches what a kind of data found in its source, so that the cache can be used without it."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,19 +21,6 @@ class Listed:
 
     details: Any = None
     tables: Mapping[str, "pa.Table"] = field(default_factory=dict)
-
-
-class Form(NamedTuple):
-    """How the objects of a class are stored, if their attributes will not do.
-
-    Attributes:
-        pack: Gives the values to store for an object.
-        unpack: Makes an object from those values.
-    """
-
-    of: type
-    pack: Callable[[Any], Sequence[Any]]
-    unpack: Callable[..., Any]
 
 
 class Listings:
@@ -59,17 +44,6 @@ class Listings:
         """
         found = look()
         return Listed(json.loads(json.dumps(found.details)), found.tables)
-
-    def get(self, step: str, options: Any, look: Callable[[], T], forms: Sequence[Form] = ()) -> T:
-        """What `look` finds in the source or, without the source, what it found before.
-
-        Args:
-            step: Names this look among those that a kind of data takes.
-            options: Every argument besides the paths that shapes the result.
-            look: Reads the source. It must have no effect but its result.
-            forms: For the objects in the result that are not plain.
-        """
-        return look()
 
     def explaining(self) -> AbstractContextManager[None]:
         """Adds to an error about a missing file what the cache holds, or lacks."""

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from datamodules.common import limits
 from datamodules.common.names import COLUMNS, column_key, find_column, find_columns, require_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, SourceError
@@ -38,7 +39,6 @@ from datamodules.sources.finding import find_files
 WHERE_CAPTIONS_GO = (
     "Put a .txt file beside each image, or a metadata.jsonl among them, or pass captions=."
 )
-LONGEST_CAPTION = 100_000
 TEXT_SUFFIXES = (".txt", ".caption")
 
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
@@ -161,15 +161,15 @@ def _read_text_files(
 def _text_and_problem(path: str) -> tuple[str, str | None]:
     try:
         with File(path).open() as stream:
-            text = io.TextIOWrapper(stream, "utf-8-sig").read(LONGEST_CAPTION + 1)
+            text = io.TextIOWrapper(stream, "utf-8-sig").read(limits.MAX_CAPTION_LENGTH + 1)
     except DataError as error:
         if isinstance(error, SourceError) and not File(path).is_on_disk:
             raise
         return "", str(error)
     except UnicodeDecodeError:
         return "", f"{path} cannot be read: it is not UTF-8 text"
-    if len(text) > LONGEST_CAPTION:
-        return "", f"{path} has over {LONGEST_CAPTION:,} characters"
+    if len(text) > limits.MAX_CAPTION_LENGTH:
+        return "", f"{path} has over {limits.MAX_CAPTION_LENGTH:,} characters"
     return text, None
 
 
@@ -247,8 +247,10 @@ def _caption_columns(table: Annotations, columns: list[str], named: Sequence[str
 def _captions_in(cell: Any, where: str) -> list[str]:
     """A cell holds a caption, a list of them, or nothing."""
     if isinstance(cell, str):
-        if len(cell) > LONGEST_CAPTION:
-            raise DataError(f"{where} has a caption of over {LONGEST_CAPTION:,} characters.")
+        if len(cell) > limits.MAX_CAPTION_LENGTH:
+            raise DataError(
+                f"{where} has a caption of over {limits.MAX_CAPTION_LENGTH:,} characters."
+            )
         return _saved_list(cell.strip()) or [cell.strip()]
     if cell is None:
         return []

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common import limits
 from datamodules.errors import DataError, MissingFileError, SourceError
 from datamodules.readers.parquet import open_parquet
 from datamodules.sources.files import File, unless_unreadable
@@ -19,7 +20,6 @@ from datamodules.sources.splits import splits_of_files
 
 BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_batch"]}
 IMAGE_SHAPE = (32, 32, 3)
-LARGEST_BATCH_BYTES = 200 << 20
 
 _NAMES = [name for names in BATCHES.values() for name in names]
 _IMAGE_BYTES = 32 * 32 * 3
@@ -52,7 +52,7 @@ class Copy:
         if len(self.files) > 1:
             for path in self.files:
                 with path.open() as stream:
-                    yield path.path, stream.read(LARGEST_BATCH_BYTES)
+                    yield path.path, stream.read(limits.MAX_CIFAR_BATCH_BYTES)
             return
         yield from _batches_in(self.files[0])
 
@@ -133,7 +133,7 @@ def _batches_in(archive: File) -> Iterator[tuple[str, bytes]]:
 
 def _is_batch(archive: File, name: str, size: int) -> bool:
     is_batch = PurePosixPath(name).name.removesuffix(".bin") in _NAMES
-    if is_batch and size > LARGEST_BATCH_BYTES:
+    if is_batch and size > limits.MAX_CIFAR_BATCH_BYTES:
         raise DataError(f"{name} in {archive} is too large for CIFAR. {_REMEDY}")
     return is_batch
 

@@ -7,10 +7,10 @@ import re
 import stat
 from typing import BinaryIO
 
+from datamodules.common import limits
 from datamodules.errors import DataError
 
 HEAD_BYTES = 352
-MAX_FILE_BYTES = 800_000_000
 _READ_WITHOUT_A_LOOK_BYTES = 16_000_000
 MEDICAL = ("DICOM", "NIfTI")
 
@@ -84,8 +84,8 @@ def read_limited(file: BinaryIO, size: int) -> bytes:
 
 
 def refuse_large(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        megabytes, limit = math.ceil(size / 1e6), MAX_FILE_BYTES // 10**6
+    if size > limits.MAX_IMAGE_FILE_BYTES:
+        megabytes, limit = math.ceil(size / 1e6), limits.MAX_IMAGE_FILE_BYTES // 10**6
         raise Unreadable(f"a file of {megabytes:,} MB is over the limit of {limit} MB")
 
 

@@ -15,13 +15,7 @@ from datamodules.common.access import current_access, using
 from datamodules.common.names import split_named
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.backends import Children
-from datamodules.sources.files import (
-    File,
-    common_folder,
-    is_archive_name,
-    map_files,
-    unless_unreadable,
-)
+from datamodules.sources.files import File, common_folder, map_files, unless_unreadable
 from datamodules.sources.splits import assign_splits, refuse_doubtful_files, splits_of_files
 
 HIDDEN = "hidden, or left by the system"

@@ -5,37 +5,32 @@ is recalled only if that path is missing, the user allows it, and it was made fr
 A path that the user may not read is not missing.
 """
 
-import base64
 import json
 import os
 import platform
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
-from datamodules.cache import Cache, DamagedCacheError, Draft, Entry, address_of, digest
-from datamodules.cache.listings import Form, Listed, Listings
+from datamodules.cache import Cache, DamagedCacheError, Draft, digest
+from datamodules.cache.listings import Listed, Listings
 from datamodules.common.access import without_credentials
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError, RefusedError
-from datamodules.sources import stored_values
 from datamodules.sources.contents import hash_of
 from datamodules.sources.files import File
 from datamodules.sources.finding import is_address, matches_something
-from datamodules.sources.stored_values import NotStorable
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-T = TypeVar("T")
 
 # Raise it when a stored listing would no longer be understood.
 VERSION = 4
@@ -97,22 +92,6 @@ class StoredListings(Listings):
         if self.are_stored:
             self._unstored[key] = details.encode(), dict(found.tables)
         return Listed(json.loads(details), found.tables)
-
-    def get(self, step: str, options: Any, look: Callable[[], T], forms: Sequence[Form] = ()) -> T:
-        forms = [*forms, Form(Entry, lambda entry: [address_of(entry.folder)], self._reopen)]
-        self._refuse_unreadable()
-        if self.are_recalled:
-            text, arrays = map(base64.b64decode, self._recall(digest([step, options])).details)
-            return stored_values.unpack(text, np.frombuffer(arrays, np.uint8), forms)
-        found = look()
-        try:
-            if self.are_stored:
-                parts = [base64.b64encode(p).decode() for p in stored_values.pack(found, forms)]
-                self._unstored[digest([step, options])] = json.dumps(parts).encode(), {}
-        except NotStorable as reason:
-            if self._cache.remote:
-                self._cache.note(f"This cache cannot be used without its source, since {reason}.")
-        return found
 
     def store(self) -> None:
         unstored, self._unstored = self._unstored, {}
@@ -255,7 +234,8 @@ class StoredListings(Listings):
         if address is None:
             raise self._lacking("was not prepared with these arguments")
         self._refuse_changed_side_files(record)
-        entry = self._reopen(address)
+        if (entry := self._cache.reopen(address)) is None:
+            raise self._lacking(f"has lost {address}")
         details = json.loads(entry.mapped(_DETAILS, np.uint8).array.tobytes())
         tables = {
             name: _read_table(entry.mapped(_TABLE.format(number), np.uint8).array)
@@ -274,12 +254,6 @@ class StoredListings(Listings):
             file, known = File.at(path), record["hashes"].get(name)
             if _exists(path) and not (known and file.is_file() and hash_of(file) == known):
                 raise self._lacking(f"may not hold what {path} holds now")
-
-    def _reopen(self, address: str) -> Entry:
-        entry = self._cache.reopen(address)
-        if entry is None:
-            raise self._lacking(f"has lost {address}")
-        return entry
 
     def _lacking(self, fault: str) -> DataError:
         damage = [note for note in self._cache.notes if " is damaged: " in note]

@@ -56,7 +56,7 @@ def test_a_user_who_may_only_list_the_source_gets_nothing_from_the_cache(s3, giv
     if given.startswith("tables"):
         make = partial(MemmapDataModule, labels="label", val_split=0)
     make(s3.url(given)).prepare_data()
-    for key in s3.keys():
+    for key in ("set/a/", "set/b/", "a.tar", "a.csv"):
         s3.fail("403", math.inf, path=key)
     with pytest.raises(SourceError, match="was refused"):
         make(s3.url(given)).prepare_data()

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from datamodules.common import limits
 from datamodules.images.formats import Unreadable
-
-MAX_PIXELS = 500_000_000  # The largest cameras reach 400 million, by combining several shots.
-MAX_DECODED_BYTES = 800_000_000  # Converting takes as much again, and the sum stays under 2 GB.
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,12 @@ class Decoded:
 
 def check_size(height: int, width: int, pixel_bytes: float) -> None:
     """Refuses an image from its header. The decoder needs `pixel_bytes` for each pixel."""
-    if height * width > MAX_PIXELS:
-        raise Unreadable(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
-    if (needed := height * width * pixel_bytes) > MAX_DECODED_BYTES:
+    if height * width > limits.MAX_PIXELS:
+        raise Unreadable(f"{width} x {height} is over the limit of {limits.MAX_PIXELS:,} pixels")
+    if (needed := height * width * pixel_bytes) > limits.MAX_DECODED_BYTES:
         raise Unreadable(
             f"{width} x {height} takes {needed / 1e6:,.0f} MB to decode, which is over the limit "
-            f"of {MAX_DECODED_BYTES / 1e6:,.0f} MB; shrink it or cut it into tiles"
+            f"of {limits.MAX_DECODED_BYTES / 1e6:,.0f} MB; shrink it or cut it into tiles"
         )
     if height * width == 0:
         raise Unreadable("an image without pixels")
