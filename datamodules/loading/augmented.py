@@ -1,6 +1,5 @@
 """Sources that wrap others: to augment batches, to give several views, or to add extra values."""
 
-import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -90,7 +89,8 @@ def _fields_of_tuple(parts: dict[str, Any], op: Augmentation) -> Fields:
 
 def _fields_of_dict(batch: Mapping[str, Any], op: Augmentation) -> Fields | None:
     """None if it has no images, or nothing to mix with them."""
-    x_key, y_key = _first_key(batch, _INPUT_KEYS), _first_key(batch, LABEL_KEYS)
+    x_key = next((key for key in _INPUT_KEYS if key in batch), None)
+    y_key = next((key for key in LABEL_KEYS if key in batch), None)
     if x_key is None:
         return None
     op.check(batch[x_key])
@@ -119,18 +119,13 @@ def _fields(
     return Fields({name: parts[name] for name in chosen}, chosen, target)
 
 
-def _first_key(batch: Mapping[str, Any], keys: Sequence[str]) -> str | None:
-    return next((key for key in keys if key in batch), None)
-
-
 class Augmented(Source):
     """A source, followed by an augmenter, and then by `arrange`."""
 
     def __init__(
         self, source: Source, augmenter: BatchAugmenter, arrange: Callable[[Any], Any] | None = None
     ) -> None:
-        self.arrange = arrange
-        self.source, self.augmenter = source, augmenter
+        self.source, self.augmenter, self.arrange = source, augmenter, arrange
         self.row_bytes, self.work = source.row_bytes, source.work
         self.thread_safe, self.prefers_no_workers = source.thread_safe, source.prefers_no_workers
         self.rowwise = source.rowwise and augmenter.rowwise
@@ -150,11 +145,7 @@ class Augmented(Source):
 
     def resident(self, device: torch.device) -> Source | None:
         resident = self.source.resident(device)
-        if resident is None:
-            return None
-        twin = copy.copy(self)
-        twin.source = resident
-        return twin
+        return None if resident is None else Augmented(resident, self.augmenter, self.arrange)
 
 
 @dataclass(frozen=True)

@@ -74,12 +74,6 @@ def batches_done(trainer: L.Trainer) -> int:
     return trainer.fit_loop.epoch_loop.batch_progress.current.completed
 
 
-def saved_logger_step(checkpoint: dict[str, Any]) -> int:
-    """For a checkpoint that lacks a position's own count. Lightning's may be one too low."""
-    counted = checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
-    return min(counted + 1, checkpoint["global_step"])
-
-
 def rewrite_counters(fit_loop_state: dict[str, Any], position: Position) -> None:
     """Lightning's counters depend on the hook that saved them, and some skip or repeat batches."""
     begun = position.epoch + 1 if position.step else position.epoch

@@ -15,13 +15,12 @@ import torch
 from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.lightning_internals import BatchIndices
-from datamodules.loading.order import Order
 from datamodules.loading.plan import Plan
 from datamodules.loading.processes import ProcessPool
 from datamodules.loading.rest_of_epoch import EpochSegment, StepShape, rest_of_epoch
 from datamodules.loading.run import Run, warn_accelerate_of_uneven_batches
 from datamodules.loading.settings import Execution, WorkerSettings
-from datamodules.loading.source import Source, Split, Step
+from datamodules.loading.source import Source, Step
 from datamodules.loading.threads import map_on_threads
 
 _all_passes: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -117,6 +116,8 @@ class Loader(BaseLoader):
         super().__init__(find_run)
         self.source, self.settings = source, settings
         self._plan, self._read_ahead = plan, read_ahead
+        self.order, self.split, self.batch_size = plan.order, plan.split, plan.batch_size
+        self.drop_last = plan.drop_last and plan.split == "train"
         self.dataset: Sized = plan.order
         self._has_resumed = False
         self.batch_sampler = BatchIndices() if plan.split == "predict" else None
@@ -126,22 +127,6 @@ class Loader(BaseLoader):
         self._earlier_segments: tuple[int, list[EpochSegment]] = -1, []
         self._residents: dict[torch.device, Source | None] = {}
         self._pool: ProcessPool | None = None
-
-    @property
-    def order(self) -> Order:
-        return self._plan.order
-
-    @property
-    def split(self) -> Split:
-        return self._plan.split
-
-    @property
-    def batch_size(self) -> int:
-        return self._plan.batch_size
-
-    @property
-    def drop_last(self) -> bool:
-        return self._plan.drop_last and self._plan.split == "train"
 
     @property
     def num_workers(self) -> int:
@@ -156,7 +141,7 @@ class Loader(BaseLoader):
             rank=run.rank,
             world_size=run.world_size,
             accumulate=run.accumulate,
-            limit=run.limit if self._plan.split == "train" else None,
+            limit=run.limit if self.split == "train" else None,
         )
         epoch, earlier = self._earlier_segments
         return rest_of_epoch(plan, epoch, earlier) if self._next_epoch(run) <= epoch else plan
@@ -247,7 +232,7 @@ class Loader(BaseLoader):
 
     def _begin(self, run: Run, steps: int) -> tuple[int, int, int]:
         """The epoch, the cycle within it and the step at which a pass begins."""
-        if self._plan.split != "train":
+        if self.split != "train":
             return 0, 0, 0
         epoch, cycle, step = self._next_epoch(run), self._next_cycle(run), 0
         if run.epoch is None:

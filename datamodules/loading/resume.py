@@ -275,8 +275,7 @@ class ExactResume(L.Callback):
         self._loaded = checkpoint.get(CHECKPOINT_KEY)
         if self._loaded is None or "loops" not in checkpoint:
             return
-        # The first release saved no such count.
-        self._loaded.setdefault("logger_step", internals.saved_logger_step(checkpoint))
+        self._loaded.setdefault("logger_step", checkpoint["global_step"])  # 0.1.0 saved none.
         if trainer.state.fn != TrainerFn.FITTING:
             return
         position = Position.from_saved(self._loaded)

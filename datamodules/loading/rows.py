@@ -67,6 +67,10 @@ class Rows:
         for start in range(0, len(self), size):
             yield self.take(np.arange(start, min(start + size, len(self))))
 
+    def spread(self, count: int) -> list[int]:
+        """Up to `count` rows, evenly spaced from the first to the last."""
+        return self.take(np.unique(np.linspace(0, len(self) - 1, count, dtype=np.int64))).tolist()
+
     def count_by(self, labels: np.ndarray, num_classes: int = 0) -> np.ndarray:
         """How many of these rows each class has."""
         counts = np.zeros(num_classes, np.int64)
@@ -126,12 +130,10 @@ class Scattered(Rows):
         return f"{self.whole.digest()}:{self.count}:{self.key}:{self.rest}"
 
     def _picks(self, intervals: np.ndarray) -> np.ndarray:
-        starts, stops = (
-            self._scaled(s, len(self.whole), self.count) for s in (intervals, intervals + 1)
-        )
-        return starts + (hash_numbers(self.key, intervals) >> np.uint64(1)).view(np.int64) % (
-            stops - starts
-        )
+        starts = self._scaled(intervals, len(self.whole), self.count)
+        stops = self._scaled(intervals + 1, len(self.whole), self.count)
+        draws = (hash_numbers(self.key, intervals) >> np.uint64(1)).view(np.int64)
+        return starts + draws % (stops - starts)
 
     @staticmethod
     def _scaled(numbers: np.ndarray, times: int, over: int, less: int = 0) -> np.ndarray:

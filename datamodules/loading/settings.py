@@ -74,15 +74,15 @@ class WorkerSettings:
         affordable = (
             PREFETCH_BUDGET_BYTES // ranks_on_node // (batch_bytes * merge * (workers or 1))
         )
-        # Forking is cheap, and a new fork sees changes made to a data set between epochs.
-        forks = start_method() == "fork"
+        persistent, pin = self.persistent_workers, self.pin_memory
         return Execution(
             kind,
             workers if kind in ("thread", "process") else 0,
             self.prefetch_factor or min(max(affordable, 1), 2),
             merge,
-            pin=_or(self.pin_memory, device.type == "cuda") and torch.cuda.is_available(),
-            persistent=_or(self.persistent_workers, not forks),
+            pin=(device.type == "cuda" if pin is None else pin) and torch.cuda.is_available(),
+            # Forking is cheap, and a new fork sees changes made to a data set between epochs.
+            persistent=start_method() != "fork" if persistent is None else persistent,
             splits_batches=kind == "thread" and source.work == "native",
         )
 
@@ -105,7 +105,3 @@ class WorkerSettings:
         if threads and source.thread_safe:
             return "thread"
         return "process" if can_start_workers() else "inline"
-
-
-def _or(choice: bool | None, default: bool) -> bool:
-    return default if choice is None else choice

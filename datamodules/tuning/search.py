@@ -198,10 +198,12 @@ def _search(
                 trials[-1].run(datamodule, seconds)
         return sorted(trials, key=lambda trial: -trial.rate)
 
-    source = getattr(datamodule.train_dataloader(), "source", None)
+    source, inline = getattr(datamodule.train_dataloader(), "source", None), Setting("auto", 0)
+    if source and source.prefers_no_workers:
+        return ranked_after(inline), inline
     threads = [Setting("thread", cores)] if source and source.thread_safe else []
     kind = ranked_after(*threads, Setting("process", cores))[0].setting.worker_type
-    ranked = ranked_after(Setting("auto", 0), *(Setting(kind, count) for count in counts))
+    ranked = ranked_after(inline, *(Setting(kind, count) for count in counts))
     good = [trial for trial in ranked if model_rate and _feeds(trial, model_rate)]
     if not good:
         if (best := ranked[0].setting).num_workers:

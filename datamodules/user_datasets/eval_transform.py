@@ -7,7 +7,6 @@ from functools import partial
 from operator import is_not
 from typing import Any
 
-import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset
 
 from datamodules.errors import DataError
@@ -67,8 +66,7 @@ def refuse_random_validation(
     if not any(map(_runs_user_code, unwrapped(train))):
         return
     tried = train if transform is None else with_transform(train, partial(_repeatably, transform))
-    some = rows.take(np.unique(np.linspace(0, len(rows) - 1, _TRIED_ROWS, dtype=np.int64)))
-    search = partial(_first_random_row, tried, some.tolist())
+    search = partial(_first_random_row, tried, rows.spread(_TRIED_ROWS))
     if (row := call_in_worker(search) if in_worker else search()) is None:
         return
     remedy = (

@@ -158,14 +158,15 @@ class UserDatasets(Kind):
         data, order = prepared.split(split), None
         if split == "train" and self.sampler is not None:
             order = SamplerOrder(self.sampler, data.rows, len(data.data))
+        data = replace(data, data=self._for_split(split, data.data))
+        source = self._source(split, data, prepared)
         if split == "val" and self._holds_out(settings) and not self._may_validate_randomly:
-            in_worker = settings.workers.num_workers != 0
+            in_worker = settings.workers.num_workers != 0 and not source.prefers_no_workers
             refuse_random_validation(self._train, data.rows, self.eval_transform, in_worker)
             self._may_validate_randomly = True  # Trying once is enough.
-        data = replace(data, data=self._for_split(split, data.data))
         is_whole = len(data.rows) == len(data.data)
         dataset = data.data if is_whole else Subset(data.data, RowList(data.rows))
-        return Batches(self._source(split, data, prepared), order, dataset=dataset)
+        return Batches(source, order, dataset=dataset)
 
     def encoded(self, settings: Settings) -> tuple[list[Any], np.ndarray | None]:
         """The classes, and each training sample's place among them."""
@@ -223,21 +224,20 @@ class UserDatasets(Kind):
         return np.array(labels)
 
     def _source(self, split: Split, data: SplitData[Any], prepared: Prepared) -> Source:
-        settings = prepared.settings
+        settings, workers = prepared.settings, prepared.settings.workers
         if type(data.data) is TensorDataset and self.collate_fn is None:
             return TensorSource(data.data)
         source = DatasetSource(data.data, data.names, self.collate_fn)
-        if source.prefers_no_workers and settings.workers.num_workers != 0:
+        if source.prefers_no_workers and workers.num_workers != 0:
             prepared.report.note(
                 f"The {split} data holds a file that is open for reading and writing. Workers "
                 "would share its position, so they are used only if you set num_workers."
             )
-        if settings.workers.worker_type == "thread" and settings.workers.num_workers != 0:
-            first = np.arange(min(settings.batch_size, len(data.rows)))
-            if not source.allow_threads(data.rows.take(first).tolist()):
-                prepared.report.note(
-                    f"The {split} data draws random numbers or holds a file, so it uses processes."
-                )
+        wants_threads = workers.worker_type == "thread" and workers.num_workers != 0
+        if wants_threads and not source.allow_threads(data.rows.spread(settings.batch_size)):
+            prepared.report.note(
+                f"The {split} data draws random numbers or holds a file, so it uses processes."
+            )
         return source
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import lightning as L
 import yaml
-from datamodules.loading.resume import CHECKPOINT_KEY as RESUME_KEY
 from fsspec.core import url_to_fs
 from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.trainer.states import TrainerFn
@@ -23,6 +22,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from datamodules.base import BaseDataModule
 from datamodules.errors import DataError
 from datamodules.loading.lightning_internals import Position, stop_as_on_sigterm
+from datamodules.loading.resume import CHECKPOINT_KEY as RESUME_KEY
 from datamodules.preparing.run_settings import plain_arguments
 from recipes.checkpoints import RUN_KEY
 from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER

@@ -230,6 +230,27 @@ def test_by_default_no_workers_share_the_position_of_a_file_that_is_read_and_wri
         assert "only if you set num_workers" in data.summary()
 
 
+def test_neither_a_trial_nor_tuning_gives_such_a_file_to_a_worker():
+    with tempfile.TemporaryFile(buffering=16) as file:
+        file.write(bytes(row for row in range(40) for _ in range(6)))
+        file.seek(0)
+        file.read(1)
+
+        def read(row):
+            file.seek(6 * row)
+            return torch.tensor(list(file.read(6)))
+
+        data = DatasetDataModule(Calls(read, 40), shuffle=False, batch_size=2)
+        data.setup("fit")
+        assert all(len(set(row)) == 1 for x in data.train_dataloader() for row in x.tolist())
+        assert data.tune(out=None, seconds=0.1).best.num_workers == 0
+
+
+def test_threads_are_not_used_if_a_later_part_of_the_data_draws():
+    joined = ConcatDataset([Calls(float), Calls(lambda _: random.random())])
+    assert epochs(joined, worker_type="thread", num_workers=2) == epochs(joined)
+
+
 def test_a_zip_file_that_was_read_before_the_fork_gives_the_right_rows(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         for row in range(64):
