@@ -20,7 +20,7 @@ MAX_CIFAR_BATCH_BYTES = 200 * 2**20
 # Captions, boxes and masks.
 MAX_CAPTION_LENGTH = 100_000
 MAX_ANNOTATION_BYTES = 16 * 2**20  # The annotation file of one image.
-MAX_YAML_BYTES = 2**20
+MAX_YAML_BYTES = 2**18  # PyYAML takes seconds for that.
 MAX_CLASSES = 10_000
 MAX_KEYPOINTS = 1_000  # Of one object.
 MAX_POLYGON_CORNERS = 100_000

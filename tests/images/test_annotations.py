@@ -439,8 +439,10 @@ def test_declared_sizes_do_not_decide_the_work(coco):
 
 
 def test_thousands_of_unknown_keys_are_named(coco):
-    many = lambda content: [{**content["annotations"][0], f"key{n}": 1} for n in range(5000)]  # noqa: E731
-    edit(coco, lambda content: content["annotations"].extend(many(content)))
+    def add(content):
+        content["annotations"] += [{**content["annotations"][0], f"key{n}": 1} for n in range(5000)]
+
+    edit(coco, add)
     dm = make(coco)
     assert boxes_of(dm) == DRAWN and "'key0', 'key1'" in str(dm.report)
 

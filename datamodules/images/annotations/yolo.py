@@ -56,11 +56,13 @@ class Description:
 
 
 def read_description(file: File, ledger: Ledger) -> Description:
-    content = file.read(limit=limits.MAX_YAML_BYTES)
+    content = file.read(limit=limits.MAX_ANNOTATION_BYTES)
     try:
         text = content.decode("utf-8-sig")
         if file.suffix not in YAML_SUFFIXES:
-            return Description(dict(enumerate(filter(None, map(str.strip, text.splitlines())))))
+            return _describe({"names": list(filter(None, map(str.strip, text.splitlines())))}, "")
+        if len(content) > limits.MAX_YAML_BYTES:
+            raise ValueError(f"it is larger than {limits.MAX_YAML_BYTES >> 10} KiB")
         # Every value stays text, so that a class called "no" or "007" keeps its name.
         fields = ledger.open(yaml.load(text, yaml.BaseLoader))
         description = _describe(fields, file.parent.path)

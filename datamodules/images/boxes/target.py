@@ -22,6 +22,7 @@ from datamodules.preparing.split_data import ClassAmounts
 from datamodules.preparing.viewer import Histogram, Overlay
 
 _LEAST_OVERLAP = 0.5  # The IoU from which two boxes mark one object, as in Pascal VOC's metric.
+_MOST_PAIRED_BOXES = 2_000  # Pairing takes quadratic time, so more are only counted by class.
 
 
 @dataclass
@@ -183,6 +184,8 @@ def _mark_the_same(
     """Whether each box has a partner of its own, of the same class, that it overlaps."""
     if len(boxes) != len(others):
         return False
+    if len(boxes) > _MOST_PAIRED_BOXES:
+        return bool(np.array_equal(np.sort(labels), np.sort(other_labels)))
     areas, is_free = (others[:, 2:] - others[:, :2]).prod(1), np.ones(len(others), bool)
     for box, label in zip(boxes, labels, strict=True):
         sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
