@@ -222,7 +222,7 @@ def select_captions(table: Annotations, columns: list[str], named: Sequence[str]
             captions += own
             parents += [row] * len(own)
     rows = pa.table({"caption": pa.array(captions, pa.string())})
-    details = {} if named or chosen == ["caption"] else {"source": some(chosen)}
+    details = {} if named else {"source": some(chosen)}
     return Selected(rows, chosen, np.array(parents, np.int64), details)
 
 

@@ -91,7 +91,7 @@ def test_odd_names_and_labels_stay_text_and_come_back_through_exclude(tmp_path, 
     (root / label).mkdir(parents=True)
     for name in [*ODD_NAMES, *(f"{number}.png" for number in range(8))]:
         Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(root / label / name)
-    options = {"image_size": 16, "val_split": 0}
+    options = {"image_size": 16, "val_split": 0, "task": "classification"}
     odd = {"<b>odd": lambda sample: sample.item.endswith(tuple(ODD_NAMES))}
     ImageFolderDataModule(root, scorers=odd, **options).inspect(out := tmp_path / "report")
 
@@ -119,7 +119,9 @@ def test_an_unedited_table_costs_no_prediction_and_raises_no_doubt(tmp_path):
 
 def test_built_in_kinds_are_shown_with_spaces_and_a_scorer_keeps_its_name(tmp_path):
     put(tmp_path / "photos/a/strip.png", picture(0, 12, 60))
-    data = plain(tmp_path / "photos", scorers={"my_rule": lambda sample: True})
+    data = plain(
+        tmp_path / "photos", task="classification", scorers={"my_rule": lambda sample: True}
+    )
     data.inspect(tmp_path)
     kinds = {row["issue"] for row in read_issues(tmp_path / "issues.csv")}
     assert {"odd aspect ratio", "my_rule"} <= kinds

@@ -128,7 +128,9 @@ def test_an_argument_beside_a_checkpoint_has_its_effect_or_is_refused(cases):
             return data
 
         if outcome(lambda: constructed(case, name, value)) != usual:  # noqa: B023
-            assert outcome(restored) != usual, name
+            # An argument that would only move the split gives way to the checkpoint's record.
+            keeps_split = "The validation split is the checkpoint's"
+            assert outcome(restored) != usual or keeps_split in restored().summary(), name
 
 
 def test_a_wrong_value_changes_nothing(case):

@@ -368,13 +368,13 @@ def _match(
                 f"{listing.short_names[0]!r}. Check the root, and name the right column with "
                 "image_column=."
             )
-        if options.image_column is None and not _holds_file_names(rows[image_column]):
-            _refuse_second_image_column(matcher, table, str(image_column), images, free)
         if paired_column:
             unclaimed = ~np.isin(np.arange(len(listing)), images)
             paired = _find_images(
                 listing, Matcher(listing, unclaimed), table, paired_column, splits
             )
+    if image_column and options.image_column is None:
+        _refuse_second_image_column(matcher, table, image_column, images, free)
     if image_column:
         _report_missing(listing, table, image_column, images, splits, options.skips_missing)
     if len(kept := np.flatnonzero(images != NO_IMAGE)) < len(images):
@@ -479,8 +479,9 @@ def _find_images(
 def _refuse_second_image_column(
     matcher: Matcher, table: Annotations, column: str, images: np.ndarray, others: list[str]
 ) -> None:
-    """A column of row numbers that is called "id" finds the images "1.jpg" and so on by chance."""
-    for other in others if find_column([column], ["id"]) else ():
+    """Two columns of file names may disagree, and "id" may find "1.jpg" and so on by chance."""
+    may_be_row_number = find_column([column], ["id"]) and not _holds_file_names(table.rows[column])
+    for other in others if may_be_row_number else find_columns(others, COLUMNS["image"]):
         if find_column([other], ("uid", "sample_id")) or _holds_file_names(table.rows[other]):
             names = list(map(id_text, table.rows[other][:_CELLS_TO_TRY].to_pylist()))
             found = matcher.find(names, table.folder, table.split).images
