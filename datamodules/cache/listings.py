@@ -26,8 +26,7 @@ class Listed:
 class Listings:
     """Looks at the source each time. A DataModule's cache has `StoredListings` in its place."""
 
-    # Whether what is found is stored, and whether it is recalled because the source is missing.
-    are_stored = are_recalled = False
+    are_recalled = False  # Whether the cache stands in for a source that is missing.
     # Whether files that are read in place must be copied into the cache, since it will be used on
     # machines that lack them.
     needs_copies = False

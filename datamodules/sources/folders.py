@@ -1,6 +1,5 @@
 """Lists the files below a folder, and accounts for everything else in it."""
 
-import mimetypes
 import os
 import re
 from bisect import bisect_left
@@ -147,23 +146,15 @@ def why_passed_over(folder: File, name: str) -> str | None:
 
 
 def without_wrapper(place: File) -> File:
-    """The one folder in which an archive holds everything, unless its name may say something.
-
-    That is so for a split's name, and for a folder of images alone, which may be a class.
-    """
+    """The one folder in which an archive holds everything, unless it names a split."""
     if not place.is_archive():
         return place
     top = place.children()
     names = [name for name in (*top.files, *top.folders) if not is_hidden(name)]
     if len(names) != 1 or names[0] in top.files:
         return place
-    inner = place / names[0]
-    if place.name.lower().startswith(f"{inner.name.lower()}."):
-        return inner
-    found = inner.children()
-    kinds = (mimetypes.guess_type(name)[0] or "" for name in found.files if not is_hidden(name))
-    may_be_class = not found.folders and all(kind.startswith("image/") for kind in kinds)
-    return place if may_be_class or split_named(inner.name) else inner
+    repeats_name = place.name.lower().startswith(f"{names[0].lower()}.")  # As "val.zip/val" does.
+    return place if split_named(names[0]) and not repeats_name else place / names[0]
 
 
 def inside(root: File, name: str | os.PathLike[str]) -> File:
