@@ -72,6 +72,7 @@ class UserDatasets(Kind):
         self.shard_streams = checks.one_of("shard_streams", shard_streams, (None, True, False))
         self._given_classes = checks.optional_whole_number("num_classes", num_classes) or 0
         self._train, self.streamed = train, tuple(self.streams)
+        self._has_given_labels = labels is not None
         self._labels = None if labels is None else label_array(labels)
         if "train" in self.datasets and self._labels is None:
             self._labels = stored.stored_labels(train)
@@ -121,8 +122,9 @@ class UserDatasets(Kind):
         labels = {}
         if self._uses_classes(settings):
             classes, labels["train"] = self.encoded(settings)
-            # The samples carry their own class numbers, so only the last classes may be missing.
-            if not context.only_predicts and classes != list(context.classes)[: len(classes)]:
+            # Samples carry their own class numbers, so the last classes may be missing from them.
+            trained = list(context.classes)[: None if self._has_given_labels else len(classes)]
+            if not context.only_predicts and classes != trained:
                 context.restored.refuse_other_classes(classes)
         splits: Splits = {}
         for split, data in self.datasets.items():

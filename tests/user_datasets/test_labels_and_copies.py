@@ -60,6 +60,18 @@ def test_a_checkpoint_is_refused_for_data_that_numbers_its_classes_otherwise():
             validate(data(*classes))
 
 
+def test_given_labels_must_have_the_checkpoints_classes():
+    def restored(**options):
+        data = DatasetDataModule(range(12), labels=[0, 1] * 6, val_split=0, **options)
+        trained = DatasetDataModule(range(12), labels=[0, 1, 2] * 4, val_split=0)
+        data.load_state_dict(trained.state_dict())
+        return data.class_counts.tolist()
+
+    with pytest.raises(DataError, match="the checkpoint's are"):
+        restored()
+    assert restored(num_classes=3) == [6, 6, 0]
+
+
 X = torch.randn(40, 4, generator=torch.Generator().manual_seed(0))
 ONCE = TensorDataset(X, torch.arange(40) % 2)
 LISTED = [(row, 0) for row in X]
