@@ -51,12 +51,12 @@ def test_a_listing_is_paged_and_each_image_takes_one_request(s3, monkeypatch):
 @pytest.mark.parametrize("given", ["set", "set/*/*.png", "*.tar", "tables", "tables/*.csv"])
 def test_a_user_who_may_only_list_the_source_gets_nothing_from_the_cache(s3, given):
     upload(s3), upload(s3, "a.tar")
-    s3.put("tables/a.csv", b"size,label\n1.5,a\n2.5,b\n3.5,a\n4.5,b\n")
+    s3.put("tables/a.csv", b"size,label\n1.5,a\n2.5,b\n3.5,a\n4.5,b\n" + b"5.5,a\n" * 2000)
     make = partial(ImageFolderDataModule, **PLAIN)
     if given.startswith("tables"):
         make = partial(MemmapDataModule, labels="label", val_split=0)
     make(s3.url(given)).prepare_data()
-    for key in ("set/a/", "set/b/", "a.tar", "a.csv"):
+    for key in [*class_folders(prefix="set/"), "a.tar", "a.csv"]:
         s3.fail("403", math.inf, path=key)
     with pytest.raises(SourceError, match="was refused"):
         make(s3.url(given)).prepare_data()
@@ -303,9 +303,9 @@ def test_a_subclass_that_saves_its_arguments_saves_no_credentials(web):
 
 
 def test_a_url_that_follows_many_paths_loses_its_credentials_too(web, tmp_path):
-    paths = [pack(tmp_path / f"{n}.zip", {"a.csv": b"x\n1\n"}) for n in range(9)]
-    dm = MemmapDataModule([*paths, f"http://me:{CANARY}@{web.host}/a.zip"])
-    assert CANARY not in str([dm, dm.hparams])
+    paths = [pack(tmp_path / f"web/{n}.zip", {"a.csv": b"x\n1.5\n"}) for n in range(10)]
+    dm = MemmapDataModule([*paths[:9], f"http://me:{CANARY}@{web.host}/9.zip"])
+    assert CANARY not in str([dm, dm.hparams, dm.hparams_initial, dm.state_dict()])
 
 
 def test_what_is_unclear_about_credentials_is_refused(web, s3):
