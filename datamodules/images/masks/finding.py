@@ -4,13 +4,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from datamodules.common.missing import cell_text
 from datamodules.common.names import (
     COLUMNS,
     IMAGE_ENDINGS,
@@ -27,6 +27,7 @@ from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, is_image_name, stem_of
 from datamodules.images.samples.split_lists import read_lines
 from datamodules.preparing.split_data import Selection
+from datamodules.readers.delimited import open_delimited
 from datamodules.readers.json_rows import read_json
 from datamodules.readers.table import read_table
 from datamodules.sources import folders
@@ -148,12 +149,12 @@ def _has_coco_shapes(path: str) -> bool:
 
 
 def _tables_with(listing: Listing, names: Sequence[str]) -> list[str]:
-    """The delimited files whose first line has one of these columns."""
+    """The delimited files that have one of these columns. Kaggle's sample answer is none."""
     found = []
     for path in listing.other_files(".csv", ".tsv", ".csv.gz"):
-        with unless_unreadable(), File(path).open() as stream, suppress(UnicodeDecodeError):
-            header = re.split(r'[,;\t"]', stream.readline(_BYTES_TO_READ).decode("utf-8-sig"))
-            if find_column(header, names) and "submission" not in os.path.basename(path).lower():
+        with unless_unreadable():
+            columns = open_delimited(path, [*COLUMNS["image"], *names]).columns
+            if find_column(columns, names) and "submission" not in os.path.basename(path).lower():
                 found.append(path)
     return found
 
@@ -169,7 +170,8 @@ def named_masks(listing: Listing, given: str) -> dict[int, str]:
     try:
         prefix = os.path.join(listing.locate(given, "masks"), "")
     except MissingFileError:
-        patterns = (f"*{given}", f"*{given}.*")
+        # "x_mask_1.png" holds further objects of "x_mask.png", and must not be overlooked.
+        patterns = (f"*{given}", f"*{given}.*", f"*{given}_[0-9].*")
         return {
             at: path for at, path in enumerate(paths) if any(fnmatchcase(path, p) for p in patterns)
         }
@@ -274,8 +276,8 @@ def _class_names(listing: Listing, files: Sequence[str], mask: int) -> dict[int,
     names: dict[int, str] = {}
     for path in files:
         for given, text in _entries(File(path)):
-            value, name = colours.parse(given), str(text).strip()
-            if value is None:
+            value, name = colours.parse(given), str("" if text is None else text).strip()
+            if value is None or not name:
                 raise DataError(f"{path} gives {name!r} the value {given!r}. Correct or remove it.")
             if names.setdefault(value, name) != name:
                 raise DataError(
@@ -301,7 +303,7 @@ def _entries(file: File) -> Iterator[tuple[Any, Any]]:
         rgb = [find_column(header, (word[0], word)) for word in ("red", "green", "blue")]
         columns = list(filter(None, rgb if all(rgb) else [value]))
         for row in table.to_pylist() if name and columns else ():
-            yield " ".join(str(row[column]).strip() for column in columns), row[name]
+            yield " ".join(cell_text(row[column]) for column in columns), row[name]
     elif file.format == ".json":
         for document in read_json(file):
             yield from document.items() if isinstance(document, dict) else ()

@@ -153,7 +153,7 @@ class Segmentation(PhotoKind):
         return [outside] if outside else []
 
     def find(self, listing: Listing) -> Reading:
-        given = listing.root_file if self.masks is None else self.masks
+        given: Any = listing.root_file if self.masks is None else self.masks
         is_usual = finding.usual_masks(listing)
         may_name_pictures = isinstance(given, str) and given not in WITH_SHAPES
         if may_name_pictures and (named := finding.named_masks(listing, given)):

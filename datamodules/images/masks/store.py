@@ -25,6 +25,7 @@ from datamodules.cache import (
     stable_groups,
     write_blobs,
 )
+from datamodules.common.limits import MAX_CLASSES
 from datamodules.images.formats import Unavailable, Unreadable
 from datamodules.images.masks import colours
 from datamodules.images.masks.originals import MaskOriginals, RawMask, fits_better
@@ -42,7 +43,7 @@ LIKE_A_PHOTO = "as a photo does"
 _RECORDS, _VALUES = "records.npy", "values.npy"
 _SMALLEST_UNIT, _MOST_UNITS = 32, 256
 # A photo has very many values, or many and hardly any region of one.
-_MOST_VALUES, _MANY_VALUES, _LEAST_INNER_SHARE = 50_000, 256, 0.1
+_MOST_VALUES, _MANY_VALUES, _LEAST_INNER_SHARE = 5 * MAX_CLASSES, 256, 0.1
 _COMPARED_SIDE = 128
 
 # What a row's blob holds: nothing, its runs, or a reason as text for the last two.

@@ -259,3 +259,9 @@ def test_real_sets(real_data):
     photos = plain(real_data / "vision/coco")
     assert photos.classes[:2] == ["background", "person"]
     assert sum(photos.report.counts.values()) == 33
+
+
+def test_naming_the_ending_does_not_hide_further_masks_of_an_image(tmp_path):
+    write(write(tmp_path, "x{}.png", "x{}_mask.png"), "x0.png", "x0_mask_1.png", [0])
+    with pytest.raises(DataError, match="several masks.*merge"):
+        plain(tmp_path, "_mask").prepare_data()
