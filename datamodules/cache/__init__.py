@@ -6,14 +6,12 @@ from datamodules.cache.drafts import Draft
 from datamodules.cache.entries import Entry, address_of
 from datamodules.cache.mapped import Mapped, Spans
 from datamodules.cache.root import Cache
-from datamodules.cache.units import BuiltUnit, Deferred, Unit, UnitResult, stable_groups
+from datamodules.cache.units import Unit, UnitResult, stable_groups
 
 __all__ = [
     "Blobs",
-    "BuiltUnit",
     "Cache",
     "DamagedCacheError",
-    "Deferred",
     "Draft",
     "Entry",
     "Mapped",

@@ -21,14 +21,13 @@ from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import Mapped, Spans
 from datamodules.cache.shards import Summary, summarize_pack
 
-PACKS = "pack-*.bin"
 SPANS = "blob-spans.npy"  # For each blob, its offset in its pack and its size.
 COUNTS = "blob-counts.npy"  # For each pack, the number of its blobs.
 ALIGNMENT = 16
 
 
 def pack_name(number: int) -> str:
-    return PACKS.replace("*", str(number))
+    return f"pack-{number}.bin"
 
 
 @dataclass(frozen=True)
@@ -87,11 +86,7 @@ class Blobs:
         self._shards = entry.shards(names) if entry.store else None
         self._pack_starts = np.cumsum(pack_sizes) - pack_sizes
         self._thread = threading.local()
-
-        self._first_blocks = np.array([file.first_block for file in files], np.int64)
-        # An empty pack has the same first block as the next, and must come before it.
-        self._in_block_order = np.lexsort((pack_sizes, self._first_blocks))
-        self._ascending_first_blocks = self._first_blocks[self._in_block_order]
+        self._first_blocks = np.array([file.first_block for file in files], np.int64)  # Ascending.
         self._packs: dict[int, Mapped] = {}  # Each is mapped when it is first read.
         self._pack_addresses = np.zeros(len(names), np.int64)
 
@@ -138,7 +133,7 @@ class Blobs:
 
     def _verify(self, blocks: np.ndarray) -> None:
         """`blocks` are numbered through the whole entry, and ascend."""
-        packs = self._in_block_order[self._ascending_first_blocks.searchsorted(blocks, "right") - 1]
+        packs = self._first_blocks.searchsorted(blocks, side="right") - 1
         in_packs = (blocks - self._first_blocks[packs]).tolist()
         for number, run in equal_runs(packs):
             self._pack(number).verify_blocks(in_packs[run])

@@ -4,25 +4,31 @@ import os
 import re
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from filelock import Timeout
 
-from datamodules.cache import entries, locks, sharing, slots
-from datamodules.cache.builder import LOG
+from datamodules.cache import entries, locks, slots
 from datamodules.cache.checksums import MANIFEST, DamagedCacheError, digest
-from datamodules.cache.drafts import INBOX_SUFFIX, Draft, help_to_build
+from datamodules.cache.drafts import INBOX, LEADER, Draft, HelpIsOver
 from datamodules.cache.entries import Entry
 from datamodules.cache.executors import ExecutorError
 from datamodules.cache.local_disk import SHARDS
-from datamodules.cache.remote import Uploader
+from datamodules.cache.shards import Summary, summarize_file
+from datamodules.cache.units import LOG
 from datamodules.errors import UnreachableError
 
+if TYPE_CHECKING:
+    from datamodules.cache.mirror import Uploader
+
+_DRAFT = ".draft"
 _END_OF_RANGE = re.compile(r"(?<=\d\.\.)\d+(?=\})")
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 
@@ -62,9 +68,7 @@ class Recipe:
 
     @cached_property
     def outline(self) -> str | None:
-        if self.content is None:
-            return None
-        return digest([dict(self.settings), self.content.outline()])
+        return self.content and digest([dict(self.settings), self.content.outline()])
 
     def header(self, slot: Path) -> dict[str, Any]:
         """For the manifest."""
@@ -92,56 +96,84 @@ def turn_to_build(
             with suppress(Timeout):
                 stack.enter_context(locks.locked(slot, wait=False))
                 break
-            inboxes = set(slot.glob(f"{recipe.name}*{INBOX_SUFFIX}"))
-            for inbox in filter(sharing.takes_help, inboxes - helped):
-                helped.add(inbox)
-                help_to_build(inbox, find_previous(), recipe.build)
-                pause = _SHORTEST_PAUSE_SECONDS
+            for inbox in set(slot.glob(f"{recipe.name}*{INBOX}")) - helped:
+                if locks.is_locked(inbox / LEADER):
+                    helped.add(inbox)
+                    pause, folder = _SHORTEST_PAUSE_SECONDS, inbox.with_suffix(_DRAFT)
+                    # The leader removes the inbox when it is done, and reports faults of the cache.
+                    with suppress(HelpIsOver, OSError, DamagedCacheError):
+                        killed = _killed_draft(folder)
+                        recipe.build(Draft(folder, find_previous(), killed, is_helping=True))
             time.sleep(pause)
             pause, built = min(1.1 * pause, _LONGEST_PAUSE_SECONDS), find_built()
         yield built
 
 
 def build(
-    folder: Path, recipe: Recipe, find_previous: Find, uploader: Uploader | None = None
+    folder: Path, recipe: Recipe, find_previous: Find, uploader: "Uploader | None" = None
 ) -> Entry:
     """Builds the entry `folder`, and deletes those that it replaces. The caller holds the lock."""
-    slot, draft_folder = folder.parent, folder.with_suffix(slots.DRAFT_SUFFIX)
+    slot = folder.parent
     slots.label(slot, recipe.source)
     locks.remove(folder)  # If it is there, it is damaged.
-    for log in slot.glob(f"*{slots.DRAFT_SUFFIX}/{LOG}"):
-        if not draft_folder.exists():  # The source has changed since that build was killed.
-            log.parent.rename(draft_folder)
+    previous = find_previous()
     try:
-        entry = _fill_and_publish(draft_folder, folder, recipe, find_previous(), uploader)
-    except BaseException as error:
-        stops = KeyboardInterrupt | SystemExit | ExecutorError | UnreachableError
-        if not (isinstance(error, stops) and (draft_folder / LOG).exists()):
-            shutil.rmtree(draft_folder, ignore_errors=True)
-        raise
-    slots.remove_folders(slot, keep=[folder, slot / SHARDS])
-    return replace(entry, source=recipe.source)
-
-
-def _fill_and_publish(
-    draft_folder: Path,
-    folder: Path,
-    recipe: Recipe,
-    previous: Entry | None,
-    uploader: Uploader | None,
-) -> Entry:
-    """Our lease on the previous entry ends when this returns."""
-    slot = folder.parent
-    kept = [draft_folder, slot / SHARDS, previous.folder if previous else None]
-    slots.remove_folders(slot, kept)
-    try:
-        details = recipe.build(draft := Draft(draft_folder, previous, uploader))
+        entry = _fill_and_publish(folder, recipe, previous, uploader)
     except DamagedCacheError:
         if previous is None or not previous.was_found_damaged:
             raise  # The damage is in another entry, which this one is worked out from.
         if uploader:
             uploader.distrust()
-        details = recipe.build(draft := Draft(draft_folder, None, uploader))
-    header = {**recipe.header(slot), "details": dict(details), "sharded": uploader is not None}
-    packs, summarize = draft.builder.packs(), draft.builder.summarize
-    return entries.publish(draft_folder, folder, header, recipe.bulk, packs, summarize)
+        entry = _fill_and_publish(folder, recipe, None, uploader)
+    del previous  # Our lease would keep it.
+    slots.remove_folders(slot, keep=[folder, slot / SHARDS])
+    return replace(entry, source=recipe.source)
+
+
+def _fill_and_publish(
+    folder: Path, recipe: Recipe, previous: Entry | None, uploader: "Uploader | None"
+) -> Entry:
+    slot, draft_folder = folder.parent, Path(f"{folder}.{uuid.uuid4().hex}{_DRAFT}")
+    killed = _killed_draft(draft_folder)
+    slots.remove_folders(slot, keep=[killed, slot / SHARDS, previous.folder if previous else None])
+    draft_folder.mkdir()
+    try:
+        details = dict(recipe.build(draft := Draft(draft_folder, previous, killed, uploader)))
+        header = {**recipe.header(slot), "details": details, "sharded": uploader is not None}
+        # Packs are not read again. They may have been linked from an older entry, or been uploaded.
+        packs = {unit.pack_name: Summary(*unit.pack) for unit in draft.units if unit.pack}
+        files, bulk = _summarize_files(draft, recipe.bulk, packs)
+        manifest = entries.write_manifest(draft_folder, header, files | packs, {*bulk, *packs})
+        if uploader:
+            uploader.finish(draft_folder, manifest, folder.name)
+        return entries.publish(draft_folder, folder, manifest, verified=files)
+    except BaseException as error:
+        stops = KeyboardInterrupt | SystemExit | ExecutorError | UnreachableError
+        for one in filter(None, (draft_folder, killed)):
+            if not (isinstance(error, stops) and (one / LOG).exists()):
+                shutil.rmtree(one, ignore_errors=True)
+        raise
+
+
+def _summarize_files(
+    draft: Draft, bulk_patterns: Sequence[str], packs: Mapping[str, Summary]
+) -> tuple[dict[str, Summary], list[str]]:
+    """The summary of each file that is no pack, and the names of the bulk files among them."""
+    paths = (path for path in draft.folder.rglob("*") if path.is_file())
+    sizes = {path.relative_to(draft.folder).as_posix(): path.stat().st_size for path in paths}
+    names = sorted(sizes.keys() - packs.keys())
+    bulk = [name for name in names if any(fnmatchcase(name, one) for one in bulk_patterns)]
+    largest, summaries = max((sizes[name] for name in bulk), default=0), {}
+    for name in names:
+        ends = [(unit.rows(name).stop, unit.checksum) for unit in draft.units if name in unit.spans]
+        beside = largest if ends and name in bulk else 0
+        summaries[name] = summarize_file(draft.folder / name, ends, beside)
+    return summaries, bulk
+
+
+def _killed_draft(draft_folder: Path) -> Path | None:
+    """Of the slot's other drafts, the one that got furthest, if possible with the same stamp."""
+    stamp = draft_folder.name.partition(".")[0]
+    logs = set(draft_folder.parent.glob(f"*{_DRAFT}/{LOG}")) - {draft_folder / LOG}
+    best = max(logs, key=lambda log: (stamp in log.parent.name, log.stat().st_size), default=None)
+    return best and best.parent

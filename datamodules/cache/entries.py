@@ -8,9 +8,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,19 +18,19 @@ from numpy.typing import DTypeLike
 from xxhash import xxh3_64_hexdigest
 
 from datamodules.cache.checksums import (
+    CHECKSUM_TYPE,
     CHECKSUMS,
     MANIFEST,
     Checksums,
     DamagedCacheError,
     FileChecksums,
-    count_blocks,
     digest,
 )
 from datamodules.cache.fetching import DAMAGE_REPORT, ShardedFile, Shards, ShardStore
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.shards import Shard, Summary, summarize_file
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Up to this much bulk data is verified on opening too, so that damage costs a rebuild and no run.
 MOST_BULK_BYTES_VERIFIED_ON_OPENING = 32 << 20
 _LEAVES_ITS_FOLDER = re.compile(r"^/|\.\.|[\\:]")
@@ -90,12 +89,10 @@ class Entry:
     def was_found_damaged(self) -> bool:
         return not (self.folder / MANIFEST).exists() or (self.folder / DAMAGE_REPORT).exists()
 
-    def mapped(
-        self, name: str, dtype: DTypeLike | None = None, shape: tuple[int, ...] | None = None
-    ) -> Mapped:
+    def mapped(self, name: str, dtype: DTypeLike | None = None) -> Mapped:
         if self.store and self.manifest["files"][name]["bulk"]:
-            return ShardedFile(self.folder / name, dtype, shape, self.shards([name]))
-        return Mapped(self.folder / name, dtype, shape, checksums=self.file_checksums(name))
+            return ShardedFile(self.folder / name, dtype, self.shards([name]))
+        return Mapped(self.folder / name, dtype, self.file_checksums(name))
 
     def shards(self, names: Sequence[str]) -> Shards:
         assert self.store is not None
@@ -127,13 +124,8 @@ def file_names(manifest: Manifest, bulk: bool) -> list[str]:
     return names if bulk else [*names, CHECKSUMS]
 
 
-def shards_of(manifest: Manifest, names: Sequence[str] | None = None) -> list[Shard]:
-    """Those of these files, or of all."""
-    return [
-        Shard(name, *shard)
-        for name in ([*manifest["files"], CHECKSUMS] if names is None else names)
-        for shard in manifest["shards"][name]
-    ]
+def shards_of(manifest: Manifest, names: Iterable[str]) -> list[Shard]:
+    return [Shard(name, *shard) for name in names for shard in manifest["shards"][name]]
 
 
 def read_manifest(sealed: bytes | None) -> Manifest | None:
@@ -167,40 +159,33 @@ def folder_name(stamp: Any) -> str:
     return digest([FORMAT_VERSION, stamp])
 
 
-def publish(
-    draft: Path,
-    folder: Path,
-    header: Mapping[str, Any],
-    bulk: Sequence[str],
-    packs: Mapping[str, Summary],
-    summarize: Callable[[Path], Summary],
-) -> Entry:
-    """Adds checksums and a manifest to `draft`, syncs it to the disk, and renames it `folder`.
-
-    `packs` are not read again. They may have been linked from an older entry, or been uploaded.
-    """
-    paths = {p.relative_to(draft).as_posix(): p for p in draft.rglob("*") if p.is_file()}
-    summaries = {name: summarize(path) for name, path in paths.items() if name not in packs}
-    files, shards, table, first_block = {}, {}, bytearray(), 0
-    for name, summary in sorted({**summaries, **packs}.items()):
-        is_bulk = any(fnmatchcase(name, pattern) for pattern in bulk)
-        files[name] = {"size": summary.size, "first_block": first_block, "bulk": is_bulk}
+def write_manifest(
+    draft: Path, header: Mapping[str, Any], summaries: Mapping[str, Summary], bulk: Container[str]
+) -> Manifest:
+    """Adds checksums and a manifest to `draft`. They list the files in the order given."""
+    files, shards, table = {}, {}, bytearray()
+    for name, summary in summaries.items():
+        first_block = len(table) // CHECKSUM_TYPE.itemsize
+        files[name] = {"size": summary.size, "first_block": first_block, "bulk": name in bulk}
         shards[name] = summary.shards
         table += bytes.fromhex(summary.checksums)
-        first_block += count_blocks(summary.size)
     (draft / CHECKSUMS).write_bytes(table)
     shards[CHECKSUMS] = summarize_file(draft / CHECKSUMS).shards
     contents = {"files": files, "shards": shards, "checksums": xxh3_64_hexdigest(table)}
-    text = sealed({"format": FORMAT_VERSION, **header, **contents})
-    (draft / MANIFEST).write_bytes(text)
+    (draft / MANIFEST).write_bytes(text := sealed({"format": FORMAT_VERSION, **header, **contents}))
+    manifest = read_manifest(text)
+    assert manifest is not None
+    return manifest
+
+
+def publish(draft: Path, folder: Path, manifest: Manifest, verified: Iterable[str]) -> Entry:
+    """Syncs `draft` to the disk, and renames it. The `verified` files have just been summarized."""
     for path in [*draft.rglob("*"), draft]:
         sync(path)
     draft.rename(folder)
     sync(folder.parent)
-    manifest = read_manifest(text)
-    assert manifest is not None
     entry = Entry(folder, manifest, Checksums(folder, manifest["checksums"]))
-    for name in summaries:  # Their checksums were computed from these very files.
+    for name in verified:
         entry.file_checksums(name).verified[:] = True
     return entry
 

@@ -11,13 +11,12 @@ import pickle
 import socket
 import threading
 import warnings
-from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -29,12 +28,14 @@ from datamodules.cache.units import UnitResult, Work
 from datamodules.errors import DataError
 
 TASKS_IN_FLIGHT = 64
-_MOST_KEPT_BUILDS = 2
+_LACKS_THE_WORK, _LACKS_A_FILE = "work", "file"  # Why a worker could not begin a task.
 
 _CHOSEN: ContextVar[tuple[Executor, int] | None] = ContextVar("executor", default=None)
-# On a worker: by the inbox of a build, the function for each thread, or under None that for all.
-_kept: dict[Path, dict[int | None, Work]] = {}
-_kept_lock = threading.Lock()
+_loading = threading.Lock()
+
+
+class ExecutorError(DataError):
+    """The workers failed, and not the data. What they have built is kept for the next try."""
 
 
 @contextmanager
@@ -51,60 +52,39 @@ def building_on(executor: Executor | None, tasks_in_flight: int) -> Iterator[Non
         _CHOSEN.reset(token)
 
 
-def chosen_executor() -> tuple[Executor, int] | None:
-    """What `building_on` was given."""
-    return _CHOSEN.get()
-
-
-class _Lacks(Enum):
-    """Why a worker could not begin a task."""
-
-    THE_WORK = auto()
-    A_FILE = auto()
-
-
-@dataclass(frozen=True)
-class _Job:
-    """What a worker is told with each task."""
-
-    inbox: Path
-    working_folder: str
-    is_thread_safe: bool
-
-
 def map_on_executor(
-    executor: Executor,
-    tasks_in_flight: int,
-    inbox: Path,
-    is_thread_safe: bool,
-    work: Work,
-    tasks: Iterator[Any],
+    work: Work, tasks: Iterator[Any], inbox: Path, is_thread_safe: bool
+) -> Generator[UnitResult, None, None] | None:
+    """Yields `work(task)` for each task, in order. None if `building_on` has no executor."""
+    if (chosen := _CHOSEN.get()) is None:
+        return None
+    return _results(*chosen, work, tasks, partial(_build_unit, inbox, os.getcwd(), is_thread_safe))
+
+
+def _results(
+    executor: Executor, tasks_in_flight: int, work: Work, tasks: Iterator[Any], build_unit: Any
 ) -> Generator[UnitResult, None, None]:
-    """Yields `work(task)` for each task, in order."""
-    job, pickled_work = _Job(inbox, os.getcwd(), is_thread_safe), _pickled(work)
-    order: deque[int] = deque()
+    pickled_work, numbered, due = _pickled(work), enumerate(tasks), 0
     running: dict[Future[Any], tuple[int, Any]] = {}
     finished: dict[int, UnitResult] = {}
-    numbered = enumerate(tasks)
 
     def submit(number: int, task: Any, attached: bytes | None = None) -> None:
         with _failures_explained():
-            running[executor.submit(_build_unit, job, _pickled(task), attached)] = number, task
+            running[executor.submit(build_unit, _pickled(task), attached)] = number, task
 
     try:
         while True:
-            for number, task in islice(numbered, tasks_in_flight - len(order)):
-                order.append(number)
+            for number, task in islice(numbered, tasks_in_flight - len(running) - len(finished)):
                 submit(number, task)
-            if not order:
+            if not running:
                 return
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 number, task = running.pop(future)
                 with _failures_explained():
                     result = future.result()
-                if result is _Lacks.THE_WORK:
+                if result == _LACKS_THE_WORK:
                     submit(number, task, pickled_work)
-                elif result is _Lacks.A_FILE:
+                elif result == _LACKS_A_FILE:
                     warnings.warn(
                         "A worker cannot open the cache's files, which this step reads, so this "
                         "machine builds its units. Put cache_dir on a disk that all of them see.",
@@ -113,15 +93,12 @@ def map_on_executor(
                     finished[number] = work(task)
                 else:  # While a result waits for its turn, its pack should not take up memory.
                     finished[number] = replace(result, blobs=result.blobs and result.blobs.saved())
-            while order and order[0] in finished:
-                yield finished.pop(order.popleft())
+            while due in finished:
+                yield finished.pop(due)
+                due += 1
     finally:
         for future in running:
             future.cancel()
-
-
-class ExecutorError(DataError):
-    """The workers failed, and not the data. What they have built is kept for the next try."""
 
 
 @contextmanager
@@ -148,32 +125,30 @@ def _pickled(value: Any) -> bytes:
         ) from error
 
 
-def _build_unit(job: _Job, pickled_task: bytes, pickled_work: bytes | None) -> UnitResult | _Lacks:
+@lru_cache(maxsize=2)
+def _kept_work(inbox: Path) -> dict[int | None, Work]:
+    """On a worker, the function of a build for each thread, or under None that for all."""
+    return {}
+
+
+def _build_unit(
+    inbox: Path, working_folder: str, is_thread_safe: bool, task: bytes, work: bytes | None
+) -> UnitResult | str:
     """Runs on a worker."""
     with suppress(OSError):  # Relative paths must name the same files as they do for the caller.
-        os.chdir(job.working_folder)
-    work = _load_work(job, pickled_work)
-    if isinstance(work, _Lacks):
-        return work
+        os.chdir(working_folder)
+    with _loading:
+        kept, thread = _kept_work(inbox), None if is_thread_safe else threading.get_ident()
+        if thread not in kept:
+            if work is None:
+                return _LACKS_THE_WORK
+            try:
+                kept[thread] = pickle.loads(work)
+            except (OSError, DamagedCacheError):
+                return _LACKS_A_FILE
     try:
-        return work(pickle.loads(pickled_task))
+        return kept[thread](pickle.loads(task))
     except DataError as error:
         where = f"(This was on a worker on {socket.gethostname()}, which must see the same data.)"
         error.args = (f"{error} {where}",)
         raise
-
-
-def _load_work(job: _Job, pickled_work: bytes | None) -> Work | _Lacks:
-    thread = None if job.is_thread_safe else threading.get_ident()
-    with _kept_lock:
-        by_thread = _kept.setdefault(job.inbox, {})
-        if len(_kept) > _MOST_KEPT_BUILDS:
-            del _kept[next(iter(_kept))]
-        if thread not in by_thread:
-            if pickled_work is None:
-                return _Lacks.THE_WORK
-            try:
-                by_thread[thread] = pickle.loads(pickled_work)
-            except (OSError, DamagedCacheError):
-                return _Lacks.A_FILE
-        return by_thread[thread]

@@ -19,7 +19,7 @@ from datamodules.cache import locks
 from datamodules.cache.checksums import Checksums, DamagedCacheError, ranges
 from datamodules.cache.local_disk import SHARDS, LocalDisk, mark_used
 from datamodules.cache.mapped import Mapped, Spans, map_file
-from datamodules.cache.remote import SHARDS_AT_ONCE, RemoteFolder
+from datamodules.cache.remote import RemoteFolder
 from datamodules.cache.shards import Shard
 from datamodules.common.remote import concurrently
 from datamodules.errors import DataError, SourceError
@@ -27,6 +27,7 @@ from datamodules.errors import DataError, SourceError
 # Beside a manifest, it names a shard that a reader found damaged. The next start tries that first.
 DAMAGE_REPORT = "damaged"
 REMEDY = "Prepare the data again where its source is, and it will be rebuilt."
+SHARDS_AT_ONCE = 16
 _TRIES_OF_A_WRONG_REPLY = 2
 _MOST_BYTES_JOINED_IN_MEMORY = 32 << 20
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0  # Python 3.13 has it by name.
@@ -94,7 +95,7 @@ class ShardStore:
         )
 
     def join(self, shards: Sequence[Shard], path: Path) -> None:
-        """Writes the shards of a file into `path`, which exists."""
+        """Writes the shards of a file into `path`."""
 
         def write(shard: Shard) -> None:
             local = self._open(shard, self.folder.parent / SHARDS / shard.name)
@@ -104,6 +105,8 @@ class ShardStore:
                 file.write(content)
 
         with self._disk_errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
             concurrently(write, shards, SHARDS_AT_ONCE)
 
     def _open(self, shard: Shard, path: Path) -> memoryview | None:
@@ -215,13 +218,11 @@ class ShardedFile(Mapped):
 
     is_contiguous = False
 
-    def __init__(
-        self, path: Path, dtype: DTypeLike | None, shape: tuple[int, ...] | None, shards: Shards
-    ) -> None:
+    def __init__(self, path: Path, dtype: DTypeLike | None, shards: Shards) -> None:
         self._shards = shards
         self._whole: np.ndarray | None = None
-        super().__init__(path, dtype, shape)
-        self._arguments, self._is_verified = (path, dtype, shape, shards), False
+        super().__init__(path, dtype)
+        self._arguments, self._is_verified = (path, dtype, shards), False
 
     @property
     def has_checksums(self) -> bool:

@@ -6,9 +6,8 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -19,7 +18,7 @@ from datamodules.errors import DataError
 
 # Shorter runs are gathered row by row, which is faster than a slice for each.
 _ROWS_WORTH_A_SLICE = 128
-_NPY_PREFIX_BYTES = 12  # They hold the version and the length of the header.
+_LONGEST_NPY_HEADER = 10_012  # NumPy reads no longer one.
 
 _maps_with_open_files: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
@@ -60,22 +59,18 @@ class Mapped:
         self,
         path: str | os.PathLike[str],
         dtype: DTypeLike | None = None,
-        shape: tuple[int, ...] | None = None,
-        offset: int = 0,
-        order: Literal["C", "F"] = "C",
         checksums: FileChecksums | None = None,
     ) -> None:
         self.path = Path(path).absolute()
-        self._arguments: tuple[Any, ...] = (self.path, dtype, shape, offset, order, checksums)
-        self._checksums = checksums
-        self._is_verified = checksums is None
+        self._arguments: tuple[Any, ...] = (self.path, dtype, checksums)
+        self._checksums, self._is_verified = checksums, checksums is None
         self._content = self._open()
         if dtype is None:
-            self._layout = npy_layout(self._first_bytes)
+            head = self._first_bytes(min(_LONGEST_NPY_HEADER, len(self._content)))
+            self._layout = npy_layout(io.BytesIO(head))
         else:
-            count = (len(self._content) - offset) // np.dtype(dtype).itemsize
-            shape = (count,) if shape is None else shape
-            self._layout = Layout(np.dtype(dtype), shape, offset, order)
+            count = len(self._content) // np.dtype(dtype).itemsize
+            self._layout = Layout(np.dtype(dtype), (count,), 0, "C")
         self.unchecked = self._array_in(self._content)
         self._row_bytes = math.prod(self._layout.shape[1:]) * self.unchecked.itemsize
 
@@ -176,7 +171,6 @@ class Mapped:
         return (status if os.path.samestat(status, self._status) else self._status).st_size
 
     def _first_bytes(self, count: int) -> bytes:
-        count = min(count, len(self._content))
         self._verify_bytes(np.array([0]), np.array([count]))
         return self._content[:count].tobytes()
 
@@ -199,18 +193,11 @@ class Mapped:
             self._is_verified = all_set(verified)
 
 
-def npy_layout(first_bytes: Callable[[int], bytes]) -> Layout:
-    """That of a `.npy` file, given a function that reads so many bytes from its start."""
-    prefix = first_bytes(_NPY_PREFIX_BYTES)
-    version, _ = npy.read_magic(io.BytesIO(prefix))
-    start = npy.MAGIC_LEN + (2 if version == 1 else 4)
-    offset = start + int.from_bytes(prefix[npy.MAGIC_LEN : start], "little")
-    # The versions differ only in these two ways, and NumPy has no public reader for the third.
-    text = first_bytes(offset)[start:].decode("utf-8" if version == 3 else "latin-1")
-    header = text.encode("ascii", "backslashreplace")
-    stream = io.BytesIO(len(header).to_bytes(4, "little") + header)
-    shape, is_fortran, dtype = npy.read_array_header_2_0(stream)
-    return Layout(dtype, shape, offset, "F" if is_fortran else "C")
+def npy_layout(file: IO[bytes]) -> Layout:
+    """That of one of our `.npy` files, which all have the first version of the format."""
+    npy.read_magic(file)
+    shape, is_fortran, dtype = npy.read_array_header_1_0(file)
+    return Layout(dtype, shape, file.tell(), "F" if is_fortran else "C")
 
 
 def touch_pages(content: memoryview) -> None:

@@ -1,11 +1,13 @@
-"""Opens the entries of a remote cache through a local folder, and builds those that it lacks.
+"""Opens the entries of a remote cache through a local folder, and uploads those that it lacks.
 
 An entry's shards are uploaded first, and its manifest last. So jobs need no lock in common, and an
 upload that is under way, or was cut off, is never taken for an entry.
 """
 
 import shutil
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,14 +17,16 @@ from datamodules.cache import building, entries, locks, slots
 from datamodules.cache.building import Recipe
 from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
 from datamodules.cache.entries import Entry, Manifest, file_names, shards_of
-from datamodules.cache.fetching import DAMAGE_REPORT, REMEDY, ShardStore
-from datamodules.cache.local_disk import LocalDisk, mark_used
-from datamodules.cache.remote import RemoteFolder, Uploader
+from datamodules.cache.fetching import DAMAGE_REPORT, REMEDY, SHARDS_AT_ONCE, ShardStore
+from datamodules.cache.local_disk import SHARDS, LocalDisk, mark_used
+from datamodules.cache.remote import RemoteFolder
+from datamodules.cache.shards import Shard
 from datamodules.common.remote import concurrently
 from datamodules.errors import RefusedError
 
 _LATEST = "latest"  # In a remote slot, it names the entry that was uploaded last.
 _PRIVATE = 0o700  # Other users of this machine may lack the credentials.
+_PACKS_AT_ONCE, _MOST_BYTES_WAITING = 8, 512 << 20
 
 
 @dataclass
@@ -38,21 +42,6 @@ class Mirror:
     note: Callable[[str], None]
     _damaged_slots: set[str] = field(default_factory=set)
 
-    def manifests(self, kind: str) -> dict[str, Manifest]:
-        def addresses_in(slot: str) -> list[str]:
-            names = filter(slots.ENTRY_NAME.fullmatch, (self.remote / slot).sizes())
-            return [f"{slot}/{name}" for name in names]
-
-        def read(address: str) -> Manifest | None:
-            with suppress(RefusedError):
-                return entries.read_manifest((self.remote / address).read(MANIFEST))
-            return None
-
-        names = [slot for slot in self.remote.sizes() if slot.rpartition("-")[0] == kind]
-        addresses = [address for some in concurrently(addresses_in, names) for address in some]
-        found = zip(addresses, concurrently(read, addresses), strict=True)
-        return {address: manifest for address, manifest in found if manifest}
-
     def open(self, address: str, source: str, has_lock: bool = False) -> Entry | None:
         """The remote entry, with all but its bulk data on the disk. None if it is not whole."""
         try:
@@ -64,19 +53,25 @@ class Mirror:
 
     def add(self, recipe: Recipe) -> Entry:
         """Builds an entry and uploads it, or keeps it here if the remote cache is read-only."""
-        slot = self.disk.root / recipe.slot_name()
-        folder, address = slot / recipe.name, f"{slot.name}/{recipe.name}"
+        folder = self.disk.root / recipe.slot_name() / recipe.name
         slots.create_root(self.disk.root, _PRIVATE)
-        open_copy = partial(self._open_copy, source=recipe.source)
+
+        def open_copy(folder: Path) -> Entry | None:
+            return Entry.open(folder, recipe.source, self._store(folder))
+
+        slot, address = folder.parent, entries.address_of(folder)
         with building.turn_to_build(slot, recipe, partial(slots.newest_entry, slot, open_copy)):
             # Another rank may have built it meanwhile.
             if folder.exists() and (entry := self.open(address, recipe.source, has_lock=True)):
                 return entry
             slots.label(slot, recipe.source)
-            entry = self._upload(folder, recipe) if self._may_write(slot) else None
-            entry = entry or self._keep_here(folder, recipe)
+            entry = (self._upload if self._may_write(slot) else self._keep_here)(folder, recipe)
             self.disk.make_room()
         return entry
+
+    def _store(self, folder: Path, has_whole_files: bool = False) -> ShardStore:
+        remote = self.remote / entries.address_of(folder)
+        return ShardStore(remote, folder, self.disk, has_whole_files)
 
     def _open(self, folder: Path, source: str, has_lock: bool) -> Entry | None:
         remote = self.remote / entries.address_of(folder)
@@ -87,22 +82,23 @@ class Mirror:
             raise DamagedCacheError(
                 f"The cache {remote} is damaged: {MANIFEST} is not as it was written."
             )
-        store = ShardStore(remote, folder, self.disk, has_whole_files=not manifest["sharded"])
-        reports = {report} - {None}
+        store, reports = self._store(folder, not manifest["sharded"]), {report}
         with suppress(FileNotFoundError):
             reports.add((folder / DAMAGE_REPORT).read_bytes())
-        for shard in shards_of(manifest) if reports else ():
+        for shard in shards_of(manifest, manifest["shards"]) if any(reports) else ():
             if shard.name.encode() in reports:
                 store.fetch(shard)
                 (folder / DAMAGE_REPORT).unlink(missing_ok=True)
 
-        entry = Entry.open(folder, source, store)
-        if entry is None or entry.manifest["checksums"] != manifest["checksums"]:
-            del entry
+        def current_copy() -> Entry | None:
+            copy = Entry.open(folder, source, store)
+            return copy if copy and copy.manifest["checksums"] == manifest["checksums"] else None
+
+        if (entry := current_copy()) is None:
             slots.create_root(self.disk.root, _PRIVATE)
             # The other ranks of this node wait, and share the copy.
             with nullcontext() if has_lock else locks.locked(folder.parent):
-                entry = self._download(store, manifest, source)
+                entry = current_copy() or self._download(store, manifest, source)
             self.disk.make_room()
         mark_used(folder)
         if entry.store and entry.is_small:
@@ -111,26 +107,16 @@ class Mirror:
         return entry
 
     def _download(self, store: ShardStore, manifest: Manifest, source: str) -> Entry:
-        folder = store.folder
-        if entry := Entry.open(folder, source, store):
-            # Another job's build of the same source is as good, and it may be in use here.
-            is_same = entry.manifest["checksums"] == manifest["checksums"]
-            del entry
-            if is_same or not locks.remove_unless_leased(folder / CHECKSUMS):
-                return Entry.open(folder, source, store) or self._download(store, manifest, source)
+        folder, names = store.folder, file_names(manifest, bulk=False)
+        is_in_use = not locks.remove_unless_leased(folder / CHECKSUMS)
+        if is_in_use and (entry := Entry.open(folder, source, store)):
+            return entry  # Another job's build of the same source is as good.
         locks.remove(folder)
         if source:
             slots.label(folder.parent, source)
-
-        def download(name: str) -> None:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).touch()
-            store.join(shards_of(manifest, [name]), folder / name)
-
-        names = file_names(manifest, bulk=False)
         self.disk.make_room(sum(shard.size for shard in shards_of(manifest, names)), recount=False)
         try:
-            concurrently(download, names)
+            concurrently(lambda name: store.join(shards_of(manifest, [name]), folder / name), names)
             (folder / MANIFEST).write_bytes(entries.sealed(manifest | {"sharded": True}))
             if entry := Entry.open(folder, source, store):
                 return entry
@@ -139,20 +125,13 @@ class Mirror:
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def _open_copy(self, folder: Path, source: str) -> Entry | None:
-        return Entry.open(folder, source, self._store(folder))
-
-    def _store(self, folder: Path) -> ShardStore:
-        return ShardStore(self.remote / entries.address_of(folder), folder, self.disk)
-
     def _may_write(self, slot: Path) -> bool:
         """Finds out by labelling the remote slot, before anything is built."""
         remote, labels = self.remote / slot.name, (slots.SOURCE, slots.TAG)
-        try:
+        with suppress(RefusedError):
             concurrently(lambda name: remote.write(name, (slot / name).read_bytes()), labels)
-        except RefusedError:
-            return False
-        return True
+            return True
+        return False
 
     def _keep_here(self, folder: Path, recipe: Recipe) -> Entry:
         self.note(
@@ -163,41 +142,78 @@ class Mirror:
         return open_whole(folder) or building.build(folder, recipe, find_previous)
 
     def _upload(self, folder: Path, recipe: Recipe) -> Entry:
-        slot, remote = folder.parent, self.remote / folder.parent.name
-        is_trusted = slot.name not in self._damaged_slots
-        with closing(Uploader(remote, slot, self.disk, is_trusted)) as uploader:
-            # An upload may have been cut off, or the bucket may have lost what is still here.
-            if entry := self._open_copy(folder, recipe.source):
-                try:
-                    _send(entry, uploader)
-                except DamagedCacheError:
-                    entry = None
-            if entry is None:
-                find_previous = partial(self._previous, slot, recipe.source, uploader)
-                entry = building.build(folder, recipe, find_previous, uploader)
-                entry = replace(entry, store=self._store(folder))
-                _send(entry, uploader)
-        (remote / folder.name).write(MANIFEST, entries.sealed(entry.manifest | {"sharded": True}))
-        remote.write(_LATEST, folder.name.encode())
-        (folder / DAMAGE_REPORT).unlink(missing_ok=True)
-        return entry
-
-    def _previous(self, slot: Path, source: str, uploader: Uploader) -> Entry | None:
-        """The entry that was uploaded last, from any machine, if all of its shards are there."""
-        name = ((self.remote / slot.name).read(_LATEST) or b"").decode("ascii", "replace")
-        if slot.name in self._damaged_slots or not slots.ENTRY_NAME.fullmatch(name):
-            return None
-        previous = self.open(f"{slot.name}/{name}", source, has_lock=True)
-        if slot.name in self._damaged_slots:
-            uploader.distrust()
-        return previous if previous and uploader.has(shards_of(previous.manifest)) else None
+        slot, remote, previous = folder.parent, self.remote / folder.parent.name, None
+        latest = (remote.read(_LATEST) or b"").decode("ascii", "replace")
+        if latest != folder.name and slots.ENTRY_NAME.fullmatch(latest):
+            previous = self.open(f"{slot.name}/{latest}", recipe.source, has_lock=True)
+        with closing(Uploader(remote, slot, self.disk)) as uploader:
+            if slot.name in self._damaged_slots:
+                uploader.distrust()
+            entry = building.build(folder, recipe, lambda: previous, uploader)
+        return replace(entry, store=self._store(folder))
 
 
-def _send(entry: Entry, uploader: Uploader) -> None:
-    """Uploads an entry's shards. Bulk files that are still in its folder become local shards."""
-    uploader.disk.make_room()  # This counts those files.
-    for name in file_names(entry.manifest, bulk=True) if entry.store else ():
-        if (entry.folder / name).exists():
-            uploader.move(entry.folder / name, shards_of(entry.manifest, [name]))
-    uploader.wait()
-    uploader.copy(entry.folder, shards_of(entry.manifest))
+class Uploader:
+    """Uploads the shards that the slot `remote` lacks. `slot` is its local copy."""
+
+    def __init__(self, remote: RemoteFolder, slot: Path, disk: LocalDisk) -> None:
+        self.disk, self._remote, self._slot = disk, remote, slot
+        self._present = (remote / SHARDS).sizes()
+        self._pool = ThreadPoolExecutor(_PACKS_AT_ONCE, "datamodules-upload")
+        self._waiting: deque[tuple[Future[None], int]] = deque()
+
+    def has(self, shards: Iterable[Shard]) -> bool:
+        return all(self._present.get(shard.name) == shard.size for shard in shards)
+
+    def distrust(self) -> None:
+        """Has every shard uploaded again, once damage was found in the slot."""
+        self._present = {}
+
+    def move(self, pack: Path, shards: Sequence[Shard]) -> None:
+        """Replaces a pack by its shards while the build goes on, unless too much is waiting."""
+
+        def move() -> None:
+            concurrently(partial(self._upload, pack.parent, True), shards, _PACKS_AT_ONCE)
+            pack.unlink()
+
+        size = pack.stat().st_size
+        self._waiting.append((self._pool.submit(move), size))
+        # The packs that wait here, and those that are being written, are not shards yet.
+        self.disk.make_room(min(self.disk.limit // 2, 32 * size), recount=False)
+        self.wait(min(self.disk.limit // 8, _MOST_BYTES_WAITING))
+
+    def wait(self, most_bytes: int = -1) -> None:
+        """Until no more than so much is left to upload. A failed upload raises here."""
+        waiting = self._waiting
+        while waiting and (waiting[0][0].done() or sum(size for _, size in waiting) > most_bytes):
+            if error := waiting.popleft()[0].exception():
+                while waiting:
+                    waiting.pop()[0].cancel()
+                raise error
+
+    def finish(self, draft: Path, manifest: Manifest, name: str) -> None:
+        """Uploads the rest of a draft as the entry `name`. Its bulk files become local shards."""
+        self.disk.make_room()  # This counts the draft.
+        bulk = [file for file in file_names(manifest, bulk=True) if (draft / file).exists()]
+        for files, keeps in ((bulk, True), (file_names(manifest, bulk=False), False)):
+            upload = partial(self._upload, draft, keeps)
+            concurrently(upload, shards_of(manifest, files), SHARDS_AT_ONCE)
+        (self._remote / name).write(MANIFEST, entries.sealed(manifest))
+        self._remote.write(_LATEST, name.encode())
+        for file in bulk:
+            (draft / file).unlink()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _upload(self, draft: Path, keeps: bool, shard: Shard) -> None:
+        with (draft / shard.file).open("rb") as file:
+            file.seek(shard.start)
+            content = file.read(shard.size)
+        if not shard.matches(content):
+            raise DamagedCacheError(f"{file.name} changed before it was uploaded. Start again.")
+        if not self.has([shard]):
+            (self._remote / SHARDS).write(shard.name, content)
+            self._present[shard.name] = shard.size
+        if keeps:
+            self.disk.keep(self._slot / SHARDS / shard.name, content)

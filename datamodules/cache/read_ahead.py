@@ -11,7 +11,6 @@ All that it knows of a kind of data is `Batches.stored`, which says where rows l
 import mmap
 import os
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -19,47 +18,47 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
 
 from datamodules.cache import shards
 from datamodules.cache.checksums import digest, ranges
-from datamodules.cache.fetching import Shards, ShardStore
+from datamodules.cache.fetching import SHARDS_AT_ONCE, Shards, ShardStore
 from datamodules.cache.local_disk import LocalDisk
 from datamodules.cache.mapped import Mapped, Spans, touch_pages
-from datamodules.cache.remote import SHARDS_AT_ONCE
 from datamodules.cache.shards import Shard
 from datamodules.loading import shard_shuffle
 from datamodules.loading.buckets import POOL_SHARDS, ByBucket
-from datamodules.loading.order import BlockShuffle, Order, RowsAt
+from datamodules.loading.order import BlockShuffle, EveryRow, Order, RowsAt
 from datamodules.loading.plan import Plan
+from datamodules.loading.rows import Rows
 from datamodules.loading.source import FILLER, Step
-from datamodules.loading.threads import end_pool
+from datamodules.loading.threads import end_pool, map_on_threads
 
 # Says where some ascending rows are stored.
 Locate = Callable[[np.ndarray], Iterable[Spans]]
 Reads = Generator[tuple[Step, Any], None, None]
 ReadAll = Callable[[Iterable[Step]], Reads]
+File = TypeVar("File", Mapped, Shards)
 
 _THREAD_NAME = "read-ahead"
 _SAMPLED_RUNS, _SAMPLED_ROWS = 8, 4096
 
-_MOST_SHARD_ROWS = 1 << 14  # The rows of a pool are listed, and tiny ones would be too many.
-_SHARDS_FETCHED_IN_ORDER = 8
-_MOST_POOLS_HELD = 3
+_MOST_SHARD_ROWS = 1 << 16  # The rows of a pool are listed, and tiny ones would be too many.
+# A run of rows that does not end with a shard needs one more, which adds a quarter to four.
+_SHARDS_IN_A_RUN = 4
+_SHARDS_FETCHED_IN_ORDER, _MOST_POOLS_HELD = 8, 3
 # Evaluation may run in the middle of an epoch, so each has its part of a rank's room.
 _TRAINING_SHARE, _EVALUATION_SHARE = 0.75, 0.25
 
-_WINDOW_BYTES, _MOST_WINDOW_STEPS, _WINDOWS_AHEAD = 16 << 20, 256, 3
+_WINDOW_BYTES, _MOST_WINDOW_STEPS, _DISK_THREADS = 16 << 20, 256, 4
 _PROBED_ROWS, _WINDOWS_PER_PROBE = 8, 4
 _SMALLEST_PROBED_BYTES = 16 << 20  # Less is soon in memory, however it is read.
-_LONGEST_SHORT_ROW = 32 << 10
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
-_DISK_THREADS = 4
 _SWEPT_SHARE = 0.25  # Reading in order is so much faster that it pays for the other rows.
 
 
@@ -69,30 +68,36 @@ def reading_ahead(
     """The order to read in, which for a remote cache needs few shards at a time, and the reader."""
     if not (stored and len(order)):
         return order, None
-    first = order.as_stored(0)(np.arange(1))
-    remote = [one for one in stored if any(_remote(one(first)))]
-    if not remote:
+    if (layout := _RemoteLayout.of(stored, order)) is None:
         return order, None if sys.platform == "win32" else PageAhead(stored, order)
-    runs = _sampled_runs(order)
-    sizes = [sum(map(_extent, chain(*(_remote(one(run)) for run in runs)))) for one in remote]
-    shard_rows = shards.SHARD_BYTES * sum(map(len, runs)) // max(sum(sizes), 1)
-    shard_rows = min(max(shard_rows, 1), _MOST_SHARD_ROWS)
-    largest = remote[int(np.argmax(sizes))]
-    files = dict.fromkeys(file for run in runs for file, _, _ in _remote(largest(run)))
-    shard_of = _ShardOf(largest, digest([file.starts.tobytes().hex() for file in files])[:8])
-    pool_rows, least_shards = _SHARDS_FETCHED_IN_ORDER * shard_rows, shard_shuffle.LEAST_POOL_SHARDS
-    if is_shuffled:
-        if len(order) <= least_shards * shard_rows:  # It is one pool, and keeps its full shuffle.
-            pool_rows = len(order) * repeats
-        elif isinstance(order, ByBucket):
-            order = ByBucket(order.rows, order.buckets, True, shard_rows, shard_of)
-            pool_rows = POOL_SHARDS * shard_rows
-        else:
-            order = shard_shuffle.ShardShuffle(
-                order, shard_rows, repeats, least_shards, shard_of=shard_of
-            )
-    disk = next(_remote(remote[0](first)))[0].store.disk
-    return order, FetchAhead(remote, disk, pool_rows)
+    shard_rows, least_shards = layout.shard_rows, shard_shuffle.LEAST_POOL_SHARDS
+    pool_rows = _SHARDS_FETCHED_IN_ORDER * shard_rows
+    if is_shuffled and len(order) <= least_shards * shard_rows:  # It keeps its full shuffle.
+        pool_rows = len(order) * repeats
+    elif is_shuffled and isinstance(order, ByBucket):
+        order = ByBucket(order.rows, order.buckets, True, shard_rows, layout)
+        pool_rows = POOL_SHARDS * shard_rows
+    elif is_shuffled:
+        order = shard_shuffle.ShardShuffle(
+            order, shard_rows, repeats, least_shards, shard_of=layout
+        )
+    return order, FetchAhead(stored, layout.disk, pool_rows)
+
+
+def neighbourhoods(locate: Locate, rows: np.ndarray) -> np.ndarray:
+    """Numbers ascending rows from 0, alike for those that are cheap to read in one sample."""
+    layout = _RemoteLayout.of([locate], EveryRow(Rows.of(rows), False)) if len(rows) else None
+    if layout is None or len(rows) <= shard_shuffle.LEAST_POOL_SHARDS * layout.shard_rows:
+        return np.zeros(len(rows), np.int64)
+    return np.unique(layout(rows), return_inverse=True)[1]
+
+
+def _located(
+    kind: type[File], stored: Iterable[Locate], rows: np.ndarray
+) -> Iterator[tuple[File, np.ndarray, np.ndarray]]:
+    """The spans of these rows in files of one kind."""
+    for locate in stored if len(rows) else ():
+        yield from (spans for spans in locate(rows) if isinstance(spans.file, kind))
 
 
 def _sampled_runs(order: Order) -> list[np.ndarray]:
@@ -102,41 +107,67 @@ def _sampled_runs(order: Order) -> list[np.ndarray]:
 
 
 def _rows_of(steps: Sequence[Step]) -> np.ndarray:
-    rows = np.concatenate([step.rows for step in steps])
-    return np.unique(rows[rows != FILLER])
-
-
-def _located(stored: Sequence[Locate], rows: np.ndarray) -> Iterator[Spans]:
-    return (spans for locate in (stored if len(rows) else ()) for spans in locate(rows))
-
-
-def _remote(found: Iterable[Spans]) -> Iterator[tuple[Shards, np.ndarray, np.ndarray]]:
-    return ((file, starts, sizes) for file, starts, sizes in found if isinstance(file, Shards))
-
-
-def _extent(spans: tuple[Shards, np.ndarray, np.ndarray]) -> int:
-    """The bytes that come with these spans, including those of the unused rows between them."""
-    file, starts, sizes = spans
-    starts, sizes = starts[sizes > 0], sizes[sizes > 0]
-    whole = sum(shard.size for shard in file.needed(starts, sizes))
-    return min(whole, int((starts + sizes).max() - starts.min())) if whole else 0
+    """Each once, ascending. `np.unique` hashes them first, and takes several times as long."""
+    rows = np.sort(np.concatenate([np.arange(0), *(step.rows for step in steps)]))
+    return rows[np.diff(rows, prepend=FILLER) > 0]
 
 
 @dataclass(frozen=True)
-class _ShardOf:
-    """Numbers rows by the shard in which they start. None if they do not have a span each."""
+class _RemoteLayout:
+    """How rows lie in the shards of a remote cache. Calling it numbers them by their shard.
+
+    Attributes:
+        locate: Finds the largest part of each row.
+        shard_rows: About how many of the rows in use take the bytes of a shard.
+        run_rows: If rows do not have one span each, as windows of a series do not, runs of so many
+            stand in for shards.
+        layout: Changes whenever the cache is cut into shards at other places.
+    """
 
     locate: Locate
+    shard_rows: int
+    run_rows: int
     layout: str
+    disk: LocalDisk
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray | None:
+    @classmethod
+    def of(cls, stored: Sequence[Locate], order: Order) -> "_RemoteLayout | None":
+        """None if the rows are local."""
+        if not any(_located(Shards, stored, order.as_stored(0)(np.arange(1)))):
+            return None
+        runs = _sampled_runs(order)
+
+        def size_of(some: Sequence[Locate]) -> int:
+            return sum(_bytes_around(_located(Shards, some, run)) for run in runs)
+
+        size, largest = max(size_of(stored), 1), max(stored, key=lambda one: size_of([one]))
+        shard_rows = shards.SHARD_BYTES * sum(map(len, runs)) // size
+        spanned_rows = sum(int(run[-1] - run[0]) + 1 for run in runs)
+        run_rows = max(_SHARDS_IN_A_RUN * shards.SHARD_BYTES * spanned_rows // size, 1)
+        found = (spans for run in runs for spans in _located(Shards, [largest], run))
+        files = list(dict.fromkeys(file for file, _, _ in found))
+        layout = digest([file.starts.tobytes().hex() for file in files])[:8]
+        shard_rows = min(max(shard_rows, 1), _MOST_SHARD_ROWS)
+        return cls(largest, shard_rows, run_rows, layout, files[0].store.disk)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
         distinct, places = np.unique(rows, return_inverse=True)
         numbers, count = [], 0
-        for file, starts, _ in _remote(self.locate(distinct)):
+        for file, starts, _ in _located(Shards, [self.locate], distinct):
             numbers.append(file.ids[file.numbers(starts)])
             if (count := count + len(starts)) == len(distinct):
                 return np.concatenate(numbers)[places]
-        return None
+        return rows // self.run_rows
+
+
+def _bytes_around(found: Iterable[tuple[Shards, np.ndarray, np.ndarray]]) -> int:
+    """The bytes of some spans and of the unused rows between them. A stretch counts only once."""
+    stretches: dict[Shard, int] = {}
+    for file, starts, sizes in found:
+        if needed := file.needed(starts, sizes):
+            extent = (starts + sizes)[sizes > 0].max() - starts[sizes > 0].min()
+            stretches[needed[0]] = min(sum(shard.size for shard in needed), int(extent))
+    return sum(stretches.values())
 
 
 @dataclass(frozen=True)
@@ -152,43 +183,82 @@ class FetchAhead:
     pool_rows: int
 
     def __call__(self, read_all: ReadAll, steps: Iterator[Step], plan: Plan, ranks: int) -> Reads:
-        """`ranks` share this node's disk."""
+        """The open pools take no more than this pass's share of the disk, which `ranks` share."""
+        pools, held = self._pools(steps, plan), deque[_Pool]()
+        share = _TRAINING_SHARE if plan.split == "train" else _EVALUATION_SHARE
+        room, coming = self.disk.room() / ranks, next(pools, None)
+        if coming and coming.steps[0].training and coming.size > room:
+            each = f" for each of this node's {ranks} ranks" if ranks > 1 else ""
+            # Pools differ a little in size, so the error asks for more than this one needs.
+            raise self.disk.refuse(f"One window of shards{each}", int(coming.size / share * ranks))
+        requests = ThreadPoolExecutor(SHARDS_AT_ONCE, _THREAD_NAME)
+
+        def request_more() -> None:
+            nonlocal coming
+            while coming and len(held) < _MOST_POOLS_HELD:
+                if held and sum(pool.size for pool in (*held, coming)) > share * room:
+                    break
+                held.append(coming.requested_on(requests))
+                coming = next(pools, None)
+
+        def fetched_steps() -> Iterator[Step]:
+            while pool := next((pool for pool in held if pool.requests is not None), None):
+                yield from pool.once_fetched()
+
+        try:
+            request_more()
+            while held:  # If the room is so small that reading catches up, the readers start anew.
+                with closing(read_all(fetched_steps())) as batches:
+                    for step, batch in batches:
+                        if step is held[0].steps[-1]:
+                            held.popleft().contents.clear()
+                            request_more()
+                        yield step, batch
+        finally:
+            requests.shutdown(wait=False, cancel_futures=True)
+            while held:
+                held.pop().contents.clear()
+
+    def _pools(self, steps: Iterator[Step], plan: Plan) -> Iterator["_Pool"]:
         starts = plan.pool_starts
         if starts is None:
             starts = np.arange(0, len(plan.order), self.pool_rows * plan.world_size)
         groups = groupby(steps, lambda step: starts.searchsorted(step.positions[0], side="right"))
-        pools = (self._pool(list(group)) for _, group in groups)
-        share = _TRAINING_SHARE if plan.split == "train" else _EVALUATION_SHARE
-        with closing(_Queue(pools, self.disk, share, ranks)) as queue:
-            # If the room is so small that reading catches up with it, the readers start afresh.
-            while queue.fill():
-                with closing(read_all(queue.fetched_steps())) as batches:
-                    for step, batch in batches:
-                        queue.count_read(step)
-                        yield step, batch
-
-    def _pool(self, steps: list[Step]) -> "_Pool":
-        needed = {
-            (id(file.store), shard.name): (file.store, shard)
-            for file, starts, sizes in _remote(_located(self.stored, _rows_of(steps)))
-            for shard in file.needed(starts, sizes)
-        }
-        return _Pool(steps, list(needed.values()))
+        for _, group in groups:
+            own = list(group)
+            needed = {
+                (id(file.store), shard.name): (file.store, shard)
+                for file, *spans in _located(Shards, self.stored, _rows_of(own))
+                for shard in file.needed(*spans)
+            }
+            yield _Pool(own, list(needed.values()))
 
 
 @dataclass(eq=False)
 class _Pool:
+    """Some steps, and the shards that they read. Their `contents` keep those on the disk."""
+
     steps: list[Step]
     shards: list[tuple[ShardStore, Shard]]
-    requests: list[Future[None]] = field(default_factory=list)
+    requests: list[Future[None]] | None = None
     contents: list[memoryview] = field(default_factory=list)
-    is_fetched: bool = False
 
     @property
     def size(self) -> int:
         return sum(shard.size for _, shard in self.shards)
 
-    def open(self, store: ShardStore, shard: Shard) -> None:
+    def requested_on(self, threads: ThreadPoolExecutor) -> "_Pool":
+        _open_pools.add(self)
+        self.requests = [threads.submit(self._open, *shard) for shard in self.shards]
+        return self
+
+    def once_fetched(self) -> list[Step]:
+        for request in self.requests or ():
+            request.result()
+        self.requests = None
+        return self.steps
+
+    def _open(self, store: ShardStore, shard: Shard) -> None:
         self.contents.append(content := store.read(shard))
         touch_pages(content)  # It may be on a cold disk.
 
@@ -206,49 +276,6 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_pools)
 
 
-class _Queue:
-    """The pools that one pass has open, which take no more than its share of the room."""
-
-    def __init__(self, pools: Iterator[_Pool], disk: LocalDisk, share: float, ranks: int) -> None:
-        self._coming, self._next = pools, next(pools, None)
-        self._disk, self._ranks = disk, ranks
-        self._budget = share * disk.room() / ranks
-        self._held: deque[_Pool] = deque()
-        self._requests = ThreadPoolExecutor(SHARDS_AT_ONCE, _THREAD_NAME)
-        # Pools differ a little in size, so the error asks for more than this one needs.
-        if self._next and self._next.steps[0].training and self._next.size > self._budget / share:
-            each = f" for each of this node's {ranks} ranks" if ranks > 1 else ""
-            raise disk.refuse(f"One window of shards{each}", int(self._next.size / share * ranks))
-
-    def fill(self) -> bool:
-        """Starts to fetch as many pools as there is room for. Returns whether any is held."""
-        while (pool := self._next) and len(self._held) < _MOST_POOLS_HELD:
-            if self._held and sum(held.size for held in self._held) + pool.size > self._budget:
-                break
-            self._held.append(pool)
-            _open_pools.add(pool)
-            pool.requests = [self._requests.submit(pool.open, *shard) for shard in pool.shards]
-            self._next = next(self._coming, None)
-        return bool(self._held)
-
-    def fetched_steps(self) -> Iterator[Step]:
-        while pool := next((held for held in self._held if not held.is_fetched), None):
-            for request in pool.requests:
-                request.result()
-            pool.is_fetched = True
-            yield from pool.steps
-
-    def count_read(self, step: Step) -> None:
-        if step is self._held[0].steps[-1]:
-            self._held.popleft().contents.clear()
-            self.fill()
-
-    def close(self) -> None:
-        self._requests.shutdown(wait=False, cancel_futures=True)
-        while self._held:
-            self._held.popleft().contents.clear()
-
-
 @dataclass(frozen=True)
 class PageAhead:
     """Asks a local disk for the rows of the coming steps, if they are not in memory."""
@@ -260,58 +287,41 @@ class PageAhead:
         if (first := next(steps, None)) is None:
             return read_all(steps)
         rows, steps = _rows_of([first])[:_PROBED_ROWS], chain([first], steps)
-        size = sum(int(spans.sizes.sum()) for spans in _located(self.stored, rows))
-        row_bytes = size // max(len(rows), 1)
+        row_bytes = sum(int(sizes.sum()) for _, _, sizes in self._spans(rows)) // max(len(rows), 1)
         if row_bytes * len(self.order) < _SMALLEST_PROBED_BYTES:
             return read_all(steps)
         count = min(-(-_WINDOW_BYTES // (row_bytes * len(first.rows))), _MOST_WINDOW_STEPS)
         windows = iter(lambda: list(islice(steps, count)), [])
-        return self._read(read_all, self._requested(windows, row_bytes))
+        return self._read(read_all, self._probed(windows, -(-_WINDOW_BYTES // row_bytes)))
 
-    def _read(self, read_all: ReadAll, steps: Generator[Step, None, None]) -> Reads:
-        with closing(steps):
-            yield from read_all(steps)
+    def _read(self, read_all: ReadAll, windows: Generator[list[Step], None, None]) -> Reads:
+        with closing(windows):
+            yield from read_all(chain.from_iterable(windows))
 
-    def _requested(
-        self, windows: Iterator[list[Step]], row_bytes: int
-    ) -> Generator[Step, None, None]:
-        threads, stop = ThreadPoolExecutor(_DISK_THREADS, _THREAD_NAME), threading.Event()
-        waiting: deque[tuple[list[Step], Future[None]]] = deque()
-        short_rows: set[Mapped] = set()
-        sweeps: list[Future[None]] = []
+    def _spans(self, rows: np.ndarray) -> Iterator[tuple[Mapped, np.ndarray, np.ndarray]]:
+        for file, starts, sizes in _located(Mapped, self.stored, rows):
+            if sizes.any():
+                yield file, starts[sizes > 0], sizes[sizes > 0]
+
+    def _probed(
+        self, windows: Iterator[list[Step]], window_rows: int
+    ) -> Generator[list[Step], None, None]:
+        threads, sweeps = ThreadPoolExecutor(_DISK_THREADS, _THREAD_NAME), list[Future[None]]()
         try:
             for number, window in enumerate(windows):
-                is_due = number % _WINDOWS_PER_PROBE == 0 and all(one.done() for one in sweeps)
-                if is_due and self._misses(window):
-                    if sweeps or not self._is_worth_sweeping():
-                        # For good: a probe can hit by luck, and one such window costs more than
-                        # requesting hundreds.
-                        windows = chain([window], windows)
-                        break
-                    sweep = partial(self._sweep, self.order.as_stored(0), row_bytes, stop)
-                    sweeps = [threads.submit(sweep, thread) for thread in range(_DISK_THREADS)]
-                yield from window
-            size = self.order.block_rows if isinstance(self.order, BlockShuffle) else 1
-            advised = short_rows if row_bytes * size <= _LONGEST_SHORT_ROW else None
-            blocks = np.empty(0, np.int64)
-            for window in windows:
-                earlier, blocks = blocks, np.unique(_rows_of(window) // size)
-                new = np.setdiff1d(blocks, earlier, assume_unique=True)
-                waiting.append((window, threads.submit(self._request_blocks, new, size, advised)))
-                if len(waiting) > _WINDOWS_AHEAD:
-                    yield from _once_requested(*waiting.popleft())
-            while waiting:
-                yield from _once_requested(*waiting.popleft())
+                is_sweeping = sweeps and not sweeps[-1].done()
+                if number % _WINDOWS_PER_PROBE or is_sweeping or not self._misses(window):
+                    yield window
+                elif sweeps or not self._is_worth_sweeping():
+                    # For good: a probe can hit by luck, which costs more than hundreds of requests.
+                    yield from self._requested(chain([window], windows))
+                else:
+                    sweep = partial(self._sweep, self.order.as_stored(0), window_rows)
+                    firsts = range(0, len(self.order), window_rows)
+                    sweeps = [threads.submit(sweep, first) for first in firsts]
+                    yield window
         finally:
-            stop.set()
             end_pool(threads, _THREAD_NAME)
-            for file in short_rows:
-                _advise_file(file, mmap.MADV_NORMAL)
-
-    def _local(self, rows: np.ndarray) -> Iterator[tuple[Mapped, np.ndarray, np.ndarray]]:
-        for file, starts, sizes in _located(self.stored, rows):
-            if isinstance(file, Mapped) and sizes.any():
-                yield file, starts[sizes > 0], sizes[sizes > 0]
 
     def _misses(self, window: list[Step]) -> bool:
         """Whether touching a few of these rows goes to the disk.
@@ -323,7 +333,7 @@ class PageAhead:
         rows = np.concatenate([step.rows for step in window])
         rows = rows[:: -(-len(rows) // _PROBED_ROWS)]
         thread = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-        found = list(self._local(np.unique(rows[rows != FILLER])))
+        found = list(self._spans(np.unique(rows[rows != FILLER])))
         before = resource.getrusage(thread).ru_majflt
         for file, starts, _ in found:
             for start in starts[:_PROBED_ROWS].tolist():
@@ -332,55 +342,41 @@ class PageAhead:
 
     def _is_worth_sweeping(self) -> bool:
         runs, needed, swept = _sampled_runs(self.order), 0, 0
-        for _, starts, sizes in chain(*map(self._local, runs)):
+        for _, starts, sizes in chain(*map(self._spans, runs)):
             needed += int(sizes.sum())
             swept += int((starts + sizes).max() - starts.min())
         fits = 2 * swept * len(self.order) < free_memory() * sum(map(len, runs))
         return fits and needed >= _SWEPT_SHARE * swept
 
-    def _sweep(self, rows_at: RowsAt, row_bytes: int, stop: threading.Event, thread: int) -> None:
-        count, step = len(self.order), -(-_WINDOW_BYTES // row_bytes)
-        for first in range(thread * step, count, _DISK_THREADS * step):
-            rows = np.unique(rows_at(np.arange(first, min(first + step, count))))
-            for file, starts, sizes in self._local(rows):
-                if stop.is_set():
-                    return
-                file.touch(starts.min(), (starts + sizes).max())
+    def _sweep(self, rows_at: RowsAt, count: int, first: int) -> None:
+        rows = np.unique(rows_at(np.arange(first, min(first + count, len(self.order)))))
+        for file, starts, sizes in self._spans(rows):
+            file.touch(starts.min(), (starts + sizes).max())
 
-    def _request_blocks(self, blocks: np.ndarray, size: int, advised: set[Mapped] | None) -> None:
-        """Starts to read these blocks of `size` rows from the disk, all at once."""
-        rows = blocks
-        if size > 1:
+    def _requested(self, windows: Iterator[list[Step]]) -> Iterator[list[Step]]:
+        """Yields each window once the disk has been asked for its rows, or their whole blocks."""
+        size = self.order.block_rows if isinstance(self.order, BlockShuffle) else 1
+        last_row = self.order.as_stored(0)(np.array([len(self.order) - 1])) if size > 1 else np.inf
+
+        def request(pair: tuple[list[Step], list[Step]]) -> list[Step]:
+            earlier, window = pair
+            blocks = np.setdiff1d(_rows_of(window) // size, _rows_of(earlier) // size)
             rows = ranges(blocks * size, np.full(len(blocks), size))
-            rows = rows[rows <= self.order.as_stored(0)(np.array([len(self.order) - 1]))]
-        if not (found := list(self._local(rows))):
-            return
-        for file, _, _ in found:
-            if advised is not None and file not in advised:
-                advised.add(file)  # With short rows, the neighbours that a fault brings are waste.
-                _advise_file(file, mmap.MADV_RANDOM)
-        addresses = np.concatenate([file.address + starts for file, starts, _ in found])
-        sizes = np.concatenate([sizes for _, _, sizes in found])
-        advise(*page_spans(addresses, sizes), mmap.MADV_WILLNEED)
+            if found := list(self._spans(rows[rows <= last_row])):
+                addresses = np.concatenate([file.address + starts for file, starts, _ in found])
+                will_need(*page_spans(addresses, np.concatenate([sizes for _, _, sizes in found])))
+            return window
+
+        return map_on_threads(request, pairwise(chain([[]], windows)), _DISK_THREADS, _DISK_THREADS)
 
 
-def _once_requested(window: list[Step], request: Future[None]) -> list[Step]:
-    request.result()
-    return window
-
-
-def _advise_file(file: Mapped, advice: int) -> None:
-    stop = file.unchecked.ctypes.data + file.unchecked.nbytes
-    advise(np.array([file.address]), np.array([stop]), advice)
-
-
-def advise(starts: np.ndarray, stops: np.ndarray, advice: int) -> None:
+def will_need(starts: np.ndarray, stops: np.ndarray) -> None:
     from datamodules.cache.madvise import madvise_each
 
-    madvise_each(starts, stops, advice)
+    madvise_each(starts, stops, mmap.MADV_WILLNEED)
 
 
-def page_spans(addresses: np.ndarray, sizes: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+def page_spans(addresses: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The starts and stops of short, ascending spans of whole pages that cover these bytes."""
     # Sorting both ends apart keeps the union of the spans, even where they overlap.
     starts = np.sort(addresses) & -mmap.PAGESIZE

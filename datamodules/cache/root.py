@@ -3,7 +3,6 @@
 import errno
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
@@ -13,8 +12,6 @@ from typing import Any
 import platformdirs
 
 from datamodules.cache import building, entries, slots
-from datamodules.cache.blobs import PACKS
-from datamodules.cache.builder import LOG
 from datamodules.cache.building import Build, Content, Recipe
 from datamodules.cache.checksums import MANIFEST, digest
 from datamodules.cache.drafts import FREE_SPACE, Draft
@@ -23,7 +20,9 @@ from datamodules.cache.listings import Listings
 from datamodules.cache.local_disk import SHARDS, LocalDisk
 from datamodules.cache.mirror import Mirror
 from datamodules.cache.remote import RemoteFolder
+from datamodules.cache.units import LOG
 from datamodules.common.access import Access, refuse_url_as_path, without_credentials
+from datamodules.common.remote import concurrently
 from datamodules.errors import DataError
 
 _MIRROR = "remote-{}"
@@ -94,7 +93,7 @@ class Cache:
             content: With it, an entry of the same data under another source or stamp is used.
         """
         source, name = without_credentials(source), entries.folder_name(stamp)
-        recipe = Recipe(kind, source, settings, name, build, [*bulk, PACKS, LOG], content)
+        recipe = Recipe(kind, source, settings, name, build, [*bulk, LOG], content)
         self._sources.add(source)
         try:
             return self._find(recipe) or self._find_moved(recipe) or self._add(recipe)
@@ -113,15 +112,14 @@ class Cache:
 
     def manifests(self, kind: str) -> dict[str, dict[str, Any]]:
         """That of each whole entry of one kind, by the entry's address: "<slot>/<folder>"."""
-        if self._mirror:
-            return self._mirror.manifests(kind)
-        found = {}
-        for slot in sorted(self.root.glob(f"{kind}-{'?' * 20}")):
-            for folder in sorted(slots.entry_folders(slot)):
-                with suppress(OSError):  # It is another user's, or is being deleted.
-                    if manifest := entries.read_manifest((folder / MANIFEST).read_bytes()):
-                        found[entries.address_of(folder)] = manifest
-        return found
+        root = self.remote or self.root
+        names = [slot for slot in slots.names_in(root) if slot.rpartition("-")[0] == kind]
+        listed = zip(names, concurrently(slots.names_in, (root / n for n in names)), strict=True)
+        is_entry = slots.ENTRY_NAME.fullmatch
+        addresses = [f"{slot}/{name}" for slot, own in listed for name in own if is_entry(name)]
+        texts = concurrently(lambda address: slots.read(root / address, MANIFEST), addresses)
+        found = zip(addresses, map(entries.read_manifest, texts), strict=True)
+        return {address: manifest for address, manifest in found if manifest}
 
     def reopen(self, address: str, source: str = "") -> Entry | None:
         """The entry at an address, if it is still there and whole."""
@@ -179,9 +177,8 @@ class Cache:
             if manifest.get("outline") != recipe.outline:
                 continue
             # It keeps its first source, by which the entries that derive from it are known.
-            slot = address.partition("/")[0]
-            source = slots.source_of(self.remote / slot if self.remote else self.root / slot)
-            source = source or recipe.source
+            slot = (self.remote or self.root) / address.partition("/")[0]
+            source = slots.source_of(slot) or recipe.source
             entry = self.reopen(address, source)
             if entry and recipe.content.is_in(entry):
                 self._add(replace(pointer, build=partial(_point_to, address, source)))

@@ -20,6 +20,7 @@ from datamodules.cache.mapped import npy_layout
 SHARD_BYTES = 4 << 20
 # An array's shard repeats this share of the next, so that a window that starts in it ends in it.
 _OVERLAP = 1 / 64
+_MOST_SCALE = 16
 
 
 class Shard(NamedTuple):
@@ -70,24 +71,31 @@ def summarize_pack(file: IO[bytes], blob_starts: np.ndarray) -> Summary:
     return summarize(file, np.unique(chosen).tolist())
 
 
-def summarize_file(path: Path, unit_ends: Iterable[tuple[int, str]] = ()) -> Summary:
+def summarize_file(
+    path: Path, unit_ends: Iterable[tuple[int, str]] = (), beside: int = 0
+) -> Summary:
     """No row of a `.npy` file is cut.
 
     Args:
         unit_ends: If units filled the file, the row after each one's last, and a hash of its data.
+        beside: The size of a larger file of the same samples. This one's shards are smaller in
+            proportion, so that the samples of a shard of that file need about one of them.
     """
     with path.open("rb") as file:
         size = file.seek(0, 2)
-        header, row_bytes = _rows_in(file) if size > SHARD_BYTES else (0, 1)
+        ratio = beside / max(size, 1) if beside > SHARD_BYTES else 1
+        scale = 2 ** round(math.log2(min(ratio, _MOST_SCALE)))
+        shard_bytes = SHARD_BYTES // scale
+        header, row_bytes = _rows_in(file) if size > shard_bytes else (0, 1)
         cuts, end = {0, header, size}, header
         for rows, content_hash in unit_ends if header else ():
             start, end = end, min(header + rows * row_bytes, size)
             # Each unit decides for itself, so the cuts move with the data when it is shifted.
-            if int(content_hash, 16) % SHARD_BYTES < end - start:
+            if int(content_hash, 16) % SHARD_BYTES < (end - start) * scale:
                 cuts.add(end)
-        edges, step = sorted(cuts), max(SHARD_BYTES // row_bytes, 1) * row_bytes
+        edges, step = sorted(cuts), max(shard_bytes // row_bytes, 1) * row_bytes
         starts = [at for a, b in pairwise(edges) for at in _evenly(a, b, step)]
-        return summarize(file, starts, int(_OVERLAP * SHARD_BYTES))
+        return summarize(file, starts, int(_OVERLAP * shard_bytes))
 
 
 def _evenly(start: int, stop: int, step: int) -> Sequence[int]:
@@ -97,13 +105,9 @@ def _evenly(start: int, stop: int, step: int) -> Sequence[int]:
 
 def _rows_in(file: IO[bytes]) -> tuple[int, int]:
     """The size of a file's header, and that of a row. Raw binary has rows of one byte."""
-
-    def first_bytes(count: int) -> bytes:
-        file.seek(0)
-        return file.read(min(count, SHARD_BYTES + checksums.BLOCK_BYTES))
-
+    file.seek(0)
     try:
-        dtype, shape, offset, order = npy_layout(first_bytes)
+        dtype, shape, offset, order = npy_layout(file)
     except ValueError:
         return 0, 1
     return offset, max(math.prod(shape[1:]) * dtype.itemsize, 1) if order == "C" else 1

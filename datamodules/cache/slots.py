@@ -20,7 +20,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from datamodules.cache import locks
-from datamodules.cache.checksums import CHECKSUMS, MANIFEST
+from datamodules.cache.checksums import CHECKSUMS
 from datamodules.cache.entries import Entry
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.remote import concurrently
@@ -30,7 +30,6 @@ from datamodules.errors import RefusedError
 TAG = "CACHEDIR.TAG"
 _TAG_TEXT = "Signature: 8a477f597d28d172789f06886806bc55\n# This is a cache of datamodules.\n"
 SOURCE = "source.json"
-DRAFT_SUFFIX = ".draft"
 SLOT_NAME = re.compile(r"[^/\\]+-[0-9a-f]{20}")
 ENTRY_NAME = re.compile(r"[0-9a-f]{20}")
 
@@ -44,9 +43,11 @@ def create_root(root: Path, mode: int = 0o777) -> None:
 
 
 def sources_in(root: Path) -> dict[Path, str | None]:
-    """Each slot of a local cache, of any format, with its source if that is known."""
+    """Each slot of a local cache, with its source if that is known."""
     folders = sorted(path for path in root.glob("*") if SLOT_NAME.fullmatch(path.name))
-    return {slot: source_of(slot) for slot in folders if _is_slot(slot)}
+    signs = (SOURCE, locks.LOCK)
+    ours = (slot for slot in folders if any(os.path.exists(slot / sign) for sign in signs))
+    return {slot: source_of(slot) for slot in ours}
 
 
 def remote_sources_in(root: RemoteFolder) -> dict[str, str]:
@@ -113,23 +114,28 @@ def denied_by(source: str, root: Path) -> int:
     return denied
 
 
-def _is_slot(folder: Path) -> bool:
-    entry = "[0-9a-f]" * 20 + "*"
-    signs = (SOURCE, locks.LOCK, f"{entry}/{MANIFEST}", entry + DRAFT_SUFFIX)
-    with suppress(OSError):
-        return any(any(folder.glob(sign)) for sign in signs)
-    return False
+def names_in(folder: Path | RemoteFolder) -> list[str]:
+    if isinstance(folder, RemoteFolder):
+        return list(folder.sizes())
+    with suppress(OSError):  # It is another user's, or is being deleted.
+        return sorted(os.listdir(folder))
+    return []
+
+
+def read(folder: Path | RemoteFolder, name: str) -> bytes | None:
+    """None if the file is missing, or is another user's."""
+    if isinstance(folder, Path):
+        with suppress(OSError):
+            return (folder / name).read_bytes()
+    else:
+        with suppress(RefusedError):
+            return folder.read(name)
+    return None
 
 
 def source_of(slot: Path | RemoteFolder) -> str | None:
-    faults = (OSError, RefusedError, json.JSONDecodeError, UnicodeError, KeyError, TypeError)
-    if isinstance(slot, RemoteFolder):
-        with suppress(*faults):
-            return str(json.loads(slot.read(SOURCE) or b"")["source"])
-        return None
-    for path in (slot / SOURCE, *slot.glob(f"*/{MANIFEST}")):  # Format 1 has only the manifest.
-        with suppress(*faults):
-            return str(json.loads(path.read_bytes())["source"])
+    with suppress(ValueError, KeyError, TypeError):
+        return str(json.loads(read(slot, SOURCE) or b"")["source"])
     return None
 
 

@@ -15,7 +15,7 @@ BLOCKS_MIXED = 64
 
 
 class ShardOf(Protocol):
-    """Numbers rows by the shard of a remote cache in which they start, if that is known.
+    """Numbers rows by the shard of a remote cache in which they start.
 
     Attributes:
         layout: Changes whenever the cache is cut into shards at other places.
@@ -24,7 +24,7 @@ class ShardOf(Protocol):
     @property
     def layout(self) -> str: ...
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray | None: ...
+    def __call__(self, rows: np.ndarray) -> np.ndarray: ...
 
 
 class Order(ABC):

@@ -96,29 +96,28 @@ class ShardShuffle(Order):
     def _shuffled_shards(self, key: int, stored: RowsAt) -> RowsAt:
         """A shuffle of the stored order's positions that keeps those of each shard together."""
         count = len(self.order)
-        if (starts := self._shard_starts(stored)) is None:
+        if self.shard_of is None:
             shards = _evenly_spread(key, -(-count // self.shard_rows))
             return shuffled_blocks(shards, count, self.shard_rows)
+        starts = self._shard_starts(stored, self.shard_of)
         chosen = _evenly_spread(key, len(starts))(np.arange(len(starts)))
         sizes = np.diff(starts, append=count)[chosen]
         ends = np.cumsum(sizes)
         shifts = starts[chosen] - (ends - sizes)
         return lambda positions: positions + shifts[ends.searchsorted(positions, side="right")]
 
-    def _shard_starts(self, stored: RowsAt) -> np.ndarray | None:
+    def _shard_starts(self, stored: RowsAt, shard_of: ShardOf) -> np.ndarray:
         """The positions at which the stored order enters a shard, found by bisection."""
         count = len(self.order)
         probes = np.unique(np.append(np.arange(0, count, self.shard_rows), count - 1))
-        if self.shard_of is None or (shards := self.shard_of(stored(probes))) is None:
-            return None
+        shards = shard_of(stored(probes))
         while True:
             borders = np.flatnonzero(shards[1:] != shards[:-1]) + 1
             wide = borders[probes[borders] - probes[borders - 1] > 1]
             if not len(wide):
                 return np.append(0, probes[borders])
             middles = (probes[wide - 1] + probes[wide]) // 2
-            if (found := self.shard_of(stored(middles))) is None:
-                return None
+            found = shard_of(stored(middles))
             probes, shards = np.insert(probes, wide, middles), np.insert(shards, wide, found)
 
     def _dealt(self, positions: np.ndarray) -> np.ndarray:

@@ -48,9 +48,12 @@ def build_entry(root, numbers, work=work, stop_after=None):
                 yield result
 
         units = (Unit(number, number) for number in numbers)
-        built = draft.build_units(units, partial(work, draft.inbox), map_here=stopping_map)
+        new = []
+        built = draft.build_units(
+            units, partial(work, draft.inbox), map_here=stopping_map, on_result=new.append
+        )
         assert [unit.details for unit in built] == [[number] for number in numbers]
-        return {"new": [unit.details[0] for unit in built if unit.is_new]}
+        return {"new": [result.details[0] for result in new]}
 
     return Cache(root).entry("test", "/a/source", {}, numbers, build, bulk=["values.npy"])
 
@@ -102,6 +105,15 @@ def test_a_killed_build_goes_on_from_what_is_whole(tmp_path):
         damage(root / file, how, rng)
         assert_holds(build_entry(root, numbers), numbers)
     assert build_entry(tmp_path / "killed", numbers).details["new"] == [7, 6]
+
+
+def test_a_killed_build_is_used_whatever_has_changed_and_however_often_it_is_killed(tmp_path):
+    for numbers, stop_after in (([1, 2, 3, 7, 6], 2), ([5, 1, 2, 3, 7, 6], 2), ([9, 8], 0)):
+        with pytest.raises(KeyboardInterrupt):
+            build_entry(tmp_path, numbers, stop_after=stop_after)
+    entry = build_entry(tmp_path, [6, 3, 2, 1, 5])
+    assert entry.details["new"] == [6] and not list(tmp_path.rglob("*.draft"))
+    assert_holds(entry, [6, 3, 2, 1, 5])
 
 
 @pytest.mark.parametrize(

@@ -111,11 +111,3 @@ def test_more_files_are_mapped_than_may_be_open(tmp_path):
 def test_runs_are_joined(tmp_path, length):
     runs = open_rows(tmp_path).runs(np.array([900, 5, 7]), [length, 0, length])
     assert np.array_equal(runs, np.concatenate([ROWS[900:][:length], ROWS[7:][:length]]))
-
-
-@pytest.mark.parametrize(("version", "field"), [(1, "größe"), (2, "größe"), (3, "価格")])
-def test_each_version_of_npy_is_mapped(tmp_path, version, field):
-    array = np.asfortranarray(np.arange(6).reshape(2, 3)).astype([(field, "i2")])
-    with (tmp_path / "a.npy").open("wb") as file:
-        np.lib.format.write_array(file, array, (version, 0))
-    assert Mapped(tmp_path / "a.npy").array[field].tolist() == [[0, 1, 2], [3, 4, 5]]

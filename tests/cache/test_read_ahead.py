@@ -39,18 +39,15 @@ class ColdDisk:
     """Only the first probe misses. Later ones hit, as they do by luck in a half-cached file."""
 
     def __init__(self, monkeypatch):
-        self.pages, self.advice, self.free_memory, probes = [], [], 0, iter([True])
+        self.pages, self.free_memory, probes = [], 0, iter([True])
         monkeypatch.setattr(read_ahead, "_SMALLEST_PROBED_BYTES", 0)
         monkeypatch.setattr(read_ahead, "_WINDOW_BYTES", 80_000)
-        monkeypatch.setattr(read_ahead, "advise", self.advise)
+        monkeypatch.setattr(read_ahead, "will_need", self.will_need)
         monkeypatch.setattr(read_ahead, "free_memory", lambda: self.free_memory)
         monkeypatch.setattr(read_ahead.PageAhead, "_misses", lambda *_: next(probes, False))
 
-    def advise(self, starts, stops, advice):
-        if advice == mmap.MADV_WILLNEED:
-            self.pages += pages(starts, stops)
-        else:
-            self.advice.append(advice)
+    def will_need(self, starts, stops):
+        self.pages += pages(starts, stops)
 
     def has_read(self, content):
         """Whether these bytes lie in the pages that were requested."""
@@ -76,7 +73,6 @@ def test_each_missing_row_is_requested_before_it_is_read(disk, arrays, block_shu
         firsts += batch[:, 0].tolist()
         assert disk.has_read(batch[-1].numpy().tobytes())
     assert sorted(firsts) == ROWS[:, 0].tolist()
-    assert disk.advice[0] == mmap.MADV_RANDOM and disk.advice[-1] == mmap.MADV_NORMAL
 
 
 def test_a_file_that_fits_in_memory_is_read_from_front_to_back(disk, arrays, monkeypatch):
@@ -92,7 +88,7 @@ def test_a_file_that_fits_in_memory_is_read_from_front_to_back(disk, arrays, mon
         assert swept.wait(60)
     starts, stops = np.array(sorted(touched)).T
     assert (starts[1:] == stops[:-1]).all() and stops[-1] - starts[0] == ROWS.nbytes
-    assert not disk.pages and not disk.advice
+    assert not disk.pages
 
 
 def test_photos_beyond_memory_are_requested_and_give_the_same_batches(tmp_path, monkeypatch):

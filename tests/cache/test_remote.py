@@ -86,7 +86,7 @@ def test_a_cut_off_upload_is_not_used_and_is_finished_later(node, monkeypatch, b
         entry(node("a"), numbers(1), bulk=bulk)
     with pytest.raises(AssertionError, match="built again"):
         entry(node("b"))
-    entry(node("a"))
+    entry(node("a"), numbers(1), bulk=bulk)
     assert first_number(entry(node("b"))) == 1
 
 
@@ -259,11 +259,12 @@ def test_any_runs_of_a_remote_array_are_those_of_the_original(tmp_path_factory, 
 
         cache = Cache(f"file://{tmp_path_factory.getbasetemp()}/bucket-of-runs")
         opened = entry(cache, build, bulk=["*"])
-    rows = opened.mapped("a.bin", ROWS.dtype, ROWS.shape) if is_raw else opened.mapped("a.npy")
+    rows = opened.mapped("a.bin", ROWS.dtype) if is_raw else opened.mapped("a.npy")
+    expected = ROWS.ravel() if is_raw else ROWS
     numbers = np.concatenate([np.arange(0), *map(np.arange, starts, starts + counts)])
-    assert np.array_equal(rows.runs(starts, counts), ROWS[numbers])
-    assert np.array_equal(rows.checked(starts, counts)[numbers], ROWS[numbers])
-    assert np.array_equal(rows[starts], ROWS[starts])
+    assert np.array_equal(rows.runs(starts, counts), expected[numbers])
+    assert np.array_equal(rows.checked(starts, counts)[numbers], expected[numbers])
+    assert np.array_equal(rows[starts], expected[starts])
 
 
 def test_an_unknown_protocol_is_named_without_the_password(node):

@@ -117,15 +117,11 @@ def test_jobs_start_while_others_clear_and_replace_their_cache(tmp_path):
         clearing.result()
 
 
-def test_the_command_needs_no_lock_file_and_knows_the_first_format(tmp_path, capsys):
+def test_the_command_needs_no_lock_file(tmp_path, capsys):
     slot = entry(tmp_path).folder.parent
     (slot / "lock").unlink()  # As filelock does on Windows.
-    old = tmp_path / f"chat-{'1' * 20}" / ("2" * 20)
-    old.mkdir(parents=True)
-    (old / "manifest.json").write_text(json.dumps({"format": 1, "source": "/old/source"}))
     main(["cache", "clear", "--cache_dir", str(tmp_path)])
-    listed = capsys.readouterr().out
-    assert "/some/source" in listed and "/old/source" in listed
+    assert "/some/source" in capsys.readouterr().out
     assert [path.name for path in tmp_path.iterdir()] == ["CACHEDIR.TAG"]
 
 

@@ -1,12 +1,15 @@
 """Threads stand in for ranks: file locks part them just as they part processes."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from datamodules import DataError
-from datamodules.cache import sharing
+from datamodules.cache import drafts
+from datamodules.cache.executors import building_on
 from tests.cache.test_builder import assert_holds, build_entry, work
 
 NUMBERS = list(range(1, 12))
@@ -65,7 +68,7 @@ def test_the_units_of_a_helper_that_dies_are_built_by_the_leader(tmp_path):
 
 
 def test_a_helper_that_hangs_is_not_waited_for_for_ever(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(drafts, "PATIENCE_SECONDS", 0.0)
     may_go_on = threading.Event()
     with ThreadPoolExecutor(2) as pool:
         leader, helper = Job(tmp_path, lambda number: may_go_on.wait(60)).start(pool)
@@ -108,3 +111,25 @@ def test_the_ranks_of_a_node_share_the_build_of_a_remote_cache(tmp_path, monkeyp
     assert job.built["helper"] and sorted(job.built["leader"] + job.built["helper"]) == NUMBERS
     for entry in entries:
         assert_holds(entry, NUMBERS)
+
+
+def test_a_leader_with_an_executor_takes_help_too(tmp_path):
+    def lead():
+        with ThreadPoolExecutor(1) as executor, building_on(executor, tasks_in_flight=1):
+            return build_entry(tmp_path, NUMBERS, partial(work_after_a_helper, tmp_path / "began"))
+
+    with ThreadPoolExecutor(1) as pool:
+        leader, job = pool.submit(lead), Job(tmp_path)
+        while not (tmp_path / "began").exists() and not leader.done():
+            time.sleep(0.01)
+        assert_holds(build_entry(tmp_path, NUMBERS, job.help), NUMBERS)
+    assert job.built["helper"] and NUMBERS[0] not in job.built["helper"]
+    assert_holds(leader.result(), NUMBERS)
+
+
+def work_after_a_helper(began, inbox, number):
+    began.touch()
+    deadline = time.monotonic() + 60
+    while not (inbox / "1.claim").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return work(inbox, number)

@@ -34,7 +34,7 @@ def files_to_damage(cache_dir):
     for manifest in sorted(cache_dir.rglob("manifest.json")):
         files = json.loads(manifest.read_bytes())["files"]
         for path in sorted(manifest.parent.iterdir()):
-            if not path.match(blobs.PACKS) or path.name == blobs.pack_name(1):
+            if not path.match("pack-*") or path.name == blobs.pack_name(1):
                 yield path.relative_to(cache_dir), files.get(path.name, {}).get("bulk", False)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from datamodules import DataError, DatasetDataModule
-from datamodules.cache import sharing
+from datamodules.cache import Draft
 from tests.cache.elsewhere import entries_in
 from tests.loading.resume import support
 from tests.promises.cases.image_folder import ImageFolder
@@ -94,24 +94,24 @@ def test_what_cannot_finish_the_epoch_is_refused(tmp_path):
 def wait_for_a_helper(lead):
     """The data is so small that the leader would be done before the other rank had come."""
 
-    def patient_lead(inbox, map_here, work, units):
+    def patient_lead(draft, units, *more):
         def held_back():
             for number, unit in enumerate(units):
-                while number == 1 and not (inbox / "1.claim").exists():
+                while number == 1 and not (draft.inbox / "1.claim").exists():
                     time.sleep(0.01)
                 yield unit
 
-        return lead(inbox, map_here, work, held_back())
+        return lead(draft, held_back(), *more)
 
     return patient_lead
 
 
 def run_rank(folder):
-    ranks, lead = {"devices": 2, "strategy": "ddp"}, sharing.lead
-    sharing.lead = wait_for_a_helper(lead)
+    ranks, lead = {"devices": 2, "strategy": "ddp"}, Draft._lead
+    Draft._lead = wait_for_a_helper(lead)
     case = ImageFolder(folder / "images")
     quiet_trainer(max_steps=1, **ranks).fit(Toy(case.features), case.make(cache_dir=folder / "two"))
-    sharing.lead = lead
+    Draft._lead = lead
     saver = Saver(folder / "of-two")
     fit(4, 1, callbacks=[saver], **ranks)
     resumed = fit(4, 1, folder / "of-one" / "3.ckpt", **ranks).epochs

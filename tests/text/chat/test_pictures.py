@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from datamodules import DataError
-from datamodules.cache import builder
+from datamodules.cache import drafts
 from datamodules.text.chat.pictures import store
 from recipes.causal_lm import CausalLM
 from tests.cache.elsewhere import WithoutTheCache, entries_in
@@ -44,7 +44,7 @@ def from_file(folder, rows, family="qwen", tokenizer=None, **options):
 
 
 def test_what_reads_the_cache_is_built_here_if_the_workers_cannot(folder, monkeypatch):
-    monkeypatch.setattr(builder, "sync", lambda path: None)  # Its thread would miss the folder.
+    monkeypatch.setattr(drafts, "sync", lambda path: None)  # Its thread would miss the folder.
     data = from_file(folder, ROWS, cache_dir=folder / "here")
     data.prepare()
     data.cache_dir = folder / "elsewhere"
