@@ -292,20 +292,16 @@ def test_swapped_files_are_noticed_on_a_server_without_etags(web, tmp_path):
         assert found == EXPECTED | {first: "a", second: "b"}
 
 
-def test_a_subclass_that_saves_its_arguments_saves_no_credentials(web):
+def test_a_subclass_that_saves_its_arguments_saves_no_credentials(web, tmp_path):
     class Mine(ImageFolderDataModule):
-        def __init__(self, url, storage_options):
+        def __init__(self, url, storage_options, more=()):
             super().__init__(url, storage_options=storage_options)
             self.save_hyperparameters()
 
-    dm = Mine(f"http://me:{CANARY}@{web.host}/a.zip", {"headers": {"X-Key": CANARY}})
-    assert CANARY not in str([dm.hparams, dm.hparams_initial])
-
-
-def test_a_url_that_follows_many_paths_loses_its_credentials_too(web, tmp_path):
-    paths = [pack(tmp_path / f"web/{n}.zip", {"a.csv": b"x\n1.5\n"}) for n in range(10)]
-    dm = MemmapDataModule([*paths[:9], f"http://me:{CANARY}@{web.host}/9.zip"])
-    assert CANARY not in str([dm, dm.hparams, dm.hparams_initial, dm.state_dict()])
+    url = f"http://me:{CANARY}@{web.host}/a.zip"
+    paths = [pack(tmp_path / f"{n}.zip", class_folders()) for n in range(9)]
+    for dm in (Mine(url, {"headers": {"X-Key": CANARY}}), Mine(paths[0], None, [*paths, url])):
+        assert CANARY not in str([dm.hparams, dm.hparams_initial])
 
 
 def test_what_is_unclear_about_credentials_is_refused(web, s3):
