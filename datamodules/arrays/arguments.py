@@ -1,10 +1,16 @@
 """The arguments that describe arrays, and how their rows become batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+import numpy as np
+
+from datamodules.arrays import inputs
+from datamodules.arrays.files import RawFormat, number_type
 from datamodules.arrays.statistics import Method
+from datamodules.common import checks
+from datamodules.errors import DataError
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.targets.forms import Task
 
@@ -80,3 +86,51 @@ class ArrayArguments(ArgumentGroup):
     window: int | None = None
     horizon: int | None = None
     stride: int | None = None
+
+
+def checked_arguments(given: ArrayArguments) -> ArrayArguments:
+    """A copy whose settings are plain values, which a checkpoint can hold."""
+    values = {name: getattr(given, name) for name in ArrayArguments.declared_arguments}
+    for name in (
+        "data",
+        "labels",
+        "group_by",
+        "val",
+        "val_labels",
+        "test",
+        "test_labels",
+        "predict",
+    ):
+        values[name] = inputs.checked(values[name])
+    for split in ("val", "test"):
+        if values[split] is None and values[f"{split}_labels"] is not None:
+            raise DataError(f"{split}_labels was given without {split}.")
+    for name in ("window", "horizon", "stride", "block_shuffle"):
+        values[name] = checks.optional_whole_number(name, values[name])
+    checks.switch("clean", given.clean)
+    checks.one_of("hold_out", given.hold_out, ("random", "tail", None))
+    checks.one_of("task", given.task, (*get_args(Task), None))
+    if given.fill not in (None, "mean", "median"):
+        checks.number("fill ('mean', 'median' or a number)", given.fill, least=-1e38)
+        values["fill"] = np.asarray(given.fill).item()
+    if given.channels_first is not None:
+        checks.switch("channels_first", given.channels_first)
+    if given.classes is not None:
+        values["classes"] = inputs.class_list(given.classes)
+    _each(given.shape, lambda one: RawFormat.parse(one, None))
+    _each(given.dtype, lambda one: number_type("dtype", one))
+    _each(given.label_dtype, lambda one: number_type("label_dtype", one))
+    _each(given.normalize, lambda one: checks.one_of("normalize", one, get_args(Method)))
+    values["feature_axis"] = _each(
+        given.feature_axis, lambda one: checks.whole_number("feature_axis", one, least=None)
+    )
+    for name in ("out_dtype", "label_out_dtype"):
+        values[name] = _each(values[name], lambda one, name=name: number_type(name, one).name)
+    return ArrayArguments(**values)
+
+
+def _each(setting: Any, check: Callable[..., Any]) -> Any:
+    """Checks a setting that may be None, or a dict by key."""
+    if isinstance(setting, Mapping):
+        return {key: _each(value, check) for key, value in setting.items()}
+    return None if setting is None else check(setting)

@@ -1,6 +1,5 @@
 """Counts a table's categories in the training rows, and encodes them in batches."""
 
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.arrays.derived import Results, derive
+from datamodules.arrays.derived import derive_json
 from datamodules.arrays.source import ArraySource, Field, torch_dtype
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Cache
+from datamodules.common.limits import MAX_CATEGORIES
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
 from datamodules.tables.encoding import Encoding
 from datamodules.tables.schema import Categorical, category_key, describe_lookalikes
 
-MOST_CATEGORIES = {"one-hot": 256, "codes": 100_000}
 _RARE_COUNT, _RARE_SHARE = 5, 0.005
 
 
@@ -36,10 +35,10 @@ def measure_encoding(
     assert schema is not None and table is not None
     if not schema.categories:
         return Encoding(schema, [], categorical)
-    column, most = arrays.inputs[CATEGORIES], MOST_CATEGORIES[categorical]
+    column, most = arrays.inputs[CATEGORIES], MAX_CATEGORIES[categorical]
     least = min_frequency or min(_RARE_COUNT, max(int(_RARE_SHARE * len(rows)), 1))
 
-    def count() -> Results:
+    def count() -> Any:
         counters: list[Counter[int]] = [Counter() for _ in schema.categories]
         for chunk in rows.chunks(column.block_rows):
             for counter, keys in zip(counters, column.take(chunk).T, strict=True):
@@ -55,12 +54,10 @@ def measure_encoding(
                 found.update(one for one in set(spellings) - found if category_key(one) in keys)
         # An empty cell comes last, where scikit-learn puts a missing value.
         ordered = [sorted(found, key=lambda one: (not one, one)) for found in kept]
-        text = json.dumps([ordered, list(map(len, counters))])
-        yield {"json": np.frombuffer(text.encode(), np.uint8)}
+        return ordered, list(map(len, counters))
 
     settings = {"rows": rows.digest(), "least": least, "most": most}
-    found = derive(cache, "table-categories", [column], settings, count)["json"].checked()
-    categories, seen = json.loads(found.tobytes())
+    categories, seen = derive_json(cache, "table-categories", [column], settings, count)
     for name, kept, count_seen in zip(schema.categories, categories, seen, strict=True):
         if lookalikes := describe_lookalikes(name, kept):
             report.note(lookalikes)
@@ -102,6 +99,13 @@ class TableSource(ArraySource):
         if encoding.categorical == "one-hot" and CATEGORIES in inputs:
             steps = inputs[CATEGORIES].row_bytes // inputs[CATEGORIES].column.row_bytes
             self.row_bytes += steps * sum(encoding.code_counts) * dtype.itemsize
+
+    @staticmethod
+    def with_codes(fields: dict[str, Field], encoding: Encoding) -> dict[str, Field]:
+        if CATEGORIES not in fields:
+            return fields
+        keys = fields[CATEGORIES].column
+        return fields | {CATEGORIES: CodeField(keys, keys.dtype, encoding=encoding)}
 
     def arrange_inputs(self, tensors: Sequence[Tensor]) -> Any:
         by_key = dict(zip(self.keys, tensors, strict=False))

@@ -10,10 +10,11 @@ import numpy as np
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.scaler import NO_LIMIT
-from datamodules.cache import Cache
+from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.errors import DataError
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
+from datamodules.preparing.kind import Context
 
 MOST_SCANNING_THREADS = 8
 _MOST_NAMED_FEATURES = 20
@@ -22,6 +23,7 @@ _KEPT_SHARE_OF_VALUES = 0.9
 _NONE = np.empty(0, np.int64)
 
 
+@dataclass(frozen=True, eq=False)
 class Faults(Sequence[str]):
     """Rows with a value that is not finite. Their reasons are worded only when they are shown.
 
@@ -30,10 +32,10 @@ class Faults(Sequence[str]):
         places: The flat position of each one's first such value.
     """
 
-    def __init__(
-        self, column: Column, rows: np.ndarray, places: np.ndarray, names: Sequence[str] = ()
-    ) -> None:
-        self.column, self.rows, self.places, self.names = column, rows, places, names
+    column: Column
+    rows: np.ndarray
+    places: np.ndarray
+    names: Sequence[str]
 
     def besides(self, rows: np.ndarray) -> "Faults":
         kept = ~np.isin(self.rows, rows)
@@ -53,46 +55,45 @@ class Faults(Sequence[str]):
         return f"{'NaN' if np.isnan(value) else 'infinity'} in {where}"
 
 
-@dataclass(frozen=True)
-class ColumnCheck:
-    """What is wrong with a column on its way into a batch.
+def find_faults(
+    column: Column,
+    dtype: np.dtype,
+    limit: float,
+    argument: str,
+    arrays: SplitArrays,
+    reads_all: bool,
+    context: Context,
+) -> Faults:
+    """The rows that would not arrive as finite numbers. The report is told of lost digits.
 
-    Attributes:
-        dtype: The type that its values are cast to.
+    Args:
+        dtype: The type that the values are cast to.
         limit: Values of a larger magnitude count as infinite.
         argument: The one that chooses `dtype`.
-        names: Those of its features, if they have any.
+        arrays: Those that the column is among.
+        reads_all: Otherwise only a sample is read.
     """
-
-    column: Column
-    dtype: np.dtype
-    limit: float
-    argument: str
-    names: Sequence[str] = ()
-
-    def run(self, reads_all: bool, cache: Cache) -> tuple[Faults, str | None]:
-        """The faults, and a sentence on lost digits. Only a sample is read unless `reads_all`."""
-        column, stored = self.column, self.column.dtype
-        if stored.kind == "c" and self.dtype.kind != "c":
-            raise DataError(
-                f"{column.name} is complex, which {self.dtype} cannot hold. Leave "
-                f"{self.argument} out, or pass the real and imaginary parts."
-            )
-        is_lossless = is_exact(stored, self.dtype)
-        losses = [(_NONE, _NONE) if is_lossless else _sampled_losses(column, self.dtype)]
-        faults = Faults(column, _NONE, _NONE)
-        # Whole numbers beyond a 64-bit type are so throughout, and are not worth a pass.
-        if reads_all and (stored.kind in "fc" or not (is_lossless or self.dtype.itemsize == 8)):
-            settings = {"limit": self.limit, "dtype": self.dtype.name}
-            found = derive(cache, "array-faults", [column], settings, partial(_scan, self))
-            faults = Faults(column, found["rows"].checked(), found["places"].checked(), self.names)
-            losses.insert(0, (found["altered_rows"].checked(), found["altered_places"].checked()))
-        rows, places = np.concatenate(losses, axis=1)
-        if not len(rows):
-            return faults, None
+    stored, names = column.dtype, arrays.feature_names if column is arrays.inputs.get(ONLY) else []
+    if stored.kind == "c" and dtype.kind != "c":
+        raise DataError(
+            f"{column.name} is complex, which {dtype} cannot hold. Leave {argument} out, or pass "
+            "the real and imaginary parts."
+        )
+    is_lossless = is_exact(stored, dtype)
+    losses = [(_NONE, _NONE) if is_lossless else _sampled_losses(column, dtype)]
+    faults = Faults(column, _NONE, _NONE, names)
+    # Whole numbers beyond a 64-bit type are so throughout, and are not worth a pass.
+    if reads_all and (stored.kind in "fc" or not (is_lossless or dtype.itemsize == 8)):
+        settings, scan = {"limit": limit, "dtype": dtype.name}, partial(_scan, column, dtype, limit)
+        found = derive(context.settings.cache, "array-faults", [column], settings, scan)
+        faults = Faults(column, found["rows"].checked(), found["places"].checked(), names)
+        losses.insert(0, (found["altered_rows"].checked(), found["altered_places"].checked()))
+    rows, places = np.concatenate(losses, axis=1)
+    if len(rows):
         places, firsts = np.unique(places, return_index=True)
-        names = {at: name_of_value(column.row_shape, at, self.names) for at in places.tolist()}
-        return faults, _describe_losses(column, self.dtype, rows[firsts], names, self.argument)
+        named = {at: name_of_value(column.row_shape, at, names) for at in places.tolist()}
+        context.report.note(_describe_losses(column, dtype, rows[firsts], named, argument))
+    return faults
 
 
 def name_of_value(shape: Sequence[int], place: int, names: Sequence[str] = ()) -> str:
@@ -123,25 +124,25 @@ def _all_within(values: np.ndarray, limit: float) -> bool:
     return bool(within(np.array([values.min(), values.max()]) if is_real else values, limit).all())
 
 
-def _scan(check: ColumnCheck) -> Results:
-    is_lossless, harmless = is_exact(check.column.dtype, check.dtype), check.limit
-    if not is_lossless and check.dtype.kind in "fc":
-        harmless = min(harmless, _largest_exact_whole_number(check.dtype))
+def _scan(column: Column, dtype: np.dtype, limit: float) -> Results:
+    is_lossless, harmless = is_exact(column.dtype, dtype), limit
+    if not is_lossless and dtype.kind in "fc":
+        harmless = min(harmless, _largest_exact_whole_number(dtype))
 
     def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, ...]:
         start, block = numbered
-        if (is_lossless or check.dtype.kind in "fc") and _all_within(block, harmless):
+        if (is_lossless or dtype.kind in "fc") and _all_within(block, harmless):
             return _NONE, _NONE, _NONE, _NONE
-        finite = within(block, check.limit).reshape(len(block), -1)
+        finite = within(block, limit).reshape(len(block), -1)
         rows = np.flatnonzero(~finite.all(1))
         altered_rows, altered_places = _NONE, _NONE
         if not is_lossless:
-            marks = altered(block, check.dtype)
+            marks = altered(block, dtype)
             altered_rows, altered_places = _first_in_each_feature(marks)
         return start + rows, finite[rows].argmin(1), start + altered_rows, altered_places
 
     threads = scanning_threads()
-    for found in map_on_threads(scan_block, check.column.blocks(), threads, 2 * threads):
+    for found in map_on_threads(scan_block, column.blocks(), threads, 2 * threads):
         yield dict(zip(("rows", "places", "altered_rows", "altered_places"), found, strict=True))
 
 

@@ -2,8 +2,10 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +13,6 @@ import numpy as np
 import xxhash
 
 from augment.kernels import buffers
-from datamodules.arrays.lazy_kernels import compiled_kernels
 from datamodules.arrays.shard import Shard, address, is_plain
 from datamodules.cache import Mapped, Spans
 from datamodules.cache.checksums import equal_runs
@@ -22,6 +23,23 @@ _MOST_HASHED_BYTES = 1 << 22
 _SAMPLED_ROWS, _SAMPLED_VALUES = 16, 64
 _FEW_FILES = 32  # Up to here, checking all is quicker than finding those of a batch.
 _PROBED_ROWS, _PROBED_VALUES = 128, 1024
+
+_KERNELS = "datamodules.arrays.kernels"
+# On this much data, NumPy loses about as much time as loading Numba takes.
+_BREAK_EVEN_BYTES = 512 << 20
+_BYTES_OF_A_CALL = 256 << 10  # What the overhead of one call to NumPy is worth.
+_bytes_so_far = 0
+
+
+def compiled_kernels(size: int) -> Any:
+    """`arrays.kernels` for work on so many bytes, or None until loading them would pay."""
+    global _bytes_so_far
+    _bytes_so_far += size + _BYTES_OF_A_CALL
+    is_due = _bytes_so_far > _BREAK_EVEN_BYTES or _KERNELS in sys.modules
+    return _load(_KERNELS) if is_due else None
+
+
+_load = cache(import_module)
 
 
 class _FileState(NamedTuple):

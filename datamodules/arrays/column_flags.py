@@ -1,18 +1,16 @@
 """Flags the columns that give the label away, never vary, or differ between the splits."""
 
-import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Results, derive
-from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
-from datamodules.cache import Cache
+from datamodules.arrays.derived import derive_json
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY
+from datamodules.arrays.windows import rows_read_by
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.rows import Rows
-from datamodules.preparing.report import Report
+from datamodules.preparing.kind import Prepared
 
 GIVES_AWAY, CONSTANT, SHIFTED = "gives the label away", "constant column", "shifted column"
 MISSING_CODE = "missing-value code"
@@ -23,52 +21,42 @@ _LARGEST_ERROR = 0.02  # As a share of the error of a guess that knows nothing.
 _SMALLEST_BASELINE_MISSES = 5
 
 
-def flag_columns(
-    train: tuple[SplitArrays, Rows],
-    val: tuple[SplitArrays, Rows] | None,
-    labels: Column | None,
-    are_classes: bool,
-    cache: Cache,
-    report: Report,
-) -> None:
-    """`labels` are those of the training data, if a column must not give them away."""
-    arrays, rows = train
-    names = {ONLY: arrays.feature_names, CATEGORIES: arrays.schema and arrays.schema.categories}
+def flag_columns(prepared: Prepared) -> None:
+    """Adds the flags to the report. The training data is a table."""
+    train, val, report = prepared.splits["train"], prepared.splits.get("val"), prepared.report
+    arrays, rows = train.data.arrays, rows_read_by(train)
+    val_inputs, val_rows = (val.data.arrays.inputs, rows_read_by(val)) if val else ({}, Rows(0))
+    names = {ONLY: arrays.feature_names, CATEGORIES: arrays.schema.categories}
+    # The past of a series may well tell its future.
+    field = None if "windows" in prepared.metadata else train.data.labels
+    labels = [field.column] if field and not field.column.row_shape else []
+    are_classes = prepared.metadata["label_form"] == "classes"
 
-    def find() -> Results:
-        flags: list[tuple[str, str, str]] = []
+    def find() -> list[tuple[str, str, str]]:
+        flags = []
         for key, column in arrays.inputs.items():
             drawn = _drawn(rows, column)
             sample = column.take_few(drawn).astype(np.float64)
             found = list(_constant(column, rows, sample))
-            if labels is not None and len(drawn) >= _FEWEST_ROWS:
-                found += _giving_away(sample, labels.take_few(drawn), are_classes)
-            if val and len(val[1]) >= _FEWEST_VALIDATION_ROWS and len(drawn) >= _FEWEST_ROWS:
-                held_out = val[0].inputs[key].take_few(_drawn(val[1], column))
+            if labels and len(drawn) >= _FEWEST_ROWS:
+                found += _giving_away(sample, labels[0].take_few(drawn), are_classes)
+            if len(val_rows) >= _FEWEST_VALIDATION_ROWS and len(drawn) >= _FEWEST_ROWS:
+                held_out = val_inputs[key].take_few(_drawn(val_rows, column))
                 found += _shifted(sample, held_out.astype(np.float64), key == CATEGORIES)
-            of_key: Any = names[key]
-            flags += [(kind, of_key[at], reason) for kind, at, reason in found]
-        yield {"json": np.frombuffer(json.dumps(flags).encode(), np.uint8)}
+            flags += [(kind, names[key][at], reason) for kind, at, reason in found]
+        return flags
 
-    columns = [*arrays.inputs.values(), *(val[0].inputs.values() if val else ())]
-    if labels is not None:
-        columns.append(labels)
-    settings = {"rows": rows.digest(), "val": val and val[1].digest(), "classes": are_classes}
-    flags = json.loads(
-        derive(cache, "table-flags", columns, settings, find)["json"].checked().tobytes()
-    )
-    for kind in (GIVES_AWAY, CONSTANT, SHIFTED):
-        own = [flag for flag in flags if flag[0] == kind]
-        items = [f"column {name!r}" for _, name, _ in own]
-        report.add(kind, "flagged", "train", items, [reason for *_, reason in own])
-    codes = arrays.table.found["codes"] if arrays.table else {}
-    reasons = [
-        f"{code:g} lies far from its other values. If it means none, pass missing_values=[{code:g}]"
-        for code in codes.values()
-    ]
-    report.add(MISSING_CODE, "flagged", "train", [f"column {name!r}" for name in codes], reasons)
-    for name, reason in zip(codes, reasons, strict=True):
+    columns = [*arrays.inputs.values(), *val_inputs.values(), *labels]
+    settings = {"rows": rows.digest(), "val": val and val_rows.digest(), "classes": are_classes}
+    flags = derive_json(prepared.settings.cache, "table-flags", columns, settings, find)
+    for name, code in arrays.table.found["codes"].items():
+        advice = f"If it means none, pass missing_values=[{code:g}]"
+        reason = f"{code:g} lies far from its other values. {advice}"
         report.warn(f"In column {name!r}, {reason}.")
+        flags.append((MISSING_CODE, name, reason))
+    for kind in (GIVES_AWAY, CONSTANT, SHIFTED, MISSING_CODE):
+        own = {f"column {name!r}": reason for one, name, reason in flags if one == kind}
+        report.add(kind, "flagged", "train", list(own), list(own.values()))
 
 
 def _drawn(rows: Rows, column: Column) -> np.ndarray:
@@ -98,22 +86,19 @@ def _giving_away(
     else:
         labels = np.sort(labels).searchsorted(labels) / len(labels)  # Outliers do not sway ranks.
         baseline = 2 * len(labels) * labels.var()
-    if baseline < _SMALLEST_BASELINE_MISSES:
+    classes = len(np.unique(labels)) if are_classes else 0
+    if baseline < _SMALLEST_BASELINE_MISSES or 4 * classes > len(labels):
         return
     for at, values in enumerate(sample.T):
-        ordered = labels[np.argsort(values, kind="stable")]
-        if are_classes:
-            # Neighbours must differ where one class ends and the next begins.
-            classes = len(np.unique(labels))
-            error = np.count_nonzero(ordered[1:] != ordered[:-1]) - (classes - 1)
-            is_same_value = np.diff(np.sort(values)) == 0
-            within_values = np.count_nonzero((ordered[1:] != ordered[:-1]) & is_same_value)
-            if is_same_value.mean() > 0.9:
-                error = within_values
-            is_telling = 4 * classes <= len(labels)
-        else:
-            error, is_telling = np.square(np.diff(ordered)).sum(), True
-        if is_telling and error <= _LARGEST_ERROR * baseline:
+        order = np.argsort(values, kind="stable")
+        steps, is_same_value = np.diff(labels[order].astype(float)), np.diff(values[order]) == 0
+        if not are_classes:
+            error = np.square(steps).sum()
+        elif is_same_value.mean() > 0.9:
+            error = np.count_nonzero(steps[is_same_value])
+        else:  # Neighbours must differ where one class ends and the next begins.
+            error = np.count_nonzero(steps) - (classes - 1)
+        if error <= _LARGEST_ERROR * baseline:
             yield (
                 GIVES_AWAY,
                 at,
@@ -124,8 +109,7 @@ def _giving_away(
 def _shifted(
     sample: np.ndarray, held_out: np.ndarray, are_categories: bool
 ) -> Iterator[tuple[str, int, str]]:
-    columns: Sequence[tuple[np.ndarray, np.ndarray]] = list(zip(sample.T, held_out.T, strict=True))
-    for at, (trained, validated) in enumerate(columns):
+    for at, (trained, validated) in enumerate(zip(sample.T, held_out.T, strict=True)):
         trained, validated = trained[np.isfinite(trained)], validated[np.isfinite(validated)]
         if not len(trained) or len(validated) < _FEWEST_VALIDATION_ROWS:
             continue

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.arrays.cleaning import scanning_threads
-from datamodules.arrays.column import Column
+from datamodules.arrays.column import Column, compiled_kernels
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.grouping import grouped
-from datamodules.arrays.lazy_kernels import compiled_kernels
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.threads import map_on_threads

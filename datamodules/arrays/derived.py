@@ -1,5 +1,6 @@
 """Flat arrays that one pass over some columns gives, cached if the columns are files."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -39,6 +40,21 @@ def derive(
     places = digest([names, [shard.place for shard in shards], list(map(len, columns))])
     settings = {**settings, "arrays": places}
     return cached_results(cache, kind, source, settings, stamp, compute, bulk)
+
+
+def derive_json(
+    cache: Cache,
+    kind: str,
+    columns: Sequence[Column],
+    settings: Mapping[str, Any],
+    compute: Callable[[], Any],
+) -> Any:
+    """As `derive`, for one JSON value."""
+
+    def as_bytes() -> Results:
+        yield {"json": np.frombuffer(json.dumps(compute()).encode(), np.uint8)}
+
+    return json.loads(derive(cache, kind, columns, settings, as_bytes)["json"].checked().tobytes())
 
 
 def cached_results(

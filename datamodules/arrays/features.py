@@ -2,27 +2,25 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.cleaning import ColumnCheck, largest_in
+from datamodules.arrays.cleaning import largest_in
 from datamodules.arrays.column import Column
-from datamodules.arrays.files import number_type
 from datamodules.arrays.inputs import for_key
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.source import Field, default_dtype
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.arrays.statistics import Fill, Method, Summary, guess_feature_axis
 from datamodules.cache import Cache
-from datamodules.common import checks
+from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
+from datamodules.preparing.kind import Context
 from datamodules.preparing.report import Report
 
-_TRAINED_WITH = ("normalize", "fill", "feature_axis", "channels_first")
-_NAMED_FEATURES = 5
 _SAMPLED_ROWS = 64
 _HUGE = 1e30
 _LARGEST_TO_SQUARE = 1e140
@@ -30,12 +28,11 @@ _LARGEST_TO_SQUARE = 1e140
 
 @dataclass(frozen=True)
 class Features:
-    """The arguments of these names. Each but `fill` may be a dict by key.
+    """The arguments of these names. Some may be a dict by key.
 
     Attributes:
         floats: The keys that hold floats in the training data. Other splits follow it, whatever
             type they were saved in.
-        is_restored: They are those of a checkpoint.
     """
 
     normalize: Any
@@ -43,65 +40,11 @@ class Features:
     feature_axis: Any
     out_dtype: Any
     channels_first: bool | None
-    floats: Sequence[str] = ()
-    is_restored: bool = False
+    floats: Sequence[str]
 
-    def __post_init__(self) -> None:
-        for method in _each(self.normalize):
-            checks.one_of("normalize", method, (*get_args(Method), None))
-        if self.fill not in (None, "mean", "median"):
-            checks.number("fill ('mean', 'median' or a number)", self.fill, least=-1e38)
-        for axis in _each(self.feature_axis):
-            checks.optional_whole_number("feature_axis", axis, least=None)
-        for dtype in _each(self.out_dtype):
-            if dtype is not None:
-                number_type("out_dtype", dtype)
-        if self.channels_first is not None:
-            checks.switch("channels_first", self.channels_first)
-
-    def state(self) -> dict[str, Any]:
-        """What a model's inputs depend on besides the scalers, as plain values."""
-        state = {name: _plain(getattr(self, name)) for name in (*_TRAINED_WITH, "floats")}
-        return state | {"channels_first": bool(self.channels_first)}
-
-    def out_dtype_names(self) -> Any:
-        """`out_dtype` as plain values."""
-
-        def name(dtype: Any) -> str | None:
-            return None if dtype is None else number_type("out_dtype", dtype).name
-
-        if isinstance(self.out_dtype, Mapping):
-            return {key: name(dtype) for key, dtype in self.out_dtype.items()}
-        return name(self.out_dtype)
-
-    def as_trained(self, train: SplitArrays, metadata: Mapping[str, Any]) -> "Features":
-        """For this training data or, if there is one, a checkpoint's metadata."""
-        floats = [key for key, column in train.inputs.items() if column.dtype.kind == "f"]
-        out_dtype = metadata.get("out_dtype", self.out_dtype)
-        own = replace(self, floats=floats, out_dtype=out_dtype)
-        if "features" not in metadata:
-            return own
-        trained = replace(own, **metadata["features"], is_restored=True)
-        for name in _TRAINED_WITH:
-            given = getattr(self, name)
-            asked = replace(trained, **{name: given})
-            if given is not None and asked._effects(train) != trained._effects(train):
-                raise differs_from_checkpoint(name, given, getattr(trained, name))
-        return trained
-
-    def refuse_unusable(self, arrays: SplitArrays) -> None:
-        for name in ("normalize", "feature_axis", "out_dtype"):
-            setting = getattr(self, name)
-            if isinstance(setting, Mapping) and (unknown := setting.keys() - arrays.inputs.keys()):
-                keys = "is one array" if ONLY in arrays.inputs else f"has {list(arrays.inputs)}"
-                raise DataError(f"{name} names {sorted(unknown)}, but the data {keys}.")
-        shape = max((column.row_shape for column in arrays.inputs.values()), key=len)
-        if self.channels_first and len(shape) < 2:
-            raise DataError(f"channels_first is for images, but the rows have shape {shape}.")
-        if self.feature_axis is not None and not shape:
-            raise DataError("feature_axis was given, but each row is a single value.")
-
-    def state_guesses(self, arrays: SplitArrays, augments_images: bool, report: Report) -> None:
+    def state_guesses(
+        self, arrays: SplitArrays, augments_images: bool, is_restored: bool, report: Report
+    ) -> None:
         for key, column in arrays.inputs.items():
             if key == CATEGORIES:
                 continue
@@ -119,7 +62,7 @@ class Features:
                 axis = self.axis(key, column)
                 taken = "none, as for grey images" if axis is None else str(axis + 1)
                 report.ledger.note_choice(f"the feature axis{of_key}", taken, "feature_axis")
-                if len(shape) > 2 and shape[0] == shape[-1] > 1 and not self.is_restored:
+                if len(shape) > 2 and shape[0] == shape[-1] > 1 and not is_restored:
                     raise DataError(
                         f"{column.name} has rows of shape {shape}, so axis 1 or axis {len(shape)} "
                         "could hold the channels. Pass feature_axis to say which."
@@ -153,20 +96,17 @@ class Features:
         dtype = (
             np.dtype(np.float32) if needs_floats or key in self.floats else default_dtype(column)
         )
-        dtype = dtype if asked is None else number_type("out_dtype", asked)
+        dtype = dtype if asked is None else np.dtype(asked)
         if needs_floats and dtype.kind != "f":
             raise DataError(f"Normalised, filled or mixed data cannot have out_dtype {dtype}.")
         at_end = len(column.row_shape) > 1 and self.axis(key, column) == len(column.row_shape) - 1
         return Field(column, dtype, scaler, bool(self.channels_first) and at_end)
 
-    def check(self, key: str, arrays: SplitArrays, mixed: bool) -> ColumnCheck:
-        column = arrays.inputs[key]
-        dtype = self.field(key, column, None, mixed or self.fills(key, column)).dtype
-        if self.method(key, column):
-            dtype = np.dtype(np.float64)  # Values are centred before they are narrowed.
-        return ColumnCheck(
-            column, dtype, self.limit(key, column), "out_dtype", arrays.feature_names
-        )
+    def checked_dtype(self, key: str, column: Column, context: Context) -> np.dtype:
+        """The type in which digits could be lost. Values are centred before they are narrowed."""
+        needs_floats = context.settings.classes.mixes_labels or self.fills(key, column)
+        dtype = self.field(key, column, None, needs_floats).dtype
+        return np.dtype(np.float64) if self.method(key, column) else dtype
 
     def limit(self, key: str, column: Column) -> float:
         """The magnitude beyond which a value would reach the model as infinity."""
@@ -203,18 +143,6 @@ class Features:
                 _describe(summary, method, key, arrays.feature_names, report)
         return statistics
 
-    def _effects(self, arrays: SplitArrays) -> list[Any]:
-        """What happens to each input, however the arguments spell it."""
-        return [
-            (
-                self.method(key, column),
-                self.fill if self.fills(key, column) else None,
-                self.axis(key, column),
-                self.field(key, column, None, False).channels_first,
-            )
-            for key, column in arrays.inputs.items()
-        ]
-
     def _setting(self, setting: Any, key: str, column: Column) -> Any:
         """One setting for a whole dict is meant for its measurements, not its ids or masks."""
         is_pixels = column.dtype == np.uint8 and len(column.row_shape) > 1
@@ -231,30 +159,9 @@ def filling(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Colum
     return Scaler(scaler.center, scaler.scale, statistics.get("medians", scaler.center), limit)
 
 
-def differs_from_checkpoint(argument: str, given: Any, trained: Any) -> DataError:
-    before = f"without {argument}" if trained is None else f"with {argument}={trained!r:.200}"
-    return DataError(
-        f"{argument} is {given!r:.200}, but the checkpoint was trained {before}, and its run "
-        f"depends on that. Leave {argument} out or, to train on in another way, take only the "
-        "weights, with --init_from or load_from_checkpoint."
-    )
-
-
-def _each(setting: Any) -> list[Any]:
-    return list(setting.values()) if isinstance(setting, Mapping) else [setting]
-
-
-def _plain(setting: Any) -> Any:
-    """Without NumPy's scalars, which a checkpoint cannot hold."""
-    if isinstance(setting, Mapping):
-        return {key: _plain(value) for key, value in setting.items()}
-    return setting.item() if isinstance(setting, np.generic) else setting
-
-
 def _describe(summary: Summary, method: Method, key: str, names: list[str], report: Report) -> None:
     def listed(features: np.ndarray) -> str:
-        shown = [repr(names[at]) if names else str(at) for at in features[:_NAMED_FEATURES]]
-        return ", ".join([*shown, "..."] if len(features) > _NAMED_FEATURES else shown)
+        return some([names[at] for at in features] if names else features.tolist())
 
     title = f"normalize={method} ({key})" if key else f"normalize={method}"
     count = len(summary.count)

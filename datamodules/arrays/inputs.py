@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from datamodules.arrays import files
-from datamodules.arrays.cleaning import altered
+from datamodules.arrays.cleaning import altered, is_exact
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import Named, RawFormat
 from datamodules.arrays.shard import Shard
@@ -21,11 +21,6 @@ from datamodules.sources import hub
 from datamodules.sources.files import File, is_archive_name
 from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
-
-
-def is_frame(value: Any) -> bool:
-    """A pandas, Polars or Arrow table, told without importing any of them."""
-    return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
 
 
 def checked(given: Any) -> Any:
@@ -112,7 +107,7 @@ def as_array(values: Any, name: str) -> np.ndarray:
             f"{name} must be a path, a glob, an array, a tensor, a DataFrame, or a list or dict of "
             f"those, not a {type(values).__name__}. DatasetDataModule reads anything else."
         )
-    mixed = isinstance(values, Sequence) and len(values) and not _all_of_one_type(values)
+    mixed = isinstance(values, Sequence) and len(set(map(type, values))) > 1
     # pandas turns whole numbers into floats if some are missing.
     has_gaps = getattr(values, "hasnans", False) and holds_whole_numbers(values)
     if has_gaps:
@@ -122,6 +117,20 @@ def as_array(values: Any, name: str) -> np.ndarray:
     except ValueError:
         array = np.empty(0, object)
     return _without_objects(array, name) if array.dtype.kind in "OT" else array
+
+
+def side_by_side(series: Sequence[Any], name: str) -> np.ndarray:
+    """Columns of a DataFrame as one array of numbers."""
+    arrays = [as_array(values, name) for values in series]
+    if any(array.dtype.kind not in "biuf" or array.ndim > 1 for array in arrays):
+        raise DataError(
+            f"{name} has columns that are no numbers. Encode them, or name them in ignore."
+        )
+    joined = np.stack(arrays, 1)
+    for array in arrays:
+        if not is_exact(array.dtype, joined.dtype):
+            refuse_rounding(array, name)
+    return joined
 
 
 def refuse_rounding(values: np.ndarray, name: str) -> None:
@@ -140,10 +149,6 @@ def holds_whole_numbers(values: Any) -> bool:
     if isinstance(values, list | tuple) or kind == "O":
         return all(isinstance(v, int | np.integer | np.bool_) or _is_missing(v) for v in values)
     return kind in ("b", "i", "u")
-
-
-def _all_of_one_type(values: Sequence[Any]) -> bool:
-    return len(set(map(type, values))) == 1
 
 
 def _without_objects(array: np.ndarray, name: str) -> np.ndarray:

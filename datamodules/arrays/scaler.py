@@ -13,7 +13,7 @@ from torch import Tensor
 
 from augment.kernels import buffers
 from augment.kernels.transfer import upload
-from datamodules.arrays.lazy_kernels import compiled_kernels
+from datamodules.arrays.column import compiled_kernels
 from datamodules.errors import DataError
 from datamodules.tables.encoding import NUMBERS, Encoding
 

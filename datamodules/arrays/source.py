@@ -13,7 +13,7 @@ from torch import Tensor
 from augment.kernels.transfer import upload
 from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
-from datamodules.arrays.split_arrays import ONLY
+from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.cache import Spans
 from datamodules.errors import DataError
 from datamodules.loading import transfer
@@ -96,6 +96,14 @@ class Field:
         elif values.dtype != dtype:
             values = values.to(dtype)
         return values.movedim(-1, 1).contiguous() if self.channels_first else values
+
+
+@dataclass(frozen=True)
+class CleanedArrays:
+    """A split's arrays, with its labels as batches hold them."""
+
+    arrays: SplitArrays
+    labels: Field | None
 
 
 class ArraySource(Source):

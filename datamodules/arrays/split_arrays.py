@@ -1,11 +1,13 @@
 """One split's arrays: its inputs, and the labels and groups that go with them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from datamodules.arrays.column import Column
-from datamodules.errors import DataError
+from datamodules.arrays.shard import Shard
 from datamodules.tables.schema import Schema
 from datamodules.tables.store import StoredTable
 
@@ -19,29 +21,61 @@ class SplitArrays:
 
     Attributes:
         inputs: By key, or under `ONLY`.
-        label_key: The labels' key in a dict batch, if they came as one of the dict's arrays.
         label_name: The column or key of the data that holds the labels, if one does.
         group_names: Likewise for the groups.
-        labels_have_gaps: They are whole numbers, held as floats only because some are missing.
-        keys: Those of all arrays that the data holds, if it is no table.
+        names: Those of all columns or keys that the data holds.
+        label_key: The labels' key in a dict batch, if they came as one of the dict's arrays.
+        has_whole_labels: They are whole numbers, even if they are held as floats.
         table: Its converted form, if it is one. Text is held as a `category_key`.
-        feature_names: A name for each of a table's numbers.
         times: A table's dates, in each way that they can be read.
         folds: A table's column of folds.
     """
 
     inputs: dict[str, Column]
-    labels: Column | None = None
-    groups: Column | None = None
+    labels: Column | None
+    groups: Column | None
+    label_name: str | None
+    group_names: list[str]
+    names: list[str] = field(default_factory=list)
     label_key: str | None = None
-    label_name: str | None = None
-    group_names: list[str] = field(default_factory=list)
-    labels_have_gaps: bool = False
-    keys: list[str] = field(default_factory=list)
+    has_whole_labels: bool = False
     table: StoredTable | None = None
-    feature_names: list[str] = field(default_factory=list)
     times: Column | None = None
     folds: Column | None = None
+
+    @classmethod
+    def of_table(cls, table: StoredTable) -> "SplitArrays":
+        """From here on, tables and arrays take one path."""
+        schema, names, has_splits = table.schema, table.files, len(table.details) > 1
+        if has_splits:
+            names = [f"the {table.split} rows of {name}" for name in names]
+
+        def column(array: str, is_there: object) -> Any:
+            if not is_there:
+                return None
+            if isinstance(table.arrays, dict):
+                whole = Shard(table.arrays[table.file_name(array)], names[0])
+            else:
+                whole = Shard.in_entry(table.arrays, table.file_name(array), names[0])
+            by_file = np.split(whole.array, np.cumsum(table.found["rows"])[:-1])
+            views = map(whole.view, by_file, names)
+            return Column([view for view in views if len(view) or not has_splits])
+
+        inputs = {ONLY: column("numbers", schema.numbers)}
+        inputs[CATEGORIES] = column("categories", schema.categories)
+        is_whole = schema.label_type == "whole number" and not table.found["has_fractions"]
+        return cls(
+            {key: one for key, one in inputs.items() if one is not None},
+            column("labels", schema.label),
+            column("groups", schema.group),
+            schema.label,
+            schema.group,
+            table.columns,
+            has_whole_labels=is_whole,
+            table=table,
+            times=column("times", schema.time),
+            folds=column("folds", schema.fold),
+        )
 
     def __len__(self) -> int:
         return len(next(self.columns()))
@@ -50,9 +84,18 @@ class SplitArrays:
         every = (*self.inputs.values(), self.labels, self.groups)
         return (column for column in every if column is not None)
 
+    def has_changed(self) -> bool:
+        is_stale = self.table is not None and self.table.has_changed()
+        return is_stale or any(column.was_touched() for column in self.columns())
+
     @property
     def schema(self) -> Schema | None:
         return self.table.schema if self.table else None
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each of a table's numbers."""
+        return self.table.schema.number_names if self.table else []
 
     @property
     def text_labels(self) -> list[Any] | None:
@@ -63,60 +106,5 @@ class SplitArrays:
         return [False, True] if is_boolean else self.table.found["labels"]
 
     @property
-    def not_inputs(self) -> list[str]:
-        """The names of the data's own columns that hold labels or groups alone."""
-        names = (self.label_name, *self.group_names)
-        return [name for name in names if name is not None and name not in self.inputs]
-
-    @property
     def row_shapes(self) -> dict[str, list[int]]:
         return {key: list(column.row_shape) for key, column in self.inputs.items()}
-
-
-def refuse_unusable(arrays: SplitArrays) -> None:
-    first = next(arrays.columns())
-    for column in arrays.columns():
-        if len(column) != len(first):
-            raise DataError(
-                f"{first.name} has {len(first):,} rows, but {column.name} has {len(column):,}. "
-                "They need one row for each sample."
-                + (" 'file.npz:name' picks one array of a file." if ".npz:" in column.name else "")
-            )
-    for column in arrays.inputs.values():
-        if column.dtype.kind not in "biufc":
-            kind = "text" if column.dtype.kind in "US" else column.dtype
-            raise DataError(
-                f"{column.name} holds {kind}, which no tensor can. Name it as labels or group_by, "
-                "turn it into numbers, or name it in ignore."
-            )
-
-
-def refuse_other_shapes(
-    name: str, arrays: SplitArrays, shapes: Mapping[str, list[int]], of: str
-) -> None:
-    def worded(by_key: Mapping[str, list[int]]) -> str:
-        return ", ".join(f"{key} {tuple(shape)}".strip() for key, shape in by_key.items())
-
-    if arrays.row_shapes != shapes:
-        raise DataError(
-            f"{name} has rows of shape {worded(arrays.row_shapes)}, but {of} has {worded(shapes)}. "
-            "Give data of the same kind."
-        )
-
-
-def refuse_other_labels(split: str, labels: Column | None, usual: Column | None) -> None:
-    if labels is None:
-        if usual is not None and split == "val":
-            raise DataError("val has no labels, though data has. Give val_labels.")
-    elif usual is None:
-        raise DataError(f"{split}_labels was given, but labels was not.")
-    elif (labels.dtype.kind in "US") != (usual.dtype.kind in "US"):
-        raise DataError(
-            f"{labels.name} holds {labels.dtype}, but {usual.name} holds {usual.dtype}. "
-            "Give all labels as text, or all as numbers."
-        )
-    elif labels.row_shape != usual.row_shape and {labels.row_shape, usual.row_shape} != {(), (1,)}:
-        raise DataError(
-            f"{labels.name} has rows of shape {labels.row_shape}, but {usual.name} has "
-            f"{usual.row_shape}. Give all labels in one form."
-        )

@@ -1,7 +1,7 @@
 """Reads columns of labels and groups, a block at a time, and caches what it finds."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, get_args
 
@@ -12,37 +12,52 @@ from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.shard import Shard
 from datamodules.arrays.split_arrays import SplitArrays
 from datamodules.cache import Cache, digest
+from datamodules.common.limits import MAX_ARRAY_CLASSES
 from datamodules.common.missing import is_present
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.copies import NO_GROUP
 from datamodules.preparing.split_columns import fold_numbers
-from datamodules.tables.schema import category_key, category_of
+from datamodules.tables.schema import category_key, category_of, describe_lookalikes
 from datamodules.targets.classes import distinct_labels, encode_labels, plain_labels, without_gaps
 from datamodules.targets.forms import Form, LabelForm, Task, form_of_rows
 
-MOST_CLASSES = 1 << 24
 NAME_THE_TASK = "Pass task='regression' to predict them as values, or else task='classification'."
 _MANY_CLASSES, _ROWS_OF_A_CLASS = 20, 10
 _FORMS = get_args(Form)
+_FORM_SENTENCES = {
+    "one-hot": "One-hot rows arrive as class numbers.",
+    "multi-label": "A sample can have several classes: labels are rows of zeros and ones.",
+    "soft": "Labels are rows of class probabilities.",
+    "ids": "Labels arrive as they are.",
+}
 
 
 def label_form(
-    column: Column, task: Task | None, classes: list[Any] | None, cache: Cache
-) -> LabelForm:
-    """What a column of labels holds, given the user's `task` and `classes`, if any."""
-    kind = column.dtype.kind
+    arrays: SplitArrays, task: Task | None, classes: list[Any] | None, is_series: bool, cache: Cache
+) -> LabelForm | None:
+    """What the labels hold, given the user's `task` and `classes`, if any."""
+    if (column := arrays.labels) is None:
+        return None
+    kind = column.dtype.kind if arrays.text_labels is None else "U"
     single = column.row_shape in ((), (1,))
     if kind not in ("biufUS" if single and task != "regression" else "biuf"):
         raise DataError(
-            f"{column.name} holds rows of shape {column.row_shape} and type {column.dtype}. "
-            "Labels are numbers or, for classification, one text for each sample."
+            f"The labels in {column.name} are {'text' if kind in 'US' else column.dtype}, in rows "
+            f"of shape {column.row_shape}. Labels are numbers or, for classification, one text for "
+            "each sample. Check labels, task and column_types."
         )
-    if task == "regression" or (task is None and kind == "f"):
+    is_whole = kind != "f" or (arrays.has_whole_labels and not column.row_shape)
+    is_open = task is None and not classes
+    if task == "regression" or (is_open and (not is_whole or (is_series and kind in "iuf"))):
         return LabelForm("values").named(classes)
+    if arrays.text_labels is not None:
+        return LabelForm("classes", classes or arrays.text_labels)
     if single:
-        found = labels_in(column, cache)
-        return LabelForm("classes", classes or without_gaps(found))
+        found = without_gaps(labels_in(arrays, [], cache))
+        if is_open:
+            _refuse_quantities(found, column)
+        return LabelForm("classes", classes or found)
     if len(column.row_shape) > 1:
         return LabelForm("ids").named(classes)
 
@@ -53,33 +68,57 @@ def label_form(
     return LabelForm(form, [] if form == "ids" else list(range(column.row_shape[0]))).named(classes)
 
 
-def labels_in(column: Column, cache: Cache) -> list[Any]:
-    """The distinct labels of a column with one for each row, in order."""
-    found = derive(cache, "array-distinct-labels", [column], {}, partial(_distinct, column))
-    return plain_labels(found["distinct"].checked())
+def describe_task(form: LabelForm, arrays: SplitArrays, was_asked: bool) -> str:
+    """What the labels were taken for, and how to say otherwise."""
+    said = f"task={form.task}."
+    if not was_asked and arrays.labels and arrays.text_labels is None:
+        other = "classification" if form.task == "regression" else "regression"
+        said = f"task={form.task}, by the labels' type (set task={other!r} to change it)."
+    moved = next((at for at, label in enumerate(form.classes) if label != at), None)
+    if form.form == "classes" and moved is not None:
+        label = form.classes[moved]
+        return f"{said} Labels are numbered as in `classes`, so {label!r} arrives as {moved}."
+    return f"{said} {_FORM_SENTENCES.get(form.form, '')}".strip()
 
 
-def spelt_as(labels: Iterable[Any], classes: Sequence[Any]) -> list[Any]:
-    """A table spells the class True as "true", and the class 7 as "7"."""
+def labels_in(arrays: SplitArrays, classes: Sequence[Any], cache: Cache) -> list[Any]:
+    """The distinct labels in order. A table spells the class True as "true", and 7 as "7"."""
+    column = arrays.labels
+    if column is None or column.row_shape not in ((), (1,)):
+        return []
+    if (labels := arrays.text_labels) is None:
+        found = derive(cache, "array-distinct-labels", [column], {}, partial(_distinct, column))
+        labels = plain_labels(found["distinct"].checked())
     by_spelling = {category_of(one): one for one in classes}
-    return [by_spelling.get(category_of(label), label) for label in labels]
+    return [by_spelling.get(category_of(one), one) for one in labels] if classes else labels
 
 
-def refuse_quantities(classes: list[Any], labels: Column) -> None:
+def _refuse_quantities(classes: list[Any], labels: Column) -> None:
     """Many whole numbers that lie far apart, with few rows each, are prices or the like."""
-    if len(classes) < _MANY_CLASSES or isinstance(classes[0], str):
+    count = len(classes)
+    if count < _MANY_CLASSES or isinstance(classes[0], str):
         return
-    if classes[-1] - classes[0] > 2 * len(classes) and len(labels) < _ROWS_OF_A_CLASS * len(
-        classes
-    ):
+    if classes[-1] - classes[0] > 2 * count and len(labels) < _ROWS_OF_A_CLASS * count:
         raise DataError(
-            f"The labels in {labels.name} are {len(classes):,} different numbers from "
-            f"{classes[0]:,} to {classes[-1]:,}. {NAME_THE_TASK}"
+            f"The labels in {labels.name} are {count:,} different numbers from {classes[0]:,} to "
+            f"{classes[-1]:,}. {NAME_THE_TASK}"
         )
 
 
-def number_labels(column: Column, classes: list[Any], cache: Cache) -> tuple[Shard, np.ndarray]:
+def number_labels(
+    arrays: SplitArrays, classes: list[Any], cache: Cache
+) -> tuple[Shard, np.ndarray]:
     """Each row's class number in the smallest type, and the rows that have no label."""
+    column: Any = arrays.labels
+    if arrays.table and arrays.text_labels is not None:
+        spellings = list(map(category_of, classes))
+        for label in sorted(set(arrays.table.found["labels"]) - set(spellings)):
+            advice = describe_lookalikes(str(arrays.label_name), [*spellings, label])
+            raise DataError(
+                f"{column.name} has the label {label!r}, which is not among the classes "
+                f"{classes[:_MANY_CLASSES]}. {advice or 'List them all in classes.'}"
+            )
+        classes = list(map(category_key, spellings))
     settings, compute = {"classes": digest(classes)}, partial(_numbers, column, classes)
     found = derive(cache, "array-class-numbers", [column], settings, compute)
     return found["numbers"], found["missing"].checked()
@@ -135,9 +174,9 @@ def _distinct(column: Column) -> Results:
     for _, values in _values(column):
         found = distinct_labels(values[is_present(values)])[0]
         distinct = found if distinct is None else np.union1d(distinct, found)
-        if len(distinct) > MOST_CLASSES:
+        if len(distinct) > MAX_ARRAY_CLASSES:
             raise DataError(
-                f"{column.name} has over {MOST_CLASSES:,} different labels. "
+                f"{column.name} has over {MAX_ARRAY_CLASSES:,} different labels. "
                 "If they are values to predict, set task='regression'."
             )
     assert distinct is not None
@@ -145,6 +184,11 @@ def _distinct(column: Column) -> Results:
         raise DataError(
             f"{column.name} holds fractions such as {fractions[0]}, which are no class labels. "
             "Set task='regression', or give the labels as text."
+        )
+    if distinct.dtype.kind == "f" and (np.abs(distinct) >= 2.0**53).any():
+        raise DataError(
+            f"The labels in {column.name} have too many digits to tell the classes apart. Give "
+            "them as text or, in a table, give them the type 'category' in column_types."
         )
     yield {"distinct": distinct}
 

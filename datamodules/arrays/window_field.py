@@ -1,11 +1,11 @@
 """Reads windows from the steps of a series. No window is stored."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from datamodules.arrays.column import Column
@@ -35,25 +35,6 @@ class WindowField(Field):
     order: np.ndarray | None
     keeps_axis: bool = True
 
-    @classmethod
-    def over(
-        cls,
-        steps: Field,
-        offset: int,
-        length: int,
-        order: np.ndarray | None,
-        keeps_axis: bool = True,
-    ) -> "WindowField":
-        return cls(
-            steps.column,
-            steps.dtype,
-            steps=steps,
-            offset=offset,
-            length=length,
-            order=order,
-            keeps_axis=keeps_axis,
-        )
-
     @property
     def row_bytes(self) -> int:
         return self.length * self.steps.row_bytes
@@ -76,8 +57,6 @@ class WindowField(Field):
         if self._one_pass_scaler is not None:
             series = self.column.shards[0].checked(firsts, self.length)
             return self._one_pass_scaler.finish_windows(series, firsts, self.length)
-        if self._whole_windows is not None:
-            return self._whole_windows.read(firsts)
         steps = (firsts[:, None] + np.arange(self.length)).reshape(-1)
         values = self.steps.read(steps if self.order is None else self.order[steps])
         return values.unflatten(0, (len(rows), self.length))
@@ -102,30 +81,17 @@ class WindowField(Field):
         series = np.concatenate(
             [self.steps.finish(self.steps.read(rows)).numpy() for rows in in_order]
         )
-        return Column([Shard(_sliding(series, self.length), self.column.name)])
-
-    @cached_property
-    def _whole_windows(self) -> Field | None:
-        """A field whose rows are the windows, if each of them is one run of memory."""
-        shard, *others = self.column.shards
-        series = shard.array
-        if others or self.order is not None or not series.flags.c_contiguous:
-            return None
-        return replace(self.steps, column=Column([shard.view(_sliding(series, self.length))]))
+        windows = np.moveaxis(sliding_window_view(series, self.length, axis=0), -1, 1)
+        return Column([Shard(windows, self.column.name)])
 
     @cached_property
     def _one_pass_scaler(self) -> Scaler | None:
         """The scaler that takes plain rows of floats from the series straight into the batch."""
-        stored, width = self.column.shards[0].array.dtype, self.column.row_shape
-        is_plain = len(width) == 1 and stored in (np.float32, np.float64)
-        if not is_plain or self._whole_windows is None or self.steps.dtype != np.float32:
+        series, width = self.column.shards[0].array, self.column.row_shape
+        is_one_run = (
+            len(self.column.shards) == 1 and self.order is None and series.flags.c_contiguous
+        )
+        is_plain = len(width) == 1 and series.dtype in (np.float32, np.float64)
+        if not (is_one_run and is_plain and self.steps.dtype == np.float32):
             return None
-        if self.steps.scaler is None and stored == np.float64:
-            return Scaler(np.zeros(width), np.ones(width))
-        return self.steps.scaler
-
-
-def _sliding(series: np.ndarray, length: int) -> np.ndarray:
-    """A view with a row for each window."""
-    shape = (len(series) - length + 1, length, *series.shape[1:])
-    return as_strided(series, shape, (series.strides[0], *series.strides), writeable=False)
+        return self.steps.scaler or Scaler(np.zeros(width), np.ones(width))

@@ -1,20 +1,19 @@
 """Checks the order of series, and cuts them into windows. A window is known by its first step."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.cleaner import CleanedArrays
 from datamodules.arrays.column import Column
-from datamodules.arrays.features import differs_from_checkpoint
+from datamodules.arrays.source import CleanedArrays, Field
+from datamodules.arrays.window_field import WindowField
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import Rows
-from datamodules.preparing.report import Report
+from datamodules.preparing.kind import Context
 from datamodules.preparing.split import SplitRule
 from datamodules.preparing.split_data import Selection, SplitData
 from datamodules.tables.schema import Schema
@@ -30,21 +29,6 @@ class WindowShape:
     window: int
     horizon: int
     stride: int
-
-    @classmethod
-    def resolve(cls, given: Mapping[str, Any], metadata: Mapping[str, Any]) -> "WindowShape | None":
-        """From the arguments and, if there is one, a checkpoint's metadata."""
-        asked = {name: size for name, size in given.items() if size is not None}
-        trained = dict(metadata.get("windows", {}))
-        if "stride" in metadata:
-            trained["stride"] = metadata["stride"]
-        for name in ("window", "horizon"):
-            if metadata and name in asked and asked[name] != trained.get(name):
-                raise differs_from_checkpoint(name, asked[name], trained.get(name))
-        sizes = {**trained, **asked}
-        if sizes and "window" not in sizes:
-            raise DataError(f"{next(iter(sizes))} needs window, the number of steps in a sample.")
-        return cls(**{"horizon": 1, "stride": 1, **sizes}) if sizes else None
 
     @property
     def length(self) -> int:
@@ -63,6 +47,21 @@ class WindowedArrays(CleanedArrays):
     shape: WindowShape
     order: np.ndarray | None
     series_starts: np.ndarray
+
+    def in_windows(
+        self, inputs: dict[str, Field], labels: Field | None, are_classes: bool
+    ) -> tuple[dict[str, Field], Field | None]:
+        """The fields that read whole windows, from those that read single steps."""
+
+        def over(steps: Field, offset: int, length: int, keeps_axis: bool) -> Field:
+            place: Any = {"offset": offset, "length": length, "order": self.order}
+            return WindowField(
+                steps.column, steps.dtype, steps=steps, keeps_axis=keeps_axis, **place
+            )
+
+        window, horizon = self.shape.window, self.shape.horizon
+        x = {key: over(field, 0, window, True) for key, field in inputs.items()}
+        return x, labels and over(labels, window, horizon, not are_classes)
 
     def rows_within(self, windows: Rows) -> Rows:
         """The rows that these windows hold as inputs or targets."""
@@ -96,22 +95,14 @@ def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, list[str]]:
 
 
 def cut_into_windows(
-    name: str,
-    split: SplitData[CleanedArrays],
-    shape: WindowShape,
-    excluded: Sequence[int],
-    fills: bool,
-    needs_targets: bool,
-    report: Report,
+    name: str, split: SplitData[CleanedArrays], shape: WindowShape, fills: bool, context: Context
 ) -> SplitData[WindowedArrays]:
     """The windows that lie within one series and hold no dropped row or missing date.
 
-    Args:
-        excluded: The rows that the user excluded.
-        fills: A row whose label is missing can still be an input.
-        needs_targets: False keeps the windows that only prediction can use.
+    If `fills`, a row whose label is missing can still be an input.
     """
-    arrays = split.data.arrays
+    arrays, report, exclusions = split.data.arrays, context.report, context.settings.exclusions
+    excluded = list(split.find(exclusions)) if exclusions else []
     order, series_starts = _series(split.split_keys, len(arrays))
     follows_on, on_dates = np.ones(len(arrays), bool), None
     if arrays.times is not None and arrays.schema is not None:
@@ -140,7 +131,7 @@ def cut_into_windows(
     fits = on_stride & (until_end >= shape.length) & _all_ahead(follows_on, 1, shape.length - 1)
     can_train = fits & _all_ahead(has_inputs if fills else has_label, 0, shape.window)
     can_train &= _all_ahead(has_label, shape.window, shape.horizon)
-    has_targets = needs_targets and split.data.labels is not None
+    has_targets = name != "predict" and not context.only_predicts and bool(split.data.labels)
     starts = np.flatnonzero(can_train if has_targets else can_predict)
     if not len(starts):
         raise DataError(
@@ -244,9 +235,7 @@ def _find_breaks(
         return no_breaks, None
     fault, faulty = "goes back in time", steps[lengths < 0]
     if not len(faulty) and np.mean(lengths == 0) >= 0.5:
-        if set(schema.time) <= set(
-            schema.inputs
-        ):  # Features such as the month date a step roughly.
+        if set(schema.time) <= set(schema.inputs):  # Features such as the month date it roughly.
             return no_breaks, None
         fault, faulty = "repeats its dates", steps[lengths == 0]
     if len(faulty):

@@ -33,3 +33,8 @@ MAX_NAME_LENGTH = 4096  # The path of an archive's member.
 MAX_HEADER_BYTES = 2**18  # The long name or the attributes of a tar file's member.
 MAX_SPARE_FOLDERS = 200_000  # In an archive, beyond ten for each member.
 MAX_EXPANDED_NAMES = 1_000_000  # What a pattern such as "{000..127}.tar" stands for.
+
+MAX_ARRAY_CLASSES = 2**24
+MAX_CATEGORIES = {"one-hot": 256, "codes": 100_000}  # That one column of a table keeps.
+MAX_TEXT_LABELS = 2**17  # The different labels, or folds, in a table's column of text.
+MAX_EMPTY_CELLS = 10_000_000  # In a table made of records that have few keys in common.

@@ -10,7 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice, pairwise
-from typing import AnyStr, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from datamodules.common.limits import MAX_COLUMNS, MAX_CSV_ROW_BYTES
 from datamodules.common.names import column_key
@@ -26,6 +28,7 @@ SAMPLE_ROWS = 50
 SAMPLE_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 14
 _EARLIEST_YEAR = 1800
+_LONG_SERIES = 10  # So many measurements are seldom in order by chance.
 
 Row = tuple[int, list[str]]  # The line on which a row starts, counted from 1, and its cells.
 
@@ -112,9 +115,9 @@ class DelimitedFile:
                 yield line, record
 
     def blocks(self, refuse_totals: bool = False) -> Iterator[Block]:
-        """The rows below the header, in blocks of a few megabytes that parse independently."""
+        """The rows below the header, in blocks that parse independently. The first is small."""
         with self.file.open() as stream:
-            rest = stream.read(max(BLOCK_BYTES, SAMPLE_BYTES)).removeprefix(codecs.BOM_UTF8)
+            rest = stream.read(SAMPLE_BYTES).removeprefix(codecs.BOM_UTF8)
             line = self.first_line
             above = re.match(rb"(?:[^\r\n]*+(?:\r\n?|\n|\Z)){%d}" % (line - 1), rest)
             rest = rest[above.end() if above else 0 :]
@@ -124,8 +127,8 @@ class DelimitedFile:
                 if not end and len(rest) > MAX_CSV_ROW_BYTES:
                     end = self._end_of_lone_quote(rest, line)
                 if end:
-                    yield Block(_without_boms(rest[:end]), line, is_regular)
-                    line += _count_lines(rest, end)
+                    yield (block := Block(_without_boms(rest[:end]), line, is_regular))
+                    line += _count_lines(block.data)
                 rest = b"".join([memoryview(rest)[end:], more])
         ending = re.sub(rb"(?<=[\r\n])```\s*\Z", b"", rest[-_TAIL_BYTES:]).rstrip(b"\r\n")
         rest = rest[:-_TAIL_BYTES] + ending
@@ -160,12 +163,11 @@ class DelimitedFile:
         )
         filled = [cell for cell in self.columns if cell]
         numbers = [cell for cell in filled if is_number(cell)]
-        wholes = [int(cell) for cell in numbers if cell.isdecimal() and len(cell) < 20]
-        steps = {(after > before) - (after < before) for before, after in pairwise(wholes)}
-        may_be_names = steps <= {1} or (steps == {-1} and min(wholes) > _EARLIEST_YEAR)
+        wholes = [cell for cell in numbers if cell.isdecimal()]
         if numbers == [str(at) for at in range(len(numbers))] and numbers:
             return self  # pandas numbers the columns that have no names.
-        if len(wholes) < len(numbers) or (len(numbers) == len(filled) and not may_be_names):
+        are_values = len(wholes) < len(numbers) or len(numbers) == len(filled)
+        if are_values and not _may_be_names(numbers):
             return headerless
         if not numbers and not self._header_recurs():
             return self
@@ -243,7 +245,7 @@ class DelimitedFile:
             if '"' in match[1]:
                 cells, end = self._split_quoted(text, position, line, is_part)
                 yield line, cells
-                line += max(_count_lines(text[position:end], end), 1)
+                line += max(_count_lines(text[position:end].encode()), 1)
             else:
                 end = match.end()
                 if not _FENCE.fullmatch(match[1]):
@@ -376,7 +378,7 @@ def open_delimited(
         return DelimitedFile(file, mark, names, 0, line, padded)
     if is_data and not column_names and any(map(is_data, cells)) and not _count_known(cells, keys):
         return DelimitedFile(file, mark, [""] * len(cells), 0, line, padded)
-    height = 1 + sum(_count_lines(cell, len(cell)) for cell in as_written)
+    height = 1 + sum(_count_lines(cell.encode()) for cell in as_written)
     return DelimitedFile(file, mark, cells, line, line + height, padded)
 
 
@@ -410,12 +412,11 @@ def _end_of_line_before(data: bytes, stop: int) -> int:
     return data.rfind(b"\n", 0, stop) + 1 or data.rfind(b"\r", 0, max(stop - 1, 0)) + 1
 
 
-def _count_lines(text: AnyStr, stop: int) -> int:
-    feed, back = ("\n", "\r") if isinstance(text, str) else (b"\n", b"\r")
-    count = text.count(feed, 0, stop)
-    if back in text:
-        count += text.count(back, 0, stop) - text.count(back + feed, 0, stop)
-    return count
+def _count_lines(data: bytes) -> int:
+    """NumPy counts several times faster than `bytes.count`, and lets other threads run."""
+    if b"\r" in data:
+        return data.count(b"\n") + data.count(b"\r") - data.count(b"\r\n")
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 def _title_of_totals(cells: list[str]) -> str | None:
@@ -426,6 +427,17 @@ def _title_of_totals(cells: list[str]) -> str | None:
         return None
     sums = list(filled)
     return title if sums and all(map(is_number, sums)) else None
+
+
+def _may_be_names(numbers: list[str]) -> bool:
+    """Numbers in order may name columns, as years and wavelengths do."""
+    if not all(re.fullmatch(r"\d+([.,]\d+)?", cell) for cell in numbers):
+        return False
+    values = [float(cell.replace(",", ".")) for cell in numbers]
+    steps = {(after > before) - (after < before) for before, after in pairwise(values)}
+    if not all(map(str.isdecimal, numbers)):
+        return len(values) >= _LONG_SERIES and steps in ({1}, {-1})
+    return steps <= {1} or (steps == {-1} and min(values) > _EARLIEST_YEAR)
 
 
 def _count_known(cells: Sequence[str], keys: set[str]) -> int:

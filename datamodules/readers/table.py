@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from datamodules.common.limits import MAX_EMPTY_CELLS
 from datamodules.common.missing import cell_text
 from datamodules.common.names import COLUMNS, find_column
 from datamodules.common.plain_text import some
@@ -39,7 +40,6 @@ UNUSED_KEYS = b"unused_keys"
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 1 << 10, 1 << 16
-_MOST_EMPTY_CELLS = 10_000_000
 _CATEGORY = pa.dictionary(pa.int32(), pa.string())
 _NULLS = [spelt for word in cells.NO_NUMBER for spelt in (word, word.upper())] + ["NaN", "None"]
 
@@ -90,7 +90,7 @@ class TableReader:
     """Reads a table of any size. Drawing its blocks is cheap, and parsing can run on any thread.
 
     Args:
-        place: A file, a `datasets.Dataset`, a DataFrame or an Arrow table.
+        place: A file, a `datasets.Dataset` or an Arrow table.
         name: What messages call it.
         known: The names of columns that it is expected to have.
         column_names: For a delimited file without a header.
@@ -99,7 +99,6 @@ class TableReader:
 
     Attributes:
         columns: The names of its columns.
-        index: Those of them that are a DataFrame's index.
         usual_mark: The decimal mark to assume if no cell of a column shows it.
     """
 
@@ -114,12 +113,8 @@ class TableReader:
     ) -> None:
         self.name, self._place, self._partition = name, place, partition or {}
         self.usual_mark: str | None = "."
-        self.index: list[str] = []
         if not isinstance(place, File):
-            is_dataset = is_instance(place, "datasets", "Dataset")
-            self._place = place if is_dataset else from_frame(place, name, unnamed_index=False)
-            self.columns = list(self._place.column_names)
-            self.index = self.columns[: len(self.columns) - place.shape[1]]
+            self.columns = list(place.column_names)
         elif place.format in PARQUET_FORMATS:
             with open_parquet(place) as parquet:
                 self.columns = list(dict.fromkeys([*parquet.schema_arrow.names, *self._partition]))
@@ -206,7 +201,7 @@ def from_records(records: Sequence[Any], where: str) -> pa.Table:
         if not isinstance(record, dict):
             raise DataError(f"{where}, record {number}: expected an object, not {record!r:.40}.")
     names = dict.fromkeys(name for record in records for name in record)
-    if len(names) * len(records) > max(100 * sum(map(len, records)), _MOST_EMPTY_CELLS):
+    if len(names) * len(records) > max(100 * sum(map(len, records)), MAX_EMPTY_CELLS):
         raise DataError(
             f"The {len(records):,} records of {where} have {len(names):,} different keys. Give "
             "each record the same keys."

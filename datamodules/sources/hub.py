@@ -29,6 +29,13 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_dataset(value: Any) -> bool:
+    """Whether it is a `Dataset` or a `DatasetDict`."""
+    return is_instance(value, "datasets", "Dataset") or is_instance(
+        value, "datasets", "DatasetDict"
+    )
+
+
 def is_hub_name(given: Any) -> bool:
     """Whether it looks like "owner/name[:config[:split]]", and not like a mistyped path."""
     match = _HUB_NAME.fullmatch(given) if isinstance(given, str) else None

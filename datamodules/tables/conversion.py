@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, category_k
 MOST_LISTED_CELLS = 1000  # Of each block. The rows of any others are still reported as not finite.
 _MISSING_VALUE_CODES = (-99999, -9999, -9999.9, -999, -999.9, -99.99, 999.9, 9999, 9999.9, 99999)
 
-# A file, data set or DataFrame; what messages call it; and the columns that its folders give.
+# A file, data set or Arrow table; what messages call it; and the columns that its folders give.
 Place = tuple[Any, str, dict[str, str | None]]
 Columns = Mapping[str, Any]
 BadCell = tuple[int, str, str]  # The row, column and text of a cell that is no number.
@@ -47,7 +46,7 @@ def describe_table(places: Sequence[Place], request: Request, known: Schema | No
     if wanted and not found:
         raise DataError(f"{first.name} has no rows.")
     sample = {name: found[names[name]] for name in wanted}
-    inference = Inference(columns, first.index, sample, request, ledger, first.name)
+    inference = Inference(columns, sample, request, ledger, first.name)
     schema = inference.schema_like(known) if known else inference.new_schema()
     return {
         "schema": schema.state(),
@@ -57,7 +56,6 @@ def describe_table(places: Sequence[Place], request: Request, known: Schema | No
     }
 
 
-@dataclass(frozen=True)
 class Converter:
     """Converts the blocks of one file.
 
@@ -66,14 +64,9 @@ class Converter:
         marks: The decimal mark of each numeric column.
     """
 
-    reader: TableReader
-    schema: Schema
-    names: dict[str, str]
-    marks: dict[str, str | None]
-
-    @classmethod
-    def open(cls, place: Place, schema: Schema, request: Request) -> "Converter":
+    def __init__(self, place: Place, schema: Schema, request: Request) -> None:
         reader, names = _open(place, request, schema)
+        self.reader, self.names, self.schema = reader, names, schema
         optional = set(schema.ids) - set(schema.inputs)
         if missing := [name for name in schema.used if name not in names and name not in optional]:
             raise DataError(
@@ -83,18 +76,20 @@ class Converter:
         numeric = [name for name, length in schema.numbers.items() if not length]
         if schema.label and not schema.has_text_labels:
             numeric.append(schema.label)
-        marks: dict[str, str | None] = dict.fromkeys(numeric, request.decimal)
-        for block in reader.blocks() if request.decimal is None else ():
+        self.marks = dict.fromkeys(numeric, request.decimal)
+        for block in islice(reader.blocks(), 1) if request.decimal is None else ():
             rows = reader.parse(block, {}).slice(0, sample_size(len(numeric)))
-            marks = {n: cells.decimal_mark(rows[names[n]], reader.usual_mark) for n in numeric}
-            break
-        return cls(reader, schema, names, marks)
+            self.marks = {n: cells.decimal_mark(rows[names[n]], reader.usual_mark) for n in numeric}
+        # Only a table in memory is sure to have the same types in all its rows.
+        is_narrow = isinstance(place[0], pa.Table) and all(
+            place[0][names[name]].type == pa.float32() for name in schema.numbers
+        )
+        self._dtype = np.float32 if is_narrow else np.float64
 
     def convert(self, block: Any) -> UnitResult:
         """The arrays and the details are those of each split that the block has rows of."""
         schema, names = self.schema, self.names
-        # The keys are kept as they are spelt.
-        keys = set(schema.keys)
+        keys = set(schema.keys)  # They are kept as they are spelt.
         marks = {names[name]: mark for name, mark in self.marks.items() if name not in keys}
         rows = self.reader.parse(block, marks, [names[name] for name in schema.categories])
         arrays: dict[str, np.ndarray] = {}
@@ -113,16 +108,16 @@ class Converter:
 
     def _by_split(self, rows: pa.Table) -> Iterator[tuple[str, pa.Table]]:
         """Rows that name no split count as "train"."""
-        own_names = [self.names[name] for name in self.schema.split]
-        numbers = np.maximum(
-            SplitColumns(own_names, is_split_named=True).splits(rows, self.reader.name), 0
-        )
-        for number in np.flatnonzero(np.bincount(numbers)):
-            yield SPLITS[number], rows.filter(numbers == number) if own_names else rows
+        names = [self.names[name] for name in self.schema.split]
+        numbers = SplitColumns(names, is_split_named=True).splits(rows, self.reader.name).clip(0)
+        for number in range(numbers.max(initial=0) + 1):
+            if (is_own := numbers == number).any():
+                yield SPLITS[number], rows.filter(is_own) if names else rows
 
     def _arrays(self, columns: Columns, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
         schema, arrays, where = self.schema, {}, self.reader.name
-        by_column, bad_cells = _read_inputs(columns, count, schema, self.marks, where)
+        by_column = np.empty((len(schema.number_names), count), self._dtype)
+        bad_cells = _read_inputs(columns, schema, self.marks, where, by_column)
         details: dict[str, Any] = {"rows": count, "codes": list(_codes(by_column, schema))}
         details["rounded"] = [name for name in self.marks if _is_rounded(columns[name])]
         if schema.numbers:
@@ -146,7 +141,7 @@ class Converter:
         elif schema.label:
             values, bad = _read_numbers(columns, schema.label, schema, self.marks, where)
             arrays["labels"] = values
-            details["has_fractions"] = bool((values[np.isfinite(values)] % 1).any())
+            details["has_fractions"] = bool((values > np.floor(values)).any())
             bad_cells += [] if schema.label in schema.numbers else bad
         if schema.label:
             details["has_labels"] = not np.isnan(arrays["labels"]).all()
@@ -161,16 +156,6 @@ class Converter:
             keys = tuple(columns.get(name, pa.nulls(count)) for name in schema.keys)
             arrays["keys"], arrays["key_lengths"] = _joined_text(keys)
         return arrays, details | {"bad_cells": sorted(bad_cells)[:MOST_LISTED_CELLS]}
-
-
-def numbered_blocks(
-    places: Sequence[Place], schema: Schema, request: Request
-) -> Iterator[tuple[int, int, Converter, Any]]:
-    """Each block, behind the number of its file and its own number within that."""
-    for file_number, place in enumerate(places):
-        converter = Converter.open(place, schema, request)
-        for block_number, block in enumerate(converter.reader.blocks()):
-            yield file_number, block_number, converter, block
 
 
 def read_raw_rows(rows: Any, schema: Schema, fills: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -195,10 +180,8 @@ def read_raw_rows(rows: Any, schema: Schema, fills: bool) -> tuple[np.ndarray, n
             )
     plain = [name for name, length in schema.numbers.items() if not length]
     marks = {name: cells.decimal_mark(columns[name], ".") for name in plain}
-    by_column, bad_cells = _read_inputs(columns, len(table), schema, marks, "the rows")
-    if bad_cells and not fills:
-        row, name, text = bad_cells[0]
-        raise DataError(f"{text!r} in column {name!r} of row {row} is no number.")
+    by_column = np.empty((len(schema.number_names), len(table)))
+    _read_inputs(columns, schema, marks, "the rows", by_column)
     if not fills and not np.isfinite(by_column).all():
         row, at = np.argwhere(~np.isfinite(by_column.T))[0]
         raise DataError(
@@ -224,19 +207,21 @@ def _open(
 
 
 def _read_inputs(
-    columns: Columns, count: int, schema: Schema, marks: Mapping[str, str | None], where: str
-) -> tuple[np.ndarray, list[BadCell]]:
-    """The numeric inputs, each in a row of its own."""
-    by_column, bad_cells, at = np.empty((len(schema.number_names), count)), [], 0
+    columns: Columns, schema: Schema, marks: Mapping[str, str | None], where: str, out: np.ndarray
+) -> list[BadCell]:
+    """Writes each numeric input into a row of `out`."""
+    bad_cells, at = [], 0
     for name, length in schema.numbers.items():
         if length:
             place = f"The column {name!r} of {where}"
-            by_column[at : at + length] = _read_vectors(columns[name], length, place).T
+            out[at : at + length] = _read_vectors(columns[name], length, place).T
+        elif pa.types.is_floating(columns[name].type) and not schema.missing_values:
+            out[at] = columns[name].to_numpy(zero_copy_only=False)
         else:
-            by_column[at], bad = _read_numbers(columns, name, schema, marks, where)
+            out[at], bad = _read_numbers(columns, name, schema, marks, where)
             bad_cells += bad
         at += max(length, 1)
-    return by_column, bad_cells
+    return bad_cells
 
 
 def _read_numbers(
@@ -312,8 +297,10 @@ def _is_rounded(column: Any) -> bool:
 
 def _codes(by_column: np.ndarray, schema: Schema) -> Iterator[tuple[str, float]]:
     """The columns with a number such as -9999 that lies far from all their other values."""
-    extremes = np.stack([np.fmin.reduce(by_column, axis=1), np.fmax.reduce(by_column, axis=1)], 1)
-    for at, end in np.argwhere(np.isin(extremes, _MISSING_VALUE_CODES)):
+    extremes = np.stack([by_column.min(1), by_column.max(1)], 1)
+    for at in np.flatnonzero(np.isnan(extremes[:, 0])):
+        extremes[at] = np.fmin.reduce(by_column[at]), np.fmax.reduce(by_column[at])
+    for at, end in np.argwhere(np.isin(extremes, np.array(_MISSING_VALUE_CODES, extremes.dtype))):
         values, code = by_column[at], extremes[at, end].item()
         if not (np.abs(values[values != code]) > abs(code) / 2).any():
             yield schema.number_names[at], code

@@ -9,14 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from datamodules.common.names import (
-    COLUMNS,
-    column_key,
-    find_column,
-    find_columns,
-    require_column,
-    split_named,
-)
+from datamodules.common import names as conventional
+from datamodules.common.names import COLUMNS, column_key, find_column, find_columns
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.preparing.split_columns import SplitArguments, SplitColumns, refuse_row_filters
@@ -24,7 +18,7 @@ from datamodules.readers import cells
 from datamodules.readers.cells import Spellings
 from datamodules.readers.table import TableReader
 from datamodules.sources.ledger import Ledger
-from datamodules.tables.schema import LabelType, Request, Schema, are_typos, row_mark, two_readings
+from datamodules.tables.schema import LabelType, Request, Schema, are_typos, two_readings
 
 SAMPLED_CELLS = 5_000
 _ALL_SAMPLED_CELLS, _FEWEST_SAMPLED_CELLS = 100_000, 200
@@ -34,12 +28,11 @@ _MOST_SHOWN_COLUMNS = 100
 _WORDS_OF_FREE_TEXT = 6
 _MINORITY = 0.2  # Up to this share of the cells of a column of dates or words may be otherwise.
 
-# Patterns around the conventional names, as in "house_id", "HouseID" and "order_date".
 _ENDS_IN_ID = re.compile(r"(?i:.*[\W_](id|uuid|guid))|.*[a-z]I[dD]")
 _ENDS_IN_DATE = re.compile(r"(.*[\W_])?(date|datetime|timestamp)", re.IGNORECASE)
-_ID_KEYS, _SPLIT_KEYS = (set(map(column_key, COLUMNS[role])) for role in ("id", "split"))
 _AMOUNT = r"^[-+]?[$€£¥] ?[-+]?\d[\d., ]*$|^[-+]?\d[\d., \x{a0}]*[$€£¥%]$"
 _WITH_UNIT = r"^[-+]?\d[\d.,]* ?[\pL°/]{1,6}$"
+_IF_A_FEATURE = "If it is a feature, give its type in column_types."
 
 _NUMBER, _CATEGORY, _IDS, _DATES = "number", "category", "ids", "dates"
 
@@ -77,14 +70,12 @@ class Inference:
 
     Attributes:
         columns: Its columns, without those that are ignored.
-        index: Those of them that are a DataFrame's index.
         sample: The first values of the columns whose types are not known yet.
         ledger: It is told what was decided.
         where: What messages call the table.
     """
 
     columns: list[str]
-    index: list[str]
     sample: Mapping[str, Any]
     request: Request
     ledger: Ledger
@@ -92,24 +83,16 @@ class Inference:
 
     def new_schema(self) -> Schema:
         """For training data."""
-        asked = self.request.column_types
-        if unknown := [name for name in asked if name not in self.columns]:
-            raise DataError(
-                f"column_types names {unknown}, which {self.where} lacks or ignore leaves out. "
-                f"Its columns are {some(self.columns, _MOST_SHOWN_COLUMNS)}."
-            )
+        for name in self.request.column_types:
+            conventional.require_column(self.columns, name, "column_types", self.where)
         schema = self._with_roles(Schema({}, missing_values=self.request.missing_values))
-        kinds = {name: self._kind_of(name, schema) for name in self.columns}
-        by_kind: dict[str | None, list[str]] = {_NUMBER: [], _CATEGORY: []}
-        for name, kind in kinds.items():
-            by_kind.setdefault(kind, []).append(name)
-        schema = replace(
-            schema,
-            numbers={name: _vector_length(self.sample[name]) for name in by_kind[_NUMBER]},
-            categories=by_kind[_CATEGORY],
-            ids=by_kind.get(_IDS, []),
-            time=self._time_columns(by_kind.get(_DATES, []), schema),
-        )
+        by_kind: dict[str | None, list[str]] = {_NUMBER: [], _CATEGORY: [], _IDS: [], _DATES: []}
+        for name in self.columns:
+            by_kind.setdefault(self._kind_of(name, schema), []).append(name)
+        if self.request.is_series and self.request.time_column is None:
+            schema = replace(schema, time=self._time_columns(by_kind[_DATES]))
+        numbers = {name: _vector_length(self.sample[name]) for name in by_kind[_NUMBER]}
+        schema = replace(schema, numbers=numbers, categories=by_kind[_CATEGORY], ids=by_kind[_IDS])
         self._refuse_unusable(schema)
         for kind, names in by_kind.items():
             if kind and names:
@@ -123,7 +106,7 @@ class Inference:
         """For a table that must have the inputs of the training data, or of a checkpoint."""
         schema = self._with_roles(known)
         if self.request.time_column is None:
-            schema = replace(schema, time=known.time if self._has(known.time) else [])
+            schema = replace(schema, time=self._if_present(known.time))
         inputs = set(known.inputs)
         others = [name for name in self.columns if name not in inputs]
         return replace(schema, ids=find_columns(others, [*known.ids, *COLUMNS["id"]]))
@@ -135,58 +118,50 @@ class Inference:
             for name in categories
             if name not in self.request.column_types
             and cells.is_text(self.sample[name].type)
-            and Spellings.of(self.sample[name]).is_number.mean() <= _MINORITY
+            and Spellings.of(pc.unique(self.sample[name])).is_number.mean() <= _MINORITY
         ]
 
     def _with_roles(self, known: Schema) -> Schema:
         """With this table's label, and its columns of splits, groups, folds and times."""
         request = self.request
         label = request.label if request.label in self.columns else None
-        label_type = (known.label_type or self._label_type(label)) if label else None
-        groups, times = request.group_by or [], request.time_column or []
+        found = SplitColumns(group=self._if_present(request.group_by or []))
         if request.is_main:
-            found = self._split_columns(known, label)
-            times = [
-                require_column(self.columns, name, "time_column", self.where) for name in times
-            ]
-        else:
-            found = SplitColumns(group=groups if self._has(groups) else [])
+            found = self._split_columns(known)
+            for name in request.time_column or ():
+                conventional.require_column(self.columns, name, "time_column", self.where)
         return replace(
             known,
             label=label,
-            label_type=label_type,
+            label_type=(known.label_type or self._label_type(label)) if label else None,
             group=found.group,
             split=found.split,
             fold=found.fold,
-            time=times if self._has(times) else [],
+            time=self._if_present(request.time_column or []),
         )
 
-    def _split_columns(self, known: Schema, label: str | None) -> SplitColumns:
+    def _split_columns(self, known: Schema) -> SplitColumns:
         request = self.request
-        named = {*(request.group_by or ()), request.split_column, request.fold_column}
-        taken = {label, *request.column_types, *known.inputs} - named - set(known.group)
-        free = [name for name in self.columns if name not in taken and not self._is_feature(name)]
+        named = {*(request.group_by or ()), request.split_column, request.fold_column, *known.group}
+        # In a table of features, names such as "usage" and "phase" seldom mean the split.
+        features = find_columns(self.columns, COLUMNS["split"][1:])
+        taken = {request.label, *request.column_types, *known.inputs, *features} - named
         given = SplitArguments(
             split_column=request.split_column,
             group_by=request.group_by,
             fold_column=request.fold_column,
         )
+        free = [name for name in self.columns if name not in taken]
         found = SplitColumns.find(free, given, self.ledger, self.where)
-        for name in found.split:  # It refuses cells that leave the column's meaning open.
-            replace(found, split=[name]).splits(pa.table({name: self.sample[name]}), self.where)
+        try:
+            for name in found.split:
+                replace(found, split=[name]).splits(pa.table({name: self.sample[name]}), self.where)
+        except DataError as error:
+            raise DataError(f"{error} {_IF_A_FEATURE}") from None
         return found
 
-    def _has(self, names: Iterable[str]) -> bool:
-        return set(names) <= set(self.columns)
-
-    def _is_feature(self, name: str) -> bool:
-        """Tables often have features called "usage" or "phase", in which no cell names a split."""
-        if column_key(name) not in _SPLIT_KEYS or name in self.request.named:
-            return False
-        values = _first_values(self.sample[name])
-        if column_key(name) == "split":  # Whole numbers may well number splits.
-            return any("." in value for value in values)
-        return bool(values) and not any(map(split_named, values))
+    def _if_present(self, names: list[str]) -> list[str]:
+        return names if set(names) <= set(self.columns) else []
 
     def _label_type(self, name: str) -> LabelType:
         column, asked = self.sample[name], self.request.column_types.get(name)
@@ -215,28 +190,31 @@ class Inference:
         column, request = self.sample[name], self.request
         if name == roles.label:
             return _NUMBER if request.feeds_label and not roles.has_text_labels else None
-        if name in request.column_types:
-            return request.column_types[name]
-        if name in (*roles.split, roles.fold, *(request.group_by or ())):
+        if asked := request.column_types.get(name):
+            return _IDS if asked == "id" else asked
+        is_group_id = name in roles.group and _ENDS_IN_ID.fullmatch(name)
+        if is_group_id or name in (*roles.split, roles.fold, *(request.group_by or ())):
             return None
         if not len(column):
             return "no values"
-        if (
-            pa.types.is_temporal(column.type)
-            or _ENDS_IN_DATE.fullmatch(name)
-            or roles.time == [name]
-        ):
+        has_name_of_date = _ENDS_IN_DATE.fullmatch(name) or roles.time == [name]
+        if has_name_of_date or pa.types.is_temporal(column.type):
             return _DATES
-        ends_in_id = _ENDS_IN_ID.fullmatch(name)
-        if name in roles.group and ends_in_id:
-            return None
-        if column_key(name) in _ID_KEYS or (ends_in_id and _mostly_differ(column)):
+        if column_key(name) in map(column_key, COLUMNS["id"]):
             return _IDS
         kind = self._type_of(column, name)
         if kind == _DATES or (name in roles.time and kind != _NUMBER):
             return _DATES
-        is_row_number = name == "column 1" and kind == _NUMBER and _count_rows(column)
-        return _IDS if is_row_number or name in self.index else kind
+        if name in request.index or (name == "column 1" and _are_row_numbers(column)):
+            return _IDS
+        if _ENDS_IN_ID.fullmatch(name) and _mostly_differ(column):
+            if kind != _NUMBER:
+                return _IDS
+            raise DataError(
+                f"The column {name!r} of {self.where} seems to hold ids, but would be fed to the "
+                f"model. Pass column_types={{{name!r}: 'id'}}, or another type to feed it."
+            )
+        return kind
 
     def _type_of(self, column: Any, name: str) -> str:
         kind = column.type
@@ -282,20 +260,23 @@ class Inference:
         examples = f"it has cells like {numbers[0].as_py()!r} and like {words[0].as_py()[:50]!r}"
         raise two_readings(name, self.where, examples)
 
-    def _time_columns(self, dates: list[str], roles: Schema) -> list[str]:
-        """Those that were named, or for a series those with conventional names, or its dates."""
-        if self.request.time_column is not None or not self.request.is_series:
-            return roles.time
+    def _time_columns(self, dates: list[str]) -> list[str]:
+        """Those with conventional names, a DataFrame's index, or the only column of dates."""
         dates = [name for name in dates if not pa.types.is_nested(self.sample[name].type)]
-        named = find_columns(dates, COLUMNS["time"]) or [n for n in dates if n in self.index]
-        date, clock = (find_column(named, [role]) for role in ("date", "time"))
-        parts = find_columns(self.columns, COLUMNS["time parts"])
-        if date and clock and cells.is_time_of_day(self.sample[clock]):
-            time = [date, clock]
-        elif not named and list(map(column_key, parts[:2])) == ["year", "month"]:
+        time = find_columns(dates, [*COLUMNS["time"], *self.request.index])[:1]
+        clock, parts = (
+            find_column(dates, ["time"]),
+            find_columns(self.columns, COLUMNS["time parts"]),
+        )
+        if find_column(time, ["date"]) and clock and cells.is_time_of_day(self.sample[clock]):
+            time.append(clock)
+        elif not time and list(map(column_key, parts[:2])) == ["year", "month"]:
             time = parts
-        else:
-            time = sorted(named or dates, key=lambda name: -len(pc.unique(self.sample[name])))[:1]
+        elif not time and len(time := dates) > 1:
+            raise DataError(
+                f"{self.where} has several columns of dates: {some(dates)}. Pass the one that "
+                "orders the rows as time_column."
+            )
         if time:
             self.ledger.note_choice("time column", some(time, 6), "time_column=")
         return time
@@ -308,15 +289,17 @@ class Inference:
                 "column_types."
             )
         by_default = [name for name in schema.inputs if name not in self.request.column_types]
-        flags = [name for name in by_default if len(_first_values(self.sample[name])) < _FEW_VALUES]
+        masks = [
+            "mask",
+            *(f"{word}_mask" for words in conventional.SPLITS.values() for word in words),
+        ]
+        for name in find_columns(by_default, [*COLUMNS["weight"], *masks]):
+            raise DataError(
+                f"The column {name!r} of {self.where} says how to use each row, but would be fed "
+                f"to the model. Leave it out with ignore={[name]}. {_IF_A_FEATURE}"
+            )
+        flags = [name for name in by_default if _count_distinct(self.sample[name]) < _FEW_VALUES]
         refuse_row_filters(self.sample, flags, self.where)
-        for name in by_default:
-            if (meaning := row_mark(name)) and not self._is_feature(name):
-                raise DataError(
-                    f"The column {name!r} of {self.where} says {meaning}, but would be fed to the "
-                    f"model. Leave it out with ignore={[name]} or, if it is a feature, give its "
-                    "type in column_types. split_column and fold_column can follow it."
-                )
 
 
 def _first_filled(column: Any, count: int) -> Any:
@@ -330,24 +313,23 @@ def _first_filled(column: Any, count: int) -> Any:
     return filled[:count]
 
 
-def _first_values(column: Any) -> list[str]:
-    """A few of the column's different values, if they can be text."""
-    try:
-        return pc.unique(cells.as_text(column))[:_FEW_VALUES].to_pylist()
-    except pa.ArrowException:
-        return []
-
-
 def _vector_length(column: Any) -> int:
     return len(column[0]) if cells.is_vector(column.type) and len(column) else 0
 
 
+def _count_distinct(column: Any) -> int:
+    try:
+        return len(pc.unique(column))
+    except pa.ArrowException:
+        return 0
+
+
 def _mostly_differ(column: Any) -> bool:
-    distinct = 0 if pa.types.is_nested(column.type) else len(pc.unique(column))
+    distinct = _count_distinct(column)
     return distinct > max(_FEW_VALUES, len(column) / 2) or distinct == len(column) >= _FEWEST_IDS
 
 
-def _count_rows(column: Any) -> bool:
-    """pandas and R save their row numbers in a first column without a name."""
+def _are_row_numbers(column: Any) -> bool:
+    """pandas and R save them in a first column without a name."""
     values = cells.plain_floats(column)
     return values is not None and not (values % 1).any() and len(np.unique(values)) == len(values)

@@ -1,6 +1,5 @@
 """The arguments for tables, and what each column of a table is taken for."""
 
-import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
@@ -8,23 +7,17 @@ from typing import Any, Literal, get_args
 
 from datamodules.common import checks
 from datamodules.common.missing import cell_text
-from datamodules.common.names import SPLITS, column_key
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_name
 from datamodules.preparing.arguments import ArgumentGroup
 
 Categorical = Literal["one-hot", "codes"]
-ColumnType = Literal["number", "category"]
+ColumnType = Literal["number", "category", "id"]
 LabelType = Literal["whole number", "number", "boolean", "text"]
 
 KEY_SEPARATOR = "\x1f"  # Between the cells of a row's keys, as they are stored.
 
 _MOST_TYPOS = 0.01  # As a share of a column's cells.
-_SPLIT_WORDS = "|".join(word for split in ("train", "val", "test") for word in SPLITS[split])
-_SPLIT_MARK = re.compile(
-    rf"(data|cv|k)?(split|fold)(id)?|(is|in)({_SPLIT_WORDS})|({_SPLIT_WORDS})mask"
-)
-_SAMPLE_MARK = re.compile(r"(sample|loss|row)(weights?|mask)|mask")
 
 
 class TableArguments(ArgumentGroup):
@@ -32,7 +25,8 @@ class TableArguments(ArgumentGroup):
 
     Args:
         column_types: Overrides the type of a table's columns, as in {"postcode": "category"} or
-            {"user_id": "number"}. Those columns are fed to the model, whatever their names.
+            {"user_id": "number"}. Those columns are fed to the model, whatever their names. An
+            "id" is not, but names the rows of predictions.
         column_names: The columns of a table without a header. With it, a text file of any ending
             is a table.
         time_column: The column that dates a table's rows, or several, as in ["date", "time"] or
@@ -56,23 +50,34 @@ class TableArguments(ArgumentGroup):
     decimal: Literal[".", ","] | None = None
     separator: Literal[",", ";", "\t", "|", " "] | None = None
 
-    def check_table_arguments(self) -> None:
-        checks.one_of("categorical", self.categorical, (*get_args(Categorical), None))
-        checks.optional_whole_number("min_frequency", self.min_frequency)
-        checks.one_of("decimal", self.decimal, (".", ",", None))
-        checks.one_of("separator", self.separator, (*",;\t| ", None))
-        for name, kinds, example in (
-            ("column_types", Mapping, {"postcode": "category"}),
-            ("column_names", list | tuple, ["age", "income"]),
-            ("time_column", str | list | tuple, ["date", "time"]),
-            ("missing_values", list | tuple, [-9999]),
-        ):
-            if (given := getattr(self, name)) is not None and not isinstance(given, kinds):
-                raise DataError(f"{name} must be like {example}, not {given!r:.100}.")
-        for name, kind in (self.column_types or {}).items():
-            checks.one_of(f"column_types[{name!r}]", kind, get_args(ColumnType))
-        for value in self.missing_values or ():
-            checks.number("missing_values", value, least=-1e308)
+
+def checked_table_arguments(given: TableArguments) -> dict[str, Any]:
+    """Each as a plain value, with lists and the names of columns in one form, or None."""
+    values = {name: getattr(given, name) for name in TableArguments.declared_arguments}
+    checks.one_of("categorical", given.categorical, (*get_args(Categorical), None))
+    values["min_frequency"] = checks.optional_whole_number("min_frequency", given.min_frequency)
+    checks.one_of("decimal", given.decimal, (".", ",", None))
+    checks.one_of("separator", given.separator, (*",;\t| ", None))
+    for name, kinds, example, plain in (
+        ("column_types", Mapping, {"postcode": "category"}, _column_types),
+        ("column_names", list | tuple, ["age", "income"], as_names),
+        ("time_column", str | list | tuple, ["date", "time"], as_names),
+        ("missing_values", list | tuple, [-9999], _missing_values),
+    ):
+        if values[name] is not None:
+            if not isinstance(values[name], kinds):
+                raise DataError(f"{name} must be like {example}, not {values[name]!r:.100}.")
+            values[name] = plain(values[name])
+    return values
+
+
+def _column_types(given: Any) -> Any:
+    kinds = get_args(ColumnType)
+    return {str(k): checks.one_of(f"column_types[{k!r}]", one, kinds) for k, one in given.items()}
+
+
+def _missing_values(given: Any) -> Any:
+    return [float(checks.number("missing_values", value, least=-1e308)) for value in given]
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,7 @@ class Request:
     Attributes:
         label: The name of the column with the labels, if they are in the table.
         group_by: The columns of groups. None leaves them to the conventional names.
+        index: The columns that are a DataFrame's index.
         is_main: It is `data`, whose own columns may divide it into splits and folds.
         is_series: The rows are steps in time.
         feeds_label: A numeric label column is an input too, as the past of a series is.
@@ -98,6 +104,7 @@ class Request:
     missing_values: list[float] = field(default_factory=list)
     decimal: str | None = None
     separator: str | None = None
+    index: list[str] = field(default_factory=list)
     is_main: bool = True
     is_series: bool = False
     feeds_label: bool = False
@@ -174,18 +181,6 @@ def as_names(given: Any) -> list[str] | None:
     if given is None:
         return None
     return list(map(str, given if isinstance(given, list | tuple) else [given]))
-
-
-def names_a_split_column(name: str) -> bool:
-    """As "cv_split", "fold", "is_valid" and "test_mask" do."""
-    return bool(_SPLIT_MARK.fullmatch(column_key(name)))
-
-
-def row_mark(name: str) -> str | None:
-    """What a column of this name says about the use of each row, if anything."""
-    if _SAMPLE_MARK.fullmatch(column_key(name)):
-        return "how much each row counts"
-    return "which split each row is in" if names_a_split_column(name) else None
 
 
 def are_typos(words: Sequence[str], cell_count: int) -> bool:

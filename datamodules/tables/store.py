@@ -1,35 +1,37 @@
 """Converts a table once, and keeps the result in the cache. A warm start does not import Arrow."""
 
 import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, digest
-from datamodules.errors import DataError
+from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, address_of, digest
+from datamodules.cache.listings import Listed
+from datamodules.common.limits import MAX_TEXT_LABELS
+from datamodules.errors import DataError, MissingFileError
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
-from datamodules.readers.origins import Origin, contents_of
+from datamodules.readers.delimited import DELIMITED_FORMATS
+from datamodules.readers.origins import Origin, contents_of, find_origins
+from datamodules.readers.parquet import PARQUET_FORMATS
+from datamodules.sources.finding import is_address
 from datamodules.sources.ledger import Ledger
-from datamodules.tables.schema import (
-    KEY_SEPARATOR,
-    Request,
-    Schema,
-    are_typos,
-    two_readings,
-)
+from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, are_typos, two_readings
 
-FORMAT_VERSION = 1  # Raise it when a table would be converted to other values.
+FORMAT_VERSION = 2  # Raise it when a table would be converted to other values.
+FORMATS = (*DELIMITED_FORMATS, *PARQUET_FORMATS)  # A folder is searched for these.
 
 _MOST_THREADS = 8
-_MOST_DISTINCT_TEXTS = 1 << 17
 _BULK = [
     f"*-{name}.npy"
     for name in ("numbers", "categories", "spellings", "groups", "times", "keys", "key_lengths")
 ]
+# Competitions ship an example of their answers beside the data.
+_EXAMPLE_ANSWERS = re.compile(r"(sample|gender)[\W_]?submission", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,18 @@ class StoredTable:
     Attributes:
         files: What messages call each of its files.
         columns: All that they have, whether they are read or not.
-        details: For each split that it has rows of, what `_merge` gave.
+        details: For each split that it has rows of, what `_merge_split` gave.
         split: The one that this stands for. Rows that name no split count as "train".
+        origins: What it was converted from, if that is at hand.
     """
 
     schema: Schema
     files: list[str]
     columns: list[str]
     details: dict[str, dict[str, Any]]
-    entry: Entry | None = None
-    arrays: dict[str, np.ndarray] | None = None
+    arrays: Entry | dict[str, np.ndarray]
     split: str = "train"
+    origins: Sequence[Origin] = ()
 
     @property
     def found(self) -> dict[str, Any]:
@@ -75,89 +78,166 @@ class StoredTable:
         cells = [text[at : at + n].tobytes().decode().split(KEY_SEPARATOR) for at, n in spans]
         return {name: [row[at] for row in cells] for at, name in enumerate(self.schema.keys)}
 
+    def has_changed(self) -> bool:
+        return any(not o.file.exists() or o.file.stamp() != o.stamp for o in self.origins if o.file)
+
     def _array(self, name: str) -> Any:
         name = self.file_name(name)
-        return self.entry.mapped(name) if self.entry else (self.arrays or {})[name]
+        return self.arrays[name] if isinstance(self.arrays, dict) else self.arrays.mapped(name)
 
 
-class TableStore:
-    """Converts some files or data sets, or one DataFrame. `argument` is what held them."""
+def is_frame(value: Any) -> bool:
+    """A pandas, Polars or Arrow table, told without importing any of them."""
+    return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
 
-    def __init__(self, data: Sequence[Origin] | Any, argument: str, cache: Cache) -> None:
-        self._cache, self._origins = cache, data if isinstance(data, list) else []
-        self._places: list[Any] = [
-            (one.file, one.name, one.partition) if one.file else (one.dataset, argument, {})
-            for one in self._origins
-        ] or [(data, argument, {})]
-        self._names = [name for _, name, _ in self._places]
-        self._stamps = [[one.identity, one.stamp, one.partition] for one in self._origins]
 
-    def open(self, request: Request, known: Schema | None, ledger: Ledger) -> StoredTable:
-        """`known` is the schema of the training data or of a checkpoint, if it is another's."""
-        found = self._describe(request, known)
-        ledger.merge(found["ledger"])
-        schema = Schema.from_state(found["schema"])
-        table, columns = self._convert(schema, request)
-        described = set(schema.used if known else found["columns"])
-        for name, file in ledger.open(columns).items():
-            if name not in described:
-                ledger.close([name], "column", self._names[file])
-        if known is None:
-            _refuse_other_types(table, request, found["starts_with_words"])
-        return table
+def first_address(given: Any) -> Any:
+    """The path or glob that was given, or the first of a list of them. Otherwise None."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    return first if is_address(first) else None
 
-    def _describe(self, request: Request, known: Schema | None) -> dict[str, Any]:
-        def build(draft: Draft | None = None) -> dict[str, Any]:
-            from datamodules.tables.conversion import describe_table
 
-            return describe_table(self._places, request, known)
+def open_listed_tables(
+    asked: str, given: Any, request: Request, known: Schema | None, cache: Cache, ledger: Ledger
+) -> dict[str, StoredTable]:
+    """As `open_tables`, for files. What it finds can be opened again without them."""
+    tables: dict[str, StoredTable] = {}
 
-        if not self._origins:
-            return build()
-        settings = {"request": asdict(request), "known": known and known.state()}
-        return self._entry("table-columns", settings, build).details
+    def look() -> Listed:
+        own = Ledger(ledger.ignore)
+        tables.update(open_tables(asked, given, request, known, cache, own))
+        states = {
+            split: [
+                address_of(one.arrays.folder),
+                one.schema.state(),
+                one.files,
+                one.columns,
+                one.split,
+            ]
+            for split, one in tables.items()
+            if isinstance(one.arrays, Entry)
+        }
+        return Listed([own.state(), states])
 
-    def _convert(self, schema: Schema, request: Request) -> tuple[StoredTable, dict[str, int]]:
-        """Also each column's name, with the number of the first file that has it."""
-        files: list[int] = []
+    ledger_state, states = cache.listings.listed("table", [asked, asdict(request)], look).details
+    ledger.merge(ledger_state)
+    for split, (address, state, files, columns, own) in () if tables else states.items():
+        schema, entry = Schema.from_state(state), cache.reopen(address)
+        if entry is None or (known and known.inputs != schema.inputs):
+            raise MissingFileError(f"The cache does not hold {files[0]} with the same columns.")
+        tables[split] = StoredTable(schema, files, columns, entry.details["splits"], entry, own)
+    return tables
 
-        def units() -> Iterator[Unit]:
-            from datamodules.tables.conversion import numbered_blocks
 
-            for file, number, converter, block in numbered_blocks(self._places, schema, request):
-                files.append(file)
-                yield Unit([self._stamps[file : file + 1], number], (converter, block))
+def open_tables(
+    asked: str, given: Any, request: Request, known: Schema | None, cache: Cache, ledger: Ledger
+) -> dict[str, StoredTable]:
+    """The split that was `asked` for, and any others that the files' names or a column give.
 
-        def build(draft: Draft) -> dict[str, Any]:
-            # Each task would carry the whole of a data set that is not a file.
-            are_files = all(one.file for one in self._origins)
-            built = draft.build_units(units(), _convert, threads=_MOST_THREADS, share=are_files)
-            return _merge(self._names, files, [unit.details for unit in built])
-
-        entry, arrays = None, None
-        if self._origins:
-            syntax = [request.decimal, request.separator, request.column_names, request.ignore]
-            entry = self._entry("table", {"schema": schema.state(), "syntax": syntax}, build)
-            merged = entry.details
-        else:
-            threads, tasks = min(usable_cores(), _MOST_THREADS), (unit.task for unit in units())
-            results = list(map_on_threads(_convert, tasks, threads, 2 * threads))
-            merged = _merge(self._names, files, [result.details for result in results])
-            names = {name for result in results for name in result.arrays}
-            arrays = {
-                n: np.concatenate([r.arrays[n] for r in results if n in r.arrays]) for n in names
-            }
-        columns = dict(merged["columns"])
-        return StoredTable(
-            schema, self._names, list(columns), merged["splits"], entry, arrays
-        ), columns
-
-    def _entry(self, kind: str, settings: dict[str, Any], build: Callable[..., Any]) -> Entry:
-        source, content = self._origins[0].identity, contents_of(self._origins)
-        settings = {**settings, "version": FORMAT_VERSION}
-        return self._cache.entry(
-            kind, source, settings, digest(self._stamps), build, _BULK, content
+    `known` is the schema of the training data or of a checkpoint, which the table must follow.
+    """
+    argument = "data" if request.is_main else asked
+    found = {asked: given} if is_frame(given) else _find(asked, given, request, ledger)
+    main = _open(found.pop(asked), argument, request, known, cache, ledger)
+    if "train" not in main.details and len(main.details) > 1 and known is None:
+        raise DataError(
+            f"The column {main.schema.split[0]!r} of {main.files[0]} holds out every row. "
+            f"Mark some for training, or pass ignore={main.schema.split}."
         )
+    # Rows that all name one split were given for this purpose, as a lone test.csv would be.
+    own = "train" if "train" in main.details else next(iter(main.details))
+    tables = {asked: replace(main, split=own)}
+    tables |= {split: replace(main, split=split) for split in main.details if split != own}
+    like_main = replace(request, is_main=False, group_by=main.schema.group)
+    for split, origins in found.items():
+        if request.is_main and split not in tables:
+            tables[split] = _open(origins, split, like_main, main.schema, cache, ledger)
+        else:
+            ledger.close([origin.name for origin in origins], "table", argument)
+    return tables
+
+
+def _find(asked: str, given: Any, request: Request, ledger: Ledger) -> dict[str, Any]:
+    found = find_origins(given, asked, FORMATS, ledger, True, request.column_names, True)
+    examples = [o for o in found[asked] if o.file and _EXAMPLE_ANSWERS.search(o.file.name)]
+    if len(examples) < len(found[asked]) and is_address(given):
+        ledger.close([origin.name for origin in examples], "table", "data")
+        found[asked] = [origin for origin in found[asked] if origin not in examples]
+    return found
+
+
+def _open(
+    data: Any, argument: str, request: Request, known: Schema | None, cache: Cache, ledger: Ledger
+) -> StoredTable:
+    """Converts a list of origins, or one DataFrame. `argument` is what held them."""
+    origins: list[Origin] = data if isinstance(data, list) else []
+    places = [(o.file or o.dataset, o.name if o.file else argument, o.partition) for o in origins]
+    if not origins:
+        from datamodules.readers.table import from_frame
+
+        frame = from_frame(data, argument, unnamed_index=False)
+        places = [(frame, argument, {})]
+        request = replace(request, index=frame.column_names[: frame.shape[1] - data.shape[1]])
+    names = [name for _, name, _ in places]
+    stamps = [[one.identity, one.stamp, one.partition] for one in origins]
+    files: list[int] = []  # The number of each block's file.
+
+    def cached(kind: str, settings: dict[str, Any], build: Any) -> Entry:
+        settings, source = {**settings, "version": FORMAT_VERSION}, origins[0].identity
+        return cache.entry(
+            kind, source, settings, digest(stamps), build, _BULK, contents_of(origins)
+        )
+
+    def describe(draft: Draft | None = None) -> dict[str, Any]:
+        from datamodules.tables.conversion import describe_table
+
+        return describe_table(places, request, known)
+
+    def units() -> Iterator[Unit]:
+        from datamodules.tables.conversion import Converter
+
+        for file, place in enumerate(places):
+            converter = Converter(place, schema, request)
+            for number, block in enumerate(converter.reader.blocks()):
+                files.append(file)
+                yield Unit([stamps[file : file + 1], number], (converter, block))
+
+    def build(draft: Draft) -> dict[str, Any]:
+        # Each task would carry the whole of a data set that is not a file.
+        are_files = all(one.file for one in origins)
+        built = draft.build_units(units(), _convert, threads=_MOST_THREADS, share=are_files)
+        return _merge(names, files, [unit.details for unit in built])
+
+    settings = {"request": asdict(request), "known": known and known.state()}
+    found = cached("table-columns", settings, describe).details if origins else describe()
+    schema = Schema.from_state(found["schema"])
+    arrays: Any
+    if origins:
+        syntax = [request.decimal, request.separator, request.column_names, request.ignore]
+        arrays = cached("table", {"schema": schema.state(), "syntax": syntax}, build)
+        merged = arrays.details
+    else:
+        details, arrays = _convert_in_memory(units())
+        merged = _merge(names, files, details)
+    ledger.merge(found["ledger"])
+    columns, described = dict(merged["columns"]), set(schema.used if known else found["columns"])
+    for name, file in ledger.open(columns).items():
+        if name not in described:
+            ledger.close([name], "column", names[file])
+    table = StoredTable(schema, names, list(columns), merged["splits"], arrays, origins=origins)
+    if known is None:
+        _refuse_other_types(table, request, found["starts_with_words"])
+    return table
+
+
+def _convert_in_memory(units: Iterator[Unit]) -> tuple[list[Any], dict[str, np.ndarray]]:
+    """The details of each block, and the arrays of all of them."""
+    threads, details, pieces = min(usable_cores(), _MOST_THREADS), [], defaultdict(list)
+    for result in map_on_threads(_convert, (unit.task for unit in units), threads, 2 * threads):
+        details.append(result.details)
+        for name, values in result.arrays.items():
+            pieces[name].append(values)
+    return details, {name: np.concatenate(some) for name, some in pieces.items()}
 
 
 def _convert(task: tuple[Any, Any]) -> UnitResult:
@@ -191,9 +271,9 @@ def _merge_split(names: list[str], parts: list[tuple[int, Any]]) -> dict[str, An
 
     texts = {key: sorted(set().union(*each(key)) - {""}) for key in ("labels", "folds", "rounded")}
     for key, distinct in texts.items():
-        if len(distinct) > _MOST_DISTINCT_TEXTS:
+        if len(distinct) > MAX_TEXT_LABELS:
             raise DataError(
-                f"The {key} of {names[0]} have over {_MOST_DISTINCT_TEXTS:,} different texts. "
+                f"The {key} of {names[0]} have over {MAX_TEXT_LABELS:,} different texts. "
                 "Check that the right column is named."
             )
     return texts | {

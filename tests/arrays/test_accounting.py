@@ -58,7 +58,7 @@ def test_an_unknown_field_is_named_and_ignore_leaves_it_out(tmp_path_factory, pl
 @pytest.mark.parametrize(
     ("name", "values"),
     [
-        ("cv_split", np.arange(6) % 3),
+        ("usage", ["train", "Test"] * 3),
         ("side", ["train", "Test"] * 3),
         ("train_mask", Y),
         ("sample_weight", X[:, 0]),
@@ -77,7 +77,10 @@ def test_an_array_that_says_which_split_a_row_is_in_is_not_fed_to_the_model():
 
 
 def test_a_measurement_with_such_a_name_is_a_feature():
-    assert read(FRAME.assign(split=X[:, 0] / 7, weight=70, test_score=Y), "y")[0].shape == (6, 5)
+    frame = FRAME.assign(split=X[:, 0] / 7, weight=70, test_score=Y)
+    with pytest.raises(DataError, match="'split' of data gives the split.*column_types"):
+        read(frame, "y")
+    assert read(frame, "y", column_types={"split": "number"})[0].shape == (6, 5)
 
 
 def test_files_and_arrays_of_several_splits_are_not_joined(tmp_path):

@@ -34,7 +34,7 @@ def test_an_argument_that_the_trained_model_cannot_follow_is_refused(options):
 def test_arguments_that_agree_or_are_left_out_give_the_batches_of_training():
     expected = joined(beside_checkpoint().train_dataloader())[0]
     assert (expected.shape, expected.dtype) == ((8, 3, 5, 5), np.float64)
-    same = beside_checkpoint(**TRAINED, feature_axis=-1, task="classification", classes=[0, 1])
+    same = beside_checkpoint(**TRAINED, task="classification", classes=[0, 1])
     assert (joined(same.train_dataloader())[0] == expected).all()
 
 

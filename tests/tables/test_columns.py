@@ -34,7 +34,7 @@ def test_one_columns_decimal_comma_does_not_change_anothers_point(tmp_path):
 
 def test_a_new_format_version_converts_the_table_again(tmp_path, monkeypatch):
     def folder():
-        return ready(in_order(path)).parts["train"].data.arrays.table.entry.folder
+        return ready(in_order(path)).parts["train"].data.arrays.table.arrays.folder
 
     path = saved(tmp_path, {"size": SIZES})
     before = folder()
@@ -45,8 +45,26 @@ def test_a_new_format_version_converts_the_table_again(tmp_path, monkeypatch):
 
 def test_large_numbers_and_ids_that_repeat_are_features(tmp_path):
     columns = {"Id": ROW, "sale_id": ROW, "price": 150_000_000 + 12_000_000 * ROW}
-    data = in_order(saved(tmp_path, columns | {"store_id": ROW % 3}))
+    path = saved(tmp_path, columns | {"store_id": ROW % 3})
+    with pytest.raises(DataError, match="'sale_id'.*column_types={'sale_id': 'id'}"):
+        read(path)
+    data = in_order(path, column_types={"sale_id": "id"})
     assert data.feature_names == ["price", "store_id"]
+    assert data.keys_of([7]).to_pydict() == {"Id": ["7"], "sale_id": ["7"]}
+
+
+def test_long_whole_numbers_are_not_merged_into_one_class(tmp_path):
+    path = saved(tmp_path, {"size": SIZES, "y": 2**60 + ROW % 2})
+    with pytest.raises(DataError, match="too many digits.*column_types"):
+        read(path, "y")
+    assert read(path, "y", column_types={"y": "category"})[1].tolist() == (ROW % 2).tolist()
+
+
+def test_several_columns_of_dates_need_time_column():
+    frame = pd.DataFrame({"level": ROW, "seen": HOURS, "paid": HOURS[::-1]})
+    with pytest.raises(DataError, match="several columns of dates.*time_column"):
+        read(frame, "level", window=2)
+    assert len(read(frame, "level", window=2, time_column="seen")[0]) == COUNT - 2
 
 
 @pytest.mark.parametrize("count", [4, 12_000])
@@ -78,6 +96,14 @@ def test_a_first_row_of_words_and_whole_numbers_is_not_lost(tmp_path, rows):
 def test_a_first_row_with_decimals_is_a_sample(tmp_path):
     x, y = read(written(tmp_path, "1.5,2,a\n2.5,3,b\n"), "column 3")
     assert (x.tolist(), y.tolist()) == ([[1.5, 2], [2.5, 3]], [0, 1])
+
+
+def test_a_header_of_wavelengths_is_not_taken_for_a_sample(tmp_path):
+    names = [f"{400.5 + at}" for at in range(12)]
+    path = saved(tmp_path, dict.fromkeys(names, SIZES))
+    with pytest.raises(DataError, match="header or a sample.*column_names"):
+        read(path)
+    assert np.allclose(read(path, column_names=names), SIZES[:, None])
 
 
 def test_hive_partitions_are_columns(tmp_path):

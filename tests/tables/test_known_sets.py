@@ -100,6 +100,16 @@ def test_adult(tmp_path, rng):
     assert (x[:, data.feature_names.index("workclass=?")] == (columns["workclass"] == "?")).all()
     assert [data.classes[number] for number in y] == columns["income"].tolist()
 
+    # The test file has a title, and a full stop behind each label.
+    text = (tmp_path / "adult.data").read_text().replace("K\n", "K.\n")
+    (tmp_path / "adult.test").write_text("|1x3 Cross validator\n" + text)
+    options = {"column_names": list(columns), "test": tmp_path / "adult.test"}
+    with pytest.raises(DataError, match=r"adult.test has the label '<=50K\.'.*spell them alike"):
+        ready(in_order(tmp_path / "adult.data", "income", **options))
+    options["test"].write_text(options["test"].read_text().replace(".\n", "\n"))
+    data = in_order(tmp_path / "adult.data", "income", **options)
+    np.testing.assert_equal(joined(data.test_dataloader()), (x, y))
+
 
 def test_ett(tmp_path, rng):
     values = rng.normal(size=(COUNT, 3)).astype(np.float32)

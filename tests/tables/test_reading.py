@@ -95,7 +95,6 @@ def test_a_folder_is_sorted_into_splits(tmp_path):
         (CLEAN + "1,red,2,a,more\n", "line 6: 5 cells"),
         (CLEAN + '1,"red,2,a\n', "line 6: a quoted cell"),
         ("size,kind\n", "table.csv is empty"),
-        ("size,cv_split,kind\n1.5,0,a\n2.5,1,b\n", "'cv_split'.*which split"),
     ],
 )
 def test_what_cannot_be_read_in_one_way_is_named(tmp_path, text, message):
