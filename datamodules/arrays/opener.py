@@ -203,7 +203,7 @@ class Opener:
 
     def _side_column(self, name: str, given: Any, arrays: SplitArrays, dtype: Any) -> Column:
         """Labels or groups that are not among the data's own columns."""
-        if isinstance(given, list) and set(_names_in(given) or [None]) <= set(arrays.names):
+        if isinstance(given, list) and set(_names_in(given) or ()) & set(arrays.names):
             raise DataError(
                 f"{name} lists {given}, but can name only one. For several, pass them as an array "
                 "or DataFrame, and leave them out of the data."

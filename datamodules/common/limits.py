@@ -6,6 +6,10 @@ MAX_DOCUMENT_BYTES = 512 * 2**20  # A JSON file that is read whole.
 MAX_NESTING = 100  # Levels in JSON, YAML or XML, and folders in a path.
 MAX_TOOL_NESTING = 64  # Levels in the tools, arguments and documents that a chat template gets.
 MAX_COLUMNS = 100_000
+MAX_ARRAY_CLASSES = 2**24
+MAX_CATEGORIES = {"one-hot": 256, "codes": 100_000}  # That one column of a table keeps.
+MAX_TEXT_LABELS = 2**17  # The different labels, or folds, in a table's column of text.
+MAX_EMPTY_CELLS = 10_000_000  # In a table made of records that have few keys in common.
 MAX_CSV_ROW_BYTES = 32 * 2**20
 MAX_PARQUET_ROW_BYTES = 64 * 2**20
 # A parquet file may decode to this many bytes, or to so many times its size.
@@ -33,8 +37,3 @@ MAX_NAME_LENGTH = 4096  # The path of an archive's member.
 MAX_HEADER_BYTES = 2**18  # The long name or the attributes of a tar file's member.
 MAX_SPARE_FOLDERS = 200_000  # In an archive, beyond ten for each member.
 MAX_EXPANDED_NAMES = 1_000_000  # What a pattern such as "{000..127}.tar" stands for.
-
-MAX_ARRAY_CLASSES = 2**24
-MAX_CATEGORIES = {"one-hot": 256, "codes": 100_000}  # That one column of a table keeps.
-MAX_TEXT_LABELS = 2**17  # The different labels, or folds, in a table's column of text.
-MAX_EMPTY_CELLS = 10_000_000  # In a table made of records that have few keys in common.

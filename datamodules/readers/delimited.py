@@ -366,7 +366,7 @@ def open_delimited(
     if column_names:
         mark, line, cells = _first_row_of_width(samples, len(column_names), file)
     else:
-        mark = max(samples, key=lambda one: _fit(samples[one], keys))
+        mark = max(samples, key=lambda one: _fit(samples[one], keys, one))
         line, cells = _header(samples[mark], keys)
     if len(cells) > MAX_COLUMNS:
         raise DataError(f"{file} has over {MAX_COLUMNS:,} columns. Save it as an array instead.")
@@ -455,7 +455,7 @@ def _first_row_of_width(
     """The separator that gives most rows that many cells, and the first row that is no title."""
     mark = max(samples, key=lambda one: sum(len(cells) == width for _, cells in samples[one]))
     if not any(len(cells) == width for _, cells in samples[mark]):
-        best = max(samples.values(), key=lambda sample: _fit(sample, set()))
+        best = samples[max(samples, key=lambda one: _fit(samples[one], set(), one))]
         raise DataError(
             f"column_names has {width} names, but the rows of {file} have "
             f"{_usual_width(best)[0]} cells. Give one name for each column."
@@ -463,11 +463,14 @@ def _first_row_of_width(
     return mark, *next(row for row in samples[mark] if len(row[1]) >= min(width, 2))
 
 
-def _fit(sample: list[Row], keys: set[str]) -> tuple[bool, int, float, int]:
-    """How well a separator explains the file: it splits rows, shows known names, and is regular."""
+def _fit(sample: list[Row], keys: set[str], mark: str) -> tuple[float, ...]:
+    """How well a separator explains the file: it splits rows, shows known names, and is regular.
+
+    Tabs win a tie, since text seldom holds them.
+    """
     width, count = _usual_width(sample)
     known = _count_known(_header(sample, keys)[1], keys)
-    return width > 1 or known > 1, known, count / len(sample), width
+    return width > 1 or known > 1, known, count / len(sample), mark == "\t", width
 
 
 def _header(sample: list[Row], keys: set[str]) -> Row:

@@ -108,3 +108,8 @@ def test_a_fence_is_no_record_but_a_recurring_total_is(tmp_path):
     (tmp_path / "a.csv").write_text("```csv\ntext,size\ntotal,1\ny,2\ntotal,3\n```\n")
     records = open_delimited(tmp_path / "a.csv").records()
     assert [record["text"] for _, record in records] == ["total", "y", "total"]
+
+
+def test_a_tab_beats_commas_that_fit_as_well(tmp_path):
+    columns, rows = read(tmp_path, "a.jpg\tA child , running , here\nb.jpg\tA dog , wet , cold\n")
+    assert len(columns) == 2 and rows == [["b.jpg", "A dog , wet , cold"]]
