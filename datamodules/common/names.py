@@ -5,6 +5,7 @@ docs/names.md prints these tables. Case, spaces, dots, hyphens and underscores d
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
@@ -127,12 +128,14 @@ def split_named(name: str) -> str | None:
     return _SPLIT_OF_WORD[match[1]] if match else None
 
 
+@lru_cache(maxsize=4096)
 def role_of_folder(name: str) -> str | None:
     """The key of `FOLDERS` that a folder is named for."""
     match = _FOLDER_NAME.fullmatch(column_key(name))
     return _ROLE_OF_WORD[match[2]] if match else None
 
 
+@lru_cache(maxsize=4096)
 def split_of_folder(name: str) -> str | None:
     """The split that a folder is named for, as "val" and "train_masks" are."""
     match = _FOLDER_NAME.fullmatch(column_key(name))

@@ -25,6 +25,8 @@ from datamodules.images.formats import IMAGE_SUFFIXES
 from datamodules.images.samples import split_lists
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, id_text, is_image_name
+from datamodules.images.samples.originals import PackedNames
+from datamodules.loading.hashing import hash_names
 from datamodules.preparing.split_columns import (
     NO_SPLIT,
     SPLITS,
@@ -42,6 +44,7 @@ OTHER_LAYOUTS = (
 )
 
 _CELLS_TO_TRY = 20
+_ROWS_AT_ONCE = 1 << 14
 # Flickr numbers an image's captions, as in "a.jpg#0".
 _ROW_NUMBER = re.compile(r"(?<=\.[a-zA-Z]{3})#\d+$")
 _PATH_AND_REST = re.compile(rf"(.+?\.(?:{'|'.join(IMAGE_SUFFIXES)})) +([^,;|\s].*)", re.IGNORECASE)
@@ -461,11 +464,8 @@ def _refuse_unknown_columns(
 def _find_images(
     listing: Listing, matcher: Matcher, table: Annotations, column: str, splits: np.ndarray
 ) -> np.ndarray:
-    texts, indices = distinct_cells(table.rows[column], id_text)
-    # The same name may mean another image in another split.
-    pairs, rows = np.unique(indices.astype(np.int64) * 8 + (splits + 1), return_inverse=True)
-    names = [_ROW_NUMBER.sub("", texts[index]) for index in (pairs // 8).tolist()]
-    row_splits = [(None, *SPLITS)[number] for number in (pairs % 8).tolist()]
+    pa.default_memory_pool().release_unused()  # Arrow keeps what it took to read the table.
+    names, row_splits, rows = _distinct_names(table.rows[column], splits)
     images, ambiguous = matcher.find(names, table.folder, table.split, row_splits)
     for position, candidates in ambiguous.items():
         raise DataError(
@@ -474,6 +474,21 @@ def _find_images(
             "extension too."
         )
     return images[rows]
+
+
+def _distinct_names(cells: Any, splits: np.ndarray) -> tuple[PackedNames, list[Any], np.ndarray]:
+    """Each name once for each split that has it, that split, and each row's index among them."""
+    texts = (id_text(cell) for chunk in _blocks(cells) for cell in chunk.to_pylist())
+    names = PackedNames(_ROW_NUMBER.sub("", text).replace("\0", "?") for text in texts)
+    keys = hash_names(names) + splits.astype(np.uint64)
+    _, firsts, rows = np.unique(keys, return_index=True, return_inverse=True)
+    order = firsts.argsort()
+    row_splits = [(*SPLITS, None)[number] for number in splits[firsts[order]].tolist()]
+    return names.take(firsts[order]), row_splits, order.argsort().astype(np.int32)[rows]
+
+
+def _blocks(cells: Any) -> Iterator[Any]:
+    return (cells.slice(start, _ROWS_AT_ONCE) for start in range(0, len(cells), _ROWS_AT_ONCE))
 
 
 def _refuse_second_image_column(
@@ -598,11 +613,10 @@ def _drop_needless_fallbacks(tables: Sequence[_Matched], splits: np.ndarray) -> 
 
 def _first_rows(samples: Sequence[np.ndarray], count: int) -> np.ndarray:
     """For each sample its first row, counted through all tables, or -1."""
-    first_rows = np.full(count + 1, -1, np.int32)
     of_rows = np.concatenate([np.empty(0, np.int32), *samples])
-    found, rows = np.unique(of_rows, return_index=True)
-    first_rows[found] = rows
-    return first_rows[:-1]
+    first_rows = np.full(count + 1, len(of_rows), np.int32)
+    np.minimum.at(first_rows, of_rows, np.arange(len(of_rows), dtype=np.int32))
+    return np.where(first_rows < len(of_rows), first_rows, np.int32(-1))[:-1]
 
 
 def _cells(tables: Sequence[_Matched], first_rows: np.ndarray) -> dict[str, Any]:

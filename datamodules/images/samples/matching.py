@@ -84,23 +84,26 @@ class Matcher:
                 alike. By default it is the training split.
         """
         nearby = self._folders_below(folder)
-        found = [self._candidates(name, folder, split, nearby) for name in names]
-        splits_of = (set(map(self._split_of, images)) for images in found if len(images) > 1)
-        are_numbered_alike = any(len(splits) > 1 for splits in splits_of)
-        images, ambiguous = np.full(len(names), NO_IMAGE, np.int32), {}
-        for position, (name, own) in enumerate(zip(names, found, strict=True)):
-            if are_numbered_alike and (len(own) > 1 or "/" not in name):
-                wanted = (row_splits[position] if row_splits else None) or split
-                if wanted in self._split_folders:
-                    own = self._in_split(own, wanted)
-                else:
-                    own = [image for image in own if self._split_of(image) in ("train", None)]
-            if len(own) > 1:
-                own = self._closest(own, posixpath.join(folder, name))
-            if len(own) > 1:
-                ambiguous[position] = list(own)
+        images, several = np.full(len(names), NO_IMAGE, np.int32), {}
+        for position, name in enumerate(names):
+            if len(own := self._candidates(name, folder, split, nearby)) > 1:
+                several[position] = own
             elif own:
                 images[position] = own[0]
+        if any(len(set(map(self._split_of, own))) > 1 for own in several.values()):
+            for position, name in enumerate(names):  # The splits number their images alike.
+                wanted = (row_splits[position] if row_splits else None) or split
+                if position in several:
+                    several[position] = self._in_own_split(several[position], wanted)
+                elif "/" not in name and images[position] != NO_IMAGE:
+                    several[position] = self._in_own_split([images[position]], wanted)
+        ambiguous = {}
+        for position, own in several.items():
+            if len(own) > 1:
+                own = self._closest(own, posixpath.join(folder, names[position]))
+            images[position] = own[0] if len(own) == 1 else NO_IMAGE
+            if len(own) > 1:
+                ambiguous[position] = list(own)
         self._unmatch_looser_names(names, images)
         return Matches(images, ambiguous)
 
@@ -131,6 +134,11 @@ class Matcher:
             return images
         return [image for image in images if self._split_of(image) == split]
 
+    def _in_own_split(self, images: Sequence[int], split: str | None) -> Sequence[int]:
+        if split in self._split_folders:
+            return self._in_split(images, split)
+        return [image for image in images if self._split_of(image) in ("train", None)]
+
     def _closest(self, images: Sequence[int], name: str) -> list[int]:
         scores = [_closeness(name, self._listing.images.names[image]) for image in images]
         best = max(scores)
@@ -160,7 +168,7 @@ class Matcher:
         listing = self._listing
         keys: Iterable[str] = listing.images.names
         if length:
-            pairs = zip(listing.folder_of.tolist(), listing.short_names, strict=True)
+            pairs = zip(listing.folder_of, listing.short_names, strict=True)
             keys = (
                 _key(self._folders[folder], length - 1, _portable(name.rpartition("/")[2]))
                 for folder, name in pairs
