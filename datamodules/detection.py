@@ -103,7 +103,7 @@ class DetectionDataModule(  # type: ignore[misc]
         may_be_relative = target_format is None and self.target_format == "transformers"
         if target_format == "transformers":
             boxes = from_transformers(boxes, *size)
-        elif may_be_relative and len(boxes) and 0 < boxes.max() <= 1:
+        elif may_be_relative and len(boxes) and 0 < boxes.max() < 1.01:
             raise DataError(
                 "These boxes run from 0 to 1, but corners in pixels are expected. For centres and "
                 "sizes as in the batches, pass target_format='transformers' to this method."
@@ -129,14 +129,20 @@ class DetectionDataModule(  # type: ignore[misc]
 
         Args:
             target_format: That of `boxes` and `labels`. By default the boxes are corners in the
-                pixels of `x`, and the labels are indices into `classes`.
+                pixels of `x`, and the labels are indices into `classes`. It is required if the
+                batches are torchvision's, since labels do not show whether they count from 1.
         """
+        if target_format is None and self.target_format == "torchvision":
+            raise DataError(
+                "Pass to_coco target_format='torchvision' if the labels count from 1, as those of "
+                "the batches and of the model do, or target_format='xyxy' if you subtracted 1."
+            )
         corners = self.to_original(boxes, image_id, split, target_format).tolist()
         ids = dict(enumerate(self.model_metadata["class_ids"], target_format == "torchvision"))
         if unknown := set(labels.tolist()) - ids.keys():
             raise DataError(
-                f"The label {min(unknown)} is not from {min(ids)} to {max(ids)}. If the labels "
-                "count from 1, as torchvision's do, pass target_format='torchvision' to to_coco."
+                f"The label {min(unknown)} is not from {min(ids)} to {max(ids)}. Leave out the "
+                "background, and check the target_format that is passed to to_coco."
             )
         image = {"image_id": self._coco_id(int(image_id), split)}
         image["file_name"] = self._split(split).data.samples.paths.short[int(image_id)]

@@ -320,7 +320,7 @@ def test_faster_rcnn_and_detr_take_a_step(coco):
 
 @pytest.mark.parametrize("target_format", ["xyxy", "torchvision", "transformers"])
 def test_boxes_are_shown_and_counted(coco, target_format):
-    dm = make(coco, target_format=target_format, normalize="dataset", balance="oversample")
+    dm = make(coco, target_format=target_format, normalize=None, balance="oversample")
     assert "green" in dm.show_batch()._repr_html_()
     assert "Box size" in dm.inspect(None)._repr_html_()
     assert len(dm.class_weights) == 2

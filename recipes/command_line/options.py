@@ -147,6 +147,10 @@ def merged_arguments(given: Given, inherited: Options) -> list[str]:
             unchanged = (None, str(pair[chosen[0]]), str(inherited.get(chosen[0])))
             if given.text(chosen[0]) not in unchanged:
                 switched_off |= {name: off for name, off in pair.items() if name not in chosen}
+    # Released configs list "dataset", which was the default, and for torchvision meant "unit".
+    scaling = given.text("data.normalize"), given.text("data.target_format")
+    if scaling == ("dataset", "torchvision") and not given.is_chosen("data.normalize"):
+        switched_off["data.normalize"] = None
     return [*_as_arguments(inherited), *given.arguments, *_as_arguments(switched_off)]
 
 

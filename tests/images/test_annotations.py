@@ -343,12 +343,24 @@ def test_to_coco_takes_the_batches_own_format_when_told(coco, target_format):
     assert score(target_format=target_format) == pytest.approx(1)
 
 
+def test_a_label_of_torchvision_is_never_taken_for_the_next_class(coco):
+    dm = make(coco, target_format="torchvision")
+    found = 0, torch.tensor([[0.0, 19, 48, 48]]), torch.tensor([1]), torch.ones(1)
+    with pytest.raises(DataError, match="target_format='torchvision'.*target_format='xyxy'"):
+        dm.to_coco(*found)
+    assert dm.to_coco(*found, target_format="torchvision")[0]["category_id"] == 3
+    assert dm.to_coco(*found, target_format="xyxy")[0]["category_id"] == 7
+
+
 def test_each_library_gets_its_statistics_unless_others_are_asked_for(coco):
     def mean(target_format, normalize=None):
         return make(coco, target_format=target_format, normalize=normalize).statistics["mean"]
 
     assert mean("torchvision") == [0, 0, 0] and mean("transformers") == [0.485, 0.456, 0.406]
-    assert mean("torchvision", "dataset") == mean("transformers", "dataset") == mean("xyxy")
+    assert mean("transformers", "dataset") == mean("xyxy")
+    with pytest.raises(DataError, match="twice. Pass normalize='unit'"):
+        mean("torchvision", "dataset")
+    assert mean("torchvision", "unit") == [0, 0, 0]
     trained = make(coco, target_format="transformers", normalize="dataset")
     trained.prepare_data()
     resumed = make(coco, target_format="transformers", normalize=None)

@@ -47,6 +47,8 @@ def test_a_released_checkpoint_evaluates_resumes_and_starts_a_run(path, tmp_path
 
     new = run_recipe(name, "fit", config, f"--init_from={path}", "--trainer.fast_dev_run=true")
     assert new.global_step == 1
+    if name == "detection":  # Its config says "dataset", which meant "unit" for torchvision.
+        assert new.datamodule.statistics["std"] == [1, 1, 1]
 
 
 def test_a_released_issues_table_still_excludes_its_items(tmp_path):

@@ -192,6 +192,13 @@ class Detection(PhotoKind):
         return objects
 
     def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:
+        """A checkpoint's statistics are kept, so only a new run comes here."""
+        is_asked_for = self.pipeline.normalize == "dataset" and not self.usual_scale
+        if is_asked_for and self.target_format == "torchvision":
+            raise DataError(
+                "torchvision's models normalise images themselves, so normalize='dataset' would "
+                "do it twice. Pass normalize='unit', or leave it out."
+            )
         measured = super().measure(train, context)
         if self.usual_scale:
             scale = zip(("mean", "std"), finish.NAMED_SCALES[self.usual_scale], strict=True)
@@ -206,9 +213,6 @@ class Detection(PhotoKind):
                 yield f"{empty:,} training images have no objects, and serve as background."
             if crowds := np.count_nonzero(target.is_crowd):
                 yield f"{crowds:,} crowds are in no batch. The mAP ignores detections on them."
-        is_scaled = not self.usual_scale and self.pipeline.normalize not in ("unit", "raw")
-        if self.target_format == "torchvision" and is_scaled:
-            yield "Images are normalised as asked, though torchvision's models do that again."
         yield from notes_on_odd_classes(prepared.classes)
         yield from super().notes(prepared)
 
