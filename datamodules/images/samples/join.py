@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -258,8 +259,10 @@ def without_ids(columns: Sequence[str]) -> list[str]:
 
 
 def _holds_file_names(column: Any) -> bool:
-    is_text = column.type in (pa.string(), pa.large_string())
-    return is_text and any(map(_names_an_image, column.drop_null()[:_CELLS_TO_TRY].to_pylist()))
+    if column.type not in (pa.string(), pa.large_string()):
+        return False
+    filled = (cell for block in _blocks(column) for cell in block.to_pylist() if cell)
+    return any(map(_names_an_image, islice(filled, _CELLS_TO_TRY)))
 
 
 def _names_an_image(cell: str) -> bool:

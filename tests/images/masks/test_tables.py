@@ -153,3 +153,12 @@ def test_the_table_given_back_yields_the_same(tmp_path, make):
         assert again.report.counts == data.report.counts
         for loader in ("train_dataloader", "val_dataloader"):
             torch.testing.assert_close(*(list(getattr(one, loader)()) for one in (data, again)))
+
+
+def test_a_file_of_paths_may_begin_with_many_empty_cells(tmp_path):
+    write(tmp_path, "good/{}.png", None, range(10, 35))
+    write(tmp_path, "bad/{}.png", "truth/{}.png", range(2))
+    rows = [f"good/{n}.png," for n in range(25)] + [f"bad/{n}.png,truth/{n}.png" for n in range(2)]
+    table = put(tmp_path / "all.csv", "\n".join(["image,mask", *rows]))
+    for data in (plain(*given, unannotated="background") for given in ([table], [tmp_path, table])):
+        assert data.report.counts == {"train": 27} and data.classes == ["0", "1", "2"]
