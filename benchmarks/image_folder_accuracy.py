@@ -23,7 +23,7 @@ from torchvision.transforms import v2
 from benchmarks.harness import print_setting, print_table
 from datamodules import ImageFolderDataModule
 from datamodules.loading.machine import usable_cores
-from recipes.schedule import lr_factor
+from recipes.training import lr_factor
 
 NETWORK, BATCH, CROP_SCALE, LEARNING_RATE = "resnet18.a1_in1k", 32, (0.25, 1.0), 1e-3
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -2,34 +2,38 @@
 
 import math
 import os
+import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.text.batches import NO_LOSS, PACKING_KEYS, PICTURE_KEYS
 from datamodules.text.model_checks.probing import leak_error
-from recipes import generation, lora, weights
-from recipes.checkpointed_lm import CHECKPOINT_KEY, CheckpointedLM
+from recipes import lora, pretrained, weights
 from recipes.checkpoints import Checkpoint, code_in
+from recipes.output_folder import checked_output_folder, save_model
 from recipes.packed_attention import prepare_for_packing
-from recipes.pretrained import load_model, most_positions
-from recipes.schedule import Decay, with_schedule
-from recipes.sequences import Batch, count_tokens, labels_of, split_sequences
-from recipes.step_log import EvaluationMeans, StepLog
-from recipes.token_loss import Losses, batch_losses
-from recipes.weight_decay import decay_groups
+from recipes.pretrained import load_model, most_positions, warn_of_other_tokenizer
+from recipes.sharding import Shards, check_strategy
+from recipes.token_loss import Batch, Losses, batch_losses, count_tokens, labels_of, split_sequences
+from recipes.training import Decay, RecipeModel
 
+_CHECKPOINT_KEY = "language_model"
 _TOKENS_IN_A_SAMPLE, _TOKENS_IN_A_PREDICTION = 48, 256
+_LR_FROM_SCRATCH = 6e-4
 _ARCHITECTURE = ("from_config", "config", "lora_rank", "lora_alpha", "lora_targets")
 
 
-class CausalLM(CheckpointedLM):
+class CausalLM(RecipeModel):
     """Every token with loss weighs the same, in training steps and in the reported losses.
 
     Args:
@@ -105,16 +109,9 @@ class CausalLM(CheckpointedLM):
             raise DataError("lora_alpha, lora_dropout and lora_targets need a lora_rank.")
         if is_built and (from_config or config or init_from or dtype != "float32"):
             raise DataError("from_config, config, dtype and init_from need a model's name.")
-        if is_from_scratch:
-            usual_lr = 6e-4
-        elif lora_rank or saved_adapter:
-            usual_lr = self.usual_lora_lr
-        else:
-            usual_lr = self.usual_lr
-        self.lr = checks.number("lr", usual_lr if lr is None else lr)
-        self.weight_decay = checks.number("weight_decay", weight_decay)
-        self.warmup = checks.number("warmup", warmup, below=1)
-        self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
+        usual_lr = self.usual_lora_lr if lora_rank or saved_adapter else self.usual_lr
+        usual_lr = _LR_FROM_SCRATCH if is_from_scratch else usual_lr
+        super().__init__(usual_lr if lr is None else lr, weight_decay, warmup, decay)
         self.sample_replies = checks.whole_number("sample_replies", sample_replies, least=0)
         self.max_new_tokens = checks.optional_whole_number(
             "max_new_tokens", max_new_tokens, least=0
@@ -127,18 +124,20 @@ class CausalLM(CheckpointedLM):
         if gradient_checkpointing:
             network.gradient_checkpointing_enable({"use_reentrant": False})
         self._most_positions = most_positions(network)
-        base_fingerprint = None
-        if not lora.is_adapted(network):
-            base_fingerprint = weights.fingerprint_of(network)
+        is_plain = not lora.is_adapted(network)
+        self._base_fingerprint = weights.fingerprint_of(network) if is_plain else None
         if saved_adapter:
-            network = lora.with_saved_adapter(network, saved_adapter, base_fingerprint)
-        start = weights.fingerprint_of(network)
+            network = lora.with_saved_adapter(network, saved_adapter, self._base_fingerprint)
+        self._start = weights.fingerprint_of(network)
         if lora_rank:
             alpha = lora_alpha or 2 * lora_rank
             network = lora.with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
-        super().__init__(
-            network, start, base_fingerprint, is_from_scratch, saved_adapter, output_dir
-        )
+        self.model: Any = network.train()
+        self.output_dir = output_dir
+        self._is_from_scratch, self._adapter = is_from_scratch, saved_adapter
+        self._first_tokens: lora.NewTokens = {"pieces": {}, "trained": lora.trained_rows(network)}
+        self._new_tokens = self._first_tokens
+        self._vocabulary = lora.vocabulary_size(network)
 
         self.save_hyperparameters(ignore=["model"] if is_built else [])
         for name, value in self.hparams.items():  # A subclass's own arguments are as it got them.
@@ -146,12 +145,23 @@ class CausalLM(CheckpointedLM):
                 self.hparams[name] = os.fspath(value)
         self._packed_arguments: Callable[[Tensor], Batch] | None = None
         self._cudnn_was_enabled = True
-        self._step_log, self._evaluation = StepLog(), EvaluationMeans()
+        self._shards: Shards | None = None
+        self._output_folder: Path | None = None
+        self._tokens_seen, self._step_started = 0, time.perf_counter()
+        self._evaluation_sums: Counter[str] = Counter()
+
+    def forward(self, **batch: Any) -> Any:
+        return self.model(**batch)
 
     # Setting up.
 
     def setup(self, stage: str) -> None:
-        super().setup(stage)
+        if stage == "fit":
+            self._output_folder = self._checked_output_folder()
+            if not self._is_from_scratch:
+                warn_of_other_tokenizer(self.model, getattr(self._data, "tokenizer", None))
+        if not self._shards:
+            self.add_tokens(lora.tokens_for(self.model, self._data, self._new_tokens))
         # cuDNN's attention builds a plan for each new shape, and nearly every batch has one.
         self._cudnn_was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
@@ -159,23 +169,75 @@ class CausalLM(CheckpointedLM):
     def teardown(self, stage: str) -> None:
         torch.backends.cuda.enable_cudnn_sdp(self._cudnn_was_enabled)
 
+    def add_tokens(self, tokens: lora.NewTokens) -> None:
+        """Gives the model embeddings for the template's markers, which LoRA then trains too."""
+        self.model, self._new_tokens = lora.with_tokens(self.model, tokens), tokens
+        self._vocabulary = lora.vocabulary_size(self.model)
+
+    def configure_model(self) -> None:
+        if self._trainer is not None:
+            check_strategy(self.trainer)
+
     def shard(self) -> None:
+        """`FullySharded` calls it, once any checkpoint has said what the model trains."""
         if not self._shards:
             # The packing check tries things that may fail, which a sharded model does not survive.
             with suppress(DataError):
                 self._prepare_for_packing()
-        super().shard()
+            self._shards = Shards(self.model, self.trainer)
 
     def _prepare_for_packing(self) -> None:
         self._packed_arguments = prepare_for_packing(self.model)
 
+    # Saving.
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[CHECKPOINT_KEY]["tokens"] = self._step_log.tokens
+        checkpoint[_CHECKPOINT_KEY] = {
+            "new_tokens": self._new_tokens,
+            "start": self._start if self._needs_its_start() else None,
+            "tokens": self._tokens_seen,
+        }
+        if self._omits_frozen_weights():
+            for name in self._frozen_weights():
+                checkpoint["state_dict"].pop(name, None)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._step_log.tokens = checkpoint.get(CHECKPOINT_KEY, {}).get("tokens", 0)
+        saved = checkpoint.get(_CHECKPOINT_KEY, {})
+        if saved.get("start") not in (None, self._start):
+            raise DataError(
+                "The checkpoint's run began with other weights than this model has, and the "
+                "checkpoint does not hold them. Give the model that it began with."
+            )
+        self._tokens_seen = saved.get("tokens", 0)
+        if self._shards:
+            # Shards cannot be filled into a checkpoint that has no frozen weights.
+            self.strict_loading = not self._omits_frozen_weights()
+            return
+        self.add_tokens(saved.get("new_tokens", self._first_tokens))
+        if saved.get("start") and "state_dict" in checkpoint:
+            checkpoint["state_dict"] = self._frozen_weights() | checkpoint["state_dict"]
+
+    def on_fit_end(self) -> None:
+        if folder := self._output_folder or self._checked_output_folder():
+            model = self._shards.whole() if self._shards else self.model
+            if self.trainer.is_global_zero:
+                save_model(model, self._data, folder, self._base_fingerprint)
+                rank_zero_info(f"Saved the model to {folder}")
+
+    def _checked_output_folder(self) -> Path | None:
+        return checked_output_folder(self.trainer, self.model, self.output_dir, self._adapter)
+
+    def _frozen_weights(self) -> dict[str, Tensor]:
+        named = self.named_parameters(remove_duplicate=False)
+        return {name: weight.detach() for name, weight in named if not weight.requires_grad}
+
+    def _omits_frozen_weights(self) -> bool:
+        can_be_loaded_again = lora.is_adapted(self.model) and not self._is_from_scratch
+        return can_be_loaded_again and not (self._shards and self._shards.are_saved_apart)
+
+    def _needs_its_start(self) -> bool:
+        """Whether a checkpoint is right only beside the weights with which its run began."""
+        return self._omits_frozen_weights()
 
     # Losses.
 
@@ -232,25 +294,41 @@ class CausalLM(CheckpointedLM):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         sums, count, losses = self.summed_metrics(batch)
-        self._step_log.log_batch(self, batch_idx, sums, count, count_tokens(batch))
+        if self._trainer is not None:
+            self._log_step(sums, count, count_tokens(batch), batch_idx)
         loss = sums["loss"] / (batch.get("num_items_in_batch") or max(int(count), 1))
         if losses.balancing is None:
             return loss
         self.log("balancing_loss", losses.balancing.detach(), batch_size=1)
         return loss + losses.balancing
 
+    def _log_step(
+        self, sums: dict[str, Tensor], count: Tensor | int, tokens: Tensor, batch_idx: int
+    ) -> None:
+        totals, is_whole = self._add_to_window([*sums.values(), count, tokens], batch_idx)
+        for name, mean in zip(sums, totals[:-2] / totals[-2].clamp(min=1), strict=True):
+            self.log(f"train_{name}", mean, prog_bar=name == "loss", batch_size=1)
+        if is_whole:
+            step_tokens, now = int(totals[-1]), time.perf_counter()
+            self._tokens_seen += step_tokens
+            self.log("tokens", float(self._tokens_seen), batch_size=1)
+            self.log("tokens_per_second", step_tokens / (now - self._step_started), batch_size=1)
+            self._step_started = now
+
     def on_train_epoch_start(self) -> None:
-        self._step_log.restart_clock()
+        self._step_started = time.perf_counter()
 
     def on_before_optimizer_step(self, optimizer: Any) -> None:
-        self._step_log.log_optimizer(self, optimizer)
+        gradients = [p.grad for p in self.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if hasattr(norm, "full_tensor"):  # Under FSDP, each rank has the norm of its shards.
+            norm = norm.full_tensor()
+        self.log_dict({"grad_norm": norm, "lr": optimizer.param_groups[0]["lr"]}, batch_size=1)
 
-    def configure_optimizers(self) -> Any:
-        groups = decay_groups(self, self.weight_decay)
+    def _new_optimizer(self, **options: Any) -> torch.optim.Optimizer:
         is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
         fused = self.device.type in ("cpu", "cuda") and not is_scaled
-        optimizer = torch.optim.AdamW(groups, self.lr, fused=fused)
-        return with_schedule(optimizer, self.trainer, self.warmup, self.decay)
+        return super()._new_optimizer(fused=fused, **options)
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
@@ -273,21 +351,14 @@ class CausalLM(CheckpointedLM):
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         sums, count, _ = self.summed_metrics(batch)
-        self._evaluation.add(sums, count)
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_means("val")
-        self._step_log.restart_clock()
-
-    def on_test_epoch_end(self) -> None:
-        self._log_means("test")
+        self._evaluation_sums.update({n: float(v) for n, v in {**sums, "count": count}.items()})
 
     def predict_step(self, batch: tuple[Batch, Tensor], batch_idx: int) -> dict[str, Any]:
         """Each item's scores, and the reply that the model gives to its last prompt."""
         inputs, index = batch
         columns: dict[str, Any] = {"index": index, **self._scores_to_predict(inputs)}
         if self._generates():
-            prompts = [generation.prompt_of(*some) for some in self._sampled_sequences(inputs)]
+            prompts = [pretrained.prompt_of(*some) for some in self._sampled_sequences(inputs)]
             columns["reply"] = self._generate(prompts, _TOKENS_IN_A_PREDICTION)
         return columns
 
@@ -298,10 +369,14 @@ class CausalLM(CheckpointedLM):
         sums = losses.new_zeros(len(counts)).index_add(0, rows, losses)
         return {"loss": sums / counts.clamp(min=1), "tokens": counts}
 
-    def _log_means(self, split: str) -> None:
-        means = self._evaluation.take(self.trainer)
-        if not means:
+    def _log_metrics(self, split: str) -> None:
+        sums, self._evaluation_sums = self._evaluation_sums, Counter()
+        self._step_started = time.perf_counter()
+        if not sums:
             return
+        own = torch.tensor(list(sums.values()), dtype=torch.float32, device=self.device)
+        *totals, count = self.trainer.strategy.reduce(own, reduce_op="sum").tolist()
+        means = {name: total / max(count, 1) for name, total in zip(sums, totals, strict=False)}
         means |= self._derived_metrics(means)
         # The values are already those of all ranks, so averaging them changes nothing.
         self.log_dict({f"{split}_{n}": v for n, v in means.items()}, prog_bar=True, sync_dist=True)
@@ -320,18 +395,18 @@ class CausalLM(CheckpointedLM):
         with_loss = [(ids, labels) for ids, labels in sequences if (labels != NO_LOSS).any()]
         # A rank that has only fillers must still take part, if the model is sharded.
         chosen = (with_loss or sequences)[: self.sample_replies]
-        prompts = [generation.prompt_of(*sequence) for sequence in chosen]
+        prompts = [pretrained.prompt_of(*sequence) for sequence in chosen]
         replies = self._generate(prompts, _TOKENS_IN_A_SAMPLE)
         if self.trainer.is_global_zero:
             texts = [self._data.tokenizer.decode(prompt) for prompt in prompts]
-            generation.log_replies(self.trainer, texts, replies)
+            pretrained.log_replies(self.trainer, texts, replies)
 
     def _generates(self) -> bool:
-        return self.max_new_tokens != 0 and generation.can_generate(self.model, self._data)
+        return self.max_new_tokens != 0 and pretrained.can_generate(self.model, self._data)
 
     def _generate(self, prompts: list[Tensor], usual_tokens: int) -> list[str]:
         most_tokens = self.max_new_tokens or usual_tokens
-        return generation.generate(self.model, self._data, prompts, most_tokens, bool(self._shards))
+        return pretrained.generate(self.model, self._data, prompts, most_tokens, bool(self._shards))
 
 
 def _trained_network(

@@ -14,10 +14,9 @@ from contextlib import suppress
 from datetime import timedelta
 from enum import Enum
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import fsspec
-import lightning as L
 import torch
 import yaml
 from jsonargparse import get_loader
@@ -94,7 +93,7 @@ class Checkpoint:
         options = _named_values(options.get("init_args")) if "class_path" in options else options
         self.data_arguments = options | _named_values(content.get("datamodule_hyper_parameters"))
         if self.data_class == "ChatSFTDataModule":
-            # Version 0.1.0 added no tokens, so its models have no embeddings for any.
+            # Version 0.1.0 added no tokens, so its weights would not fit a model that has them.
             self.data_arguments.setdefault("add_tokens", False)
 
     def weights(self, like: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -133,16 +132,6 @@ class Checkpoint:
         return [*folders, self._run_folder] if was_copied else [self._run_folder, *folders]
 
 
-class RecipeModel(L.LightningModule):
-    """The base of the recipes' models, whose saved arguments are all plain values."""
-
-    @classmethod
-    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
-        """As Lightning's, but without its parser, which would import what the checkpoint names."""
-        kwargs.setdefault("_instantiator", None)
-        return super().load_from_checkpoint(*args, **kwargs)
-
-
 def newest_checkpoint(folder: Path, data_class: str) -> Checkpoint | None:
     """The latest one that a run with this DataModule left under `folder`."""
     paths = folder.glob("lightning_logs/*/checkpoints/*.ckpt")
@@ -170,9 +159,12 @@ def _load(location: str, argument: str) -> dict[str, Any]:
     except PermissionError:
         raise
     except Exception as error:  # An unpickler can fail in nearly any way.
-        raise DataError(
-            f"{subject} is damaged, or is not a checkpoint of plain values and tensors."
-        ) from error
+        if named := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise DataError(
+                f"{subject} holds pickled objects, such as {named[1]:.100}, which could run code. "
+                "If you trust it, save the model's state_dict() and give that to --init_from."
+            ) from None
+        raise DataError(f"{subject} is damaged, or is not a checkpoint.") from error
     if isinstance(content, dict) and (path.is_dir() or _are_weights(content.get("state_dict"))):
         return content
     if not _are_weights(content):

@@ -6,6 +6,11 @@ import re
 import sys
 from collections.abc import Sequence
 
+import datamodules
+import recipes
+from datamodules.common.plain_text import printable
+from datamodules.errors import DataError
+
 USAGE = """\
 usage: datamodules COMMAND [options]
 
@@ -26,12 +31,7 @@ usage: datamodules COMMAND [options]
   datamodules fit --data.help ImageFolderDataModule
 """
 _COMMANDS = re.findall(r"^  (\w+)  ", USAGE, re.MULTILINE)
-_OWN_MODULES = {
-    "demo": "recipes.command_line.demo",
-    "cache": "recipes.command_line.cache_command",
-    "submit": "recipes.command_line.submit",
-    "export": "recipes.command_line.export",
-}
+_OWN_MODULES = ("demo", "cache", "submit", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -46,16 +46,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(2)
     try:
         _run(args)
+    except DataError as error:
+        sys.exit("error: " + printable(error, keep="\n"))
     except KeyboardInterrupt:  # Also in the seconds that the imports take.
         sys.exit(130)
 
 
 def _run(args: list[str]) -> None:
     if args[0] in _OWN_MODULES:
-        importlib.import_module(_OWN_MODULES[args[0]]).main(args[1:])
+        importlib.import_module(f"recipes.command_line.{args[0]}").main(args[1:])
     else:
-        import datamodules
-        import recipes
         from recipes.command_line.cli import run
 
         # The parser finds a class by its short name only once it is imported.

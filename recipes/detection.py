@@ -4,12 +4,9 @@ python recipes/detection.py fit --data.root cells/
 python recipes/detection.py predict --ckpt_path FILE --data.root new_images/ --out boxes.json
 """
 
-from pathlib import Path
-
 from datamodules import DetectionDataModule
 from recipes.command_line.cli import run
 from recipes.detector import Detector
 
 if __name__ == "__main__":
-    defaults = Path(__file__).with_suffix(".yaml")
-    run(Detector, DetectionDataModule, defaults, use_newest_checkpoint=True)
+    run(Detector, DetectionDataModule, __file__)

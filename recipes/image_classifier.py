@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from recipes.muon import FilterMuon
-from recipes.regressor import ClassifierOrRegressor
-from recipes.schedule import Decay, with_schedule
-from recipes.small_net import SmallNet
+from recipes.classifier import Classifier
+from recipes.small_net import FilterMuon, SmallNet
+from recipes.training import Decay
 from recipes.weights import ClassLayer
 
 SMALL = "small"
@@ -23,7 +22,7 @@ RESIZE_OF_CROP_MODE = {"center": "crop", "squash": "stretch", "border": "pad"}
 _BIAS_RATIO, _HEAD_RATIO = 0.125, 1.25
 
 
-class ImageClassifier(ClassifierOrRegressor):
+class ImageClassifier(Classifier):
     """Trains with warm-up and then decay, and reports accuracy and recall, or regression's errors.
 
     Args:
@@ -70,12 +69,10 @@ class ImageClassifier(ClassifierOrRegressor):
         drop_path: float = 0.0,
     ) -> None:
         width = num_outputs or num_classes
-        super().__init__(width, task, bool(multi_label), label_smoothing, weighted_loss)
+        usual_lr = 0.08 if network == SMALL else 1e-3
+        schedule = usual_lr if lr is None else lr, weight_decay, warmup, decay
+        super().__init__(width, task, multi_label, label_smoothing, weighted_loss, *schedule)
         self.save_hyperparameters()
-        self.lr = checks.number("lr", (0.08 if network == SMALL else 1e-3) if lr is None else lr)
-        self.weight_decay = checks.number("weight_decay", weight_decay)
-        self.warmup = checks.number("warmup", warmup, below=1)
-        self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
         self.tta = checks.one_of("tta", tta, ("none", "flip", "shift"))
         if network == SMALL and pretrained:
             raise DataError("The small network has no pretrained weights: name a timm network.")
@@ -95,21 +92,14 @@ class ImageClassifier(ClassifierOrRegressor):
         )
 
     @property
-    def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
-        """The mean and std that the pretrained weights expect."""
-        config: Any = getattr(self.net, "pretrained_cfg", None)
-        has_colours = self.hparams["in_channels"] in (None, 1, 3)  # Other bands keep their own.
-        if not self.hparams["pretrained"] or not has_colours:
-            return None
-        return config["mean"], config["std"]
-
-    @property
     def pretrained_view(self) -> dict[str, Any]:
-        """The `resize`, `crop_pct` and `interpolation` that the weights were evaluated with."""
+        """The data's arguments for the normalisation and the view that the weights expect."""
         if not self.hparams["pretrained"]:
             return {}
         config: Any = self.net.pretrained_cfg
         view = {"crop_pct": min(config["crop_pct"], 1.0), "interpolation": config["interpolation"]}
+        if self.hparams["in_channels"] in (None, 1, 3):  # Other bands keep their own statistics.
+            view["normalize"] = tuple(config["mean"]), tuple(config["std"])
         if config["interpolation"] != "bilinear":
             view["interpolation"] = "bicubic"  # It is also the nearest to Lanczos.
         if config.get("crop_mode") in ("squash", "border"):
@@ -128,7 +118,7 @@ class ImageClassifier(ClassifierOrRegressor):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         for name in ("extras", "views"):
-            if getattr(self._datamodule, name, None) and (name == "extras" or stage == "fit"):
+            if getattr(self._data, name, None) and (name == "extras" or stage == "fit"):
                 raise DataError(f"ImageClassifier takes one image alone. Leave {name} out.")
 
     def outputs(self, x: Tensor) -> Tensor:
@@ -156,26 +146,16 @@ class ImageClassifier(ClassifierOrRegressor):
         if self.average is not None:
             self.average.update(self.net, self.global_step)
 
-    def configure_optimizers(self) -> Any:
+    def _new_optimizer(self, **options: Any) -> torch.optim.Optimizer:
+        if not isinstance(self.net, SmallNet):
+            return super()._new_optimizer(**options)
         learned = [parameter for parameter in self.net.parameters() if parameter.requires_grad]
-        biases = [parameter for parameter in learned if parameter.ndim < 2]
-        optimizer: torch.optim.Optimizer
-        if isinstance(self.net, SmallNet):
-            groups = [
-                {"params": [p for p in learned if p.ndim == 4], "filter_momentum": 0.6},
-                {"params": biases, "lr": self.lr * _BIAS_RATIO},
-                {"params": [self.net.head.weight], "lr": self.lr * _HEAD_RATIO},
-            ]
-            optimizer = FilterMuon(groups, self.lr, betas=(0.85, 0.99), weight_decay=0)
-        else:
-            weights = [parameter for parameter in learned if parameter.ndim >= 2]
-            groups = [{"params": weights}, {"params": biases, "weight_decay": 0.0}]
-            optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
-        return with_schedule(optimizer, self.trainer, self.warmup, self.decay)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # The checkpoint has the weights, so loading it must not download any.
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]["pretrained"] = False
+        groups = [
+            {"params": [p for p in learned if p.ndim == 4], "filter_momentum": 0.6},
+            {"params": [p for p in learned if p.ndim < 2], "lr": self.lr * _BIAS_RATIO},
+            {"params": [self.net.head.weight], "lr": self.lr * _HEAD_RATIO},
+        ]
+        return FilterMuon(groups, self.lr, betas=(0.85, 0.99), weight_decay=0)
 
 
 def _moving_average(network: nn.Module, decay: float) -> Any:

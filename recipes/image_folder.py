@@ -6,10 +6,9 @@ python recipes/image_folder.py export --out exported/
 """
 
 import sys
-from pathlib import Path
 
 from datamodules import ImageFolderDataModule
-from recipes.command_line import export
+from recipes.command import main
 from recipes.command_line.cli import RecipeCLI, run
 from recipes.image_classifier import ImageClassifier
 
@@ -23,14 +22,7 @@ class ImageFolderCLI(RecipeCLI):
 
 
 if __name__ == "__main__":
-    defaults = Path(__file__).with_suffix(".yaml")
     if sys.argv[1:2] == ["export"]:
-        export.main(sys.argv[2:])
+        main()
     else:
-        run(
-            ImageClassifier,
-            ImageFolderDataModule,
-            defaults,
-            cli=ImageFolderCLI,
-            use_newest_checkpoint=True,
-        )
+        run(ImageClassifier, ImageFolderDataModule, __file__, cli=ImageFolderCLI)

@@ -8,10 +8,7 @@ from torch import Tensor
 
 from datamodules.common import checks
 from datamodules.errors import DataError
-from recipes.checkpoints import RecipeModel
-from recipes.schedule import with_schedule
-from recipes.weight_decay import decay_groups
-from recipes.window_loss import WindowLoss
+from recipes.training import RecipeModel
 
 
 class ImageTextModel(RecipeModel):
@@ -36,17 +33,14 @@ class ImageTextModel(RecipeModel):
         warmup: float = 0.1,
         freeze_images: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(lr, weight_decay, warmup)
         self.save_hyperparameters()
-        self.lr = checks.number("lr", lr)
-        self.weight_decay = checks.number("weight_decay", weight_decay)
-        self.warmup = checks.number("warmup", warmup, below=1)
-        self.net, self._train_loss = _load(model).train(), WindowLoss()
+        self.net = _load(model).train()
         self.net.vision_model.requires_grad_(not checks.switch("freeze_images", freeze_images))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss, count = self._step(batch, "train"), len(batch["input_ids"])
-        self._train_loss.log(self, batch_idx, loss * count, count, prog_bar=True)
+        self._log_train_loss(loss * count, count, batch_idx)
         return loss
 
     def validation_step(self, batch: Any) -> None:
@@ -60,10 +54,8 @@ class ImageTextModel(RecipeModel):
         features = self.net.get_image_features(**_as_inputs(inputs)).pooler_output
         return {"index": index, "embedding": F.normalize(features.float())}
 
-    def configure_optimizers(self) -> Any:
-        groups = decay_groups(self, self.weight_decay)
-        optimizer = torch.optim.AdamW(groups, self.lr, betas=(0.9, 0.95))
-        return with_schedule(optimizer, self.trainer, self.warmup)
+    def _new_optimizer(self, **options: Any) -> torch.optim.Optimizer:
+        return super()._new_optimizer(betas=(0.9, 0.95), **options)
 
     def _step(self, batch: Any, split: str) -> Tensor:
         output = self.net(**_as_inputs(batch), return_loss=True)

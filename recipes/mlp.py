@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.tables.encoding import CODES
-from recipes.regressor import ClassifierOrRegressor
-from recipes.schedule import Decay, with_schedule
+from recipes.classifier import Classifier
+from recipes.training import Decay
 from recipes.weights import ClassLayer
 
 
-class MLP(ClassifierOrRegressor):
+class MLP(Classifier):
     """Flattens each sample. It reports accuracy and recall, or RMSE, MAE and R squared.
 
     Regression learns standardised targets, and predicts in the targets' own units.
@@ -57,14 +57,9 @@ class MLP(ClassifierOrRegressor):
     ) -> None:
         if not num_outputs:
             raise DataError("The MLP needs labels that are classes or regression targets.")
-        super().__init__(num_outputs, task, bool(multi_label), label_smoothing, weighted_loss)
+        schedule = lr, weight_decay, warmup, decay
+        super().__init__(num_outputs, task, multi_label, label_smoothing, weighted_loss, *schedule)
         self.save_hyperparameters()
-        self.lr, self.weight_decay = (
-            checks.number("lr", lr),
-            checks.number("weight_decay", weight_decay),
-        )
-        self.warmup = checks.number("warmup", warmup, below=1)
-        self.decay = checks.one_of("decay", decay, ("cosine", "linear"))
         checks.number("dropout", dropout, below=1)
         self.net, width = nn.Sequential(), checks.whole_number("num_features", num_features)
         largest = checks.whole_number("embedding_size", embedding_size)
@@ -85,27 +80,10 @@ class MLP(ClassifierOrRegressor):
     def class_layers(self) -> list[ClassLayer]:
         return [ClassLayer(self.net[-1])]
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return super().training_step(self._pair(batch), batch_idx)
-
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("val", *self._pair(batch))
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("test", *self._pair(batch))
-
-    def configure_optimizers(self) -> Any:
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.parameters() if p.ndim > 1]},
-            {"params": [p for p in self.parameters() if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, self.lr, weight_decay=self.weight_decay)
-        return with_schedule(optimizer, self.trainer, self.warmup, self.decay)
-
     def _pair(self, batch: Any) -> tuple[Any, Tensor]:
         if isinstance(batch, tuple | list):
             return batch[0], batch[1]
-        key = self._datamodule.label_key
+        key = self._data.label_key
         if not isinstance(batch, dict) or key not in batch:
             raise DataError("This data has no labels to score. Give labels, or use predict.")
         return {name: values for name, values in batch.items() if name != key}, batch[key]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from datamodules.errors import DataError
-from datamodules.text.batches import packing_arguments
+from datamodules.text.batches import NO_LOSS, packing_arguments
 from datamodules.text.model_checks.probing import (
     NO_PACKING,
     keeps_sequences_apart,
@@ -21,10 +21,11 @@ from datamodules.text.model_checks.probing import (
     made_up_ids,
     probing,
 )
+from recipes.token_loss import Batch, split_sequences
 
 NAME = "per_sequence"
 _LARGEST_FLASH_HEAD = 256
-MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
+_MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError)
 
 
 class Sequences:
@@ -65,7 +66,7 @@ def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
         AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(NAME)
     if model.config._attn_implementation == NAME:
-        with suppress(*MODEL_FAILURES):
+        with suppress(*_MODEL_FAILURES):
             if _gives_own_logits(model) and keeps_sequences_apart(model, arguments):
                 return arguments
         model.set_attn_implementation("sdpa")
@@ -74,7 +75,7 @@ def prepare_for_packing(model: Any) -> Callable[[Tensor], dict[str, Any]]:
             return packing_arguments
     except torch.OutOfMemoryError:
         raise
-    except MODEL_FAILURES as error:
+    except _MODEL_FAILURES as error:
         raise DataError(
             f"This {model.config.model_type} model fails on packed rows: {error!r}. {NO_PACKING}"
         ) from error
@@ -184,16 +185,63 @@ def _one_by_one(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: 
         if shared or (window and len(key) > window):
             mask = q.new_ones((len(query), len(key)), dtype=torch.bool).tril(shared)
             mask = mask.triu(shared + 1 - window) if window else mask
-        heads_first = [piece.transpose(0, 1)[None] for piece in (query, key, value)]
+        query, key, value = (piece.transpose(0, 1)[None] for piece in (query, key, value))
+        is_causal, is_grouped = mask is None, q.shape[1] != k.shape[1]
         out = F.scaled_dot_product_attention(
-            heads_first[0],
-            heads_first[1],
-            heads_first[2],
-            attn_mask=mask,
-            dropout_p=dropout,
-            is_causal=mask is None,
-            scale=scale,
-            enable_gqa=q.shape[1] != k.shape[1],
+            query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
         )
         outputs.append(out[0].transpose(0, 1))
     return torch.cat(outputs)
+
+
+# The prompt of a pair is run once: the rejected reply attends to the chosen chat's copy.
+
+
+def with_shared_prompts(batch: Batch) -> tuple[Batch, Tensor]:
+    """A packed batch of pairs without the second copy of each prompt, and the places that stay."""
+    chats = split_sequences(batch)
+    count = len(chats) // 2
+    shared = [_shared_length(chats[pair], chats[count + pair]) for pair in range(count)]
+    lengths = torch.tensor([len(ids) for ids, _ in chats])
+    skipped = torch.tensor([0] * count + shared).repeat_interleave(lengths)
+    positions = batch["position_ids"]
+    kept = (positions[0] >= skipped).nonzero()[:, 0]
+    sequences = Sequences((positions - skipped)[:, kept])
+    sequences.prefixes = {count + pair: (pair, length) for pair, length in enumerate(shared)}
+    shorter = {name: batch[name][:, kept] for name in ("input_ids", "labels", "position_ids")}
+    return shorter | {"sequences": sequences}, kept
+
+
+def can_share_prompts(model: Any) -> bool:
+    """Whether the model, once prepared for packing, gives a reply the same logits either way."""
+    if model.config._attn_implementation != NAME:
+        return False
+    length, prompt_length = 12, 8
+    ids = made_up_ids(model, 2, length)
+    if not ids.is_cpu:
+        return False
+    ids[1, :prompt_length] = ids[0, :prompt_length]
+    positions = torch.arange(length).repeat(2, 1)
+    labels = ids.masked_fill(positions < prompt_length, NO_LOSS)
+    batch = {"input_ids": ids, "labels": labels, "position_ids": positions}
+    shorter, _ = with_shared_prompts({name: rows.view(1, -1) for name, rows in batch.items()})
+    del shorter["labels"]
+    inputs = arguments(shorter["position_ids"]) | shorter
+    reply = slice(prompt_length - length, None)
+    with (
+        suppress(*_MODEL_FAILURES),
+        probing(model),
+        torch.autocast("cpu", enabled=False),
+    ):
+        alone = model(input_ids=ids[1:], use_cache=False).logits[:, reply]
+        found = model(**inputs).logits[:, reply]
+        limit = 1e-4 if alone.dtype == torch.float32 else 0.02
+        return bool((found - alone).norm() <= limit * alone.norm())
+    return False
+
+
+def _shared_length(chosen: tuple[Tensor, Tensor], rejected: tuple[Tensor, Tensor]) -> int:
+    """The equal tokens before any loss, less the last, which predicts the first with loss."""
+    size = min(len(chosen[0]), len(rejected[0]))
+    is_shared = (chosen[0][:size] == rejected[0][:size]) & (rejected[1][:size] == NO_LOSS)
+    return max(int(is_shared.cumprod(0).sum()) - 1, 0)

@@ -1,26 +1,30 @@
 """Trains a causal language model on preference pairs, by DPO or one of its kin."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm.auto import tqdm
+from xxhash import xxh3_64_intdigest
 
 from datamodules import PreferenceDataModule
-from datamodules.cache import digest
+from datamodules.cache import Draft, Entry, digest
 from datamodules.common import checks
 from datamodules.errors import DataError
+from datamodules.loading.run import distributed_ranks, gather_from_all_ranks
 from datamodules.loading.source import Split
+from datamodules.text.batches import NO_LOSS
 from datamodules.text.model_checks.probing import probing
 from recipes import weights
 from recipes.causal_lm import CausalLM
-from recipes.reference import ReferenceScores
-from recipes.sequences import Batch, sequence_numbers, split_sequences
-from recipes.shared_prompts import can_share_prompts, with_shared_prompts
-from recipes.token_loss import Losses
+from recipes.packed_attention import can_share_prompts, with_shared_prompts
+from recipes.token_loss import Batch, Losses, sequence_numbers, split_sequences
 
 Loss = Literal["dpo", "ipo", "hinge"]
 
@@ -30,6 +34,9 @@ _SPLITS: dict[str, tuple[Split, ...]] = {
     "test": ("test",),
     "predict": ("predict",),
 }
+_VERSION = 1
+_SCORE = np.dtype([("chat", "u8"), ("log_probability", "f8")])
+_NO_CHAT = 0
 
 
 class DPO(CausalLM):
@@ -184,3 +191,93 @@ def _log_probabilities(losses: Losses, batch: Batch) -> tuple[Tensor, Tensor]:
     tokens = losses.tokens if chats.device.type == "mps" else losses.tokens.double()
     sums = tokens.new_zeros(count).index_add(0, chats, tokens)
     return -sums, torch.bincount(chats, minlength=count)
+
+
+class _NotCached(Exception):
+    pass
+
+
+class ReferenceScores:
+    """For each chat of some splits, the reference's log-probability of its tokens with loss.
+
+    A cache entry is keyed by the reference's weights, its config and the precision. Within it, a
+    chat is found by a hash of its tokens and labels. So no value can be taken for another's.
+    """
+
+    def __init__(self) -> None:
+        self._scores = np.zeros(1, _SCORE)  # Fillers have no tokens with loss.
+        self._chats = self._scores["chat"].copy()
+
+    def load(
+        self,
+        data: PreferenceDataModule,
+        split: Split,
+        reference: Mapping[str, Any],
+        score: Callable[[Batch], Tensor],
+    ) -> None:
+        """Adds a split's scores. Every rank must call it, and does its share of any that are new.
+
+        Args:
+            data: Its cache keeps them.
+            split: Whose pairs to score.
+            reference: All that tells this reference from another.
+            score: Gives the log-probability of each chat in a batch.
+        """
+        part = data.prepared.split(split)
+        source = f"{part.data.folder.parent} ({split})"
+        settings = {"version": _VERSION, **reference}
+        stamp = [part.data.folder.name, part.rows.digest()]
+
+        def open_entry(scores: np.ndarray | None) -> Entry:
+            def build(draft: Draft) -> dict[str, Any]:
+                if scores is None:
+                    raise _NotCached
+                np.save(draft.folder / "scores.npy", scores)
+                return {}
+
+            return data.checked_settings.cache.entry("reference", source, settings, stamp, build)
+
+        entry = None
+        with suppress(_NotCached):
+            entry = open_entry(None)
+        is_everywhere = all(gather_from_all_ranks(entry is not None))
+        if entry is None or not is_everywhere:
+            rank, world_size = distributed_ranks()
+            batches = data.each_pair_once(split, rank, world_size)
+            count = -(-len(part.rows) // (world_size * data.batch_size))
+            hidden = True if rank else None
+            own = _scored(
+                tqdm(batches, f"Reference, {split}", count, delay=2, disable=hidden), score
+            )
+            entry = open_entry(np.concatenate(gather_from_all_ranks(own)))
+        scores = np.concatenate([self._scores, np.load(entry.folder / "scores.npy")])
+        self._chats, firsts = np.unique(scores["chat"], return_index=True)
+        self._scores = scores[firsts]
+
+    def of(self, batch: Batch) -> Tensor:
+        """The score of each chat in the batch, as float64 on the CPU."""
+        chats = _hashes(batch)
+        places = self._chats.searchsorted(chats).clip(max=len(self._chats) - 1)
+        if (self._chats[places] != chats).any():
+            raise DataError(
+                "The reference has not scored this batch. Give the Trainer a PreferenceDataModule "
+                "and not its loaders, and do not change the data or the batches during a run."
+            )
+        return torch.from_numpy(self._scores["log_probability"][places])
+
+
+def _scored(batches: Iterable[Batch], score: Callable[[Batch], Tensor]) -> np.ndarray:
+    found = [np.empty(0, _SCORE)]
+    for batch in batches:
+        chats = _hashes(batch)
+        found.append(np.empty(len(chats), _SCORE))
+        found[-1]["chat"], found[-1]["log_probability"] = chats, score(batch).cpu().numpy()
+    return np.concatenate(found)
+
+
+def _hashes(batch: Batch) -> np.ndarray:
+    hashes = []
+    for ids, labels in split_sequences(batch):
+        both = np.stack([ids.numpy(), labels.numpy()])
+        hashes.append(xxh3_64_intdigest(both.data) if (both[1] != NO_LOSS).any() else _NO_CHAT)
+    return np.array(hashes, np.uint64)

@@ -1,22 +1,26 @@
-"""Loads Hugging Face language models, and saves them ready for `from_pretrained`."""
+"""Loads Hugging Face language models, and has them write replies."""
 
-import copy
-import os
-from functools import partial
+import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import lightning as L
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.text.chat.templates.rendering import with_defaults
-from datamodules.text.tokenizer import load_tokenizer
-from recipes import output_folder
-from recipes.lora import BASE_FINGERPRINT, is_adapted
-from recipes.new_tokens import stop_tokens_of
+from datamodules.text.batches import NO_LOSS
+from datamodules.text.model_checks.probing import device_of, probing
+from datamodules.text.tokenizer import load_tokenizer, padding_id
+from recipes.lora import stop_tokens_of
 
 _USUAL_TEXT = "It is the end of the day."
+REPLIES_FILE = "replies.jsonl"
+_SHOWN_CHARACTERS = 200
 
 
 def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
@@ -29,7 +33,9 @@ def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dt
         if name is None:
             config = AutoConfig.for_model(**settings)
         else:
-            config, unused = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **settings)
+            # The settings may be a checkpoint's, so they cannot consent to running a model's code.
+            options = settings | {"return_unused_kwargs": True, "trust_remote_code": None}
+            config, unused = AutoConfig.from_pretrained(name, **options)
             if unknown := sorted(unused.keys() & settings.keys()):
                 raise DataError(f"config names {', '.join(unknown)}, which the model lacks.")
         loader = _loader_for(config)
@@ -77,49 +83,67 @@ def most_positions(model: Any) -> int | None:
     return getattr(model.config, "max_position_embeddings", None) if has_table else None
 
 
-def adapter_folder(model: Any, folder: Path) -> Path | None:
-    """Where the model's LoRA adapter is kept by itself; None if it has none."""
-    if not is_adapted(model):
-        return None
-    return Path(f"{os.path.abspath(folder)}-lora")
+# Replies.
 
 
-def save_model(model: Any, data: Any, folder: Path, base_fingerprint: str | None) -> None:
-    """Writes the model and the DataModule's tokenizer or processor, template and stop tokens.
+def can_generate(model: Any, data: Any) -> bool:
+    """Text needs a tokenizer, and prompts with pictures need more than their tokens."""
+    has_tokenizer = getattr(data, "tokenizer", None) is not None
+    return has_tokenizer and getattr(data, "processor", None) is None and hasattr(model, "generate")
 
-    LoRA is merged into the weights, and is also kept by itself in a folder beside them.
+
+def prompt_of(ids: Tensor, labels: Tensor) -> Tensor:
+    """What comes before the last reply; of a text in which everything has loss, the first half."""
+    has_loss = labels != NO_LOSS
+    starts = (has_loss[1:] & ~has_loss[:-1]).nonzero()[:, 0] + 1
+    if len(starts) and starts[-1] > 1:
+        return ids[: starts[-1]]
+    return ids[: (len(ids) + 1) // 2]
+
+
+def generate(
+    model: Any, data: Any, prompts: Sequence[Tensor], most_tokens: int, is_sharded: bool
+) -> list[str]:
+    """The likeliest reply to each prompt, without its stop token. Random state stays as it was.
+
+    If the model is sharded, all ranks must call this together.
     """
-    tokenizer: Any = copy.deepcopy(getattr(data, "tokenizer", None))
-    if tokenizer is not None and (templates := getattr(data, "chat_templates", None)):
-        # The model then gets the prompts that it was trained on, with no variables passed.
-        variables = getattr(data, "chat_template_kwargs", None) or {}
-        templates = {name: with_defaults(text, variables) for name, text in templates.items()}
-        tokenizer.chat_template = templates["default"] if len(templates) == 1 else templates
-        _set_stop_tokens(model, tokenizer, data.stop_token_ids, "".join(templates.values()))
-    if processor := copy.copy(getattr(data, "processor", None)):
-        processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
+    if limit := most_positions(model):
+        most_tokens = min(most_tokens, limit // 2)
+        prompts = [prompt[most_tokens - limit :] for prompt in prompts]
+    stops = stop_tokens_of(model)
+    stops += data.stop_token_ids if getattr(data, "chat_templates", None) else []
+    pad_id, device = padding_id(data.tokenizer), device_of(model)
+    ids = pad_sequence(list(prompts), True, pad_id, "left")
+    mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], True, 0, "left")
+    with probing(model):
+        written = model.generate(
+            input_ids=ids.to(device),
+            attention_mask=mask.to(device),
+            max_new_tokens=most_tokens,
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=stops or None,
+            pad_token_id=pad_id,
+            synced_gpus=is_sharded and torch.distributed.get_world_size() > 1,
+        )
+    replies = []
+    for reply in written[:, ids.shape[1] :].tolist():
+        end = next((at for at, token in enumerate(reply) if token in stops), len(reply))
+        replies.append(data.tokenizer.decode(reply[:end]))
+    return replies
 
-    def save(model: Any, staging: Path) -> None:
-        model.save_pretrained(staging)
-        if not any(staging.iterdir()):  # transformers only logs some of its failures.
-            raise DataError(f"The model wrote no files, so nothing was saved to {folder}.")
-        if hasattr(tokenizer, "save_pretrained"):
-            (processor or tokenizer).save_pretrained(staging)
-        if is_adapted(model) and base_fingerprint:
-            (staging / BASE_FINGERPRINT).write_text(base_fingerprint, encoding="utf-8")
 
-    if adapter := adapter_folder(model, folder):
-        if os.path.isdir(model.name_or_path):  # The adapter must find its base from any folder.
-            model.active_peft_config.base_model_name_or_path = os.path.abspath(model.name_or_path)
-        output_folder.write(adapter, partial(save, model))
-        model = copy.deepcopy(model).merge_and_unload()
-    output_folder.write(folder, partial(save, model))
-
-
-def _set_stop_tokens(model: Any, tokenizer: Any, stops: list[int], template: str) -> None:
-    if not stops:
-        return
-    every = list(dict.fromkeys([*stops, *stop_tokens_of(model)]))
-    model.generation_config.eos_token_id = every if len(every) > 1 else every[0]
-    if "eos_token" not in template:  # Otherwise the template would now write another text.
-        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stops[0])
+def log_replies(trainer: L.Trainer, prompts: Sequence[str], replies: Sequence[str]) -> None:
+    """Prints them in short, and adds them in full to a file in the run's log folder."""
+    lines = []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        lines.append(json.dumps({"step": trainer.global_step, "prompt": prompt, "reply": reply}))
+        if trainer.progress_bar_callback:
+            shown = f"{prompt[-_SHOWN_CHARACTERS:]!r} -> {reply[:_SHOWN_CHARACTERS]!r}"
+            trainer.lightning_module.print(printable(shown))
+    folder = getattr(trainer.logger, "log_dir", None)
+    if isinstance(folder, str) and "://" not in folder:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with Path(folder, REPLIES_FILE).open("a", encoding="utf-8") as file:
+            file.writelines(f"{line}\n" for line in lines)

@@ -1,10 +1,8 @@
 """A semantic segmentation model from torchvision or transformers, with its loss and mIoU."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,17 +13,15 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.finish import NAMED_SCALES
 from datamodules.loading.run import trainer_run
-from recipes.classifier import loggable_names
+from recipes.classifier import log_by_class
 from recipes.command_line.predictions import MaskWriter
-from recipes.dense_model import DenseModel, torchvision_model
-from recipes.weights import ClassLayer
-from recipes.window_loss import loss_divisor
+from recipes.training import RecipeModel
+from recipes.weights import ClassLayer, torchvision_model, transformers_model
 
 SEGFORMER = "segformer"
-_MOST_CLASSES_LISTED = 100
 
 
-class Segmenter(DenseModel):
+class Segmenter(RecipeModel):
     """Trains with AdamW on a `SegmentationDataModule`, and scores images at their original size.
 
     Args:
@@ -40,6 +36,7 @@ class Segmenter(DenseModel):
     """
 
     class_weights: Tensor | None
+    prediction_writer = MaskWriter
 
     def __init__(
         self,
@@ -51,8 +48,10 @@ class Segmenter(DenseModel):
         warmup: float = 0.05,
         weighted_loss: bool = False,
     ) -> None:
-        super().__init__(pretrained, lr, weight_decay, warmup)
+        usual_lr = 2e-4 if pretrained else 1e-3
+        super().__init__(usual_lr if lr is None else lr, weight_decay, warmup)
         self.save_hyperparameters()
+        self.hparams["lr"] = self.lr  # A checkpoint no longer says that it was pretrained.
         self.num_classes = checks.whole_number("num_classes", num_classes, least=2)
         self.weighted_loss = weighted_loss
         self.net = _network(network, pretrained, num_classes)
@@ -62,9 +61,9 @@ class Segmenter(DenseModel):
         self.class_iou = MulticlassJaccardIndex(num_classes, "none", VOID, validate_args=False)
 
     @property
-    def pretrained_scale(self) -> tuple[Sequence[float], Sequence[float]] | None:
-        """The mean and std that the pretrained weights expect."""
-        return NAMED_SCALES["imagenet"] if self.hparams["pretrained"] else None
+    def pretrained_view(self) -> dict[str, Any]:
+        """The data's argument for the normalisation that the weights expect."""
+        return {"normalize": NAMED_SCALES["imagenet"]} if self.hparams["pretrained"] else {}
 
     def class_layers(self) -> list[ClassLayer]:
         return [
@@ -84,6 +83,10 @@ class Segmenter(DenseModel):
             logits = F.interpolate(logits, x.shape[2:], mode="bilinear")
         return logits
 
+    def setup(self, stage: str) -> None:
+        if not hasattr(self._data, "to_original"):
+            raise DataError("Segmenter needs a SegmentationDataModule as the Trainer's datamodule.")
+
     def on_train_start(self) -> None:
         if self.weighted_loss:
             self.class_weights = self._data.class_weights.to(self.device)
@@ -91,8 +94,7 @@ class Segmenter(DenseModel):
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         loss = self._summed_loss(self(x), y, self.class_weights)
-        self._train_loss.log(self, batch_idx, loss, len(y))
-        return loss / loss_divisor(self.trainer, batch_idx, len(y))
+        return self._share_of_step(loss, len(y), batch_idx)
 
     def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         self._evaluate("val", batch, self.trainer.val_dataloaders, batch_idx)
@@ -105,17 +107,6 @@ class Segmenter(DenseModel):
         x, index = batch
         samples = zip(index.tolist(), self(x), strict=True)
         return {row: self._data.to_original(logits, row, "predict") for row, logits in samples}
-
-    def prediction_writer(self, out: str | None, inputs: Iterable[Path]) -> L.Callback:
-        """What the command line's `predict` writes with."""
-        return MaskWriter(out or "predictions", inputs)
-
-    @property
-    def _data(self) -> Any:
-        data = getattr(self.trainer, "datamodule", None)
-        if not hasattr(data, "to_original"):
-            raise DataError("Segmenter needs a SegmentationDataModule as the Trainer's datamodule.")
-        return data
 
     def _summed_loss(self, logits: Tensor, y: Tensor, weights: Tensor | None = None) -> Tensor:
         """The sum of each image's mean, in which void counts as 0."""
@@ -142,10 +133,7 @@ class Segmenter(DenseModel):
     def _log_metrics(self, split: str) -> None:
         # The values are already those of all ranks, so averaging them changes nothing.
         self.log(f"{split}_miou", self.miou.compute(), prog_bar=True, sync_dist=True)
-        if self.num_classes <= _MOST_CLASSES_LISTED:
-            names = loggable_names(self._data.classes, self.num_classes)
-            scores = zip(names, self.class_iou.compute(), strict=True)
-            self.log_dict({f"{split}_iou/{name}": iou for name, iou in scores}, sync_dist=True)
+        log_by_class(self, f"{split}_iou", self.class_iou.compute())
         self.miou.reset()
         self.class_iou.reset()
 
@@ -153,32 +141,14 @@ class Segmenter(DenseModel):
 def _network(name: str, pretrained: bool, num_classes: int) -> nn.Module:
     from torchvision import models
 
-    known = models.list_models(models.segmentation)
-    if name not in known:
-        return _transformers_network(name, pretrained, num_classes, known)
-    weights = "DEFAULT" if pretrained else None
-    return torchvision_model(name, num_classes=num_classes, weights_backbone=weights)
-
-
-def _transformers_network(
-    name: str, pretrained: bool, num_classes: int, others: Sequence[str]
-) -> nn.Module:
+    if name in models.list_models(models.segmentation):
+        weights = "DEFAULT" if pretrained else None
+        return torchvision_model(name, num_classes=num_classes, weights_backbone=weights)
     from transformers import AutoConfig, AutoModelForSemanticSegmentation
 
-    if name == SEGFORMER and pretrained:
+    loader, settings = AutoModelForSemanticSegmentation, {"num_labels": num_classes}
+    if name != SEGFORMER:
+        return transformers_model(loader, name, pretrained, settings)
+    if pretrained:
         raise DataError("For pretrained weights, name a SegFormer, such as 'nvidia/mit-b0'.")
-    try:
-        config = (
-            AutoConfig.for_model(name) if name == SEGFORMER else AutoConfig.from_pretrained(name)
-        )
-        config.num_labels = num_classes
-        if not pretrained:
-            return AutoModelForSemanticSegmentation.from_config(config)
-        return AutoModelForSemanticSegmentation.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True
-        ).train()
-    except (OSError, ValueError) as error:
-        raise DataError(
-            f"network={name!r} is none of {', '.join(others)} and {SEGFORMER}, and transformers "
-            f"cannot load it for segmentation: {error!s:.300}"
-        ) from None
+    return loader.from_config(AutoConfig.for_model(name, **settings))

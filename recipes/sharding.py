@@ -94,10 +94,8 @@ def _by_name(
     saved: dict[str, Any], optimizer: torch.optim.Optimizer, module: torch.nn.Module
 ) -> dict[str, Any]:
     """An optimiser's state by its parameters' names, matched by their places in its groups."""
-    sizes = [
-        [len(g["params"]) for g in own] for own in (saved["param_groups"], optimizer.param_groups)
-    ]
-    if sizes[0] != sizes[1]:
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    if sizes != [len(group["params"]) for group in saved["param_groups"]]:
         raise DataError("The checkpoint's run trained other parameters than this model does.")
     name_of = {parameter: name for name, parameter in module.named_parameters()}
     names: dict[int, str] = {}
@@ -112,46 +110,35 @@ def _by_name(
 StrategyRegistry.register(NAME, FullySharded, "FSDP2 over all devices", override=True)
 
 
-def wants_shards(trainer: L.Trainer) -> bool:
-    strategy = trainer.strategy
-    if not isinstance(strategy, FSDPStrategy | ModelParallelStrategy):
-        return False
-    if isinstance(strategy, FSDPStrategy) or strategy.device_mesh["tensor_parallel"].size() > 1:
+def check_strategy(trainer: L.Trainer) -> None:
+    if isinstance(trainer.strategy, FullySharded):
+        if trainer.precision == "16-mixed":
+            raise DataError("FSDP2 has no loss scaling: use precision='bf16-mixed' or '32-true'.")
+    elif isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy):
         raise DataError(f"CausalLM is sharded by FSDP2 over all devices: use strategy={NAME!r}.")
-    if trainer.precision == "16-mixed":
-        raise DataError("FSDP2 has no loss scaling: use precision='bf16-mixed' or '32-true'.")
-    return True
-
-
-def saves_whole_checkpoints(trainer: L.Trainer) -> bool:
-    return isinstance(trainer.strategy, FullySharded) and not trainer.strategy.saves_shards
 
 
 class Shards:
     """Shards a model in place, a decoder layer at a time, and can put a whole one together."""
 
-    def __init__(self, model: Any, trainer: L.Trainer) -> None:
-        from torch.distributed.fsdp import (
-            MixedPrecisionPolicy,
-            fully_shard,
-            register_fsdp_forward_method,
-        )
+    def __init__(self, model: Any, trainer: Any) -> None:
+        from torch.distributed import fsdp
 
-        self._model = model
+        self._model, self.are_saved_apart = model, trainer.strategy.saves_shards
         weightless = {
             id(p): torch.nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad)
             for p in model.parameters()
         }
         self._empty_twin = copy.deepcopy(model, weightless)
         is_mixed = trainer.precision == "bf16-mixed"
-        policy = MixedPrecisionPolicy(torch.bfloat16 if is_mixed else None, torch.float32)
-        mesh = trainer.strategy.device_mesh["data_parallel"]  # type: ignore[attr-defined]
+        policy = fsdp.MixedPrecisionPolicy(torch.bfloat16 if is_mixed else None, torch.float32)
+        mesh = trainer.strategy.device_mesh["data_parallel"]
         layer_types = model._no_split_modules or ()
         layers = [module for module in model.modules() if type(module).__name__ in layer_types]
         for module in [*reversed(layers), model]:  # Inner ones first.
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            fsdp.fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         if is_adapted(model):  # Its `generate` goes past its own forward pass.
-            register_fsdp_forward_method(model, "generate")
+            fsdp.register_fsdp_forward_method(model, "generate")
 
     def whole(self) -> Any:
         """An ordinary model on rank 0's CPU, and None elsewhere. Every rank must call it."""

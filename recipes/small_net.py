@@ -1,17 +1,21 @@
-"""A small network that trains quickly on small images.
+"""A small network that trains quickly on small images, and its optimiser.
 
 Its ideas are from Keller Jordan, "94% on CIFAR-10 in 3.29 Seconds on a Single GPU" (arXiv
 2404.00498), which builds on work by David Page and tysam-code: a frozen first layer that whitens
 patches, filters that start as the identity, and normalisation without a learned scale.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 _SIDES = (24, 64)
+# A polynomial that drives every singular value towards 1 in few rounds.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_ROUNDS = 3
 
 
 class Whitening(nn.Module):
@@ -78,3 +82,41 @@ def _norm(width: int) -> nn.BatchNorm2d:
     norm = nn.BatchNorm2d(width, momentum=0.4)
     norm.weight.requires_grad = False
     return norm
+
+
+class FilterMuon(torch.optim.AdamW):
+    """Muon (Jordan and others, 2024) for groups with a `filter_momentum`, and AdamW for the rest.
+
+    `torch.optim.Muon` takes only matrices, and cannot share an optimiser with other parameters.
+    """
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        with torch.no_grad():
+            for group in self.param_groups:
+                for filters in group["params"] if "filter_momentum" in group else ():
+                    if filters.grad is not None:
+                        self._update(filters, filters.grad, group)
+                        filters.grad = None  # So that AdamW passes it by.
+        super().step()
+        return loss
+
+    def _update(self, filters: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        state = self.state[filters]
+        if not state:  # AdamW expects a step count in every state that it loads.
+            state.update(step=torch.zeros(()), velocity=torch.zeros_like(filters))
+        velocity = state["velocity"].mul_(group["filter_momentum"]).add_(gradient)
+        direction = gradient.add(velocity, alpha=group["filter_momentum"])
+        # A BatchNorm follows, so only their direction matters, and this fixes the step's angle.
+        filters.mul_(len(filters) ** 0.5 / filters.norm())
+        filters.sub_(_orthogonalised(direction.flatten(1)).view(filters.shape), alpha=group["lr"])
+
+
+def _orthogonalised(matrix: Tensor) -> Tensor:
+    a, b, c = _COEFFICIENTS
+    matrix = matrix.bfloat16() if matrix.is_cuda else matrix
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(_ROUNDS):
+        gram = matrix @ matrix.T
+        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix

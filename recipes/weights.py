@@ -1,4 +1,4 @@
-"""Starts a model from a checkpoint's weights, tells weights apart, and leaves frozen ones out."""
+"""Starts a model from trained weights, and tells weights apart."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from datamodules.errors import DataError
 from recipes.checkpoints import Checkpoint
 
 _SAMPLED_VALUES = 4096
+_BATCH_NORM_MOMENTUM = 0.1
 
 
 class ClassLayer(NamedTuple):
@@ -52,14 +53,12 @@ def start_from(checkpoint: Checkpoint, model: Any, data: Any) -> None:
     for name, own in state.items():
         found = saved.get(_without_average(name))
         head = layers.get(_without_average(name).rpartition(".")[0])
-        if (
-            found is None
-            or found.shape[1:] != own.shape[1:]
-            or not (head or found.shape == own.shape)
-        ):
-            fresh.append(name)
+        if found is not None and head and found.shape[1:] == own.shape[1:]:
+            state[name] = _with_known_rows(own, found, head, old, new)
+        elif found is not None and found.shape == own.shape:
+            state[name] = found
         else:
-            state[name] = _with_known_rows(own, found, head, old, new) if head else found
+            fresh.append(name)
     if 2 * len(fresh) > len(state):
         raise DataError(
             f"init_from {checkpoint.location} has only {len(state) - len(fresh):,} of this model's "
@@ -100,6 +99,37 @@ def _with_known_rows(
     return rows.flatten(0, 2)
 
 
+def torchvision_model(name: str, **arguments: Any) -> nn.Module:
+    from torchvision import models
+
+    try:
+        network = models.get_model(name, **arguments)
+    except OSError as error:
+        raise DataError(f"The weights of {name} cannot be downloaded ({error}).") from None
+    for module in network.modules():
+        if isinstance(module, nn.BatchNorm2d):  # MobileNet's own lags hundreds of steps behind.
+            module.momentum = _BATCH_NORM_MOMENTUM
+    return network
+
+
+def transformers_model(loader: Any, name: str, pretrained: bool, settings: dict[str, Any]) -> Any:
+    """The model of a Hub name or a folder, by one of transformers' `AutoModel` classes."""
+    from transformers import AutoConfig
+
+    local = {"trust_remote_code": False}
+    try:
+        config = AutoConfig.from_pretrained(name, **settings | local)
+        if not pretrained:
+            return loader.from_config(config, **local)
+        model = loader.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **local)
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"network={name!r} is none of torchvision's models for this task, and transformers "
+            f"cannot load it: {error!s:.300}"
+        ) from None
+    return model.train()
+
+
 def digest_of(tensors: Iterable[Tensor]) -> str:
     digest = xxhash.xxh3_128()
     for tensor in tensors:
@@ -112,19 +142,3 @@ def digest_of(tensors: Iterable[Tensor]) -> str:
 def fingerprint_of(model: nn.Module) -> str:
     """A quick digest of a part of each weight. Loading a model in bfloat16 does not change it."""
     return digest_of(p.flatten()[:_SAMPLED_VALUES].bfloat16() for p in model.parameters())
-
-
-def drop_frozen(module: nn.Module, state: dict[str, Any]) -> None:
-    for name in _frozen(module):
-        state.pop(name, None)
-
-
-def restore_frozen(module: nn.Module, state: dict[str, Any]) -> None:
-    """Fills a checkpoint's state with the module's own frozen weights, where it has none."""
-    for name, parameter in _frozen(module).items():
-        state.setdefault(name, parameter.detach())
-
-
-def _frozen(module: nn.Module) -> dict[str, Tensor]:
-    named = module.named_parameters(remove_duplicate=False)
-    return {name: parameter for name, parameter in named if not parameter.requires_grad}

@@ -25,7 +25,7 @@ from datamodules.loading.lightning_internals import Position, stop_as_on_sigterm
 from datamodules.loading.resume import CHECKPOINT_KEY as RESUME_KEY
 from datamodules.preparing.run_settings import plain_arguments
 from recipes.checkpoints import RUN_KEY
-from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER
+from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER, START_ANEW
 
 # The data's arguments that follow trained weights unless the user chooses them, and their defaults.
 FOLLOWS_MODEL = {"normalize": "dataset", "resize": None, "crop_pct": None, "interpolation": None}
@@ -33,7 +33,6 @@ FOLLOWS_MODEL = {"normalize": "dataset", "resize": None, "crop_pct": None, "inte
 _TRAINING_PER_SAVING = 19
 # A few files fewer move the schedule's end a little, where the rate is nearly 0 anyway.
 _LEAST_SCHEDULED_SHARE = 0.9
-_START_ANEW = "start a new run from its weights with --init_from"
 
 
 def arguments_in(config: Any, group: str) -> Any:
@@ -63,9 +62,7 @@ class RunRecord(SaveConfigCallback):
         names = itertools.chain(["config.yaml"], numbered)
         self.config_filename = next(name for name in names if self._may_write(folder / name))
         data = trainer.datamodule  # type: ignore[attr-defined]
-        self._fill_in_trainer(trainer)
-        if isinstance(data, BaseDataModule):
-            self._fill_in_data(data)
+        self._fill_in(trainer, data)
         derived = self._derived_values(trainer, data) if stage == "fit" else ()
         comments = [f"  {name}: {json.dumps(value)}" for name, value in derived]
         if comments:
@@ -84,15 +81,15 @@ class RunRecord(SaveConfigCallback):
     ) -> None:
         checkpoint[RUN_KEY] = self._record | {"was_stopped": trainer.interrupted}
 
-    def _fill_in_trainer(self, trainer: L.Trainer) -> None:
+    def _fill_in(self, trainer: L.Trainer, data: Any) -> None:
         options = self.config.trainer
         options.accumulate_grad_batches = trainer.accumulate_grad_batches
         if options.max_steps == -1:
             options.max_epochs = trainer.max_epochs
         if not options.plugins:  # The Trainer refuses a precision beside a plugin for it.
             options.precision = trainer.precision
-
-    def _fill_in_data(self, data: BaseDataModule) -> None:
+        if not isinstance(data, BaseDataModule):
+            return
         options, used = arguments_in(self.config, "data"), plain_arguments(data.given_arguments)
         for name in FOLLOWS_MODEL.keys() & used.keys() & set(options.keys()):
             options[name] = used[name]
@@ -139,18 +136,17 @@ class RequireSteps(L.Callback):
             self._is_between_epochs = batch == 0
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        if trainer.limit_train_batches == 0:
-            raise DataError("The run would take no step. Raise --trainer.limit_train_batches.")
+        for name in ("limit_train_batches", *self._done):
+            if getattr(trainer, name) == 0:
+                raise DataError(f"The run would take no step. Raise --trainer.{name}.")
         for name, done in self._done.items():
             limit = getattr(trainer, name)
-            if limit == 0:
-                raise DataError(f"The run would take no step. Raise --trainer.{name}.")
             if limit == done and self._was_stopped:
                 return  # It was stopped after its last step, and has yet to save its result.
             if limit is not None and 0 < limit <= done:
                 raise DataError(
                     f"The checkpoint's run has no steps left: it has reached {name} {limit}. Raise "
-                    f"--trainer.{name} above {done}, or {_START_ANEW}."
+                    f"--trainer.{name} above {done}, or {START_ANEW}."
                 )
         if self._done["max_steps"] and _schedules(trainer):
             self._refuse_ended_schedule(trainer)
@@ -172,7 +168,7 @@ class RequireSteps(L.Callback):
             raise DataError(
                 f"With this data and batch size, the learning-rate schedule ends at step {end:,}, "
                 f"and the checkpoint is at step {step:,}. So steps would be taken at a rate of 0. "
-                f"Undo the change, or {_START_ANEW}."
+                f"Undo the change, or {START_ANEW}."
             )
 
 

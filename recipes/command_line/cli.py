@@ -4,10 +4,12 @@ import argparse
 import json
 import math
 import os
+import shutil
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,67 +34,55 @@ from datamodules.tuning.monitor import DataWaitMonitor
 from datamodules.tuning.search import claim_config, tune
 from recipes import weights
 from recipes.checkpoints import Checkpoint, newest_checkpoint, parameter_of
-from recipes.command_line import mistakes
-from recipes.command_line.callbacks import (
-    FOLLOWS_MODEL,
-    RequireSteps,
-    RunRecord,
-    SaveForResume,
-    arguments_in,
-)
+from recipes.command_line import callbacks, mistakes
+from recipes.command_line.callbacks import FOLLOWS_MODEL, arguments_in
 from recipes.command_line.options import (
     BASE_MODEL,
     LINKED,
     RUN_OPTIONS,
+    START_ANEW,
     Given,
     Options,
     Origin,
     SavedRun,
-    merged_arguments,
 )
 from recipes.command_line.predictions import writer_for
 from recipes.command_line.trainer import RecipeTrainer
+from recipes.sharding import FullySharded
 
 DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
 DEFAULT_EPOCHS = 10
+SAME_AS_MODEL = "same-as-model"
 # Lightning finds these itself.
 _NAMED_CHECKPOINTS = ("last", "best", "hpc")
 # The optimiser's saved state would silently replace other values of these.
 _IN_OPTIMIZER_STATE = ("lr", "learning_rate", "weight_decay", "momentum", "betas")
+_SETUP_FILES = {"config.yaml", "hparams.yaml"}
 _NOISE = (
     *(".*LeafSpec", "The dirpath has changed", r"(?s).*does not round-trip"),
     "Experiment logs directory .*evaluations.* exists",
 )
 
-# Each option's type, default and help.
-_OPTIONS: dict[str, tuple[Any, Any, str]] = {
-    "init_from": (str | None, None, "For fit: start a new run from this checkpoint's weights."),
-    "effective_batch_size": (
-        int | None,
-        None,
-        "Samples in an optimiser step, over all devices. It sets the accumulation.",
-    ),
-    "lr_scaling": (
-        Literal["none", "sqrt", "linear"],
-        "none",
-        "Scale the learning rate by effective_batch_size / lr_batch_size, or its root.",
-    ),
-    "lr_batch_size": (
-        int | None,
-        None,
-        "The batch size that the learning rate is meant for. By default data.batch_size.",
-    ),
-    "checkpoint_minutes": (
-        float,
-        5.0,
-        "How often fit saves a checkpoint to resume from, besides the Trainer's own.",
-    ),
-}
-_PREDICT_SWITCHES = {
-    "--probabilities": "Also write every class's probability.",
-    "--append": "Add to the predictions that the file has, such as those of other folds.",
-}
+
+@dataclass
+class _RunOptions:
+    """Options of the run.
+
+    Args:
+        init_from: For fit: start a new run from this checkpoint's weights.
+        effective_batch_size: Samples in an optimiser step, over all devices. It sets the
+            accumulation.
+        lr_scaling: Scale the learning rate by effective_batch_size / lr_batch_size, or its root.
+        lr_batch_size: The batch size that the learning rate is for. By default data.batch_size.
+        checkpoint_minutes: How often fit saves a checkpoint to resume from.
+    """
+
+    init_from: str | None = None
+    effective_batch_size: int | None = None
+    lr_scaling: Literal["none", "sqrt", "linear"] = "none"
+    lr_batch_size: int | None = None
+    checkpoint_minutes: float = 5.0
 
 
 class RecipeCLI(LightningCLI):
@@ -101,9 +91,9 @@ class RecipeCLI(LightningCLI):
     Args:
         model_class: Left out, `--model` names it.
         datamodule_class: Left out, `--data` names it.
-        defaults: A YAML file of defaults for every command.
+        script: A recipe's file. The YAML file of its name has the defaults, and the latest run is
+            evaluated when no `--ckpt_path` is given.
         args: In place of `sys.argv[1:]`.
-        use_newest_checkpoint: Evaluate the latest run when no `--ckpt_path` is given.
 
     Attributes:
         checkpoint: That of the run which this command goes on with or evaluates.
@@ -114,22 +104,21 @@ class RecipeCLI(LightningCLI):
         self,
         model_class: type[L.LightningModule] | None = None,
         datamodule_class: type[L.LightningDataModule] | None = None,
-        defaults: Path | None = None,
+        script: str | Path | None = None,
         args: Sequence[str] | None = None,
-        use_newest_checkpoint: bool = False,
-        **options: Any,
     ) -> None:
         self.given = given = Given(sys.argv[1:] if args is None else args)
         self.checkpoint: Checkpoint | None = None
         self.initial: Checkpoint | None = None
         self._recipe: dict[str, Any] = {"model": model_class, "data": datamodule_class}
-        self._use_newest_checkpoint = use_newest_checkpoint
+        self._is_recipe = script is not None
         self._data_state: dict[str, Any] = {}
         self._inherited: Options = {}
         self._ckpt_path: str | None = None
         tunes_data = given.command == "tune" and not (model_class or given.text("model"))
         self._data_only = given.command in ("prepare", "inspect") or tunes_data
-        each = {"default_config_files": [str(defaults)] if defaults else [], "allow_abbrev": False}
+        defaults = [str(Path(script).with_suffix(".yaml"))] if script else []
+        each = {"default_config_files": defaults, "allow_abbrev": False}
         super().__init__(
             model_class,
             datamodule_class or L.LightningDataModule,
@@ -138,10 +127,9 @@ class RecipeCLI(LightningCLI):
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
             parser_class=_Parser,
             parser_kwargs={"exit_on_error": False} | {n: dict(each) for n in self.subcommands()},
-            save_config_callback=RunRecord,
+            save_config_callback=callbacks.RunRecord,
             save_config_kwargs={"config_files": given.config_files},
             auto_configure_optimizers=False,
-            **options,
         )
 
     @property
@@ -170,13 +158,13 @@ class RecipeCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         if self._data_only:
             return
-        for name, (kind, default, text) in _OPTIONS.items():
-            parser.add_argument(f"--{name}", type=kind, default=default, help=text)
+        parser.add_class_arguments(_RunOptions, instantiate=False)
         if self.given.command == "predict":
             text = "Where to write. By default predictions.csv, or predictions/ for masks."
             parser.add_argument("--out", type=str | None, help=text)
-            for name, text in _PREDICT_SWITCHES.items():
-                parser.add_argument(name, action=ActionYesNo, nargs="?", default=False, help=text)
+            switch = partial(parser.add_argument, action=ActionYesNo, nargs="?", default=False)
+            switch("--probabilities", help="Also write every class's probability.")
+            switch("--append", help="Add to the file's predictions, such as those of other folds.")
         group = "model.init_args" if self.subclass_mode_model else "model"
         for name in LINKED:
             if self.subclass_mode_model or parameter_of(self._recipe["model"], name):
@@ -196,7 +184,7 @@ class RecipeCLI(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         given = self.given
         self._inherited = self._options_from_checkpoint()
-        arguments = merged_arguments(given, self._inherited)
+        arguments = given.over(self._inherited)
         try:
             self.config = parser.parse_args([given.command, *arguments] if given.command else [])
         except ArgumentError as error:
@@ -213,26 +201,22 @@ class RecipeCLI(LightningCLI):
     def _options_from_checkpoint(self) -> Options:
         given = self.given
         path, initial = given.text("ckpt_path"), given.text("init_from")
-        if given.command != "fit" and initial and given.origin("init_from") == Origin.TYPED:
-            raise DataError(f"--init_from is for fit. Give {given.command} a --ckpt_path.")
+        # A run's config has the option that it was started with, and the typed one goes first.
+        of_path, of_initial = given.origin("ckpt_path"), given.origin("init_from")
         if given.command in DATA_COMMANDS:
-            if given.origin("ckpt_path") == Origin.TYPED:
+            if Origin.TYPED in (of_path, of_initial):
                 raise DataError(f"{given.command} reads no checkpoint. Give its run's config.yaml.")
             return {}
-        if given.command == "fit" and initial:
-            # A run's config has the option that it was started with, and the typed one goes first.
-            if not path or given.origin("init_from") > given.origin("ckpt_path"):
-                self.initial = Checkpoint(initial, "init_from")
-                return SavedRun(self.initial, given, self._recipe).new_run()
-            if given.is_chosen("init_from") and given.origin("init_from") == given.origin(
-                "ckpt_path"
-            ):
-                raise DataError(
-                    "Give --ckpt_path to go on with a run, or --init_from to start a new one from "
-                    "its weights, but not both."
-                )
+        if initial and given.command != "fit":
+            if of_initial == Origin.TYPED:
+                raise DataError(f"--init_from is for fit. Give {given.command} a --ckpt_path.")
+        elif initial and (not path or of_initial > of_path):
+            self.initial = Checkpoint(initial, "init_from")
+            return SavedRun(self.initial, given, self._recipe).new_run()
+        elif initial and of_initial == of_path >= Origin.FILE:
+            raise DataError(f"Give --ckpt_path to go on with a run, or {START_ANEW}, but not both.")
         found = Checkpoint(path) if path and path not in _NAMED_CHECKPOINTS else None
-        if not path and self._use_newest_checkpoint and given.command in EVALUATIONS:
+        if not path and self._is_recipe and given.command in EVALUATIONS:
             root = Path(given.text("trainer.default_root_dir") or ".").expanduser()
             found = newest_checkpoint(root, self._recipe["data"].__name__)
             if found is None:
@@ -240,7 +224,7 @@ class RecipeCLI(LightningCLI):
         if found is None:
             return {}
         run = SavedRun(found, given, self._recipe)
-        if not path and self._names_other_model(run):
+        if not path and run.is_only_for_its_data():
             rank_zero_info(f"The model is as named. Only the data is taken from {found.path}")
             self._data_state = {} if run.has_other_data() else found.data_state
             return run.same_data()
@@ -248,19 +232,6 @@ class RecipeCLI(LightningCLI):
             rank_zero_info(f"The newest checkpoint is {found.path}")
         self.checkpoint, self._data_state = found, found.data_state
         return run.same_run()
-
-    def _names_other_model(self, newest: SavedRun) -> bool:
-        """Whether the user asks for a model's own weights, and not those of the latest run."""
-        given, checkpoint = self.given, newest.checkpoint
-        if not given.text(BASE_MODEL):
-            return False
-        if given.origin(BASE_MODEL) == Origin.TYPED or not newest.began_as_given_model():
-            return True
-        # The config of a run names the model that it began with.
-        is_its_config = any(
-            path.resolve() in checkpoint.config_files for path in given.config_files
-        )
-        return bool(checkpoint.config) and given.is_chosen(BASE_MODEL) and not is_its_config
 
     def _refuse_other_optimizer_settings(self, checkpoint: Checkpoint) -> None:
         general = ["lr_scaling", "lr_batch_size"]
@@ -278,7 +249,7 @@ class RecipeCLI(LightningCLI):
                     raise DataError(
                         f"{prefix}{name} is {now[name]}, but the checkpoint's optimiser would go "
                         f"on with that of its run ({then[name]}). Leave {prefix}{name} out, or "
-                        "start a new run with --init_from."
+                        f"{START_ANEW}."
                     )
 
     # Building the run.
@@ -301,9 +272,7 @@ class RecipeCLI(LightningCLI):
         self._follow_weights(self.datamodule)
         if self.checkpoint and isinstance(self.datamodule, BaseDataModule):
             self._follow_checkpoint(self.datamodule, self.checkpoint)
-        if self.initial and "model.init_from" in self._inherited:
-            rank_zero_info(f"Starting from the weights of {self.initial.location}")
-        elif self.initial:
+        if self.initial and "model.init_from" not in self._inherited:
             weights.start_from(self.initial, self.model, self.datamodule)
 
     def _restore(self, data: Any) -> None:
@@ -315,8 +284,6 @@ class RecipeCLI(LightningCLI):
     def _follow_weights(self, data: Any) -> None:
         """Show trained weights the normalisation and the evaluation view that they know."""
         wanted: Options = dict(getattr(self.model, "pretrained_view", {}))
-        if scale := getattr(self.model, "pretrained_scale", None):
-            wanted["normalize"] = tuple(map(tuple, scale))
         if source := self.checkpoint or self.initial:
             has_images = "image_size" in source.data_state.get("facts", ())
             wanted = dict(source.data_arguments) if has_images else {}
@@ -358,16 +325,22 @@ class RecipeCLI(LightningCLI):
         if given.logger is None:
             overrides["logger"] = self._logger(given.default_root_dir or ".")
         try:
-            trainer = super().instantiate_trainer(**overrides)
+            trainer: Any = super().instantiate_trainer(**overrides)
         except ValueError as error:
             raise DataError(f"A --trainer option is wrong. {error}") from error
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        is_sharded = self.checkpoint and self.checkpoint.path.is_dir()
+        reads_plainly = isinstance(trainer.strategy, FullySharded)
+        if is_sharded and not (reads_plainly or self.given.is_chosen("trainer.strategy")):
+            raise DataError(
+                f"ckpt_path {self._ckpt_path} is sharded. Give --trainer.strategy fsdp2, which "
+                "reads only its tensors. Lightning's strategies would unpickle whatever it holds."
+            )
         if self.subcommand == "predict":
             inputs = [*getattr(self.datamodule, "input_paths", []), *self.given.config_files]
             inputs += existing_paths(self._ckpt_path)
-            callbacks.append(writer_for(self.options, self.model, inputs))
-        if not any(isinstance(callback, DataWaitMonitor) for callback in callbacks):
-            callbacks.append(DataWaitMonitor())
+            trainer.callbacks.append(writer_for(self.options, self.model, inputs))
+        if not any(isinstance(callback, DataWaitMonitor) for callback in trainer.callbacks):
+            trainer.callbacks.append(DataWaitMonitor())
         if self.subcommand in EVALUATIONS and not self._ckpt_path and not self._names_weights():
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
@@ -412,12 +385,20 @@ class RecipeCLI(LightningCLI):
             self._set_step_size(batch_size)
         elif self.options.effective_batch_size or self.options.lr_scaling != "none":
             raise DataError("effective_batch_size and lr_scaling need data with a batch_size.")
-        saver = SaveForResume(checks.number("checkpoint_minutes", self.options.checkpoint_minutes))
-        trainer.callbacks.append(RequireSteps())
+        minutes = checks.number("checkpoint_minutes", self.options.checkpoint_minutes)
+        saver = callbacks.SaveForResume(minutes)
+        trainer.callbacks.append(callbacks.RequireSteps())
         if trainer.checkpoint_callback and not trainer.fast_dev_run:
             trainer.callbacks.append(saver)
+        folder = Path(getattr(trainer.logger, "log_dir", None) or ".")
+        is_new = not folder.exists()
         try:
             trainer.fit(**arguments)
+        except DataError:
+            # A run that was refused before it had any result gives its version number back.
+            if is_new and {path.name for path in folder.glob("*")} <= _SETUP_FILES:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
         except SIGTERMException:  # Its own exit status would say that the run had finished.
             sys.exit(128 + (saver.stopped_by or signal.SIGTERM))
 
@@ -426,16 +407,16 @@ class RecipeCLI(LightningCLI):
         options, trainer, model = self.options, self.trainer, cast(Any, self.model)
         devices, batches = trainer.world_size, trainer.accumulate_grad_batches
         if options.effective_batch_size is not None:
-            needed = _accumulation_for(options.effective_batch_size, batch_size, devices)
-            if batches not in (1, needed):
-                if self.given.is_chosen("trainer.accumulate_grad_batches"):
-                    raise DataError(
-                        "Give effective_batch_size or accumulate_grad_batches, not both."
-                    )
-                rank_zero_warn(
-                    f"accumulate_grad_batches is {needed}, and not {batches} as in the config, so "
-                    "that effective_batch_size is met."
+            wanted = checks.whole_number("effective_batch_size", options.effective_batch_size)
+            needed = math.ceil(wanted / (batch_size * devices))
+            if wanted % (batch_size * devices):
+                raise DataError(
+                    f"effective_batch_size {wanted} is not a multiple of batch_size {batch_size} x "
+                    f"{devices} devices. Change batch_size, or use {needed * batch_size * devices}."
                 )
+            is_chosen = self.given.is_chosen("trainer.accumulate_grad_batches")
+            if is_chosen and batches not in (1, needed):
+                raise DataError("Give effective_batch_size or accumulate_grad_batches, not both.")
             batches = trainer.accumulate_grad_batches = needed
         effective = batch_size * batches * devices
         line = f"batch x accumulation x devices: {batch_size} x {batches} x {devices} = {effective}"
@@ -448,18 +429,6 @@ class RecipeCLI(LightningCLI):
             line += f", learning rate {model.lr:g}"
         if trainer.is_global_zero:
             print(line, flush=True)
-
-
-def _accumulation_for(effective_batch_size: int, batch_size: int, devices: int) -> int:
-    checks.whole_number("effective_batch_size", effective_batch_size)
-    step = batch_size * devices
-    if effective_batch_size % step:
-        raise DataError(
-            f"effective_batch_size {effective_batch_size} is not a multiple of batch_size "
-            f"{batch_size} x {devices} devices. Change batch_size, or use "
-            f"{math.ceil(effective_batch_size / step) * step}."
-        )
-    return effective_batch_size // step
 
 
 class _Parser(LightningArgumentParser):

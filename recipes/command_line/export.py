@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,27 +27,26 @@ _CROP_MODES = {resize: mode for mode, resize in RESIZE_OF_CROP_MODE.items()}
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "datamodules export",
-        description="Write a checkpoint's weights, classes and evaluation view for timm.",
-    )
+    parser = argparse.ArgumentParser("datamodules export", description=__doc__)
     parser.add_argument("--ckpt_path", help="by default the newest one of an image folder")
     parser.add_argument("--out", default="exported", help="the folder to write")
     options = parser.parse_args(argv)
-    try:
-        checkpoint = _find_checkpoint(options.ckpt_path)
-        folder = export(checkpoint, Path(options.out).expanduser())
-    except DataError as error:
-        sys.exit("error: " + printable(error))
+    path, folder = options.ckpt_path, Path(options.out).expanduser()
+    checkpoint = Checkpoint(path) if path else newest_checkpoint(Path(), "ImageFolderDataModule")
+    if checkpoint is None:
+        raise DataError("There is no checkpoint under lightning_logs/. Name one with --ckpt_path.")
+    export(checkpoint, folder)
     print(f"Exported {printable(checkpoint.path)}. To load it:")
     print(f"  timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)")
 
 
-def export(checkpoint: Checkpoint, folder: Path) -> Path:
+def export(checkpoint: Checkpoint, folder: Path) -> None:
     from safetensors.torch import save_file
 
     model, data = _model(checkpoint), _data(checkpoint)
-    is_export = _is_export(folder)
+    is_export = False
+    with suppress(OSError, ValueError, TypeError):
+        is_export = _OWN_KEY in json.loads((folder / _CONFIG).read_bytes())
     config_path, weights_path = (
         claim_file("out", folder / name, lambda _: is_export, [checkpoint.path])
         for name in (_CONFIG, _WEIGHTS)
@@ -59,22 +57,11 @@ def export(checkpoint: Checkpoint, folder: Path) -> Path:
     config_path.write_text(json.dumps(_config(model, data), indent=2) + "\n")
     weights = {name: value.contiguous().clone() for name, value in network.state_dict().items()}
     save_file(weights, weights_path)
-    return folder
-
-
-def _find_checkpoint(path: str | None) -> Checkpoint:
-    found = Checkpoint(path) if path else newest_checkpoint(Path(), "ImageFolderDataModule")
-    if found is None:
-        raise DataError("There is no checkpoint under lightning_logs/. Name one with --ckpt_path.")
-    return found
 
 
 def _model(checkpoint: Checkpoint) -> ImageClassifier:
     arguments = checkpoint.model_arguments
-    is_other_class = checkpoint.model_class not in (
-        "",
-        "recipes.image_classifier.ImageClassifier",
-    )
+    is_other_class = checkpoint.model_class.rpartition(".")[2] not in ("", "ImageClassifier")
     if is_other_class or arguments.get("network", SMALL) == SMALL or checkpoint.path.is_dir():
         raise DataError(
             f"{checkpoint.path} is no checkpoint file of an ImageClassifier with a timm network, "
@@ -144,9 +131,3 @@ def _fold_in_scale(network: Any, center: Tensor, scale: Tensor) -> None:
             )
         head.weight *= scale.reshape(-1, *[1] * (head.weight.ndim - 1))
         head.bias.mul_(scale).add_(center)
-
-
-def _is_export(folder: Path) -> bool:
-    with suppress(OSError, ValueError, TypeError):
-        return _OWN_KEY in json.loads((folder / _CONFIG).read_bytes())
-    return False

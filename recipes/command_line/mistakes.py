@@ -10,17 +10,13 @@ from typing import Any, NoReturn
 
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-import datamodules
-import recipes
 from augment import AugmentError
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.preparing.credentials import OPTIONS, without_credentials_in
-from recipes.command_line.options import class_named
+from recipes.command_line.options import PACKAGES, START_ANEW, class_named
 
 _PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
-# The packages whose classes `--model` and `--data` know by their short names, and those names' end.
-_CLASSES = {"model": (recipes, ""), "data": (datamodules, "DataModule")}
 # The parser's account of the types that it tried, which says nothing about the mistake.
 _PARSER_NOISE = re.compile(
     r"Does not validate against|Subtypes: |Errors:|Given value|Problem with given class_path"
@@ -48,8 +44,7 @@ def without_tracebacks() -> Iterator[None]:
         if "in loading state_dict" not in str(error):
             raise
         first = " ".join(str(error).split("\n\t")[1:2])
-        advice = "To start from the weights that do fit, use fit --init_from."
-        sys.exit(printable(f"error: The checkpoint does not fit this model. {first:.300} {advice}"))
+        sys.exit(printable(f"error: The checkpoint does not fit. {first:.300} Or {START_ANEW}."))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -72,50 +67,40 @@ def exit_for_bad_option(message: str, options: list[str], given: Mapping[str, An
 
 def _diagnose(message: str, options: list[str], given: Mapping[str, Any]) -> tuple[str, str]:
     known, help_for = list(options), {}
-    for group, (package, ending) in _CLASSES.items():
-        if group not in options:  # The recipe has chosen the class.
-            continue
-        name = given.get(group)
-        names = [n for n in package.__all__ if n.endswith(ending) and n != "BaseDataModule"]
-        if chosen := class_named(group, str(name)):
+    for group in (name for name in PACKAGES if name in options):  # A recipe has chosen its own.
+        name = str(given.get(group) or "")
+        complaint = re.escape(name) or rf'required: (\w+\.)?{group}$|"{group}"'
+        if chosen := class_named(group, name):
             known += [f"{group}.{argument}" for argument in inspect.signature(chosen).parameters]
             help_for[group] = f"--{group}.help {name}"
-        elif isinstance(name, str) and name.isidentifier() and name in message:
-            return f"--{group} names no known class: {name}.", _advice_on_classes(name, names)
-        elif name is None and re.search(rf"required: (\w+\.)?{group}$|\"{group}\"", message):
-            return f"--{group} is required.", _advice_on_classes("", names)
+        elif "." not in name and re.search(complaint, message):
+            names = [n for n in PACKAGES[group].__all__ if group == "model" or "DataModule" in n]
+            close = difflib.get_close_matches(name, names, n=1)
+            advice = f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(names)}."
+            fault = f"names no known class: {name}" if name else "is required"
+            return f"--{group} {fault}.", f"{advice} Give your own class by its import path."
+        else:  # Its options are unknown.
+            known += [option for option in given if option.startswith(f"{group}.")]
 
-    def listing(option: str) -> str:
-        return f"{help_for.get(option.partition('.')[0], '--help')} lists the options."
-
-    for name in given:
-        group, _, last = name.rpartition(".")
-        is_unlisted = group in options and group not in help_for  # Its class is unknown.
-        is_meant = re.search(rf"(?<![\w]){re.escape(last)}\b", message)
-        if is_meant and not is_unlisted and not any(f"{k}.".startswith(f"{name}.") for k in known):
-            nearest = _nearest_option(name, known)
-            guess = f"Did you mean --{nearest}? " if nearest else ""
-            return f"There is no option --{name}.", guess + listing(nearest or name)
     option = ".".join(re.findall(r'Parser key "(.+?)"', message)[:2])
-    return _in_one_line(message, option), listing(option)
+    problem, guess = _in_one_line(message, option), ""
+    for name in given:
+        is_meant = re.search(rf"\b{re.escape(name.rpartition('.')[2])}\b", message)
+        if is_meant and not any(f"{other}.".startswith(f"{name}.") for other in known):
+            # The argument's own name counts, so `--epochs` finds `--trainer.max_epochs`.
+            group, _, last = name.rpartition(".")
+            pairs = sorted((other.rpartition(".") for other in known), key=lambda p: p[0] != group)
+            best = max(pairs, key=lambda parts: _likeness(last, parts[2]))
+            problem, option = f"There is no option --{name}.", name
+            if _likeness(last, best[2]) >= _LEAST_LIKENESS:
+                option = "".join(best)
+                guess = f"Did you mean --{option}? "
+            break
+    return problem, f"{guess}{help_for.get(option.partition('.')[0], '--help')} lists the options."
 
 
-def _advice_on_classes(name: str, names: list[str]) -> str:
-    if close := difflib.get_close_matches(name, names, n=1):
-        return f"Did you mean {close[0]}? Give a class of your own by its import path."
-    return f"Give one of {', '.join(names)}, or the import path of your own class."
-
-
-def _nearest_option(name: str, known: list[str]) -> str | None:
-    """The argument's own name counts most, so `--epochs` finds `--trainer.max_epochs`."""
-    group, _, last = name.rpartition(".")
-
-    def likeness(option: str) -> tuple[float, bool]:
-        its_group, _, its_last = option.rpartition(".")
-        return difflib.SequenceMatcher(None, last, its_last).ratio(), its_group == group
-
-    nearest = max(known, key=likeness)
-    return nearest if likeness(nearest)[0] >= _LEAST_LIKENESS else None
+def _likeness(one: str, other: str) -> float:
+    return difflib.SequenceMatcher(None, one, other).ratio()
 
 
 def _in_one_line(message: str, option: str) -> str:

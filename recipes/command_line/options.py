@@ -33,12 +33,14 @@ LINKED = (
 )
 RUN_OPTIONS = ("effective_batch_size", "lr_scaling", "lr_batch_size", "checkpoint_minutes")
 BASE_MODEL = "model.model"
+# `--model` and `--data` know the classes of these by their short names.
+PACKAGES = {"model": recipes, "data": datamodules}
+START_ANEW = "start a new run from its weights with fit --init_from"
 # The first line of a config that `--print_config` or a run wrote, and the second line of a run's.
 DUMP_HEADER = b"# lightning.pytorch=="
 RECORD_HEADER = "What this run used. Give this file as --config to repeat the run."
 
 _GROUPS = ("trainer", "model", "data")
-_CLASSES = {"model": (recipes, L.LightningModule), "data": (datamodules, L.LightningDataModule)}
 # The other places, such as `labels` and `exclude`, hold only as long as this one does.
 _MAIN_PLACES = ("data", "data_dir", "root", "train")
 # These are about the rows and labels of the training data, so new data to predict on has none.
@@ -57,10 +59,8 @@ _OF_MODEL = (
 )
 _OUTPUT_PATHS = ("default_root_dir", "output_dir", "cache_dir", "dirpath", "save_dir")
 # A new run takes these, since the weights have their shape or their meaning from them.
-_OF_WEIGHTS = {
-    "model": ("model", "network", "widths", "hidden", "embedding_size"),
-    "data": ("tokenizer", "processor", "chat_template", "chat_template_kwargs", "categorical"),
-}
+_MODEL_SHAPE = ("model", "network", "widths", "hidden", "embedding_size")
+_DATA_ENCODING = ("tokenizer", "processor", "chat_template", "chat_template_kwargs", "categorical")
 # Options that say the same thing in two ways, each with the value that switches it off.
 _ALTERNATIVES = (
     {"trainer.max_epochs": None, "trainer.max_steps": -1},
@@ -108,6 +108,20 @@ class Given:
         value = self.values.get(name)
         return None if value in (None, "", "null") else str(value)
 
+    def over(self, inherited: Options) -> list[str]:
+        """For the parser to merge: the inherited options, the user's, and what those switch off."""
+        switched_off: Options = {}
+        for pair in _ALTERNATIVES if self.command == "fit" else ():
+            chosen = [name for name in pair if self.is_chosen(name)]
+            for name in chosen if len(chosen) == 1 else ():
+                if self.text(name) not in (None, str(pair[name]), str(inherited.get(name))):
+                    switched_off |= {other: off for other, off in pair.items() if other != name}
+        # Released configs list "dataset", which was the default, and for torchvision meant "unit".
+        scaling = self.text("data.normalize"), self.text("data.target_format")
+        if scaling == ("dataset", "torchvision") and not self.is_chosen("data.normalize"):
+            switched_off["data.normalize"] = None
+        return [*_as_arguments(inherited), *self.arguments, *_as_arguments(switched_off)]
+
     def _add(self, name: str, text: str) -> None:
         value: Any = text
         origin = Origin.TYPED
@@ -127,6 +141,11 @@ class Given:
             self.values[key], self._origins[key] = item, origin
 
 
+def _as_arguments(options: Options) -> Iterator[str]:
+    for name, value in options.items():
+        yield f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
+
+
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Down to a group's arguments. Naming a part of an argument counts as naming it."""
     wrappers = ("", "init_args", "dict_kwargs", "class_path")
@@ -138,39 +157,14 @@ def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield ".".join(parts[:2]), value
 
 
-def merged_arguments(given: Given, inherited: Options) -> list[str]:
-    """For the parser: the inherited options, then the user's, then what those switch off."""
-    switched_off: Options = {}
-    for pair in _ALTERNATIVES:
-        chosen = [name for name in pair if given.is_chosen(name)]
-        if len(chosen) == 1 and given.command == "fit":
-            unchanged = (None, str(pair[chosen[0]]), str(inherited.get(chosen[0])))
-            if given.text(chosen[0]) not in unchanged:
-                switched_off |= {name: off for name, off in pair.items() if name not in chosen}
-    # Released configs list "dataset", which was the default, and for torchvision meant "unit".
-    scaling = given.text("data.normalize"), given.text("data.target_format")
-    if scaling == ("dataset", "torchvision") and not given.is_chosen("data.normalize"):
-        switched_off["data.normalize"] = None
-    return [*_as_arguments(inherited), *given.arguments, *_as_arguments(switched_off)]
-
-
-def _as_arguments(options: Options) -> Iterator[str]:
-    for name, value in options.items():
-        yield f"--{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"
-
-
 def class_named(group: str, name: str | None) -> type | None:
     """The class that the user has named with `--model` or `--data`, if there is one."""
-    package, base = _CLASSES[group]
-    if name in package.__all__:
-        return getattr(package, str(name))
+    if name in PACKAGES[group].__all__:
+        return getattr(PACKAGES[group], str(name))
     with suppress(ImportError, AttributeError, ValueError):
         if isinstance(found := pkgutil.resolve_name(str(name)), type):
             return found
-    classes = [base]
-    for known in classes:
-        classes += known.__subclasses__()
-    return next((known for known in classes if known.__name__ == name), None)
+    return None
 
 
 class SavedRun:
@@ -186,23 +180,29 @@ class SavedRun:
 
     def same_run(self) -> Options:
         """For `--ckpt_path`."""
-        self._refuse_other_recipe()
-        self._refuse_other_base_model("ckpt_path")
-        saved = self.checkpoint.model_arguments
-        model = {name: value for name, value in saved.items() if name not in LINKED}
-        options = self._options("model", model) | self.same_data()
-        if self.given.command == "fit":
-            if "optimizer_states" not in self.checkpoint.content and self.checkpoint.path.is_file():
+        saved = self.checkpoint
+        for group, path in self._saved_names.items():
+            owner, name = self._class(group), path.rpartition(".")[2]
+            if owner and name and owner.__name__ != name:
                 raise DataError(
-                    f"ckpt_path {self.checkpoint.location} has no optimiser to go on with. Start a "
-                    "new run from its weights with --init_from."
+                    f"ckpt_path {saved.location} is from a run of {name}, and this command has "
+                    f"{owner.__name__}. --ckpt_path means the same run, so {START_ANEW}."
                 )
-            options |= self._training_options()
-        return self._with_moved_base_model(options)
+        self._refuse_other_base_model()
+        names = [name for name in saved.model_arguments if name not in LINKED]
+        options = self._options("model", saved.model_arguments, names) | self.same_data()
+        if self.given.command != "fit":
+            return options
+        if "optimizer_states" not in saved.content and saved.path.is_file():
+            raise DataError(f"ckpt_path {saved.location} has no optimiser, so {START_ANEW}.")
+        trainer = saved.config.get("trainer") or {}
+        names = [name for name in trainer if name != "model_registry"]  # It would upload the run.
+        general = {n: v for n, v in saved.config.items() if n in ("seed_everything", *RUN_OPTIONS)}
+        return options | self._options("trainer", trainer, names) | general
 
     def same_data(self) -> Options:
         """The same split and batches and, unless other data is named, its place."""
-        data_class = self._data_class()
+        data_class, saved = self._data_class(), self.checkpoint.data_arguments
         left_out: list[str] = []
         if self.given.command != "fit":
             # A run that was not to download must not start to when it is evaluated.
@@ -212,32 +212,25 @@ class SavedRun:
             left_out += [name for name in data_class.location_arguments if name not in _OF_MODEL]
             if self.given.command == "predict" and not self.given.text("data.predict_split"):
                 left_out += _OF_TRAINING_DATA
-        saved = self.checkpoint.data_arguments
-        return self._options("data", {n: v for n, v in saved.items() if n not in left_out})
+        return self._options("data", saved, [name for name in saved if name not in left_out])
 
     def new_run(self) -> Options:
         """For `--init_from`."""
-        model_class = self._class("model") or L.LightningModule
-        name = self.checkpoint.model_class.rpartition(".")[2]
+        saved, model_class = self.checkpoint, self._class("model") or L.LightningModule
+        name = saved.model_class.rpartition(".")[2]
         if name in recipes.__all__ and model_class.__name__ in recipes.__all__:
             its_class = getattr(recipes, name)
             if not (issubclass(its_class, model_class) or issubclass(model_class, its_class)):
                 raise DataError(
-                    f"init_from {self.checkpoint.location} has the weights of {name}, which do "
-                    f"not fit {model_class.__name__}. Leave --init_from out."
+                    f"init_from {saved.location} has the weights of {name}, which do not fit "
+                    f"{model_class.__name__}. Leave --init_from out."
                 )
-        self._refuse_other_base_model("init_from")
-        options: Options = {}
-        saved = {"model": self.checkpoint.model_arguments, "data": self.checkpoint.data_arguments}
-        for group, names in _OF_WEIGHTS.items():
-            options |= self._options(
-                group, {n: saved[group][n] for n in names if n in saved[group]}
-            )
+        self._refuse_other_base_model()
+        options = self._options("model", saved.model_arguments, _MODEL_SHAPE)
+        options |= self._options("data", saved.data_arguments, _DATA_ENCODING)
         # No other weights need to be fetched. A language model loads the checkpoint by itself.
-        for name, value in (("pretrained", False), ("init_from", self.checkpoint.location)):
-            if parameter_of(model_class, name):
-                options[f"model.{name}"] = value
-        return self._with_moved_base_model(options)
+        loading = {"pretrained": False, "init_from": saved.location}
+        return options | {f"model.{n}": loading[n] for n in loading if parameter_of(model_class, n)}
 
     def has_other_data(self) -> bool:
         """Another spelling of the run's own path is not other data."""
@@ -248,7 +241,18 @@ class SavedRun:
             if f"data.{name}" in given
         )
 
-    def began_as_given_model(self) -> bool:
+    def is_only_for_its_data(self) -> bool:
+        """Whether the user asks for a model's own weights, and not those of the latest run."""
+        given, saved = self.given, self.checkpoint
+        if not given.text(BASE_MODEL):
+            return False
+        if given.origin(BASE_MODEL) == Origin.TYPED or not self._began_as_given_model():
+            return True
+        # The config of a run names the model that it began with.
+        is_its_config = any(path.resolve() in saved.config_files for path in given.config_files)
+        return bool(saved.config) and given.is_chosen(BASE_MODEL) and not is_its_config
+
+    def _began_as_given_model(self) -> bool:
         """Whether `--model.model` is what the run began with, perhaps in a new place."""
         given, saved = self.given.text(BASE_MODEL), self.checkpoint.model_arguments.get("model")
         if given is None or not isinstance(saved, str) or given == saved:
@@ -259,11 +263,19 @@ class SavedRun:
         could_be_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", saved)
         return new.is_dir() and (not could_be_on_hub or old.name.lower() in given.lower())
 
+    def _refuse_other_base_model(self) -> None:
+        if not self._began_as_given_model():
+            raise DataError(
+                f"--{BASE_MODEL} is {self.given.text(BASE_MODEL)}, but its weights would be "
+                "replaced by those of the checkpoint, which began as "
+                f"{self.checkpoint.model_arguments['model']}. Give only one of the two."
+            )
+
     def _class(self, group: str) -> type | None:
         """The recipe's, else the user's, else the checkpoint's if it is one of ours."""
         if self._recipe[group] or self.given.text(group):
             return self._recipe[group] or class_named(group, self.given.text(group))
-        path, package = self._saved_names[group], _CLASSES[group][0]
+        path, package = self._saved_names[group], PACKAGES[group]
         module, _, name = path.rpartition(".")
         ours = getattr(package, name) if name in package.__all__ else None
         if path and (ours is None or module not in ("", ours.__module__)):
@@ -277,70 +289,40 @@ class SavedRun:
         found = self._class("data")
         return found if found and issubclass(found, BaseDataModule) else BaseDataModule
 
-    def _options(self, group: str, arguments: Options) -> Options:
+    def _options(self, group: str, saved: Options, names: Sequence[str]) -> Options:
+        """Every saved argument of a class passes through here, and is checked before its use."""
         owner = L.Trainer if group == "trainer" else self._class(group)
         if owner is None:
             return {}
         options: Options = {}
         if group != "trainer" and not self._recipe[group]:
             options[group] = f"{owner.__module__}.{owner.__name__}"
-        for name, value in arguments.items():
-            if f"{group}.{name}" in self.given.values or not parameter_of(owner, name):
+        for name in names:
+            option = f"{group}.{name}"
+            if name not in saved or option in self.given.values or not parameter_of(owner, name):
                 continue
-            if not (code := code_in(owner, name, value)):
-                options[f"{group}.{name}"] = self._located(name, value)
+            if not (code := code_in(owner, name, value := self._located(name, saved[name]))):
+                options[option] = value
             # If evaluation needs an object of the data's, such as `convert`, the data will say so.
             elif self.given.command == "fit" or group == "model" or name == "eval_transform":
                 raise DataError(
-                    f"The checkpoint's run had {code:.200} in {group}.{name}. No code is loaded on "
-                    f"the word of a checkpoint: give --{group}.{name} yourself, or the run's "
-                    "config.yaml with --config."
+                    f"The checkpoint's run had {code:.200} in {option}. No code is loaded on the "
+                    f"word of a checkpoint: give --{option} yourself, or the run's config.yaml "
+                    "with --config."
                 )
         return options
 
-    def _training_options(self) -> Options:
-        config = self.checkpoint.config
-        trainer = dict(config.get("trainer") or {})
-        trainer.pop("model_registry", None)  # It would upload the run.
-        general = ("seed_everything", *RUN_OPTIONS)
-        return self._options("trainer", trainer) | {n: config[n] for n in general if n in config}
-
     def _located(self, name: str, value: Any) -> Any:
         if name in _OF_MODEL or name in self._data_class().location_arguments:
-            return self.checkpoint.locate_input(value)
+            # A tokenizer that came from the model's folder has moved with it.
+            is_model = value and value == self.checkpoint.model_arguments.get("model")
+            moved = is_model and self._began_as_given_model() and self.given.text(BASE_MODEL)
+            return moved or self.checkpoint.locate_input(value)
         if isinstance(value, list):
             return [self._located(name, item) for item in value]
         if isinstance(value, dict):
             return {key: self._located(key, item) for key, item in value.items()}
         return self.checkpoint.locate_output(value) if name in _OUTPUT_PATHS else value
-
-    def _with_moved_base_model(self, options: Options) -> Options:
-        """A tokenizer that came from the model's folder has moved with it."""
-        saved, new = self.checkpoint, self.given.text(BASE_MODEL)
-        for name in ("tokenizer", "processor"):
-            was_models_own = saved.data_arguments.get(name) == saved.model_arguments.get("model")
-            if new and was_models_own and f"data.{name}" in options:
-                options[f"data.{name}"] = new
-        return options
-
-    def _refuse_other_recipe(self) -> None:
-        for group, path in self._saved_names.items():
-            owner, name = self._class(group), path.rpartition(".")[2]
-            if owner and name and owner.__name__ != name:
-                raise DataError(
-                    f"ckpt_path {self.checkpoint.location} is from a run of {name}, and this "
-                    f"command has {owner.__name__}. --ckpt_path means the same run. To start a "
-                    "new one from its weights, use fit --init_from."
-                )
-
-    def _refuse_other_base_model(self, option: str) -> None:
-        if not self.began_as_given_model():
-            raise DataError(
-                f"--{BASE_MODEL} is {self.given.text(BASE_MODEL)}, but its weights would be "
-                f"replaced by those of the checkpoint, which began as "
-                f"{self.checkpoint.model_arguments['model']}. Give only one of --{BASE_MODEL} and "
-                f"--{option}."
-            )
 
 
 def _files(place: Any) -> Any:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import lightning as L
 import numpy as np
@@ -34,7 +34,7 @@ ResultsByImage = dict[int, list[dict[str, Any]]]
 _RECIPES_HEADER = re.compile(
     rb"(path|item),([^,]*,){0,4}(class,confidence|loss,tokens|chosen_reward,rejected_reward"
     rb'|prediction|"?prediction_[^,]*)(,"?(probability|prediction)_.*|(,reply|,label|,fold|,reason)*)'
-    rb"\r\n"
+    rb"\r\n|path,reason\r\n"
 )
 # The user's own model may write any columns, even those of a label file. Its file is known by a
 # digest of the content, in an extended attribute.
@@ -106,18 +106,13 @@ class PredictionWriter(L.Callback):
         count = len(next(iter(table.values())))
         if self.append and self.path.is_file() and self.path.stat().st_size:
             table = self._after_earlier_rows(table)
-        with self._open("w") as file:
-            csv.writer(file).writerows([table, *zip(*table.values(), strict=True)])
-        mark_as_predictions(self.path)
+        write_rows(self.path, [table, *zip(*table.values(), strict=True)])
         rank_zero_info(printable(f"Wrote {count:,} rows to {self.path}"))
         if score := _score(table):
             print(printable(f"Over all {len(next(iter(table.values()))):,} rows there: {score}"))
 
-    def _open(self, mode: str) -> IO[str]:
-        return self.path.open(mode, newline="", encoding="utf-8", errors="surrogateescape")
-
     def _after_earlier_rows(self, table: Cells) -> Cells:
-        with self._open("r") as file:
+        with self.path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
             header, *rows = csv.reader(file)
         if not {*header} ^ {*table} <= {"reason"}:
             raise DataError(
@@ -217,12 +212,16 @@ def _reasons_for_others(data: Any, predicted: set[str]) -> dict[str, str]:
     return {one.item: f"{one.issue}: {one.reason}" for one in dropped if one.item not in predicted}
 
 
-def _warn_of_unread_images(data: Any) -> None:
-    """Boxes and masks have no row that could hold a reason."""
-    predicted = set(data.items(data.parts["predict"].rows.array()))
-    if reasons := _reasons_for_others(data, predicted):
-        listed = some(f"{item} ({reason})" for item, reason in reasons.items())
-        rank_zero_warn(f"{len(reasons):,} images have no prediction: {listed}")
+def _write_reasons(trainer: Any, path: Path) -> None:
+    """COCO's results and masks have no place for a reason, so a table beside them has it."""
+    data = trainer.datamodule
+    reasons = _reasons_for_others(data, set(data.items(data.parts["predict"].rows.array())))
+    if reasons and trainer.is_global_zero:
+        rank_zero_warn(printable(f"{len(reasons):,} images have no prediction. See {path}"))
+        rows = ([csv_cell(item), csv_cell(printable(why))] for item, why in reasons.items())
+        write_rows(claim_file("out", path, holds_predictions), [["path", "reason"], *rows])
+    elif trainer.is_global_zero and path.is_file() and holds_predictions(path):
+        path.unlink()
 
 
 def _score(table: Cells) -> str | None:
@@ -238,7 +237,10 @@ def _score(table: Cells) -> str | None:
     return f"RMSE {np.sqrt(np.mean(np.square(errors))):.6g}" if errors else None
 
 
-def mark_as_predictions(path: Path) -> None:
+def write_rows(path: Path, rows: Iterable[Iterable[str]], **dialect: Any) -> None:
+    """Writes a CSV file that `holds_predictions` knows again."""
+    with path.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
+        csv.writer(file, **dialect).writerows(rows)
     with suppress(OSError, AttributeError):  # Not every system has extended attributes.
         if path.is_file():
             os.setxattr(path, _DIGEST_ATTRIBUTE, _file_digest(path))
@@ -270,9 +272,12 @@ def from_all_ranks(own: ResultsByImage) -> list[dict[str, Any]]:
 class BoxWriter(L.Callback):
     """Collects what `predict_step` returns, which is COCO results by each image's index."""
 
-    def __init__(self, path: str | Path, inputs: Iterable[Path] = ()) -> None:
-        self.path = claim_file("out", path, _is_our_results, inputs)
+    def __init__(self, path: str | Path | None, inputs: Iterable[Path] = ()) -> None:
+        self.path = claim_file("out", path or "predictions.json", _is_our_results, inputs)
         self._results: ResultsByImage = {}
+
+    def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        _write_reasons(trainer, self.path.with_name(f"{self.path.stem}-reasons.csv"))
 
     def on_predict_batch_end(
         self, trainer: L.Trainer, pl_module: L.LightningModule, outputs: Any, *_: Any, **__: Any
@@ -284,7 +289,6 @@ class BoxWriter(L.Callback):
         if trainer.is_global_zero:
             self.path.write_text(json.dumps(results), encoding="utf-8")
         rank_zero_info(printable(f"Wrote {len(results):,} boxes to {self.path}"))
-        _warn_of_unread_images(trainer.datamodule)  # type: ignore[attr-defined]
 
 
 def _is_our_results(path: Path) -> bool:
@@ -301,8 +305,8 @@ def _is_our_results(path: Path) -> bool:
 class MaskWriter(L.Callback):
     """One file an image, named and nested like it, from a `predict_step` of masks by index."""
 
-    def __init__(self, folder: str | Path, inputs: Iterable[Path] = ()) -> None:
-        self.folder = checks.path("out", folder)
+    def __init__(self, folder: str | Path | None, inputs: Iterable[Path] = ()) -> None:
+        self.folder = checks.path("out", folder or "predictions")
         for place in inputs:
             if self.folder.resolve().is_relative_to(place.resolve()):
                 raise DataError(
@@ -321,6 +325,7 @@ class MaskWriter(L.Callback):
             for row, path in zip(rows, paths, strict=True)
         }
         self._pixels = _pixel_of_each_class(data.classes, data.mask_values)
+        _write_reasons(trainer, self.folder / "reasons.csv")
         trainer.strategy.barrier()  # No rank may find another's file half written.
 
     def on_predict_batch_end(
@@ -328,16 +333,13 @@ class MaskWriter(L.Callback):
     ) -> None:
         for row in list(outputs):
             mask = outputs.pop(row)  # Or the Trainer would keep every mask in memory.
-            image, info = (
-                Image.fromarray(self._pixels[mask.cpu().numpy()]),
-                PngImagePlugin.PngInfo(),
-            )
+            image = Image.fromarray(self._pixels[mask.cpu().numpy()])
+            info = PngImagePlugin.PngInfo()
             info.add_text(_DIGEST_KEY, _pixel_digest(image))
             image.save(self._paths[row], pnginfo=info)
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         rank_zero_info(printable(f"Wrote {len(self._paths):,} masks to {self.folder}"))
-        _warn_of_unread_images(trainer.datamodule)  # type: ignore[attr-defined]
 
 
 def _file_names(items: list[str]) -> list[str]:
@@ -347,12 +349,10 @@ def _file_names(items: list[str]) -> list[str]:
     names = [
         re.sub(r"(?<![^/\\])\.\.(?![^/\\])", "_", item[len(top) :]).lstrip("/\\") for item in items
     ]
-    stems = Counter(_stem(name).casefold() for name in names)
-    return [f"{_stem(name) if stems[_stem(name).casefold()] == 1 else name}.png" for name in names]
-
-
-def _stem(name: str) -> str:
-    return os.path.splitext(name)[0]
+    stems = [os.path.splitext(name)[0] for name in names]
+    counts = Counter(map(str.casefold, stems))
+    pairs = zip(stems, names, strict=True)
+    return [f"{stem if counts[stem.casefold()] == 1 else name}.png" for stem, name in pairs]
 
 
 def _pixel_of_each_class(classes: list[str], mask_values: Mapping[Any, str | None]) -> np.ndarray:

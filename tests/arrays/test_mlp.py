@@ -23,7 +23,7 @@ def recipe(tmp_path, monkeypatch):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["memmap.py", *map(str, arguments), *QUIET])
         defaults = Path(recipes.__file__).with_name("memmap.yaml")
-        return RecipeCLI(MLP, MemmapDataModule, defaults, use_newest_checkpoint=True).trainer
+        return RecipeCLI(MLP, MemmapDataModule, defaults).trainer
 
     monkeypatch.chdir(tmp_path)
     return run

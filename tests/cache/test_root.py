@@ -155,7 +155,7 @@ def test_every_file_is_synced_before_the_entry_appears(tmp_path, monkeypatch):
 
 
 def test_the_cache_is_imported_without_torch():
-    code = "import sys, recipes.command_line.cache_command; assert 'torch' not in sys.modules"
+    code = "import sys, recipes.command_line.cache; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from datamodules import ChatSFTDataModule, DataError
 from recipes import chat_sft, packed_attention, token_loss
 from recipes.causal_lm import CausalLM
-from recipes.generation import prompt_of
-from recipes.sequences import split_sequences
+from recipes.pretrained import prompt_of
+from recipes.token_loss import split_sequences
 from tests.text.support import (
     CHATML,
     chat,
@@ -240,8 +240,7 @@ def test_the_recipe_trains_saves_and_predicts_from_the_command_line(tmp_path, mo
     (tmp_path / "a.json").write_text(json.dumps(numbered_chats(30)))
 
     def command(*args):
-        options = {"args": args, "use_newest_checkpoint": True}
-        return chat_sft.ChatCLI(CausalLM, ChatSFTDataModule, chat_sft.DEFAULTS, **options)
+        return chat_sft.ChatCLI(CausalLM, ChatSFTDataModule, chat_sft.__file__, args)
 
     given = ["--model.model=base", "--data.data=a.json", "--data.max_length=96"]
     cli = command("fit", *given, "--effective_batch_size=8", "--trainer.accelerator=cpu")

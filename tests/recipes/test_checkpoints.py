@@ -1,5 +1,7 @@
 """A checkpoint is data: nothing that it names is imported or called."""
 
+import inspect
+import itertools
 import json
 import pickle
 import sys
@@ -10,14 +12,15 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed.checkpoint as shards
+from lightning.pytorch.cli import LightningArgumentParser
 
 from datamodules import DataError, ImageFolderDataModule, MemmapDataModule
 from recipes import DPO, CausalLM
 from recipes.checkpoints import code_in, load_shards
 from recipes.command import main
 from tests.recipes.command_line.support import run
-from tests.released.inputs import write_dpo, write_memmap
-from tests.released.make import SAVED
+from tests.released.inputs import WRITERS, write_dpo, write_memmap
+from tests.released.make import OPTIONS, SAVED
 
 STRANGER = """
 from pathlib import Path
@@ -134,6 +137,26 @@ def test_only_known_classes_with_plain_arguments_are_allowed():
         assert code_in(CausalLM, "config", value)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("owner", [L.Trainer, MemmapDataModule, ImageFolderDataModule, DPO])
+def test_whatever_would_make_the_parser_import_a_module_is_found_first(edited, owner):
+    named = {"class_path": "stranger.Model"}
+    texts = ["stranger.hook", "strategy", "./strategy", json.dumps(named)]
+    values = [*texts, named, {"init_args": {"a": named}}, {"dict_kwargs": {"a": "stranger.hook"}}]
+    values += [[text] for text in texts] + [{"a": text} for text in texts]
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_lightning_class_args(owner, "group")
+    imports = 0
+    for name, value in itertools.product(inspect.signature(owner).parameters, values):
+        text = value if isinstance(value, str) else json.dumps(value)
+        with suppress(Exception):
+            parser.parse_args([f"--group.{name}={text}"], defaults=False)
+        if sys.modules.pop("stranger", None):
+            imports += 1
+            assert code_in(owner, name, value), (name, value)
+    assert imports
+
+
 class Touches:
     def __reduce__(self):
         return Path.touch, (Path("unpickled"),)
@@ -155,6 +178,47 @@ def test_a_sharded_checkpoint_holds_only_plain_values(tmp_path, monkeypatch):
     assert not Path("unpickled").exists()
 
 
+def save_sharded(content, folder):
+    """As Lightning's strategies do."""
+    shards.save({"state_dict": content.pop("state_dict")}, checkpoint_id=folder)
+    content.pop("optimizer_states")
+    torch.save(content, Path(folder, "meta.pt"))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_sharded_checkpoint_does_not_choose_a_strategy_that_unpickles_it(edited):
+    edited(
+        trainer={"strategy": {"class_path": "lightning.pytorch.strategies.ModelParallelStrategy"}}
+    )
+    save_sharded(torch.load("edited.ckpt"), "sharded")
+    for command in ("fit", "validate"):
+        with pytest.raises(SystemExit, match="is sharded. Give --trainer.strategy fsdp2"):
+            run(command, "--ckpt_path=sharded")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("name", ["memmap", "chat_sft"])
+def test_a_new_run_starts_from_a_sharded_checkpoint(name, tmp_path, monkeypatch):
+    WRITERS[name](tmp_path)
+    monkeypatch.chdir(tmp_path)
+    path = SAVED / f"b4ce988/{name}.ckpt"
+    save_sharded(torch.load(path), "sharded")
+    data = [option for option in OPTIONS[name].split() if option.startswith("--data")]
+    still = "--model.lr=0", "--trainer.max_steps=1", "--trainer.limit_val_batches=0"
+    model = run("fit", "--init_from=sharded", *data, *still, recipe=name).lightning_module
+    torch.testing.assert_close(dict(model.state_dict()), dict(torch.load(path)["state_dict"]))
+
+
+def test_a_saved_config_cannot_consent_to_a_models_own_code(edited):
+    Path("custom").mkdir()
+    Path("custom/code.py").write_text(STRANGER)
+    config = {"model_type": "custom", "auto_map": {"AutoConfig": "code.Model"}}
+    Path("custom/config.json").write_text(json.dumps(config))
+    with pytest.raises(DataError, match="custom code"):
+        CausalLM("custom", config={"trust_remote_code": True})
+    assert not Path("imported").exists()
+
+
 def test_a_file_that_is_no_checkpoint_is_named_for_what_it_is(edited):
     content = torch.load(SAVED / "b4ce988/memmap.ckpt")
     torch.save(content["state_dict"], "weights.pt")
@@ -166,7 +230,7 @@ def test_a_file_that_is_no_checkpoint_is_named_for_what_it_is(edited):
     for path, message in {
         "weights.pt": "only weights.*--init_from",
         "no_optimiser.ckpt": "no optimiser.*--init_from",
-        "object.ckpt": "not a checkpoint of plain values",
+        "object.ckpt": "pickled objects.*state_dict.*--init_from",
         "cut.ckpt": "damaged",
         "model": "a saved model.*--model.model",
         SAVED / "b4ce988/memmap.yaml": "a config.*--config",

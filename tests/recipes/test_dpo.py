@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from datamodules import DataError
-from recipes import reference
+from recipes import preference_lm
 from recipes.preference_lm import DPO
 from tests.recipes.test_causal_lm import relative_error
 from tests.released.make import run_recipe
@@ -98,7 +98,7 @@ def test_a_prompt_that_is_run_once_gives_the_same_losses(kind, settings, shares)
 
 def scored_batches(lm, data, **options):
     """How many batches the reference scores in a fit."""
-    with mock.patch.object(reference, "_scored", side_effect=reference._scored) as scored:
+    with mock.patch.object(preference_lm, "_scored", side_effect=preference_lm._scored) as scored:
         quiet_trainer(max_steps=1, **options).fit(lm, data)
     return scored.call_count
 

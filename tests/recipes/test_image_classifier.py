@@ -8,13 +8,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from datamodules import DataError, DatasetDataModule
 from recipes import ImageClassifier
 from recipes.classifier import Classifier
-from recipes.schedule import lr_factor
+from recipes.training import lr_factor
 from tests.training import SaveAt, quiet_trainer
 
 
 class Linear(Classifier):
     def __init__(self):
-        super().__init__(num_classes=3)
+        super().__init__(3, None, False, 0.0, False, 1.0, 0.0, 0.0)
         self.net = torch.nn.Linear(4, 3)
 
     def forward(self, x):

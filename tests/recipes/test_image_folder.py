@@ -96,7 +96,8 @@ def test_a_transform_can_be_given_in_yaml(recipe, config):
 def test_a_multi_label_file_trains_a_one_channel_model(recipe):
     rows = (f"blue/{number},{('a|b', 'b', 'c')[number % 3]}\n" for number in range(20))
     put(Path("tags.csv"), "id,tags\n" + "".join(rows))
-    fit(recipe, "--data.labels=tags.csv", "--data.channels=1", "--trainer.max_epochs=1")
+    tags = "--data.labels=tags.csv", "--data.label_separator=|"
+    fit(recipe, *tags, "--data.channels=1", "--trainer.max_epochs=1")
     recipe("predict")
     with open("predictions.csv", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))

@@ -115,10 +115,20 @@ def test_one_image_can_be_predicted(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["detection", "segmentation"])
-def test_one_image_gets_its_boxes_or_its_mask(tmp_path, name):
+def test_each_image_gets_its_boxes_or_its_mask_or_a_reason(tmp_path, name):
     WRITERS[name](tmp_path)
     checkpoint = f"--ckpt_path={SAVED}/b4ce988/{name}.ckpt"
+    Path("new").mkdir()
+    shutil.copy("scenes/images/3.bmp", "new")
+    Path("new/damaged.jpg").write_bytes(b"cut")
+    with pytest.warns(UserWarning, match="1 images have no prediction"):
+        run("predict", checkpoint, "--data.root=new", "--out=out", recipe=name)
+    reasons = Path("out-reasons.csv" if name == "detection" else "out/reasons.csv")
+    (row,) = rows_of(reasons)
+    assert row["path"].endswith("damaged.jpg") and row["reason"].startswith("unreadable")
+
     run("predict", checkpoint, "--data.root=scenes/images/3.bmp", "--out=out", recipe=name)
+    assert not reasons.exists()
     if name == "detection":
         assert {box["file_name"] for box in json.loads(Path("out").read_text())} == {"3.bmp"}
     else:

@@ -47,10 +47,13 @@ _RECIPES = {"table": "memmap"}
 
 def run_recipe(name, *arguments):
     """Run a recipe's command line in this process, and return its Trainer if it has one."""
+    from recipes import detector
+
     connect = mock.patch.object(Strategy, "connect", autospec=True, side_effect=Strategy.connect)
     # At their real widths, the detector's heads would take megabytes.
-    narrow = mock.patch.multiple("recipes.detection_networks", _PYRAMID_CHANNELS=4, _HEAD_WIDTH=4)
-    pyramid = mock.patch("recipes.detection_networks._Pyramid.out_channels", 4)
+    home = sys.modules.get("recipes.detection_networks", detector)  # The releases have that one.
+    narrow = mock.patch.multiple(home, _PYRAMID_CHANNELS=4, _HEAD_WIDTH=4)
+    pyramid = mock.patch.object(home._Pyramid, "out_channels", 4)
     with mock.patch.object(sys, "argv", [name, *arguments]), connect as connected, narrow, pyramid:
         runpy.run_module(f"recipes.{_RECIPES.get(name, name)}", run_name="__main__")
     return connected.call_args.args[1].trainer if connected.called else None

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from datamodules import ImageFolderDataModule
-from recipes.checkpoints import Checkpoint
 from tests.released.inputs import WRITERS, write_image_folder
 from tests.released.make import FOLDER, SAVED, run_recipe
 
@@ -65,5 +64,15 @@ def test_a_released_issues_table_still_excludes_its_items(tmp_path):
     assert (count(), count(exclude=tmp_path / "issues.csv")) == (40, 39)
 
 
-def test_a_chat_checkpoint_of_the_first_release_gets_no_new_tokens():
-    assert Checkpoint(SAVED / "0.1.0/chat_sft.ckpt").data_arguments["add_tokens"] is False
+def test_a_first_release_checkpoint_opens_though_its_template_has_new_markers(
+    tmp_path, monkeypatch
+):
+    WRITERS["chat_sft"](tmp_path)
+    monkeypatch.chdir(tmp_path)
+    content = torch.load(SAVED / "0.1.0/chat_sft.ckpt")
+    content["datamodule_hyper_parameters"]["chat_template"] = "llama3"
+    torch.save(content, "old.ckpt")
+    options = "--ckpt_path=old.ckpt", "--model.max_new_tokens=0", "--data.max_length=1024", *CPU
+    assert "val_loss" in run_recipe("chat_sft", "validate", *options).callback_metrics
+    with pytest.raises(SystemExit, match="does not fit.*size mismatch"):
+        run_recipe("chat_sft", "validate", *options, "--data.add_tokens=true")

@@ -5,7 +5,7 @@ from PIL import Image, ImageDraw
 from datamodules.images.quality import search
 from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM, MEASURES
 from datamodules.images.quality.measure import measure_quality
-from recipes.sample_data.shapes import draw_shape
+from recipes.sample_data import draw_shape
 from tests.images.photos import any_classes, encoded, names_in, put, reported
 from tests.images.quality.scenes import changed, flagged, folder_of, on_background, scene
 

@@ -35,6 +35,7 @@ def test_what_a_resume_could_not_obey_is_refused(project, option, message):
     (project / "decay.yaml").write_text("model: {weight_decay: 0.5}")
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         run("fit", f"--ckpt_path={stopped(*ARRAYS)}", option)
+    assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
 
 
 def test_typed_image_settings_and_a_relative_exclude_work_from_another_folder(project, monkeypatch):
@@ -119,6 +120,7 @@ def test_a_run_with_no_steps_left_is_refused(project):
     checkpoint = finished(*ARRAYS, "--trainer.max_epochs=1")
     with pytest.raises(SystemExit, match="no steps left.*max_epochs above 1.*--init_from"):
         run("fit", checkpoint)
+    assert not Path("lightning_logs/version_1").exists()
     saved = torch.load(checkpoint.partition("=")[2])["state_dict"]["net.0.weight"]
     longer = run("fit", checkpoint, "--trainer.max_steps=8")
     assert longer.global_step == 8 and not longer.lightning_module.net[0].weight.equal(saved)

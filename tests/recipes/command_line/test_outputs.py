@@ -28,11 +28,11 @@ def test_a_run_without_a_logger_spares_the_users_config(project):
     assert "x.npy" in (project / "config-1.yaml").read_text()
 
 
-def test_the_demo_refuses_a_foreign_report_before_it_draws(project, capsys):
+def test_the_demo_refuses_a_foreign_report_before_it_draws(project):
     (project / "report.html").write_text("<p>Mine.</p>")
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="did not write"):
         main(["demo", "--report=.", "--out=shapes"])
-    assert "did not write" in capsys.readouterr().err and not (project / "shapes").exists()
+    assert not (project / "shapes").exists()
 
 
 def test_credentials_reach_no_file_of_a_run(project, s3):

@@ -22,8 +22,8 @@ def pretrained(project):
     """The small network claims to have been trained on another scale and crop."""
     write_image_folder(project)
     view = {"crop_pct": 0.9, "interpolation": "bilinear"}
-    scale = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
-    with mock.patch.multiple(ImageClassifier, pretrained_scale=scale, pretrained_view=view):
+    view["normalize"] = (0.5, 0.5, 0.5), (0.25, 0.25, 0.25)
+    with mock.patch.multiple(ImageClassifier, pretrained_view=view):
         yield
 
 
@@ -40,8 +40,8 @@ def test_the_trainers_choices_are_recorded_and_repeated(project):
     assert config["seed_everything"] == first.datamodule.seed
     assert '#   data.task: "classification"' in config_of(first).read_text()
     assert torch.equal(weights(run("fit", f"--config={config_of(first)}")), weights(first))
-    with pytest.warns(UserWarning, match="accumulate_grad_batches is 2, and not 4"):
-        run("fit", f"--config={config_of(first)}", "--data.batch_size=16", "--trainer.max_epochs=1")
+    larger = "--data.batch_size=16", "--trainer.max_epochs=1"
+    assert run("fit", f"--config={config_of(first)}", *larger).accumulate_grad_batches == 2
 
 
 def test_what_a_pretrained_model_asked_for_is_recorded_and_can_be_resumed(pretrained):

@@ -33,6 +33,8 @@ def submit(tmp_path, monkeypatch):
     [
         ("id,label\nb,cat\n7,cat\n", [], "id,label\nb,cat\n7,dog\n"),
         ("id,Dog,cat\n007.jpg,0,0\n", [], "id,Dog,cat\n007.jpg,0.7,0.3\n"),
+        ("label,id\ncat,b\ncat,7\n", [], "label,id\ncat,b\ndog,7\n"),
+        ("dog,Image,cat\n0,b,0\n", [], "dog,Image,cat\n0.2,b,0.8\n"),
         ("id,target\nb,0.5\n", ["--probability_of", "dog"], "id,target\nb,0.2\n"),
     ],
 )
@@ -48,6 +50,8 @@ def test_values_are_averaged(submit):
 def test_a_tables_rows_are_found_by_the_samples_id_column(submit):
     folds = ["item,Id,class,confidence\ntrain/0,0892,1,0.9\ntrain/1,893,0,0.6\n"]
     assert submit("Id,Survived\n893,1\n892,0\n", folds=folds) == "Id,Survived\n893,0\n892,1\n"
+    folds = ["item,Key,class,confidence,label\ntrain/0,0,1,0.9,0\ntrain/1,1,0,0.6,1\n"]
+    assert submit("label,Key\n0,1\n0,0\n", folds=folds) == "label,Key\n0,1\n1,0\n"
 
 
 def test_several_labels_have_spaces_between_them(submit):
@@ -58,14 +62,14 @@ def test_several_labels_have_spaces_between_them(submit):
 @pytest.mark.parametrize(
     ("sample", "options", "folds", "message"),
     [
-        ("id,label\nb,cat\nc,cat\n", [], FOLDS, "'c' in sample.csv fits 0"),
+        ("id,label\nb,cat\nc,cat\n", [], FOLDS, "'c' in the sample fits 0"),
         ("id,label\nb,0.5\n", [], FOLDS, "--probability_of"),
         ("id,cat,cow\nb,0,0\n", [], FOLDS, "the model predicts"),
         ("id,label\nb,cat\n", ["--out", "sample.csv"], FOLDS, "one of the inputs"),
         ("id,label\nb,cat\n", [], 2 * [CLASSES_ALONE], "--probabilities"),
         ("id,label\nb,0.5\n", [], [CLASSES_ALONE], "--probabilities"),
         ("id,label\nb,cat\n", [], ["path,class,reason\n/b.jpg,,unreadable\n"], "unreadable"),
-        ("id,label\n1,cat\n", [], ["item,class\ntrain/0,cat\n"], "ids of sample.csv are in 'id'"),
+        ("id,label\n1,cat\n", [], ["item,class\ntrain/0,cat\n"], "sample's ids are in 'id'"),
         ("id,label\n7,cat\n", [], [FOLDS[0], HEADER + "/b.jpg,cat,1,1,0\n"], "fits 0 .* 1.csv"),
     ],
 )

@@ -35,7 +35,7 @@ def test_the_recipe_learns_from_a_config_and_goes_on_from_its_own_output(
     def run(*arguments):
         common = ["--data.data=corpus.txt", "--data.seq_len=32", "--trainer.accelerator=cpu"]
         monkeypatch.setattr(sys, "argv", ["pretrain.py", *arguments, *common])
-        cli = pretrain.ChatCLI(CausalLM, TokenDataModule, pretrain.DEFAULTS)
+        cli = pretrain.ChatCLI(CausalLM, TokenDataModule, pretrain.__file__)
         return float(cli.trainer.callback_metrics["val_loss"])
 
     monkeypatch.chdir(tmp_path)
