@@ -30,8 +30,7 @@ from benchmarks.harness import (
 from datamodules import DetectionDataModule
 from datamodules.cache import Cache
 from datamodules.images.annotations.finding import find_objects
-from datamodules.images.annotations.objects import Objects
-from datamodules.images.annotations.rows import ObjectOptions
+from datamodules.images.annotations.objects import ObjectOptions, Objects
 from datamodules.images.samples.join import ColumnOptions
 from datamodules.images.samples.roots import list_roots
 from datamodules.images.samples.table import open_samples

@@ -12,9 +12,9 @@ from augment.objects import map_boxes
 from datamodules.base import BaseDataModule
 from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.images.annotations.rows import BoxFormat
-from datamodules.images.boxes import scoring
-from datamodules.images.boxes.formats import TargetFormat, from_transformers
+from datamodules.images.annotations.objects import BoxFormat
+from datamodules.images.boxes import formats
+from datamodules.images.boxes.formats import TargetFormat
 from datamodules.images.boxes.kind import Detection
 from datamodules.images.boxes.source import Framing
 from datamodules.images.photos import PhotoArguments, Place, Table
@@ -102,7 +102,7 @@ class DetectionDataModule(  # type: ignore[misc]
         boxes, size = boxes.detach().cpu(), self.image_shape[1:]
         may_be_relative = target_format is None and self.target_format == "transformers"
         if target_format == "transformers":
-            boxes = from_transformers(boxes, *size)
+            boxes = formats.from_transformers(boxes, *size)
         elif may_be_relative and len(boxes) and 0 < boxes.max() < 1.01:
             raise DataError(
                 "These boxes run from 0 to 1, but corners in pixels are expected. For centres and "
@@ -147,28 +147,45 @@ class DetectionDataModule(  # type: ignore[misc]
         image = {"image_id": self._coco_id(int(image_id), split)}
         image["file_name"] = self._split(split).data.samples.paths.short[int(image_id)]
         return [
-            {**image, "category_id": ids[label], "bbox": scoring.coco_box(box), "score": score}
+            {**image, "category_id": ids[label], "bbox": formats.coco_box(box), "score": score}
             for box, label, score in zip(corners, labels.tolist(), scores.tolist(), strict=True)
         ]
 
     def ground_truth(self, split: Split = "val") -> dict[str, Any]:
         """The split's cleaned boxes as a COCO file, in the original images' coordinates."""
-        data = self._split(split)
-        pairs = zip(self.model_metadata["class_ids"], self.classes or (), strict=True)
-        categories = [{"id": number, "name": name} for number, name in pairs]
-        image_ids = {row: self._coco_id(row, split) for row in data.rows.array().tolist()}
-        if len(set(image_ids.values())) < len(image_ids):
+        data, ids = self._split(split), self.model_metadata["class_ids"]
+        target, images = data.data.target, []
+        annotations: list[dict[str, Any]] = []
+        for row in data.rows.array().tolist():
+            height, width = target.shapes[row].tolist()
+            images.append({"id": self._coco_id(row, split), "height": height, "width": width})
+            for number in target.span(row).tolist():
+                box = formats.coco_box(target.boxes[number].tolist())
+                area = float(target.objects.areas[target.numbers[number]])
+                annotation = {
+                    "id": len(annotations) + 1,
+                    "image_id": images[-1]["id"],
+                    "category_id": ids[target.object_labels[number]],
+                    "bbox": box,
+                    "area": box[2] * box[3] if np.isnan(area) else area,
+                    "iscrowd": int(target.is_crowd[number]),
+                }
+                annotations.append(annotation)
+        if len({image["id"] for image in images}) < len(images):
             raise DataError(
                 f"Two images of the {split} split have one id, as they come from different COCO "
                 "files. Give the images distinct ids."
             )
-        return scoring.ground_truth(data.data.target, image_ids, categories)
+        categories = [
+            {"id": id_, "name": name} for id_, name in zip(ids, self.classes or (), strict=True)
+        ]
+        return {"info": {}, "images": images, "annotations": annotations, "categories": categories}
 
     def mean_average_precision(
         self, results: Sequence[dict[str, Any]], split: Split = "val"
     ) -> dict[str, float]:
         """COCO's "map", "map_50" and "map_75" of what `to_coco` gave for a whole split."""
-        return scoring.mean_average_precision(self.ground_truth(split), results)
+        return formats.mean_average_precision(self.ground_truth(split), results)
 
     def run_settings(self) -> dict[str, Any]:
         settings = super().run_settings()

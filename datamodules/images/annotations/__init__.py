@@ -1,5 +1,5 @@
 """Reads boxes, polygons and keypoints.
 
-`finding` tells which files hold them, one reader for each format fills `rows`, and `objects` reads
-those rows back from the table of samples.
+`finding` tells which files hold them, one reader for each format gathers them, and `objects` keeps
+them in the table of samples.
 """

@@ -16,13 +16,8 @@ from msgspec import Raw, Struct
 from datamodules.common import limits
 from datamodules.errors import DataError
 from datamodules.images.annotations import shapes
-from datamodules.images.annotations.rows import (
-    BrokenAnnotation,
-    NamedImage,
-    ObjectRows,
-    to_numbers,
-    to_shape,
-)
+from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers, to_shape
+from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.samples.join import OTHER_LAYOUTS
 from datamodules.sources.files import File
 
@@ -218,7 +213,7 @@ def _add_object(
         bool(entry.iscrowd or entry.ignore),
         entry.area or math.nan,
         entry.segmentation,
-        entry.keypoints,
+        entry.keypoints or (),
         rotation,
     )
 

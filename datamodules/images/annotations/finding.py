@@ -3,8 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,8 +15,8 @@ from datamodules.common import limits
 from datamodules.common.names import COLUMNS, split_of_folder, splits_of_paths
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, SourceError
-from datamodules.images.annotations import coco, keras, labelme, tables, voc, yolo
-from datamodules.images.annotations.rows import Document, NamedImage, ObjectOptions, ObjectRows
+from datamodules.images.annotations import coco, labelme, tables, voc, yolo
+from datamodules.images.annotations.objects import Document, NamedImage, ObjectOptions, ObjectRows
 from datamodules.images.samples import join
 from datamodules.images.samples.join import OTHER_LAYOUTS, ColumnOptions, Reading
 from datamodules.images.samples.listing import Annotations, Listing
@@ -26,38 +26,28 @@ from datamodules.readers.table import is_frame
 from datamodules.sources.files import File, map_files, unless_unreadable
 from datamodules.sources.folders import list_folder
 
-_BYTES_TO_READ = 1 << 16
-_FILES_TO_OPEN = 100
+# Formats share endings, so a file must also have a format's keys, tags or form of line.
+_FORMATS = {
+    "coco": (
+        (".json", ".json.gz"),
+        rb'(?s)\A[^"{[]*\{(?!.*"caption")(?=.*"image(?:s|_id)").*"categor(?:ies|y_id)"',
+    ),
+    "voc": ((".xml",), rb"<annotation[\s>]"),
+    "yolo": ((".txt",), rb"(?m)^\W{0,9}\d+(?:\.0*)?(?:[ \t]+[-+.\deE]+){4}"),
+    "csv": ((".csv", ".tsv", ".csv.gz"), b""),
+    "jsonl": ((".jsonl",), rb'"b?box(?:es)?"'),
+    "createml": ((".json",), rb'"coordinates"\s*:\s*\{'),
+    "keras": ((".txt",), rb"\.\w{3,4} (?:[-.\d]+,){4}\d"),
+    "labelme": ((".json",), rb'"shapes"'),
+}
+WITH_SHAPES = ("coco", "yolo", "labelme")
+READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, or a table of boxes"
+_TABLES, _PER_IMAGE = ("csv", "jsonl", "createml"), ("voc", "yolo", "labelme")
+
+_BYTES_TO_READ, _FILES_TO_OPEN = 1 << 16, 100
 _CLASS_LISTS = re.compile(r"_?classes\.txt|labels\.txt|.*\.names|_darknet\.labels")
 _NAMES_KEY = re.compile(rb"(?:^|[\r\n])\W{0,9}(?:names|nc) *:")
 _OTHER_COCO_FILES = ("captions_", "image_info", "panoptic_")
-
-
-@dataclass(frozen=True)
-class _Format:
-    """Formats share endings, so a file must also have a format's keys, tags or form of line."""
-
-    suffixes: tuple[str, ...]
-    mark: bytes = b""
-    is_per_image: bool = False
-
-
-_YOLO_LINE = rb"(?m)^\W{0,9}\d+(?:\.0*)?(?:[ \t]+[-+.\deE]+){4}"
-_COCO_KEYS = rb'(?s)\A[^"{[]*\{(?!.*"caption")(?=.*"image(?:s|_id)").*"categor(?:ies|y_id)"'
-_FORMATS = {
-    "coco": _Format((".json", ".json.gz"), _COCO_KEYS),
-    "voc": _Format((".xml",), rb"<annotation[\s>]", is_per_image=True),
-    "yolo": _Format((".txt",), _YOLO_LINE, is_per_image=True),
-    "csv": _Format((".csv", ".tsv", ".csv.gz")),
-    "jsonl": _Format((".jsonl",), rb'"b?box(?:es)?"'),
-    "createml": _Format((".json",), rb'"coordinates"\s*:\s*\{'),
-    "keras": _Format((".txt",), rb"\.\w{3,4} (?:[-.\d]+,){4}\d"),
-    "labelme": _Format((".json",), rb'"shapes"', is_per_image=True),
-}
-FORMATS = tuple(_FORMATS)
-WITH_SHAPES = ("coco", "yolo", "labelme")
-READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, or a table of boxes"
-_TABLES = ("csv", "jsonl", "createml")
 
 
 def find_objects(
@@ -65,7 +55,7 @@ def find_objects(
     given: Any,
     options: ObjectOptions,
     columns: ColumnOptions,
-    formats: Sequence[str] = FORMATS,
+    formats: Sequence[str] = tuple(_FORMATS),
     not_samples: np.ndarray | None = None,
 ) -> Reading | None:
     """How to read the objects of a listing, or None if nothing was given and none are found.
@@ -76,29 +66,29 @@ def find_objects(
         not_samples: Marks the listed pictures that are no samples.
     """
     given = listing.root_file if given is None else given
-    finder = _Finder(listing, options, columns, formats)
-    is_format = isinstance(given, str) and given in formats and not finder.exists(given)
-    if given is None or is_format:
-        finder.add_among(listing.other_files(""), None, given)
+    files = _Files(listing, options, columns, formats, not_samples)
+    if given is None or (isinstance(given, str) and given in formats):
+        files.add_among(listing.other_files(""), None, given)
     elif any(is_frame(one) for one, _ in join.by_split(given, columns.argument)):
         return replace(join.user_tables(listing, given, columns), not_samples=not_samples)
     else:
         for path, split in join.by_split(given, columns.argument):
-            finder.add_given(listing.locate(path, columns.argument), split)
-    if given is not None and not finder.splits:
+            files.add_given(listing.locate(path, columns.argument), split)
+    if given is not None and not files.splits:
         raise DataError(
             f"{columns.argument}={str(given)!r} leads to no annotations. They can be {READABLE}. "
             + OTHER_LAYOUTS
         )
-    return finder.reading(not_samples) if finder.splits else None
+    return files.reading() if files.splits else None
 
 
-class _Finder:
-    """Gathers the files of one format.
+class _Files:
+    """The annotation files of one format.
 
     Attributes:
         splits: The files, each with the split that its argument or its name gives it.
-        description: YOLO's `data.yaml` or list of classes, if the user named it.
+        description: YOLO's `data.yaml` or list of classes.
+        listed: The files that are no images, in the roots and in the folders that were given.
     """
 
     def __init__(
@@ -107,29 +97,30 @@ class _Finder:
         options: ObjectOptions,
         columns: ColumnOptions,
         formats: Sequence[str],
+        not_samples: np.ndarray | None,
     ) -> None:
         self.listing, self.options, self.columns, self.formats = listing, options, columns, formats
         self.ledger, self.argument = listing.report.ledger, f"{columns.argument}="
-        self.format, self.description = "", ""
+        self.not_samples = np.zeros(len(listing), bool) if not_samples is None else not_samples
+        self.format, self.description, self.listed = "", "", listing.other_files("")
         self.splits: dict[str, str | None] = {}
 
-    def exists(self, name: str) -> bool:
-        """Whether a format's name is also that of a folder with annotations in it."""
-        places = [File.at(folder) / name for folder in (self.listing.roots[0], ".")]
-        return any(place.is_folder() for place in places)
+    # Finding.
 
     def add_given(self, place: File, split: str | None) -> None:
         if place.is_folder():
-            self.add_among([os.path.join(place, name) for name in list_folder(place).stamps], split)
+            paths = [os.path.join(place, name) for name in list_folder(place).stamps]
+            self.listed += paths
+            self.add_among(paths, split)
         elif place.format in yolo.YAML_SUFFIXES or _CLASS_LISTS.fullmatch(place.name):
             self.description = place.path
-            self._add("yolo", self._files_of("yolo", self.listing.other_files(""), True), split)
+            self._add("yolo", self._files_of("yolo", self.listed, is_certain=True), split)
+        elif self._files_of("keras", [place.path]):
+            self._add("keras", [place.path], split)
         else:
-            names = ("coco", "createml", "keras")
-            fitting = [name for name in names if self._files_of(name, [place.path])]
-            is_object = place.format == ".json" and _start_and_end(place.path).find(b'"images"') > 0
-            usual = "coco" if is_object or "csv" not in self.formats else "csv"
-            self._add([*fitting, usual][0], [place.path], split)
+            has_images = place.format == ".json" and b'"images"' in start_and_end(place.path)
+            is_coco = has_images or "csv" not in self.formats or _fits("coco", place.path)
+            self._add("coco" if is_coco else "csv", [place.path], split)
 
     def add_among(self, paths: list[str], split: str | None, wanted: str | None = None) -> None:
         names = [wanted] if wanted else self.formats
@@ -138,26 +129,26 @@ class _Finder:
             return
         what = "the format of the annotations"
         name = self.ledger.choose(what, found, self.argument, self.listing.source)
-        if _FORMATS[name].is_per_image:
+        if name in _PER_IMAGE:
             self._add(name, found[name], split)
             return
         splits = self._one_file_for_each_split(found[name])
         self.ledger.note_choice("Annotations", some(map(self.listing.short, splits)), self.argument)
         for path, named in splits.items():
-            self._add(name, [path], split or named)
+            self._add("csv" if name in _TABLES else name, [path], split or named)
 
     def _add(self, name: str, paths: list[str], split: str | None) -> None:
-        if self.format not in ("", name) and not {self.format, name} <= set(_TABLES):
+        if self.format not in ("", name):
             raise DataError(f"{self.columns.argument} must name files of one format.")
         self.format = name
         self.splits |= dict.fromkeys(paths, split)
 
     def _files_of(self, name: str, paths: list[str], is_certain: bool = False) -> list[str]:
         """The files in a format. Of those that are named after an image, only some are opened."""
-        own, fits = _FORMATS[name], partial(_fits, name)
-        named = [path for path in paths if path.lower().endswith(own.suffixes)]
-        if own.is_per_image:
-            if not named or not (is_certain or any(map(fits, _spread(named)))):
+        fits = partial(_fits, name)
+        named = [path for path in paths if path.lower().endswith(_FORMATS[name][0])]
+        if name in _PER_IMAGE:
+            if not (is_certain or any(map(fits, _spread(named)))):
                 return []
             return [path for path in named if _stem(path) in self._image_stems or fits(path)]
         if len(named) > _FILES_TO_OPEN:
@@ -189,47 +180,53 @@ class _Finder:
         }
 
     def _find_description(self) -> str:
-        beside = {os.path.dirname(path) for path in self.splits}
-        listed = self.listing.other_files("")
-        outside = [folder for folder in beside if self.listing.short(folder + "/") == folder + "/"]
-        listed += [
-            os.path.join(own, name) for own in outside for name in list_folder(File(own)).stamps
-        ]
-        yamls = (path for path in listed if path.lower().endswith(yolo.YAML_SUFFIXES))
-        found = [path for path in yamls if _NAMES_KEY.search(_start_and_end(path))]
+        yamls = (path for path in self.listed if path.lower().endswith(yolo.YAML_SUFFIXES))
+        found = [path for path in yamls if _NAMES_KEY.search(start_and_end(path))]
         if not found:  # Exports put a copy of the list of classes into the folder of each split.
-            lists = [path for path in listed if _CLASS_LISTS.fullmatch(os.path.basename(path))]
-            found = list({_start_and_end(path).strip(): path for path in lists[::-1]}.values())
+            lists = [path for path in self.listed if _CLASS_LISTS.fullmatch(os.path.basename(path))]
+            found = list({start_and_end(path).strip(): path for path in lists[::-1]}.values())
         names = {self.listing.short(path): path for path in found}
         what, where = "the list of classes", self.listing.source
         return names[self.ledger.choose(what, names, self.argument, where)] if names else ""
 
-    def reading(self, not_samples: np.ndarray | None) -> Reading:
+    def _keep_to(self, folder: str) -> None:
+        """A description that names no folders is for the set that it lies in, if there is one."""
+        prefix, images = os.path.join(folder, ""), self.listing.images.names
+        inside = {path: split for path, split in self.splits.items() if path.startswith(prefix)}
+        is_inside = np.array([path.startswith(prefix) for path in images])
+        if inside and is_inside.any() and prefix != self.listing.roots[0]:
+            outside = ~is_inside & (images.roots == 0)
+            self.splits, self.not_samples = inside, self.not_samples | outside
+            paths, reason = images.take(np.flatnonzero(outside)), f"it lies outside {folder}"
+            self.listing.report.add("unused", "skipped", "train", list(paths), reason)
+
+    # Reading.
+
+    def reading(self) -> Reading:
         listing, name, description = self.listing, self.format, yolo.Description()
-        needless = [] if name in _TABLES else ["label_column"]
+        needless = [] if name == "csv" else ["label_column"]
         needless += ["box_format"] if name in ("yolo", "keras", "labelme") else []
         for argument in (one for one in needless if getattr(self.options, one) is not None):
             raise DataError(f"{argument} has no use with {name.upper()} files. Leave it out.")
         if name == "voc" and self.options.box_format is None:
             self.ledger.note_choice("Coordinates", "counted from 1, as in VOC", "box_format='xyxy'")
-        is_named = bool(self.description)
-        if name in ("yolo", "keras") and (path := self.description or self._find_description()):
-            self.description, description = path, yolo.read_description(File(path), self.ledger)
-        if is_named and not description.places:
-            not_samples = self._keep_to(os.path.dirname(self.description), not_samples)
+        path = self.description or (self._find_description() if name in ("yolo", "keras") else "")
+        if path:
+            description = yolo.read_description(File(path), self.ledger)
+        if self.description and not description.places:
+            self._keep_to(os.path.dirname(path))
         # Files add up to one table if they lie in one root, and are for one split.
         given = {listing.roots[folder.root]: folder.given for folder in listing.folders}
-        roots = sorted(given, key=len, reverse=True)
-        groups = defaultdict(list)
-        for path, split in self.splits.items():
-            root = next((root for root in roots if path.startswith(root)), "")
+        roots, groups = sorted(given, key=len, reverse=True), defaultdict(list)
+        for file, split in self.splits.items():
+            root = next((root for root in roots if file.startswith(root)), "")
             split = split if given.get(root, "train") == "train" else given[root]
-            groups[root if _FORMATS[name].is_per_image else path, split].append(path)
+            groups[root if name in _PER_IMAGE else file, split].append(file)
 
         def read() -> list[Annotations]:
-            if name in _TABLES:
+            if name == "csv":
                 return [join.read_user_table(File(one), own, self.columns) for one, own in groups]
-            matcher = Matcher(listing, None if not_samples is None else ~not_samples)
+            matcher = Matcher(listing, ~self.not_samples)
             documents = [self._read(own, *key, description, matcher) for key, own in groups.items()]
             if not any(len(document.rows) for document in documents):
                 raise DataError(
@@ -237,24 +234,11 @@ class _Finder:
                     f"{listing.source}, whose files are named like {listing.short_names[0]!r}. "
                     f"Check the root and {self.argument}."
                 )
-            return list(documents)
+            return documents
 
-        files = [*self.splits, *filter(None, [self.description])]
-        choices = [name, list(groups)]
-        return Reading(read, files, (), not_samples, description.places or None, choices=choices)
-
-    def _keep_to(self, folder: str, not_samples: np.ndarray | None) -> np.ndarray | None:
-        """A description that names no folders is for the set that it lies in, if there is one."""
-        prefix, listing = os.path.join(folder, ""), self.listing
-        inside = {path: split for path, split in self.splits.items() if path.startswith(prefix)}
-        is_inside = np.array([path.startswith(prefix) for path in listing.images.names])
-        if not inside or not is_inside.any() or prefix == listing.roots[0]:
-            return not_samples
-        self.splits = inside
-        outside = ~is_inside & (listing.images.names.roots == 0)
-        paths = [listing.images.names[row] for row in np.flatnonzero(outside)]
-        listing.report.add("unused", "skipped", "train", paths, f"it lies outside {folder}")
-        return outside if not_samples is None else outside | not_samples
+        files, choices = [*self.splits, *filter(None, [path])], [name, list(groups)]
+        reading = Reading(read, files, not_samples=self.not_samples, choices=choices)
+        return replace(reading, split_lists=description.places or None)
 
     def _read(
         self,
@@ -263,26 +247,19 @@ class _Finder:
         split: str | None,
         description: yolo.Description,
         matcher: Matcher,
-    ) -> Document:
+    ) -> Annotations:
         """`place` is the one file, or the root of the files that are each for one image."""
         listing, found = self.listing, ObjectRows(self.options, self.ledger)
-        if _FORMATS[self.format].is_per_image:
-            self._read_each(paths, description, found)
-            shorts = [listing.short(path).rpartition(".")[0] for path in paths]
-            folder, attempts = place, [shorts]
+        if self.format == "keras":
+            yolo.read_keras(description, File(place), found)
+        elif self.format == "coco":
+            strays = coco.read_coco(File(place), found)
+            listing.report.add("no image", "skipped", "train", [place] * len(strays), strays)
         else:
-            if self.format == "keras":
-                keras.read_keras(description, File(place), found)
-            else:
-                strays = coco.read_coco(File(place), found)
-                listing.report.add("no image", "skipped", "train", [place] * len(strays), strays)
-            folder, attempts = os.path.dirname(place), [[image.name for image in found.images]]
+            self._read_each(paths, description, found)
         if self.format in ("yolo", "keras"):
             description.declare(found)
-        # Files are often renamed in pairs, so the name inside one counts only as a last resort.
-        attempts.append([name.replace("\\", "/").rpartition("/")[2] for name in attempts[0]])
-        attempts.append([image.name for image in found.images])
-        images = self._match(found, attempts, folder, split, matcher)
+        images = self._match(found, place, split, matcher)
         rows = np.where(images == NO_IMAGE, -1, np.cumsum(images != NO_IMAGE) - 1)
         images = images[images != NO_IMAGE]
         table = pa.table({"": pa.nulls(len(images))}).drop_columns([""])
@@ -292,11 +269,8 @@ class _Finder:
     def _read_each(
         self, paths: list[str], description: yolo.Description, found: ObjectRows
     ) -> None:
-        readers: dict[str, Callable[[bytes, int, ObjectRows], None]] = {
-            "voc": voc.read_voc,
-            "yolo": partial(yolo.read_yolo, description),
-            "labelme": labelme.read_labelme,
-        }
+        read: Any = {"voc": voc.read_voc, "labelme": labelme.read_labelme}.get(self.format)
+        read = read or partial(yolo.read_yolo, description)
         # A labelme file may hold its image too.
         limit = limits.MAX_ANNOTATION_BYTES * (4 if self.format == "labelme" else 1)
         if self.format == "yolo" and not description.keypoint_shape and not self.options.shapes:
@@ -305,45 +279,37 @@ class _Finder:
         for path, content in zip(paths, _contents(paths, limit), strict=True):
             image = found.add_image(NamedImage(path))
             if isinstance(content, bytes):
-                readers[self.format](content, image, found)
+                read(content, image, found)
             else:
                 found.fail(image, content)
 
     def _match(
-        self,
-        found: ObjectRows,
-        attempts: list[list[str]],
-        folder: str,
-        split: str | None,
-        matcher: Matcher,
+        self, found: ObjectRows, place: str, split: str | None, matcher: Matcher
     ) -> np.ndarray:
-        """Each image's index in the listing, by the first list of names that finds any.
+        """Each image's index in the listing, by the first sort of name that finds any.
 
         Were each name to fall back by itself, the file of a missing image could take a namesake.
         """
         listing, files = self.listing, [image.file for image in found.images]
-        for number, names in enumerate(attempts):
+        given = inner = [image.name for image in found.images]
+        # Files are often renamed in pairs, so the name inside one counts only as a last resort.
+        if self.format in _PER_IMAGE:
+            given = [listing.short(file).rpartition(".")[0] for file in files]
+        folder = place if self.format in _PER_IMAGE else os.path.dirname(place)
+        bare = [name.replace("\\", "/").rpartition("/")[2] for name in given]
+        for number, names in enumerate((given, bare, inner)):
             splits = [_split_of_file(listing.short(file)) for file in files] if number else None
             images, ambiguous = matcher.find(names, folder, split, splits)
             for at, candidates in ambiguous.items():
-                problem = f"it fits {some(listing.short_names[one] for one in candidates)}"
-                if not _FORMATS[self.format].is_per_image or not (images >= 0).any():
-                    raise DataError(
-                        f"{files[at]} is for {names[at]!r}, and {problem}. Pass the folder of its "
-                        f"images as the root, or the annotations of each split as {self.argument}"
-                        f"{{'train': ..., 'val': ...}}. {OTHER_LAYOUTS}"
-                    )
-                found.fail(at, problem)
-                images[at] = candidates[0]
-                for other in candidates[1:]:
-                    found.add_image(found.images[at])
-                    images = np.append(images, other)
+                raise DataError(
+                    f"{files[at]} is for {names[at]!r}, which may be any of "
+                    f"{some(listing.short_names[one] for one in candidates)}. Remove the others, "
+                    "or pass the folder of its images as the root, or the annotations of each "
+                    f"split as {self.argument}{{'train': ..., 'val': ...}}. {OTHER_LAYOUTS}"
+                )
             if (images >= 0).any():
                 break
-        else:
-            names = attempts[0]
-        absent = np.flatnonzero(images == NO_IMAGE).tolist()
-        items = [f"{files[at]}, {names[at]}" for at in absent]
+        items = [f"{files[at]}, {given[at]}" for at in np.flatnonzero(images == NO_IMAGE).tolist()]
         listing.report.add("no image", "skipped", "train", items, "no such image was found")
         return images
 
@@ -364,18 +330,17 @@ def _fits(name: str, path: str) -> bool:
     file = File(path)
     if name == "csv":
         with unless_unreadable():
-            known = [*tables.HEADER_NAMES, *COLUMNS["image"]]
-            opened = open_delimited(file, known, is_image_name)
+            opened = open_delimited(file, [*tables.HEADER_NAMES, *COLUMNS["image"]], is_image_name)
             return bool(tables.box_columns(opened.names[0 if opened.header_line else 1 :])[0])
         return False
     if name == "coco" and file.name.startswith(_OTHER_COCO_FILES):
         return False
-    text = _start_and_end(path)
     is_cut_short = name == "coco" and bool(file.compression)  # Its categories may come last.
-    return bool(re.search(_FORMATS[name].mark, text + b'"categories"' * is_cut_short))
+    return bool(re.search(_FORMATS[name][1], start_and_end(path) + b'"categories"' * is_cut_short))
 
 
-def _start_and_end(path: str) -> bytes:
+def start_and_end(path: str) -> bytes:
+    """Enough of a file to tell its format."""
     file = File(path)
     with unless_unreadable(), file.open() as stream:
         start = stream.read(_BYTES_TO_READ)

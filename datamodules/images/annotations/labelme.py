@@ -9,7 +9,8 @@ import numpy as np
 from datamodules.common import limits
 from datamodules.common.missing import cell_text
 from datamodules.images.annotations.coco import top_level
-from datamodules.images.annotations.rows import BrokenAnnotation, ObjectRows, to_numbers, to_shape
+from datamodules.images.annotations.objects import ObjectRows, to_numbers, to_shape
+from datamodules.images.annotations.shapes import BrokenAnnotation
 
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")

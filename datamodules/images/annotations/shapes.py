@@ -8,11 +8,14 @@ import numpy as np
 
 from datamodules.common import limits
 from datamodules.common.extras import import_extra
-from datamodules.images.annotations.rows import BrokenAnnotation
 
 # pycocotools walks along every edge, so a stray corner far outside would take it gigabytes.
 _FARTHEST_CORNER_IN_SIDES = 4
 _POLYGONS_AT_ONCE = 200  # Its time to merge grows with the square of their number.
+
+
+class BrokenAnnotation(ValueError):
+    """A fault that costs only one image."""
 
 
 class _RunLengths(msgspec.Struct):

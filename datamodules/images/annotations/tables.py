@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from datamodules.common.missing import NO, YES, cell_text
+from datamodules.common.missing import YES, cell_text
 from datamodules.common.names import (
     BOX_CORNERS,
     BOX_POINTS,
@@ -24,13 +24,8 @@ from datamodules.common.names import (
 )
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.annotations.rows import (
-    BrokenAnnotation,
-    NamedImage,
-    ObjectRows,
-    to_numbers,
-    to_shape,
-)
+from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers, to_shape
+from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.samples.join import OTHER_LAYOUTS, MissingTarget, Selected
 from datamodules.images.samples.listing import Annotations
 from datamodules.readers import cells
@@ -60,7 +55,6 @@ class _Keys(NamedTuple):
     box_format: str | None
     label: str | None
     crowd: str | None
-    rotation: str | None
     shape: str | None
     keypoints: str | None
 
@@ -142,6 +136,11 @@ class TableReader:
         if not box:
             raise BrokenAnnotation(f"an object has {some(names, 8)}, but no bbox")
         rest = [name for name in names if name not in box]
+        if rotation := find_column(rest, COLUMNS["rotation"]):
+            raise DataError(
+                f"{rotation!r} in {table.name} may turn the boxes. Give the upright box around "
+                f"each object, and pass ignore={[rotation]}."
+            )
         if options.label_column is not None:
             label: str | None = require_column(
                 rest, options.label_column, "label_column", table.name
@@ -153,7 +152,6 @@ class TableReader:
         keys = _Keys(
             *(box, box_format, label),
             find_column(rest, COLUMNS["crowd"]),
-            find_column(rest, COLUMNS["rotation"]),
             find_column(rest, ["segmentation"] if options.shapes else []),
             find_column(rest, ["keypoints"] if options.keypoints else []),
         )
@@ -188,17 +186,12 @@ class TableReader:
             label = names[label] if 0 <= label < len(names) else None
         if not (label := cell_text(label)):
             raise BrokenAnnotation("the box has no class")
-        if keys.rotation and cell_text(get(keys.rotation)) not in NO:
-            raise DataError(
-                f"{keys.rotation!r} in {self.table.name}, row {place} may turn the box. Give the "
-                f"upright box around each object, and pass ignore={[keys.rotation]}."
-            )
         shape = get(keys.shape) or ""
         found.add_object(
             *(image, place, label, to_numbers(box)),
             is_crowd=bool(keys.crowd) and cell_text(get(keys.crowd)).lower() in YES,
             shape=(shape if isinstance(shape, str) else json.dumps(shape, default=str)).encode(),
-            keypoints=to_numbers(_numbers_in(get(keys.keypoints))) if keys.keypoints else None,
+            keypoints=to_numbers(_numbers_in(get(keys.keypoints))) if keys.keypoints else (),
         )
 
 

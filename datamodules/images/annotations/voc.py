@@ -3,13 +3,8 @@
 import os
 from xml.etree import ElementTree
 
-from datamodules.images.annotations.rows import (
-    CORNERS,
-    BrokenAnnotation,
-    ObjectRows,
-    to_numbers,
-    to_shape,
-)
+from datamodules.images.annotations.objects import CORNERS, ObjectRows, to_numbers, to_shape
+from datamodules.images.annotations.shapes import BrokenAnnotation
 
 _READ_TAGS = frozenset(("filename", "size", "object", "name", "bndbox"))
 _ROTATION = "attributes/attribute[name='rotation']/value"  # As CVAT writes it.

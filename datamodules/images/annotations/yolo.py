@@ -1,4 +1,4 @@
-"""YOLO: a text file for each image, and perhaps a `data.yaml` with the classes and splits."""
+"""YOLO: a text file for each image, or Keras' one for all, and perhaps a `data.yaml`."""
 
 import json
 import os
@@ -13,7 +13,9 @@ import yaml
 from datamodules.common import limits
 from datamodules.common.names import SPLITS, split_named
 from datamodules.errors import DataError
-from datamodules.images.annotations.rows import BrokenAnnotation, ObjectRows, to_numbers
+from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers
+from datamodules.images.annotations.shapes import BrokenAnnotation
+from datamodules.images.samples.split_lists import read_lines
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 
@@ -142,11 +144,25 @@ def read_yolo(description: Description, content: bytes, image: int, found: Objec
         found.fail(image, f"line {place}: {error}")
 
 
+def read_keras(description: Description, file: File, found: ObjectRows) -> None:
+    """A line is an image and its objects, as in "a.jpg 10,20,110,220,3 5,5,40,40,0"."""
+    found.unit = "entry"
+    for place, words in enumerate(map(str.split, read_lines(file)), 1):
+        boxes = []
+        while len(words) > 1 and "," in words[-1] and words[-1][-1] in "0123456789,":
+            boxes.append(words.pop())
+        image = found.add_image(NamedImage(file.path, " ".join(words)))
+        with found.reading(image, place):
+            for box in reversed(boxes):
+                *corners, label = to_numbers(box.split(","))
+                found.add_object(image, place, description.class_name(label), corners)
+
+
 def _add_object(
     numbers: list[float], image: int, place: int, description: Description, found: ObjectRows
 ) -> None:
     label, *values = numbers
-    name, shape, keypoints = description.class_name(label), b"", None
+    name, shape, keypoints = description.class_name(label), b"", []
     if description.keypoint_shape:
         values, keypoints = values[:4], _keypoints(values[4:], *description.keypoint_shape)
     elif len(values) == 5:

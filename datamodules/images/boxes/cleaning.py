@@ -7,8 +7,8 @@ import numpy as np
 
 from augment.objects import map_boxes
 from datamodules.errors import DataError
-from datamodules.images.annotations.objects import VOID_LABEL, VOID_NAME, Objects
-from datamodules.images.annotations.rows import BrokenAnnotation, to_corners
+from datamodules.images.annotations.objects import VOID_LABEL, VOID_NAME, Objects, to_corners
+from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.boxes.target import Boxes, drawing_size, object_hashes
 from datamodules.images.formats import Unreadable
 from datamodules.images.storage.header import read_header
@@ -96,7 +96,7 @@ class BoxCleaner:
         numbers = np.flatnonzero(np.isin(objects.owners, readable))
         if objects.is_relative or not len(numbers):
             return
-        taken, doubt = details[0]["box_format"], max(own["doubt"] for own in details)
+        doubt, taken = max((own["doubt"], own["box_format"]) for own in details)
         corners, where = objects.boxes[numbers], objects.file_of(objects.owners[numbers[0]])
         if (corners.max(1) <= 2 * _LARGEST_RELATIVE_COORDINATE).mean() > 0.9:
             raise DataError(

@@ -1,10 +1,15 @@
-"""Finished batches in the forms that the libraries' models take, and back."""
+"""Boxes in the forms that the libraries' models take and back, and their mAP in COCO's terms."""
 
+import contextlib
+import io
+from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from augment.objects import Objects
+from datamodules.images.annotations.shapes import pycocotools
 
 TargetFormat = Literal["xyxy", "torchvision", "transformers"]
 # torchvision's models normalise images themselves, and DETR expects ImageNet's statistics.
@@ -55,3 +60,31 @@ def plain_objects(batch: Any) -> list[Objects]:
 
 
 ARRANGERS = {"xyxy": None, "torchvision": for_torchvision, "transformers": for_transformers}
+
+
+def coco_box(corners: Sequence[float]) -> list[float]:
+    left, top, right, bottom = corners
+    return [round(value, 3) for value in (left, top, right - left, bottom - top)]
+
+
+def mean_average_precision(
+    truth: dict[str, Any], results: Sequence[dict[str, Any]]
+) -> dict[str, float]:
+    """COCO's "map" over the IoUs from 0.5 to 0.95, "map_50" and "map_75"."""
+    if not results or not truth["annotations"]:
+        return {"map": 0.0, "map_50": 0.0, "map_75": 0.0}
+    ids = [annotation["image_id"] for annotation in truth["annotations"]]
+    with contextlib.redirect_stdout(io.StringIO()):
+        coco = pycocotools("coco").COCO()
+        coco.dataset = truth
+        coco.createIndex()
+        found = coco.loadRes([dict(result) for result in results])
+        scorer = pycocotools("cocoeval").COCOeval(coco, found, "bbox")
+        # COCO's limit of 100 detections would keep a crowded image from a perfect score.
+        scorer.params.maxDets = [max(100, int(np.unique(ids, return_counts=True)[1].max()))]
+        scorer.params.areaRng, scorer.params.areaRngLbl = scorer.params.areaRng[:1], ["all"]
+        scorer.evaluate()
+        scorer.accumulate()
+    precision = scorer.eval["precision"]
+    parts = {"map": precision, "map_50": precision[0], "map_75": precision[5]}
+    return {name: float(p[p >= 0].sum() / max((p >= 0).sum(), 1)) for name, p in parts.items()}

@@ -12,8 +12,15 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import finish
 from datamodules.images.annotations import finding, tables
-from datamodules.images.annotations.objects import Objects, declared_classes, holds_objects
-from datamodules.images.annotations.rows import BoxFormat, Document, ObjectOptions, ObjectRows
+from datamodules.images.annotations.objects import (
+    BoxFormat,
+    Document,
+    ObjectOptions,
+    ObjectRows,
+    Objects,
+    declared_classes,
+    holds_objects,
+)
 from datamodules.images.boxes.cleaning import BoxCleaner
 from datamodules.images.boxes.formats import ARRANGERS, USUAL_SCALES, TargetFormat
 from datamodules.images.boxes.source import BoxedImages, Framing

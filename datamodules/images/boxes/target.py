@@ -11,8 +11,7 @@ import torch
 
 from augment.objects import Placement, place, warp_mask
 from datamodules.cache import Spans
-from datamodules.images.annotations.objects import Objects
-from datamodules.images.annotations.rows import CORNERS
+from datamodules.images.annotations.objects import CORNERS, Objects
 from datamodules.images.boxes.formats import plain_objects
 from datamodules.images.samples.table import Samples
 from datamodules.images.target import Target

@@ -16,8 +16,7 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
 from datamodules.images.annotations.finding import WITH_SHAPES, find_objects
-from datamodules.images.annotations.objects import holds_objects
-from datamodules.images.annotations.rows import Document, ObjectOptions
+from datamodules.images.annotations.objects import Document, ObjectOptions, holds_objects
 from datamodules.images.crops.source import Crops, View
 from datamodules.images.kind import PhotoKind
 from datamodules.images.masks import classes, colours, finding, run_lengths

@@ -9,7 +9,7 @@ from PIL import Image
 
 from datamodules.errors import DataError
 from datamodules.images.annotations.objects import VOID_LABEL, Objects
-from datamodules.images.annotations.rows import BrokenAnnotation
+from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.formats import Unavailable, Unreadable, image_format
 from datamodules.images.masks import colours
 from datamodules.images.samples.originals import Originals

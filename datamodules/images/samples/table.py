@@ -20,7 +20,7 @@ from datamodules.preparing.report import Report
 from datamodules.preparing.split_columns import SPLITS, SplitColumns
 from datamodules.sources.files import map_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The cells of a binary column with this name are stored apart, and are read only when asked for.
 BLOB = "blob"
 
