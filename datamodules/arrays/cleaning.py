@@ -12,11 +12,9 @@ from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.scaler import NO_LIMIT
 from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.errors import DataError
-from datamodules.loading.machine import usable_cores
-from datamodules.loading.threads import map_on_threads
+from datamodules.loading.threads import map_on_cores
 from datamodules.preparing.kind import Context
 
-MOST_SCANNING_THREADS = 8
 _MOST_NAMED_FEATURES = 20
 _SAMPLED_ROWS = 512
 _KEPT_SHARE_OF_VALUES = 0.9
@@ -105,10 +103,6 @@ def name_of_value(shape: Sequence[int], place: int, names: Sequence[str] = ()) -
     return f"feature {index[0]}" if len(index) == 1 else f"position {index}"
 
 
-def scanning_threads() -> int:
-    return min(usable_cores(), MOST_SCANNING_THREADS)
-
-
 def largest_in(dtype: np.dtype) -> float:
     return min(float(np.finfo(dtype).max), NO_LIMIT) if dtype.kind in "fc" else NO_LIMIT
 
@@ -141,8 +135,7 @@ def _scan(column: Column, dtype: np.dtype, limit: float) -> Results:
             altered_rows, altered_places = _first_in_each_feature(marks)
         return start + rows, finite[rows].argmin(1), start + altered_rows, altered_places
 
-    threads = scanning_threads()
-    for found in map_on_threads(scan_block, column.blocks(), threads, 2 * threads):
+    for found in map_on_cores(scan_block, column.blocks()):
         yield dict(zip(("rows", "places", "altered_rows", "altered_places"), found, strict=True))
 
 
@@ -216,18 +209,12 @@ def _describe_losses(
                 f"{values[at]} in {names[at]} of {column.describe_row(int(rows[at]))} does not "
                 f"fit in {dtype}. Pass {argument}={column.dtype.name!r}."
             )
-    stored, arrives = values[0].item(), values[:1].astype(dtype)[0].item()
     remedy = f"Pass {argument}={column.dtype.name!r} to keep them."
     if dtype == np.float64:
         remedy = "If they are ids, pass them as an array of their own, and do not normalise it."
     more = " and more" if len(names) > _MOST_NAMED_FEATURES else ""
-    shown = ", ".join(names[:_MOST_NAMED_FEATURES]) + more
     return (
-        f"Digits are lost as {dtype} in {shown}: {_plain(stored)} in "
-        f"{column.describe_row(int(rows[0]))} arrives as {_plain(arrives)}. {remedy}"
+        f"Digits are lost as {dtype} in {', '.join(names[:_MOST_NAMED_FEATURES])}{more}: "
+        f"{values[0].item()} in {column.describe_row(int(rows[0]))} arrives as "
+        f"{values[:1].astype(dtype).item()}. {remedy}"
     )
-
-
-def _plain(value: complex) -> complex:
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e20
-    return int(value.real) if is_whole else value

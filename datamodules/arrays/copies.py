@@ -9,13 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.arrays.cleaning import scanning_threads
 from datamodules.arrays.column import Column, compiled_kernels
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.grouping import grouped
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
-from datamodules.loading.threads import map_on_threads
+from datamodules.loading.threads import map_on_cores
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import Copies, Identities, Splits
 
@@ -150,8 +149,7 @@ def _hashed(splits: Sequence[Sequence[Column]]) -> Iterator[np.ndarray]:
                 yield columns, first_row, start, min(start + size, count)
             first_row += count
 
-    threads = scanning_threads()
-    return iter(map_on_threads(hash_block, blocks(), threads, 2 * threads))
+    return map_on_cores(hash_block, blocks())
 
 
 def _shared_dtype(columns: Sequence[Column]) -> np.dtype:

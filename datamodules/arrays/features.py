@@ -1,6 +1,5 @@
 """What happens to the inputs: their type, cleaning, filling and normalisation."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -161,18 +160,14 @@ def filling(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Colum
 
 def _describe(summary: Summary, method: Method, key: str, names: list[str], report: Report) -> None:
     def listed(features: np.ndarray) -> str:
-        return some([names[at] for at in features] if names else features.tolist())
+        shown = some([names[at] for at in features] if names else features.tolist())
+        return f"{len(features):,} features ({shown})"
 
     title = f"normalize={method} ({key})" if key else f"normalize={method}"
-    count = len(summary.count)
-    if summary.axis is not None and count < math.prod(summary.row_shape):
-        report.note(f"{title}: for each of {count:,} channels on axis {summary.axis + 1}.")
-    else:
-        report.note(f"{title}: " + (f"for each of {count:,} features." if count > 1 else "as one."))
     if len(constant := np.flatnonzero(summary.low == summary.high)):
-        report.note(f"{title}: {len(constant):,} features are constant ({listed(constant)}).")
+        report.note(f"{title}: {listed(constant)} are constant.")
     if method == "minmax" and len(squashed := summary.squashed()):
         report.note(
-            f"{title}: outliers squash 98% of the values of {len(squashed):,} features "
-            f"({listed(squashed)}) into a tenth of the range. Use normalize='robust'."
+            f"{title}: outliers squash 98% of the values of {listed(squashed)} into a tenth of the "
+            "range. Use normalize='robust'."
         )

@@ -41,25 +41,12 @@ _ZIP_ERRORS = (
 )
 _UNPACKED = "array.npy"
 
-_UNPACK = "Unpack it first."
-_CONVERT = "Load it with its own library, and pass the array or save it with np.save."
+# How other formats start. Read as raw numbers, they would give nonsense.
 _SIGNATURES = {
-    b"PK\x03\x04": ("a zip archive, as torch.save and np.savez write", _CONVERT),
-    b"\x80\x02\x8a\x0a": ("a file that torch.save wrote", _CONVERT),
-    b"\x80\x04\x95": ("a pickle", _CONVERT),
-    b"\x80\x05\x95": ("a pickle", _CONVERT),
-    b"\x89HDF\r\n": ("an HDF5 file", _CONVERT),
-    b"MATLAB ": ("a MATLAB file", _CONVERT),
-    b"ARROW1": ("an Arrow file", _CONVERT),
-    b"PAR1\x15": ("a parquet file", _CONVERT),
-    b"GGUF": ("a GGUF model", "Give the file with the data."),
-    b"MMIDIDX": ("a Megatron index", "Give the .bin file that lies beside it."),
-    b"\x1f\x8b\x08\x00": ("compressed with gzip", _UNPACK),
-    b"\x1f\x8b\x08\x08": ("compressed with gzip", _UNPACK),
-    b"\x28\xb5\x2f\xfd": ("compressed with zstd", _UNPACK),
-    b"\xfd7zXZ": ("compressed with xz", _UNPACK),
-    b"BZh91AY": ("compressed with bzip2", _UNPACK),
-    b"version https://git-lfs": ("a Git LFS pointer", "Fetch the data with `git lfs pull`."),
+    "a file of torch.save, or a zip archive": rb"PK\x03\x04|\x80\x02\x8a\x0a|\x80[\x04\x05]\x95",
+    "a file of another library": rb'\x89HDF\r\n|MATLAB |ARROW1|PAR1\x15|GGUF|MMIDIDX|.{4}\0{4}\{"',
+    "compressed": rb"\x1f\x8b\x08[\x00\x08]|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh91AY",
+    "a Git LFS pointer (run `git lfs pull`)": rb"version https://git-lfs",
 }
 
 Named = dict[str, Shard]
@@ -148,7 +135,9 @@ def open_raw(path: File, raw: RawFormat) -> Shard:
             "data, val, test or predict, and so can any other text file with column_names=."
         )
     file = map_source(path)
-    _refuse_other_format(path, file[:32].tobytes())
+    for kind, start in _SIGNATURES.items():
+        if re.match(start, file[:32].tobytes(), re.DOTALL):
+            raise DataError(f"{path} is {kind}, not raw numbers. Save its values with np.save.")
     if raw.shape is None or raw.dtype is None:
         raise DataError(
             f"{path} is no .npy or .npz file. If it is raw binary, give its shape and dtype, as in "
@@ -237,12 +226,3 @@ def _unpack(archive: zipfile.ZipFile, info: zipfile.ZipInfo, draft: Draft) -> di
     with archive.open(info) as packed, (draft.folder / _UNPACKED).open("wb") as unpacked:
         shutil.copyfileobj(packed, unpacked, 1 << 20)
     return {"bytes": info.file_size}
-
-
-def _refuse_other_format(path: File, head: bytes) -> None:
-    """Raise if `head`, the first 32 or more bytes of the file, shows that it is no raw binary."""
-    found = next((known for start, known in _SIGNATURES.items() if head.startswith(start)), None)
-    if head[4:10] == b'\0\0\0\0{"':  # The length of a JSON header, and its start.
-        found = "a safetensors file", _CONVERT
-    if found:
-        raise DataError(f"{path} is {found[0]}, not raw numbers. {found[1]}")

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from datamodules.arrays import files
-from datamodules.arrays.cleaning import altered, is_exact
 from datamodules.arrays.column import Column
 from datamodules.arrays.files import Named, RawFormat
 from datamodules.arrays.shard import Shard
@@ -30,7 +29,7 @@ def checked(given: Any) -> Any:
     if isinstance(given, np.memmap):
         return Shard.of(given, "the np.memmap")
     if isinstance(given, list | tuple) and _shard_list(given) is given:
-        return [checked(item) for item in given]
+        return list(map(checked, given))
     return given
 
 
@@ -100,7 +99,6 @@ def as_array(values: Any, name: str) -> np.ndarray:
         values = values.detach().cpu()
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     if np.ma.isMaskedArray(values) and values.mask.any():
-        refuse_rounding(values.compressed(), name)
         return np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     if not isinstance(values, np.ndarray | Sequence) and not hasattr(values, "to_numpy"):
         raise DataError(
@@ -108,38 +106,11 @@ def as_array(values: Any, name: str) -> np.ndarray:
             f"those, not a {type(values).__name__}. DatasetDataModule reads anything else."
         )
     mixed = isinstance(values, Sequence) and len(set(map(type, values))) > 1
-    # pandas turns whole numbers into floats if some are missing.
-    has_gaps = getattr(values, "hasnans", False) and holds_whole_numbers(values)
-    if has_gaps:
-        refuse_rounding(np.array(values.dropna().tolist()), name)
     try:
         array = np.asarray(values, object if mixed else None)
     except ValueError:
         array = np.empty(0, object)
     return _without_objects(array, name) if array.dtype.kind in "OT" else array
-
-
-def side_by_side(series: Sequence[Any], name: str) -> np.ndarray:
-    """Columns of a DataFrame as one array of numbers."""
-    arrays = [as_array(values, name) for values in series]
-    if any(array.dtype.kind not in "biuf" or array.ndim > 1 for array in arrays):
-        raise DataError(
-            f"{name} has columns that are no numbers. Encode them, or name them in ignore."
-        )
-    joined = np.stack(arrays, 1)
-    for array in arrays:
-        if not is_exact(array.dtype, joined.dtype):
-            refuse_rounding(array, name)
-    return joined
-
-
-def refuse_rounding(values: np.ndarray, name: str) -> None:
-    """For whole numbers that must become float64, since they lie among floats or gaps."""
-    if values.dtype.kind in "iu" and (lost := values[altered(values, np.dtype(np.float64))]).size:
-        raise DataError(
-            f"{name} holds {lost[0]} among floats or missing values, where it would lose digits. "
-            "Give ids as text, or fill the gaps."
-        )
 
 
 def holds_whole_numbers(values: Any) -> bool:
@@ -163,9 +134,6 @@ def _without_objects(array: np.ndarray, name: str) -> np.ndarray:
             f"{name} holds Python objects ({kinds}). Give only numbers or only text, in rows of "
             "one shape."
         )
-    wholes = [value for value in present if isinstance(value, int | np.integer)]
-    if len(wholes) < len(values):
-        refuse_rounding(np.array(wholes), name)
     blank = "" if is_text and present else math.nan
     return np.array([blank if _is_missing(v) else v for v in values]).reshape(array.shape)
 

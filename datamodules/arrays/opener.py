@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from datamodules.arrays import files, inputs
 from datamodules.arrays.arguments import ArrayArguments
 from datamodules.arrays.column import Column
@@ -45,7 +47,7 @@ def given_splits(given: ArrayArguments) -> dict[str, tuple[Any, Any]]:
 def is_table(given: Any, has_column_names: bool, listings: Listings, split: str) -> bool:
     """Whether it is a table in memory, or names table files. A folder with arrays does not."""
     if (address := store.first_address(given)) is None:
-        return store.is_frame(given) or hub.is_dataset(given)
+        return hub.is_frame(given) or hub.is_dataset(given)
     place = File.at(address)
     if files.split_member(place.path)[0].lower().endswith((".npy", ".npz")):
         return False
@@ -190,13 +192,13 @@ class Opener:
         name = f"{argument}[{key!r}]"
         if not isinstance(key, str) or not key:
             raise DataError(f"The key of {name} must be a name.")
-        if store.is_frame(given):
+        if hub.is_frame(given):
             kept = self.ledger.open({str(column): column for column in given.columns})
             wanted = self._frame_columns.setdefault(key, list(kept))
             self.ledger.close(kept.keys() - wanted, "column", name)
             if missing := [column for column in wanted if column not in kept]:
                 raise DataError(f"{name} lacks the columns {missing}, which the training data has.")
-            given = inputs.side_by_side([given[kept[column]] for column in wanted], name)
+            given = np.stack([inputs.as_array(given[kept[one]], name) for one in wanted], 1)
         is_described = isinstance(self.given.shape, Mapping) or _is_raw(given)
         raw = self._raw_format(argument, key) if is_described else RawFormat()
         return inputs.open_column(given, name, raw, self.cache, self.ledger)
@@ -212,7 +214,7 @@ class Opener:
         try:
             if isinstance(given, int):
                 raise MissingFileError(f"{name} is {given}, but the data has no columns.")
-            values = given.to_numpy() if store.is_frame(given) else given
+            values = given.to_numpy() if hub.is_frame(given) else given
             return inputs.open_column(values, name, raw, self.cache, self.ledger)
         except MissingFileError:
             if not arrays.names:

@@ -124,7 +124,12 @@ class Scaler:
         return Scaler, (self.center, self.scale, self.fill, self.limit, self.encoding)
 
     def _encode(self, encoding: Encoding, rows: Any) -> Any:
-        numbers, codes, is_single = encoding.read_rows(rows, fills=self.fill is not None)
+        from datamodules.tables.conversion import read_raw_rows  # Arrow is slow to import.
+
+        is_single = not isinstance(rows, list | tuple) and not hasattr(rows, "columns")
+        fills = self.fill is not None
+        numbers, keys = read_raw_rows([rows] if is_single else rows, encoding.schema, fills)
+        codes = encoding.codes(keys)
         if is_single:
             numbers, codes = numbers[0], codes[0]
         scaled = self._by_torch(torch.from_numpy(numbers)).float()

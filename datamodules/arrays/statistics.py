@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 
-from datamodules.arrays.cleaning import scanning_threads, within
+from datamodules.arrays.cleaning import within
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
 from datamodules.arrays.scaler import NO_LIMIT, Scaler, for_kernel
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.rows import Rows
-from datamodules.loading.threads import map_on_threads
+from datamodules.loading.threads import map_on_cores
 
 Method = Literal["standard", "minmax", "robust"]
 Fill = Literal["mean", "median"] | float
@@ -55,7 +55,6 @@ class Summary:
     axis: int | None
     row_shape: tuple[int, ...]
     limit: float
-    count: np.ndarray
     mean: np.ndarray
     std: np.ndarray
     low: np.ndarray
@@ -78,7 +77,7 @@ class Summary:
         compute = partial(_measure, column, rows, axis, limit, sampled)
         found = derive(cache, "array-statistics", [column], settings, compute)["table"].checked()
         table = found.reshape(5 + len(QUANTILES), -1)
-        return cls(axis, column.row_shape, limit, *table[:5], table[5:])  # type: ignore[call-arg]
+        return cls(axis, column.row_shape, limit, *table[1:5], table[5:])  # type: ignore[call-arg]
 
     def scaler(self, method: Method | None, fill: Fill | None = None) -> Scaler:
         _, first, median, third, _ = self.quantiles
@@ -129,11 +128,10 @@ def _measure(column: Column, rows: Rows, axis: int | None, limit: float, sampled
                 add_moments(part, pivots, limit, totals)
         return _combine(totals.reshape(5, -1, *by_feature), (1, 3))
 
-    threads, totals = scanning_threads(), None
-    for more in map_on_threads(moments, rows.chunks(column.block_rows), threads, 2 * threads):
-        totals = more if totals is None else _combine(np.stack([totals, more], 1), (1,))
-    assert totals is not None
-    count, sums, squares, low, high = totals
+    count, sums, squares, low, high = reduce(
+        lambda *pair: _combine(np.stack(pair, 1), (1,)),
+        map_on_cores(moments, rows.chunks(column.block_rows)),
+    )
     offset = sums / np.maximum(count, 1)
     std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - offset**2, 0))
     low, high = np.where(count > 0, low, 0), np.where(count > 0, high, 0)

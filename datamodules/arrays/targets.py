@@ -166,6 +166,11 @@ def _as_text(values: np.ndarray, name: str) -> np.ndarray:
 def _values(column: Column) -> Iterator[tuple[int, np.ndarray]]:
     for start, block in column.blocks():
         values = block.reshape(-1).astype(column.dtype, copy=False)
+        if values.dtype.kind == "f" and (np.abs(values[np.isfinite(values)]) >= 2**53).any():
+            raise DataError(
+                f"{column.name} holds numbers with too many digits to tell them apart. Give them "
+                "as text or, in a table, give them the type 'category' in column_types."
+            )
         yield start, _as_text(values, column.name) if values.dtype.kind in "SU" else values
 
 
@@ -184,11 +189,6 @@ def _distinct(column: Column) -> Results:
         raise DataError(
             f"{column.name} holds fractions such as {fractions[0]}, which are no class labels. "
             "Set task='regression', or give the labels as text."
-        )
-    if distinct.dtype.kind == "f" and (np.abs(distinct) >= 2.0**53).any():
-        raise DataError(
-            f"The labels in {column.name} have too many digits to tell the classes apart. Give "
-            "them as text or, in a table, give them the type 'category' in column_types."
         )
     yield {"distinct": distinct}
 

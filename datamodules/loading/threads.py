@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from datamodules.loading.machine import keep_thread_to_one_core
+from datamodules.loading.machine import keep_thread_to_one_core, usable_cores
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -41,6 +41,14 @@ def map_on_threads(
             yield results.pop()  # Keeping it here would keep its memory from being recycled.
     finally:
         end_pool(pool, name)
+
+
+def map_on_cores(
+    work: Callable[[Task], Result], tasks: Iterable[Task], most_threads: int = 8
+) -> Generator[Result, None, None]:
+    """`map_on_threads` with a thread for each core, for a pass that memory's speed soon limits."""
+    threads = min(usable_cores(), most_threads)
+    return map_on_threads(work, tasks, threads, 2 * threads)
 
 
 def end_pool(pool: ThreadPoolExecutor, name: str) -> None:

@@ -45,7 +45,6 @@ from datamodules.sources.splits import (
 
 FORMATS = (*JSON_FORMATS, *DELIMITED_FORMATS, *PARQUET_FORMATS)
 
-_SHOWN_NAMES = 5
 _LARGEST_EMPTY_BYTES = 8192  # A larger file is not opened just to see whether it has rows.
 
 
@@ -178,7 +177,7 @@ class _Finder:
     def find(self, data: Any) -> dict[str, list[Origin]]:
         if is_address(data):
             return self._at_address(data)
-        if is_instance(data, "datasets", "DatasetDict") or is_instance(data, "datasets", "Dataset"):
+        if hub.is_dataset(data):
             return self._in_datasets(data)
         if is_instance(data, "pandas", "DataFrame"):
             refuse_repeated_columns(data.columns, "The DataFrame")
@@ -248,9 +247,7 @@ class _Finder:
                 self.ledger.close([origin.name], "file" if origin.file else "split", origin.name)
         for side, own in found.items():
             if self.split == "train" and side != self.split:
-                shown = ", ".join(origin.name for origin in own[:_SHOWN_NAMES])
-                if len(own) > _SHOWN_NAMES:
-                    shown += f" and {len(own) - _SHOWN_NAMES:,} more"
+                shown = some(origin.name for origin in own)
                 self.ledger.note_choice(f"the {side} split", shown, "a list of what to train on")
         return found
 

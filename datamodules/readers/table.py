@@ -31,6 +31,7 @@ from datamodules.readers.parquet import (
     parquet_batches,
     partition_of,
 )
+from datamodules.sources import hub
 from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.hub import is_instance
@@ -163,9 +164,8 @@ class TableReader:
 
 
 def is_frame(value: Any) -> bool:
-    """Whether it is a table in memory."""
-    is_pandas = any(is_instance(value, "pandas", name) for name in ("DataFrame", "Series"))
-    return is_pandas or isinstance(value, pa.Table) or is_instance(value, "polars", "DataFrame")
+    """Whether `read_table` takes it as a table in memory."""
+    return hub.is_frame(value) or is_instance(value, "pandas", "Series")
 
 
 def from_frame(frame: Any, where: str = "The DataFrame", unnamed_index: bool = True) -> pa.Table:

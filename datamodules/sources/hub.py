@@ -29,6 +29,12 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_frame(value: Any) -> bool:
+    """Whether it is a table in memory: of pandas, Polars or Arrow."""
+    kinds = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"))
+    return any(is_instance(value, *kind) for kind in kinds)
+
+
 def is_dataset(value: Any) -> bool:
     """Whether it is a `Dataset` or a `DatasetDict`."""
     return is_instance(value, "datasets", "Dataset") or is_instance(

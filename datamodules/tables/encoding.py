@@ -1,6 +1,6 @@
 """The numbers that a table's categories get, from the training split alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -72,19 +72,6 @@ class Encoding:
         x = numbers.new_zeros((*codes.shape[:-1], width))
         x[..., : starts[0]] = numbers
         return x.scatter_(-1, codes + codes.new_tensor(starts), 1)
-
-    def read_rows(self, rows: Any, fills: bool) -> tuple[np.ndarray, np.ndarray, bool]:
-        """The numbers and the codes of raw rows, and whether they were a single row.
-
-        Args:
-            rows: A dict or pandas Series for one row; a list of dicts or a DataFrame for several.
-            fills: Whether the caller fills in for a cell that is no number.
-        """
-        from datamodules.tables.conversion import read_raw_rows  # Arrow is slow to import.
-
-        is_single = not isinstance(rows, Sequence) and not hasattr(rows, "columns")
-        numbers, keys = read_raw_rows([rows] if is_single else rows, self.schema, fills)
-        return numbers, self.codes(keys), is_single
 
     @cached_property
     def _lookups(self) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -13,12 +13,12 @@ from datamodules.cache import Cache, Draft, Entry, Unit, UnitResult, address_of,
 from datamodules.cache.listings import Listed
 from datamodules.common.limits import MAX_TEXT_LABELS
 from datamodules.errors import DataError, MissingFileError
-from datamodules.loading.machine import usable_cores
-from datamodules.loading.threads import map_on_threads
+from datamodules.loading.threads import map_on_cores
 from datamodules.readers.delimited import DELIMITED_FORMATS
 from datamodules.readers.origins import Origin, contents_of, find_origins
 from datamodules.readers.parquet import PARQUET_FORMATS
 from datamodules.sources.finding import is_address
+from datamodules.sources.hub import is_frame
 from datamodules.sources.ledger import Ledger
 from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, are_typos, two_readings
 
@@ -84,11 +84,6 @@ class StoredTable:
     def _array(self, name: str) -> Any:
         name = self.file_name(name)
         return self.arrays[name] if isinstance(self.arrays, dict) else self.arrays.mapped(name)
-
-
-def is_frame(value: Any) -> bool:
-    """A pandas, Polars or Arrow table, told without importing any of them."""
-    return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
 
 
 def first_address(given: Any) -> Any:
@@ -232,8 +227,8 @@ def _open(
 
 def _convert_in_memory(units: Iterator[Unit]) -> tuple[list[Any], dict[str, np.ndarray]]:
     """The details of each block, and the arrays of all of them."""
-    threads, details, pieces = min(usable_cores(), _MOST_THREADS), [], defaultdict(list)
-    for result in map_on_threads(_convert, (unit.task for unit in units), threads, 2 * threads):
+    details, pieces = [], defaultdict(list)
+    for result in map_on_cores(_convert, (unit.task for unit in units)):
         details.append(result.details)
         for name, values in result.arrays.items():
             pieces[name].append(values)
@@ -298,7 +293,9 @@ def _refuse_other_types(table: StoredTable, request: Request, starts_with_words:
         if name not in request.column_types and not are_typos(texts, total):
             text, count = Counter(texts).most_common(1)[0]
             raise two_readings(name, where, f"among its numbers, {count:,} cells hold {text!r}")
-    for name in starts_with_words:
-        at = table.schema.categories.index(name)
-        if 2 * sum(found["numeric_cells"][at] for found in splits) > total:
+    for at, name in enumerate(table.schema.categories):
+        if (
+            name in starts_with_words
+            and 2 * sum(one["numeric_cells"][at] for one in splits) > total
+        ):
             raise two_readings(name, where, "it starts with words, but most cells are numbers")

@@ -15,7 +15,7 @@ FRAME = pd.DataFrame({"amount": NOISE, "account": IDS})
 @pytest.mark.parametrize(
     ("data", "options", "words"),
     [
-        (FRAME, {}, "float32 in column 'account': 123456789 .* as 123456792.*out_dtype='float64'"),
+        (FRAME, {}, "float32 in column 'account': 123456789.* as 123456792.*out_dtype='float64'"),
         (FRAME, {"clean": False}, "float32 in column 'account'"),
         (FRAME, {"fill": 0}, "float32 in column 'account'"),
         (np.stack([NOISE, 47.6 + NOISE / 1e5], 1), {}, "float32 in feature 1"),
@@ -71,7 +71,7 @@ def test_one_whole_number_arrives_exactly_or_is_named(stored, out_dtype, value, 
     ],
 )
 def test_long_ids_among_gaps_are_not_merged(options):
-    with pytest.raises(DataError, match="1152921504606846977 among floats or missing"):
+    with pytest.raises(DataError, match="too many digits"):
         read(numbered(3, 2), **options)
 
 

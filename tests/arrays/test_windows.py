@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from datamodules import DataError, MemmapDataModule
-from datamodules.arrays import window_field
+from datamodules.arrays import windows as windows_module
 from tests.arrays.reading import in_order, joined, numbered, read, saved
 from tests.training import ready
 
@@ -14,7 +14,7 @@ from tests.training import ready
 def any_size(request, monkeypatch):
     """A large series is read in place, and a small one from a normalised copy."""
     if request.param == "large":
-        monkeypatch.setattr(window_field, "MOST_FINISHED_BYTES", 0)
+        monkeypatch.setattr(windows_module, "MOST_FINISHED_BYTES", 0)
 
 
 def test_windows_of_an_array(tmp_path, any_size):

@@ -197,7 +197,7 @@ def test_the_summary_names_what_a_folder_holds_besides_training_rows(tmp_path):
     for data in (tmp_path, str(tmp_path / "*.jsonl")):
         find_origins(data, ledger=(ledger := Ledger()))
         said = "\n".join(ledger.sentences())
-        assert f"Test split: {tmp_path / 'testing.jsonl'}" in said and "more.jsonl" in said
+        assert f"Test split: '{tmp_path / 'testing.jsonl'}'" in said and "more.jsonl" in said
         assert ("notes.md" in said) == (data == tmp_path)
         assert rows_of(data) == rows_of(data, "test") == ROWS
 
