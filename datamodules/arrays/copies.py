@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.arrays.column import Column, compiled_kernels
-from datamodules.arrays.derived import Results, derive
-from datamodules.arrays.grouping import grouped
+from datamodules.arrays.derived import Results, derive, grouped
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.threads import map_on_cores

@@ -2,8 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Draft, Unit, UnitResult, address_of, digest
 
+T = TypeVar("T")
 # What a pass yields for each block that it reads: values to append to the array of each name.
 Results = Iterable[Mapping[str, np.ndarray]]
 
@@ -77,3 +78,17 @@ def cached_results(
     entry = cache.entry(kind, source, settings, key, build, bulk=[f"{name}.npy" for name in bulk])
     names = [file.removesuffix(".npy") for file in entry.details["files"]]
     return {name: Shard.in_entry(entry, f"{name}.npy", name) for name in names}
+
+
+def grouped(items: Iterable[T], size_of: Callable[[T], int], least: int) -> Iterator[list[T]]:
+    """Consecutive items whose sizes add up to `least` or more, and then the rest."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if size >= least:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

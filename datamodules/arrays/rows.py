@@ -104,11 +104,6 @@ def _report_cells(arrays: SplitArrays, names: Numbered, report: Report) -> None:
         return
     if lookalikes := describe_lookalikes(str(arrays.label_name), arrays.table.found["labels"]):
         report.note(lookalikes)
-    for name in arrays.table.found["rounded"]:
-        report.note(
-            f"Digits are lost in column {name!r}, whose numbers are too long for float64. If they "
-            "are ids, pass a dict, with them under a key of their own."
-        )
     cells = arrays.table.found["bad_cells"]
     reasons = Described(np.arange(len(cells)), partial(_bad_cell, next(arrays.columns()), cells))
     items = Selection(names, np.array([row for row, *_ in cells], np.int64))

@@ -1,14 +1,14 @@
 """Lists arrays in the cache, so that they can be opened again without their source."""
 
-import functools
 import shutil
 from collections.abc import Callable, Sequence
+from functools import cache as remembered
 from typing import Any
 
 import numpy as np
 
 from datamodules.arrays.shard import Shard
-from datamodules.cache import Cache, Draft, Entry, Mapped, address_of
+from datamodules.cache import Cache, Draft, Mapped, address_of
 from datamodules.cache.listings import Listed
 from datamodules.errors import MissingFileError
 from datamodules.sources.backends import COPY
@@ -41,19 +41,18 @@ def listed_shards(
     if opened:
         return details, opened
 
-    entry = functools.cache(functools.partial(reopen, cache))
-    mapped = functools.cache(lambda address, file_name: entry(address).mapped(file_name, np.uint8))
+    @remembered
+    def mapped(address: str, file_name: str) -> Mapped:
+        if (entry := reopen(address)) is None:
+            raise MissingFileError(f"{address} is gone.")
+        return entry.mapped(file_name, np.uint8)
+
+    reopen = remembered(cache.reopen)
     for name, place, file in references:
         if file is None:
             raise MissingFileError(f"{name} is read in place, so this cache has no copy of it.")
         opened.append(_cached_shard(mapped(*file), name, place))
     return details, opened
-
-
-def reopen(cache: Cache, address: str) -> Entry:
-    if (entry := cache.reopen(address)) is None:
-        raise MissingFileError(f"{address} is gone.")
-    return entry
 
 
 def _reference(shard: Shard) -> list[Any]:

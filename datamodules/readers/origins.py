@@ -125,7 +125,12 @@ def refuse_missing(data: Any) -> None:
     is_list = isinstance(data, list | tuple) and all(map(_is_source, data))
     for source in data if is_list else [data]:
         if is_address(source) and not matches_something(source) and not hub.is_hub_name(source):
-            raise MissingFileError(f"No file matches {source}. A Hub name looks like 'owner/name'.")
+            advice = (
+                "Check the path."
+                if File.at(source).format
+                else "A Hub name looks like 'owner/name'."
+            )
+            raise MissingFileError(f"No file matches {source}. {advice}")
 
 
 def read_file(

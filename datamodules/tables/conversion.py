@@ -61,7 +61,7 @@ class Converter:
 
     Attributes:
         names: The file's own spelling of each column's name.
-        marks: The decimal mark of each numeric column.
+        marks: The decimal mark of each numeric column, unless its first cells are whole numbers.
     """
 
     def __init__(self, place: Place, schema: Schema, request: Request) -> None:
@@ -76,10 +76,13 @@ class Converter:
         numeric = [name for name, length in schema.numbers.items() if not length]
         if schema.label and not schema.has_text_labels:
             numeric.append(schema.label)
-        self.marks = dict.fromkeys(numeric, request.decimal)
+        self.marks: dict[str, str | None] = dict.fromkeys(numeric, request.decimal)
         for block in islice(reader.blocks(), 1) if request.decimal is None else ():
             rows = reader.parse(block, {}).slice(0, sample_size(len(numeric)))
-            self.marks = {n: cells.decimal_mark(rows[names[n]], reader.usual_mark) for n in numeric}
+            for name in numeric:
+                column = cells.whole(rows[names[name]])
+                if cells.is_text(column.type) and cells.matches(column, "[.,]").any():
+                    self.marks[name] = cells.decimal_mark(column, reader.usual_mark)
         # Only a table in memory is sure to have the same types in all its rows.
         is_narrow = isinstance(place[0], pa.Table) and all(
             place[0][names[name]].type == pa.float32() for name in schema.numbers
@@ -90,7 +93,8 @@ class Converter:
         """The arrays and the details are those of each split that the block has rows of."""
         schema, names = self.schema, self.names
         keys = set(schema.keys)  # They are kept as they are spelt.
-        marks = {names[name]: mark for name, mark in self.marks.items() if name not in keys}
+        usual = self.reader.usual_mark
+        marks = {names[n]: mark or usual for n, mark in self.marks.items() if n not in keys}
         rows = self.reader.parse(block, marks, [names[name] for name in schema.categories])
         arrays: dict[str, np.ndarray] = {}
         details = {}
@@ -116,10 +120,11 @@ class Converter:
 
     def _arrays(self, columns: Columns, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
         schema, arrays, where = self.schema, {}, self.reader.name
+        usual = self.reader.usual_mark
+        marks = {n: mark or cells.decimal_mark(columns[n], usual) for n, mark in self.marks.items()}
         by_column = np.empty((len(schema.number_names), count), self._dtype)
-        bad_cells = _read_inputs(columns, schema, self.marks, where, by_column)
+        bad_cells = _read_inputs(columns, schema, marks, where, by_column)
         details: dict[str, Any] = {"rows": count, "codes": list(_codes(by_column, schema))}
-        details["rounded"] = [name for name in self.marks if _is_rounded(columns[name])]
         if schema.numbers:
             arrays["numbers"] = np.ascontiguousarray(by_column.T)
         if schema.categories:
@@ -139,7 +144,7 @@ class Converter:
             arrays["labels"] = np.where(labels == category_key(""), np.nan, labels)
             details["labels"] = list(found)
         elif schema.label:
-            values, bad = _read_numbers(columns, schema.label, schema, self.marks, where)
+            values, bad = _read_numbers(columns, schema.label, schema, marks, where)
             arrays["labels"] = values
             details["has_fractions"] = bool((values > np.floor(values)).any())
             bad_cells += [] if schema.label in schema.numbers else bad
@@ -230,7 +235,8 @@ def _read_numbers(
     column = columns[name]
     values, rows = cells.read_numbers(column, marks.get(name), f"The column {name!r} of {where}")
     if schema.missing_values:
-        values = np.where(np.isin(values, schema.missing_values), np.nan, values)
+        codes = [*schema.missing_values, *np.array(schema.missing_values, np.float32)]
+        values = np.where(np.isin(values, codes), np.nan, values)
     listed = rows[:MOST_LISTED_CELLS].tolist()
     return values, [(row, name, str(column[row].as_py()).strip()[:100]) for row in listed]
 
@@ -287,12 +293,6 @@ def _joined_text(columns: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
     joined = pc.binary_join_element_wise(*cleaned, "", KEY_SEPARATOR)
     lengths = pc.binary_length(joined).to_numpy()
     return np.frombuffer(joined.buffers()[2], np.uint8, lengths.sum()), lengths
-
-
-def _is_rounded(column: Any) -> bool:
-    """Whether it has whole numbers that are too long for float64."""
-    is_whole = pa.types.is_integer(column.type)
-    return is_whole and bool((np.abs(cells.floats(column)) > 2.0**53).any())
 
 
 def _codes(by_column: np.ndarray, schema: Schema) -> Iterator[tuple[str, float]]:

@@ -90,10 +90,12 @@ class Inference:
         for name in self.columns:
             by_kind.setdefault(self._kind_of(name, schema), []).append(name)
         if self.request.is_series and self.request.time_column is None:
-            schema = replace(schema, time=self._time_columns(by_kind[_DATES]))
+            schema = replace(schema, time=self._time_columns(by_kind[_DATES], by_kind[_NUMBER]))
         numbers = {name: _vector_length(self.sample[name]) for name in by_kind[_NUMBER]}
         schema = replace(schema, numbers=numbers, categories=by_kind[_CATEGORY], ids=by_kind[_IDS])
         self._refuse_unusable(schema)
+        if long := [name for name in numbers if _has_long_numbers(self.sample[name])]:
+            self.ledger.note_choice("digits are lost, even as float64, in", some(long), "ignore=")
         for kind, names in by_kind.items():
             if kind and names:
                 role = {_NUMBER: "numbers", _CATEGORY: "categories"}.get(kind)
@@ -260,7 +262,7 @@ class Inference:
         examples = f"it has cells like {numbers[0].as_py()!r} and like {words[0].as_py()[:50]!r}"
         raise two_readings(name, self.where, examples)
 
-    def _time_columns(self, dates: list[str]) -> list[str]:
+    def _time_columns(self, dates: list[str], numbers: list[str]) -> list[str]:
         """Those with conventional names, a DataFrame's index, or the only column of dates."""
         dates = [name for name in dates if not pa.types.is_nested(self.sample[name].type)]
         time = find_columns(dates, [*COLUMNS["time"], *self.request.index])[:1]
@@ -277,7 +279,7 @@ class Inference:
                 f"{self.where} has several columns of dates: {some(dates)}. Pass the one that "
                 "orders the rows as time_column."
             )
-        if time:
+        if time := time or find_columns(set(numbers) - {str(self.request.label)}, ["time"]):
             self.ledger.note_choice("time column", some(time, 6), "time_column=")
         return time
 
@@ -315,6 +317,11 @@ def _first_filled(column: Any, count: int) -> Any:
 
 def _vector_length(column: Any) -> int:
     return len(column[0]) if cells.is_vector(column.type) and len(column) else 0
+
+
+def _has_long_numbers(column: Any) -> bool:
+    is_whole = pa.types.is_integer(column.type) or cells.is_text(column.type)
+    return is_whole and bool(cells.matches(cells.as_text(column), r"^-?\d{17,}$").any())
 
 
 def _count_distinct(column: Any) -> int:

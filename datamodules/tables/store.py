@@ -264,7 +264,7 @@ def _merge_split(names: list[str], parts: list[tuple[int, Any]]) -> dict[str, An
     def each(key: str) -> list[Any]:
         return [block[key] for _, block in parts if key in block]
 
-    texts = {key: sorted(set().union(*each(key)) - {""}) for key in ("labels", "folds", "rounded")}
+    texts = {key: sorted(set().union(*each(key)) - {""}) for key in ("labels", "folds")}
     for key, distinct in texts.items():
         if len(distinct) > MAX_TEXT_LABELS:
             raise DataError(

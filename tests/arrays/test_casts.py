@@ -23,7 +23,7 @@ FRAME = pd.DataFrame({"amount": NOISE, "account": IDS})
         (IDS[:, None], {"mixup": 1.0, "labels": IDS % 2}, "float32 in feature 0"),
         (NOISE[:, None], {"out_dtype": "int64"}, "int64 in feature 0"),
         (NOISE, {"labels": IDS, "task": "regression"}, "float32.*label_out_dtype='int64'"),
-        (FRAME.assign(account=IDS * 10**9 + 1), {"out_dtype": "f8"}, "column 'account'"),
+        (FRAME.assign(account=IDS * 10**9 + 1), {"out_dtype": "f8"}, "float64, in: 'account'"),
     ],
 )
 def test_lost_digits_are_reported(data, options, words):

@@ -135,6 +135,18 @@ def test_a_code_for_missing_values_is_flagged(tmp_path):
     assert data.scaler.transform({"level": -9999}) == 0.5
 
 
+def test_a_code_for_missing_values_is_found_in_float32():
+    frame = pd.DataFrame({"level": np.array([1, -999.9, 2], np.float32)})
+    assert read(frame, missing_values=[-999.9]).tolist() == [[1], [2]]
+
+
+def test_a_number_called_time_orders_a_series_and_stays_a_feature():
+    frame = pd.DataFrame({"level": SIZES, "time": ROW})
+    assert read(frame, "level", window=2)[0].shape == (COUNT - 2, 2, 2)
+    with pytest.raises(DataError, match="'time' goes back in time"):
+        read(frame[::-1], "level", window=2)
+
+
 HOURS = pd.date_range("2023-12-31", periods=COUNT, freq="h")
 TIMES = {
     "index": lambda frame: frame.set_index(HOURS),

@@ -158,3 +158,9 @@ def test_a_changed_file_is_converted_again(tmp_path):
     data = ready(in_order(written(tmp_path, CLEAN), "kind"))
     written(tmp_path, CLEAN.replace("1.5", "17.5"))
     assert joined(ready(data).train_dataloader())[0][0, 0] == 17.5
+
+
+def test_a_decimal_comma_far_below_whole_numbers_is_understood(tmp_path, small_blocks, monkeypatch):
+    monkeypatch.setattr(delimited, "_TAIL_BYTES", 32)
+    text = "size,other\n" + "".join(f"{n},1\n" for n in range(100)) + '"1,5",1\n"1,250",1\n'
+    assert read(written(tmp_path, text))[-2:, 0].tolist() == [1.5, 1.25]

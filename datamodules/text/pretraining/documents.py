@@ -15,8 +15,7 @@ import numpy as np
 import xxhash
 
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Results, derive
-from datamodules.arrays.grouping import grouped
+from datamodules.arrays.derived import Results, derive, grouped
 from datamodules.arrays.shard import Shard
 from datamodules.cache import Cache, Entry
 from datamodules.common import names
