@@ -25,8 +25,9 @@ from datamodules.images.kind import PhotoKind
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.review import Review, ReviewArguments
-from datamodules.images.samples.join import ColumnOptions, Reading, Selected, by_split
 from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.reading import ColumnOptions, Reading, Selected
+from datamodules.images.samples.user_tables import by_split
 from datamodules.images.target import Candidates, Target
 from datamodules.loading.buckets import ByBucket
 from datamodules.loading.order import RowsAt

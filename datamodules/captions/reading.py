@@ -16,20 +16,22 @@ from datamodules.common import limits
 from datamodules.common.names import COLUMNS, column_key, find_column, find_columns, require_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, SourceError
-from datamodules.images.samples import split_lists
-from datamodules.images.samples.join import (
+from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.matching import Matcher
+from datamodules.images.samples.reading import (
     OTHER_LAYOUTS,
     ColumnOptions,
     MissingTarget,
     Reading,
     Selected,
+)
+from datamodules.images.samples.splits import find_lists
+from datamodules.images.samples.user_tables import (
     by_split,
     read_user_table,
     user_tables,
     without_ids,
 )
-from datamodules.images.samples.listing import Annotations, Listing
-from datamodules.images.samples.matching import Matcher
 from datamodules.images.samples.webdataset import JSON_KEY, TEXT_KEY, SampleFiles
 from datamodules.readers.json_rows import read_json
 from datamodules.readers.table import from_records, is_frame
@@ -72,7 +74,7 @@ def find_captions(
     if options.named:
         raise DataError("caption_column needs a table of captions. Pass it as captions=.")
     # A list of a split is a text file without an image too.
-    lists = {path for paths in split_lists.find(listing).values() for path in paths}
+    lists = {path for paths in find_lists(listing).values() for path in paths}
     texts = {path: images for path, images in texts.items() if images or path not in lists}
     return Reading(lambda: [_read_text_files(listing, texts, split_lines)], list(texts))
 
@@ -101,8 +103,11 @@ def _conventional_source(listing: Listing, samples: SampleFiles) -> Any:
             "Pass captions= to say which."
         )
     if not sources and JSON_KEY not in samples.keys:
+        unread = some(map(listing.short, listing.unread_files(*_TABLE_SUFFIXES, ".txt")))
+        examples = f" Its other files are {unread}." if unread else ""
         raise MissingTarget(
-            f"No captions were found in {listing.source}. {WHERE_CAPTIONS_GO} {OTHER_LAYOUTS}"
+            f"No captions were found in {listing.source}.{examples} {WHERE_CAPTIONS_GO} "
+            + OTHER_LAYOUTS
         )
     source = next(iter(sources.values()), ".json")
     taken = f"the {source} files" if isinstance(source, str) else some(map(listing.short, source))

@@ -93,7 +93,7 @@ _SPLIT_NAME = re.compile(
 _ROLE_OF_WORD = {word.replace("_", "").lower(): role for role in FOLDERS for word in FOLDERS[role]}
 _SPLIT_WORD = f"({'|'.join(_SPLIT_OF_WORD)})?"
 _FOLDER_NAME = re.compile(rf"{_SPLIT_WORD}({'|'.join(_ROLE_OF_WORD)}){_SPLIT_WORD}")
-_WORD = re.compile(r"[a-z]+")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def column_key(name: str) -> str:
@@ -157,6 +157,14 @@ def splits_of_paths(paths: Sequence[str]) -> list[str | None]:
     ]
 
 
+def splits_of_siblings(names: Sequence[str]) -> dict[str, str]:
+    """The splits of names such as "cars_train" and "cars_test", which count only together."""
+    marked = {name: _without_split_word(name) for name in names}
+    with_training = {rest for split, rest in marked.values() if split == "train"}
+    complete = with_training & {rest for split, rest in marked.values() if split != "train"}
+    return {name: split for name, (split, rest) in marked.items() if split and rest in complete}
+
+
 def _split_of_parts(path: str) -> str | None:
     splits = (split_named(part.partition(".")[0]) for part in path.split("/"))
     return next(filter(None, splits), None)
@@ -164,7 +172,7 @@ def _split_of_parts(path: str) -> str | None:
 
 def _without_split_word(path: str) -> tuple[str | None, tuple[str, ...]]:
     """The split of the path's last such word, and its other words. Numbers do not count."""
-    words = _WORD.findall(path.lower())
+    words = [word.lower() for word in _WORD.findall(path)]
     for position in reversed(range(len(words))):
         if split := _SPLIT_OF_WORD.get(words[position]):
             return split, (*words[:position], "", *words[position + 1 :])

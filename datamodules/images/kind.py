@@ -15,11 +15,12 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.quality import faults, kinds
 from datamodules.images.quality.near_duplicates import NearDuplicates
-from datamodules.images.samples import roots, split_lists
-from datamodules.images.samples.join import ColumnOptions, MissingTarget, Reading, Selected
+from datamodules.images.samples import roots
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import find_items
 from datamodules.images.samples.originals import Vanished
+from datamodules.images.samples.reading import ColumnOptions, MissingTarget, Reading, Selected
+from datamodules.images.samples.splits import find_lists
 from datamodules.images.samples.table import Samples, open_samples
 from datamodules.images.storage.store import UNREADABLE, Store
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, ImageData, Target
@@ -165,7 +166,7 @@ class PhotoKind(Kind):
             reading = Reading(list, missing_target=str(error), not_samples=error.not_samples)
         if reading.split_lists is None:
             reading = replace(
-                reading, split_lists=split_lists.find(listing, self.voc_folder, reading.files)
+                reading, split_lists=find_lists(listing, self.voc_folder, reading.files)
             )
         return open_samples(
             cache, listing, reading, self.select, self.columns, self.reading_options

@@ -18,7 +18,7 @@ from datamodules.errors import DataError
 from datamodules.images.annotations import shapes
 from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers, to_shape
 from datamodules.images.annotations.shapes import BrokenAnnotation
-from datamodules.images.samples.join import OTHER_LAYOUTS
+from datamodules.images.samples.reading import OTHER_LAYOUTS
 from datamodules.sources.files import File
 
 Record = TypeVar("Record", bound=Struct)

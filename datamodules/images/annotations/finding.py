@@ -17,10 +17,10 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError, SourceError
 from datamodules.images.annotations import coco, labelme, tables, voc, yolo
 from datamodules.images.annotations.objects import Document, NamedImage, ObjectOptions, ObjectRows
-from datamodules.images.samples import join
-from datamodules.images.samples.join import OTHER_LAYOUTS, ColumnOptions, Reading
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, is_image_name, stem_of
+from datamodules.images.samples.reading import OTHER_LAYOUTS, ColumnOptions, Reading
+from datamodules.images.samples.user_tables import by_split, read_user_table, user_tables
 from datamodules.readers.delimited import open_delimited
 from datamodules.readers.table import is_frame
 from datamodules.sources.files import File, map_files, unless_unreadable
@@ -69,10 +69,10 @@ def find_objects(
     files = _Files(listing, options, columns, formats, not_samples)
     if given is None or (isinstance(given, str) and given in formats):
         files.add_among(listing.other_files(""), None, given)
-    elif any(is_frame(one) for one, _ in join.by_split(given, columns.argument)):
-        return replace(join.user_tables(listing, given, columns), not_samples=not_samples)
+    elif any(is_frame(one) for one, _ in by_split(given, columns.argument)):
+        return replace(user_tables(listing, given, columns), not_samples=not_samples)
     else:
-        for path, split in join.by_split(given, columns.argument):
+        for path, split in by_split(given, columns.argument):
             files.add_given(listing.locate(path, columns.argument), split)
     if given is not None and not files.splits:
         raise DataError(
@@ -225,7 +225,7 @@ class _Files:
 
         def read() -> list[Annotations]:
             if name == "csv":
-                return [join.read_user_table(File(one), own, self.columns) for one, own in groups]
+                return [read_user_table(File(one), own, self.columns) for one, own in groups]
             matcher = Matcher(listing, ~self.not_samples)
             documents = [self._read(own, *key, description, matcher) for key, own in groups.items()]
             if not any(len(document.rows) for document in documents):

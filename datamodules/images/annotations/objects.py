@@ -19,8 +19,8 @@ from datamodules.cache import Spans
 from datamodules.common import limits
 from datamodules.images.annotations import shapes
 from datamodules.images.annotations.shapes import BrokenAnnotation
-from datamodules.images.samples.join import Selected
 from datamodules.images.samples.listing import Annotations
+from datamodules.images.samples.reading import Selected
 from datamodules.images.samples.table import BLOB, Samples
 from datamodules.images.target import Unannotated
 from datamodules.preparing.split_columns import SPLITS

@@ -26,8 +26,8 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers, to_shape
 from datamodules.images.annotations.shapes import BrokenAnnotation
-from datamodules.images.samples.join import OTHER_LAYOUTS, MissingTarget, Selected
 from datamodules.images.samples.listing import Annotations
+from datamodules.images.samples.reading import OTHER_LAYOUTS, MissingTarget, Selected
 from datamodules.readers import cells
 from datamodules.readers.delimited import unnamed_column
 

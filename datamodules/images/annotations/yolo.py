@@ -15,7 +15,7 @@ from datamodules.common.names import SPLITS, split_named
 from datamodules.errors import DataError
 from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers
 from datamodules.images.annotations.shapes import BrokenAnnotation
-from datamodules.images.samples.split_lists import read_lines
+from datamodules.images.samples.user_tables import read_lines
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 

@@ -29,14 +29,14 @@ from datamodules.images.kind import PhotoKind
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
 from datamodules.images.quality.review import Review, ReviewArguments
-from datamodules.images.samples.join import (
+from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.reading import (
     OTHER_LAYOUTS,
     ColumnOptions,
     MissingTarget,
     Reading,
     Selected,
 )
-from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.table import Samples
 from datamodules.images.target import Candidates, Unannotated
 from datamodules.images.transform import Blank, check_moves

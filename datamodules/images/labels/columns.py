@@ -17,13 +17,15 @@ from datamodules.common.missing import NO, YES, cell_text
 from datamodules.common.names import COLUMNS, find_column, find_columns, require_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.samples.join import MissingTarget, Selected, without_ids
 from datamodules.images.samples.listing import Annotations
+from datamodules.images.samples.reading import MissingTarget, Selected
+from datamodules.images.samples.user_tables import without_ids
 from datamodules.readers.cells import to_numbers
 from datamodules.readers.table import distinct_cells
 from datamodules.sources.ledger import Ledger
 
 _IF_CLASSES = 'If the labels really are classes, pass task="classification".'
+_RECODE = "Replace such cells, for example in a DataFrame that you pass as labels=."
 _OTHER_TASKS = {
     "DetectionDataModule": ("xmin", "x1", *COLUMNS["box"], *COLUMNS["objects"]),
     "SegmentationDataModule": (*COLUMNS["mask"], *COLUMNS["run lengths"]),
@@ -96,7 +98,7 @@ def _label_columns(table: Annotations, columns: list[str], options: LabelOptions
             raise MissingTarget(str(error)) from None
     named = find_columns(columns, COLUMNS["label"])
     for other in named[1:]:
-        if not _have_same_groups(table.rows[named[0]], table.rows[other]):
+        if not have_same_groups(table.rows[named[0]], table.rows[other]):
             raise MissingTarget(
                 f"In {table.name}, {named[0]!r} or {other!r} could hold the labels, and they "
                 "disagree. Pass label_column= to say which."
@@ -122,7 +124,7 @@ def _which_column(where: str, columns: Sequence[str]) -> str:
     )
 
 
-def _have_same_groups(one: Any, other: Any) -> bool:
+def have_same_groups(one: Any, other: Any) -> bool:
     """Whether two columns are two spellings of the same classes, as names and numbers are."""
     first, second = (distinct_cells(column)[1].astype(np.int64) for column in (one, other))
     counts = {len(np.unique(cells)) for cells in (first, second, (first << 32) + second)}
@@ -230,7 +232,7 @@ def _class_columns(
             if options.confirms_classes and all(map(_DECIMAL.fullmatch, strays)):
                 rows, parents, details = _values(cells, where)
                 return rows, parents, details | {"are_classes": True}
-            advice = _which_column(where, list(cells)) if not options.columns else "Correct it."
+            advice = _which_column(where, list(cells)) if not options.columns else _RECODE
             raise MissingTarget(
                 f"Column {name!r} of {where} holds {strays[0]!r:.40}, so it is no column of 0 and "
                 f'1. {advice} For probabilities of classes, pass task="classification".'

@@ -7,19 +7,33 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from datamodules.common.names import MASK_ENDINGS, role_of_folder, split_named
+from datamodules.common.names import (
+    COLUMNS,
+    MASK_ENDINGS,
+    find_column,
+    find_columns,
+    role_of_folder,
+    split_named,
+    splits_of_siblings,
+)
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.samples.join import OTHER_LAYOUTS, MissingTarget
+from datamodules.images.labels.columns import have_same_groups
 from datamodules.images.samples.listing import Annotations, Folder, Listing
-from datamodules.images.samples.matching import stem_of
+from datamodules.images.samples.matching import NO_IMAGE, Matcher, id_text, stem_of
+from datamodules.images.samples.reading import OTHER_LAYOUTS, MissingTarget
+from datamodules.images.samples.splits import find_lists
+from datamodules.images.samples.user_tables import without_ids
 from datamodules.loading.hashing import hash_names
-from datamodules.readers.table import from_columns
+from datamodules.readers.table import TableReader, distinct_cells, from_columns, read_table
+from datamodules.sources.files import File
 
 _MASK_ENDING = re.compile(rf"[ _.-](?:{'|'.join(MASK_ENDINGS)})(?:_\d+)?\.\w+$", re.IGNORECASE)
 _ANNOTATION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xml", ".yaml", ".txt")
-_README = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+_FILES_TO_TRY = 20
 
 Parts = tuple[str, ...]
 
@@ -74,8 +88,13 @@ def _wrapper_of_splits(paths: list[Parts], classes: Collection[str]) -> Parts:
     wrapper = tuple(os.path.commonprefix(paths))  # noqa: RUF071
     if any(split_named(part) or part in classes for part in wrapper):
         return ()
-    inner = {split_named(path[len(wrapper)]) for path in paths if len(path) > len(wrapper)}
-    return wrapper if len(inner - {None}) > 1 else ()
+    inner = _named_splits([path[len(wrapper)] for path in paths if len(path) > len(wrapper)])
+    return wrapper if len(set(inner.values())) > 1 else ()
+
+
+def _named_splits(siblings: list[str]) -> dict[str, str]:
+    whole = {name: split for name in siblings if (split := split_named(name))}
+    return splits_of_siblings(siblings) | whole
 
 
 def _split_folders(
@@ -83,7 +102,7 @@ def _split_folders(
 ) -> dict[str, str]:
     """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
     tops = list(dict.fromkeys(path[0] for path in paths if path))
-    named = {top: split for top in tops if top not in classes and (split := split_named(top))}
+    named = _named_splits([top for top in tops if top not in classes])
     others, splits = [top for top in tops if top not in named], set(named.values())
     has_label_file = None in labelled or "train" in labelled
     if not others or has_label_file or ("train" in splits and len(splits) > 1):
@@ -118,9 +137,14 @@ def _class_names(
         if not all(len(path) > depth for path in inner):
             depth = 0
         for index, path in zip(own, inner, strict=True):
-            labels[index] = path[depth] if path else None
+            only_holds_images = path and split != "train" and _is_no_class(path[depth], classes)
+            labels[index] = path[depth] if path and not only_holds_images else None
         classes.update(filter(None, (labels[index] for index in own)))
     return labels
+
+
+def _is_no_class(name: str, classes: Collection[str]) -> bool:
+    return name not in classes and role_of_folder(name) == "images"
 
 
 def find_masks(listing: Listing) -> tuple[np.ndarray, np.ndarray]:
@@ -173,20 +197,62 @@ def refuse_masks(listing: Listing, is_mask: np.ndarray) -> None:
 def has_classes(folders: Annotations) -> bool:
     """A folder such as images/ only holds the images."""
     names = folders.rows["label"].chunk(0).dictionary.to_pylist()
-    return len(names) > 1 and not any(role_of_folder(name) == "images" for name in names)
+    return len(names) > 1 and not any(_is_no_class(name, ()) for name in names)
 
 
 def refuse_unread_annotations(listing: Listing) -> None:
     """Without class folders, a file of annotations must not be overlooked."""
-    files = listing.other_files(*_ANNOTATION_SUFFIXES)
-    found = [path for path in files if not _README.match(os.path.basename(path))]
-    if found:
-        example = listing.short(min(found, key=lambda path: (path.count("/"), path)))
+    for example in map(listing.short, listing.unread_files(*_ANNOTATION_SUFFIXES)[:1]):
         raise MissingTarget(
             f"{listing.source} has no class folders, but it has {example!r}. If that holds the "
             f"labels, pass labels={example!r}. Boxes need DetectionDataModule, and captions "
             f"ImageCaptionDataModule. For the images alone, pass labels=False. {OTHER_LAYOUTS}"
         )
+
+
+def tables_beside(listing: Listing) -> list[str]:
+    """The tables that nobody passed and that `ignore` does not name."""
+    paths = listing.unread_files(*_TABLE_SUFFIXES)[:_FILES_TO_TRY]
+    return list(listing.report.ledger.open({listing.short(path): path for path in paths}).values())
+
+
+def refuse_rival_table(listing: Listing, folders: Annotations, path: str) -> None:
+    """Folders may only hold parts of a download, whose labels are in a table."""
+    name, labels = listing.short(path), folders.rows["label"]
+    is_training = np.asarray(pc.equal(folders.rows["split"], "train").fill_null(False))
+    try:
+        if not (column := find_column(TableReader(File(path), name).columns, COLUMNS["image"])):
+            return
+        rows = read_table(File(path), [column])
+    except DataError:
+        return  # It is no table of labels.
+    names, indices = distinct_cells(rows[column], id_text)
+    images = Matcher(listing, is_training).find(names, File(path).parent.path).images[indices]
+    rows, images = rows.filter(images != NO_IMAGE), images[images != NO_IMAGE]
+    if 2 * len(np.unique(images)) <= is_training.sum():
+        return
+    others = [one for one in without_ids(rows.column_names) if one not in _no_labels(rows)]
+    if others and not any(have_same_groups(rows[one], labels.take(images)) for one in others):
+        raise MissingTarget(
+            f"{name} describes the images, but none of its columns {some(others, 20)} agrees with "
+            f"their folders, such as {labels[images[0]].as_py()!r}. If it holds the labels, pass "
+            f'labels={name!r} and label_column=, and for values task="regression". If the folders '
+            f"are the classes, pass ignore={[name]}."
+        )
+
+
+def _no_labels(rows: pa.Table) -> list[str]:
+    roles = ("image height", "image width", "split", "group", "fold", "caption", "time")
+    return find_columns(rows.column_names, [name for role in roles for name in COLUMNS[role]])
+
+
+def note_unread_files(listing: Listing) -> None:
+    """A file beside the class folders may hold splits or labels in a form that is not read."""
+    lists = {path for paths in find_lists(listing).values() for path in paths}
+    for path in listing.unread_files(*_ANNOTATION_SUFFIXES)[:_FILES_TO_TRY]:
+        name = listing.short(path)
+        if "/" not in name and path not in lists and listing.report.ledger.open({name: path}):
+            listing.report.ledger.close([name], "file", listing.source)
 
 
 def check_pattern(text: Any) -> re.Pattern[str]:

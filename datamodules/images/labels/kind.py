@@ -18,22 +18,22 @@ from datamodules.images.deep_photos import DeepPhotos
 from datamodules.images.kind import PhotoKind
 from datamodules.images.labels import extras, folders, frames
 from datamodules.images.labels.columns import LabelOptions, note_labels, select_labels
-from datamodules.images.labels.target import Labels, describe_labels, encode_classes, encode_values
+from datamodules.images.labels.target import (
+    Labels,
+    describe_labels,
+    encode_classes,
+    encode_values,
+    from_folders,
+)
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.quality.review import Review, ReviewArguments
 from datamodules.images.samples import roots
-from datamodules.images.samples.join import (
-    OTHER_LAYOUTS,
-    ColumnOptions,
-    Reading,
-    Selected,
-    by_split,
-    user_tables,
-)
-from datamodules.images.samples.listing import Annotations, Listing, locate
+from datamodules.images.samples.listing import Annotations, Listing, locate, stamp_of
 from datamodules.images.samples.matching import find_items
+from datamodules.images.samples.reading import OTHER_LAYOUTS, ColumnOptions, Reading, Selected
+from datamodules.images.samples.user_tables import by_split, user_tables
 from datamodules.images.samples.webdataset import CLASS_KEY, JSON_KEY, SampleFiles
 from datamodules.images.target import Candidates, ImageData, Target
 from datamodules.loading.run import Run
@@ -194,7 +194,16 @@ class ImageFolder(PhotoKind):
         ):
             paths = Selection(listing.images.names, np.flatnonzero(marks))
             listing.report.add(issue, "skipped", "train", paths, reason)
-        return Reading(lambda: [table], not_samples=is_outside | has_mask_ending)
+        rivals = [] if self.options.confirms_classes else folders.tables_beside(listing)
+
+        def read() -> list[Annotations]:
+            for path in rivals:
+                folders.refuse_rival_table(listing, table, path)
+            folders.note_unread_files(listing)
+            return [table]
+
+        stamps = list(map(stamp_of, rivals))
+        return Reading(read, not_samples=is_outside | has_mask_ending, choices=stamps)
 
     def _with_label_files(self, listing: Listing, labels: Any) -> Reading:
         """A split that the label files do not cover keeps its class folders."""
@@ -272,7 +281,7 @@ class ImageFolder(PhotoKind):
             return Target()
         if not self.options.columns:
             note_labels(samples.details, report.ledger)
-        if "is_folder" in samples.rows.column_names:
+        if from_folders(samples).any():
             report.ledger.note_choice("Labels", "the names of the folders", "labels=")
         new_labels = self._new_labels(candidates, context.settings.exclusions.new_labels)
         if "label" not in samples.rows.column_names:

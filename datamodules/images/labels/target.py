@@ -104,6 +104,13 @@ def describe_labels(samples: Samples) -> dict[str, Any]:
     return {"classes": declared or in_order, "multi_label": multi_label}
 
 
+def from_folders(samples: Samples) -> np.ndarray:
+    """Marks the rows of the target that a class folder gives."""
+    if "is_folder" not in samples.rows.column_names:
+        return np.zeros(len(samples.rows), bool)
+    return np.asarray(samples.rows["is_folder"].fill_null(False))
+
+
 class FoundClasses:
     """The class of each row of the target, by its name.
 
@@ -116,9 +123,7 @@ class FoundClasses:
         self.samples, self.sample_of_row = samples, samples.sample_of_row
         self.names, self.indices = distinct_cells(samples.rows["label"], str)
         self._splits = samples.splits[self.sample_of_row]
-        self._is_folder = np.zeros(len(self.indices), bool)
-        if "is_folder" in samples.rows.column_names:
-            self._is_folder = np.asarray(samples.rows["is_folder"].fill_null(False))
+        self._is_folder = from_folders(samples)
         # macOS writes "é" as two characters, and most other systems as one.
         spellings = reversed([*preferred, *sorted(self.in_split("train")), *sorted(self.names)])
         first = {unicodedata.normalize("NFC", name): name for name in spellings}
@@ -193,7 +198,8 @@ def _leave_out_bare_splits(candidates: Candidates, has_label: np.ndarray) -> Non
         if len(rows) and not has_label[rows].any():
             raise DataError(
                 f"None of the {split} images has a label, such as "
-                f"{candidates.samples.paths[rows[0]]}. {_NO_LABEL}"
+                f"{candidates.samples.paths[rows[0]]}. Sort them into class folders, or pass a "
+                f"label file as labels={{{split!r}: FILE}}, or labels=False for none."
             )
     candidates.leave_out_bare_splits(has_label)
 
@@ -216,9 +222,11 @@ def _refuse_unknown_classes(found: FoundClasses, classes: list[str], are_chosen:
                 f"{some(unknown)}. Check the spelling."
             )
         if unknown and not are_chosen and set(classes) == by_split["train"]:
+            needs_file = found.are_folders(split) and not found.are_folders("train")
+            advice = f"Add a label file for {split!r} to labels=" if needs_file else "Correct it"
             raise DataError(
                 f"The {split} data has the class {some(unknown)}, which the training data lacks. "
-                "Correct or remove it, or name the classes to use in classes=."
+                f"{advice}, or name the classes to use in classes=."
             )
         if unknown and not are_chosen:
             raise DataError(

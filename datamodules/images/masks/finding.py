@@ -22,10 +22,10 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.masks import colours
 from datamodules.images.masks.originals import BACKGROUND
-from datamodules.images.samples.join import OTHER_LAYOUTS, MissingTarget, Reading
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, is_image_name, stem_of
-from datamodules.images.samples.split_lists import read_lines
+from datamodules.images.samples.reading import OTHER_LAYOUTS, MissingTarget, Reading
+from datamodules.images.samples.user_tables import read_lines
 from datamodules.preparing.split_data import Selection
 from datamodules.readers.delimited import open_delimited
 from datamodules.readers.json_rows import read_json

@@ -36,17 +36,16 @@ from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
 from datamodules.images.quality.review import Review, ReviewArguments
 from datamodules.images.samples import roots
-from datamodules.images.samples.join import (
+from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.reading import (
     OTHER_LAYOUTS,
     ColumnOptions,
     MissingTarget,
     Reading,
     Selected,
-    by_split,
-    user_tables,
 )
-from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.table import Samples
+from datamodules.images.samples.user_tables import by_split, paired_column_of, user_tables
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target, Unannotated
 from datamodules.images.transform import Blank, check_moves
 from datamodules.loading.run import Run
@@ -383,7 +382,7 @@ def _is_table(given: Any) -> bool:
 
 def _select_pictures(table: Annotations, options: ColumnOptions) -> Selected:
     """The join has paired them. A path that leads nowhere must not pass for an empty cell."""
-    if table.paired is None or (column := options.paired_column(table.rows)) is None:
+    if table.paired is None or (column := paired_column_of(table.rows, options)) is None:
         return Selected(pa.table({}), ())
     is_filled = np.array([bool(cell) for cell in table.rows[column].to_pylist()], bool)
     lost = np.flatnonzero(is_filled & (table.paired < 0))

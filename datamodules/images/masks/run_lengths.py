@@ -12,9 +12,9 @@ from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
 from datamodules.images.masks import originals
 from datamodules.images.masks.originals import BACKGROUND, FOREGROUND, MaskOriginals, RawMask
-from datamodules.images.samples.join import OTHER_LAYOUTS, Selected
 from datamodules.images.samples.listing import Annotations
 from datamodules.images.samples.originals import Originals
+from datamodules.images.samples.reading import OTHER_LAYOUTS, Selected
 from datamodules.images.samples.table import BLOB, Samples
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders.decoded import check_size

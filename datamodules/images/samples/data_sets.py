@@ -20,10 +20,11 @@ from datamodules.common.names import (
 )
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.samples.join import ColumnOptions
 from datamodules.images.samples.listing import Annotations, Folder, Listing, stamp_of
 from datamodules.images.samples.matching import NO_IMAGE
 from datamodules.images.samples.originals import ImageCells, PackedNames, Paths
+from datamodules.images.samples.reading import ColumnOptions
+from datamodules.images.samples.user_tables import paired_column_of
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
 from datamodules.readers.parquet import load_parquet
@@ -211,7 +212,7 @@ def _picture_columns(main: Part, options: ColumnOptions, report: Report) -> tupl
         )
     if options.image_column is None:
         report.ledger.note_choice("Image column", repr(image), "image_column=")
-    return image, paired or options.paired_column(main.dataset.with_format("arrow")[:1])
+    return image, paired or paired_column_of(main.dataset.with_format("arrow")[:1], options)
 
 
 def _schema(part: Part) -> pa.Schema:

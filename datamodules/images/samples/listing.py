@@ -2,15 +2,16 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from datamodules.common.names import split_of_folder
+from datamodules.common.names import split_of_folder, splits_of_siblings
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError, RefusedError
 from datamodules.images import formats
@@ -34,6 +35,7 @@ NOT_AN_IMAGE = "not an image"
 _USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG")  # A shortcut for folders of millions.
 # There may be one such file for each image, and a look into it may take a request.
 _TEXT_SUFFIXES = (".txt", ".json", ".xml", ".cls", ".caption")
+_README = re.compile(r"readme|licen[cs]e", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -78,19 +80,26 @@ class Folder:
         given: The split that its root was given for: "train" for `root`, and None for a folder
             that holds only masks.
         shard_split: The split that its archive or its part of a data set is named for.
+        part_splits: The split that each of `parts` is named for.
     """
 
     root: int
     parts: tuple[str, ...]
     given: str | None
     shard_split: str | None = None
+    part_splits: tuple[str | None, ...] = ()
 
     @property
     def split(self) -> str | None:
         """The split that its argument or its path gives it."""
         if self.given != "train":
             return self.given
-        return self.shard_split or next(filter(None, map(split_of_folder, self.parts)), None)
+        return self.shard_split or next(filter(None, self.part_splits), None)
+
+    @property
+    def split_path(self) -> str:
+        """Its path, up to the folder that is named for its split."""
+        return "/".join(self.parts[: self.part_splits.index(self.split) + 1])
 
 
 @dataclass(frozen=True)
@@ -136,6 +145,11 @@ class Listing:
         """The files with these suffixes, in any letter case. Hidden files are never among them."""
         files = (path for path, reason in self.others.items() if reason == NOT_AN_IMAGE)
         return [path for path in files if path.lower().endswith(suffixes)]
+
+    def unread_files(self, *suffixes: str) -> list[str]:
+        """Those of `other_files` that may hold annotations, the outermost first."""
+        files = (p for p in self.other_files(*suffixes) if not _README.match(os.path.basename(p)))
+        return sorted(files, key=lambda path: (path.count("/"), path))
 
     def by_folder(self, values: Sequence[Any], dtype: Any) -> np.ndarray:
         """Each picture's value, given that of each folder."""
@@ -260,7 +274,22 @@ def _folders_of(found: RootFiles, root: int, given: str | None) -> tuple[list[Fo
         is_used = split is not None
         named = split if split != given else None
         folders.append(Folder(root, tuple(parts), given if is_used else None, named))
-    return folders, indices
+    return _with_part_splits(folders), indices
+
+
+def _with_part_splits(folders: list[Folder]) -> list[Folder]:
+    children: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for folder in folders:
+        for depth, name in enumerate(folder.parts):
+            children[folder.parts[:depth]].add(name)
+    splits = {}
+    for parent, names in children.items():
+        together = splits_of_siblings(list(names))
+        splits |= {(*parent, name): split_of_folder(name) or together.get(name) for name in names}
+    return [
+        replace(own, part_splits=tuple(splits[own.parts[: n + 1]] for n in range(len(own.parts))))
+        for own in folders
+    ]
 
 
 def stamp_of(path: str) -> str | None:

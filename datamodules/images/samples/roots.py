@@ -12,7 +12,6 @@ from datamodules.cache import Cache
 from datamodules.errors import DataError, MissingFileError
 from datamodules.images.samples import data_sets
 from datamodules.images.samples.data_sets import HubName, ParquetFiles
-from datamodules.images.samples.join import ColumnOptions, image_column_of, read_user_table
 from datamodules.images.samples.listing import (
     Annotations,
     Listing,
@@ -22,6 +21,12 @@ from datamodules.images.samples.listing import (
     list_paths,
 )
 from datamodules.images.samples.matching import NO_IMAGE, id_text, is_image_name
+from datamodules.images.samples.reading import ColumnOptions
+from datamodules.images.samples.user_tables import (
+    image_column_of,
+    paired_column_of,
+    read_user_table,
+)
 from datamodules.preparing.report import Report
 from datamodules.readers.table import distinct_cells, is_frame
 from datamodules.sources import folders, hub
@@ -183,7 +188,7 @@ def _list_tables(
     """Lists the files whose paths the tables hold. `start` is the index of the first."""
     cells = []
     for table in tables:
-        columns = [image_column_of(table, options), options.paired_column(table.rows)]
+        columns = [image_column_of(table, options), paired_column_of(table.rows, options)]
         cells.append([_paths_in(table, column) if column else None for column in columns])
     found = list_paths(path for pair in cells for own in pair if own for path in own[0] if path)
     index_of = {found.prefix + name: start + row for row, name in enumerate(found.images)}

@@ -13,9 +13,10 @@ import xxhash
 from datamodules.cache import Cache, Draft, Entry, digest
 from datamodules.errors import DataError
 from datamodules.images.formats import Unreadable
-from datamodules.images.samples.join import ColumnOptions, Joined, Reading, Select, join
+from datamodules.images.samples.join import Joined, join
 from datamodules.images.samples.listing import Listing, stamp_of
 from datamodules.images.samples.originals import AbsentImages, Originals, PackedNames, Paths
+from datamodules.images.samples.reading import ColumnOptions, Reading, Select
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_columns import SPLITS, SplitColumns
 from datamodules.sources.files import map_files

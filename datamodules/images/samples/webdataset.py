@@ -9,8 +9,8 @@ import numpy as np
 
 from datamodules.common.limits import MAX_ROW_BYTES
 from datamodules.errors import DataError
-from datamodules.images.samples.join import Reading
 from datamodules.images.samples.listing import Annotations, Listing
+from datamodules.images.samples.reading import Reading
 from datamodules.readers.json_rows import TOO_LARGE, Unreadable, parse_line
 from datamodules.readers.table import from_records
 from datamodules.sources.files import File, map_files
