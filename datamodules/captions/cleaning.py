@@ -1,16 +1,143 @@
 """From the captions that were read to those in use: what is dropped, merged and flagged."""
 
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from datamodules.captions.faults import CLASHING, EMPTY, words_of
+from datamodules.cache import Cache, Draft
 from datamodules.captions.reading import WHERE_CAPTIONS_GO
 from datamodules.captions.texts import Captions
+from datamodules.common.missing import MISSING_WORDS
 from datamodules.errors import DataError
 from datamodules.images.storage.copies import identities
 from datamodules.images.target import Candidates
-from datamodules.preparing.split_data import Selection
+from datamodules.loading.hashing import hash_names
+from datamodules.preparing.report import Action, Described, Report
+from datamodules.preparing.split_data import Selection, Splits
+from datamodules.text.quality import checks
+
+EMPTY, GARBLED, REPEATED = "empty caption", "garbled caption", "repeated caption"
+CLASHING, SUSPECT = "clashing captions", "suspect caption"
+KINDS = (EMPTY, GARBLED, REPEATED, CLASHING, SUSPECT)
+THRESHOLDS = {REPEATED: 2.0, SUSPECT: 5.5}
+
+VERSION = 1
+_CAPTIONS_AT_ONCE = 65_536
+_WORD = re.compile(r"\w+")
+_PLACEHOLDERS = MISSING_WORDS | {"none", "undefined"}
+_GARBAGE_REASONS = (
+    "wrongly decoded characters",
+    "control characters",
+    "jumbled symbols",
+    "a passage that repeats itself",
+)
+_MEASURES = np.dtype([("words", np.uint64), ("is_empty", np.bool_), ("garbage", np.int8)])
+
+
+def words_of(text: str) -> str:
+    """Captions that differ only in case, spaces and punctuation are the same."""
+    return " ".join(_WORD.findall(text.casefold())) or text
+
+
+@dataclass(frozen=True)
+class CaptionFindings:
+    """Reports images by their captions."""
+
+    captions: Captions
+    splits: Splits
+    report: Report
+
+    def add(
+        self,
+        kind: str,
+        numbers: np.ndarray,
+        reason: Callable[[int], str],
+        scores: np.ndarray | None = None,
+        action: Action = "flagged",
+    ) -> None:
+        """Report each image once, for the worst of its captions among `numbers`.
+
+        `scores` has a value for every caption, and `reason` words one by its number.
+        """
+
+        def describe(number: int) -> str:
+            return f"{reason(number)}: {self.captions.caption(number)!r:.120}"
+
+        if scores is not None:
+            numbers = numbers[np.argsort(-scores[numbers], kind="stable")]
+        _, firsts = np.unique(self.captions.image_rows[numbers], return_index=True)
+        numbers = numbers[np.sort(firsts)]
+        for name, split in self.splits.items():
+            if name == "predict":
+                continue
+            own = numbers[np.isin(self.captions.image_rows[numbers], split.rows.array())]
+            rows, own_scores = (
+                self.captions.image_rows[own],
+                None if scores is None else scores[own],
+            )
+            items, reasons = split.names_of(rows), Described(own, describe)
+            self.report.add(kind, action, name, items, reasons, scores=own_scores, rows=rows)
+
+    def flag_texts(self, cache: Cache, source: str, thresholds: Mapping[str, float]) -> None:
+        measures = _measures(cache, source, self.captions)
+        self.add(EMPTY, np.flatnonzero(measures["is_empty"]), lambda _: "its caption says nothing")
+        garbage = measures["garbage"]
+        self.add(
+            GARBLED,
+            np.flatnonzero(garbage >= 0),
+            lambda number: f"a caption has {_GARBAGE_REASONS[garbage[number]]}",
+        )
+        sharers = self._images_sharing(measures)
+        self.add(
+            REPEATED,
+            np.flatnonzero((sharers >= thresholds[REPEATED]) & (sharers > 1)),
+            lambda number: f"{sharers[number]:,} images have the caption",
+            sharers,
+        )
+
+    def _images_sharing(self, measures: np.ndarray) -> np.ndarray:
+        """For each caption, how many of the images in use have it."""
+        rows = [split.rows.array() for name, split in self.splits.items() if name != "predict"]
+        numbers = self.captions.numbers_of(np.concatenate(rows))
+        numbers = numbers[~measures["is_empty"][numbers]]
+        _, texts = np.unique(measures["words"][numbers], return_inverse=True)
+        pairs = np.unique(texts << 32 | self.captions.image_rows[numbers])
+        sharers = np.zeros(len(self.captions), np.int64)
+        sharers[numbers] = np.bincount(pairs >> 32)[texts]
+        return sharers
+
+
+def _measures(cache: Cache, source: str, captions: Captions) -> np.ndarray:
+    """For each caption: a hash of its words, whether it is empty, and its kind of garbage or -1."""
+
+    def build(draft: Draft) -> dict[str, Any]:
+        measures = np.zeros(len(captions), _MEASURES)
+        for start in range(0, len(captions), _CAPTIONS_AT_ONCE):
+            block = measures[start : start + _CAPTIONS_AT_ONCE]
+            texts = captions.texts(np.arange(start, start + len(block)))
+            block["words"] = hash_names(map(words_of, texts))
+            block["is_empty"] = [text.strip(" .-_?").lower() in _PLACEHOLDERS for text in texts]
+            block["garbage"] = _garbage_kinds(texts)
+        np.save(draft.folder / "measures.npy", measures)
+        return {"captions": len(captions)}
+
+    entry = cache.entry("caption-checks", source, {"version": VERSION}, captions.digest, build)
+    return entry.mapped("measures.npy").array
+
+
+def _garbage_kinds(texts: list[str]) -> np.ndarray:
+    from datamodules.text.quality.characters import Turns
+    from datamodules.text.quality.garbage import garbage_scores
+
+    characters = np.frombuffer(bytearray("".join(texts), "utf-32-le"), np.uint32)
+    bounds, firsts = np.cumsum([0, *map(len, texts)]), np.arange(len(texts) + 1)
+    scores = garbage_scores(Turns(characters, bounds, np.ones(len(texts), bool), firsts))
+    is_garbage = scores >= np.array([checks.THRESHOLDS[kind] for kind in checks.GARBAGE])
+    return np.where(is_garbage.any(1), is_garbage.argmax(1), -1)
 
 
 def encode_captions(candidates: Candidates, merge_copies: bool) -> Captions:

@@ -9,18 +9,16 @@ from typing import Any, get_args
 
 import numpy as np
 
-from datamodules.captions import faults, matching
-from datamodules.captions.cleaning import encode_captions
-from datamodules.captions.processor import Processor, check_processor
+from datamodules.captions import cleaning, matching
+from datamodules.captions.processor import CaptionTokens, Processor, check_processor
 from datamodules.captions.reading import find_captions, select_captions
 from datamodules.captions.shapes import Buckets, Size, assign_buckets
 from datamodules.captions.source import BucketImages, CaptionedImages
-from datamodules.captions.tokens import CaptionTokens
 from datamodules.common import checks
 from datamodules.common.names import COLUMNS
 from datamodules.errors import DataError
-from datamodules.images import folder_arguments
-from datamodules.images.crops.source import Crops, Interpolation, Resize, View
+from datamodules.images.crops.source import Crops, Interpolation, Resize
+from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
 from datamodules.images.kind import PhotoKind
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
@@ -39,13 +37,13 @@ from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 
-_DEFAULT_VIEW = {"resize": "crop", "crop_pct": 1.0, "interpolation": "bilinear"}
+_DEFAULT_VIEW = {"resize": "crop", **DEFAULT_VIEW}
 
 
 class CaptionedPhotos(PhotoKind):
     """A row is an image with all its captions, so they stay on one side of every split."""
 
-    flag_kinds = (*PhotoKind.flag_kinds, *faults.KINDS)
+    flag_kinds = (*PhotoKind.flag_kinds, *cleaning.KINDS)
     restorable = (*RESTORABLE, *_DEFAULT_VIEW)
 
     def __init__(
@@ -78,25 +76,20 @@ class CaptionedPhotos(PhotoKind):
         if images.normalize is None:
             images = copy.copy(images)
             images.normalize = "dataset"
-        self.crop_scale = folder_arguments.crop_scale(crop_scale)
-        checked = Review(review, self.flag_kinds, faults.THRESHOLDS)
-        pixels = Photos(photos, ImagePipeline(images), checked, image_size, 224, 0, self.crop_scale)
+        pipeline = ImagePipeline(images)
+        view = ViewArguments(crop_pct=crop_pct, interpolation=interpolation)
+        self.views = Views(view, crop_scale, pipeline)
+        checked = Review(review, self.flag_kinds, cleaning.THRESHOLDS)
+        pixels = Photos(photos, pipeline, checked, image_size, 224, 0, self.views.crop_scale)
         named = checks.names("caption_column", caption_column)
         columns = ColumnOptions("captions", target_names=COLUMNS["caption"], named=named)
         super().__init__(root, photos, pixels, columns)
         self.split_lines = checks.switch("split_lines", split_lines)
         self.reading_options = [split_lines, isinstance(captions, str) and captions]
         self.max_length = checks.optional_whole_number("max_length", max_length)
-        if crop_pct is not None and checks.number("crop_pct", crop_pct, least=0.01) > 1:
-            raise DataError(f"crop_pct must be at most 1, not {crop_pct!r}.")
-        view = {
-            "resize": checks.one_of("resize", resize, (*get_args(Resize), None)),
-            "crop_pct": crop_pct,
-            "interpolation": checks.one_of(
-                "interpolation", interpolation, (*get_args(Interpolation), None)
-            ),
-        }
-        self.chosen = {name: value for name, value in view.items() if value is not None}
+        self.chosen = dict(self.views.chosen)
+        if checks.one_of("resize", resize, (*get_args(Resize), None)):
+            self.chosen["resize"] = resize
         self._tokens: CaptionTokens | None = None
 
     @cached_property
@@ -106,8 +99,8 @@ class CaptionedPhotos(PhotoKind):
 
     def check_settings(self, settings: Settings) -> None:
         super().check_settings(settings)
-        if faults.SUSPECT in settings.drop and self.review.label_model is False:
-            raise DataError(f"drop names {faults.SUSPECT!r}, but its check is turned off.")
+        if cleaning.SUSPECT in settings.drop and self.review.label_model is False:
+            raise DataError(f"drop names {cleaning.SUSPECT!r}, but its check is turned off.")
         if settings.classes.mixes_labels or settings.classes.mix_off_epochs:
             raise DataError("Captions cannot be mixed. Leave out mixup, cutmix and mix_off_epochs.")
         if settings.classes.balance != "none":
@@ -156,14 +149,14 @@ class CaptionedPhotos(PhotoKind):
                 context.report.ledger.note_choice(
                     "Caption column", details["source"], "caption_column="
                 )
-        return encode_captions(candidates, self.photos.clean)
+        return cleaning.encode_captions(candidates, self.photos.clean)
 
     def after_copies(self, items: Splits, context: Context) -> Splits:
         items = super().after_copies(items, context)
         if context.only_predicts:
             return items
         data, cache = next(iter(items.values())).data, context.settings.cache
-        findings = faults.CaptionFindings(data.target, items, context.report)
+        findings = cleaning.CaptionFindings(data.target, items, context.report)
         findings.flag_texts(cache, data.samples.source, self.review.thresholds)
         if self.processor:
             self._tokens = CaptionTokens(cache, data.samples.source, data.target, self.processor)
@@ -172,15 +165,15 @@ class CaptionedPhotos(PhotoKind):
         return items
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
-        model, threshold = self.review.label_model, self.review.thresholds[faults.SUSPECT]
-        if model is True or (model is None and faults.SUSPECT in context.settings.drop):
+        model, threshold = self.review.label_model, self.review.thresholds[cleaning.SUSPECT]
+        if model is True or (model is None and cleaning.SUSPECT in context.settings.drop):
             model = matching.DEFAULT_MODEL
         if not model or "train" not in viewer.items or threshold == math.inf:
             return []
         captions, cache = viewer.items["train"].data.target, context.settings.cache
-        findings = faults.CaptionFindings(captions, viewer.items, context.report)
+        findings = cleaning.CaptionFindings(captions, viewer.items, context.report)
         run = partial(matching.flag_suspects, str(model), threshold, findings, viewer, cache)
-        return [Check((faults.SUSPECT,), run)]
+        return [Check((cleaning.SUSPECT,), run)]
 
     def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:
         statistics = self.photos.measure(train, context)
@@ -217,14 +210,7 @@ class CaptionedPhotos(PhotoKind):
         reader = self.photos.reader(data, prepared)
 
         def crops(size: Size) -> Source:
-            view = View(
-                (metadata["channels"], *size),
-                metadata["resize"],
-                self.crop_scale if training and self.pipeline.crop else None,
-                training and self.pipeline.flip,
-                metadata["crop_pct"],
-                metadata["interpolation"],
-            )
+            view = self.views.view({**metadata, "image_size": size}, training)
             return Crops(reader, view, None, planar=False)
 
         sizes, order = [tuple(metadata["image_size"])], None

@@ -12,7 +12,7 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from datamodules.cache import Cache, Draft
-from datamodules.captions.faults import SUSPECT, CaptionFindings
+from datamodules.captions.cleaning import SUSPECT, CaptionFindings
 from datamodules.captions.processor import Processor
 from datamodules.captions.texts import Captions
 from datamodules.common.plain_text import printable

@@ -6,7 +6,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ from datamodules.images.samples.user_tables import (
 )
 from datamodules.images.samples.webdataset import JSON_KEY, TEXT_KEY, SampleFiles
 from datamodules.readers.json_rows import read_json
-from datamodules.readers.table import from_records, is_frame
+from datamodules.readers.table import from_records
 from datamodules.sources.files import File, map_files
 from datamodules.sources.finding import find_files
 
@@ -70,7 +69,7 @@ def find_captions(
     elif not split_lines:
         raise DataError("split_lines is for captions in text files, but these are in a table.")
     else:
-        return _tables(listing, given, options)
+        return user_tables(listing, given, options, _read_table)
     if options.named:
         raise DataError("caption_column needs a table of captions. Pass it as captions=.")
     # A list of a split is a text file without an image too.
@@ -178,18 +177,11 @@ def _text_and_problem(path: str) -> tuple[str, str | None]:
     return text, None
 
 
-def _tables(listing: Listing, given: Any, options: ColumnOptions) -> Reading:
-    def read_one(table: Any, split: str | None) -> Annotations:
-        if not is_frame(table):
-            table = listing.locate(table, "captions")
-            if table.format == ".json" and (rows := _coco_rows(table)) is not None:
-                return Annotations(rows, table.name, folder=table.parent.path, split=split)
-        return read_user_table(table, split, options)
-
-    tables = by_split(given, "captions")
-    return replace(
-        user_tables(listing, given, options), read=lambda: [read_one(*t) for t in tables]
-    )
+def _read_table(given: Any, split: str | None, options: ColumnOptions) -> Annotations:
+    is_json = isinstance(given, File) and given.format == ".json"
+    if is_json and (rows := _coco_rows(given)) is not None:
+        return Annotations(rows, given.name, folder=given.parent.path, split=split)
+    return read_user_table(given, split, options)
 
 
 def _coco_rows(file: File) -> pa.Table | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.captions.processor import CaptionTokens
 from datamodules.captions.texts import Captions
-from datamodules.captions.tokens import CaptionTokens
 from datamodules.loading.source import Source, Step
 
 

@@ -282,7 +282,7 @@ def _with_part_splits(folders: list[Folder]) -> list[Folder]:
     for folder in folders:
         for depth, name in enumerate(folder.parts):
             children[folder.parts[:depth]].add(name)
-    splits = {}
+    splits: dict[tuple[str, ...], str | None] = {}
     for parent, names in children.items():
         together = splits_of_siblings(list(names))
         splits |= {(*parent, name): split_of_folder(name) or together.get(name) for name in names}

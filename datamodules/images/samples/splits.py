@@ -102,7 +102,8 @@ def _follow_lists(listing: Listing, matcher: Matcher, lists: Lists) -> np.ndarra
     """Each picture's split by the lists, or `NO_SPLIT`. An image that is in two is held out."""
     ledger, splits = listing.report.ledger, np.full(len(listing), NO_SPLIT, np.int8)
     members = {split: np.zeros(len(listing), bool) for split in SPLITS}
-    taken, is_trained_on = [], np.zeros(len(listing), bool)
+    is_trained_on = np.zeros(len(listing), bool)
+    taken: list[str] = []
     for split in SPLITS:
         found: dict[str, np.ndarray] = {}
         for path in lists.get(split, ()):

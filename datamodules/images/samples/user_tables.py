@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -41,20 +41,6 @@ _ROWS_AT_ONCE = 1 << 14
 _ROW_NUMBER = re.compile(r"(?<=\.[a-zA-Z]{3})#\d+$")
 IMAGE_PATH = rf".+?\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 _PATH_AND_REST = re.compile(rf"({IMAGE_PATH}) +([^,;|\s].*)", re.IGNORECASE)
-
-
-def user_tables(listing: Listing, given: Any, options: ColumnOptions) -> Reading:
-    """The reading of an argument that gives a table, a list of them, or one for each split."""
-    tables = [
-        (read_table(one) if is_frame(one) else listing.locate(one, options.argument), split)
-        for one, split in by_split(given, options.argument)
-    ]
-    return Reading(
-        lambda: [read_user_table(table, split, options) for table, split in tables],
-        [table.path for table, _ in tables if isinstance(table, File)],
-        [table for table, _ in tables if not isinstance(table, File)],
-        choices=[split for _, split in tables],
-    )
 
 
 def by_split(given: Any, argument: str) -> list[tuple[Any, str | None]]:
@@ -99,6 +85,25 @@ def read_user_table(given: Any, split: str | None, options: ColumnOptions) -> An
     if not len(rows):
         raise DataError(f"{given} has no rows. It needs one for each image.")
     return Annotations(_with_own_labels(rows), given.name, folder=given.parent.path, split=split)
+
+
+def user_tables(
+    listing: Listing,
+    given: Any,
+    options: ColumnOptions,
+    read: Callable[..., Annotations] = read_user_table,
+) -> Reading:
+    """The reading of an argument that gives a table, a list of them, or one for each split."""
+    tables = [
+        (read_table(one) if is_frame(one) else listing.locate(one, options.argument), split)
+        for one, split in by_split(given, options.argument)
+    ]
+    return Reading(
+        lambda: [read(table, split, options) for table, split in tables],
+        [table.path for table, _ in tables if isinstance(table, File)],
+        [table for table, _ in tables if not isinstance(table, File)],
+        choices=[split for _, split in tables],
+    )
 
 
 def _with_own_labels(rows: pa.Table) -> pa.Table:
