@@ -30,14 +30,8 @@ from benchmarks.harness import (
 from datamodules import DetectionDataModule
 from datamodules.cache import Cache
 from datamodules.images.annotations.finding import find_objects
-<<<<<<< HEAD
 from datamodules.images.annotations.objects import ObjectOptions, Objects
 from datamodules.images.samples.reading import ColumnOptions
-=======
-from datamodules.images.annotations.objects import Objects
-from datamodules.images.annotations.rows import ObjectOptions
-from datamodules.images.samples.reading import ColumnOptions
->>>>>>> 36469c6 (Split the join, and stop at folders that a table contradicts)
 from datamodules.images.samples.roots import list_roots
 from datamodules.images.samples.table import open_samples
 from datamodules.loading.machine import usable_cores
