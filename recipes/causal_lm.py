@@ -62,6 +62,8 @@ class CausalLM(RecipeModel):
     """
 
     usual_lr, usual_lora_lr = 2e-5, 2e-4
+    # If so, a checkpoint is right only beside the weights with which its run began.
+    has_reference = False
 
     def __init__(
         self,
@@ -113,9 +115,8 @@ class CausalLM(RecipeModel):
         usual_lr = _LR_FROM_SCRATCH if is_from_scratch else usual_lr
         super().__init__(usual_lr if lr is None else lr, weight_decay, warmup, decay)
         self.sample_replies = checks.whole_number("sample_replies", sample_replies, least=0)
-        self.max_new_tokens = checks.optional_whole_number(
-            "max_new_tokens", max_new_tokens, least=0
-        )
+        checks.optional_whole_number("max_new_tokens", max_new_tokens, least=0)
+        self.max_new_tokens = max_new_tokens
 
         if init_from:
             network = _trained_network(Checkpoint(init_from, "init_from"), base, config, dtype)
@@ -194,7 +195,7 @@ class CausalLM(RecipeModel):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_CHECKPOINT_KEY] = {
             "new_tokens": self._new_tokens,
-            "start": self._start if self._needs_its_start() else None,
+            "start": self._start if self.has_reference or self._omits_frozen_weights() else None,
             "tokens": self._tokens_seen,
         }
         if self._omits_frozen_weights():
@@ -234,10 +235,6 @@ class CausalLM(RecipeModel):
     def _omits_frozen_weights(self) -> bool:
         can_be_loaded_again = lora.is_adapted(self.model) and not self._is_from_scratch
         return can_be_loaded_again and not (self._shards and self._shards.are_saved_apart)
-
-    def _needs_its_start(self) -> bool:
-        """Whether a checkpoint is right only beside the weights with which its run began."""
-        return self._omits_frozen_weights()
 
     # Losses.
 
@@ -377,12 +374,10 @@ class CausalLM(RecipeModel):
         own = torch.tensor(list(sums.values()), dtype=torch.float32, device=self.device)
         *totals, count = self.trainer.strategy.reduce(own, reduce_op="sum").tolist()
         means = {name: total / max(count, 1) for name, total in zip(sums, totals, strict=False)}
-        means |= self._derived_metrics(means)
+        if "token_accuracy" in means:
+            means["perplexity"] = math.exp(min(means["loss"], 80))
         # The values are already those of all ranks, so averaging them changes nothing.
         self.log_dict({f"{split}_{n}": v for n, v in means.items()}, prog_bar=True, sync_dist=True)
-
-    def _derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(means["loss"], 80))}
 
     def _sampled_sequences(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         """The ids and labels of one sequence for each of the batch's items."""
@@ -402,7 +397,10 @@ class CausalLM(RecipeModel):
             pretrained.log_replies(self.trainer, texts, replies)
 
     def _generates(self) -> bool:
-        return self.max_new_tokens != 0 and pretrained.can_generate(self.model, self._data)
+        """Text needs a tokenizer, and prompts with pictures need more than their tokens."""
+        tokenizer, processor = (getattr(self._data, n, None) for n in ("tokenizer", "processor"))
+        is_text = tokenizer is not None and processor is None
+        return is_text and self.max_new_tokens != 0 and hasattr(self.model, "generate")
 
     def _generate(self, prompts: list[Tensor], usual_tokens: int) -> list[str]:
         most_tokens = self.max_new_tokens or usual_tokens
@@ -419,9 +417,8 @@ def _trained_network(
     arguments = {name: saved[name] for name in _ARCHITECTURE if name in saved}
     if code := code_in(CausalLM, "config", saved.get("config")):
         raise DataError(f"init_from {checkpoint.location} has {code:.200}, which would run code.")
-    arguments |= {
-        n: checkpoint.locate_input(saved.get(n)) for n in ("model", "adapter", "init_from")
-    }
+    for name in ("model", "adapter", "init_from"):
+        arguments[name] = checkpoint.locate_input(saved.get(name))
     arguments["model"] = model or arguments["model"]
     arguments["config"] = (saved.get("config") or {}) | (config or {})
     earlier = CausalLM(**arguments, dtype=dtype)  # type: ignore[arg-type]

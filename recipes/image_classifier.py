@@ -87,9 +87,12 @@ class ImageClassifier(Classifier):
         )
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # As a part of the module, the average is saved and restored with the weights.
-        self.average = (
-            _moving_average(self.net, ema) if checks.number("ema", ema, below=1) else None
-        )
+        self.average: Any = None
+        if checks.number("ema", ema, below=1):
+            from timm.utils import ModelEmaV3
+
+            # Lightning warns of any module that is not in training mode when a run starts.
+            self.average = ModelEmaV3(self.net, ema, use_warmup=True).requires_grad_(False).train()
 
     @property
     def pretrained_view(self) -> dict[str, Any]:
@@ -156,13 +159,6 @@ class ImageClassifier(Classifier):
             {"params": [self.net.head.weight], "lr": self.lr * _HEAD_RATIO},
         ]
         return FilterMuon(groups, self.lr, betas=(0.85, 0.99), weight_decay=0)
-
-
-def _moving_average(network: nn.Module, decay: float) -> Any:
-    from timm.utils import ModelEmaV3
-
-    # Lightning warns of any module that is not in training mode when a run starts.
-    return ModelEmaV3(network, decay, use_warmup=True).requires_grad_(False).train()
 
 
 def _timm_network(

@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -30,13 +29,8 @@ def is_adapted(model: Any) -> bool:
 
 def with_lora(model: Any, rank: int, alpha: int, dropout: float, targets: Any) -> Any:
     peft = import_extra("peft", "lora_rank")
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        r=rank,
-        lora_alpha=alpha,
-        lora_dropout=dropout,
-        target_modules=targets or "all-linear",
-    )
+    settings = {"lora_alpha": alpha, "lora_dropout": dropout, "task_type": "CAUSAL_LM"}
+    config = peft.LoraConfig(r=rank, target_modules=targets or "all-linear", **settings)
     return peft.get_peft_model(model, config)
 
 
@@ -112,33 +106,6 @@ def trained_rows(model: Any) -> list[int]:
     return _rows_in(model.active_peft_config) if is_adapted(model) else []
 
 
-class Detached:
-    """An adapter that has been taken off its model, so that the embeddings can be changed.
-
-    Attributes:
-        base: The model without it.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self._config = copy.deepcopy(model.active_peft_config)
-        self._weights = {n: p.data for n, p in model.named_parameters() if p.requires_grad}
-        self.base = model.unload()
-
-    def attach(self, rows: Sequence[int]) -> Any:
-        """The adapted model, which trains these rows. Any that it had before must come first."""
-        names = {module: name for name, module in self.base.named_modules()}
-        embeddings, head = self.base.get_input_embeddings(), self.base.get_output_embeddings()
-        layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
-        indices = {names[layer]: list(rows) for layer in layers}
-        self._config.trainable_token_indices = indices if rows else None
-        with torch.random.fork_rng([]):
-            model = import_extra("peft", "LoRA").get_peft_model(self.base, self._config)
-        for name, parameter in model.named_parameters():
-            if (before := self._weights.get(name)) is not None:
-                parameter.data[: len(before)] = before
-        return model
-
-
 def _rows_in(config: Any) -> list[int]:
     rows = getattr(config, "trainable_token_indices", None) or []
     return list(next(iter(rows.values())) if isinstance(rows, dict) else rows)
@@ -182,8 +149,10 @@ def with_tokens(model: Any, tokens: NewTokens) -> Any:
     missing = {token: pieces for token, pieces in tokens["pieces"].items() if token not in known}
     if not missing and tokens["trained"] == trained_rows(model):
         return model
-    adapter = Detached(model) if is_adapted(model) else None
-    base = adapter.base if adapter else model
+    # An adapter is taken off while the embeddings change.
+    config = copy.deepcopy(model.active_peft_config) if is_adapted(model) else None
+    learned = {name: p.data for name, p in model.named_parameters() if p.requires_grad}
+    base = model if config is None else model.unload()
     if missing:
         grow_vocabulary(base, max(missing) + 1)
         for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
@@ -191,12 +160,22 @@ def with_tokens(model: Any, tokens: NewTokens) -> Any:
                 for token, pieces in missing.items():
                     parameter.data[token] = parameter.data[pieces].mean(0)
         setattr(base.config, _ADDED, [*known, *missing])
-    return adapter.attach(tokens["trained"]) if adapter else base
+    if config is None:
+        return base
+    names = {module: name for name, module in base.named_modules()}
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    layers = [embeddings] if head.weight is embeddings.weight else [embeddings, head]
+    rows = {names[layer]: list(tokens["trained"]) for layer in layers}
+    config.trainable_token_indices = rows if tokens["trained"] else None
+    with torch.random.fork_rng([]):
+        model = import_extra("peft", "LoRA").get_peft_model(base, config)
+    for name, parameter in model.named_parameters():
+        if name in learned:  # Any rows that it trained before come first.
+            parameter.data[: len(learned[name])] = learned[name]
+    return model
 
 
 def stop_tokens_of(model: Any) -> list[int]:
     """The tokens at which the model's `generate` stops by itself."""
     stops = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    if stops is None:
-        return []
-    return list(stops) if isinstance(stops, list) else [stops]
+    return [stops] if isinstance(stops, int) else list(stops or ())

@@ -37,14 +37,13 @@ def checked_output_folder(
     folder = Path(output_dir or Path(log_dir, "model")).expanduser()
     tokenizer = getattr(trainer.datamodule, "tokenizer", None)
     inputs = [getattr(source, "name_or_path", "") for source in (model, tokenizer)]
-    inputs += [adapter] if adapter else []
     checkpoint_folders = [getattr(c, "dirpath", None) for c in trainer.checkpoint_callbacks]
     run_folders = [log_dir, *filter(None, checkpoint_folders)]
     refusal = None
     if trainer.is_global_zero:
         try:
             for output in filter(None, (folder, _adapter_folder(model, folder))):
-                refuse_unsafe(output, inputs, run_folders)
+                _refuse_unsafe(output, [*inputs, adapter or ""], run_folders)
         except DataError as error:
             refusal = str(error)
     if refusal := trainer.strategy.broadcast(refusal):
@@ -54,9 +53,7 @@ def checked_output_folder(
 
 def _adapter_folder(model: Any, folder: Path) -> Path | None:
     """Where the model's LoRA adapter is kept by itself; None if it has none."""
-    if not is_adapted(model):
-        return None
-    return Path(f"{os.path.abspath(folder)}-lora")
+    return Path(f"{os.path.abspath(folder)}-lora") if is_adapted(model) else None
 
 
 def save_model(model: Any, data: Any, folder: Path, base_fingerprint: str | None) -> None:
@@ -100,7 +97,7 @@ def _set_stop_tokens(model: Any, tokenizer: Any, stops: list[int], template: str
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stops[0])
 
 
-def refuse_unsafe(folder: Path, inputs: Collection[str], run_folders: Collection[str]) -> None:
+def _refuse_unsafe(folder: Path, inputs: Collection[str], run_folders: Collection[str]) -> None:
     """Raises `DataError` unless a model can be saved in `folder` without harm.
 
     Args:
@@ -136,10 +133,9 @@ def write(folder: Path, save: Callable[[Path], None]) -> None:
     staging = Path(tempfile.mkdtemp(prefix=_UNFINISHED, dir=folder))
     try:
         save(staging)
-        for path in staging.rglob("*"):
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+        for path in filter(Path.is_file, staging.rglob("*")):
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)
         raise
@@ -151,16 +147,13 @@ def write(folder: Path, save: Callable[[Path], None]) -> None:
         )
     # If this is cut short, the folder is still known as ours, and `staging` has what is missing.
     _list_written(folder, new | earlier, staging)
-    for name in sorted(new):
-        if (folder / name).is_dir():
-            shutil.rmtree(folder / name)
-        os.replace(staging / name, folder / name)
     for path in list(folder.iterdir()):
-        if path.name in earlier - new - {MANIFEST}:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+        if path.name in earlier and path.is_dir():
+            shutil.rmtree(path)
+        elif path.name in earlier - new - {MANIFEST}:
+            path.unlink()
+    for name in sorted(new):
+        os.replace(staging / name, folder / name)
     _list_written(folder, new, staging)
     staging.rmdir()
 

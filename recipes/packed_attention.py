@@ -228,11 +228,7 @@ def can_share_prompts(model: Any) -> bool:
     del shorter["labels"]
     inputs = arguments(shorter["position_ids"]) | shorter
     reply = slice(prompt_length - length, None)
-    with (
-        suppress(*_MODEL_FAILURES),
-        probing(model),
-        torch.autocast("cpu", enabled=False),
-    ):
+    with suppress(*_MODEL_FAILURES), probing(model), torch.autocast("cpu", enabled=False):
         alone = model(input_ids=ids[1:], use_cache=False).logits[:, reply]
         found = model(**inputs).logits[:, reply]
         limit = 1e-4 if alone.dtype == torch.float32 else 0.02

@@ -28,12 +28,7 @@ from recipes.token_loss import Batch, Losses, sequence_numbers, split_sequences
 
 Loss = Literal["dpo", "ipo", "hinge"]
 
-_SPLITS: dict[str, tuple[Split, ...]] = {
-    "fit": ("train", "val"),
-    "validate": ("val",),
-    "test": ("test",),
-    "predict": ("predict",),
-}
+_SPLITS: dict[str, Any] = {"fit": ("train", "val"), "validate": ("val",)}
 _VERSION = 1
 _SCORE = np.dtype([("chat", "u8"), ("log_probability", "f8")])
 _NO_CHAT = 0
@@ -50,6 +45,7 @@ class DPO(CausalLM):
     """
 
     usual_lr, usual_lora_lr = 1e-6, 1e-5
+    has_reference = True
 
     def __init__(
         self,
@@ -106,7 +102,7 @@ class DPO(CausalLM):
                 return _log_probabilities(lm.losses(batch), batch)[0]
 
         self._scores = ReferenceScores()
-        for split in _SPLITS[stage]:
+        for split in _SPLITS.get(stage, (stage,)):
             if split in data.parts:
                 self._scores.load(data, split, reference, score)
 
@@ -127,20 +123,16 @@ class DPO(CausalLM):
         settings = {k: v for k, v in model.config.to_dict().items() if not k.startswith("_")}
         return digest([weights.digest_of(tensors), repr(sorted(settings.items()))])
 
-    def _needs_its_start(self) -> bool:
-        return True
-
     def _prepare_for_packing(self) -> None:
         super()._prepare_for_packing()
         self._can_share_prompts = can_share_prompts(self.model)
 
     def losses(self, batch: Batch, with_accuracy: bool = False) -> Losses:
         """On a CPU, the prompt of a packed pair goes through the model once for both replies."""
-        if "position_ids" not in batch or not batch["input_ids"].is_cpu:
-            return super().losses(batch, with_accuracy)
-        if self._packed_arguments is None and not self._shards:
+        may_share = "position_ids" in batch and batch["input_ids"].is_cpu
+        if may_share and self._packed_arguments is None and not self._shards:
             self._prepare_for_packing()
-        if not self._can_share_prompts:
+        if not (may_share and self._can_share_prompts):
             return super().losses(batch, with_accuracy)
         shorter, kept = with_shared_prompts(batch)
         losses = super().losses(shorter, with_accuracy)
@@ -170,9 +162,6 @@ class DPO(CausalLM):
             "chosen_reward": rewards[0].sum(),
         }
         return sums, is_real.sum(), losses
-
-    def _derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        return {}
 
     def _sampled_sequences(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
         chats = split_sequences(batch)
@@ -245,10 +234,8 @@ class ReferenceScores:
             rank, world_size = distributed_ranks()
             batches = data.each_pair_once(split, rank, world_size)
             count = -(-len(part.rows) // (world_size * data.batch_size))
-            hidden = True if rank else None
-            own = _scored(
-                tqdm(batches, f"Reference, {split}", count, delay=2, disable=hidden), score
-            )
+            shown = tqdm(batches, f"Reference, {split}", count, delay=2, disable=rank > 0 or None)
+            own = _scored(shown, score)
             entry = open_entry(np.concatenate(gather_from_all_ranks(own)))
         scores = np.concatenate([self._scores, np.load(entry.folder / "scores.npy")])
         self._chats, firsts = np.unique(scores["chat"], return_index=True)

@@ -25,35 +25,29 @@ _SHOWN_CHARACTERS = 200
 
 def load_model(name: str | None, from_config: bool, settings: dict[str, Any], dtype: str) -> Any:
     """A model with its trained weights or, `from_config`, random ones."""
-    from transformers import AutoConfig
+    import transformers
 
     if name is None and "model_type" not in settings:
         raise DataError("Name a model, or give a config with a model_type such as 'llama'.")
     try:
         if name is None:
-            config = AutoConfig.for_model(**settings)
+            config = transformers.AutoConfig.for_model(**settings)
         else:
             # The settings may be a checkpoint's, so they cannot consent to running a model's code.
             options = settings | {"return_unused_kwargs": True, "trust_remote_code": None}
-            config, unused = AutoConfig.from_pretrained(name, **options)
+            config, unused = transformers.AutoConfig.from_pretrained(name, **options)
             if unknown := sorted(unused.keys() & settings.keys()):
                 raise DataError(f"config names {', '.join(unknown)}, which the model lacks.")
-        loader = _loader_for(config)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        loader: Any = transformers.AutoModelForCausalLM
+        if hasattr(config, "vision_config") and not is_causal:
+            loader = transformers.AutoModelForImageTextToText
         if name is None or from_config:
             return loader.from_config(config, dtype=getattr(torch, dtype))
         return loader.from_pretrained(name, config=config, dtype=getattr(torch, dtype))
     except (OSError, ValueError) as error:
         what = name or settings["model_type"]
         raise DataError(f"{what!r} cannot be loaded as a causal language model: {error}") from None
-
-
-def _loader_for(config: Any) -> Any:
-    import transformers
-
-    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if hasattr(config, "vision_config") and not is_causal:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
 
 
 def warn_of_other_tokenizer(model: Any, tokenizer: Any) -> None:
@@ -84,12 +78,6 @@ def most_positions(model: Any) -> int | None:
 
 
 # Replies.
-
-
-def can_generate(model: Any, data: Any) -> bool:
-    """Text needs a tokenizer, and prompts with pictures need more than their tokens."""
-    has_tokenizer = getattr(data, "tokenizer", None) is not None
-    return has_tokenizer and getattr(data, "processor", None) is None and hasattr(model, "generate")
 
 
 def prompt_of(ids: Tensor, labels: Tensor) -> Tensor:

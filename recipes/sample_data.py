@@ -170,15 +170,9 @@ def table(path: PathLike = "customers.csv") -> Path:
         age, spend = int(rng.integers(18, 80)), round(rng.uniform(5, 120), 2)
         plan = rng.choice(["basic", "plus", "family"])
         risk = spend / 30 - age / 15 + (plan == "basic") + rng.normal(0, 0.5)
-        rows.append(
-            {
-                "customer_id": 1000 + number,
-                "age": "" if number % 50 == 49 else age,
-                "monthly_spend": spend,
-                "plan": plan,
-                "churned": "yes" if risk > 0 else "no",
-            }
-        )
+        churned = "yes" if risk > 0 else "no"
+        row = {"customer_id": 1000 + number, "age": "" if number % 50 == 49 else age}
+        rows.append(row | {"monthly_spend": spend, "plan": plan, "churned": churned})
     return _write_new(path, lambda file: _write_csv(file, rows))
 
 

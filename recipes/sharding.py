@@ -35,9 +35,7 @@ class FullySharded(ModelParallelStrategy):
     def restore_checkpoint_after_setup(self) -> bool:
         return False
 
-    def load_checkpoint(
-        self, checkpoint_path: str | Path, weights_only: bool | None = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: Any = None) -> dict[str, Any]:
         path = Path(self.broadcast(checkpoint_path))
         file = path / PLAIN_PART if path.is_dir() else path
         checkpoint = torch.load(file, "cpu", mmap=True, weights_only=weights_only)

@@ -234,23 +234,19 @@ class RecipeCLI(LightningCLI):
         return run.same_run()
 
     def _refuse_other_optimizer_settings(self, checkpoint: Checkpoint) -> None:
-        general = ["lr_scaling", "lr_batch_size"]
-        if checkpoint.config.get("lr_scaling", "none") != "none":
-            general.append("effective_batch_size")
-        model = arguments_in(self.options, "model")
-        for prefix, names, then, now in (
-            ("model.", _IN_OPTIMIZER_STATE, checkpoint.model_arguments, model),
-            ("", general, checkpoint.config, self.options),
-        ):
-            for name in names:
-                # A run's config leaves open what the model chose for itself.
-                is_given = prefix + name in self.given.values and now.get(name) is not None
-                if is_given and json.dumps(now[name]) != json.dumps(then.get(name, now[name])):
-                    raise DataError(
-                        f"{prefix}{name} is {now[name]}, but the checkpoint's optimiser would go "
-                        f"on with that of its run ({then[name]}). Leave {prefix}{name} out, or "
-                        f"{START_ANEW}."
-                    )
+        then = checkpoint.config | {f"model.{n}": v for n, v in checkpoint.model_arguments.items()}
+        names = [*(f"model.{name}" for name in _IN_OPTIMIZER_STATE), "lr_scaling", "lr_batch_size"]
+        if then.get("lr_scaling", "none") != "none":
+            names.append("effective_batch_size")
+        now = Namespace(**vars(self.options) | {"model": arguments_in(self.options, "model")})
+        for name in names:
+            # A run's config leaves open what the model chose for itself.
+            is_given = name in self.given.values and now.get(name) is not None
+            if is_given and json.dumps(now[name]) != json.dumps(then.get(name, now[name])):
+                raise DataError(
+                    f"{name} is {now[name]}, but the checkpoint's optimiser would go on with that "
+                    f"of its run ({then[name]}). Leave {name} out, or {START_ANEW}."
+                )
 
     # Building the run.
 
@@ -364,9 +360,8 @@ class RecipeCLI(LightningCLI):
     def mixed_precision(self, accelerator: Any) -> str | None:
         if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
             return None
-        return (
-            "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-        )
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bf16-mixed" if has_bf16 else "16-mixed"
 
     # The commands.
 

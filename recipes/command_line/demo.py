@@ -7,8 +7,8 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 import lightning as L
@@ -37,13 +37,19 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     start = time.perf_counter()
     claim_page(args.report)
-    with tempfile.TemporaryDirectory(prefix="demo-") as scratch, _without_lightnings_notes():
+    with tempfile.TemporaryDirectory(prefix="demo-") as scratch, ExitStack() as quiet:
+        # The demo prints its own account, without Lightning's tips and hardware notes.
+        logger = logging.getLogger("lightning.pytorch")
+        quiet.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        quiet.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module="lightning")
         root = (args.out or Path(scratch, "shapes")).absolute()
         counts = ", ".join(f"{count} {name}s" for name, count in _TRAINING_COUNTS.items())
         print(f"1. Drawing {counts}, a test set and some bad files", flush=True)
         draw_classes(root, _TRAINING_COUNTS, _TEST_COUNT)
         _add_faults(root / "train", root / "test")
-        clean_and_train(root, Path(scratch, "cache"), args.report, args.epochs)
+        _clean_and_train(root, Path(scratch, "cache"), args.report, args.epochs)
     print(f"\nThat took {time.perf_counter() - start:.0f} s. Open {args.report / 'report.html'}.")
     print("For your own photos:")
     print("  datamodules inspect --data ImageFolderDataModule --data.root DIR --out report/")
@@ -73,21 +79,7 @@ def _add_faults(train: Path, test: Path) -> None:
     (train / "notes.txt").write_text("Shapes drawn by `datamodules demo`.\n")
 
 
-@contextmanager
-def _without_lightnings_notes() -> Iterator[None]:
-    """The demo prints its own account, without Lightning's tips and hardware notes."""
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
-            yield
-    finally:
-        logger.setLevel(level)
-
-
-def clean_and_train(root: Path, cache_dir: Path, report: Path, epochs: int) -> None:
+def _clean_and_train(root: Path, cache_dir: Path, report: Path, epochs: int) -> None:
     L.seed_everything(0, verbose=False)
 
     print("\n2. Cleaning, caching and writing the report", flush=True)
@@ -125,7 +117,6 @@ def clean_and_train(root: Path, cache_dir: Path, report: Path, epochs: int) -> N
     )
     trainer.fit(model, data)
     (scores,) = trainer.test(model, data, verbose=False)
-    recalls = ", ".join(
-        f"{name} {scores[f'test_recall/{name}']:.0%}" for name in data.prepared.classes
-    )
+    names = data.prepared.classes
+    recalls = ", ".join(f"{name} {scores[f'test_recall/{name}']:.0%}" for name in names)
     print(f"\nTest accuracy: {scores['test_accuracy']:.1%} ({recalls})")

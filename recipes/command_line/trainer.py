@@ -1,7 +1,5 @@
 """The Trainer of the command line, with the commands that are about data alone."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import lightning as L
@@ -23,8 +21,10 @@ class RecipeTrainer(L.Trainer):
         Args:
             cluster: Build the cache on Dask: the scheduler's address, such as tcp://HOST:8786.
         """
-        with nullcontext() if cluster is None else _building_on_dask(cluster):
+        if cluster is None:
             datamodule.prepare_data()
+        else:
+            _prepare_on_dask(datamodule, cluster)
         print(datamodule.summary())
 
     @staticmethod
@@ -47,9 +47,7 @@ class RecipeTrainer(L.Trainer):
         datamodule.tune(model, out, seconds)
 
 
-@contextmanager
-def _building_on_dask(address: str) -> Iterator[None]:
-    """Within the block, caches are built by the workers of the scheduler at `address`."""
+def _prepare_on_dask(datamodule: Any, address: str) -> None:
     distributed = import_extra("distributed", "--cluster")
     try:
         if not address.strip():
@@ -66,4 +64,4 @@ def _building_on_dask(address: str) -> Iterator[None]:
         # Dask would otherwise hash the arguments of every task, to name it.
         executor = client.get_executor(pure=False)
         with building_on(executor, max(_TASKS_A_THREAD * threads, TASKS_IN_FLIGHT)):
-            yield
+            datamodule.prepare_data()

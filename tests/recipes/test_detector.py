@@ -6,6 +6,8 @@ import torch
 from torchvision.models.detection import retinanet
 from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
 
+from datamodules import DataError, DetectionDataModule
+from recipes import sample_data
 from recipes.checkpoints import Checkpoint
 from recipes.command import main
 from recipes.detector import Detector
@@ -97,3 +99,15 @@ def test_known_classes_keep_their_rows_in_each_sort_of_head(tmp_path, capsys, ne
     # Beside the classes, DETR has "no object" at the end, and RetinaNet its background in front.
     assert rows(new)[:, [2, 0, 3] if network == "detr" else [0, 3, 1]].equal(rows(old))
     assert "New weights for 'a' in" in capsys.readouterr().out
+
+
+def test_relative_boxes_are_refused_until_their_format_is_named(tmp_path):
+    root = sample_data.boxes(tmp_path / "boxes")
+    data = DetectionDataModule(root, image_size=48, target_format="transformers")
+    results = []
+    for own in next(iter(data.val_dataloader()))["labels"]:
+        found = own["image_id"], own["boxes"], own["class_labels"], torch.ones(len(own["boxes"]))
+        with pytest.raises(DataError, match="target_format='transformers'"):
+            data.to_coco(*found)
+        results += data.to_coco(*found, target_format="transformers")
+    assert data.mean_average_precision(results)["map"] == pytest.approx(1)

@@ -40,6 +40,9 @@ def test_a_table_becomes_a_submission_with_a_row_for_every_id(tmp_path):
     Path("sample.csv").write_text("PassengerId,Survived\n895,0\n894,0\n893,0\n892,0\n")
     run("fit", "--data.data=train.csv", "--data.labels=Survived", "--model.lr=0.02")
     run("predict", "--data.data=test.csv")
+    as_main_data = [(row["class"], row["confidence"]) for row in rows_of()]
+    run("predict", "--data.predict=test.csv")
+    assert [(row["class"], row["confidence"]) for row in rows_of()] == as_main_data
     assert [row["PassengerId"] for row in rows_of()] == ["892", "893", "894", "895"]
     main(["submit", "predictions.csv", "--like", "sample.csv"])
     assert (
