@@ -88,7 +88,6 @@ class CausalLM(RecipeModel):
     ) -> None:
         is_built = isinstance(model, torch.nn.Module)
         model = model if is_built or model is None else str(model)
-        output_dir = output_dir and str(output_dir)
         adapter = adapter and os.path.expanduser(adapter)
         base, saved_adapter = model, adapter
         if not is_built and not adapter and (its_base := lora.base_of_adapter(model)):
@@ -134,7 +133,7 @@ class CausalLM(RecipeModel):
             alpha = lora_alpha or 2 * lora_rank
             network = lora.with_lora(network, lora_rank, alpha, lora_dropout, lora_targets)
         self.model: Any = network.train()
-        self.output_dir = output_dir
+        self.output_dir = output_dir and str(output_dir)
         self._is_from_scratch, self._adapter = is_from_scratch, saved_adapter
         self._first_tokens: lora.NewTokens = {"pieces": {}, "trained": lora.trained_rows(network)}
         self._new_tokens = self._first_tokens

@@ -76,7 +76,17 @@ class Detector(RecipeModel):
         return self.net([image.expand(3, -1, -1) for image in images], targets)
 
     def class_layers(self) -> list[ClassLayer]:
-        return _class_layers_of(self.net, self.num_classes)
+        if isinstance(self.net, _TransformersDetector):
+            return [
+                ClassLayer(layer, after=layer.out_features - self.num_classes)
+                for name, layer in self.net.named_modules()
+                if isinstance(layer, nn.Linear) and ("class" in name or "score_head" in name)
+            ]
+        if hasattr(self.net, "roi_heads"):
+            boxes = self.net.roi_heads.box_predictor
+            return [ClassLayer(layer, before=1) for layer in (boxes.cls_score, boxes.bbox_pred)]
+        head = self.net.head.classification_head
+        return [ClassLayer(head.cls_logits, before=1, groups=head.num_anchors)]
 
     def setup(self, stage: str) -> None:
         if getattr(self._data, "target_format", None) != "torchvision":
@@ -129,21 +139,6 @@ def _network(name: str, pretrained: bool, num_classes: int, options: dict[str, A
         trained = torchvision_model(name, weights_backbone="IMAGENET1K_V2", **arguments)
         network.load_state_dict(trained.state_dict(), strict=False)
     return network
-
-
-def _class_layers_of(network: Any, num_classes: int) -> list[ClassLayer]:
-    """`num_classes` leaves out the background."""
-    if isinstance(network, _TransformersDetector):
-        return [
-            ClassLayer(layer, after=layer.out_features - num_classes)
-            for name, layer in network.named_modules()
-            if isinstance(layer, nn.Linear) and ("class" in name or "score_head" in name)
-        ]
-    if hasattr(network, "roi_heads"):
-        predictor = network.roi_heads.box_predictor
-        return [ClassLayer(layer, before=1) for layer in (predictor.cls_score, predictor.bbox_pred)]
-    head = network.head.classification_head
-    return [ClassLayer(head.cls_logits, before=1, groups=head.num_anchors)]
 
 
 class _TransformersDetector(nn.Module):
@@ -202,10 +197,9 @@ class _Pyramid(nn.Module):
         from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
         super().__init__()
+        name = name.removeprefix("timm/")
         try:
-            self.body: Any = timm.create_model(
-                name.removeprefix("timm/"), pretrained, features_only=True
-            )
+            self.body: Any = timm.create_model(name, pretrained, features_only=True)
         except (OSError, RuntimeError) as error:
             raise DataError(
                 f"network={name!r} is none of {', '.join(others)}, and timm cannot load it as a "

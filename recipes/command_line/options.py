@@ -73,11 +73,10 @@ _LISTS_OF_FILES = ("data.data", "data.root", "data.val", "data.test", "data.pred
 class Origin(IntEnum):
     """Where an option comes from. From `FILE` on, somebody has chosen its value."""
 
-    DEFAULT = 0
-    PRINTED = 1  # A file from --print_config, which lists every default.
-    RECORDED = 2  # The config.yaml of a run, which lists what it used.
-    FILE = 3
-    TYPED = 4
+    DEFAULT = 0  # Also a file from --print_config, which lists every default.
+    RECORDED = 1  # The config.yaml of a run, which lists what it used.
+    FILE = 2
+    TYPED = 3
 
 
 class Given:
@@ -131,7 +130,7 @@ class Given:
                 content, origin = Path(text).read_bytes(), Origin.FILE
                 self.config_files.append(Path(text).absolute())
             if content.startswith(DUMP_HEADER):
-                origin = Origin.RECORDED if RECORD_HEADER.encode() in content else Origin.PRINTED
+                origin = Origin.RECORDED if RECORD_HEADER.encode() in content else Origin.DEFAULT
             with suppress(yaml.YAMLError):
                 value = yaml.safe_load(content)
         for key, item in _flattened("" if name in ("c", "config") else name, value):

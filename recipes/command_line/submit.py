@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.common.names import COLUMNS, find_column
+from datamodules.common.names import COLUMNS, find_column, find_columns
 from datamodules.common.outputs import claim_file, existing_paths
 from datamodules.common.plain_text import csv_cell, from_csv_cell, printable, some
 from datamodules.errors import DataError
@@ -65,7 +65,8 @@ def _read(path: Path) -> Cells:
 def _id_column(sample: Cells, predicted: Cells) -> str:
     """One that the predictions have before their results, else one named like an id or an image."""
     keys = takewhile(lambda name: not name.startswith(("class", _PREDICTION)), predicted)
-    return find_column(sample, [*keys, *COLUMNS["image"], *COLUMNS["id"]]) or next(iter(sample))
+    named = find_columns(sample, [*COLUMNS["image"], *COLUMNS["id"]]) or sample
+    return find_column(sample, keys) or next(name for name in sample if name in named)
 
 
 def _predictions(path: Path, table: Cells, id_column: str, ids: list[str]) -> Predictions:
@@ -137,32 +138,22 @@ def _average(files: list[Predictions], paths: Sequence[Path]) -> Predictions:
 def _filled(to_fill: Cells, found: Predictions, probability_of: str | None) -> Cells:
     """What goes into the sample's other columns, whose own cells are examples."""
     columns = list(to_fill)
-    wants_probability = probability_of is not None or len(columns) > 1
     examples = set(to_fill[columns[0]]).difference(found.names, found.classes or ())
     has_fractions = any("." in cell and is_number(cell) for cell in examples)
-    if not found.names and (wants_probability or has_fractions):
-        raise DataError("The sample asks for probabilities. Run predict with --probabilities.")
-    if probability_of is not None and (len(columns) != 1 or probability_of not in found.names):
-        raise DataError(
-            f"--probability_of needs a sample with one column to fill, and one of "
-            f"{some(found.names, 10)}."
-        )
     wanted = columns if probability_of is None else [probability_of]
-    if len(columns) == len(found.names) == 1:
+    if len(columns) == len(found.names) == 1 and probability_of is None:
         wanted = found.names
-    names = [find_column(found.names, [name]) for name in wanted]
-    if None not in names:
-        values = found.values[:, [found.names.index(str(name)) for name in names]]
+    names = find_columns(found.names, wanted)
+    if len(names) == len(columns) == len(wanted):
+        values = found.values[:, [found.names.index(name) for name in names]]
         return {n: [f"{v:.7g}" for v in own] for n, own in zip(columns, values.T, strict=True)}
-    if len(columns) != 1 or found.classes is None:
+    if len(columns) > 1 or found.classes is None or probability_of is not None or has_fractions:
+        if not found.names:
+            raise DataError("The sample asks for probabilities. Run predict with --probabilities.")
         raise DataError(
-            f"The sample has the columns {some(columns, 10)}, but the model predicts "
-            f"{some(found.names, 10)}."
-        )
-    if has_fractions:
-        raise DataError(
-            f"The sample's {columns[0]!r} holds probabilities. Pass --probability_of with one of "
-            f"{some(found.names, 10)}."
+            f"The sample asks for {some(wanted, 10)}, but the model predicts "
+            f"{some(found.names, 10)}. Name the sample's columns after those or, for one column "
+            "of probabilities, name its class with --probability_of."
         )
     print(f"{printable(columns[0])} gets the classes. For a probability, see --probability_of.")
     return {columns[0]: [classes.replace("|", " ") for classes in found.classes]}

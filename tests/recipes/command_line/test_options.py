@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.recipes.command_line.support import ARRAYS, finished, run, stopped, weights
-from tests.released.inputs import write_chat_sft, write_image_folder
+from tests.released.inputs import write_chat_sft, write_image_folder, write_segmentation
+from tests.released.make import OPTIONS
 
 CHATS = ("--model.model=base", "--data.data=chats.jsonl", "--data.max_length=192")
 
@@ -36,6 +37,15 @@ def test_what_a_resume_could_not_obey_is_refused(project, option, message):
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         run("fit", f"--ckpt_path={stopped(*ARRAYS)}", option)
     assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
+
+
+def test_a_run_with_a_scaled_rate_resumes_with_its_own_options(project):
+    write_segmentation(project)
+    scaled = "--model.lr=0.001", "--effective_batch_size=12", "--lr_scaling=linear"
+    options = *OPTIONS["segmentation"].split(), *scaled, "--trainer.limit_val_batches=0"
+    checkpoint = finished(*options, "--trainer.max_steps=1", recipe="segmentation")
+    resumed = run("fit", checkpoint, *options, "--trainer.max_steps=2", recipe="segmentation")
+    assert resumed.optimizers[0].param_groups[0]["initial_lr"] == 0.002
 
 
 def test_typed_image_settings_and_a_relative_exclude_work_from_another_folder(project, monkeypatch):

@@ -54,6 +54,11 @@ def test_a_tables_rows_are_found_by_the_samples_id_column(submit):
     assert submit("label,Key\n0,1\n0,0\n", folds=folds) == "label,Key\n0,1\n1,0\n"
 
 
+def test_a_class_that_is_named_like_a_column_of_ids_is_still_a_class(submit):
+    folds = ["path,class,confidence,probability_image,probability_text\n/a.jpg,text,1,0,1\n"]
+    assert submit("id,image,text\na,0,0\n", folds=folds) == "id,image,text\na,0,1\n"
+
+
 def test_several_labels_have_spaces_between_them(submit):
     folds = [HEADER + "/a.jpg,cat|dog,0.8,0.9,0.8\n"]
     assert submit("id,tags\na,cat\n", folds=folds) == "id,tags\na,cat dog\n"
@@ -65,6 +70,8 @@ def test_several_labels_have_spaces_between_them(submit):
         ("id,label\nb,cat\nc,cat\n", [], FOLDS, "'c' in the sample fits 0"),
         ("id,label\nb,0.5\n", [], FOLDS, "--probability_of"),
         ("id,cat,cow\nb,0,0\n", [], FOLDS, "the model predicts"),
+        ("id,label\nb,0.5\n", ["--probability_of", "cow"], FOLDS, "'cow', but the model"),
+        ("id,cat,dog\nb,0,0\n", ["--probability_of", "cat"], FOLDS, "for one column"),
         ("id,label\nb,cat\n", ["--out", "sample.csv"], FOLDS, "one of the inputs"),
         ("id,label\nb,cat\n", [], 2 * [CLASSES_ALONE], "--probabilities"),
         ("id,label\nb,0.5\n", [], [CLASSES_ALONE], "--probabilities"),
