@@ -7,6 +7,7 @@ an empty local cache, and its first epoch includes opening the data.
 """
 
 import argparse
+import gc
 import importlib
 import os
 import tempfile
@@ -86,6 +87,7 @@ def ours(kind, data, url, local, **options):
 
 def alone(work, measure):
     """What `measure` returns in a new process, given an empty local folder."""
+    gc.collect()  # Or a full collection may fall due in one contender, and cost it 0.4 s.
     with tempfile.TemporaryDirectory(dir=work) as local:
         return in_a_child(measure, Path(local))
 

@@ -16,6 +16,7 @@ from augment.kernels import buffers
 from datamodules.arrays.shard import Shard, address, is_plain
 from datamodules.cache import Mapped, Spans
 from datamodules.cache.checksums import equal_runs
+from datamodules.cache.mapped import Tripwires
 from datamodules.errors import DataError
 
 BLOCK_BYTES = 1 << 22
@@ -31,10 +32,10 @@ _BYTES_OF_A_CALL = 256 << 10  # What the overhead of one call to NumPy is worth.
 _bytes_so_far = 0
 
 
-def compiled_kernels(size: int) -> Any:
+def compiled_kernels(size: int, calls: int = 1) -> Any:
     """`arrays.kernels` for work on so many bytes, or None until loading them would pay."""
     global _bytes_so_far
-    _bytes_so_far += size + _BYTES_OF_A_CALL
+    _bytes_so_far += size + calls * _BYTES_OF_A_CALL
     is_due = _bytes_so_far > _BREAK_EVEN_BYTES or _KERNELS in sys.modules
     return _load(_KERNELS) if is_due else None
 
@@ -110,7 +111,8 @@ class Column:
         if self._flat is not None:
             self._check(rows)
             return self._flat.take(rows)
-        if not (kernels := compiled_kernels(len(rows) * self.row_bytes)):
+        calls = min(len(rows), len(self.shards))  # NumPy needs one for each shard that is read.
+        if not (kernels := compiled_kernels(len(rows) * self.row_bytes, calls)):
             return self.take_few(rows)
         self._check(rows)
         out = buffers.empty((len(rows), *self.row_shape), self.dtype)
@@ -127,13 +129,19 @@ class Column:
             return
         files: Iterable[Mapped | None] = self._files
         if len(self._files) > _FEW_FILES:
-            files = (
-                self.shards[at].file
-                for at in np.flatnonzero(np.bincount(self.shards_of(rows))).tolist()
-            )
+            read = self.shards_of(rows)
+            if self._tripwires and self._tripwires.are_intact(read):
+                return
+            files = (self.shards[at].file for at in np.flatnonzero(np.bincount(read)).tolist())
         for file in files:
             if file is not None:
                 file.array  # noqa: B018 (Asking for it checks it.)
+
+    @cached_property
+    def _tripwires(self) -> Tripwires | None:
+        if not hasattr(os, "memfd_create") or any(shard.is_cached for shard in self.shards):
+            return None
+        return Tripwires([shard.file for shard in self.shards])
 
     def _by_shard(self, rows: np.ndarray) -> Iterator[tuple[Shard, np.ndarray, Any]]:
         """Each shard with some of the rows, their numbers in it, and their indices in `rows`."""

@@ -68,7 +68,7 @@ class Recipe:
 
     @cached_property
     def outline(self) -> str | None:
-        return self.content and digest([dict(self.settings), self.content.outline()])
+        return digest([dict(self.settings), self.content.outline()]) if self.content else None
 
     def header(self, slot: Path) -> dict[str, Any]:
         """For the manifest."""

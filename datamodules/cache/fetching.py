@@ -169,26 +169,17 @@ class Shards:
         counts = np.maximum(self.stops.searchsorted(stops) - firsts, 0) + 1
         return [self.listed[n] for n in np.unique(ranges(firsts, counts)).tolist()]
 
-    def read(self, starts: np.ndarray, sizes: np.ndarray) -> list[bytes | memoryview]:
-        """The bytes of each span. They are copied only if no loader has their shard open."""
+    def read(self, starts: np.ndarray, sizes: np.ndarray) -> Sequence[bytes | memoryview]:
+        """The bytes of each span. They are copied unless a loader has all their shards open."""
         if not self.listed:
             return [b""] * len(starts)
-        numbers, opened, listed = self.numbers(starts), self.store.opened, self.listed
-        offsets = starts - self.starts[numbers]
-        spans = zip(numbers.tolist(), offsets.tolist(), (offsets + sizes).tolist(), strict=True)
-        pieces: list[bytes | memoryview] = []
-        others = []
-        for number, start, stop in spans:
-            content = opened.get(listed[number].name)
-            if content is None or stop > len(content):
-                others.append(len(pieces))
-                pieces.append(b"")
-            else:
-                pieces.append(content[start:stop])
-        if others:
-            for at, piece in zip(others, self._copy(starts[others], sizes[others]), strict=True):
-                pieces[at] = piece
-        return pieces
+        numbers, stops, opened = self.numbers(starts), starts + sizes, self.store.opened.get
+        contents: list[Any] = [opened(self.listed[number].name) for number in numbers.tolist()]
+        if not all(contents) or (stops > self.stops[numbers]).any():
+            return self._copy(starts, sizes)
+        firsts = self.starts[numbers]
+        spans = zip(contents, (starts - firsts).tolist(), (stops - firsts).tolist(), strict=True)
+        return [content[start:stop] for content, start, stop in spans]
 
     def _copy(self, starts: np.ndarray, sizes: np.ndarray) -> list[memoryview]:
         """Lets go of each shard at once, so that a read may cover more than the disk holds."""

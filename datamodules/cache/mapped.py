@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -191,6 +192,36 @@ class Mapped:
             verified = self._checksums.verified
             self.verify_blocks(unverified_blocks(verified, starts, sizes).tolist())
             self._is_verified = all_set(verified)
+
+
+class Tripwires:
+    """Tells with one system call that many files are still whole, where each would take its own.
+
+    Asked to copy from a page that a file has lost, Linux gives an error instead of killing the
+    process. The rest of a page that was cut reads as zeros, so the last other byte is watched.
+    """
+
+    def __init__(self, files: Sequence[Mapped | None]) -> None:
+        self._bytes = np.fromiter(map(_last_byte_in, files), object)
+        self._sink = os.memfd_create("datamodules")
+        weakref.finalize(self, os.close, self._sink)
+
+    def are_intact(self, numbers: np.ndarray) -> bool:
+        """False if one of these files may have become shorter."""
+        watched = (
+            self._bytes[numbers] if len(numbers) < len(self._bytes) else self._bytes
+        ).tolist()
+        try:
+            return os.pwritev(self._sink, watched, 0) == len(watched) and 0 not in b"".join(watched)
+        except OSError:  # A page is gone, or they are too many for one call.
+            return False
+
+
+def _last_byte_in(file: Mapped | None) -> memoryview | bytes:
+    if file is None:
+        return b"1"
+    last_page = file.array.data.cast("B")[(file.unchecked.nbytes - 1) & -mmap.PAGESIZE :]
+    return last_page[len(bytes(last_page).rstrip(b"\0")) - 1 :][:1]
 
 
 def npy_layout(file: IO[bytes]) -> Layout:

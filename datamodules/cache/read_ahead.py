@@ -39,7 +39,7 @@ from datamodules.loading.rows import Rows
 from datamodules.loading.source import FILLER, Step
 from datamodules.loading.threads import end_pool, map_on_threads
 
-# Says where some ascending rows are stored.
+# Says where some ascending rows are stored. If it can, it begins with one span for each row.
 Locate = Callable[[np.ndarray], Iterable[Spans]]
 Reads = Generator[tuple[Step, Any], None, None]
 ReadAll = Callable[[Iterable[Step]], Reads]
@@ -97,7 +97,9 @@ def _located(
 ) -> Iterator[tuple[File, np.ndarray, np.ndarray]]:
     """The spans of these rows in files of one kind."""
     for locate in stored if len(rows) else ():
-        yield from (spans for spans in locate(rows) if isinstance(spans.file, kind))
+        for file, starts, sizes in locate(rows):
+            if isinstance(file, kind):
+                yield file, starts, sizes
 
 
 def _sampled_runs(order: Order) -> list[np.ndarray]:
@@ -166,7 +168,7 @@ def _bytes_around(found: Iterable[tuple[Shards, np.ndarray, np.ndarray]]) -> int
     for file, starts, sizes in found:
         if needed := file.needed(starts, sizes):
             extent = (starts + sizes)[sizes > 0].max() - starts[sizes > 0].min()
-            stretches[needed[0]] = min(sum(shard.size for shard in needed), int(extent))
+            stretches.setdefault(needed[0], min(sum(shard.size for shard in needed), int(extent)))
     return sum(stretches.values())
 
 

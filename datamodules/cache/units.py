@@ -22,6 +22,7 @@ import numpy as np
 import xxhash
 from numpy.lib import format as npy
 
+from datamodules.cache import entries
 from datamodules.cache.blobs import COUNTS, SPANS, Pack, pack_name
 from datamodules.cache.entries import Entry
 from datamodules.cache.mapped import npy_layout
@@ -111,9 +112,10 @@ class UnitWriter:
         if pack and pack.path:
             pack.path.replace(self.folder / pack_name(spans[COUNTS][0]))
         summary = pack.summary if pack else None
-        line = json.dumps([key, result.details, spans, _checksum(arrays, summary), summary])
+        fields = [key, result.details, spans, _checksum(arrays, summary), summary]
+        line = json.dumps(fields).encode()
         with (self.folder / LOG).open("ab") as log:
-            log.write(f"{xxhash.xxh3_64_hexdigest(line.encode())} {line}\n".encode())
+            log.write(b"%s %s\n" % (_seal(line), line))
         # The details go through JSON, so that the merge sees the same as after a later build.
         self.units.append(BuiltUnit(*json.loads(line)))
         return self.units[-1]
@@ -148,8 +150,8 @@ class UnitReader:
         self._mapped = functools.cache(entry.mapped) if entry else None
         log = entry.mapped(LOG, np.uint8).array.tobytes() if entry else (folder / LOG).read_bytes()
         for line in log.splitlines():
-            checksum, _, text = line.partition(b" ")
-            if checksum != xxhash.xxh3_64_hexdigest(text).encode():
+            seal, _, text = line.partition(b" ")
+            if seal != _seal(text):
                 break
             unit = BuiltUnit(*json.loads(text))
             self.units[unit.key] = unit
@@ -195,6 +197,11 @@ def _read_rows(path: Path, start: int, stop: int) -> np.ndarray:
         file.seek(offset + start * row_bytes)
         data = file.read((stop - start) * row_bytes)
     return np.frombuffer(data, dtype).reshape(stop - start, *row_shape)
+
+
+def _seal(line: bytes) -> bytes:
+    """It also refuses the log of a build that was killed under another format."""
+    return xxhash.xxh3_64_hexdigest(line, seed=entries.FORMAT_VERSION).encode()
 
 
 def _checksum(arrays: Mapping[str, np.ndarray], pack: Summary | None) -> str:

@@ -116,6 +116,13 @@ def test_a_killed_build_is_used_whatever_has_changed_and_however_often_it_is_kil
     assert_holds(entry, [6, 3, 2, 1, 5])
 
 
+def test_a_build_that_was_killed_under_another_format_is_not_used(tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        build_entry(tmp_path, [1, 2, 3], stop_after=2)
+    monkeypatch.setattr(entries, "FORMAT_VERSION", entries.FORMAT_VERSION + 1)
+    assert build_entry(tmp_path, [1, 2, 3]).details["new"] == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     "pool", [ThreadPoolExecutor, partial(ProcessPoolExecutor, mp_context=get_context("fork"))]
 )

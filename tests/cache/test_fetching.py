@@ -1,10 +1,12 @@
 """Training on photos that outgrow the local disk."""
 
+import json
 import math
 import pickle
 import re
 import shutil
 from collections import Counter
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 
@@ -12,12 +14,20 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from datamodules import DataError, ImageFolderDataModule, TokenDataModule
+from datamodules import (
+    ChatSFTDataModule,
+    DataError,
+    ImageFolderDataModule,
+    MemmapDataModule,
+    TokenDataModule,
+)
+from datamodules.arrays import window_field
 from datamodules.cache import Cache, fetching, shards
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.checks import optional_size
-from datamodules.loading import run
+from datamodules.loading import run, shard_shuffle
 from tests.cache.fetching import bytes_on_disk, node, objects_in, uploaded_since  # noqa: F401
+from tests.text.support import usual_tokenizer
 from tests.training import SaveAt, Toy, as_bytes, quiet_trainer, ready
 
 # ruff: noqa: F811
@@ -318,18 +328,63 @@ def test_a_shuffle_by_other_shards_refuses_the_state(own_photos, node, tmp_path,
         other.load_state_dict(loader.state_dict())
 
 
-def test_token_windows_are_fetched_about_once_on_a_small_disk(node, tmp_path, monkeypatch):
+@pytest.fixture
+def small_disk(node, tmp_path, monkeypatch):
+    """Gives an epoch's batches, and the bytes fetched for them, from a disk of `limit` bytes."""
+
+    def epoch(make, limit):
+        options = {"cache_dir": f"file://{tmp_path}/bucket", "val_split": 0, "batch_size": 16}
+        node("builder")
+        ready(make(**options))
+        folder = node("trainer")
+        loader = ready(make(local_cache_size=limit, **options)).train_dataloader()
+        sizes, read = [], RemoteFolder.read
+        monkeypatch.setattr(RemoteFolder, "read", lambda *a: sizes.append(len(c := read(*a))) or c)
+        batches = list(loader)
+        assert bytes_on_disk(folder) <= limit
+        return batches, sum(sizes)
+
     monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 16)
+    return epoch
+
+
+def test_token_windows_are_fetched_about_once_on_a_small_disk(small_disk, tmp_path):
     tokens = np.random.default_rng(0).integers(0, 50_000, 1 << 20, np.uint16)
     np.save(tmp_path / "tokens.npy", tokens)
-    options = {"cache_dir": f"file://{tmp_path}/bucket", "val_split": 0, "batch_size": 16}
-    node("builder")
-    ready(TokenDataModule(tmp_path / "tokens.npy", 100, **options))
-    folder = node("trainer")
-    data = ready(TokenDataModule(tmp_path / "tokens.npy", 100, local_cache_size="1MB", **options))
-    sizes, read = [], RemoteFolder.read
-    monkeypatch.setattr(RemoteFolder, "read", lambda *a: sizes.append(len(c := read(*a))) or c)
-    windows = np.concatenate([batch["input_ids"] for batch in data.train_dataloader()])
+    batches, fetched = small_disk(partial(TokenDataModule, tmp_path / "tokens.npy", 100), 10**6)
+    windows = np.concatenate([batch["input_ids"] for batch in batches])
     expected = np.pad(tokens, (0, -len(tokens) % 100)).reshape(-1, 100)
     assert sorted(windows.tolist()) == sorted(expected.tolist())
-    assert sum(sizes) < 1.15 * tokens.nbytes and bytes_on_disk(folder) <= 1e6
+    assert fetched < 1.15 * tokens.nbytes
+
+
+def test_series_windows_are_fetched_about_once_on_a_small_disk(small_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(window_field, "MOST_FINISHED_BYTES", 0)
+    monkeypatch.setattr(shard_shuffle, "LEAST_POOL_SHARDS", 16)
+    series = np.random.default_rng(0).random((12_000, 200), np.float32)
+    np.save(tmp_path / "series.npy", series)
+    make = partial(MemmapDataModule, tmp_path / "series.npy", window=8, horizon=2, normalize=None)
+    batches, fetched = small_disk(make, 2_300_000)
+    firsts = np.concatenate([x[:, 0, 0] for x, _ in batches])
+    assert sorted(firsts) == sorted(series[:-9, 0])
+    assert fetched < 1.35 * series.nbytes
+
+
+def test_packed_chats_are_fetched_about_once_on_a_small_disk(small_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1 << 15)
+    rng, path = np.random.default_rng(0), tmp_path / "chats.jsonl"
+    replies = ["".join(rng.choice(list("QXZJVK"), rng.integers(100, 1500))) for _ in range(1200)]
+    rows = ({"prompt": f"Number {n}", "response": reply} for n, reply in enumerate(replies))
+    path.write_text("\n".join(map(json.dumps, rows)))
+    make = partial(ChatSFTDataModule, path, usual_tokenizer(), max_length=2048, packing=True)
+    batches, fetched = small_disk(make, 10**6)
+    local = ready(make(val_split=0, cache_dir=tmp_path / "local")).train_dataloader()
+
+    def chats(batches):
+        pieces = (np.split(b["input_ids"].ravel(), b["cu_seq_lens_q"].tolist()) for b in batches)
+        unpadded = (chat for some in pieces for chat in some if len(chat.unique()) > 1)
+        return Counter(chat.numpy().tobytes() for chat in unpadded)
+
+    assert chats(batches) == chats(local) and len(chats(batches)) == len(replies)
+    stored = sum(path.stat().st_size for path in tmp_path.glob("bucket/*/shards/*"))
+    assert stored > 2 * 10**6 and fetched < 1.35 * stored

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from datamodules import DataError
 from datamodules.cache import Cache, DamagedCacheError, Mapped, entries
 from datamodules.cache.checksums import BLOCK_BYTES
+from datamodules.cache.mapped import Tripwires
 
 ROWS = np.arange(90_000).reshape(-1, 3)
 HEADER_BYTES = 128
@@ -111,3 +112,15 @@ def test_more_files_are_mapped_than_may_be_open(tmp_path):
 def test_runs_are_joined(tmp_path, length):
     runs = open_rows(tmp_path).runs(np.array([900, 5, 7]), [length, 0, length])
     assert np.array_equal(runs, np.concatenate([ROWS[900:][:length], ROWS[7:][:length]]))
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+@pytest.mark.parametrize("size", [0, 4096, 8192, 9000, 9499])
+def test_a_file_among_many_that_loses_any_value_trips_its_wire(tmp_path, size):
+    for number in range(3):
+        (tmp_path / str(number)).write_bytes(b"x" * 9500 + bytes(500))
+    wires = Tripwires([None, *(Mapped(tmp_path / str(number), np.uint8) for number in range(3))])
+    assert wires.are_intact(np.arange(4))
+    os.truncate(tmp_path / "1", size)
+    assert wires.are_intact(np.array([0, 1, 3]))
+    assert not any(wires.are_intact(np.array(some)) for some in ([2], [1, 2], [0, 1, 2, 3, 3]))

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from augment import TextAugmentation
+from datamodules.cache.read_ahead import neighbourhoods
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.quality import kinds as image_kinds
@@ -332,11 +333,17 @@ class Chats(Kind):
     def _pack(self, split: Split, part: Part, least_rows: int = 1) -> PackedChats:
         """Each split is packed once. In evaluation, `least_rows` gives every rank a row."""
         store, rows = part.data, part.rows.array()
-        pack = partial(PackedChats, store, padding_id(self.tokenizer), self.max_length, rows)
+        padded, layouts = PaddedChats(store, padding_id(self.tokenizer), self.max_length), None
         if self._pictures:
             from datamodules.text.chat.pictures.batches import picture_layouts
 
-            pack = partial(pack, layouts=picture_layouts(store, rows, self._pictures))
+            padded.show(self._pictures)
+            layouts = picture_layouts(store, rows, self._pictures)
+
+        def pack(groups: np.ndarray) -> PackedChats:
+            near = neighbourhoods(padded.spans, rows)
+            return PackedChats(store, padded.pad_id, self.max_length, rows, groups, near, layouts)
+
         if split not in self._packed:
             sources = store.sources()[rows] if split == "train" else np.zeros_like(rows)
             self._packed[split] = pack(sources)

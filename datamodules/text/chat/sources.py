@@ -31,13 +31,9 @@ class ChatSource(TokenSource):
         return np.array([] if row == FILLER else [row], np.int64)
 
     def spans(self, rows: np.ndarray) -> list[Spans]:
-        """Where in the cache these rows' chats and their pictures lie."""
-        chats = self._chats_of(rows)
-        pictures = self._pictures.spans(self.store.pictures_of(chats)) if self._pictures else []
-        return [*self.store.spans(chats), *pictures]
-
-    def _chats_of(self, rows: np.ndarray) -> np.ndarray:
-        return rows
+        """Where in the cache these chats lie. Their pictures come first, as the larger part."""
+        pictures = self._pictures.spans(self.store.pictures_of(rows)) if self._pictures else []
+        return [*pictures, *self.store.spans(rows)]
 
     def show(self, pictures: "PictureStore") -> None:
         """Has batches come with their chats' pictures."""
@@ -83,6 +79,7 @@ class PackedChats(ChatSource):
     Args:
         chats: The store's rows to pack, ascending.
         groups: For each chat, its group; a packed row holds chats of one group.
+        neighbourhoods: For each chat, a number that those of a row must share, to be read together.
         layouts: For each chat, a number from `picture_layouts`, if the model needs that. A row then
             holds chats of one layout, the longest first.
 
@@ -98,12 +95,14 @@ class PackedChats(ChatSource):
         max_length: int,
         chats: np.ndarray,
         groups: np.ndarray,
+        neighbourhoods: np.ndarray,
         layouts: np.ndarray | None = None,
     ) -> None:
         super().__init__(store, pad_id, max_length)
         lengths = store.table["length"][chats]
         rows = np.full(len(chats), -1)
-        sets = groups if layouts is None else groups * (layouts.max() + 1) + layouts
+        sets = groups * (neighbourhoods.max(initial=0) + 1) + neighbourhoods
+        sets = sets if layouts is None else sets * (layouts.max() + 1) + layouts
         order, num_rows = np.argsort(sets, kind="stable"), 0
         for members in np.split(order, np.flatnonzero(np.diff(sets[order])) + 1):
             rows[members] = num_rows + best_fit(lengths[members], max_length)
@@ -123,6 +122,10 @@ class PackedChats(ChatSource):
         counts = np.where(rows == FILLER, 0, self._counts[rows])
         chats = self._chats_of(rows[rows != FILLER])
         return packed_batch(*self.store.read(chats), counts, self.pad_id)
+
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        firsts = self._chats[self._starts[rows]]  # They tell which shard a row belongs to.
+        return [*super().spans(firsts), *super().spans(self._chats_of(rows))]
 
     def _chats_of(self, rows: np.ndarray) -> np.ndarray:
         return self._chats[ranges(self._starts[rows], self._counts[rows])]
