@@ -82,6 +82,7 @@ def request(
             raise
         except Exception as error:  # Each file system has errors of its own.
             failure = _explained(error, url, action, access)
+            error.__traceback__ = None
         else:
             _servers_that_answered.add(server)
             return result
@@ -89,7 +90,10 @@ def request(
         if is_last or not isinstance(failure, UnreachableError):
             break
         time.sleep(min(FIRST_WAIT_SECONDS * 2 ** (attempt - 1), _LONGEST_WAIT_SECONDS))
-    raise failure  # Here it has no context, whose message may hold credentials.
+    try:
+        raise failure  # Here it has no context, whose message may hold credentials.
+    finally:  # An error in a cycle would keep the callers' frames, and their leases on the cache.
+        del failure
 
 
 def concurrently(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from datamodules import DataError, ImageFolderDataModule
-from datamodules.cache import Blobs, Cache, Unit, UnitResult, entries, shards, write_blobs
+from datamodules.cache import Blobs, Cache, Unit, UnitResult, entries, locks, shards, write_blobs
 from datamodules.cache.local_disk import size_of
 from datamodules.cache.remote import RemoteFolder
 from datamodules.errors import UnreachableError
@@ -197,13 +197,21 @@ def test_sets_that_are_used_in_turn_evict_each_other(node, tmp_path, bulk):
             build = numbers(first) if machine == "builder" else never
             assert first_number(entry(cache, build, source=f"/set/{first}", bulk=bulk)) == first
             assert bytes_on_disk(tmp_path / machine) <= 800_000
-            gc.collect()
 
 
 def test_an_entry_that_is_in_use_is_not_evicted(node):
     in_use = pickle.dumps(first := entry(node("a", limit=300_000), numbers(1)))
     entry(node("a", limit=300_000), numbers(2), source="/another")
     assert first_number(pickle.loads(in_use)) == first_number(first) == 1
+
+
+def test_an_entry_is_idle_as_soon_as_it_is_dropped(node):
+    gc.disable()
+    try:
+        folders = [entry(node(name), numbers(1)).folder for name in "ab"]
+        assert not any(locks.is_locked(one / "checksums.bin", or_leased=True) for one in folders)
+    finally:
+        gc.enable()
 
 
 def test_data_that_is_shifted_keeps_most_of_its_shards(node, tmp_path, small_shards):
