@@ -49,7 +49,7 @@ class DetectionDataModule(  # type: ignore[misc]
         mosaic: The probability that a training image is a mosaic of four images.
         instance_masks: Add `masks`, uint8 (objects, height, width), from polygons or run lengths.
         keypoints: Add `keypoints`, float32 (objects, keypoints, 3): x, y and visibility.
-        box_format: "xyxy", "xywh" or "cxcywh", in pixels. For numbers from 0 to 1, put "relative_"
+        box_format: "xyxy", "xywh" or "cxcywh", in pixels. For numbers from 0 to 1, put `relative_`
             in front. By default the file's format or the names of the columns decide.
         label_column: The column or key of the classes in a table or a data set. By default one
             with a conventional name, such as "label".

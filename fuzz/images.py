@@ -15,7 +15,7 @@ from datamodules.common import limits
 from datamodules.images.formats import Unreadable
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
-from datamodules.images.storage.ingest import Preparation, ingest
+from datamodules.images.storage.ingest import DecodeSettings, ingest
 from fuzz import harness
 
 DEEP = np.random.default_rng(0).integers(0, 65536, (20, 24, 5), np.uint16)
@@ -72,7 +72,7 @@ def cache(data: bytes, folder: Path) -> None:
     record, sketch = np.zeros(1, store.RECORD)[0], np.zeros(SKETCH_BYTES, np.uint8)
     channels = 1 if len(data) % 3 == 0 else 3
     policy: Any = "raw" if len(data) % 2 else "jpeg"
-    blob = ingest(originals, 0, Preparation(16, channels, None, 90), policy, record, sketch)
+    blob = ingest(originals, 0, DecodeSettings(16, channels, None, 90), policy, record, sketch)
     if record["encoding"] == store.UNREADABLE:
         raise Unreadable(blob.tobytes().decode())
     assert record["channels"] in (1, 3) and record["shape"].min() > 0

@@ -178,7 +178,7 @@ class PhotoKind(Kind):
         samples, report = self.samples(context.settings), context.report
         if not context.only_predicts:
             samples.require_target()
-        settings = self.photos.preparation(context)
+        settings = self.photos.decode_settings(context)
         store = build.open_store(
             context.settings.cache, samples.source, samples.originals, settings, self.photos.storage
         )

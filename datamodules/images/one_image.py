@@ -13,24 +13,24 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.images.crops.reader import Reader
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.storage import store
-from datamodules.images.storage.ingest import Policy, Preparation, ingest
+from datamodules.images.storage.ingest import DecodeSettings, Policy, ingest
 from datamodules.sources.files import File
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def reader_of(
-    image: Any, preparation: Preparation, policy: Policy, value_range: tuple[float, float] | None
+    image: Any, decoding: DecodeSettings, policy: Policy, value_range: tuple[float, float] | None
 ) -> Reader:
     """A reader whose row 0 is the image: a path, an image file's bytes, or a Pillow image."""
     name = File.at(image).path if isinstance(image, str | os.PathLike) else "The image"
     originals = _Original([name], np.zeros(1, np.uint64), _encoded(image))
     records, sketch = np.zeros(1, store.RECORD), np.zeros(SKETCH_BYTES, np.uint8)
-    blob = ingest(originals, 0, preparation, policy, records[0], sketch)
+    blob = ingest(originals, 0, decoding, policy, records[0], sketch)
     if records["encoding"][0] == store.UNREADABLE:
         raise DataError(f"{name} cannot be read: {blob.tobytes().decode(errors='replace')}.")
     scale = value_range or store.deep_range(records) or (0, 255)
-    return Reader(cast("store.Store", _Store(records, _Blob(blob))), originals, preparation, scale)
+    return Reader(cast("store.Store", _Store(records, _Blob(blob))), originals, decoding, scale)
 
 
 def _encoded(image: Any) -> bytes:

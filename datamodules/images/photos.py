@@ -22,7 +22,7 @@ from datamodules.preparing.split_data import SplitData, Splits
 
 if TYPE_CHECKING:
     from datamodules.images.crops.reader import Reader
-    from datamodules.images.storage.ingest import Preparation
+    from datamodules.images.storage.ingest import DecodeSettings
 
 Storage = Literal["auto", "raw", "jpeg", "none"]
 
@@ -146,7 +146,7 @@ class Photos:
         size = self.chosen.get("image_size", before.metadata["image_size"])
         if size == before.metadata["image_size"]:
             return {}
-        cached, wanted = self.preparation(before).max_size, self._side_to_cache(size)
+        cached, wanted = self.decode_settings(before).max_size, self._side_to_cache(size)
         if self.max_size or cached is None:
             return {"image_size": size}
         short_sides = _store_of(before).records["original_shape"].min(1)
@@ -189,16 +189,20 @@ class Photos:
             policy = _store_of(context).entry.details["policy"]
         elif policy == "auto":
             policy = statistics.get("auto_storage", "raw")
-        return reader_of(image, self.preparation(context), policy, statistics.get("value_range"))
+        return reader_of(
+            image, self.decode_settings(context), policy, statistics.get("value_range")
+        )
 
-    def preparation(self, context: Context) -> "Preparation":
+    def decode_settings(self, context: Context) -> "DecodeSettings":
         """The settings that shape the stored pixels."""
-        from datamodules.images.storage.ingest import Preparation
+        from datamodules.images.storage.ingest import DecodeSettings
 
         channels, *size = image_shape(context.metadata)
         usual = context.metadata.get("cached_side") or self._side_to_cache(size)
         max_size = self.max_size or (None if self.pipeline.has_transform else usual)
-        return Preparation(max_size, channels, context.metadata["value_range"], self.jpeg_quality)
+        return DecodeSettings(
+            max_size, channels, context.metadata["value_range"], self.jpeg_quality
+        )
 
     def _side_to_cache(self, image_size: Sequence[int]) -> int:
         """Twice the model's, or more if a crop of the usual size would have to be enlarged."""
@@ -215,7 +219,7 @@ class Photos:
         originals = images.samples.originals if self.storage == "none" else None
         # If training had no deep image, those of other splits can only be scaled by their own.
         scale = value_range or deep_range(images.store.records) or (0, 255)
-        return Reader(images.store, originals, self.preparation(context), scale)
+        return Reader(images.store, originals, self.decode_settings(context), scale)
 
 
 def _store_of(prepared: Prepared) -> Store:

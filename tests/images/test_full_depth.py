@@ -7,7 +7,7 @@ from torchvision.transforms import v2
 
 import augment
 from datamodules import DataError, ImageFolderDataModule
-from datamodules.images.storage.ingest import Preparation
+from datamodules.images.storage.ingest import DecodeSettings
 from tests.images.photos import any_classes, decibels, picture, put, reported
 
 SAVERS = {
@@ -118,5 +118,5 @@ def test_what_would_lose_depth_is_refused(tmp_path, options):
 
 def test_deep_colour_is_made_grey_at_its_full_depth():
     pixels = np.array([[[60_000, 0, 0], [0, 1000, 0], [65_535] * 3]], np.uint16)
-    grey = Preparation(None, 1, None, 90).convert(pixels)
+    grey = DecodeSettings(None, 1, None, 90).convert(pixels)
     assert grey.dtype == np.uint16 and grey.tolist() == [[[17_940], [587], [65_535]]]

@@ -11,7 +11,7 @@ from datamodules.images.annotations.objects import VOID_LABEL, VOID_NAME, Object
 from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.boxes.target import Boxes, drawing_size, object_hashes
 from datamodules.images.formats import Unreadable
-from datamodules.images.storage.header import read_header
+from datamodules.images.storage.decode import read_header
 from datamodules.images.target import Candidates, Unannotated
 from datamodules.loading.hashing import hash_numbers
 from datamodules.preparing.split_data import ClassAmounts

@@ -115,7 +115,7 @@ class BoxedImages(Source):
         may_mix = self.mix_until is None or step.epoch < self.mix_until
         tiles = self.framing.draw(records["shape"], step.rng(), may_mix)
         count = len(step.rows)
-        pixels = buffers.empty((count, *size, self.reader.preparation.channels), np.uint8)
+        pixels = buffers.empty((count, *size, self.reader.decoding.channels), np.uint8)
         covered = np.bincount(tiles.targets, tiles.places[:, 2:].prod(1), count)
 
         def fill(piece: slice) -> None:

@@ -18,7 +18,7 @@ from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders.jpeg import decode_reduced
 from datamodules.images.storage.decoders.orientation import picture_boxes
 from datamodules.images.storage.indexed_jpeg.splice import splice
-from datamodules.images.storage.ingest import Preparation, to_bytes
+from datamodules.images.storage.ingest import DecodeSettings, to_bytes
 from datamodules.images.storage.store import Store
 
 # Python's share of the work holds the GIL, so it is done for as many images at once as can be.
@@ -39,7 +39,7 @@ class Reader:
 
     store: Store
     originals: Originals | None
-    preparation: Preparation
+    decoding: DecodeSettings
     deep_range: tuple[float, float]
 
     def crops(
@@ -92,9 +92,7 @@ class Reader:
         """A new uint8 array, (height, width, channels)."""
         record = self.store.records[row]
         pixels = to_bytes(self._pixels(row, record), self.deep_range)
-        return (
-            pixels.copy() if pixels.shape[2] == self.preparation.channels else pixels.repeat(3, 2)
-        )
+        return pixels.copy() if pixels.shape[2] == self.decoding.channels else pixels.repeat(3, 2)
 
     def _pixels(self, row: int, record: np.void) -> np.ndarray:
         """The whole image, at the record's depth."""
@@ -106,14 +104,14 @@ class Reader:
             image = np.array([(blob.ctypes.data, len(blob)) * 2])
             jpeg, _ = splice(image, np.array([(0, 0, height, width)]), np.empty(0, np.uint8))
             return decode_reduced(jpeg, (height, width), record["channels"], 1)
-        min_side = self.preparation.max_size if record["reduction"] > 1 else None
+        min_side = self.decoding.max_size if record["reduction"] > 1 else None
         try:
             pixels = decode(self._read_original(row, record["file_hash"]), min_side).pixels
             if pixels.shape[:2] != (height, width):
                 raise Unreadable("it has another size")  # The kernel would read past its end.
         except Unreadable as reason:
             raise self._changed(row, reason) from None
-        return self.preparation.convert(pixels)
+        return self.decoding.convert(pixels)
 
     def _read_original(self, row: int, file_hash: int) -> bytes:
         assert self.originals is not None

@@ -14,7 +14,7 @@ from datamodules.errors import DataError
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
-from datamodules.images.deep_photos import DeepPhotos
+from datamodules.images.full_depth import DeepPhotos
 from datamodules.images.kind import PhotoKind
 from datamodules.images.labels import extras, folders, frames
 from datamodules.images.labels.columns import LabelOptions, note_labels, select_labels

@@ -14,10 +14,10 @@ from datamodules.images.formats import Unavailable, Unreadable, image_format
 from datamodules.images.masks import colours
 from datamodules.images.samples.originals import Originals
 from datamodules.images.samples.table import Samples
+from datamodules.images.storage.decode import orientation_of
 from datamodules.images.storage.decoders import pillow
 from datamodules.images.storage.decoders.decoded import check_size
 from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
-from datamodules.images.storage.header import orientation_of
 from datamodules.images.target import Unannotated
 from datamodules.loading.hashing import derive_key, hash_numbers
 

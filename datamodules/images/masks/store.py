@@ -31,9 +31,8 @@ from datamodules.images.masks import colours
 from datamodules.images.masks.originals import MaskOriginals, RawMask, fits_better
 from datamodules.images.samples.originals import Originals
 from datamodules.images.storage.build import MOST_THREADS
-from datamodules.images.storage.decode import decode
+from datamodules.images.storage.decode import Header, decode, read_header
 from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
-from datamodules.images.storage.header import Header, read_header
 from datamodules.images.storage.moved import RowContents
 
 MaskOrientation = Literal["upright", "stored"]

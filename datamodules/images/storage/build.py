@@ -28,7 +28,7 @@ from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import copies, estimate
 from datamodules.images.storage.decode import decode
-from datamodules.images.storage.ingest import Policy, Preparation, ingest, unreadable
+from datamodules.images.storage.ingest import DecodeSettings, Policy, ingest, unreadable
 from datamodules.images.storage.moved import RowContents
 from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, UNREADABLE, Store
 
@@ -42,14 +42,14 @@ _UNIT_RECORDS = "unit-records.npy"  # As the index, before copies are told apart
 
 
 def open_store(
-    cache: Cache, source: str, originals: Originals, preparation: Preparation, storage: str
+    cache: Cache, source: str, originals: Originals, decoding: DecodeSettings, storage: str
 ) -> Store:
     """The cache of some images, with a record for each, built or updated if need be."""
-    settings = {"layout": LAYOUT_VERSION, "storage": storage, **asdict(preparation)}
+    settings = {"layout": LAYOUT_VERSION, "storage": storage, **asdict(decoding)}
 
     def store_for(versions: np.ndarray, retry: Any = None, content: Any = None) -> Store:
         stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
-        build = partial(_build, originals, versions, preparation, storage)
+        build = partial(_build, originals, versions, decoding, storage)
         bulk = (SKETCHES, _UNIT_RECORDS)
         return Store(cache.entry("images", source, settings, stamp, build, bulk, content))
 
@@ -120,7 +120,7 @@ class _UnitBuilder:
     inbox: Path
     originals: Originals
     versions: np.ndarray
-    preparation: Preparation
+    decoding: DecodeSettings
     policy: Policy
     previous: Store | None
     previous_rows: np.ndarray
@@ -147,14 +147,14 @@ class _UnitBuilder:
                 yield unreadable(records[at], Unreadable(str(Denied())))
             else:
                 yield ingest(
-                    self.originals, row, self.preparation, self.policy, records[at], sketches[at]
+                    self.originals, row, self.decoding, self.policy, records[at], sketches[at]
                 )
 
 
 def _build(
-    originals: Originals, versions: np.ndarray, preparation: Preparation, storage: str, draft: Draft
+    originals: Originals, versions: np.ndarray, decoding: DecodeSettings, storage: str, draft: Draft
 ) -> dict[str, Any]:
-    policy = estimate.choose_policy(storage, originals, preparation)
+    policy = estimate.choose_policy(storage, originals, decoding)
     previous = None
     if draft.previous and draft.previous.details["policy"] == policy:
         previous = Store(draft.previous)
@@ -166,13 +166,11 @@ def _build(
         is_new[run] = not draft.knows(units[-1].key)
 
     to_decode = np.flatnonzero(is_new & (previous_rows < 0))
-    needed = estimate.stored_bytes(originals, to_decode, preparation, policy)
+    needed = estimate.stored_bytes(originals, to_decode, decoding, policy)
     if previous:
         needed += int(previous.blobs.sizes[previous_rows[is_new & (previous_rows >= 0)]].sum())
     draft.require_space(needed + len(versions) * (SKETCH_BYTES + 2 * RECORD.itemsize))
-    work = _UnitBuilder(
-        draft.inbox, originals, versions, preparation, policy, previous, previous_rows
-    )
+    work = _UnitBuilder(draft.inbox, originals, versions, decoding, policy, previous, previous_rows)
     with tqdm(total=is_new.sum(), desc="Caching images", unit="img", delay=1, leave=False) as bar:
         draft.build_units(
             units,

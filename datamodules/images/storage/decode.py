@@ -1,8 +1,13 @@
-"""Turns a file's bytes into upright pixels, or says why it cannot."""
+"""Turns a file's bytes into upright pixels or, from its header alone, into its size."""
+
+from typing import NamedTuple
+
+from PIL import Image
 
 from datamodules.images.formats import Unavailable, Unreadable, image_format
 from datamodules.images.storage.decoders import bands, jpeg, pillow, png
 from datamodules.images.storage.decoders.decoded import Decoded
+from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_in, swaps_sides
 
 
 def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decoded:
@@ -46,3 +51,35 @@ def read_shape(data: bytes) -> tuple[int, int, int, int]:
         if image.mode[0] in "IF":
             return image.height, image.width, 1, 2 if ";16" in image.mode else 4
         return image.height, image.width, 1 if image.mode in ("1", "L") else 3, 1
+
+
+class Header(NamedTuple):
+    """`shape` is the height and width of the upright image."""
+
+    shape: tuple[int, int]
+    orientation: int
+
+
+def read_header(data: bytes) -> Header:
+    kind = image_format(data)
+    try:
+        if kind == "TIFF":
+            return Header(decode(data).size, UPRIGHT)
+        height, width = read_shape(data)[:2]
+        if kind == "PNG":
+            metadata = png.split_metadata(data)[1]
+            orientation = orientation_in(metadata.get("exif"), metadata.get("xmp"))
+        else:
+            with pillow.open_image(data, kind) as image:
+                orientation = orientation_of(image, kind)
+    except ImportError:
+        raise
+    except Exception as error:  # Decoders raise almost any type.
+        raise Unreadable(f"its image is damaged ({error})") from error
+    return Header((width, height) if swaps_sides(orientation) else (height, width), orientation)
+
+
+def orientation_of(image: Image.Image, kind: str) -> int:
+    if kind in ("TIFF", "HEIF"):  # These are turned as they load.
+        return UPRIGHT
+    return orientation_in(image.info.get("exif"), image.info.get("xmp"))

@@ -8,7 +8,7 @@ from datamodules.images.formats import format_of
 from datamodules.images.samples.originals import Originals
 from datamodules.images.storage import store
 from datamodules.images.storage.decode import read_shape
-from datamodules.images.storage.ingest import Policy, Preparation, encoding_for
+from datamodules.images.storage.ingest import DecodeSettings, Policy, encoding_for
 from datamodules.loading.threads import map_on_threads
 
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
@@ -18,39 +18,39 @@ INDEX_SHARE = 0.15  # Of a JPEG's size.
 _THREADS = 8  # Each file may take a request.
 
 
-def choose_policy(storage: Policy | str, originals: Originals, preparation: Preparation) -> Policy:
+def choose_policy(storage: Policy | str, originals: Originals, decoding: DecodeSettings) -> Policy:
     """What "auto" means for this data. Nothing about the machine counts."""
-    if preparation.full_depth:
+    if decoding.full_depth:
         return "raw"
     if storage != "auto":
         return storage  # type: ignore[return-value]
-    raw_bytes = stored_bytes(originals, np.arange(len(originals.names)), preparation, "raw")
+    raw_bytes = stored_bytes(originals, np.arange(len(originals.names)), decoding, "raw")
     return "raw" if raw_bytes <= LARGEST_AUTO_RAW_BYTES else "mixed"
 
 
 def stored_bytes(
-    originals: Originals, rows: np.ndarray, preparation: Preparation, policy: Policy
+    originals: Originals, rows: np.ndarray, decoding: DecodeSettings, policy: Policy
 ) -> int:
     if not len(rows):
         return 0
     count = min(FEWEST_SAMPLES + len(rows) // 50, MOST_SAMPLES, len(rows))
     sample = rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)]
-    size = partial(_size, originals, preparation=preparation, policy=policy)
+    size = partial(_size, originals, decoding=decoding, policy=policy)
     sizes = list(map_on_threads(size, sample.tolist(), _THREADS, ahead=_THREADS))
     return int(np.mean(sizes) * len(rows))
 
 
-def _size(originals: Originals, row: int, preparation: Preparation, policy: Policy) -> float:
+def _size(originals: Originals, row: int, decoding: DecodeSettings, policy: Policy) -> float:
     try:
         data = originals.read(row)
         height, width, channels, depth = read_shape(data)
-        shape = preparation.stored_shape(height, width)
+        shape = decoding.stored_shape(height, width)
     except Exception:  # The decode will say what is wrong with it.
         return 0
-    if preparation.value_range is not None:
+    if decoding.value_range is not None:
         depth = 1
-    if preparation.channels != 3:
-        channels = preparation.channels
+    if decoding.channels != 3:
+        channels = decoding.channels
     size = shape[0] * shape[1] * channels * depth
     kind = format_of(data)
     if policy == "none":

@@ -28,7 +28,7 @@ _GREY_WEIGHTS = np.array([[0.299], [0.587], [0.114]])
 
 
 @dataclass(frozen=True)
-class Preparation:
+class DecodeSettings:
     """The settings that shape stored pixels. See `ImageFolderDataModule` for their meaning."""
 
     max_size: int | None
@@ -72,19 +72,19 @@ def encoding_for(policy: Policy, kind: str | None, depth: int, shape: tuple[int,
 def ingest(
     originals: Originals,
     row: int,
-    preparation: Preparation,
+    decoding: DecodeSettings,
     policy: Policy,
     record: np.void,
     sketch: np.ndarray,
 ) -> np.ndarray:
     """Fills in `record` and `sketch`, and returns the bytes to store."""
-    if preparation.full_depth:
+    if decoding.full_depth:
         policy = "raw"
     try:
         data = originals.read(row)
         # The pixels that quality is judged on serve a smaller `max_size` too.
-        min_side = preparation.max_size and max(preparation.max_size, JUDGED_SIDE)
-        decoded = decode(data, min_side, preparation.channels)
+        min_side = decoding.max_size and max(decoding.max_size, JUDGED_SIDE)
+        decoded = decode(data, min_side, decoding.channels)
         judged = _judged_pixels(data, decoded)
     except Unreadable as reason:
         return unreadable(record, reason)
@@ -98,9 +98,9 @@ def ingest(
     record["unused_bands"] = min(decoded.unused_bands, 0xFFFF)
     sketch[:] = measure_quality(judged, record["measures"])
 
-    pixels = preparation.convert(pixels)
+    pixels = decoding.convert(pixels)
     if policy != "none":
-        pixels = _shrink(pixels, decoded, preparation)
+        pixels = _shrink(pixels, decoded, decoding)
     if pixels.itemsize > 1:
         record["range"] = pixels.min(), pixels.max()
     record["mean"], record["mean_square"] = measure.moments(_as_picture(pixels))
@@ -109,9 +109,9 @@ def ingest(
     encoding = encoding_for(policy, format_of(data), pixels.itemsize, pixels.shape[:2])
     record["encoding"] = encoding
     if encoding == store.ORIGINAL:
-        return _index_of_original(data, decoded, preparation.max_size, record)
+        return _index_of_original(data, decoded, decoding.max_size, record)
     if encoding == store.JPEG:
-        if (stored := _as_jpeg(data, decoded, pixels, preparation.jpeg_quality)) is not None:
+        if (stored := _as_jpeg(data, decoded, pixels, decoding.jpeg_quality)) is not None:
             return stored
         record["encoding"] = store.PIXELS
     return pixels.reshape(-1).view(np.uint8)
@@ -175,8 +175,8 @@ def hash_pixels(pixels: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(pixels.data, layout) or 1
 
 
-def _shrink(pixels: np.ndarray, decoded: Decoded, preparation: Preparation) -> np.ndarray:
-    shape, box = preparation.stored_shape(*decoded.size), None
+def _shrink(pixels: np.ndarray, decoded: Decoded, decoding: DecodeSettings) -> np.ndarray:
+    shape, box = decoding.stored_shape(*decoded.size), None
     if shape == decoded.size:
         return pixels
     if how := decoded.jpeg:

@@ -32,7 +32,7 @@ from datamodules.images.quality.near_duplicates import NearDuplicates
 from datamodules.images.storage.build import open_store
 from datamodules.images.storage.copies import identities
 from datamodules.images.storage.decode import decode
-from datamodules.images.storage.ingest import Preparation, to_bytes
+from datamodules.images.storage.ingest import DecodeSettings, to_bytes
 from datamodules.images.storage.store import UNREADABLE
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
@@ -48,7 +48,7 @@ MOST_CACHED_BYTES = 32_000_000_000
 
 _VERSION = 1
 _PICTURES_IN_A_UNIT, _SHOWN_PICTURES = 32, 4
-_AS_THEY_ARE = Preparation(max_size=None, channels=3, value_range=None, jpeg_quality=90)
+_AS_THEY_ARE = DecodeSettings(max_size=None, channels=3, value_range=None, jpeg_quality=90)
 
 
 class PictureStore:
