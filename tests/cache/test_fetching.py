@@ -21,7 +21,7 @@ from datamodules import (
     MemmapDataModule,
     TokenDataModule,
 )
-from datamodules.arrays import window_field
+from datamodules.arrays import windows
 from datamodules.cache import Cache, fetching, shards
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.checks import optional_size
@@ -359,7 +359,7 @@ def test_token_windows_are_fetched_about_once_on_a_small_disk(small_disk, tmp_pa
 
 
 def test_series_windows_are_fetched_about_once_on_a_small_disk(small_disk, tmp_path, monkeypatch):
-    monkeypatch.setattr(window_field, "MOST_FINISHED_BYTES", 0)
+    monkeypatch.setattr(windows, "MOST_FINISHED_BYTES", 0)
     monkeypatch.setattr(shard_shuffle, "LEAST_POOL_SHARDS", 16)
     series = np.random.default_rng(0).random((12_000, 200), np.float32)
     np.save(tmp_path / "series.npy", series)
