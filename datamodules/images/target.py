@@ -145,23 +145,31 @@ class Candidates:
             )
 
     def settle_unannotated(
-        self, issue: str, is_annotated: np.ndarray, usual: Unannotated, chosen: Unannotated | None
+        self,
+        issue: str,
+        is_annotated: np.ndarray,
+        usual: Unannotated,
+        chosen: Unannotated | None,
+        paired: str = "",
     ) -> None:
         """Drops the images that no annotation names, or notes that they are background.
 
         Args:
             usual: What the format means by leaving an image out.
             chosen: The user's `unannotated` argument. Without it, over half of a split is an error.
+            paired: Advice for masks that are pictures. Half of a split is then an error too, since
+                that half may be the real masks, in a folder whose name does not say so.
         """
+        self.leave_out_bare_splits(is_annotated)
         for split in ANNOTATED_SPLITS:
             rows = self.rows.get(split, np.empty(0, np.int64))
             bare = rows[~is_annotated[rows]]
-            if chosen is None and 2 * len(bare) > len(rows):
+            if chosen is None and len(bare) and 2 * len(bare) + bool(paired) > len(rows):
                 raise DataError(
-                    f"{len(bare):,} of {len(rows):,} {split} images have no annotation, such as "
+                    f"{len(bare):,} of {len(rows):,} {split} images have {issue}, such as "
                     f"{self.samples.paths[bare[0]]}. Check the annotations. If that is right, pass "
                     "unannotated='drop' to leave those images out, or unannotated='background' "
-                    "if they show no objects."
+                    f"if they show no objects.{paired}"
                 )
             if (chosen or usual) == "background":
                 reason = "no annotation names it, so it counts as background"

@@ -219,6 +219,34 @@ def test_folders_of_any_name_and_renamed_files_find_their_images(voc):
     assert boxes_of(make(voc)) == DRAWN
 
 
+def test_a_label_file_that_fits_two_images_is_an_error(yolo):
+    picture(13).save(yolo / "images/3.jpg")
+    with pytest.raises(DataError, match="3.txt.*3.jpg.*3.png.*Remove the others"):
+        make(yolo).prepare_data()
+    (yolo / "images/3.jpg").unlink()
+    assert boxes_of(make(yolo)) == DRAWN
+
+
+def test_shapes_and_keypoints_stay_with_their_objects_in_any_order(coco):
+    def mix(content):
+        first = content["annotations"]
+        second = [{**own, "id": 50 + n, "bbox": [0, 0, 4 + n, 4]} for n, own in enumerate(first)]
+        for n, own in enumerate(second):
+            own.update(segmentation=[[0, 0, 4 + n, 0, 4 + n, 4, 0, 4]], keypoints=[n, 1, 2])
+        first[5]["bbox"] = [1]
+        content["annotations"] = second[::-1] + first
+
+    edit(coco, mix)
+    plain = {"crop": False, "flip": False, "image_size": (HEIGHT, WIDTH), "val_split": 0}
+    dm = make(coco, instance_masks=True, keypoints=True, **plain)
+    targets = [own for _, y in dm.train_dataloader() for own in y]
+    assert len(targets) == COUNT - 1
+    for own in targets:
+        areas = (own["boxes"][:, 2:] - own["boxes"][:, :2]).prod(1)
+        assert own["masks"].sum((1, 2)).tolist() == areas.round().tolist()
+        assert own["keypoints"][0, 0, 0] == own["boxes"][0, 2] - 4
+
+
 def test_annotations_outside_the_root(yolo):
     (yolo / "labels/classes.txt").write_text("red\ngreen")
     dm = make(yolo / "images", annotations=yolo / "labels")

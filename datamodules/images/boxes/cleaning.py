@@ -50,7 +50,6 @@ class BoxCleaner:
     ) -> Boxes:
         candidates, objects, rows = self.candidates, self.objects, self.objects.owners
         self._check_box_format()
-        candidates.leave_out_bare_splits(objects.is_annotated)
         candidates.settle_unannotated(
             "no annotation", objects.is_annotated, objects.usual, unannotated
         )

@@ -122,7 +122,7 @@ class Detection(PhotoKind):
                 "Pass augment=[augment.Mosaic()] instead."
             )
         self.remedies = _REMEDIES | ({} if self.classes else _WITHOUT_CLASSES)
-        self._objects: tuple[Samples, Objects] | None = None
+        self._objects: tuple[Samples, Objects | None] | None = None
 
     # Reading.
 
@@ -148,9 +148,9 @@ class Detection(PhotoKind):
         return tables.TableReader(annotations, column, found).select(columns)
 
     def objects(self, samples: Samples) -> Objects | None:
-        if holds_objects(samples) and (self._objects is None or self._objects[0] is not samples):
-            self._objects = samples, Objects(samples)
-        return self._objects[1] if self._objects and holds_objects(samples) else None
+        if self._objects is None or self._objects[0] is not samples:
+            self._objects = samples, Objects(samples) if holds_objects(samples) else None
+        return self._objects[1]
 
     # Preparing.
 

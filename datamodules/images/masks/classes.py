@@ -147,16 +147,22 @@ class MaskValues:
         return self.masks.name(self.rows[is_own.argmax()]) if is_own.any() else "An empty mask"
 
     def refuse_blends(self, named: Naming) -> None:
-        """Many values that only line the regions of others are rarely classes."""
+        """Values that only line regions are rarely classes if they are many, or everywhere."""
         if self.mode is not None or self.masks.categories is not None or self.is_lossy.all():
             return
         values, _, solidity = self._totals(~self.is_lossy)
         thin = values[(solidity < _SOLID_SHARE) & ~np.isin(values, list(named))]
         others = len(values) - len(thin)
         most = max(_FEW_THIN_VALUES if others > 1 else _MOST_THIN_VALUES, others)
-        if len(thin) > most and values[values != WHITE].max() > _MOST_THIN_VALUES:
+        # A blend is a step from one class to another. A lane has one class on both of its sides.
+        is_ramp = np.isin(self.entries, thin) & (self.store.values["ramp_share"] > 0.5)
+        with_edges = np.count_nonzero(self.store.records["num_values"] > 1)
+        is_everywhere = 2 * len(np.unique(self.rows[is_ramp])) > with_edges
+        if (len(thin) > most or is_everywhere) and values[
+            values != WHITE
+        ].max() > _MOST_THIN_VALUES:
             raise DataError(
-                f"The masks have {len(thin):,} values that fill no region, such as "
+                f"The masks have values that fill no region ({len(thin):,} in all), such as "
                 f"{colours.spelt(int(thin[0]))} in {self.mask_with(thin[0])}. {OTHER_MODES} If "
                 "each value is a class, pass mask_mode='exact'."
             )

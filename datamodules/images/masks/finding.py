@@ -20,6 +20,7 @@ from datamodules.common.names import (
 )
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError
+from datamodules.images.annotations.finding import start_and_end
 from datamodules.images.masks import colours
 from datamodules.images.masks.originals import BACKGROUND
 from datamodules.images.samples.listing import Annotations, Listing
@@ -40,7 +41,7 @@ _PREFIX = re.compile(rf"{_MASK_WORD}(?=[ _.-]?\d)", re.IGNORECASE)
 _LAST_WORD = re.compile(r"[ _.-][a-zA-Z][a-zA-Z\d]*$")
 
 _COCO_SHAPE = re.compile(rb'"segmentation"\s*:\s*(?:\{|\[[\s\[]*\d)')
-_FILES_TO_OPEN, _BYTES_TO_READ = 20, 2**16
+_FILES_TO_OPEN = 20
 
 _VOC_IMAGES, _VOC_MASKS = "JPEGImages", "SegmentationClass"
 _VOC_PATH = re.compile(rf"VOC20\d\d/{_VOC_MASKS}/")
@@ -128,7 +129,8 @@ def usual_tables(listing: Listing, is_mask: np.ndarray) -> list[str] | None:
     tables = _tables_with(listing, names)
     found = [listing.images.names[row] for row in np.flatnonzero(is_mask)[:1]] + tables[:1]
     if found:
-        found += list(filter(_has_coco_shapes, listing.other_files(".json")[:_FILES_TO_OPEN]))[:1]
+        documents = listing.other_files(".json")[:_FILES_TO_OPEN]
+        found += [path for path in documents if _COCO_SHAPE.search(start_and_end(path))][:1]
     if len(found) > 1:
         raise MissingTarget(
             f"{listing.source} has masks in several forms, such as "
@@ -137,15 +139,6 @@ def usual_tables(listing: Listing, is_mask: np.ndarray) -> list[str] | None:
             not_samples=is_mask,
         )
     return tables or None
-
-
-def _has_coco_shapes(path: str) -> bool:
-    file = File(path)
-    with unless_unreadable(), file.open() as stream:
-        start = stream.read(_BYTES_TO_READ)
-        stream.seek(max(file.size() - _BYTES_TO_READ, len(start)))
-        return bool(_COCO_SHAPE.search(start + stream.read(_BYTES_TO_READ)))
-    return False
 
 
 def _tables_with(listing: Listing, names: Sequence[str]) -> list[str]:
@@ -195,6 +188,9 @@ def picture_reading(
     if (is_image & ~usual).any():  # Otherwise the images lie in a folder such as segmentation/.
         skip_other_masks(listing, is_image & usual)
         is_image &= ~usual
+    if named:
+        skip_other_masks(listing, is_namesake := _namesakes(listing, is_image))
+        is_image &= ~is_namesake
     files = [path for path in listing.others if os.path.basename(path).lower() in _CLASS_FILES]
 
     def read() -> list[Annotations]:
@@ -208,6 +204,21 @@ def picture_reading(
         return [Annotations(rows, "the masks", images, paired=masks, details=details)]
 
     return Reading(read, files, not_samples=~is_image)
+
+
+def _namesakes(listing: Listing, is_image: np.ndarray) -> np.ndarray:
+    """Marks the pictures outside images/ that are named like one inside, as in masks_old/."""
+    roles = ["images" in map(role_of_folder, folder.parts) for folder in listing.folders]
+    is_inside, marks = listing.by_folder(roles, bool), np.zeros(len(listing), bool)
+
+    def key(row: int) -> tuple[int, str | None, str]:
+        folder = listing.folders[listing.folder_of[row]]
+        return folder.root, folder.split, _stem(listing.short_names[row])
+
+    if len(outside := np.flatnonzero(is_image & ~is_inside)):
+        taken = set(map(key, np.flatnonzero(is_image & is_inside)))
+        marks[outside] = [key(row) in taken for row in outside]
+    return marks
 
 
 def skip_other_masks(listing: Listing, is_mask: np.ndarray) -> None:
@@ -237,8 +248,8 @@ def _images_of(
                 raise DataError(
                     f"In {listing.source}, {some(listing.short_names[one] for one in candidates)} "
                     f"could each be the image of {listing.short_names[tried[position]]!r}. Pass "
-                    "the folder of one kind as root, and that of the masks as masks=. "
-                    f"{OTHER_LAYOUTS}"
+                    "the folder of the masks as masks= and, unless it is called images, that of "
+                    f"the images as root. {OTHER_LAYOUTS}"
                 )
             image_of[tried] = images
             waiting = {mask: waiting[mask] for mask in tried[images == NO_IMAGE].tolist()}

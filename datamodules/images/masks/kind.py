@@ -318,28 +318,20 @@ class Segmentation(PhotoKind):
                 f"classes={{0: 'background', **dict.fromkeys(range(1, {largest + 1}), 'object')}}."
             )
 
-        self._settle_unannotated(candidates, found.masks)
+        missing, is_named = _missing_masks(samples), found.masks.is_annotated.copy()
+        is_named[list(missing)] = True
+        paired = (
+            f" Masks are files such as {samples.paired.names[0]}. {OTHER_LAYOUTS}"
+            if are_pictures
+            else ""
+        )
+        chosen = self._unannotated(samples)
+        candidates.settle_unannotated("no mask", is_named, found.masks.usual, chosen, paired)
+        candidates.drop("no mask", missing, remedy="Correct the paths.")
         clean_masks(candidates, found, distances)
         masks = Masks(found.store, of_values, naming, found.masks.categories, candidates.store)
         masks.count_pixels(candidates.rows.get("train", np.empty(0, np.int64)))
         return masks
-
-    def _settle_unannotated(self, candidates: Candidates, masks: MaskOriginals) -> None:
-        samples, chosen = candidates.samples, self._unannotated(candidates.samples)
-        candidates.leave_out_bare_splits(masks.is_annotated)
-        candidates.drop("no mask", _missing_masks(samples), remedy="Correct the paths.")
-        for split in ANNOTATED_SPLITS if chosen is None and masks.categories is None else ():
-            rows = candidates.rows.get(split, np.empty(0, np.int64))
-            bare = rows[~masks.is_annotated[rows]]
-            # They may be the real masks, in a folder whose name does not say so.
-            if len(bare) and 2 * len(bare) >= len(rows):
-                raise DataError(
-                    f"{len(bare):,} of {len(rows):,} {split} images have no mask, such as "
-                    f"{samples.paths[bare[0]]}. Masks are files such as {samples.paired.names[0]}. "
-                    "If both are right, pass unannotated='drop' to leave those images out, or "
-                    f"unannotated='background' if they show no objects. {OTHER_LAYOUTS}"
-                )
-        candidates.settle_unannotated("no mask", masks.is_annotated, masks.usual, chosen)
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         if train := prepared.splits.get("train"):

@@ -50,8 +50,6 @@ def select_runs(
     details = {
         "runs": f"column {column!r} of {table.name}",
         "has_empty_rows": any(not texts[index] for index in np.unique(indices)),
-        # A table that counts its pixels from 0 shows it by a run that starts there.
-        "counts_from_zero": any(text.startswith("0 ") for text in texts),
     }
     return Selected(pa.table({**rows, BLOB: runs}), [column, label_column or column], None, details)
 
@@ -85,7 +83,6 @@ class RunLengths(MaskOriginals):
         self.categories = list(dict.fromkeys([BACKGROUND, *in_numeric_order(in_use)]))
         value_of = {name: value for value, name in enumerate(self.categories)}
         self._values = np.array([value_of.get(label, 0) for label in labels])[indices]
-        self._first_pixel = int(not any(own.get("counts_from_zero") for own in samples.details))
         # A table that lists its empty masks says nothing about the images that it leaves out.
         has_empty_rows = any(own.get("has_empty_rows") for own in samples.details)
         self.usual = "drop" if has_empty_rows else "background"
@@ -144,15 +141,15 @@ class RunLengths(MaskOriginals):
         if len(cells) % 2 or not all(map(bytes.isdigit, cells)) or max(map(len, cells)) > 12:
             raise Unreadable(f"{words[:30].decode(errors='replace')!r} are not pairs of numbers")
         starts, lengths = np.array(list(map(int, cells)), np.int64).reshape(-1, 2).T
-        for at in np.flatnonzero(np.diff(starts) < 0)[:1].tolist():
+        if starts[0] == 0 or (np.diff(starts) < 0).any():
             raise DataError(
-                f"In {self._files[self._file_of[number]]}, a run that starts at {starts[at + 1]} "
-                f"follows one that starts at {starts[at]}. Starts must count from the image's "
-                "first pixel, and ascend. If they count from the end of the run before, add them "
-                f'up as "Run lengths" in the manual shows. {OTHER_LAYOUTS}'
+                f"In {self._files[self._file_of[number]]}, the starts of {words[:40].decode()!r} "
+                "must count the image's pixels from 1, and ascend. If they count from 0, add 1. If "
+                'they count from the end of the run before, add them up as "Run lengths" in the '
+                f"manual shows. {OTHER_LAYOUTS}"
             )
-        starts -= self._first_pixel
-        if starts.min() < 0 or (starts + lengths).max() > size:
+        starts -= 1
+        if (starts + lengths).max() > size:
             raise Unreadable(f"its runs go past the image's {size:,} pixels")
         changes = np.zeros(size + 1, np.int32)
         np.add.at(changes, starts, 1)

@@ -37,7 +37,7 @@ from datamodules.images.storage.moved import RowContents
 
 MaskOrientation = Literal["upright", "stored"]
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 LIKE_A_PHOTO = "as a photo does"
 _RECORDS, _VALUES = "records.npy", "values.npy"
 _SMALLEST_UNIT, _MOST_UNITS = 32, 256
@@ -70,6 +70,7 @@ VALUE = np.dtype(
         ("pixels", np.int32),
         ("inner_pixels", np.int32),  # Those that have the same value on all four sides.
         ("palette_index", np.int32),  # -1 without a palette.
+        ("ramp_share", np.float32),  # Of its runs, those between a smaller and a larger number.
     ]
 )
 
@@ -155,7 +156,7 @@ class MaskReader:
             return str(reason).encode(errors="replace"), np.empty(0, VALUE)
 
         if mask.palette is not None:
-            values["palette_index"] = values["value"]
+            values["palette_index"], values["ramp_share"] = values["value"], 0
             values["value"] = mask.palette[values["value"]]
         elif mask.is_colour:
             values["value"] = colours.from_packed(values["value"])
@@ -198,6 +199,7 @@ def encode(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ends = np.flatnonzero(is_last) + 1
     starts = np.concatenate(([0], ends[:-1]))
     numbers, places = np.unique(mask[starts // width, starts % width], return_inverse=True)
+    steps = np.sign(np.diff(places, prepend=places[0], append=places[-1]))
 
     is_inner = ~is_last
     is_inner[:, 1:] &= ~is_last[:, :-1]
@@ -209,6 +211,7 @@ def encode(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     values["value"], values["palette_index"] = numbers, -1
     values["pixels"] = np.bincount(places, ends - starts)
     values["inner_pixels"] = np.bincount(places, inner_pixels)
+    values["ramp_share"] = np.bincount(places, steps[:-1] == steps[1:]) / np.bincount(places)
 
     first_runs = starts.searchsorted(np.arange(height + 1) * width)
     runs = np.column_stack(((ends - 1) % width + 1, places))

@@ -62,6 +62,15 @@ def test_two_kinds_of_masks_are_a_tie_that_masks_settles(tmp_path):
     assert agreement(plain(tmp_path, "_labelIds")) == 1
 
 
+def test_naming_the_masks_leaves_out_other_pictures_of_the_same_names(tmp_path):
+    write(write(tmp_path), mask="masks_old/{}.png", paint=np.zeros_like)
+    with pytest.raises(DataError, match="masks_old.*masks="):
+        plain(tmp_path).prepare_data()
+    data = plain(tmp_path, "masks")
+    assert data.report.counts == {"train": 4} and agreement(data) == 1
+    assert ("0.png", "unused") in issues(data, "skipped")
+
+
 def test_pascal_voc_follows_its_lists_and_names(tmp_path):
     root = tmp_path / "VOC2012"
     write(root, "JPEGImages/{}.png", "SegmentationObject/{}.png", range(9), np.ones_like)

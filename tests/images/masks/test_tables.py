@@ -55,9 +55,10 @@ def test_runs_along_the_rows_need_the_argument(tmp_path, width):
     assert agreement(plain(root, image_size=size, run_order="rows")) == 1
 
 
-def test_starts_that_go_backwards_are_an_error(tmp_path):
-    put(write(tmp_path, mask=None, seeds=[0]) / "a.csv", "ImageId,EncodedPixels\n0,500 9 39 9")
-    with pytest.raises(DataError, match="a.csv.* 39 follows .* 500"):
+@pytest.mark.parametrize("runs", ["500 9 39 9", "0 9 39 9"])
+def test_starts_that_go_backwards_or_count_from_zero_are_an_error(tmp_path, runs):
+    put(write(tmp_path, mask=None, seeds=[0]) / "a.csv", f"ImageId,EncodedPixels\n0,{runs}")
+    with pytest.raises(DataError, match=f"a.csv.*'{runs}' must count .* from 1, and ascend"):
         plain(tmp_path).prepare_data()
 
 

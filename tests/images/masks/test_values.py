@@ -85,6 +85,19 @@ def test_jpeg_and_resizing_add_no_classes(tmp_path, values, labels, suffix):
     assert ("0.png", "stray values") in issues(data, "flagged")
 
 
+def test_a_few_blended_values_are_not_taken_for_classes(tmp_path):
+    def halved(labels):
+        large = Image.fromarray(with_values(0, 255, 255)(labels)).resize((384, 288), 0)
+        return Image.fromarray(np.roll(large, (1, 1), (0, 1))).reduce(2)
+
+    write(tmp_path, paint=halved, height=144, width=192)
+    assert len(np.unique(Image.open(tmp_path / "masks/0.png"))) == 5
+    with pytest.raises(DataError, match=r"fill no region.*mask_mode='lossy'"):
+        plain(tmp_path).prepare_data()
+    data = plain(tmp_path, mask_mode="lossy")
+    assert data.num_classes == 2 and agreement(data, labels=(0, 1, 1)) > 0.94
+
+
 def test_objects_saved_as_1_and_as_255_are_a_tie(tmp_path):
     write(tmp_path, paint=with_values(0, 1, 1))
     write(tmp_path, seeds=range(2), paint=with_values(0, 255, 255))
@@ -132,6 +145,15 @@ def test_thin_lanes_are_classes(tmp_path, lanes):
 
     data = plain(write(tmp_path, paint=paint))
     assert list(data.class_counts[1:]) == [4 * 48 * 2] * 4 and not issues(data, "flagged")
+
+
+def test_lanes_on_a_road_are_classes_though_their_values_lie_between(tmp_path):
+    def paint(labels):
+        mask = np.zeros_like(labels)
+        mask[:, 10:50], mask[:, 20:22], mask[:, 40:42] = 255, 100, 150
+        return mask
+
+    assert plain(write(tmp_path, paint=paint)).classes == ["0", "100", "150", "255"]
 
 
 def test_a_scratch_in_a_few_masks_is_a_class(tmp_path):
