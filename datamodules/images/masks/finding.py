@@ -215,8 +215,8 @@ def _namesakes(listing: Listing, is_image: np.ndarray) -> np.ndarray:
         folder = listing.folders[listing.folder_of[row]]
         return folder.root, folder.split, _stem(listing.short_names[row])
 
-    if len(outside := np.flatnonzero(is_image & ~is_inside)):
-        taken = set(map(key, np.flatnonzero(is_image & is_inside)))
+    if outside := np.flatnonzero(is_image & ~is_inside).tolist():
+        taken = set(map(key, np.flatnonzero(is_image & is_inside).tolist()))
         marks[outside] = [key(row) in taken for row in outside]
     return marks
 
