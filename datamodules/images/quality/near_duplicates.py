@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from datamodules.cache import Cache, Draft
 from datamodules.images.quality.kinds import LEAK, NEAR_DUPLICATE
@@ -26,8 +27,12 @@ class NearDuplicates:
     similarities: np.ndarray
 
     @classmethod
-    def of(cls, cache: Cache, store: Store, threshold: float) -> "NearDuplicates":
-        records = store.records
+    def of(
+        cls, cache: Cache, store: Store, threshold: float, rows: np.ndarray | None = None
+    ) -> "NearDuplicates":
+        """Among all of a store's rows, or among these. Near the threshold, their order matters."""
+        chosen = slice(None) if rows is None else rows
+        records = store.records[chosen]
         if threshold == math.inf:
             return cls(np.arange(len(records)), np.zeros(len(records), np.float32))
 
@@ -35,13 +40,15 @@ class NearDuplicates:
             from datamodules.images.quality.search import find_groups
 
             found = find_groups(
-                records["measures"]["hash"], store.sketches.array, threshold, draft.folder
+                records["measures"]["hash"], store.sketches.array[chosen], threshold, draft.folder
             )
             np.save(draft.folder / "groups.npy", found[0])
             np.save(draft.folder / "similarities.npy", found[1])
             return {"images": len(records), "groups": int(np.count_nonzero(np.bincount(found[0])))}
 
         settings, stamp = {"threshold": threshold}, [SEARCH_VERSION, store.entry.key]
+        if rows is not None:
+            stamp.append(xxhash.xxh3_128_hexdigest(rows.tobytes()))
         entry = cache.entry("near-duplicates", store.name, settings, stamp, build)
         return cls(entry.mapped("groups.npy").array, entry.mapped("similarities.npy").array)
 

@@ -13,6 +13,7 @@ from PIL import Image
 
 from datamodules import DataError
 from datamodules.cache import drafts
+from datamodules.images.quality import search
 from datamodules.text.chat.pictures import store
 from recipes.causal_lm import CausalLM
 from tests.cache.elsewhere import WithoutTheCache, entries_in
@@ -235,6 +236,20 @@ def test_near_duplicate_pictures_stay_on_one_side_and_their_chats_are_not_flagge
     train, val = ({row // 2 for row in data.parts[s].rows.array()} for s in ("train", "val"))
     assert len(train | val) == 13 and len(val) >= 4 and not train & val
     assert "near duplicate" not in {issue.issue for issue in data.report.flagged}
+
+
+def test_the_split_does_not_depend_on_where_the_data_lies(folder, monkeypatch, tmp_path_factory):
+    def first_two_are_alike(hashes, *_):
+        return np.array([0, 0, *range(2, len(hashes))]), np.zeros(len(hashes), np.float32)
+
+    # Near its threshold, the real search also depends on the order of the pictures.
+    monkeypatch.setattr(search, "find_groups", first_two_are_alike)
+    rows = [chat(f"<image>ask {name}", "yes") | {"images": [f"{name}.png"]} for name in "bca"]
+    rows.append(chat("hello", "there"))  # A group of over half the chats would not be joined.
+    for _ in range(4):
+        moved = shutil.copytree(folder, tmp_path_factory.mktemp("moved") / "data")
+        keys = from_file(moved, rows, val_split=0.34).parts["train"].split_keys
+        assert keys[0] == keys[1] != keys[2]
 
 
 def test_a_saved_processor_is_found_by_name_and_the_report_shows_pictures(folder):

@@ -56,6 +56,7 @@ class ChatOriginals:
 
     Attributes:
         keys: From `key_of`, ascending.
+        positions: Where each first appears in the data. It also numbers the entry's blobs.
         names: Each one's path, or "" for a picture that lies in the data itself.
         versions: A uint64 for each, which changes when the picture does.
         marked_origins: The names of the origins whose rows mark their pictures' places.
@@ -63,7 +64,7 @@ class ChatOriginals:
 
     def __init__(self, listed: Listed, entry: Entry | None) -> None:
         table = listed.tables["pictures"]
-        self.keys, self._blob_numbers = table["key"].to_numpy(), table["blob"].to_numpy()
+        self.keys, self.positions = table["key"].to_numpy(), table["blob"].to_numpy()
         self.names: Sequence[str] = table["name"].to_pylist()
         stamps = table["stamp"].to_pylist()
         self.versions = hash_names(f"{key} {s}" for key, s in zip(self.keys, stamps, strict=True))
@@ -76,7 +77,7 @@ class ChatOriginals:
         if self._blobs is None:
             raise MissingFileError(f"{path or 'A picture'} is needed, but only its cache is here.")
         if not path:
-            return self._blobs[int(self._blob_numbers[row])].tobytes()
+            return self._blobs[int(self.positions[row])].tobytes()
         if stamp == _NOT_FETCHED:
             raise Unreadable("a URL, which is not fetched; download it, and give its path")
         if stamp and not os.path.exists(path):

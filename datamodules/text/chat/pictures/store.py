@@ -66,6 +66,7 @@ class PictureStore:
         self._images = open_store(cache, source, originals, _AS_THEY_ARE, "none")
         records = self._images.records
         readable = np.flatnonzero(records["encoding"] != UNREADABLE)
+        readable = readable[np.argsort(originals.positions[readable])]
         self._identities, firsts, numbers = np.unique(
             identities(records)[readable], return_index=True, return_inverse=True
         )
@@ -102,8 +103,10 @@ class PictureStore:
 
     def near_duplicate_groups(self, cache: Cache) -> np.ndarray:
         """For each picture, a number that it shares with its resized, cropped or edited copies."""
-        found = NearDuplicates.of(cache, self._images, THRESHOLDS[NEAR_DUPLICATE])
-        return found.groups[self._original_rows]
+        # The search depends on the order, and that of the originals depends on the data's path.
+        order = np.argsort(self.originals.positions[self._original_rows])
+        rows, threshold = self._original_rows[order], THRESHOLDS[NEAR_DUPLICATE]
+        return NearDuplicates.of(cache, self._images, threshold, rows).groups[np.argsort(order)]
 
     def name(self, number: int) -> str:
         return self.originals.names[self._original_rows[number]] or "its picture"
