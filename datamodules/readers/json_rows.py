@@ -12,6 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+import msgspec
+import numpy as np
+
 from datamodules.common.limits import MAX_DOCUMENT_BYTES, MAX_NESTING, MAX_ROW_BYTES
 from datamodules.errors import DataError
 from datamodules.sources.files import File
@@ -30,6 +33,7 @@ _ARRAY_START = re.compile(rf'\s*(\{{[^\[\]{{}}]*?"({_KEYS})"\s*:\s*)?\[')
 _MORE_ROWS = re.compile(rf'"({_KEYS}|val|valid|validation|dev|eval|test)"\s*:\s*\[\s*[{{\[]')
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 # It only finds where a row ends. What is wrong within the row is found when that is parsed.
 _skip_value = json.JSONDecoder(strict=False, parse_int=len).raw_decode
 
@@ -72,6 +76,9 @@ class Chunk:
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         """Yields `(number, row)`; a row is whatever the JSON held, or `Unreadable`."""
+        if (parsed := _parse_sound_lines(self.rows)) is not None:
+            yield from zip(self.numbers, parsed, strict=True)
+            return
         for number, row in zip(self.numbers, self.rows, strict=True):
             if type(row) is not bytes:
                 yield number, row
@@ -119,6 +126,24 @@ def parse_line(line: bytes) -> Any:
     except RecursionError:
         return Unreadable(TOO_DEEP)
     return row if text[end:] in ("", ",") else Unreadable("it is not valid JSON: more follows it")
+
+
+def _parse_sound_lines(lines: Sequence[Any]) -> list[Any] | None:
+    """What `parse_line` gives for each, in half the time. None unless all are strict JSON.
+
+    msgspec keeps only the last of a repeated key. The rows then have fewer colons than the lines,
+    unless a colon that was written as an escape makes up for it.
+    """
+    if set(map(type, lines)) != {bytes} or max(map(len, lines)) > MAX_ROW_BYTES:
+        return None
+    try:
+        rows = list(map(msgspec.json.decode, lines))
+        kept = msgspec.json.encode(rows)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+    given = b"".join(lines)
+    colons = [np.count_nonzero(np.frombuffer(text, np.uint8) == ord(":")) for text in (given, kept)]
+    return rows if colons[0] == colons[1] and not _ESCAPED_COLON.search(given) else None
 
 
 def as_json_line(row: Any) -> bytes | Unreadable:

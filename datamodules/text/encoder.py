@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from itertools import chain, compress, count
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from datamodules.errors import DataError
@@ -18,7 +19,7 @@ AWKWARD_TEXTS = (
     "Hello, wORLD!  It's 2,048.50 or  ½;\n\n1. they'LL\tsee\r\n  x=f(y)//z\n",
     " 你好，世界。 e\u0301 é \u00a0\u3000 😀👩‍👩‍👧 ٣ नमस्ते ",
 )
-CHECK_EVERY = 256
+CHECK_EVERY = 512
 # Regular expression engines disagree on U+180E and on the newest scripts, so these are all checked.
 RARE = re.compile("[\u180e\U00010000-\U0001efff\U0001fb00-\U0010ffff]")
 FAST_FROM_CHARACTERS = 2_000_000  # Loading fastokens costs more than it saves on less.
@@ -163,9 +164,7 @@ class BatchEncoder:
             from fastokens import Tokenizer
 
             rules = _with_merges_as_text(_with_one_regex(self.rules))
-            fast = Tokenizer.from_json_str(
-                json.dumps(rules, ensure_ascii=False, separators=(",", ":"))
-            )
+            fast = Tokenizer.from_json_str(msgspec.json.encode(rules).decode())
         except (ImportError, ValueError, RuntimeError):
             return None
         return fast if self._encode_fast(fast, self._probes, check_every=1) else None
@@ -188,7 +187,7 @@ class BatchEncoder:
         if not agrees(range(0, len(texts), check_every)):
             self._fast = None
             return None
-        rare = [i for i, text in enumerate(texts) if not text.isascii() and RARE.search(text)]
+        rare = [i for i, text in enumerate(texts) if not text.isascii() and _is_rare(text)]
         return (ids, np.diff(bounds)) if not rare or agrees(rare) else None
 
 
@@ -209,6 +208,12 @@ def encode_with_offsets(
         ends[at] = start + len(joined[start : ends[at]].rstrip())
     ends[np.cumsum(lengths)[lengths > 0] - 1] = np.cumsum(sizes)[lengths > 0]
     return ids, lengths, ends
+
+
+def _is_rare(text: str) -> bool:
+    # Only characters beyond U+FFFF take four bytes, and encoding is much faster than searching.
+    may_be = "\u180e" in text or len(text.encode("utf-16-le")) > 2 * len(text)
+    return may_be and RARE.search(text) is not None
 
 
 def _flatten(id_lists: Sequence[Sequence[int]], dtype: np.dtype) -> Encoded:

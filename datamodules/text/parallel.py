@@ -1,5 +1,6 @@
 """Runs per-row Python on all cores, in order, with a bounded amount in flight."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _FEWEST_TASKS_WORTH_FORKING = 6
 _MOST_WORKERS = 12
 _TASKS_AHEAD = 36
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Rows hold no cycles, so looking for some is wasted time.
 _function: Callable[..., Any]
 
 
@@ -66,6 +68,7 @@ def _map(function: Callable[[Any], T], tasks: Iterator[Any], workers: int | None
 def _start(function: Callable[..., Any]) -> None:
     global _function
     _function = function
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

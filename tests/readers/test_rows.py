@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from datamodules import DataError
@@ -320,3 +320,20 @@ def test_a_small_parquet_file_that_decodes_to_gigabytes_is_refused(tmp_path, nes
     pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
     with pytest.raises(DataError, match="a.parquet would decode to over 1,000 times its size"):
         rows_of(tmp_path / "a.parquet")
+
+
+_PIECES = st.sampled_from(
+    ["1", "-0", "1e400", "1" * 30, "NaN", '":"', r'"\u003a"', r'"\ud800"', '"\t"', '"é"', "[", ""]
+)
+
+
+def _objects(values):
+    fields = st.lists(st.tuples(st.sampled_from("ab:"), values), max_size=3)
+    return fields.map(lambda some: "{" + ",".join(f'"{key}" :{v}' for key, v in some) + "}")
+
+
+@given(st.lists(_objects(_PIECES | _objects(_PIECES)).map(str.encode), min_size=1, max_size=2))
+@example([rb'{"a": 1, "a": "\u003a"}'])
+def test_a_chunk_gives_what_its_lines_give_one_by_one(lines):
+    rows = [row for _, row in json_rows.Chunk(range(len(lines)), lines)]
+    assert repr(rows) == repr(list(map(json_rows.parse_line, lines)))

@@ -105,10 +105,12 @@ def _is_usual_tool_message(raw: dict[str, Any], roles: Mapping[str, str | None])
 
 
 def _is_usual_call(call: Any) -> bool:
-    match call:
-        case {"id": str(), "type": "function", "function": {"name": str(), "arguments": str(text)}}:
-            return len(call) == 3 and len(call["function"]) == 2 and text.strip() != ""
-    return False
+    function = call.get("function") if type(call) is dict else None
+    if type(function) is not dict or len(call) != 3 or len(function) != 2:
+        return False
+    text = function.get("arguments")
+    are_texts = type(call.get("id")) is type(function.get("name")) is type(text) is str
+    return are_texts and call.get("type") == "function" and text.strip() != ""
 
 
 def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] | None:

@@ -18,6 +18,8 @@ _ABSENT = object()
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0", "length"))
 _TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
+# `json.dumps` would make a new encoder for each call.
+_usual_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class ChatSandbox(ImmutableSandboxedEnvironment):
@@ -93,9 +95,15 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter would escape HTML and sort the keys."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    if ensure_ascii or indent is not None or separators or sort_keys:
+        return json.dumps(
+            value,
+            ensure_ascii=ensure_ascii,
+            indent=indent,
+            separators=separators,
+            sort_keys=sort_keys,
+        )
+    return _usual_json(value)
 
 
 def _raise(message: str) -> NoReturn:
