@@ -27,13 +27,13 @@ PICTURE_KEYS = (
 
 
 def padded_batch(
-    ids: np.ndarray, has_loss: np.ndarray | None, lengths: np.ndarray, pad_id: int
+    ids: np.ndarray, has_loss: np.ndarray, lengths: np.ndarray, pad_id: int
 ) -> dict[str, Any]:
     """One sequence a row, padded on the right: `input_ids`, `labels` and `attention_mask`.
 
     Args:
         ids: The tokens of all sequences, one after another.
-        has_loss: For each token, whether it is trained on; None for all.
+        has_loss: For each token, whether it is trained on.
         lengths: Each sequence's length. 0 makes a filler row without loss.
         pad_id: What fills the rest.
     """
@@ -42,7 +42,7 @@ def padded_batch(
     input_ids = np.full(filled.shape, pad_id, np.int64)
     labels = np.full(filled.shape, NO_LOSS, np.int64)
     input_ids[filled] = ids
-    labels[filled] = ids if has_loss is None else np.where(has_loss, ids, NO_LOSS)
+    labels[filled] = np.where(has_loss, ids, NO_LOSS)
     # A row that attends to nothing gives NaN in some models.
     filled[:, 0] = True
     arrays = {"input_ids": input_ids, "labels": labels, "attention_mask": filled.astype(np.int64)}
@@ -51,7 +51,7 @@ def padded_batch(
 
 def packed_batch(
     ids: np.ndarray,
-    has_loss: np.ndarray | None,
+    has_loss: np.ndarray,
     lengths: np.ndarray,
     counts: Sequence[int] | np.ndarray,
     pad_id: int,
@@ -64,7 +64,7 @@ def packed_batch(
 
     Args:
         ids: The tokens of all sequences, one after another.
-        has_loss: For each token, whether it is trained on; None for all.
+        has_loss: For each token, whether it is trained on.
         lengths: Each sequence's length.
         counts: The number of sequences in each row. 0 makes a filler row without loss.
         pad_id: What fills the rest of a row, as one more sequence.
@@ -79,7 +79,7 @@ def packed_batch(
     for row, (start, stop) in enumerate(pairwise(row_bounds)):
         fill = stop - start
         input_ids[row, :fill], input_ids[row, fill:] = ids[start:stop], pad_id
-        is_trained[row, :fill] = True if has_loss is None else has_loss[start:stop]
+        is_trained[row, :fill] = has_loss[start:stop]
         has_padding = fill < width
         starts.append(bounds[firsts[row] : firsts[row + 1] + has_padding] + (row * width - start))
     bounds = np.concatenate([*starts, [input_ids.size]])

@@ -8,10 +8,15 @@ import numpy as np
 
 from datamodules.common.missing import cell_text
 from datamodules.common.names import column_key, find_column, split_named
-from datamodules.common.plain_text import some
-from datamodules.errors import DataError
+from datamodules.common.plain_text import printable
 from datamodules.loading.hashing import hash_names
-from datamodules.preparing.split_columns import SPLITS, SplitArguments, SplitColumns, fold_numbers
+from datamodules.preparing.split_columns import (
+    SPLITS,
+    SplitArguments,
+    SplitColumns,
+    fold_numbers,
+    refuse_row_filters,
+)
 from datamodules.sources.ledger import Ledger
 
 # "split" is an index into `SPLITS`. "fold" is a hash of the cell, since a chunk cannot number it.
@@ -19,7 +24,7 @@ CELLS = [("group", "u8"), ("fold", "u4"), ("split", "i1")]
 
 # An API log's "usage" counts tokens, and a chat's "video" is something that the reply is about.
 _OTHER_MEANINGS = ("usage", "video")
-_MOST_COLUMNS, _LONGEST_SPLIT_NAME = 200, 24
+_MOST_COLUMNS, _MOST_MARKS, _LONGEST_MARK = 200, 20, 24
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,11 @@ class SplitCells:
         used = [name for name in columns.used if name in names]
         account: dict[str, Any] = {"columns": [*used, *names[:_MOST_COLUMNS]], "folds": []}
         if used:
-            from datamodules.readers.table import from_columns  # Arrow is slow to import.
-
             texts = {
                 name: [cell_text(row.pop(name, None)) for row in records]
                 for name in dict.fromkeys(columns.used)
             }
-            table = from_columns(texts)
+            table = _table(texts)
             if split == "train":
                 # One chunk cannot tell whether "is_valid" is true in most rows, so `check` does.
                 marked = replace(columns, is_split_named=True).splits(table, where)
@@ -66,33 +69,28 @@ class SplitCells:
             if columns.fold:
                 cells["fold"] = hash_names(texts[columns.fold]).astype(np.uint32)
                 account["folds"] = sorted(set(texts[columns.fold]))
-        account["marks"] = self._marks(records) if split == "train" and not columns.split else {}
+        may_hide_split = split == "train" and not columns.split
+        account["marks"] = self._marks(records, names) if may_hide_split else {}
         return cells, account
 
     def check(self, account: Any, splits: np.ndarray, ledger: Ledger, where: str) -> SplitColumns:
         """States which columns decide the split of the main data, and refuses any that seem to."""
-        for name, named in account["marks"].items():
-            if "train" in named and len(named) > 1 and "" not in named:
-                raise DataError(
-                    f"Column {name!r} of {where} says which split each row is in ({some(named)}), "
-                    f"but all rows would be trained on. Pass split_column={name!r} to obey it, "
-                    f"or ignore={[name]}."
-                )
+        for name, cells in account["marks"].items():
+            if len(cells) > 1:
+                refuse_row_filters(_table({name: cells}), [name], where)
         columns = SplitColumns.find(self._free(account["columns"]), self.given, ledger, where)
         if name := find_column(columns.split, ["is_valid"]):
-            from datamodules.readers.table import from_columns
-
-            flags = from_columns({name: splits == SPLITS.index("val")})
+            flags = _table({name: splits == SPLITS.index("val")})
             replace(columns, split=[name]).splits(flags, where)
         return columns
 
-    def _marks(self, records: list[dict[str, Any]]) -> dict[str, list[str]]:
-        """The splits that each column names whose first cell does. "" stands for other cells."""
-        marks = {}
-        for name, first in next(filter(None, records), {}).items():
-            if _split_in(first) and name not in self.reserved:
-                cells = {cell if type(cell := row.get(name)) is str else "" for row in records}
-                marks[name] = sorted({_split_in(cell) for cell in cells if cell})
+    def _marks(self, records: list[dict[str, Any]], names: list[str]) -> dict[str, list[str]]:
+        """Some distinct cells of each column whose name, or whose first cell, is a split's."""
+        first, marks = next(filter(None, records), {}), {}
+        for name in names:
+            is_suspect = split_named(name) in ("val", "test") or split_named(_mark(first.get(name)))
+            if is_suspect and name not in self.reserved:
+                marks[name] = sorted({_mark(row.get(name)) for row in records})[:_MOST_MARKS]
         return marks
 
     @property
@@ -113,8 +111,8 @@ class SplitCells:
 def joined_accounts(accounts: Sequence[Any]) -> Any:
     marks: dict[str, list[str]] = {}
     for account in accounts:
-        for name, splits in account["marks"].items():
-            marks[name] = sorted({*marks.get(name, ()), *splits})
+        for name, cells in account["marks"].items():
+            marks[name] = sorted({*marks.get(name, ()), *cells})[:_MOST_MARKS]
     columns = dict.fromkeys(name for account in accounts for name in account["columns"])
     folds = {fold for account in accounts for fold in account["folds"]}
     return {"columns": list(columns), "folds": sorted(folds), "marks": marks}
@@ -127,5 +125,11 @@ def folds_of(hashes: np.ndarray, account: Any) -> np.ndarray:
     return fold_numbers(["", *account["folds"]])[order[known[order].searchsorted(hashes)]]
 
 
-def _split_in(cell: Any) -> str:
-    return (type(cell) is str and len(cell) <= _LONGEST_SPLIT_NAME and split_named(cell)) or ""
+def _mark(cell: Any) -> str:
+    return printable(cell_text(cell)[:_LONGEST_MARK])
+
+
+def _table(columns: dict[str, Any]) -> Any:
+    from datamodules.readers.table import from_columns  # Arrow is slow to import.
+
+    return from_columns(columns)

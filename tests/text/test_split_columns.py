@@ -65,14 +65,20 @@ def test_is_valid_is_judged_by_all_rows_and_not_by_a_chunk(make):
     assert len(records(make(lambda n: {"is_valid": n >= 4}, split_column="is_valid"), "val")) == 36
 
 
-def test_a_column_of_split_names_stops_the_run_until_it_is_named_or_ignored(make):
+@pytest.mark.parametrize(("name", "marks"), [("part", ("train", "test")), ("test", (0, 1))])
+def test_a_column_that_holds_rows_out_stops_the_run_until_it_is_named_or_ignored(make, name, marks):
     def cells(n):
-        return {"part": "test" if n > 35 else "train"}
+        return {name: marks[n > 35]}
 
-    with pytest.raises(DataError, match="split_column='part'.*ignore="):
+    with pytest.raises(DataError, match=f"split_column='{name}'.*ignore="):
         make(cells).prepare_data()
-    assert records(make(cells, split_column="part"), "test") == [36, 37, 38, 39]
-    assert len(records(make(cells, ignore=["part"], val_split=0), "train")) == COUNT
+    assert records(make(cells, split_column=name), "test") == [36, 37, 38, 39]
+    assert len(records(make(cells, ignore=[name], val_split=0), "train")) == COUNT
+
+
+def test_a_column_of_unit_tests_holds_no_rows_out():
+    rows = [{"text": prose(n, 12), "test": f"assert f({n})"} for n in range(COUNT)]
+    assert len(records(TokenDataModule(rows, 16, usual_tokenizer(), val_split=0), "train")) == COUNT
 
 
 @pytest.mark.parametrize(("cell", "message"), [("test", "gives no row"), ("maths", "'maths'")])

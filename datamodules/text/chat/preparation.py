@@ -47,7 +47,7 @@ EMPTY_REPLY = "empty reply"
 REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
 
 # Raise it when the same settings would give other tokens or masks.
-_VERSION = 10
+_VERSION = 11
 _MOST_CHARACTERS_PER_TOKEN = 16
 _TRAIN, _PREDICT = SPLITS.index("train"), SPLITS.index("predict")
 _FACTS = ("number", "identity", "opening", "remarks", "variant", "part")

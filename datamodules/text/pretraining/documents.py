@@ -36,7 +36,7 @@ USUAL_COLUMNS = names.COLUMNS["document"]
 EMPTY = "empty"
 
 # Raise it when the same settings would give other tokens.
-_VERSION = 4
+_VERSION = 5
 _BATCH_CHARACTERS = 1 << 21
 _PASSAGE_CHARACTERS = 1 << 16
 _HASHED_CHARACTERS = 1 << 15  # Longer documents that agree so far count as equal.

@@ -25,7 +25,6 @@ _MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 # Megatron, fairseq and lit-gpt agree on these codes. The two that are missing are floats.
 _TYPE_CODES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-_SEARCHED_AT_ONCE = 1 << 20
 _SAMPLED_ROWS = 64
 _SHORTEST_PADDING = 4
 _INSPECTED_TOKENS = 1 << 16
@@ -196,14 +195,11 @@ def _length_without_filler(ids: np.ndarray) -> int:
     """lit-gpt fills up the last file with the token that parts the documents."""
     if len(ids) < 2 or ids[-1] != ids[-2]:
         return len(ids)
-    for stop in range(len(ids), 0, -_SEARCHED_AT_ONCE):
-        start = max(stop - _SEARCHED_AT_ONCE, 0)
-        if len(others := np.flatnonzero(ids[start:stop] != ids[-1])):
-            length = start + int(others[-1]) + 1
-            # Where that token ends the documents, the first of the run is the last one's own.
-            ends_documents = ids[0] != ids[-1] and (ids[start:length] == ids[-1]).any()
-            return length + 1 if ends_documents else length
-    return 0
+    is_other = ids != ids[-1]
+    length = len(ids) - int(is_other[::-1].argmax()) if is_other.any() else 0
+    # Where that token ends the documents, the first of the run is the last one's own.
+    ends_documents = is_other[0] and not is_other[:length].all()
+    return length + int(ends_documents)
 
 
 def _read_index(index: Shard) -> _MegatronIndex:

@@ -1,6 +1,7 @@
 """Tells token files from text, in whatever was given as data."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,10 @@ from datamodules.sources.ledger import Ledger
 from datamodules.text.inputs import Found
 from datamodules.text.pretraining import documents, files
 
+_SUFFIXES = "|".join(map(re.escape, (*files.SUFFIXES, *documents.SUFFIXES, ".idx")))
+# One line that ends as a data file does, even a compressed one, or as a folder or a glob.
+_PATH = re.compile(rf".*(({_SUFFIXES})(\.\w+)?|/|/\*[*.\w]*)", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class ArrayOrigin(Origin):
@@ -35,12 +40,8 @@ def checked_data(data: Any, text_column: str | None) -> Any:
     """`data` in a form that `find` takes, once its files are known to exist."""
     column = text_column or "text"
     items = list(data) if isinstance(data, list | tuple) else [data]
-    if items and all(isinstance(item, np.ndarray | torch.Tensor) for item in items):
-        if all(_is_ids(item) for item in items):
-            return [
-                checked(item) if isinstance(item, np.memmap) else _shard(item) for item in items
-            ]
-        data = items = np.concatenate(items).tolist()
+    if items and all(map(_is_ids, items)):
+        return [checked(item) if isinstance(item, np.memmap) else _shard(item) for item in items]
     if items and isinstance(items[0], int | np.integer):
         return [_shard(items)]
     if hasattr(data, "source") and hasattr(data, "column_name"):  # As `dataset["text"]` gives.
@@ -127,18 +128,18 @@ def _data_file(given: Address) -> str:
 
 
 def _are_texts(data: Any) -> bool:
-    """A list of strings holds documents unless one of them looks like a file or a Hub name."""
+    """A list of strings holds documents unless they look like paths or Hub names."""
     if not isinstance(data, list | tuple) or not all(isinstance(item, str) for item in data):
         return False
-    endings = (*files.SUFFIXES, *documents.SUFFIXES, ".idx")
     is_prose = any(len(item.split(None, 1)) > 1 or not item.isascii() for item in data)
     return is_prose and not (
-        all(item.lower().endswith(endings) for item in data) or os.path.exists(data[0])
+        all(map(_PATH.fullmatch, data)) or os.path.exists(os.path.expanduser(data[0]))
     )
 
 
-def _is_ids(array: Any) -> bool:
-    return isinstance(array, torch.Tensor) or array.dtype.kind not in "UOT"
+def _is_ids(item: Any) -> bool:
+    is_array = isinstance(item, np.ndarray) and item.dtype.kind not in "UOT"
+    return is_array or isinstance(item, torch.Tensor)
 
 
 def _shard(ids: Any) -> Shard:

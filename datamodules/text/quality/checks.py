@@ -160,14 +160,12 @@ class _Findings:
             for (kind, reason), scores in zip(GARBAGE.items(), by_kind, strict=True):
                 self._keep_for_ranking(kind, split, scores)
                 bad = self._reaches(kind, scores)
-                report_rows(self._report, kind, split, part, rows[bad], reason, scores[bad])
+                self._add(kind, split, rows[bad], reason, scores[bad])
 
     def near_duplicates(self) -> None:
         rows, twins, scores = self._near_duplicates()
         reason, names = "it shares {:.0%} of its phrases with {twin}", self._train.names_of(twins)
-        report_rows(
-            self._report, NEAR_DUPLICATE, "train", self._train, rows, reason, scores, twins=names
-        )
+        self._add(NEAR_DUPLICATE, "train", rows, reason, scores, twins=names)
 
     def overlap(self) -> None:
         rows = self._train.rows.array()
@@ -181,16 +179,7 @@ class _Findings:
             bad = self._reaches(OVERLAP, shares) & (twins >= 0) & (twins < len(theirs.rows))
             names = theirs.names_of(theirs.rows.take(twins[bad]))
             reason = f"it holds {{:.0%}} of {{twin}}, or of its prompt, from the {split} data"
-            report_rows(
-                self._report,
-                OVERLAP,
-                "train",
-                self._train,
-                rows[bad],
-                reason,
-                shares[bad],
-                twins=names,
-            )
+            self._add(OVERLAP, "train", rows[bad], reason, shares[bad], twins=names)
             twins = twins - len(theirs.rows)
 
     def several_answers(self) -> None:
@@ -198,16 +187,11 @@ class _Findings:
         prompts, replies = self._scores.of("train")["exact"].reshape(-1, 2)[rows].T
         _, firsts, groups = np.unique(prompts, return_index=True, return_inverse=True)
         differs = replies != replies[firsts[groups]]
-        report_rows(
-            self._report,
-            SEVERAL_ANSWERS,
-            "train",
-            self._train,
-            rows[differs],
-            "one of {:.0f} answers to the prompt of {twin}",
-            1 + np.bincount(groups, differs)[groups[differs]],
-            action="noted",
-            twins=self._train.names_of(rows[firsts[groups[differs]]]),
+        counts = 1 + np.bincount(groups, differs)[groups[differs]]
+        names = self._train.names_of(rows[firsts[groups[differs]]])
+        reason = "one of {:.0f} answers to the prompt of {twin}"
+        self._add(
+            SEVERAL_ANSWERS, "train", rows[differs], reason, counts, action="noted", twins=names
         )
 
     def note_split_twins(self, splits: Splits) -> None:
@@ -225,6 +209,9 @@ class _Findings:
                 f"Pairs of near duplicates with one side in the validation split: {count:,}. They "
                 f"flatter its scores; drop=[{NEAR_DUPLICATE!r}] keeps one of each."
             )
+
+    def _add(self, kind: str, split: Any, *details: Any, **options: Any) -> None:
+        report_rows(self._report, kind, split, self._parts[split], *details, **options)
 
     def _near_duplicates(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         twins, scores = self._scores.closest_earlier()

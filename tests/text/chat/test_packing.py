@@ -23,7 +23,9 @@ def test_rows_are_those_of_best_fit_done_one_sequence_at_a_time(lengths, capacit
 
 
 def test_positions_restart_and_neither_first_tokens_nor_padding_have_loss():
-    batch = packed_batch(np.arange(10, 19), None, np.array([3, 2, 4]), [2, 1, 0], pad_id=7)
+    batch = packed_batch(
+        np.arange(10, 19), np.ones(9, bool), np.array([3, 2, 4]), [2, 1, 0], pad_id=7
+    )
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0], [0, 1, 2, 3, 4]]
     assert batch["input_ids"].tolist() == [[10, 11, 12, 13, 14], [15, 16, 17, 18, 7], [7] * 5]
     assert batch["labels"].clamp(min=0).tolist() == [

@@ -53,7 +53,7 @@ def test_an_unknown_field_or_file_is_named(tokenizer, tmp_path_factory, place, n
     ("column", "values", "message"),
     [
         ("content", ["other text"] * 6, "'text' or 'content' could be the text column"),
-        ("part", ["train"] * 5 + ["test"], "'part'.*which split"),
+        ("part", ["train"] * 5 + ["test"], "'part'.*hold rows out"),
         ("loss_mask", [[1, 0]] * 6, "'loss_mask'"),
         ("exclude", [1, 0] * 3, "'exclude'"),
     ],

@@ -162,3 +162,14 @@ def test_a_folders_other_files_are_named_and_a_glob_reads_them(tokenizer, tmp_pa
 def test_a_stop_token_beyond_the_ids_type_does_not_wrap(tokenizer):
     with pytest.raises(DataError, match="eos_token_id is 65,537"):
         read(["The fox"], 8, tokenizer, eos_token_id=2**16 + 1)
+
+
+@pytest.mark.parametrize("path", ["my data/*.txt.gz", "my data/*", "~/my data"])
+def test_a_list_of_paths_with_spaces_is_not_taken_for_documents(
+    tokenizer, tmp_path, monkeypatch, path
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my data").mkdir()
+    (tmp_path / "my data" / "a.txt.gz").write_bytes(gzip.compress(JOINED.encode()))
+    assert decoded([path], tokenizer) == JOINED
