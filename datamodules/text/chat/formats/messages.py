@@ -108,7 +108,7 @@ def _is_usual_call(call: Any) -> bool:
     function = call.get("function") if type(call) is dict else None
     if type(function) is not dict or len(call) != 3 or len(function) != 2:
         return False
-    text = function.get("arguments")
+    text: Any = function.get("arguments")
     are_texts = type(call.get("id")) is type(function.get("name")) is type(text) is str
     return are_texts and call.get("type") == "function" and text.strip() != ""
 
