@@ -1,8 +1,8 @@
 """Lists arrays in the cache, so that they can be opened again without their source."""
 
+import functools
 import shutil
 from collections.abc import Callable, Sequence
-from functools import cache as remembered
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,14 @@ def listed_shards(
     if opened:
         return details, opened
 
-    @remembered
+    reopen = functools.cache(cache.reopen)
+
+    @functools.cache
     def mapped(address: str, file_name: str) -> Mapped:
         if (entry := reopen(address)) is None:
             raise MissingFileError(f"{address} is gone.")
         return entry.mapped(file_name, np.uint8)
 
-    reopen = remembered(cache.reopen)
     for name, place, file in references:
         if file is None:
             raise MissingFileError(f"{name} is read in place, so this cache has no copy of it.")

@@ -100,6 +100,8 @@ def decimal_mark(column: Any, usual: str | None) -> str | None:
     """The mark that the cells need, or else `usual`. A comma, as in "1,250", leaves it open."""
     if is_number(column.type) or (usual and plain_floats(column) is not None):
         return "."
+    if not matches(as_text(column), "[.,．，]").any():
+        return "."
     spelt = Spellings.of(column)
     has_commas = matches(spelt.text.filter(spelt.is_number), ",").any()
     return spelt.evident_mark() or (None if has_commas else usual)
