@@ -282,6 +282,12 @@ def test_one_voc_coordinate_of_zero_moves_no_other_box(voc):
     assert boxes_of(make(voc, box_format="xyxy"))["1.png"] == [[4, 5, *box_of(1)[2:]]]
 
 
+def test_a_category_needs_a_name(coco):
+    edit(coco, lambda content: content["categories"][1].update(name=" "))
+    with pytest.raises(DataError, match="boxes.json, category 2 has an empty name"):
+        make(coco).prepare_data()
+
+
 def test_a_turned_box_becomes_its_enclosing_box(coco, tmp_path):
     turned = {"bbox": [30, 20, 40, 10], "attributes": {"occluded": False, "rotation": 90.0}}
     edit(coco, lambda content: content["annotations"][2].update(turned))

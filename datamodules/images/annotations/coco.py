@@ -27,6 +27,7 @@ _LISTS = ("images", "annotations", "categories")
 _NOT_GIVEN = Raw()
 _LARGEST_EXACT_ID = 2**53
 _MOST_USUAL_KEYS = 100
+_PLAIN_KEY = re.compile(r"[\w .-]+")  # msgspec refuses names that JSON would have to escape.
 
 
 class _Image(Struct, gc=False):
@@ -131,8 +132,8 @@ def _decode(
     known = kind.__struct_fields__
     usual = [key for entry in entries[:1] for key in _plain_fields(entry) if key not in known]
     found.note_unused(usual, "key", file.name)
-    # msgspec refuses names that JSON would have to escape.
-    names = {f"unused_{n}": key for n, key in enumerate(usual[:_MOST_USUAL_KEYS]) if _is_plain(key)}
+    kept = list(filter(_PLAIN_KEY.fullmatch, usual[:_MOST_USUAL_KEYS]))
+    names = {f"unused_{number}": key for number, key in enumerate(kept)}
     fields = [(name, Raw, _NOT_GIVEN) for name in names]
     closed = msgspec.defstruct(
         "Closed", fields, bases=(kind,), rename=names, forbid_unknown_fields=True
@@ -148,10 +149,6 @@ def _decode(
                 yield msgspec.json.decode(entry, type=kind, strict=False)
             except (ValueError, RecursionError) as error:
                 yield plain, str(error).replace("`", "").replace("$.", "")
-
-
-def _is_plain(key: str) -> bool:
-    return key.isprintable() and not {"\\", '"'} & set(key)
 
 
 def _plain_fields(entry: Raw) -> dict[str, Any]:
@@ -186,6 +183,8 @@ def _categories(lists: dict[str, list[Raw]], file: File, found: ObjectRows) -> d
     for position, entry in enumerate(_decode(lists["categories"], _Category, file, found), 1):
         if isinstance(entry, tuple):
             raise DataError(f"{file}, category {position}: {entry[1]}. Fix that category.")
+        if not str(entry.name).strip():
+            raise DataError(f"{file}, category {position} has an empty name. Give it one.")
         if categories.setdefault(str(entry.id), entry).name != entry.name:
             raise DataError(f"{file} gives the id {entry.id} to two categories. Change one.")
         if len(entry.keypoints or ()) > limits.MAX_KEYPOINTS:
