@@ -147,11 +147,12 @@ def test_an_interrupted_loop_leaves_no_worker(case, worker_type):
     loader = ready(
         case.make(batch_size=2, num_workers=2, worker_type=worker_type)
     ).train_dataloader()
+    earlier = set(threading.enumerate())  # Those that fetch files last as long as the process.
     with pytest.raises(KeyboardInterrupt):
         for _ in loader:
             raise KeyboardInterrupt
     assert not multiprocessing.active_children()
-    assert not [t for t in threading.enumerate() if t.name.startswith("datamodules")]
+    assert not [t for t in {*threading.enumerate()} - earlier if t.name.startswith("datamodules")]
 
 
 @pytest.mark.gpu
