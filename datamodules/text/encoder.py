@@ -5,6 +5,7 @@ import re
 import threading
 import unicodedata
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import chain, compress, count
 from typing import Any
@@ -52,7 +53,7 @@ class BatchEncoder:
         self.tokenizer = tokenizer
         self.id_limit = _id_limit(tokenizer)
         self.dtype = np.dtype(np.uint16 if self.id_limit <= 2**16 else np.uint32)
-        self._characters_seen, self.expected_characters = 0, expected_characters
+        self._characters_seen, self._expected_characters = 0, expected_characters
 
     @cached_property
     def fingerprint(self) -> str:
@@ -75,10 +76,17 @@ class BatchEncoder:
 
         return Tokenizer.from_str(json.dumps(self.rules))
 
+    def expect(self, characters: int) -> None:
+        """Gets ready for `encode_with_ends` on about so much text, while the caller reads it."""
+        self._expected_characters = characters
+        is_large = self.rules and characters >= FAST_FROM_CHARACTERS
+        if is_large and self._widths is not None and word_pattern(self.rules) is None:
+            self._loading_fast  # noqa: B018 (Asking for it starts it.)
+
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Returns all ids in one array, and the number that belong to each text."""
         self._characters_seen += sum(map(len, texts))
-        size = max(self._characters_seen, self.expected_characters)
+        size = max(self._characters_seen, self._expected_characters)
         is_worthwhile = self.rules and size >= FAST_FROM_CHARACTERS
         if is_worthwhile and (fast := self._fast) and (encoded := self._encode_fast(fast, texts)):
             return encoded
@@ -159,15 +167,16 @@ class BatchEncoder:
         return _flatten([encoding.ids for encoding in encodings], self.dtype)
 
     @cached_property
-    def _fast(self) -> Any:
-        try:
-            from fastokens import Tokenizer
+    def _loading_fast(self) -> Future[Any]:
+        thread = ThreadPoolExecutor(1)
+        loading = thread.submit(_load_fastokens, self.rules)
+        thread.shutdown(wait=False)
+        return loading
 
-            rules = _with_merges_as_text(_with_one_regex(self.rules))
-            fast = Tokenizer.from_json_str(msgspec.json.encode(rules).decode())
-        except (ImportError, ValueError, RuntimeError):
-            return None
-        return fast if self._encode_fast(fast, self._probes, check_every=1) else None
+    @cached_property
+    def _fast(self) -> Any:
+        fast = self._loading_fast.result()
+        return fast if fast and self._encode_fast(fast, self._probes, check_every=1) else None
 
     def _encode_fast(
         self, fast: Any, texts: Sequence[str], check_every: int = CHECK_EVERY
@@ -223,6 +232,17 @@ def _flatten(id_lists: Sequence[Sequence[int]], dtype: np.dtype) -> Encoded:
 
 def _id_limit(tokenizer: Any) -> int:
     return max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
+
+
+def _load_fastokens(rules: dict[str, Any]) -> Any:
+    """None if it is missing, or cannot load these rules. It releases the GIL meanwhile."""
+    try:
+        from fastokens import Tokenizer
+
+        rules = _with_merges_as_text(_with_one_regex(rules))
+        return Tokenizer.from_json_str(msgspec.json.encode(rules).decode())
+    except (ImportError, ValueError, RuntimeError):
+        return None
 
 
 def _with_merges_as_text(rules: dict[str, Any]) -> dict[str, Any]:

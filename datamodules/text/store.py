@@ -35,6 +35,7 @@ from datamodules.cache import (
     digest,
 )
 from datamodules.errors import DataError
+from datamodules.loading.machine import old_objects_frozen
 from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_threads
 from datamodules.preparing.report import Action, Described, Report
@@ -190,7 +191,8 @@ class StoreBuilder(ABC):
     def _build(
         self, split: str, origins: list[Origin], versions: list[str], draft: Draft
     ) -> dict[str, Any]:
-        self.start(origins)
+        with old_objects_frozen():
+            self.start(origins)
         known, keys = _keys_by_version(draft), [list[str]() for _ in origins]
 
         def units() -> Iterator[Unit]:

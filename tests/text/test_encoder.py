@@ -86,7 +86,8 @@ def test_fastokens_is_used_only_while_it_agrees(monkeypatch):
     fastokens = pytest.importorskip("fastokens")
     tokenizer, texts = with_single_digits(), ["the user asks 12"]
     expected = tokenizer(texts)["input_ids"][0]
-    encoder = BatchEncoder(tokenizer, FAST_FROM_CHARACTERS)
+    encoder = BatchEncoder(tokenizer)
+    encoder.expect(FAST_FROM_CHARACTERS)
     assert encoder.encode(texts)[0].tolist() == expected and encoder._fast is not None
     without_merges = encoder.rules | {
         "model": (model := encoder.rules["model"]) | {"merges": model["merges"][:2]}

@@ -151,7 +151,7 @@ class ChatBuilder(StoreBuilder):
 
     def start(self, origins: Sequence[Origin]) -> None:
         self.expected_characters = sum(origin.file.size() for origin in origins if origin.file)
-        self._encoder.expected_characters = self.expected_characters
+        self._encoder.expect(self.expected_characters)
         self._tokeniser  # noqa: B018 (Asking for it sets it up, and the formatter too.)
 
     def parse(self, records: list[tuple[int, Any]], splits: np.ndarray, namer: Namer) -> _Texts:
