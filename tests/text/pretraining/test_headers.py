@@ -47,7 +47,7 @@ MISREAD = {
     "magic word": (b"TOKENS01" + IDS.tobytes(), "header of an unknown format"),
     "padded header": (struct.pack("<3i1012x", 20250101, 1, 5000) + IDS.tobytes(), "header"),
     "litdata": (CHUNK, "litdata"),
-    "gzip": (gzip.compress(IDS.tobytes(), mtime=0), "gzip"),
+    "gzip": (gzip.compress(IDS.tobytes(), mtime=0), "compressed"),
     "cut lit-gpt": (struct.pack("<7sQBQ", b"LITPKDS", 1, 8, 90) + bytes(40), "64 bytes.*204"),
 }
 
