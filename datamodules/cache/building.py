@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from filelock import Timeout
 
@@ -23,10 +23,8 @@ from datamodules.cache.executors import ExecutorError
 from datamodules.cache.local_disk import SHARDS
 from datamodules.cache.shards import Summary, summarize_file
 from datamodules.cache.units import LOG
+from datamodules.cache.uploads import Uploader
 from datamodules.errors import UnreachableError
-
-if TYPE_CHECKING:
-    from datamodules.cache.mirror import Uploader
 
 _DRAFT = ".draft"
 _END_OF_RANGE = re.compile(r"(?<=\d\.\.)\d+(?=\})")
@@ -110,7 +108,7 @@ def turn_to_build(
 
 
 def build(
-    folder: Path, recipe: Recipe, find_previous: Find, uploader: "Uploader | None" = None
+    folder: Path, recipe: Recipe, find_previous: Find, uploader: Uploader | None = None
 ) -> Entry:
     """Builds the entry `folder`, and deletes those that it replaces. The caller holds the lock."""
     slot = folder.parent
@@ -131,7 +129,7 @@ def build(
 
 
 def _fill_and_publish(
-    folder: Path, recipe: Recipe, previous: Entry | None, uploader: "Uploader | None"
+    folder: Path, recipe: Recipe, previous: Entry | None, uploader: Uploader | None
 ) -> Entry:
     slot, draft_folder = folder.parent, Path(f"{folder}.{uuid.uuid4().hex}{_DRAFT}")
     killed = _killed_draft(draft_folder)

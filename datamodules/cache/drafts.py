@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from datamodules.cache import locks
 from datamodules.cache.checksums import digest
@@ -34,12 +34,10 @@ from datamodules.cache.units import (
     UnitWriter,
     Work,
 )
+from datamodules.cache.uploads import Uploader
 from datamodules.errors import DataError
 from datamodules.loading.machine import usable_cores
 from datamodules.loading.threads import map_on_threads
-
-if TYPE_CHECKING:
-    from datamodules.cache.mirror import Uploader
 
 INBOX = ".inbox"
 LEADER = "leader"  # In an inbox, it is locked for as long as the leader takes help.
@@ -76,7 +74,7 @@ class Draft:
         folder: Path,
         previous: Entry | None,
         killed: Path | None,
-        uploader: "Uploader | None" = None,
+        uploader: Uploader | None = None,
         is_helping: bool = False,
     ) -> None:
         self.folder, self.previous, self.inbox = folder, previous, folder.with_suffix(INBOX)
