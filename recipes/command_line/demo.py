@@ -37,12 +37,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     start = time.perf_counter()
     claim_page(args.report)
-    with tempfile.TemporaryDirectory(prefix="demo-") as scratch, ExitStack() as quiet:
+    with (
+        tempfile.TemporaryDirectory(prefix="demo-") as scratch,
+        warnings.catch_warnings(),
+        ExitStack() as quiet,
+    ):
         # The demo prints its own account, without Lightning's tips and hardware notes.
         logger = logging.getLogger("lightning.pytorch")
         quiet.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
-        quiet.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="lightning")
         root = (args.out or Path(scratch, "shapes")).absolute()
         counts = ", ".join(f"{count} {name}s" for name, count in _TRAINING_COUNTS.items())
