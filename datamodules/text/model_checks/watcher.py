@@ -9,7 +9,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning as L
 import torch
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from datamodules.errors import DataError
 from datamodules.text.batches import (
     NO_LOSS,
-    PACKING_KEYS,
     PICTURE_KEYS,
     packing_arguments,
     text_positions,
@@ -30,6 +29,8 @@ from datamodules.text.model_checks.probing import (
     leak_error,
     loss_in,
 )
+
+Arguments = dict[str, Any]  # What a model was called with, apart from what is None.
 
 # Any other tensor, such as `seq_idx`, may be the module's own way to keep sequences apart.
 _USUAL_TENSORS = frozenset(
@@ -43,10 +44,6 @@ _USUAL_TENSORS = frozenset(
         "cu_seq_lens_k",
         *PICTURE_KEYS,
     )
-)
-_OWN_LOSS = (
-    "Compute the loss from the logits: sum it over the tokens, and divide by "
-    "batch['num_items_in_batch']."
 )
 
 
@@ -160,14 +157,18 @@ def _has_neighbours(batch: Mapping[str, Any]) -> bool:
     return bool((is_after_first & (batch["labels"][..., 1:] != NO_LOSS)).any())
 
 
-def refuse_small_embeddings(module: nn.Module, ids: Sequence[int], tokens: Sequence[str]) -> None:
-    """One model that fits is enough, since another may be a judge with a tokenizer of its own."""
+def vocabulary_size(module: nn.Module) -> int | None:
+    """The largest of the module's models, since another may be a judge with its own tokenizer."""
     configs = [model.config.get_text_config() for model in language_models(module)]
-    sizes = [config.vocab_size for config in configs if hasattr(config, "vocab_size")]
-    if ids and sizes and max(sizes) <= max(ids):
+    return max((c.vocab_size for c in configs if hasattr(c, "vocab_size")), default=None)
+
+
+def refuse_small_embeddings(module: nn.Module, ids: Sequence[int], tokens: Sequence[str]) -> None:
+    size = vocabulary_size(module)
+    if ids and size is not None and size <= max(ids):
         raise DataError(
             f"The chat template's markers {', '.join(tokens)} were added to dm.tokenizer, but the "
-            f"model has only {max(sizes):,} embeddings. Call "
+            f"model has only {size:,} embeddings. Call "
             "model.resize_token_embeddings(len(dm.tokenizer)), and under LoRA also train the rows "
             "dm.added_token_ids. Or pass add_tokens=False, to keep the markers as plain text."
         )
@@ -182,13 +183,6 @@ def language_models(module: nn.Module) -> list[Any]:
         and hasattr(inner, "get_input_embeddings")
         and hasattr(getattr(inner, "config", None), "get_text_config")
     ]
-
-
-class _Call(NamedTuple):
-    """The arguments that a model got, without those that are None."""
-
-    model: Any
-    arguments: dict[str, Any]
 
 
 class CallChecker:
@@ -216,7 +210,7 @@ class CallChecker:
         self._has_neighbours, self._may_probe = has_neighbours, may_probe
         self._models = language_models(module)
         self._checked: set[nn.Module] = set()
-        self._compiled_calls: dict[int, _Call] = {}
+        self._compiled_calls: dict[int, Arguments] = {}  # By the number of the model.
         self._is_closed = False
         self.scaled_loss: Tensor | None = None
         self._handles = [
@@ -229,7 +223,7 @@ class CallChecker:
     def check_compiled_calls(self) -> None:
         """No model can be probed inside a compiled graph, so those calls are checked afterwards."""
         for number in sorted(self._compiled_calls):
-            self._check(self._compiled_calls.pop(number))
+            self._check(self._models[number], self._compiled_calls.pop(number))
 
     def close(self) -> None:
         for handle in self._handles:
@@ -245,24 +239,24 @@ class CallChecker:
         if args:
             arguments["input_ids"] = args[0]
         if torch.compiler.is_compiling():
-            self._compiled_calls[number] = _Call(model, arguments)
+            self._compiled_calls[number] = arguments
         else:
-            torch.compiler.disable(self._check)(_Call(model, arguments))
+            torch.compiler.disable(self._check)(model, arguments)
 
-    def _check(self, call: _Call) -> None:
-        if call.model in self._checked:
+    def _check(self, model: Any, given: Arguments) -> None:
+        if model in self._checked:
             return
-        self._checked.update(call.model.modules())
-        _refuse_seeing_labels(call)
-        _refuse_other_positions(call)
-        if "position_ids" in self._batch and self._gets_packed_rows(call):
-            self._check_isolation(call)
-        if self._may_probe and "num_items_in_batch" in self._batch and "labels" in call.arguments:
-            self._check_loss(call)
+        self._checked.update(model.modules())
+        _refuse_seeing_labels(model, given)
+        _refuse_other_positions(model, given)
+        if "position_ids" in self._batch and self._gets_packed_rows(given):
+            self._check_isolation(model, given)
+        if self._may_probe and "num_items_in_batch" in self._batch and "labels" in given:
+            self._check_loss(model, given)
 
-    def _gets_packed_rows(self, call: _Call) -> bool:
-        """Whether the model gets the rows with nothing of the module's own to part them."""
-        tensors = {k: v for k, v in call.arguments.items() if isinstance(v, Tensor | Mapping)}
+    def _gets_packed_rows(self, given: Arguments) -> bool:
+        """Whether the model gets the rows with nothing of the module's own to separate them."""
+        tensors = {k: v for k, v in given.items() if isinstance(v, Tensor | Mapping)}
         mask = tensors.pop("attention_mask", None)
         if mask is not None and not (
             isinstance(mask, Tensor) and mask.ndim == 2 and mask.max() <= 1
@@ -272,10 +266,9 @@ class CallChecker:
             return False
         rows, length = self._batch["input_ids"].shape
         # A module that shifts the labels by itself may leave out the last token.
-        return call.arguments["input_ids"].shape in ((rows, length), (rows, length - 1))
+        return given["input_ids"].shape in ((rows, length), (rows, length - 1))
 
-    def _check_isolation(self, call: _Call) -> None:
-        model, given = call
+    def _check_isolation(self, model: Any, given: Arguments) -> None:
         recomputes = any(getattr(m, "gradient_checkpointing", False) for m in model.modules())
         if recomputes and self._trainer.training and model.training:
             given = given | {"use_cache": False}  # As transformers itself does then.
@@ -294,38 +287,37 @@ class CallChecker:
                 raise leak_error(model)
         elif not self._has_neighbours:
             return
-        lacking = [name for name in PACKING_KEYS if name not in given]
-        faults = [f"without {', '.join(lacking)}"] if lacking else []
-        if "attention_mask" in given:
-            faults.append("with an attention_mask")
-        if given.get("use_cache"):
-            faults.append("with use_cache=True")
         raise DataError(
-            f"The {model.config.model_type} model gets packed rows {' and '.join(faults)}, so it "
-            f"does not keep their sequences apart. Call it as model(**batch). Or else: {NO_PACKING}"
+            f"As the module calls it, the {model.config.model_type} model does not keep packed "
+            "sequences apart. Call it as model(**batch), with the batch's position_ids and "
+            f"use_cache, and with no attention_mask. Or else: {NO_PACKING}"
         )
 
-    def _check_loss(self, call: _Call) -> None:
+    def _check_loss(self, model: Any, given: Arguments) -> None:
         """A model's mean loss is right only if each optimiser step has one batch."""
         tokens = int((self._batch["labels"][:, 1:] != NO_LOSS).sum())
         is_uneven = not math.isclose(tokens, self._batch["num_items_in_batch"], rel_tol=1e-3)
-        kind = call.model.config.model_type
-        if "num_items_in_batch" in call.arguments:
-            has_several = self._trainer.accumulate_grad_batches * self._trainer.world_size > 1
-            if (has_several or is_uneven) and _probe(ignores_divisor, call.model):
-                error = DataError(
-                    f"This {kind} model ignores num_items_in_batch, so its loss gives a wrong "
-                    f"gradient when a step has several batches. {_OWN_LOSS}"
-                )
-                self._when_loss_is_used(call.model, partial(_raise, error))
-            elif has_several or is_uneven:
-                self._handles.append(call.model.register_forward_hook(self._keep_loss))
+        has_several = self._trainer.accumulate_grad_batches * self._trainer.world_size > 1
+        kind = model.config.model_type
+
+        def refuse() -> None:
+            raise DataError(
+                f"This {kind} model ignores num_items_in_batch, so its loss gives a wrong gradient "
+                "when a step has several batches. Compute the loss from the logits: sum it over "
+                "the tokens, and divide by batch['num_items_in_batch']."
+            )
+
+        if "num_items_in_batch" in given and (has_several or is_uneven):
+            if _probe(ignores_divisor, model):
+                self._when_loss_is_used(model, refuse)
+            else:
+                self._handles.append(model.register_forward_hook(self._keep_loss))
         elif is_uneven:
             advice = (
                 f"The {kind} model does not get the batch's num_items_in_batch, so each batch of a "
                 "step weighs the same, however few tokens it has. Call it as model(**batch)."
             )
-            self._when_loss_is_used(call.model, partial(warnings.warn, advice))
+            self._when_loss_is_used(model, partial(warnings.warn, advice))
 
     def _keep_loss(self, _: Any, __: Any, output: Any) -> None:
         if (loss := loss_in(output)) is not None:
@@ -349,16 +341,16 @@ class CallChecker:
         self._handles.append(model.register_forward_hook(after_call))
 
 
-def _refuse_seeing_labels(call: _Call) -> None:
+def _refuse_seeing_labels(model: Any, given: Arguments) -> None:
     """A model that is not causal would learn to copy its labels from its input."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    config = call.model.config
+    config = model.config
     is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
     is_masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not is_causal
     if not is_masked and not getattr(config, "is_encoder_decoder", False):
         return
-    ids, labels = call.arguments.get("input_ids"), call.arguments.get("labels")
+    ids, labels = given.get("input_ids"), given.get("labels")
     if not (isinstance(ids, Tensor) and isinstance(labels, Tensor) and ids.shape == labels.shape):
         return
     has_loss = labels != NO_LOSS
@@ -370,14 +362,14 @@ def _refuse_seeing_labels(call: _Call) -> None:
         )
 
 
-def _refuse_other_positions(call: _Call) -> None:
+def _refuse_other_positions(model: Any, given: Arguments) -> None:
     """A processor does not say for certain whether its model places tokens in a picture's grid."""
-    positions = call.arguments.get("position_ids")
-    if isinstance(positions, Tensor) and "image_grid_thw" in call.arguments:
-        wants_grid = any(hasattr(inner, "get_rope_index") for inner in call.model.modules())
+    positions = given.get("position_ids")
+    if isinstance(positions, Tensor) and "image_grid_thw" in given:
+        wants_grid = any(hasattr(inner, "get_rope_index") for inner in model.modules())
         if wants_grid != (positions.ndim == 3):
             raise DataError(
-                f"The {call.model.config.model_type} model numbers a picture's tokens in another "
+                f"The {model.config.model_type} model numbers a picture's tokens in another "
                 "way than packed rows do. Use packing=False (--data.packing false)."
             )
 
@@ -391,7 +383,3 @@ def _probe(question: Callable[..., bool], model: Any, *more: Any) -> bool | None
     except Exception as error:
         warnings.warn(f"{type(model).__name__} could not be checked: {error!r}", stacklevel=2)
         return None
-
-
-def _raise(error: Exception) -> None:
-    raise error

@@ -60,8 +60,8 @@ class _Passage(NamedTuple):
     """A document, or one of the parts of a long one."""
 
     text: str
-    part: int = 0
-    is_last: bool = True
+    part: int
+    is_last: bool
 
 
 class _Texts(NamedTuple):
@@ -90,8 +90,8 @@ class DocumentStore(TextStore):
         """In each record's row, the tokens of the whole document."""
         return self.totals("length")
 
-    def tell(self, ledger: Ledger) -> None:
-        """Which column was read, and which were not."""
+    def note_columns(self, ledger: Ledger) -> None:
+        """Records which column was read, and which were not."""
         for name, account in self.accounts():
             if account:
                 columns = account["unused"].get("column", {})
@@ -135,7 +135,7 @@ class DocumentBuilder(StoreBuilder):
 
     Attributes:
         column: The column of text in rows. By default one of the usual names.
-        separator: What parts the documents of a plain text file, besides the stop token's text.
+        separator: What separates the documents of a plain text file, besides the stop token's text.
         ignore: The columns that the user leaves out.
     """
 
@@ -154,7 +154,7 @@ class DocumentBuilder(StoreBuilder):
         return {
             "version": _VERSION,
             "tokenizer": self._encoder.fingerprint,
-            "ends": [self._opening, self.stop_id],
+            "ends": [self._start_id, self.stop_id],
             "column": self.column,
             "separator": self.separator,
             "ignore": sorted(self.ignore),
@@ -241,20 +241,20 @@ class DocumentBuilder(StoreBuilder):
             ids, lengths = self._as_plain_text(texts, *self._encoder.encode(texts))
         cuts = np.cumsum([len(chunk.texts) for chunk in chunks])[:-1]
         ids_by_chunk = np.split(ids, np.append(0, np.cumsum(lengths))[cuts])
-        return list(map(self._marked, chunks, ids_by_chunk, np.split(lengths, cuts)))
+        return list(map(self._with_special_tokens, chunks, ids_by_chunk, np.split(lengths, cuts)))
 
-    def _marked(self, chunk: _Texts, ids: np.ndarray, lengths: np.ndarray) -> Block:
+    def _with_special_tokens(self, chunk: _Texts, ids: np.ndarray, lengths: np.ndarray) -> Block:
         """Adds the tokens that open and close documents."""
         table, ends = chunk.table, np.cumsum(lengths)
         table["length"] = lengths + chunk.closes
-        places, marks = ends[chunk.closes], np.full(chunk.closes.sum(), self.stop_id)
-        if self._opening is not None:
+        positions, marks = ends[chunk.closes], np.full(chunk.closes.sum(), self.stop_id)
+        if self._start_id is not None:
             opens = table["part"] == 0
             opens[list(chunk.problems)] = False
-            places = np.append(places, (ends - lengths)[opens])
-            marks = np.append(marks, np.full(opens.sum(), self._opening))
+            positions = np.append(positions, (ends - lengths)[opens])
+            marks = np.append(marks, np.full(opens.sum(), self._start_id))
             table["length"] += opens
-        return Block(table, {IDS: np.insert(ids, places, marks)}, chunk.problems, chunk.account)
+        return Block(table, {IDS: np.insert(ids, positions, marks)}, chunk.problems, chunk.account)
 
     def _as_plain_text(
         self, texts: Sequence[str], ids: np.ndarray, lengths: np.ndarray
@@ -281,7 +281,7 @@ class DocumentBuilder(StoreBuilder):
         return np.array([*ids, self.stop_id])
 
     @cached_property
-    def _opening(self) -> int | None:
+    def _start_id(self) -> int | None:
         """The token that the tokenizer itself puts before any text, as Llama's does."""
         first = self.tokenizer.bos_token_id
         adds_it = first != self.stop_id and self.tokenizer.encode("a")[:1] == [first]
@@ -293,51 +293,42 @@ def is_plain_text(origin: Origin, column_names: Sequence[str] | None) -> bool:
 
 
 def _problem_with(text: Any) -> Problem | None:
-    if isinstance(text, str):
-        if not text or text.isspace():
-            return EMPTY, "it has no text"
+    if isinstance(text, str) and text and not text.isspace():
         is_valid = text.isascii() or not _SURROGATE.search(text)
         return None if is_valid else ("unreadable", "it is not valid Unicode")
-    if text is None:
+    if isinstance(text, str | None):
         return EMPTY, "it has no text"
-    is_unreadable = isinstance(text, Unreadable)
-    return "unreadable", text.reason if is_unreadable else f"its text is a {type(text).__name__}"
+    if isinstance(text, Unreadable):
+        return "unreadable", text.reason
+    return "unreadable", f"its text is a {type(text).__name__}"
 
 
 def _passages(file: File, separators: list[str]) -> Iterator[tuple[int, _Passage]]:
-    """Each with its document's number."""
-    number = part = 0
-    for text, opens, closes in _stretches(file, separators):
-        number, part = (number + 1, 0) if opens else (number, part + 1)
-        yield number, _Passage(text, part, closes)
+    """A file's documents, each with its number.
 
-
-def _stretches(file: File, separators: list[str]) -> Iterator[tuple[str, bool, bool]]:
-    """A file's text, with whether each stretch opens a document, and whether it closes one.
-
-    Long documents come in several stretches, so that memory does not depend on the file's size.
+    A long one comes in several passages, so that memory does not depend on the file's size.
     """
     pattern = re.compile("|".join(map(re.escape, separators)) or r"(?!)")
     margin = max(map(len, separators), default=0)  # A separator may begin here.
-    rest, is_open = "", False
+    rest, number, part = "", 1, 0
     try:
         with file.open() as stream:
             decoded = io.TextIOWrapper(stream, "utf-8-sig")
             while block := decoded.read(_PASSAGE_CHARACTERS):
                 *documents, rest = pattern.split(rest + block)
                 for text in documents:
-                    if is_open or text.strip():
-                        yield text, not is_open, True
-                    is_open = False
+                    if part or text.strip():
+                        yield number, _Passage(text, part, is_last=True)
+                        number, part = number + 1, 0
                 if len(rest) > _PASSAGE_CHARACTERS + margin:
                     end = len(rest) - margin
                     cuts = (match.end() for cut in _SAFE_CUTS if (match := cut.match(rest, 0, end)))
                     at = next(cuts, end)
-                    yield rest[:at], not is_open, False
-                    rest, is_open = rest[at:], True
+                    yield number, _Passage(rest[:at], part, is_last=False)
+                    rest, part = rest[at:], part + 1
     except UnicodeDecodeError:
         raise DataError(
             f"{file} is not UTF-8 text. Save it as UTF-8 or, if it holds token ids, give dtype."
         ) from None
-    if is_open or rest.strip():
-        yield rest, not is_open, True
+    if part or rest.strip():
+        yield number, _Passage(rest, part, is_last=True)

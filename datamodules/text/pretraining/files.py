@@ -70,34 +70,33 @@ class TokenFile:
 
 
 def open_tokens(
-    path: File,
+    source: File | Shard,
     dtype: np.dtype | None,
     vocab_size: int | None,
     cache: Cache,
     ledger: Ledger,
 ) -> TokenFile:
-    """The ids of a file in any of the formats. `dtype` must agree with a header, if it has one."""
-    tokens = _open_with_header(path, dtype, cache, ledger)
-    if tokens is None:
+    """The ids of an array, or of a file in any format. `dtype` must agree with what it declares."""
+    if isinstance(source, Shard):
+        tokens = _flattened(source)
+    elif with_header := _open_with_header(source, dtype, cache, ledger):
+        tokens = with_header
+    else:
         usual = np.dtype("<u4" if (vocab_size or 0) > 2**16 else "<u2")
-        shard = flat_tokens(open_raw(path, RawFormat((-1,), dtype or usual))).shard
+        tokens = _flattened(open_raw(source, RawFormat((-1,), dtype or usual)))
         if dtype is None:
-            refuse_misread(shard)
+            refuse_misread(tokens.shard)
             ledger.note_choice("the ids of files with no header", usual.name, "dtype")
-        return TokenFile(shard)
-    refuse_other_type(tokens.shard, dtype)
+    stored = tokens.shard.array.dtype.name
+    if dtype is not None and dtype.name != stored:
+        raise DataError(
+            f"{tokens.shard.name} says that it holds {stored}, but dtype is {dtype}. "
+            "Leave dtype out: it is for files with no header."
+        )
     return tokens
 
 
-def refuse_other_type(shard: Shard, dtype: np.dtype | None) -> None:
-    if dtype is not None and dtype.name != shard.array.dtype.name:
-        raise DataError(
-            f"{shard.name} says that it holds {shard.array.dtype.name}, but dtype is {dtype}. "
-            "Leave dtype out: it is for files with no header."
-        )
-
-
-def flat_tokens(shard: Shard) -> TokenFile:
+def _flattened(shard: Shard) -> TokenFile:
     """Rows of tokens follow one another."""
     if shard.array.dtype.kind not in "iu":
         raise DataError(f"{shard.name} holds {shard.array.dtype}, but token ids are whole numbers.")
@@ -121,7 +120,7 @@ def _open_with_header(
                 f"{path} must hold one array of token ids, but holds {list(found)}. "
                 "Name the others in ignore."
             )
-        return flat_tokens(found)
+        return _flattened(found)
     index = path.with_suffix(".idx")
     is_signed = path.path in path.access.secrets and path.access.secrets[path.path][1]
     if not is_signed and index.is_file():  # A signature opens no other file than its own.
@@ -137,16 +136,14 @@ def _open_with_header(
     return None
 
 
-def _after_header(path: File, start: int, count: int, dtype: np.dtype, authority: str) -> Shard:
-    _refuse_other_size(str(path), path.size(), start + count * dtype.itemsize, authority)
-    return Shard.in_file(map_source(path), str(path), start, dtype, (count,))
-
-
-def _refuse_other_size(path: str, size: int, expected: int, authority: str) -> None:
+def _after_header(path: File, start: int, count: int, dtype: np.dtype, header: str) -> Shard:
+    """The `count` ids from byte `start` on. `header` names what declared them."""
+    size, expected = path.size(), start + count * dtype.itemsize
     if size != expected:
         raise DataError(
-            f"{path} has {size:,} bytes, but {authority} says {expected:,}. Copy it again."
+            f"{path} has {size:,} bytes, but {header} says {expected:,}. Copy it again."
         )
+    return Shard.in_file(map_source(path), str(path), start, dtype, (count,))
 
 
 def _refuse_chunk_of_items(path: File, head: bytes) -> None:
@@ -166,8 +163,8 @@ def _refuse_chunk_of_items(path: File, head: bytes) -> None:
 def _refuse_padding(shard: Shard) -> None:
     """Rows that were padded to one length would be trained on with their padding."""
     array = shard.array
-    places = np.linspace(0, len(array) - 1, min(len(array), _SAMPLED_ROWS)).astype(np.int64)
-    rows = shard.take(places).reshape(-1, array.shape[-1])
+    sampled = np.linspace(0, len(array) - 1, min(len(array), _SAMPLED_ROWS)).astype(np.int64)
+    rows = shard.take(sampled).reshape(-1, array.shape[-1])
     if rows.shape[1] <= _SHORTEST_PADDING:
         return
     for ends in (rows[:, -_SHORTEST_PADDING:], rows[:, :_SHORTEST_PADDING]):
@@ -203,18 +200,16 @@ def _length_without_filler(ids: np.ndarray) -> int:
 
 
 def _read_index(index: Shard) -> _MegatronIndex:
-    content, path = index.checked(), index.name
-    size = _MEGATRON_HEADER.size
+    content, size = index.checked(), _MEGATRON_HEADER.size
     head = content[:size].tobytes().ljust(size, b"\0")
     magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack(head)
-    if magic != _MEGATRON_MAGIC or version != 1 or code not in _TYPE_CODES:
-        raise DataError(
-            f"{path} is no Megatron index of version 1 with whole ids. Remove or rewrite it."
-        )
     offsets_start, documents_start = size + 4 * sequences, size + 12 * sequences
     end = documents_start + 8 * documents
-    if len(content) < end:
-        _refuse_other_size(path, len(content), end, "its header")
+    if magic != _MEGATRON_MAGIC or version != 1 or code not in _TYPE_CODES or len(content) < end:
+        raise DataError(
+            f"{index.name} is no complete Megatron index of version 1 with integer ids. Remove or "
+            "rewrite it."
+        )
     return _MegatronIndex(
         np.dtype(_TYPE_CODES[code]),
         lengths=content[size:offsets_start].view("<i4"),

@@ -27,13 +27,9 @@ _PATH = re.compile(rf".*(({_SUFFIXES})(\.\w+)?|/|/\*[*.\w]*)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class ArrayOrigin(Origin):
-    """Token ids that the user holds."""
+    """Token ids that the user holds. It has no rows to read."""
 
     shard: Any = None
-
-    @classmethod
-    def of(cls, shard: Shard) -> "ArrayOrigin":
-        return cls(shard.name, f"array {id(shard)}", None, lambda _: iter(()), shard=shard)
 
 
 def checked_data(data: Any, text_column: str | None) -> Any:
@@ -45,7 +41,7 @@ def checked_data(data: Any, text_column: str | None) -> Any:
     if items and isinstance(items[0], int | np.integer):
         return [_shard(items)]
     if hasattr(data, "source") and hasattr(data, "column_name"):  # As `dataset["text"]` gives.
-        if not hasattr(data.source, "select_columns"):
+        if not hasattr(data.source, "select_columns"):  # It is a field within another column.
             return _rows(data, column)
         alone = data.source.select_columns([data.column_name])
         return alone.rename_columns({data.column_name: column})
@@ -61,7 +57,7 @@ def find(
 ) -> dict[str, list[Origin]]:
     """For each split, its token files and arrays, or else its origins of text."""
     if isinstance(data, list) and data and isinstance(data[0], Shard):
-        return {split: list(map(ArrayOrigin.of, data))}
+        return {split: list(map(_array_origin, data))}
 
     def origins_among(formats: Sequence[str]) -> tuple[dict[str, list[Origin]], Ledger]:
         own, is_list = Ledger(), isinstance(data, list) and len(data) > 1
@@ -85,18 +81,15 @@ def find(
 
 def hold_ids(origins: list[Origin], is_binary: bool) -> bool:
     """Whether they are token ids, or else text. `is_binary` says so of an unknown suffix."""
-    by_kind = {
-        _holds_ids(origin.file, is_binary)
-        if origin.file
-        else isinstance(origin, ArrayOrigin): origin
-        for origin in reversed(origins)
-    }
-    if len(by_kind) > 1:
-        raise DataError(
-            f"{by_kind[True].name} holds token ids, but {by_kind[False].name} holds text. "
-            "Give only one kind."
-        )
-    return True in by_kind
+    are_ids = [_holds_ids(origin, is_binary) for origin in origins]
+    if any(are_ids) and not all(are_ids):
+        ids, text = origins[are_ids.index(True)], origins[are_ids.index(False)]
+        raise DataError(f"{ids.name} holds token ids, but {text.name} holds text. Give one kind.")
+    return any(are_ids)
+
+
+def file_or_array(origin: Any) -> File | Shard:
+    return origin.shard if isinstance(origin, ArrayOrigin) else origin.file
 
 
 def refuse_partial_validation(train: Found, val: Found) -> None:
@@ -108,7 +101,13 @@ def refuse_partial_validation(train: Found, val: Found) -> None:
             )
 
 
-def _holds_ids(file: File, is_binary: bool) -> bool:
+def _array_origin(shard: Shard) -> ArrayOrigin:
+    return ArrayOrigin(shard.name, f"array {id(shard)}", None, lambda _: iter(()), shard=shard)
+
+
+def _holds_ids(origin: Origin, is_binary: bool) -> bool:
+    if (file := origin.file) is None:
+        return isinstance(origin, ArrayOrigin)
     if file.format in files.SUFFIXES:
         if file.compression:
             raise DataError(f"{file} is compressed, so it cannot be mapped. Unpack it first.")

@@ -28,9 +28,10 @@ from datamodules.preparing.split import hold_out_validation
 from datamodules.preparing.split_columns import SplitArguments
 from datamodules.preparing.split_data import Identities, Numbered, SplitData, Splits
 from datamodules.preparing.viewer import Viewer
+from datamodules.readers.origins import Origin
 from datamodules.sources.ledger import Ledger
 from datamodules.text.inputs import Found, Inputs
-from datamodules.text.model_checks.watcher import check_language_models
+from datamodules.text.model_checks.watcher import check_language_models, vocabulary_size
 from datamodules.text.pretraining import inputs
 from datamodules.text.pretraining.documents import (
     EMPTY,
@@ -38,12 +39,7 @@ from datamodules.text.pretraining.documents import (
     DocumentStore,
     is_plain_text,
 )
-from datamodules.text.pretraining.files import (
-    TokenFile,
-    flat_tokens,
-    open_tokens,
-    refuse_other_type,
-)
+from datamodules.text.pretraining.files import TokenFile, open_tokens
 from datamodules.text.pretraining.windows import (
     IsolatingSource,
     Stream,
@@ -170,7 +166,8 @@ class Tokens(Kind):
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         part, shuffle = prepared.split(split), prepared.settings.shuffle
-        limit = min(filter(None, (self.vocab_size, _vocabulary_of(run.model))), default=None)
+        model_size = None if run.model is None else vocabulary_size(run.model)
+        limit = min(filter(None, (self.vocab_size, model_size)), default=None)
         if limit != self.vocab_size:
             part.data.check_ids(limit, prepared.settings.cache)
         pad_id = 0 if self.tokenizer is None else padding_id(self.tokenizer)
@@ -230,31 +227,30 @@ class Tokens(Kind):
         identities = partial(Identities, drop_copies=False, leak_flag=OVERLAP, noun="text")
         splits = usable_records(stores, cells, identities, _advice, report)
         for store in stores.values():
-            store.tell(report.ledger)
+            store.note_columns(report.ledger)
         for split, part in splits.items():
             report.refuse_heavy_loss(split, len(part.rows))
             if not len(part.rows):
                 raise DataError(f"{part.data.name} holds no text. Check the path and text_column.")
         if "train" in found:
-            self._refuse_unparted_text(found["train"], len(splits["train"].rows))
+            self._refuse_unseparated_text(found["train"].origins, len(splits["train"].rows))
         return splits
 
-    def _refuse_unparted_text(self, found: Found, documents: int) -> None:
-        origins, name = found.origins, found.origins[0].name
-        if documents > len(origins) or not all(
-            is_plain_text(o, self.column_names) for o in origins
-        ):
+    def _refuse_unseparated_text(self, origins: list[Origin], documents: int) -> None:
+        """Raises if plain text files should have been cut into documents, but none was."""
+        name, are_plain = origins[0].name, all(is_plain_text(o, self.column_names) for o in origins)
+        if documents > len(origins) or not are_plain:
             return
         # A shell passes on "\n" as a backslash and a letter.
         if self.separator and (documents == 1 or "\\" in self.separator):
             raise DataError(
-                f"separator is {self.separator!r}, which parts nothing in {name}. In a shell, "
-                "write a newline as $'\\n'."
+                f"separator is {self.separator!r}, which separates nothing in {name}. In a "
+                "shell, write a newline as $'\\n'."
             )
         if self.isolate_documents and documents == 1:
             raise DataError(
                 f"isolate_documents would isolate nothing, since {name} is one document. "
-                "Pass the separator that parts its documents."
+                "Pass the separator that lies between its documents."
             )
 
     def _windows_to_split(self, documents: Documents, context: Context) -> Windows:
@@ -294,20 +290,22 @@ class Tokens(Kind):
     def _token_files(
         self, found: Mapping[str, Found], cache: Cache, ledger: Ledger
     ) -> dict[str, list[TokenFile]]:
-        """Those of each split that holds ids."""
+        """Those of each split that holds ids. The cache lists them, to stand in for the source."""
+        dtype, vocab_size = self.dtype, self.vocab_size
 
         def look(ledger: Ledger) -> tuple[Any, list[Shard]]:
             details: dict[str, list[Any]] = {}
             shards: list[Shard] = []
             for split, own in found.items():
-                if inputs.hold_ids(own.origins, is_binary=self.dtype is not None):
-                    files = [self._token_file(origin, cache, ledger) for origin in own.origins]
+                if inputs.hold_ids(own.origins, is_binary=dtype is not None):
+                    sources = map(inputs.file_or_array, own.origins)
+                    files = [open_tokens(one, dtype, vocab_size, cache, ledger) for one in sources]
                     details[split] = [[file.index is not None, file.filler] for file in files]
                     shards += [s for f in files for s in (f.shard, f.index) if s is not None]
             return details, shards
 
         # Without a header, the size of the vocabulary decides the type of the ids.
-        options = [str(self.dtype), (self.vocab_size or 0) > 2**16, self._inputs.weights is None]
+        options = [str(dtype), (vocab_size or 0) > 2**16, self._inputs.weights is None]
         details, shards = listed_shards(cache, "token files", options, ledger, look)
         take = iter(shards).__next__
         return {
@@ -316,12 +314,6 @@ class Tokens(Kind):
             ]
             for split, own in details.items()
         }
-
-    def _token_file(self, origin: Any, cache: Cache, ledger: Ledger) -> TokenFile:
-        if origin.file:
-            return open_tokens(origin.file, self.dtype, self.vocab_size, cache, ledger)
-        refuse_other_type(origin.shard, self.dtype)
-        return flat_tokens(origin.shard)
 
     def _stream(self, split: str, files: list[TokenFile], context: Context) -> Stream:
         report, tokens = context.report, Column([file.shard for file in files])
@@ -376,12 +368,3 @@ class Tokens(Kind):
 def _advice(kind: str) -> dict[str, Any]:
     remedy = "Fix them, or name the right column in text_column."
     return {"action": "skipped"} if kind == EMPTY else {"remedy": remedy}
-
-
-def _vocabulary_of(module: torch.nn.Module | None) -> int | None:
-    """That of a Hugging Face model inside the Trainer's module."""
-    models: Any = () if module is None else module.modules()
-    for model in models:
-        if hasattr(model, "get_input_embeddings"):
-            return getattr(model.get_input_embeddings(), "num_embeddings", None)
-    return None

@@ -44,8 +44,8 @@ class Stream:
 class TokenWindows:
     """The windows of one stream after another. Each stream ends with its own padded window.
 
-    Places are counted as if that padding were tokens, so window `i` begins at `i * seq_len`. A last
-    window of one token is none, since it has nothing to predict.
+    Positions are counted as if that padding were tokens, so window `i` begins at `i * seq_len`. A
+    last window of one token is left out, since it has nothing to predict.
 
     Attributes:
         tokens: Those of all streams.
@@ -84,7 +84,7 @@ class TokenWindows:
         return np.repeat(numbers, np.diff(self.first_rows))
 
     def starts(self) -> np.ndarray:
-        """The places at which documents start."""
+        """The positions at which documents start."""
         return np.concatenate(
             [
                 begin + stream.starts[stream.starts < end - begin]
@@ -121,18 +121,18 @@ class TokenWindows:
     def check_ids(self, limit: int | None, cache: Cache) -> None:
         for stream, begin in zip(self.streams, self._begins.tolist(), strict=True):
             if limit is not None and len(stream.tokens) <= MOST_TOKENS_CHECKED_AT_ONCE:
-                places = _places_of_extremes(stream.tokens, cache)
-                ids = np.array([stream.tokens.span(at, at + 1) for at in places.tolist()])
-                self.refuse_ids_beyond(limit, ids, begin + places)
+                positions = _positions_of_extremes(stream.tokens, cache)
+                ids = np.array([stream.tokens.span(at, at + 1) for at in positions.tolist()])
+                self.refuse_ids_beyond(limit, ids, begin + positions)
 
-    def refuse_ids_beyond(self, limit: int | None, ids: np.ndarray, places: np.ndarray) -> None:
-        """`ids` has a row of tokens from each of these places."""
+    def refuse_ids_beyond(self, limit: int | None, ids: np.ndarray, positions: np.ndarray) -> None:
+        """`ids` has a row of tokens from each of these positions."""
         has_negative = ids.dtype.kind != "u" and ids.min() < 0
         if not has_negative and (limit is None or ids.max() < limit):
             return
         row, at = np.argwhere((ids < 0) | (ids >= (limit or np.inf)))[0]
-        stream = int(self._begins.searchsorted(places[row], side="right")) - 1
-        where = self.streams[stream].tokens.describe_row(places[row] + at - self._begins[stream])
+        stream = int(self._begins.searchsorted(positions[row], side="right")) - 1
+        where = self.streams[stream].tokens.describe_row(positions[row] + at - self._begins[stream])
         bound = f"the vocabulary has {limit:,} tokens" if limit else "ids cannot be negative"
         raise DataError(
             f"The id of {where.replace('row', 'token', 1)} is {ids[row, at]:,}, but {bound}. Use "
@@ -240,7 +240,7 @@ class IsolatingSource(WindowSource):
 
 
 def starts_after(tokens: Column, stop_id: int, cache: Cache) -> np.ndarray:
-    """The places that follow a stop token."""
+    """The positions that follow a stop token."""
 
     def scan() -> Results:
         for start, block in tokens.blocks():
@@ -291,7 +291,7 @@ def _has_copy(hashes: np.ndarray, chosen: np.ndarray, among: np.ndarray) -> np.n
     return has_copy
 
 
-def _places_of_extremes(tokens: Column, cache: Cache) -> np.ndarray:
+def _positions_of_extremes(tokens: Column, cache: Cache) -> np.ndarray:
     def scan() -> Results:
         for start, block in tokens.blocks():
             yield {"places": start + np.array([block.argmin(), block.argmax()])}

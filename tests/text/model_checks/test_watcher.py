@@ -98,15 +98,10 @@ def with_mask(model, batch):
 
 
 @pytest.mark.parametrize(
-    ("loss", "reason"),
-    [
-        (only("input_ids", "labels"), "without position_ids"),
-        (only("input_ids", "labels", "position_ids"), "without use_cache"),
-        (with_mask, "with an attention_mask"),
-    ],
+    "loss", [only("input_ids", "labels"), only("input_ids", "labels", "position_ids"), with_mask]
 )
-def test_a_sound_model_that_is_called_so_that_it_leaks_is_refused(loss, reason):
-    assert_refused(Own(tiny_model(), loss), reason)
+def test_a_sound_model_that_is_called_so_that_it_leaks_is_refused(loss):
+    assert_refused(Own(tiny_model(), loss), "As the module calls it.*no attention_mask")
 
 
 def test_models_that_see_their_labels_are_refused_unless_the_module_hides_them():

@@ -98,7 +98,7 @@ def test_arguments_that_would_do_nothing_are_refused(tokenizer, tmp_path):
         (IDS, {"text_column": "text"}, "text_column is for"),
         (ROWS, {"separator": "\n"}, "separator is for"),
         (ROWS, {"dtype": "uint16"}, "dtype is for"),
-        (tmp_path / "a.txt", {"separator": r"\n"}, "parts nothing"),
+        (tmp_path / "a.txt", {"separator": r"\n"}, "separates nothing"),
         (tmp_path / "a.txt", {"isolate_documents": True}, "isolate nothing.*separator"),
         (IDS, {"isolate_documents": True}, "stop id 1 never occurs"),
     ]:
