@@ -1,4 +1,4 @@
-"""The order for data that is fetched from afar: shards are shuffled, and then mixed in pools."""
+"""The order for data in remote storage: shards are shuffled, and then mixed in pools."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -61,7 +61,11 @@ class ShardShuffle(Order):
 
     @cached_property
     def _first_turns(self) -> np.ndarray:
-        """A turn takes a row from every lane. Pools are alike, since a small one mixes badly."""
+        """The first turn of each pool, and then the number of turns.
+
+        A turn is one optimiser step's draw of a row from every lane. The pools are about equal in
+        size, since a small one mixes badly.
+        """
         turns = len(self.order) // self.lanes
         shards = max(self.least_shards, self.lanes // _MOST_LANES_PER_SHARD)
         pools = max(1, min(turns, -(-len(self.order) // (shards * self.shard_rows))))

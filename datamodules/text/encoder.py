@@ -51,7 +51,7 @@ class BatchEncoder:
 
     def __init__(self, tokenizer: Any, expected_characters: int = 0) -> None:
         self.tokenizer = tokenizer
-        self.id_limit = _id_limit(tokenizer)
+        self.id_limit = max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
         self.dtype = np.dtype(np.uint16 if self.id_limit <= 2**16 else np.uint32)
         self._characters_seen, self._expected_characters = 0, expected_characters
 
@@ -92,7 +92,7 @@ class BatchEncoder:
             return encoded
         return self._encode_by_reference(texts)
 
-    def encode_with_ends(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def encode_with_ends(self, texts: Sequence[str]) -> EncodedWithEnds:
         """Also returns where each token ends, in characters from the start of the first text."""
         if not self.rules:
             raise DataError(
@@ -125,16 +125,18 @@ class BatchEncoder:
     def _words(self) -> "WordEncoder | None":
         if (pattern := word_pattern(self.rules)) is None:
             return None
-        words = WordEncoder(pattern, partial(encode_with_offsets, self._with_true_offsets))
+        backend = self._backend
+        if type(backend.post_processor).__name__ not in ("NoneType", "TemplateProcessing"):
+            backend = self.reference  # Any other post-processor may trim the offsets.
+        words = WordEncoder(pattern, partial(encode_with_offsets, backend))
         return words if self._encode_by_words(words, self._probes, check_every=1) else None
 
     @property
-    def _with_true_offsets(self) -> Any:
-        """The tokenizer's own backend if that serves, since copying a large one takes a second."""
+    def _backend(self) -> Any:
+        """The tokenizer's own, unless a call has changed it. Copying a large one takes a second."""
         backend = self.tokenizer.backend_tokenizer
-        is_plain = type(backend.post_processor).__name__ in ("NoneType", "TemplateProcessing")
         is_changed = backend.truncation or backend.padding or backend.encode_special_tokens
-        return backend if is_plain and not is_changed else self.reference
+        return self.reference if is_changed else backend
 
     def _encode_by_words(
         self, words: "WordEncoder", texts: Sequence[str], check_every: int = CHECK_EVERY
@@ -160,10 +162,7 @@ class BatchEncoder:
         if not self.rules:
             encoded = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)
             return _flatten(encoded["input_ids"], self.dtype)
-        backend = self.tokenizer.backend_tokenizer
-        if backend.truncation or backend.padding or backend.encode_special_tokens:
-            backend = self.reference
-        encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
         return _flatten([encoding.ids for encoding in encodings], self.dtype)
 
     @cached_property
@@ -200,9 +199,7 @@ class BatchEncoder:
         return (ids, np.diff(bounds)) if not rare or agrees(rare) else None
 
 
-def encode_with_offsets(
-    backend: Any, texts: Sequence[str]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def encode_with_offsets(backend: Any, texts: Sequence[str]) -> EncodedWithEnds:
     """`BatchEncoder.encode_with_ends`, more slowly, from a `tokenizers` backend's own offsets."""
     encodings = backend.encode_batch(list(texts), add_special_tokens=False)
     ids, lengths = _flatten([encoding.ids for encoding in encodings], np.dtype(np.uint32))
@@ -228,10 +225,6 @@ def _is_rare(text: str) -> bool:
 def _flatten(id_lists: Sequence[Sequence[int]], dtype: np.dtype) -> Encoded:
     lengths = np.fromiter(map(len, id_lists), np.int64, len(id_lists))
     return np.fromiter(chain.from_iterable(id_lists), dtype, lengths.sum()), lengths
-
-
-def _id_limit(tokenizer: Any) -> int:
-    return max(len(tokenizer), max(tokenizer.added_tokens_decoder, default=0) + 1)
 
 
 def _load_fastokens(rules: dict[str, Any]) -> Any:
@@ -363,14 +356,14 @@ class WordEncoder:
             ids, ends, token_bounds, text_bounds = self._known
         firsts, counts = token_bounds[numbers], np.diff(token_bounds)[numbers]
         bounds = np.concatenate([[0], np.cumsum(counts)])
-        places = np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], counts)
+        positions = np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], counts)
         word_ends = np.cumsum(np.diff(text_bounds)[numbers])
-        token_ends = ends[places] + np.repeat(word_ends - text_bounds[numbers + 1], counts)
+        token_ends = ends[positions] + np.repeat(word_ends - text_bounds[numbers + 1], counts)
         stops = bounds[np.cumsum([len(some) for some in by_text], dtype=np.int64)]
         lengths = np.diff(stops, prepend=0)
         # A text's last token stands for any spaces after it too.
         token_ends[stops[lengths > 0] - 1] = np.cumsum(list(map(len, texts)))[lengths > 0]
-        return ids[places], lengths, token_ends
+        return ids[positions], lengths, token_ends
 
     def _learn(self, words: list[str]) -> None:
         if len(self._known[0]) > _MOST_KEPT_TOKENS:

@@ -4,8 +4,13 @@ Each phrase of a text is hashed into a bin, and a bin keeps its least hash. Two 
 in about the share of their bins that the texts have of their phrases in common. Only texts that
 agree in a whole band of bins are compared.
 
-A text has two sketches side by side. For the split of chats, they are those of the prompts and of
-the replies. For the report, they are those of the whole text and of the replies.
+The bins, the bands and the search for candidates are shared by two uses, which differ in what a
+phrase is. Each gives a text two sketches side by side.
+
+- The report sketches the whole text and the replies. Its phrases are three words of the cached
+  tokens, so it sees what the model sees, and it runs only when it is asked for.
+- The split of chats sketches the prompts and the replies. It runs in every preparation and must not
+  depend on the tokenizer, so its phrases are bytes of the messages, which need no compiled code.
 """
 
 import string
@@ -73,9 +78,7 @@ def closest_earlier(sketches: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray,
 def sketch_texts(texts: list[str]) -> np.ndarray:
     """A row of `CHAT_BINS` values for each text.
 
-    Every preparation of chats pays for this, so it is a few NumPy passes: a phrase is the 16 bytes
-    from the start of a word, whatever their case and punctuation. It reads messages and not
-    tokens, so the split does not depend on the model.
+    A phrase is the 16 bytes from the start of a word, whatever their case and punctuation.
     """
     pieces = [text[:_MOST_CHARACTERS].encode("utf-8", "replace") for text in texts]
     joined = _SEPARATOR.join([b"", *pieces, b""]).translate(_FOLDED, _PUNCTUATION)
@@ -125,10 +128,10 @@ def similar_chats(sketches: np.ndarray, rows: np.ndarray, most_copies: int) -> P
 def _least_hashes(hashes: np.ndarray, owners: np.ndarray, count: int, bins: int) -> np.ndarray:
     """For each of `count` texts, the least hash in each bin. The top bits choose the bin."""
     hashes = hashes >> np.uint64(32)
-    places = owners * bins
-    places += hashes.view(np.int64) >> (33 - bins.bit_length())
+    slots = owners * bins
+    slots += hashes.view(np.int64) >> (33 - bins.bit_length())
     least = np.full(count * bins, _UNFILLED, np.uint32)
-    np.minimum.at(least, places, hashes.astype(np.uint32))
+    np.minimum.at(least, slots, hashes.astype(np.uint32))
     return least.reshape(count, bins)
 
 

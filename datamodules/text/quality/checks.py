@@ -6,8 +6,9 @@ One pass over the cached tokens gives every score. Thresholds come later, so it 
 import copy
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,7 @@ from tqdm.auto import tqdm
 from datamodules.arrays.derived import Results, cached_results
 from datamodules.cache import Cache
 from datamodules.errors import DataError
-from datamodules.loading.machine import usable_cores
-from datamodules.loading.threads import map_on_threads
+from datamodules.loading.threads import map_on_cores
 from datamodules.preparing import scoring
 from datamodules.preparing.arguments import ArgumentGroup
 from datamodules.preparing.kind import Context
@@ -51,7 +51,6 @@ THRESHOLDS: dict[str, float | None] = {
 # Raise it when the same tokens would get other scores.
 _VERSION = 4
 _BLOCK_TOKENS = 1 << 18
-_MOST_THREADS = 8
 _STOCK_SAMPLE_TEXTS, _STOCK_SAMPLE_TOKENS = 1000, 1 << 20
 
 
@@ -69,23 +68,6 @@ class TextArguments(ArgumentGroup):
     _: KW_ONLY
     thresholds: dict[str, float | None] | None = None
     loss_model: str | Path | None = None
-
-
-@dataclass(frozen=True)
-class _Corpus:
-    """One split's texts, as the checks see them.
-
-    Attributes:
-        store: Where they are.
-        lengths: By row, the tokens of its text. It is 0 for a row that is not to be checked.
-        is_chat: Whether the texts share a template, and perhaps a system prompt.
-        marks_replies: Whether only the replies have loss.
-    """
-
-    store: TextStore
-    lengths: np.ndarray
-    is_chat: bool
-    marks_replies: bool
 
 
 class TextReview:
@@ -106,24 +88,25 @@ class TextReview:
         is_chat: bool = False,
         marks_replies: bool = False,
     ) -> list[Check]:
-        """The last two arguments are as for a `_Corpus`."""
+        """The checks on the viewer's splits.
+
+        Args:
+            is_chat: Whether the texts share a template, and perhaps a system prompt.
+            marks_replies: Whether only the replies have loss.
+        """
         drop, cache, report = context.settings.drop, context.settings.cache, context.report
-        corpora = {
-            split: _Corpus(part.data, part.data.checked_lengths(split), is_chat, marks_replies)
-            for split, part in viewer.items.items()
-            if split != "predict" and isinstance(part.data, TextStore)
-        }
-        # Rows that are not to be checked would all look like one empty text.
-        parts: Splits = {
-            split: part
-            for split, corpus in corpora.items()
-            if len((part := viewer.items[split].without(np.flatnonzero(corpus.lengths == 0))).rows)
-        }
+        parts: Splits = {}
+        for split, part in viewer.items.items():
+            if split != "predict" and isinstance(part.data, TextStore):
+                # Rows that are not to be checked would all look like one empty text.
+                checked = part.without(np.flatnonzero(part.data.checked_lengths(split) == 0))
+                if len(checked.rows):
+                    parts[split] = checked
         if "train" not in parts:
             if unchecked := [kind for kind in drop if kind in THRESHOLDS]:
                 raise DataError(f"drop names {unchecked[0]!r}, but only text is checked for that.")
             return []
-        scores = _Scores(corpora, parts, viewer.tokenizer, cache)
+        scores = _Scores(parts, viewer.tokenizer, cache, is_chat, marks_replies)
         findings = _Findings(scores, parts, self.thresholds, report)
         waiting = [
             Check(tuple(GARBAGE), findings.garbage),
@@ -234,9 +217,11 @@ class _Scores:
     """
 
     def __init__(
-        self, corpora: Mapping[Any, _Corpus], parts: Splits, tokenizer: Any, cache: Cache
+        self, parts: Splits, tokenizer: Any, cache: Cache, is_chat: bool, marks_replies: bool
     ) -> None:
-        self._corpora, self._parts, self._tokenizer, self._cache = corpora, parts, tokenizer, cache
+        self._parts: Mapping[Any, Any] = parts
+        self._tokenizer, self._cache = tokenizer, cache
+        self._is_chat, self._marks_replies = is_chat, marks_replies
         self.evaluation = [split for split in parts if split != "train"]
 
     def of(self, split: str) -> dict[str, np.ndarray]:
@@ -259,7 +244,7 @@ class _Scores:
         self, kind: str, split: str, others: list[Any], compute: Callable[[], Results]
     ) -> dict[str, np.ndarray]:
         """`others` are the splits whose rows in use bear on the result."""
-        slot, _, state = self._corpora[split].store.address.partition("/")
+        slot, _, state = self._parts[split].data.address.partition("/")
         stamp = [
             state,
             [(self._parts[s].data.address, self._parts[s].rows.digest()) for s in others],
@@ -272,9 +257,8 @@ class _Scores:
         from datamodules.text.quality.garbage import garbage_scores
         from datamodules.text.quality.phrases import phrases_of
 
-        corpus, is_training = self._corpora[split], split == "train"
-        stock = self._stock if is_training else None
-        index = self._evaluation_index() if is_training and self.evaluation else None
+        stock = self._stock if split == "train" else None
+        index = self._evaluation_index() if split == "train" and self.evaluation else None
 
         def score(turns: Any) -> dict[str, np.ndarray]:
             arrays = {"garbage": garbage_scores(turns)}
@@ -285,28 +269,33 @@ class _Scores:
                     arrays["contained"], arrays["share"] = index.most_contained(phrases)
             return arrays
 
-        return self._map(score, corpus, np.arange(len(corpus.lengths)))
+        return self._map(score, split, np.arange(len(self._lengths[split])))
 
     def _evaluation_index(self) -> Any:
         from datamodules.text.quality.phrases import EvaluationIndex, phrases_of
 
-        texts = [(self._corpora[name], self._parts[name].rows.array()) for name in self.evaluation]
+        texts = {split: self._parts[split].rows.array() for split in self.evaluation}
         phrases = partial(phrases_of, stock=self._stock)
-        blocks = (block for corpus, rows in texts for block in self._map(phrases, corpus, rows))
-        tokens = sum(int(corpus.lengths[rows].sum()) for corpus, rows in texts)
+        blocks = chain.from_iterable(self._map(phrases, *own) for own in texts.items())
+        tokens = sum(int(self._lengths[split][rows].sum()) for split, rows in texts.items())
         return EvaluationIndex(blocks, tokens)
 
     @cached_property
     def _stock(self) -> np.ndarray:
         from datamodules.text.quality.phrases import NO_STOCK, phrases_of, stock_phrases
 
-        corpus = self._corpora["train"]
-        if not corpus.is_chat:
+        if not self._is_chat:
             return NO_STOCK
-        rows = np.flatnonzero(corpus.lengths)
+        lengths = self._lengths["train"]
+        rows = np.flatnonzero(lengths)
         rows = np.random.default_rng(0).choice(rows, min(len(rows), _STOCK_SAMPLE_TEXTS), False)
-        rows = rows[: 1 + np.cumsum(corpus.lengths[rows]).searchsorted(_STOCK_SAMPLE_TOKENS)]
-        return stock_phrases(phrases_of(self._turns(corpus, rows)))
+        rows = rows[: 1 + np.cumsum(lengths[rows]).searchsorted(_STOCK_SAMPLE_TOKENS)]
+        return stock_phrases(phrases_of(self._turns("train", rows)))
+
+    @cached_property
+    def _lengths(self) -> dict[str, np.ndarray]:
+        """For each split, the tokens to check in each row."""
+        return {split: part.data.checked_lengths(split) for split, part in self._parts.items()}
 
     @cached_property
     def _speller(self) -> Any:
@@ -315,17 +304,17 @@ class _Scores:
         character_tables()  # Before threads ask for them.
         return Speller(self._tokenizer)
 
-    def _turns(self, corpus: _Corpus, rows: np.ndarray) -> Any:
-        ids, has_loss, lengths = corpus.store.read(rows, corpus.lengths[rows])
-        if corpus.marks_replies:
+    def _turns(self, split: str, rows: np.ndarray) -> Any:
+        ids, has_loss, lengths = self._parts[split].data.read(rows, self._lengths[split][rows])
+        if self._marks_replies:
             return self._speller(ids, has_loss, lengths)
         # A document counts as one reply. In a chat, nothing then tells replies from stock text.
-        return self._speller(ids, np.full(len(ids), not corpus.is_chat), lengths)
+        return self._speller(ids, np.full(len(ids), not self._is_chat), lengths)
 
-    def _map(self, work: Callable[[Any], T], corpus: _Corpus, rows: np.ndarray) -> Iterator[T]:
+    def _map(self, work: Callable[[Any], T], split: str, rows: np.ndarray) -> Iterator[T]:
         """`work` on the turns of one block of texts after another."""
-        ends = np.cumsum(corpus.lengths[rows])
+        ends = np.cumsum(self._lengths[split][rows])
         blocks = np.split(rows, np.flatnonzero(np.diff(ends // _BLOCK_TOKENS)) + 1)
-        threads, _ = min(usable_cores(), _MOST_THREADS), self._speller
-        done = map_on_threads(lambda b: work(self._turns(corpus, b)), blocks, threads, 2 * threads)
+        self._speller  # noqa: B018 (The threads share it, so it is made before them.)
+        done = map_on_cores(lambda block: work(self._turns(split, block)), blocks)
         return iter(tqdm(done, "Checking text", len(blocks), delay=2, disable=None, leave=False))
