@@ -99,7 +99,7 @@ def test_predicting_is_not_stopped_by_faults_that_matter_only_in_training(pets, 
     ((x, index),) = predict(dm)
     assert sorted(dm.items(index)) == sorted(map(str, tmp_path.rglob("*.png")))
     assert x.shape == (4, 3, 8, 8)
-    with pytest.raises(DataError, match="checkpoint's classes are 'cat', 'dog'"):
+    with pytest.raises(DataError, match="'july', 'june', which the checkpoint was not trained on"):
         dm.setup("fit")
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -10,13 +9,14 @@ import numpy as np
 
 from datamodules.cache import Cache, Draft
 from datamodules.captions.reading import WHERE_CAPTIONS_GO
-from datamodules.captions.texts import Captions
+from datamodules.captions.target import Captions
 from datamodules.common.missing import MISSING_WORDS
 from datamodules.errors import DataError
 from datamodules.images.storage.copies import identities
 from datamodules.images.target import Candidates
 from datamodules.loading.hashing import hash_names
-from datamodules.preparing.report import Action, Described, Report
+from datamodules.preparing.kind import Context
+from datamodules.preparing.report import Action, Described
 from datamodules.preparing.split_data import Selection, Splits
 from datamodules.text.quality import checks
 
@@ -43,13 +43,22 @@ def words_of(text: str) -> str:
     return " ".join(_WORD.findall(text.casefold())) or text
 
 
-@dataclass(frozen=True)
 class CaptionFindings:
-    """Reports images by their captions."""
+    """Reports images by their captions.
 
-    captions: Captions
-    splits: Splits
-    report: Report
+    Attributes:
+        splits: Those that have captions.
+        rows: Their rows together.
+    """
+
+    def __init__(self, items: Splits, context: Context) -> None:
+        data = next(iter(items.values())).data
+        self.captions: Captions = data.target
+        self.source, self.cache = data.samples.source, context.settings.cache
+        self.splits = {name: split for name, split in items.items() if name != "predict"}
+        rows = (split.rows.array() for split in self.splits.values())
+        self.rows = np.concatenate([np.empty(0, np.int64), *rows])
+        self.report = context.report
 
     def add(
         self,
@@ -72,18 +81,14 @@ class CaptionFindings:
         _, firsts = np.unique(self.captions.image_rows[numbers], return_index=True)
         numbers = numbers[np.sort(firsts)]
         for name, split in self.splits.items():
-            if name == "predict":
-                continue
             own = numbers[np.isin(self.captions.image_rows[numbers], split.rows.array())]
-            rows, own_scores = (
-                self.captions.image_rows[own],
-                None if scores is None else scores[own],
-            )
+            rows = self.captions.image_rows[own]
+            own_scores = None if scores is None else scores[own]
             items, reasons = split.names_of(rows), Described(own, describe)
             self.report.add(kind, action, name, items, reasons, scores=own_scores, rows=rows)
 
-    def flag_texts(self, cache: Cache, source: str, thresholds: Mapping[str, float]) -> None:
-        measures = _measures(cache, source, self.captions)
+    def flag_texts(self, thresholds: Mapping[str, float]) -> None:
+        measures = _measures(self.cache, self.source, self.captions)
         self.add(EMPTY, np.flatnonzero(measures["is_empty"]), lambda _: "its caption says nothing")
         garbage = measures["garbage"]
         self.add(
@@ -101,8 +106,7 @@ class CaptionFindings:
 
     def _images_sharing(self, measures: np.ndarray) -> np.ndarray:
         """For each caption, how many of the images in use have it."""
-        rows = [split.rows.array() for name, split in self.splits.items() if name != "predict"]
-        numbers = self.captions.numbers_of(np.concatenate(rows))
+        numbers = self.captions.numbers_of(self.rows)
         numbers = numbers[~measures["is_empty"][numbers]]
         _, texts = np.unique(measures["words"][numbers], return_inverse=True)
         pairs = np.unique(texts << 32 | self.captions.image_rows[numbers])
@@ -161,12 +165,9 @@ def _drop_uncaptioned(candidates: Candidates) -> None:
             f"None of the training images in {samples.source} has a caption. {WHERE_CAPTIONS_GO}"
         )
     candidates.leave_out_bare_splits(has_caption)
-    are_files = any(details.get("is_text") for details in samples.details)
-    if are_files:
-        pairs = zip(
-            samples.sample_of_row.tolist(), samples.rows["problem"].to_pylist(), strict=True
-        )
-        problems = {row: problem for row, problem in pairs if problem}
+    if are_files := "problem" in samples.rows.column_names:
+        pairs = zip(samples.sample_of_row, samples.rows["problem"].to_pylist(), strict=True)
+        problems = {int(row): problem for row, problem in pairs if problem}
         candidates.drop("unreadable caption", problems, remedy="Save the captions as UTF-8 text.")
     # A table may list only some of the images on purpose.
     bare = np.flatnonzero(~has_caption)

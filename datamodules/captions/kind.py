@@ -1,6 +1,5 @@
 """Captioned images as a kind of data."""
 
-import copy
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 from datamodules.captions import cleaning, matching
 from datamodules.captions.processor import CaptionTokens, Processor, check_processor
 from datamodules.captions.reading import find_captions, select_captions
-from datamodules.captions.shapes import Buckets, Size, assign_buckets
+from datamodules.captions.shapes import Buckets, Size
 from datamodules.captions.source import BucketImages, CaptionedImages
 from datamodules.common import checks
 from datamodules.common.names import COLUMNS
@@ -74,22 +73,20 @@ class CaptionedPhotos(PhotoKind):
                 raise DataError("buckets lists the sizes of batches, so leave image_size out.")
             image_size = self.buckets.largest_square
         if images.normalize is None:
-            images = copy.copy(images)
             images.normalize = "dataset"
         pipeline = ImagePipeline(images)
         view = ViewArguments(crop_pct=crop_pct, interpolation=interpolation)
         self.views = Views(view, crop_scale, pipeline)
         checked = Review(review, self.flag_kinds, cleaning.THRESHOLDS)
         pixels = Photos(photos, pipeline, checked, image_size, 224, 0, self.views.crop_scale)
+        resize = checks.one_of("resize", resize, (*get_args(Resize), None))
+        pixels.choose(resize=resize, **self.views.chosen)
         named = checks.names("caption_column", caption_column)
         columns = ColumnOptions("captions", target_names=COLUMNS["caption"], named=named)
         super().__init__(root, photos, pixels, columns)
         self.split_lines = checks.switch("split_lines", split_lines)
         self.reading_options = [split_lines, isinstance(captions, str) and captions]
         self.max_length = checks.optional_whole_number("max_length", max_length)
-        self.chosen = dict(self.views.chosen)
-        if checks.one_of("resize", resize, (*get_args(Resize), None)):
-            self.chosen["resize"] = resize
         self._tokens: CaptionTokens | None = None
 
     @cached_property
@@ -119,10 +116,10 @@ class CaptionedPhotos(PhotoKind):
             if metadata["channels"] != 3:
                 raise DataError("A processor gives 3 channels. Leave out channels or processor.")
             metadata |= {**self.processor.view, "processor": self.processor.settings}
-        return {**metadata, **restored.metadata, **self.photos.chosen, **self.chosen}
+        return {**metadata, **restored.metadata, **self.photos.chosen}
 
     def replaced(self, restored: Restored) -> Collection[str]:
-        names = [*restored.changed_by(self.chosen), *self.photos.replaced(restored)]
+        names = self.photos.replaced(restored)
         if self.processor and restored.metadata.get("processor") != self.processor.settings:
             names += ["processor", *self.processor.view, "mean", "std"]
         if self.given_normalize == "dataset" and restored.settings.get("normalize") != "dataset":
@@ -135,7 +132,7 @@ class CaptionedPhotos(PhotoKind):
 
     def select(self, annotations: Annotations, columns: list[str]) -> Selected:
         named = self.columns.named
-        if annotations.is_root and not self.split_lines:
+        if not self.split_lines and (annotations.is_root or annotations.image_column):
             raise DataError("split_lines is for captions in text files, but these are in a table.")
         if annotations.is_root and self.captions is not None:
             if named:
@@ -144,22 +141,17 @@ class CaptionedPhotos(PhotoKind):
         return select_captions(annotations, columns, named)
 
     def encode(self, candidates: Candidates, context: Context) -> Target:
-        for details in candidates.samples.details:
-            if "source" in details:
-                context.report.ledger.note_choice(
-                    "Caption column", details["source"], "caption_column="
-                )
         return cleaning.encode_captions(candidates, self.photos.clean)
 
     def after_copies(self, items: Splits, context: Context) -> Splits:
         items = super().after_copies(items, context)
         if context.only_predicts:
             return items
-        data, cache = next(iter(items.values())).data, context.settings.cache
-        findings = cleaning.CaptionFindings(data.target, items, context.report)
-        findings.flag_texts(cache, data.samples.source, self.review.thresholds)
+        findings = cleaning.CaptionFindings(items, context)
+        findings.flag_texts(self.review.thresholds)
         if self.processor:
-            self._tokens = CaptionTokens(cache, data.samples.source, data.target, self.processor)
+            cache, source = findings.cache, findings.source
+            self._tokens = CaptionTokens(cache, source, findings.captions, self.processor)
             reason = f"only {self.processor.max_length} tokens are kept of"
             findings.add("long caption", self._tokens.cut, lambda _: reason, action="cut")
         return items
@@ -170,9 +162,8 @@ class CaptionedPhotos(PhotoKind):
             model = matching.DEFAULT_MODEL
         if not model or "train" not in viewer.items or threshold == math.inf:
             return []
-        captions, cache = viewer.items["train"].data.target, context.settings.cache
-        findings = cleaning.CaptionFindings(captions, viewer.items, context.report)
-        run = partial(matching.flag_suspects, str(model), threshold, findings, viewer, cache)
+        findings = cleaning.CaptionFindings(viewer.items, context)
+        run = partial(matching.flag_suspects, str(model), threshold, findings, viewer)
         return [Check((cleaning.SUSPECT,), run)]
 
     def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:
@@ -192,7 +183,7 @@ class CaptionedPhotos(PhotoKind):
                 "image's captions in each epoch, and evaluation takes its first."
             )
         if self.buckets:
-            sizes, buckets = self._bucketed("train", prepared)
+            sizes, buckets = self.buckets.assign("train", prepared)
             filled = zip(sizes, np.bincount(buckets[rows]).tolist(), strict=False)
             listed = ", ".join(f"{count:,} at {h} x {w}" for (h, w), count in filled if count)
             yield f"Training images by bucket (height x width): {listed}."
@@ -201,9 +192,8 @@ class CaptionedPhotos(PhotoKind):
         rows = prepared.split(split).rows
         if not self.buckets:
             return rows.take
-        return ByBucket(rows.array(), self._bucketed(split, prepared)[1], shuffle=False).for_epoch(
-            0
-        )
+        _, buckets = self.buckets.assign(split, prepared)
+        return ByBucket(rows.array(), buckets, shuffle=False).for_epoch(0)
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, metadata, training = prepared.split(split), prepared.metadata, split == "train"
@@ -216,7 +206,7 @@ class CaptionedPhotos(PhotoKind):
         sizes, order = [tuple(metadata["image_size"])], None
         built_in = crops(sizes[0])
         if self.buckets:
-            sizes, buckets = self._bucketed(split, prepared)
+            sizes, buckets = self.buckets.assign(split, prepared)
             built_in = BucketImages(list(map(crops, sizes)), buckets)
             order = ByBucket(data.rows.array(), buckets, training and prepared.settings.shuffle)
         images = ImageSplit(data, reader.whole, None)
@@ -228,13 +218,3 @@ class CaptionedPhotos(PhotoKind):
             constants = {} if is_own_size else {"interpolate_pos_encoding": True}
         source = CaptionedImages(batches.source, data.data.target, self._tokens, constants)
         return replace(batches, source=source, order=order)
-
-    def _bucketed(self, split: Split, prepared: Prepared) -> tuple[list[Size], np.ndarray]:
-        """The sizes, and each row's bucket. Training needs enough rows in each to fill a batch."""
-        assert self.buckets is not None
-        data, settings, least = prepared.split(split), prepared.settings, 1
-        if split == "train":
-            least = settings.batch_size if settings.drop_last else min(2, settings.batch_size)
-        sizes = self.buckets.sizes_for(prepared.metadata["image_size"])
-        shapes = data.data.store.records["original_shape"]
-        return sizes, assign_buckets(shapes, data.rows.array(), sizes, least)

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from PIL import Image
 from tqdm.auto import tqdm
 
-from datamodules.cache import Cache, Draft
+from datamodules.cache import Draft
 from datamodules.captions.cleaning import SUSPECT, CaptionFindings
-from datamodules.captions.processor import Processor
-from datamodules.captions.texts import Captions
-from datamodules.common.plain_text import printable
+from datamodules.captions.processor import Processor, load_pretrained
+from datamodules.captions.target import Captions
 from datamodules.errors import DataError
 from datamodules.images.transform import ReadImage
 from datamodules.images.viewer import PhotoViewer
@@ -30,16 +29,14 @@ _SCORES, _KEYS = "scores.npy", "keys.npy"
 
 
 def flag_suspects(
-    model: str, threshold: float, findings: CaptionFindings, viewer: PhotoViewer, cache: Cache
+    model: str, threshold: float, findings: CaptionFindings, viewer: PhotoViewer
 ) -> None:
     """Flags the images that have a caption whose score reaches `threshold`.
 
     The score is half of the caption's best logit with some other images, less that with its own.
     The first part spares a caption that the model finds unlikely for any image.
     """
-    captions, train = findings.captions, findings.splits["train"]
-    judged = [split for name, split in findings.splits.items() if name != "predict"]
-    in_use = np.concatenate([split.rows.array() for split in judged])
+    captions, train, in_use = findings.captions, findings.splits["train"], findings.rows
     numbers = captions.numbers_of(in_use)
     source, file_hashes = viewer.pixel_versions(train)
     # The lowest hashes are a random choice, which seldom changes as the data does.
@@ -63,11 +60,10 @@ def flag_suspects(
         np.save(draft.folder / _SCORES, own)
         return {"captions": len(keys), "scored": int(is_new.sum())}
 
-    stamp = [train.fingerprint, [split.rows.digest() for split in judged]]
+    stamp = [train.fingerprint, [split.rows.digest() for split in findings.splits.values()]]
+    entry = findings.cache.entry("caption-fit", source, settings, stamp, build)
     scores = np.full(len(captions), -np.inf, np.float32)
-    scores[numbers] = (
-        cache.entry("caption-fit", source, settings, stamp, build).mapped(_SCORES).array
-    )
+    scores[numbers] = entry.mapped(_SCORES).array
     worst = np.full(len(train.names), -np.inf, np.float32)
     np.maximum.at(worst, captions.image_rows, scores)
     rows = train.rows.array()
@@ -133,17 +129,8 @@ class _Judge:
 def _load(name: str) -> Any:
     from transformers import AutoModel
 
-    try:
-        with global_random.seeded(0):  # Building a model draws from training's random state.
-            model = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise DataError(
-            printable(
-                f"label_model {name!r} could not be loaded ({cause}). Name a SigLIP model, or "
-                "without a network give the folder of one."
-            )
-        ) from error
+    with global_random.seeded(0):  # Building a model draws from training's random state.
+        model = load_pretrained(AutoModel, "label_model", name, dtype=torch.float32)
     if not hasattr(model, "logit_bias"):
         raise DataError(
             f"label_model {name!r} is a {type(model).__name__}, which gives no probability that a "

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from datamodules.cache import Cache, Draft
-from datamodules.captions.texts import Captions
+from datamodules.captions.target import Captions
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.text.tokenizer import is_processor, padding_id, tokenizer_fingerprint
@@ -32,22 +32,16 @@ def check_processor(given: Any) -> Any:
     return given
 
 
-def _load(name: str) -> Any:
-    from transformers import AutoProcessor
-
+def load_pretrained(auto_class: Any, argument: str, name: str, **options: Any) -> Any:
     try:
-        processor = AutoProcessor.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        path = os.path.expanduser(name)
+        return auto_class.from_pretrained(path, trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = printable(str(error).strip().partition("\n")[0])
         raise DataError(
-            printable(
-                f"The processor {name!r} cannot be loaded ({cause}). Give a model's Hub name, or a "
-                "folder written by save_pretrained."
-            )
+            f"{argument}={name!r} cannot be loaded ({cause}). Give a model's Hub name, or a folder "
+            "written by save_pretrained."
         ) from None
-    if not is_processor(processor):
-        raise DataError(f"{name!r} has no processor for both images and text. Check its name.")
-    return processor
 
 
 class Processor:
@@ -59,7 +53,13 @@ class Processor:
     """
 
     def __init__(self, given: Any, max_length: int | None = None) -> None:
-        loaded = _load(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+        loaded = given
+        if isinstance(given, str | os.PathLike):
+            from transformers import AutoProcessor
+
+            loaded = load_pretrained(AutoProcessor, "processor", os.fspath(given))
+        if not is_processor(loaded):
+            raise DataError(f"{given!r} has no processor for both images and text. Check its name.")
         self.name = type(loaded).__name__
         self.tokenizer, self.images = loaded.tokenizer, loaded.image_processor
         if getattr(loaded, "image_token", None):

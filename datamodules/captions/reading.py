@@ -1,11 +1,11 @@
 """Finds and reads captions: in text files, in tables, in COCO's files and in WebDataset samples."""
 
-import ast
 import io
 import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ from datamodules.images.samples.splits import find_lists
 from datamodules.images.samples.user_tables import (
     by_split,
     read_user_table,
+    saved_list,
     user_tables,
     without_ids,
 )
@@ -45,7 +46,7 @@ TEXT_SUFFIXES = (".txt", ".caption")
 _TABLE_SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
 _TABLE_NAME = re.compile(r"metadata|captions(_\w+)?", re.IGNORECASE)
 _NUMBERED_COLUMN = re.compile(r"(caption|text|sentence)\d+")
-_SAVED_LIST = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+_TEXT_FILES = pa.schema({"caption": pa.string(), "problem": pa.string()})
 
 
 def find_captions(
@@ -66,8 +67,6 @@ def find_captions(
         texts = _beside_images(listing, listing.other_files(given))
     elif isinstance(given, str | os.PathLike) and listing.locate(given, "captions").is_folder():
         texts = _in_own_folder(listing, listing.locate(given, "captions"))
-    elif not split_lines:
-        raise DataError("split_lines is for captions in text files, but these are in a table.")
     else:
         return user_tables(listing, given, options, _read_table)
     if options.named:
@@ -143,23 +142,19 @@ def _read_text_files(
     reason = "a caption file, but no image has its name"
     listing.report.add("missing", "dropped", "train", orphans, reason, requested=True)
     paths = [path for path, images in files.items() if images]
-    records, owners = [], []
+    captions, problems, owners = [], [], []
     for path, (text, problem) in zip(paths, map_files(_text_and_problem, paths), strict=True):
-        lines = [line.strip() for line in text.split("\n") if line.strip()]
-        if split_lines and len(lines) > 1:
-            listing.report.ledger.note_choice(
-                "A caption", "each line of a text file", "split_lines=False"
-            )
-        captions = lines if split_lines and lines else [text.strip()]
-        for image in files[path]:
-            records += [{"caption": caption, "problem": problem} for caption in captions]
-            owners += [image] * len(captions)
-    rows = pa.Table.from_pylist(
-        records, pa.schema({"caption": pa.string(), "problem": pa.string()})
-    )
-    return Annotations(
-        rows, "the text files", np.array(owners, np.int32), details={"is_text": True}
-    )
+        lines = [line.strip() for line in text.split("\n") if line.strip()] if split_lines else []
+        if len(lines) > 1:
+            taken = "each line of a text file"
+            listing.report.ledger.note_choice("A caption", taken, "split_lines=False")
+        for image, caption in product(files[path], lines or [text.strip()]):
+            captions.append(caption)
+            problems.append(problem)
+            owners.append(image)
+    rows = pa.table({"caption": captions, "problem": problems}, _TEXT_FILES)
+    images = np.array(owners, np.int32)
+    return Annotations(rows, "the text files", images, details={"is_text": True})
 
 
 def _text_and_problem(path: str) -> tuple[str, str | None]:
@@ -210,8 +205,10 @@ def _coco_rows(file: File) -> pa.Table | None:
 def select_captions(table: Annotations, columns: list[str], named: Sequence[str]) -> Selected:
     """A row for each caption. `named` are the columns that the user named."""
     if table.details.get("is_text"):
-        return Selected(table.rows, columns, details={"is_text": True})
+        return Selected(table.rows, columns)
     chosen = _caption_columns(table, columns, named)
+    if not named:
+        table.ledger.note_choice("Caption column", some(chosen), "caption_column=")
     captions, parents = [], []
     for name in chosen:
         for row, cell in enumerate(table.rows[name].to_pylist()):
@@ -219,8 +216,7 @@ def select_captions(table: Annotations, columns: list[str], named: Sequence[str]
             captions += own
             parents += [row] * len(own)
     rows = pa.table({"caption": pa.array(captions, pa.string())})
-    details = {} if named else {"source": some(chosen)}
-    return Selected(rows, chosen, np.array(parents, np.int64), details)
+    return Selected(rows, chosen, np.array(parents, np.int64))
 
 
 def _caption_columns(table: Annotations, columns: list[str], named: Sequence[str]) -> list[str]:
@@ -248,7 +244,8 @@ def _captions_in(cell: Any, where: str) -> list[str]:
             raise DataError(
                 f"{where} has a caption of over {limits.MAX_CAPTION_LENGTH:,} characters."
             )
-        return _saved_list(cell.strip()) or [cell.strip()]
+        text = cell.strip()  # "[1]" is a caption, and "['a']" is a list.
+        return (saved_list(text) if "'" in text or '"' in text else None) or [text]
     if cell is None:
         return []
     if isinstance(cell, list):
@@ -261,14 +258,3 @@ def _captions_in(cell: Any, where: str) -> list[str]:
         f"{where} has {cell!r:.60} where a caption belongs. "
         "Name a column of text, or of lists of text, with caption_column=."
     )
-
-
-def _saved_list(text: str) -> list[str] | None:
-    """A list as pandas saves it in a CSV file."""
-    if not _SAVED_LIST.fullmatch(text):
-        return None
-    try:
-        parts = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
-    return [part.strip() for part in parts] if all(type(part) is str for part in parts) else None

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.images.folder_arguments import height_and_width
+from datamodules.images.folder_arguments import LARGEST_SIDE
+from datamodules.loading.source import Split
+from datamodules.preparing.kind import Prepared
 
 Size = tuple[int, int]
 
@@ -27,7 +30,7 @@ class Buckets:
         elif isinstance(given, int) and 0 < given <= MOST_BUCKETS:
             self.ratios = np.geomspace(1 / 2, 2, given).tolist() if given > 1 else [1]
         elif is_list and all(isinstance(one, list | tuple) and len(one) == 2 for one in given):
-            self.sizes = [size for size in map(_size, given) if size]
+            self.sizes = list(map(_size, given))
         elif is_list and all(map(_is_ratio, given)):
             self.ratios = list(map(float, given))
         else:
@@ -46,6 +49,15 @@ class Buckets:
             sizes.append((height * step, width * step))
         return list(dict.fromkeys(sizes))
 
+    def assign(self, split: Split, prepared: Prepared) -> tuple[list[Size], np.ndarray]:
+        """The sizes, and each row's bucket. Training needs enough rows in each to fill a batch."""
+        data, settings, least = prepared.split(split), prepared.settings, 1
+        if split == "train":
+            least = settings.batch_size if settings.drop_last else min(2, settings.batch_size)
+        sizes = self.sizes_for(prepared.metadata["image_size"])
+        shapes = data.data.store.records["original_shape"]
+        return sizes, assign_buckets(shapes, data.rows.array(), sizes, least)
+
     @property
     def largest_square(self) -> Size:
         """A square with the area of the largest of `sizes`."""
@@ -53,11 +65,10 @@ class Buckets:
         return side, side
 
 
-def _size(pair: Any) -> Size | None:
-    try:
-        return height_and_width(pair)
-    except DataError as error:
-        raise DataError(str(error).replace("image_size", "Each side in buckets")) from None
+def _size(pair: Any) -> Size:
+    height, width = (checks.whole_number("Each side in buckets", side) for side in pair)
+    checks.number("Each side in buckets", max(height, width), most=LARGEST_SIDE)
+    return height, width
 
 
 def _is_ratio(value: Any) -> bool:

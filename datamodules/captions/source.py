@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from datamodules.captions.processor import CaptionTokens
-from datamodules.captions.texts import Captions
+from datamodules.captions.target import Captions
 from datamodules.loading.source import Source, Step
 
 

@@ -165,9 +165,8 @@ class PhotoKind(Kind):
         except MissingTarget as error:
             reading = Reading(list, missing_target=str(error), not_samples=error.not_samples)
         if reading.split_lists is None:
-            reading = replace(
-                reading, split_lists=find_lists(listing, self.voc_folder, reading.files)
-            )
+            lists = find_lists(listing, self.voc_folder, reading.files)
+            reading = replace(reading, split_lists=lists)
         return open_samples(
             cache, listing, reading, self.select, self.columns, self.reading_options
         )
@@ -221,6 +220,7 @@ class PhotoKind(Kind):
         )
         to_predict = _rows_to_predict(samples)
         to_predict = to_predict[store.records["encoding"][to_predict] != UNREADABLE]
+        values = target.regression_targets()
         whole = PhotoSplit(
             ImageData(samples, store, target),
             Rows(len(samples)),
@@ -232,6 +232,7 @@ class PhotoKind(Kind):
             rows_to_predict=Rows.of(to_predict),
             amounts=target.amounts,
             folds=samples.folds,
+            target_values=None if values is None else values.__getitem__,
         )
         return {
             split: replace(
@@ -261,7 +262,7 @@ def to_table(prepared: Prepared) -> "pa.Table":
     columns |= {name: cells.take(of_target) for name, cells in target.items()}
     for name in samples.cell_names:
         if name != "dropped":
-            columns[name.removeprefix("extra ")] = samples.cells[name].take(of_samples)
+            columns.setdefault(name.removeprefix("extra "), samples.cells[name].take(of_samples))
     columns["split"] = pa.array(splits, pa.string()).take(of_samples)
     columns["dropped"] = pa.array(dropped, pa.string()).take(of_samples)
     return pa.table(columns)
@@ -272,16 +273,14 @@ def _final_splits(prepared: Prepared, samples: Samples) -> tuple[list[Any], list
     issues = {issue.item: f"{issue.issue}: {issue.reason}" for issue in prepared.report.dropped}
     splits = np.full(len(samples), None, object)
     for split in ("predict",) if "test" in prepared.splits else ("test", "predict"):
-        splits[[row for row in samples.in_split(split) if samples.paths[row] not in issues]] = (
-            "predict"
-        )
+        kept = [row for row in samples.in_split(split) if samples.paths[row] not in issues]
+        splits[kept] = "predict"
     for split in ANNOTATED_SPLITS:
         if split in prepared.splits:
             splits[prepared.splits[split].rows.array()] = split
     pairs = zip(splits, samples.paths, strict=True)
-    return list(splits), [
-        None if split else issues.get(path, "in no split") for split, path in pairs
-    ]
+    reasons = [None if split else issues.get(path, "in no split") for split, path in pairs]
+    return list(splits), reasons
 
 
 def _rows_to_predict(samples: Samples) -> np.ndarray:

@@ -112,12 +112,12 @@ class Photos:
         self.longest_view = longest_view
         self.usual_crop = sum(crop_scale) / 2 if pipeline.crop else 1
         self.pipeline, self.review, self.default_size = pipeline, review, default_size
-        chosen = {
-            "image_size": folder_arguments.height_and_width(image_size),
-            "channels": self.check_channels(given.channels),
-            "value_range": folder_arguments.value_range(given.value_range),
-        }
-        self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
+        self.chosen: dict[str, Any] = {}
+        self.choose(
+            image_size=folder_arguments.height_and_width(image_size),
+            channels=self.check_channels(given.channels),
+            value_range=folder_arguments.value_range(given.value_range),
+        )
         self.clean = checks.switch("clean", given.clean)
         self.storage = checks.one_of("storage", given.storage, get_args(Storage))
         self.max_size = checks.optional_whole_number("max_size", given.max_size)
@@ -127,6 +127,10 @@ class Photos:
     @staticmethod
     def check_channels(channels: Any) -> int | None:
         return checks.one_of("channels", channels, (1, 3, None))
+
+    def choose(self, **metadata: Any) -> None:
+        """Adds those arguments to `chosen` that are not None."""
+        self.chosen |= {name: value for name, value in metadata.items() if value is not None}
 
     def describe(self, restored: Restored) -> dict[str, Any]:
         size = (self.default_size, self.default_size)

@@ -32,6 +32,10 @@ class Target:
     labels: np.ndarray | None = None
     amounts: ClassAmounts | None = None
 
+    def regression_targets(self) -> np.ndarray | None:
+        """Each row's values, so that the summary can show their range."""
+        return None
+
     def content(self) -> bytes | memoryview:
         """Bytes that change when any target does. They go into the data's fingerprint."""
         return b""

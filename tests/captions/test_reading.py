@@ -1,6 +1,7 @@
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -46,6 +47,9 @@ LAYOUTS = {
     "csv of lists": lambda root: pd.DataFrame(EXPECTED.items(), columns=["file", "caption"]).to_csv(
         root / "metadata.csv", index=False
     ),
+    "csv of arrays": lambda root: pd.DataFrame(
+        {"file": list(EXPECTED), "caption": list(map(np.array, EXPECTED.values()))}
+    ).to_csv(root / "metadata.csv", index=False),
     "parquet": lambda root: pd.DataFrame(PAIRS, columns=["file_name", "text"]).to_parquet(
         root / "metadata.parquet"
     ),

@@ -19,28 +19,27 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.samples.listing import Annotations
 from datamodules.images.samples.reading import MissingTarget, Selected
-from datamodules.images.samples.user_tables import without_ids
+from datamodules.images.samples.user_tables import saved_list, without_ids
 from datamodules.readers.cells import to_numbers
 from datamodules.readers.table import distinct_cells
-from datamodules.sources.ledger import Ledger
 
 _IF_CLASSES = 'If the labels really are classes, pass task="classification".'
-_RECODE = "Replace such cells, for example in a DataFrame that you pass as labels=."
 _OTHER_TASKS = {
     "DetectionDataModule": ("xmin", "x1", *COLUMNS["box"], *COLUMNS["objects"]),
     "SegmentationDataModule": (*COLUMNS["mask"], *COLUMNS["run lengths"]),
 }
-_SAVED_LIST = re.compile(r"""\[(['"].*['"]|[\d., ]*)\]""")  # As pandas writes one into a CSV file.
 _DECIMAL = re.compile(r"[+-]?\d*[.,]\d+([eE][+-]?\d+)?")
+_SHARE = re.compile(r"[01]|0?\.\d+")
 _MOST_NUMBERED_CLASSES = 20
 
 
 @dataclass(frozen=True)
 class LabelOptions:
-    """The arguments of `ImageFolderDataModule` that say how a table's labels are read."""
+    """The arguments of `ImageFolderDataModule` that say how labels are read."""
 
     columns: Sequence[str]
     separator: str | None
+    pattern: str | None
     task: str | None
     classes: Sequence[str]
 
@@ -59,22 +58,14 @@ def select_labels(table: Annotations, columns: list[str], options: LabelOptions)
         )
     if not names:
         return Selected(pa.table({}), ())
+    if not options.columns:
+        table.ledger.note_choice("Labels", f"{some(names, 20)} of {table.name}", "label_column=")
     cells = {name: table.rows[name] for name in names}
     if options.task == "regression":
-        rows, parents, details = _values(cells, table.name)
-    elif len(names) > 1:
-        rows, parents, details = _class_columns(cells, options, table.name)
-    else:
-        rows, parents, details = _class_column(table, names[0], options)
-    return Selected(
-        rows, names, parents, {"source": f"{some(names, 20)} of {table.name}", **details}
-    )
-
-
-def note_labels(details: Sequence[dict[str, Any]], ledger: Ledger) -> None:
-    for own in details:
-        if "source" in own:
-            ledger.note_choice("Labels", own["source"], "label_column=")
+        return select_values(cells, table.name)
+    if len(names) > 1:
+        return _class_columns(cells, options, table.name)
+    return _class_column(table, names[0], options)
 
 
 def _refuse_other_tasks(table: Annotations, columns: list[str], is_named: bool) -> None:
@@ -141,26 +132,28 @@ def _declared_classes(table: Annotations, name: str) -> list[str] | None:
     return table.details.get("class_names", {}).get(name)
 
 
-def _class_column(table: Annotations, name: str, options: LabelOptions) -> tuple[Any, Any, Any]:
+def _class_column(table: Annotations, name: str, options: LabelOptions) -> Selected:
     column, declared = table.rows[name].combine_chunks(), _declared_classes(table, name)
     where = f"Column {name!r} of {table.name}"
     if pa.types.is_nested(column.type):
-        return _tags(_lists_in(column, declared, where), declared, where)
+        return _several_classes(name, _lists_in(column, declared, where), declared, where)
     texts, indices = distinct_cells(column, str if declared else cell_text)
-    if options.separator:
-        return _tags([_split(texts[index], options.separator) for index in indices], None, where)
-    if options.separator is None and any(map(_SAVED_LIST.fullmatch, texts)):
-        return _tags([_saved_list(texts[index]) for index in indices], None, where)
+    if lists := _lists_in_texts(texts, options.separator):
+        return _several_classes(name, [lists[index] for index in indices], None, where)
     if not declared:
         _refuse_doubtful_classes(name, set(texts) - {""}, options, where)
-    labels = pa.array([text or None for text in texts], pa.string()).dictionary_encode()
-    return pa.table({"label": labels.take(indices)}), None, {"classes": declared}
+    rows = label_rows([text or None for text in texts], indices)
+    return Selected(rows, [name], details={"classes": declared})
+
+
+def label_rows(names: Sequence[str | None], indices: np.ndarray) -> pa.Table:
+    return pa.table({"label": pa.array(names, pa.string()).dictionary_encode().take(indices)})
 
 
 def _refuse_doubtful_classes(name: str, texts: set[str], options: LabelOptions, where: str) -> None:
     for mark in "|;, " if options.separator is None else ():
         for text in sorted(text for text in texts if mark in text):
-            parts = set(_split(text, mark) or ())
+            parts = set(_split(text, mark))
             is_list = mark == "|" or find_column([name], ["tags"]) or parts <= texts
             if len(parts) > 1 and (is_list or (mark != "," and all(map(str.isdigit, parts)))):
                 raise MissingTarget(
@@ -178,14 +171,22 @@ def _refuse_doubtful_classes(name: str, texts: set[str], options: LabelOptions, 
         )
 
 
-def _split(text: str, separator: str) -> list[str] | None:
+def _split(text: str, separator: str) -> list[str]:
     return [part for part in map(cell_text, text.split(separator)) if part]
 
 
-def _saved_list(text: str) -> list[str] | None:
-    if not _SAVED_LIST.fullmatch(text):
-        return [text] if text else None
-    return ["".join(found) for found in re.findall(r"""'([^']*)'|"([^"]*)"|([\d.]+)""", text)]
+def _lists_in_texts(texts: list[str], separator: str | None) -> Sequence[list[str] | None]:
+    """The labels in each text. It is empty if each text is one class."""
+    if separator is not None:
+        return [_split(text, separator) for text in texts] if separator else []
+    if all(saved_list(text) is None for text in texts):
+        return []
+    return [_labels_in(text) if text else None for text in texts]
+
+
+def _labels_in(text: str) -> list[str]:
+    items = saved_list(text)
+    return [text] if items is None else list(map(cell_text, items))
 
 
 def _lists_in(column: pa.Array, declared: list[str] | None, where: str) -> list[list[str] | None]:
@@ -201,28 +202,25 @@ def _lists_in(column: pa.Array, declared: list[str] | None, where: str) -> list[
     ]
 
 
-def _tags(
-    cells: list[list[str] | None], classes: list[str] | None, where: str
-) -> tuple[Any, Any, Any]:
+def _several_classes(
+    name: str, cells: list[list[str] | None], classes: list[str] | None, where: str
+) -> Selected:
     """A cell of None gives a row without a label, and an empty list gives no row."""
-    for cell in cells:
-        if cell and len(cell) > 2 and set(cell) <= {"0", "1"}:
-            raise MissingTarget(
-                f"{where} holds vectors of 0 and 1, such as {cell!r:.60}. Give each class a column "
-                "of its own, or list the classes of each image."
-            )
+    filled = list(filter(None, cells))
+    vectors = [cell for cell in filled if len(cell) > 1 and all(map(_SHARE.fullmatch, cell))]
+    # Among other cells, [0, 1] is a list of two classes.
+    if vectors and (len(vectors) == len(filled) or max(map(len, vectors)) > 2):
+        raise MissingTarget(
+            f"{where} holds vectors of 0 and 1 or of probabilities, such as {vectors[0]!r:.60}. "
+            "Give each class a column of its own, or list the classes of each image."
+        )
     lists = pa.array([[None] if cell is None else cell for cell in cells], pa.list_(pa.string()))
     rows = pa.table({"label": lists.flatten().dictionary_encode()})
-    return (
-        rows,
-        np.asarray(pc.list_parent_indices(lists)),
-        {"classes": classes, "multi_label": True},
-    )
+    parents = np.asarray(pc.list_parent_indices(lists))
+    return Selected(rows, [name], parents, {"classes": classes, "multi_label": True})
 
 
-def _class_columns(
-    cells: dict[str, Any], options: LabelOptions, where: str
-) -> tuple[Any, Any, Any]:
+def _class_columns(cells: dict[str, Any], options: LabelOptions, where: str) -> Selected:
     """A column for each class, of 0 and 1 or, for soft labels, of probabilities."""
     columns = {name: distinct_cells(column) for name, column in cells.items()}
     every = {text.lower() for texts, _ in columns.values() for text in texts}
@@ -230,12 +228,11 @@ def _class_columns(
     for name, (texts, _) in columns.items():
         if strays := [text for text in texts if text.lower() not in allowed]:
             if options.confirms_classes and all(map(_DECIMAL.fullmatch, strays)):
-                rows, parents, details = _values(cells, where)
-                return rows, parents, details | {"are_classes": True}
-            advice = _which_column(where, list(cells)) if not options.columns else _RECODE
+                return select_values(cells, where, are_classes=True)
             raise MissingTarget(
                 f"Column {name!r} of {where} holds {strays[0]!r:.40}, so it is no column of 0 and "
-                f'1. {advice} For probabilities of classes, pass task="classification".'
+                f"1. {_which_column(where, list(cells))} For probabilities of classes, pass "
+                'task="classification".'
             )
 
     def marks(wanted: Any) -> np.ndarray:
@@ -247,16 +244,12 @@ def _class_columns(
     blank_means_no = is_blank[is_marked.any(1)].any()
     is_unlabelled = is_blank.all(1) & ~blank_means_no
     parents, classes = np.nonzero(np.column_stack([is_marked, is_unlabelled]))
-    labels = pa.array([*cells, None], pa.string()).dictionary_encode().take(classes)
     is_one_hot = bool((is_marked.sum(1) + is_unlabelled == 1).all())
-    return (
-        pa.table({"label": labels}),
-        parents,
-        {"classes": list(cells), "multi_label": not is_one_hot},
-    )
+    details = {"classes": list(cells), "multi_label": not is_one_hot}
+    return Selected(label_rows([*cells, None], classes), list(cells), parents, details)
 
 
-def _values(cells: dict[str, Any], where: str) -> tuple[Any, Any, Any]:
+def select_values(cells: dict[str, Any], where: str, are_classes: bool = False) -> Selected:
     """A column of lists counts as one column for each place in them."""
     columns = {}
     for name, column in cells.items():
@@ -271,4 +264,4 @@ def _values(cells: dict[str, Any], where: str) -> tuple[Any, Any, Any]:
         for at in range(widths[0] if widths else 0):
             columns[f"{name}[{at}]"] = to_numbers(pa.array([c and c[at] for c in lists]), place)
     rows = pa.table({f"value {number}": own for number, own in enumerate(columns.values())})
-    return rows, None, {"values": list(columns)}
+    return Selected(rows, list(cells), None, {"values": list(columns), "are_classes": are_classes})

@@ -1,11 +1,15 @@
 """Further columns of a table, which travel with each batch."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from datamodules.errors import DataError
+from datamodules.preparing.kind import Context
+from datamodules.preparing.split_data import Splits
 from datamodules.readers.cells import to_numbers
 from datamodules.readers.table import distinct_cells
 from datamodules.targets.classes import class_numbers
@@ -13,11 +17,23 @@ from datamodules.targets.classes import class_numbers
 INDEX = "index"
 
 
-def check_extras(extras: Any) -> list[str]:
-    names = [extras] if isinstance(extras, str) else extras or []
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-        raise DataError(f"extras must list names of columns, not {extras!r}.")
-    return list(dict.fromkeys(names))
+def with_extras(splits: Splits, names: Sequence[str], context: Context) -> Splits:
+    """Gives the splits each sample's value in these columns, and reports the gaps."""
+    data, extras = next(iter(splits.values())).data, {}
+    for name in names:
+        if name == INDEX:
+            extras[name] = np.arange(len(data.samples))
+            continue
+        form = context.metadata["extras"][name]
+        extras[name], gaps = _encode(name, data.samples.cells[f"extra {name}"], form)
+        stand_in = "NaN" if form == "float32" else "-1"
+        reason = f"its {name!r} is missing or unknown, so it is {stand_in} in batches"
+        for split, own in splits.items():
+            rows = own.rows.array()
+            items = own.names_of(rows[gaps[rows]])
+            context.report.add("missing extra", "noted", split, items, reason)
+    data = replace(data, extras=extras)
+    return {split: replace(own, data=data) for split, own in splits.items()}
 
 
 def describe_extra(name: str, column: Any) -> str | list[str]:
@@ -30,7 +46,7 @@ def describe_extra(name: str, column: Any) -> str | list[str]:
     return "int64" if (numbers % 1 == 0).all() else "float32"
 
 
-def encode_extra(name: str, column: Any, form: str | list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _encode(name: str, column: Any, form: str | list[str]) -> tuple[np.ndarray, np.ndarray]:
     """A value for each cell, and marks for the gaps. Those are NaN, or -1 among whole numbers."""
     texts, indices = distinct_cells(column)
     if isinstance(form, list):

@@ -1,11 +1,13 @@
 """The frames of a video: how to recognise them, and their order in time."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
-from datamodules.images.samples.table import Samples
+from datamodules.images.labels.target import from_folders
 from datamodules.images.target import ImageData
+from datamodules.preparing.kind import Context
 from datamodules.preparing.split_data import SplitData
 
 _FEWEST_FRAMES = 50
@@ -15,7 +17,23 @@ _NEIGHBOUR_DISTANCE = 0.6
 _NUMBER = re.compile(r"\d+")
 
 
-def look_like_frames(images: SplitData[ImageData]) -> bool:
+def with_hold_out(
+    train: SplitData[ImageData], hold_out: str | None, context: Context
+) -> SplitData[ImageData]:
+    """Follows the argument `hold_out`. Without it, frames are held out by their tail."""
+    if hold_out == "random":
+        return replace(train, folds=None)
+    if hold_out is None:
+        has_columns = not {"group", "fold"}.isdisjoint(train.data.samples.cell_names)
+        is_decided = has_columns or context.settings.split_rule.val_split == 0
+        if is_decided or not _look_like_frames(train):
+            return train
+        taken = "the last images, since they look like a video's frames"
+        context.report.ledger.note_choice("Validation split", taken, "hold_out= or group_by=")
+    return replace(train, hold_out="tail", times=_times(train), folds=None)
+
+
+def _look_like_frames(images: SplitData[ImageData]) -> bool:
     """Whether images resemble the next in the listing far more than others of their class."""
     rows, labels, keys = images.rows.array(), images.labels, images.split_keys
     if len(rows) < _FEWEST_FRAMES or keys is None:
@@ -39,15 +57,14 @@ def look_like_frames(images: SplitData[ImageData]) -> bool:
     return distance_to(places + 1) < _NEIGHBOUR_DISTANCE * distance_to(rng.integers(starts, ends))
 
 
-def times(
-    samples: Samples, rows: np.ndarray, labels: np.ndarray | None, is_table: bool
-) -> np.ndarray:
-    """For each sample, its time from 0 to 1 among `rows` of its own video.
+def _times(train: SplitData[ImageData]) -> np.ndarray:
+    """For each sample, its time from 0 to 1 among the training images of its own video.
 
     Each class is a video of its own, unless a table's classes come and go in the course of one.
     The numbers in the names give the order. If the names are not numbered, the label file does.
     """
-    names = list(samples.paths)
+    samples, rows, labels = train.data.samples, train.rows.array(), train.labels
+    names, is_table = list(samples.paths), not from_folders(samples).all()
     series = {_NUMBER.sub("", names[row]) for row in rows.tolist()}
     if is_table and 2 * len(series) > len(rows):
         rows = rows[np.argsort(samples.first_rows[rows], kind="stable")]

@@ -4,49 +4,36 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import KW_ONLY, asdict, replace
 from typing import Any, Literal, get_args
 
-import numpy as np
-import pyarrow as pa
 import torch
 
 from datamodules.common import checks
-from datamodules.common.names import COLUMNS, find_column
+from datamodules.common.names import COLUMNS
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
 from datamodules.images.crops.source import Crops, Resize, View
 from datamodules.images.crops.views import DEFAULT_VIEW, ViewArguments, Views
 from datamodules.images.full_depth import DeepPhotos
 from datamodules.images.kind import PhotoKind
-from datamodules.images.labels import extras, folders, frames
-from datamodules.images.labels.columns import LabelOptions, note_labels, select_labels
-from datamodules.images.labels.target import (
-    Labels,
-    describe_labels,
-    encode_classes,
-    encode_values,
-    from_folders,
-)
+from datamodules.images.labels import extras, frames, reading
+from datamodules.images.labels.columns import LabelOptions
+from datamodules.images.labels.target import Labels, describe_labels, encode_labels
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.quality.review import Review, ReviewArguments
-from datamodules.images.samples import roots
-from datamodules.images.samples.listing import Annotations, Listing, locate, stamp_of
-from datamodules.images.samples.matching import find_items
+from datamodules.images.samples.listing import Annotations, Listing, locate
 from datamodules.images.samples.reading import OTHER_LAYOUTS, ColumnOptions, Reading, Selected
-from datamodules.images.samples.user_tables import by_split, user_tables
-from datamodules.images.samples.webdataset import CLASS_KEY, JSON_KEY, SampleFiles
-from datamodules.images.target import Candidates, ImageData, Target
+from datamodules.images.samples.user_tables import by_split
+from datamodules.images.target import Candidates, Target
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
 from datamodules.preparing.arguments import ArgumentGroup
-from datamodules.preparing.exclusions import RELABELLED
 from datamodules.preparing.kind import Batches, Context, Prepared
 from datamodules.preparing.outcome import Outcome
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.selection import Check
 from datamodules.preparing.settings import Settings
-from datamodules.preparing.split_columns import SPLITS
-from datamodules.preparing.split_data import Selection, Splits
+from datamodules.preparing.split_data import Splits
 from datamodules.readers.table import is_frame
 from datamodules.targets.classes import check_class_names, notes_on_odd_classes
 
@@ -107,9 +94,8 @@ class ImageFolder(PhotoKind):
         review: ReviewArguments,
         views: ViewArguments,
     ) -> None:
-        self.labels, self.options = labels, _label_options(given)
-        self.pattern = _label_pattern(given, labels)
-        self.extras = extras.check_extras(given.extras)
+        self.labels, self.options = labels, _label_options(given, labels)
+        self.extras = list(dict.fromkeys(checks.names("extras", given.extras or None)))
         self.hold_out = checks.one_of("hold_out", given.hold_out, ("random", "tail", None))
         if self.hold_out and photos.fold_column is not None:
             raise DataError("fold_column and hold_out each decide the split: give only one.")
@@ -129,6 +115,11 @@ class ImageFolder(PhotoKind):
             crop_scale=self.views.crop_scale,
             full_depth=full_depth,
         )
+        pixels.choose(
+            classes=list(self.options.classes) or None,
+            resize=checks.one_of("resize", resize, (*get_args(Resize), None)),
+            **self.views.chosen,
+        )
         columns = ColumnOptions(
             "labels",
             extras=[name for name in self.extras if name != extras.INDEX],
@@ -138,15 +129,9 @@ class ImageFolder(PhotoKind):
         )
         super().__init__(root, photos, pixels, columns)
         column = labels if isinstance(labels, str | bool) else None
-        self.reading_options = [asdict(self.options), given.label_pattern, column]
-        chosen = {
-            "classes": list(self.options.classes) or None,
-            "resize": checks.one_of("resize", resize, (*get_args(Resize), None)),
-            **self.views.chosen,
-        }
+        self.reading_options = [asdict(self.options), column]
         if not self.options.confirms_classes:
             self.remedies = _REMEDIES
-        self.chosen: dict[str, Any] = {k: value for k, value in chosen.items() if value is not None}
 
     def check_paths(self) -> None:
         root = self.roots["train"]
@@ -154,95 +139,21 @@ class ImageFolder(PhotoKind):
         if isinstance(root, list) and self.labels is not None and self.labels is not False:
             for table, _ in by_split(self.labels, "labels"):
                 if not is_frame(table) and not may_be_column:
-                    locate(table, roots.folders_in(root), "labels")
+                    locate(table, root, "labels")
 
     def check_settings(self, settings: Settings) -> None:
         self.views.check_settings(settings)
         super().check_settings(settings)
 
-    # Reading.
-
     def find(self, listing: Listing) -> Reading:
-        files, labels = SampleFiles(listing), self.labels
-        if labels is False:
-            files.note_unused(())
-            return Reading(list, files.paths, not_samples=files.ignored_images)
-        if self.pattern:
-            return Reading(lambda: [folders.labels_in_names(listing, self.pattern)])
-        if (labels := listing.root_file if labels is None else labels) is not None:
-            return self._with_label_files(listing, labels)
-        has_classes = CLASS_KEY in files.keys
-        if has_classes or (
-            JSON_KEY in files.keys and not any(own.parts for own in listing.folders)
-        ):
-            return files.reading({CLASS_KEY: CLASS_KEY})
-        if self.options.columns or self.options.separator is not None:
-            name = "label_column" if self.options.columns else "label_separator"
-            raise DataError(f"{name} needs a label file. Pass it as labels=.")
-        return self._with_class_folders(listing)
-
-    def _with_class_folders(self, listing: Listing) -> Reading:
-        in_mask_folder, has_mask_ending = folders.find_masks(listing)
-        if not self.options.confirms_classes:
-            folders.refuse_masks(listing, in_mask_folder | has_mask_ending)
-        table, is_outside = folders.class_folders(listing, self.options.classes)
-        if not folders.has_classes(table) and not self.options.classes:
-            folders.refuse_unread_annotations(listing)
-        for issue, marks, reason in (
-            ("unused", is_outside, "it is in none of the splits in use"),
-            ("mask", has_mask_ending, "it is the mask of another image"),
-        ):
-            paths = Selection(listing.images.names, np.flatnonzero(marks))
-            listing.report.add(issue, "skipped", "train", paths, reason)
-        rivals = [] if self.options.confirms_classes else folders.tables_beside(listing)
-
-        def read() -> list[Annotations]:
-            for path in rivals:
-                folders.refuse_rival_table(listing, table, path)
-            folders.note_unread_files(listing)
-            return [table]
-
-        stamps = list(map(stamp_of, rivals))
-        return Reading(read, not_samples=is_outside | has_mask_ending, choices=stamps)
-
-    def _with_label_files(self, listing: Listing, labels: Any) -> Reading:
-        """A split that the label files do not cover keeps its class folders."""
-        reading = user_tables(listing, labels, self.columns)
-        splits = {split for _, split in by_split(labels, "labels")}
-        if self.regresses:
-            return reading
-        table, is_outside = folders.class_folders(listing, self.options.classes, splits)
-        if splits & {None, "train"}:  # Then no folder is a class that only looks like a split.
-            table = replace(table, rows=table.rows.select(["label"]))
-            is_outside[:] = False
-        return replace(reading, read=lambda: [*reading.read(), table], not_samples=is_outside)
+        return reading.find_labels(listing, self.labels, self.options, self.columns)
 
     def select(self, annotations: Annotations, columns: list[str]) -> Selected:
-        rows, options = annotations.rows, self.options
-        if self.labels is False or (
-            annotations.is_fallback and rows["label"].null_count == len(rows)
-        ):
-            return Selected(pa.table({}), ["label"] if annotations.is_fallback else ())
-        if annotations.is_fallback and not self.regresses:
-            is_folder = pa.array(np.ones(len(rows), bool))
-            return Selected(pa.table({"label": rows["label"], "is_folder": is_folder}), ["label"])
-        if annotations.is_root and (self.pattern or not isinstance(self.labels, str | None)):
-            raise DataError("The labels of a table or data set are a column. Name it as labels=.")
-        if annotations.is_root and self.labels is not None:
-            options = replace(options, columns=[self.labels])
-        elif not options.columns and find_column(columns, [CLASS_KEY]):
-            options = replace(options, columns=[CLASS_KEY])
-        return select_labels(annotations, columns, options)
-
-    # Preparing.
+        return reading.select(annotations, columns, self.labels, self.options)
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
-        metadata = {
-            "resize": "stretch" if self.regresses else "crop",
-            **DEFAULT_VIEW,
-            **super().describe(settings, restored),
-            **self.chosen,
-        }
+        resize = "stretch" if self.regresses else "crop"
+        metadata = {"resize": resize, **DEFAULT_VIEW, **super().describe(settings, restored)}
         trained = "regression" if restored.metadata.get("target_names") else "classification"
         if "classes" in restored.metadata and self.options.task not in (None, trained):
             raise DataError(
@@ -261,7 +172,7 @@ class ImageFolder(PhotoKind):
         return metadata
 
     def replaced(self, restored: Restored) -> Collection[str]:
-        changed = [*restored.changed_by(self.chosen), *super().replaced(restored)]
+        changed = list(super().replaced(restored))
         if not set(self.columns.extras) <= set(restored.metadata.get("extras", ())):
             changed.append("extras")
         return changed
@@ -270,91 +181,28 @@ class ImageFolder(PhotoKind):
         return self.photos.adjusted(before)
 
     def encode(self, candidates: Candidates, context: Context) -> Target:
-        samples, metadata, report = candidates.samples, context.metadata, context.report
-        if not samples.rows.num_columns:
-            if self.regresses and self.labels is not False:
-                raise DataError(
-                    'task="regression" needs a table as labels=, label_pattern=, or numbered '
-                    "folders."
-                )
-            report.note("There are no labels, so a batch is x alone. A label file goes in labels=.")
-            return Target()
-        if not self.options.columns:
-            note_labels(samples.details, report.ledger)
-        if from_folders(samples).any():
-            report.ledger.note_choice("Labels", "the names of the folders", "labels=")
-        new_labels = self._new_labels(candidates, context.settings.exclusions.new_labels)
-        if "label" not in samples.rows.column_names:
-            return encode_values(candidates, metadata, new_labels)
-        if "target_names" in metadata:
+        if candidates.samples.rows.num_columns:
+            return encode_labels(candidates, context, bool(self.options.classes))
+        if self.regresses and self.labels is not False:
             raise DataError(
-                f"The checkpoint predicts the values {metadata['target_names']}, but the labels "
-                'were read as classes. Pass task="regression".'
+                'task="regression" needs a table as labels=, label_pattern=, or numbered folders.'
             )
-        return encode_classes(candidates, metadata, new_labels, bool(self.options.classes))
-
-    def _new_labels(self, candidates: Candidates, by_item: Mapping[str, str]) -> dict[int, str]:
-        """The labels that an edited issues.csv asks for, by row."""
-        samples, report = candidates.samples, candidates.report
-        found = find_items(samples.paths, by_item) if by_item else {}
-        for number, split in enumerate(SPLITS):
-            rows = [row for row in found if samples.splits[row] == number]
-            names, labels = [samples.paths[row] for row in rows], [by_item[found[r]] for r in rows]
-            report.add(RELABELLED, "changed", split, names, labels)
-        if unknown := by_item.keys() - found.values():
-            report.warn(
-                f"exclude relabels {len(unknown):,} items that the data lacks, such as "
-                f"{min(unknown)}."
-            )
-        return {row: by_item[item] for row, item in found.items()}
+        context.report.note(
+            "There are no labels, so a batch is x alone. A label file goes in labels=."
+        )
+        return Target()
 
     def open(self, context: Context) -> Splits:
         splits = super().open(context)
         if "val" in splits and self.hold_out:
             raise DataError("hold_out needs data with no validation set of its own. Leave one out.")
-        data: ImageData = next(iter(splits.values())).data
-        if isinstance(data.target, Labels) and data.target.form == "values":
-            values = data.target.for_batches.__getitem__
-            splits = {name: replace(own, target_values=values) for name, own in splits.items()}
-        if not self.extras:
-            return splits
-        encoded = {name: self._encode_extra(name, splits, context) for name in self.extras}
-        return {
-            name: replace(own, data=replace(data, extras=encoded)) for name, own in splits.items()
-        }
-
-    def _encode_extra(self, name: str, splits: Splits, context: Context) -> np.ndarray:
-        samples = next(iter(splits.values())).data.samples
-        if name == extras.INDEX:
-            return np.arange(len(samples))
-        form = context.metadata["extras"][name]
-        values, gaps = extras.encode_extra(name, samples.cells[f"extra {name}"], form)
-        stand_in = "NaN" if form == "float32" else "-1"
-        reason = f"its {name!r} is missing or unknown, so it is {stand_in} in batches"
-        for split, data in splits.items():
-            rows = data.rows.array()
-            context.report.add(
-                "missing extra", "noted", split, data.names_of(rows[gaps[rows]]), reason
-            )
-        return values
+        return extras.with_extras(splits, self.extras, context) if self.extras else splits
 
     def after_copies(self, items: Splits, context: Context) -> Splits:
         items, train = super().after_copies(items, context), items.get("train")
         if train is None or "val" in items or not len(train.rows):
             return items
-        if self.hold_out == "random":
-            return items | {"train": replace(train, folds=None)}
-        samples = train.data.samples
-        if self.hold_out is None:
-            has_columns = not {"group", "fold"}.isdisjoint(samples.cell_names)
-            is_decided = has_columns or context.settings.split_rule.val_split == 0
-            if is_decided or not frames.look_like_frames(train):
-                return items
-            taken = "the last images, since they look like a video's frames"
-            context.report.ledger.note_choice("Validation split", taken, "hold_out= or group_by=")
-        is_table = any("source" in own for own in samples.details)
-        times = frames.times(samples, train.rows.array(), train.labels, is_table)
-        return items | {"train": replace(train, hold_out="tail", times=times, folds=None)}
+        return items | {"train": frames.with_hold_out(train, self.hold_out, context)}
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
         return self.review.checks(viewer, context)
@@ -362,13 +210,9 @@ class ImageFolder(PhotoKind):
     def notes(self, prepared: Prepared) -> Iterator[str]:
         yield from super().notes(prepared)
         yield from notes_on_odd_classes(prepared.classes)
-        if "target_names" not in prepared.metadata or "train" not in prepared.splits:
-            return
-        if self.pipeline.transform is not None:
-            return
-        if self.pipeline.crop or self.pipeline.flip:
-            yield "As asked, training crops or mirrors the images. Their targets stay as they are."
-        else:
+        pipeline = self.pipeline
+        sees_whole_images = not (pipeline.crop or pipeline.flip or pipeline.transform is not None)
+        if sees_whole_images and "target_names" in prepared.metadata and "train" in prepared.splits:
             yield (
                 "Training neither crops nor mirrors, which would falsify angles, positions and "
                 "counts. For targets such as an age, pass crop=True, flip=True. Images are shown "
@@ -405,7 +249,7 @@ class ImageFolder(PhotoKind):
         )
 
 
-def _label_options(given: LabelArguments) -> LabelOptions:
+def _label_options(given: LabelArguments, labels: Any) -> LabelOptions:
     columns = checks.names("label_column", given.label_column)
     if not isinstance(given.label_separator, str | None):
         raise DataError(f"label_separator must be text, not {given.label_separator!r}.")
@@ -414,12 +258,8 @@ def _label_options(given: LabelArguments) -> LabelOptions:
     if task == "regression" and (classes or given.label_separator):
         name = "classes" if classes else "label_separator"
         raise DataError(f'{name} does not go with task="regression". Leave one out.')
-    return LabelOptions(columns, given.label_separator, task, classes)
-
-
-def _label_pattern(given: LabelArguments, labels: Any) -> Any:
-    if given.label_pattern is None:
-        return None
-    if labels is not None:
-        raise DataError("label_pattern takes the place of labels. Give only one of them.")
-    return folders.check_pattern(given.label_pattern)
+    if given.label_pattern is not None:
+        if labels is not None:
+            raise DataError("label_pattern takes the place of labels. Give only one of them.")
+        reading.check_pattern(given.label_pattern)
+    return LabelOptions(columns, given.label_separator, given.label_pattern, task, classes)

@@ -11,12 +11,16 @@ import pyarrow as pa
 from datamodules.common.missing import cell_text
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
+from datamodules.images.samples.matching import find_items
 from datamodules.images.samples.table import Samples
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target
+from datamodules.preparing.exclusions import RELABELLED
+from datamodules.preparing.kind import Context
+from datamodules.preparing.split_columns import SPLITS
 from datamodules.preparing.viewer import Histogram
 from datamodules.readers.cells import to_numbers
 from datamodules.readers.table import distinct_cells
-from datamodules.targets.classes import UNLABELLED, in_numeric_order
+from datamodules.targets.classes import UNLABELLED, class_numbers, in_numeric_order
 
 _CHARTED_VALUES = 4
 # Probabilities that were rounded to two places do not quite add up to 1.
@@ -43,6 +47,9 @@ class Labels(Target):
     def for_batches(self) -> np.ndarray:
         return self.y[:, 0] if self.form == "values" and len(self.names) == 1 else self.y
 
+    def regression_targets(self) -> np.ndarray | None:
+        return self.for_batches if self.form == "values" else None
+
     def content(self) -> memoryview:
         return self.y.data
 
@@ -60,9 +67,8 @@ class Labels(Target):
         every = np.arange(len(self.y))
         if self.form == "class":
             numbers = pa.array(self.y, mask=self.y == UNLABELLED)
-            return every, {
-                "label": pa.DictionaryArray.from_arrays(numbers, self.names, ordered=True)
-            }
+            classes = pa.DictionaryArray.from_arrays(numbers, self.names, ordered=True)
+            return every, {"label": classes}
         if self.form == "tags":
             rows, numbers = np.nonzero(self.y)
             tags = pa.DictionaryArray.from_arrays(numbers, self.names, ordered=True)
@@ -79,29 +85,23 @@ class Labels(Target):
                 yield Histogram(f"The target {name}", column[rows][~np.isnan(column[rows])])
 
 
-def _detail(samples: Samples, name: str) -> Any:
-    return next((own[name] for own in samples.details if own.get(name)), None)
-
-
 def describe_labels(samples: Samples) -> dict[str, Any]:
     """The metadata that the labels give."""
-    if names := _detail(samples, "values"):
-        if not _detail(samples, "are_classes"):
-            return {"classes": [], "multi_label": False, "target_names": names}
-        sums = _values_in(samples, names)[0].sum(1)
-        return {
-            "classes": names,
-            "multi_label": bool((abs(sums - 1) > _ROUNDING * len(names)).any()),
-        }
-    multi_label = bool(_detail(samples, "multi_label"))
+    values = samples.detail("values")
+    if samples.detail("are_classes"):
+        errors = abs(_values_in(samples, values)[0].sum(1) - 1)
+        return {"classes": values, "multi_label": bool((errors > _ROUNDING * len(values)).any())}
+    if values:
+        return {"classes": [], "multi_label": False, "target_names": values}
     if "label" not in samples.rows.column_names:
         return {"classes": [], "multi_label": False}
-    found = FoundClasses(samples)
+    found = _FoundClasses(samples)
     names = found.in_split("train") or found.in_split("val") | found.in_split("test")
-    # Folders are sorted as torchvision sorts them, and a table's numbers by their value.
-    in_order = sorted(names) if found.are_folders("train") else in_numeric_order(names)
-    declared = None if found.are_folders("train") else _detail(samples, "classes")
-    return {"classes": declared or in_order, "multi_label": multi_label}
+    if found.are_folders("train"):  # They are sorted as torchvision sorts them.
+        classes = sorted(names)
+    else:
+        classes = samples.detail("classes") or in_numeric_order(names)
+    return {"classes": classes, "multi_label": bool(samples.detail("multi_label"))}
 
 
 def from_folders(samples: Samples) -> np.ndarray:
@@ -111,7 +111,7 @@ def from_folders(samples: Samples) -> np.ndarray:
     return np.asarray(samples.rows["is_folder"].fill_null(False))
 
 
-class FoundClasses:
+class _FoundClasses:
     """The class of each row of the target, by its name.
 
     Attributes:
@@ -120,7 +120,7 @@ class FoundClasses:
     """
 
     def __init__(self, samples: Samples, preferred: Sequence[str] = ()) -> None:
-        self.samples, self.sample_of_row = samples, samples.sample_of_row
+        self.sample_of_row = samples.sample_of_row
         self.names, self.indices = distinct_cells(samples.rows["label"], str)
         self._splits = samples.splits[self.sample_of_row]
         self._is_folder = from_folders(samples)
@@ -131,65 +131,89 @@ class FoundClasses:
         # Folders such as test/images/ or test/batch1/ only hold the test images.
         known = self.in_split("train") or set(preferred)
         if known and self.are_folders("test") and known.isdisjoint(self.in_split("test")):
-            is_test = self._splits == ANNOTATED_SPLITS.index("test")
+            is_test = self._splits == SPLITS.index("test")
             self.indices = np.where(is_test, len(self.names) - 1, self.indices)
 
     def in_split(self, split: str) -> set[str]:
-        own = self.indices[self._splits == ANNOTATED_SPLITS.index(split)]  # type: ignore[arg-type]
+        own = self.indices[self._splits == SPLITS.index(split)]
         return {self.names[index] for index in np.flatnonzero(np.bincount(own)).tolist()} - {""}
 
     def are_folders(self, split: str) -> bool:
-        return bool(self._is_folder[self._splits == ANNOTATED_SPLITS.index(split)].any())  # type: ignore[arg-type]
+        return bool(self._is_folder[self._splits == SPLITS.index(split)].any())
 
 
-def encode_classes(
+def encode_labels(candidates: Candidates, context: Context, are_chosen: bool) -> Labels:
+    """`are_chosen` says that the user gave the classes."""
+    samples, metadata = candidates.samples, context.metadata
+    if from_folders(samples).any():
+        context.report.ledger.note_choice("Labels", "the names of the folders", "labels=")
+    new_labels = _new_labels(candidates, context.settings.exclusions.new_labels)
+    if "label" not in samples.rows.column_names:
+        return _encode_values(candidates, metadata, new_labels)
+    if "target_names" in metadata:
+        raise DataError(
+            f"The checkpoint predicts the values {metadata['target_names']}, but the labels "
+            'were read as classes. Pass task="regression".'
+        )
+    found = _FoundClasses(samples, context.classes)
+    _refuse_unknown_classes(found, context, are_chosen)
+    return _encode_classes(candidates, found, metadata, new_labels)
+
+
+def _new_labels(candidates: Candidates, by_item: Mapping[str, str]) -> dict[int, str]:
+    """The labels that an edited issues.csv asks for, by row."""
+    samples, report = candidates.samples, candidates.report
+    found = find_items(samples.paths, by_item) if by_item else {}
+    for number, split in enumerate(SPLITS):
+        rows = [row for row in found if samples.splits[row] == number]
+        names, labels = [samples.paths[row] for row in rows], [by_item[found[r]] for r in rows]
+        report.add(RELABELLED, "changed", split, names, labels)
+    if unknown := by_item.keys() - found.values():
+        report.warn(
+            f"exclude relabels {len(unknown):,} items that the data lacks, such as {min(unknown)}."
+        )
+    return {row: by_item[item] for row, item in found.items()}
+
+
+def _encode_classes(
     candidates: Candidates,
+    found: _FoundClasses,
     metadata: Mapping[str, Any],
     new_labels: Mapping[int, str],
-    are_chosen: bool,
 ) -> Labels:
-    """`new_labels` are those of `exclude`. `are_chosen` says that the user gave the classes."""
-    samples, classes = candidates.samples, list(metadata["classes"])
-    found = FoundClasses(samples, classes)
-    _refuse_unknown_classes(found, classes, are_chosen)
-    number_of = {name: number for number, name in enumerate(classes)}
-    numbers = np.array([number_of.get(name, UNLABELLED) for name in found.names])[found.indices]
+    samples, classes, multi_label = candidates.samples, metadata["classes"], metadata["multi_label"]
     is_named = np.array(list(map(bool, found.names)))[found.indices]
-    owners = found.sample_of_row
+    owners, indices = found.sample_of_row[is_named], found.indices[is_named]
+    numbers = class_numbers(found.names, classes)[indices]
     has_label = np.zeros(len(samples), bool)
-    has_label[owners[is_named]] = True
-    conflicts: dict[int, str] = {}
+    has_label[owners] = has_label[list(new_labels)] = True
+    _leave_out_bare_splits(candidates, has_label)
+
     y: np.ndarray
-    if metadata["multi_label"]:
+    if multi_label:
         y = np.zeros((len(samples), len(classes)), np.float32)
         y[owners[numbers >= 0], numbers[numbers >= 0]] = 1
-        has_any, has_no_rows = has_label.copy(), np.diff(samples.starts) == 0
-        has_label |= samples.is_annotated & has_no_rows  # It has none of the classes.
-        candidates.report.ledger.close(
-            sorted(found.in_split("train") - {*classes}), "label", "classes"
-        )
+        has_label |= samples.is_annotated & (np.diff(samples.starts) == 0)  # It is in no class.
+        unlisted = sorted(found.in_split("train") - {*classes})
+        candidates.report.ledger.close(unlisted, "label", "classes")
     else:
-        y, names = np.full(len(samples), UNLABELLED), np.zeros(len(samples), np.int32)
-        y[owners[is_named]], names[owners[is_named]] = numbers[is_named], found.indices[is_named]
-        for row in np.flatnonzero(is_named & (names[owners] != found.indices)).tolist():
-            both = sorted({found.names[found.indices[row]], found.names[names[owners[row]]]})
-            if len(both) > 1:
+        y = np.full(len(samples), UNLABELLED)
+        y[owners] = numbers
+        conflicts = {}
+        for row in np.flatnonzero((np.diff(owners) == 0) & (np.diff(indices) != 0)).tolist():
+            both = sorted({found.names[index] for index in indices[row : row + 2]})
+            if len(both) > 1 and owners[row] not in new_labels:
                 conflicts[int(owners[row])] = f"it is labelled {some(both)}"
-        has_any = has_label
+        remedy = "If an image may have several labels, pass label_separator='|'."
+        candidates.drop("conflict", conflicts, remedy=remedy)
     for row, text in new_labels.items():
-        y[row] = _new_class(samples.paths[row], text, classes, metadata["multi_label"])
-        has_label[row] = has_any[row] = True
-        conflicts.pop(row, None)
+        y[row] = _new_class(samples.paths[row], text, list(classes), multi_label)
 
-    _leave_out_bare_splits(candidates, has_any)
-    remedy = "If an image may have several labels, pass label_separator='|'."
-    candidates.drop("conflict", conflicts, remedy=remedy)
     _drop_unlabelled(candidates, has_label, found.are_folders("train"))
-    if metadata["multi_label"]:
-        return Labels(y, classes, "tags")
-    unlisted = np.flatnonzero(y == UNLABELLED)
-    candidates.drop("unlisted class", unlisted, "not in classes", requested=True)
-    return Labels(y, classes, "class", labels=y)
+    if multi_label:
+        return Labels(y, list(classes), "tags")
+    candidates.drop("unlisted class", np.flatnonzero(y < 0), "not in classes", requested=True)
+    return Labels(y, list(classes), "class", labels=y)
 
 
 def _leave_out_bare_splits(candidates: Candidates, has_label: np.ndarray) -> None:
@@ -211,28 +235,22 @@ def _drop_unlabelled(candidates: Candidates, has_label: np.ndarray, are_folders:
     candidates.drop("unlabelled", bare, reason, _NO_LABEL, requested=not are_folders)
 
 
-def _refuse_unknown_classes(found: FoundClasses, classes: list[str], are_chosen: bool) -> None:
+def _refuse_unknown_classes(found: _FoundClasses, context: Context, are_chosen: bool) -> None:
     by_split = {split: found.in_split(split) for split in ANNOTATED_SPLITS}
-    unused = [name for name in classes if not any(name in own for own in by_split.values())]
+    unused = [name for name in context.classes if not any(name in own for own in by_split.values())]
     for split, names in by_split.items():
-        unknown = sorted(names - set(classes))
+        unknown = sorted(names.difference(context.classes))
         if unknown and are_chosen and unused:
             raise DataError(
                 f"classes names {some(unused)}, which no image has, and leaves out "
                 f"{some(unknown)}. Check the spelling."
             )
-        if unknown and not are_chosen and set(classes) == by_split["train"]:
-            needs_file = found.are_folders(split) and not found.are_folders("train")
-            advice = f"Add a label file for {split!r} to labels=" if needs_file else "Correct it"
+        if unknown and not are_chosen:
+            context.restored.refuse_new_classes(unknown)
             raise DataError(
                 f"The {split} data has the class {some(unknown)}, which the training data lacks. "
-                f"{advice}, or name the classes to use in classes=."
-            )
-        if unknown and not are_chosen:
-            raise DataError(
-                f"The {split} data has the class {some(unknown)}, but the checkpoint's classes are "
-                f"{some(classes)}. To train on other classes, start a new run with --init_from. "
-                "To leave those images out, pass the checkpoint's classes as classes=."
+                f"Correct it, add a label file for {split!r} to labels=, or name the classes to "
+                "use in classes=."
             )
 
 
@@ -247,11 +265,11 @@ def _new_class(item: str, text: str, classes: list[str], multi_label: bool) -> A
     return [name in names for name in classes] if multi_label else classes.index(names[0])
 
 
-def encode_values(
+def _encode_values(
     candidates: Candidates, metadata: Mapping[str, Any], new_labels: Mapping[int, str]
 ) -> Labels:
     """Values to regress on, or soft labels."""
-    samples, found = candidates.samples, _detail(candidates.samples, "values")
+    samples, found = candidates.samples, candidates.samples.detail("values")
     names = list(metadata.get("target_names") or metadata["classes"])
     if sorted(found) != sorted(names):
         raise DataError(
@@ -278,7 +296,7 @@ def encode_values(
 
 def _values_in(samples: Samples, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """float32 rows with NaN where there is no finite number, and the samples whose rows differ."""
-    found, owners = _detail(samples, "values"), samples.sample_of_row
+    found, owners = samples.detail("values"), samples.sample_of_row
     with np.errstate(over="ignore"):
         columns = [np.asarray(samples.rows[f"value {found.index(name)}"]) for name in names]
         rows = np.column_stack(columns).astype(np.float32)

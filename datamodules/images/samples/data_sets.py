@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from datamodules.cache import Cache
 from datamodules.common.names import (
@@ -28,23 +29,12 @@ from datamodules.images.samples.user_tables import paired_column_of
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Report
 from datamodules.readers.parquet import load_parquet
-from datamodules.readers.table import is_frame, read_table
+from datamodules.readers.table import read_table
 from datamodules.sources import hub
 from datamodules.sources.files import File, common_folder
 
 _NAME = "the data set"
 _ROWS_AT_ONCE = 1000
-
-
-@dataclass(frozen=True)
-class ParquetFiles:
-    files: list[File]
-    skipped: Collection[str] = ()
-
-
-@dataclass(frozen=True)
-class HubName:
-    name: str
 
 
 @dataclass(frozen=True)
@@ -63,44 +53,28 @@ class Part:
     stamp: str
     file: File | None = None
 
+    @property
+    def schema(self) -> pa.Schema:
+        return self.dataset.features.arrow_schema
 
-def parts_of(root: Any, given: str | None, cache: Cache, report: Report) -> list[Part] | None:
-    """The parts of a root that was given for the split `given`, or None if it is no data set."""
-    if given is None:
-        return None
-    if isinstance(root, ParquetFiles):
-        report.ledger.close(root.skipped, "file", str(root.files[0].parent))
-        return _parts_of_parquet(root.files, given, cache, report)
-    if isinstance(root, HubName):
-        return _parts_of_object(hub.load_from_hub(root.name), given, report, root.name)
-    if isinstance(root, Mapping) or (hasattr(root, "features") and not is_frame(root)):
-        return _parts_of_object(root, given, report)
-    if is_frame(root) and any(map(_is_encoded, (table := read_table(root)).schema.types)):
-        from datasets import Dataset
-
-        return _parts_of_object(Dataset(table.replace_schema_metadata()), given, report)
-    return None
+    @property
+    def holds_images(self) -> bool:
+        """A parquet file without encoded images is a table of paths, like a CSV file."""
+        return self.file is None or any(map(_is_encoded, self.schema.types))
 
 
-def holds_images(parts: Sequence[Part]) -> bool:
-    """A parquet file without encoded images is a table of paths, like a CSV file."""
-    return parts[0].file is None or any(map(_is_encoded, _schema(parts[0]).types))
+def parts_of_frame(frame: Any, given: str, report: Report) -> list[Part]:
+    """A table with encoded images, as `to_table` gives for a data set, is one too."""
+    table = read_table(frame)
+    if not any(map(_is_encoded, table.schema.types)):
+        return []
+    from datasets import Dataset
+
+    return parts_of_object(Dataset(table.replace_schema_metadata()), given, report)
 
 
-def as_tables(parts: Sequence[Part]) -> list[Annotations]:
-    return [
-        Annotations(
-            read_table(part.file),
-            part.file.name,
-            folder=part.file.parent.path,
-            split=None if part.split == "train" else part.split,
-        )
-        for part in parts
-        if part.file
-    ]
-
-
-def _parts_of_object(data: Any, given: str, report: Report, source: str = "") -> list[Part]:
+def parts_of_object(data: Any, given: str, report: Report, source: str = "") -> list[Part]:
+    """Those of a `Dataset` or a `DatasetDict` that was given for the split `given`."""
     if not isinstance(data, Mapping):
         if not hub.is_instance(data, "datasets", "Dataset"):
             raise DataError(
@@ -118,14 +92,11 @@ def _parts_of_object(data: Any, given: str, report: Report, source: str = "") ->
     if len(used) > 1:
         taken = ", ".join(f"{name!r} for {split}" for name, split in used.items())
         report.ledger.note_choice("Split", taken, "val= or test=")
-    return [
-        part
-        for name, split in used.items()
-        for part in _parts_of_object(data[name], split, report, source)
-    ]
+    parts = (parts_of_object(data[name], split, report, source) for name, split in used.items())
+    return [part for own in parts for part in own]
 
 
-def _parts_of_parquet(files: list[File], given: str, cache: Cache, report: Report) -> list[Part]:
+def parts_of_parquet(files: list[File], given: str, cache: Cache, report: Report) -> list[Part]:
     """Files such as train-00000-of-00002.parquet or test/0000.parquet go to their splits."""
     splits: Sequence[str | None] = [None] * len(files)
     if given == "train" and len(files) > 1:
@@ -145,11 +116,11 @@ def list_cells(parts: Sequence[Part], options: ColumnOptions, report: Report) ->
     main = min(parts, key=lambda part: part.split != "train")
     image_column, paired_column = _picture_columns(main, options, report)
     pictures: list[tuple[Part, str | None]] = [(part, image_column) for part in parts]
-    pictures += [(part, paired_column) for part in parts if paired_column in _schema(part).names]
+    pictures += [(part, paired_column) for part in parts if paired_column in part.schema.names]
     columns, names, versions, is_filled = [], [], [], []
     counts: Counter[tuple[str, str | None]] = Counter()
     for part, column in pictures:
-        require_column(_schema(part).names, str(column), "image_column", f"the {part.split} split")
+        require_column(part.schema.names, str(column), "image_column", f"the {part.split} split")
         columns.append(part.dataset.with_format("arrow").select_columns([column]))
         stamp = cache(stamp_of)
         for row, (path, has_bytes) in enumerate(_paths_in(columns[-1])):
@@ -171,20 +142,18 @@ def list_cells(parts: Sequence[Part], options: ColumnOptions, report: Report) ->
             _NAME,
             images=cells[starts[number] : starts[number + 1]],
             is_root=True,
-            paired=next(paired_cells) if paired_column in _schema(part).names else None,
+            paired=next(paired_cells) if paired_column in part.schema.names else None,
             split=None if part.split == "train" else part.split,
             details={"class_names": dict(_nested_class_names(part.dataset.features))},
         )
         for number, part in enumerate(parts)
     ]
-    folders = [
-        Folder(0, (), part.split if column == image_column else None) for part, column in pictures
-    ]
+    splits = [part.split if column == image_column else None for part, column in pictures]
     paths = Paths([""], np.zeros(len(names), np.int16), PackedNames(names))
     return Listing(
         ", ".join(dict.fromkeys(part.source for part in parts)),
         ImageCells(paths, hash_names(versions), columns, cells),
-        folders,
+        [Folder(0, (), split, split) for split in splits],
         np.repeat(np.arange(len(columns), dtype=np.int32), np.diff(starts)),
         {},
         tables,
@@ -194,7 +163,7 @@ def list_cells(parts: Sequence[Part], options: ColumnOptions, report: Report) ->
 
 def _picture_columns(main: Part, options: ColumnOptions, report: Report) -> tuple[str, str | None]:
     """The column of images, and that of the pictures that go with them."""
-    types = report.ledger.open(dict(zip(_schema(main).names, _schema(main).types, strict=True)))
+    types = report.ledger.open(dict(zip(main.schema.names, main.schema.types, strict=True)))
     encoded = [name for name, kind in types.items() if _is_encoded(kind)]
     texts = [name for name, kind in types.items() if kind in (pa.string(), pa.large_string())]
     paired = find_column(encoded, options.paired_names)
@@ -215,10 +184,6 @@ def _picture_columns(main: Part, options: ColumnOptions, report: Report) -> tupl
     return image, paired or paired_column_of(main.dataset.with_format("arrow")[:1], options)
 
 
-def _schema(part: Part) -> pa.Schema:
-    return part.dataset.features.arrow_schema
-
-
 def _is_encoded(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind):
         return {"bytes", "path"} <= set(kind.names)
@@ -228,23 +193,18 @@ def _is_encoded(kind: pa.DataType) -> bool:
 def _paths_in(column: Any) -> Iterator[tuple[str, bool]]:
     """Each cell's file name or "", and whether the cell holds the image's bytes."""
     for table in column.iter(_ROWS_AT_ONCE):
-        for cells in table.column(0).chunks:
-            if pa.types.is_struct(cells.type):
-                content, paths = (
-                    cells.flatten()[cells.type.names.index(n)] for n in ("bytes", "path")
-                )
-            elif _is_encoded(cells.type):
-                content, paths = cells, pa.nulls(len(cells))
-            else:
-                content, paths = pa.nulls(len(cells)), cells
-            names = [path or "" for path in paths.to_pylist()]
-            yield from zip(names, content.is_valid().to_pylist(), strict=True)
+        cells, nothing = table.column(0), pa.nulls(len(table))
+        content, paths = (cells, nothing) if _is_encoded(cells.type) else (nothing, cells)
+        if pa.types.is_struct(cells.type):
+            content, paths = pc.struct_field(cells, "bytes"), pc.struct_field(cells, "path")
+        names = [path or "" for path in paths.to_pylist()]
+        yield from zip(names, content.is_valid().to_pylist(), strict=True)
 
 
 def _other_columns(part: Part, pictures: Collection[str | None]) -> pa.Table:
     """A `ClassLabel` becomes an ordered dictionary. Further pictures keep only their name."""
     columns = {"": pa.nulls(len(part.dataset))}  # It keeps the number of rows.
-    for field in _schema(part):
+    for field in part.schema:
         if field.name in pictures:
             continue
         if "binary" in str(field.type):

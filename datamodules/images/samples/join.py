@@ -1,19 +1,15 @@
 """The one join: it matches annotations to images, and reads splits, groups and folds."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from datamodules.common.names import (
-    COLUMNS,
-    find_column,
-    find_columns,
-    require_column,
-)
+from datamodules.common.names import COLUMNS, find_column, find_columns, require_column
 from datamodules.errors import DataError
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, id_text
@@ -38,29 +34,17 @@ from datamodules.preparing.split_columns import (
     SplitColumns,
     refuse_row_filters,
 )
-from datamodules.readers.table import distinct_cells
+from datamodules.readers.table import UNUSED_KEYS, distinct_cells
+
+# The indices in the listing of an image and of its paired picture, an index into `SPLITS`, and the
+# first row of the annotations that names the image. What a sample lacks is -1.
+_SAMPLE = np.dtype([("image", "i4"), ("paired", "i4"), ("split", "i1"), ("first_row", "i4")])
 
 
-@dataclass(frozen=True)
-class Joined:
-    """The samples, in the order of the listing. The arrays have a value for each.
+class Joined(NamedTuple):
+    """A record for each sample, in the order of the listing. `Samples` describes the rest."""
 
-    Attributes:
-        images: Its index in the listing.
-        splits: An index into `SPLITS`.
-        paired: The index in the listing of its paired picture, or `NO_IMAGE`.
-        first_rows: The first row of the annotations that names it, or -1 if none does.
-        cells: Its "group", its "fold", why it is "dropped", and "extra NAME", where there are such.
-        rows: The target's rows, sorted by sample.
-        starts: The first of `rows` of each sample, and then their number.
-        details: Those of each `Selected`.
-        missing_target: Why the samples cannot be trained on, if they have no target.
-    """
-
-    images: np.ndarray
-    splits: np.ndarray
-    paired: np.ndarray
-    first_rows: np.ndarray
+    samples: np.ndarray
     cells: pa.Table
     rows: pa.Table
     starts: np.ndarray
@@ -72,263 +56,241 @@ class Joined:
 class _Matched:
     """One table after matching. The arrays and `cells` have a value for each of its rows."""
 
-    annotations: Annotations
     images: np.ndarray
-    paired: np.ndarray | None
     splits: np.ndarray
+    paired: np.ndarray | None = None
     cells: dict[str, Any] = field(default_factory=dict)
-    selected: Selected | None = None
+    target: Selected | None = None
     missing_target: str | None = None
-
-    @property
-    def images_of_target(self) -> np.ndarray:
-        assert self.selected is not None
-        parents = self.selected.parents
-        return self.images if parents is None else self.images[parents]
 
 
 def join(listing: Listing, reading: Reading, select: Select, options: ColumnOptions) -> Joined:
     """Reads the annotations, and gives each image its rows. It adds to the listing's report."""
-    may_be_sample = listing.by_folder(
-        [folder.given is not None for folder in listing.folders], bool
-    )
+    may_be_sample = listing.by_folder([bool(folder.given) for folder in listing.folders], bool)
     if reading.not_samples is not None:
         may_be_sample &= ~reading.not_samples
-    matcher = Matcher(listing, may_be_sample)
     try:
-        annotations, missing = reading.read(), [reading.missing_target]
+        annotations, missing_target = reading.read(), reading.missing_target
     except MissingTarget as error:
-        annotations, missing = [], [str(error)]
-    tables = [_match(listing, matcher, table, select, options) for table in annotations]
-    _refuse_unknown_columns(listing, tables, options)
+        annotations, missing_target = [], str(error)
 
+    matcher, tables = Matcher(listing, may_be_sample), []
     paired = np.full(len(listing), NO_IMAGE, np.int32)
-    for table in tables:
-        if table.paired is not None:
-            _pair(listing, paired, table)
-    may_be_sample[paired[paired >= 0]] = False
     stated = np.full(len(listing), NO_SPLIT, np.int8)
-    for table in tables:
-        np.maximum.at(stated, table.images, table.splits)
-    splits = decide_splits(listing, matcher, reading.split_lists or {}, stated, may_be_sample)
+    for table in _with_named_columns(annotations, options):
+        matched = _match(listing, matcher, table, select, options)
+        tables.append(matched)
+        np.maximum.at(stated, matched.images, matched.splits)
+        if matched.paired is not None:
+            _pair(listing, paired, matched.images, matched.paired, table.name)
+        if table.split not in ("test", "predict"):  # Only those may come without their target.
+            missing_target = missing_target or matched.missing_target
+    may_be_sample[paired[paired >= 0]] = False
+
+    splits = decide_splits(listing, matcher, reading, stated, may_be_sample)
     images = np.flatnonzero(splits != NO_SPLIT).astype(np.int32)
     if not len(images):
         raise DataError(f"No image of {listing.source} is in a split. Check the root.")
-    _drop_needless_fallbacks(tables, splits)
+    if reading.folder_target:
+        tables.append(_from_folders(listing, reading.folder_target, tables, splits))
 
-    sample_of = np.full(len(listing) + 1, -1, np.int32)  # The last is that of `NO_IMAGE`.
-    sample_of[images] = np.arange(len(images))
+    count, sample_of = len(images), np.full(len(listing), -1, np.int32)
+    sample_of[images] = np.arange(count)
     sample_of_row = sample_of[np.concatenate([images[:0], *(table.images for table in tables)])]
-    first_rows = _first_rows(sample_of_row, len(images))
-    cells = _cells(tables, sample_of_row, len(images))
+    samples = np.empty(count, _SAMPLE)
+    samples["image"], samples["paired"], samples["split"] = images, paired[images], splits[images]
+    samples["first_row"] = _first_rows(sample_of_row, count)
+    cells = _first_cells(tables, sample_of_row, count)
     if isinstance(options.group_by, str) and "group" not in cells:
         cells["group"] = pa.array(groups_in_names(listing, images, options.group_by))
-    with_target = [table for table in tables if table.selected is not None]
-    rows, starts = _target_rows(with_target, sample_of, len(images))
-    # Only images to test on or to predict may come without their target.
-    missing += [t.missing_target for t in tables if t.annotations.split not in ("test", "predict")]
-    details = [dict(table.selected.details or {}) for table in with_target if table.selected]
-    return Joined(
-        *(images, splits[images], paired[images], first_rows, pa.table(cells), rows, starts),
-        details,
-        next(filter(None, missing), None),
-    )
+    rows, starts = _target_rows(tables, sample_of, count)
+    details = [dict(table.target.details or {}) for table in tables if table.target]
+    return Joined(samples, pa.table(cells), rows, starts, details, missing_target)
+
+
+def _with_named_columns(tables: list[Annotations], options: ColumnOptions) -> list[Annotations]:
+    """A column that an argument names must be in one of the tables. In the others it is empty."""
+    needs_table = f"needs a table. Pass one as {options.argument}=."
+    has_user_table = any(table.is_root or table.images is None for table in tables)
+    for argument in ("image_column", "column_names"):
+        if getattr(options, argument) is not None and not has_user_table:
+            raise DataError(f"{argument} {needs_table}")
+    columns = list(dict.fromkeys(name for table in tables for name in table.rows.column_names))
+    where = " and ".join(dict.fromkeys(table.name for table in tables))
+    for argument, names in (
+        ("split_column", [options.split_column]),
+        ("fold_column", [options.fold_column]),
+        ("group_by", options.group_by if isinstance(options.group_by, list) else ()),
+        ("extras", options.extras),
+    ):
+        for name in filter(None, names):
+            if not columns:
+                raise DataError(f"{argument} names the column {name!r}, so it {needs_table}")
+            require_column(columns, name, argument, where)
+            tables = [_with_column(table, name) for table in tables]
+    return tables
+
+
+def _with_column(table: Annotations, name: str) -> Annotations:
+    if find_column(table.rows.column_names, [name]):
+        return table
+    return replace(table, rows=table.rows.append_column(name, pa.nulls(len(table.rows))))
 
 
 def _match(
     listing: Listing, matcher: Matcher, table: Annotations, select: Select, options: ColumnOptions
 ) -> _Matched:
-    """Gives each column of a table its role, and accounts for those that have none."""
-    ledger, rows, name = listing.report.ledger, table.rows, table.name
-    columns = rows.column_names
-    if not table.is_fallback:
-        columns = list(ledger.open(dict.fromkeys(columns)))
+    """Gives each column of a table its role, and keeps the rows whose image is there."""
+    ledger, rows = listing.report.ledger, table.rows
+    columns = list(ledger.open(dict.fromkeys(rows.column_names)))
     image_column = paired_column = None
     if table.images is None or table.image_column:
         image_column = table.image_column or image_column_of(table, options, ledger.ignore)
         paired_column = paired_column_of(rows.select(columns), options)
         if options.image_column is None and image_column != "image":
-            ledger.note_choice("Image column", f"{image_column!r} of {name}", "image_column=")
+            ledger.note_choice("Image column", f"{image_column!r} of {table.name}", "image_column=")
+    table = replace(table, image_column=image_column, ledger=ledger)
     free = [column for column in columns if column not in (image_column, paired_column)]
-    # The folders' own column of splits is not the user's to choose.
-    roles = SplitColumns(find_columns(free, ["split"]))
-    if not table.is_fallback:
-        roles = _split_columns(free, listing, table, options)
 
+    roles = _split_columns(table, free, options)
     splits = np.full(len(rows), SPLITS.index(table.split) if table.split else NO_SPLIT, np.int8)
     if roles.split and table.split in (None, "train"):
-        splits = np.maximum(splits, roles.splits(rows, name))
+        splits = np.maximum(splits, roles.splits(rows, table.name))
+
     images, paired = table.images, table.paired
     if images is None:
-        images = find_images(listing, matcher, table, str(image_column), splits)
-        if len(images) and images.max() == NO_IMAGE:
-            raise DataError(
-                f"No cell in column {image_column!r} of {name}, such as "
-                f"{rows[image_column][0].as_py()!r:.100}, names an image. Files are named like "
-                f"{listing.short_names[0]!r}. Check the root, and name the right column with "
-                "image_column=."
-            )
-        if paired_column:
-            unclaimed = ~np.isin(np.arange(len(listing)), images)
-            paired = find_images(listing, Matcher(listing, unclaimed), table, paired_column, splits)
-    if image_column and options.image_column is None:
-        refuse_second_image_column(matcher, table, image_column, images, free)
+        images, paired = find_images(listing, matcher, table, paired_column, splits)
     if image_column:
-        _report_missing(listing, table, image_column, images, splits, options.skips_missing)
+        if options.image_column is None:
+            refuse_second_image_column(matcher, table, image_column, images, free)
+        _report_missing(listing, table, images, splits, options.skips_missing)
     if len(kept := np.flatnonzero(images != NO_IMAGE)) < len(images):
         rows, images, splits = rows.take(kept), images[kept], splits[kept]
         paired = None if paired is None else paired[kept]
-    table = replace(
-        table, rows=rows, images=images, paired=paired, image_column=image_column, ledger=ledger
-    )
-    matched = _Matched(table, images, paired, splits)
 
-    dropped = find_column(free, COLUMNS["dropped"])
-    extras = {extra: find_column(free, [extra]) for extra in options.extras}
-    matched.cells = {f"extra {extra}": rows[own] for extra, own in extras.items() if own}
-    for role, sources in (("group", roles.group), ("fold", [roles.fold]), ("dropped", [dropped])):
-        if any(sources):
-            matched.cells[role] = _joined_text([rows[source] for source in sources])
-
-    taken = {*roles.used, dropped, *extras.values()}
-    named = find_columns(free, [*options.named, *options.target_names])
-    candidates = [column for column in free if column not in taken or column in named]
-    try:
-        matched.selected = select(table, candidates)
-        taken.update(matched.selected.used)
-    except MissingTarget as error:
-        matched.missing_target = str(error)
-    unused = [column for column in free if column not in taken]
-    refuse_row_filters(rows, unused, name)
-    ledger.close(unused, "column", name)
-    keys = json.loads((rows.schema.metadata or {}).get(b"unused_keys", b"[]"))
-    ledger.close(ledger.open(dict.fromkeys(keys)), "key", name)
+    matched = _Matched(images, splits, paired)
+    table = replace(table, rows=rows, images=images, paired=paired)
+    _read_columns(matched, table, free, roles, select, options)
     return matched
 
 
-def _split_columns(
-    free: list[str], listing: Listing, table: Annotations, options: ColumnOptions
-) -> SplitColumns:
-    """One of several tables may lack a column that an argument names."""
-    named = find_columns(free, options.named)
-    columns = [column for column in free if column not in named]
-    given = {}
-    for argument, role in (
-        ("split_column", "split"),
-        ("group_by", "group"),
-        ("fold_column", "fold"),
-    ):
-        value = getattr(options, argument)
-        wanted = [value] if isinstance(value, str) else value or []
-        is_here = bool(wanted) and len(find_columns(free, wanted)) == len(wanted)
-        given[argument] = value if is_here else None
-        if is_here:
-            columns += find_columns(named, wanted)
-        elif wanted:  # No other column may take its place.
-            columns = [c for c in columns if not find_column([c], COLUMNS[role])]
-    return SplitColumns.find(columns, SplitArguments(**given), listing.report.ledger, table.name)
+def _split_columns(table: Annotations, free: list[str], options: ColumnOptions) -> SplitColumns:
+    """A column that the user named for the target has no other role by its name alone."""
+    excluded, group_by = list(options.named), options.group_by
+    if isinstance(group_by, str) and not find_column(free, [group_by]):
+        group_by = None  # It is a regular expression, and no column takes its place.
+        excluded += COLUMNS["group"]
+    groups = [group_by] if isinstance(group_by, str) else group_by or []
+    named = find_columns(free, filter(None, [options.split_column, options.fold_column, *groups]))
+    columns = [name for name in free if name in named or not find_column([name], excluded)]
+    given = SplitArguments(
+        split_column=options.split_column, group_by=group_by, fold_column=options.fold_column
+    )
+    return SplitColumns.find(columns, given, table.ledger, table.name)
 
 
-def _refuse_unknown_columns(
-    listing: Listing, tables: Sequence[_Matched], options: ColumnOptions
+def _read_columns(
+    matched: _Matched,
+    table: Annotations,
+    free: list[str],
+    roles: SplitColumns,
+    select: Select,
+    options: ColumnOptions,
 ) -> None:
-    """A column that an argument names must be in one of the tables."""
-    users = [table.annotations for table in tables if not table.annotations.is_fallback]
-    columns = list(dict.fromkeys(name for table in users for name in table.rows.column_names))
-    where = " and ".join(dict.fromkeys(table.name for table in users))
-    groups = () if isinstance(options.group_by, str) else options.group_by or ()
-    for argument, names in (
-        ("split_column", [options.split_column]),
-        ("fold_column", [options.fold_column]),
-        ("group_by", groups),
-        ("extras", options.extras),
-    ):
-        for name in filter(None, names):
-            if not columns:
-                raise DataError(
-                    f"{argument} names the column {name!r}. Pass a table with it as "
-                    f"{options.argument}=."
-                )
-            require_column(columns, name, argument, where)
-    has_user_table = listing.tables or any(table.image_column for table in users)
-    for argument in ("image_column", "column_names"):
-        if getattr(options, argument) is not None and not has_user_table:
-            raise DataError(f"{argument} needs a table. Pass one as {options.argument}=.")
+    """Adds the cells and the target to `matched`, and names the columns that are left over."""
+    rows, ledger = table.rows, table.ledger
+    dropped = find_column(free, COLUMNS["dropped"])
+    taken = {*roles.used, dropped}
+    for extra in options.extras:
+        column = find_column(rows.column_names, [extra])
+        matched.cells[f"extra {extra}"] = rows[column]
+        taken.add(column)
+    for role, sources in (("group", roles.group), ("fold", [roles.fold]), ("dropped", [dropped])):
+        if any(sources):  # The result is null if any of the cells is.
+            texts = [_as_text(rows[source]) for source in sources]
+            matched.cells[role] = pc.binary_join_element_wise(*texts, "/")
+
+    named = find_columns(free, [*options.named, *options.target_names])
+    try:
+        matched.target = select(table, [one for one in free if one not in taken or one in named])
+        taken.update(matched.target.used)
+    except MissingTarget as error:
+        matched.missing_target = str(error)
+    unused = [column for column in free if column not in taken]
+    refuse_row_filters(rows, unused, table.name)
+    ledger.close(unused, "column", table.name)
+    keys = json.loads((rows.schema.metadata or {}).get(UNUSED_KEYS, b"[]"))
+    ledger.close(ledger.open(dict.fromkeys(keys)), "key", table.name)
+
+
+def _as_text(column: Any) -> pa.Array:
+    texts, indices = distinct_cells(column)
+    return pa.array([text or None for text in texts], pa.string()).take(indices)
 
 
 def _report_missing(
-    listing: Listing,
-    table: Annotations,
-    column: str,
-    images: np.ndarray,
-    splits: np.ndarray,
-    are_skipped: bool,
+    listing: Listing, table: Annotations, images: np.ndarray, splits: np.ndarray, are_skipped: bool
 ) -> None:
-    rows = np.flatnonzero(images == NO_IMAGE)
-    if not len(rows):
-        return
-    names = table.rows[column].take(rows).to_pylist()
+    reason = f"in {table.name}, but no such file"
     remedy = f"Files are named like {listing.short_names[0]!r}. Check the root, or remove the rows."
-    splits = np.maximum(splits[rows], TRAIN)
-    for number in np.unique(splits).tolist():
-        own = np.flatnonzero(splits == number).tolist()
-        items = list(dict.fromkeys(id_text(names[at]) or f"row {rows[at] + 1}" for at in own))
-        reason = f"in {table.name}, but no such file"
+    is_missing, splits = images == NO_IMAGE, np.maximum(splits, TRAIN)
+    for number in np.unique(splits[is_missing]).tolist():
+        split, rows = SPLITS[number], np.flatnonzero(is_missing & (splits == number))
+        cells = zip(rows.tolist(), table.rows[table.image_column].take(rows), strict=True)
+        items = list(dict.fromkeys(id_text(cell.as_py()) or f"row {n + 1}" for n, cell in cells))
         if are_skipped:
-            listing.report.add("no image", "skipped", SPLITS[number], items, reason)
+            listing.report.add("no image", "skipped", split, items, reason)
         else:
-            listing.report.add("missing", "dropped", SPLITS[number], items, reason, remedy=remedy)
+            listing.report.add("missing", "dropped", split, items, reason, remedy=remedy)
 
 
-def _joined_text(columns: Sequence[Any]) -> pa.Array:
-    """The cells of one or more columns as one text, which is null if any of them is empty."""
-    cells = [np.array(texts, object)[indices] for texts, indices in map(distinct_cells, columns)]
-    return pa.array(
-        ["/".join(row) if all(row) else None for row in zip(*cells, strict=True)], pa.string()
-    )
-
-
-def _pair(listing: Listing, paired: np.ndarray, table: _Matched) -> None:
-    assert table.paired is not None
-    known = (table.images >= 0) & (table.paired >= 0)
-    images, pictures = table.images[known], table.paired[known]
-    earlier, paired[images] = paired[images], pictures
+def _pair(
+    listing: Listing, paired: np.ndarray, images: np.ndarray, pictures: np.ndarray, where: str
+) -> None:
+    """Enters each image's picture into `paired`."""
+    images, pictures = images[pictures >= 0], pictures[pictures >= 0]
+    earlier = paired[images]
+    paired[images] = pictures
     others = np.where(earlier >= 0, earlier, paired[images])
-    for row in np.flatnonzero(others != pictures)[:1].tolist():
-        names = [listing.short_names[one] for one in (images[row], others[row], pictures[row])]
+    if len(clashes := np.flatnonzero(others != pictures)):
+        image, one, other = (listing.short_names[n[clashes[0]]] for n in (images, others, pictures))
         raise DataError(
-            f"{table.annotations.name} gives {names[0]!r} both {names[1]!r} and {names[2]!r}. "
-            "Merge them into one picture, or remove one row."
+            f"{where} gives {image!r} both {one!r} and {other!r}. Merge them into one picture, or "
+            "remove one row."
         )
 
 
-def _drop_needless_fallbacks(tables: Sequence[_Matched], splits: np.ndarray) -> None:
-    covered = [
-        splits[images[images >= 0]]
-        for table in tables
-        if not table.annotations.is_fallback and table.selected and table.selected.used
-        if len(images := table.images)
-    ]
+def _from_folders(
+    listing: Listing, target: Selected, tables: Sequence[_Matched], splits: np.ndarray
+) -> _Matched:
+    """The folders' target, for the images of the splits that no table gives one."""
+    is_left = np.ones(len(listing), bool)
     for table in tables:
-        if table.annotations.is_fallback and covered:
-            is_covered = np.isin(splits[table.images], np.concatenate(covered))
-            table.images = np.where(is_covered, NO_IMAGE, table.images)
+        if table.target and table.target.used:
+            is_left &= ~np.isin(splits, splits[table.images])
+    images = np.flatnonzero(is_left).astype(np.int32)
+    rows = target.rows.take(listing.folder_of[images])
+    return _Matched(images, splits[images], target=target._replace(rows=rows))
 
 
 def _first_rows(sample_of_row: np.ndarray, count: int) -> np.ndarray:
     """For each sample its first row, counted through all tables, or -1."""
     total = len(sample_of_row)
-    first_rows = np.full(count + 1, total, np.int32)
+    first_rows = np.full(count + 1, total, np.int32)  # The last is for the rows without a sample.
     np.minimum.at(first_rows, sample_of_row, np.arange(total, dtype=np.int32))
     return np.where(first_rows < total, first_rows, np.int32(-1))[:-1]
 
 
-def _cells(tables: Sequence[_Matched], sample_of_row: np.ndarray, count: int) -> dict[str, Any]:
+def _first_cells(
+    tables: Sequence[_Matched], sample_of_row: np.ndarray, count: int
+) -> dict[str, Any]:
     """Each sample's first cell that is not empty, in each column."""
     cells = {}
     for name in dict.fromkeys(name for table in tables for name in table.cells):
-        parts = [pa.table({name: t.cells.get(name, pa.nulls(len(t.images)))}) for t in tables]
-        column = _concatenate(parts)[name]
+        parts = [table.cells.get(name, pa.nulls(len(table.images))) for table in tables]
+        if len({part.type for part in parts} - {pa.null()}) > 1:
+            parts = list(map(_as_text, parts))
+        column = _concatenate([pa.table({name: part}) for part in parts])[name]
         rows = _first_rows(np.where(column.is_valid(), sample_of_row, -1), count)
         cells[name] = column.take(pa.array(rows, mask=rows < 0))
     return cells
@@ -337,28 +299,18 @@ def _cells(tables: Sequence[_Matched], sample_of_row: np.ndarray, count: int) ->
 def _target_rows(
     tables: Sequence[_Matched], sample_of: np.ndarray, count: int
 ) -> tuple[pa.Table, np.ndarray]:
-    tables = [table for table in tables if table.selected and table.selected.rows.num_columns]
-    if not tables:
+    """The target's rows, sorted by sample, and the first of each sample's."""
+    parts, owners = [], []
+    for table in tables:
+        if (target := table.target) and target.rows.num_columns:
+            parts.append(target.rows)
+            owners.append(table.images if target.parents is None else table.images[target.parents])
+    if not parts:
         return pa.table({}), np.zeros(count + 1, np.int64)
-    samples = np.concatenate([sample_of[table.images_of_target] for table in tables])
+    samples = sample_of[np.concatenate(owners)]
     order = np.argsort(samples, kind="stable")[np.count_nonzero(samples < 0) :]
-    rows = _concatenate([table.selected.rows for table in tables if table.selected])
-    return rows.take(order), samples[order].searchsorted(np.arange(count + 1))
+    return _concatenate(parts).take(order), samples[order].searchsorted(np.arange(count + 1))
 
 
 def _concatenate(tables: Sequence[pa.Table]) -> pa.Table:
-    """A column that has clashing types in the tables becomes text."""
-    try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
-        return pa.concat_tables(list(_as_text_where_clashing(tables)), promote_options="permissive")
-
-
-def _as_text_where_clashing(tables: Sequence[pa.Table]) -> Iterator[pa.Table]:
-    fields = {(one.name, one.type) for table in tables for one in table.schema}
-    names = [name for name, kind in fields if not pa.types.is_null(kind)]
-    for table in tables:
-        columns = {name: table[name] for name in table.column_names}
-        yield pa.table(
-            {n: own.cast(pa.string()) if names.count(n) > 1 else own for n, own in columns.items()}
-        )
+    return pa.concat_tables(tables, promote_options="permissive")

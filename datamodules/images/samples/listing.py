@@ -4,12 +4,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from datamodules.common.names import split_of_folder, splits_of_siblings
 from datamodules.common.plain_text import some
@@ -27,9 +28,6 @@ from datamodules.sources.files import (
 )
 from datamodules.sources.folders import Shards, archives_of, inside, list_shards, walk_folder
 from datamodules.sources.ledger import Ledger
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 NOT_AN_IMAGE = "not an image"
 _USUAL_SUFFIXES = (".jpg", ".png", ".jpeg", ".JPEG")  # A shortcut for folders of millions.
@@ -53,11 +51,10 @@ class Annotations:
         folder: Relative names start from here.
         split: The split that all rows are for.
         details: JSON values for the kind, such as the classes that a file declares.
-        is_fallback: The rows count only in splits for which no other annotations give a target.
         ledger: The join sets it, for what `select` decides or leaves unused.
     """
 
-    rows: "pa.Table"
+    rows: pa.Table
     name: str
     images: np.ndarray | None = None
     is_root: bool = False
@@ -66,7 +63,6 @@ class Annotations:
     folder: str = ""
     split: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    is_fallback: bool = False
     ledger: Ledger = field(default_factory=Ledger)
 
 
@@ -79,27 +75,17 @@ class Folder:
         parts: Its path below that root. Shards count as if they were unpacked into one folder.
         given: The split that its root was given for: "train" for `root`, and None for a folder
             that holds only masks.
-        shard_split: The split that its archive or its part of a data set is named for.
-        part_splits: The split that each of `parts` is named for.
+        split: The split that its argument, its archive or its path gives it.
+        split_by: The archive or the folder whose name gives that split, if any.
+        in_split_archive: `split_by` is an archive.
     """
 
     root: int
     parts: tuple[str, ...]
     given: str | None
-    shard_split: str | None = None
-    part_splits: tuple[str | None, ...] = ()
-
-    @property
-    def split(self) -> str | None:
-        """The split that its argument or its path gives it."""
-        if self.given != "train":
-            return self.given
-        return self.shard_split or next(filter(None, self.part_splits), None)
-
-    @property
-    def split_path(self) -> str:
-        """Its path, up to the folder that is named for its split."""
-        return "/".join(self.parts[: self.part_splits.index(self.split) + 1])
+    split: str | None
+    split_by: str = ""
+    in_split_archive: bool = False
 
 
 @dataclass(frozen=True)
@@ -263,33 +249,41 @@ def _folders_of(found: RootFiles, root: int, given: str | None) -> tuple[list[Fo
     # Shards have numbers. Archives that differ in more than that are named for what they hold.
     unnamed = [prefix for prefix, split in found.shards.items() if split == given]
     are_named = len({re.sub(r"\d+", "", prefix) for prefix in unnamed}) > 1
-    folders = []
+    places = []
     for path in numbers:
         starts = (path[: end + 1] for end, character in enumerate(path) if character == "/")
         shard = next((start for start in starts if start in found.shards), "")
         parts = path[len(shard) :].split("/")[:-1]
         if shard and not parts and are_named:
             parts = [shard.split("/")[-2].partition(".")[0]]
+        places.append((shard, tuple(parts)))
+
+    named, folders = _named_splits(path for _, path in places), []
+    for shard, below in places:
         split = found.shards.get(shard, given)
-        is_used = split is not None
-        named = split if split != given else None
-        folders.append(Folder(root, tuple(parts), given if is_used else None, named))
-    return _with_part_splits(folders), indices
+        if split is None or given != "train":
+            own = given if split else None
+            folders.append(Folder(root, below, own, own))
+        elif split != given:
+            folders.append(Folder(root, below, given, split, shard.partition("/")[0], True))
+        else:
+            above = (below[:end] for end in range(1, len(below) + 1))
+            outermost = next(filter(named.get, above), ())
+            folders.append(Folder(root, below, given, named.get(outermost), "/".join(outermost)))
+    return folders, indices
 
 
-def _with_part_splits(folders: list[Folder]) -> list[Folder]:
+def _named_splits(paths: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], str | None]:
+    """The split that each folder along the paths is named for, alone or beside its siblings."""
     children: dict[tuple[str, ...], set[str]] = defaultdict(set)
-    for folder in folders:
-        for depth, name in enumerate(folder.parts):
-            children[folder.parts[:depth]].add(name)
+    for parts in paths:
+        for depth, name in enumerate(parts):
+            children[parts[:depth]].add(name)
     splits: dict[tuple[str, ...], str | None] = {}
     for parent, names in children.items():
         together = splits_of_siblings(list(names))
         splits |= {(*parent, name): split_of_folder(name) or together.get(name) for name in names}
-    return [
-        replace(own, part_splits=tuple(splits[own.parts[: n + 1]] for n in range(len(own.parts))))
-        for own in folders
-    ]
+    return splits
 
 
 def stamp_of(path: str) -> str | None:

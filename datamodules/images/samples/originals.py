@@ -185,8 +185,11 @@ class ImageCells:
 class AbsentImages:
     """Originals of which only the cache is here."""
 
-    names: Sequence[str]
+    names: Paths
     versions: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "AbsentImages":
+        return AbsentImages(self.names.take(rows), self.versions[rows])
 
     def read(self, row: int) -> bytes:
         raise MissingFileError(f"{self.names[row]} is needed, but only its cache is here.")

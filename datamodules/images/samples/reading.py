@@ -41,37 +41,13 @@ class ColumnOptions:
     image_column: str | None = None
     column_names: Sequence[str] | None = None
     split_column: str | None = None
-    group_by: str | Sequence[str] | None = None
+    group_by: str | list[str] | None = None
     fold_column: str | None = None
     extras: Sequence[str] = ()
     target_names: Sequence[str] = ()
     named: Sequence[str] = ()
     paired_names: Sequence[str] = ()
     skips_missing: bool = False
-
-
-@dataclass(frozen=True)
-class Reading:
-    """Where a kind's annotations are, and how to read them. Making it should read little.
-
-    Attributes:
-        read: Reads them. It is called only if the cache lacks the result.
-        files: The path of every file that `read` opens.
-        frames: The tables in memory that `read` uses.
-        choices: JSON values for whatever else `read` depends on, such as the split of each file.
-        not_samples: Marks the listed pictures that are no samples, such as masks.
-        split_lists: For each split, the folders and text files that list its images, if the format
-            says so. By default they are found by their names.
-        missing_target: Why there is nothing to read, if the images need a target.
-    """
-
-    read: Callable[[], list[Annotations]]
-    files: Sequence[str] = ()
-    frames: Sequence[pa.Table] = ()
-    not_samples: np.ndarray | None = None
-    split_lists: Mapping[str, Sequence[str]] | None = None
-    missing_target: str | None = None
-    choices: Any = None
 
 
 class Selected(NamedTuple):
@@ -88,6 +64,33 @@ class Selected(NamedTuple):
     used: Collection[str]
     parents: np.ndarray | None = None
     details: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Where a kind's annotations are, and how to read them. Making it should read little.
+
+    Attributes:
+        read: Reads them. It is called only if the cache lacks the result.
+        files: The path of every file that `read` opens.
+        choices: JSON values for whatever else `read` depends on, such as the split of each file.
+        not_samples: Marks the listed pictures that are no samples, such as masks.
+        split_lists: For each split, the folders and text files that list its images, if the format
+            says so. By default they are found by their names.
+        missing_target: Why there is nothing to read, if the images need a target.
+        folder_splits: The split of each of the listing's folders, if the kind reads their names
+            in its own way. A table or a list can still hold an image out.
+        folder_target: A row for each folder. It counts in the splits that no table gives a target.
+    """
+
+    read: Callable[[], list[Annotations]]
+    files: Sequence[str] = ()
+    not_samples: np.ndarray | None = None
+    split_lists: Mapping[str, Sequence[str]] | None = None
+    missing_target: str | None = None
+    choices: Any = None
+    folder_splits: Sequence[str] | None = None
+    folder_target: Selected | None = None
 
 
 # Given annotations and those of their columns that have no other role. It may raise MissingTarget.

@@ -12,6 +12,7 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images.samples.listing import Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher
+from datamodules.images.samples.reading import Reading
 from datamodules.images.samples.user_tables import IMAGE_PATH, read_lines
 from datamodules.preparing.split_columns import NO_SPLIT, SPLITS
 from datamodules.sources.files import File
@@ -25,23 +26,24 @@ _NAME_FORMS = [
     for name in (".*", rf"{IMAGE_PATH}(?![\w./])", r"""[^\s,;|"']+""")
 ]
 
-Lists = Mapping[str, Sequence[str]]
-
 
 def decide_splits(
-    listing: Listing, matcher: Matcher, lists: Lists, stated: np.ndarray, may_be_sample: np.ndarray
+    listing: Listing,
+    matcher: Matcher,
+    reading: Reading,
+    stated: np.ndarray,
+    may_be_sample: np.ndarray,
 ) -> np.ndarray:
-    """Each picture's split, or `NO_SPLIT` if it is no sample.
+    """Each picture's split, or `NO_SPLIT` if it is no sample. `stated` is that by the tables.
 
     An argument decides first, then what tables and lists say, and then the folder. An image that
     they put into several splits is held out.
-
-    Args:
-        lists: The text files and the folders that list each split's images.
-        stated: Each picture's split by the tables.
     """
     report, folders = listing.report, listing.folders
-    listed = _follow_lists(listing, matcher, lists)
+    if reading.folder_splits:
+        numbers = list(map(SPLITS.index, reading.folder_splits))
+        stated = np.maximum(stated, listing.by_folder(numbers, np.int8))
+    listed = _follow_lists(listing, matcher, reading.split_lists or {})
     is_unlisted = (listed == TRAIN).any() & (listed == NO_SPLIT)
     stated = np.maximum(stated, listed)
     by_folder = listing.by_folder([SPLITS.index(own.split or "train") for own in folders], np.int8)
@@ -59,12 +61,9 @@ def decide_splits(
 
 
 def _note_split_folders(listing: Listing, follows_folder: np.ndarray) -> None:
-    images = np.flatnonzero(follows_folder)
     places: dict[str | None, str] = {}
-    for image in images[np.unique(listing.folder_of[images], return_index=True)[1]].tolist():
-        folder = listing.folders[listing.folder_of[image]]
-        archive = listing.short_names[image].partition("/")[0]
-        places.setdefault(folder.split, archive if folder.shard_split else folder.split_path)
+    for number in np.unique(listing.folder_of[follows_folder]).tolist():
+        places.setdefault(listing.folders[number].split, listing.folders[number].split_by)
     if places:
         taken = ", ".join(f"{places[split]!r} for {split}" for split in SPLITS if split in places)
         listing.report.ledger.note_choice("Split", taken, "val= or test=")
@@ -98,14 +97,16 @@ def _split_of_list(stem: str) -> str | None:
     return split_named(column_key(stem).replace("list", "").replace("trainval", "train"))
 
 
-def _follow_lists(listing: Listing, matcher: Matcher, lists: Lists) -> np.ndarray:
+def _follow_lists(
+    listing: Listing, matcher: Matcher, lists: Mapping[str, Sequence[str]]
+) -> np.ndarray:
     """Each picture's split by the lists, or `NO_SPLIT`. An image that is in two is held out."""
     ledger, splits = listing.report.ledger, np.full(len(listing), NO_SPLIT, np.int8)
     members = {split: np.zeros(len(listing), bool) for split in SPLITS}
     is_trained_on = np.zeros(len(listing), bool)
     taken: list[str] = []
     for split in SPLITS:
-        found: dict[str, np.ndarray] = {}
+        found = []
         for path in lists.get(split, ()):
             name = listing.short(path)
             spellings = dict.fromkeys([name, os.path.basename(path)])
@@ -114,11 +115,17 @@ def _follow_lists(listing: Listing, matcher: Matcher, lists: Lists) -> np.ndarra
             if not len(images := _images_in(listing, matcher, path, split)):
                 ledger.close([name], "list", listing.source)
                 continue
-            members[split][images], found[name] = True, images
+            members[split][images] = True
+            found.append(name)
             if split == "train" and "trainval" not in column_key(name):
                 is_trained_on[images] = True
+        # Lists such as val1.txt and val2.txt may be those of different runs, and not parts of one.
         if split != "train" and len(found) > 1 and (members[split] & is_trained_on).any():
-            _refuse_rival_lists(listing, lists)
+            later = [listing.short(path) for paths in lists.values() for path in paths[1:]]
+            raise DataError(
+                f"The lists in {listing.source} split the same images in several ways. Leave out "
+                f"all but one for each split, as in ignore={later}."
+            )
         taken += found
     for number, split in enumerate(SPLITS):
         # Small sets name their training images for validation too, for want of others.
@@ -127,15 +134,6 @@ def _follow_lists(listing: Listing, matcher: Matcher, lists: Lists) -> np.ndarra
     if taken:
         ledger.note_choice("Split", f"the lists {some(taken)}", "ignore= to their file names")
     return splits
-
-
-def _refuse_rival_lists(listing: Listing, lists: Lists) -> None:
-    """Lists such as val1.txt and val2.txt may be those of different runs, and not parts of one."""
-    later = [listing.short(path) for paths in lists.values() for path in paths[1:]]
-    raise DataError(
-        f"The lists in {listing.source} split the same images in several ways. Leave out all but "
-        f"one for each split, as in ignore={later}."
-    )
 
 
 def _images_in(listing: Listing, matcher: Matcher, path: str, split: str) -> np.ndarray:

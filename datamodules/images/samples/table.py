@@ -1,7 +1,6 @@
 """The table of samples, which the cache keeps so that annotations are read only once."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,16 @@ from datamodules.images.samples.join import Joined, join
 from datamodules.images.samples.listing import Listing, stamp_of
 from datamodules.images.samples.originals import AbsentImages, Originals, PackedNames, Paths
 from datamodules.images.samples.reading import ColumnOptions, Reading, Select
-from datamodules.preparing.report import Report
+from datamodules.images.samples.user_tables import hash_table
+from datamodules.preparing.report import Finding, Report
 from datamodules.preparing.split_columns import SPLITS, SplitColumns
 from datamodules.sources.files import map_files
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # The cells of a binary column with this name are stored apart, and are read only when asked for.
 BLOB = "blob"
-
-_SAMPLE = np.dtype([("split", np.int8), ("first_row", np.int32), ("paired", np.int32)])
-_PICTURE = np.dtype([("index", np.int32), ("root", np.int16), ("version", np.uint64)])
+# The arguments of `Report.add` that the readers use.
+_FINDING = ("kind", "action", "split", "requested", "remedy")
 
 
 class Samples:
@@ -52,11 +51,13 @@ class Samples:
         self.entry, self.source = entry, entry.details["source"]
         self.cell_names: list[str] = entry.details["cells"]
         self.details: list[dict[str, Any]] = entry.details["details"]
-        self.paths, self.originals = self._pictures("images", listing)
-        _, self.paired = self._pictures("paired", listing)
         records = entry.mapped("samples.npy").array
         self.splits, self.first_rows = records["split"], records["first_row"]
         self.paired_rows, self.starts = records["paired"], entry.mapped("starts.npy").array
+        pictures = self._absent_pictures() if listing is None else listing.images
+        self.originals = pictures.take(records["image"])
+        self.paired = pictures.take(entry.mapped("paired.npy").array)
+        self.paths = self.originals.names
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -89,6 +90,10 @@ class Samples:
     def folds(self) -> np.ndarray | None:
         has_folds = "fold" in self.cell_names
         return SplitColumns(fold="fold").folds(self.cells) if has_folds else None
+
+    def detail(self, name: str) -> Any:
+        """The first value that any of `details` has under this name, or None."""
+        return next((own[name] for own in self.details if own.get(name)), None)
 
     def in_split(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == SPLITS.index(split))
@@ -123,14 +128,11 @@ class Samples:
             report.ledger.merge(stored["ledger"])
             report.notes += stored["notes"]
 
-    def _pictures(self, name: str, listing: Listing | None) -> tuple[Paths, Originals]:
-        records = self.entry.mapped(f"{name}.npy").array
-        if listing is not None:
-            pictures = listing.images.take(records["index"])
-            return pictures.names, pictures
-        short = PackedNames(self.entry.mapped(f"{name}.names", np.uint8).array.tobytes())
-        paths = Paths(self.entry.details["roots"], records["root"], short)
-        return paths, AbsentImages(paths, np.ascontiguousarray(records["version"]))
+    def _absent_pictures(self) -> AbsentImages:
+        mapped = self.entry.mapped
+        short = PackedNames(mapped("pictures.names", np.uint8).array.tobytes())
+        paths = Paths(self.entry.details["roots"], mapped("picture-roots.npy").array, short)
+        return AbsentImages(paths, mapped("picture-versions.npy").array)
 
     def _table(self, name: str) -> pa.Table:
         return pa.ipc.open_stream(pa.py_buffer(self.entry.mapped(name, np.uint8).array)).read_all()
@@ -153,17 +155,9 @@ def open_samples(
     files = [*reading.files, *lists]
     stamp = [
         xxhash.xxh3_128_hexdigest(listing.images.versions.data),
-        digest(
-            [
-                files,
-                list(map_files(stamp_of, files)),
-                reading.split_lists,
-                reading.choices,
-                listing.others,
-            ]
-        ),
-        digest([listing.roots, [asdict(folder) for folder in listing.folders]]),
-        [_hash_of(table) for table in (*reading.frames, *(own.rows for own in listing.tables))],
+        digest([listing.roots, list(map(asdict, listing.folders)), listing.others]),
+        digest([files, list(map_files(stamp_of, files)), reading.split_lists, reading.choices]),
+        [hash_table(table.rows) for table in listing.tables],
     ]
 
     def build(draft: Draft) -> dict[str, Any]:
@@ -175,40 +169,35 @@ def open_samples(
 
     ignore = sorted(listing.report.ledger.ignore)
     shaping = {"version": FORMAT_VERSION, **asdict(options), "ignore": ignore, "kind": settings}
-    return Samples(
-        cache.entry("samples", listing.source, shaping, stamp, build, ["blobs.npy"]), listing
-    )
+    entry = cache.entry("samples", listing.source, shaping, stamp, build, ["blobs.npy"])
+    return Samples(entry, listing)
 
 
 def _write(folder: Path, listing: Listing, joined: Joined) -> dict[str, Any]:
-    paired, paired_rows = np.unique(joined.paired, return_inverse=True)
-    records = np.zeros(len(joined.images), _SAMPLE)
-    records["split"], records["first_row"] = joined.splits, joined.first_rows
-    records["paired"] = paired_rows - np.count_nonzero(paired < 0)
-    np.save(folder / "samples.npy", records)
+    samples, rows, pictures = joined.samples, joined.rows, listing.images
+    paired, paired_rows = np.unique(samples["paired"], return_inverse=True)
+    samples["paired"] = paired_rows - np.count_nonzero(paired < 0)
+    np.save(folder / "samples.npy", samples)
+    np.save(folder / "paired.npy", paired[paired >= 0])
     np.save(folder / "starts.npy", joined.starts)
-    for name, indices in (("images", joined.images), ("paired", paired[paired >= 0])):
-        paths, pictures = listing.images.names.take(indices), np.zeros(len(indices), _PICTURE)
-        pictures["index"], pictures["root"] = indices, paths.roots
-        pictures["version"] = listing.images.versions[indices]
-        np.save(folder / f"{name}.npy", pictures)
-        (folder / f"{name}.names").write_bytes(paths.short.buffer)
-    if BLOB in joined.rows.column_names:
-        _write_blobs(folder, joined.rows[BLOB])
-        joined = replace(joined, rows=joined.rows.drop_columns([BLOB]))
-    for name, table in (("rows.arrow", joined.rows), ("cells.arrow", joined.cells)):
+    np.save(folder / "picture-roots.npy", pictures.names.roots)
+    np.save(folder / "picture-versions.npy", pictures.versions)
+    (folder / "pictures.names").write_bytes(pictures.names.short.buffer)
+    if BLOB in rows.column_names:
+        _write_blobs(folder, rows[BLOB])
+        rows = rows.drop_columns([BLOB])
+    for name, table in (("rows.arrow", rows), ("cells.arrow", joined.cells)):
         with (folder / name).open("wb") as file, pa.ipc.new_stream(file, table.schema) as writer:
             writer.write_table(table.unify_dictionaries().combine_chunks())
-    report = listing.report
     return {
         "source": listing.source,
         "roots": list(listing.roots),
         "cells": joined.cells.column_names,
         "details": joined.details,
         "missing_target": joined.missing_target,
-        "ledger": report.ledger.state(),
-        "notes": report.notes,
-        "findings": list(_plain_findings(report)),
+        "ledger": listing.report.ledger.state(),
+        "notes": listing.report.notes,
+        "findings": list(map(_as_json, listing.report.findings)),
     }
 
 
@@ -220,22 +209,10 @@ def _write_blobs(folder: Path, column: pa.ChunkedArray) -> None:
     np.save(folder / "blobs.npy", np.frombuffer(content or b"", np.uint8)[: starts[-1]])
 
 
-def _plain_findings(report: Report) -> Iterator[dict[str, Any]]:
+def _as_json(finding: Finding) -> dict[str, Any]:
     """The arguments for `Report.add`."""
-    for finding in report.findings:
-        reasons = finding.reasons if isinstance(finding.reasons, str) else list(finding.reasons)
-        if not isinstance(reasons, str) and len(set(reasons)) == 1:
-            reasons = reasons[0]
-        kept = {name: getattr(finding, name) for name in ("kind", "action", "split", "remedy")}
-        yield kept | {
-            "items": list(finding.items),
-            "reasons": reasons,
-            "requested": finding.requested,
-        }
-
-
-def _hash_of(table: pa.Table) -> str:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return xxhash.xxh3_128_hexdigest(sink.getvalue())
+    reasons = [finding.reasons] if isinstance(finding.reasons, str) else list(finding.reasons)
+    arguments = {name: getattr(finding, name) for name in _FINDING}
+    arguments["items"] = list(finding.items)
+    arguments["reasons"] = reasons[0] if len(set(reasons)) == 1 else reasons
+    return arguments

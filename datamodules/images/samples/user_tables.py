@@ -1,5 +1,6 @@
 """Reads the tables that users give, and finds the images that their cells name."""
 
+import ast
 import io
 import os
 import re
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from datamodules.common import limits
 from datamodules.common.names import (
@@ -25,11 +27,7 @@ from datamodules.images.formats import IMAGE_SUFFIXES
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, id_text, is_image_name
 from datamodules.images.samples.originals import PackedNames
-from datamodules.images.samples.reading import (
-    OTHER_LAYOUTS,
-    ColumnOptions,
-    Reading,
-)
+from datamodules.images.samples.reading import OTHER_LAYOUTS, ColumnOptions, Reading
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.split_columns import SPLITS
 from datamodules.readers.table import from_columns, is_frame, read_table
@@ -41,6 +39,8 @@ _ROWS_AT_ONCE = 1 << 14
 _ROW_NUMBER = re.compile(r"(?<=\.[a-zA-Z]{3})#\d+$")
 IMAGE_PATH = rf".+?\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 _PATH_AND_REST = re.compile(rf"({IMAGE_PATH}) +([^,;|\s].*)", re.IGNORECASE)
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?[\d.]++""")
+_SAVED_LIST = re.compile(rf"\[(?:{_ITEM.pattern}|[\s,]|None|nan)*+\]")
 
 
 def by_split(given: Any, argument: str) -> list[tuple[Any, str | None]]:
@@ -101,9 +101,15 @@ def user_tables(
     return Reading(
         lambda: [read(table, split, options) for table, split in tables],
         [table.path for table, _ in tables if isinstance(table, File)],
-        [table for table, _ in tables if not isinstance(table, File)],
-        choices=[split for _, split in tables],
+        choices=[(isinstance(one, File) or hash_table(one), split) for one, split in tables],
     )
+
+
+def hash_table(table: pa.Table) -> str:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return xxhash.xxh3_128_hexdigest(sink.getvalue())
 
 
 def _with_own_labels(rows: pa.Table) -> pa.Table:
@@ -167,6 +173,29 @@ def image_column_of(
 
 
 def find_images(
+    listing: Listing,
+    matcher: Matcher,
+    table: Annotations,
+    paired_column: str | None,
+    splits: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Each row's image and, if the table has a column of them, its paired picture."""
+    column = str(table.image_column)
+    images = _find_cells(listing, matcher, table, column, splits)
+    if len(images) and images.max() == NO_IMAGE:
+        raise DataError(
+            f"No cell in column {column!r} of {table.name}, such as "
+            f"{table.rows[column][0].as_py()!r:.100}, names an image. Files are named like "
+            f"{listing.short_names[0]!r}. Check the root, and name the right column with "
+            "image_column=."
+        )
+    if paired_column is None:
+        return images, None
+    others = Matcher(listing, ~np.isin(np.arange(len(listing)), images))
+    return images, _find_cells(listing, others, table, paired_column, splits)
+
+
+def _find_cells(
     listing: Listing, matcher: Matcher, table: Annotations, column: str, splits: np.ndarray
 ) -> np.ndarray:
     pa.default_memory_pool().release_unused()  # Arrow keeps what it took to read the table.
@@ -218,6 +247,18 @@ def paired_column_of(rows: pa.Table, options: ColumnOptions) -> str | None:
         if _holds_file_names(rows[name]):
             return name
     return None
+
+
+def saved_list(text: str) -> list[str] | None:
+    """The items, if the cell is a list or an array as pandas saves one in a CSV file."""
+    if not _SAVED_LIST.fullmatch(text):
+        return None
+    try:
+        items = [ast.literal_eval(one) if one[0] in "'\"" else one for one in _ITEM.findall(text)]
+        # JSON spells an emoji as two halves.
+        return [item.encode("utf-16", "surrogatepass").decode("utf-16").strip() for item in items]
+    except (ValueError, SyntaxError):
+        return None
 
 
 def read_lines(file: File) -> list[str]:

@@ -63,12 +63,10 @@ class SampleFiles:
             records: dict[int, dict[str, Any]] = {image: {} for image in self.files}
             for key in (JSON_KEY, *columns):
                 paths = {image: own[key] for image, own in self.files.items() if key in own}
-                for image, value in zip(
-                    paths, map_files(_value_in, [*paths.values()]), strict=True
-                ):
-                    records[image] |= (
-                        value if isinstance(value, dict) else {columns.get(key, key): value}
-                    )
+                values = map_files(_value_in, list(paths.values()))
+                for image, value in zip(paths, values, strict=True):
+                    fields = value if isinstance(value, dict) else {columns.get(key, key): value}
+                    records[image].update(fields)
             self.note_unused([JSON_KEY, *columns])
             rows = from_records(list(records.values()), self._listing.source)
             return [Annotations(rows, "the samples", np.array(list(records), np.int32))]
@@ -104,14 +102,15 @@ def _files_by_sample(listing: Listing) -> dict[str, dict[str, str]]:
 
 def _value_in(path: str) -> Any:
     file, key = File(path), _sample_and_key(path)[1]
-    value: Any = Unreadable(TOO_LARGE) if file.size() > MAX_ROW_BYTES else file.read()
-    if isinstance(value, bytes) and key != JSON_KEY:
+    if file.size() > MAX_ROW_BYTES:
+        value = Unreadable(TOO_LARGE)
+    elif key == JSON_KEY:
+        value = parse_line(file.read().strip() or b"{}")
+    else:
         try:
-            return value.decode("utf-8-sig").strip()
+            return file.read().decode("utf-8-sig").strip()
         except UnicodeDecodeError:
             value = Unreadable("it is not UTF-8 text")
-    if isinstance(value, bytes):
-        value = parse_line(value) if value.strip() else {}
     if isinstance(value, Unreadable):
         raise DataError(f"{path} cannot be read: {value.reason}. Fix it, or pass ignore={[key]}.")
     return value

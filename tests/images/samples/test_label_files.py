@@ -82,6 +82,7 @@ def test_one_hot_columns_keep_their_order(load):
         (rows("b|a", "b", ""), {"label_separator": "|"}),
         (rows("a+b", "b", ""), {"label_separator": "+"}),
         (rows("\"['a', 'b']\"", "['b']", "[]"), {}),
+        (rows("['a' 'b']", "['b']", "[]"), {}),
         (dict(zip(EXPECTED, (["a", "b"], ["b"], []), strict=True)), {"name": "a.json"}),
     ],
 )
@@ -106,6 +107,19 @@ def test_a_label_that_may_be_one_class_or_two_is_not_guessed(load, header, cells
         load(text).prepare_data()
     assert load(text, label_separator="").classes == sorted(cells)
     assert labels_in(load(text, label_separator=mark))["img/002.jpg"] == {"a", "b"}
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.json"])
+@pytest.mark.parametrize("vector", [[0, 1], [1.0, 0.0, 0.0], [0.25, 0.75]])
+def test_vectors_in_a_cell_are_not_read_as_lists_of_classes(load, name, vector):
+    text = rows(*[f'"{vector}"'] * 3) if name == "a.csv" else dict.fromkeys(EXPECTED, vector)
+    with pytest.raises(DataError, match="Give each class a column"):
+        load(text, name).prepare_data()
+
+
+def test_the_image_column_may_be_an_extra_too(load):
+    dm = load("id,label\n1,cat\n2,dog\n", extras=["id"])
+    assert next(iter(dm.train_dataloader()))[2]["id"].tolist() == [1, 2]
 
 
 def test_rows_with_no_file_and_files_with_no_row_are_reported(load):
