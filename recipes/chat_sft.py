@@ -16,16 +16,16 @@ class ChatCLI(RecipeCLI):
     """The tokenizer follows `--model.model`, unless one is named, and "fsdp" means FSDP2."""
 
     def before_instantiate_classes(self) -> None:
-        model, data = self.options.model or {}, self.options.data
-        name, adapter = model.get("model"), model.get("adapter")
-        if adapter and not (self.given.is_chosen("model.model") or self.checkpoint or self.initial):
-            name = model["model"] = base_of_adapter(adapter) or name
+        model, data = self.config.model, self.config.data
+        name, adapter = model.model, model.adapter
+        if adapter and not ("model.model" in self.given.chosen or self.checkpoint or self.initial):
+            name = model.model = base_of_adapter(adapter) or name
         if data.tokenizer == SAME_AS_MODEL:
             # An adapter's own tokenizer has the template and the tokens that it was trained with.
             has_own = Path(adapter or str(name), "tokenizer_config.json").expanduser().is_file()
             data.tokenizer = (adapter or name) if has_own else base_of_adapter(name) or name
-        if getattr(self.options.trainer, "strategy", None) == "fsdp":
-            self.options.trainer.strategy = sharding.NAME
+        if getattr(self.config.trainer, "strategy", None) == "fsdp":
+            self.config.trainer.strategy = sharding.NAME
 
     def mixed_precision(self, accelerator: Any) -> str | None:
         # Language models are nearly all matrix products, which such a CPU does twice as fast.

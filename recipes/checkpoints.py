@@ -64,26 +64,26 @@ class Checkpoint:
 
     Args:
         path: A file, a URL, or the folder of a sharded checkpoint.
-        argument: What named it, for errors.
+        argument: The option that named it.
 
     Attributes:
-        model_class: The model's import path, if the command line started the run.
-        data_class: The name of the DataModule's class, if it is one of this package's sort.
+        classes: Under "model" the model's import path, if the command line started the run. Under
+            "data" the name of the DataModule's class, if it is one of this package's sort.
         config: The options of the run, if the command line started it.
         config_files: The files that the run was given, and the one that it wrote.
     """
 
     def __init__(self, path: str | Path, argument: str = "ckpt_path") -> None:
-        self.location = os.path.expanduser(path)
+        self.location, self.argument = os.path.expanduser(path), argument
         self.path = Path(self.location)
         self.content = content = _load(self.location, argument)
         self.model_arguments = _named_values(content.get("hyper_parameters"))
-        self.model_class = str(self.model_arguments.pop("_class_path", ""))
+        self.classes = {"model": str(self.model_arguments.pop("_class_path", "")), "data": ""}
         self.model_arguments.pop("_instantiator", None)
-        self.data_class, self.data_state = "", {}
+        self.data_state = {}
         for name, state in content.items():
             if isinstance(state, dict) and {"facts", "statistics"} <= state.keys():
-                self.data_class, self.data_state = str(name), state
+                self.classes["data"], self.data_state = str(name), state
         record = _named_values(content.get(RUN_KEY))
         self.config = _named_values(record.get("config"))
         self.config_files = [Path(name) for name in record.get("config_files", [])]
@@ -92,7 +92,7 @@ class Checkpoint:
         options = _named_values(self.config.get("data"))
         options = _named_values(options.get("init_args")) if "class_path" in options else options
         self.data_arguments = options | _named_values(content.get("datamodule_hyper_parameters"))
-        if self.data_class == "ChatSFTDataModule":
+        if self.classes["data"] == "ChatSFTDataModule":
             # Version 0.1.0 added no tokens, so its weights would not fit a model that has them.
             self.data_arguments.setdefault("add_tokens", False)
 
@@ -136,7 +136,7 @@ def newest_checkpoint(folder: Path, data_class: str) -> Checkpoint | None:
     """The latest one that a run with this DataModule left under `folder`."""
     paths = folder.glob("lightning_logs/*/checkpoints/*.ckpt")
     by_age = map(Checkpoint, sorted(paths, key=lambda path: path.stat().st_mtime, reverse=True))
-    return next((found for found in by_age if found.data_class == data_class), None)
+    return next((found for found in by_age if found.classes["data"] == data_class), None)
 
 
 def _load(location: str, argument: str) -> dict[str, Any]:

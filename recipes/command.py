@@ -4,7 +4,8 @@ import difflib
 import importlib
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NoReturn
 
 import datamodules
 import recipes
@@ -39,17 +40,28 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not args or args[0] in ("-h", "--help"):
         print(USAGE, end="")
         return
-    if args[0] not in _COMMANDS:
-        close = difflib.get_close_matches(args[0], _COMMANDS, n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(_COMMANDS)}."
-        print(f"error: There is no command {args[0]!r}.\n{advice}", file=sys.stderr)
-        sys.exit(2)
+    check_command(args[0], _COMMANDS)
     try:
         _run(args)
     except DataError as error:
         sys.exit("error: " + printable(error, keep="\n"))
     except KeyboardInterrupt:  # Also in the seconds that the imports take.
         sys.exit(130)
+
+
+def check_command(word: str, commands: Collection[str]) -> None:
+    if word in ("-h", "--help"):
+        print(f"Give one of {', '.join(commands)}. With --help, each lists its options.")
+        sys.exit()
+    if word not in commands:
+        close = difflib.get_close_matches(word, commands, n=1)
+        advice = f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(commands)}."
+        exit_with_usage_error(f"There is no command {word!r}.", advice)
+
+
+def exit_with_usage_error(problem: str, advice: str) -> NoReturn:
+    print(printable(f"error: {problem}\n{advice}", keep="\n"), file=sys.stderr)
+    sys.exit(2)
 
 
 def _run(args: list[str]) -> None:

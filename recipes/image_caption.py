@@ -9,8 +9,8 @@ class CaptionCLI(RecipeCLI):
     """The processor follows `--model.model`, unless one is named."""
 
     def before_instantiate_classes(self) -> None:
-        if self.options.data.processor == SAME_AS_MODEL:
-            self.options.data.processor = self.options.model["model"]
+        if self.config.data.processor == SAME_AS_MODEL:
+            self.config.data.processor = self.config.model.model
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from recipes.image_classifier import ImageClassifier
 class ImageFolderCLI(RecipeCLI):
     def before_instantiate_classes(self) -> None:
         """The recipe's own `crop_scale` is no request to crop the images of a regression."""
-        data, is_typed = self.options.data, "data.crop_scale" in self.given.values
+        data, is_typed = self.config.data, "data.crop_scale" in self.given.values
         if data.task == "regression" and data.crop is None and not (is_typed or self.checkpoint):
             data.crop = False
 

@@ -25,7 +25,8 @@ from datamodules.loading.lightning_internals import Position, stop_as_on_sigterm
 from datamodules.loading.resume import CHECKPOINT_KEY as RESUME_KEY
 from datamodules.preparing.run_settings import plain_arguments
 from recipes.checkpoints import RUN_KEY
-from recipes.command_line.options import DUMP_HEADER, RECORD_HEADER, START_ANEW
+from recipes.command_line.parser import DUMP_HEADER, RECORD_HEADER
+from recipes.command_line.saved_run import START_ANEW
 
 # The data's arguments that follow trained weights unless the user chooses them, and their defaults.
 FOLLOWS_MODEL = {"normalize": "dataset", "resize": None, "crop_pct": None, "interpolation": None}

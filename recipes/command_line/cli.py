@@ -1,10 +1,13 @@
-"""LightningCLI as the recipes and the `datamodules` command use it."""
+"""LightningCLI as the recipes and the `datamodules` command use it.
+
+The options come in layers, which the parser merges: the defaults, the recipe's YAML file, the
+checkpoint's checked options, and then the user's own.
+"""
 
 import argparse
 import json
 import math
 import os
-import shutil
 import signal
 import sys
 import warnings
@@ -12,53 +15,59 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import permutations
 from pathlib import Path
 from typing import Any, Literal, cast
 
 import lightning as L
 import torch
-import yaml
-from jsonargparse import ActionYesNo, ArgumentError, Namespace
+from jsonargparse import ActionYesNo
 from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from augment import AugmentError
 from datamodules.base import BaseDataModule
 from datamodules.common import checks
 from datamodules.common.outputs import existing_paths
+from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.preparing.credentials import without_credentials_in
 from datamodules.tuning.monitor import DataWaitMonitor
-from datamodules.tuning.search import claim_config, tune
 from recipes import weights
 from recipes.checkpoints import Checkpoint, newest_checkpoint, parameter_of
-from recipes.command_line import callbacks, mistakes
+from recipes.command import check_command
+from recipes.command_line import callbacks, data_commands
 from recipes.command_line.callbacks import FOLLOWS_MODEL, arguments_in
-from recipes.command_line.options import (
+from recipes.command_line.parser import Given, Options, Parser, short_errors, typed_options
+from recipes.command_line.predictions import writer_for
+from recipes.command_line.saved_run import (
     BASE_MODEL,
     LINKED,
     RUN_OPTIONS,
     START_ANEW,
-    Given,
-    Options,
-    Origin,
     SavedRun,
+    known_classes,
 )
-from recipes.command_line.predictions import writer_for
-from recipes.command_line.trainer import RecipeTrainer
 from recipes.sharding import FullySharded
 
-DATA_COMMANDS = ("prepare", "inspect", "tune")
 EVALUATIONS = ("validate", "test", "predict")
+DATA_COMMANDS = ("prepare", "inspect", "tune")
+COMMANDS = ("fit", *EVALUATIONS, *DATA_COMMANDS)
+_WITHOUT_MODEL = ("prepare", "inspect")
 DEFAULT_EPOCHS = 10
 SAME_AS_MODEL = "same-as-model"
+# The options that name a checkpoint, each with the commands that take it.
+_CHECKPOINT_OPTIONS = {"ckpt_path": ("fit", *EVALUATIONS), "init_from": ("fit",)}
 # Lightning finds these itself.
 _NAMED_CHECKPOINTS = ("last", "best", "hpc")
-# The optimiser's saved state would silently replace other values of these.
-_IN_OPTIMIZER_STATE = ("lr", "learning_rate", "weight_decay", "momentum", "betas")
-_SETUP_FILES = {"config.yaml", "hparams.yaml"}
+# Options that say the same thing in two ways, each with the value that switches it off.
+_ALTERNATIVES: tuple[Options, ...] = (
+    {"trainer.max_epochs": None, "trainer.max_steps": -1},
+    {"effective_batch_size": None, "trainer.accumulate_grad_batches": 1},
+)
+_PATH_ERRORS = (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 _NOISE = (
     *(".*LeafSpec", "The dirpath has changed", r"(?s).*does not round-trip"),
     "Experiment logs directory .*evaluations.* exists",
@@ -96,6 +105,8 @@ class RecipeCLI(LightningCLI):
         args: In place of `sys.argv[1:]`.
 
     Attributes:
+        command: Such as "fit".
+        given: The user's own options.
         checkpoint: That of the run which this command goes on with or evaluates.
         initial: The checkpoint from whose weights a new run starts.
     """
@@ -107,59 +118,73 @@ class RecipeCLI(LightningCLI):
         script: str | Path | None = None,
         args: Sequence[str] | None = None,
     ) -> None:
-        self.given = given = Given(sys.argv[1:] if args is None else args)
+        self.command, *self._arguments = (sys.argv[1:] if args is None else args) or ["--help"]
+        check_command(self.command, COMMANDS)
         self.checkpoint: Checkpoint | None = None
         self.initial: Checkpoint | None = None
         self._recipe: dict[str, Any] = {"model": model_class, "data": datamodule_class}
         self._is_recipe = script is not None
         self._data_state: dict[str, Any] = {}
-        self._inherited: Options = {}
-        self._ckpt_path: str | None = None
-        tunes_data = given.command == "tune" and not (model_class or given.text("model"))
-        self._data_only = given.command in ("prepare", "inspect") or tunes_data
-        defaults = [str(Path(script).with_suffix(".yaml"))] if script else []
-        each = {"default_config_files": defaults, "allow_abbrev": False}
         super().__init__(
             model_class,
             datamodule_class or L.LightningDataModule,
             subclass_mode_data=datamodule_class is None,
-            trainer_class=RecipeTrainer,
             seed_everything_default=int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            parser_class=_Parser,
-            parser_kwargs={"exit_on_error": False} | {n: dict(each) for n in self.subcommands()},
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": f"{Path(sys.argv[0]).name} {self.command}",
+                "default_config_files": [Path(script).with_suffix(".yaml")] if script else [],
+                "allow_abbrev": False,
+                "exit_on_error": False,
+            },
             save_config_callback=callbacks.RunRecord,
-            save_config_kwargs={"config_files": given.config_files},
             auto_configure_optimizers=False,
+            run=False,  # Its own commands would parse a checkpoint's values unchecked.
         )
-
-    @property
-    def options(self) -> Any:
-        """The parsed options of the command."""
-        return self.config[self.config.subcommand]
+        arguments = {name: self.config[name] for name in self._command_options}
+        if self.command in DATA_COMMANDS:
+            getattr(data_commands, self.command)(self, **arguments)
+        else:
+            method = self.fit if self.command == "fit" else getattr(self.trainer, self.command)
+            method(model=self.model, datamodule=self.datamodule, **arguments)
 
     # Parsing.
 
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        known = LightningCLI.subcommands() | {n: {"model", "datamodule"} for n in DATA_COMMANDS}
-        # Each command's parser takes a while to build, so only the one in use is.
-        command = self.given.command
-        return {command: known[command]} if command in known else known
-
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        if not self._data_only:
-            return super().add_core_arguments_to_parser(parser)
+        model_class, is_about_data = self._recipe["model"], self.command in DATA_COMMANDS
+        unused = ["ckpt_path", "weights_only"] if is_about_data else []
+        if self.command not in _WITHOUT_MODEL:
+            parser.add_lightning_class_args(L.Trainer, "trainer")
+            parser.add_lightning_class_args(
+                model_class or L.LightningModule,
+                "model",
+                subclass_mode=model_class is None,
+                required=not is_about_data,
+            )
+        elif model_class:  # It is not built, but its name may choose the data's tokenizer.
+            parser.add_class_arguments(
+                model_class, "model", skip=set(LINKED), instantiate=False, sub_configs=True
+            )
+            unused += ["trainer", "init_from", *RUN_OPTIONS]
+        else:
+            unused += ["model", "trainer", "init_from", *RUN_OPTIONS]
         data_class = self._recipe["data"] or L.LightningDataModule
         parser.add_lightning_class_args(data_class, "data", self.subclass_mode_data)
-        # These are accepted so that the config of a run can be given.
-        for unused in ("trainer", "model", "ckpt_path", "weights_only", "init_from", *RUN_OPTIONS):
+        for name in unused:  # These are accepted so that the config of a run can be given.
             kind = dict | str | int | float | bool | None
-            parser.add_argument(f"--{unused}", type=kind, help=argparse.SUPPRESS)
+            parser.add_argument(f"--{name}", type=kind, help=argparse.SUPPRESS)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        if self._data_only:
+        if self.command in DATA_COMMANDS:
+            function = getattr(data_commands, self.command)
+            self._command_options = parser.add_function_arguments(function, skip={"cli"})
+        else:
+            skip: Any = self.subcommands()[self.command]
+            self._command_options = parser.add_method_arguments(L.Trainer, self.command, skip=skip)
+        if self.command in _WITHOUT_MODEL:
             return
         parser.add_class_arguments(_RunOptions, instantiate=False)
-        if self.given.command == "predict":
+        if self.command == "predict":
             text = "Where to write. By default predictions.csv, or predictions/ for masks."
             parser.add_argument("--out", type=str | None, help=text)
             switch = partial(parser.add_argument, action=ActionYesNo, nargs="?", default=False)
@@ -176,90 +201,93 @@ class RecipeCLI(LightningCLI):
         self._restore(data)
         value = getattr(data, name) if hasattr(type(data), name) or name in vars(data) else None
         option = f"model.{name}"
-        typed = self.given.text(option) if self.given.is_chosen(option) else None
-        if typed is not None and yaml.safe_load(typed) != value:
+        if option in self.given.chosen and self.given.values.get(option) not in (None, value):
             raise DataError(f"--{option} comes from the data, which gives {value}. Leave it out.")
         return value
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        given = self.given
-        self._inherited = self._options_from_checkpoint()
-        arguments = given.over(self._inherited)
-        try:
-            self.config = parser.parse_args([given.command, *arguments] if given.command else [])
-        except ArgumentError as error:
-            known = self._subcommand_parsers.get(str(given.command), parser).get_defaults().keys()
-            mistakes.exit_for_bad_option(str(error), [*known], self._inherited | given.values)
-        # It is held back for now, or LightningCLI would parse the checkpoint's values unchecked.
-        path = self.options.pop("ckpt_path", None)
-        self._ckpt_path = self.checkpoint.location if self.checkpoint else path
-        if self.initial:
-            self._ckpt_path = None
-        elif self.checkpoint and given.command == "fit":
-            self._refuse_other_optimizer_settings(self.checkpoint)
+        typed = typed_options(self._arguments)
+        for name, commands in _CHECKPOINT_OPTIONS.items():
+            if name in typed and self.command not in commands:
+                raise DataError(
+                    f"--{name} is for {', '.join(commands)}. To use a run's options for "
+                    f"{self.command}, give its config.yaml."
+                )
+        saved = self._named_checkpoint(typed)
+        # The parser can read an option such as `--data.root` only once it knows the class.
+        classes = known_classes(saved, self._recipe) if saved else {}
+        with short_errors(parser, classes | typed):
+            self.given = Given(parser, [*_as_arguments(classes), *self._arguments])
+            saved = saved or self._named_checkpoint(self.given.values)
+            self._inherited = self._inherit_from(saved) if saved else self._inherit_from_newest()
+            below, above = _as_arguments(self._inherited), _as_arguments(self._switched_off())
+            self.config = parser.parse_args([*below, *self._arguments, *above])
+        self.save_config_kwargs["config_files"] = self.given.config_files
+        # A run's config has the option that it was started with, which a typed one replaces.
+        if saved or self.checkpoint:
+            self.config.ckpt_path = self.checkpoint and self.checkpoint.location
+            self.config.init_from = self.initial and self.initial.location
+        if self.config.weights_only is None:  # Lightning would unpickle anything from a URL.
+            self.config.weights_only = True
 
-    def _options_from_checkpoint(self) -> Options:
-        given = self.given
-        path, initial = given.text("ckpt_path"), given.text("init_from")
-        # A run's config has the option that it was started with, and the typed one goes first.
-        of_path, of_initial = given.origin("ckpt_path"), given.origin("init_from")
-        if given.command in DATA_COMMANDS:
-            if Origin.TYPED in (of_path, of_initial):
-                raise DataError(f"{given.command} reads no checkpoint. Give its run's config.yaml.")
-            return {}
-        if initial and given.command != "fit":
-            if of_initial == Origin.TYPED:
-                raise DataError(f"--init_from is for fit. Give {given.command} a --ckpt_path.")
-        elif initial and (not path or of_initial > of_path):
-            self.initial = Checkpoint(initial, "init_from")
-            return SavedRun(self.initial, given, self._recipe).new_run()
-        elif initial and of_initial == of_path >= Origin.FILE:
+    def _named_checkpoint(self, options: Options) -> Checkpoint | None:
+        named = [
+            name
+            for name, commands in _CHECKPOINT_OPTIONS.items()
+            if self.command in commands and options.get(name) not in (None, "", "null")
+        ]
+        if len(named) > 1:
             raise DataError(f"Give --ckpt_path to go on with a run, or {START_ANEW}, but not both.")
-        found = Checkpoint(path) if path and path not in _NAMED_CHECKPOINTS else None
-        if not path and self._is_recipe and given.command in EVALUATIONS:
-            root = Path(given.text("trainer.default_root_dir") or ".").expanduser()
-            found = newest_checkpoint(root, self._recipe["data"].__name__)
-            if found is None:
-                rank_zero_info(f"There is no checkpoint under {root / 'lightning_logs'}.")
-        if found is None:
-            return {}
-        run = SavedRun(found, given, self._recipe)
-        if not path and run.is_only_for_its_data():
-            rank_zero_info(f"The model is as named. Only the data is taken from {found.path}")
-            self._data_state = {} if run.has_other_data() else found.data_state
-            return run.same_data()
-        if not path:
-            rank_zero_info(f"The newest checkpoint is {found.path}")
-        self.checkpoint, self._data_state = found, found.data_state
+        if named and options[named[0]] not in _NAMED_CHECKPOINTS:
+            return Checkpoint(options[named[0]], named[0])
+        return None
+
+    def _inherit_from(self, checkpoint: Checkpoint) -> Options:
+        run = SavedRun(checkpoint, self.given, self.command, self._recipe)
+        if checkpoint.argument == "init_from":
+            self.initial = checkpoint
+            return run.new_run()
+        self.checkpoint, self._data_state = checkpoint, checkpoint.data_state
         return run.same_run()
 
-    def _refuse_other_optimizer_settings(self, checkpoint: Checkpoint) -> None:
-        then = checkpoint.config | {f"model.{n}": v for n, v in checkpoint.model_arguments.items()}
-        names = [*(f"model.{name}" for name in _IN_OPTIMIZER_STATE), "lr_scaling", "lr_batch_size"]
-        if then.get("lr_scaling", "none") != "none":
-            names.append("effective_batch_size")
-        now = Namespace(**vars(self.options) | {"model": arguments_in(self.options, "model")})
-        for name in names:
-            # A run's config leaves open what the model chose for itself.
-            is_given = name in self.given.values and now.get(name) is not None
-            if is_given and json.dumps(now[name]) != json.dumps(then.get(name, now[name])):
-                raise DataError(
-                    f"{name} is {now[name]}, but the checkpoint's optimiser would go on with that "
-                    f"of its run ({then[name]}). Leave {name} out, or {START_ANEW}."
-                )
+    def _inherit_from_newest(self) -> Options:
+        """Without `--ckpt_path`, a recipe evaluates its latest run."""
+        values = self.given.values
+        if not self._is_recipe or self.command not in EVALUATIONS or values.get("ckpt_path"):
+            return {}
+        root = Path(values.get("trainer.default_root_dir") or ".").expanduser()
+        newest = newest_checkpoint(root, self._recipe["data"].__name__)
+        if newest is None:
+            rank_zero_info(f"There is no checkpoint under {root / 'lightning_logs'}.")
+            return {}
+        run = SavedRun(newest, self.given, self.command, self._recipe)
+        if run.is_only_for_its_data():
+            rank_zero_info(f"The model is as named. Only the data is taken from {newest.path}")
+            self._data_state = {} if run.has_other_data() else newest.data_state
+            return run.same_data()
+        rank_zero_info(f"The newest checkpoint is {newest.path}")
+        return self._inherit_from(newest)
+
+    def _switched_off(self) -> Options:
+        """The options that must give way to the user's own, wherever they come from."""
+        given, off = self.given, {}
+        for pair in _ALTERNATIVES if self.command == "fit" else ():
+            for name, other in permutations(pair):
+                is_new = given.values.get(name) not in (None, pair[name], self._inherited.get(name))
+                if is_new and name in given.chosen and other not in given.chosen:
+                    off[other] = pair[other]
+        # Released configs list "dataset", which was the default, and for torchvision meant "unit".
+        scaling = given.values.get("data.normalize"), given.values.get("data.target_format")
+        if scaling == ("dataset", "torchvision") and "data.normalize" not in given.chosen:
+            off["data.normalize"] = None
+        return off
 
     # Building the run.
 
     def instantiate_classes(self) -> None:
-        if self._data_only:
-            self.config_init = self.parser.instantiate(self.config)
-            self.model, self.datamodule = None, self.config_init[self.subcommand].get("data")
-            self.trainer = cast(L.Trainer, RecipeTrainer)  # Its data commands are static.
+        if self.command in _WITHOUT_MODEL or self.config.model is None:
+            self.model, self.datamodule = None, self.parser.instantiate(self.config).data
             return
-        if self.subcommand != "tune":
-            self.options.ckpt_path = self._ckpt_path
-            if self.options.weights_only is None:  # Lightning would unpickle anything from a URL.
-                self.options.weights_only = True
         super().instantiate_classes()
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
             kind = type(self.model)
@@ -295,10 +323,11 @@ class RecipeCLI(LightningCLI):
                 rank_zero_info(f"As the trained weights expect: {name} {wanted[name]}")
 
     def _is_open(self, name: str, value: Any) -> bool:
-        origin = self.given.origin(f"data.{name}")
-        if value is not None and origin >= Origin.RECORDED:
+        if value is not None and f"data.{name}" in self.given.chosen:
+            return False
+        if value is not None and self.given.repeats_run:
             # What an earlier run used is repeated, unless it was meant for another network.
-            return origin == Origin.RECORDED and self.given.is_chosen("model.network")
+            return "model.network" in self.given.chosen
         return value == FOLLOWS_MODEL[name]
 
     def _follow_checkpoint(self, data: Any, checkpoint: Checkpoint) -> None:
@@ -306,14 +335,14 @@ class RecipeCLI(LightningCLI):
         saved = checkpoint.data_arguments
         moved = [n for n in saved if self._inherited.get(f"data.{n}", saved[n]) != saved[n]]
         data.location_arguments = (*data.location_arguments, *moved)
-        seed = self.options.seed_everything
+        seed = self.config.seed_everything
         is_given = "seed_everything" in self.given.values and seed is not False
-        follows_it = self.subcommand == "fit" and data.given_arguments["seed"] is None
+        follows_it = self.command == "fit" and data.given_arguments["seed"] is None
         if is_given and follows_it and seed != checkpoint.data_state.get("seed", seed):
             data.seed = seed  # Or the checkpoint's would go first.
 
     def instantiate_trainer(self, **overrides: Any) -> L.Trainer:
-        given = self.options.trainer
+        given = self.config.trainer
         if given.max_epochs is None and given.max_steps == -1:
             overrides["max_epochs"] = DEFAULT_EPOCHS
         if given.precision is None and not given.plugins:
@@ -326,36 +355,36 @@ class RecipeCLI(LightningCLI):
             raise DataError(f"A --trainer option is wrong. {error}") from error
         is_sharded = self.checkpoint and self.checkpoint.path.is_dir()
         reads_plainly = isinstance(trainer.strategy, FullySharded)
-        if is_sharded and not (reads_plainly or self.given.is_chosen("trainer.strategy")):
+        if is_sharded and not (reads_plainly or "trainer.strategy" in self.given.chosen):
             raise DataError(
-                f"ckpt_path {self._ckpt_path} is sharded. Give --trainer.strategy fsdp2, which "
-                "reads only its tensors. Lightning's strategies would unpickle whatever it holds."
+                f"ckpt_path {self.config.ckpt_path} is sharded. Give --trainer.strategy fsdp2, "
+                "which reads only its tensors. Lightning's strategies would unpickle all of it."
             )
-        if self.subcommand == "predict":
+        if self.command == "predict":
             inputs = [*getattr(self.datamodule, "input_paths", []), *self.given.config_files]
-            inputs += existing_paths(self._ckpt_path)
-            trainer.callbacks.append(writer_for(self.options, self.model, inputs))
+            inputs += existing_paths(self.config.ckpt_path)
+            trainer.callbacks.append(writer_for(self.config, self.model, inputs))
         if not any(isinstance(callback, DataWaitMonitor) for callback in trainer.callbacks):
             trainer.callbacks.append(DataWaitMonitor())
-        if self.subcommand in EVALUATIONS and not self._ckpt_path and not self._names_weights():
+        if self.command in EVALUATIONS and not self.config.ckpt_path and not self._names_weights():
             rank_zero_warn("No --ckpt_path was given, so the model has only its initial weights.")
         return trainer
 
     def _logger(self, root: str) -> CSVLogger | bool:
         """A fit gets a new version folder. An evaluation writes into that of its run."""
-        if self.subcommand not in EVALUATIONS:
+        if self.command not in EVALUATIONS:
             return find_spec("tensorboard") is not None or CSVLogger(root)
         folder = os.path.join(root, "lightning_logs")
         if self.checkpoint and self.checkpoint.path.exists():
             run = self.checkpoint.path.resolve().parent.parent
             if (run / "hparams.yaml").is_file() and os.access(run, os.W_OK):
                 folder = str(run)
-        return CSVLogger(folder, "evaluations", self.subcommand)
+        return CSVLogger(folder, "evaluations", self.command)
 
     def _names_weights(self) -> bool:
         """Whether the user has named a trained model or an adapter, which needs no checkpoint."""
-        is_named = any(map(self.given.text, (BASE_MODEL, "model.adapter")))
-        return is_named and not arguments_in(self.options, "model").get("from_config")
+        is_named = any(map(self.given.values.get, (BASE_MODEL, "model.adapter")))
+        return is_named and not arguments_in(self.config, "model").get("from_config")
 
     def mixed_precision(self, accelerator: Any) -> str | None:
         if accelerator not in ("auto", "gpu", "cuda") or not CUDAAccelerator.is_available():
@@ -363,43 +392,27 @@ class RecipeCLI(LightningCLI):
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bf16-mixed" if has_bf16 else "16-mixed"
 
-    # The commands.
-
-    def tune(self, model: Any, datamodule: Any, out: str, seconds: float) -> None:
-        options, per_device, path = {}, None, claim_config(out)
-        if model is not None:
-            options = {"accelerator": self.trainer.accelerator, "precision": self.trainer.precision}
-            if effective := self.options.effective_batch_size:
-                per_device = max(effective // self.trainer.world_size, 1)
-        print(tuning := tune(datamodule, model, seconds, options, per_device))
-        tuning.write(path, self.options.data.get("class_path"))
+    # Training.
 
     def fit(self, **arguments: Any) -> None:
         trainer: Any = self.trainer
         if batch_size := getattr(self.datamodule, "batch_size", None):
             self._set_step_size(batch_size)
-        elif self.options.effective_batch_size or self.options.lr_scaling != "none":
+        elif self.config.effective_batch_size or self.config.lr_scaling != "none":
             raise DataError("effective_batch_size and lr_scaling need data with a batch_size.")
-        minutes = checks.number("checkpoint_minutes", self.options.checkpoint_minutes)
+        minutes = checks.number("checkpoint_minutes", self.config.checkpoint_minutes)
         saver = callbacks.SaveForResume(minutes)
         trainer.callbacks.append(callbacks.RequireSteps())
         if trainer.checkpoint_callback and not trainer.fast_dev_run:
             trainer.callbacks.append(saver)
-        folder = Path(getattr(trainer.logger, "log_dir", None) or ".")
-        is_new = not folder.exists()
         try:
             trainer.fit(**arguments)
-        except DataError:
-            # A run that was refused before it had any result gives its version number back.
-            if is_new and {path.name for path in folder.glob("*")} <= _SETUP_FILES:
-                shutil.rmtree(folder, ignore_errors=True)
-            raise
         except SIGTERMException:  # Its own exit status would say that the run had finished.
             sys.exit(128 + (saver.stopped_by or signal.SIGTERM))
 
     def _set_step_size(self, batch_size: int) -> None:
         """Set the Trainer's accumulation and the model's learning rate, and print them."""
-        options, trainer, model = self.options, self.trainer, cast(Any, self.model)
+        options, trainer, model = self.config, self.trainer, cast(Any, self.model)
         devices, batches = trainer.world_size, trainer.accumulate_grad_batches
         if options.effective_batch_size is not None:
             wanted = checks.whole_number("effective_batch_size", options.effective_batch_size)
@@ -409,7 +422,7 @@ class RecipeCLI(LightningCLI):
                     f"effective_batch_size {wanted} is not a multiple of batch_size {batch_size} x "
                     f"{devices} devices. Change batch_size, or use {needed * batch_size * devices}."
                 )
-            is_chosen = self.given.is_chosen("trainer.accumulate_grad_batches")
+            is_chosen = "trainer.accumulate_grad_batches" in self.given.chosen
             if is_chosen and batches not in (1, needed):
                 raise DataError("Give effective_batch_size or accumulate_grad_batches, not both.")
             batches = trainer.accumulate_grad_batches = needed
@@ -426,20 +439,32 @@ class RecipeCLI(LightningCLI):
             print(line, flush=True)
 
 
-class _Parser(LightningArgumentParser):
-    """Whatever it prints or saves has no credentials."""
-
-    def dump(self, namespace: Namespace, *arguments: Any, **options: Any) -> str:
-        bare = namespace.clone()
-        for key, value in namespace.items():
-            bare[key] = without_credentials_in(key.rpartition(".")[2], value)
-        return super().dump(bare, *arguments, **options)
+def _as_arguments(options: Options) -> list[str]:
+    texts = (v if isinstance(v, str) else json.dumps(v, default=str) for v in options.values())
+    return [f"--{name}={text}" for name, text in zip(options, texts, strict=True)]
 
 
 def run(*arguments: Any, cli: type[RecipeCLI] = RecipeCLI, **options: Any) -> None:
     """Run the command line. Errors that the user can fix end it with a message alone."""
     os.environ.setdefault("JSONARGPARSE_DEPRECATION_WARNINGS", "off")  # They are for Lightning.
-    with warnings.catch_warnings(), mistakes.without_tracebacks():
-        for noise in _NOISE:
-            warnings.filterwarnings("ignore", noise)
-        cli(*arguments, **options)
+    try:
+        with warnings.catch_warnings():
+            for noise in _NOISE:
+                warnings.filterwarnings("ignore", noise)
+            cli(*arguments, **options)
+    except ValueError as error:
+        cause: BaseException | None = error  # The parser wraps what constructors raise.
+        while cause is not None and not isinstance(cause, DataError | AugmentError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        sys.exit("error: " + printable(cause, keep="\n"))
+    except (MisconfigurationException, *_PATH_ERRORS) as error:
+        sys.exit("error: " + printable(error, keep="\n"))
+    except RuntimeError as error:
+        if "in loading state_dict" not in str(error):
+            raise
+        first = " ".join(str(error).split("\n\t")[1:2])
+        sys.exit(printable(f"error: The checkpoint does not fit. {first:.300} Or {START_ANEW}."))
+    except KeyboardInterrupt:
+        sys.exit(130)

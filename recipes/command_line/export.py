@@ -61,7 +61,7 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
 
 def _model(checkpoint: Checkpoint) -> ImageClassifier:
     arguments = checkpoint.model_arguments
-    is_other_class = checkpoint.model_class.rpartition(".")[2] not in ("", "ImageClassifier")
+    is_other_class = checkpoint.classes["model"].rpartition(".")[2] not in ("", "ImageClassifier")
     if is_other_class or arguments.get("network", SMALL) == SMALL or checkpoint.path.is_dir():
         raise DataError(
             f"{checkpoint.path} is no checkpoint file of an ImageClassifier with a timm network, "

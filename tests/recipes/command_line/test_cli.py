@@ -16,7 +16,8 @@ from tests import cifar_files
 
 SCRIPT = Path(recipes.__file__).with_name("cifar10.py")
 QUICK = ["--trainer.max_epochs=1", "--trainer.accelerator=cpu", "--model.widths=[24,24,24]"]
-DATA = ["--data=CIFAR10DataModule", "--data.data_dir=data", "--data.download=false"]
+LOCAL = ["--data.data_dir=data", "--data.download=false"]
+DATA = ["--data=CIFAR10DataModule", *LOCAL]
 BALANCED = ["--data.batch_size=9", "--data.balance=sqrt"]
 
 
@@ -29,7 +30,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def script(*arguments):
-    sys.argv[1:] = arguments
+    sys.argv[1:] = [*arguments, *LOCAL]
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
@@ -127,7 +128,7 @@ def test_prepare_takes_the_config_of_a_run(folder, capsys):
     (folder / "run.yaml").write_text(capsys.readouterr().out)
     main(["prepare", "--config=run.yaml"])
     assert "45 train, 5 val, 10 test" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="^error: prepare reads no checkpoint"):
+    with pytest.raises(SystemExit, match="^error: --ckpt_path is for fit.*config.yaml"):
         main(["prepare", "--config=run.yaml", "--ckpt_path=some.ckpt"])
 
 

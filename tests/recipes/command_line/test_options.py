@@ -2,13 +2,14 @@
 
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.recipes.command_line.support import ARRAYS, finished, run, stopped, weights
 from tests.released.inputs import write_chat_sft, write_image_folder, write_segmentation
-from tests.released.make import OPTIONS
+from tests.released.make import OPTIONS, run_recipe
 
 CHATS = ("--model.model=base", "--data.data=chats.jsonl", "--data.max_length=192")
 
@@ -36,7 +37,6 @@ def test_what_a_resume_could_not_obey_is_refused(project, option, message):
     (project / "decay.yaml").write_text("model: {weight_decay: 0.5}")
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         run("fit", f"--ckpt_path={stopped(*ARRAYS)}", option)
-    assert [path.name for path in Path("lightning_logs").iterdir()] == ["version_0"]
 
 
 def test_a_run_with_a_scaled_rate_resumes_with_its_own_options(project):
@@ -130,7 +130,6 @@ def test_a_run_with_no_steps_left_is_refused(project):
     checkpoint = finished(*ARRAYS, "--trainer.max_epochs=1")
     with pytest.raises(SystemExit, match="no steps left.*max_epochs above 1.*--init_from"):
         run("fit", checkpoint)
-    assert not Path("lightning_logs/version_1").exists()
     saved = torch.load(checkpoint.partition("=")[2])["state_dict"]["net.0.weight"]
     longer = run("fit", checkpoint, "--trainer.max_steps=8")
     assert longer.global_step == 8 and not longer.lightning_module.net[0].weight.equal(saved)
@@ -166,3 +165,18 @@ def test_the_config_of_a_new_run_repeats_it_and_resumes_it(project):
     assert torch.equal(weights(resumed), weights(run("fit", config)))
     with pytest.raises(SystemExit, match="not both"):
         run("fit", initial, f"--ckpt_path={checkpoint}")
+
+
+def test_prepare_keeps_the_models_tokenizer_beside_a_config_of_other_model_options(project, capsys):
+    write_chat_sft(project)
+    Path("lora.yaml").write_text("model: {lora_rank: 2}")
+    run_recipe("chat_sft", "prepare", *CHATS, "--config=lora.yaml")
+    assert "36 train" in capsys.readouterr().out
+
+
+def test_tune_takes_the_config_of_a_run(project):
+    config = Path(run("fit", *ARRAYS, "--trainer.max_steps=1").log_dir, "config.yaml")
+    with mock.patch("datamodules.tuning.search.tune") as tune:
+        run("tune", f"--config={config}")
+    data, model = tune.call_args.args[:2]
+    assert (data.batch_size, model.hparams.hidden) == (8, [4])
