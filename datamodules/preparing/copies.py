@@ -74,7 +74,7 @@ def with_split_keys(train: Part, report: Report) -> Part:
         keys = np.where(groups != NO_GROUP, groups, keys)
     classes = np.zeros(len(rows), np.int8) if train.labels is None else train.labels[rows]
     tied = tie(keys[rows], hashes[rows])
-    # If copies link all groups, the groups decide, and `without_relatives` prevents the leak.
+    # If copies link all groups, the groups decide, and `without_leaks` prevents the leak.
     if groups is None or _leaves_a_split(keys[rows], tied, classes):
         keys[rows] = tied
     if identities.similar is not None:
@@ -89,7 +89,7 @@ def with_split_keys(train: Part, report: Report) -> Part:
     return replace(train, split_keys=keys)
 
 
-def without_relatives(train: Part, val: Part, advice: str, report: Report) -> Part:
+def without_leaks(train: Part, val: Part, advice: str, report: Report) -> Part:
     """Leave out the training rows that are copies of held-out rows, or in their groups.
 
     This is for splits that the keys did not decide, such as a tail. Rows that are only similar to
@@ -313,21 +313,19 @@ def _is_most_of_a_class(rows: np.ndarray, train: Part) -> bool:
     return bool(((2 * lost > sizes) & (lost > 1)).any())
 
 
-def _pairs(values: Any, rows: np.ndarray, their_values: Any, among: np.ndarray) -> np.ndarray:
-    """Those of `rows` whose value occurs `among` the others, above the first such other row."""
-    return _pairs_in(values, iter([rows]), their_values, among.astype(np.int64))
-
-
-def _pairs_in(
-    values: Any, chunks: Iterator[np.ndarray], their_values: Any, among: np.ndarray
+def _pairs(
+    values: Any, rows: np.ndarray | Rows, their_values: Any, among: np.ndarray
 ) -> np.ndarray:
+    """Those of `rows` whose value occurs `among` the others, above the first such other row."""
+    chunks = rows.chunks() if isinstance(rows, Rows) else [rows]
+    among = among.astype(np.int64, copy=False)
     found = [np.empty((2, 0), np.int64)]
     known, firsts = np.unique(their_values[among], return_index=True)
-    for rows in chunks if len(known) else ():
-        own = values[rows]
+    for chunk in chunks if len(known) else ():
+        own = values[chunk]
         positions = np.minimum(known.searchsorted(own), len(known) - 1)
         matches = known[positions] == own
-        found.append(np.stack([rows[matches], among[firsts[positions[matches]]]]))
+        found.append(np.stack([chunk[matches], among[firsts[positions[matches]]]]))
     return np.concatenate(found, axis=1)
 
 
@@ -340,7 +338,7 @@ def _matches(values: Any, train: Part, val: Part) -> np.ndarray:
         trained, held_out = (
             Rows.of(values.members(r, len(train.names))) for r in (trained, held_out)
         )
-    return _pairs_in(values, trained.chunks(), values, held_out.array())
+    return _pairs(values, trained, values, held_out.array())
 
 
 def _first_for_each_row(*pairs: np.ndarray) -> np.ndarray:

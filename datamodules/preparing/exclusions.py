@@ -30,7 +30,7 @@ class Exclusions(set[str]):
         kept: Items that a table marks "keep". `drop` spares them too.
         new_labels: The label that a table gives an item, as in "label=cat". It is kept too.
         tables: The files that were read.
-        doubts: What the user should be warned of.
+        warnings: What the user should be warned of.
     """
 
     def __init__(self, *items: Any) -> None:
@@ -38,7 +38,7 @@ class Exclusions(set[str]):
         self.kept: set[str] = set()
         self.new_labels: dict[str, str] = {}
         self.tables: list[Path] = []
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
 
     @classmethod
     def of(cls, exclude: Any) -> "Exclusions":
@@ -96,7 +96,7 @@ class Exclusions(set[str]):
                 odd_actions.append((line, action))
         self.tables.append(Path(path.identity))
         for line, action in odd_actions[:1]:
-            self.doubts.append(
+            self.warnings.append(
                 f"{path}: {len(odd_actions):,} rows have an unknown action, such as {action!r} on "
                 f"line {line}. They are left out; only {KEEP!r} keeps an item."
             )

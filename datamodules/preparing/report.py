@@ -198,7 +198,7 @@ class Report:
             raise DataError(
                 f"{lost:,} of {lost + kept:,} {split} samples would be dropped, "
                 f"{len(worst.items):,} of them as {worst.kind}: {_example(next(iter(worst)))}. "
-                + (worst.remedy or "Mend or remove them.")
+                + (worst.remedy or "Fix or remove them.")
             )
 
     def without_flags_on(self, items: Collection[str]) -> "Report":

@@ -80,15 +80,15 @@ def drop_flagged(
 
 def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None:
     """Leave items out. They are then reported as excluded, and no longer as flagged."""
-    for doubt in exclusions.doubts:
-        _warn(doubt, report)
+    for warning in exclusions.warnings:
+        _warn(warning, report)
     if not exclusions and not exclusions.kept:
         return
     lost = [f.items for f in report.findings if f.action in ("dropped", "skipped")]
     gone = {item for items in lost for item in items}
-    if beyond_help := gone & exclusions.kept:
+    if still_dropped := gone & exclusions.kept:
         _warn(
-            f"{len(beyond_help):,} items marked keep stay out, such as {min(beyond_help)}: keep "
+            f"{len(still_dropped):,} items marked keep stay out, such as {min(still_dropped)}: keep "
             "only overrules exclude and drop. To keep duplicates, pass clean=False.",
             report,
         )

@@ -16,7 +16,7 @@ from datamodules.errors import DataError
 from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
 from datamodules.loading.order import apportion
 from datamodules.loading.rows import RowList, Scattered
-from datamodules.preparing.copies import without_relatives
+from datamodules.preparing.copies import without_leaks
 from datamodules.preparing.report import Report
 from datamodules.preparing.split_data import SplitData
 
@@ -106,7 +106,7 @@ def hold_out_validation(
             return train, val
     if between := len(whole.rows) - len(train.rows) - len(val.rows):
         report.note(f"{between:,} samples overlap the validation split, and are not trained on.")
-    return without_relatives(train, val, advice, report), val
+    return without_leaks(train, val, advice, report), val
 
 
 def _rows_in_fold(whole: SplitData[Any], rule: SplitRule, report: Report) -> np.ndarray | None:

@@ -16,7 +16,7 @@ import xxhash
 from datamodules.cache import digest
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
-from datamodules.preparing.copies import without_relatives
+from datamodules.preparing.copies import without_leaks
 from datamodules.preparing.report import Report
 from datamodules.preparing.split import SplitRule, hold_out_validation
 from datamodules.preparing.split_data import SplitData, Splits, is_among, occurrences
@@ -188,7 +188,7 @@ def hold_out(whole: Part, rule: SplitRule, record: SplitRecord | None, report: R
     if len(rows):
         report.note("The validation split is the checkpoint's. Any new samples are for training.")
     val = whole.only(rows)
-    return HeldOut(without_relatives(whole.without(rows), val, NEW_RUN, report), val, recorded_rule)
+    return HeldOut(without_leaks(whole.without(rows), val, NEW_RUN, report), val, recorded_rule)
 
 
 def _is_same_data(whole: Part, record: SplitRecord, held_out: int) -> bool:

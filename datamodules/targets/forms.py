@@ -40,7 +40,7 @@ class LabelForm:
         if self.form != "classes" and len(self.classes) != len(classes):
             raise DataError(
                 f"classes names {len(classes):,} classes, but the labels have "
-                f"{len(self.classes):,}. Mend the list, or leave it out."
+                f"{len(self.classes):,}. Fix the list, or leave it out."
             )
         return LabelForm(self.form, classes)
 
