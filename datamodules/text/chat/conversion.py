@@ -9,8 +9,8 @@ not pickle and may keep state.
 import pickle
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import xxhash
@@ -18,9 +18,12 @@ import xxhash
 from datamodules.errors import SampleError
 from datamodules.readers.json_rows import Chunk, Unreadable, as_json_line
 from datamodules.readers.origins import Origin
-from datamodules.text.chat.formats.chat import LeftOut, show_row
+from datamodules.sources.ledger import Ledger
+from datamodules.text.chat.formats.chat import UNWANTED_ROW, BadChat, show_row
 from datamodules.text.chat.formats.fields import Reading
-from datamodules.text.chat.formats.reader import ChatReader
+from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.inputs import Found
+from datamodules.text.split_cells import SplitCells
 
 
 class _WatchedRow(dict[str, Any]):
@@ -54,60 +57,62 @@ class _WatchedRow(dict[str, Any]):
         return super().values()
 
 
-def converted(
-    origin: Origin,
-    convert: Callable[[Any], Any],
-    reader: ChatReader,
-    open_files: ExitStack,
-    keep: Callable[[str], bool] = lambda column: False,
-) -> Origin:
-    """An origin of the function's results, which wait in a temporary file.
+class Converter:
+    """The function's results wait in one temporary file, until this is closed."""
 
-    The columns to `keep`, such as those that give the split, pass from a row to its result.
-    """
-    reading = reader.reading
-    file = open_files.enter_context(tempfile.SpooledTemporaryFile(max_size=1 << 16))  # noqa: SIM115
-    stamp, count = xxhash.xxh3_128(), 0
-    for chunk in origin.chunks(reader.format.known_columns):
-        numbers, results = [], []
-        for number, row in chunk:
-            reading.item = origin.namer(number)
-            numbers.append(number)
-            results.append(
-                row if type(row) is Unreadable else _convert(row, convert, reading, keep)
-            )
-        saved = pickle.dumps(Chunk(numbers, results))
-        stamp.update(saved)
-        file.write(saved)
-        count += 1
+    def __init__(
+        self, convert: Callable[[Any], Any], rows: RowFormat, cells: SplitCells, ledger: Ledger
+    ) -> None:
+        self._convert, self._known_columns = convert, rows.known_columns
+        self._decides_split, self._reading = cache(cells.uses), Reading(ledger)
+        self._file = tempfile.SpooledTemporaryFile(max_size=1 << 16)  # noqa: SIM115
 
-    def chunks(_: Collection[str]) -> Iterator[Chunk]:
-        file.seek(0)
-        return (pickle.load(file) for _ in range(count))
+    def close(self) -> None:
+        self._file.close()
 
-    return replace(origin, stamp=stamp.hexdigest(), chunks=chunks)
+    def apply(self, found: Found) -> Found:
+        origins = list(map(self._converted_origin, found.origins))
+        return replace(found, name=f"{found.name}, converted", origins=origins)
 
+    def _converted_origin(self, origin: Origin) -> Origin:
+        stamp, starts = xxhash.xxh3_128(), []
+        for chunk in origin.chunks(self._known_columns):
+            rows = list(chunk)
+            results = [self._converted_row(row, origin.namer(number)) for number, row in rows]
+            saved = pickle.dumps(Chunk([number for number, _ in rows], results))
+            stamp.update(saved)
+            starts.append(self._file.tell())
+            self._file.write(saved)
 
-def _convert(
-    row: Any, convert: Callable[[Any], Any], reading: Reading, keep: Callable[[str], bool]
-) -> Any:
-    given = _WatchedRow(row) if type(row) is dict else row
-    try:
-        result = convert(given)
-    except Exception as error:
-        raise SampleError(
-            f"convert failed on {reading.item} with {error!r}. The row is {show_row(row)}. "
-            "To leave a row out, return None."
-        ) from error
-    if result is None:
-        return LeftOut()
-    if type(row) is dict:
-        reading.ledger.ignored.update(reading.ledger.ignore & row.keys())
-        if kept := {name: value for name, value in row.items() if keep(name)}:
-            result = {"messages": result} if isinstance(result, list) else result
-            result = kept | result if isinstance(result, dict) else result
-        # The reader accounts for columns that are passed on, whether or not they were looked at.
-        passed_on = result if isinstance(result, dict) else ()
-        unread = {name: value for name, value in given.unread.items() if name not in passed_on}
-        reading.close(unread, "column")
-    return as_json_line(result)
+        def chunks(_: Collection[str]) -> Iterator[Chunk]:
+            for start in starts:
+                self._file.seek(start)
+                yield pickle.load(self._file)
+
+        return replace(origin, stamp=stamp.hexdigest(), chunks=chunks)
+
+    def _converted_row(self, row: Any, item: str) -> Any:
+        if type(row) is Unreadable:
+            return row
+        given = _WatchedRow(row) if type(row) is dict else row
+        try:
+            result = self._convert(given)
+        except Exception as error:
+            raise SampleError(
+                f"convert failed on {item} with {error!r}. The row is {show_row(row)}. "
+                "To leave a row out, return None."
+            ) from error
+        if result is None:
+            return BadChat("convert returned None", UNWANTED_ROW)
+        if type(row) is dict:
+            reading = self._reading
+            reading.item = item
+            reading.ledger.ignored.update(reading.ledger.ignore & row.keys())
+            if kept := {name: value for name, value in row.items() if self._decides_split(name)}:
+                result = {"messages": result} if isinstance(result, list) else result
+                result = kept | result if isinstance(result, dict) else result
+            # The reader accounts for the columns that are passed on, even if they were not read.
+            passed_on = result if isinstance(result, dict) else ()
+            unread = {name: value for name, value in given.unread.items() if name not in passed_on}
+            reading.close(unread, "column")
+        return as_json_line(result)

@@ -10,11 +10,10 @@ from datamodules.errors import DataError
 from datamodules.preparing.report import Action, Report
 from datamodules.preparing.split_data import SplitData
 from datamodules.text.chat.formats import chat
-from datamodules.text.chat.preparation import EMPTY_REPLY, REMARK_BITS
+from datamodules.text.chat.preparation import EMPTY_REPLY
 from datamodules.text.chat.store import ChatStore, PairStore
-from datamodules.text.chat.templates.formatter import REFUSED
+from datamodules.text.chat.templates.formatter import FLAGS, REFUSED, REMARK_BITS, REMARKS
 from datamodules.text.chat.templates.masking import UNMASKABLE
-from datamodules.text.chat.templates.remarks import FLAGS, REMARKS
 from datamodules.text.chat.tokens import TOO_LONG
 from datamodules.text.store import report_rows
 
@@ -84,24 +83,6 @@ def report_changes(part: SplitData[ChatStore], split: str, max_lost: float, repo
     is_counted = store.records_of(split) & (store.table["problem"] != 0)
     is_counted[rows] = True
     _account_for_tokens(store, is_counted, split, max_lost, report)
-
-
-def report_groups(train: ChatStore, joins_near_duplicates: bool, report: Report) -> None:
-    """What keeps chats together, or does not, when a validation split is taken from them."""
-    counts = train.details["groups"]
-    if counts["common_openings"]:
-        report.note(
-            f"{counts['with_common_opening']:,} chats share {counts['common_openings']:,} very "
-            "common first user turns, which do not keep them on one side of the split."
-        )
-    if joins_near_duplicates and counts["joined"]:
-        report.note(f"{counts['joined']:,} chats follow a near-duplicate to its side of the split.")
-    if joins_near_duplicates and counts["too_many_to_join"]:
-        report.warn(
-            f"{counts['too_many_to_join']:,} chats are near-duplicates of each other. That is too "
-            "many for one side of the split, which flatters the validation scores. "
-            "Pass val= of your own."
-        )
 
 
 def describe_loss(tokens: np.ndarray, names: list[str]) -> Iterator[str]:

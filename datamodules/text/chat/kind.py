@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, ClassVar, get_args
 
 import numpy as np
 import torch
 
 from augment import TextAugmentation
-from datamodules.cache.read_ahead import neighbourhoods
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.quality import kinds as image_kinds
@@ -32,20 +31,18 @@ from datamodules.readers.origins import find_origins
 from datamodules.sources.ledger import Ledger
 from datamodules.text.chat import findings
 from datamodules.text.chat.arguments import ChatArguments
-from datamodules.text.chat.conversion import converted
+from datamodules.text.chat.conversion import Converter
 from datamodules.text.chat.formats.fields import combined
-from datamodules.text.chat.formats.layouts import check_fields
+from datamodules.text.chat.formats.layouts import RowFormat, check_fields
 from datamodules.text.chat.formats.pictures import as_plain_data
-from datamodules.text.chat.formats.reader import ChatReader, RowFormat
 from datamodules.text.chat.preparation import ChatBuilder, PairBuilder, Variants
-from datamodules.text.chat.sources import ChatSource, PackedChats, PaddedChats, PairSource
+from datamodules.text.chat.sources import ChatSource, PackedChats, PairSource
 from datamodules.text.chat.store import ChatStore, PairStore, join_by_pictures
-from datamodules.text.chat.templates.formatter import TrainOn
-from datamodules.text.chat.templates.remarks import FLAGS
+from datamodules.text.chat.templates.formatter import FLAGS, TrainOn
 from datamodules.text.chat.templates.rendering import unread_variables
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.vocabulary import ChatVocabulary, template_date
-from datamodules.text.inputs import Found, Inputs, distinct_or_numbered
+from datamodules.text.inputs import Inputs, distinct_or_numbered
 from datamodules.text.model_checks.watcher import check_language_models, refuse_small_embeddings
 from datamodules.text.quality.checks import (
     NEAR_DUPLICATE,
@@ -110,24 +107,8 @@ class Chats(Kind):
         self._convert, self._column_names = given.convert, given.column_names
         self._split_arguments = split_arguments
         # These are known once the data is open.
-        self._stop_tokens: list[str] = []
-        self._pictures: Any = None
+        self.stop_tokens: list[str] = []
         self._packed: dict[Split, PackedChats] = {}
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.vocabulary.tokenizer
-
-    @property
-    def chat_templates(self) -> Mapping[str, str]:
-        return self.vocabulary.templates
-
-    @property
-    def stop_token_ids(self) -> list[int]:
-        stops = (
-            self.tokenizer.encode(stop, add_special_tokens=False) for stop in self._stop_tokens
-        )
-        return [ids[0] for ids in stops if len(ids) == 1]
 
     def check_paths(self) -> None:
         self._inputs.check_paths()
@@ -140,7 +121,7 @@ class Chats(Kind):
         if self.augment:  # Variants depend on the seed, so another seed must reopen the data.
             metadata["variant_seed"] = settings.seed
         name = self._inputs.name(settings.cache)
-        if date := template_date(self.chat_templates, name, settings.cache):
+        if date := template_date(self.vocabulary.templates, name, settings.cache):
             metadata["template_date"] = date
         return metadata
 
@@ -152,7 +133,7 @@ class Chats(Kind):
         row_format = replace(self._format, ignore=frozenset(settings.ignore))
         cells = SplitCells(self._split_arguments, [*settings.ignore, *row_format.columns.values()])
         stores = self._open_stores(row_format, cells, context)
-        self._stop_tokens, self._packed = stores["train"].details["stop_tokens"], {}
+        self.stop_tokens, self._packed = stores["train"].details["stop_tokens"], {}
         identities = partial(
             Identities,
             drop_copies=self.clean,
@@ -178,17 +159,15 @@ class Chats(Kind):
     def after_copies(self, items: Splits, context: Context) -> Splits:
         for split, part in items.items():
             findings.report_changes(part, split, self.max_lost, context.report)
-        if self._pictures:
-            from datamodules.text.chat.pictures.store import flag_pictures
-
+        if pictures := items["train"].data.pictures:
             if self.review.loss_model:
                 raise DataError("loss_model sees no pictures, so it cannot score these chats.")
-            flag_pictures(items, self._pictures, self.review.thresholds, context.report)
+            pictures.flag(items, self.review.thresholds, context.report)
         return items
 
     def viewer(self, items: Splits, context: Context) -> Viewer:
-        limit = "max_length", self.max_length
-        return TextViewer(items, self.tokenizer, limit, True, self._pictures)
+        limit, pictures = ("max_length", self.max_length), items["train"].data.pictures
+        return TextViewer(items, self.vocabulary.tokenizer, limit, True, pictures)
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:
         return self.review.checks(viewer, context, True, marks_replies=self.train_on != "all")
@@ -197,34 +176,29 @@ class Chats(Kind):
         return {split: _with_samples(part) for split, part in items.items()}
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
-        yield from self._describe_sources(prepared.split("train"))
-        if self._pictures:
-            how = (
-                "cached" if self._pictures.layout["cached"] else "too large to cache, so made anew"
-            )
-            yield f"{len(self._pictures.records):,} pictures. The processor's pixels are {how}."
-        if added := self._added_tokens():
-            yield f"New tokens for the chat template: {', '.join(added)}."
+        train, vocabulary = prepared.split("train"), self.vocabulary
+        yield from self._describe_sources(train)
+        if pictures := train.data.pictures:
+            how = "cached" if pictures.layout["cached"] else "too large to cache, so made anew"
+            yield f"{len(pictures.records):,} pictures. The processor's pixels are {how}."
+        if vocabulary.added_tokens:
+            yield f"New tokens for the chat template: {', '.join(vocabulary.added_tokens)}."
         if self.packing and not self.reads_pairs:
-            packed = self._pack("train", prepared.split("train"))
+            packed = self._pack("train", train)
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
-        for name in unread_variables(self.chat_templates, self.chat_template_kwargs):
+        for name in unread_variables(vocabulary.templates, self.chat_template_kwargs):
             yield f"chat_template_kwargs has {name!r}, which the template never reads."
-        if self.chat_templates and not self.stop_token_ids:
-            stop = self._stop_tokens[0]
-            yield f"The template's stop, {stop}, is not one token of this tokenizer."
+        if vocabulary.templates and not vocabulary.single_token_ids(self.stop_tokens):
+            yield f"The template's stop, {self.stop_tokens[0]}, is not one token of this tokenizer."
 
     def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
-        refuse_small_embeddings(
-            module, list(self.vocabulary.added_token_pieces), self._added_tokens()
-        )
+        added_ids = list(self.vocabulary.added_token_pieces)
+        refuse_small_embeddings(module, added_ids, self.vocabulary.added_tokens)
         check_language_models(module)
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         part, shuffle = prepared.split(split), prepared.settings.shuffle and split == "train"
         source = self._source(split, part, run.world_size)
-        if self._pictures:
-            source.show(self._pictures)
         rows = Rows(len(source.groups)) if isinstance(source, PackedChats) else part.rows
         if split != "train" or self._inputs.weights is None:
             return Batches(source, EveryRow(rows, shuffle), stored=[source.spans])
@@ -235,9 +209,9 @@ class Chats(Kind):
 
     def to_dataset(self, split: Split, prepared: Prepared) -> Any:
         """With weights, the rows for training are one epoch's draw."""
-        if self._pictures:
-            raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
         part = prepared.split(split)
+        if part.data.pictures:
+            raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
         if split != "train" or self._inputs.weights is None:
             return part.data.to_dataset(part.rows.array())
         order = self._mixed(part, shuffle=False)
@@ -259,16 +233,23 @@ class Chats(Kind):
         def finder(data: Any, split: str, ledger: Ledger) -> Any:
             return find_origins(self._plain(data), split, ledger=ledger, column_names=names)
 
+        def convert(row: Any) -> Any:
+            assert self._convert is not None
+            return self._plain(self._convert(row))
+
         found = self._inputs.find(settings.cache, ledger, finder, names)
-        with ExitStack() as open_files:
+        with closing(Converter(convert, row_format, cells, ledger)) as converter:
             if self._convert is not None:
-                reader = ChatReader(row_format)
-                found = {s: self._converted(f, reader, cells, open_files) for s, f in found.items()}
-                ledger.merge(reader.account(""))
-            self._pictures = self._open_pictures(found, row_format, settings)
+                found = {split: converter.apply(own) for split, own in found.items()}
+            pictures = None
+            if self._processor:
+                from datamodules.text.chat.pictures.store import open_pictures  # A slow import.
+
+                pictures = open_pictures(found.values(), row_format, self._processor, settings)
+            variants = Variants(self.augment, self.variants, settings.seed)
             builder = (PairBuilder if self.reads_pairs else ChatBuilder)(
-                tokenizer=self.tokenizer,
-                templates=self.chat_templates,
+                tokenizer=self.vocabulary.tokenizer,
+                templates=self.vocabulary.templates,
                 template_kwargs=self.chat_template_kwargs,
                 date=context.metadata.get("template_date"),
                 row_format=row_format,
@@ -278,48 +259,26 @@ class Chats(Kind):
                 max_length=self.max_length,
                 overlong=self.overlong,
                 clean=self.clean,
-                variants=Variants(self.augment, self.variants, settings.seed)
-                if self.augment
-                else None,
+                variants=variants if self.augment else None,
                 workers=settings.workers.num_workers,
-                takes_pictures=self._processor is not None,
-                pictures=self._pictures,
+                pictures=pictures,
             )
             store_type = PairStore if self.reads_pairs else ChatStore
             return {
-                split: store_type(builder.open(settings.cache, split, own), own)
+                split: store_type(builder.open(settings.cache, split, own), own, pictures)
                 for split, own in found.items()
             }
 
-    def _converted(
-        self, found: Found, reader: ChatReader, cells: SplitCells, open_files: ExitStack
-    ) -> Found:
-        def convert(row: Any) -> Any:
-            assert self._convert is not None
-            return self._plain(self._convert(row))
-
-        keep = cache(cells.uses)
-        origins = [converted(one, convert, reader, open_files, keep) for one in found.origins]
-        return replace(found, name=f"{found.name}, converted", origins=origins)
-
-    def _open_pictures(
-        self, found: Mapping[str, Found], row_format: RowFormat, settings: Settings
-    ) -> Any:
-        if self._processor is None:
-            return None
-        from datamodules.text.chat.pictures.store import open_pictures
-
-        name = ", ".join(own.name for own in found.values())
-        origins = [origin for own in found.values() for origin in own.origins]
-        workers = settings.workers.num_workers
-        return open_pictures(settings.cache, name, origins, row_format, self._processor, workers)
-
     def _with_split_keys(self, train: Part, context: Context) -> Part:
         store, joins = train.data, math.isfinite(self.review.thresholds[NEAR_DUPLICATE])
-        findings.report_groups(store, joins, context.report)
         keys = store.split_keys(joins)
-        if self._pictures and joins:
-            alike = self._pictures.near_duplicate_groups(context.settings.cache)
+        if joins and (count := store.details["too_many_to_join"]):
+            context.report.warn(
+                f"{count:,} chats are near-duplicates of each other. That is too many for one side "
+                "of the split, which flatters the validation scores. Pass val= of your own."
+            )
+        if joins and store.pictures:
+            alike = store.pictures.near_duplicate_groups(context.settings.cache)
             keys = join_by_pictures(keys, store.table, alike[store.pictures_and_chats()[0]])
         if train.identities and train.identities.groups is not None:  # They replace the keys.
             train = replace(train, identities=replace(train.identities, similar=lambda: keys))
@@ -328,22 +287,12 @@ class Chats(Kind):
     def _source(self, split: Split, part: Any, world_size: int) -> ChatSource:
         if self.packing and split != "predict":
             return self._pack(split, part, 1 if split == "train" else world_size)
-        return PaddedChats(part.data, padding_id(self.tokenizer), self.max_length)
+        return ChatSource(part.data, padding_id(self.vocabulary.tokenizer), self.max_length)
 
     def _pack(self, split: Split, part: Part, least_rows: int = 1) -> PackedChats:
         """Each split is packed once. In evaluation, `least_rows` gives every rank a row."""
-        store, rows = part.data, part.rows.array()
-        padded, layouts = PaddedChats(store, padding_id(self.tokenizer), self.max_length), None
-        if self._pictures:
-            from datamodules.text.chat.pictures.batches import picture_layouts
-
-            padded.show(self._pictures)
-            layouts = picture_layouts(store, rows, self._pictures)
-
-        def pack(groups: np.ndarray) -> PackedChats:
-            near = neighbourhoods(padded.spans, rows)
-            return PackedChats(store, padded.pad_id, self.max_length, rows, groups, near, layouts)
-
+        store, rows, pad_id = part.data, part.rows.array(), padding_id(self.vocabulary.tokenizer)
+        pack = partial(PackedChats, store, pad_id, self.max_length, rows)
         if split not in self._packed:
             sources = store.sources()[rows] if split == "train" else np.zeros_like(rows)
             self._packed[split] = pack(sources)
@@ -368,9 +317,6 @@ class Chats(Kind):
             tokens *= order.quotas / np.maximum(order.sizes, 1)
         yield from findings.describe_loss(tokens, names)
 
-    def _added_tokens(self) -> list[str]:
-        return self.tokenizer.convert_ids_to_tokens(list(self.vocabulary.added_token_pieces))
-
 
 class Pairs(Chats):
     """A split's data is a `PairStore`. Pairs are packed a batch at a time, if at all."""
@@ -386,7 +332,9 @@ class Pairs(Chats):
         return items
 
     def _source(self, split: Split, part: Any, world_size: int) -> ChatSource:
-        return PairSource(part.data, padding_id(self.tokenizer), self.max_length, self.packing)
+        return PairSource(
+            part.data, padding_id(self.vocabulary.tokenizer), self.max_length, self.packing
+        )
 
 
 def _with_samples(chats: Part) -> Part:

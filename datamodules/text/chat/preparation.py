@@ -1,20 +1,19 @@
 """Builds the store of chats or pairs: each row is read, checked, rendered and then tokenised."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_hexdigest
 
 from augment import TextAugmentation
 from datamodules.cache import Draft, digest
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
-from datamodules.preparing.split_columns import SPLITS
 from datamodules.readers.json_rows import TOO_DEEP, Chunk
 from datamodules.readers.origins import Namer, Origin
 from datamodules.text.chat.formats.chat import (
@@ -27,16 +26,24 @@ from datamodules.text.chat.formats.chat import (
     TokenisedChat,
 )
 from datamodules.text.chat.formats.fields import combined
+from datamodules.text.chat.formats.layouts import RowFormat
 from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader
-from datamodules.text.chat.formats.reader import ChatReader, RowFormat
-from datamodules.text.chat.store import CHAT_ROW, SKETCHES, write_split_keys
+from datamodules.text.chat.formats.reader import ChatReader
+from datamodules.text.chat.store import SKETCHES, write_split_keys
 from datamodules.text.chat.templates.formatter import REFUSED, ChatFormatter, Formatted, TrainOn
-from datamodules.text.chat.templates.remarks import REMARKS
 from datamodules.text.chat.templates.rendering import NO_TEMPLATE
 from datamodules.text.chat.templates.samples import samples_of
-from datamodules.text.chat.tokens import ChatTokeniser, Overlong, Rendered, as_pairs
+from datamodules.text.chat.tokens import (
+    NO_GIST,
+    PREDICT,
+    TRAIN,
+    ChatTokeniser,
+    Gist,
+    Overlong,
+    Rendered,
+    as_pairs,
+)
 from datamodules.text.encoder import BatchEncoder
-from datamodules.text.minhash import CHAT_BINS, sketch_texts
 from datamodules.text.split_cells import SplitCells
 from datamodules.text.store import IDS, LOSS, Block, Problem, StoreBuilder
 
@@ -44,19 +51,10 @@ if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
 
 EMPTY_REPLY = "empty reply"
-REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
 
 # Raise it when the same settings would give other tokens or masks.
-_VERSION = 11
+_VERSION = 12
 _MOST_CHARACTERS_PER_TOKEN = 16
-_TRAIN, _PREDICT = SPLITS.index("train"), SPLITS.index("predict")
-_FACTS = ("number", "identity", "opening", "remarks", "variant", "part")
-_NO_TEXT = Formatted("", [], "", (), None)
-
-# What a chat says, apart from any template: its first user turn, its prompts and its replies.
-# It decides which chats stay on one side of the split.
-Gist = tuple[str, str, str]
-_NO_GIST = "", "", ""
 
 
 @dataclass(frozen=True)
@@ -82,16 +80,6 @@ class Variants:
         for operation in self.operations:
             text = PICTURE.join(operation(piece, rng) for piece in text.split(PICTURE))
         return message | {"content": text}
-
-
-class _Texts(NamedTuple):
-    """What goes from a worker to the tokenizer. Only pairs have `prompts`."""
-
-    rendered: Rendered
-    sketches: np.ndarray
-    prompts: list[int]
-    splits: np.ndarray
-    account: Any
 
 
 @dataclass
@@ -121,7 +109,6 @@ class ChatBuilder(StoreBuilder):
     clean: bool
     variants: Variants | None
     workers: int | None
-    takes_pictures: bool
     pictures: "PictureStore | None"
     expected_characters: int = 0
 
@@ -146,7 +133,7 @@ class ChatBuilder(StoreBuilder):
         return [self.pictures.key, origin.identity, self._needs_marks(origin.name)]
 
     def chunks(self, origin: Origin) -> Iterator[Chunk]:
-        pictures = PICTURE_COLUMNS if self.takes_pictures else ()
+        pictures = PICTURE_COLUMNS if self.pictures else ()
         return origin.chunks((*self.row_format.known_columns, *pictures))
 
     def start(self, origins: Sequence[Origin]) -> None:
@@ -154,25 +141,21 @@ class ChatBuilder(StoreBuilder):
         self._encoder.expect(self.expected_characters)
         self._tokeniser  # noqa: B018 (Asking for it sets it up, and the formatter too.)
 
-    def parse(self, records: list[tuple[int, Any]], splits: np.ndarray, namer: Namer) -> _Texts:
-        readers = {split: self._reader(split, namer) for split in set(splits.tolist())}
-        rows = _Rows(notes_reply_ends=self.train_on == "all")
-        for place, ((number, record), split) in enumerate(
-            zip(records, splits.tolist(), strict=True)
-        ):
-            rows.record, rows.is_sketched = place, split == _TRAIN
+    def parse(self, records: list[tuple[int, Any]], splits: np.ndarray, namer: Namer) -> Rendered:
+        rows = Rendered(splits.tolist(), notes_reply_ends=self.train_on == "all")
+        readers = {split: self._reader(split, namer) for split in set(rows.splits)}
+        for place, (number, record) in enumerate(records):
+            rows.record, split = place, rows.splits[place]
             try:
                 self._add(rows, readers[split], record, split, namer, number)
             except (BadChat, UnicodeEncodeError, RecursionError) as error:
                 self._add_problem(rows, _problem(error))
-        account = self.join_accounts([reader.account(namer.origin) for reader in readers.values()])
-        return _Texts(*rows.finish(), rows.prompts, splits, account)
+        accounts = [reader.account(namer.origin) for reader in readers.values()]
+        rows.finish(self.join_accounts(accounts))
+        return rows
 
-    def encode(self, texts: _Texts) -> Block:
-        block = self._tokeniser(texts.rendered)
-        return block._replace(
-            arrays=block.arrays | {SKETCHES: texts.sketches}, account=texts.account
-        )
+    def encode(self, texts: Rendered) -> Block:
+        return self._tokeniser(texts)
 
     def join_accounts(self, accounts: list[Any]) -> Any:
         return combined(("", account) for account in accounts)
@@ -182,11 +165,11 @@ class ChatBuilder(StoreBuilder):
         return {
             "stop_tokens": formatter.stop_tokens if formatter else [self.tokenizer.eos_token or ""],
             "content": xxh3_64_hexdigest(table["identity"].tobytes(), tokens),
-            "groups": write_split_keys(draft, table, self.clean) if split == "train" else None,
+            "too_many_to_join": write_split_keys(draft, table, self.clean),
         }
 
     def _add(
-        self, rows: "_Rows", reader: ChatReader, record: Any, split: int, namer: Namer, number: int
+        self, rows: Rendered, reader: ChatReader, record: Any, split: int, namer: Namer, number: int
     ) -> None:
         chat = reader.read(record, namer(number))
         if isinstance(chat, TokenisedChat):
@@ -198,22 +181,25 @@ class ChatBuilder(StoreBuilder):
             # The same words about another picture are another example.
             gist = f"{gist[0]} {chat.pictures[0].identity}", "", ""
         identity = rows.add(self._samples(chat), gist)
-        if self.variants and split == _TRAIN:
-            for variant, samples in enumerate(self._usable(self.variants.of(chat, identity)), 1):
-                rows.add(samples, (gist[0], "", ""), variant)
+        if self.variants and split == TRAIN:
+            count = 0
+            for variant in self.variants.of(chat, identity):
+                with suppress(BadChat):
+                    rows.add(self._samples(variant), (gist[0], "", ""), count + 1)
+                    count += 1
 
-    def _add_problem(self, rows: "_Rows", problem: Problem) -> None:
+    def _add_problem(self, rows: Rendered, problem: Problem) -> None:
         rows.add_problem(problem)
 
     def _reader(self, split: int, namer: Namer) -> ChatReader:
-        options: dict[str, Any] = {}
-        if self._formatter:
-            options["template_reads"] = self._formatter.reads_key
-        if self.pictures:
-            options["pictures"] = PictureReader(self._needs_marks(namer.origin))
-        trains_prompts, takes_prompts = self.train_on == "all", split == _PREDICT
         return ChatReader(
-            self.row_format, trains_prompts=trains_prompts, takes_prompts=takes_prompts, **options
+            self.row_format,
+            template_reads=self._formatter.reads_key
+            if self._formatter
+            else lambda role, key: False,
+            trains_prompts=self.train_on == "all",
+            takes_prompts=split == PREDICT,
+            pictures=PictureReader(self._needs_marks(namer.origin)) if self.pictures else None,
         )
 
     def _needs_marks(self, origin: str) -> bool:
@@ -221,8 +207,8 @@ class ChatBuilder(StoreBuilder):
 
     def _checked(self, chat: Chat, split: int) -> tuple[Chat, Gist]:
         """Raises `BadChat` unless the chat has something to learn from, or to predict on."""
-        if split == _PREDICT:
-            return _with_place_for_reply(chat), _NO_GIST
+        if split == PREDICT:
+            return _with_place_for_reply(chat), NO_GIST
         prompts, replies = [], []
         for message in chat.messages:
             role = message["role"]
@@ -261,13 +247,6 @@ class ChatBuilder(StoreBuilder):
         longest = _MOST_CHARACTERS_PER_TOKEN * self.max_length
         return samples_of(chat, self._formatter, self.train_on, longest)
 
-    def _usable(self, variants: Iterator[Chat]) -> Iterator[list[Formatted]]:
-        for variant in variants:
-            try:
-                yield self._samples(variant)
-            except BadChat:
-                continue
-
     @cached_property
     def _formatter(self) -> ChatFormatter | None:
         if not self.templates:
@@ -292,14 +271,11 @@ class PairBuilder(ChatBuilder):
 
     kind = "preference"
 
-    def encode(self, texts: _Texts) -> Block:
-        block = as_pairs(self._tokeniser(texts.rendered), texts.prompts, texts.splits == _PREDICT)
-        return block._replace(
-            arrays=block.arrays | {SKETCHES: texts.sketches[::2]}, account=texts.account
-        )
+    def encode(self, texts: Rendered) -> Block:
+        return as_pairs(self._tokeniser(texts), texts)
 
     def _add(
-        self, rows: "_Rows", reader: ChatReader, record: Any, split: int, namer: Namer, number: int
+        self, rows: Rendered, reader: ChatReader, record: Any, split: int, namer: Namer, number: int
     ) -> None:
         *sides, prompt_hash = reader.read_pair(record, namer(number))
         (chosen, gist), (rejected, _) = (self._checked(chat, split) for chat in sides)
@@ -309,86 +285,13 @@ class PairBuilder(ChatBuilder):
                 "it has several replies on a side, and the template rewrites them", REFUSED
             )
         rows.add(better, gist)
-        rows.add(worse, _NO_GIST)
+        rows.add(worse, NO_GIST)
         rows.prompts.append(prompt_hash)
 
-    def _add_problem(self, rows: "_Rows", problem: Problem) -> None:
+    def _add_problem(self, rows: Rendered, problem: Problem) -> None:
         rows.prompts.append(0)
-        while len(rows) < 2 * len(rows.prompts):  # The chosen chat may have been added.
+        while len(rows.texts) < 2 * len(rows.prompts):  # The chosen chat may have been added.
             rows.add_problem(problem)
-
-
-class _Rows:
-    """Collects the rows of a chunk.
-
-    Attributes:
-        record: The place in the chunk of the record that rows are being added for.
-        is_sketched: Whether that record may be compared with others, to find near-duplicates.
-        prompts: A hash of each pair's prompt.
-    """
-
-    def __init__(self, notes_reply_ends: bool) -> None:
-        self.record, self.is_sketched = 0, True
-        self.prompts: list[int] = []
-        self._chunk, self._notes_reply_ends = Rendered(), notes_reply_ends
-        self._facts: list[tuple[int, ...]] = []
-        self._spans: list[list[tuple[int, int]]] = []
-        self._sketched: list[str] = []
-
-    def __len__(self) -> int:
-        return len(self._facts)
-
-    def add(self, samples: list[Formatted], gist: Gist, variant: int = 0) -> int:
-        """Adds a row for each sample of one chat, and returns the hash of them all."""
-        identity, opening, chunk = 0, xxh3_64_intdigest(gist[0].encode()), self._chunk
-        for sample in samples:
-            seed = identity + sum(map(sum, sample.spans))
-            for picture, _ in sample.pictures:
-                seed = 31 * seed + picture.identity
-            identity = xxh3_64_intdigest(sample.text.encode(), seed % 2**64)
-        for part, sample in enumerate(samples):
-            row, remarks = len(self._facts), sample.remarks
-            if sample.removed:
-                chunk.removed[row] = sample.removed.encode(errors="replace").decode()
-            if sample.disguised:
-                chunk.disguised[row] = sample.disguised
-            if sample.pictures:
-                chunk.pictures[row] = [(p.number, *span) for p, span in sample.pictures]
-            if self._notes_reply_ends:
-                chunk.reply_ends[row] = [reply.end for reply in sample.replies]
-            bits = sum(REMARK_BITS[remark] for remark in set(remarks)) if remarks else 0
-            facts = self.record, identity, opening, bits, variant, part
-            self._append(facts, sample, _NO_GIST if part else gist)
-        return identity
-
-    def add_tokenised(self, chat: TokenisedChat) -> None:
-        ids, has_loss = self._chunk.tokenised[len(self._facts)] = chat
-        identity = xxh3_64_intdigest(ids.tobytes() + has_loss.tobytes())
-        first_prompt = ids[: has_loss.argmax()]
-        opening = xxh3_64_intdigest(first_prompt.tobytes()) if len(first_prompt) else identity
-        prompts, replies = (str(ids[chosen].tolist()) for chosen in (~has_loss, has_loss))
-        self._append((self.record, identity, opening, 0, 0, 0), _NO_TEXT, ("", prompts, replies))
-
-    def add_problem(self, problem: Problem) -> None:
-        self._chunk.problems[len(self._facts)] = problem
-        self._append((self.record, xxh3_64_intdigest(b""), 0, 0, 0, 0), _NO_TEXT, _NO_GIST)
-
-    def finish(self) -> tuple[Rendered, np.ndarray]:
-        """The rows, and for each the sketches of its prompts and of its replies, side by side."""
-        chunk, facts = self._chunk, np.array(self._facts, np.uint64).reshape(-1, len(_FACTS))
-        chunk.table = np.zeros(len(facts), CHAT_ROW)
-        for name, column in zip(_FACTS, facts.T, strict=True):
-            chunk.table[name] = column
-        chunk.span_counts = np.fromiter(map(len, self._spans), np.int64)
-        bounds = chain.from_iterable(chain.from_iterable(self._spans))
-        chunk.spans = np.fromiter(bounds, np.int64).reshape(-1, 2)
-        return chunk, sketch_texts(self._sketched).reshape(-1, 2 * CHAT_BINS)
-
-    def _append(self, facts: tuple[int, ...], sample: Formatted, gist: Gist) -> None:
-        self._facts.append(facts)
-        self._spans.append(sample.spans)
-        self._sketched += gist[1:] if self.is_sketched else ("", "")
-        self._chunk.texts.append(sample.text)
 
 
 def _with_place_for_reply(chat: Chat) -> Chat:

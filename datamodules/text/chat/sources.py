@@ -1,76 +1,62 @@
 """Reads batches of chats or pairs from a store, padded or packed."""
 
-from abc import abstractmethod
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from datamodules.cache import Spans, ranges
+from datamodules.cache.read_ahead import neighbourhoods
 from datamodules.loading.source import FILLER, Step, TokenSource
 from datamodules.text.batches import packed_batch, padded_batch, with_loss_divisor
 from datamodules.text.chat.store import ChatStore, PairStore
 
-if TYPE_CHECKING:
-    from datamodules.text.chat.pictures.store import PictureStore
-
 
 class ChatSource(TokenSource):
-    _pictures: "PictureStore | None" = None
+    """One chat a row, padded. Row numbers are the store's."""
 
     def __init__(self, store: ChatStore, pad_id: int, max_length: int) -> None:
         self.store, self.pad_id = store, pad_id
-        self.row_bytes = self._token_bytes = 3 * 8 * max_length
-
-    @abstractmethod
-    def _batch(self, rows: np.ndarray) -> dict[str, Any]: ...
-
-    def chats_in(self, row: int) -> np.ndarray:
-        """The store's rows that one row of a batch holds."""
-        return np.array([] if row == FILLER else [row], np.int64)
-
-    def spans(self, rows: np.ndarray) -> list[Spans]:
-        """Where in the cache these chats lie. Their pictures come first, as the larger part."""
-        pictures = self._pictures.spans(self.store.pictures_of(rows)) if self._pictures else []
-        return [*pictures, *self.store.spans(rows)]
-
-    def show(self, pictures: "PictureStore") -> None:
-        """Has batches come with their chats' pictures."""
-        self._pictures = pictures
-        self.row_bytes = self._token_bytes + pictures.layout["picture_bytes"]
-        self.thread_safe = pictures.layout["cached"]
-        self.work = "native" if pictures.layout["cached"] else "python"
-
-    def pictures(self, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
-        if self._pictures:
-            for chat in np.concatenate([self.chats_in(row) for row in rows.tolist()]):
-                yield self._pictures.first_few(self.store.pictures_of(chat[None]))
+        self.row_bytes = 3 * 8 * max_length
+        if store.pictures:
+            self.row_bytes += store.pictures.layout["picture_bytes"]
+            self.thread_safe = store.pictures.layout["cached"]
+            self.work = "native" if store.pictures.layout["cached"] else "python"
 
     def read(self, step: Step) -> dict[str, Any]:
         batch = self._batch(step.rows)
-        if self._pictures:
-            from datamodules.text.chat.pictures.batches import with_pictures
-
-            numbers = [self.store.pictures_of(self.chats_in(row)) for row in step.rows.tolist()]
-            batch = with_pictures(batch, numbers, self._pictures)
+        if self.store.pictures:
+            numbers = [self.store.pictures_of(self._chats_of(row)) for row in step.rows[:, None]]
+            batch = self.store.pictures.add_to(batch, numbers)
         return with_loss_divisor(batch, step.loss_divisor)
 
+    def spans(self, rows: np.ndarray) -> list[Spans]:
+        """Where in the cache these chats lie. Their pictures come first, as the larger part."""
+        store = self.store
+        pictures = store.pictures.spans(store.pictures_of(rows)) if store.pictures else []
+        return [*pictures, *store.spans(rows)]
 
-class PaddedChats(ChatSource):
-    """One chat a row. Row numbers are the store's."""
+    def pictures(self, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        if self.store.pictures:
+            for chat in self._chats_of(rows):
+                yield self.store.pictures.first_few(self.store.pictures_of(chat[None]))
+
+    def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
+        return self.store.table["loss_tokens"][rows]
+
+    def padded_lengths(self, rows: np.ndarray) -> np.ndarray | None:
+        return self.store.table["length"][rows]
+
+    def _chats_of(self, rows: np.ndarray) -> np.ndarray:
+        """The store's rows that these rows of a batch hold."""
+        return rows[rows != FILLER]
 
     def _batch(self, rows: np.ndarray) -> dict[str, Any]:
         is_real = rows != FILLER
         lengths = np.zeros(len(rows), np.int64)
         ids, has_loss, lengths[is_real] = self.store.read(rows[is_real])
         return padded_batch(ids, has_loss, lengths, self.pad_id)
-
-    def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
-        return self.store.table["loss_tokens"][rows]
-
-    def padded_lengths(self, rows: np.ndarray) -> np.ndarray:
-        return self.store.table["length"][rows]
 
 
 class PackedChats(ChatSource):
@@ -79,9 +65,6 @@ class PackedChats(ChatSource):
     Args:
         chats: The store's rows to pack, ascending.
         groups: For each chat, its group; a packed row holds chats of one group.
-        neighbourhoods: For each chat, a number that those of a row must share, to be read together.
-        layouts: For each chat, a number from `picture_layouts`, if the model needs that. A row then
-            holds chats of one layout, the longest first.
 
     Attributes:
         groups: The group of each packed row.
@@ -89,19 +72,16 @@ class PackedChats(ChatSource):
     """
 
     def __init__(
-        self,
-        store: ChatStore,
-        pad_id: int,
-        max_length: int,
-        chats: np.ndarray,
-        groups: np.ndarray,
-        neighbourhoods: np.ndarray,
-        layouts: np.ndarray | None = None,
+        self, store: ChatStore, pad_id: int, max_length: int, chats: np.ndarray, groups: np.ndarray
     ) -> None:
         super().__init__(store, pad_id, max_length)
         lengths = store.table["length"][chats]
         rows = np.full(len(chats), -1)
-        sets = groups * (neighbourhoods.max(initial=0) + 1) + neighbourhoods
+        # The chats of a row must also lie together in a remote cache, and have their pictures at
+        # the same places if the model needs that. The longest of those then comes first.
+        near = neighbourhoods(super().spans, chats)
+        layouts = store.pictures.packing_layouts(store, chats) if store.pictures else None
+        sets = groups * (near.max(initial=0) + 1) + near
         sets = sets if layouts is None else sets * (layouts.max() + 1) + layouts
         order, num_rows = np.argsort(sets, kind="stable"), 0
         for members in np.split(order, np.flatnonzero(np.diff(sets[order])) + 1):
@@ -120,18 +100,18 @@ class PackedChats(ChatSource):
 
     def _batch(self, rows: np.ndarray) -> dict[str, Any]:
         counts = np.where(rows == FILLER, 0, self._counts[rows])
-        chats = self._chats_of(rows[rows != FILLER])
-        return packed_batch(*self.store.read(chats), counts, self.pad_id)
+        return packed_batch(*self.store.read(self._chats_of(rows)), counts, self.pad_id)
 
     def spans(self, rows: np.ndarray) -> list[Spans]:
         firsts = self._chats[self._starts[rows]]  # They tell which shard a row belongs to.
         return [*super().spans(firsts), *super().spans(self._chats_of(rows))]
 
     def _chats_of(self, rows: np.ndarray) -> np.ndarray:
+        rows = rows[rows != FILLER]
         return self._chats[ranges(self._starts[rows], self._counts[rows])]
 
-    def chats_in(self, row: int) -> np.ndarray:
-        return self._chats[self._starts[row] :][: 0 if row == FILLER else self._counts[row]]
+    def padded_lengths(self, rows: np.ndarray) -> None:
+        return None
 
     def loss_tokens(self, rows: np.ndarray) -> np.ndarray:
         return self._loss_tokens[rows]
@@ -179,27 +159,27 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     rows = np.empty(len(lengths), np.int64)
-    shelf = _Shelf()
+    open_rows = _OpenRows()
     num_rows = 0
     for waiting in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
         while len(waiting):
             length = int(lengths[waiting[0]])
-            room = shelf.least_room(length)
+            room = open_rows.least_room(length)
             per_row = min((room or capacity) // length, len(waiting))
             wanted = len(waiting) // per_row
             if room:
-                chosen = shelf.take(room, wanted)
+                chosen = open_rows.take(room, wanted)
             else:
                 chosen = np.arange(num_rows, num_rows + wanted)
                 num_rows += wanted
             placed = len(chosen) * per_row
             rows[waiting[:placed]] = np.repeat(chosen, per_row)
             waiting = waiting[placed:]
-            shelf.put((room or capacity) - per_row * length, chosen)
+            open_rows.put((room or capacity) - per_row * length, chosen)
     return rows
 
 
-class _Shelf:
+class _OpenRows:
     """The rows that are not full, by the room left in them."""
 
     def __init__(self) -> None:

@@ -1,7 +1,7 @@
 """Tokenised chats and pairs in the store of text, and the keys that decide their split."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -14,6 +14,9 @@ from datamodules.text.batches import NO_LOSS
 from datamodules.text.inputs import Found
 from datamodules.text.minhash import Pairs, similar_chats
 from datamodules.text.store import COLUMNS, TextStore, Tokens
+
+if TYPE_CHECKING:
+    from datamodules.text.chat.pictures.store import PictureStore
 
 # The parts of a chat are its samples. Its variants follow it, each with parts of its own.
 CHAT_ROW = np.dtype(
@@ -41,28 +44,24 @@ PAIR_ROW = np.dtype(
 )
 PICTURES, SKETCHES = "pictures.npy", "sketches.npy"
 
-# By whether they keep near-duplicates together too.
-_SPLIT_KEYS = {False: "opening_keys.npy", True: "split_keys.npy"}
+_SPLIT_KEYS = "split_keys.npy"
 _EXPORTED_AT_ONCE = 1 << 22
 
 
 class ChatStore(TextStore):
     noun = "chat"
 
-    def __init__(self, entry: Entry, found: Found) -> None:
+    def __init__(self, entry: Entry, found: Found, pictures: "PictureStore | None") -> None:
         super().__init__(entry, found)
-        self._pictures = entry.mapped(PICTURES)
-        files = entry.manifest["files"]
-        self._keys = {
-            joins: entry.mapped(name) for joins, name in _SPLIT_KEYS.items() if name in files
-        }
+        self.pictures, self._picture_numbers = pictures, entry.mapped(PICTURES)
+        self._keys = entry.mapped(_SPLIT_KEYS)
 
     def records_of(self, split: str) -> np.ndarray:
         return super().records_of(split) & (self.table["variant"] == 0)
 
     def split_keys(self, joins_near_duplicates: bool) -> np.ndarray:
         """For each row of the main data. Rows with the same key stay on one side of a split."""
-        return self._keys[joins_near_duplicates].array
+        return self._keys.array[int(joins_near_duplicates)]
 
     def with_parts(self, chats: np.ndarray) -> np.ndarray:
         """These rows, and their further samples."""
@@ -82,11 +81,13 @@ class ChatStore(TextStore):
     def pictures_of(self, rows: np.ndarray) -> np.ndarray:
         """The numbers of these rows' pictures, one after another."""
         counts = self.table["pictures"][rows].astype(np.int64)
-        return self._pictures[ranges(self._picture_ends[rows] - counts, counts)]
+        return self._picture_numbers[ranges(self._picture_ends[rows] - counts, counts)]
 
     def pictures_and_chats(self) -> tuple[np.ndarray, np.ndarray]:
         """The number of every picture, and the row of the chat that it is in."""
-        return self._pictures.array, np.repeat(_original_rows(self.table), self.table["pictures"])
+        return self._picture_numbers.array, np.repeat(
+            _original_rows(self.table), self.table["pictures"]
+        )
 
     def checked_lengths(self, split: str) -> np.ndarray:
         """Chats with pictures are left out: their words alone do not make them alike."""
@@ -129,10 +130,9 @@ class PairStore(ChatStore):
 
     def read_chats(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """As `read`, but for the chosen chats of these pairs and then their rejected ones."""
-        starts, lengths = self.starts[rows], self.table["lengths"][rows].T.astype(np.int64)
-        return *self._read_runs(
-            np.append(starts, starts + lengths[0]), lengths.ravel()
-        ), lengths.ravel()
+        lengths = self.table["lengths"][rows].T.astype(np.int64).ravel()
+        starts = np.append(self.starts[rows], self.starts[rows] + lengths[: len(rows)])
+        return *self._read_runs(starts, lengths), lengths
 
     def sequences(self, row: int) -> dict[str, Tokens]:
         ids, has_loss, (length, _) = self.read_chats(np.array([row]))
@@ -154,12 +154,14 @@ class PairStore(ChatStore):
         }
 
 
-def write_split_keys(draft: Draft, table: np.ndarray, clean: bool) -> dict[str, int]:
+def write_split_keys(draft: Draft, table: np.ndarray, clean: bool) -> int:
     """Chats that open alike or share a picture get one key, and so do pairs with one prompt.
 
-    A second set of keys joins near-duplicates too. Returns counts for the summary.
+    A second set of keys joins near-duplicates too. Returns how many were too many to join.
     """
-    usable = _usable_rows(table)
+    if not len(usable := _usable_rows(table)):
+        np.save(draft.folder / _SPLIT_KEYS, np.zeros((2, len(table)), np.uint64))
+        return 0
     distinct = usable[np.sort(np.unique(table["identity"][usable], return_index=True)[1])]
     in_use = distinct if clean else usable
     keys = table["opening"].copy()
@@ -174,17 +176,11 @@ def write_split_keys(draft: Draft, table: np.ndarray, clean: bool) -> dict[str, 
         most_copies = _largest_group(len(distinct))
     links = similar_chats(draft.mapped(SKETCHES).array, distinct, most_copies)
     joined, too_many = _joined(keys, links, distinct)
-    counts = {
-        "with_common_opening": int(is_common[in_use].sum()),
-        "common_openings": len(common),
-        "joined": int((joined != keys)[in_use].sum()),
-        "too_many_to_join": too_many,
-    }
-    for name, own in zip(_SPLIT_KEYS.values(), (keys, joined), strict=True):
-        if table.dtype == PAIR_ROW:
-            own[usable] = tie(own[usable], table["prompt"][usable])
-        np.save(draft.folder / name, own)
-    return counts
+    both = np.stack([keys, joined])
+    if table.dtype == PAIR_ROW:
+        both[:, usable] = [tie(own[usable], table["prompt"][usable]) for own in both]
+    np.save(draft.folder / _SPLIT_KEYS, both)
+    return too_many
 
 
 def join_by_pictures(keys: np.ndarray, table: np.ndarray, pictures: np.ndarray) -> np.ndarray:
@@ -206,9 +202,8 @@ def _joined(keys: np.ndarray, links: Pairs, counted: np.ndarray) -> tuple[np.nda
     distinct, groups = np.unique(keys, return_inverse=True)
     roots = united(np.arange(len(distinct)), groups[links[0]], groups[links[1]])
     sizes = np.bincount(roots[groups[counted]], minlength=len(distinct))
-    is_too_large = ((2 * sizes > len(counted)) & (np.bincount(roots, None, len(sizes)) > 1))[
-        roots[groups]
-    ]
+    has_several_keys = np.bincount(roots, minlength=len(distinct)) > 1
+    is_too_large = (has_several_keys & (2 * sizes > len(counted)))[roots[groups]]
     return np.where(is_too_large, keys, distinct[roots[groups]]), int(is_too_large[counted].sum())
 
 

@@ -1,21 +1,33 @@
 """Tokenises rendered chats, turns their spans into loss flags, and applies `max_length`."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from itertools import chain
+from typing import Any, Literal
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from datamodules.loading.hashing import hash_numbers
+from datamodules.preparing.split_columns import SPLITS
 from datamodules.text.chat.formats.chat import EQUAL_REPLIES, TokenisedChat
-from datamodules.text.chat.store import CHAT_ROW, PAIR_ROW, PICTURES
+from datamodules.text.chat.store import CHAT_ROW, PAIR_ROW, PICTURES, SKETCHES
 from datamodules.text.chat.templates.control_tokens import DisguisedEncoder
+from datamodules.text.chat.templates.formatter import REMARK_BITS, Formatted
 from datamodules.text.encoder import BatchEncoder
+from datamodules.text.minhash import CHAT_BINS, sketch_texts
 from datamodules.text.store import IDS, LOSS, Block, Problem
 
 Overlong = Literal["truncate", "drop"]
+# What a chat says, apart from any template: its first user turn, its prompts and its replies.
+# It decides which chats stay on one side of the split.
+Gist = tuple[str, str, str]
+NO_GIST = "", "", ""
 
 TOO_LONG = "too long"
+TRAIN, PREDICT = SPLITS.index("train"), SPLITS.index("predict")
+
+_FACTS = ("number", "identity", "opening", "remarks", "variant", "part")
+_NO_TEXT = Formatted("", [], "", (), None)
 # Of a longer text, the tokens that are not used are estimated and not counted.
 _LONG_TEXT = 1 << 18
 _GENEROUS_CHARACTERS_PER_TOKEN = 8
@@ -23,33 +35,94 @@ _COUNTED_CHARACTERS, _SPARE_TOKENS = 1 << 16, 256
 _SUMMED_IN_A_PAIR = ("length", "full_length", "loss_tokens", "cut_tokens", "removed_tokens")
 
 
-@dataclass
 class Rendered:
-    """The samples of a chunk of chats, as columns. A dropped one has an empty text.
+    """Collects the samples of a chunk of chats, as columns. A dropped one has an empty text.
+
+    Args:
+        splits: For each record of the chunk, its index in `SPLITS`.
+        notes_reply_ends: Whether prompts have loss too, so that the spans do not show replies.
 
     Attributes:
-        table: A `CHAT_ROW` for each, which still lacks its counts of tokens.
+        record: The place in the chunk of the record that rows are being added for.
         texts: What the template gave.
-        spans: The start and end of every span with loss, within its text.
-        span_counts: How many of them each row has.
         removed: By row, reply text that the template left out.
         disguised: By row, what to tokenise in place of the text.
         tokenised: By row, the tokens that it came with. Its text is empty.
-        reply_ends: By row, where its replies end, if its spans do not tell.
+        reply_ends: By row, where its replies end, if that is noted.
         pictures: By row, the number of each picture, and where its tokens start and end.
         problems: By row, why it is dropped.
+        prompts: A hash of each pair's prompt.
     """
 
-    table: np.ndarray = field(default_factory=lambda: np.empty(0))
-    texts: list[str] = field(default_factory=list)
-    spans: np.ndarray = field(default_factory=lambda: np.empty(0))
-    span_counts: np.ndarray = field(default_factory=lambda: np.empty(0))
-    removed: dict[int, str] = field(default_factory=dict)
-    disguised: dict[int, str] = field(default_factory=dict)
-    tokenised: dict[int, TokenisedChat] = field(default_factory=dict)
-    reply_ends: dict[int, list[int]] = field(default_factory=dict)
-    pictures: dict[int, list[tuple[int, int, int]]] = field(default_factory=dict)
-    problems: dict[int, Problem] = field(default_factory=dict)
+    def __init__(self, splits: list[int], notes_reply_ends: bool) -> None:
+        self.splits, self._notes_reply_ends = splits, notes_reply_ends
+        self.record = 0
+        self.texts: list[str] = []
+        self.removed: dict[int, str] = {}
+        self.disguised: dict[int, str] = {}
+        self.tokenised: dict[int, TokenisedChat] = {}
+        self.reply_ends: dict[int, list[int]] = {}
+        self.pictures: dict[int, list[tuple[int, int, int]]] = {}
+        self.problems: dict[int, Problem] = {}
+        self.prompts: list[int] = []
+        self._facts: list[tuple[int, ...]] = []
+        self._spans: list[list[tuple[int, int]]] = []
+        self._sketched: list[str] = []
+
+    def add(self, samples: list[Formatted], gist: Gist, variant: int = 0) -> int:
+        """Adds a row for each sample of one chat, and returns the hash of them all."""
+        identity, opening = 0, xxh3_64_intdigest(gist[0].encode())
+        for sample in samples:
+            seed = identity + sum(map(sum, sample.spans))
+            for picture, _ in sample.pictures:
+                seed = 31 * seed + picture.identity
+            identity = xxh3_64_intdigest(sample.text.encode(), seed % 2**64)
+        for part, sample in enumerate(samples):
+            row, remarks = len(self.texts), sample.remarks
+            if sample.removed:
+                self.removed[row] = sample.removed.encode(errors="replace").decode()
+            if sample.disguised:
+                self.disguised[row] = sample.disguised
+            if sample.pictures:
+                self.pictures[row] = [(p.number, *span) for p, span in sample.pictures]
+            if self._notes_reply_ends:
+                self.reply_ends[row] = [reply.end for reply in sample.replies]
+            bits = sum(REMARK_BITS[remark] for remark in set(remarks)) if remarks else 0
+            facts = self.record, identity, opening, bits, variant, part
+            self._append(facts, sample, NO_GIST if part else gist)
+        return identity
+
+    def add_tokenised(self, chat: TokenisedChat) -> None:
+        ids, has_loss = self.tokenised[len(self.texts)] = chat
+        identity = xxh3_64_intdigest(ids.tobytes() + has_loss.tobytes())
+        first_prompt = ids[: has_loss.argmax()]
+        opening = xxh3_64_intdigest(first_prompt.tobytes()) if len(first_prompt) else identity
+        prompts, replies = (str(ids[chosen].tolist()) for chosen in (~has_loss, has_loss))
+        self._append((self.record, identity, opening, 0, 0, 0), _NO_TEXT, ("", prompts, replies))
+
+    def add_problem(self, problem: Problem) -> None:
+        self.problems[len(self.texts)] = problem
+        self._append((self.record, xxh3_64_intdigest(b""), 0, 0, 0, 0), _NO_TEXT, NO_GIST)
+
+    def finish(self, account: Any) -> None:
+        """Turns the lists into arrays, which are cheap to send from a worker to the tokenizer."""
+        self.account = account
+        facts = np.array(self._facts, np.uint64).reshape(-1, len(_FACTS))
+        self.table = np.zeros(len(facts), CHAT_ROW)  # It still lacks its counts of tokens.
+        for name, column in zip(_FACTS, facts.T, strict=True):
+            self.table[name] = column
+        self.span_counts = np.fromiter(map(len, self._spans), np.int64)
+        bounds = chain.from_iterable(chain.from_iterable(self._spans))
+        self.spans = np.fromiter(bounds, np.int64).reshape(-1, 2)
+        # Those of a row's prompts and of its replies lie side by side.
+        self.sketches = sketch_texts(self._sketched).reshape(-1, 2 * CHAT_BINS)
+        self._facts, self._spans, self._sketched = [], [], []
+
+    def _append(self, facts: tuple[int, ...], sample: Formatted, gist: Gist) -> None:
+        self._facts.append(facts)
+        self._spans.append(sample.spans)
+        self._sketched += gist[1:] if self.splits[self.record] == TRAIN else ("", "")
+        self.texts.append(sample.text)
 
 
 def loss_flags(
@@ -88,7 +161,7 @@ class ChatTokeniser:
             scales = [max(1, len(text) / _LONG_TEXT) for text in texts]
             table["removed_tokens"][list(chunk.removed)] = counts * scales
         unread = self._shorten_long_texts(chunk)
-        ids, has_loss = self._cut(chunk, table, *self._tokenise(chunk))
+        ids, has_loss = self._cut(chunk, *self._tokenise(chunk))
         for row, (characters, with_loss) in unread.items():
             tokens_per_character = table["full_length"][row] / len(chunk.texts[row])
             table["full_length"][row] += math.ceil(characters * tokens_per_character)
@@ -101,8 +174,9 @@ class ChatTokeniser:
             IDS: ids.astype(self._encoder.dtype, copy=False),
             LOSS: has_loss,
             PICTURES: np.array([number for some in shown for number, _, _ in some], np.int64),
+            SKETCHES: chunk.sketches,
         }
-        return Block(table, arrays, problems | chunk.problems)
+        return Block(table, arrays, problems | chunk.problems, chunk.account)
 
     def _shorten_long_texts(self, chunk: Rendered) -> dict[int, tuple[int, int]]:
         """Tokenising megabytes that `max_length` will cut would take seconds, and gigabytes.
@@ -156,15 +230,10 @@ class ChatTokeniser:
         return ids[order], has_loss[order], np.bincount(owners, minlength=len(rows))
 
     def _cut(
-        self,
-        chunk: Rendered,
-        table: np.ndarray,
-        ids: np.ndarray,
-        has_loss: np.ndarray,
-        lengths: np.ndarray,
+        self, chunk: Rendered, ids: np.ndarray, has_loss: np.ndarray, lengths: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Fills in the table's counts, and returns the tokens that stay."""
-        starts = np.cumsum(lengths) - lengths
+        table, starts = chunk.table, np.cumsum(lengths) - lengths
         has_loss[starts[lengths > 0]] = False  # Nothing predicts a first token.
         kept = np.minimum(lengths, self._max_length)
         if self._overlong == "drop":
@@ -214,14 +283,8 @@ class ChatTokeniser:
         return encoder.encode_with_ends([chunk.disguised.get(row, chunk.texts[row])])[2]
 
 
-def as_pairs(sides: Block, prompts: list[int], may_be_equal: np.ndarray) -> Block:
-    """Joins the chosen chat and the rejected one, which follow each other, into one row.
-
-    Args:
-        sides: Two rows for each pair.
-        prompts: A hash of each pair's prompt.
-        may_be_equal: Marks the pairs that are only predicted on, and so need no replies.
-    """
+def as_pairs(sides: Block, chunk: Rendered) -> Block:
+    """Joins the chosen chat and the rejected one, which follow each other, into one row."""
     chats, ids = sides.table, sides.arrays[IDS]
     chosen, rejected = chats[::2], chats[1::2]
     table = np.zeros(len(chosen), PAIR_ROW)
@@ -231,11 +294,12 @@ def as_pairs(sides: Block, prompts: list[int], may_be_equal: np.ndarray) -> Bloc
     table["remarks"] |= rejected["remarks"]
     table["identity"] = hash_numbers(0, chosen["identity"]) + rejected["identity"]
     table["reversed_identity"] = hash_numbers(0, rejected["identity"]) + chosen["identity"]
-    table["prompt"] = np.array(prompts, np.uint64)
+    table["prompt"] = np.array(chunk.prompts, np.uint64)
     table["lengths"] = chats["length"].reshape(-1, 2)
     table["reply_lengths"] = (chats["loss_tokens"] + chats["cut_tokens"]).reshape(-1, 2)
 
     problems, ends = {}, np.cumsum(table["length"], dtype=np.int64)
+    may_be_equal = np.array(chunk.splits) == PREDICT  # Those pairs need no replies.
     for pair in np.flatnonzero((chosen["length"] == rejected["length"]) & ~may_be_equal).tolist():
         if np.array_equal(*ids[ends[pair] - table["length"][pair] : ends[pair]].reshape(2, -1)):
             if chosen["identity"][pair] == rejected["identity"][pair]:
@@ -243,15 +307,15 @@ def as_pairs(sides: Block, prompts: list[int], may_be_equal: np.ndarray) -> Bloc
             else:
                 problems[pair] = TOO_LONG, "its replies differ only after max_length"
     problems |= {row // 2: why for row, why in sorted(sides.problems.items(), reverse=True)}
-    if not problems:
-        return Block(table, sides.arrays, problems)
 
-    stays = np.repeat(~np.isin(np.arange(len(table)), list(problems)), table["length"])
+    arrays = sides.arrays | {SKETCHES: chunk.sketches[::2]}
+    if problems:
+        stays = np.repeat(~np.isin(np.arange(len(table)), list(problems)), table["length"])
+        arrays |= {name: arrays[name][stays] for name in (IDS, LOSS)}
     for pair, (kind, _) in problems.items():
         table["cut_tokens"][pair] += table["loss_tokens"][pair] * (kind == TOO_LONG)
         table["length"][pair] = table["loss_tokens"][pair] = table["lengths"][pair] = 0
-    tokens = {name: sides.arrays[name][stays] for name in (IDS, LOSS)}
-    return Block(table, sides.arrays | tokens, problems)
+    return Block(table, arrays, problems, sides.account)
 
 
 def _interleave(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -43,25 +43,23 @@ class ChatVocabulary:
 
         It is empty if there is none, since rows that hold their tokens need no template.
         """
-        if self._lender is not None:
-            if not self._lender.chat_template:
+        if self._template_model is not None:
+            if not self._template_model.chat_template:
                 raise DataError(f"chat_template names {self._chat_template}, which has none.")
-            return find_templates(self._lender.chat_template, None)
+            return find_templates(self._template_model.chat_template, None)
         own = self._own_template
         if self._chat_template is None and not own:
             return {}
         templates = find_templates(own, self._chat_template)
-        if is_processor(self._loaded) and self._starts_with_bos():
+        original = self._original
+        if is_processor(self._loaded) and original.encode("")[:1] == [original.bos_token_id]:
             # A processor puts this token before the text of a template that does not write it.
-            bos = self._original.bos_token
+            bos = original.bos_token
             return {
                 name: text if "bos_token" in text or bos in text else "{{ bos_token }}" + text
                 for name, text in templates.items()
             }
         return templates
-
-    def _starts_with_bos(self) -> bool:
-        return self._original.encode("")[:1] == [self._original.bos_token_id]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -84,6 +82,15 @@ class ChatVocabulary:
         known = self._original.get_vocab() if texts else {}
         to_id = self.tokenizer.convert_tokens_to_ids
         return {to_id(text): self._spell(text) for text in texts if text not in known}
+
+    @property
+    def added_tokens(self) -> list[str]:
+        return self.tokenizer.convert_ids_to_tokens(list(self.added_token_pieces))
+
+    def single_token_ids(self, texts: list[str]) -> list[int]:
+        """The ids of those of the texts that are one token."""
+        spelt = (self.tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        return [ids[0] for ids in spelt if len(ids) == 1]
 
     @property
     def marker_token_ids(self) -> list[int]:
@@ -116,7 +123,7 @@ class ChatVocabulary:
         return self._loaded.chat_template or self._original.chat_template
 
     @cached_property
-    def _lender(self) -> Any:
+    def _template_model(self) -> Any:
         """The tokenizer of the model that `chat_template` names, if it names one."""
         given = self._chat_template
         if not isinstance(given, str | os.PathLike) or str(given).endswith(".jinja"):
@@ -145,9 +152,11 @@ class ChatVocabulary:
         if not self._add_tokens or not self.templates:
             return []
         source = "".join(self.templates.values())
-        if self._lender is not None:
-            lent = self._lender.added_tokens_decoder.values()
-            wanted = [token for token in lent if token.content.strip() and token.content in source]
+        if self._template_model is not None:
+            tokens = self._template_model.added_tokens_decoder.values()
+            wanted = [
+                token for token in tokens if token.content.strip() and token.content in source
+            ]
         else:
             wanted = [AddedToken(m, special=True, normalized=False) for m in self._markers(source)]
         return [token for token in wanted if self._lacks(token.content)]
@@ -200,13 +209,14 @@ class TemplateProperties:
     @property
     def chat_templates(self) -> Mapping[str, str]:
         """The template in use, under "default", and under "tool_use" if tools have their own."""
-        return self._data_state.kind.chat_templates
+        return self._data_state.kind.vocabulary.templates
 
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens with which the model learns to end a reply or a tool call."""
         self.prepare_data()
-        return self._data_state.kind.stop_token_ids
+        kind = self._data_state.kind
+        return kind.vocabulary.single_token_ids(kind.stop_tokens)
 
     @property
     def added_token_ids(self) -> list[int]:
@@ -230,4 +240,4 @@ class TemplateProperties:
 
     @in_use("tokenizer")
     def _tokenizer(self) -> Any:
-        return self._data_state.kind.tokenizer
+        return self._data_state.kind.vocabulary.tokenizer

@@ -4,7 +4,6 @@ import ast
 import json
 import reprlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,11 +80,6 @@ class Pair(NamedTuple):
     chosen: Chat
     rejected: Chat
     prompt_hash: int
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """Stands in for a row for which `convert` returned None."""
 
 
 class BadChat(Exception):

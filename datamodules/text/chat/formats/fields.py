@@ -16,7 +16,7 @@ from datamodules.common.names import column_key
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
-from datamodules.text.chat.formats.chat import as_switch, is_empty, show_row
+from datamodules.text.chat.formats.chat import UNWANTED_ROLE, BadChat, as_switch, is_empty, show_row
 from datamodules.text.chat.formats.pictures import PictureReader
 
 Account = dict[str, Any]
@@ -63,9 +63,9 @@ class Reading:
     """The settings and the findings of one pass over rows.
 
     Attributes:
+        ledger: Takes the choices and the unused fields.
         roles: What each role means; None drops the chats that have it.
         named: The fields for which the user has named a column.
-        ledger: Takes the choices and the unused fields.
         template_reads: Whether the template reads a key of a message, given the role and the key.
         trains_prompts: Whether prompts have loss too.
         pictures: Reads pictures, if the model takes them.
@@ -74,12 +74,12 @@ class Reading:
         values: By unused column, the hashes of up to two different values, each with its row.
     """
 
-    roles: Mapping[str, str | None]
-    named: Collection[str]
     ledger: Ledger
-    template_reads: Callable[[str, str], bool]
-    trains_prompts: bool
-    pictures: PictureReader | None
+    roles: Mapping[str, str | None] = field(default_factory=dict)
+    named: Collection[str] = ()
+    template_reads: Callable[[str, str], bool] = lambda role, key: False
+    trains_prompts: bool = False
+    pictures: PictureReader | None = None
     item: str = "The row"
     columns_met: set[str] = field(default_factory=set)
     values: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -92,6 +92,27 @@ class Reading:
                 ledger.close([name], sort, self.item, {name.lower(): advice})
             if name not in ledger.unused.get(sort, ()):
                 ledger.close([name], sort, self.item)
+
+    def ignores(self, kind: str) -> bool:
+        """Whether `ignore` names this kind of part or item."""
+        if is_ignored := kind in self.ledger.ignore:
+            self.ledger.ignored.add(kind)
+        return is_ignored
+
+    def role(self, name: Any) -> str:
+        """What a message's role stands for."""
+        if not isinstance(name, str):
+            raise BadChat("a message has no role")
+        key = name if name in self.roles else name.strip().lower()
+        if key not in self.roles:
+            raise self.error(
+                f"a message with the unknown role {name[:60]!r}. Say what it means with "
+                f"roles={{{name[:60]!r}: 'user'}}, or 'assistant', 'system' or 'tool'. "
+                "None drops its chats."
+            )
+        if (role := self.roles[key]) is None:
+            raise BadChat(f"roles leaves out chats with {name!r} messages", UNWANTED_ROLE)
+        return role
 
     def note_value(self, column: str, value: Any) -> None:
         """Remembers the value of an unused column, for `check_fields` to see whether it varies."""

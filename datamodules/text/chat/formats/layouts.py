@@ -10,9 +10,15 @@ from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
 from datamodules.text.chat.formats import shapes
 from datamodules.text.chat.formats.fields import Account
-from datamodules.text.chat.formats.messages import ROLES
 from datamodules.text.chat.formats.shapes import COMMON_COLUMNS, SHAPES, Shape
 
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
+}
 _FIELDS = (
     *("messages", "prompt", "completion", "chosen", "rejected", "input", "history"),
     *COMMON_COLUMNS,
@@ -27,14 +33,14 @@ class Layout:
 
     Attributes:
         columns: By field, the column that holds it.
-        rivals: The other columns whose names fit a field, each with that field.
+        alternatives: The other columns whose names fit a field, each with that field.
         is_fallback: Whether an earlier shape fits too, but its prompt is empty.
         is_stated: Whether the summary has been told of these columns.
     """
 
     shape: Shape
     columns: dict[str, str]
-    rivals: dict[str, str]
+    alternatives: dict[str, str]
     is_fallback: bool
     is_stated: bool = False
 
@@ -95,27 +101,39 @@ class RowFormat:
     ) -> Layout | None:
         """That of the first shape that fits. Columns that are `empty` in this row come last."""
         named = self.named_columns(names)
-        free = {column_key(name): name for name in reversed(names) if name not in named.values()}
         possible = [shape for name, shape in _SHAPES_BY_NAME.items() if name in named] or SHAPES
-        fitting: list[Layout] = []
+        without_prompt = None
         for shape in possible:
-            fields = {"rejected": shapes.REJECTED, **shape.needs, **shape.takes, **COMMON_COLUMNS}
-            layout = Layout(shape, {}, {}, is_fallback=bool(fitting))
-            for name, usual in (fields | _PAIR_COLUMNS if self.pairs else fields).items():
-                found = [free[key] for key in map(column_key, usual) if key in free]
-                found = [named[name]] if name in named else sorted(found, key=empty.__contains__)
-                if found:
-                    layout.columns[name] = found[0]
-                    layout.rivals.update(dict.fromkeys(found[1:], name))
-            prompt_field, *others = shape.needs
+            columns, alternatives = self._assign_columns(shape, names, empty)
+            prompt_field, *reply_fields = shape.needs
             if self.pairs:  # In ms-swift's pairs, the messages end with the chosen reply.
-                others = ["rejected"] if shape is shapes.CHAT else ["completion", "rejected"]
-            has_needs = layout.columns.keys() >= {prompt_field, *([] if takes_prompts else others)}
-            if has_needs and not (self.pairs and shape is shapes.TOKENS):
-                if layout.columns[prompt_field] not in empty:
-                    return layout
-                fitting.append(layout)
-        return fitting[0] if fitting else None
+                reply_fields = ["rejected"] if shape is shapes.CHAT else ["completion", "rejected"]
+            needed = {prompt_field} if takes_prompts else {prompt_field, *reply_fields}
+            if not needed <= columns.keys() or (self.pairs and shape is shapes.TOKENS):
+                continue
+            layout = Layout(shape, columns, alternatives, is_fallback=without_prompt is not None)
+            if columns[prompt_field] not in empty:
+                return layout
+            without_prompt = without_prompt or layout
+        return without_prompt
+
+    def _assign_columns(
+        self, shape: Shape, names: Sequence[str], empty: Collection[str]
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """The `columns` and the `alternatives` of a `Layout`."""
+        named = self.named_columns(names)
+        free = {column_key(name): name for name in reversed(names) if name not in named.values()}
+        fields = {"rejected": shapes.REJECTED, **shape.needs, **shape.takes, **COMMON_COLUMNS}
+        columns: dict[str, str] = {}
+        alternatives: dict[str, str] = {}
+        for name, usual in (fields | _PAIR_COLUMNS if self.pairs else fields).items():
+            found = [free[key] for key in map(column_key, usual) if key in free]
+            if name in named:
+                columns[name] = named[name]
+            elif found:
+                columns[name], *others = sorted(found, key=empty.__contains__)
+                alternatives |= dict.fromkeys(others, name)
+        return columns, alternatives
 
 
 def check_fields(account: Account, row_format: RowFormat, ledger: Ledger) -> None:

@@ -1,60 +1,31 @@
-"""Brings the messages of any dialect into OpenAI's form, which chat templates read."""
+"""Reads messages in OpenAI's form, which is the one that chat templates read."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from datamodules.text.chat.formats.chat import (
-    UNWANTED_ROLE,
     BadChat,
     Message,
     as_list,
     as_structure,
     as_switch,
     as_text,
-    is_empty,
-    pop_first,
     show_row,
     without_nulls,
 )
 from datamodules.text.chat.formats.fields import LOSS_MARKS, Reading
 from datamodules.text.chat.formats.parts import (
-    are_parts,
     read_call,
     read_parts,
     read_text,
-    split_written_calls,
     without_repeated_markup,
 )
+from datamodules.text.chat.formats.vendors import holds_parts, in_openai_form, is_item
 
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
-    **dict.fromkeys(("function_call", "tool_call"), "function_call"),
-}
-ROLE_KEYS = ("role", "from", "speaker")
-CONTENT_KEYS = ("content", "value", "text", "parts")
-CALL_KEYS = ("tool_calls", "function_call")
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 TOOLS_KEYS = ("tools", "functions")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _RESULT_KEYS = frozenset(("role", "content", "name", "tool_call_id"))
 _CALLING_KEYS = frozenset(("role", "content", "tool_calls"))
-# OpenAI's Responses list these beside messages. Each is read as a message with that one part.
-ITEM_ROLES = {
-    "reasoning": "assistant",
-    "function_call": "assistant",
-    "function_call_output": "tool",
-}
-
-
-def is_message(value: Any) -> bool:
-    """Tells a message, or an item of OpenAI's Responses, from the envelopes around it."""
-    if type(value) is not dict:
-        return False
-    if any(map(value.get, ROLE_KEYS)) or str(value.get("type")) in ITEM_ROLES:
-        return True
-    return "parts" in value and all(type(part) is dict for part in as_list(value["parts"]))
 
 
 def read_messages(raw: Any, reading: Reading) -> list[Message]:
@@ -80,16 +51,16 @@ def read_messages(raw: Any, reading: Reading) -> list[Message]:
         if not follows_item and not reading.ledger.ignore and _is_usual_tool_message(entry, roles):
             messages.append(without_nulls(entry))
             continue
-        is_item = bool(entry.get("type")) and not any(map(entry.get, ROLE_KEYS))
-        if is_item:
-            entry = _item_as_message(entry, reading)
-        for message in _read_message(entry, call_names, reading) if entry else ():
+        entry_is_item = is_item(entry)
+        for fields in in_openai_form(entry, reading):
+            message = _read_message(fields, call_names, reading)
             previous = messages[-1]["role"] if messages else None
-            if (is_item or follows_item) and previous == message["role"] == "assistant":
+            # The items of one reply, such as its thought and its calls, follow each other.
+            if (entry_is_item or follows_item) and previous == message["role"] == "assistant":
                 messages[-1] = join_messages([messages[-1], message])
             else:
                 messages.append(message)
-        follows_item = is_item
+        follows_item = entry_is_item
     return messages
 
 
@@ -113,18 +84,6 @@ def _is_usual_call(call: Any) -> bool:
     return are_texts and call.get("type") == "function" and text.strip() != ""
 
 
-def _item_as_message(item: dict[str, Any], reading: Reading) -> dict[str, Any] | None:
-    kind = str(item["type"])
-    if kind in reading.ledger.ignore:
-        reading.ledger.ignored.add(kind)
-        return None
-    if kind not in ITEM_ROLES:
-        raise BadChat(f"a message has no role, and is of the type {kind[:60]!r}")
-    part = dict(item)
-    marks = {key: part.pop(key) for key in LOSS_MARKS if key in part}
-    return {"role": ITEM_ROLES[kind], "content": [part], **marks}
-
-
 def join_messages(run: list[Message]) -> Message:
     """One message with the reasoning, the text and the calls of several that have one role."""
     joined = {key: value for message in run for key, value in message.items()}
@@ -140,75 +99,33 @@ def join_messages(run: list[Message]) -> Message:
     return joined
 
 
-def _read_message(
-    raw: dict[str, Any], call_names: dict[str, str], reading: Reading
-) -> list[Message]:
-    """The message, after any tool results among its parts. `call_names` are the calls so far."""
-    fields = without_nulls(raw)
-    # Gemini lets the user's role go unsaid.
-    role = _read_role(pop_first(fields, ROLE_KEYS) or ("parts" in fields and "user"), reading)
-    content = pop_first(fields, CONTENT_KEYS)
-    fields = reading.ledger.open(fields)
-    if role == "function_call":
-        role = "assistant"
-        if isinstance(content, str):
-            fields |= split_written_calls(content, reading)
-        elif content is not None:
-            fields["tool_calls"] = content
-        content = fields.pop("content", None)
+def _read_message(fields: dict[str, Any], call_names: dict[str, str], reading: Reading) -> Message:
+    """`call_names` has the tool of each call so far, by the call's id."""
+    role, content = fields.pop("role"), fields.pop("content", None)
     message: Message = {"role": role}
-    calls: list[Any] = []
-    while not fields.keys().isdisjoint(CALL_KEYS) and not calls:
-        written = as_structure(pop_first(fields, CALL_KEYS), "tool calls")
-        calls = [read_call(call, reading) for call in as_list(written or [])]
-
-    results: list[Message] = []
-    if role != "tool" and isinstance(content, dict) and "type" in content:
-        content = [content]
-    if isinstance(content, list) and (role != "tool" or are_parts(content)):
-        parts = read_parts(content, reading)
-        results, calls = parts.results, calls or parts.calls
-        texts = [text for kind, text in parts.written if kind == "text"]
-        content = "".join(texts) if texts or not (calls or results) else None
-        _add_thoughts(message, parts.written)
+    calls = as_list(as_structure(fields.pop("tool_calls", None), "tool calls") or [])
+    if holds_parts(content, role):
+        written = read_parts(content, reading)
+        texts = [text for kind, text in written if kind == "text"]
+        content = "".join(texts) if texts or not calls else None
+        _add_thoughts(message, written)
     if calls:
         if role != "assistant":
             raise BadChat(f"a {role} message has tool calls")
-        message["tool_calls"] = calls
+        message["tool_calls"] = calls = [read_call(call, reading) for call in calls]
         call_names |= {str(call.get("id")): call["function"]["name"] for call in calls}
-    for result in results:
-        if role == "assistant":
-            raise BadChat("a reply holds a tool's result, which the model did not write")
-        if name := call_names.get(str(result.get("tool_call_id"))):
-            result.setdefault("name", name)
-    if is_empty(content) and role == "assistant" and "refusal" in fields:
-        content = fields.pop("refusal")
+    if fields.get("name", "") is None:
+        fields = without_nulls(fields | {"name": call_names.get(str(fields.get("tool_call_id")))})
     holds_only_tools = role == "system" and not fields.keys().isdisjoint(TOOLS_KEYS)
-    if content is None and role in ("user", "system") and not results and not holds_only_tools:
+    if content is None and role in ("user", "system") and not holds_only_tools:
         raise BadChat(f"a {role} message has no content")
     if content is not None or not calls:
         message["content"] = as_text(content)
     if fields:
         _read_other_keys(fields, message, reading)
-
     if role == "assistant" and len(message) > 2 and "</" in message.get("content", ""):
         message["content"] = without_repeated_markup(message)
-    return results if results and content is None else [*results, message]
-
-
-def _read_role(name: Any, reading: Reading) -> str:
-    if not isinstance(name, str):
-        raise BadChat("a message has no role")
-    key = name if name in reading.roles else name.strip().lower()
-    if key not in reading.roles:
-        raise reading.error(
-            f"a message with the unknown role {name[:60]!r}. Say what it means with "
-            f"roles={{{name[:60]!r}: 'user'}}, or 'assistant', 'system' or 'tool'. "
-            "None drops its chats."
-        )
-    if (role := reading.roles[key]) is None:
-        raise BadChat(f"roles leaves out chats with {name!r} messages", UNWANTED_ROLE)
-    return role
+    return message
 
 
 def _add_thoughts(message: Message, written: list[tuple[str, str]]) -> None:
@@ -232,7 +149,7 @@ def _read_other_keys(fields: dict[str, Any], message: Message, reading: Reading)
             return
     if fields.get("type") == "message":
         del fields["type"]
-    for key in REASONING_KEYS:
+    for key in _REASONING_KEYS:
         if key in fields:
             text, known = read_text(fields[key], reading), message.get("reasoning_content")
             if not known:

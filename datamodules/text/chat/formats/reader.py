@@ -1,5 +1,6 @@
 """Reads a row as a chat, or as a pair of chats: finds its shape, and accounts for the rest."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -19,10 +20,8 @@ from datamodules.text.chat.formats.chat import (
     MARKED_BAD,
     NO_SHARED_PROMPT,
     UNKNOWN_COLUMNS,
-    UNWANTED_ROW,
     BadChat,
     Chat,
-    LeftOut,
     Message,
     Pair,
     TokenisedChat,
@@ -45,16 +44,21 @@ from datamodules.text.chat.formats.fields import (
 )
 from datamodules.text.chat.formats.layouts import Layout, RowFormat
 from datamodules.text.chat.formats.messages import TOOLS_KEYS, read_messages
-from datamodules.text.chat.formats.parts import are_written_in, read_definitions, read_text
 from datamodules.text.chat.formats.pictures import PICTURE_TAG, PictureReader
 from datamodules.text.chat.formats.shapes import Row
-
-__all__ = ["ChatReader", "RowFormat"]
+from datamodules.text.chat.formats.vendors import (
+    REQUEST_KEYS,
+    STOP_KEYS,
+    drop_unfinished,
+    open_request,
+    read_definitions,
+)
 
 # As a label, each of these may be a verdict on the reply, or a class that the reply is to name.
 _DOUBTFUL_LABELS = frozenset(("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"))
 # The marks of a message may also be on a whole row, where `loss` could be a measurement.
 _ROW_MARKS = frozenset(LOSS_MARKS) - {"loss"}
+_REQUEST_COLUMNS = {*map(column_key, (*shapes.KNOWN_COLUMNS, *REQUEST_KEYS)), "images"}
 
 
 class ChatReader:
@@ -79,7 +83,7 @@ class ChatReader:
         self.format, self._takes_prompts = row_format or RowFormat(), takes_prompts
         ledger = Ledger(self.format.ignore)
         roles, named = self.format.roles, self.format.columns
-        self.reading = Reading(roles, named, ledger, template_reads, trains_prompts, pictures)
+        self.reading = Reading(ledger, roles, named, template_reads, trains_prompts, pictures)
         self._layout_of = lru_cache(maxsize=1024)(self._find_layout)
 
     def account(self, origin_name: str) -> Account:
@@ -142,13 +146,13 @@ class ChatReader:
         reading = self.reading
         reading.item = item
         if type(raw) is not dict:
-            if type(raw) is LeftOut:
-                raise BadChat("convert returned None", UNWANTED_ROW)
+            if type(raw) is BadChat:  # From `convert`.
+                raise raw
             is_unreadable = type(raw) is Unreadable
             raise BadChat(raw.reason if is_unreadable else f"it is not an object: {show_row(raw)}")
         cells = reading.ledger.open(raw)
-        if not shapes.REQUEST_KEYS.isdisjoint(cells):
-            cells = shapes.unpack_request(cells, reading)
+        if not REQUEST_KEYS.isdisjoint(cells):
+            cells = open_request(cells, _REQUEST_COLUMNS, reading)
         if reading.pictures:
             reading.pictures.start_row(cells)
         layout = self._layout_of(tuple(cells), *[name for name in cells if is_empty(cells[name])])
@@ -196,7 +200,7 @@ class ChatReader:
             self._state(layout, row)
         cells = {name: value for name, value in rest.items() if not is_missing(value)}
         cells |= {layout.columns[name]: cell for name, cell in row.items() if not is_empty(cell)}
-        shapes.drop_unfinished(cells, reading, shapes.STOP_KEYS)
+        drop_unfinished(cells, reading, STOP_KEYS)
         for column, value in cells.items():
             if column.lower() in _ROW_MARKS and as_switch(value) is False:
                 raise BadChat(f"its {column} is {value!r}", MARKED_BAD)
@@ -209,8 +213,8 @@ class ChatReader:
                 )
             if is_metadata(column, value) or (is_scalar(value) and not self.format.names_replies):
                 continue
-            if column in layout.rivals or column == layout.columns.get("completion"):
-                _refuse_rival(column, value, layout, messages, reading)
+            if column in layout.alternatives or column == layout.columns.get("completion"):
+                _refuse_second_column(column, value, layout, messages, reading)
             else:
                 is_text = type(value) is str and not is_scalar(value)
                 is_copy = is_text and _are_in([{"content": value}], messages)
@@ -234,11 +238,8 @@ def _read_sides(
     row: Row, shape: shapes.Shape, reading: Reading
 ) -> tuple[list[Message], list[Message]] | None:
     """The chosen chat and the rejected one; None if they have no prompt."""
-    has_chosen, better, worse = (
-        "completion" in row,
-        row.pop("completion", ""),
-        row.pop("rejected", ""),
-    )
+    has_chosen = "completion" in row
+    better, worse = row.pop("completion", ""), row.pop("rejected", "")
     if shape is shapes.WHOLE_CHAT:
         if not (chosen := shapes.whole_chat_in(better, reading)):
             return None
@@ -287,7 +288,7 @@ def _with_settings(
     if not is_empty(system := row.pop("system", None)):
         _add_system_prompt(system, columns["system"], messages, reading)
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
-    if tools and are_written_in(system, tools):
+    if tools and _are_written_in(system, tools):
         reading.ledger.note_choice("the tools", "those in the system prompt", "convert=")
         tools = []
     variables = shallow(as_structure(row.pop("chat_template_kwargs", None), "chat_template_kwargs"))
@@ -298,6 +299,15 @@ def _with_settings(
         documents = as_structure(documents, "documents")
     documents = None if is_empty(documents) else shallow(as_list(documents))
     return Chat(messages, tools or None, variables or None, documents)
+
+
+def _are_written_in(system_text: str, tools: list[dict[str, Any]]) -> bool:
+    """Whether a system prompt already spells out every one of these definitions as JSON."""
+    written = set(re.findall(r"""["']name["']: ?["']([^"']+)""", system_text))
+    if not written or "parameters" not in system_text:
+        return False
+    functions = (tool.get("function") for tool in tools)
+    return all(isinstance(f, dict) and str(f.get("name")) in written for f in functions)
 
 
 def _take_system_tools(messages: list[Message], reading: Reading) -> list[dict[str, Any]]:
@@ -314,10 +324,11 @@ def _take_system_tools(messages: list[Message], reading: Reading) -> list[dict[s
 
 
 def _add_system_prompt(value: Any, column: str, messages: list[Message], reading: Reading) -> None:
+    system = {"role": "system", "content": value}
     if type(value) is dict:  # Gemini has a message without a role there.
-        system = read_messages([value | {"role": "system"}], reading)[-1]
-    else:
-        system = {"role": "system", "content": read_text(value, reading)}
+        system = value | {"role": "system"}
+    if type(value) is not str:
+        system = read_messages([system], reading)[-1]
     # OpenAI puts `instructions` before a developer's message.
     if not messages or messages[0]["role"] != "system" or column == "instructions":
         messages.insert(0, system)
@@ -346,18 +357,18 @@ def _drop_if_labelled_bad(row: Row, column: str, reading: Reading) -> None:
         )
 
 
-def _refuse_rival(
+def _refuse_second_column(
     column: str, value: Any, layout: Layout, messages: list[Message], reading: Reading
 ) -> None:
     """For an unused column that could hold a field too. A copy of what is used is harmless."""
-    field = layout.rivals.get(column, "completion")
+    field = layout.alternatives.get(column, "completion")
     if (column_key(layout.columns[field]), column_key(column)) == ("solution", "answer"):
         return  # A worked solution holds its short answer.
     with suppress(BadChat):
         copies = [{"content": value}] if type(value) is str else shapes.read_reply(value, reading)
         if is_empty(value) or _are_in(copies, messages):
             return
-    used = repr(layout.columns[field]) if column in layout.rivals else "its messages"
+    used = repr(layout.columns[field]) if column in layout.alternatives else "its messages"
     raise reading.error(
         f"another {'reply' if field == 'completion' else field} in {column!r}, beside that in "
         f"{used}. Pass columns={{{field!r}: {column!r}}} to use it, or ignore=[{column!r}], or "

@@ -5,15 +5,13 @@ docs/chat.md prints `SHAPES` and `COMMON_COLUMNS`.
 """
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.common.names import column_key
+from datamodules.text.batches import NO_LOSS
 from datamodules.text.chat.formats.chat import (
-    NO_REPLY,
-    UNFINISHED,
     BadChat,
     Message,
     TokenisedChat,
@@ -22,11 +20,15 @@ from datamodules.text.chat.formats.chat import (
     as_text,
     is_empty,
     show_row,
-    without_nulls,
 )
 from datamodules.text.chat.formats.fields import Reading
-from datamodules.text.chat.formats.messages import is_message, read_messages, set_reasoning
+from datamodules.text.chat.formats.messages import read_messages, set_reasoning
 from datamodules.text.chat.formats.parts import read_text
+from datamodules.text.chat.formats.vendors import (
+    drop_unfinished,
+    is_message,
+    open_response,
+)
 
 Row = dict[str, Any]  # A row's cells by field. A shape's function takes out those that it uses.
 
@@ -52,27 +54,6 @@ COMMON_COLUMNS = {
     "label": ("label", "kto_tag"),
 }
 
-# The keys under which a log keeps a request.
-REQUEST_KEYS = frozenset(
-    ("request", "request_body", "body", "params", "modelInput", "input", "inputBodyJson")
-)
-# The keys that lead from a response to its message, and the APIs that use them.
-_RESPONSE_KEYS = (
-    "choices",  # OpenAI's Chat Completions.
-    "candidates",  # Gemini.
-    "output",  # OpenAI's Responses, and Bedrock.
-    "message",  # Chat Completions, Bedrock, Ollama and Anthropic's batches.
-    "content",  # Gemini.
-    "body",  # OpenAI's batches.
-    "outputBodyJson",  # Bedrock's invocation logs.
-)
-STOP_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
-_UNFINISHED = (
-    *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "in_progress"),
-    *("content_filter", "content_filtered", "safety", "recitation", "guardrail_intervened"),
-)
-
-_NO_LOSS = -100
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _TOKEN_COLUMNS = ("labels", *_MASKS, "attention_mask", "position_ids", "seq_lengths")
 _WRITTEN_MESSAGES = re.compile(
@@ -106,18 +87,18 @@ def read_tokens(row: Row, reading: Reading) -> TokenisedChat:
             raise BadChat(f"it has {len(ids):,} input_ids but {len(numbers):,} {name}")
     flags = [given[name] != 0 for name in _MASKS if name in given]
     if "labels" in given:
-        flags.append(given["labels"] != _NO_LOSS)
+        flags.append(given["labels"] != NO_LOSS)
     if not flags and not reading.trains_prompts:
         raise reading.error(
             "input_ids but no labels, so nothing says which tokens are the reply. Add labels with "
-            f"{_NO_LOSS} for the prompt, or pass train_on='all'."
+            f"{NO_LOSS} for the prompt, or pass train_on='all'."
         )
     attention = given.get("attention_mask", np.ones_like(ids))
     is_real = attention != 0
     has_loss = np.logical_and.reduce([is_real, *flags])
     if (given.get("labels", ids) != ids)[has_loss].any():
         raise reading.error(
-            f"labels that are neither {_NO_LOSS} nor the input_ids at the same place. The model "
+            f"labels that are neither {NO_LOSS} nor the input_ids at the same place. The model "
             "shifts labels itself, so save them unshifted, or fix them with convert=."
         )
     starts_again = "position_ids" in given and (np.diff(given["position_ids"][is_real]) != 1).any()
@@ -235,70 +216,17 @@ KNOWN_COLUMNS = (
     *(name for names in COMMON_COLUMNS.values() for name in names),
     *("choices", "candidates", "input_ids", "labels"),
 )
-_REQUEST_COLUMNS = {*map(column_key, (*KNOWN_COLUMNS, *REQUEST_KEYS)), "images"}
-
-
-def unpack_request(cells: dict[str, Any], reading: Reading) -> dict[str, Any]:
-    """A log's row with the fields of its request, such as `messages` and `tools`, as columns."""
-    for key, request in cells.items():
-        if key not in REQUEST_KEYS or type(request) is not dict:
-            continue
-        if any(request.get(name) for name in ("messages", "contents", *REQUEST_KEYS)):
-            inner = without_nulls(reading.ledger.open(request))
-            settings = [name for name in inner if column_key(name) not in _REQUEST_COLUMNS]
-            reading.close({name: inner.pop(name) for name in settings}, "request key")
-            outer = {name: value for name, value in cells.items() if name != key}
-            replaced = [name for name in inner if outer.get(name, inner[name]) != inner[name]]
-            reading.close({name: outer[name] for name in replaced}, "column")
-            return unpack_request(outer | inner, reading)
-    return cells
 
 
 def read_reply(value: Any, reading: Reading) -> list[Message]:
     """The messages in a cell that holds text, messages or an API's response."""
     if type(value) in (list, dict):
-        messages = read_messages(_messages_in_response(value, reading), reading)
+        messages = read_messages(open_response(value, reading), reading)
         return messages or [{"role": "assistant", "content": ""}]
     text = as_text(value)
     if text.startswith(("[", "{")) and _WRITTEN_MESSAGES.match(text):
         raise _formatted_error("reply", text, reading)
     return [{"role": "assistant", "content": text}]
-
-
-def _messages_in_response(value: Any, reading: Reading) -> list[Any]:
-    """Opens the envelopes around a response's messages. A failed request has none."""
-    if not all(type(entry) is dict for entry in as_list(value)):
-        raise _no_message(value)
-    entries = [without_nulls(entry) for entry in as_list(value)]
-    if all(map(is_message, entries)):
-        for entry in entries:
-            drop_unfinished(entry, reading, (*STOP_KEYS, "status"))
-        return [{"role": "assistant"} | entry if "parts" in entry else entry for entry in entries]
-    fields = entries[0]
-    if (key := next((key for key in _RESPONSE_KEYS if fields.get(key)), None)) is None:
-        raise _no_message(value)
-    if len(entries) > 1:
-        raise reading.error(
-            f"{len(entries)} replies to choose from. Pick one with convert=, or save each in a row."
-        )
-    drop_unfinished(fields, reading, (*STOP_KEYS, "status"))
-    messages = _messages_in_response(fields.pop(key), reading)
-    reading.close(fields, "response key")
-    return messages
-
-
-def _no_message(value: Any) -> BadChat:
-    reason = f"its reply {show_row(value)} is neither text nor a message. To train on it as text"
-    return BadChat(f"{reason}, pass convert=", NO_REPLY)
-
-
-def drop_unfinished(fields: dict[str, Any], reading: Reading, keys: Collection[str]) -> None:
-    """A reply that the server cut off would teach the model to stop in the middle."""
-    for key in keys:
-        if key in fields and key not in reading.ledger.ignore:
-            reason = fields.pop(key)
-            if str(reason).lower() in _UNFINISHED:
-                raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
 
 
 def whole_chat_in(value: Any, reading: Reading) -> list[Message]:

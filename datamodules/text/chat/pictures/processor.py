@@ -155,6 +155,30 @@ class PictureProcessor:
         )
 
 
+def grid_positions(positions: np.ndarray, is_picture: np.ndarray, grids: np.ndarray) -> np.ndarray:
+    """Qwen-VL's four rows of positions: those that part the chats, then time, height and width.
+
+    The model works them out by itself for padded rows, but would take a packed row for one chat.
+
+    Args:
+        positions: Each token's place in its chat, as (rows, length).
+        is_picture: Whether it stands for a part of a picture.
+        grids: Each picture's height and width in tokens.
+    """
+    flat = np.tile(positions.ravel(), (4, 1))
+    places, chat_starts = np.flatnonzero(is_picture), np.flatnonzero(flat[0] == 0)
+    chat_ends, done = np.append(chat_starts[1:], positions.size), 0
+    for height, width in grids.tolist():
+        start, size = places[done], height * width
+        chat_end = chat_ends[chat_starts.searchsorted(start, side="right") - 1]
+        in_grid = np.indices((1, height, width)).reshape(3, -1)
+        flat[1:, start : start + size] = flat[1, start] + in_grid
+        # The text goes on after the picture's longer side.
+        flat[1:, start + size : chat_end] -= size - max(height, width)
+        done += size
+    return flat.reshape(4, *positions.shape)
+
+
 def _by_channel(pixels: np.ndarray) -> np.ndarray:
     """As (pieces, 3, values). A piece is an image or, as in Qwen-VL, a flattened patch."""
     size = pixels.shape[-1] // 3 if pixels.ndim < 3 else pixels.shape[-2] * pixels.shape[-1]

@@ -6,11 +6,12 @@ only each picture's tokens are kept, and the processor runs again for each batch
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 from tqdm.auto import tqdm
 
@@ -36,18 +37,22 @@ from datamodules.images.storage.ingest import DecodeSettings, to_bytes
 from datamodules.images.storage.store import UNREADABLE
 from datamodules.loading.rows import Rows
 from datamodules.preparing.report import Report
+from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
-from datamodules.readers.origins import Namer, Origin
+from datamodules.readers.origins import Namer
 from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
 from datamodules.text.chat.formats.layouts import RowFormat
 from datamodules.text.chat.formats.pictures import PictureSource
 from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of, list_pictures
-from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor
+from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor, grid_positions
+from datamodules.text.chat.store import ChatStore
+from datamodules.text.inputs import Found
 
 MOST_CACHED_BYTES = 32_000_000_000
 
 _VERSION = 1
 _PICTURES_IN_A_UNIT, _SHOWN_PICTURES = 32, 4
+_GRIDS, _TOKEN_TYPES = "image_grid_thw", "mm_token_type_ids"
 _AS_THEY_ARE = DecodeSettings(max_size=None, channels=3, value_range=None, jpeg_quality=90)
 
 
@@ -108,27 +113,82 @@ class PictureStore:
         rows, threshold = self._original_rows[order], THRESHOLDS[NEAR_DUPLICATE]
         return NearDuplicates.of(cache, self._images, threshold, rows).groups[np.argsort(order)]
 
-    def name(self, number: int) -> str:
-        return self.originals.names[self._original_rows[number]] or "its picture"
-
-    def pixels(self, number: int) -> np.ndarray:
+    def _pixels(self, number: int) -> np.ndarray:
         """The whole picture, upright, as uint8 (height, width, 1 or 3)."""
+        row = int(self._original_rows[number])
         try:
-            pixels = decode(self.originals.read(int(self._original_rows[number]))).pixels
+            pixels = decode(self.originals.read(row)).pixels
         except Unreadable as reason:
-            raise DataError(f"{self.name(number)} is now {reason}. Start again.") from None
+            name = self.originals.names[row] or "A picture"
+            raise DataError(f"{name} is now {reason}. Start again.") from None
         low, high = self.records["range"][number].tolist()
         return to_bytes(pixels, (low, high if high > low else low + 1))
 
     def first_few(self, numbers: np.ndarray) -> list[np.ndarray]:
         """The pixels of as many of a chat's pictures as the report shows."""
-        return [self.pixels(number) for number in numbers[:_SHOWN_PICTURES].tolist()]
+        return [self._pixels(number) for number in numbers[:_SHOWN_PICTURES].tolist()]
 
     def spans(self, numbers: np.ndarray) -> list[Spans]:
-        """Where in the cache `arrays` finds these pictures."""
+        """Where in the cache `add_to` finds these pictures."""
         return self._blobs.spans(np.concatenate([2 * numbers, 2 * numbers + 1]))
 
-    def arrays(self, number: int) -> Arrays:
+    def add_to(self, batch: dict[str, Any], numbers: list[np.ndarray]) -> dict[str, Any]:
+        """A batch of tokens with its pictures. `numbers` are those of each row's, in order."""
+        rows = [[self._arrays(number) for number in row.tolist()] for row in numbers]
+        arrays = self.processor.join(rows, self.layout["by_row"])
+        for name, ids in self.layout["typed_ids"].items():
+            arrays[name] = np.isin(batch["input_ids"].numpy(), ids).astype(np.int64)
+        if "position_ids" in batch and self._has_grid_positions():
+            positions, merged = batch["position_ids"].numpy(), self.processor.images.merge_size
+            grids = arrays.get(_GRIDS, np.empty((0, 3), np.int64))[:, 1:] // merged
+            arrays["position_ids"] = grid_positions(positions, arrays[_TOKEN_TYPES] == 1, grids)
+        return batch | {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+    def packing_layouts(self, store: ChatStore, chats: np.ndarray) -> np.ndarray | None:
+        """For each chat, a number that is equal where its pictures' tokens lie at the same places.
+
+        In Gemma 3, the tokens of a picture see each other. Its sliding layers look those tokens up
+        by `position_ids`, and so always in a packed row's first chat. Under another layout, text
+        would see the text after it. The result is None for models that have no such tokens.
+        """
+        ids = [token for some in self.layout["typed_ids"].values() for token in some]
+        if not ids or self._has_grid_positions():
+            return None
+        numbers, layouts = {b"": 0}, np.zeros(len(chats), np.int64)
+        for at in np.flatnonzero(store.table["pictures"][chats]):
+            is_picture = np.isin(store.read(chats[at, None])[0], ids)
+            edges = np.flatnonzero(np.diff(is_picture, prepend=False, append=False))
+            layouts[at] = numbers.setdefault(edges.tobytes(), len(numbers))
+        return layouts
+
+    def _has_grid_positions(self) -> bool:
+        """Whether tokens have places in their picture's grid too, as in Qwen-VL.
+
+        Such a model is told which tokens those are. VideoLLaMA3 has grids, but is not told.
+        """
+        has_grids = _GRIDS in self.processor.images.model_input_names
+        return has_grids and _TOKEN_TYPES in self.layout["typed_ids"]
+
+    def flag(self, chats: Splits, thresholds: Mapping[str, float], report: Report) -> None:
+        """A chat is flagged once for each kind of fault, by its worst picture."""
+        count, found = len(self.records), Report()
+        every = SplitData(None, Rows(count), Numbered("picture", count))
+        flag_faults({"train": every}, self.records, AMPLE_SIDE, thresholds, found)
+        for finding in found.findings:
+            assert finding.rows is not None
+            ranks = np.full(count, count)  # A finding lists its worst pictures first.
+            ranks[finding.rows] = np.arange(len(finding.rows))
+            for split, part in chats.items():
+                numbers, owners = part.data.pictures_and_chats()
+                worst = np.full(len(part.data.table), count)
+                np.minimum.at(worst, owners, ranks[numbers])
+                rows = part.rows.array()
+                rows = rows[worst[rows] < count]
+                if len(rows):
+                    own, items = finding.only(worst[rows]), part.names_of(rows)
+                    report.findings.append(replace(own, split=split, items=items, rows=rows))
+
+    def _arrays(self, number: int) -> Arrays:
         """What `PictureProcessor.join` takes."""
         if not self.layout["cached"]:
             return self.processor(self._image(number)).arrays
@@ -143,7 +203,7 @@ class PictureStore:
     def _image(self, number: int) -> Any:
         from PIL import Image
 
-        pixels = self.pixels(number)
+        pixels = self._pixels(number)
         return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
 
     def _header(self, number: int) -> dict[str, Any]:
@@ -194,37 +254,10 @@ class PictureStore:
 
 
 def open_pictures(
-    cache: Cache,
-    source: str,
-    origins: Sequence[Origin],
-    row_format: RowFormat,
-    processor: Any,
-    workers: int | None,
+    found: Collection[Found], rows: RowFormat, processor: Any, settings: Settings
 ) -> PictureStore | None:
     """Prepares the data's pictures, whose sizes decide the tokens. None if it has none."""
-    originals = list_pictures(cache, source, origins, row_format, workers)
-    return PictureStore(cache, source, originals, processor) if originals.names else None
-
-
-def flag_pictures(
-    chats: Splits, pictures: PictureStore, thresholds: Mapping[str, float], report: Report
-) -> None:
-    """A chat is flagged once for each kind of fault, by its worst picture."""
-    count, found = len(pictures.records), Report()
-    every = SplitData(None, Rows(count), Numbered("picture", count))
-    flag_faults({"train": every}, pictures.records, AMPLE_SIDE, thresholds, found)
-    for finding in found.findings:
-        assert finding.rows is not None
-        ranks = np.full(count, count)  # A finding lists its worst pictures first.
-        ranks[finding.rows] = np.arange(len(finding.rows))
-        for split, part in chats.items():
-            numbers, owners = part.data.pictures_and_chats()
-            worst = np.full(len(part.data.table), count)
-            np.minimum.at(worst, owners, ranks[numbers])
-            rows = part.rows.array()
-            rows = rows[worst[rows] < count]
-            if len(rows):
-                own = finding.only(worst[rows])
-                report.findings.append(
-                    replace(own, split=split, items=part.names_of(rows), rows=rows)
-                )
+    source = ", ".join(split.name for split in found)
+    origins = [origin for split in found for origin in split.origins]
+    originals = list_pictures(settings.cache, source, origins, rows, settings.workers.num_workers)
+    return PictureStore(settings.cache, source, originals, processor) if originals.names else None

@@ -18,19 +18,6 @@ from datamodules.text.chat.templates.control_tokens import ControlTokens, Span
 from datamodules.text.chat.templates.dialect import Dialect
 from datamodules.text.chat.templates.grammar import Grammar
 from datamodules.text.chat.templates.masking import Reply, ReplyFinder, outside
-from datamodules.text.chat.templates.remarks import (
-    FOLDED,
-    MERGED,
-    NEW_IDS,
-    NO_FIELDS,
-    NO_THOUGHTS,
-    NO_TOOLS,
-    TYPED,
-    UNWRAPPED,
-    flag_messages,
-    hides_fields,
-    refuse_losing_tools,
-)
 from datamodules.text.chat.templates.rendering import (
     THINKING_SWITCHES,
     Renderer,
@@ -47,6 +34,32 @@ from datamodules.text.chat.templates.rewriting import (
 TrainOn = Literal["assistant", "last", "all"]
 
 REFUSED = "refused by the template"
+
+# What the report says of a chat that a template changes, or does not wholly show.
+FOLDED, MERGED, TYPED = "system folded", "turns merged", "control token"
+NEW_IDS, UNWRAPPED = "call ids changed", "tool markup removed"
+NO_TOOLS, NO_NAMES, NO_REASONING = "tools unused", "names unused", "reasoning unused"
+NO_FIELDS, MARKUP_TWICE = "document fields unused", "tool markup twice"
+SEVERAL, NO_THOUGHTS = "several samples", "reasoning removed"
+REMARKS = {
+    FOLDED: "the template refuses or drops a system message, so it joins the next user turn",
+    MERGED: "the template needs turns to alternate, so neighbours of one role are joined",
+    TYPED: "a control token typed in a message is kept as ordinary text",
+    NO_TOOLS: "the template does not show the chat's tool definitions",
+    NEW_IDS: "the template refuses the ids of its tool calls, so calls and results get new ones",
+    UNWRAPPED: "a tool result already has the markers that the template adds, and keeps one pair",
+    NO_NAMES: "the template does not show the name of a message's author",
+    NO_REASONING: "the template does not show the reasoning in a system or user message",
+    NO_FIELDS: "the template does not show every field of the chat's documents",
+    MARKUP_TWICE: "a reply spells out a tool call in its text, and the template writes it again",
+    SEVERAL: "the template removes text from earlier replies, so those get samples of their own",
+    NO_THOUGHTS: "chat_template_kwargs turns thinking off, so the replies' reasoning is left out",
+}
+# These remarks only flag a chat. The others say how it was changed.
+FLAGS = (NO_TOOLS, NO_NAMES, NO_REASONING, NO_FIELDS, MARKUP_TWICE)
+REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
+
+_USE_TOOL_TEMPLATE = "Use a model that knows tools, or pass chat_template='chatml', which does."
 _REWRITINGS = {NEW_IDS: fit_call_ids, MERGED: merge_neighbours}
 _MOST_TEMPLATES = 32
 
@@ -58,7 +71,7 @@ class Formatted(NamedTuple):
         text: What `apply_chat_template` gives.
         spans: The character ranges that have loss.
         removed: The text of trained replies that the template leaves out.
-        remarks: Keys of `remarks.REMARKS`.
+        remarks: Keys of `REMARKS`.
         disguised: What to tokenise in place of `text`, if a message holds a control token.
         replies: Where each reply that has loss lies.
         pictures: Each picture, and where its tokens lie.
@@ -102,8 +115,8 @@ class Template:
             if role == "system":
                 has_system = True
         if not is_plain:
-            refuse_losing_tools(self.dialect, self.grammar, chat.messages)
-            remarks += flag_messages(self.dialect, self.grammar, chat.messages)
+            self._refuse_losing_tools(chat.messages)
+            remarks += self._flag_messages(chat.messages)
         if has_system and (folded := self.dialect.fold_system(chat.messages, bool(chat.tools))):
             chat = chat._replace(messages=folded)
             remarks.append(FOLDED)
@@ -142,6 +155,44 @@ class Template:
         shown = pictures and [(p, at[:2]) for p, at in zip(pictures, picture_places, strict=True)]
         return Formatted(text, spans, removed, tuple(remarks), disguised, replies, shown)
 
+    def _refuse_losing_tools(self, messages: list[Message]) -> None:
+        if not self.grammar.ends_calls and any("tool_calls" in m for m in messages):
+            fault = "puts no stop token after" if self.dialect.shows_calls else "would lose"
+            raise DataError(f"The chat template {fault} tool calls. {_USE_TOOL_TEMPLATE}")
+        if not self.dialect.shows_results and any(m["role"] == "tool" for m in messages):
+            raise DataError(f"The chat template would lose tool results. {_USE_TOOL_TEMPLATE}")
+
+    def _flag_messages(self, messages: list[Message]) -> list[str]:
+        """What the messages hold that the template leaves out, or writes twice."""
+        flags = set()
+        for message in messages:
+            role = message["role"]
+            if len(message) == 2 or role == "tool":
+                continue
+            if message.get("name") and not self.dialect.reads_key(role, "name"):
+                flags.add(NO_NAMES)
+            if role != "assistant":
+                if message.get("thinking") and not self.dialect.reads_thinking_parts(role):
+                    flags.add(NO_REASONING)
+            elif "tool_calls" in message and self.grammar.call_marker:
+                after_marker = message.get("content", "").partition(self.grammar.call_marker)[2]
+                if any(call["function"]["name"] in after_marker for call in message["tool_calls"]):
+                    flags.add(MARKUP_TWICE)
+        return sorted(flags)
+
+    def _hides_fields(self, document: dict[str, Any], has_system: bool) -> bool:
+        """Whether the template leaves out a field. Leaving out the text is an error."""
+        sizes = {field: len(str(value)) for field, value in document.items() if value is not None}
+        hidden = sizes.keys() & self.dialect.hidden_fields(document, has_system)
+        text_field = "text" if "text" in sizes else max(sizes, key=sizes.__getitem__, default=None)
+        if text_field in hidden:
+            raise DataError(
+                f"The chat template does not show the field {text_field!r} of a chat's documents, "
+                "so the replies would draw on text that the model never sees. Pass a template "
+                "that shows it with chat_template=, or leave them out with ignore=['documents']."
+            )
+        return bool(hidden)
+
     def _with_tools_and_documents(self, chat: Chat, remarks: list[str]) -> Chat:
         """The chat with its results and documents as the template takes them. Adds to `remarks`."""
         has_system = chat.messages[0]["role"] == "system"
@@ -154,7 +205,7 @@ class Template:
         if chat.documents:
             documents = [d if isinstance(d, dict) else {"text": d} for d in chat.documents]
             chat = chat._replace(documents=documents)
-            hidden = [hides_fields(self.dialect, d, has_system) for d in documents]
+            hidden = [self._hides_fields(d, has_system) for d in documents]
             if any(hidden):
                 remarks.append(NO_FIELDS)
         return chat

@@ -12,8 +12,7 @@ Replies share a sample as long as the later ones leave the text before them as i
 from collections.abc import Callable, Iterator
 
 from datamodules.text.chat.formats.chat import BadChat, Chat
-from datamodules.text.chat.templates.formatter import Formatted, TrainOn
-from datamodules.text.chat.templates.remarks import MERGED, SEVERAL
+from datamodules.text.chat.templates.formatter import MERGED, SEVERAL, Formatted, TrainOn
 
 Format = Callable[[Chat], Formatted]
 

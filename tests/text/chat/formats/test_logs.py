@@ -47,6 +47,19 @@ def test_each_export_gives_the_same_chat(name):
     assert (calling.get("weight", 1), reply.get("weight", 1)) == (name in TRANSCRIPTS, 1)
 
 
+def test_one_chat_may_mix_vendors():
+    gemini, bedrock = TRANSCRIPTS["gemini"]["contents"], TRANSCRIPTS["bedrock"]["messages"]
+    messages = new_reader().read([*bedrock[:2], *gemini[2:]]).messages
+    assert [m["role"] for m in messages] == ["user", "assistant", "tool", "assistant"]
+    assert (messages[2]["name"], messages[2]["content"]) == ("weather", exports.RESULT)
+
+
+def test_a_tools_data_stays_data_whatever_its_keys_are_called():
+    hits = [{"thought": "A penny for them.", "text": "An idiom."}]
+    result = new_reader().read([say("user", "Q"), say("tool", hits)]).messages[1]
+    assert json.loads(result["content"]) == hits
+
+
 def objects_in(value):
     children = value.values() if isinstance(value, dict) else value
     found = [value] if isinstance(value, dict) else []

@@ -6,7 +6,8 @@ import pytest
 
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat, Chat
-from datamodules.text.chat.formats.reader import ChatReader, RowFormat
+from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.reader import ChatReader
 from tests.text.support import chat
 
 SIMPLE = chat("Q", "A")["messages"]
@@ -118,6 +119,7 @@ def test_reasoning_is_found_under_each_of_its_names():
         ([{"content": "hi"}], "no role"),
         ([{"role": "user"}], "no content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
+        ([{"role": "tool", "content": [{"type": "tool-result", "result": 3}]}], "'tool-result'"),
         ([{"role": "assistant", "content": "A", "weight": 0.5}], "not 0 or 1"),
         ([{"role": "assistant", "tool_calls": [{"id": 1}]}], "no function name"),
         ({"messages": SIMPLE, "tools": json.loads("[" * 70 + "]" * 70)}, "over 64 levels"),

@@ -9,8 +9,10 @@ import pytest
 
 from datamodules import DataError
 from datamodules.text.chat.formats.fields import METADATA, TAGS
-from datamodules.text.chat.formats.reader import ChatReader, RowFormat
+from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.chat.formats.shapes import COMMON_COLUMNS, REPLY, SHAPES
+from datamodules.text.chat.formats.vendors import REQUEST_KEYS, RESPONSE_KEYS, VENDORS
 from tests.text.preference import support as pairs
 from tests.text.support import chat, module, shown
 
@@ -196,7 +198,7 @@ def test_a_bare_prompt_is_a_pair_to_predict_on():
     assert pair.chosen.messages == pair.rejected.messages == chat("q", "")["messages"]
 
 
-def test_the_manual_prints_the_table_of_shapes():
+def test_the_manual_prints_the_tables_of_shapes_and_vendors():
     manual = (Path(__file__).parents[4] / "docs" / "chat.md").read_text(encoding="utf-8")
 
     def cell(fields):
@@ -206,8 +208,12 @@ def test_the_manual_prints_the_table_of_shapes():
     rows = [f"| {s.name} | {cell(s.needs.values())} | {cell(s.takes.values())} |" for s in SHAPES]
     table = manual.partition("| Shape | It needs | It may have |\n|---|---|---|\n")[2]
     assert table.partition("\n\n")[0].splitlines() == rows
+    rows = [f"| {v.name} | The {v.place} {cell([v.names])} |" for v in VENDORS]
+    table = manual.partition("that vendor's if it has |\n|---|---|\n")[2]
+    assert table.partition("\n\n")[0].splitlines() == rows
     named = set(re.findall(r"`(\w+)`", manual))
     assert named >= {*REPLY, *METADATA, *TAGS, *(n for own in COMMON_COLUMNS.values() for n in own)}
+    assert named >= {*REQUEST_KEYS, *RESPONSE_KEYS}
 
 
 def test_a_list_of_answers_beside_a_whole_chat_needs_a_decision():

@@ -10,9 +10,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat
 from datamodules.text.chat.formats.reader import ChatReader
-from datamodules.text.chat.templates.formatter import ChatFormatter
+from datamodules.text.chat.templates.formatter import FOLDED, ChatFormatter
 from datamodules.text.chat.templates.grammar import REPLY_MARKER
-from datamodules.text.chat.templates.remarks import FOLDED
 from datamodules.text.chat.templates.samples import samples_of
 from tests.text.chat.templates import vendor_chats
 from tests.text.chat.templates.vendor_chats import (
