@@ -19,7 +19,7 @@ from fsspec import AbstractFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from datamodules.cache import Cache, Draft, Mapped
-from datamodules.common.access import Access, answers
+from datamodules.common.access import Access, answers, protocol_of
 from datamodules.common.remote import concurrently, request, server_of
 from datamodules.errors import MissingFileError, SourceError
 
@@ -32,6 +32,9 @@ _VERSION_FIELDS = (
     *("ETag", "etag", "md5Hash", "blob_id", "generation"),
     *("Last-Modified", "LastModified", "mtime", "modify", "created"),
 )
+# These list all that is below a folder in pages. On other file systems, fsspec's `find` would list
+# each folder in turn, and silently leave out those that it cannot list.
+_OBJECT_STORES = ("s3", "gcs", "az", "abfs", "abfss", "hf")
 _LARGEST_HASHED_BYTES = 64 * 2**10  # To fetch so much takes about as long as to ask for its date.
 _servers_with_two_spellings: set[str] = set()
 
@@ -183,7 +186,7 @@ class OnServer:
         return known[self.url]
 
     def children(self, deep: bool) -> Children:
-        """A store lists all that is below a folder in pages, however many folders that has."""
+        deep = deep and protocol_of(self.url) in _OBJECT_STORES
         if listed := self._in_listing(self.url, deep):
             return Tree.children(*listed)
         answers()[self.url, deep] = tree = self._ask_tree(deep)
@@ -277,9 +280,6 @@ class OnServer:
 
 class OnWeb(OnServer):
     """Many web servers cannot send a part of a file, so a large file is copied into the cache."""
-
-    def children(self, deep: bool) -> Children:
-        return super().children(deep=False)
 
     @contextmanager
     def open(self, stamp: str) -> Iterator[IO[bytes]]:

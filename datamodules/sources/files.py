@@ -33,6 +33,7 @@ _SUFFIX_ALIASES = {"zstd": "zst"}
 # How fsspec and `datasets` name a member of an archive.
 _CHAINED_MEMBER = re.compile(r"(?:zip|tar)://(?P<member>.*?)::(?P<archive>.+)")
 _may_read = partial(os.access, mode=os.R_OK, effective_ids=os.access in os.supports_effective_ids)
+_CHECKED_FILES, _CHECKED_FOLDERS = 128, 2048  # See `check_read_access`.
 _BYTES_AHEAD = 32 * 2**20  # For each thread that reads listed files.
 
 
@@ -175,11 +176,6 @@ class File:
             raise RefusedError(f"{self} cannot be read ({error.strerror}).") from None
         except (OSError, ValueError):
             pass
-
-    def refuse_if_only_listed(self) -> None:
-        """A store may let a user list what they may not read, and a shared cache would serve it."""
-        if type(backend := self._backend()) is OnServer:
-            backend.own_status()
 
     def children(self, deep: bool = False) -> Children:
         """What a folder holds. `deep` says that the folders in it will be listed too."""
@@ -360,6 +356,29 @@ class ListedFiles:
 @cache
 def _requests(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(REQUESTS_AT_ONCE, "datamodules-source")
+
+
+def check_read_access(folder: File, names: Sequence[str]) -> None:
+    """Raises `RefusedError` if a store lists these files of a folder, but refuses to serve one.
+
+    A cache would otherwise serve them. Each check is a request, so a large set is checked at evenly
+    spaced files, and at one file of each subfolder, since stores grant access by prefix.
+    """
+
+    def check(name: str) -> None:
+        backend = (folder / name)._backend()
+        if type(backend) is OnServer:  # A web server's listing has asked for each file already.
+            backend.own_status()
+
+    if not (folder.is_local or folder.is_archive() or folder._container()):
+        one_per_folder = list({name.rpartition("/")[0]: name for name in names}.values())
+        sample = _evenly_spaced(names, _CHECKED_FILES)
+        concurrently(check, sorted({*sample, *_evenly_spaced(one_per_folder, _CHECKED_FOLDERS)}))
+
+
+def _evenly_spaced(names: Sequence[str], count: int) -> list[str]:
+    """Up to `count` names, which include the first and the last."""
+    return [names[at] for at in np.linspace(0, len(names) - 1, min(count, len(names)), dtype=int)]
 
 
 def is_archive_name(name: str) -> bool:

@@ -14,7 +14,7 @@ from datamodules.common.limits import MAX_EXPANDED_NAMES
 from datamodules.common.remote import concurrently
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources import archives, folders
-from datamodules.sources.files import File, is_archive_name
+from datamodules.sources.files import File, check_read_access, is_archive_name
 from datamodules.sources.ledger import Ledger
 
 Address = File | str | os.PathLike[str]
@@ -89,6 +89,7 @@ def find_files(
     else:
         found = Found("glob")
         base, names = _expand(place, found.skipped)
+    check_read_access(base, names)
     for name in sorted(names, key=natural_key) if natural else names:
         if formats and is_archive_name(name):
             inner = find_files(base / name, formats, natural=natural, recursive=recursive)
@@ -143,9 +144,7 @@ def _expand(pattern: File, skipped: dict[str, str]) -> tuple[File, list[str]]:
         raise MissingFileError(f"No file matches {pattern}. Check the path.")
 
     matches = map(match, spellings) if base.is_local else concurrently(match, spellings)
-    names = list(dict.fromkeys(chain.from_iterable(matches)))
-    (base / names[0]).refuse_if_only_listed()
-    return base, names
+    return base, list(dict.fromkeys(chain.from_iterable(matches)))
 
 
 def _spellings(pattern: str) -> list[str]:

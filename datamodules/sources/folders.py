@@ -14,7 +14,13 @@ from datamodules.common.access import current_access, using
 from datamodules.common.names import split_named
 from datamodules.errors import DataError, MissingFileError
 from datamodules.sources.backends import Children
-from datamodules.sources.files import File, common_folder, map_files, unless_unreadable
+from datamodules.sources.files import (
+    File,
+    check_read_access,
+    common_folder,
+    map_files,
+    unless_unreadable,
+)
 from datamodules.sources.splits import assign_splits, refuse_doubtful_files, splits_of_files
 
 HIDDEN = "hidden, or left by the system"
@@ -84,7 +90,8 @@ def _walk_folder(
     skipped: dict[str, str] = {}
     left_out = set(map(_identity, leave_out)) - {_identity(root)}
     seen = _identities_above(root)
-    waiting, longest = deque([("", root)]), list[str]()
+    waiting = deque([("", root)])
+    remote_paths: list[str] = []
     while waiting:
         prefix, folder = waiting.pop()
         identity = _identity(folder)
@@ -105,7 +112,8 @@ def _walk_folder(
             paths = ((prefix + name, name) for name in names)
             if run := {path: found.files[name] for path, name in paths if path not in skipped}:
                 take(run)
-                longest = max(longest, list(run), key=len)
+                if not root.is_local:
+                    remote_paths.extend(run)
         for name, is_link in sorted(found.folders.items()):
             if is_hidden(name):
                 skipped[prefix + name] = HIDDEN
@@ -115,8 +123,7 @@ def _walk_folder(
                 waiting.appendleft((f"{prefix}{name}/", folder / name))
             else:
                 waiting.append((f"{prefix}{name}/", folder / name))
-    if longest:  # One file speaks for all, and this one is the most likely to be data.
-        (root / longest[len(longest) // 2]).refuse_if_only_listed()
+    check_read_access(root, remote_paths)
     return dict(sorted(skipped.items()))
 
 

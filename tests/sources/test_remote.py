@@ -38,14 +38,15 @@ def upload(s3, name="set"):
 
 def test_a_listing_is_paged_and_each_image_takes_one_request(s3, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "3")
+    monkeypatch.setattr("datamodules.sources.files._CHECKED_FILES", 0)  # As in a large set.
     dm = ImageFolderDataModule(upload(s3), **PLAIN)
     assert dm.classes == ["a", "b"]
     assert sum("continuation-token" in request.query for request in s3.requests) == 2
     assert samples_of(dm) == EXPECTED
-    assert len({r.path for r in s3.requests if r.path.endswith(".png") and r.method == "HEAD"}) == 1
+    assert len({r.path for r in s3.requests if r.path.endswith(".png") and r.method == "HEAD"}) == 2
     s3.reset()
     assert samples_of(ImageFolderDataModule(s3.url("set"), **PLAIN)) == EXPECTED
-    assert [r.method for r in s3.requests if r.path.endswith(".png")] == ["HEAD"]
+    assert [r.method for r in s3.requests if r.path.endswith(".png")] == ["HEAD"] * 2
 
 
 @pytest.mark.parametrize("given", ["set", "set/*/*.png", "*.tar", "tables", "tables/*.csv"])
@@ -60,6 +61,30 @@ def test_a_user_who_may_only_list_the_source_gets_nothing_from_the_cache(s3, giv
         s3.fail("403", math.inf, path=key)
     with pytest.raises(SourceError, match="was refused"):
         make(s3.url(given)).prepare_data()
+
+
+@pytest.mark.parametrize("given", ["set", "set/*/*.png"])
+@pytest.mark.parametrize(("refused", "checked"), [("a/2.png", 128), ("set/a/", 0), ("set/b/", 0)])
+def test_a_source_of_which_a_part_is_refused_is_an_error(s3, monkeypatch, given, refused, checked):
+    monkeypatch.setattr("datamodules.sources.files._CHECKED_FILES", checked)
+    upload(s3)
+    ImageFolderDataModule(s3.url(given), **PLAIN).prepare_data()
+    s3.fail("403", math.inf, path=refused, method="HEAD")
+    with pytest.raises(SourceError, match=f"{refused}.* was refused"):
+        ImageFolderDataModule(s3.url(given), **PLAIN).prepare_data()
+
+
+def test_a_folder_that_a_file_system_will_not_list_is_an_error(tmp_path, monkeypatch):
+    class PartlyClosed(MemoryFileSystem):
+        def ls(self, path, detail=True, **options):
+            if path.endswith("/b"):
+                raise PermissionError("Permission denied")
+            return super().ls(path, detail, **options)
+
+    pretend(monkeypatch, PartlyClosed)
+    PartlyClosed().pipe(class_folders(prefix=f"memory://{tmp_path.name}/"))
+    with pytest.raises(SourceError, match=f"{tmp_path.name}/b was refused"):
+        list_folder(File.at(f"memory://{tmp_path.name}"))
 
 
 def test_a_long_range_of_missing_names_takes_few_requests(s3):
