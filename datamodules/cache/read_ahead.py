@@ -1,13 +1,15 @@
 """Brings in the rows of a loader's coming steps before they are read. It never changes a batch.
 
-All that it knows of a kind of data is `Batches.stored`, which says where rows lie.
+All that it knows of a kind of data is `Batches.stored`, which says where rows lie. The steps are
+divided into windows, and threads fetch the next few windows while one is read.
 
-- Shards of a remote cache are fetched a pool of steps at a time, and stay open until it is read.
+- From a remote cache, a window fetches its shards, which stay open until it has been read.
 - Local files are probed, since a page fault reads one row at a time, with neighbours that a shuffle
   has no use for. Once a row is missing from memory, data that fits in memory and is mostly needed
-  is read from front to back. Of any other, just the coming rows are requested, thousands at once.
+  is read from front to back. Of any other, a window requests just its own rows, thousands at once.
 """
 
+import math
 import mmap
 import os
 import sys
@@ -37,7 +39,7 @@ from datamodules.loading.order import BlockShuffle, EveryRow, Order, RowsAt
 from datamodules.loading.plan import Plan
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import FILLER, Step
-from datamodules.loading.threads import end_pool, map_on_threads
+from datamodules.loading.threads import end_pool
 
 # Says where some ascending rows are stored. If it can, it begins with one span for each row.
 Locate = Callable[[np.ndarray], Iterable[Spans]]
@@ -51,11 +53,12 @@ _SAMPLED_RUNS, _SAMPLED_ROWS = 8, 4096
 _MOST_SHARD_ROWS = 1 << 16  # The rows of a pool are listed, and tiny ones would be too many.
 # A run of rows that does not end with a shard needs one more, which adds a quarter to four.
 _SHARDS_IN_A_RUN = 4
-_SHARDS_FETCHED_IN_ORDER, _MOST_POOLS_HELD = 8, 3
+_SHARDS_FETCHED_IN_ORDER, _SHARD_WINDOWS_AHEAD = 8, 2
 # Evaluation may run in the middle of an epoch, so each has its part of a rank's room.
 _TRAINING_SHARE, _EVALUATION_SHARE = 0.75, 0.25
 
-_WINDOW_BYTES, _MOST_WINDOW_STEPS, _DISK_THREADS = 16 << 20, 256, 4
+_WINDOW_BYTES, _MOST_WINDOW_STEPS, _PAGE_WINDOWS_AHEAD = 16 << 20, 256, 3
+_SWEEPING_THREADS = 4
 _PROBED_ROWS, _WINDOWS_PER_PROBE = 8, 4
 _SMALLEST_PROBED_BYTES = 16 << 20  # Less is soon in memory, however it is read.
 _LONGEST_REQUEST = 128 << 10  # Linux cuts a longer one to its read-ahead limit.
@@ -64,12 +67,12 @@ _SWEPT_SHARE = 0.25  # Reading in order is so much faster that it pays for the o
 
 def reading_ahead(
     stored: Sequence[Locate], order: Order, is_shuffled: bool, repeats: int
-) -> "tuple[Order, FetchAhead | PageAhead | None]":
+) -> "tuple[Order, _FromShards | _FromDisk | None]":
     """The order to read in, which for a remote cache needs few shards at a time, and the reader."""
     if not (stored and len(order)):
         return order, None
     if (layout := _RemoteLayout.of(stored, order)) is None:
-        return order, None if sys.platform == "win32" else PageAhead(stored, order)
+        return order, None if sys.platform == "win32" else _FromDisk(stored, order)
     shard_rows, least_shards = layout.shard_rows, shard_shuffle.LEAST_POOL_SHARDS
     pool_rows = _SHARDS_FETCHED_IN_ORDER * shard_rows
     if is_shuffled and len(order) <= least_shards * shard_rows:  # It keeps its full shuffle.
@@ -81,7 +84,7 @@ def reading_ahead(
         order = shard_shuffle.ShardShuffle(
             order, shard_rows, repeats, least_shards, shard_of=layout
         )
-    return order, FetchAhead(stored, layout.disk, pool_rows)
+    return order, _FromShards(stored, layout.disk, pool_rows)
 
 
 def neighbourhoods(locate: Locate, rows: np.ndarray) -> np.ndarray:
@@ -90,6 +93,87 @@ def neighbourhoods(locate: Locate, rows: np.ndarray) -> np.ndarray:
     if layout is None or len(rows) <= shard_shuffle.LEAST_POOL_SHARDS * layout.shard_rows:
         return np.zeros(len(rows), np.int64)
     return np.unique(layout(rows), return_inverse=True)[1]
+
+
+@dataclass(eq=False)
+class _Window:
+    """Consecutive steps, and the calls that bring in their rows.
+
+    Attributes:
+        size: The bytes that the results of the calls keep on the local disk.
+        requests: The calls, once they have been started. They hold their results.
+    """
+
+    steps: list[Step]
+    fetches: Sequence[Callable[[], object]] = ()
+    size: int = 0
+    requests: list[Future[object]] = field(default_factory=list)
+
+    def start(self, threads: ThreadPoolExecutor) -> None:
+        _open_windows.add(self)
+        self.requests = [threads.submit(fetch) for fetch in self.fetches]
+
+    def wait(self) -> None:
+        for request in self.requests:
+            request.result()
+
+    def release(self) -> None:
+        self.requests = []
+
+
+_open_windows: "weakref.WeakSet[_Window]" = weakref.WeakSet()
+
+
+def _release_windows() -> None:
+    """A forked worker would otherwise keep its parent's shards on the disk for its whole life."""
+    for window in _open_windows:
+        window.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_release_windows)
+
+
+def _read_windows(
+    read_all: ReadAll, windows: Iterator[_Window], ahead: int, room: float = math.inf
+) -> Reads:
+    """Reads each window once it is fetched, and meanwhile fetches up to `ahead` more.
+
+    The windows that are held take no more than `room`, unless there is only one.
+    """
+    threads = ThreadPoolExecutor(SHARDS_AT_ONCE, _THREAD_NAME)
+    reading, fetching, coming = deque[_Window](), deque[_Window](), next(windows, None)
+
+    def fetch_more() -> None:
+        nonlocal coming
+        while coming and len(fetching) < ahead:
+            held = [*reading, *fetching]
+            if held and sum(window.size for window in held) + coming.size > room:
+                break
+            coming.start(threads)
+            fetching.append(coming)
+            coming = next(windows, None)
+
+    def fetched_steps() -> Iterator[Step]:
+        while fetching:
+            reading.append(window := fetching.popleft())
+            fetch_more()
+            window.wait()
+            yield from window.steps
+
+    try:
+        fetch_more()
+        while fetching:  # If the room is so small that reading catches up, the readers start anew.
+            with closing(read_all(fetched_steps())) as batches:
+                for step, batch in batches:
+                    if step is reading[0].steps[-1]:
+                        reading.popleft().release()
+                        fetch_more()
+                    yield step, batch
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+        for window in (*reading, *fetching):
+            window.release()
 
 
 def _located(
@@ -163,17 +247,18 @@ class _RemoteLayout:
 
 
 def _bytes_around(found: Iterable[tuple[Shards, np.ndarray, np.ndarray]]) -> int:
-    """The bytes of some spans and of the unused rows between them. A stretch counts only once."""
-    stretches: dict[Shard, int] = {}
+    """The bytes of some spans and of the unused rows between them. Each run counts only once."""
+    by_first_shard: dict[Shard, int] = {}
     for file, starts, sizes in found:
         if needed := file.needed(starts, sizes):
             extent = (starts + sizes)[sizes > 0].max() - starts[sizes > 0].min()
-            stretches.setdefault(needed[0], min(sum(shard.size for shard in needed), int(extent)))
-    return sum(stretches.values())
+            size = min(sum(shard.size for shard in needed), int(extent))
+            by_first_shard.setdefault(needed[0], size)
+    return sum(by_first_shard.values())
 
 
 @dataclass(frozen=True)
-class FetchAhead:
+class _FromShards:
     """Fetches the shards of the coming steps. Anything else is fetched when it is read.
 
     Attributes:
@@ -185,43 +270,19 @@ class FetchAhead:
     pool_rows: int
 
     def __call__(self, read_all: ReadAll, steps: Iterator[Step], plan: Plan, ranks: int) -> Reads:
-        """The open pools take no more than this pass's share of the disk, which `ranks` share."""
-        pools, held = self._pools(steps, plan), deque[_Pool]()
+        """The open windows take no more than this pass's share of the disk, which `ranks` share."""
+        windows, room = self._windows(steps, plan), self.disk.room() / ranks
         share = _TRAINING_SHARE if plan.split == "train" else _EVALUATION_SHARE
-        room, coming = self.disk.room() / ranks, next(pools, None)
-        if coming and coming.steps[0].training and coming.size > room:
+        if (first := next(windows, None)) is None:
+            return
+        if first.steps[0].training and first.size > room:
             each = f" for each of this node's {ranks} ranks" if ranks > 1 else ""
-            # Pools differ a little in size, so the error asks for more than this one needs.
-            raise self.disk.refuse(f"One window of shards{each}", int(coming.size / share * ranks))
-        requests = ThreadPoolExecutor(SHARDS_AT_ONCE, _THREAD_NAME)
+            # Windows differ a little in size, so the error asks for more than this one needs.
+            raise self.disk.refuse(f"One window of shards{each}", int(first.size / share * ranks))
+        windows = chain([first], windows)
+        yield from _read_windows(read_all, windows, _SHARD_WINDOWS_AHEAD, share * room)
 
-        def request_more() -> None:
-            nonlocal coming
-            while coming and len(held) < _MOST_POOLS_HELD:
-                if held and sum(pool.size for pool in (*held, coming)) > share * room:
-                    break
-                held.append(coming.requested_on(requests))
-                coming = next(pools, None)
-
-        def fetched_steps() -> Iterator[Step]:
-            while pool := next((pool for pool in held if pool.requests is not None), None):
-                yield from pool.once_fetched()
-
-        try:
-            request_more()
-            while held:  # If the room is so small that reading catches up, the readers start anew.
-                with closing(read_all(fetched_steps())) as batches:
-                    for step, batch in batches:
-                        if step is held[0].steps[-1]:
-                            held.popleft().contents.clear()
-                            request_more()
-                        yield step, batch
-        finally:
-            requests.shutdown(wait=False, cancel_futures=True)
-            while held:
-                held.pop().contents.clear()
-
-    def _pools(self, steps: Iterator[Step], plan: Plan) -> Iterator["_Pool"]:
+    def _windows(self, steps: Iterator[Step], plan: Plan) -> Iterator[_Window]:
         starts = plan.pool_starts
         if starts is None:
             starts = np.arange(0, len(plan.order), self.pool_rows * plan.world_size)
@@ -233,53 +294,18 @@ class FetchAhead:
                 for file, *spans in _located(Shards, self.stored, _rows_of(own))
                 for shard in file.needed(*spans)
             }
-            yield _Pool(own, list(needed.values()))
+            fetches = [partial(_open_shard, store, shard) for store, shard in needed.values()]
+            yield _Window(own, fetches, sum(shard.size for _, shard in needed.values()))
 
 
-@dataclass(eq=False)
-class _Pool:
-    """Some steps, and the shards that they read. Their `contents` keep those on the disk."""
-
-    steps: list[Step]
-    shards: list[tuple[ShardStore, Shard]]
-    requests: list[Future[None]] | None = None
-    contents: list[memoryview] = field(default_factory=list)
-
-    @property
-    def size(self) -> int:
-        return sum(shard.size for _, shard in self.shards)
-
-    def requested_on(self, threads: ThreadPoolExecutor) -> "_Pool":
-        _open_pools.add(self)
-        self.requests = [threads.submit(self._open, *shard) for shard in self.shards]
-        return self
-
-    def once_fetched(self) -> list[Step]:
-        for request in self.requests or ():
-            request.result()
-        self.requests = None
-        return self.steps
-
-    def _open(self, store: ShardStore, shard: Shard) -> None:
-        self.contents.append(content := store.read(shard))
-        touch_pages(content)  # It may be on a cold disk.
-
-
-_open_pools: "weakref.WeakSet[_Pool]" = weakref.WeakSet()
-
-
-def _forget_pools() -> None:
-    """A forked worker would otherwise keep its parent's shards on the disk for its whole life."""
-    for pool in _open_pools:
-        pool.contents.clear()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_forget_pools)
+def _open_shard(store: ShardStore, shard: Shard) -> memoryview:
+    content = store.read(shard)
+    touch_pages(content)  # It may be on a cold disk.
+    return content
 
 
 @dataclass(frozen=True)
-class PageAhead:
+class _FromDisk:
     """Asks a local disk for the rows of the coming steps, if they are not in memory."""
 
     stored: Sequence[Locate]
@@ -293,37 +319,39 @@ class PageAhead:
         if row_bytes * len(self.order) < _SMALLEST_PROBED_BYTES:
             return read_all(steps)
         count = min(-(-_WINDOW_BYTES // (row_bytes * len(first.rows))), _MOST_WINDOW_STEPS)
-        windows = iter(lambda: list(islice(steps, count)), [])
-        return self._read(read_all, self._probed(windows, -(-_WINDOW_BYTES // row_bytes)))
+        groups = iter(lambda: list(islice(steps, count)), [])
+        return self._read(read_all, groups, -(-_WINDOW_BYTES // row_bytes))
 
-    def _read(self, read_all: ReadAll, windows: Generator[list[Step], None, None]) -> Reads:
-        with closing(windows):
-            yield from read_all(chain.from_iterable(windows))
+    def _read(self, read_all: ReadAll, groups: Iterator[list[Step]], window_rows: int) -> Reads:
+        sweepers = ThreadPoolExecutor(_SWEEPING_THREADS, _THREAD_NAME)
+        try:
+            windows = self._windows(groups, window_rows, sweepers)
+            yield from _read_windows(read_all, windows, _PAGE_WINDOWS_AHEAD)
+        finally:
+            end_pool(sweepers, _THREAD_NAME)
 
     def _spans(self, rows: np.ndarray) -> Iterator[tuple[Mapped, np.ndarray, np.ndarray]]:
         for file, starts, sizes in _located(Mapped, self.stored, rows):
             if sizes.any():
                 yield file, starts[sizes > 0], sizes[sizes > 0]
 
-    def _probed(
-        self, windows: Iterator[list[Step]], window_rows: int
-    ) -> Generator[list[Step], None, None]:
-        threads, sweeps = ThreadPoolExecutor(_DISK_THREADS, _THREAD_NAME), list[Future[None]]()
-        try:
-            for number, window in enumerate(windows):
-                is_sweeping = sweeps and not sweeps[-1].done()
-                if number % _WINDOWS_PER_PROBE or is_sweeping or not self._misses(window):
-                    yield window
-                elif sweeps or not self._is_worth_sweeping():
-                    # For good: a probe can hit by luck, which costs more than hundreds of requests.
-                    yield from self._requested(chain([window], windows))
-                else:
-                    sweep = partial(self._sweep, self.order.as_stored(0), window_rows)
-                    firsts = range(0, len(self.order), window_rows)
-                    sweeps = [threads.submit(sweep, first) for first in firsts]
-                    yield window
-        finally:
-            end_pool(threads, _THREAD_NAME)
+    def _windows(
+        self, groups: Iterator[list[Step]], window_rows: int, sweepers: ThreadPoolExecutor
+    ) -> Iterator[_Window]:
+        sweeps: list[Future[None]] = []
+        for number, steps in enumerate(groups):
+            is_sweeping = sweeps and not sweeps[-1].done()
+            if number % _WINDOWS_PER_PROBE or is_sweeping or not self._misses(steps):
+                yield _Window(steps)
+            elif sweeps or not self._is_worth_sweeping():
+                # For good: a probe can hit by luck, which costs more than hundreds of requests.
+                for earlier, own in pairwise(chain([[], steps], groups)):
+                    yield _Window(own, [partial(self._request, own, earlier)])
+            else:
+                sweep = partial(self._sweep, self.order.as_stored(0), window_rows)
+                firsts = range(0, len(self.order), window_rows)
+                sweeps = [sweepers.submit(sweep, first) for first in firsts]
+                yield _Window(steps)
 
     def _misses(self, window: list[Step]) -> bool:
         """Whether touching a few of these rows goes to the disk.
@@ -355,21 +383,15 @@ class PageAhead:
         for file, starts, sizes in self._spans(rows):
             file.touch(starts.min(), (starts + sizes).max())
 
-    def _requested(self, windows: Iterator[list[Step]]) -> Iterator[list[Step]]:
-        """Yields each window once the disk has been asked for its rows, or their whole blocks."""
+    def _request(self, steps: list[Step], earlier: list[Step]) -> None:
+        """Asks the disk for the rows, or whole blocks, that these steps add to the earlier ones."""
         size = self.order.block_rows if isinstance(self.order, BlockShuffle) else 1
         last_row = self.order.as_stored(0)(np.array([len(self.order) - 1])) if size > 1 else np.inf
-
-        def request(pair: tuple[list[Step], list[Step]]) -> list[Step]:
-            earlier, window = pair
-            blocks = np.setdiff1d(_rows_of(window) // size, _rows_of(earlier) // size)
-            rows = ranges(blocks * size, np.full(len(blocks), size))
-            if found := list(self._spans(rows[rows <= last_row])):
-                addresses = np.concatenate([file.address + starts for file, starts, _ in found])
-                will_need(*page_spans(addresses, np.concatenate([sizes for _, _, sizes in found])))
-            return window
-
-        return map_on_threads(request, pairwise(chain([[]], windows)), _DISK_THREADS, _DISK_THREADS)
+        blocks = np.setdiff1d(_rows_of(steps) // size, _rows_of(earlier) // size)
+        rows = ranges(blocks * size, np.full(len(blocks), size))
+        if found := list(self._spans(rows[rows <= last_row])):
+            addresses = np.concatenate([file.address + starts for file, starts, _ in found])
+            will_need(*page_spans(addresses, np.concatenate([sizes for _, _, sizes in found])))
 
 
 def will_need(starts: np.ndarray, stops: np.ndarray) -> None:

@@ -44,7 +44,7 @@ class ColdDisk:
         monkeypatch.setattr(read_ahead, "_WINDOW_BYTES", 80_000)
         monkeypatch.setattr(read_ahead, "will_need", self.will_need)
         monkeypatch.setattr(read_ahead, "free_memory", lambda: self.free_memory)
-        monkeypatch.setattr(read_ahead.PageAhead, "_misses", lambda *_: next(probes, False))
+        monkeypatch.setattr(read_ahead._FromDisk, "_misses", lambda *_: next(probes, False))
 
     def will_need(self, starts, stops):
         self.pages += pages(starts, stops)
