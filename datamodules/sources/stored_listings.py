@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -37,7 +36,6 @@ VERSION = 4
 _KIND, _DETAILS, _TABLE = "listing", "details.json", "{}.arrow"
 _MOST_PATHS = 10_000  # A longer list of strings is data.
 _LARGEST_SIDE_FILE = 256 << 20
-_ROWS_AT_ONCE = 1 << 16
 
 # An entry's details. By argument, "given" has each path as it was spelt, "places" the absolute
 # path of each that existed, and "hashes" the content of the side files, such as a table of labels.
@@ -67,8 +65,7 @@ class StoredListings(Listings):
         self._may_recall = cache.remote is not None or not require_source
         self._given = _paths_in(arguments)
         self._unstored: dict[str, tuple[bytes, Mapping[str, pa.Table]]] = {}
-        self.are_stored = bool(self._given)
-        self.needs_copies = self.are_stored and cache.remote is not None
+        self.needs_copies = bool(self._given) and cache.remote is not None
 
     @property
     def are_recalled(self) -> bool:  # type: ignore[override]
@@ -89,13 +86,13 @@ class StoredListings(Listings):
             return self._recall(key)
         found = look()
         details = json.dumps(found.details)
-        if self.are_stored:
-            self._unstored[key] = details.encode(), dict(found.tables)
+        self._unstored[key] = details.encode(), dict(found.tables)
         return Listed(json.loads(details), found.tables)
 
     def store(self) -> None:
         unstored, self._unstored = self._unstored, {}
-        if not unstored or self._is_missing():  # A Hub name, say, which may change unseen.
+        # Data in memory has no path, and a Hub name none that exists. Both may change unseen.
+        if not (unstored and self._given) or self._is_missing():
             return
         vars(self).pop("_records", None)  # Listings may have been stored since they were read.
         places = {name: _absolute(path) for name, path in self._given.items() if _exists(path)}
@@ -126,7 +123,7 @@ class StoredListings(Listings):
         return _main_of(self._given)
 
     def _is_missing(self) -> bool:
-        return self.are_stored and not _exists(self._main)
+        return bool(self._given) and not _exists(self._main)
 
     def _refuse_unreadable(self) -> None:
         for path in self._given.values():
@@ -139,24 +136,23 @@ class StoredListings(Listings):
             return offer if self._matching else None
         if held := {" with ".join(_resolved_paths(one).values()) for one in self._records.values()}:
             return f"was prepared from {some(sorted(held))}, and serves only those paths"
-        if self._cache.manifests(_KIND):
-            return "was prepared by another DataModule, or by another version of datamodules"
-        return "holds no prepared data"
+        return "holds no prepared data of this DataModule and version"
 
     def _store(
         self, key: str, details: bytes, tables: Mapping[str, "pa.Table"], places: dict[str, str]
     ) -> None:
         others = {name: File(place) for name, place in list(places.items())[1:]}
         side_files = {name: file for name, file in others.items() if file.is_file()}
-        found = [xxhash.xxh3_128_hexdigest(details), *tables, *map(_hash_table, tables.values())]
-        state = digest([found, places, [file.stamp() for file in side_files.values()]])
+        files = {_TABLE.format(n): _table_bytes(one) for n, one in enumerate(tables.values())}
+        files[_DETAILS] = details
+        hashes = list(map(xxhash.xxh3_128_hexdigest, files.values()))
+        stamps = [file.stamp() for file in side_files.values()]
+        state = digest([hashes, list(tables), places, stamps])
         version = {"state": state, "after": self._replaced(key, places, state)}
 
         def build(draft: Draft) -> Record:
-            (draft.folder / _DETAILS).write_bytes(details)
-            for number, table in enumerate(tables.values()):
-                with (draft.folder / _TABLE.format(number)).open("wb") as stream:
-                    _write_table(table, stream)
+            for name, content in files.items():
+                (draft.folder / name).write_bytes(content)
             small = {n: file for n, file in side_files.items() if file.size() <= _LARGEST_SIDE_FILE}
             return {
                 **version,
@@ -262,11 +258,13 @@ class StoredListings(Listings):
         return kind(f"{self._main} is not there. {cause} Prepare it again where the data is.")
 
 
-def _write_table(table: "pa.Table", stream: "IO[bytes] | pa.NativeFile") -> None:
+def _table_bytes(table: "pa.Table") -> Any:
     import pyarrow as pa
 
-    with pa.ipc.new_stream(stream, table.schema) as writer:
-        writer.write_table(table, max_chunksize=_ROWS_AT_ONCE)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
 
 
 def _read_table(stored: np.ndarray) -> "pa.Table":
@@ -275,14 +273,6 @@ def _read_table(stored: np.ndarray) -> "pa.Table":
     table = pa.ipc.open_stream(pa.py_buffer(stored)).read_all()
     table.validate(full=True)  # The cache may be somebody else's, and Arrow trusts its offsets.
     return table
-
-
-def _hash_table(table: "pa.Table") -> str:
-    import pyarrow as pa
-
-    state = xxhash.xxh3_128()
-    _write_table(table, pa.PythonFile(SimpleNamespace(write=state.update, closed=False), "w"))
-    return state.hexdigest()
 
 
 def _paths_in(arguments: Mapping[str, Any]) -> dict[str, str]:

@@ -345,4 +345,6 @@ def test_a_set_that_lacks_only_its_first_file_is_not_taken_for_missing(tmp_path)
 )
 def test_data_in_memory_is_not_taken_for_paths(tmp_path, data):
     listings = StoredListings(Cache(tmp_path), "kind", {"data": data}, is_chosen=True)
-    assert not (listings.are_stored or listings.are_recalled)
+    listings.listed("step", None, Listed)
+    listings.store()
+    assert not (listings.are_recalled or list(tmp_path.iterdir()))
