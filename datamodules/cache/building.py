@@ -48,7 +48,7 @@ class Content(Protocol):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EntrySpec:
     """The arguments of `Cache.entry`. `name` is the hash of the stamp."""
 
     kind: str
@@ -80,8 +80,8 @@ class Recipe:
 
 
 @contextmanager
-def turn_to_build(
-    slot: Path, recipe: Recipe, find_previous: Find, find_built: Find = lambda: None
+def lock_or_help(
+    slot: Path, spec: EntrySpec, find_previous: Find, find_built: Find = lambda: None
 ) -> Iterator[Entry | None]:
     """Holds the slot's lock, and until it is free helps whoever is building the same entry.
 
@@ -94,53 +94,53 @@ def turn_to_build(
             with suppress(Timeout):
                 stack.enter_context(locks.locked(slot, wait=False))
                 break
-            for inbox in set(slot.glob(f"{recipe.name}*{INBOX}")) - helped:
+            for inbox in set(slot.glob(f"{spec.name}*{INBOX}")) - helped:
                 if locks.is_locked(inbox / LEADER):
                     helped.add(inbox)
                     pause, folder = _SHORTEST_PAUSE_SECONDS, inbox.with_suffix(_DRAFT)
                     # The leader removes the inbox when it is done, and reports faults of the cache.
                     with suppress(HelpIsOver, OSError, DamagedCacheError):
                         killed = _killed_draft(folder)
-                        recipe.build(Draft(folder, find_previous(), killed, is_helping=True))
+                        spec.build(Draft(folder, find_previous(), killed, is_helping=True))
             time.sleep(pause)
             pause, built = min(1.1 * pause, _LONGEST_PAUSE_SECONDS), find_built()
         yield built
 
 
 def build(
-    folder: Path, recipe: Recipe, find_previous: Find, uploader: Uploader | None = None
+    folder: Path, spec: EntrySpec, find_previous: Find, uploader: Uploader | None = None
 ) -> Entry:
     """Builds the entry `folder`, and deletes those that it replaces. The caller holds the lock."""
     slot = folder.parent
-    slots.label(slot, recipe.source)
+    slots.label(slot, spec.source)
     locks.remove(folder)  # If it is there, it is damaged.
     previous = find_previous()
     try:
-        entry = _fill_and_publish(folder, recipe, previous, uploader)
+        entry = _fill_and_publish(folder, spec, previous, uploader)
     except DamagedCacheError:
         if previous is None or not previous.was_found_damaged:
             raise  # The damage is in another entry, which this one is worked out from.
         if uploader:
-            uploader.distrust()
-        entry = _fill_and_publish(folder, recipe, None, uploader)
+            uploader.upload_all_again()
+        entry = _fill_and_publish(folder, spec, None, uploader)
     del previous  # Our lease would keep it.
     slots.remove_folders(slot, keep=[folder, slot / SHARDS])
-    return replace(entry, source=recipe.source)
+    return replace(entry, source=spec.source)
 
 
 def _fill_and_publish(
-    folder: Path, recipe: Recipe, previous: Entry | None, uploader: Uploader | None
+    folder: Path, spec: EntrySpec, previous: Entry | None, uploader: Uploader | None
 ) -> Entry:
     slot, draft_folder = folder.parent, Path(f"{folder}.{uuid.uuid4().hex}{_DRAFT}")
     killed = _killed_draft(draft_folder)
     slots.remove_folders(slot, keep=[killed, slot / SHARDS, previous.folder if previous else None])
     draft_folder.mkdir()
     try:
-        details = dict(recipe.build(draft := Draft(draft_folder, previous, killed, uploader)))
-        header = {**recipe.header(slot), "details": details, "sharded": uploader is not None}
+        details = dict(spec.build(draft := Draft(draft_folder, previous, killed, uploader)))
+        header = {**spec.header(slot), "details": details, "sharded": uploader is not None}
         # Packs are not read again. They may have been linked from an older entry, or been uploaded.
         packs = {unit.pack_name: Summary(*unit.pack) for unit in draft.units if unit.pack}
-        files, bulk = _summarize_files(draft, recipe.bulk, packs)
+        files, bulk = _summarize_files(draft, spec.bulk, packs)
         manifest = entries.write_manifest(draft_folder, header, files | packs, {*bulk, *packs})
         if uploader:
             uploader.finish(draft_folder, manifest, folder.name)

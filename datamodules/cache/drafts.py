@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from datamodules.cache import locks
 from datamodules.cache.checksums import digest
 from datamodules.cache.entries import Entry, sync
-from datamodules.cache.executors import map_on_executor
+from datamodules.cache.executors import has_executor, map_on_executor
 from datamodules.cache.mapped import Mapped
 from datamodules.cache.units import (
     LOG,
@@ -83,9 +83,9 @@ class Draft:
         self.units = self._writer.units
         self._finished: dict[str, UnitReader] = {}
         if previous and LOG in previous.manifest["files"]:
-            self._take_units_of(UnitReader(previous.folder, previous), may_be_torn=False)
+            self._take_units_of(UnitReader(previous.folder, previous), may_be_incomplete=False)
         if killed:
-            self._take_units_of(UnitReader(killed), may_be_torn=True)
+            self._take_units_of(UnitReader(killed), may_be_incomplete=True)
 
     def build_units(
         self,
@@ -110,13 +110,15 @@ class Draft:
             on_result: Is called with each new result, for a progress bar.
             share: Whether helpers, and the executor that the user gave, may build units.
         """
-        if workers := min(threads, usable_cores()):
-            map_here = partial(map_on_threads, workers=workers, ahead=3 * workers)
 
         def results(tasks: Iterator[Any]) -> Generator[UnitResult, None, None]:
             """Closing this ends the threads or processes that it has started."""
-            elsewhere = map_on_executor(work, tasks, self.inbox, threads > 0) if share else None
-            yield from elsewhere or map_here(work, tasks)
+            if share and has_executor():
+                yield from map_on_executor(work, tasks, self.inbox, is_thread_safe=threads > 0)
+            elif workers := min(threads, usable_cores()):
+                yield from map_on_threads(work, tasks, workers, ahead=3 * workers)
+            else:
+                yield from map_here(work, tasks)
 
         hashed = (Unit(digest(key), task) for key, task in units)
         if self._is_helping:
@@ -162,9 +164,9 @@ class Draft:
                 f"has {free / 1e6:,.0f} MB free. {FREE_SPACE}"
             )
 
-    def _take_units_of(self, reader: UnitReader, may_be_torn: bool) -> None:
+    def _take_units_of(self, reader: UnitReader, may_be_incomplete: bool) -> None:
         def is_usable(unit: BuiltUnit) -> bool:
-            if may_be_torn and not reader.is_whole(unit):
+            if may_be_incomplete and not reader.is_whole(unit):
                 return False
             is_here = not unit.pack or (reader.folder / unit.pack_name).exists()
             return is_here or bool(self._uploader and self._uploader.has(unit.pack_shards))

@@ -41,10 +41,12 @@ class ExecutorError(DataError):
 @contextmanager
 def building_on(executor: Executor | None, tasks_in_flight: int) -> Iterator[None]:
     """Every cache entry that is built within the block has its units built on `executor`."""
-    if executor is not None and not callable(getattr(executor, "submit", None)):
-        raise DataError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
-    if hasattr(executor, "get_executor"):
-        raise DataError("executor is a Dask client. Pass client.get_executor() in its place.")
+    is_dask_client = hasattr(executor, "get_executor")
+    if executor is not None and (is_dask_client or not hasattr(executor, "submit")):
+        raise DataError(
+            "executor must be a concurrent.futures.Executor, such as a Dask client's "
+            f"get_executor(), not {executor!r}."
+        )
     token = _CHOSEN.set(None if executor is None else (executor, tasks_in_flight))
     try:
         yield
@@ -52,18 +54,18 @@ def building_on(executor: Executor | None, tasks_in_flight: int) -> Iterator[Non
         _CHOSEN.reset(token)
 
 
+def has_executor() -> bool:
+    return _CHOSEN.get() is not None
+
+
 def map_on_executor(
     work: Work, tasks: Iterator[Any], inbox: Path, is_thread_safe: bool
-) -> Generator[UnitResult, None, None] | None:
-    """Yields `work(task)` for each task, in order. None if `building_on` has no executor."""
-    if (chosen := _CHOSEN.get()) is None:
-        return None
-    return _results(*chosen, work, tasks, partial(_build_unit, inbox, os.getcwd(), is_thread_safe))
-
-
-def _results(
-    executor: Executor, tasks_in_flight: int, work: Work, tasks: Iterator[Any], build_unit: Any
 ) -> Generator[UnitResult, None, None]:
+    """Yields `work(task)` for each task, in order, from the executor of `building_on`."""
+    chosen = _CHOSEN.get()
+    assert chosen is not None
+    executor, tasks_in_flight = chosen
+    build_unit = partial(_build_unit, inbox, os.getcwd(), is_thread_safe)
     pickled_work, numbered, due = _pickled(work), enumerate(tasks), 0
     running: dict[Future[Any], tuple[int, Any]] = {}
     finished: dict[int, UnitResult] = {}

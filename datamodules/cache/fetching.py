@@ -214,10 +214,7 @@ class ShardedFile(Mapped):
         self._whole: np.ndarray | None = None
         super().__init__(path, dtype)
         self._arguments, self._is_verified = (path, dtype, shards), False
-
-    @property
-    def has_checksums(self) -> bool:
-        return True
+        self.has_checksums = True  # The shards' names are their hashes.
 
     @property
     def array(self) -> np.ndarray:

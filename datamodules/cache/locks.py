@@ -100,8 +100,8 @@ def remove_unless_leased(path: Path) -> bool:
 def remove(folder: Path) -> bool:
     """Renames a folder before deleting it, so that nobody sees half of it."""
     try:
-        doomed = folder.rename(folder.with_name(f"{uuid.uuid4().hex}.removed"))
+        renamed = folder.rename(folder.with_name(f"{uuid.uuid4().hex}.removed"))
     except OSError:
         return False
-    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(renamed, ignore_errors=True)
     return True

@@ -65,6 +65,7 @@ class Mapped:
         self.path = Path(path).absolute()
         self._arguments: tuple[Any, ...] = (self.path, dtype, checksums)
         self._checksums, self._is_verified = checksums, checksums is None
+        self.has_checksums = checksums is not None
         self._content = self._open()
         if dtype is None:
             head = self._first_bytes(min(_LONGEST_NPY_HEADER, len(self._content)))
@@ -74,10 +75,6 @@ class Mapped:
             self._layout = Layout(np.dtype(dtype), (count,), 0, "C")
         self.unchecked = self._array_in(self._content)
         self._row_bytes = math.prod(self._layout.shape[1:]) * self.unchecked.itemsize
-
-    @property
-    def has_checksums(self) -> bool:
-        return self._checksums is not None
 
     @property
     def array(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from datamodules.cache import building, entries, locks, slots
-from datamodules.cache.building import Recipe
+from datamodules.cache.building import EntrySpec
 from datamodules.cache.checksums import CHECKSUMS, MANIFEST, DamagedCacheError
 from datamodules.cache.entries import Entry, Manifest, file_names, shards_of
 from datamodules.cache.fetching import DAMAGE_REPORT, REMEDY, ShardStore
@@ -43,21 +43,21 @@ class Mirror:
             self.note(str(error).removesuffix(f" {REMEDY}"))
             return None
 
-    def add(self, recipe: Recipe) -> Entry:
+    def add(self, spec: EntrySpec) -> Entry:
         """Builds an entry and uploads it, or keeps it here if the remote cache is read-only."""
-        folder = self.disk.root / recipe.slot_name() / recipe.name
+        folder = self.disk.root / spec.slot_name() / spec.name
         slots.create_root(self.disk.root, _PRIVATE)
 
         def open_copy(folder: Path) -> Entry | None:
-            return Entry.open(folder, recipe.source, self._store(folder))
+            return Entry.open(folder, spec.source, self._store(folder))
 
         slot, address = folder.parent, entries.address_of(folder)
-        with building.turn_to_build(slot, recipe, partial(slots.newest_entry, slot, open_copy)):
+        with building.lock_or_help(slot, spec, partial(slots.newest_entry, slot, open_copy)):
             # Another rank may have built it meanwhile.
-            if folder.exists() and (entry := self.open(address, recipe.source, has_lock=True)):
+            if folder.exists() and (entry := self.open(address, spec.source, has_lock=True)):
                 return entry
-            slots.label(slot, recipe.source)
-            entry = (self._upload if self._may_write(slot) else self._keep_here)(folder, recipe)
+            slots.label(slot, spec.source)
+            entry = (self._upload if self._may_write(slot) else self._keep_here)(folder, spec)
             self.disk.make_room()
         return entry
 
@@ -125,21 +125,21 @@ class Mirror:
             return True
         return False
 
-    def _keep_here(self, folder: Path, recipe: Recipe) -> Entry:
+    def _keep_here(self, folder: Path, spec: EntrySpec) -> Entry:
         self.note(
             f"The cache {self.remote} is read-only, so what it lacks is kept in {self.disk.root}."
         )
-        open_whole = partial(Entry.open, source=recipe.source)
+        open_whole = partial(Entry.open, source=spec.source)
         find_previous = partial(slots.newest_entry, folder.parent, open_whole)
-        return open_whole(folder) or building.build(folder, recipe, find_previous)
+        return open_whole(folder) or building.build(folder, spec, find_previous)
 
-    def _upload(self, folder: Path, recipe: Recipe) -> Entry:
+    def _upload(self, folder: Path, spec: EntrySpec) -> Entry:
         slot, remote, previous = folder.parent, self.remote / folder.parent.name, None
         latest = (remote.read(LATEST) or b"").decode("ascii", "replace")
         if latest != folder.name and slots.ENTRY_NAME.fullmatch(latest):
-            previous = self.open(f"{slot.name}/{latest}", recipe.source, has_lock=True)
+            previous = self.open(f"{slot.name}/{latest}", spec.source, has_lock=True)
         with closing(Uploader(remote, slot, self.disk)) as uploader:
             if slot.name in self._damaged_slots:
-                uploader.distrust()
-            entry = building.build(folder, recipe, lambda: previous, uploader)
+                uploader.upload_all_again()
+            entry = building.build(folder, spec, lambda: previous, uploader)
         return replace(entry, store=self._store(folder))

@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 
 from datamodules.cache import building, entries, slots
-from datamodules.cache.building import Build, Content, Recipe
+from datamodules.cache.building import Build, Content, EntrySpec
 from datamodules.cache.checksums import MANIFEST, digest
 from datamodules.cache.drafts import FREE_SPACE, Draft
 from datamodules.cache.entries import Entry
@@ -93,10 +93,10 @@ class Cache:
             content: With it, an entry of the same data under another source or stamp is used.
         """
         source, name = without_credentials(source), entries.folder_name(stamp)
-        recipe = Recipe(kind, source, settings, name, build, [*bulk, LOG], content)
+        spec = EntrySpec(kind, source, settings, name, build, [*bulk, LOG], content)
         self._sources.add(source)
         try:
-            return self._find(recipe) or self._find_moved(recipe) or self._add(recipe)
+            return self._find(spec) or self._find_moved(spec) or self._add(spec)
         except OSError as error:
             short_write = error.errno is None and "written" in str(error)  # As NumPy reports it.
             if short_write or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -157,50 +157,50 @@ class Cache:
         spare._sources = self._sources
         return None if spare.root == self.root else spare
 
-    def _find(self, recipe: Recipe) -> Entry | None:
+    def _find(self, spec: EntrySpec) -> Entry | None:
         """Users who share a cache read each other's entries, but write only to their own slots."""
-        names = [recipe.slot_name(), *([] if self.remote else [recipe.slot_name(slots.user())])]
-        found = (self._open(f"{slot}/{recipe.name}", recipe.source) for slot in names)
+        names = [spec.slot_name(), *([] if self.remote else [spec.slot_name(slots.user())])]
+        found = (self._open(f"{slot}/{spec.name}", spec.source) for slot in names)
         if (entry := next(filter(None, found), None)) and not entry.store:
             slots.tidy(entry)
         return entry
 
-    def _find_moved(self, recipe: Recipe) -> Entry | None:
+    def _find_moved(self, spec: EntrySpec) -> Entry | None:
         """An entry of the same bytes. A pointer to it is stored, so that they are read once."""
-        if recipe.content is None:
+        if spec.content is None:
             return None
-        pointer = replace(recipe, kind=f"moved-{recipe.kind}", content=None)
+        pointer = replace(spec, kind=f"moved-{spec.kind}", content=None)
         known = self._find(pointer)
         if known and (entry := self.reopen(**known.details)):
             return entry
-        for address, manifest in self.manifests(recipe.kind).items():
-            if manifest.get("outline") != recipe.outline:
+        for address, manifest in self.manifests(spec.kind).items():
+            if manifest.get("outline") != spec.outline:
                 continue
             # It keeps its first source, by which the entries that derive from it are known.
             slot = (self.remote or self.root) / address.partition("/")[0]
-            source = slots.source_of(slot) or recipe.source
+            source = slots.source_of(slot) or spec.source
             entry = self.reopen(address, source)
-            if entry and recipe.content.is_in(entry):
+            if entry and spec.content.is_in(entry):
                 self._add(replace(pointer, build=partial(_point_to, address, source)))
                 return entry
         return None
 
-    def _add(self, recipe: Recipe) -> Entry:
+    def _add(self, spec: EntrySpec) -> Entry:
         if self._mirror:
-            return self._mirror.add(recipe)
+            return self._mirror.add(spec)
         if spare := self._spare():
             self.note(f"The cache {self} is read-only, so what it lacks is kept in {spare.root}.")
-            return spare._find(recipe) or spare._add(recipe)
+            return spare._find(spec) or spare._add(spec)
         slots.create_root(self.root)
         denied = reduce(or_, (slots.denied_by(source, self.root) for source in self._sources), 0)
-        slot = self.root / recipe.slot_name()
+        slot = self.root / spec.slot_name()
         if not slots.claim(slot, denied):
-            slots.claim(slot := self.root / recipe.slot_name(slots.user()), denied)
-        open_entry = partial(Entry.open, source=recipe.source)
-        find = partial(open_entry, slot / recipe.name)
+            slots.claim(slot := self.root / spec.slot_name(slots.user()), denied)
+        open_entry = partial(Entry.open, source=spec.source)
+        find = partial(open_entry, slot / spec.name)
         find_previous = partial(slots.newest_entry, slot, open_entry)
-        with building.turn_to_build(slot, recipe, find_previous, find) as built:
-            return built or find() or building.build(slot / recipe.name, recipe, find_previous)
+        with building.lock_or_help(slot, spec, find_previous, find) as built:
+            return built or find() or building.build(slot / spec.name, spec, find_previous)
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:

@@ -35,7 +35,7 @@ class Uploader:
     def has(self, shards: Iterable[Shard]) -> bool:
         return all(self._present.get(shard.name) == shard.size for shard in shards)
 
-    def distrust(self) -> None:
+    def upload_all_again(self) -> None:
         """Has every shard uploaded again, once damage was found in the slot."""
         self._present = {}
 

@@ -298,7 +298,8 @@ class ListedFiles:
     """Reads the files of a listing by row. Any number of threads may read, each its own run.
 
     A request takes far longer than decoding a photo. So while a thread reads URLs in order, those
-    that follow are requested too, and none twice.
+    that follow are requested too, and none twice. Unlike `cache.read_ahead`, this has no plan that
+    would say which rows come next.
 
     Args:
         stamps: What each file's stamp was when it was listed, and must still be.
