@@ -12,7 +12,7 @@ from datamodules.arrays.arguments import ArrayArguments
 from datamodules.arrays.kind import ArrayData
 from datamodules.arrays.scaler import Scaler, scalers_in
 from datamodules.arrays.split_arrays import ONLY
-from datamodules.arrays.statistics import Summary
+from datamodules.arrays.statistics import Statistics
 from datamodules.arrays.windows import keys_of, rows_read_by
 from datamodules.base import BaseDataModule
 from datamodules.preparing.arguments import in_use
@@ -76,7 +76,7 @@ class MemmapDataModule(  # type: ignore[misc]
     def label_key(self) -> str | None:
         """Where a dict batch holds its labels."""
         with self._data_state.reaching():
-            return self._data_state.kind.label_key(self.checked_settings, self._data_state.restored)
+            return self._data_state.kind.label_key(self._data_state.context)
 
     @property
     def scaler(self) -> Any:
@@ -89,7 +89,7 @@ class MemmapDataModule(  # type: ignore[misc]
         train = self.prepared.split("train")
         labels, cache = train.data.labels.column, self.checked_settings.cache
         axis = 0 if len(labels.row_shape) == 1 else None
-        return Summary.measure(labels, rows_read_by(train), axis, cache).scaler("standard")
+        return Statistics.measure(labels, rows_read_by(train), axis, cache).scaler("standard")
 
     def keys_of(self, index: Any) -> Any:
         """A `pyarrow.Table` that says which rows of a table the `index` of a predict batch means.

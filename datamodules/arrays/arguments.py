@@ -8,11 +8,15 @@ import numpy as np
 
 from datamodules.arrays import inputs
 from datamodules.arrays.files import RawFormat, number_type
+from datamodules.arrays.split_arrays import ONLY, SplitArrays
 from datamodules.arrays.statistics import Method
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.preparing.arguments import ArgumentGroup
+from datamodules.preparing.kind import Context
 from datamodules.targets.forms import Task
+
+_DATA = ("data", "labels", "group_by", "val", "val_labels", "test", "test_labels", "predict")
 
 
 class ArrayArguments(ArgumentGroup):
@@ -91,16 +95,7 @@ class ArrayArguments(ArgumentGroup):
 def checked_arguments(given: ArrayArguments) -> ArrayArguments:
     """A copy whose settings are plain values, which a checkpoint can hold."""
     values = {name: getattr(given, name) for name in ArrayArguments.declared_arguments}
-    for name in (
-        "data",
-        "labels",
-        "group_by",
-        "val",
-        "val_labels",
-        "test",
-        "test_labels",
-        "predict",
-    ):
+    for name in _DATA:
         values[name] = inputs.checked(values[name])
     for split in ("val", "test"):
         if values[split] is None and values[f"{split}_labels"] is not None:
@@ -127,6 +122,33 @@ def checked_arguments(given: ArrayArguments) -> ArrayArguments:
     for name in ("out_dtype", "label_out_dtype"):
         values[name] = _each(values[name], lambda one, name=name: number_type(name, one).name)
     return ArrayArguments(**values)
+
+
+def refuse_unused(
+    given: ArrayArguments, table: Mapping[str, Any], train: SplitArrays, context: Context
+) -> None:
+    """Raises at an argument, or one of `table`, that could have no effect on this data."""
+    asked = {**vars(given), **table, "channels_first": given.channels_first or None}
+    shape = max((column.row_shape for column in train.inputs.values()), key=len)
+    lacks_labels = not (train.labels or context.only_predicts or context.restored.metadata)
+    label_dtype = _each(given.label_dtype, lambda one: number_type("label_dtype", one).name)
+    is_other_type = train.labels and label_dtype != train.labels.dtype.name
+    for names, is_unused, reason in (
+        (["horizon", "stride", "time_column"], "windows" not in context.metadata, "needs window"),
+        (["task", "classes", "label_dtype", "label_out_dtype"], lacks_labels, "needs labels"),
+        (["label_dtype"], is_other_type, "is for raw files; label_out_dtype chooses the type of y"),
+        (table, not train.table, "is for tables, but data holds arrays"),
+        (["shape", "dtype"], train.table, "describes raw files, but data is a table"),
+        (["channels_first"], len(shape) < 2, f"is for images, but the rows have shape {shape}"),
+        (["feature_axis"], not shape, "was given, but each row is a single value"),
+    ):
+        for name in names:
+            if is_unused and asked[name] is not None:
+                raise DataError(f"{name} {reason}. Leave it out.")
+    for name in ("shape", "dtype", "normalize", "feature_axis", "out_dtype"):
+        keys = train.names if name in ("shape", "dtype") else train.inputs.keys() - {ONLY}
+        if isinstance(asked[name], Mapping) and (unknown := asked[name].keys() - keys):
+            raise DataError(f"{name} names {sorted(unknown)}, but the keys are {sorted(keys)}.")
 
 
 def _each(setting: Any, check: Callable[..., Any]) -> Any:

@@ -1,115 +1,178 @@
-"""One pass over a column finds the rows with NaN or infinity, and the values that lose digits."""
+"""Finds the rows that a model cannot learn from, and the values that lose digits on their way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from datamodules.arrays import targets
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
-from datamodules.arrays.scaler import NO_LIMIT
+from datamodules.arrays.features import features_of
+from datamodules.arrays.scaler import largest_in, within
+from datamodules.arrays.source import CleanedArrays, Field
 from datamodules.arrays.split_arrays import ONLY, SplitArrays
+from datamodules.cache import digest
 from datamodules.errors import DataError
+from datamodules.loading.rows import Rows
 from datamodules.loading.threads import map_on_cores
 from datamodules.preparing.kind import Context
+from datamodules.preparing.report import Described, Report
+from datamodules.preparing.split_data import Numbered, Selection, SplitData
+from datamodules.tables.schema import describe_lookalikes
+from datamodules.targets.forms import LabelForm
 
+_FILL = "Set fill='mean' (or 'median', or a number), or name those features in ignore."
 _MOST_NAMED_FEATURES = 20
 _SAMPLED_ROWS = 512
 _KEPT_SHARE_OF_VALUES = 0.9
-_NONE = np.empty(0, np.int64)
+_NO_ROWS = np.empty(0, np.int64)
 
 
-@dataclass(frozen=True, eq=False)
-class Faults(Sequence[str]):
-    """Rows with a value that is not finite. Their reasons are worded only when they are shown.
+def clean_rows(
+    split: str, arrays: SplitArrays, form: LabelForm | None, reads_all: bool, context: Context
+) -> SplitData[CleanedArrays]:
+    """Numbers the labels, and leaves out the rows without a label or with a missing value.
 
-    Attributes:
-        rows: The rows, ascending.
-        places: The flat position of each one's first such value.
+    Unless it `reads_all` of the values, it only checks a sample of them for lost digits.
     """
+    names, report = Numbered(split, len(arrays)), context.report
+    labels, numbers, unlabelled = _labels(arrays, form, names, reads_all, context)
+    _report_cells(arrays, names, report)
+    # A table's rows are all predicted, with medians for what they lack.
+    predicts_all = arrays.table is not None and "windows" not in context.metadata
+    is_predicted = predicts_all and (split == "predict" or context.only_predicts)
+    unusable = _NO_ROWS
+    for key, feature in features_of(arrays, context.metadata).items():
+        column, limit = feature.column, feature.limit
+        columns = arrays.feature_names if key == ONLY else []
+        dtype = feature.narrowest_dtype(context.settings.classes.mixes_labels)
+        rows = _not_finite(column, dtype, limit, "out_dtype", columns, reads_all, context)
+        new = rows[~np.isin(rows, np.concatenate([unlabelled, unusable]))]
+        reasons = Described(new, partial(_describe_fault, column, limit, columns))
+        action: Any = "changed" if is_predicted or feature.fill is not None else "dropped"
+        report.add("not finite", action, split, Selection(names, new), reasons, remedy=_FILL)
+        if action == "dropped":
+            unusable = np.concatenate([unusable, rows])
+    if split == "train" and len(unusable):
+        report.note(f"Rows with missing values are left out. To keep them: {_FILL}")
+    to_predict = Rows(len(arrays)).without(_NO_ROWS if predicts_all else unusable)
+    return SplitData(
+        CleanedArrays(arrays, labels),
+        Rows(len(arrays)).without(np.concatenate([unlabelled, unusable])),
+        names,
+        numbers,
+        split_keys=targets.group_keys(arrays, context.settings.cache),
+        folds=targets.fold_numbers_of(arrays),
+        target_values=labels.column.take_few if labels and form and form.form == "values" else None,
+        fingerprint=digest([column.fingerprint for column in arrays.columns()]),
+        rows_to_predict=to_predict if len(unlabelled) or predicts_all else None,
+    )
 
-    column: Column
-    rows: np.ndarray
-    places: np.ndarray
-    names: Sequence[str]
 
-    def besides(self, rows: np.ndarray) -> "Faults":
-        kept = ~np.isin(self.rows, rows)
-        return Faults(self.column, self.rows[kept], self.places[kept], self.names)
+def _labels(
+    arrays: SplitArrays, form: LabelForm | None, names: Numbered, reads_all: bool, context: Context
+) -> tuple[Field | None, np.ndarray | None, np.ndarray]:
+    """The labels' field, each row's class number, and the rows that have no label."""
+    column, numbers = arrays.labels, None
+    if column is None or form is None:
+        return None, None, _NO_ROWS
+    usual = np.int64 if form.is_numbered or form.form == "ids" else np.float32
+    dtype = np.dtype(context.metadata["label_out_dtype"] or usual)
+    if form.is_numbered:
+        if _altered(np.arange(len(form.classes))[-2:], dtype).any():
+            raise DataError(
+                f"label_out_dtype is {dtype}, which cannot number {len(form.classes):,} classes. "
+                "Leave it out."
+            )
+        reasons: str | Described = f"no label in {column.name}"
+        shard, lost = targets.number_labels(arrays, form.classes, context.settings.cache)
+        column, numbers = Column([shard]), shard.checked()
+    else:
+        limit = largest_in(dtype)
+        lost = _not_finite(column, dtype, limit, "label_out_dtype", [], reads_all, context)
+        reasons = Described(lost, partial(_describe_fault, column, limit, []))
+    items, remedy = Selection(names, lost), "Label them, or leave them out."
+    context.report.add("unlabelled", "dropped", names.prefix, items, reasons, remedy=remedy)
+    return Field(column, dtype), numbers, lost
 
-    def __len__(self) -> int:
-        return len(self.rows)
 
-    def __getitem__(self, position: Any) -> Any:
-        row, place = int(self.rows[position]), int(self.places[position])
-        value = self.column.take_few(np.array([row])).reshape(-1)[place]
-        where = self.column.describe_row(row)
-        if self.column.row_shape:
-            where = f"{name_of_value(self.column.row_shape, place, self.names)} of {where}"
-        if np.isfinite(value):
-            return f"{value:g} in {where}, too large for its output type"
-        return f"{'NaN' if np.isnan(value) else 'infinity'} in {where}"
+def _report_cells(arrays: SplitArrays, names: Numbered, report: Report) -> None:
+    """Cells that are no numbers are stored as NaN, so their rows are then dropped or filled."""
+    if arrays.table is None:
+        return
+    if lookalikes := describe_lookalikes(str(arrays.label_name), arrays.table.found["labels"]):
+        report.note(lookalikes)
+    cells = arrays.table.found["bad_cells"]
+    reasons = Described(np.arange(len(cells)), partial(_bad_cell, next(arrays.columns()), cells))
+    items = Selection(names, np.array([row for row, *_ in cells], np.int64))
+    report.add("not a number", "noted", names.prefix, items, reasons)
 
 
-def find_faults(
+def _bad_cell(column: Column, cells: list[Any], position: int) -> str:
+    row, name, text = cells[position]
+    return f"{text!r} in column {name!r} of {column.describe_row(row)}"
+
+
+def _not_finite(
     column: Column,
     dtype: np.dtype,
     limit: float,
     argument: str,
-    arrays: SplitArrays,
+    names: Sequence[str],
     reads_all: bool,
     context: Context,
-) -> Faults:
+) -> np.ndarray:
     """The rows that would not arrive as finite numbers. The report is told of lost digits.
 
     Args:
         dtype: The type that the values are cast to.
         limit: Values of a larger magnitude count as infinite.
         argument: The one that chooses `dtype`.
-        arrays: Those that the column is among.
+        names: That of each value in a row, if they are a table's columns.
         reads_all: Otherwise only a sample is read.
     """
-    stored, names = column.dtype, arrays.feature_names if column is arrays.inputs.get(ONLY) else []
-    if stored.kind == "c" and dtype.kind != "c":
+    if column.dtype.kind == "c" and dtype.kind != "c":
         raise DataError(
             f"{column.name} is complex, which {dtype} cannot hold. Leave {argument} out, or pass "
             "the real and imaginary parts."
         )
-    is_lossless = is_exact(stored, dtype)
-    losses = [(_NONE, _NONE) if is_lossless else _sampled_losses(column, dtype)]
-    faults = Faults(column, _NONE, _NONE, names)
+    is_exact = _is_exact(column.dtype, dtype)
+    rows, suspects = _NO_ROWS, column.spread_rows(_SAMPLED_ROWS)
     # Whole numbers beyond a 64-bit type are so throughout, and are not worth a pass.
-    if reads_all and (stored.kind in "fc" or not (is_lossless or dtype.itemsize == 8)):
+    if reads_all and (column.dtype.kind in "fc" or not (is_exact or dtype.itemsize == 8)):
         settings, scan = {"limit": limit, "dtype": dtype.name}, partial(_scan, column, dtype, limit)
-        found = derive(context.settings.cache, "array-faults", [column], settings, scan)
-        faults = Faults(column, found["rows"].checked(), found["places"].checked(), names)
-        losses.insert(0, (found["altered_rows"].checked(), found["altered_places"].checked()))
-    rows, places = np.concatenate(losses, axis=1)
-    if len(rows):
-        places, firsts = np.unique(places, return_index=True)
-        named = {at: name_of_value(column.row_shape, at, names) for at in places.tolist()}
-        context.report.note(_describe_losses(column, dtype, rows[firsts], named, argument))
-    return faults
+        found = derive(context.settings.cache, "array-scan", [column], settings, scan)
+        rows = found["rows"].checked()
+        firsts = np.unique(found["altered_features"].checked(), return_index=True)[1]
+        suspects = np.union1d(suspects, found["altered_rows"].checked()[firsts[:_SAMPLED_ROWS]])
+    if not is_exact:
+        _report_lost_digits(column, suspects, dtype, argument, names, context.report)
+    return rows
 
 
-def name_of_value(shape: Sequence[int], place: int, names: Sequence[str] = ()) -> str:
-    if names:
-        return f"column {names[place]!r}"
-    if not shape:
-        return "the values"
-    index = tuple(map(int, np.unravel_index(place, shape)))
-    return f"feature {index[0]}" if len(index) == 1 else f"position {index}"
+def _scan(column: Column, dtype: np.dtype, limit: float) -> Results:
+    """For each block: the rows that are not finite, and each feature's first altered row."""
+    is_exact, harmless = _is_exact(column.dtype, dtype), limit
+    if not is_exact and dtype.kind in "fc":
+        harmless = min(harmless, _largest_exact_whole_number(dtype))
 
+    def scan_block(numbered: tuple[int, np.ndarray]) -> dict[str, np.ndarray]:
+        start, block = numbered
+        found = dict.fromkeys(("rows", "altered_rows", "altered_features"), _NO_ROWS)
+        if (is_exact or dtype.kind in "fc") and _all_within(block, harmless):
+            return found
+        is_finite = within(block, limit).reshape(len(block), -1)
+        found["rows"] = start + np.flatnonzero(~is_finite.all(1))
+        if not is_exact:
+            marks = _altered(block, dtype).reshape(len(block), -1)
+            features = np.flatnonzero(marks.any(0))[: _MOST_NAMED_FEATURES + 1]
+            found["altered_rows"] = start + marks[:, features].argmax(0)
+            found["altered_features"] = features
+        return found
 
-def largest_in(dtype: np.dtype) -> float:
-    return min(float(np.finfo(dtype).max), NO_LIMIT) if dtype.kind in "fc" else NO_LIMIT
-
-
-def within(values: np.ndarray, limit: float) -> np.ndarray:
-    """Which values are finite and of no larger magnitude than the limit."""
-    return np.isfinite(values) if limit >= largest_in(values.dtype) else np.abs(values) <= limit
+    return map_on_cores(scan_block, column.blocks())
 
 
 def _all_within(values: np.ndarray, limit: float) -> bool:
@@ -118,35 +181,69 @@ def _all_within(values: np.ndarray, limit: float) -> bool:
     return bool(within(np.array([values.min(), values.max()]) if is_real else values, limit).all())
 
 
-def _scan(column: Column, dtype: np.dtype, limit: float) -> Results:
-    is_lossless, harmless = is_exact(column.dtype, dtype), limit
-    if not is_lossless and dtype.kind in "fc":
-        harmless = min(harmless, _largest_exact_whole_number(dtype))
-
-    def scan_block(numbered: tuple[int, np.ndarray]) -> tuple[np.ndarray, ...]:
-        start, block = numbered
-        if (is_lossless or dtype.kind in "fc") and _all_within(block, harmless):
-            return _NONE, _NONE, _NONE, _NONE
-        finite = within(block, limit).reshape(len(block), -1)
-        rows = np.flatnonzero(~finite.all(1))
-        altered_rows, altered_places = _NONE, _NONE
-        if not is_lossless:
-            marks = altered(block, dtype)
-            altered_rows, altered_places = _first_in_each_feature(marks)
-        return start + rows, finite[rows].argmin(1), start + altered_rows, altered_places
-
-    for found in map_on_cores(scan_block, column.blocks()):
-        yield dict(zip(("rows", "places", "altered_rows", "altered_places"), found, strict=True))
+def _describe_fault(column: Column, limit: float, names: Sequence[str], row: int) -> str:
+    values, where = column.take_few(np.array([row])).reshape(-1), column.describe_row(row)
+    position = int(within(values, limit).argmin())
+    if column.row_shape:
+        where = f"{_feature_name(column, position, names)} of {where}"
+    if np.isfinite(values[position]):
+        return f"{values[position]:g} in {where}, too large for its output type"
+    return f"{'NaN' if np.isnan(values[position]) else 'infinity'} in {where}"
 
 
-def is_exact(stored: np.dtype, dtype: np.dtype) -> bool:
+def _feature_name(column: Column, position: int, names: Sequence[str]) -> str:
+    if names:
+        return f"column {names[position]!r}"
+    if not column.row_shape:
+        return "the values"
+    index = tuple(map(int, np.unravel_index(position, column.row_shape)))
+    return f"feature {index[0]}" if len(index) == 1 else f"position {index}"
+
+
+def _report_lost_digits(
+    column: Column,
+    rows: np.ndarray,
+    dtype: np.dtype,
+    argument: str,
+    names: Sequence[str],
+    report: Report,
+) -> None:
+    """Notes what the cast does to these rows. Whole numbers that would wrap around are an error."""
+    values = column.take_few(rows).reshape(len(rows), -1)
+    marks = _altered(values, dtype)
+    remedy = f"Pass {argument}={column.dtype.name!r} to keep them."
+    if dtype.kind in "iu":
+        is_outside = (values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)
+        for at, position in np.argwhere(marks & is_outside)[:1].tolist():
+            raise DataError(
+                f"{values[at, position]} in {_feature_name(column, position, names)} of "
+                f"{column.describe_row(rows[at])} does not fit in {dtype}. {remedy}"
+            )
+    if values.dtype.kind == dtype.kind == "f":
+        marks |= _merged(values, dtype)
+    positions = np.flatnonzero(marks.any(0)).tolist()
+    if not positions:
+        return
+    if dtype == np.float64:
+        remedy = "If they are ids, pass them as an array of their own, and do not normalise it."
+    shown = ", ".join(_feature_name(column, one, names) for one in positions[:_MOST_NAMED_FEATURES])
+    more = " and more" if len(positions) > _MOST_NAMED_FEATURES else ""
+    at = marks[:, positions[0]].argmax()
+    example = values[at, positions[:1]]
+    report.note(
+        f"Digits are lost as {dtype} in {shown}{more}: {example.item()} in "
+        f"{column.describe_row(rows[at])} arrives as {example.astype(dtype).item()}. {remedy}"
+    )
+
+
+def _is_exact(stored: np.dtype, dtype: np.dtype) -> bool:
     """Whether `dtype` holds every value of `stored`. NumPy deems int64 safe in float64."""
     if stored.kind in "iu" and dtype.kind in "fc":
         return 8 * stored.itemsize <= np.finfo(dtype).nmant + 1
     return np.can_cast(stored, dtype)
 
 
-def altered(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _altered(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Marks the finite values that the cast changes, apart from rounding a float's decimals."""
     with np.errstate(invalid="ignore", over="ignore"):
         cast = values.astype(dtype)
@@ -157,64 +254,15 @@ def altered(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return is_large & np.isfinite(cast) & (back != values)
 
 
+def _merged(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Marks rounded values that then no longer differ, as close coordinates or times may not."""
+    ordered = np.sort(values, axis=0)
+    with np.errstate(over="ignore"):
+        cast, rounded = ordered.astype(dtype), values.astype(dtype)
+    before, after = ((some[1:] > some[:-1]).sum(0) for some in (ordered, cast))
+    merges = (after < _KEPT_SHARE_OF_VALUES * before) & (before - after > 1)
+    return merges & (rounded != values) & np.isfinite(rounded)
+
+
 def _largest_exact_whole_number(dtype: np.dtype) -> float:
     return 2.0 ** (np.finfo(dtype).nmant + 1)
-
-
-def _first_in_each_feature(marks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the flat place of the first mark at each of the first few marked places."""
-    marks = marks.reshape(len(marks), -1)
-    places = np.flatnonzero(marks.any(0))[: _MOST_NAMED_FEATURES + 1]
-    return marks[:, places].argmax(0), places
-
-
-def _sampled_losses(column: Column, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and places of values that are altered, or that merge with others, in a sample."""
-    count = min(len(column), _SAMPLED_ROWS, column.block_rows)
-    rows = np.linspace(0, len(column) - 1, count).astype(np.int64)
-    values = column.take_few(rows).reshape(count, -1)
-    marks = altered(values, dtype)
-    if values.dtype.kind == dtype.kind == "f":
-        # Coordinates and times can differ only in decimals that the cast rounds away.
-        ordered = np.sort(values, axis=0)
-        with np.errstate(over="ignore"):
-            cast, rounded = ordered.astype(dtype), values.astype(dtype)
-        before, after = ((some[1:] > some[:-1]).sum(0) for some in (ordered, cast))
-        merges = (after < _KEPT_SHARE_OF_VALUES * before) & (before - after > 1)
-        marks |= merges & (rounded != values) & np.isfinite(rounded)
-    marked_rows, places = _first_in_each_feature(marks)
-    return rows[marked_rows], places
-
-
-def _describe_losses(
-    column: Column,
-    dtype: np.dtype,
-    rows: np.ndarray,
-    features: dict[int, str],
-    argument: str,
-) -> str:
-    """A sentence on the first loss. Whole numbers that would wrap around are an error.
-
-    Args:
-        rows: A row with a loss for each of `features`.
-        features: The name of each flat place in a row that has a loss.
-        argument: The one that chooses the type.
-    """
-    values = column.take_few(rows).reshape(len(rows), -1)[np.arange(len(rows)), list(features)]
-    names = list(features.values())
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        for at in np.flatnonzero((values < limits.min) | (values > limits.max))[:1]:
-            raise DataError(
-                f"{values[at]} in {names[at]} of {column.describe_row(int(rows[at]))} does not "
-                f"fit in {dtype}. Pass {argument}={column.dtype.name!r}."
-            )
-    remedy = f"Pass {argument}={column.dtype.name!r} to keep them."
-    if dtype == np.float64:
-        remedy = "If they are ids, pass them as an array of their own, and do not normalise it."
-    more = " and more" if len(names) > _MOST_NAMED_FEATURES else ""
-    return (
-        f"Digits are lost as {dtype} in {', '.join(names[:_MOST_NAMED_FEATURES])}{more}: "
-        f"{values[0].item()} in {column.describe_row(int(rows[0]))} arrives as "
-        f"{values[:1].astype(dtype).item()}. {remedy}"
-    )

@@ -170,6 +170,11 @@ class Column:
     def block_rows(self) -> int:
         return max(1, BLOCK_BYTES // max(self.row_bytes, 8))
 
+    def spread_rows(self, count: int) -> np.ndarray:
+        """Up to `count` rows at even distances, and no more than a block has."""
+        count = min(count, len(self), self.block_rows)
+        return np.linspace(0, len(self) - 1, count).astype(np.int64)
+
     def shards_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, rows, side="right") - 1
 

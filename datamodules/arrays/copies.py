@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,8 +13,7 @@ from datamodules.arrays.derived import Results, derive, grouped
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.threads import map_on_cores
-from datamodules.preparing.report import Report
-from datamodules.preparing.split_data import Copies, Identities, Splits
+from datamodules.preparing.split_data import Copies
 
 OVERLAP = "overlap"
 
@@ -40,32 +38,8 @@ def find_copies(splits: Sequence[Sequence[Column]], cache: Cache) -> Copies:
     return Copies(found["rows"].checked(), found["firsts"].checked())
 
 
-def with_identities(splits: Splits, looks_for_copies: bool, cache: Cache, report: Report) -> Splits:
-    """Gives `prepare` the copies and the groups, which it keeps on one side of a split."""
-    keys = list(splits["train"].data.arrays.inputs)
-    parts = {name: splits[name] for name in ("train", "val", "test") if name in splits}
-    inputs = {name: [part.data.arrays.inputs[key] for key in keys] for name, part in parts.items()}
-    copies, start = Copies(np.empty(0, np.int64), np.empty(0, np.int64)), 0
-    if looks_for_copies:
-        copies = find_copies(list(inputs.values()), cache)
-    count = np.count_nonzero(copies.rows < len(inputs["train"][0]))
-    if count and "val" not in parts:
-        report.note(f"{count:,} rows are copies of others. Copies stay on one side of the split.")
-    for name, part in parts.items():
-        identities = Identities(
-            replace(copies, start=start),
-            groups=part.split_keys,
-            drop_copies=False,
-            noun="values",
-            leak_flag=OVERLAP,
-            hash_rows=partial(_content_hashes, inputs[name]),
-        )
-        parts[name] = replace(part, split_keys=None, identities=identities)
-        start += len(inputs[name][0])
-    return splits | parts
-
-
-def _content_hashes(columns: Sequence[Column], rows: np.ndarray) -> np.ndarray:
+def content_hashes(columns: Sequence[Column], rows: np.ndarray) -> np.ndarray:
+    """A uint64 for each of these rows, from its values in all the columns."""
     hashes, size = np.zeros(len(rows), np.uint64), min(column.block_rows for column in columns)
     for start in range(0, len(rows), size):
         for column in columns:

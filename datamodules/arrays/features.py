@@ -1,84 +1,56 @@
-"""What happens to the inputs: their type, cleaning, filling and normalisation."""
+"""What happens to the inputs: their type, filling, normalisation and categories."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from datamodules.arrays.cleaning import largest_in
 from datamodules.arrays.column import Column
+from datamodules.arrays.derived import derive_json
 from datamodules.arrays.inputs import for_key
-from datamodules.arrays.scaler import Scaler
-from datamodules.arrays.source import Field, default_dtype
+from datamodules.arrays.scaler import Scaler, largest_in
+from datamodules.arrays.source import Field
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
-from datamodules.arrays.statistics import Fill, Method, Summary, guess_feature_axis
-from datamodules.cache import Cache
+from datamodules.arrays.statistics import Fill, Method, Statistics, guess_feature_axis
+from datamodules.common.limits import MAX_CATEGORIES
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
 from datamodules.preparing.kind import Context
-from datamodules.preparing.report import Report
+from datamodules.tables.encoding import Encoding
+from datamodules.tables.schema import category_key, describe_lookalikes
 
 _SAMPLED_ROWS = 64
 _HUGE = 1e30
 _LARGEST_TO_SQUARE = 1e140
+_RARE_COUNT, _RARE_SHARE = 5, 0.005
+_FLOAT32 = np.dtype(np.float32)
 
 
 @dataclass(frozen=True)
-class Features:
-    """The arguments of these names. Some may be a dict by key.
+class Feature:
+    """One array of the inputs, with the arguments of these names as they apply to it.
 
     Attributes:
-        floats: The keys that hold floats in the training data. Other splits follow it, whatever
-            type they were saved in.
+        is_float: It holds floats in the training data. Other splits follow that, whatever type
+            they were saved in.
     """
 
-    normalize: Any
+    column: Column
+    normalize: Method | None
     fill: Fill | None
-    feature_axis: Any
-    out_dtype: Any
-    channels_first: bool | None
-    floats: Sequence[str]
+    feature_axis: int | None
+    out_dtype: str | None
+    channels_first: bool
+    is_float: bool
 
-    def state_guesses(
-        self, arrays: SplitArrays, augments_images: bool, is_restored: bool, report: Report
-    ) -> None:
-        for key, column in arrays.inputs.items():
-            if key == CATEGORIES:
-                continue
-            of_key, shape = f" of {key!r}" if key else "", column.row_shape
-            dtype = self.field(key, column, None, False).dtype
-            is_narrowed = dtype.kind in "fc" and dtype.itemsize < column.dtype.itemsize
-            if is_narrowed and self._setting(self.out_dtype, key, column) is None:
-                taken = f"{dtype}, from {column.dtype}"
-                report.ledger.note_choice(f"the type{of_key or ' of x'}", taken, "out_dtype")
-            is_scaled = self.method(key, column) or self.fills(key, column)
-            if self.normalize and not isinstance(self.normalize, Mapping) and not is_scaled:
-                report.note(f"{key!r} holds whole numbers, so it is not normalised. See normalize.")
-            matters = is_scaled or self.channels_first or augments_images
-            if matters and len(shape) > 1 and self._setting(self.feature_axis, key, column) is None:
-                axis = self.axis(key, column)
-                taken = "none, as for grey images" if axis is None else str(axis + 1)
-                report.ledger.note_choice(f"the feature axis{of_key}", taken, "feature_axis")
-                if len(shape) > 2 and shape[0] == shape[-1] > 1 and not is_restored:
-                    raise DataError(
-                        f"{column.name} has rows of shape {shape}, so axis 1 or axis {len(shape)} "
-                        "could hold the channels. Pass feature_axis to say which."
-                    )
-
-    def method(self, key: str, column: Column) -> Method | None:
-        method = self._setting(self.normalize, key, column)
-        if method and column.dtype.kind == "c":
-            raise DataError(f"normalize needs real numbers, but {column.name} is complex.")
-        return method
-
-    def fills(self, key: str, column: Column) -> bool:
-        is_measurement = key == ONLY or key in self.floats
-        return self.fill is not None and is_measurement and column.dtype.kind != "c"
-
-    def axis(self, key: str, column: Column) -> int | None:
-        axis, ndim = self._setting(self.feature_axis, key, column), len(column.row_shape) + 1
+    @property
+    def axis(self) -> int | None:
+        """The axis of a row along which the features or channels lie."""
+        column, axis = self.column, self.feature_axis
+        ndim = len(column.row_shape) + 1
         if axis is None or ndim == 1:
             return guess_feature_axis(column.row_shape, column.dtype)
         if not -ndim < axis < ndim or axis == 0:
@@ -88,86 +60,161 @@ class Features:
             )
         return axis % ndim - 1
 
-    def field(self, key: str, column: Column, scaler: Scaler | None, mixed: bool) -> Field:
-        """`mixed` rows are blended, so they are floats in every split."""
-        needs_floats = scaler is not None or mixed
-        asked = self._setting(self.out_dtype, key, column)
-        dtype = (
-            np.dtype(np.float32) if needs_floats or key in self.floats else default_dtype(column)
-        )
-        dtype = dtype if asked is None else np.dtype(asked)
-        if needs_floats and dtype.kind != "f":
-            raise DataError(f"Normalised, filled or mixed data cannot have out_dtype {dtype}.")
-        at_end = len(column.row_shape) > 1 and self.axis(key, column) == len(column.row_shape) - 1
-        return Field(column, dtype, scaler, bool(self.channels_first) and at_end)
+    def dtype(self, needs_floats: bool = False) -> np.dtype:
+        """By default float32 for floats and int64 for whole numbers. Pixels keep their bytes."""
+        stored = self.column.dtype
+        if self.out_dtype is not None:
+            dtype = np.dtype(self.out_dtype)
+            if needs_floats and dtype.kind != "f":
+                raise DataError(f"Normalised, filled or mixed data cannot have out_dtype {dtype}.")
+            return dtype
+        if needs_floats or self.is_float or stored.kind == "f":
+            return _FLOAT32
+        if stored.kind == "b" or (stored == np.uint8 and self.column.row_shape):
+            return stored
+        return np.dtype(np.complex64 if stored.kind == "c" else np.int64)
 
-    def checked_dtype(self, key: str, column: Column, context: Context) -> np.dtype:
+    def narrowest_dtype(self, is_mixed: bool) -> np.dtype:
         """The type in which digits could be lost. Values are centred before they are narrowed."""
-        needs_floats = context.settings.classes.mixes_labels or self.fills(key, column)
-        dtype = self.field(key, column, None, needs_floats).dtype
-        return np.dtype(np.float64) if self.method(key, column) else dtype
+        dtype = self.dtype(is_mixed or self.fill is not None)
+        return np.dtype(np.float64) if self.normalize else dtype
 
-    def limit(self, key: str, column: Column) -> float:
+    @property
+    def limit(self) -> float:
         """The magnitude beyond which a value would reach the model as infinity."""
-        dtype = self.field(key, column, None, False).dtype
-        if not self.method(key, column):
-            return largest_in(dtype)
+        column = self.column
+        if not self.normalize:
+            return largest_in(self.dtype())
         if column.dtype.kind == "f" and column.dtype.itemsize > 4:
             # Normalising brings in a feature that is huge throughout, but not a stray huge value.
-            count = min(_SAMPLED_ROWS, column.block_rows)
-            sizes = np.abs(column.take_few(np.linspace(0, len(column) - 1, count).astype(np.int64)))
+            sizes = np.abs(column.take_few(column.spread_rows(_SAMPLED_ROWS)))
             is_huge = (sizes > _HUGE) & (sizes < _LARGEST_TO_SQUARE)
-            if dtype.itemsize > 4 or (is_huge.mean(0) > 0.5).any():
+            if self.dtype().itemsize > 4 or (is_huge.mean(0) > 0.5).any():
                 return _LARGEST_TO_SQUARE
-        return largest_in(np.dtype(np.float32))
+        return largest_in(_FLOAT32)
 
-    def measure(
-        self, arrays: SplitArrays, rows: Rows, cache: Cache, report: Report
-    ) -> dict[str, Any]:
-        """The state of each input's scaler, and a table's medians, with notes on what was found."""
-        states: dict[str, Any] = {}
-        statistics: dict[str, Any] = {"scalers": states}
-        for key, column in arrays.inputs.items():
-            method, fill = self.method(key, column), self.fill if self.fills(key, column) else None
-            needs_medians = arrays.table is not None and key == ONLY
-            if method or fill is not None or needs_medians:
-                axis, limit = self.axis(key, column), self.limit(key, column)
-                needs_quantiles = method == "robust" or fill == "median"
-                summary = Summary.measure(column, rows, axis, cache, limit, needs_quantiles)
-            if needs_medians:
-                statistics["medians"] = summary.scaler("robust").center.tolist()
-            if method or fill is not None:
-                states[key] = summary.scaler(method, fill).state()
-            if method:
-                _describe(summary, method, key, arrays.feature_names, report)
-        return statistics
+    def field(self, scaler: Scaler | None, is_mixed: bool) -> Field:
+        """Rows that are mixed in training are floats in every split."""
+        ndim = len(self.column.row_shape)
+        moves_channels = self.channels_first and ndim > 1 and self.axis == ndim - 1
+        return Field(self.column, self.dtype(is_mixed or bool(scaler)), scaler, moves_channels)
 
-    def _setting(self, setting: Any, key: str, column: Column) -> Any:
-        """One setting for a whole dict is meant for its measurements, not its ids or masks."""
+
+def features_of(arrays: SplitArrays, metadata: Mapping[str, Any]) -> dict[str, Feature]:
+    """By key. One setting for a whole dict is meant for its measurements, not its ids or masks."""
+    settings = {**metadata["features"], "out_dtype": metadata["out_dtype"]}
+    features = {}
+    for key, column in arrays.inputs.items():
+        is_float, is_complex = key in settings["floats"], column.dtype.kind == "c"
+        is_measurement = key == ONLY or is_float
         is_pixels = column.dtype == np.uint8 and len(column.row_shape) > 1
-        applies = key == ONLY or isinstance(setting, Mapping) or key in self.floats or is_pixels
-        return for_key(setting, key) if applies else None
+        normalize, axis, out_dtype = (
+            for_key(one, key) if is_measurement or is_pixels or isinstance(one, Mapping) else None
+            for one in map(settings.get, ("normalize", "feature_axis", "out_dtype"))
+        )
+        if normalize and is_complex:
+            raise DataError(f"normalize needs real numbers, but {column.name} is complex.")
+        fill = settings["fill"] if is_measurement and not is_complex else None
+        channels_first = bool(settings["channels_first"])
+        features[key] = Feature(column, normalize, fill, axis, out_dtype, channels_first, is_float)
+    return features
 
 
-def filling(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Column) -> Scaler:
+def report_choices(arrays: SplitArrays, augments_images: bool, context: Context) -> None:
+    """Tells the report of the arrays that are not normalised, and of each guessed feature axis."""
+    normalizes_all, report = (
+        isinstance(context.metadata["features"]["normalize"], str),
+        context.report,
+    )
+    for key, feature in features_of(arrays, context.metadata).items():
+        shape, is_scaled = feature.column.row_shape, feature.normalize or feature.fill is not None
+        if normalizes_all and not is_scaled and key != CATEGORIES:
+            report.note(f"{key!r} holds whole numbers, so it is not normalised. See normalize.")
+        axis_matters = is_scaled or feature.channels_first or augments_images
+        if not axis_matters or len(shape) < 2 or feature.feature_axis is not None:
+            continue
+        if len(shape) > 2 and shape[0] == shape[-1] > 1 and not context.restored.metadata:
+            raise DataError(
+                f"{feature.column.name} has rows of shape {shape}, so axis 1 or axis {len(shape)} "
+                "could hold the channels. Pass feature_axis to say which."
+            )
+        role = f"Feature axis of {key!r}" if key else "Feature axis"
+        taken = "none, as for grey images" if feature.axis is None else str(feature.axis + 1)
+        report.ledger.note_choice(role, taken, "feature_axis")
+
+
+def measure(arrays: SplitArrays, rows: Rows, context: Context) -> dict[str, Any]:
+    """The state of each input's scaler, and a table's medians and categories."""
+    statistics: dict[str, Any] = {"scalers": {}}
+    for key, feature in features_of(arrays, context.metadata).items():
+        method, fill = feature.normalize, feature.fill
+        is_scaled, needs_medians = method or fill is not None, arrays.table and key == ONLY
+        if not (is_scaled or needs_medians):
+            continue
+        needs_quantiles, cache = method == "robust" or fill == "median", context.settings.cache
+        measured = Statistics.measure(
+            feature.column, rows, feature.axis, cache, feature.limit, needs_quantiles
+        )
+        if needs_medians:
+            statistics["medians"] = measured.scaler("robust").center.tolist()
+        if is_scaled:
+            statistics["scalers"][key] = measured.scaler(method, fill).state()
+        if method == "minmax" and (squashed := measured.squashed().tolist()):
+            names = [arrays.feature_names[at] for at in squashed] if arrays.table else squashed
+            context.report.note(
+                f"With normalize='minmax', outliers squash 98% of the values of {len(names):,} "
+                f"features ({some(names)}) of {feature.column.name} into a tenth of the range. "
+                "Use normalize='robust'."
+            )
+    if arrays.schema and (table := context.metadata.get("table")):
+        categories = _categories(arrays, rows, context) if arrays.schema.categories else []
+        statistics["encoding"] = Encoding(arrays.schema, categories, table["categorical"]).state()
+    return statistics
+
+
+def with_medians(scaler: Scaler | None, statistics: Mapping[str, Any], numbers: Column) -> Scaler:
     """The scaler for a table to predict on. Unless `fill` says otherwise, it fills in medians."""
     if scaler and scaler.fill is not None:
         return scaler
     scaler = scaler or Scaler(np.zeros(numbers.row_shape), np.ones(numbers.row_shape))
-    limit = largest_in(np.dtype(np.float32)) * max(np.abs(scaler.scale).max(), 1)
+    limit = largest_in(_FLOAT32) * max(np.abs(scaler.scale).max(), 1)
     return Scaler(scaler.center, scaler.scale, statistics.get("medians", scaler.center), limit)
 
 
-def _describe(summary: Summary, method: Method, key: str, names: list[str], report: Report) -> None:
-    def listed(features: np.ndarray) -> str:
-        shown = some([names[at] for at in features] if names else features.tolist())
-        return f"{len(features):,} features ({shown})"
+def _categories(arrays: SplitArrays, rows: Rows, context: Context) -> list[list[str]]:
+    """For each text column, the values that these rows hold often enough, in sorted order."""
+    table, column, options = arrays.table, arrays.inputs[CATEGORIES], context.metadata["table"]
+    assert table is not None
+    most = MAX_CATEGORIES[options["categorical"]]
+    least = options["min_frequency"] or min(_RARE_COUNT, max(int(_RARE_SHARE * len(rows)), 1))
 
-    title = f"normalize={method} ({key})" if key else f"normalize={method}"
-    if len(constant := np.flatnonzero(summary.low == summary.high)):
-        report.note(f"{title}: {listed(constant)} are constant.")
-    if method == "minmax" and len(squashed := summary.squashed()):
-        report.note(
-            f"{title}: outliers squash 98% of the values of {listed(squashed)} into a tenth of the "
-            "range. Use normalize='robust'."
-        )
+    def count() -> Any:
+        counters: list[Counter[int]] = [Counter() for _ in table.schema.categories]
+        for chunk in rows.chunks(column.block_rows):
+            for counter, keys in zip(counters, column.take(chunk).T, strict=True):
+                distinct, counts = np.unique(keys, return_counts=True)
+                counter.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+        wanted = [
+            {key for key, count in counter.most_common(most) if count >= least}
+            for counter in counters
+        ]
+        kept: list[set[str]] = [set() for _ in wanted]
+        for block in table.spellings():
+            for found, keys, spellings in zip(kept, wanted, block, strict=True):
+                found.update(one for one in set(spellings) - found if category_key(one) in keys)
+        # An empty cell comes last, where scikit-learn puts a missing value.
+        ordered = [sorted(found, key=lambda one: (not one, one)) for found in kept]
+        return ordered, list(map(len, counters))
+
+    settings, cache = {"rows": rows.digest(), "least": least, "most": most}, context.settings.cache
+    categories, seen = derive_json(cache, "table-categories", [column], settings, count)
+    for name, kept, count_seen in zip(table.schema.categories, categories, seen, strict=True):
+        if lookalikes := describe_lookalikes(name, kept):
+            context.report.note(lookalikes)
+        if count_seen > len(kept):
+            context.report.note(
+                f"{count_seen - len(kept):,} of the {count_seen:,} values of {name!r} are rare, "
+                f"and are encoded as unseen ones. A column keeps up to {most:,} values with at "
+                f"least {least:,} training rows. See categorical and min_frequency."
+            )
+    return categories

@@ -185,17 +185,17 @@ def _open_npy(file: Mapped, name: str, start: int = 0, stop: int | None = None) 
     return shard.view(shard.array.T) if fortran else shard
 
 
-def open_npz(path: File) -> zipfile.ZipFile:
-    return zipfile.ZipFile(path.path if path.is_on_disk else open_copy(path.cached_copy()))
-
-
 def _open_npz(path: File, wanted: str | None, cache: Cache, ledger: Ledger) -> Named:
     try:
-        with open_npz(path) as archive:
+        source = path.path if path.is_on_disk else open_copy(path.cached_copy())
+        with zipfile.ZipFile(source) as archive:
             infos = {i.filename[:-4]: i for i in archive.infolist() if i.filename.endswith(".npy")}
             if not infos or wanted not in (None, *infos):
                 raise DataError(f"{path} holds no array {wanted or ''}, only {list(infos)}.")
-            keys = [wanted] if wanted else ledger.open(infos)
+            keys = list(ledger.open(infos))
+            if wanted:  # The caller takes those off the list again that any argument reads.
+                ledger.close((f"{path.name}:{key}" for key in keys), "array", str(path))
+                keys = [wanted]
             if not keys:
                 raise DataError(f"ignore names all the arrays of {path}: {list(infos)}.")
             return {key: _open_member(path, archive, infos[key], cache) for key in keys}

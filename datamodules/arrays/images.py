@@ -106,8 +106,8 @@ def _follow(ops: Sequence[Augmentation], labels: Column, images: Column) -> bool
 def _refuse_other_range(column: Column, op: Augmentation) -> None:
     if column.dtype == np.uint8:
         return
-    rows = np.linspace(0, len(column) - 1, min(_SAMPLED_IMAGES, column.block_rows))
-    pixels = np.nan_to_num(column.take_few(rows.astype(np.int64)).real, posinf=0, neginf=0)
+    pixels = column.take_few(column.spread_rows(_SAMPLED_IMAGES))
+    pixels = np.nan_to_num(pixels.real, posinf=0, neginf=0)
     if pixels.min() < -_PIXEL_MARGIN or pixels.max() > 1 + _PIXEL_MARGIN:
         raise DataError(
             f"{type(op).__name__} clips pixels to the range from 0 to 1, but {column.name} holds "

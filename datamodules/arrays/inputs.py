@@ -15,10 +15,10 @@ from datamodules.arrays.shard import Shard
 from datamodules.arrays.split_arrays import ONLY
 from datamodules.arrays.stored import listed_shards
 from datamodules.cache import Cache
-from datamodules.errors import DataError
+from datamodules.errors import DataError, MissingFileError
 from datamodules.sources import hub
 from datamodules.sources.files import File, is_archive_name
-from datamodules.sources.finding import is_address
+from datamodules.sources.finding import is_address, matches_something
 from datamodules.sources.ledger import Ledger
 
 
@@ -39,8 +39,10 @@ def refuse_missing(given: Any, may_be_key: bool = False) -> None:
         for value in given.values():
             refuse_missing(value)
     elif is_address(given):
-        if not (may_be_key and isinstance(given, str) and not names_files(given)):
-            files.find_arrays(given, Ledger())
+        is_key = may_be_key and isinstance(given, str) and not names_files(given)
+        path = files.split_member(File.at(given).path)[0]
+        if not is_key and not matches_something(path):
+            raise MissingFileError(f"No file matches {path}. Check the path.")
     elif isinstance(given, list | tuple) and _shard_list(given) is given:
         for item in given:
             refuse_missing(item)

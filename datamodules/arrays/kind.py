@@ -5,20 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.arrays import images, inputs, targets
-from datamodules.arrays.arguments import ArrayArguments, checked_arguments
-from datamodules.arrays.categories import TableSource, measure_encoding
+from datamodules.arrays import features, images, inputs, targets
+from datamodules.arrays.arguments import ArrayArguments, checked_arguments, refuse_unused
+from datamodules.arrays.cleaning import clean_rows
 from datamodules.arrays.column_flags import flag_columns
 from datamodules.arrays.copies import OVERLAP
-from datamodules.arrays.features import Features, filling
-from datamodules.arrays.opener import Opener, given_splits, is_table
-from datamodules.arrays.rows import clean_rows, with_validation_rule
+from datamodules.arrays.hold_out import with_validation_rule
+from datamodules.arrays.opener import Opener, given_splits
 from datamodules.arrays.scaler import Scaler
-from datamodules.arrays.source import ArraySource, CleanedArrays, CollatedArrays
-from datamodules.arrays.split_arrays import ONLY, SplitArrays
+from datamodules.arrays.source import ArraySource, CleanedArrays, CodeField, CollatedArrays
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.arrays.viewer import ArrayViewer
 from datamodules.arrays.windows import WindowedArrays, WindowShape, cut_into_windows, rows_read_by
-from datamodules.cache.listings import Listings
 from datamodules.errors import DataError
 from datamodules.loading.order import BlockShuffle
 from datamodules.loading.run import Run
@@ -30,7 +28,6 @@ from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import SplitData, Splits
 from datamodules.preparing.viewer import Viewer
-from datamodules.readers.origins import refuse_missing
 from datamodules.sources.ledger import Ledger
 from datamodules.tables.encoding import CODES, NUMBERS, Encoding
 from datamodules.tables.schema import Request, TableArguments, checked_table_arguments
@@ -79,9 +76,8 @@ class ArrayData(Kind):
 
     def check_paths(self) -> None:
         inputs.refuse_missing(self.given.group_by, may_be_key=True)
-        for split, (data, labels) in given_splits(self.given).items():
-            as_table = is_table(data, self._table["column_names"] is not None, Listings(), split)
-            (refuse_missing if as_table else inputs.refuse_missing)(data)
+        for data, labels in given_splits(self.given).values():
+            inputs.refuse_missing(data)
             inputs.refuse_missing(labels, may_be_key=True)
 
     def check_settings(self, settings: Settings) -> None:
@@ -107,68 +103,73 @@ class ArrayData(Kind):
         return changed
 
     def describe(self, settings: Settings, restored: Restored) -> dict[str, Any]:
-        splits, ledger = self._open(settings, restored)
-        train, form, used = splits["train"], self._form(settings, restored), self._in_use(restored)
+        """By the arguments and the data. A checkpoint's values then take the place of these."""
+        (splits, ledger), given = self._open(settings, restored), self.given
+        train, form = splits["train"], self._form(settings, restored)
         roles = [name for name in (train.label_name, *train.group_names) if name is not None]
-        features = {name: used[name] for name in _FIXED["features"]}
-        metadata = {
+        metadata: dict[str, Any] = {
             "classes": list(form.classes) if form else [],
             "label_form": form and form.form,
             "label_shape": list(train.labels.row_shape) if train.labels else None,
             "row_shapes": train.row_shapes,
             "feature_names": train.feature_names,
             "not_inputs": [*(n for n in roles if n not in train.inputs), *sorted(ledger.ignored)],
-            "features": features | {"floats": self._features(settings, restored).floats},
-            "out_dtype": used["out_dtype"],
-            "label_out_dtype": used["label_out_dtype"],
+            "features": {
+                "normalize": given.normalize,
+                "fill": given.fill,
+                "feature_axis": given.feature_axis,
+                "channels_first": bool(given.channels_first),
+                "floats": [key for key, column in train.inputs.items() if column.dtype.kind == "f"],
+            },
+            "out_dtype": given.out_dtype,
+            "label_out_dtype": given.label_out_dtype,
         }
-        if train.schema and ("table" in restored.metadata or not restored.metadata):
-            metadata["table"] = {name: used[name] for name in _FIXED["table"]}
+        if train.schema and not restored.metadata:
+            metadata["table"] = {name: self._table[name] for name in _FIXED["table"]}
+            metadata["table"]["categorical"] = self._table["categorical"] or "one-hot"
             metadata["table"]["schema"] = train.schema.state()
-        if windows := self._windows(restored):
-            metadata["windows"] = {"window": windows.window, "horizon": windows.horizon}
-            metadata["stride"] = windows.stride
+        if self._is_series(restored):
+            metadata["windows"] = {"window": given.window, "horizon": given.horizon or 1}
+            metadata["stride"] = given.stride or 1
             if form and form.task == "regression":
-                metadata["label_shape"] = [windows.horizon, *(metadata["label_shape"] or ())]
+                metadata["label_shape"] = [given.horizon or 1, *(metadata["label_shape"] or ())]
         return metadata
 
-    def label_key(self, settings: Settings, restored: Restored) -> str | None:
-        train = self._open(settings, restored)[0]["train"]
-        if train.schema is None or self._in_use(restored)["categorical"] != "codes":
+    def label_key(self, context: Context) -> str | None:
+        """Where a dict batch holds its labels."""
+        train = self._open(context.settings, context.restored)[0]["train"]
+        if train.schema is None or not _has_codes(context):
             return train.label_key
         return None if train.schema.label in (NUMBERS, CODES) else train.schema.label
 
     def open(self, context: Context) -> Splits:
         settings, restored, report = context.settings, context.restored, context.report
         (opened, ledger), form = self._open(settings, restored), self._form(settings, restored)
-        train, features = opened["train"], self._features(settings, restored)
+        train, is_series = opened["train"], self._is_series(restored)
         report.ledger.merge(ledger.state())
-        windows = self._windows(restored)
-        self._refuse_unfit(train, windows, form, context)
+        refuse_unused(self.given, self._table, train, context)
+        self._refuse_conflicts(train, form, context)
         if restored.metadata and not context.only_predicts:
             self._refuse_another_run(opened, form, context)
         if form and train.labels:
-            is_settled = bool(self.given.task or (windows and train.text_labels is None))
+            is_settled = bool(self.given.task or (is_series and train.text_labels is None))
             report.note(targets.describe_task(form, train, is_settled))
         images.refuse_unfit(settings.classes.operations, train, form, self.collate_fn)
-        features.state_guesses(
-            train, self._augments_images(settings), bool(restored.metadata), report
-        )
+        features.report_choices(train, self._augments_images(settings), context)
         splits: Any = {
-            name: clean_rows(name, arrays, features, form, self.given.clean, context)
+            name: clean_rows(name, arrays, form, self.given.clean, context)
             for name, arrays in opened.items()
         }
-        if windows:
+        if is_series:
             return splits
         return with_validation_rule(splits, self.given, self._table["fold_column"], context)
 
     def rows(self, items: Splits, context: Context) -> Splits:
-        if (shape := self._windows(context.restored)) is None:
+        if "windows" not in context.metadata:
             return items
-        fills = self._in_use(context.restored)["fill"] is not None
+        shape = WindowShape(**context.metadata["windows"], stride=context.metadata["stride"])
         windowed = {
-            name: cut_into_windows(name, split, shape, fills, context)
-            for name, split in items.items()
+            name: cut_into_windows(name, split, shape, context) for name, split in items.items()
         }
         context.report.note(
             f"Each sample is a window of {shape.window:,} steps, and its targets are the next "
@@ -180,13 +181,7 @@ class ArrayData(Kind):
         return ArrayViewer(items, context.classes, context.metadata["label_form"])
 
     def measure(self, train: SplitData[CleanedArrays], context: Context) -> dict[str, Any]:
-        features, cache = self._features(context.settings, context.restored), context.settings.cache
-        arrays, rows, report = train.data.arrays, rows_read_by(train), context.report
-        statistics = features.measure(arrays, rows, cache, report)
-        if table := context.metadata.get("table"):
-            options = table["categorical"], table["min_frequency"]
-            statistics["encoding"] = measure_encoding(arrays, rows, *options, cache, report).state()
-        return statistics
+        return features.measure(train.data.arrays, rows_read_by(train), context)
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         opened = self._open(prepared.settings, prepared.restored)[0]
@@ -200,29 +195,27 @@ class ArrayData(Kind):
         data, settings, statistics = prepared.split(split), prepared.settings, prepared.statistics
         arrays, labels = data.data.arrays, data.data.labels
         scalers = {key: Scaler(**state) for key, state in statistics.get("scalers", {}).items()}
-        features, training = self._features(settings, prepared.restored), split == "train"
         if split == "predict" and arrays.table and ONLY in arrays.inputs:
-            scalers[ONLY] = filling(scalers.get(ONLY), statistics, arrays.inputs[ONLY])
+            scalers[ONLY] = features.with_medians(
+                scalers.get(ONLY), statistics, arrays.inputs[ONLY]
+            )
+        by_key, training = features.features_of(arrays, prepared.metadata), split == "train"
         fields = {
-            key: features.field(key, column, scalers.get(key), settings.classes.mixes_labels)
-            for key, column in arrays.inputs.items()
+            key: feature.field(scalers.get(key), settings.classes.mixes_labels)
+            for key, feature in by_key.items()
         }
         last: list[images.Finish] = []
         if training and self._augments_images(settings):
-            axis = features.axis(ONLY, arrays.inputs[ONLY])
-            fields[ONLY], *last = images.around_augmentations(fields[ONLY], axis)
+            fields[ONLY], *last = images.around_augmentations(fields[ONLY], by_key[ONLY].axis)
         encoding = Encoding.from_state(statistics["encoding"]) if "encoding" in statistics else None
-        if encoding:
-            fields = TableSource.with_codes(fields, encoding)
+        if encoding and (keys := arrays.inputs.get(CATEGORIES)):
+            fields[CATEGORIES] = CodeField(keys, keys.dtype, encoding=encoding)
         if isinstance(data.data, WindowedArrays):
             labels = None if split == "predict" else labels
             fields, labels = data.data.in_windows(fields, labels, data.labels is not None)
-        parts = fields, labels, self.label_key(settings, prepared.restored), len(data.rows)
-        if encoding:
-            dtype = np.dtype(prepared.metadata["out_dtype"] or np.float32)
-            source: ArraySource = TableSource(*parts, encoding, dtype)
-        else:
-            source = ArraySource(*parts)
+        label_key = self.label_key(prepared)
+        dtype = np.dtype((encoding and prepared.metadata["out_dtype"]) or np.float32)
+        source = ArraySource(fields, labels, label_key, len(data.rows), encoding, dtype)
         blocks = self.given.block_shuffle if training and settings.shuffle else None
         order = BlockShuffle(data.rows, blocks) if blocks else None
         stored = [field.spans for field in source.fields]
@@ -235,37 +228,13 @@ class ArrayData(Kind):
     def has_changed(self, prepared: Prepared) -> bool:
         return bool(self._opened and any(one.has_changed() for one in self._opened[1].values()))
 
-    def _in_use(self, restored: Restored) -> dict[str, Any]:
-        """Each argument as it was given, or else as the checkpoint has it, or else its default."""
-        known, used = restored.metadata, vars(self.given) | self._table
-        trained = {name: known.get(name) for name in _CHANGEABLE}
-        for key, names in _FIXED.items():
-            trained |= {name: known.get(key, {}).get(name) for name in names}
-        used |= {name: value for name, value in trained.items() if used[name] is None}
-        defaults = {"categorical": "one-hot", "channels_first": False}
-        return used | {name: value for name, value in defaults.items() if used[name] is None}
-
-    def _windows(self, restored: Restored) -> WindowShape | None:
-        used = self._in_use(restored)
-        if used["window"]:
-            return WindowShape(used["window"], used["horizon"] or 1, used["stride"] or 1)
-        if used["horizon"] or used["stride"]:
-            name = "horizon" if used["horizon"] else "stride"
-            raise DataError(f"{name} needs window, the number of steps in a sample.")
-        return None
-
-    def _features(self, settings: Settings, restored: Restored) -> Features:
-        train, used = self._open(settings, restored)[0]["train"], self._in_use(restored)
-        floats = [key for key, column in train.inputs.items() if column.dtype.kind == "f"]
-        return Features(
-            **{name: used[name] for name in (*_FIXED["features"], "out_dtype")},
-            floats=restored.metadata.get("features", {}).get("floats", floats),
-        )
+    def _is_series(self, restored: Restored) -> bool:
+        return bool(self.given.window) or "windows" in restored.metadata
 
     def _form(self, settings: Settings, restored: Restored) -> LabelForm | None:
         if form := restored.metadata.get("label_form"):
             return LabelForm(form, restored.metadata.get("classes", self.given.classes))
-        train, is_series = self._open(settings, restored)[0]["train"], bool(self._windows(restored))
+        train, is_series = self._open(settings, restored)[0]["train"], self._is_series(restored)
         given = self.given
         return targets.label_form(train, given.task, given.classes, is_series, settings.cache)
 
@@ -276,52 +245,36 @@ class ArrayData(Kind):
         known, given = restored.metadata, self.given
         trained = {name: known[name] for name in _COLUMN_METADATA if name in known}
         if self._opened is None or self._opened[0] != trained:
-            is_series = self._windows(restored) is not None
-            fields = Request.__dataclass_fields__
+            is_series, fields = self._is_series(restored), Request.__dataclass_fields__
+            asked = {name: value for name, value in self._table.items() if value is not None}
             request = Request(
-                **{
-                    k: value
-                    for k, value in self._table.items()
-                    if k in fields and value is not None
-                },
+                **{name: value for name, value in asked.items() if name in fields},
                 ignore=sorted(settings.ignore),
                 is_series=is_series,
                 feeds_label=is_series and given.task != "classification" and not given.classes,
             )
             ledger = Ledger(request.ignore)
             splits = Opener(given, request, trained, settings.cache, ledger).open()
-            _refuse_unused_features(given, splits["train"])
             self._opened = trained, splits, ledger
         return self._opened[1:]
 
     def _augments_images(self, settings: Settings) -> bool:
         return self.collate_fn is None and images.needs_images(settings.classes.operations)
 
-    def _refuse_unfit(
-        self,
-        train: SplitArrays,
-        windows: WindowShape | None,
-        form: LabelForm | None,
-        context: Context,
+    def _refuse_conflicts(
+        self, train: SplitArrays, form: LabelForm | None, context: Context
     ) -> None:
-        """Arguments that need labels or a table, or that do not go with tables or windows."""
-        given, mixing = self.given, context.settings.classes
-        if train.labels is None and not context.only_predicts and not context.restored.metadata:
-            for name in ("task", "classes", "label_dtype", "label_out_dtype"):
-                if getattr(given, name) is not None:
-                    raise DataError(f"{name} needs labels, but there are none. Pass labels.")
-        for name, value in self._table.items():
-            if value is not None and train.table is None:
-                raise DataError(f"{name} is for tables, but data holds arrays. Leave it out.")
+        """Arguments that do not go with tables or windows."""
+        mixing, windows = context.settings.classes, context.metadata.get("windows")
         if (train.table or windows) and self._augments_images(context.settings):
             raise DataError("Tables and windows are no images. Leave out cutmix and augment.")
-        if self._in_use(context.restored)["categorical"] == "codes" and mixing.operations:
+        if _has_codes(context) and mixing.operations:
             raise DataError("Codes cannot be mixed or augmented. Leave out mixup and augment.")
         if windows and train.labels and train.labels.row_shape and mixing.mixes_labels:
             raise DataError("mixup needs one target for each step. Name one column in labels.")
-        if windows and given.hold_out == "random":
+        if windows and self.given.hold_out == "random":
             raise DataError("Windows are split by time, so hold_out cannot be 'random'.")
-        if windows and form and form.task == "classification" and windows.horizon > 1:
+        if windows and form and form.task == "classification" and windows["horizon"] > 1:
             raise DataError(
                 "The class of a window is that of the step after it, so horizon must be 1. "
                 "To forecast values, give numeric labels and leave task out."
@@ -336,11 +289,13 @@ class ArrayData(Kind):
             if form and form.form == "classes":
                 found = targets.labels_in(arrays, form.classes, context.settings.cache)
                 restored.refuse_new_classes(found)
-        if restored.split is not None and not self._windows(restored):
-            trained = restored.settings
-            _refuse_other("hold_out", self.given.hold_out, trained.get("hold_out") or "random")
-            if not trained.get("time_column"):
-                _refuse_other("time_column", self._table["time_column"] or None, None)
+        if restored.split is not None and not self._is_series(restored):
+            trained = restored.settings.get("hold_out") or "random"
+            _refuse_other("hold_out", self.given.hold_out, trained)
+
+
+def _has_codes(context: Context) -> bool:
+    return context.metadata.get("table", {}).get("categorical") == "codes"
 
 
 def _refuse_other(argument: str, given: Any, trained: Any) -> None:
@@ -352,16 +307,3 @@ def _refuse_other(argument: str, given: Any, trained: Any) -> None:
         f"depends on that. Leave {argument} out or, to train on in another way, take only the "
         "weights, with --init_from or load_from_checkpoint."
     )
-
-
-def _refuse_unused_features(given: ArrayArguments, arrays: SplitArrays) -> None:
-    for name in ("normalize", "feature_axis", "out_dtype"):
-        setting = getattr(given, name)
-        if isinstance(setting, Mapping) and (unknown := setting.keys() - arrays.inputs.keys()):
-            keys = "is one array" if ONLY in arrays.inputs else f"has {list(arrays.inputs)}"
-            raise DataError(f"{name} names {sorted(unknown)}, but the data {keys}.")
-    shape = max((column.row_shape for column in arrays.inputs.values()), key=len)
-    if given.channels_first and len(shape) < 2:
-        raise DataError(f"channels_first is for images, but the rows have shape {shape}.")
-    if given.feature_axis is not None and not shape:
-        raise DataError("feature_axis was given, but each row is a single value.")

@@ -1,6 +1,6 @@
 """Opens what was given for each split, and sorts it into inputs, labels and groups."""
 
-import re
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,7 +20,7 @@ from datamodules.errors import DataError, MissingFileError
 from datamodules.preparing.split_columns import SplitArguments, SplitColumns
 from datamodules.readers.json_rows import JSON_FORMATS
 from datamodules.sources import hub
-from datamodules.sources.files import File, absolute
+from datamodules.sources.files import File
 from datamodules.sources.finding import find_files
 from datamodules.sources.folders import without_wrapper
 from datamodules.sources.ledger import Ledger
@@ -93,7 +93,6 @@ class Opener:
             group_by = schema.group or None if group_by is None else group_by
         splits = self._open("train", data, labels, group_by, None)
         train = splits["train"]
-        self._refuse_unused_formats(train)
         for split, (data, labels) in others:
             if split in splits:
                 self.ledger.close([next(splits[split].columns()).name], "table", "data")
@@ -120,9 +119,6 @@ class Opener:
         """Labels and groups are arrays, or name columns. By default those that `train` has."""
         name, labels_name = (split, f"{split}_labels") if train else ("data", "labels")
         label, groups = str(labels) if isinstance(labels, str | int) else None, _names_in(group_by)
-        for argument, keys in ((labels_name, [label]), ("group_by", groups or ())):
-            if both := [key for key in keys if key in self.ledger.ignore]:
-                raise DataError(f"{argument} and ignore both name {both[0]!r}. Take it out of one.")
         if train:
             label = train.label_name if labels is None and split != "predict" else label
             groups = train.group_names
@@ -225,21 +221,6 @@ class Opener:
                 f"{arrays.names[:30]}.{advice}"
             ) from None
 
-    def _refuse_unused_formats(self, train: SplitArrays) -> None:
-        given = self.given
-        keys = given.data if isinstance(given.data, Mapping) else ()
-        for name, setting in (("shape", given.shape), ("dtype", given.dtype)):
-            if isinstance(setting, Mapping) and (unknown := [k for k in setting if k not in keys]):
-                raise DataError(f"{name} names {unknown}, but data is no dict with those keys.")
-            if train.table and setting is not None:
-                raise DataError(f"{name} describes raw files, but data is a table. See out_dtype.")
-        asked = RawFormat.parse(None, given.label_dtype).dtype
-        if asked is not None and train.labels and train.labels.dtype.name != asked.name:
-            raise DataError(
-                f"label_dtype is {asked}, but the labels are no raw file of that type. "
-                "label_out_dtype chooses their type in the batches."
-            )
-
     def _fit_to_training_data(self, split: str, arrays: SplitArrays, train: SplitArrays) -> None:
         column = arrays.inputs.get(ONLY)
         if self.request.is_series and column is not None and not column.row_shape:
@@ -264,26 +245,12 @@ class Opener:
             )
 
     def _name_unused(self, columns: Iterable[Column]) -> None:
-        """The empty shards, and the arrays of .npz files that none of the columns reads."""
-        members: dict[str, set[str | None]] = {}
+        """The empty shards count as unused. An array of an .npz file does not, if it is read."""
         for column in columns:
             self.ledger.close(column.empty_shards, "empty shard", column.name)
-            for shard in (shard for shard in column.shards if shard.file is not None):
-                path, member = files.split_member(re.sub(r"\['.*'\]$", "", shard.name))  # No field.
-                members.setdefault(absolute(path), set()).add(member)
-        partly_read = [path for path, used in members.items() if None not in used]
-
-        def look() -> Listed:
-            unused = []
-            for path in partly_read:
-                with files.open_npz(File(path)) as archive:
-                    held = [name.removesuffix(".npy") for name in archive.namelist()]
-                unused += [[name, path] for name in held if name not in members[path]]
-            return Listed(unused)
-
-        if partly_read:
-            for name, path in self.cache.listings.listed("unused arrays", None, look).details:
-                self.ledger.close(self.ledger.open({name: None}), "array", path)
+            for shard in column.shards:
+                member = os.path.basename(shard.name).partition("['")[0]  # Without its field.
+                self.ledger.unused.get("array", {}).pop(member, None)
 
 
 def _names_in(given: Any) -> list[str] | None:

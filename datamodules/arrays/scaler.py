@@ -179,6 +179,15 @@ def scalers_in(statistics: Mapping[str, Any]) -> dict[str, Scaler]:
     return {"": Scaler(**state, encoding=encoding)}
 
 
+def largest_in(dtype: np.dtype) -> float:
+    return min(float(np.finfo(dtype).max), NO_LIMIT) if dtype.kind in "fc" else NO_LIMIT
+
+
+def within(values: np.ndarray, limit: float) -> np.ndarray:
+    """Which values are finite and of no larger magnitude than the limit."""
+    return np.isfinite(values) if limit >= largest_in(values.dtype) else np.abs(values) <= limit
+
+
 def for_kernel(values: np.ndarray) -> np.ndarray:
     """In one of the few types that kernels are compiled for, with no value changed."""
     if values.dtype in _KERNEL_TYPES:

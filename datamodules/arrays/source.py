@@ -13,24 +13,18 @@ from torch import Tensor
 from augment.kernels.transfer import upload
 from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
-from datamodules.arrays.split_arrays import ONLY, SplitArrays
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Spans
 from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.dataset_source import Collate, DatasetSource
 from datamodules.loading.rows import Rows
 from datamodules.loading.source import Source, Step
+from datamodules.tables.encoding import Encoding
 
 _MOST_RESIDENT_BYTES = 2 << 30
 # These cross to the device as they are stored, and are widened there.
 _COMPACT = ("bool", "uint8", "int8", "int16", "int32", "float16", "float32")
-
-
-def default_dtype(column: Column) -> np.dtype:
-    """Floats become float32, and whole numbers int64. Pixels and masks keep their bytes."""
-    if column.dtype.kind == "b" or (column.dtype == np.uint8 and column.row_shape):
-        return column.dtype
-    return np.dtype({"f": "float32", "c": "complex64"}.get(column.dtype.kind, "int64"))
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
@@ -98,6 +92,16 @@ class Field:
         return values.movedim(-1, 1).contiguous() if self.channels_first else values
 
 
+@dataclass(frozen=True, kw_only=True)
+class CodeField(Field):
+    """A table's text columns, as their codes."""
+
+    encoding: Encoding
+
+    def read(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(self.encoding.codes(self.column.take(rows)))
+
+
 @dataclass(frozen=True)
 class CleanedArrays:
     """A split's arrays, with its labels as batches hold them."""
@@ -109,7 +113,10 @@ class CleanedArrays:
 class ArraySource(Source):
     """Batches of `x`, `(x, y)`, or a dict, which holds the labels too if `label_key` is given.
 
-    An epoch reads `epoch_rows` different rows.
+    Args:
+        epoch_rows: How many different rows an epoch reads.
+        encoding: For a table. It joins the numbers and the codes.
+        table_dtype: The type of `x`, if the table has no numbers.
     """
 
     rowwise = True
@@ -120,10 +127,16 @@ class ArraySource(Source):
         labels: Field | None,
         label_key: str | None,
         epoch_rows: int,
+        encoding: Encoding | None,
+        table_dtype: np.dtype,
     ) -> None:
         self.keys, self.label_key, self.epoch_rows = list(inputs), label_key, epoch_rows
         self.fields = [*inputs.values(), *([labels] if labels else [])]
         self.row_bytes = sum(field.row_bytes for field in self.fields)
+        self.encoding, self.table_dtype = encoding, table_dtype
+        if encoding and encoding.categorical == "one-hot" and CATEGORIES in inputs:
+            steps = inputs[CATEGORIES].row_bytes // inputs[CATEGORIES].column.row_bytes
+            self.row_bytes += steps * sum(encoding.code_counts) * table_dtype.itemsize
         self._on_device: list[Tensor] = []
 
     def read(self, step: Step) -> list[Tensor]:
@@ -137,11 +150,13 @@ class ArraySource(Source):
             [f.finish(values) for f, values in zip(self.fields, batch, strict=True)]
         )
 
-    def arrange_inputs(self, tensors: Sequence[Tensor]) -> Any:
-        return tensors[0] if self.keys == [ONLY] else dict(zip(self.keys, tensors, strict=False))
-
     def arrange(self, tensors: Sequence[Tensor]) -> Any:
-        x = self.arrange_inputs(tensors)
+        """The batch, from a tensor for each field."""
+        x: Any = dict(zip(self.keys, tensors, strict=False))
+        if self.encoding:
+            x = self.encoding.join(x.get(ONLY), x.get(CATEGORIES), torch_dtype(self.table_dtype))
+        elif ONLY in x:
+            x = x[ONLY]
         if len(tensors) == len(self.keys):
             return x
         return (x, tensors[-1]) if self.label_key is None else x | {self.label_key: tensors[-1]}

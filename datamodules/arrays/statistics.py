@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from datamodules.arrays.cleaning import within
 from datamodules.arrays.column import Column
 from datamodules.arrays.derived import Results, derive
-from datamodules.arrays.scaler import NO_LIMIT, Scaler, for_kernel
+from datamodules.arrays.scaler import NO_LIMIT, Scaler, for_kernel, within
 from datamodules.cache import Cache
 from datamodules.loading.hashing import Permutation
 from datamodules.loading.rows import Rows
@@ -49,7 +48,7 @@ def guess_feature_axis(shape: Sequence[int], dtype: np.dtype) -> int | None:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Statistics:
     """Of each feature's values within the limit. Quantiles come from a sample of the rows."""
 
     axis: int | None
@@ -70,7 +69,7 @@ class Summary:
         cache: Cache,
         limit: float = NO_LIMIT,
         needs_quantiles: bool = True,
-    ) -> "Summary":
+    ) -> "Statistics":
         """Unless it `needs_quantiles`, they come from a far smaller sample, which is quicker."""
         sampled = _SAMPLED_VALUES if needs_quantiles else _SAMPLED_VALUES // 16
         settings = {"rows": rows.digest(), "axis": axis, "limit": limit, "sampled": sampled}

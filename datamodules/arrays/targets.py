@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
 from datamodules.arrays.column import Column
-from datamodules.arrays.derived import Results, derive
+from datamodules.arrays.derived import Results, derive, derive_json
 from datamodules.arrays.shard import Shard
 from datamodules.arrays.split_arrays import SplitArrays
 from datamodules.cache import Cache, digest
@@ -18,13 +18,12 @@ from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_names
 from datamodules.preparing.copies import NO_GROUP
 from datamodules.preparing.split_columns import fold_numbers
-from datamodules.tables.schema import category_key, category_of, describe_lookalikes
+from datamodules.tables.schema import category_key, category_of
 from datamodules.targets.classes import distinct_labels, encode_labels, plain_labels, without_gaps
-from datamodules.targets.forms import Form, LabelForm, Task, form_of_rows
+from datamodules.targets.forms import LabelForm, Task, form_of_rows
 
 NAME_THE_TASK = "Pass task='regression' to predict them as values, or else task='classification'."
 _MANY_CLASSES, _ROWS_OF_A_CLASS = 20, 10
-_FORMS = get_args(Form)
 _FORM_SENTENCES = {
     "one-hot": "One-hot rows arrive as class numbers.",
     "multi-label": "A sample can have several classes: labels are rows of zeros and ones.",
@@ -60,11 +59,8 @@ def label_form(
         return LabelForm("classes", classes or found)
     if len(column.row_shape) > 1:
         return LabelForm("ids").named(classes)
-
-    def find_form() -> Results:
-        yield {"form": np.array([_FORMS.index(form_of_rows(rows for _, rows in column.blocks()))])}
-
-    form = _FORMS[derive(cache, "array-label-form", [column], {}, find_form)["form"].checked()[0]]
+    blocks = (rows for _, rows in column.blocks())
+    form = derive_json(cache, "array-labels", [column], {}, partial(form_of_rows, blocks))
     return LabelForm(form, [] if form == "ids" else list(range(column.row_shape[0]))).named(classes)
 
 
@@ -113,10 +109,9 @@ def number_labels(
     if arrays.table and arrays.text_labels is not None:
         spellings = list(map(category_of, classes))
         for label in sorted(set(arrays.table.found["labels"]) - set(spellings)):
-            advice = describe_lookalikes(str(arrays.label_name), [*spellings, label])
             raise DataError(
                 f"{column.name} has the label {label!r}, which is not among the classes "
-                f"{classes[:_MANY_CLASSES]}. {advice or 'List them all in classes.'}"
+                f"{classes[:_MANY_CLASSES]}. List them all in classes, or spell them alike."
             )
         classes = list(map(category_key, spellings))
     settings, compute = {"classes": digest(classes)}, partial(_numbers, column, classes)

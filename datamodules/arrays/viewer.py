@@ -50,14 +50,8 @@ class ArrayViewer(Viewer):
             if is_table and (self.feature_names or values.shape[1] <= _MOST_FEATURES_APART):
                 names = self.feature_names or [f"{name}[{at}]" for at in range(values.shape[1])]
                 yield from map(Histogram, names[:_SHOWN_FEATURES], values.T)
-                continue
-            yield Histogram(f"Values of {name}", values)
-            if values.ndim > 1 and len(inputs) == 1:
-                flat = values.reshape(len(values), -1)
-                with np.errstate(invalid="ignore", over="ignore"):
-                    means, deviations = flat.mean(1, np.float64), flat.std(1, np.float64)
-                yield Histogram("Mean of each row", means)
-                yield Histogram("Standard deviation of each row", deviations)
+            else:
+                yield Histogram(f"Values of {name}", values)
 
 
 def _sample(split: SplitData[Any], column: Any) -> np.ndarray:

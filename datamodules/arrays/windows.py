@@ -180,11 +180,11 @@ def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, list[str]]:
 
 
 def cut_into_windows(
-    name: str, split: SplitData[CleanedArrays], shape: WindowShape, fills: bool, context: Context
+    name: str, split: SplitData[CleanedArrays], shape: WindowShape, context: Context
 ) -> SplitData[WindowedArrays]:
     """The windows that lie within one series and hold no dropped row or missing date.
 
-    If `fills`, a row whose label is missing can still be an input.
+    With `fill`, a row whose label is missing can still be an input.
     """
     arrays, report, exclusions = split.data.arrays, context.report, context.settings.exclusions
     excluded = list(split.find(exclusions)) if exclusions else []
@@ -214,6 +214,7 @@ def cut_into_windows(
     can_predict &= _all_ahead(has_inputs, 0, shape.window)
     can_predict &= _all_ahead(follows_on, 1, shape.window - 1)
     fits = on_stride & (until_end >= shape.length) & _all_ahead(follows_on, 1, shape.length - 1)
+    fills = context.metadata["features"]["fill"] is not None
     can_train = fits & _all_ahead(has_inputs if fills else has_label, 0, shape.window)
     can_train &= _all_ahead(has_label, shape.window, shape.horizon)
     has_targets = name != "predict" and not context.only_predicts and bool(split.data.labels)
@@ -307,7 +308,10 @@ def _find_breaks(
     def describe(step: int) -> str:
         return times.describe_row(int(step if order is None else order[step]))
 
-    values, name = best_reading(times, order), some(schema.time, 6)
+    # Dates are read with the day or the month first, whichever makes the better series.
+    readings = times.span(0, len(times)).reshape(len(times), -1).T
+    values = min(readings if order is None else readings[:, order], key=_count_faults)
+    name = some(schema.time, 6)
     no_breaks = np.empty(0, np.int64)
     dated = np.flatnonzero(~np.isnan(values))
     if 2 * len(dated) < len(values):
@@ -336,12 +340,6 @@ def _find_breaks(
     if len(uneven) > max(_MOST_BREAKS * len(steps), 1):
         return no_breaks, f"{found} That is taken to be the series' rhythm, and windows span them."
     return uneven, f"{found} No window spans them, unless you pass time_column=[]."
-
-
-def best_reading(times: Column, order: np.ndarray | None = None) -> np.ndarray:
-    """Each step's time, with the day or the month first, whichever makes the better series."""
-    readings = times.span(0, len(times)).reshape(len(times), -1).T
-    return min(readings if order is None else readings[:, order], key=_count_faults)
 
 
 def _count_faults(values: np.ndarray) -> tuple[int, int, int]:

@@ -41,18 +41,17 @@ _CLOCK = (
 _MICROSECONDS = {"day": 86_400e6, "hour": 3_600e6, "minute": 60e6, "second": 1e6}
 
 
-def to_numbers(column: Any, where: str, decimal: str | None = None) -> np.ndarray:
+def to_numbers(column: Any, where: str) -> np.ndarray:
     """The cells as float64, with NaN where one is missing. Any other text is an error.
 
     Args:
         column: An Arrow array of numbers, booleans or text.
         where: What messages call it, such as "Column 'age' of labels.csv".
-        decimal: The decimal mark. By default the one that the cells need, or else a point.
     """
     column = whole(column)
     if pa.types.is_nested(column.type) or pa.types.is_temporal(column.type):
         raise DataError(f"{where} holds {column.type}, where one number for each row belongs.")
-    values, others = read_numbers(column, decimal or decimal_mark(column, "."), where)
+    values, others = read_numbers(column, decimal_mark(column, "."), where)
     if len(others):
         text = column[int(others[0])].as_py()
         raise DataError(f"{where} holds {text!r:.60} in row {others[0] + 1}, which is no number.")
@@ -117,8 +116,8 @@ def read_numbers(column: Any, mark: str | None, where: str) -> tuple[np.ndarray,
     if mark is None and (is_ambiguous := matches(spelt.text, _EITHER_MARK)).any():
         raise DataError(
             f"{where} holds {spelt.text[int(is_ambiguous.argmax())].as_py()!r}, whose mark could "
-            "set off decimals or thousands. Pass decimal='.' or decimal=',' to say which is the "
-            "decimal mark."
+            "set off decimals or thousands. Write it plainly or, for a table of features, give the "
+            "decimal mark as decimal='.' or decimal=','."
         )
     mark, group, fits = (
         (",", ".", spelt.with_comma) if mark == "," else (".", ",", spelt.with_point)

@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from datamodules.common.limits import MAX_EMPTY_CELLS
 from datamodules.common.missing import cell_text
-from datamodules.common.names import COLUMNS, find_column
+from datamodules.common.names import COLUMNS, column_key, find_column
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.readers import cells, delimited
@@ -74,7 +74,7 @@ def read_table(
     if given.format in JSON_FORMATS:
         return _from_json(given, column_names)
     file = open_delimited(given, known, is_data, column_names)
-    blocks = [_parse(file, block, {}, ()) for block in file.blocks()]
+    blocks = [_parse(file, block, file.names, {}, ()) for block in file.blocks()]
     table = pa.concat_tables(blocks or [_from_rows([], file.names)])
     columns: dict[str, Any] = {}
     for name, given_name, column in zip(file.names, file.columns, table.columns, strict=True):
@@ -93,7 +93,7 @@ class TableReader:
     Args:
         place: A file, a `datasets.Dataset` or an Arrow table.
         name: What messages call it.
-        known: The names of columns that it is expected to have.
+        known: The columns that it is expected to have. "Unit Price" then reads as "unit_price".
         column_names: For a delimited file without a header.
         separator: For a delimited file, if it should not be detected.
         partition: Further columns for each row of a parquet file.
@@ -115,20 +115,22 @@ class TableReader:
         self.name, self._place, self._partition = name, place, partition or {}
         self.usual_mark: str | None = "."
         if not isinstance(place, File):
-            self.columns = list(place.column_names)
+            names = list(place.column_names)
         elif place.format in PARQUET_FORMATS:
             with open_parquet(place) as parquet:
-                self.columns = list(dict.fromkeys([*parquet.schema_arrow.names, *self._partition]))
+                names = list(dict.fromkeys([*parquet.schema_arrow.names, *self._partition]))
         elif place.format in JSON_FORMATS:
             self._place = _from_json(place, column_names)
-            self.columns = self._place.column_names
+            names = self._place.column_names
         else:
             file = open_delimited(place, known, None, column_names, separator)
             self._place = file if column_names else file.with_header_checked(known)
             self._place.refuse_units()
-            self.columns = self._place.names
-            refuse_repeated_columns(self.columns, name, "If it has no header, pass column_names=.")
+            names = self._place.names
+            refuse_repeated_columns(names, name, "If it has no header, pass column_names=.")
             self.usual_mark = None if file.separator == ";" else "."
+        absent = {column_key(one): one for one in sorted(set(known) - set(names))}
+        self.columns = [one if one in known else absent.pop(column_key(one), one) for one in names]
 
     def blocks(self) -> Iterator[Any]:
         """What `parse` takes."""
@@ -156,7 +158,9 @@ class TableReader:
             marks: The decimal mark of each numeric column. It only makes parsing faster.
             categories: The columns with few different values. So does this.
         """
-        return _parse(self._place, block, marks, categories) if isinstance(block, Block) else block
+        if isinstance(block, Block):
+            return _parse(self._place, block, self.columns, marks, categories)
+        return block.rename_columns(self.columns)
 
     def _block_rows(self, row_bytes: int) -> int:
         rows = delimited.BLOCK_BYTES // max(row_bytes, 8 * len(self.columns), 1)
@@ -232,10 +236,14 @@ def distinct_cells(column: Any, text: Callable[[Any], str] = cell_text) -> tuple
 
 
 def _parse(
-    file: DelimitedFile, block: Block, marks: Mapping[str, str | None], categories: Collection[str]
+    file: DelimitedFile,
+    block: Block,
+    names: list[str],
+    marks: Mapping[str, str | None],
+    categories: Collection[str],
 ) -> pa.Table:
     """Arrow parses what it can. It takes neither rows of several widths nor spaces at quotes."""
-    names, has_one_column = file.names, len(file.columns) == 1
+    has_one_column = len(names) == 1
     as_text = dict.fromkeys(names, pa.string())
     mark = "," if "," in marks.values() else "."
     typed = as_text | dict.fromkeys(categories, _CATEGORY)

@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from datamodules.cache import UnitResult
-from datamodules.common.names import column_key
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_numbers
@@ -34,23 +33,21 @@ BadCell = tuple[int, str, str]  # The row, column and text of a cell that is no 
 def describe_table(places: Sequence[Place], request: Request, known: Schema | None) -> Any:
     """The schema, and a ledger's state on how it was found."""
     readers = (_open(place, request, known) for place in places)
-    first, names = next(readers)
-    ledger = Ledger(request.ignore)
-    columns = list(ledger.open(names))
+    first, ledger = next(readers), Ledger(request.ignore)
+    columns = list(ledger.open(dict.fromkeys(first.columns)))
     # Where the inputs are known, only the other columns need a look.
     inputs = set(known.inputs if known else ())
     wanted = [name for name in columns if name not in inputs]
     if known and not (request.is_main or known.label_type is None):
         wanted = []
-    found = sample_columns(chain([first], (r for r, _ in readers)), [names[n] for n in wanted])
-    if wanted and not found:
+    sample = sample_columns(chain([first], readers), wanted)
+    if wanted and not sample:
         raise DataError(f"{first.name} has no rows.")
-    sample = {name: found[names[name]] for name in wanted}
     inference = Inference(columns, sample, request, ledger, first.name)
     schema = inference.schema_like(known) if known else inference.new_schema()
     return {
         "schema": schema.state(),
-        "columns": list(names),
+        "columns": first.columns,
         "ledger": ledger.state(),
         "starts_with_words": [] if known else inference.start_with_words(schema.categories),
     }
@@ -60,18 +57,18 @@ class Converter:
     """Converts the blocks of one file.
 
     Attributes:
-        names: The file's own spelling of each column's name.
         marks: The decimal mark of each numeric column, unless its first cells are whole numbers.
     """
 
     def __init__(self, place: Place, schema: Schema, request: Request) -> None:
-        reader, names = _open(place, request, schema)
-        self.reader, self.names, self.schema = reader, names, schema
-        optional = set(schema.ids) - set(schema.inputs)
-        if missing := [name for name in schema.used if name not in names and name not in optional]:
+        reader = _open(place, request, schema)
+        self.reader, self.schema = reader, schema
+        # New data need not have the ids.
+        accepted = set(reader.columns) | (set(schema.ids) - set(schema.inputs))
+        if missing := [name for name in schema.used if name not in accepted]:
             raise DataError(
                 f"{reader.name} lacks the columns {missing}, which the training data has. Its own "
-                f"are {some(names, 30)}. If it has no header, pass column_names=."
+                f"are {some(reader.columns, 30)}. If it has no header, pass column_names=."
             )
         numeric = [name for name, length in schema.numbers.items() if not length]
         if schema.label and not schema.has_text_labels:
@@ -80,26 +77,26 @@ class Converter:
         for block in islice(reader.blocks(), 1) if request.decimal is None else ():
             rows = reader.parse(block, {}).slice(0, sample_size(len(numeric)))
             for name in numeric:
-                column = cells.whole(rows[names[name]])
+                column = cells.whole(rows[name])
                 if cells.is_text(column.type) and cells.matches(column, "[.,]").any():
                     self.marks[name] = cells.decimal_mark(column, reader.usual_mark)
         # Only a table in memory is sure to have the same types in all its rows.
-        is_narrow = isinstance(place[0], pa.Table) and all(
-            place[0][names[name]].type == pa.float32() for name in schema.numbers
-        )
+        table = place[0].rename_columns(reader.columns) if isinstance(place[0], pa.Table) else None
+        is_narrow = table and all(table[name].type == pa.float32() for name in schema.numbers)
         self._dtype = np.float32 if is_narrow else np.float64
 
     def convert(self, block: Any) -> UnitResult:
         """The arrays and the details are those of each split that the block has rows of."""
-        schema, names = self.schema, self.names
+        schema, reader = self.schema, self.reader
         keys = set(schema.keys)  # They are kept as they are spelt.
-        usual = self.reader.usual_mark
-        marks = {names[n]: mark or usual for n, mark in self.marks.items() if n not in keys}
-        rows = self.reader.parse(block, marks, [names[name] for name in schema.categories])
+        marks = {n: mark or reader.usual_mark for n, mark in self.marks.items() if n not in keys}
+        rows = reader.parse(block, marks, schema.categories)
         arrays: dict[str, np.ndarray] = {}
         details = {}
         for split, own in self._by_split(rows):
-            columns = {n: cells.whole(own[names[n]]) for n in schema.used if n in names}
+            columns = {
+                name: cells.whole(own[name]) for name in set(schema.used) & set(reader.columns)
+            }
             try:
                 found, details[split] = self._arrays(columns, len(own))
             except pa.ArrowException as error:
@@ -108,11 +105,11 @@ class Converter:
                     f"({error}). Check column_types, or name the column in ignore."
                 ) from None
             arrays |= {f"{split}-{name}.npy": values for name, values in found.items()}
-        return UnitResult(arrays, {"splits": details, "columns": list(names)})
+        return UnitResult(arrays, {"splits": details, "columns": reader.columns})
 
     def _by_split(self, rows: pa.Table) -> Iterator[tuple[str, pa.Table]]:
         """Rows that name no split count as "train"."""
-        names = [self.names[name] for name in self.schema.split]
+        names = self.schema.split
         numbers = SplitColumns(names, is_split_named=True).splits(rows, self.reader.name).clip(0)
         for number in range(numbers.max(initial=0) + 1):
             if (is_own := numbers == number).any():
@@ -197,18 +194,10 @@ def read_raw_rows(rows: Any, schema: Schema, fills: bool) -> tuple[np.ndarray, n
     return np.ascontiguousarray(by_column.T), keys.reshape(len(schema.categories), len(table)).T
 
 
-def _open(
-    place: Place, request: Request, known: Schema | None
-) -> tuple[TableReader, dict[str, str]]:
-    """The reader, and its columns by the expected spelling: "Unit Price" can be "unit_price"."""
+def _open(place: Place, request: Request, known: Schema | None) -> TableReader:
     source, name, partition = place
-    expected = dict.fromkeys([*request.named, *(known.used if known else ())])
-    reader = TableReader(source, name, expected, request.column_names, request.separator, partition)
-    present = set(reader.columns)
-    absent = {column_key(name): name for name in expected if name not in present}
-    return reader, {
-        own if own in expected else absent.pop(column_key(own), own): own for own in reader.columns
-    }
+    expected = {*request.named, *(known.used if known else ())}
+    return TableReader(source, name, expected, request.column_names, request.separator, partition)
 
 
 def _read_inputs(

@@ -18,7 +18,7 @@ from datamodules.readers import cells
 from datamodules.readers.cells import Spellings
 from datamodules.readers.table import TableReader
 from datamodules.sources.ledger import Ledger
-from datamodules.tables.schema import LabelType, Request, Schema, are_typos, two_readings
+from datamodules.tables.schema import LabelType, Request, Schema, are_typos, mixed_column_error
 
 SAMPLED_CELLS = 5_000
 _ALL_SAMPLED_CELLS, _FEWEST_SAMPLED_CELLS = 100_000, 200
@@ -260,7 +260,7 @@ class Inference:
         if words_differ and _mostly_differ(text) and cells.matches(numbers, r"^\d+$").all():
             return False  # Such as the numbers of tickets, of which some have letters.
         examples = f"it has cells like {numbers[0].as_py()!r} and like {words[0].as_py()[:50]!r}"
-        raise two_readings(name, self.where, examples)
+        raise mixed_column_error(name, self.where, examples)
 
     def _time_columns(self, dates: list[str], numbers: list[str]) -> list[str]:
         """Those with conventional names, a DataFrame's index, or the only column of dates."""

@@ -29,8 +29,8 @@ class TableArguments(ArgumentGroup):
             "id" is not, but names the rows of predictions.
         column_names: The columns of a table without a header. With it, a text file of any ending
             is a table.
-        time_column: The column that dates a table's rows, or several, as in ["date", "time"] or
-            ["year", "month", "day"]. Without `window`, the latest rows are held out.
+        time_column: With `window`, the column that dates the rows, or several, as in
+            ["date", "time"] or ["year", "month", "day"].
         categorical: How a table's text and boolean columns arrive: "one-hot" behind the numbers,
             which is the default, or as "codes" in a dict batch.
         min_frequency: A value with fewer training rows shares one place with unseen values. By
@@ -188,7 +188,7 @@ def are_typos(words: Sequence[str], cell_count: int) -> bool:
     return len(set(words)) == len(words) <= max(_MOST_TYPOS * cell_count, 1)
 
 
-def two_readings(name: str, where: str, evidence: str) -> DataError:
+def mixed_column_error(name: str, where: str, evidence: str) -> DataError:
     return DataError(
         f"The column {name!r} of {where} could hold numbers or categories: {evidence}. Pass "
         f"column_types={{{name!r}: 'category'}}, or 'number' to count the words as missing, or "

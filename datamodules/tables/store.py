@@ -20,7 +20,7 @@ from datamodules.readers.parquet import PARQUET_FORMATS
 from datamodules.sources.finding import is_address
 from datamodules.sources.hub import is_frame
 from datamodules.sources.ledger import Ledger
-from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, are_typos, two_readings
+from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, are_typos, mixed_column_error
 
 FORMAT_VERSION = 2  # Raise it when a table would be converted to other values.
 FORMATS = (*DELIMITED_FORMATS, *PARQUET_FORMATS)  # A folder is searched for these.
@@ -40,7 +40,7 @@ class StoredTable:
 
     Attributes:
         files: What messages call each of its files.
-        columns: All that they have, whether they are read or not.
+        columns: All that they have and that are not ignored.
         details: For each split that it has rows of, what `_merge_split` gave.
         split: The one that this stands for. Rows that name no split count as "train".
         origins: What it was converted from, if that is at hand.
@@ -215,8 +215,9 @@ def _open(
         details, arrays = _convert_in_memory(units())
         merged = _merge(names, files, details)
     ledger.merge(found["ledger"])
-    columns, described = dict(merged["columns"]), set(schema.used if known else found["columns"])
-    for name, file in ledger.open(columns).items():
+    columns = ledger.open(dict(merged["columns"]))
+    described = set(schema.used if known else found["columns"])
+    for name, file in columns.items():
         if name not in described:
             ledger.close([name], "column", names[file])
     table = StoredTable(schema, names, list(columns), merged["splits"], arrays, origins=origins)
@@ -292,10 +293,14 @@ def _refuse_other_types(table: StoredTable, request: Request, starts_with_words:
     for name, texts in words.items():
         if name not in request.column_types and not are_typos(texts, total):
             text, count = Counter(texts).most_common(1)[0]
-            raise two_readings(name, where, f"among its numbers, {count:,} cells hold {text!r}")
+            raise mixed_column_error(
+                name, where, f"among its numbers, {count:,} cells hold {text!r}"
+            )
     for at, name in enumerate(table.schema.categories):
         if (
             name in starts_with_words
             and 2 * sum(one["numeric_cells"][at] for one in splits) > total
         ):
-            raise two_readings(name, where, "it starts with words, but most cells are numbers")
+            raise mixed_column_error(
+                name, where, "it starts with words, but most cells are numbers"
+            )

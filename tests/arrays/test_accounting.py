@@ -116,13 +116,15 @@ def test_a_feature_axis_that_could_be_either_end_is_an_error():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shape": {"z": -1}}, r"names \['z'\]"),
+        ({"shape": -1}, "shape describes raw files"),
+        ({"out_dtype": {"z": "float16"}}, r"names \['z'\]"),
         ({"label_dtype": "int8"}, "label_out_dtype chooses"),
         ({"labels": None, "task": "regression"}, "task needs labels"),
         ({"labels": None, "classes": ["a"]}, "classes needs labels"),
         ({"labels": None, "label_out_dtype": "int32"}, "label_out_dtype needs labels"),
         ({"channels_first": True}, "channels_first"),
-        ({"ignore": "y"}, "both name 'y'"),
+        ({"ignore": "y"}, r"'y', which is neither a file nor one of \['a', 'b'\]"),
+        ({"time_column": "a"}, "time_column needs window"),
         ({"ignore": "c"}, "no such column"),
     ],
 )

@@ -13,7 +13,7 @@ def test_numpy_and_the_compiled_loops_give_the_same_split_and_batches(dtype, mon
     found = []
     for loaded in (None, kernels):
         for module in (column, copies, scaler):
-            monkeypatch.setattr(module, "compiled_kernels", lambda size, loaded=loaded: loaded)
+            monkeypatch.setattr(module, "compiled_kernels", lambda *_, loaded=loaded: loaded)
         data = in_order(x, normalize="standard", fill="mean", val_split=0.2)
         batches = joined(data.val_dataloader())
         found.append((batches, data.parts["train"].identities.hash_rows(np.arange(9))))

@@ -36,7 +36,7 @@ def test_streamed_statistics_equal_numpys(row_shape, count, dtype, seed):
     axis = seed % len(row_shape) if row_shape and seed % 5 else None
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(column, "BLOCK_BYTES", 4000)
-        found = statistics.Summary.measure(Column([Shard(x, "x")]), Rows.of(rows), axis, Cache())
+        found = statistics.Statistics.measure(Column([Shard(x, "x")]), Rows.of(rows), axis, Cache())
     values = x[rows].astype(np.float64)
     values = values[None] if axis is None else np.moveaxis(values, axis + 1, 0)
     values = values.reshape(len(values), -1)

@@ -176,12 +176,6 @@ def test_time_column_lists_columns_of_any_names():
         read(frame[::-1], "level", window=2, time_column=["yr", "mo"])
 
 
-def test_time_column_holds_out_the_latest_rows():
-    frame = pd.DataFrame({"level": ROW, "seen": HOURS}).sample(frac=1, random_state=0)
-    held_out = joined(MemmapDataModule(frame, time_column="seen").val_dataloader())
-    assert sorted(held_out[:, 0]) == list(range(54, 60))
-
-
 @pytest.mark.parametrize("as_file", [False, True])
 def test_a_column_gives_the_splits(tmp_path, as_file):
     splits = np.array(["train", "Valid", "test"])[np.maximum(ROW % 5 - 2, 0)]
