@@ -1,7 +1,5 @@
 """Argument checks whose errors name the argument. `datamodules` uses them with its own error."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Collection, Iterable
@@ -9,6 +7,9 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
 
 T = TypeVar("T")
 
@@ -101,3 +102,24 @@ def as_list(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def colour(fill: Any) -> tuple[float, ...]:
+    """A `fill` argument as a tuple of numbers."""
+    return tuple(checks.number("fill", value, least=-math.inf) for value in as_list(fill))
+
+
+def colour_for(x: Tensor, fill: tuple[float, ...]) -> tuple[float, ...]:
+    """`fill` with one value for each channel of `x`."""
+    if x.dtype == torch.uint8 and not all(0 <= value <= 255 and value % 1 == 0 for value in fill):
+        raise AugmentError(f"For uint8 images, fill must be whole numbers from 0 to 255: {fill}.")
+    return for_channels("fill", fill, x.shape[1])
+
+
+def for_channels(name: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
+    if len(values) not in (1, channels):
+        raise AugmentError(
+            f"{name} has {len(values)} values, but the images have {channels} channel(s). "
+            "Give one value, or one for each channel; x must be (batch, channels, height, width)."
+        )
+    return values * (channels // len(values))

@@ -1,7 +1,5 @@
 """Brightness, contrast, saturation, hue, greyscale and solarising."""
 
-from __future__ import annotations
-
 from numbers import Integral
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Augmentations made of other augmentations."""
 
-from __future__ import annotations
-
 import copy
 from bisect import bisect
 from collections import deque
@@ -17,11 +15,10 @@ from augment.checks import AugmentError, as_list, checks
 from augment.cutout import Cutout
 from augment.erasing import RandomErasing
 from augment.fields import Fields
-from augment.labels import mix_labels, soft_labels
+from augment.labels import Patches, mix_labels, soft_labels
 from augment.mixing import Mixing
 from augment.normalize import Normalize
-from augment.patches import Patches
-from augment.pixels.parameters import Edit
+from augment.pixels.engines import Edit
 
 MOST_PATCHES = 125  # Each mix multiplies them by up to 5, so any four mixes in a row are exact.
 

@@ -1,7 +1,5 @@
 """Blanking a box of each image."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from numbers import Integral
 
@@ -9,11 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from augment.base import FieldAugmentation, chosen
-from augment.channels import colour, colour_for
-from augment.checks import AugmentError, checks
+from augment.checks import AugmentError, checks, colour, colour_for
 from augment.kernels.lazy import lazy_kernel
-from augment.pixels.engines import engine
-from augment.pixels.parameters import Erase
+from augment.pixels.engines import Erase, engine
 
 
 class Cutout(FieldAugmentation):

@@ -1,7 +1,5 @@
 """Random erasing, as timm has it."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 from typing import Literal, get_args
@@ -12,8 +10,7 @@ from torch import Tensor
 
 from augment.base import FieldAugmentation, chosen
 from augment.checks import AugmentError, as_list, checks
-from augment.pixels.engines import engine
-from augment.pixels.parameters import Overwrite
+from augment.pixels.engines import Overwrite, engine
 
 Mode = Literal["pixel", "rand", "const"]
 ATTEMPTS = 10

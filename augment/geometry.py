@@ -1,7 +1,5 @@
 """Crops, flips and warps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -9,12 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from augment.base import FieldAugmentation, chosen
-from augment.channels import colour, colour_for
-from augment.checks import AugmentError, as_list, checks
+from augment.checks import AugmentError, as_list, checks, colour, colour_for
 from augment.fields import VOID
 from augment.objects import Placement, from_source_maps, shift
-from augment.pixels.engines import engine
-from augment.pixels.parameters import Windows
+from augment.pixels.engines import Windows, engine
 
 Interpolation = Literal["bilinear", "nearest"]
 PaddingMode = Literal["constant", "reflect", "edge"]

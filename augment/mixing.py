@@ -1,7 +1,5 @@
 """Augmentations that combine samples, and their labels with them."""
 
-from __future__ import annotations
-
 import copy
 from typing import NamedTuple, Self
 
@@ -15,11 +13,9 @@ from augment.cutout import draw_boxes
 from augment.fields import Fields
 from augment.kernels.lazy import lazy_kernel
 from augment.kernels.transfer import upload
-from augment.labels import mix_labels, soft_labels
+from augment.labels import Patches, inset, layers, mix_labels, soft_labels
 from augment.objects import Placement, shift
-from augment.patches import Patches, inset, layers
-from augment.pixels.engines import engine
-from augment.pixels.parameters import Blend, Paste
+from augment.pixels.engines import Blend, Paste, engine
 
 _FAINTEST_VISIBLE_IMAGE = 0.1
 # Steps along the rows and the columns whose sums spread evenly from 0 to 1 in any small region.

@@ -1,7 +1,5 @@
 """The last step of an image pipeline: pixels to finished floats."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -10,10 +8,8 @@ import torch
 from torch import Tensor
 
 from augment.base import FieldAugmentation
-from augment.channels import for_channels
-from augment.checks import as_list, checks
-from augment.pixels.engines import engine
-from augment.pixels.parameters import Edit, Scaling
+from augment.checks import as_list, checks, for_channels
+from augment.pixels.engines import Edit, Scaling, engine
 
 
 class Normalize(FieldAugmentation):

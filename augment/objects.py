@@ -4,8 +4,6 @@ A batch's objects are a list with a dict for each image. Coordinates are pixels,
 image's outer corner, so that a box around a whole image is (0, 0, width, height).
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -4,8 +4,6 @@ They are a dict with "boxes", or one tensor whose fifth column, if it has one, i
 of padding has a box of four zeros, or of four times -1.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,15 +1,12 @@
 """Operations that send each of an image's 256 levels to another level."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from augment.pixels.engines import engine
-from augment.pixels.parameters import Tones
+from augment.pixels.engines import Tones, engine
 
 TONE_CHANGES = ("posterize", "solarize", "lift_shadows")
 

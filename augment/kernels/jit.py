@@ -1,7 +1,5 @@
 """The decorators for Numba kernels. Import them only from modules that load on first use."""
 
-from __future__ import annotations
-
 import hashlib
 import inspect
 import multiprocessing

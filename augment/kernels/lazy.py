@@ -1,7 +1,5 @@
 """Kernels for modules that must not import Numba until it is needed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any

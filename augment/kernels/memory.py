@@ -1,7 +1,5 @@
 """What kernels need of memory that Numba lacks: a fast `memcpy`, and prefetching."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llvmlite import ir

@@ -1,7 +1,5 @@
 """Moves drawn parameters to a batch's device without waiting for it."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -4,8 +4,6 @@ These are LLVM's vectors, and they compile for any processor. Addresses are not 
 Weights are int16 in units of `1 / UNIT_WEIGHT`, and two neighbours are read as one int32.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

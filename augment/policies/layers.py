@@ -1,7 +1,5 @@
 """What all policies share: a layer gives each image one operation, and layers follow each other."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from torch import Tensor
 from augment.blur import three_boxes
 from augment.color import Recolouring
 from augment.fields import VOID
+from augment.geometry import centre, source_maps, unrotate, unshear
 from augment.objects import from_source_maps, rearrange
 from augment.pixels.engines import engine
 from augment.tones import TONE_CHANGES, autocontrast, equalize, retone
@@ -78,6 +77,16 @@ class Policy(Recolouring):
         if name == "blur":
             return engine(x).blur(x, three_boxes(layer.amounts), "edge")
         return getattr(engine(x), name)(x, layer.amounts.astype(np.float32))
+
+
+def warp_maps(
+    shears: Sequence[np.ndarray], degrees: np.ndarray, moves: np.ndarray, size: tuple[int, int]
+) -> np.ndarray:
+    """The maps of a layer that shears each image along x or y, rotates it, or moves it."""
+    linear = unshear(*shears) @ unrotate(-np.radians(degrees))
+    # Shears hold the top left corner still, as in the papers' code.
+    pivots = np.where(degrees[:, None] != 0, centre(*size), -0.5)
+    return source_maps(linear, pivots, moves)
 
 
 def _groups(names: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,8 +1,5 @@
 """RandAugment and AutoAugment, as timm has them."""
 
-from __future__ import annotations
-
-import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
@@ -11,12 +8,19 @@ import numpy as np
 from torch import Tensor
 
 from augment.base import chosen
-from augment.channels import colour, colour_for
-from augment.checks import AugmentError, checks
+from augment.checks import AugmentError, checks, colour, colour_for
 from augment.pixels.engines import engine
-from augment.policies import timm_tables
 from augment.policies.layers import Layer, Policy
-from augment.policies.timm_operations import FULL_MAGNITUDE, Picks, is_warp, layer_of
+from augment.policies.timm_operations import (
+    FULL_MAGNITUDE,
+    INCREASING,
+    NAMED_SETS,
+    PLAIN,
+    POLICIES,
+    Picks,
+    is_warp,
+    layer_of,
+)
 
 Filter = Literal["bicubic", "bilinear", "nearest"]
 UNIFORM_FROM_STD = 100  # A larger `mstd` stands for a uniform draw up to the magnitude.
@@ -84,17 +88,15 @@ class RandAugment(TimmPolicy):
         p: float = 1.0,
     ) -> None:
         _, options = _parse(config, ("rand",), ("m", "mstd", "mmax", "n", "p", "inc", "t"))
-        usual = timm_tables.INCREASING if options.get("inc") else timm_tables.PLAIN
-        operations = timm_tables.NAMED_SETS.get(options.get("t", ""), usual)
+        usual = INCREASING if options.get("inc") else PLAIN
+        operations = NAMED_SETS.get(options.get("t", ""), usual)
         super().__init__(config, interpolation, fill, p, options, operations)
         self._names = np.array(list(operations))
         self._weights = np.array([*operations.values()]) if isinstance(operations, dict) else None
         self._magnitude = options.get("m", FULL_MAGNITUDE)
         self._chance = checks.probability(f"p in {config!r}", options.get("p", 0.5))
-        layers, most = (
-            options.get("n", 2),
-            MOST_LAYERS if self._weights is None else len(operations),
-        )
+        layers = options.get("n", 2)
+        most = MOST_LAYERS if self._weights is None else len(operations)
         if layers % 1 or layers > most:
             raise AugmentError(f"n in {config!r} must be a whole number up to {most}.")
         self._layers = int(layers)
@@ -126,8 +128,8 @@ class AutoAugment(TimmPolicy):
         fill: float | Sequence[float] | None = None,
         p: float = 1.0,
     ) -> None:
-        name, options = _parse(config, tuple(timm_tables.POLICIES), ("mstd",))
-        names, chances, magnitudes = np.array(timm_tables.POLICIES[name], object).T
+        name, options = _parse(config, tuple(POLICIES), ("mstd",))
+        names, chances, magnitudes = np.array(POLICIES[name], object).T
         super().__init__(config, interpolation, fill, p, options, names.flat)
         self._table = names.astype(str), chances.astype(float), magnitudes.astype(float)
 
@@ -147,16 +149,14 @@ def _parse(config: Any, starts: Sequence[str], keys: Sequence[str]) -> tuple[str
             f"config must be text that begins with {listed}, not {config!r}.{advice}"
         )
     options: dict[str, Any] = {}
-    key: Any
-    value: str | float | None
     for part in parts:
-        if part[:1] == "t" and part[1:] in timm_tables.NAMED_SETS:
+        key: str | None = None
+        value: str | float = ""
+        if part[:1] == "t" and part[1:] in NAMED_SETS:
             key, value = "t", part[1:]
         elif found := re.fullmatch(r"([a-su-z]+|mstd)(\d+\.?\d*)", part):
             key, value = found[1], float(found[2])
-        else:
-            key, value = None, math.nan
-        if key not in keys or key in options:
+        if key is None or key not in keys or key in options:
             raise AugmentError(
                 f"{part!r} in config={config!r} is unknown or comes twice. Each part is one of "
                 f"{', '.join(keys)} and then its value, as in 'mstd0.5'."

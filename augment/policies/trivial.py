@@ -1,7 +1,5 @@
 """TrivialAugment: one random operation at one random strength for each image."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal, get_args
 
@@ -9,11 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from augment.base import chosen
-from augment.channels import colour, colour_for
-from augment.checks import AugmentError, as_list, checks
-from augment.geometry import Interpolation, centre, source_maps, unrotate, unshear
+from augment.checks import AugmentError, as_list, checks, colour, colour_for
+from augment.geometry import Interpolation
 from augment.pixels.engines import engine
-from augment.policies.layers import Layer, Policy
+from augment.policies.layers import Layer, Policy, warp_maps
 
 Operation = Literal[
     "identity",
@@ -82,20 +79,14 @@ class TrivialAugment(Policy):
             names == "posterize", np.rint(8 - 6 * abs(strengths)), 1 + 0.99 * strengths
         )
         amounts = np.where(names == "solarize", 255 * (1 - abs(strengths)), amounts)
-        maps = _warp_maps(names, strengths, height, width)
+
+        def amount(name: str, most: float) -> np.ndarray:
+            return np.where(names == name, strengths * most, 0)
+
+        shears = amount("shear_x", 0.99), amount("shear_y", 0.99)
+        moves = np.trunc(np.stack([amount("translate_x", 32), amount("translate_y", 32)], axis=1))
+        maps = warp_maps(shears, amount("rotate", 135), moves, (height, width))
         return [Layer(np.where(np.isin(names, WARPS), "warp", names), amounts, maps)]
 
     def warp(self, x: Tensor, maps: np.ndarray) -> Tensor:
         return engine(x).warp(x, maps, self.interpolation == "nearest", colour_for(x, self.fill))
-
-
-def _warp_maps(names: np.ndarray, strengths: np.ndarray, height: int, width: int) -> np.ndarray:
-    def amount(name: str, most: float) -> np.ndarray:
-        return np.where(names == name, strengths * most, 0)
-
-    linear = unshear(amount("shear_x", 0.99), amount("shear_y", 0.99))
-    linear = linear @ unrotate(-np.radians(amount("rotate", 135)))
-    moves = np.trunc(np.stack([amount("translate_x", 32), amount("translate_y", 32)], axis=1))
-    # Shears hold the top left corner still, as in the paper's code.
-    pivots = np.where((names == "rotate")[:, None], centre(height, width), -0.5)
-    return source_maps(linear, pivots, moves)

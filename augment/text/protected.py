@@ -4,8 +4,6 @@ Code is often pasted without a fence, so the rules err towards protecting too mu
 costs a variant.
 """
 
-from __future__ import annotations
-
 import re
 
 HIDDEN = "\0"

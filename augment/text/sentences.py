@@ -1,7 +1,5 @@
 """Sentence reordering."""
 
-from __future__ import annotations
-
 import re
 from itertools import pairwise
 

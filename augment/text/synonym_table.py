@@ -1,7 +1,5 @@
 """A user's table of synonyms."""
 
-from __future__ import annotations
-
 import json
 import re
 import unicodedata

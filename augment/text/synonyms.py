@@ -1,7 +1,5 @@
 """Synonym replacement."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -4,8 +4,6 @@ WordNet lists every sense of a word, and nothing here can tell which one a sente
 two words count as synonyms only if both nearly always have the sense that they share.
 """
 
-from __future__ import annotations
-
 import re
 import threading
 import warnings

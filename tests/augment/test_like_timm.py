@@ -10,8 +10,7 @@ from PIL import Image
 
 import augment as A
 from augment.fields import VOID
-from augment.policies import timm_tables
-from augment.policies.timm_operations import OPERATIONS, Picks, is_warp
+from augment.policies.timm_operations import OPERATIONS, POLICIES, Picks, is_warp
 from tests.augment.batches import levels_apart, noise, rng
 
 theirs = pytest.importorskip("timm.data.auto_augment")
@@ -60,11 +59,11 @@ def test_warps_with_the_other_filters(x, monkeypatch):
         assert (distances(x, name, "nearest", monkeypatch) > 0.01).float().mean() < 0.02, name
 
 
-@pytest.mark.parametrize("name", timm_tables.POLICIES)
+@pytest.mark.parametrize("name", POLICIES)
 def test_the_policies_are_timms(name):
     steps = theirs.auto_augment_policy(name)
     wanted = tuple(tuple((op.name, op.prob, op.magnitude) for op in pair) for pair in steps)
-    assert timm_tables.POLICIES[name] == wanted
+    assert POLICIES[name] == wanted
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Tensors as the plain arrays that kernels take."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -12,7 +10,7 @@ from torch import Tensor
 
 from augment.kernels import buffers
 from augment.pixels import portable
-from augment.pixels.layout import is_channels_last
+from augment.pixels.engines import is_channels_last
 
 Array = np.ndarray
 

@@ -1,7 +1,5 @@
 """Blurring uint8 images a row at a time: first down the columns, then along the row."""
 
-from __future__ import annotations
-
 import numpy as np
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Filling a box of each image, with a colour or from another image."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +8,7 @@ from torch import Tensor
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes, rows
-from augment.pixels.parameters import Erase, Paste
+from augment.pixels.engines import Erase, Paste
 
 Shape = tuple[int, ...]
 SHORT_LINE = 256  # On rows shorter than this, a mask beats a copy for each row.

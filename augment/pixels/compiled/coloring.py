@@ -1,7 +1,5 @@
 """Changes of colour on uint8 images. They round down, as torchvision does."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, images, planes, rows, uint8_only
 from augment.pixels.compiled.jittering import HUE_STEP_BITS, jitter
-from augment.pixels.parameters import LUMA, Tones
+from augment.pixels.engines import LUMA, Tones
 
 RED, GREEN, BLUE = np.array(LUMA, np.float32)
 

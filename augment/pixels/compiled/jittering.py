@@ -7,8 +7,6 @@ would run a plain loop at the width of its floats, and spend most of its time in
 # Numba calls an intrinsic without its first argument.
 # mypy: disable-error-code="call-arg, arg-type"
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,7 @@ from augment.kernels.jit import kernel
 from augment.kernels.lanes import BYTE, FLOAT, INT, SHORT, Lanes
 from augment.kernels.memory import copy_run, keep_alive
 from augment.kernels.vectors import intrinsic
-from augment.pixels.parameters import LUMA
+from augment.pixels.engines import LUMA
 
 HUE_STEP_BITS = 13
 RUN = 32

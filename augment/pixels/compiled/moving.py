@@ -1,7 +1,5 @@
 """Operations that move pixels without changing their values."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +9,7 @@ from augment.kernels import buffers
 from augment.kernels.jit import helper, kernel
 from augment.kernels.memory import copy_run
 from augment.pixels.compiled.arrays import Array, empty_like, fill_lines, images, planes
-from augment.pixels.parameters import Overwrite, Windows
+from augment.pixels.engines import Overwrite, Windows
 
 
 def copy(x: Tensor) -> Tensor:

@@ -4,8 +4,6 @@ Each image is first packed into one 32-bit word a pixel, inside a frame of the f
 Then one read fetches all channels, and clamping a place is all that the outside needs.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
