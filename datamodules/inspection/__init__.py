@@ -1,1 +1,1 @@
-"""Looking at data: the user's scorers, issues.csv, and the report as a page."""
+"""Looking at data: the report as a page, issues.csv, and a batch. Start at `show`."""

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 
-from datamodules.inspection import figures, overlays
+from datamodules.inspection import figures
 from datamodules.inspection.figures import Captioned, as_array, shortened
 from datamodules.loading.transfer import tensors_in
 from datamodules.preparing.viewer import Annotated, Overlay, Viewer
@@ -37,12 +37,7 @@ class BatchView:
 
 def view_batch(batch: Any, split: str, count: int, viewer: Viewer, pixel_scale: Any) -> BatchView:
     """`pixel_scale` is the mean and std by which images were normalised, if that is known."""
-    fields = dict(_fields_of(batch))
-    if _is_list_of_views(views := fields.get("x")):
-        del fields["x"]
-        fields = {f"x[{at}]": view for at, view in enumerate(views)} | fields
-    elif _is_list_of_views(batch):
-        fields = {f"x[{at}]": view for at, view in enumerate(batch)}
+    fields = _fields_of(batch)
     shapes = [
         f"{shortened(name, 40)}: {str(value.dtype).removeprefix('torch.')} {tuple(value.shape)}"
         for name, value in islice(fields.items(), _SHOWN_SHAPES)
@@ -82,29 +77,35 @@ def _add_annotated(
     for image, overlay in zip(images, drawn, strict=False):
         if (pictures := _pictures(image[None], 1, pixel_scale)) is None:
             continue
-        shown.update(labels := overlays.classes_in(overlay, classes))
+        shown.update(labels := figures.classes_in(overlay, classes))
         figure = figures.annotated_thumbnail(Annotated(pictures[0], overlay), classes)
         caption = shortened(", ".join(str(classes[label]) for label in labels), 80)
         view.figures.append(Captioned(figure, caption))
     view.legend = [
-        (shortened(classes[label], 40), "#" + bytes(overlays.class_colour(label)).hex())
+        (shortened(classes[label], 40), "#" + bytes(figures.class_colour(label)).hex())
         for label in sorted(shown)[:_MOST_COLOURS]
     ]
 
 
-def _fields_of(batch: Any) -> Iterator[tuple[str, Any]]:
-    """The parts of a batch by name. Those of a pair are x and y."""
+def _fields_of(batch: Any) -> dict[str, Any]:
+    """The parts of a batch by name. Those of a pair are x and y, and views are x[0] and so on."""
     if isinstance(batch, Mapping):
-        yield from ((str(name), value) for name, value in batch.items())
-    elif isinstance(batch, tuple | list) and any(True for _ in tensors_in(batch)):
-        for at, value in enumerate(batch):
-            name = "xy"[at] if at < 2 else f"[{at}]"
-            yield from _fields_of(value) if isinstance(value, Mapping) else [(name, value)]
-    else:
-        yield "x", batch
+        return {str(name): value for name, value in batch.items()}
+    has_parts = isinstance(batch, tuple | list) and any(True for _ in tensors_in(batch))
+    parts = batch if has_parts and not _is_list_of_views(batch) else [batch]
+    fields = {}
+    for at, part in enumerate(parts):
+        name = "xy"[at] if at < 2 else f"[{at}]"
+        if isinstance(part, Mapping):
+            fields |= _fields_of(part)
+        elif _is_list_of_views(part):
+            fields |= {f"{name}[{number}]": view for number, view in enumerate(part)}
+        else:
+            fields[name] = part
+    return fields
 
 
-def _is_list_of_views(x: Any) -> TypeGuard[list[torch.Tensor]]:
+def _is_list_of_views(x: Any) -> bool:
     return isinstance(x, list) and all(torch.is_tensor(view) and view.ndim == 4 for view in x)
 
 

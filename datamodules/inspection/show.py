@@ -18,10 +18,10 @@ from datamodules.common.outputs import claim_file
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.inspection.batch_view import BatchView, view_batch
-from datamodules.inspection.cases import Gallery, count_items, groups_of
 from datamodules.inspection.charts import ClassChart, binned, class_chart
 from datamodules.inspection.figures import as_array, number, shortened, thumbnail
-from datamodules.inspection.issue_table import write_issues
+from datamodules.inspection.gallery import Gallery
+from datamodules.inspection.issues import count_items, groups_of, write_issues
 from datamodules.inspection.page import Page, head_of, is_our_page, render
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split, TokenSource
@@ -118,7 +118,6 @@ def _report(subject: Subject, **sections: Any) -> Any:
         noun="windows" if viewer.noun == "documents" else viewer.noun,
         is_text=viewer.is_text,
         totals={action: count_items(report, action) for action in ("dropped", "flagged")},
-        groups=groups,
         gallery=Gallery(viewer, groups),
         notes=notes,
         places=subject.places,

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from datamodules.inspection.batch_view import view_batch
-from datamodules.inspection.overlays import class_colour, draw
+from datamodules.inspection.figures import class_colour, draw
 from datamodules.preparing.viewer import Overlay, Viewer
 
 BLACK = np.zeros((20, 40, 3), np.uint8)
