@@ -7,13 +7,13 @@ from typing import Literal
 from datamodules.base import BaseDataModule
 from datamodules.images.cifar_kind import CIFAR10
 from datamodules.images.pipeline import ImageArguments
-from datamodules.images.properties import ImageProperties
+from datamodules.images.properties import PixelProperties
 from datamodules.images.quality.review import ReviewArguments
 from datamodules.preparing.class_settings import ClassArguments
 
 
 class CIFAR10DataModule(
-    ImageArguments, ReviewArguments, ClassArguments, BaseDataModule, ImageProperties
+    ImageArguments, ReviewArguments, ClassArguments, BaseDataModule, PixelProperties
 ):
     """CIFAR-10, from a copy in `data_dir` or downloaded.
 

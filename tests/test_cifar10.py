@@ -54,6 +54,7 @@ WRITERS = {
     "parquet": cifar_files.write_parquet,
     "python.tar.gz": archive(cifar_files.write_python, "gztar"),
     "binary.zip": archive(cifar_files.write_binary, "zip"),
+    "inner/binary.zip": lambda place, *data: WRITERS["binary.zip"](place / "inner", *data),
 }
 
 

@@ -2,11 +2,12 @@
 
 import io
 import pickle
+import re
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import product
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -22,59 +23,34 @@ BATCHES = {"train": [f"data_batch_{k}" for k in range(1, 6)], "test": ["test_bat
 IMAGE_SHAPE = (32, 32, 3)
 
 _NAMES = [name for names in BATCHES.values() for name in names]
+_ARCHIVE = re.compile(r"cifar[-_]?10(?!0).*\.(tar\.gz|tgz|tar|zip)", re.IGNORECASE)
 _IMAGE_BYTES = 32 * 32 * 3
 _REMEDY = "Replace it with a whole copy, or delete it to have CIFAR-10 downloaded."
 
 Samples = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Copy:
-    """The files of one copy: six batches, some parquet files, or one archive."""
+def find_copy(place: File) -> list[File]:
+    """The six batches, the parquet files or the archive at `place`, or in a folder below it.
 
-    files: list[File]
-
-    def read(self) -> dict[str, Samples]:
-        """Images as uint8 (count, 32, 32, 3), and labels, for "train" and "test"."""
-        if self.files[0].suffix == ".parquet":
-            return {
-                split: _joined([_read_parquet(path) for path in _of_split(self.files, split)])
-                for split in BATCHES
-            }
-        batches = {
-            PurePosixPath(name).stem: _read_batch(name, data) for name, data in self._blobs()
-        }
-        if missing := [name for name in _NAMES if name not in batches]:
-            raise DataError(f"{self.files[0]} lacks CIFAR-10's {', '.join(missing)}. {_REMEDY}")
-        return {split: _joined([batches[n] for n in names]) for split, names in BATCHES.items()}
-
-    def _blobs(self) -> Iterator[tuple[str, bytes]]:
-        if len(self.files) > 1:
-            for path in self.files:
-                with path.open() as stream:
-                    yield path.path, stream.read(limits.MAX_CIFAR_BATCH_BYTES)
-            return
-        yield from _batches_in(self.files[0])
-
-
-def find_copy(place: File) -> Copy | None:
-    """The copy at `place`, or up to two folders below it. Unpacked files are preferred."""
+    Unpacked files are preferred. The list is empty if there is no copy.
+    """
     if place.is_file():
-        return Copy([place])
+        return [place]
     inner = _in(place, folders=True)
-    deeper = (
-        below for one in inner if "cifar" in one.name.lower() for below in _in(one, folders=True)
-    )
-    folders = [place, *inner, *deeper]
-    incomplete = None
-    for folder in folders:
-        for suffix in ("", ".bin"):
-            files = [folder / f"{name}{suffix}" for name in _NAMES]
-            missing = [path for path in files if not path.is_file()]
-            if not missing:
-                return Copy(files)
-            if len(missing) < len(files):
-                incomplete = incomplete or missing[0]
+    folders = [place, *inner]
+    for folder in inner:
+        if "cifar" in folder.name.lower():
+            folders += _in(folder, folders=True)
+
+    incomplete = []
+    for folder, suffix in product(folders, ("", ".bin")):
+        files = [folder / f"{name}{suffix}" for name in _NAMES]
+        missing = [file for file in files if not file.is_file()]
+        if not missing:
+            return files
+        if len(missing) < len(files):
+            incomplete += missing
     for folder in folders:
         # Any data set has files of these names, so the folder's own name has to tell.
         below = folder.path[len(place.path) + 1 :].lower()
@@ -82,17 +58,29 @@ def find_copy(place: File) -> Copy | None:
             parquet = [f for f in _in(folder) if f.suffix == ".parquet" and f.name[0] != "."]
             train, test = (_of_split(parquet, split) for split in BATCHES)
             if train and test:
-                return Copy(train + test)
-    for path in _in(place):
-        name = path.name.lower().replace("-", "").replace("_", "")
-        is_archive = name.endswith((".tar.gz", ".tgz", ".tar", ".zip"))
-        if is_archive and name.startswith("cifar10") and not name.startswith("cifar100"):
-            return Copy([path])
+                return train + test
+    for folder in folders:
+        if archives := [file for file in _in(folder) if _ARCHIVE.fullmatch(file.name)]:
+            return archives[:1]
     if incomplete:
         raise MissingFileError(
-            f"{incomplete} is missing. Restore it, or delete its folder to download a new copy."
+            f"{incomplete[0]} is missing. Restore it, or delete its folder to download a new copy."
         )
-    return None
+    return []
+
+
+def read_copy(files: list[File]) -> dict[str, Samples]:
+    """Images as uint8 (count, 32, 32, 3), and labels, for "train" and "test"."""
+    if files[0].suffix == ".parquet":
+        return {
+            split: _joined([_read_parquet(file) for file in _of_split(files, split)])
+            for split in BATCHES
+        }
+    contents = _batches_in(files[0]) if len(files) == 1 else map(_unpacked_batch, files)
+    batches = {PurePosixPath(name).stem: _read_batch(name, data) for name, data in contents}
+    if missing := [name for name in _NAMES if name not in batches]:
+        raise DataError(f"{files[0]} lacks CIFAR-10's {', '.join(missing)}. {_REMEDY}")
+    return {split: _joined([batches[name] for name in names]) for split, names in BATCHES.items()}
 
 
 def _in(folder: File, folders: bool = False) -> list[File]:
@@ -106,6 +94,11 @@ def _in(folder: File, folders: bool = False) -> list[File]:
 def _of_split(files: list[File], split: str) -> list[File]:
     named = splits_of_files([path.name for path in files])
     return [path for path, own in zip(files, named, strict=True) if own == split]
+
+
+def _unpacked_batch(file: File) -> tuple[str, bytes]:
+    with file.open() as stream:
+        return file.path, stream.read(limits.MAX_CIFAR_BATCH_BYTES)
 
 
 def _batches_in(archive: File) -> Iterator[tuple[str, bytes]]:
@@ -221,13 +214,10 @@ class _ArraysOnly(pickle.Unpickler):
     """Builds lists, dicts and arrays of numbers. Nothing that the pickle names is called."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name == "dtype":
+        is_numpy = module.partition(".")[0] == "numpy"
+        if is_numpy and name == "dtype":
             return _PickledType
-        if module.partition(".")[0] == "numpy" and name in (
-            "ndarray",
-            "_reconstruct",
-            "_frombuffer",
-        ):
+        if is_numpy and name in ("ndarray", "_reconstruct", "_frombuffer"):
             return _PickledArray
         if (module, name) == ("_codecs", "encode"):  # How protocol 2 writes bytes.
             return _latin1

@@ -13,7 +13,7 @@ from datamodules.cache import Cache, Draft, Mapped, address_of
 from datamodules.cache.listings import Listed
 from datamodules.common import checks
 from datamodules.errors import MissingFileError
-from datamodules.images.cifar_files import Copy, find_copy
+from datamodules.images.cifar_files import find_copy, read_copy
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit
 from datamodules.images.quality.kinds import SUSPECT_LABEL
 from datamodules.images.quality.review import Review, ReviewArguments
@@ -40,6 +40,7 @@ MIRRORS = [
     Remote(f"https://www.cs.toronto.edu/~kriz/{ARCHIVE_NAME}", ARCHIVE_MD5),
     Remote(f"https://dataset.bj.bcebos.com/cifar/{ARCHIVE_NAME}", ARCHIVE_MD5),
 ]
+_ARRAYS = ("images", "moments", "labels")
 
 
 class CIFAR10(Kind):
@@ -119,24 +120,21 @@ class CIFAR10(Kind):
         return self.pipeline.batches(split, prepared, images, built_in)
 
     def _look(self, cache: Cache) -> Listed:
-        copy = self._find_or_download()
-        files = copy.files
+        files = find_copy(self.data_dir) or [self._download()]
         stamps = [file.stamp() for file in files]
         content = FileContents(files, stamps, [file.name for file in files])
-        build = partial(_write_cache, copy)
+        build = partial(_write_cache, files)
         entry = cache.entry("cifar10", str(self.data_dir), {}, stamps, build, content=content)
         return Listed(address_of(entry.folder))
 
-    def _find_or_download(self) -> Copy:
-        if copy := find_copy(self.data_dir):
-            return copy
+    def _download(self) -> File:
         if not self.download or not self.data_dir.is_on_disk:
             raise MissingFileError(
                 f"data_dir {self.data_dir} holds no CIFAR-10. Put {ARCHIVE_NAME} there, "
                 "or set download=True for a local folder."
             )
         download(MIRRORS, Path(self.data_dir / ARCHIVE_NAME))
-        return Copy([self.data_dir / ARCHIVE_NAME])
+        return self.data_dir / ARCHIVE_NAME
 
 
 def _reader(split: SplitData[tuple[Mapped, Mapped]]) -> ReadImage:
@@ -148,12 +146,9 @@ def _moments_in_use(split: SplitData[tuple[Mapped, Mapped]]) -> Moments:
     return moments[:, 0], moments[:, 1]
 
 
-_ARRAYS = ("images", "moments", "labels")
-
-
-def _write_cache(copy: Copy, draft: Draft) -> dict[str, Any]:
+def _write_cache(files: list[File], draft: Draft) -> dict[str, Any]:
     details = {}
-    for split, (images, labels) in copy.read().items():
+    for split, (images, labels) in read_copy(files).items():
         draft.require_space(images.nbytes)
         moments = np.concatenate(
             [_moments(images[i : i + 256]) for i in range(0, len(images), 256)]

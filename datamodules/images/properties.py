@@ -10,10 +10,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-class ImageProperties:
+class PixelProperties:
     """Goes after `BaseDataModule` among a DataModule's base classes."""
-
-    _data_state: Any
 
     @property
     @abstractmethod
@@ -41,6 +39,12 @@ class ImageProperties:
     def std(self) -> tuple[float, ...]:
         """What each channel is then divided by."""
         return tuple(self.statistics["std"])
+
+
+class ImageProperties(PixelProperties):
+    """Those of DataModules that read photos into a table of samples."""
+
+    _data_state: Any
 
     def to_table(self) -> "pa.Table":
         """The samples as they were understood, in an Arrow table that can be given as `root`.
