@@ -5,13 +5,13 @@ import math
 import os
 import re
 import stat
-from typing import BinaryIO
 
 from datamodules.common import limits
 from datamodules.errors import DataError
 
 HEAD_BYTES = 352
 _READ_WITHOUT_A_LOOK_BYTES = 16_000_000
+NO_PERMISSION = "no permission to read it"
 MEDICAL = ("DICOM", "NIfTI")
 
 # The names are Pillow's. Only these decoders ever see a user's file.
@@ -52,35 +52,25 @@ class Unavailable(Unreadable):
     """The file gives no image to this user at this moment. It is tried again at each start."""
 
 
-class Denied(Unavailable):
-    def __init__(self, reason: str = "no permission to read it") -> None:
-        super().__init__(reason)
-
-
 def read_file(path: str) -> bytes:
-    """The bytes of a local file that should be an image."""
+    """The bytes of a local file that should be an image. A large one is judged by its start."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):  # Opening a pipe would never return.
             raise Unreadable("not a regular file")
         with open(path, "rb", buffering=0) as file:
-            return read_limited(file, status.st_size)
+            refuse_large(status.st_size)
+            if status.st_size > _READ_WITHOUT_A_LOOK_BYTES:
+                image_format(file.read(HEAD_BYTES))
+                file.seek(0)
+            return file.read()
     except PermissionError:
-        raise Denied from None
+        raise Unavailable(NO_PERMISSION) from None
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
             raise Unavailable("a missing file, or a broken link") from None
         # This may pass, so it must not be cached as the file's fault.
         raise DataError(f"{path} cannot be read ({error.strerror}). Check the disk.") from error
-
-
-def read_limited(file: BinaryIO, size: int) -> bytes:
-    """All of a file of `size` bytes. A large one is first judged by its size and its start."""
-    refuse_large(size)
-    if size > _READ_WITHOUT_A_LOOK_BYTES:
-        image_format(file.read(HEAD_BYTES))
-        file.seek(0)
-    return file.read()
 
 
 def refuse_large(size: int) -> None:

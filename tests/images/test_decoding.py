@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps, PngImagePlugin
 
 from datamodules.images.formats import Unreadable, read_file
-from datamodules.images.storage.decode import decode
-from datamodules.images.storage.decoders import values
+from datamodules.images.storage.decode import decode, read_header
+from datamodules.images.storage.decoders import decoded as decoding
 from tests.images.photos import decibels, encoded, picture, pixels_of, plain, put, write
 
 PHOTO = picture(0, 48, 64)
@@ -49,6 +49,7 @@ def test_every_exif_orientation_comes_out_upright(tmp_path, kind, orientation):
         upright = np.asarray(ImageOps.exif_transpose(image))
     assert upright.shape == ((64, 48, 3) if orientation > 4 else (48, 64, 3))
     assert decibels(decode(data).pixels, upright) > 45
+    assert read_header(data).shape == upright.shape[:2]
 
 
 def test_transparent_pixels_are_laid_on_white():
@@ -320,7 +321,7 @@ def test_a_large_image_is_converted_in_strips_to_the_same_pixels(monkeypatch, mo
     image = Image.fromarray(DEEP[..., 0] if mode == "I;16" else DEEP[..., :4].astype(np.uint8))
     data = encoded(image.convert(mode))
     whole = decode(data).pixels
-    monkeypatch.setattr(values, "_STRIP_PIXELS", 170)
+    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 170)
     assert np.array_equal(decode(data).pixels, whole)
 
 

@@ -9,7 +9,7 @@ from PIL import ImageFile
 from datamodules import DataError
 from datamodules.cache import entries
 from datamodules.images import formats
-from datamodules.images.storage import build, copies, estimate, store
+from datamodules.images.storage import build, copies, store
 from datamodules.images.storage.decoders import png
 from tests.images.photos import (
     any_classes,
@@ -104,7 +104,7 @@ def test_users_who_share_a_cache_each_get_what_they_may_read(tmp_path, monkeypat
 
     def limited_read(path):
         if path == secret:
-            raise formats.Denied
+            raise formats.Unavailable(formats.NO_PERMISSION)
         return formats.read_file(path)
 
     for may_read in (first_may_read, not first_may_read) * 2:
@@ -119,23 +119,22 @@ def test_users_who_share_a_cache_each_get_what_they_may_read(tmp_path, monkeypat
         assert_shows_the_files(dm, {name: name for name in NAMES if may_read or name != NAMES[3]})
 
 
-@pytest.mark.parametrize(
-    ("function", "error"), [("formats.read_limited", PermissionError), ("png.decode", MemoryError)]
-)
-def test_a_failure_of_the_moment_is_tried_again(tmp_path, monkeypatch, function, error):
-    module, name = function.split(".")
-    module = {"formats": formats, "png": png}[module]
-    root, working = write(tmp_path, *NAMES), getattr(module, name)
-    cursed = (root / NAMES[3]).read_bytes()
+@pytest.mark.parametrize("error", [PermissionError, MemoryError])
+def test_a_failure_of_the_moment_is_tried_again(tmp_path, monkeypatch, error):
+    root = write(tmp_path, *NAMES)
+    cursed = root / NAMES[3]
+    module, name, working, argument = {
+        PermissionError: (formats, "open", open, str(cursed)),
+        MemoryError: (png, "decode", png.decode, cursed.read_bytes()),
+    }[error]
 
-    def failing(*arguments):
-        result = working(*arguments)
-        if any(value == cursed for value in (result, *arguments) if isinstance(value, bytes)):
+    def failing(first, *others, **options):
+        if first == argument:
             raise error
-        return result
+        return working(first, *others, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(module, name, failing)
+        patch.setattr(module, name, failing, raising=False)
         for _cold_then_warm in range(2):
             assert reported(any_classes(root, image_size=(12, 16))) == {NAMES[3]: "unreadable"}
     for _updated_then_warm in range(2):
@@ -184,7 +183,7 @@ def test_auto_storage_turns_to_jpeg_only_for_jpegs_of_a_large_set(tmp_path, monk
     put(tmp_path / "a.jpg", picture(0))
     put(tmp_path / "b.png", picture(1))
     assert store_of(any_classes(tmp_path)).records["encoding"].tolist() == [store.PIXELS] * 2
-    monkeypatch.setattr(estimate, "LARGEST_AUTO_RAW_BYTES", 1500)
+    monkeypatch.setattr(build, "LARGEST_AUTO_RAW_BYTES", 1500)
     put(tmp_path / "c.png", picture(2))
     dm = any_classes(tmp_path, image_size=(12, 16))
     assert store_of(dm).records["encoding"].tolist() == [store.JPEG, store.PIXELS, store.PIXELS]

@@ -1,1 +1,1 @@
-"""Judgement calls on images: faults, near-duplicates and suspect labels. See `module`."""
+"""Judgement calls on images: faults, near-duplicates and suspect labels."""

@@ -9,7 +9,7 @@ from numpy import float32, uint64
 
 from augment.kernels.jit import helper
 from datamodules.images.quality.layout import BLUE_AT, BOX_AT, COLOUR_SIDE, FILLED_AT, RED_AT, SIDE
-from datamodules.images.quality.scores import spread
+from datamodules.images.quality.sketches import colour_spread
 
 Box = tuple[int, int, int, int]  # Top, bottom, left and right.
 
@@ -95,12 +95,7 @@ def _is_paper(sketch: np.ndarray) -> bool:
     bright = 0
     for at in range(RED_AT):
         bright += sketch[at] >= PAPER_LEVEL
-    return 2 * bright > RED_AT and _colour_spread(sketch) < PAPER_COLOUR
-
-
-@helper
-def _colour_spread(sketch: np.ndarray) -> float:
-    return max(spread(sketch[RED_AT:BLUE_AT]), spread(sketch[BLUE_AT:BOX_AT]))
+    return 2 * bright > RED_AT and colour_spread(sketch) < PAPER_COLOUR
 
 
 @helper
@@ -125,7 +120,7 @@ def _shared_marks(a: np.ndarray, b: np.ndarray, box: Box, gain: float) -> float:
 @helper
 def _compare_colour(one: np.ndarray, other: np.ndarray, warp: np.ndarray) -> float:
     """The share of colour that differs. A copy that was made grey has none to compare."""
-    if min(_colour_spread(one), _colour_spread(other)) == 0:
+    if min(colour_spread(one), colour_spread(other)) == 0:
         return 0.0
     unlike = total = 0.0
     for at in (RED_AT, BLUE_AT):

@@ -1,26 +1,34 @@
-"""The one look at an image, while it is decoded for the cache: its scores, sketch and hash."""
+"""The one look at an image, while it is decoded for the cache: its scores, sketch and hash.
+
+Each score reads a small part of the image, or a small copy of it.
+"""
+
+# Numba widens numbers as it needs to.
+# mypy: disable-error-code="assignment, operator"
 
 import numpy as np
-from numpy import float32, uint8, uint16, uint32, uint64
+from numpy import float32, int32, uint8, uint16, uint32, uint64
 
 from augment.kernels.jit import helper, kernel
-from datamodules.images.quality import scores, sketching
 from datamodules.images.quality.layout import (
     BLANK,
-    BLUE_AT,
     BLURRY,
-    BOX_AT,
     COLOUR_SIDE,
     DARK,
     NOISY,
     OVEREXPOSED,
     RED_AT,
 )
+from datamodules.images.quality.sketches import colour_spread, content_box, draw, spread, write_hash
 
 JUDGED_SIDE = 448  # A JPEG is judged at the smallest fraction whose short side is this long.
 VIEW_SIDE = 128  # Blur is judged on a copy whose short side is at most this.
 LEAST_HASHED_SPREAD = 2.0
 _ROWS_AT_ONCE = 256
+LEAST_BLURRED_SIDE = 20  # Below this, a soft edge is the whole picture.
+PATCHES, PATCH_HEIGHT, PATCH_WIDTH = 7, 6, 16
+COLOUR_FRINGE = 24
+LIT, BRIGHT, DULL, WHITE, CLIPPED, BURNT = 64, 160, 220, 240, 250, 254
 
 
 def measure_quality(pixels: np.ndarray, measures: np.void) -> np.ndarray:
@@ -54,19 +62,18 @@ def _measure(pixels: np.ndarray, found: np.ndarray, image_hash: np.ndarray) -> n
     side = min(height, width) // factor
     # Views differ in size, but small images are not judged as if they had been enlarged.
     scale = (VIEW_SIDE / max(side, 0.7 * VIEW_SIDE)) ** 0.5 if side >= VIEW_SIDE // 2 else 1.0
-    found[BLURRY] = scores.blur(view) * scale
-    found[NOISY] = scores.noise(pixels)
+    found[BLURRY] = _blur(view) * scale
+    found[NOISY] = _noise(pixels)
     samples = _samples(pixels, 0, height, 0, width)
-    found[OVEREXPOSED], found[DARK] = scores.exposure(samples)
+    found[OVEREXPOSED], found[DARK] = _exposure(samples)
 
-    top, bottom, left, right = box = sketching.content_box(view)
+    top, bottom, left, right = box = content_box(view)
     if (bottom - top) * (right - left) < view.size:
         samples = _samples(pixels, top * factor, bottom * factor, left * factor, right * factor)
-    sketch = sketching.draw(view, box, samples)
-    colourful = max(scores.spread(sketch[RED_AT:BLUE_AT]), scores.spread(sketch[BLUE_AT:BOX_AT]))
-    found[BLANK] = 1 / (1 + max(scores.spread(view.ravel()), colourful))
-    if scores.spread(sketch[:RED_AT]) >= LEAST_HASHED_SPREAD:
-        sketching.write_hash(sketch, image_hash)
+    sketch = draw(view, box, samples)
+    found[BLANK] = 1 / (1 + max(spread(view.ravel()), colour_spread(sketch)))
+    if spread(sketch[:RED_AT]) >= LEAST_HASHED_SPREAD:
+        write_hash(sketch, image_hash)
     return sketch
 
 
@@ -120,3 +127,118 @@ def _samples(pixels: np.ndarray, top: int, bottom: int, left: int, right: int) -
                 row[at + step + step],
             )
     return samples
+
+
+@helper
+def _blur(view: np.ndarray) -> float:
+    """The width of the sharpest edges, in the direction in which they are widest.
+
+    That is slope over curvature. Fourth powers let the strongest edges decide, so a sharp subject
+    before a soft background is sharp, and contrast cancels out.
+    """
+    height, width = view.shape
+    if min(height, width) < LEAST_BLURRED_SIDE:
+        return 0.0
+    flat, worst = view.reshape(-1), 0.0
+    slopes, bends = np.empty(width - 2, float32), np.empty(width - 2, float32)
+    for step in (1, width, width - 1, width + 1):
+        slopes[:], bends[:] = 0, 0
+        for y in range(1, height - 1):
+            at = y * width + 1
+            before, here, after = flat[at - step :], flat[at:], flat[at + step :]
+            for x in range(uint64(width - 2)):
+                a, b, c = float32(before[x]), float32(here[x]), float32(after[x])
+                slope, bend = (a - c) * (a - c), (a + c - b - b) * (a + c - b - b)
+                slopes[x] += slope * slope
+                bends[x] += bend * bend
+        # The added constant makes a direction without any edge count as sharp.
+        ratio = (slopes.sum() / (bends.sum() + height * width)) ** 0.25
+        worst = max(worst, ratio * (1.0 if step in (1, width) else 1.2))
+    return worst
+
+
+@helper
+def _noise(pixels: np.ndarray) -> float:
+    """The grain of the calmest patches, in levels. Texture rarely covers them all."""
+    height, width, channels = pixels.shape
+    if height < PATCH_HEIGHT + 2 or width < PATCH_WIDTH + 2:
+        return 0.0
+    rows, columns = min(PATCHES, height // PATCH_HEIGHT), min(PATCHES, width // PATCH_WIDTH)
+    green, calmest = pixels.reshape(-1)[channels // 2 :], np.full(rows * columns // 10 + 1, np.inf)
+    patch = np.empty((PATCH_HEIGHT + 2, PATCH_WIDTH + 2), float32)
+    for number in range(rows * columns):
+        top = (2 * (number // columns) + 1) * (height - PATCH_HEIGHT - 2) // (2 * rows)
+        left = (2 * (number % columns) + 1) * (width - PATCH_WIDTH - 2) // (2 * columns)
+        for y in range(PATCH_HEIGHT + 2):
+            line = green[((top + y) * width + left) * channels :]
+            for x in range(PATCH_WIDTH + 2):
+                patch[y, x] = line[uint64(x * channels)]
+        grain = _grain(patch)
+        for place in range(len(calmest)):
+            calmest[place], grain = min(calmest[place], grain), max(calmest[place], grain)
+    return calmest[-1]
+
+
+@helper
+def _grain(patch: np.ndarray) -> float:
+    """Both estimates are the variance of white noise. In texture, the coarse one is larger."""
+    fine = coarse = float32(0)
+    for y in range(PATCH_HEIGHT):
+        above, here, below = patch[y], patch[y + 1], patch[y + 2]
+        for x in range(PATCH_WIDTH):
+            left = above[x] + below[x] - here[x] - here[x]
+            middle = above[x + 1] + below[x + 1] - here[x + 1] - here[x + 1]
+            right = above[x + 2] + below[x + 2] - here[x + 2] - here[x + 2]
+            bend = left + right - middle - middle
+            across, down = here[x + 2] - here[x], below[x + 1] - above[x + 1]
+            fine += bend * bend
+            coarse += across * across + down * down
+    count = PATCH_HEIGHT * PATCH_WIDTH
+    fine_variance, coarse_variance = fine / (36 * count), coarse / (4 * count)
+    return fine_variance**1.5 / max(fine_variance, coarse_variance, 1e-6)
+
+
+@helper
+def _exposure(samples: np.ndarray) -> tuple[float, float]:
+    """How overexposed and how dark a grid of RGB samples is, both from 0 to 1.
+
+    Overexposed is the share of lit pixels that are clipped or, if that is higher, how far the
+    shadows are lifted in a picture that reaches white.
+    Dark is how far the highlights stay below white.
+    """
+    side = len(samples)
+    shadows, highlights = np.zeros(256, int32), np.zeros(256, int32)
+    bright = clipped = coloured = clipped_colour = white_border = 0
+    for y in range(side):
+        for x in range(side):
+            red, green, blue = samples[y, x, 0], samples[y, x, 1], samples[y, x, 2]
+            least, most = min(red, green, blue), max(red, green, blue)
+            # Vivid colours have a dark channel, and JPEG leaves a slightly darker one at edges.
+            shadows[min((77 * red + 150 * green + 29 * blue) >> 8, least + COLOUR_FRINGE)] += 1
+            highlights[most] += 1
+            bright += green >= BRIGHT
+            clipped += green >= CLIPPED
+            coloured += (least < WHITE) & (most >= LIT)
+            clipped_colour += (least < WHITE) & (most >= CLIPPED)
+            white_border += (least >= WHITE) & (min(x, y, side - 1 - x, side - 1 - y) == 0)
+    count = side * side
+    # White skies clip green, and vivid colours clip some channel. Overexposure does both.
+    share = clipped_colour / (coloured + count / 25)
+    has_backdrop = white_border > 0.9 * 4 * (side - 1)
+    share = (share + (0 if has_backdrop else clipped / (bright + count / 100))) / 2
+    deepest = _level_at(shadows, count // 200)
+    brightest = _level_at(highlights, count - count // 100 - 1)
+    # A dull picture has no deep shadows either, but it stays well below white.
+    whiteness = min(max((brightest - DULL) / (WHITE - DULL), 0.0), 1.0)
+    # If the highlights are not burnt out, the shadows must be paler still.
+    washed_out = (0.85 if brightest >= BURNT else 0.68) * whiteness * deepest / 255
+    return max(share, washed_out), 1 - brightest / 255
+
+
+@helper
+def _level_at(histogram: np.ndarray, rank: int) -> int:
+    level = 0
+    while rank >= histogram[level]:
+        rank -= histogram[level]
+        level += 1
+    return level

@@ -72,9 +72,8 @@ class Review:
             return []
         if viewer.items["train"].labels is None:
             raise DataError("Suspect labels need one class for each image. Leave out label_model.")
-        cache = context.settings.cache
-        search = suspects.Search(cache, model, viewer.reader, viewer.pixel_versions)
-        run = partial(search.flag, viewer.items, context.classes, threshold, context.report)
+        search = suspects.Search(context.settings.cache, model, viewer)
+        run = partial(search.flag, context.classes, threshold, context.report)
         return [Check((SUSPECT_LABEL,), run)]
 
     def _model(self, drop: Collection[str]) -> str | None:

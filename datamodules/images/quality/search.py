@@ -15,9 +15,14 @@ import numpy as np
 from numpy import int32, uint64
 
 from augment.kernels.jit import helper, kernel
-from datamodules.images.quality import symmetry
 from datamodules.images.quality.compare import similarity
 from datamodules.images.quality.layout import HASH_BYTES, HASH_NORM
+from datamodules.images.quality.sketches import (
+    SYMMETRIES,
+    turned_alike,
+    turned_product,
+    turned_sketch,
+)
 
 NEIGHBOURS, TURNED_NEIGHBOURS = 6, 2
 LEAST_PRODUCT = int(0.5 * HASH_NORM**2)
@@ -94,7 +99,7 @@ def likely_turned_pairs(
     for _ in range(TURNED_SORTS):  # Each has its own rule, since edited copies may fall apart.
         direction = rng.standard_normal(HASH_BYTES, np.float32)
         for chunk in _chunks(rows):
-            turned[chunk] = symmetry.turned_alike(hashes.take(chunk, 0), direction)
+            turned[chunk] = turned_alike(hashes.take(chunk, 0), direction)
         order = _random_order(turned, rows, rng) if len(rows) > window else rows
         _scan_in_chunks(turned, order, window, nearest, products)
     nearest[:, TURNED_NEIGHBOURS:] = -1
@@ -253,12 +258,12 @@ def _best_similarity(
 ) -> float:
     """That of the images as they are or, if `turned`, in the symmetries that their hashes allow."""
     best = 0.0
-    for turn in range(symmetry.SYMMETRIES if turned else 1):
+    for turn in range(SYMMETRIES if turned else 1):
         if turned:
-            product = symmetry.turned_product(hashes[one], hashes[other], turn)
+            product = turned_product(hashes[one], hashes[other], turn)
             if product < LEAST_TURNED_PRODUCT:
                 continue
-        best = max(best, similarity(sketches[one], symmetry.turned_sketch(sketches[other], turn)))
+        best = max(best, similarity(sketches[one], turned_sketch(sketches[other], turn)))
     return best
 
 

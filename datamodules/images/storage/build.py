@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -23,18 +23,30 @@ from datamodules.cache import (
     stable_groups,
     write_blobs,
 )
-from datamodules.images.formats import Denied, Unavailable, Unreadable
+from datamodules.images.formats import NO_PERMISSION, Unavailable, Unreadable, format_of
 from datamodules.images.quality.layout import SKETCH_BYTES
 from datamodules.images.samples.originals import Originals
-from datamodules.images.storage import copies, estimate
-from datamodules.images.storage.decode import decode
-from datamodules.images.storage.ingest import DecodeSettings, Policy, ingest, unreadable
+from datamodules.images.storage import copies
+from datamodules.images.storage.decode import decode, read_header
+from datamodules.images.storage.ingest import (
+    DecodeSettings,
+    Policy,
+    encoding_for,
+    ingest,
+    unreadable,
+)
 from datamodules.images.storage.moved import RowContents
-from datamodules.images.storage.store import INDEX, RECORD, SKETCHES, UNREADABLE, Store
+from datamodules.images.storage.store import INDEX, PIXELS, RECORD, SKETCHES, UNREADABLE, Store
+from datamodules.loading.threads import map_on_threads
 
-LAYOUT_VERSION = 6
+LAYOUT_VERSION = 7
 MOST_THREADS = 32  # They share one interpreter and one disk.
 FEWEST_UNITS, SMALLEST_UNIT, LARGEST_UNIT = 64, 4, 2048
+LARGEST_AUTO_RAW_BYTES = 4_000_000_000
+# The size of a cache is estimated from a sample of headers.
+_FEWEST_SAMPLES, _MOST_SAMPLES, _SAMPLING_THREADS = 4, 200, 8
+_JPEG_SHARE = 0.15  # Of the pixels' size, for a detailed photo at the default quality.
+_INDEX_SHARE = 0.15  # Of a JPEG's size.
 # Stands in for the version of a file that this user may not read, so that they get an entry of
 # their own in place of one with its pixels.
 DENIED_VERSION = 0
@@ -142,9 +154,8 @@ class _UnitBuilder:
             if self.previous and (old := int(self.previous_rows[row])) >= 0:
                 records[at], sketches[at] = self.previous.records[old], self.previous.sketches[old]
                 yield self.previous.blobs[old]
-                continue
-            if self.versions[row] == DENIED_VERSION:  # Not to be retried: the version says it.
-                yield unreadable(records[at], Unreadable(str(Denied())))
+            elif self.versions[row] == DENIED_VERSION:  # Not to be retried: the version says it.
+                yield unreadable(records[at], Unreadable(NO_PERMISSION))
             else:
                 yield ingest(
                     self.originals, row, self.decoding, self.policy, records[at], sketches[at]
@@ -154,7 +165,7 @@ class _UnitBuilder:
 def _build(
     originals: Originals, versions: np.ndarray, decoding: DecodeSettings, storage: str, draft: Draft
 ) -> dict[str, Any]:
-    policy = estimate.choose_policy(storage, originals, decoding)
+    policy = _choose_policy(storage, originals, decoding)
     previous = None
     if draft.previous and draft.previous.details["policy"] == policy:
         previous = Store(draft.previous)
@@ -166,7 +177,7 @@ def _build(
         is_new[run] = not draft.knows(units[-1].key)
 
     to_decode = np.flatnonzero(is_new & (previous_rows < 0))
-    needed = estimate.stored_bytes(originals, to_decode, decoding, policy)
+    needed = _estimate_bytes(originals, to_decode, decoding, policy)
     if previous:
         needed += int(previous.blobs.sizes[previous_rows[is_new & (previous_rows >= 0)]].sum())
     draft.require_space(needed + len(versions) * (SKETCH_BYTES + 2 * RECORD.itemsize))
@@ -211,3 +222,44 @@ def _unit_size(images: int) -> int:
     """A power of two, so that it seldom changes as a set grows. It is the same on any machine."""
     wanted = min(max(images // FEWEST_UNITS, SMALLEST_UNIT), LARGEST_UNIT)
     return 1 << (wanted.bit_length() - 1)
+
+
+def _choose_policy(storage: str, originals: Originals, decoding: DecodeSettings) -> Policy:
+    """What "auto" means for this data. Nothing about the machine counts."""
+    if decoding.full_depth:
+        return "raw"
+    if storage != "auto":
+        return cast(Policy, storage)
+    raw_bytes = _estimate_bytes(originals, np.arange(len(originals.names)), decoding, "raw")
+    return "raw" if raw_bytes <= LARGEST_AUTO_RAW_BYTES else "mixed"
+
+
+def _estimate_bytes(
+    originals: Originals, rows: np.ndarray, decoding: DecodeSettings, policy: Policy
+) -> int:
+    """How much the cache needs for these images."""
+
+    def stored_bytes(row: int) -> float:
+        try:
+            data = originals.read(row)
+            header = read_header(data)
+            shape = decoding.stored_shape(*header.shape)
+        except Exception:  # The decode will say what is wrong with it.
+            return 0
+        kind = format_of(data)
+        if policy == "none":
+            return len(data) * _INDEX_SHARE if kind == "JPEG" else 0
+        channels = header.channels if decoding.channels == 3 else decoding.channels
+        depth = header.depth if decoding.value_range is None else 1
+        size = shape[0] * shape[1] * channels * depth
+        if encoding_for(policy, kind, depth, shape) == PIXELS:
+            return size
+        is_kept = kind == "JPEG" and shape == header.shape
+        return len(data) * (1 + _INDEX_SHARE) if is_kept else size * _JPEG_SHARE
+
+    if not len(rows):
+        return 0
+    count = min(_FEWEST_SAMPLES + len(rows) // 50, _MOST_SAMPLES, len(rows))
+    sample = rows[(2 * np.arange(count) + 1) * len(rows) // (2 * count)].tolist()
+    sizes = list(map_on_threads(stored_bytes, sample, _SAMPLING_THREADS, ahead=_SAMPLING_THREADS))
+    return int(np.mean(sizes) * len(rows))

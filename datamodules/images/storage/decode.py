@@ -1,13 +1,12 @@
 """Turns a file's bytes into upright pixels or, from its header alone, into its size."""
 
-from typing import NamedTuple
-
-from PIL import Image
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from datamodules.images.formats import Unavailable, Unreadable, image_format
-from datamodules.images.storage.decoders import bands, jpeg, pillow, png
-from datamodules.images.storage.decoders.decoded import Decoded
-from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_in, swaps_sides
+from datamodules.images.storage.decoders import jpeg, pillow, png
+from datamodules.images.storage.decoders.decoded import Decoded, Header
+from datamodules.images.storage.decoders.orientation import orientation_of, upright_shape
 
 
 def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decoded:
@@ -20,9 +19,9 @@ def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decod
         channels: Any number but 1 and 3 asks for just so many bands, in place of a picture.
     """
     kind = image_format(data)
-    try:
+    with decoder_errors(kind):
         if channels not in (1, 3):
-            return bands.decode(data, kind, channels)
+            return _decode_bands(data, kind, channels)
         if kind == "JPEG":
             return jpeg.decode(data, min_side)
         if kind == "PNG":
@@ -32,6 +31,31 @@ def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decod
 
             return tiff.decode(data)
         return pillow.decode(data, kind)
+
+
+def read_header(data: bytes) -> Header:
+    kind = image_format(data)
+    with decoder_errors(kind):
+        if kind == "TIFF":
+            from datamodules.images.storage.decoders import tiff
+
+            return tiff.read_header(data)
+        orientation = None
+        if kind == "PNG":
+            data, orientation = png.without_metadata(data)
+        with pillow.open_image(data, kind) as image:
+            orientation = orientation or orientation_of(image, kind)
+            shape, mode = upright_shape(image.height, image.width, orientation), image.mode
+    if mode[0] in "IF":
+        return Header(shape, orientation, 1, 2 if ";16" in mode else 4)
+    return Header(shape, orientation, 1 if mode in ("1", "L") else 3, 1)
+
+
+@contextmanager
+def decoder_errors(kind: str) -> Iterator[None]:
+    """Raises `Unreadable` in place of whatever the decoder of this format raises."""
+    try:
+        yield
     except (Unreadable, ImportError):
         raise
     except Exception as error:  # Decoders raise almost any type, also when memory runs out.
@@ -40,46 +64,13 @@ def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decod
         raise Unreadable(f"a damaged or unsupported {kind} file ({str(error).strip()})") from error
 
 
-def read_shape(data: bytes) -> tuple[int, int, int, int]:
-    """From the header alone: the height, the width, the channels and the bytes of a value."""
-    kind = image_format(data)
-    if kind == "TIFF":
-        from datamodules.images.storage.decoders import tiff
+def _decode_bands(data: bytes, kind: str, bands: int) -> Decoded:
+    """Every band is a measurement: none is taken for transparency or left out."""
+    from datamodules.images.storage.decoders import tiff
 
-        return tiff.read_shape(data)
-    with pillow.open_image(png.split_metadata(data)[0] if kind == "PNG" else data, kind) as image:
-        if image.mode[0] in "IF":
-            return image.height, image.width, 1, 2 if ";16" in image.mode else 4
-        return image.height, image.width, 1 if image.mode in ("1", "L") else 3, 1
-
-
-class Header(NamedTuple):
-    """`shape` is the height and width of the upright image."""
-
-    shape: tuple[int, int]
-    orientation: int
-
-
-def read_header(data: bytes) -> Header:
-    kind = image_format(data)
-    try:
-        if kind == "TIFF":
-            return Header(decode(data).size, UPRIGHT)
-        height, width = read_shape(data)[:2]
-        if kind == "PNG":
-            metadata = png.split_metadata(data)[1]
-            orientation = orientation_in(metadata.get("exif"), metadata.get("xmp"))
-        else:
-            with pillow.open_image(data, kind) as image:
-                orientation = orientation_of(image, kind)
-    except ImportError:
-        raise
-    except Exception as error:  # Decoders raise almost any type.
-        raise Unreadable(f"its image is damaged ({error})") from error
-    return Header((width, height) if swaps_sides(orientation) else (height, width), orientation)
-
-
-def orientation_of(image: Image.Image, kind: str) -> int:
-    if kind in ("TIFF", "HEIF"):  # These are turned as they load.
-        return UPRIGHT
-    return orientation_in(image.info.get("exif"), image.info.get("xmp"))
+    if kind not in ("TIFF", "PNG"):
+        raise Unreadable(f"a {kind} file, but only TIFF and PNG files can have {bands} bands")
+    decoded = tiff.decode_bands(data, bands) if kind == "TIFF" else png.decode_bands(data)
+    if (found := decoded.pixels.shape[2]) != bands:
+        raise Unreadable(f"it has {found} band{'s' if found > 1 else ''}, but channels={bands}")
+    return decoded

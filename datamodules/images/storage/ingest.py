@@ -8,16 +8,16 @@ import simplejpeg
 import xxhash
 from PIL import Image
 
+from augment.kernels.jit import kernel
 from datamodules.images.crops.precise import resize
 from datamodules.images.formats import Unavailable, Unreadable, format_of
 from datamodules.images.quality.measure import JUDGED_SIDE, measure_quality
 from datamodules.images.samples.originals import Originals
-from datamodules.images.storage import measure, store
+from datamodules.images.storage import store
 from datamodules.images.storage.decode import decode
 from datamodules.images.storage.decoders import jpeg
-from datamodules.images.storage.decoders.decoded import Decoded
+from datamodules.images.storage.decoders.decoded import Decoded, in_strips
 from datamodules.images.storage.decoders.orientation import UPRIGHT, picture_boxes
-from datamodules.images.storage.decoders.values import in_strips
 from datamodules.images.storage.indexed_jpeg.index import index_of
 
 # "mixed" is JPEG for JPEG sources, and pixels for all others.
@@ -25,6 +25,8 @@ Policy = Literal["raw", "jpeg", "mixed", "none"]
 NOTHING = np.empty(0, np.uint8)
 LONGEST_JPEG_SIDE = 65_000
 _GREY_WEIGHTS = np.array([[0.299], [0.587], [0.114]])
+_LANES = 384  # A multiple of the channels, and of any vector width.
+_BLOCKS_BEFORE_OVERFLOW = 65_536
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,6 @@ def ingest(
     sketch: np.ndarray,
 ) -> np.ndarray:
     """Fills in `record` and `sketch`, and returns the bytes to store."""
-    if decoding.full_depth:
-        policy = "raw"
     try:
         data = originals.read(row)
         # The pixels that quality is judged on serve a smaller `max_size` too.
@@ -103,7 +103,7 @@ def ingest(
         pixels = _shrink(pixels, decoded, decoding)
     if pixels.itemsize > 1:
         record["range"] = pixels.min(), pixels.max()
-    record["mean"], record["mean_square"] = measure.moments(_as_picture(pixels))
+    record["mean"], record["mean_square"] = _moments(_as_picture(pixels))
     record["shape"], record["channels"] = pixels.shape[:2], pixels.shape[2]
     record["depth"], record["reduction"], record["orientation"] = pixels.itemsize, 1, UPRIGHT
     encoding = encoding_for(policy, format_of(data), pixels.itemsize, pixels.shape[:2])
@@ -164,7 +164,7 @@ def _as_picture(pixels: np.ndarray) -> np.ndarray:
 
 def without_false_colour(pixels: np.ndarray) -> np.ndarray:
     """Grey that was saved as RGB becomes one channel: a third of the size, and the same hash."""
-    if pixels.shape[2] == 3 and measure.is_grey(pixels.reshape(-1)):
+    if pixels.shape[2] == 3 and _is_grey(pixels.reshape(-1)):
         return np.ascontiguousarray(pixels[..., :1])
     return pixels
 
@@ -205,3 +205,40 @@ def _to_grey(pixels: np.ndarray) -> np.ndarray:
 
 def _rounded_for(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
     return (values if dtype.kind == "f" else np.rint(values)).astype(dtype)
+
+
+def _moments(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and the mean square of each channel."""
+    if pixels.dtype == np.uint8:
+        return _byte_moments(pixels.reshape(-1), pixels.shape[2])
+    # Neither call makes a float64 copy, which would be gigabytes for a large image.
+    squares = np.einsum("yxc,yxc->c", pixels, pixels, dtype=np.float64)
+    return pixels.mean((0, 1), np.float64), squares / pixels[..., 0].size
+
+
+@kernel
+def _byte_moments(values: np.ndarray, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    mean, mean_square = np.zeros(channels), np.zeros(channels)
+    stride = _LANES * _BLOCKS_BEFORE_OVERFLOW
+    for first in range(0, len(values), stride):
+        sums, squares = np.zeros(_LANES, np.uint32), np.zeros(_LANES, np.uint32)
+        for start in range(first, min(first + stride, len(values)), _LANES):
+            block = values[start : start + _LANES]
+            for lane in range(len(block)):
+                value = np.uint32(block[lane])
+                sums[lane] += value
+                squares[lane] += value * value
+        for lane in range(_LANES):
+            mean[lane % channels] += sums[lane]
+            mean_square[lane % channels] += squares[lane]
+    count = len(values) // channels
+    return mean / count, mean_square / count
+
+
+@kernel
+def _is_grey(values: np.ndarray) -> bool:
+    """Whether the three channels of flattened pixels are equal everywhere."""
+    for at in range(0, len(values), 3):
+        if values[at] != values[at + 1] or values[at] != values[at + 2]:
+            return False
+    return True

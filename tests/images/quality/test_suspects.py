@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from datamodules.errors import DataError
-from datamodules.images.quality import embedding, suspects
+from datamodules.images.quality import suspects
 from tests.images.photos import names_in, plain, put, reported
 from tests.images.quality.scenes import flagged, folder_of
 
@@ -32,7 +32,7 @@ def embedded(monkeypatch):
         sizes.append(len(images))
         return torch.tensor(np.array(images)).float()
 
-    monkeypatch.setattr(embedding, "_load", lambda *_: (prepare, lambda batch: batch.mean((1, 2))))
+    monkeypatch.setattr(suspects, "_load", lambda *_: (prepare, lambda batch: batch.mean((1, 2))))
     return sizes
 
 
@@ -97,6 +97,6 @@ def test_a_transformers_folder_embeds_grey_and_thin_images(tmp_path, monkeypatch
     images = [np.full(shape, 90, np.uint8) for shape in ((3, 900, 1), (40, 30, 3))]
     images.append(np.asarray(tinted("red", 0)))
     state = torch.get_rng_state()
-    grey, colour, red = embedding.embed(str(tmp_path), images.__getitem__, np.arange(3))
+    grey, colour, red = suspects.embed(str(tmp_path), images.__getitem__, np.arange(3))
     assert grey @ colour == pytest.approx(1, abs=0.01) and not np.allclose(grey, red, atol=1e-3)
     assert torch.equal(state, torch.get_rng_state())

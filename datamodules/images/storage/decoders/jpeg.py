@@ -10,7 +10,7 @@ import simplejpeg
 from datamodules.images.formats import Unreadable
 from datamodules.images.storage.decoders import pillow
 from datamodules.images.storage.decoders.decoded import Decoded, JpegDecoding, check_size
-from datamodules.images.storage.decoders.orientation import orientation_in, swaps_sides, upright
+from datamodules.images.storage.decoders.orientation import orientation_in, upright, upright_shape
 
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -99,7 +99,7 @@ def _read_header(data: bytes) -> _Header:
 def _decode_quickly(data: bytes, header: _Header, min_side: int | None) -> Decoded | None:
     """None leaves the file to Pillow: CMYK, rare sampling, or harmless flaws."""
     height, width = header.height, header.width
-    size = (width, height) if swaps_sides(header.orientation) else (height, width)
+    size = upright_shape(height, width, header.orientation)
     shrink = reduction(size, min_side)
     if header.progressive:  # Two bytes of each sample are held until the last scan.
         check_size(height, width, 3 if header.halved_colour else 2 * header.components)

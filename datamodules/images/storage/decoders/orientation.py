@@ -5,7 +5,7 @@ import re
 import numpy as np
 from PIL import ExifTags, Image
 
-UPRIGHT = 1
+UPRIGHT, _FIRST_TRANSPOSED = 1, 5
 _IN_XMP = re.compile(rb"""tiff:Orientation\s{0,99}(?:=\s{0,99}["']|>)\s{0,99}([1-8])""")
 # For each orientation, whether its rows and whether its columns end up in reverse order.
 _IS_REVERSED = np.array([[n in (3, 4, 7, 8), n in (2, 3, 6, 7)] for n in range(9)])
@@ -26,8 +26,14 @@ def orientation_in(exif: bytes | None, xmp: bytes | None) -> int:
     return int(match[1]) if match else UPRIGHT
 
 
-def swaps_sides(orientation: int) -> bool:
-    return orientation > 4
+def orientation_of(image: Image.Image, kind: str) -> int:
+    if kind in ("TIFF", "HEIF"):  # These are turned as they load.
+        return UPRIGHT
+    return orientation_in(image.info.get("exif"), image.info.get("xmp"))
+
+
+def upright_shape(height: int, width: int, orientation: int) -> tuple[int, int]:
+    return (width, height) if orientation >= _FIRST_TRANSPOSED else (height, width)
 
 
 def picture_boxes(
@@ -47,7 +53,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation == UPRIGHT:
         return pixels
     whole_pixels = pixels.view(f"V{pixels[0, 0].nbytes}")  # NumPy then copies a pixel at a time.
-    if swaps_sides(orientation):
+    if orientation >= _FIRST_TRANSPOSED:
         whole_pixels = whole_pixels.swapaxes(0, 1)
     reversed_axes = tuple(np.flatnonzero(_IS_REVERSED[orientation]).tolist())
     return np.flip(whole_pixels, reversed_axes).copy().view(pixels.dtype)

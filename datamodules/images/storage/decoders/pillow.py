@@ -5,9 +5,18 @@ import io
 import numpy as np
 from PIL import Image, ImageFile
 
-from datamodules.images.storage.decoders import values
-from datamodules.images.storage.decoders.decoded import Decoded, check_size
-from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_in, upright
+from datamodules.images.storage.decoders.decoded import (
+    Decoded,
+    check_size,
+    in_stored_type,
+    in_strips,
+    on_white,
+    without_alpha,
+)
+from datamodules.images.storage.decoders.orientation import (
+    orientation_of,
+    upright,
+)
 
 # These decoders hold so many copies of the picture at once.
 _COPIES = {"WEBP": 3, "AVIF": 2, "HEIF": 2, "JPEG2000": 4, "JPEG": 2}
@@ -52,10 +61,7 @@ def decode(data: bytes, kind: str, orientation: int | None = None) -> Decoded:
         pixel_bytes = 1 if is_one_byte else 4
         check_size(image.height, image.width, pixel_bytes * _COPIES.get(kind, 1))
         load(image)
-        if kind in ("TIFF", "HEIF"):  # These are turned as they load.
-            orientation = UPRIGHT
-        elif orientation is None:
-            orientation = orientation_in(image.info.get("exif"), image.info.get("xmp"))
+        orientation = orientation or orientation_of(image, kind)
         pixels = _pixels(image)
         unused_frames = _count_frames(image) - 1
     pixels = upright(pixels, orientation)
@@ -68,12 +74,12 @@ def _pixels(image: Image.Image) -> np.ndarray:
     def convert(rows: slice) -> np.ndarray:
         is_whole = rows.stop - rows.start == image.height
         strip = image if is_whole else image.crop((0, rows.start, image.width, rows.stop))
-        return np.asarray(strip) if is_deep else values.on_white(strip)
+        return np.asarray(strip) if is_deep else on_white(strip)
 
-    pixels = values.in_stored_type(values.in_strips(image.height, image.width, convert))
+    pixels = in_stored_type(in_strips(image.height, image.width, convert))
     if is_deep and "transparency" in image.info:
         alpha = np.where(pixels == image.info["transparency"], np.uint16(0), np.uint16(0xFFFF))
-        return values.without_alpha(pixels[..., None], alpha)
+        return without_alpha(pixels[..., None], alpha)
     return pixels
 
 

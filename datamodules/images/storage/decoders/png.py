@@ -11,14 +11,19 @@ from contextlib import suppress
 import numpy as np
 
 from datamodules.images.formats import Unreadable
-from datamodules.images.storage.decoders import pillow, values
-from datamodules.images.storage.decoders.decoded import Decoded, check_size
+from datamodules.images.storage.decoders import pillow
+from datamodules.images.storage.decoders.decoded import (
+    Decoded,
+    check_size,
+    without_alpha,
+)
 from datamodules.images.storage.decoders.orientation import orientation_in, upright
 
 _SIGNATURE_BYTES = 8
 _CHUNK_START = struct.Struct(">I4s")  # The length of its content, and its type.
 _CHECKSUM_BYTES = 4
 _BIT_DEPTH_AT, _COLOUR_TYPE_AT, _GREY = 24, 25, 0
+_BANDS_OF_COLOUR_TYPE = {0: 1, 2: 3, 3: 3, 4: 2, 6: 4}
 _METADATA_CHUNKS = frozenset((b"tEXt", b"zTXt", b"iTXt", b"iCCP", b"eXIf"))
 _MOST_TEXT_BYTES = 16_000_000  # Of one text, this much is searched for an orientation.
 _RAW_PROFILE = b"Raw profile type "  # ImageMagick's: a name, a length, and hexadecimal digits.
@@ -32,19 +37,42 @@ _STANDARD_OF_KEYWORD = {
 
 
 def decode(data: bytes) -> Decoded:
-    data, metadata = split_metadata(data)
-    orientation = orientation_in(metadata.get("exif"), metadata.get("xmp"))
+    data, orientation = without_metadata(data)
     if data[_BIT_DEPTH_AT] < 16 or data[_COLOUR_TYPE_AT] == _GREY:
         return pillow.decode(data, "PNG", orientation)
-    with pillow.open_image(data, "PNG") as image:
-        check_size(image.height, image.width, 8)
-        unused_frames = getattr(image, "n_frames", 1) - 1
-    pixels = upright(_deep_colour(data), orientation)
+    pixels, unused_frames = _read_samples(data)
+    if pixels.shape[2] in (2, 4):
+        pixels = without_alpha(pixels[..., :-1], pixels[..., -1])
+    pixels = upright(pixels, orientation)
     return Decoded(pixels, pixels.shape[:2], unused_frames=unused_frames)
 
 
-def split_metadata(data: bytes) -> tuple[bytes, dict[str, bytes]]:
-    """The file without its text and profile, and its "exif" and "xmp" if it has them."""
+def decode_bands(data: bytes) -> Decoded:
+    """The bands that the file stores. A colour that it marks as transparent adds none."""
+    data, orientation = without_metadata(data)
+    samples, unused_frames = _read_samples(data)
+    pixels = upright(samples[..., : _BANDS_OF_COLOUR_TYPE[data[_COLOUR_TYPE_AT]]], orientation)
+    return Decoded(pixels, pixels.shape[:2], unused_frames=unused_frames)
+
+
+def _read_samples(data: bytes) -> tuple[np.ndarray, int]:
+    """The first frame as (height, width, bands), and the number of other frames.
+
+    Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black.
+    """
+    import imagecodecs
+
+    with pillow.open_image(data, "PNG") as image:
+        check_size(image.height, image.width, 8)
+        unused_frames = getattr(image, "n_frames", 1) - 1
+    try:
+        return np.atleast_3d(imagecodecs.png_decode(data)), unused_frames
+    except (imagecodecs.PngError, ValueError):
+        raise Unreadable("a damaged or truncated PNG file") from None
+
+
+def without_metadata(data: bytes) -> tuple[bytes, int]:
+    """The file without its text and profile, and the orientation that those give."""
     whole = memoryview(data)
     kept, kept_from = [], 0
     chunks: dict[str, tuple[bytes, memoryview]] = {}
@@ -67,7 +95,8 @@ def split_metadata(data: bytes) -> tuple[bytes, dict[str, bytes]]:
     for standard, (chunk_type, content) in chunks.items():
         with suppress(ValueError, zlib.error):  # Broken metadata does not spoil the picture.
             metadata[standard] = _unpack(chunk_type, bytes(content))
-    return b"".join((*kept, whole[kept_from:])) if kept else data, metadata
+    orientation = orientation_in(metadata.get("exif"), metadata.get("xmp"))
+    return b"".join((*kept, whole[kept_from:])) if kept else data, orientation
 
 
 def _unpack(chunk_type: bytes, content: bytes) -> bytes:
@@ -86,15 +115,3 @@ def _unpack(chunk_type: bytes, content: bytes) -> bytes:
         _name, _length, digits = text.split(maxsplit=2)
         return bytes.fromhex(digits.decode())
     return text
-
-
-def _deep_colour(data: bytes) -> np.ndarray:
-    """Pillow keeps only the high byte of 16-bit colour, which leaves 12-bit data nearly black."""
-    import imagecodecs
-
-    try:
-        samples = np.atleast_3d(imagecodecs.png_decode(data))
-    except (imagecodecs.PngError, ValueError):
-        raise Unreadable("a damaged or truncated 16-bit PNG file") from None
-    has_alpha = samples.shape[2] in (2, 4)
-    return values.without_alpha(samples[..., :-1], samples[..., -1]) if has_alpha else samples

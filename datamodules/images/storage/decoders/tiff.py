@@ -14,9 +14,21 @@ from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffPage
 
 from datamodules.images.formats import Unavailable, Unreadable
-from datamodules.images.storage.decoders import pillow, values
-from datamodules.images.storage.decoders.decoded import Decoded, check_size
-from datamodules.images.storage.decoders.orientation import orientation_in, upright
+from datamodules.images.storage.decoders import pillow
+from datamodules.images.storage.decoders.decoded import (
+    LEAST_FINISHED_VALUE,
+    Decoded,
+    Header,
+    check_size,
+    in_stored_type,
+    without_alpha,
+)
+from datamodules.images.storage.decoders.orientation import (
+    UPRIGHT,
+    orientation_in,
+    upright,
+    upright_shape,
+)
 
 MOST_UNMARKED_BANDS = 4  # Red, green, blue and infrared. Of more, the first three are no picture.
 _MOST_PAGES_LOOKED_AT = 32
@@ -31,9 +43,7 @@ _ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 
 def decode(data: bytes) -> Decoded:
     with TiffFile(io.BytesIO(data)) as file:
-        if not file.pages:
-            raise Unreadable("a truncated TIFF: it has no page")
-        page = file.pages.first
+        page = _first_page(file)
         unused_pages = _count_other_pages(file) + page.imagedepth - 1
         _refuse_many_bands(file, page)
         if _holds_plain_samples(page):
@@ -46,9 +56,7 @@ def decode(data: bytes) -> Decoded:
 def decode_bands(data: bytes, bands: int) -> Decoded:
     """All samples of the first page, or `bands` pages of one sample each."""
     with TiffFile(io.BytesIO(data)) as file:
-        if not file.pages:
-            raise Unreadable("a truncated TIFF: it has no page")
-        page = file.pages.first
+        page = _first_page(file)
         if not _holds_plain_samples(page):
             raise Unreadable("a TIFF of a kind whose bands cannot be read; save it with Deflate")
         unused_pages = _count_other_pages(file) + page.imagedepth - 1
@@ -68,18 +76,24 @@ def decode_bands(data: bytes, bands: int) -> Decoded:
         for band in np.moveaxis(samples, 2, 0) if samples.dtype != np.uint8 else ():
             _fill_gaps(band, page)
             if band.dtype.kind == "f" and np.isfinite(band).any():
-                band[:] = values.in_stored_type(band)
-        pixels = upright(np.ascontiguousarray(values.in_stored_type(samples)), _orientation(page))
+                band[:] = in_stored_type(band)
+        pixels = upright(in_stored_type(samples), _orientation(page))
     return Decoded(pixels, pixels.shape[:2], unused_frames=unused_pages)
 
 
-def read_shape(data: bytes) -> tuple[int, int, int, int]:
-    """Height, width, channels and the bytes of a value, as `decode` will most likely give them."""
+def read_header(data: bytes) -> Header:
     with TiffFile(io.BytesIO(data)) as file:
-        page = file.pages.first
+        page = _first_page(file)
+        shape = upright_shape(page.imagelength, page.imagewidth, _orientation(page))
         is_colour = page.samplesperpixel > 2 or page.photometric == PHOTOMETRIC.PALETTE
         depth = min(page.dtype.itemsize, 4) if page.dtype else 1
-        return page.imagelength, page.imagewidth, 3 if is_colour else 1, depth
+    return Header(shape, UPRIGHT, 3 if is_colour else 1, depth)
+
+
+def _first_page(file: TiffFile) -> TiffPage:
+    if not file.pages:
+        raise Unreadable("a truncated TIFF: it has no page")
+    return file.pages.first
 
 
 def _count_other_pages(file: TiffFile) -> int:
@@ -152,9 +166,9 @@ def _decode_samples(page: TiffPage, file_bytes: int) -> Decoded:
     used_bands = colours
     if alpha_at is not None:
         premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-        pixels = values.without_alpha(pixels, samples[..., alpha_at], premultiplied)
+        pixels = without_alpha(pixels, samples[..., alpha_at], premultiplied)
         used_bands += 1
-    pixels = np.ascontiguousarray(values.in_stored_type(pixels))
+    pixels = np.ascontiguousarray(in_stored_type(pixels))
     del samples  # Turning makes another copy.
     pixels = upright(pixels, _orientation(page))
     return Decoded(pixels, pixels.shape[:2], unused_bands=bands - used_bands)
@@ -203,7 +217,7 @@ def _find_alpha(page: TiffPage, samples: np.ndarray) -> int | None:
         if meaning in _ALPHAS and band > 0:
             # Many programs mark any fourth band as alpha. True alpha is opaque somewhere.
             top = samples[..., band].max()
-            is_measured = samples.dtype == np.uint16 and 0 < top < values.LEAST_FINISHED_VALUE
+            is_measured = samples.dtype == np.uint16 and 0 < top < LEAST_FINISHED_VALUE
             is_measured |= samples.dtype.kind != "u" and top not in (0, 1, 255)
             return None if is_measured else band
     return None
