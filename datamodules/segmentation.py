@@ -63,8 +63,8 @@ class SegmentationDataModule(  # type: ignore[misc]
         data, row = self._locate(index, split)
         if not isinstance(data.target, Masks) or not data.target.has_mask(row):
             raise DataError(f"{self.items(index, split)} has no mask.")
-        mask = data.target.whole(row, data.store.records["original_shape"][row])
-        return torch.from_numpy(np.where(mask == VOID, np.int64(self.ignore_index), mask))
+        parts = data.target.parts(row, data.store.records["original_shape"][row])
+        return torch.from_numpy(parts["mask"]).long()
 
     def to_original(self, output: torch.Tensor, index: int, split: Split = "val") -> torch.Tensor:
         """Undoes the resizing and padding, and gives the class of each original pixel.

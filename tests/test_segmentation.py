@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 import augment
 from datamodules import DataError, MemmapDataModule, SegmentationDataModule
 from datamodules.images.masks import painting, store
-from datamodules.images.masks.source import MaskedCrops
+from datamodules.images.masks.target import MaskedCrops
 from datamodules.loading.run import Run
 from tests.images.masks.scenes import agreement, plain, scene, shown, write
 

@@ -209,14 +209,17 @@ def test_splits_that_number_their_images_alike(tmp_path, layout, is_apart):
     assert boxes_of(dm, "train") == boxes_of(dm, "val") == DRAWN
 
 
-def test_folders_of_any_name_and_renamed_files_find_their_images(voc):
+def test_folders_of_any_name_find_their_images(voc):
     (voc / "images").rename(voc / "photos")
-    labels = (voc / "labels").rename(voc / "drawn")
+    (voc / "labels").rename(voc / "drawn")
     assert boxes_of(make(voc)) == DRAWN
-    for n in range(COUNT):
-        replace_in(labels / f"{n}.xml", "<object>", f"<filename>{n}.png</filename><object>")
-        (labels / f"{n}.xml").rename(labels / f"file_{n}.xml")
-    assert boxes_of(make(voc)) == DRAWN
+
+
+def test_a_file_of_all_images_beside_those_of_the_splits_is_a_tie(coco):
+    (coco / "train.json").write_text((coco / "boxes.json").read_text())
+    with pytest.raises(DataError, match="boxes.json.*train.json.*annotations="):
+        make(coco).prepare_data()
+    assert boxes_of(make(coco, annotations={"train": "train.json"})) == DRAWN
 
 
 def test_a_label_file_that_fits_two_images_is_an_error(yolo):

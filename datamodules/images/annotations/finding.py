@@ -9,17 +9,22 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from datamodules.common import limits
-from datamodules.common.names import COLUMNS, split_of_folder, splits_of_paths
+from datamodules.common.names import COLUMNS, find_column, split_of_folder, splits_of_paths
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, SourceError
 from datamodules.images.annotations import coco, labelme, tables, voc, yolo
 from datamodules.images.annotations.objects import Document, NamedImage, ObjectOptions, ObjectRows
 from datamodules.images.samples.listing import Annotations, Listing
 from datamodules.images.samples.matching import NO_IMAGE, Matcher, is_image_name, stem_of
-from datamodules.images.samples.reading import OTHER_LAYOUTS, ColumnOptions, Reading
+from datamodules.images.samples.reading import (
+    OTHER_LAYOUTS,
+    ColumnOptions,
+    MissingTarget,
+    Reading,
+    Selected,
+)
 from datamodules.images.samples.user_tables import by_split, read_user_table, user_tables
 from datamodules.readers.delimited import open_delimited
 from datamodules.readers.table import is_frame
@@ -39,10 +44,19 @@ _FORMATS = {
     "createml": ((".json",), rb'"coordinates"\s*:\s*\{'),
     "keras": ((".txt",), rb"\.\w{3,4} (?:[-.\d]+,){4}\d"),
     "labelme": ((".json",), rb'"shapes"'),
+    "run lengths": ((".csv", ".tsv", ".csv.gz"), b""),
 }
-WITH_SHAPES = ("coco", "yolo", "labelme")
-READABLE = "COCO, CreateML or labelme JSON, Pascal VOC XML, YOLO text files, or a table of boxes"
-_TABLES, _PER_IMAGE = ("csv", "jsonl", "createml"), ("voc", "yolo", "labelme")
+BOX_FORMATS = ("coco", "voc", "yolo", "csv", "jsonl", "createml", "keras", "labelme")
+MASK_FORMATS = ("coco", "yolo", "labelme", "run lengths")
+_READABLE = {
+    BOX_FORMATS: "COCO, CreateML or labelme JSON, VOC XML, YOLO text files, or a table of boxes",
+    MASK_FORMATS: (
+        "pictures in a folder such as masks/ or with an ending such as _mask, COCO, YOLO or "
+        "labelme polygons, or a table of run lengths"
+    ),
+}
+_TABLES = ("csv", "jsonl", "createml", "run lengths")
+_PER_IMAGE = ("voc", "yolo", "labelme")
 
 _BYTES_TO_READ, _FILES_TO_OPEN = 1 << 16, 100
 _CLASS_LISTS = re.compile(r"_?classes\.txt|labels\.txt|.*\.names|_darknet\.labels")
@@ -55,10 +69,10 @@ def find_objects(
     given: Any,
     options: ObjectOptions,
     columns: ColumnOptions,
-    formats: Sequence[str] = tuple(_FORMATS),
+    formats: tuple[str, ...] = BOX_FORMATS,
     not_samples: np.ndarray | None = None,
-) -> Reading | None:
-    """How to read the objects of a listing, or None if nothing was given and none are found.
+) -> Reading:
+    """How to read the objects of a listing. It raises `MissingTarget` if there are none.
 
     Args:
         given: None, the name of a format, a file, a folder, a table, or such by split.
@@ -68,18 +82,21 @@ def find_objects(
     given = listing.root_file if given is None else given
     files = _Files(listing, options, columns, formats, not_samples)
     if given is None or (isinstance(given, str) and given in formats):
-        files.add_among(listing.other_files(""), None, given)
+        files.add_among(files.listed, None, given)
     elif any(is_frame(one) for one, _ in by_split(given, columns.argument)):
         return replace(user_tables(listing, given, columns), not_samples=not_samples)
     else:
         for path, split in by_split(given, columns.argument):
             files.add_given(listing.locate(path, columns.argument), split)
-    if given is not None and not files.splits:
-        raise DataError(
-            f"{columns.argument}={str(given)!r} leads to no annotations. They can be {READABLE}. "
+    if not files.splits:
+        others = some(map(listing.short, listing.other_files(".xml", ".json", ".csv")))
+        raise MissingTarget(
+            f"No {columns.argument} were found in {given or listing.source}"
+            f"{f', which has {others}' if others and not given else ''}. They can be "
+            f"{_READABLE[formats]}. If they lie elsewhere, pass {columns.argument}=. "
             + OTHER_LAYOUTS
         )
-    return files.reading() if files.splits else None
+    return files.reading()
 
 
 class _Files:
@@ -115,11 +132,11 @@ class _Files:
         elif place.format in yolo.YAML_SUFFIXES or _CLASS_LISTS.fullmatch(place.name):
             self.description = place.path
             self._add("yolo", self._files_of("yolo", self.listed, is_certain=True), split)
-        elif self._files_of("keras", [place.path]):
+        elif "keras" in self.formats and self._files_of("keras", [place.path]):
             self._add("keras", [place.path], split)
         else:
             has_images = place.format == ".json" and b'"images"' in start_and_end(place.path)
-            is_coco = has_images or "csv" not in self.formats or _fits("coco", place.path)
+            is_coco = has_images or _fits("coco", place.path)
             self._add("coco" if is_coco else "csv", [place.path], split)
 
     def add_among(self, paths: list[str], split: str | None, wanted: str | None = None) -> None:
@@ -164,20 +181,16 @@ class _Files:
     def _one_file_for_each_split(self, paths: list[str]) -> dict[str, str | None]:
         """Files in different folders add up. Those in one folder must be for different splits."""
         shorts = list(map(self.listing.short, paths))
-        splits, rivals = dict(zip(paths, splits_of_paths(shorts), strict=True)), defaultdict(list)
+        splits, groups = dict(zip(paths, splits_of_paths(shorts), strict=True)), defaultdict(list)
         for (path, split), short in zip(splits.items(), shorts, strict=True):
-            rivals[os.path.dirname(path), split].append(short)
-        for names in (names for names in rivals.values() if len(names) > 1):
-            raise DataError(
-                f"{some(names)} could each be the annotations. Pass one as {self.argument}, or "
-                f"one for each split as in {self.argument}{{'train': ..., 'val': ...}}."
-            )
-        # A file of all images often lies beside the files that it was split into.
-        return {
-            path: split
-            for path, split in splits.items()
-            if split or (os.path.dirname(path), "train") not in rivals
-        }
+            groups[os.path.dirname(path), split or "train"].append(short)
+        for names in groups.values():
+            if len(names) > 1:
+                raise DataError(
+                    f"{some(names)} could each be the annotations. Pass one as {self.argument}, or "
+                    f"one for each split as in {self.argument}{{'train': ..., 'val': ...}}."
+                )
+        return splits
 
     def _find_description(self) -> str:
         yamls = (path for path in self.listed if path.lower().endswith(yolo.YAML_SUFFIXES))
@@ -259,12 +272,13 @@ class _Files:
             self._read_each(paths, description, found)
         if self.format in ("yolo", "keras"):
             description.declare(found)
-        images = self._match(found, place, split, matcher)
-        rows = np.where(images == NO_IMAGE, -1, np.cumsum(images != NO_IMAGE) - 1)
-        images = images[images != NO_IMAGE]
-        table = pa.table({"": pa.nulls(len(images))}).drop_columns([""])
-        name, selected = listing.short(paths[0]), found.selected(rows, split)
-        return Document(table, name, images, split=split, selected=selected)
+        images, selected = self._match(found, place, split, matcher), found.selected(split)
+        rows = selected.rows
+        if (is_missing := images == NO_IMAGE).any():
+            rows, images = rows.filter(~is_missing), images[~is_missing]
+        selected = Selected(rows, (), details=selected.details)
+        name = listing.short(paths[0])
+        return Document(rows.select([]), name, images, split=split, selected=selected)
 
     def _read_each(
         self, paths: list[str], description: yolo.Description, found: ObjectRows
@@ -286,30 +300,27 @@ class _Files:
     def _match(
         self, found: ObjectRows, place: str, split: str | None, matcher: Matcher
     ) -> np.ndarray:
-        """Each image's index in the listing, by the first sort of name that finds any.
+        """Each image's index in the listing: by its path or, if none is found so, by its name.
 
-        Were each name to fall back by itself, the file of a missing image could take a namesake.
+        Were each path to fall back by itself, the file of a missing image could take a namesake.
         """
         listing, files = self.listing, [image.file for image in found.images]
-        given = inner = [image.name for image in found.images]
-        # Files are often renamed in pairs, so the name inside one counts only as a last resort.
+        folder, paths = os.path.dirname(place), [image.name for image in found.images]
         if self.format in _PER_IMAGE:
-            given = [listing.short(file).rpartition(".")[0] for file in files]
-        folder = place if self.format in _PER_IMAGE else os.path.dirname(place)
-        bare = [name.replace("\\", "/").rpartition("/")[2] for name in given]
-        for number, names in enumerate((given, bare, inner)):
-            splits = [_split_of_file(listing.short(file)) for file in files] if number else None
+            folder, paths = place, [listing.short(file).rpartition(".")[0] for file in files]
+        images, ambiguous = matcher.find(paths, folder, split)
+        if not ambiguous and (images == NO_IMAGE).all():
+            names = [path.replace("\\", "/").rpartition("/")[2] for path in paths]
+            splits = [_split_of_file(listing.short(file)) for file in files]
             images, ambiguous = matcher.find(names, folder, split, splits)
-            for at, candidates in ambiguous.items():
-                raise DataError(
-                    f"{files[at]} is for {names[at]!r}, which may be any of "
-                    f"{some(listing.short_names[one] for one in candidates)}. Remove the others, "
-                    "or pass the folder of its images as the root, or the annotations of each "
-                    f"split as {self.argument}{{'train': ..., 'val': ...}}. {OTHER_LAYOUTS}"
-                )
-            if (images >= 0).any():
-                break
-        items = [f"{files[at]}, {given[at]}" for at in np.flatnonzero(images == NO_IMAGE).tolist()]
+        for at, candidates in ambiguous.items():
+            raise DataError(
+                f"{files[at]} is for {paths[at]!r}, which may be any of "
+                f"{some(listing.short_names[one] for one in candidates)}. Remove the others, or "
+                "pass the folder of its images as the root, or the annotations of each split as "
+                f"{self.argument}{{'train': ..., 'val': ...}}. {OTHER_LAYOUTS}"
+            )
+        items = [f"{files[at]}, {paths[at]}" for at in np.flatnonzero(images == NO_IMAGE).tolist()]
         listing.report.add("no image", "skipped", "train", items, "no such image was found")
         return images
 
@@ -329,14 +340,27 @@ def _spread(paths: list[str]) -> list[str]:
 def _fits(name: str, path: str) -> bool:
     file = File(path)
     if name == "csv":
-        with unless_unreadable():
-            opened = open_delimited(file, [*tables.HEADER_NAMES, *COLUMNS["image"]], is_image_name)
-            return bool(tables.box_columns(opened.names[0 if opened.header_line else 1 :])[0])
-        return False
+        return bool(tables.box_columns(_header(path, tables.HEADER_NAMES))[0])
+    if name == "run lengths":
+        return has_run_lengths(path, [*COLUMNS["run lengths"], *COLUMNS["mask"]])
     if name == "coco" and file.name.startswith(_OTHER_COCO_FILES):
         return False
     is_cut_short = name == "coco" and bool(file.compression)  # Its categories may come last.
     return bool(re.search(_FORMATS[name][1], start_and_end(path) + b'"categories"' * is_cut_short))
+
+
+def has_run_lengths(path: str, names: Sequence[str]) -> bool:
+    """Whether a delimited file has one of these columns. Kaggle's sample answer does not count."""
+    is_answer = "submission" in os.path.basename(path).lower()
+    return not is_answer and find_column(_header(path, names), names) is not None
+
+
+def _header(path: str, known: Sequence[str]) -> list[str]:
+    """The columns of a delimited file. Without a header, the first is left out as the image."""
+    with unless_unreadable():
+        opened = open_delimited(path, [*known, *COLUMNS["image"]], is_image_name)
+        return opened.names if opened.header_line else opened.names[1:]
+    return []
 
 
 def start_and_end(path: str) -> bytes:

@@ -14,7 +14,7 @@ from datamodules.images.annotations.shapes import BrokenAnnotation
 
 _CIRCLE = np.exp(2j * np.pi * np.arange(64) / 64)
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
-_READ_KEYS = ("shapes", "imagePath", "imageHeight", "imageWidth")
+_READ_KEYS = ("shapes", "imageHeight", "imageWidth")
 
 
 def read_labelme(content: bytes, image: int, found: ObjectRows) -> None:
@@ -25,12 +25,12 @@ def read_labelme(content: bytes, image: int, found: ObjectRows) -> None:
         texts = [bytes(fields.pop(key, b"null")) for key in _READ_KEYS]
         if sum(map(len, texts)) > limits.MAX_ANNOTATION_BYTES:
             raise ValueError(f"its shapes take over {limits.MAX_ANNOTATION_BYTES >> 20} MiB")
-        given, name, height, width = map(json.loads, texts)
+        given, height, width = map(json.loads, texts)
         shapes = list(map(found.ledger.open, given))
     except (ValueError, TypeError, RecursionError) as error:
         found.fail(image, f"line {getattr(error, 'lineno', 1)}: it is no labelme file ({error})")
         return
-    named.name, named.shape, file = str(name), to_shape(height, width), os.path.basename(named.file)
+    named.shape, file = to_shape(height, width), os.path.basename(named.file)
     objects: dict[tuple[str, Any], tuple[int, list[np.ndarray]]] = {}
     for place, shape in enumerate(shapes, 1):
         kind, points = shape.pop("shape_type", None) or "polygon", shape.pop("points", None)

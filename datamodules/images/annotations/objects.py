@@ -82,12 +82,14 @@ class ObjectRows:
     def __init__(self, options: ObjectOptions, ledger: Ledger) -> None:
         self.options, self.ledger = options, ledger
         self.images: list[NamedImage] = []
-        self.unit, self.box_format, self.doubt = "line", "xyxy", ""
+        self.unit, self.box_format, self.doubt = "row", "xyxy", ""
         self.class_ids: dict[str, int | str] = {}
         self.labels: dict[str, int] = {}
         self.omits_empty_images = False
         self.keypoint_names: list[str] = []
         self.flip_order: list[int] | None = None
+        self._image_numbers: dict[int, int] = {}  # For a table, by the index in the listing.
+        self._first_rows: list[int] = []
         self._numbers = array("d")
         self._shapes: list[Any] = []
         self._keypoints: list[bytes] = []
@@ -95,6 +97,14 @@ class ObjectRows:
     def add_image(self, image: NamedImage) -> int:
         self.images.append(image)
         return len(self.images) - 1
+
+    def image_in_row(self, table: Annotations, row: int, shape: tuple[int, int] = (0, 0)) -> int:
+        """The number of the image that a table's row names. Its first row adds it."""
+        assert table.images is not None
+        if (image := int(table.images[row])) not in self._image_numbers:
+            self._image_numbers[image] = self.add_image(NamedImage(table.name, shape=shape))
+            self._first_rows.append(row)
+        return self._image_numbers[image]
 
     def add_object(
         self,
@@ -146,8 +156,8 @@ class ObjectRows:
     def note_unused(self, names: Collection[Any], sort: str, where: str) -> None:
         self.ledger.close(self.ledger.open(dict.fromkeys(names)), sort, where)
 
-    def selected(self, rows: np.ndarray, split: str | None, used: Collection[str] = ()) -> Selected:
-        """A row for each image. `rows` has each one's row of the annotations, or -1."""
+    def selected(self, split: str | None, used: Collection[str] = ()) -> Selected:
+        """A row for each image."""
         table = pa.table(self._image_columns(split) | self._object_columns())
         details = {
             "unit": self.unit,
@@ -159,9 +169,7 @@ class ObjectRows:
             "keypoint_names": self.keypoint_names,
             "flip_order": self.flip_order,
         }
-        if (rows < 0).any():
-            table, rows = table.filter(rows >= 0), rows[rows >= 0]
-        return Selected(table, used, rows, details)
+        return Selected(table, used, np.array(self._first_rows, np.int64), details)
 
     def _image_columns(self, split: str | None) -> dict[str, Any]:
         images = self.images
@@ -208,7 +216,7 @@ class ObjectRows:
         return columns | {"objects": pa.LargeListArray.from_arrays(starts, objects)}
 
 
-def declared_classes(samples: Samples) -> dict[str, int | str]:
+def _declared_classes(samples: Samples) -> dict[str, int | str]:
     """Each class with its id: those that the files declare, and then those that only occur."""
     ids: dict[str, int | str] = {}
     for name, number in (pair for own in samples.details for pair in own["class_ids"]):
@@ -232,7 +240,7 @@ class Objects:
         owners: Its sample.
         is_annotated: Marks the samples that an annotation names. It may give them no object.
         frames: The height and width that the annotation gives each sample, else zeros.
-        problems: By sample, why its annotation cannot be used. Such a sample has no objects.
+        problems: By sample, the fault in its file. Such a sample has no objects.
         usual: What the format means by leaving an image out.
         is_relative: Whether coordinates run from 0 to 1, and are not pixels.
         flip_order: For each keypoint, the one that takes its place in a mirror, if that is known.
@@ -241,7 +249,8 @@ class Objects:
     def __init__(self, samples: Samples) -> None:
         details, count = samples.details, len(samples)
         self._rows, lists = samples.rows.drop_columns("objects"), whole(samples.rows["objects"])
-        self.classes, self.unit = list(declared_classes(samples)), details[0]["unit"]
+        self.class_ids, self.unit = _declared_classes(samples), details[0]["unit"]
+        self.classes = list(self.class_ids)
         self.is_relative = details[0]["box_format"].startswith("relative")
         omits_empty = all(own["omits_empty_images"] for own in details)
         self.usual: Unannotated = "background" if omits_empty else "drop"
@@ -281,11 +290,11 @@ class Objects:
 
     def draw(self, number: int, size: tuple[int, int]) -> np.ndarray | None:
         """An object's mask on an image of this height and width, or None if it has no shape."""
-        return shapes.to_mask(self._shape(number), *size, self._scale(number, size))
+        return shapes.to_mask(self.shape(number), *size, self._scale(number, size))
 
     def check_shape(self, number: int, size: tuple[int, int]) -> None:
         """Raises the `BrokenAnnotation` that `draw` would."""
-        shapes.parse(self._shape(number), max(size), self._scale(number, size))
+        shapes.parse(self.shape(number), max(size), self._scale(number, size))
 
     def shape_spans(self, numbers: np.ndarray) -> list[Spans]:
         """Where in the cache the shapes of these objects lie."""
@@ -308,16 +317,17 @@ class Objects:
         row = int(self._row_of[sample])
         return json.loads(self._rows["id"][row].as_py()) if row >= 0 else None
 
-    def where(self, number: int) -> str:
-        """Names an object, as in "labels/a.txt, line 3"."""
-        return f"{self.file_of(self.owners[number])}, {self.unit} {self._field('place')[number]}"
+    def place_of(self, number: int) -> str:
+        """Where an object is in its file, as in "line 3"."""
+        return f"{self.unit} {self._field('place')[number]}"
+
+    def shape(self, number: int) -> bytes:
+        """The text of an object's polygons or run lengths."""
+        start = int(self._shape_starts[number])
+        return self._texts[start : start + int(self._shape_sizes[number])].tobytes()
 
     def _field(self, name: str) -> np.ndarray:
         return np.asarray(self._objects.field(name))
-
-    def _shape(self, number: int) -> bytes:
-        start = int(self._shape_starts[number])
-        return self._texts[start : start + int(self._shape_sizes[number])].tobytes()
 
     def _scale(self, number: int, size: tuple[int, int]) -> tuple[float, float]:
         height, width = (1, 1) if self.is_relative else self.frames[self.owners[number]].tolist()
@@ -337,11 +347,10 @@ def _choose_rows(
     chosen = row_of[samples]
     is_chosen = chosen == np.arange(len(samples))
     broken = np.flatnonzero(is_chosen & np.asarray(rows["problem"].is_valid())).tolist()
-    problems = {int(samples[row]): f"{files[row]}, {rows['problem'][row]}" for row in broken}
+    problems = {int(samples[row]): str(rows["problem"][row]) for row in broken}
     for row in np.flatnonzero(~is_chosen & (splits[chosen] == splits)).tolist():
         problems[int(samples[row])] = (
-            f"it is annotated in {files[row]}, and again in {files[chosen[row]]}. Remove one, or "
-            "name the annotations to use"
+            f"the image is also annotated in {files[row]}. Remove one, or name the file to use"
         )
     return row_of, problems
 

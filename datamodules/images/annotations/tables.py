@@ -5,8 +5,7 @@ Hub data sets, `metadata.jsonl` and CreateML's JSON have such lists.
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,14 +23,12 @@ from datamodules.common.names import (
 )
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
-from datamodules.images.annotations.objects import NamedImage, ObjectRows, to_numbers, to_shape
+from datamodules.images.annotations.objects import ObjectRows, to_numbers, to_shape
 from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.samples.listing import Annotations
 from datamodules.images.samples.reading import OTHER_LAYOUTS, MissingTarget, Selected
 from datamodules.readers import cells
 from datamodules.readers.delimited import unnamed_column
-
-ONLY_CLASS = "object"
 
 _BOX_COLUMNS = dict.fromkeys(BOX_CORNERS, "xyxy") | {
     f"{point} {size}": box_format
@@ -45,6 +42,7 @@ _HEADERLESS = [unnamed_column(number) for number in range(1, 6)]
 _CREATEML_BOX, _CREATEML_KEYS = "coordinates", ("x", "y", "width", "height")
 _BETWEEN_NUMBERS = re.compile(r"[\s,;()\[\]]+")
 _SIDES = ("image height", "image width")
+_ONLY_CLASS = "object"
 _ROWS_AT_ONCE = 4096
 
 
@@ -60,7 +58,7 @@ class _Keys(NamedTuple):
 
     @property
     def used(self) -> list[str]:
-        return [*self.box, *filter(None, self[2:])]
+        return [*self.box, *filter(None, (self.label, self.crowd, self.shape, self.keypoints))]
 
 
 def box_columns(names: Collection[str]) -> tuple[list[str], str | None]:
@@ -74,125 +72,122 @@ def box_columns(names: Collection[str]) -> tuple[list[str], str | None]:
     return single, "cxcywh" if single == [_CREATEML_BOX] else None
 
 
-class TableReader:
-    """Selects the objects of one table. `column` is the one that the user says holds them."""
-
-    def __init__(self, table: Annotations, column: str | None, found: ObjectRows) -> None:
-        self.table, self.column, self.found = table, column, found
-        self._keys = cache(self._find_keys)
-        self._formats: set[str | None] = set()
-
-    def select(self, columns: list[str]) -> Selected:
-        table, found, rows = self.table, self.found, self.table.rows
-        if self.column is not None:
-            if table.split not in (None, "train") and not find_column(columns, [self.column]):
-                raise MissingTarget(f"The {table.split} split has no column {self.column!r}.")
-            self.column = require_column(columns, self.column, "annotations", table.name)
-        is_box = self.column in find_columns(columns, COLUMNS["box"])
-        nested = None if is_box else self.column or find_column(columns, COLUMNS["objects"])
-        if nested and (self.column or not box_columns(columns)[0]):
-            used, has_lists = [nested], True
-        elif box_columns(columns)[0]:
-            nested, keys = None, self._keys(tuple(columns), False)
-            used, has_lists = keys.used, _holds_lists_of_boxes(rows[keys.box[0]].type)
-            rows = _with_numbers(rows, keys.box if len(keys.box) == 4 else [], table.name)
-        else:
-            raise MissingTarget(
-                f"The columns of {table.name} are {some(rows.column_names, 12)}. It needs xmin, "
-                "ymin, xmax and ymax, or a column of objects, which annotations= can name. "
-                + OTHER_LAYOUTS
-            )
-        rest = [name for name in columns if name not in used]
-        sides = [own for side in _SIDES for own in find_columns(rest, COLUMNS[side])[:1]]
-        sides = sides if len(sides) == 2 and not has_lists else []
-        found.unit, found.omits_empty_images = "row", not has_lists
-        first_rows: dict[int, int] = {}
-        numbers: dict[int, int] = {}
-        assert table.images is not None
-        records = _records(rows.select([*used, *sides]))
-        for row, (image, record) in enumerate(zip(table.images.tolist(), records, strict=True)):
-            shape = to_shape(*map(record.pop, sides)) if sides else (0, 0)
-            if has_lists and record[used[0]] is None:
-                continue
-            if first_rows.setdefault(image, row) == row:
-                numbers[image] = found.add_image(NamedImage(table.name, shape=shape))
-            with found.reading(numbers[image], row + 1):
-                objects = record[nested] if nested else record
-                for one in _as_dicts(objects) if has_lists else [record]:
-                    self._add_object(one, numbers[image], row + 1, None if nested else keys)
-        if len(self._formats) > 1:
-            raise DataError(f"The objects of {table.name} give their boxes under different keys.")
-        box_format = next(iter(self._formats), "xyxy")
-        found.box_format, found.doubt = box_format or "xywh", "" if box_format else "open"
-        first = np.fromiter(first_rows.values(), np.int64)
-        return found.selected(first, table.split, [*used, *sides])
-
-    def _find_keys(self, given: tuple[str, ...], is_nested: bool) -> _Keys:
-        """Also declares the classes, and notes the keys of an object that have no role."""
-        table, found, options = self.table, self.found, self.found.options
-        names = list(found.ledger.open(dict.fromkeys(given)))
-        is_named = self.column in find_columns(names, COLUMNS["box"])
-        box, box_format = ([str(self.column)], None) if is_named else box_columns(names)
-        if not box:
-            raise BrokenAnnotation(f"an object has {some(names, 8)}, but no bbox")
-        rest = [name for name in names if name not in box]
-        if rotation := find_column(rest, COLUMNS["rotation"]):
-            raise DataError(
-                f"{rotation!r} in {table.name} may turn the boxes. Give the upright box around "
-                f"each object, and pass ignore={[rotation]}."
-            )
-        if options.label_column is not None:
-            label: str | None = require_column(
-                rest, options.label_column, "label_column", table.name
-            )
-        else:
-            label = rest[0] if names == _HEADERLESS else find_column(rest, COLUMNS["object class"])
-            taken = repr(label) if label else "none, so all boxes have one class"
-            found.ledger.note_choice("Class column", taken, "label_column=")
-        keys = _Keys(
-            *(box, box_format, label),
-            find_column(rest, COLUMNS["crowd"]),
-            find_column(rest, ["segmentation"] if options.shapes else []),
-            find_column(rest, ["keypoints"] if options.keypoints else []),
+def select_boxes(
+    table: Annotations, columns: list[str], named: str | None, found: ObjectRows
+) -> Selected:
+    """The objects of one table. `named` is the column that the user says holds them."""
+    box, box_format = box_columns(columns)
+    column = find_column(columns, [named] if named else () if box else COLUMNS["objects"])
+    if column is None and (named or not box):
+        raise MissingTarget(
+            f"The columns of {table.name} are {some(table.rows.column_names, 12)}. It needs xmin, "
+            f"ymin, xmax and ymax, or a column of objects that annotations= names. {OTHER_LAYOUTS}"
         )
-        for number, name in enumerate(self._class_names(label)):
-            found.class_ids.setdefault(name, number)
-        if is_nested:
-            found.ledger.close([name for name in names if name not in keys.used], "key", table.name)
-        self._formats.add(box_format)
-        return keys
+    if column and [column] != box:
+        used = [column]
+        box_format = _read_lists(table, (row[column] for row in _records(table.rows, used)), found)
+    else:
+        keys = _find_keys(table, columns, found)
+        used = keys.used
+        if _holds_lists_of_boxes(table.rows[box[0]].type):
+            lists = (None if row[box[0]] is None else row for row in _records(table.rows, used))
+            _read_lists(table, lists, found)
+        else:
+            rest = [name for name in columns if name not in used]
+            height, width = (find_column(rest, COLUMNS[side]) for side in _SIDES)
+            sides = [height, width] if height and width else []
+            _read_rows(table, keys, sides, found)
+            used += sides
+    found.box_format, found.doubt = box_format or "xywh", "" if box_format else "open"
+    return found.selected(table.split, used)
 
-    def _class_names(self, label: str | None) -> Sequence[str]:
-        """Those of a Hub set's `ClassLabel`, or of an ordered categorical column."""
-        rows = self.table.rows
-        if label in rows.column_names and getattr(rows[label].type, "ordered", False):
-            return list(map(cell_text, rows[label].combine_chunks().dictionary.to_pylist()))
-        return self.table.details.get("class_names", {}).get(label, ())
 
-    def _add_object(
-        self, fields: Mapping[str, Any], image: int, place: int, keys: _Keys | None
-    ) -> None:
-        is_nested, found = keys is None, self.found
-        keys = keys or self._keys(tuple(fields), True)
-        box = [fields[key] for key in keys.box]
-        box = _numbers_in(box[0]) if len(box) == 1 else box
-        if not is_nested and all(number is None for number in box):
+def _read_rows(table: Annotations, keys: _Keys, sides: list[str], found: ObjectRows) -> None:
+    """Each row is one object. `sides` are the columns of its image's height and width."""
+    found.omits_empty_images = True
+    rows = _with_numbers(table.rows, keys.box, table.name) if len(keys.box) == 4 else table.rows
+    for row, record in enumerate(_records(rows, [*keys.used, *sides])):
+        shape = to_shape(*map(record.pop, sides)) if sides else (0, 0)
+        image = found.image_in_row(table, row, shape)
+        if all(number is None for number in _box(record, keys)):  # The image has no objects.
             found.omits_empty_images = False
-            return
-        get: Any = fields.get
-        label = get(keys.label, ONLY_CLASS)
-        names = self.table.details.get("class_names", {}).get(keys.label)
-        if names and isinstance(label, int):
-            label = names[label] if 0 <= label < len(names) else None
-        if not (label := cell_text(label)):
-            raise BrokenAnnotation("the box has no class")
-        shape = get(keys.shape) or ""
-        found.add_object(
-            *(image, place, label, to_numbers(box)),
-            is_crowd=bool(keys.crowd) and cell_text(get(keys.crowd)).lower() in YES,
-            shape=(shape if isinstance(shape, str) else json.dumps(shape, default=str)).encode(),
-            keypoints=to_numbers(_numbers_in(get(keys.keypoints))) if keys.keypoints else (),
+            continue
+        with found.reading(image, row + 1):
+            _add_object(table, record, keys, image, row, found)
+
+
+def _read_lists(table: Annotations, lists: Iterable[Any], found: ObjectRows) -> str | None:
+    """Each row has several objects. Returns the box format that their keys give."""
+    known: dict[tuple[str, ...], _Keys] = {}
+    for row, objects in enumerate(lists):
+        if objects is None:
+            continue
+        image = found.image_in_row(table, row)
+        with found.reading(image, row + 1):
+            for fields in _as_dicts(objects):
+                if (names := tuple(fields)) not in known:
+                    known[names] = _find_keys(table, list(found.ledger.open(fields)), found)
+                    unused = [name for name in names if name not in known[names].used]
+                    found.note_unused(unused, "key", table.name)
+                _add_object(table, fields, known[names], image, row, found)
+    formats = {keys.box_format for keys in known.values()}
+    if len(formats) > 1:
+        raise DataError(f"The objects of {table.name} give their boxes under different keys.")
+    return next(iter(formats), "xyxy")
+
+
+def _find_keys(table: Annotations, names: list[str], found: ObjectRows) -> _Keys:
+    """Also declares the classes of a Hub set's `ClassLabel`, or of an ordered column."""
+    options, (box, box_format) = found.options, box_columns(names)
+    if not box:
+        raise BrokenAnnotation(f"an object has {some(names, 8)}, but no bbox")
+    rest = [name for name in names if name not in box]
+    if rotation := find_column(rest, COLUMNS["rotation"]):
+        raise DataError(
+            f"{rotation!r} in {table.name} may turn the boxes. Give the upright box around each "
+            f"object, and pass ignore={[rotation]}."
         )
+    label = rest[0] if names == _HEADERLESS else find_column(rest, COLUMNS["object class"])
+    if options.label_column is not None:
+        label = require_column(rest, options.label_column, "label_column", table.name)
+    else:
+        taken = repr(label) if label else "none, so all boxes have one class"
+        found.ledger.note_choice("Class column", taken, "label_column=")
+
+    classes = table.details.get("class_names", {}).get(label, ())
+    if label in table.rows.column_names and getattr(table.rows[label].type, "ordered", False):
+        classes = map(cell_text, table.rows[label].combine_chunks().dictionary.to_pylist())
+    for number, name in enumerate(classes):
+        found.class_ids.setdefault(name, number)
+    shape = find_column(rest, ["segmentation"]) if options.shapes else None
+    keypoints = find_column(rest, ["keypoints"]) if options.keypoints else None
+    return _Keys(box, box_format, label, find_column(rest, COLUMNS["crowd"]), shape, keypoints)
+
+
+def _add_object(
+    table: Annotations, fields: Any, keys: _Keys, image: int, row: int, found: ObjectRows
+) -> None:
+    label = fields.get(keys.label, _ONLY_CLASS)
+    names = table.details.get("class_names", {}).get(keys.label)
+    if names and isinstance(label, int):
+        label = names[label] if 0 <= label < len(names) else None
+    if not (label := cell_text(label)):
+        raise BrokenAnnotation("the box has no class")
+    shape = fields.get(keys.shape) or ""
+    found.add_object(
+        image,
+        row + 1,
+        label,
+        to_numbers(_box(fields, keys)),
+        is_crowd=bool(keys.crowd) and cell_text(fields[keys.crowd]).lower() in YES,
+        shape=(shape if isinstance(shape, str) else json.dumps(shape, default=str)).encode(),
+        keypoints=to_numbers(_numbers_in(fields[keys.keypoints])) if keys.keypoints else (),
+    )
+
+
+def _box(fields: Mapping[str, Any], keys: _Keys) -> list[Any]:
+    box = [fields[key] for key in keys.box]
+    return _numbers_in(box[0]) if len(box) == 1 else box
 
 
 def _holds_lists_of_boxes(kind: pa.DataType) -> bool:
@@ -213,8 +208,8 @@ def _with_numbers(rows: pa.Table, columns: Sequence[str], where: str) -> pa.Tabl
     return rows
 
 
-def _records(rows: pa.Table) -> Iterator[dict[str, Any]]:
-    for batch in rows.to_batches(_ROWS_AT_ONCE):
+def _records(rows: pa.Table, columns: list[str]) -> Iterator[dict[str, Any]]:
+    for batch in rows.select(columns).to_batches(_ROWS_AT_ONCE):
         yield from batch.to_pylist()
 
 

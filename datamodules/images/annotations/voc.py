@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from datamodules.images.annotations.objects import CORNERS, ObjectRows, to_numbers, to_shape
 from datamodules.images.annotations.shapes import BrokenAnnotation
 
-_READ_TAGS = frozenset(("filename", "size", "object", "name", "bndbox"))
+_READ_TAGS = frozenset(("size", "object", "name", "bndbox"))
 _ROTATION = "attributes/attribute[name='rotation']/value"  # As CVAT writes it.
 
 
@@ -27,7 +27,6 @@ def read_voc(content: bytes, image: int, found: ObjectRows) -> None:
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         found.fail(image, f"line {getattr(error, 'position', (1,))[0]}: {error}")
         return
-    named.name = (root.findtext("filename") or "").strip()
     named.shape = to_shape(root.findtext("size/height"), root.findtext("size/width"))
     tags = {child.tag for child in root}
     for place, element in enumerate(root.findall("object"), 1):

@@ -132,7 +132,7 @@ def _locate(entry: str, folder: str, base: str) -> str | None:
 
 def read_yolo(description: Description, content: bytes, image: int, found: ObjectRows) -> None:
     """A line is a class and then a box, a polygon or, with `kpt_shape`, a box and its keypoints."""
-    found.box_format, found.omits_empty_images = "relative_cxcywh", True
+    found.unit, found.box_format, found.omits_empty_images = "line", "relative_cxcywh", True
     place = 1
     try:
         for place, cells in enumerate(map(str.split, content.decode("utf-8-sig").splitlines()), 1):

@@ -55,7 +55,8 @@ class BoxCleaner:
         )
         matrices = self._fit_to_images()
         problems = objects.problems | (self._broken_shapes(matrices) if has_masks else {})
-        candidates.drop("broken annotation", problems, remedy="Fix the annotations.")
+        reasons = {row: f"{objects.file_of(row)}, {problem}" for row, problem in problems.items()}
+        candidates.drop("broken annotation", reasons, remedy="Fix the annotations.")
 
         whole = map_boxes(objects.boxes, matrices.astype(np.float32)[rows])
         boxes = whole.clip(0, self.shapes[:, [1, 0, 1, 0]].astype(np.float32)[rows])
@@ -143,7 +144,8 @@ class BoxCleaner:
                     misfits[row] = sizes
                     continue
                 self.report.add(kind, "changed", split, [self.samples.paths[row]], reason)
-        self.candidates.drop("annotation size", misfits, remedy="Fix the sizes in the annotations.")
+        remedy = "Fix those sizes or, if they are other columns of a table, name them in ignore=."
+        self.candidates.drop("annotation size", misfits, remedy=remedy)
         matrices *= shapes[:, ::-1, None]
         matrices[:, :, :2] /= 1 if self.objects.is_relative else frames[:, None, ::-1]
         return matrices
@@ -160,7 +162,7 @@ class BoxCleaner:
             try:
                 self.objects.check_shape(number, drawing_size(self.shapes[row], matrices[row]))
             except BrokenAnnotation as error:
-                problems.setdefault(row, f"{self.objects.where(number)}: {error}")
+                problems.setdefault(row, f"{self.objects.place_of(number)}: {error}")
         return problems
 
     def _is_repeat(self, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -173,11 +175,13 @@ class BoxCleaner:
         return is_repeat
 
     def _report_boxes(self, kind: str, faulty: np.ndarray, reason: str) -> None:
-        faults, owners = np.flatnonzero(faulty), self.objects.owners
+        objects, faults = self.objects, np.flatnonzero(faulty)
         for split, rows in self.candidates.rows.items():
-            numbers = faults[np.isin(owners[faults], rows)]
-            reasons = [f"{self.objects.where(number)}: {reason}" for number in numbers.tolist()]
-            names = [self.samples.paths[row] for row in owners[numbers].tolist()]
+            names, reasons = [], []
+            for number in faults[np.isin(objects.owners[faults], rows)].tolist():
+                row = objects.owners[number]
+                names.append(self.samples.paths[row])
+                reasons.append(f"{objects.file_of(row)}, {objects.place_of(number)}: {reason}")
             self.report.add(kind, "changed", split, names, reasons)
 
 

@@ -11,16 +11,16 @@ from datamodules.common.names import COLUMNS
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import finish
-from datamodules.images.annotations import finding, tables
+from datamodules.images.annotations.finding import find_objects
 from datamodules.images.annotations.objects import (
     BoxFormat,
     Document,
     ObjectOptions,
     ObjectRows,
     Objects,
-    declared_classes,
     holds_objects,
 )
+from datamodules.images.annotations.tables import HEADER_NAMES, select_boxes
 from datamodules.images.boxes.cleaning import BoxCleaner
 from datamodules.images.boxes.formats import ARRANGERS, USUAL_SCALES, TargetFormat
 from datamodules.images.boxes.source import BoxedImages, Framing
@@ -30,13 +30,7 @@ from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
 from datamodules.images.quality.review import Review, ReviewArguments
 from datamodules.images.samples.listing import Annotations, Listing
-from datamodules.images.samples.reading import (
-    OTHER_LAYOUTS,
-    ColumnOptions,
-    MissingTarget,
-    Reading,
-    Selected,
-)
+from datamodules.images.samples.reading import OTHER_LAYOUTS, ColumnOptions, Reading, Selected
 from datamodules.images.samples.table import Samples
 from datamodules.images.target import Candidates, Unannotated
 from datamodules.images.transform import Blank, check_moves
@@ -89,13 +83,12 @@ class Detection(PhotoKind):
         review = Review(ReviewArguments(thresholds=thresholds, label_model=False), self.flag_kinds)
         pixels = Photos(photos, ImagePipeline(images), review, image_size, default_size=640)
         self.annotations, self.classes = annotations, check_class_names(classes)
-        self.column = annotations if isinstance(annotations, str) else None
         if not isinstance(label_column, str | None):
             raise DataError(f"label_column must be the name of a column, not {label_column!r}.")
         columns = ColumnOptions(
             "annotations",
-            target_names=[*tables.HEADER_NAMES, *COLUMNS["object class"]],
-            named=[name for name in (label_column, self.column) if name],
+            target_names=[*HEADER_NAMES, *COLUMNS["object class"]],
+            named=[name for name in (label_column, annotations) if isinstance(name, str)],
             skips_missing=True,
         )
         super().__init__(root, photos, pixels, columns)
@@ -127,25 +120,17 @@ class Detection(PhotoKind):
     # Reading.
 
     def find(self, listing: Listing) -> Reading:
-        if reading := finding.find_objects(listing, self.annotations, self.options, self.columns):
-            return reading
-        others = [listing.short(path) for path in listing.other_files(".xml", ".json", ".csv")]
-        raise MissingTarget(
-            f"No annotations were found in {listing.source}"
-            f"{f', which has {some(others)}' if others else ''}. They can be {finding.READABLE}. "
-            f"If they lie elsewhere, pass annotations=. {OTHER_LAYOUTS}"
-        )
+        return find_objects(listing, self.annotations, self.options, self.columns)
 
     def select(self, annotations: Annotations, columns: list[str]) -> Selected:
         if isinstance(annotations, Document):
             return annotations.selected
-        if annotations.is_root and self.column is None and self.annotations is not None:
-            raise DataError(
-                "The objects of a table or data set are a column. Name it as annotations=."
-            )
-        column = self.column if annotations.is_root else None
-        found = ObjectRows(self.options, annotations.ledger)
-        return tables.TableReader(annotations, column, found).select(columns)
+        named = self.annotations if annotations.is_root else None
+        if not isinstance(named, str | None):
+            raise DataError("The objects of a table are a column. Name it as annotations=.")
+        return select_boxes(
+            annotations, columns, named, ObjectRows(self.options, annotations.ledger)
+        )
 
     def objects(self, samples: Samples) -> Objects | None:
         if self._objects is None or self._objects[0] is not samples:
@@ -160,9 +145,8 @@ class Detection(PhotoKind):
             return metadata
         samples = self.samples(settings)
         samples.require_target()
-        ids = declared_classes(samples)
+        ids = self._readable_objects(samples).class_ids
         if not ids:
-            self._readable_objects(samples)
             raise DataError(f"The annotations of {samples.source} hold no objects.")
         classes = self.classes or list(ids)
         if not set(classes) & set(ids):
@@ -195,7 +179,8 @@ class Detection(PhotoKind):
         if (objects := self.objects(samples)) is None:
             raise DataError(f"{samples.source} has no column of boxes. {OTHER_LAYOUTS}")
         if objects.problems and not len(objects.labels):
-            raise DataError(f"No object could be read: {objects.problems[min(objects.problems)]}.")
+            row, problem = min(objects.problems.items())
+            raise DataError(f"No object could be read: {objects.file_of(row)}, {problem}.")
         return objects
 
     def measure(self, train: SplitData[Any], context: Context) -> dict[str, Any]:

@@ -7,17 +7,11 @@ from typing import Any
 import numpy as np
 
 from augment.fields import VOID
-from datamodules.common.limits import MAX_CLASSES
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
+from datamodules.images.annotations.objects import VOID_NAME
 from datamodules.images.masks import colours
-from datamodules.images.masks.originals import (
-    BACKGROUND,
-    FOREGROUND,
-    VOID_CATEGORY,
-    MaskMode,
-    MaskOriginals,
-)
+from datamodules.images.masks.originals import BACKGROUND, FOREGROUND, MaskMode, MaskOriginals
 from datamodules.images.masks.store import MaskStore
 from datamodules.preparing.split_record import NEW_RUN
 
@@ -34,7 +28,7 @@ OTHER_MODES = (
 )
 
 _VOC_BORDER = colours.COLOUR + 0xE0E0C0
-_VOID_NAMES = ("void", "ignore", "_ignore_", VOID_CATEGORY)
+_VOID_NAMES = ("void", "ignore", "_ignore_", VOID_NAME)
 _LARGEST_SURE_INDEX = 31
 # JPEG moves the colour of a flat region by less than the first. Past the second, any class may be.
 _NEAR, FAR = 12, 32
@@ -158,9 +152,8 @@ class MaskValues:
         is_ramp = np.isin(self.entries, thin) & (self.store.values["ramp_share"] > 0.5)
         with_edges = np.count_nonzero(self.store.records["num_values"] > 1)
         is_everywhere = 2 * len(np.unique(self.rows[is_ramp])) > with_edges
-        if (len(thin) > most or is_everywhere) and values[
-            values != WHITE
-        ].max() > _MOST_THIN_VALUES:
+        are_small = values[values != WHITE].max(initial=0) <= _MOST_THIN_VALUES  # As indices are.
+        if (len(thin) > most or is_everywhere) and not are_small:
             raise DataError(
                 f"The masks have values that fill no region ({len(thin):,} in all), such as "
                 f"{colours.spelt(int(thin[0]))} in {self.mask_with(thin[0])}. {OTHER_MODES} If "
@@ -262,11 +255,14 @@ class ClassChooser:
             self.found.refuse_two_foregrounds(self.named)
             return self.usual
         names = set(self.categories or filter(None, self.named.values())) - {BACKGROUND, FOREGROUND}
-        return self._renamed(given) if all(map(str.isdecimal, names)) else self._selected(given)
+        if all(map(str.isdecimal, names)):
+            return self._renamed(given)
+        keys = self._keys_of(given)
+        return self._with_background({key: name for name in given for key in keys[name]})
 
     def _usual(self) -> Naming:
         if self.categories is not None:
-            return {name: None if name == VOID_CATEGORY else name for name in self.categories}
+            return {name: None if name == VOID_NAME else name for name in self.categories}
         drawn = self.found.drawn
         naming: Naming = {
             value: None if str(name).lower() in _VOID_NAMES else name
@@ -302,10 +298,6 @@ class ClassChooser:
             return self._with_background(naming)
         return naming | {key: None for key in keys.get(None, ()) if key not in naming}
 
-    def _selected(self, given: list[str]) -> Naming:
-        keys = self._keys_of(given)
-        return self._with_background({key: name for name in given for key in keys[name]})
-
     def _with_background(self, naming: Naming) -> Naming:
         """Adds all that was not listed, as the background, which is then class 0."""
         usual, key = self.usual, BACKGROUND if self.categories is not None else 0
@@ -327,14 +319,6 @@ class ClassChooser:
             f"classes has {len(given)} names, but the masks have {len(keys)} classes: "
             f"{some(colours.spellings(keys).values(), 12)}. Give a name for each, or a dict from "
             "values to names, with None for void."
-        )
-
-
-def refuse_too_many(naming: Naming, found: MaskValues) -> None:
-    if len(class_names(naming)) > MAX_CLASSES:
-        raise DataError(
-            f"The masks, such as {found.mask_with(found.drawn[-1])}, have over {MAX_CLASSES:,} "
-            "classes. They may number objects. Pass the masks of classes as masks=."
         )
 
 

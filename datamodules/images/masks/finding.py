@@ -20,7 +20,7 @@ from datamodules.common.names import (
 )
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError, MissingFileError
-from datamodules.images.annotations.finding import start_and_end
+from datamodules.images.annotations.finding import has_run_lengths, start_and_end
 from datamodules.images.masks import colours
 from datamodules.images.masks.originals import BACKGROUND
 from datamodules.images.samples.listing import Annotations, Listing
@@ -28,11 +28,10 @@ from datamodules.images.samples.matching import NO_IMAGE, Matcher, is_image_name
 from datamodules.images.samples.reading import OTHER_LAYOUTS, MissingTarget, Reading
 from datamodules.images.samples.user_tables import read_lines
 from datamodules.preparing.split_data import Selection
-from datamodules.readers.delimited import open_delimited
 from datamodules.readers.json_rows import read_json
 from datamodules.readers.table import read_table
 from datamodules.sources import folders
-from datamodules.sources.files import File, unless_unreadable
+from datamodules.sources.files import File
 
 _MASK_WORD = f"(?:{'|'.join(MASK_ENDINGS)})s?"
 # As in "7_mask", "7_mask_1" and "mask_7".
@@ -43,7 +42,7 @@ _LAST_WORD = re.compile(r"[ _.-][a-zA-Z][a-zA-Z\d]*$")
 _COCO_SHAPE = re.compile(rb'"segmentation"\s*:\s*(?:\{|\[[\s\[]*\d)')
 _FILES_TO_OPEN = 20
 
-_VOC_IMAGES, _VOC_MASKS = "JPEGImages", "SegmentationClass"
+_VOC_MASKS = "SegmentationClass"
 _VOC_PATH = re.compile(rf"VOC20\d\d/{_VOC_MASKS}/")
 _VOC_CLASSES = (
     *(BACKGROUND, "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair"),
@@ -77,11 +76,7 @@ def usual_masks(listing: Listing) -> np.ndarray:
     for root in range(len(listing.roots)):
         paths = [folder.parts for folder in listing.folders if folder.root == root]
         wrapper = len(os.path.commonprefix(paths))  # noqa: RUF071
-        is_voc = {_VOC_IMAGES, _VOC_MASKS} <= {part for path in paths for part in path}
-        by_folder = [
-            _VOC_IMAGES not in folder.parts if is_voc else _holds_masks(folder.parts[wrapper:])
-            for folder in listing.folders
-        ]
+        by_folder = [_holds_masks(folder.parts[wrapper:]) for folder in listing.folders]
         in_folders = listing.by_folder(by_folder, bool) & (root_of == root)
         if in_folders.any():
             is_mask |= in_folders
@@ -123,33 +118,18 @@ def _image_names(stem: str, ending: str) -> Iterator[str]:
         yield from (f"{name}_{word}" for word in IMAGE_ENDINGS)
 
 
-def usual_tables(listing: Listing, is_mask: np.ndarray) -> list[str] | None:
-    """The tables of run lengths. Masks in more than one form are an error."""
-    names = [*COLUMNS["run lengths"], *(() if is_mask.any() else COLUMNS["mask"])]
-    tables = _tables_with(listing, names)
-    found = [listing.images.names[row] for row in np.flatnonzero(is_mask)[:1]] + tables[:1]
-    if found:
-        documents = listing.other_files(".json")[:_FILES_TO_OPEN]
-        found += [path for path in documents if _COCO_SHAPE.search(start_and_end(path))][:1]
-    if len(found) > 1:
+def refuse_other_forms(listing: Listing, is_mask: np.ndarray) -> None:
+    """Run lengths or polygons beside the pictures could be the masks too."""
+    tables, documents = listing.other_files(".csv", ".tsv", ".csv.gz"), listing.other_files(".json")
+    others = [path for path in tables if has_run_lengths(path, COLUMNS["run lengths"])]
+    others += [p for p in documents[:_FILES_TO_OPEN] if _COCO_SHAPE.search(start_and_end(p))]
+    if others:
         raise MissingTarget(
             f"{listing.source} has masks in several forms, such as "
-            f"{some(map(listing.short, found))}. Pass the folder, the ending or the file of one as "
-            "masks=.",
+            f"{listing.short_names[is_mask.argmax()]!r} and {listing.short(others[0])!r}. Pass the "
+            "folder, the ending or the file of one as masks=.",
             not_samples=is_mask,
         )
-    return tables or None
-
-
-def _tables_with(listing: Listing, names: Sequence[str]) -> list[str]:
-    """The delimited files that have one of these columns. Kaggle's sample answer is none."""
-    found = []
-    for path in listing.other_files(".csv", ".tsv", ".csv.gz"):
-        with unless_unreadable():
-            columns = open_delimited(path, [*COLUMNS["image"], *names]).columns
-            if find_column(columns, names) and "submission" not in os.path.basename(path).lower():
-                found.append(path)
-    return found
 
 
 def named_masks(listing: Listing, given: str) -> dict[int, str]:
@@ -176,12 +156,9 @@ def picture_reading(
     listing: Listing, usual: np.ndarray, named: dict[int, str], given: str = ""
 ) -> Reading:
     """Pairs the `named` masks, or else the `usual` ones, with the images of the same name."""
-    is_mask = usual
-    of_classes = listing.by_folder([_VOC_MASKS in folder.parts for folder in listing.folders], bool)
-    if named:
-        is_mask = np.isin(np.arange(len(listing)), list(named))
-    elif (of_classes & usual).any():
-        is_mask = of_classes & usual
+    if not named and any(_VOC_MASKS in folder.parts for folder in listing.folders):
+        named = named_masks(listing, _VOC_MASKS)  # Pascal VOC has masks of objects too.
+    is_mask = np.isin(np.arange(len(listing)), list(named)) if named else usual
     is_image = ~is_mask & listing.by_folder([bool(own.given) for own in listing.folders], bool)
     if not is_image.any():
         raise DataError(f"All pictures in {listing.source} are masks. Check the root and masks=.")
@@ -207,18 +184,18 @@ def picture_reading(
 
 
 def _namesakes(listing: Listing, is_image: np.ndarray) -> np.ndarray:
-    """Marks the pictures outside images/ that are named like one inside, as in masks_old/."""
+    """Marks the folders outside images/, such as masks_old/, that repeat a name in it."""
     roles = ["images" in map(role_of_folder, folder.parts) for folder in listing.folders]
-    is_inside, marks = listing.by_folder(roles, bool), np.zeros(len(listing), bool)
+    is_inside = listing.by_folder(roles, bool)
 
     def key(row: int) -> tuple[int, str | None, str]:
         folder = listing.folders[listing.folder_of[row]]
         return folder.root, folder.split, _stem(listing.short_names[row])
 
-    if outside := np.flatnonzero(is_image & ~is_inside).tolist():
-        taken = set(map(key, np.flatnonzero(is_image & is_inside).tolist()))
-        marks[outside] = [key(row) in taken for row in outside]
-    return marks
+    outside = np.flatnonzero(is_image & ~is_inside).tolist()
+    taken = set(map(key, np.flatnonzero(is_image & is_inside).tolist() if outside else ()))
+    namesakes = [row for row in outside if key(row) in taken]
+    return is_image & np.isin(listing.folder_of, listing.folder_of[namesakes])
 
 
 def skip_other_masks(listing: Listing, is_mask: np.ndarray) -> None:

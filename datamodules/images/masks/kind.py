@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY, asdict, replace
 from typing import Any, get_args
 
 import numpy as np
@@ -11,27 +11,33 @@ import pyarrow as pa
 
 from augment.fields import VOID
 from datamodules.common import checks
-from datamodules.common.names import COLUMNS, find_column, find_columns, require_column
+from datamodules.common.limits import MAX_CLASSES
+from datamodules.common.names import COLUMNS, find_column, find_columns
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
-from datamodules.images.annotations.finding import WITH_SHAPES, find_objects
-from datamodules.images.annotations.objects import Document, ObjectOptions, holds_objects
+from datamodules.images.annotations.finding import MASK_FORMATS, find_objects
+from datamodules.images.annotations.objects import (
+    Document,
+    ObjectOptions,
+    ObjectRows,
+    holds_objects,
+)
 from datamodules.images.crops.source import Crops, View
 from datamodules.images.kind import PhotoKind
-from datamodules.images.masks import classes, colours, finding, run_lengths
+from datamodules.images.masks import classes, colours, finding
 from datamodules.images.masks.classes import ClassChooser, MaskValues, Naming
 from datamodules.images.masks.originals import MaskMode, MaskOriginals, Pictures, Shapes
-from datamodules.images.masks.run_lengths import RunLengths, RunOrder
-from datamodules.images.masks.source import FinishMasks, MaskedCrops, MovableMasks
-from datamodules.images.masks.store import (
-    LIKE_A_PHOTO,
-    MaskOrientation,
-    MaskReader,
-    MaskStore,
-    open_masks,
+from datamodules.images.masks.run_lengths import RunLengths, RunOrder, select_runs
+from datamodules.images.masks.store import MaskOrientation, MaskReader, MaskStore, open_masks
+from datamodules.images.masks.target import (
+    CHECK_MASKS,
+    FLAGS,
+    FinishMasks,
+    MaskedCrops,
+    Masks,
+    clean_masks,
 )
-from datamodules.images.masks.target import CHECK_MASKS, FLAGS, Masks, clean_masks
 from datamodules.images.photos import RESTORABLE, PhotoArguments, Photos, Place
 from datamodules.images.pipeline import ImageArguments, ImagePipeline, ImageSplit, image_shape
 from datamodules.images.quality.review import Review, ReviewArguments
@@ -45,7 +51,7 @@ from datamodules.images.samples.reading import (
     Selected,
 )
 from datamodules.images.samples.table import Samples
-from datamodules.images.samples.user_tables import by_split, paired_column_of, user_tables
+from datamodules.images.samples.user_tables import by_split, paired_column_of
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target, Unannotated
 from datamodules.images.transform import Blank, check_moves
 from datamodules.loading.run import Run
@@ -55,7 +61,6 @@ from datamodules.preparing.kind import Batches, Context, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_record import NEW_RUN
-from datamodules.readers.table import is_frame
 from datamodules.sources.files import File
 
 _CLASS_METADATA = ("classes", "mask_values", "classes_argument")
@@ -136,7 +141,8 @@ class Segmentation(PhotoKind):
             skips_missing=True,
         )
         super().__init__(root, photos, pixels, columns)
-        self.reading_options = text
+        self.options = ObjectOptions(shapes=True, label_column=given.label_column)
+        self.reading_options = [text, asdict(self.options)]
         self.remedies = {"no targets": f"All their pixels are void. Check classes=. {CHECK_MASKS}"}
         if self.classes is None:
             remedy = f"{CHECK_MASKS} If that is right, name the classes in classes=."
@@ -153,26 +159,14 @@ class Segmentation(PhotoKind):
     def find(self, listing: Listing) -> Reading:
         given: Any = listing.root_file if self.masks is None else self.masks
         is_usual = finding.usual_masks(listing)
-        may_name_pictures = isinstance(given, str) and given not in WITH_SHAPES
+        may_name_pictures = isinstance(given, str) and given not in MASK_FORMATS
         if may_name_pictures and (named := finding.named_masks(listing, given)):
             return finding.picture_reading(listing, is_usual, named, given)
-        if given is None:
-            given = finding.usual_tables(listing, is_usual)
-            if is_usual.any():
-                return finding.picture_reading(listing, is_usual, {})
+        if given is None and is_usual.any():
+            finding.refuse_other_forms(listing, is_usual)
+            return finding.picture_reading(listing, is_usual, {})
         finding.skip_other_masks(listing, is_usual)
-        if given is not None and all(_is_table(one) for one, _ in by_split(given, "masks")):
-            return replace(user_tables(listing, given, self.columns), not_samples=is_usual)
-        options = ObjectOptions(shapes=True)
-        reading = find_objects(listing, given, options, self.columns, WITH_SHAPES, is_usual)
-        if reading is None:
-            raise MissingTarget(
-                f"No masks were found in {listing.source}. They can be pictures in a folder such "
-                "as masks/ or with an ending such as _mask, COCO, YOLO or labelme polygons, or a "
-                "CSV file of run lengths. Pass the folder that holds both images and masks, or "
-                f"say where the masks are with masks=. {OTHER_LAYOUTS}"
-            )
-        return reading
+        return find_objects(listing, given, self.options, self.columns, MASK_FORMATS, is_usual)
 
     def select(self, annotations: Annotations, columns: list[str]) -> Selected:
         if isinstance(annotations, Document):
@@ -184,30 +178,20 @@ class Segmentation(PhotoKind):
             selected = _select_pictures(annotations, self.columns)
         else:
             column = self._runs_column(annotations, columns)
-            selected = run_lengths.select_runs(
-                annotations, columns, column, self.given.label_column
-            )
+            details["runs"] = f"column {column!r} of {annotations.name}"
+            found = ObjectRows(self.options, annotations.ledger)
+            selected = select_runs(annotations, columns, column, found)
         used = [*selected.used, *filter(None, [own])]
         return selected._replace(used=used, details={**details, **(selected.details or {})})
 
     def _runs_column(self, table: Annotations, columns: list[str]) -> str:
         if table.is_root and self.masks is not None:
-            if not isinstance(self.masks, str):
-                raise DataError("The masks of a table or data set are a column. Name it as masks=.")
-            try:
-                return require_column(columns, self.masks, "masks", table.name)
-            except DataError as error:
-                raise MissingTarget(str(error)) from None
-        found = find_columns(columns, COLUMNS["run lengths"]) or find_columns(
-            columns, COLUMNS["mask"]
-        )
-        if len(found) > 1:
-            raise DataError(
-                f"In {table.name}, {found[0]!r} or {found[1]!r} could be the column of run "
-                f"lengths. Leave one out, as with ignore=[{found[1]!r}]."
-            )
-        if not found:
-            advice = "Name it with masks=" if table.is_root else "Call it 'mask' or 'rle'"
+            found = find_columns(columns, [str(self.masks)])
+        else:
+            found = find_columns(columns, COLUMNS["run lengths"])
+            found = found or find_columns(columns, COLUMNS["mask"])
+        if len(found) != 1:
+            advice = "Name it with masks=" if table.is_root else "Call only it 'mask' or 'rle'"
             raise MissingTarget(
                 f"Which of the columns {some(table.rows.column_names, 20)} of {table.name} holds "
                 f"the masks, their paths or their run lengths? {advice}."
@@ -226,10 +210,14 @@ class Segmentation(PhotoKind):
             keys = self.classes if isinstance(self.classes, dict) else ()
             found = self._values(settings, [*keys, *named])
             naming = ClassChooser(found, named, bool(final)).choose(self.classes)
-            classes.refuse_too_many(naming, found)
             metadata["mask_values"] = [list(pair) for pair in naming.items()]
             metadata["classes"] = classes.class_names(naming)
             metadata["classes_argument"] = self.classes
+            if len(metadata["classes"]) > MAX_CLASSES:
+                raise DataError(
+                    f"The masks, such as {found.mask_with(found.drawn[-1])}, have over "
+                    f"{MAX_CLASSES:,} classes. They may number objects. {CHECK_MASKS}"
+                )
         if 0 <= self.ignore_index < len(metadata["classes"]):
             name = metadata["classes"][self.ignore_index]
             raise DataError(
@@ -246,15 +234,25 @@ class Segmentation(PhotoKind):
 
     def _originals(self, samples: Samples) -> MaskOriginals:
         given, is_own_table = self.given, bool(_detail(samples, "naming"))
-        if _detail(samples, "runs"):
+        are_runs, are_drawn = bool(_detail(samples, "runs")), holds_objects(samples)
+        has_use = {"mask_mode": not are_drawn, "label_column": are_runs, "run_order": are_runs}
+        for name, is_useful in has_use.items():
+            if getattr(given, name) is not None and not is_useful:
+                raise DataError(f"{name} has no use with masks of this form. Leave it out.")
+        if not are_drawn:
+            return Pictures(samples, given.mask_mode == "alpha")
+        if are_runs:
+            if not all("runs" in own for own in samples.details):
+                raise DataError(f"Only some splits have masks that are pictures. {CHECK_MASKS}")
             order = given.run_order or ("columns" if is_own_table else None)
             return RunLengths(samples, order, are_upright=is_own_table)
-        for name in ("label_column", "run_order"):
-            if getattr(given, name) is not None:
-                raise DataError(f"{name} is for masks in a table of run lengths. Leave it out.")
-        if holds_objects(samples):
-            return Shapes(samples)
-        return Pictures(samples, given.mask_mode == "alpha")
+        shapes = Shapes(samples)
+        if len(owners := shapes.objects.owners) and not shapes.objects.has_shapes:
+            raise DataError(
+                f"{shapes.name(owners[0])} has boxes, but no polygons or run lengths. That is data "
+                f"for DetectionDataModule. {CHECK_MASKS}"
+            )
+        return shapes
 
     def _unannotated(self, samples: Samples) -> Unannotated | None:
         """What `to_table` wrote gives a reason for each image that is not to be used."""
@@ -272,28 +270,21 @@ class Segmentation(PhotoKind):
         return MaskValues(store, masks, self.given.mask_mode, wants_colours)
 
     def _open_store(self, samples: Samples, masks: MaskOriginals, settings: Settings) -> MaskStore:
-        mode, missing = self.given.mask_mode, _missing_masks(samples)
-        if mode is not None and masks.categories is not None:
-            raise DataError("mask_mode is for masks that are pictures. Leave it out.")
         is_blank = np.zeros(len(samples), bool)
         if (self._unannotated(samples) or masks.usual) == "background":
             for split in ANNOTATED_SPLITS:
                 rows = samples.in_split(split)
                 if split == "train" or masks.is_annotated[rows].any():
                     is_blank[rows] = ~masks.is_annotated[rows]
-            is_blank[list(missing)] = False
             if "dropped" in samples.cell_names:
                 is_blank &= [not reason for reason in samples.cells["dropped"].to_pylist()]
         reader = MaskReader(samples.originals, masks, is_blank, self.given.mask_orientation)
-        store = open_masks(settings.cache, samples.source, reader, mode == "alpha")
+        store = open_masks(settings.cache, samples.source, reader, self.given.mask_mode == "alpha")
         if not store.records["num_values"][masks.is_annotated].any():
             broken = np.flatnonzero(masks.is_annotated)[:1].tolist()
             reasons = [f"{masks.name(row)}: {store.why_broken(row)}" for row in broken]
-            reason = [*reasons, *missing.values(), "all their cells are empty"][0]
-            hint = (
-                " If they are cut-outs, pass mask_mode='alpha'." if LIKE_A_PHOTO in reason else ""
-            )
-            raise DataError(f"No image has a mask that can be read: {reason}. {CHECK_MASKS}{hint}")
+            reason = reasons[0] if reasons else "all their cells are empty"
+            raise DataError(f"No image has a mask that can be read: {reason}. {CHECK_MASKS}")
         return store
 
     def encode(self, candidates: Candidates, context: Context) -> Target:
@@ -318,18 +309,14 @@ class Segmentation(PhotoKind):
                 f"classes={{0: 'background', **dict.fromkeys(range(1, {largest + 1}), 'object')}}."
             )
 
-        missing, is_named = _missing_masks(samples), found.masks.is_annotated.copy()
-        is_named[list(missing)] = True
-        paired = (
-            f" Masks are files such as {samples.paired.names[0]}. {OTHER_LAYOUTS}"
-            if are_pictures
-            else ""
-        )
+        is_annotated, paired = found.masks.is_annotated, ""
+        if are_pictures:
+            paired = f" Masks are files such as {samples.paired.names[0]}. {OTHER_LAYOUTS}"
         chosen = self._unannotated(samples)
-        candidates.settle_unannotated("no mask", is_named, found.masks.usual, chosen, paired)
-        candidates.drop("no mask", missing, remedy="Correct the paths.")
+        candidates.settle_unannotated("no mask", is_annotated, found.masks.usual, chosen, paired)
         clean_masks(candidates, found, distances)
-        masks = Masks(found.store, of_values, naming, found.masks.categories, candidates.store)
+        categories, images = found.masks.categories, candidates.store
+        masks = Masks(found.store, of_values, naming, categories, images, self.ignore_index)
         masks.count_pixels(candidates.rows.get("train", np.empty(0, np.int64)))
         return masks
 
@@ -352,7 +339,7 @@ class Segmentation(PhotoKind):
         is_augmented = training and prepared.settings.classes.operations
         is_final = run.device.type == "cpu" and not is_augmented and self.ignore_index == VOID
         crops = MaskedCrops(reader, view, masks, np.int64 if is_final else np.int16)
-        images = ImageSplit(data, reader.whole, MovableMasks(masks, self.ignore_index))
+        images = ImageSplit(data, reader.whole, masks)
         batches = self.pipeline.batches(split, prepared, images, crops)
         assert isinstance(batches.source, Source)
         batches.source.row_bytes += view.shape[1] * view.shape[2] * np.int64().itemsize
@@ -368,10 +355,6 @@ def _detail(samples: Samples, name: str) -> Any:
     return next((own[name] for own in samples.details if own.get(name)), None)
 
 
-def _is_table(given: Any) -> bool:
-    return is_frame(given) or str(given).lower().endswith(run_lengths.SUFFIXES)
-
-
 def _select_pictures(table: Annotations, options: ColumnOptions) -> Selected:
     """The join has paired them. A path that leads nowhere must not pass for an empty cell."""
     if table.paired is None or (column := paired_column_of(table.rows, options)) is None:
@@ -379,14 +362,6 @@ def _select_pictures(table: Annotations, options: ColumnOptions) -> Selected:
     is_filled = np.array([bool(cell) for cell in table.rows[column].to_pylist()], bool)
     lost = np.flatnonzero(is_filled & (table.paired < 0))
     return Selected(pa.table({"missing": table.rows[column].take(lost)}), (), lost)
-
-
-def _missing_masks(samples: Samples) -> dict[int, str]:
-    """The reason for each sample whose row names a mask that does not exist."""
-    if "missing" not in samples.rows.column_names:
-        return {}
-    pairs = zip(samples.sample_of_row.tolist(), samples.rows["missing"].to_pylist(), strict=True)
-    return {row: f"there is no file {path!r}" for row, path in pairs}
 
 
 def _naming_in_table(table: Annotations, column: str) -> list[list[Any]]:

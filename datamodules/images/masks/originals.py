@@ -1,14 +1,13 @@
 """The user's masks before they are cached: pictures, or the polygons of objects."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from datamodules.errors import DataError
-from datamodules.images.annotations.objects import VOID_LABEL, Objects
+from datamodules.images.annotations.objects import VOID_LABEL, VOID_NAME, Objects
 from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.formats import Unavailable, Unreadable, image_format
 from datamodules.images.masks import colours
@@ -23,11 +22,11 @@ from datamodules.loading.hashing import derive_key, hash_numbers
 
 MaskMode = Literal["exact", "lossy", "alpha"]
 
-BACKGROUND, FOREGROUND, VOID_CATEGORY = "background", "foreground", "__ignore__"
-BYTES_TO_CACHE_A_PIXEL = 6
+BACKGROUND, FOREGROUND = "background", "foreground"
 
+_BYTES_TO_CACHE_A_PIXEL = 6
 _LOSSY_FORMATS = ("JPEG", "AVIF", "HEIF")
-_COMPARED_SIDE = 128
+COMPARED_SIDE = 128
 _CLEARLY_BETTER = 1.5
 _LEAST_EXPLAINED_SHARE = 0.02  # Less may be chance.
 
@@ -88,11 +87,18 @@ class Pictures(MaskOriginals):
         self._pictures, self._rows = samples.paired, np.array(samples.paired_rows)
         self._only_alpha, self.is_annotated = only_alpha, self._rows >= 0
         self.versions = np.append(self._pictures.versions, np.uint64(0))[self._rows]
+        # A path in a table that leads nowhere is a broken mask, and no empty cell.
+        paths = samples.rows["missing"].to_pylist() if len(samples.rows) else []
+        self._missing = dict(zip(samples.sample_of_row.tolist(), paths, strict=True))
+        self.is_annotated[list(self._missing)] = True
+        self.versions[list(self._missing)] = derive_key("no such file")
 
     def name(self, row: int) -> str:
-        return self._pictures.names[int(self._rows[row])]
+        return self._missing.get(row) or self._pictures.names[int(self._rows[row])]
 
     def content(self, row: int) -> bytes:
+        if row in self._missing:
+            raise Unreadable("there is no such file")
         return self._pictures.read(int(self._rows[row]))
 
     def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
@@ -100,7 +106,7 @@ class Pictures(MaskOriginals):
         kind = image_format(data)
         try:
             with pillow.open_image(data, kind) as image:
-                check_size(image.height, image.width, BYTES_TO_CACHE_A_PIXEL)
+                check_size(image.height, image.width, _BYTES_TO_CACHE_A_PIXEL)
                 if getattr(image, "n_frames", 1) > 1 and kind != "JPEG":
                     raise Unreadable("it has several pages, where one is needed")
                 pillow.load(image)
@@ -151,16 +157,10 @@ class Shapes(MaskOriginals):
     """Masks that are drawn from the objects of COCO, YOLO or labelme."""
 
     def __init__(self, samples: Samples) -> None:
-        self._objects = objects = Objects(samples)
-        if len(objects.labels) and not objects.has_shapes:
-            raise DataError(
-                f"{objects.file_of(int(np.diff(objects.starts).argmax()))} has boxes, but no "
-                "polygons or run lengths. That is data for DetectionDataModule. If the masks are "
-                "elsewhere, pass them as masks=."
-            )
+        self.objects = objects = Objects(samples)
         names = dict(enumerate(objects.classes))
         if (objects.labels == VOID_LABEL).any():
-            names[VOID_LABEL] = VOID_CATEGORY
+            names[VOID_LABEL] = VOID_NAME
         self.categories = list(dict.fromkeys([BACKGROUND, *names.values()]))
         value_of = {name: value for value, name in enumerate(self.categories)}
         self._values = {label: value_of[name] for label, name in names.items()}
@@ -168,47 +168,44 @@ class Shapes(MaskOriginals):
         self.versions = hash_numbers(derive_key(samples.entry.key), np.arange(len(samples)))
 
     def name(self, row: int) -> str:
-        return self._objects.file_of(row)
+        return self.objects.file_of(row)
 
     def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
-        objects, shape = self._objects, image_shape
-        file = f"{self.name(row)}, "
-        if row in objects.problems:
-            raise Unreadable(objects.problems[row].removeprefix(file))
-        if (frame := objects.frames[row]).all():
+        shape = image_shape
+        if (frame := self.objects.frames[row]).all():
             # The declared proportions show whether the shapes fit the image, or its EXIF rotation.
             height, width = np.maximum(np.round(frame * (max(shape) / frame.max())), 1).tolist()
             shape = int(height), int(width)
-        check_size(*shape, BYTES_TO_CACHE_A_PIXEL)
+        return RawMask(self._overlaid(row, shape, self.objects.draw))
 
-        def drawn(number: int) -> tuple[int, np.ndarray]:
+    def _overlaid(
+        self, row: int, shape: tuple[int, int], draw: Callable[..., np.ndarray | None]
+    ) -> np.ndarray:
+        """One mask of all objects, as `draw` gives each. A smaller object lies over a larger."""
+        objects = self.objects
+        if row in objects.problems:
+            raise Unreadable(objects.problems[row])
+        check_size(*shape, _BYTES_TO_CACHE_A_PIXEL)
+        mask, areas = np.zeros(shape, np.uint16), np.full(shape, np.iinfo(np.int32).max, np.int32)
+        for number in range(objects.starts[row], objects.starts[row + 1]):
             try:
-                if (pixels := objects.draw(number, shape)) is None:
+                if (pixels := draw(number, shape)) is None:
                     raise BrokenAnnotation("it has no polygon or run lengths")
             except BrokenAnnotation as error:
-                raise Unreadable(f"{objects.where(number).removeprefix(file)}: {error}") from None
-            return self._values[objects.labels[number]], pixels
-
-        numbers = range(objects.starts[row], objects.starts[row + 1])
-        return RawMask(overlaid(map(drawn, numbers), shape))
-
-
-def overlaid(objects: Iterable[tuple[int, np.ndarray]], shape: tuple[int, int]) -> np.ndarray:
-    """One mask from each object's value and pixels. A smaller object lies over a larger."""
-    mask, areas = np.zeros(shape, np.uint16), np.full(shape, np.iinfo(np.int32).max, np.int32)
-    for value, pixels in objects:
-        rows, columns = (np.flatnonzero(pixels.any(axis)) for axis in (1, 0))
-        if len(rows):
-            box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-            area = np.count_nonzero(pixels[box])
-            is_on_top = (pixels[box] != 0) & (areas[box] >= area)
-            mask[box][is_on_top], areas[box][is_on_top] = value, area
-    return mask
+                raise Unreadable(f"{objects.place_of(number)}: {error}") from None
+            rows, columns = np.flatnonzero(pixels.any(1)), np.flatnonzero(pixels.any(0))
+            if len(rows):
+                box = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+                area = np.count_nonzero(pixels[box])
+                is_on_top = (pixels[box] != 0) & (areas[box] >= area)
+                mask[box][is_on_top] = self._values[objects.labels[number]]
+                areas[box][is_on_top] = area
+        return mask
 
 
 def fits_better(other: np.ndarray, mask: np.ndarray, photo: np.ndarray) -> bool:
     """Whether another reading of a mask follows its photo clearly better. It never decides one."""
-    pixels = _sampled(photo).reshape(_COMPARED_SIDE**2, -1).astype(np.float64)
+    pixels = _sampled(photo).reshape(COMPARED_SIDE**2, -1).astype(np.float64)
     pixels -= pixels.mean(0)
 
     def explained_share(regions: np.ndarray) -> float:
@@ -221,6 +218,6 @@ def fits_better(other: np.ndarray, mask: np.ndarray, photo: np.ndarray) -> bool:
 
 
 def _sampled(pixels: np.ndarray) -> np.ndarray:
-    centres = (np.arange(_COMPARED_SIDE) + 0.5) / _COMPARED_SIDE
+    centres = (np.arange(COMPARED_SIDE) + 0.5) / COMPARED_SIDE
     rows, columns = ((centres * side).astype(np.int64) for side in pixels.shape[:2])
     return pixels[np.ix_(rows, columns)]

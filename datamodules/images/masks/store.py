@@ -7,7 +7,8 @@ value among the mask's distinct values.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ from datamodules.cache import (
 from datamodules.common.limits import MAX_CLASSES
 from datamodules.images.formats import Unavailable, Unreadable
 from datamodules.images.masks import colours
-from datamodules.images.masks.originals import MaskOriginals, RawMask, fits_better
+from datamodules.images.masks.originals import COMPARED_SIDE, MaskOriginals, RawMask, fits_better
 from datamodules.images.samples.originals import Originals
 from datamodules.images.storage.build import MOST_THREADS
 from datamodules.images.storage.decode import Header, decode, read_header
@@ -37,13 +38,11 @@ from datamodules.images.storage.moved import RowContents
 
 MaskOrientation = Literal["upright", "stored"]
 
-LAYOUT_VERSION = 4
-LIKE_A_PHOTO = "as a photo does"
+LAYOUT_VERSION = 5
 _RECORDS, _VALUES = "records.npy", "values.npy"
 _SMALLEST_UNIT, _MOST_UNITS = 32, 256
 # A photo has very many values, or many and hardly any region of one.
 _MOST_VALUES, _MANY_VALUES, _LEAST_INNER_SHARE = 5 * MAX_CLASSES, 256, 0.1
-_COMPARED_SIDE = 128
 
 # What a row's blob holds: nothing, its runs, or a reason as text for the last two.
 MISSING, ENCODED, BROKEN, UNAVAILABLE = range(4)
@@ -107,14 +106,13 @@ class MaskReader:
     masks: MaskOriginals
     is_blank: np.ndarray
     orientation: MaskOrientation | None
-    inbox: Path = Path()
 
     def versions(self, rows: slice = slice(None)) -> np.ndarray:
         masks = self.masks
         own = np.where(masks.is_annotated[rows], masks.versions[rows], self.is_blank[rows])
         return self.images.versions[rows] * np.uint64(3) + own
 
-    def __call__(self, rows: slice) -> UnitResult:
+    def build_unit(self, inbox: Path, rows: slice) -> UnitResult:
         records, values = np.zeros(rows.stop - rows.start, RECORD), []
         records["version"] = self.versions(rows)
 
@@ -124,7 +122,7 @@ class MaskReader:
                 values.append(own_values)
                 yield blob
 
-        pack = write_blobs(self.inbox, blobs())
+        pack = write_blobs(inbox, blobs())
         return UnitResult({_RECORDS: records, _VALUES: np.concatenate(values)}, blobs=pack)
 
     def is_same(self, entry: Entry, row: int, record: np.void) -> bool:
@@ -150,7 +148,10 @@ class MaskReader:
             encoded, values = encode(pixels)
             is_noise = values["inner_pixels"].sum() < _LEAST_INNER_SHARE * pixels.size
             if len(values) > (_MANY_VALUES if is_noise else _MOST_VALUES):
-                raise Unreadable(f"it has {len(values):,} different values, {LIKE_A_PHOTO}")
+                raise Unreadable(
+                    f"it has {len(values):,} different values, as a photo does. If it is a "
+                    "cut-out, pass mask_mode='alpha'"
+                )
         except Unreadable as reason:
             record["state"] = UNAVAILABLE if isinstance(reason, Unavailable) else BROKEN
             return str(reason).encode(errors="replace"), np.empty(0, VALUE)
@@ -187,7 +188,7 @@ class MaskReader:
             return pixels, FITS
         if self.orientation == "stored":
             return turned, TURNED
-        photo = decode(image, _COMPARED_SIDE).pixels
+        photo = decode(image, COMPARED_SIDE).pixels
         return pixels, SEEMS_UNTURNED if fits_better(turned, pixels, photo) else UNSURE
 
 
@@ -224,11 +225,9 @@ def open_masks(cache: Cache, source: str, reader: MaskReader, only_alpha: bool) 
     settings = {"layout": LAYOUT_VERSION, "alpha": only_alpha, "orientation": reader.orientation}
 
     def store_for(retry: str | None) -> MaskStore:
-        def build(draft: Draft) -> dict[str, Any]:
-            return _build(replace(reader, inbox=draft.inbox), versions, retry, draft)
-
         content = None if retry else RowContents(source, versions, _RECORDS, reader.is_same)
         stamp = [xxhash.xxh3_128_hexdigest(versions.data), retry]
+        build = partial(_build, reader, versions, retry)
         return MaskStore(cache.entry("masks", source, settings, stamp, build, (), content))
 
     store = store_for(None)
@@ -255,7 +254,7 @@ def _build(
     with tqdm(total=total, desc="Caching masks", unit="mask", delay=1, leave=False) as bar:
         draft.build_units(
             units,
-            reader,
+            partial(reader.build_unit, draft.inbox),
             threads=MOST_THREADS,
             on_result=lambda result: bar.update(len(result.arrays[_RECORDS])),
             share=retry is None,  # It may be the other machines that cannot read them.

@@ -1,15 +1,21 @@
-"""Masks as the target of photos: their class numbers, and which of them cannot be used."""
+"""Masks as the target of photos: their class numbers, their cleaning, and their batches."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
+from augment import Augmentation
+from augment.base import Batch
 from augment.fields import VOID
+from augment.kernels import buffers
 from datamodules.errors import DataError
+from datamodules.images.crops.source import View
 from datamodules.images.masks import store as stored
 from datamodules.images.masks.classes import FAR, MaskValues, Naming, class_names
 from datamodules.images.masks.run_lengths import encode_runs
@@ -17,25 +23,24 @@ from datamodules.images.masks.store import MaskStore
 from datamodules.images.samples.table import Samples
 from datamodules.images.storage.store import Store
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target
+from datamodules.images.transform import Parts
+from datamodules.loading.source import Source, Step
 from datamodules.preparing.report import Action
 from datamodules.preparing.split_data import ClassAmounts, Selection
 from datamodules.preparing.viewer import Histogram, Overlay
+
+if TYPE_CHECKING:
+    from datamodules.images.crops.reader import Reader
 
 FLAGS = MASK_SIZE, STRAY_VALUES, EXIF_ROTATION = "mask size", "stray values", "exif rotation"
 CHECK_MASKS = "Check the masks, or say which they are with masks=."
 
 _SHAPE_TOLERANCE = 0.02
 _LEAST_IOU_OF_LIKE_MASKS, _COMPARED_SHAPE = 0.7, (256, 256)
-_ROTATIONS: dict[int, tuple[Action, str]] = {
-    stored.TURNED: (
-        "changed",
-        "its mask did not follow its EXIF rotation, and was turned to match",
-    ),
-    stored.UNSURE: ("flagged", "its mask is taken to follow its EXIF rotation; sizes cannot tell"),
-    stored.SEEMS_UNTURNED: (
-        "flagged",
-        "its mask would fit better if turned by its EXIF rotation; see mask_orientation",
-    ),
+_ROTATIONS = {
+    stored.TURNED: "its mask did not follow its EXIF rotation, and was turned to match",
+    stored.UNSURE: "its mask is taken to follow its EXIF rotation; sizes cannot tell",
+    stored.SEEMS_UNTURNED: "its mask would fit better if turned; see mask_orientation",
 }
 
 
@@ -47,6 +52,7 @@ class Masks(Target):
         of_values: A class number, or `VOID`, for each of `store.values`.
         categories: The name of each value, if the masks were drawn from shapes or run lengths.
         images: The cache of their images.
+        ignore_index: What a user's transform sees in place of `VOID`, as the loss will.
     """
 
     store: MaskStore
@@ -54,6 +60,7 @@ class Masks(Target):
     naming: Naming
     categories: Sequence[str] | None
     images: Store
+    ignore_index: int
 
     def __post_init__(self) -> None:
         self.classes = class_names(self.naming)
@@ -83,6 +90,26 @@ class Masks(Target):
         crops, places = np.array([[1, 1, 0, 0, 1, 1, 0]]), np.array([[0, 0, height, width]])
         self.paint(np.array([row]), crops, places, out)
         return out[0]
+
+    def parts(self, row: int, shape: tuple[int, int]) -> Parts:
+        labels = self.whole(row, shape)
+        return {"mask": np.where(labels == VOID, np.int32(self.ignore_index), labels)}
+
+    def from_parts(self, row: int, parts: Parts) -> Tensor:
+        """int16, with `VOID` for `ignore_index`."""
+        mask = parts["mask"]
+        is_ignored = mask == self.ignore_index
+        with np.errstate(invalid="ignore"):
+            labels = mask.astype(np.int16)
+        is_class = (labels == mask) & (labels >= 0) & (labels < len(self.classes))
+        if not (is_class | is_ignored).all():
+            raise ValueError(
+                f"the transform put {mask[~is_class & ~is_ignored][0]} in the mask, which is no "
+                "class. It must not blend masks, and should pad them with "
+                f"ignore_index={self.ignore_index}"
+            )
+        labels[is_ignored] = VOID
+        return torch.from_numpy(labels)
 
     def count_pixels(self, train: np.ndarray) -> None:
         """Sets `amounts`, and makes each image an example of its rarest class."""
@@ -200,9 +227,11 @@ def clean_masks(candidates: Candidates, found: MaskValues, distances: np.ndarray
     is_scaled = is_own & (shapes != image_shapes).any(1)
     add(MASK_SIZE, "flagged", is_scaled, lambda row: f"{sizes(row)}; it is scaled")
 
-    _refuse_unturned_masks(records["rotation"], name)
-    for rotation, (action, reason) in _ROTATIONS.items():
-        add(EXIF_ROTATION, action, records["rotation"] == rotation, lambda _, text=reason: text)  # type: ignore[misc]
+    rotations = records["rotation"]
+    _refuse_unturned_masks(rotations, name)
+    is_unsure = np.isin(rotations, (stored.UNSURE, stored.SEEMS_UNTURNED))
+    add(EXIF_ROTATION, "changed", rotations == stored.TURNED, lambda _: _ROTATIONS[stored.TURNED])
+    add(EXIF_ROTATION, "flagged", is_unsure, lambda row: _ROTATIONS[rotations[row]])
     strays = _share_of_pixels(store, distances > 0)
     is_lossy = is_own & (_share_of_pixels(store, found.is_lossy) > 0)
     add(STRAY_VALUES, "flagged", is_lossy, snapped)
@@ -216,3 +245,55 @@ def _refuse_unturned_masks(rotations: np.ndarray, name: Callable[[int], str]) ->
             "their images as those are stored, before their EXIF rotation. Pass "
             "mask_orientation='stored' to turn them, or mask_orientation='upright' not to."
         )
+
+
+class MaskedCrops(Source):
+    """Batches of uint8 `x`, and of `y` with `VOID` around an image that does not fill the frame.
+
+    Args:
+        mask_type: int16 is a quarter of the bytes to augment or to send to a GPU.
+    """
+
+    work = "native"
+    rowwise = True
+
+    def __init__(self, reader: "Reader", view: View, masks: Masks, mask_type: type) -> None:
+        self.reader, self.view, self.masks, self.mask_type = reader, view, masks, mask_type
+
+    def read(self, step: Step) -> Any:
+        channels, height, width = self.view.shape
+        rows = step.rows
+        pixels = buffers.empty((len(rows), height, width, channels), np.uint8)
+        y = buffers.empty((len(rows), height, width), self.mask_type)
+        records = self.reader.store.records[rows]
+        boxes, flips, places = self.view.draw(records["shape"], step.row_draws())
+        crops = np.column_stack((records["shape"], boxes, flips))
+        for at in np.flatnonzero((places[:, 2:] != (height, width)).any(1)).tolist():
+            pixels[at], y[at] = 0, VOID
+
+        def fill(piece: slice) -> None:
+            self.reader.crops(rows[piece], boxes[piece], flips[piece], places[piece], pixels[piece])
+            self.masks.paint(rows[piece], crops[piece], places[piece], y[piece])
+
+        step.in_pieces(fill)
+        return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.from_numpy(y)
+
+
+class FinishMasks(Augmentation):
+    """Makes masks what a loss takes: int64, with `ignore_index` in place of `VOID`."""
+
+    keeps_places = rowwise = True
+
+    def __init__(self, ignore_index: int) -> None:
+        self.ignore_index = ignore_index
+
+    def apply(self, x: Tensor, y: Tensor | None, rng: np.random.Generator) -> Batch:
+        if y is None or (y.dtype == torch.int64 and self.ignore_index == VOID):
+            return x, y
+        if not y.is_cpu:
+            return x, y.long().masked_fill(y == VOID, self.ignore_index)
+        from datamodules.images.masks.painting import widen
+
+        out = buffers.empty(y.shape, np.int64)
+        widen(y.contiguous().numpy().ravel(), VOID, self.ignore_index, out.ravel())
+        return x, torch.from_numpy(out)

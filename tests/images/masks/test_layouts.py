@@ -66,8 +66,9 @@ def test_naming_the_masks_leaves_out_other_pictures_of_the_same_names(tmp_path):
     write(write(tmp_path), mask="masks_old/{}.png", paint=np.zeros_like)
     with pytest.raises(DataError, match="masks_old.*masks="):
         plain(tmp_path).prepare_data()
+    (tmp_path / "images/3.png").unlink()  # Its old mask must not take its place.
     data = plain(tmp_path, "masks")
-    assert data.report.counts == {"train": 4} and agreement(data) == 1
+    assert data.report.counts == {"train": 3} and agreement(data) == 1
     assert ("0.png", "unused") in issues(data, "skipped")
 
 

@@ -40,7 +40,7 @@ def test_a_table_of_run_lengths(tmp_path, first):
     data = plain(write_runs(tmp_path, first))
     assert data.classes == ["background", "1", "2"] and agreement(data) == 1
     assert data.report.counts == {"train": 3, "predict": 1}
-    assert "train.csv: its runs go past" in issues(data, "dropped")["3.png", "broken mask"]
+    assert "train.csv: row 8: its runs go past" in issues(data, "dropped")["3.png", "broken mask"]
     assert agreement(plain(tmp_path / "train.csv")) == 1
 
 
@@ -72,6 +72,13 @@ def test_a_table_that_covers_few_images_needs_an_argument(tmp_path):
     assert data.report.counts == {"train": 40} and not data.original_mask(39, "train").any()
 
 
+def test_a_class_whose_rows_are_all_empty_is_still_a_class(tmp_path):
+    write(tmp_path, mask=None, seeds=range(2))
+    put(tmp_path / "a.csv", "image,class,rle\n0.png,fish,1 480\n0.png,sugar,\n1.png,fish,-1")
+    data = plain(tmp_path)
+    assert data.classes == ["background", "fish", "sugar"] and data.report.counts == {"train": 2}
+
+
 def test_the_columns_of_a_table_give_splits_and_groups(tmp_path):
     write(tmp_path, mask=None, seeds=range(8))
     rows = [
@@ -94,7 +101,7 @@ def test_a_table_of_paths_tells_an_empty_cell_from_a_wrong_path(tmp_path):
     assert agreement(plain(tmp_path / "all.csv", "vessels")) == 1
     data = plain(tmp_path / "all.csv", "vessels", unannotated="background")
     assert data.report.counts == {"train": 4} and not data.original_mask(3, "train").any()
-    assert "typo.png" in issues(data, "dropped")["3.png", "no mask"]
+    assert "typo.png" in issues(data, "dropped")["3.png", "broken mask"]
 
 
 def hub_rows(seeds, *columns):
