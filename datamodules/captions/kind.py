@@ -11,8 +11,8 @@ import numpy as np
 from datamodules.captions import cleaning, matching
 from datamodules.captions.processor import CaptionTokens, Processor, check_processor
 from datamodules.captions.reading import find_captions, select_captions
-from datamodules.captions.shapes import Buckets, Size
-from datamodules.captions.source import BucketImages, CaptionedImages
+from datamodules.captions.shapes import BucketImages, Buckets, Size
+from datamodules.captions.source import CaptionedImages
 from datamodules.common import checks
 from datamodules.common.names import COLUMNS
 from datamodules.errors import DataError
@@ -153,7 +153,8 @@ class CaptionedPhotos(PhotoKind):
             cache, source = findings.cache, findings.source
             self._tokens = CaptionTokens(cache, source, findings.captions, self.processor)
             reason = f"only {self.processor.max_length} tokens are kept of"
-            findings.add("long caption", self._tokens.cut, lambda _: reason, action="cut")
+            numbers = self._tokens.truncated.array
+            findings.add("long caption", numbers, lambda _: reason, action="cut")
         return items
 
     def checks(self, viewer: Any, context: Context) -> list[Check]:

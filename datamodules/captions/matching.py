@@ -19,12 +19,13 @@ from datamodules.errors import DataError
 from datamodules.images.transform import ReadImage
 from datamodules.images.viewer import PhotoViewer
 from datamodules.loading import global_random
+from datamodules.loading.hashing import hash_names
 from datamodules.preparing.report import Scores
 from datamodules.sources.files import File
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
 IMAGES_AT_ONCE, CAPTIONS_AT_ONCE = 32, 256
-RIVALS = 32
+OTHER_IMAGES = 32
 _SCORES, _KEYS = "scores.npy", "keys.npy"
 
 
@@ -40,12 +41,12 @@ def flag_suspects(
     numbers = captions.numbers_of(in_use)
     source, file_hashes = viewer.pixel_versions(train)
     # The lowest hashes are a random choice, which seldom changes as the data does.
-    rivals = in_use[file_hashes[in_use].argsort(kind="stable")[:RIVALS]]
-    keys = captions.hashes(numbers) ^ file_hashes[captions.image_rows[numbers]]
-    keys += file_hashes[rivals].sum()
+    others = in_use[file_hashes[in_use].argsort(kind="stable")[:OTHER_IMAGES]]
+    keys = hash_names(captions.texts(numbers)) ^ file_hashes[captions.image_rows[numbers]]
+    keys += file_hashes[others].sum()
     files = sorted(Path(model).glob("*.*")) if Path(model).is_dir() else []
     settings = {"model": model, "weights": [File.at(path).stamp() for path in files]}
-    score = partial(_scores, model, captions, viewer.reader(train), rivals)
+    score = partial(_scores, model, captions, viewer.reader(train), others)
 
     def build(draft: Draft) -> dict[str, Any]:
         """Pairs that the previous entry holds are not scored again."""
@@ -73,31 +74,31 @@ def flag_suspects(
 
 
 def _scores(
-    name: str, captions: Captions, read_image: ReadImage, rivals: np.ndarray, numbers: np.ndarray
+    name: str, captions: Captions, read_image: ReadImage, others: np.ndarray, numbers: np.ndarray
 ) -> np.ndarray:
     """`numbers` ascend, so the captions of an image lie together."""
-    judge = _Judge(name)
-    rows, places = np.unique(captions.image_rows[numbers], return_inverse=True)
-    rival_vectors = judge.embed_images(map(read_image, rivals.tolist()))
+    embedder = _Embedder(name)
+    rows, owners = np.unique(captions.image_rows[numbers], return_inverse=True)
+    other_vectors = embedder.embed_images(map(read_image, others.tolist()))
     scores = []
     with tqdm(total=len(rows), desc="Checking captions", unit="img", delay=1, leave=False) as bar:
         for start in range(0, len(rows), IMAGES_AT_ONCE):
             own_rows = rows[start : start + IMAGES_AT_ONCE]
-            image_vectors = judge.embed_images(map(read_image, own_rows.tolist()))
-            first, last = places.searchsorted([start, start + IMAGES_AT_ONCE])
+            image_vectors = embedder.embed_images(map(read_image, own_rows.tolist()))
+            first, last = owners.searchsorted([start, start + IMAGES_AT_ONCE])
             for at in range(first, last, CAPTIONS_AT_ONCE):
                 block = slice(at, min(at + CAPTIONS_AT_ONCE, last))
-                text_vectors = judge.embed_texts(captions.texts(numbers[block]))
-                own = judge.logits((text_vectors * image_vectors[places[block] - start]).sum(1))
-                others = judge.logits(text_vectors @ rival_vectors.T)
-                others[rows[places[block], None] == rivals] = -np.inf
-                best_other = others.max(1) if len(rivals) > 1 else own
+                text_vectors = embedder.embed_texts(captions.texts(numbers[block]))
+                own = embedder.logits((text_vectors * image_vectors[owners[block] - start]).sum(1))
+                logits = embedder.logits(text_vectors @ other_vectors.T)
+                logits[rows[owners[block], None] == others] = -np.inf
+                best_other = logits.max(1) if len(others) > 1 else own
                 scores.append(best_other / 2 - own)
             bar.update(len(own_rows))
     return np.concatenate(scores)
 
 
-class _Judge:
+class _Embedder:
     """Turns images and texts into unit vectors, on a GPU if there is one."""
 
     def __init__(self, name: str) -> None:

@@ -131,27 +131,23 @@ class CaptionTokens:
             "truncation_side": tokenizer.truncation_side,
         }
         entry = cache.entry("captions", source, settings, captions.digest, build)
-        self._ids, self._bounds, self._cut = map(entry.mapped, (_IDS, _BOUNDS, _CUT))
+        self._ids, self._bounds = entry.mapped(_IDS), entry.mapped(_BOUNDS)
+        self.truncated = entry.mapped(_CUT)  # The numbers of the captions that were too long.
         self._width = limit if processor.pads_to_max_length else None
         self._padding_id, self._pads_left = padding_id(tokenizer), tokenizer.padding_side == "left"
         self._has_mask = "attention_mask" in tokenizer.model_input_names
-
-    @property
-    def cut(self) -> np.ndarray:
-        """The numbers of the captions that were too long."""
-        return self._cut.array
 
     def padded(self, numbers: np.ndarray) -> dict[str, torch.Tensor]:
         """The text inputs of a model for these captions."""
         starts = self._bounds.array[numbers]
         lengths = self._bounds.array[numbers + 1] - starts
         width = self._width or max(int(lengths.max()), 1)
-        places = np.tile(np.arange(width), (len(numbers), 1))
+        positions = np.tile(np.arange(width), (len(numbers), 1))
         if self._pads_left:
-            places -= width - lengths[:, None]
-        is_token = (places >= 0) & (places < lengths[:, None])
-        ids = np.full(places.shape, self._padding_id, np.int64)
-        ids[is_token] = self._ids.array[(starts[:, None] + places)[is_token]]
+            positions -= width - lengths[:, None]
+        is_token = (positions >= 0) & (positions < lengths[:, None])
+        ids = np.full(positions.shape, self._padding_id, np.int64)
+        ids[is_token] = self._ids.array[(starts[:, None] + positions)[is_token]]
         inputs = {"input_ids": torch.from_numpy(ids)}
         if self._has_mask:
             inputs["attention_mask"] = torch.from_numpy(is_token.astype(np.int64))

@@ -54,19 +54,17 @@ def find_captions(
 ) -> Reading:
     """`given` is the `captions` argument."""
     samples = SampleFiles(listing)
-    is_plain = given is None and not options.named
-    if TEXT_KEY in samples.keys and (is_plain or (isinstance(given, str) and given == ".txt")):
-        return samples.reading({TEXT_KEY: "caption"})
-    if given is None and options.named and JSON_KEY in samples.keys:
-        given = ".json"
     if given is None:
-        given = _conventional_source(listing, samples)
-    if isinstance(given, str) and given == ".json":
+        given = _conventional_source(listing, samples, bool(options.named))
+    text = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if text == ".json":
         return samples.reading({})
-    if isinstance(given, str) and given in TEXT_SUFFIXES:
-        texts = _beside_images(listing, listing.other_files(given))
-    elif isinstance(given, str | os.PathLike) and listing.locate(given, "captions").is_folder():
-        texts = _in_own_folder(listing, listing.locate(given, "captions"))
+    if text == ".txt" and TEXT_KEY in samples.keys:
+        return samples.reading({TEXT_KEY: "caption"})
+    if text in TEXT_SUFFIXES:
+        texts = _beside_images(listing, listing.other_files(text))
+    elif text and (folder := listing.locate(given, "captions")).is_folder():
+        texts = _in_own_folder(listing, folder)
     else:
         return user_tables(listing, given, options, _read_table)
     if options.named:
@@ -77,8 +75,10 @@ def find_captions(
     return Reading(lambda: [_read_text_files(listing, texts, split_lines)], list(texts))
 
 
-def _conventional_source(listing: Listing, samples: SampleFiles) -> Any:
-    """A suffix of text files, or the paths of tables."""
+def _conventional_source(listing: Listing, samples: SampleFiles, names_column: bool) -> Any:
+    """A suffix of files beside the images, or the paths of tables."""
+    if (JSON_KEY if names_column else TEXT_KEY) in samples.keys:
+        return ".json" if names_column else ".txt"
     in_samples = set(samples.paths)  # Their text is in use already, unless it is ignored.
     texts = _beside_images(
         listing, [path for path in listing.other_files(*TEXT_SUFFIXES) if path not in in_samples]

@@ -1,6 +1,7 @@
 """Aspect-ratio buckets: the sizes that batches may have, and the size that each image gets."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.folder_arguments import LARGEST_SIDE
-from datamodules.loading.source import Split
+from datamodules.loading.source import Source, Split, Step
 from datamodules.preparing.kind import Prepared
 
 Size = tuple[int, int]
@@ -78,7 +79,7 @@ def _is_ratio(value: Any) -> bool:
 def assign_buckets(
     shapes: np.ndarray, rows: np.ndarray, sizes: list[Size], least: int = 1
 ) -> np.ndarray:
-    """For every row, the bucket with the nearest aspect ratio, as a place in `sizes`.
+    """For every row, the bucket with the nearest aspect ratio, as an index into `sizes`.
 
     Of sizes with the same ratio, an image takes the one nearest to its own area.
 
@@ -88,11 +89,11 @@ def assign_buckets(
         sizes: The height and width of each bucket.
         least: A bucket with fewer of `rows` is given up, and its images go to their next best.
     """
-    distinct, places = np.unique(shapes[rows], axis=0, return_inverse=True)
+    distinct, shape_of_row = np.unique(shapes[rows], axis=0, return_inverse=True)
     own, offered = np.log(distinct)[:, None], np.log(sizes)[None]
     distances = np.abs(np.diff(own) - np.diff(offered))[..., 0]
     distances += 1e-6 * np.abs(own.sum(2) - offered.sum(2))
-    images = np.bincount(places)
+    images = np.bincount(shape_of_row)
     while True:
         nearest = distances.argmin(1)
         counts = np.bincount(nearest, images, len(sizes))
@@ -101,5 +102,17 @@ def assign_buckets(
             break
         distances[:, counts == 0] = distances[:, used[counts[used].argmin()]] = np.inf
     buckets = np.zeros(len(shapes), np.uint8)
-    buckets[rows] = nearest[places]
+    buckets[rows] = nearest[shape_of_row]
     return buckets
+
+
+class BucketImages(Source):
+    """Reads a batch with the source of its rows' bucket."""
+
+    work = "native"
+
+    def __init__(self, sources: Sequence[Source], buckets: np.ndarray) -> None:
+        self.sources, self.buckets = sources, buckets
+
+    def read(self, step: Step) -> Any:
+        return self.sources[self.buckets[step.rows[0]]].read(step)

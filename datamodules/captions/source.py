@@ -1,6 +1,5 @@
 """Batches of images, each with one of its captions."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,18 +7,6 @@ import numpy as np
 from datamodules.captions.processor import CaptionTokens
 from datamodules.captions.target import Captions
 from datamodules.loading.source import Source, Step
-
-
-class BucketImages(Source):
-    """Reads a batch with the source of its rows' bucket."""
-
-    work = "native"
-
-    def __init__(self, sources: Sequence[Source], buckets: np.ndarray) -> None:
-        self.sources, self.buckets = sources, buckets
-
-    def read(self, step: Step) -> Any:
-        return self.sources[self.buckets[step.rows[0]]].read(step)
 
 
 class CaptionedImages(Source):

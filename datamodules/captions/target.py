@@ -10,7 +10,6 @@ import xxhash
 
 from datamodules.images.samples.table import Samples
 from datamodules.images.target import Target
-from datamodules.loading.hashing import hash_names
 from datamodules.preparing.viewer import Histogram
 
 _CHARTED_IMAGES = 10_000
@@ -24,7 +23,7 @@ class Captions(Target):
     """
 
     def __init__(self, by_image: Sequence[Sequence[str]]) -> None:
-        encoded = [text.encode(errors="surrogatepass") for own in by_image for text in own]
+        encoded = [text.encode() for own in by_image for text in own]
         self.firsts = np.cumsum([0, *map(len, by_image)])
         self._bounds = np.cumsum([0, *map(len, encoded)])
         self._bytes = b"".join(encoded)
@@ -34,16 +33,13 @@ class Captions(Target):
 
     def texts(self, numbers: np.ndarray) -> list[str]:
         spans = zip(self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist(), strict=True)
-        return [self._bytes[start:stop].decode(errors="replace") for start, stop in spans]
+        return [self._bytes[start:stop].decode() for start, stop in spans]
 
     def caption(self, number: int) -> str:
         return self.texts(np.array([number]))[0]
 
     def of_image(self, row: int) -> list[str]:
         return self.texts(np.arange(self.firsts[row], self.firsts[row + 1]))
-
-    def hashes(self, numbers: np.ndarray) -> np.ndarray:
-        return hash_names(self.texts(numbers))
 
     def counts(self, rows: np.ndarray) -> np.ndarray:
         return self.firsts[rows + 1] - self.firsts[rows]

@@ -42,19 +42,21 @@ def _look_like_frames(images: SplitData[ImageData]) -> bool:
     order = np.argsort(classes, kind="stable")
     rows, classes = rows[order], classes[order]
     rng = np.random.default_rng(0)
-    places = rng.integers(0, len(rows) - 1, _PAIRS_TO_TRY)
+    positions = rng.integers(0, len(rows) - 1, _PAIRS_TO_TRY)
     # Edited copies of a photo are neighbours too, but a random split keeps those together.
-    places = places[keys[rows[places]] != keys[rows[places + 1]]]
-    if not len(places):
+    positions = positions[keys[rows[positions]] != keys[rows[positions + 1]]]
+    if not len(positions):
         return False
-    starts, ends = (classes.searchsorted(classes[places], side) for side in ("left", "right"))  # type: ignore[call-overload]
+    starts, ends = (classes.searchsorted(classes[positions], side) for side in ("left", "right"))  # type: ignore[call-overload]
     hashes = images.data.store.records["measures"]["hash"]
 
     def distance_to(others: np.ndarray) -> float:
-        differences = hashes[rows[places]].astype(np.float32) - hashes[rows[others]]
+        differences = hashes[rows[positions]].astype(np.float32) - hashes[rows[others]]
         return float(np.median(np.linalg.norm(differences, axis=1)))
 
-    return distance_to(places + 1) < _NEIGHBOUR_DISTANCE * distance_to(rng.integers(starts, ends))
+    return distance_to(positions + 1) < _NEIGHBOUR_DISTANCE * distance_to(
+        rng.integers(starts, ends)
+    )
 
 
 def _times(train: SplitData[ImageData]) -> np.ndarray:
@@ -76,10 +78,10 @@ def _times(train: SplitData[ImageData]) -> np.ndarray:
         videos = np.zeros_like(videos)
     order = np.argsort(videos, kind="stable")
     rows, videos = rows[order], videos[order]
-    places = np.arange(len(rows)) - videos.searchsorted(videos)
-    found[rows] = (places + 1) / np.bincount(videos)[videos]
+    positions = np.arange(len(rows)) - videos.searchsorted(videos)
+    found[rows] = (positions + 1) / np.bincount(videos)[videos]
     if videos.any():  # A class's only image stays in training.
-        found[rows[places == 0]] = 0
+        found[rows[positions == 0]] = 0
     return found
 
 

@@ -59,11 +59,11 @@ class Matcher:
     def __init__(self, listing: Listing, among: np.ndarray | None = None) -> None:
         self._listing = listing
         self._among = np.ones(len(listing), bool) if among is None else among
-        self._folders = [_telling_folders(folder.parts) for folder in listing.folders]
+        self._folders = [_without_usual_names(folder.parts) for folder in listing.folders]
         self._deepest = max(map(len, self._folders))
         self._splits = [folder.split for folder in listing.folders]
-        in_use = np.unique(listing.folder_of[self._among]).tolist()
-        self._split_folders = {self._splits[folder] for folder in in_use} - {None}
+        self._in_use = set(np.unique(listing.folder_of[self._among]).tolist())
+        self._split_folders = {self._splits[folder] for folder in self._in_use} - {None}
         self._indices: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def find(
@@ -90,13 +90,14 @@ class Matcher:
                 several[position] = own
             elif own:
                 images[position] = own[0]
+        # If a name fits images of several splits, the splits number their images alike.
         if any(len(set(map(self._split_of, own))) > 1 for own in several.values()):
-            for position, name in enumerate(names):  # The splits number their images alike.
-                wanted = (row_splits[position] if row_splits else None) or split
+            for position, name in enumerate(names):
+                if "/" not in name and images[position] != NO_IMAGE:
+                    several[position] = [images[position]]
                 if position in several:
+                    wanted = (row_splits[position] if row_splits else None) or split
                     several[position] = self._in_own_split(several[position], wanted)
-                elif "/" not in name and images[position] != NO_IMAGE:
-                    several[position] = self._in_own_split([images[position]], wanted)
         ambiguous = {}
         for position, own in several.items():
             if len(own) > 1:
@@ -116,7 +117,7 @@ class Matcher:
             exact = self._look_up(0, absolute(path))
             if exact:
                 return exact
-        folders = _telling_folders(parts)
+        folders = _without_usual_names(parts)
         images: Sequence[int] = ()
         for depth in range(min(len(folders), self._deepest), -1, -1):
             images = self._look_up(depth + 1, _key(folders, depth, last))
@@ -183,8 +184,7 @@ class Matcher:
         listing, prefix = self._listing, os.path.join(folder, "")
         paths = (listing.roots[own.root] + "/".join((*own.parts, "")) for own in listing.folders)
         below = {index for index, path in enumerate(paths) if folder and path.startswith(prefix)}
-        in_use = set(np.unique(listing.folder_of[self._among]).tolist())
-        return set() if in_use <= below else below & in_use
+        return set() if self._in_use <= below else below & self._in_use
 
     def _folder_of(self, image: int) -> int:
         return int(self._listing.folder_of[image])
@@ -202,7 +202,7 @@ def _parts(path: str) -> list[str]:
     return [part for part in _portable(path).split("/") if part not in ("", ".", "..")]
 
 
-def _telling_folders(parts: Iterable[str]) -> list[str]:
+def _without_usual_names(parts: Iterable[str]) -> list[str]:
     return [_portable(p) for p in parts if not role_of_folder(p) and not split_of_folder(p)]
 
 

@@ -44,12 +44,12 @@ class Samples:
         splits: Each sample's index in `SPLITS`, as the data gives it.
         first_rows: The first row of the annotations that names each sample, or -1 if none does.
         starts: The first of `rows` of each sample, and then their number.
+        cells: Each sample's "group", "fold", reason to be "dropped" and "extra NAME", if any.
         details: What the kind's `select` gave for each table of annotations.
     """
 
     def __init__(self, entry: Entry, listing: Listing | None) -> None:
         self.entry, self.source = entry, entry.details["source"]
-        self.cell_names: list[str] = entry.details["cells"]
         self.details: list[dict[str, Any]] = entry.details["details"]
         records = entry.mapped("samples.npy").array
         self.splits, self.first_rows = records["split"], records["first_row"]
@@ -58,6 +58,8 @@ class Samples:
         self.originals = pictures.take(records["image"])
         self.paired = pictures.take(entry.mapped("paired.npy").array)
         self.paths = self.originals.names
+        self.cells = self._table("cells.arrow")
+        self.cell_names = self.cells.column_names
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -66,11 +68,6 @@ class Samples:
     def rows(self) -> pa.Table:
         """The target's rows, sorted by sample. Those of one sample keep their order."""
         return self._table("rows.arrow")
-
-    @cached_property
-    def cells(self) -> pa.Table:
-        """Each sample's "group", "fold", reason to be "dropped" and "extra NAME", if any."""
-        return self._table("cells.arrow")
 
     @property
     def sample_of_row(self) -> np.ndarray:
@@ -192,7 +189,6 @@ def _write(folder: Path, listing: Listing, joined: Joined) -> dict[str, Any]:
     return {
         "source": listing.source,
         "roots": list(listing.roots),
-        "cells": joined.cells.column_names,
         "details": joined.details,
         "missing_target": joined.missing_target,
         "ledger": listing.report.ledger.state(),
