@@ -244,8 +244,7 @@ def _captions_in(cell: Any, where: str) -> list[str]:
             raise DataError(
                 f"{where} has a caption of over {limits.MAX_CAPTION_LENGTH:,} characters."
             )
-        text = cell.strip()  # "[1]" is a caption, and "['a']" is a list.
-        return (saved_list(text) if "'" in text or '"' in text else None) or [text]
+        return saved_list(cell.strip(), only_text=True) or [cell.strip()]
     if cell is None:
         return []
     if isinstance(cell, list):

@@ -148,6 +148,12 @@ def test_captions_in_a_data_frame(root):
     assert captions_in(captioned(root, captions=frame)) == EXPECTED
 
 
+def test_a_caption_in_brackets_is_no_list(root):
+    texts = ['["Untitled" 1990]', "[1]", "[photo]"]
+    dm = captioned(root, pd.DataFrame({"image": list(EXPECTED), "caption": texts}))
+    assert list(captions_in(dm).values()) == [[text] for text in texts]
+
+
 def test_coco_with_one_id_for_two_images_is_refused(root):
     images = [{"id": 1, "file_name": name} for name in EXPECTED]
     document = {"images": images, "annotations": [{"image_id": 1, "caption": "a cat"}]}

@@ -58,6 +58,18 @@ def test_several_columns_must_be_named_and_keep_that_order(root):
     assert targets_in(dm)["3.png"] == [-3, 3]
 
 
+def test_the_files_of_two_splits_may_order_their_values_differently(root):
+    labels = {"train": table(a=[0.25] * 12, b=[0.75] * 12)[:8]}
+    labels["val"] = labels["train"][["image", "b", "a"]][:4].assign(image=NAMES[8:])
+    dm = plain(root, labels, task="classification")
+    assert targets_in(dm, "val")["8.png"] == targets_in(dm)["0.png"] == [0.25, 0.75]
+
+
+def test_an_extra_may_be_true_or_false(root):
+    dm = plain(root, table(label=[*"ab"] * 6, smokes=[True] + [False] * 11), extras=["smokes"])
+    assert next(iter(dm.train_dataloader()))[2]["smokes"].tolist() == [1] + [0] * 11
+
+
 def test_a_missing_target_is_reported_and_text_is_refused(root):
     labels = pd.concat([table(y=[None, "inf", *range(10)]), table(y=[7] * 12)[2:3]])
     dm = plain(root, labels, task="regression")

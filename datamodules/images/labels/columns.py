@@ -1,7 +1,7 @@
 """Reads labels from a table's columns: a class, several classes, soft labels or values.
 
 Classes become rows of the column "label", one for each class of an image. Numbers become the
-columns "value 0", "value 1" and so on.
+columns that `value_columns` names.
 """
 
 import re
@@ -209,7 +209,7 @@ def _several_classes(
     filled = list(filter(None, cells))
     vectors = [cell for cell in filled if len(cell) > 1 and all(map(_SHARE.fullmatch, cell))]
     # Among other cells, [0, 1] is a list of two classes.
-    if vectors and (len(vectors) == len(filled) or max(map(len, vectors)) > 2):
+    if vectors and (len(vectors) == len(filled) or any(sorted(v) != ["0", "1"] for v in vectors)):
         raise MissingTarget(
             f"{where} holds vectors of 0 and 1 or of probabilities, such as {vectors[0]!r:.60}. "
             "Give each class a column of its own, or list the classes of each image."
@@ -263,5 +263,10 @@ def select_values(cells: dict[str, Any], where: str, are_classes: bool = False) 
             raise DataError(f"{place} has lists of {widths[0]} and of {widths[1]} numbers.")
         for at in range(widths[0] if widths else 0):
             columns[f"{name}[{at}]"] = to_numbers(pa.array([c and c[at] for c in lists]), place)
-    rows = pa.table({f"value {number}": own for number, own in enumerate(columns.values())})
+    rows = pa.table(list(columns.values()), value_columns(list(columns)))
     return Selected(rows, list(cells), None, {"values": list(columns), "are_classes": are_classes})
+
+
+def value_columns(names: Sequence[str]) -> list[str]:
+    """The files of two splits may list the columns in different orders, or name a lone one anew."""
+    return ["value"] if len(names) == 1 else [f"value {name}" for name in names]

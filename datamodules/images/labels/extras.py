@@ -1,6 +1,7 @@
 """Further columns of a table, which travel with each batch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -52,17 +53,15 @@ def _encode(name: str, column: Any, form: str | list[str]) -> tuple[np.ndarray, 
     if isinstance(form, list):
         codes = class_numbers(texts, form)[indices]
         return codes, codes < 0
+    numbers = to_numbers(column, f"The extra column {name!r}")
+    gaps = np.isnan(numbers)
     if form == "float32":
-        numbers = to_numbers(column, f"The extra column {name!r}")
-        return numbers.astype(np.float32), np.isnan(numbers)
-    try:  # Ids of 19 digits would not survive a float.
-        whole = pa.array([text or None for text in texts]).cast(pa.int64())
-    except pa.ArrowInvalid:
-        numbers = to_numbers(pa.array(texts), f"The extra column {name!r}")
-        if (numbers % 1 > 0).any() or (abs(numbers) > 2**53).any():
-            raise DataError(
-                f"The extra column {name!r} must hold whole numbers that fit in int64, as it did "
-                "in training. Round them."
-            ) from None
-        whole = pa.array(numbers, from_pandas=True).cast(pa.int64())
-    return np.asarray(whole.fill_null(-1))[indices], np.asarray(whole.is_null())[indices]
+        return numbers.astype(np.float32), gaps
+    with suppress(pa.ArrowInvalid):  # Ids of 19 digits would not survive a float.
+        return np.asarray(pa.array([text or "-1" for text in texts]).cast("int64"))[indices], gaps
+    if (numbers % 1 > 0).any() or (abs(numbers) > 2**53).any():
+        raise DataError(
+            f"The extra column {name!r} must hold whole numbers that fit in int64, as it did in "
+            "training. Round them."
+        )
+    return np.where(gaps, -1, numbers).astype(np.int64), gaps

@@ -72,9 +72,10 @@ def select(table: Annotations, columns: list[str], labels: Any, options: LabelOp
         return Selected(pa.table({}), ())
     if table.is_root and (options.pattern or not isinstance(labels, str | None)):
         raise DataError("The labels of a table or data set are a column. Name it as labels=.")
+    has_label_column = table.image_column and find_column(columns, COLUMNS["label"])
     if table.is_root and labels is not None:
         options = replace(options, columns=[labels])
-    elif not options.columns and find_column(columns, [CLASS_KEY]):
+    elif not options.columns and not has_label_column and find_column(columns, [CLASS_KEY]):
         options = replace(options, columns=[CLASS_KEY])
     return select_labels(table, columns, options)
 

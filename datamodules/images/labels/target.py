@@ -11,6 +11,7 @@ import pyarrow as pa
 from datamodules.common.missing import cell_text
 from datamodules.common.plain_text import some
 from datamodules.errors import DataError
+from datamodules.images.labels.columns import value_columns
 from datamodules.images.samples.matching import find_items
 from datamodules.images.samples.table import Samples
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target
@@ -296,9 +297,9 @@ def _encode_values(
 
 def _values_in(samples: Samples, names: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """float32 rows with NaN where there is no finite number, and the samples whose rows differ."""
-    found, owners = samples.detail("values"), samples.sample_of_row
+    owners = samples.sample_of_row
     with np.errstate(over="ignore"):
-        columns = [np.asarray(samples.rows[f"value {found.index(name)}"]) for name in names]
+        columns = [np.asarray(samples.rows[name]) for name in value_columns(names)]
         rows = np.column_stack(columns).astype(np.float32)
     rows[np.isinf(rows)] = np.nan
     y = np.full((len(samples), len(names)), np.nan, np.float32)

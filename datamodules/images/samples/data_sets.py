@@ -32,6 +32,7 @@ from datamodules.readers.parquet import load_parquet
 from datamodules.readers.table import read_table
 from datamodules.sources import hub
 from datamodules.sources.files import File, common_folder
+from datamodules.sources.splits import refuse_doubtful_files, splits_of_files
 
 _NAME = "the data set"
 _ROWS_AT_ONCE = 1000
@@ -96,12 +97,17 @@ def parts_of_object(data: Any, given: str, report: Report, source: str = "") -> 
     return [part for own in parts for part in own]
 
 
-def parts_of_parquet(files: list[File], given: str, cache: Cache, report: Report) -> list[Part]:
+def parts_of_parquet(
+    files: list[File], given: str, cache: Cache, report: Report, is_list: bool = False
+) -> list[Part]:
     """Files such as train-00000-of-00002.parquet or test/0000.parquet go to their splits."""
     splits: Sequence[str | None] = [None] * len(files)
     if given == "train" and len(files) > 1:
         top = common_folder([file.parent.path for file in files])
-        splits = splits_of_paths([file.path[len(top) :] for file in files])
+        names = [file.path[len(top) :] for file in files]
+        splits = splits_of_paths(names) if is_list else splits_of_files(names)
+        if not is_list:
+            refuse_doubtful_files(names, splits)
     if set(splits) - {None, given}:
         report.ledger.note_choice("Split", "the names of the parquet files", "val= or test=")
     return [

@@ -23,8 +23,7 @@ from datamodules.images.samples.reading import (
 from datamodules.images.samples.splits import TRAIN, decide_splits, groups_in_names
 from datamodules.images.samples.user_tables import (
     find_images,
-    image_column_of,
-    paired_column_of,
+    picture_columns,
     refuse_second_image_column,
 )
 from datamodules.preparing.split_columns import (
@@ -145,8 +144,7 @@ def _match(
     columns = list(ledger.open(dict.fromkeys(rows.column_names)))
     image_column = paired_column = None
     if table.images is None or table.image_column:
-        image_column = table.image_column or image_column_of(table, options, ledger.ignore)
-        paired_column = paired_column_of(rows.select(columns), options)
+        image_column, paired_column = picture_columns(table, options, ledger.ignore)
         if options.image_column is None and image_column != "image":
             ledger.note_choice("Image column", f"{image_column!r} of {table.name}", "image_column=")
     table = replace(table, image_column=image_column, ledger=ledger)

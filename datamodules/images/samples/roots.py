@@ -1,7 +1,7 @@
 """Tells what `root`, `val`, `test` and `predict` point at, and lists it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Literal
@@ -22,11 +22,7 @@ from datamodules.images.samples.listing import (
 )
 from datamodules.images.samples.matching import NO_IMAGE, id_text, is_image_name
 from datamodules.images.samples.reading import ColumnOptions
-from datamodules.images.samples.user_tables import (
-    image_column_of,
-    paired_column_of,
-    read_user_table,
-)
+from datamodules.images.samples.user_tables import picture_columns, read_user_table
 from datamodules.preparing.report import Report
 from datamodules.readers.table import distinct_cells, is_frame
 from datamodules.sources import folders, hub
@@ -45,6 +41,7 @@ class Files:
 
     sort: Literal["images", "parquet", "annotations"]
     files: list[File]
+    is_list: bool = False
 
 
 def locate_root(argument: str, given: Any, is_table: bool) -> Any:
@@ -91,7 +88,7 @@ def locate_root(argument: str, given: Any, is_table: bool) -> Any:
 def _locate_several(argument: str, found: list[Any]) -> Any:
     sorts = {one.sort if isinstance(one, Files) else None for one in found}
     if sorts in ({"parquet"}, {"images"}):
-        return Files(found[0].sort, [file for one in found for file in one.files])
+        return Files(found[0].sort, [file for one in found for file in one.files], is_list=True)
     if not found or not all(isinstance(one, list) for one in found):
         raise DataError(
             f"A list as {argument} must name folders, archives, parquet files or images, and "
@@ -140,7 +137,8 @@ def list_roots(
             listed.append((split, list_paths(file.path for file in root.files)))
             continue
         own = _tables_in(root, parts[split], split, options)
-        found, own = _list_tables(own, sum(len(one.images) for _, one in listed), options)
+        start = sum(len(one.images) for _, one in listed)
+        found, own = _list_tables(own, start, options, report.ledger.ignore)
         if found.images:
             listed.append((split, found))
             tables += own
@@ -163,7 +161,7 @@ def _parts_of(root: Any, split: str | None, cache: Cache, report: Report) -> lis
     if isinstance(root, list):
         return _parts_in_folder(root[0], split, cache, report) if len(root) == 1 else []
     if _is(root, "parquet"):
-        return data_sets.parts_of_parquet(root.files, split, cache, report)
+        return data_sets.parts_of_parquet(root.files, split, cache, report, root.is_list)
     if isinstance(root, Files):
         return []
     if isinstance(root, str):
@@ -210,23 +208,25 @@ def _tables_in(
 
 
 def _list_tables(
-    tables: Sequence[Annotations], start: int, options: ColumnOptions
+    tables: Sequence[Annotations], start: int, options: ColumnOptions, ignored: Collection[str]
 ) -> tuple[RootFiles, list[Annotations]]:
     """Lists the files whose paths the tables hold. `start` is the index of the first."""
-    tables = [replace(t, is_root=True, image_column=image_column_of(t, options)) for t in tables]
-    columns = []  # Each table's images, and then its paired pictures.
-    for table in tables:
-        for name in (table.image_column, paired_column_of(table.rows, options)):
-            columns.append(_paths_in(table, name) if name else None)
-    found = list_paths(path for paths, _ in filter(None, columns) for path in paths if path)
+    names = [picture_columns(table, options, ignored) for table in tables]
+    columns = [
+        {column: _paths_in(table, column) for column in own if column}
+        for table, own in zip(tables, names, strict=True)
+    ]
+    found = list_paths(p for own in columns for paths, _ in own.values() for p in paths if p)
     index_of = {found.prefix + name: start + row for row, name in enumerate(found.images)}
 
     def indices(paths: list[str], rows: np.ndarray) -> np.ndarray:
         return np.array([index_of.get(path, NO_IMAGE) for path in paths], np.int32)[rows]
 
-    pictures = [indices(*column) if column else None for column in columns]
-    pairs = zip(tables, pictures[::2], pictures[1::2], strict=True)
-    return found, [replace(table, images=images, paired=paired) for table, images, paired in pairs]
+    listed = []
+    for table, (image, paired), own in zip(tables, names, columns, strict=True):
+        table = replace(table, is_root=True, image_column=image, images=indices(*own[image]))
+        listed.append(replace(table, paired=indices(*own[paired])) if paired else table)
+    return found, listed
 
 
 def _paths_in(table: Annotations, column: str) -> tuple[list[str], np.ndarray]:

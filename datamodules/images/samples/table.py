@@ -21,7 +21,7 @@ from datamodules.preparing.report import Finding, Report
 from datamodules.preparing.split_columns import SPLITS, SplitColumns
 from datamodules.sources.files import map_files
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The cells of a binary column with this name are stored apart, and are read only when asked for.
 BLOB = "blob"
 # The arguments of `Report.add` that the readers use.

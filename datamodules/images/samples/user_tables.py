@@ -154,10 +154,16 @@ def _spaced_lines(file: File) -> pa.Table | None:
     return from_columns({f"column {n}": [line[n] for line in lines if line] for n in (1, 2)})
 
 
-def image_column_of(
-    table: Annotations, options: ColumnOptions, ignored: Collection[str] = ()
-) -> str:
+def picture_columns(
+    table: Annotations, options: ColumnOptions, ignored: Collection[str]
+) -> tuple[str, str | None]:
+    """The column of images, and that of the pictures that go with them."""
     columns = [name for name in table.rows.column_names if name not in ignored]
+    paired = paired_column_of(table.rows.select(columns), options)
+    return _image_column(table, columns, options), paired
+
+
+def _image_column(table: Annotations, columns: list[str], options: ColumnOptions) -> str:
     if options.image_column is not None:
         return require_column(columns, options.image_column, "image_column", table.name)
     named = find_columns(columns, options.named)
@@ -249,12 +255,15 @@ def paired_column_of(rows: pa.Table, options: ColumnOptions) -> str | None:
     return None
 
 
-def saved_list(text: str) -> list[str] | None:
+def saved_list(text: str, only_text: bool = False) -> list[str] | None:
     """The items, if the cell is a list or an array as pandas saves one in a CSV file."""
     if not _SAVED_LIST.fullmatch(text):
         return None
+    items = _ITEM.findall(text)
+    if only_text and not all(one[0] in "'\"" for one in items):
+        return None
     try:
-        items = [ast.literal_eval(one) if one[0] in "'\"" else one for one in _ITEM.findall(text)]
+        items = [ast.literal_eval(one) if one[0] in "'\"" else one for one in items]
         # JSON spells an emoji as two halves.
         return [item.encode("utf-16", "surrogatepass").decode("utf-16").strip() for item in items]
     except (ValueError, SyntaxError):

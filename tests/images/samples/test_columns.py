@@ -240,3 +240,16 @@ def test_whatever_is_planted_in_the_input_is_named(tmp_path, seed):
     except DataError as error:
         said = str(error)
     assert name in said
+
+
+def test_a_column_called_cls_does_not_displace_the_labels(load):
+    dm = load({"file": FILES, "label": PETS, "cls": [0, 1] * 3})
+    assert labels_in(dm) == EXPECTED
+    assert "Unused column: 'cls'" in dm.summary()
+
+
+def test_ignore_also_hides_a_roots_columns_of_pictures(tmp_path):
+    write(tmp_path, *FILES, "mask.png")
+    columns = {"image": FILES[::-1], "file": FILES, "mask": ["mask.png"] * 6, "label": PETS}
+    dm = plain(put(tmp_path / "samples.csv", table(columns)), ignore=["image", "mask"])
+    assert list(labels_in(dm).values()) == [EXPECTED[name] for name in sorted(FILES)]

@@ -66,6 +66,17 @@ def test_parquet_files_go_to_the_splits_that_they_are_named_after(tmp_path):
         assert plain(given).report.counts == {"train": 4, "test": 2}
 
 
+def test_a_parquet_file_whose_name_may_hold_it_out_is_not_trained_on_unasked(tmp_path):
+    root = tmp_path / "pets"
+    for seed, name in enumerate(("pets", "pets_test")):
+        pets([0, 1], seed).to_parquet(root / f"{name}.parquet")
+    assert plain(root).report.counts == {"train": 2, "test": 2}
+    (root / "pets.parquet").rename(root / "animals.parquet")
+    with pytest.raises(DataError, match="pets_test.parquet may be held-out data.* as a list"):
+        plain(root).prepare_data()
+    assert plain(sorted(map(str, root.iterdir()))).report.counts == {"train": 4}
+
+
 def test_a_rewritten_parquet_file_is_read_again(tmp_path):
     for seed in range(2):
         pets([0, 1], seed).to_parquet(tmp_path / "pets.parquet")

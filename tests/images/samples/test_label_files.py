@@ -117,6 +117,11 @@ def test_vectors_in_a_cell_are_not_read_as_lists_of_classes(load, name, vector):
         load(text, name).prepare_data()
 
 
+def test_probabilities_are_refused_even_if_some_have_exponents(load):
+    with pytest.raises(DataError, match="Give each class a column"):
+        load(rows('"[0.25, 0.75]"', '"[1e-05, 0.99999]"', '"[0.5, 0.5]"')).prepare_data()
+
+
 def test_the_image_column_may_be_an_extra_too(load):
     dm = load("id,label\n1,cat\n2,dog\n", extras=["id"])
     assert next(iter(dm.train_dataloader()))[2]["id"].tolist() == [1, 2]
