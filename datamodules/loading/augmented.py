@@ -24,11 +24,8 @@ class BatchAugmenter:
     """Applies `ops` to a batch that is `x`, a tuple that begins with `x`, or a dict with an image.
 
     Masks and boxes follow the images, and what an operation cannot treat rightly is refused. Other
-    parts of a batch, such as ids and file names, stay with their sample.
-
-    Args:
-        ops: The augmentations, in order.
-        mix_until: The epoch from which mixing is switched off.
+    parts of a batch, such as ids and file names, stay with their sample. Mixing is switched off
+    from the epoch `mix_until` on.
     """
 
     def __init__(self, ops: Sequence[Augmentation], mix_until: int | None = None) -> None:
@@ -119,33 +116,55 @@ def _fields(
     return Fields({name: parts[name] for name in chosen}, chosen, target)
 
 
+@dataclass(eq=False)
 class Augmented(Source):
-    """A source, followed by an augmenter, and then by `arrange`."""
+    """A source, followed by an augmenter, and then by `arrange`.
 
-    def __init__(
-        self, source: Source, augmenter: BatchAugmenter, arrange: Callable[[Any], Any] | None = None
-    ) -> None:
-        self.source, self.augmenter, self.arrange = source, augmenter, arrange
+    Attributes:
+        extras: By name, a value for each row. Batches end with a dict of them, which no
+            augmentation sees, so it is never mixed.
+    """
+
+    source: Source
+    augmenter: BatchAugmenter | None
+    arrange: Callable[[Any], Any] | None
+    extras: Mapping[str, np.ndarray] | None
+
+    def __post_init__(self) -> None:
+        source = self.source
         self.row_bytes, self.work = source.row_bytes, source.work
         self.thread_safe, self.prefers_no_workers = source.thread_safe, source.prefers_no_workers
-        self.rowwise = source.rowwise and augmenter.rowwise
+        mixes_rows = self.augmenter and not self.augmenter.rowwise
+        self.rowwise = source.rowwise and not (mixes_rows or self.arrange or self.extras)
 
     def read(self, step: Step) -> Any:
-        return self.source.read(step)
+        batch = self.source.read(step)
+        if not self.extras:
+            return batch
+        return batch, {name: torch.from_numpy(v[step.rows]) for name, v in self.extras.items()}
 
     def finish(self, batch: Any, step: Step) -> Any:
-        batch = self.augmenter(self.source.finish(batch, step), step)
-        return batch if self.arrange is None else self.arrange(batch)
+        batch, extras = batch if self.extras else (batch, None)
+        batch = self.source.finish(batch, step)
+        if self.augmenter:
+            batch = self.augmenter(batch, step)
+        if self.arrange:
+            batch = self.arrange(batch)
+        if extras is None:
+            return batch
+        return (*batch, extras) if isinstance(batch, tuple) else (batch, extras)
 
-    def inputs(self, batch: Any) -> Any:
-        return self.source.inputs(batch)
+    def for_predicting(self, batch: Any, index: torch.Tensor) -> Any:
+        if self.extras:
+            return batch[0], index, batch[-1]
+        return self.source.for_predicting(batch, index)
 
     def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
         return self.source.look_ahead(steps)
 
     def resident(self, device: torch.device) -> Source | None:
-        resident = self.source.resident(device)
-        return None if resident is None else Augmented(resident, self.augmenter, self.arrange)
+        resident = None if self.extras else self.source.resident(device)
+        return None if resident is None else replace(self, source=resident)
 
 
 @dataclass(frozen=True)
@@ -161,11 +180,9 @@ class PendingViews:
 
 
 class ViewsSource(Source):
-    """Reads each source with draws of its own. All but `x` comes from the first.
+    """Reads each source with draws of its own, and gives its view the operation of that place.
 
-    Args:
-        sources: Each gives `x`, or a tuple that begins with it.
-        operations: For each source, what is done to its view alone.
+    Each source gives `x`, or a tuple that begins with it. All but `x` comes from the first.
     """
 
     def __init__(self, sources: Sequence[Source], operations: Sequence[Augmentation]) -> None:
@@ -183,31 +200,3 @@ class ViewsSource(Source):
         if isinstance(batch[0], torch.Tensor):
             return PendingViews(batch, self.operations)
         return PendingViews([view[0] for view in batch], self.operations), *batch[0][1:]
-
-
-class WithExtras(Source):
-    """Ends each batch with a dict of tensors. No augmentation sees it, so it is never mixed.
-
-    Args:
-        source: Gives batches of `x`, or tuples.
-        extras: By name, a value for each row.
-    """
-
-    def __init__(self, source: Source, extras: Mapping[str, np.ndarray]) -> None:
-        self.source, self.extras = source, extras
-        self.row_bytes, self.work = source.row_bytes, source.work
-        self.thread_safe, self.prefers_no_workers = source.thread_safe, source.prefers_no_workers
-
-    def read(self, step: Step) -> Any:
-        extras = {name: torch.from_numpy(values[step.rows]) for name, values in self.extras.items()}
-        return self.source.read(step), extras
-
-    def finish(self, batch: Any, step: Step) -> Any:
-        finished, extras = self.source.finish(batch[0], step), batch[1]
-        return (*finished, extras) if isinstance(finished, tuple) else (finished, extras)
-
-    def for_predicting(self, batch: Any, index: torch.Tensor) -> Any:
-        return batch[0], index, batch[-1]
-
-    def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return self.source.look_ahead(steps)

@@ -15,11 +15,9 @@ class ByBucket(Order):
     """Each row once, bucket after bucket. `BucketLayout` cuts that into batches and mixes them.
 
     Args:
-        rows: The rows in use.
         buckets: The bucket of every row, by row number.
         shuffle: Otherwise each bucket keeps the order of `rows`.
         shard_rows: Shuffle by shards of so many rows, and give each rank a run of the result.
-        shard_of: Gives the shard that holds each row.
     """
 
     def __init__(

@@ -28,13 +28,9 @@ class ShardOf(Protocol):
 
 
 class Order(ABC):
-    """A sequence of rows for each epoch, always of the same length.
+    """A sequence of rows for each epoch, always of the same length."""
 
-    Attributes:
-        shard_rows: The rows in a shard, if it is shuffled by shards.
-    """
-
-    shard_rows: int | None = None
+    shard_rows: int | None = None  # The rows in a shard, if it is shuffled by shards.
     shard_of: ShardOf | None = None
 
     @property
@@ -98,7 +94,6 @@ class ByQuota(Order):
     Repeats are as even as can be: a quota of 7 from 3 rows takes each twice, and one a third time.
 
     Args:
-        rows: The rows to draw from.
         strata: The stratum of every row, by row number.
         quotas: Rows an epoch for each stratum.
         shuffle: Otherwise the drawn rows come in ascending order.
@@ -188,30 +183,20 @@ class BlockShuffle(Order):
         count, size = len(self.rows), self.block_rows
         pool = min(size * BLOCKS_MIXED, count)
         blocks = Permutation(derive_key(key, "blocks"), -(-count // size))
-        shuffled = shuffled_blocks(blocks, count, size)
         mix_full, mix_last = Permutation(key, pool), Permutation(key, count % pool)
+        # The last block is short, so those that follow it in the shuffle move up.
+        last, lacking = blocks.count - 1, -count % size
+        chunks = Rows(blocks.count).chunks()
+        short = next(int(at[0]) for chunk in chunks if len(at := chunk[blocks(chunk) == last]))
 
         def rows_at(positions: np.ndarray) -> np.ndarray:
-            pools, places = np.divmod(positions, pool)
+            pools, offsets = np.divmod(positions, pool)
             full = pools < count // pool
             turns = (hash_numbers(key, pools[full]) % np.uint64(pool)).astype(np.int64)
-            places[full] = mix_full((places[full] + turns) % pool)
-            places[~full] = mix_last(places[~full])
-            return self.rows.take(shuffled(pools * pool + places))
+            offsets[full] = mix_full((offsets[full] + turns) % pool)
+            offsets[~full] = mix_last(offsets[~full])
+            mixed = pools * pool + offsets
+            mixed += lacking * (mixed >= (short + 1) * size - lacking)
+            return self.rows.take(blocks(mixed // size) * size + mixed % size)
 
         return rows_at
-
-
-def shuffled_blocks(blocks: RowsAt, count: int, size: int) -> RowsAt:
-    """A shuffle of `range(count)` that keeps each block of `size` numbers together."""
-    last = (count - 1) // size
-    # The last block is short, so those that follow it in the shuffle move up.
-    order = Rows(last + 1).chunks()
-    short = next(int(at[0]) for c in order if len(at := c[blocks(c) == last]))
-    lacking = -count % size
-
-    def numbers_at(places: np.ndarray) -> np.ndarray:
-        places = places + lacking * (places >= (short + 1) * size - lacking)
-        return blocks(places // size) * size + places % size
-
-    return numbers_at

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from datamodules.loading.hashing import Permutation, derive_key, hash_numbers
-from datamodules.loading.order import Order, RowsAt, ShardOf, shuffled_blocks
+from datamodules.loading.order import Order, RowsAt, ShardOf
 
 LEAST_POOL_SHARDS = 64
 _MOST_LANES_PER_SHARD = 4
@@ -100,20 +100,19 @@ class ShardShuffle(Order):
     def _shuffled_shards(self, key: int, stored: RowsAt) -> RowsAt:
         """A shuffle of the stored order's positions that keeps those of each shard together."""
         count = len(self.order)
-        if self.shard_of is None:
-            shards = _evenly_spread(key, -(-count // self.shard_rows))
-            return shuffled_blocks(shards, count, self.shard_rows)
-        starts = self._shard_starts(stored, self.shard_of)
-        chosen = _evenly_spread(key, len(starts))(np.arange(len(starts)))
+        starts = self._shard_starts(stored)
+        chosen = _evenly_spread(key, len(starts))
         sizes = np.diff(starts, append=count)[chosen]
         ends = np.cumsum(sizes)
         shifts = starts[chosen] - (ends - sizes)
         return lambda positions: positions + shifts[ends.searchsorted(positions, side="right")]
 
-    def _shard_starts(self, stored: RowsAt, shard_of: ShardOf) -> np.ndarray:
+    def _shard_starts(self, stored: RowsAt) -> np.ndarray:
         """The positions at which the stored order enters a shard, found by bisection."""
-        count = len(self.order)
-        probes = np.unique(np.append(np.arange(0, count, self.shard_rows), count - 1))
+        even_starts, shard_of = np.arange(0, len(self.order), self.shard_rows), self.shard_of
+        if shard_of is None:
+            return even_starts
+        probes = np.union1d(even_starts, [len(self.order) - 1])
         shards = shard_of(stored(probes))
         while True:
             borders = np.flatnonzero(shards[1:] != shards[:-1]) + 1
@@ -148,7 +147,7 @@ class ShardShuffle(Order):
         return np.where(is_in_whole_turn, numbers - places + lanes, numbers)
 
 
-def _evenly_spread(key: int, count: int) -> RowsAt:
+def _evenly_spread(key: int, count: int) -> np.ndarray:
     """A shuffle of `range(count)` of which every stretch covers the whole range evenly.
 
     So a pool of sorted data has each class in proportion. It goes round in strides whose ratio to
@@ -161,4 +160,4 @@ def _evenly_spread(key: int, count: int) -> RowsAt:
     while math.gcd(stride, count) != 1:
         stride += 1
     first = (key >> 32) % count
-    return lambda places: (first + places * stride) % count
+    return (first + np.arange(count) * stride) % count

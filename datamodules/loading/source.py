@@ -43,7 +43,6 @@ class Step:
     Attributes:
         rows: Row numbers, as int64. `FILLER` asks a `TokenSource` for a row without loss.
         positions: Where each row stands in the epoch, over all ranks.
-        split: Which loader asks.
         epoch: 0 in evaluation.
         key: Stands for the seed and the epoch. In evaluation it stands for the seed alone.
         loss_divisor: What to divide the summed loss of a `TokenSource` batch by, so that
@@ -129,7 +128,7 @@ class Source(ABC):
         return self.inputs(batch), index
 
     def look_ahead(self, steps: Iterator[Step]) -> Iterator[Step]:
-        """Pass the steps on. A source may run ahead here, to ask the disk for rows early."""
+        """Pass the steps on. It is called as a pass begins, so it may refuse data that changed."""
         return steps
 
     def resident(self, device: torch.device) -> "Source | None":

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from datamodules.cache.read_ahead import reading_ahead
-from datamodules.loading.augmented import Augmented, WithExtras
+from datamodules.loading.augmented import Augmented
 from datamodules.loading.loader import Loader
 from datamodules.loading.order import ByQuota, EveryRow, Order, Repeated, balanced_counts
 from datamodules.loading.plan import Plan
@@ -40,10 +40,8 @@ def make_loader(
         order = Repeated(order, batches.repeats)
     tokens = source if isinstance(source, TokenSource) else None
     plan = Plan(order, split, settings.batch_size, settings.seed, settings.drop_last, tokens=tokens)
-    if augmenter:
-        source = Augmented(source, augmenter, batches.arrange)
-    if batches.extras:
-        source = WithExtras(source, batches.extras)
+    if augmenter or batches.arrange or batches.extras:
+        source = Augmented(source, augmenter, batches.arrange, batches.extras)
     loader = Loader(source, plan, settings.workers, find_run, read_ahead)
     if batches.dataset is not None:
         loader.dataset = batches.dataset

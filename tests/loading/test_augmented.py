@@ -1,5 +1,7 @@
 """Recognising the fields of users' tuples and dicts."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from augment import AugmentError, Brightness, CutMix, Flip, MixUp
 from datamodules import DataError, DatasetDataModule
 from datamodules.loading.augmented import BatchAugmenter
 from datamodules.loading.source import Step
+from datamodules.user_datasets.kind import UserDatasets
 from tests.augment.batches import labels, noise
 from tests.training import ready
 
@@ -25,6 +28,17 @@ def test_the_masks_of_a_dataset_are_flipped_with_its_images():
     x, masks = next(iter(data.train_dataloader()))
     assert torch.equal(x[:, 0].long(), masks)
     assert torch.equal(x.sum(0), noise(16).flip(3).sum(0))
+
+
+@pytest.mark.parametrize("augment", [None, [Flip()]])
+def test_a_kinds_batches_are_arranged_in_every_split(augment, monkeypatch):
+    def batches(*arguments, usual=UserDatasets.batches):
+        return replace(usual(*arguments), arrange=lambda x: {"pixels": x})
+
+    monkeypatch.setattr(UserDatasets, "batches", batches)
+    data = DatasetDataModule(list(noise(16)), augment=augment, num_workers=0)
+    for loader in data.train_dataloader(), data.val_dataloader():
+        assert next(iter(loader)).keys() == {"pixels"}
 
 
 def test_masks_follow_under_any_key_and_the_rest_stays():
