@@ -54,9 +54,12 @@ def check_command(word: str, commands: Collection[str]) -> None:
         print(f"Give one of {', '.join(commands)}. With --help, each lists its options.")
         sys.exit()
     if word not in commands:
-        close = difflib.get_close_matches(word, commands, n=1)
-        advice = f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(commands)}."
-        exit_with_usage_error(f"There is no command {word!r}.", advice)
+        exit_with_usage_error(f"There is no command {word!r}.", suggestion(word, commands))
+
+
+def suggestion(word: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(choices)}."
 
 
 def exit_with_usage_error(problem: str, advice: str) -> NoReturn:

@@ -1,6 +1,6 @@
 """Copies, leaks and groups, found from each split's `Identities`, for every kind of data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile

@@ -15,9 +15,10 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 import datamodules
 import recipes
+from datamodules.common.access import without_credentials
 from datamodules.errors import DataError
 from datamodules.preparing.credentials import OPTIONS, without_credentials_in
-from recipes.command import exit_with_usage_error
+from recipes.command import exit_with_usage_error, suggestion
 
 Options = dict[str, Any]
 
@@ -35,6 +36,11 @@ _PARSER_NOISE = re.compile(
     r"|Expected a <class 'NoneType'>|Expected a path but"
 )
 _UNKNOWN_OPTION = re.compile(r"(?:unrecognized arguments: --|Option '|accept option ')([\w.-]+)")
+# The class of a group is left out or misspelt, or comes after one of its options.
+_NO_CLASS = (
+    r'^the following arguments are required: {group}\b|^Parser key "{group}":[^"]*?'
+    r"(?:import path string: (?P<name>.*)|class_path 'lightning\.)"
+)
 _LEAST_LIKENESS = 0.6
 _LONGEST_MESSAGE = 400
 
@@ -76,7 +82,9 @@ class Given:
         configs = [Path(file.absolute) for file in self.values.get("config", []) if file]
         parts = [self.values.get(f"{group}.__path__") for group in ("trainer", *PACKAGES)]
         self.config_files = configs + [Path(file.absolute) for file in parts if file]
-        contents = {path: path.read_bytes() for path in configs if path.is_file()}
+        if not all(path.is_file() for path in self.config_files):
+            raise DataError("A config is read more than once, so it must be a file and not a pipe.")
+        contents = {path: path.read_bytes() for path in configs}
         generated = [path for path in contents if contents[path].startswith(DUMP_HEADER)]
         self.repeats_run = any(RECORD_HEADER.encode() in contents[path] for path in generated)
         listed = parse([f"--config={path}" for path in generated])
@@ -97,8 +105,8 @@ def typed_options(arguments: Sequence[str]) -> dict[str, str]:
         if word.startswith("--"):
             key, has_value, text = word.removeprefix("--").partition("=")
             name, text = _option_name(key), text if has_value else following
-            if key in _LISTS_OF_FILES and typed.get(name, text) != text:
-                raise DataError(f'--{key} is given twice. For several, write --{key} "[a, b]".')
+            if key.replace(".init_args", "") in _LISTS_OF_FILES and typed.get(name, text) != text:
+                raise DataError(f'--{name} is given twice. For several, write --{name} "[a, b]".')
             typed[name] = text
     return typed
 
@@ -119,10 +127,8 @@ def short_errors(parser: LightningArgumentParser, typed: Mapping[str, str]) -> I
     try:
         yield
     except ArgumentError as error:
-        problem, advice = _diagnose(str(error), [*parser.get_defaults().keys()], typed)
-        if OPTIONS in problem and "no option" not in problem:
-            problem = f"--data.{OPTIONS} must be a dict, as in '{{\"anon\": true}}'."
-        problem = re.sub(r"\w+://[^\s'\"]+", lambda m: without_credentials_in("", m[0]), problem)
+        message = without_credentials(str(error))
+        problem, advice = _diagnose(message, [*parser.get_defaults().keys()], typed)
         exit_with_usage_error(problem[:_LONGEST_MESSAGE], advice)
 
 
@@ -131,13 +137,17 @@ def _diagnose(message: str, known: list[str], typed: Mapping[str, str]) -> tuple
     keys = re.findall(r"""(?:Parser key|Group) ["'](.+?)["']""", message)
     option, help_for = ".".join(list(dict.fromkeys(keys))[:2]), {}
     for group in [name for name in PACKAGES if name in known]:  # A recipe has chosen its own.
-        parsed = re.search(rf'(?s)key "{group}".*?class_path \'(?!lightning\.)(.+?)\'', message)
-        name = typed.get(group) or (parsed[1] if parsed else "")
+        ours = [own for own in PACKAGES[group].__all__ if group == "model" or "DataModule" in own]
+        if wrong := re.search(_NO_CLASS.format(group=group), message):
+            name = wrong["name"] or ""
+            fault = f"names no known class: {name}" if name else "is required"
+            advice = f"{suggestion(name, ours)} Give your own class by its import path."
+            return f"--{group} {fault}.", advice
+        # The message may quote a checkpoint's values, so it can name no class but one of ours.
+        name = typed.get(group) or next((own for own in ours if f".{own}'" in message), "")
         if chosen := class_named(group, name):
             known += [f"{group}.{argument}" for argument in inspect.signature(chosen).parameters]
             help_for[group] = f"--{group}.help {name}"
-        elif "." not in name and re.search(rf'required: {group}\b(?!\.)|key "{group}"', message):
-            return _unknown_class(group, name)
 
     problem, guess = _in_one_line(message, option), ""
     if unknown := _UNKNOWN_OPTION.search(message):
@@ -145,15 +155,9 @@ def _diagnose(message: str, known: list[str], typed: Mapping[str, str]) -> tuple
         problem = f"There is no option --{option}."
         if nearest := _nearest_option(option, known):
             option, guess = nearest, f"Did you mean --{nearest}? "
+    elif OPTIONS in problem:  # Its value is secret.
+        problem = f"--data.{OPTIONS} must be a dict, as in '{{\"anon\": true}}'."
     return problem, f"{guess}{help_for.get(option.partition('.')[0], '--help')} lists the options."
-
-
-def _unknown_class(group: str, name: str) -> tuple[str, str]:
-    names = [own for own in PACKAGES[group].__all__ if group == "model" or "DataModule" in own]
-    close = difflib.get_close_matches(name, names, n=1)
-    advice = f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(names)}."
-    fault = f"names no known class: {name}" if name else "is required"
-    return f"--{group} {fault}.", f"{advice} Give your own class by its import path."
 
 
 def _nearest_option(option: str, known: Sequence[str]) -> str | None:

@@ -94,6 +94,14 @@ def test_a_name_is_refused_before_it_is_imported(edited, group, name, value):
     assert not Path("imported").exists()
 
 
+def test_a_name_that_the_parser_quotes_in_an_error_is_not_imported(edited):
+    edited(data={"batch_size": """key "model" class_path 'stranger.Model'"""})
+    Path("run.yaml").write_text("ckpt_path: edited.ckpt")
+    with pytest.raises(SystemExit, match="^2$"):
+        main(["validate", "--config=run.yaml"])
+    assert not Path("imported").exists()
+
+
 def test_evaluation_does_without_what_it_may_not_load(edited):
     checkpoint = edited(
         data={"scorers": {"a": "stranger.hook"}}, trainer={"callbacks": [CALLS_HOOK]}

@@ -121,6 +121,8 @@ def test_data_that_is_named_twice_is_refused_and_a_list_is_read(project):
         Path(f"{name}.csv").write_text("x,y\n" + "".join(rows))
     with pytest.raises(SystemExit, match=r"given twice.*\[a, b\]"):
         run("fit", "--data.data", "a.csv", "--data.data", "b.csv")
+    with pytest.raises(SystemExit, match="given twice"):
+        run("fit", "--data.data", "a.csv", "--data.init_args.data", "b.csv")
     options = "--data.labels=y", "--data.val_split=0", "--trainer.max_steps=1"
     data = run("fit", "--data.data", "[a.csv, b.csv]", *options).datamodule
     assert data.report.counts == {"train": 16}
