@@ -88,8 +88,8 @@ def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None
     gone = {item for items in lost for item in items}
     if still_dropped := gone & exclusions.kept:
         _warn(
-            f"{len(still_dropped):,} items marked keep stay out, such as {min(still_dropped)}: keep "
-            "only overrules exclude and drop. To keep duplicates, pass clean=False.",
+            f"{len(still_dropped):,} items marked keep stay out, such as {min(still_dropped)}: "
+            "keep only overrules exclude and drop. To keep duplicates, pass clean=False.",
             report,
         )
     wanted = exclusions - gone
