@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -36,6 +37,7 @@ VERSION = 4
 _KIND, _DETAILS, _TABLE = "listing", "details.json", "{}.arrow"
 _MOST_PATHS = 10_000  # A longer list of strings is data.
 _LARGEST_SIDE_FILE = 256 << 20
+_ROWS_AT_ONCE = 1 << 16
 
 # An entry's details. By argument, "given" has each path as it was spelt, "places" the absolute
 # path of each that existed, and "hashes" the content of the side files, such as a table of labels.
@@ -143,16 +145,16 @@ class StoredListings(Listings):
     ) -> None:
         others = {name: File(place) for name, place in list(places.items())[1:]}
         side_files = {name: file for name, file in others.items() if file.is_file()}
-        files = {_TABLE.format(n): _table_bytes(one) for n, one in enumerate(tables.values())}
-        files[_DETAILS] = details
-        hashes = list(map(xxhash.xxh3_128_hexdigest, files.values()))
+        hashes = [xxhash.xxh3_128_hexdigest(details), *map(_hash_table, tables.values())]
         stamps = [file.stamp() for file in side_files.values()]
         state = digest([hashes, list(tables), places, stamps])
         version = {"state": state, "after": self._replaced(key, places, state)}
 
         def build(draft: Draft) -> Record:
-            for name, content in files.items():
-                (draft.folder / name).write_bytes(content)
+            (draft.folder / _DETAILS).write_bytes(details)
+            for number, table in enumerate(tables.values()):
+                with (draft.folder / _TABLE.format(number)).open("wb") as stream:
+                    _write_table(table, stream)
             small = {n: file for n, file in side_files.items() if file.size() <= _LARGEST_SIDE_FILE}
             return {
                 **version,
@@ -258,13 +260,20 @@ class StoredListings(Listings):
         return kind(f"{self._main} is not there. {cause} Prepare it again where the data is.")
 
 
-def _table_bytes(table: "pa.Table") -> Any:
+def _write_table(table: "pa.Table", stream: "IO[bytes] | pa.NativeFile") -> None:
     import pyarrow as pa
 
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table, max_chunksize=_ROWS_AT_ONCE)
+
+
+def _hash_table(table: "pa.Table") -> str:
+    """In pieces, since a second copy of a large listing would set the peak of memory."""
+    import pyarrow as pa
+
+    state = xxhash.xxh3_128()
+    _write_table(table, pa.PythonFile(SimpleNamespace(write=state.update, closed=False), "w"))
+    return state.hexdigest()
 
 
 def _read_table(stored: np.ndarray) -> "pa.Table":
