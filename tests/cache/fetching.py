@@ -1,5 +1,6 @@
 """Makes small data behave like large data in a remote cache."""
 
+import os
 from contextlib import suppress
 
 import pytest
@@ -24,9 +25,10 @@ def node(tmp_path, monkeypatch):
 
 def bytes_on_disk(folder):
     total = 0
-    for path in list(folder.rglob("*")):
-        with suppress(FileNotFoundError):  # It has been evicted since.
-            total += path.stat().st_blocks * 512 if path.is_file() else 0
+    for parent, _, names in os.walk(folder):  # It passes over folders that have been evicted.
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.stat(os.path.join(parent, name)).st_blocks * 512
     return total
 
 

@@ -96,7 +96,8 @@ def test_two_nodes_stay_within_the_limit_and_fetch_the_set_about_once(
 
 def test_training_starts_early_and_a_second_epoch_fetches_nothing(photos, node, fetched):
     node("a")
-    loader = module(photos).train_dataloader()
+    # Workers would read into further windows, as far as their timing takes them.
+    loader = module(photos, num_workers=0).train_dataloader()
     assert not fetched
     batches = iter(loader)
     next(batches)
