@@ -67,7 +67,8 @@ class StoredListings(Listings):
         self._may_recall = cache.remote is not None or not require_source
         self._given = _paths_in(arguments)
         self._unstored: dict[str, tuple[bytes, Mapping[str, pa.Table]]] = {}
-        self.needs_copies = bool(self._given) and cache.remote is not None
+        self.are_stored = bool(self._given)
+        self.needs_copies = self.are_stored and cache.remote is not None
 
     @property
     def are_recalled(self) -> bool:  # type: ignore[override]
@@ -94,7 +95,7 @@ class StoredListings(Listings):
     def store(self) -> None:
         unstored, self._unstored = self._unstored, {}
         # Data in memory has no path, and a Hub name none that exists. Both may change unseen.
-        if not (unstored and self._given) or self._is_missing():
+        if not (unstored and self.are_stored) or self._is_missing():
             return
         vars(self).pop("_records", None)  # Listings may have been stored since they were read.
         places = {name: _absolute(path) for name, path in self._given.items() if _exists(path)}
@@ -125,7 +126,7 @@ class StoredListings(Listings):
         return _main_of(self._given)
 
     def _is_missing(self) -> bool:
-        return bool(self._given) and not _exists(self._main)
+        return self.are_stored and not _exists(self._main)
 
     def _refuse_unreadable(self) -> None:
         for path in self._given.values():
