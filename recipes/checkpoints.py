@@ -254,7 +254,7 @@ def _code_in(value: Any, resolves_text: bool) -> str | None:
             return _code_in_class(value)
         for key, item in value.items():
             # With these, transformers runs code from a model's folder or from the Hub.
-            is_hub_kernel = str(key).endswith("_implementation") and "/" in str(item)
+            is_hub_kernel = "_implementation" in str(key) and "/" in str(item)
             if is_hub_kernel or (key in ("trust_remote_code", "auto_map") and item):
                 return key
         resolves_text = resolves_text or not value.keys().isdisjoint(("init_args", "dict_kwargs"))

@@ -141,6 +141,8 @@ def test_only_known_classes_with_plain_arguments_are_allowed():
         {"class_path": f"{v2}.Compose", "init_args": {"transforms": [{"class_path": "a.B"}]}},
         json.dumps(json.dumps({"class_path": "a.B"})),
         {"trust_remote_code": True},
+        {"attn_implementation": "somebody/kernel"},
+        {"_attn_implementation_internal": "somebody/kernel"},
     ):
         assert code_in(CausalLM, "config", value)
 
