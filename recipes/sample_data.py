@@ -12,8 +12,7 @@ import logging
 import math
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,21 +56,18 @@ def photos(path: PathLike = "photos") -> Path:
     There are 90 training and 15 test photos. `train/` also has an empty file, a copy of one of its
     photos, and a copy of a test photo.
     """
-
-    def write(root: Path) -> None:
+    if _is_free(root := Path(path).expanduser()):
         draw_classes(root, {"circle": 40, "square": 30, "triangle": 20}, test_count=5)
         train = root / "train"
         (train / "square/empty.jpg").touch()
         shutil.copy(train / "circle/000.jpg", train / "circle/000_copy.jpg")
         shutil.copy(root / "test/triangle/000.jpg", train / "triangle/also_in_test.jpg")
-
-    return _write_new(path, write)
+    return root
 
 
 def masks(path: PathLike = "masks") -> Path:
     """Writes 40 scenes to `images/`, their masks to `masks/`, and `class_names.txt`."""
-
-    def write(root: Path) -> None:
+    if _is_free(root := Path(path).expanduser()):
         (root / "masks").mkdir(parents=True)
         for image_file, objects in _write_scenes(root):
             mask = Image.new("L", (3 * _CELL, 2 * _CELL))
@@ -79,14 +75,12 @@ def masks(path: PathLike = "masks") -> Path:
                 ImageDraw.Draw(mask).polygon(corners.ravel().tolist(), label)
             mask.save(root / "masks" / f"{image_file.stem}.png")
         (root / "class_names.txt").write_text("\n".join(["background", *_CLASSES]) + "\n")
-
-    return _write_new(path, write)
+    return root
 
 
 def boxes(path: PathLike = "boxes") -> Path:
     """Writes 40 scenes to `images/`, and their boxes in COCO's format to `annotations.json`."""
-
-    def write(root: Path) -> None:
+    if _is_free(root := Path(path).expanduser()):
         images = []
         annotations: list[dict[str, Any]] = []
         for image_id, (image_file, objects) in enumerate(_write_scenes(root)):
@@ -99,38 +93,33 @@ def boxes(path: PathLike = "boxes") -> Path:
         categories = [{"id": label, "name": name} for label, name in enumerate(_CLASSES, 1)]
         coco = {"images": images, "annotations": annotations, "categories": categories}
         (root / "annotations.json").write_text(json.dumps(coco))
-
-    return _write_new(path, write)
+    return root
 
 
 def captions(path: PathLike = "captioned") -> Path:
     """Writes 48 pictures, each with its caption in a `.txt` file of the same name."""
-
-    def write(root: Path) -> None:
+    if _is_free(root := Path(path).expanduser()):
         grounds = ("on a dark ground", "in the dark", "seen from above", "near the middle")
         for number, (image_file, subject) in enumerate(_write_coloured_shapes(root)):
             image_file.with_suffix(".txt").write_text(f"A {subject} {grounds[number // 12]}.\n")
-
-    return _write_new(path, write)
+    return root
 
 
 def picture_chats(path: PathLike = "picture_chats") -> Path:
     """Writes 48 pictures to `images/`, and a chat about each to `chats.jsonl`."""
-
-    def write(root: Path) -> None:
+    if _is_free(root := Path(path).expanduser()):
         rows = [
             {**_chat("<image>What is this?", f"A {subject}."), "images": [f"images/{file.name}"]}
             for file, subject in _write_coloured_shapes(root / "images")
         ]
         _write_jsonl(root / "chats.jsonl", rows)
-
-    return _write_new(path, write)
+    return root
 
 
 def _write_coloured_shapes(folder: Path) -> Iterator[tuple[Path, str]]:
     """Yields each picture's file and what it shows, such as "red circle"."""
     rng = np.random.default_rng(0)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for number, (colour, name) in enumerate(4 * list(itertools.product(_COLOURS, _CLASSES))):
         image_file = folder / f"{number:03}.jpg"
         draw_shape(name, rng, _COLOURS[colour]).save(image_file, quality=92)
@@ -173,7 +162,7 @@ def table(path: PathLike = "customers.csv") -> Path:
         churned = "yes" if risk > 0 else "no"
         row = {"customer_id": 1000 + number, "age": "" if number % 50 == 49 else age}
         rows.append(row | {"monthly_spend": spend, "plan": plan, "churned": churned})
-    return _write_new(path, lambda file: _write_csv(file, rows))
+    return _write_csv(path, rows)
 
 
 def series(path: PathLike = "sales.csv") -> Path:
@@ -187,21 +176,19 @@ def series(path: PathLike = "sales.csv") -> Path:
             weekend_sales = 30 if date.weekday() >= 5 else 0
             sales = round(usual_sales + weekend_sales + temperature + rng.normal(0, 4), 2)
             rows.append({"date": date, "shop": shop, "temperature": temperature, "sales": sales})
-    return _write_new(path, lambda file: _write_csv(file, rows))
+    return _write_csv(path, rows)
 
 
 def arrays(path: PathLike = "arrays") -> Path:
     """Writes `x.npy`, with 1,000 rows of 16 floats, and `y.npy`, with their three classes."""
-
-    def write(root: Path) -> None:
+    if _is_free(root := Path(path).expanduser()):
         rng = np.random.default_rng(0)
         y = rng.integers(3, size=1000)
         x = rng.normal(size=(3, 16))[y] + rng.normal(size=(1000, 16))
-        root.mkdir()
+        root.mkdir(exist_ok=True)
         np.save(root / "x.npy", x.astype(np.float32))
         np.save(root / "y.npy", y)
-
-    return _write_new(path, write)
+    return root
 
 
 # Texts.
@@ -215,7 +202,7 @@ def _chat(question: str, answer: str) -> dict[str, Any]:
 def chats(path: PathLike = "chats.jsonl") -> Path:
     """Writes 100 chats of a question and its answer, as `messages` in JSON Lines."""
     rows = [_chat(question, right) for question, right, _ in _sums()]
-    return _write_new(path, lambda file: _write_jsonl(file, rows))
+    return _write_jsonl(path, rows)
 
 
 def preferences(path: PathLike = "pairs.jsonl") -> Path:
@@ -224,7 +211,7 @@ def preferences(path: PathLike = "pairs.jsonl") -> Path:
         {"prompt": question, "chosen": right, "rejected": wrong}
         for question, right, wrong in _sums()
     ]
-    return _write_new(path, lambda file: _write_jsonl(file, rows))
+    return _write_jsonl(path, rows)
 
 
 def corpus(path: PathLike = "corpus.jsonl") -> Path:
@@ -236,7 +223,7 @@ def corpus(path: PathLike = "corpus.jsonl") -> Path:
         return f"{time} the {animal} {deed} the {place}."
 
     rows = [{"text": " ".join(sentence() for _ in range(rng.integers(4, 12)))} for _ in range(200)]
-    return _write_new(path, lambda file: _write_jsonl(file, rows))
+    return _write_jsonl(path, rows)
 
 
 def _sums() -> Iterator[tuple[str, str, str]]:
@@ -288,33 +275,25 @@ def draw_classes(root: Path, training_counts: Mapping[str, int], test_count: int
 # Writing.
 
 
-def _write_new(path: PathLike, write: Callable[[Path], None]) -> Path:
-    """Has `write` make a file or folder, and moves it to `path` unless that is in use."""
-    path = Path(path).expanduser()
-    is_in_use = any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
-    if is_in_use:
+def _is_free(path: Path) -> bool:
+    """Whether nothing is there, or only an empty folder. If so, its parent is made."""
+    if any(path.iterdir()) if path.is_dir() else os.path.lexists(path):
         _log.warning("%s already exists, so no sample data was written there.", path)
-        return path
+        return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".sample-", dir=path.parent) as scratch:
-        draft = Path(scratch, "draft")
-        write(draft)
-        if draft.is_file() and path.is_dir():
-            raise IsADirectoryError(f"{path} is a folder. Name a file for this sample data.")
-        if path.is_dir():  # It is empty, and may be the working directory, so it is kept.
-            for made in draft.iterdir():
-                made.rename(path / made.name)
-        else:
-            draft.rename(path)
-    return path
+    return True
 
 
-def _write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+def _write_jsonl(path: PathLike, rows: Iterable[dict[str, Any]]) -> Path:
+    if _is_free(file := Path(path).expanduser()):
+        file.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return file
 
 
-def _write_csv(path: Path, rows: Sequence[dict[str, Any]]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+def _write_csv(path: PathLike, rows: Sequence[dict[str, Any]]) -> Path:
+    if _is_free(file := Path(path).expanduser()):
+        with file.open("w", encoding="utf-8", newline="") as stream:
+            writer = csv.DictWriter(stream, list(rows[0]))
+            writer.writeheader()
+            writer.writerows(rows)
+    return file

@@ -24,7 +24,7 @@ def test_it_is_the_same_each_time_and_replaces_nothing(name, tmp_path, caplog):
 
 def test_an_empty_folder_is_filled(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(IsADirectoryError, match="Name a file"):
+    with pytest.raises(IsADirectoryError):
         sample_data.chats(".")
     sample_data.arrays(".")
     assert sorted(p.name for p in tmp_path.iterdir()) == ["x.npy", "y.npy"]
