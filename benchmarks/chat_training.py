@@ -74,7 +74,7 @@ class Setting:
         # The one-off packing check would weigh far more in this short epoch than in a real one.
         pair = torch.tensor([[0, 1]], device=self.device)
         with torch.no_grad(), trainer.precision_plugin.forward_context():
-            module.token_losses({"input_ids": pair, "position_ids": pair})
+            module.losses({"input_ids": pair, "labels": pair, "position_ids": pair})
         trainer.fit(module, data)
         return times[1] - times[0]
 

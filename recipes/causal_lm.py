@@ -24,7 +24,7 @@ from recipes.output_folder import checked_output_folder, save_model
 from recipes.packed_attention import prepare_for_packing
 from recipes.pretrained import load_model, most_positions, warn_of_other_tokenizer
 from recipes.sharding import Shards, check_strategy
-from recipes.token_loss import Batch, Losses, batch_losses, count_tokens, labels_of, split_sequences
+from recipes.token_loss import Batch, Losses, batch_losses, count_tokens, split_sequences
 from recipes.training import Decay, RecipeModel
 
 _CHECKPOINT_KEY = "language_model"
@@ -237,11 +237,6 @@ class CausalLM(RecipeModel):
 
     # Losses.
 
-    def token_losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss of each token that has one, and the row that it is in."""
-        losses = self.losses(batch)
-        return losses.tokens, losses.places // batch["input_ids"].shape[1]
-
     def losses(self, batch: Batch, with_accuracy: bool = False) -> Losses:
         ids: Tensor = batch["input_ids"]
         if (highest := int(ids.max())) >= self._vocabulary:
@@ -267,7 +262,7 @@ class CausalLM(RecipeModel):
             assert self._packed_arguments is not None
             inputs = self._packed_arguments(batch["position_ids"]) | inputs
         inputs["use_cache"] = False
-        return batch_losses(self.model, inputs, labels_of(batch), with_accuracy)
+        return batch_losses(self.model, inputs, batch["labels"], with_accuracy)
 
     def summed_metrics(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor | int, Losses]:
         """The "loss" and other metrics, each summed over the batch's items, and their number."""
@@ -360,7 +355,8 @@ class CausalLM(RecipeModel):
 
     def _scores_to_predict(self, batch: Batch) -> dict[str, Tensor]:
         """Each row's mean loss."""
-        losses, rows = self.token_losses(batch)
+        losses, places, *_ = self.losses(batch)
+        rows = places // batch["input_ids"].shape[1]
         counts = torch.bincount(rows, minlength=len(batch["input_ids"]))
         sums = losses.new_zeros(len(counts)).index_add(0, rows, losses)
         return {"loss": sums / counts.clamp(min=1), "tokens": counts}

@@ -9,6 +9,7 @@ from torch import Tensor
 from datamodules.common import checks
 from datamodules.errors import DataError
 from recipes.training import RecipeModel
+from recipes.weights import transformers_model
 
 
 class ImageTextModel(RecipeModel):
@@ -33,9 +34,13 @@ class ImageTextModel(RecipeModel):
         warmup: float = 0.1,
         freeze_images: bool = False,
     ) -> None:
+        from transformers import AutoModel
+
         super().__init__(lr, weight_decay, warmup)
         self.save_hyperparameters()
-        self.net = _load(model).train()
+        self.net = transformers_model(AutoModel, model, pretrained=True, settings={})
+        if not hasattr(self.net, "logit_scale"):
+            raise DataError(f"model must be like SigLIP or CLIP, not a {type(self.net).__name__}.")
         self.net.vision_model.requires_grad_(not checks.switch("freeze_images", freeze_images))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
@@ -73,15 +78,3 @@ def _as_inputs(batch: Any) -> dict[str, Any]:
     if not isinstance(batch, dict):
         raise DataError("The model needs tokens. Give the data its name as the processor.")
     return batch
-
-
-def _load(name: str) -> Any:
-    from transformers import AutoModel
-
-    try:
-        net = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise DataError(f"The model {name!r} cannot be loaded. The cause: {error}") from None
-    if not hasattr(net, "logit_scale"):
-        raise DataError(f"model must be like SigLIP or CLIP, not a {type(net).__name__}.")
-    return net

@@ -14,16 +14,6 @@ Batch = dict[str, Any]
 _MOST_FLOAT_LOGITS = 2**30
 
 
-def labels_of(batch: Batch) -> Tensor:
-    """A batch without labels has loss on all but its padding and each sequence's first token."""
-    if "labels" in batch:
-        return batch["labels"]
-    labels = batch["input_ids"]
-    for name in batch.keys() & {"attention_mask", "position_ids"}:
-        labels = labels.masked_fill(batch[name] == 0, NO_LOSS)
-    return labels
-
-
 def sequence_numbers(batch: Batch) -> Tensor:
     """For each token of the flattened batch, the number of its sequence."""
     is_start = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
@@ -36,7 +26,7 @@ def sequence_numbers(batch: Batch) -> Tensor:
 def count_tokens(batch: Batch) -> Tensor:
     """The tokens that are neither padding nor fillers."""
     numbers = sequence_numbers(batch)
-    has_loss = (labels_of(batch) != NO_LOSS).flatten().long()
+    has_loss = (batch["labels"] != NO_LOSS).flatten().long()
     is_real = torch.zeros_like(numbers).index_add(0, numbers, has_loss)[numbers] > 0
     if "attention_mask" in batch:
         is_real &= batch["attention_mask"].flatten() != 0
@@ -46,9 +36,9 @@ def count_tokens(batch: Batch) -> Tensor:
 def split_sequences(batch: Batch, one_a_row: bool = False) -> list[tuple[Tensor, Tensor]]:
     """The ids and labels of each sequence, on the CPU and without the padding of its row."""
     if one_a_row:
-        batch = {"labels": labels_of(batch)} | {k: batch[k] for k in batch if k != "position_ids"}
+        batch = {name: value for name, value in batch.items() if name != "position_ids"}
     numbers, ids, labels = (
-        x.flatten().cpu() for x in (sequence_numbers(batch), batch["input_ids"], labels_of(batch))
+        x.flatten().cpu() for x in (sequence_numbers(batch), batch["input_ids"], batch["labels"])
     )
     if "attention_mask" in batch:
         is_real = batch["attention_mask"].flatten().cpu() != 0

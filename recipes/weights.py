@@ -116,16 +116,16 @@ def transformers_model(loader: Any, name: str, pretrained: bool, settings: dict[
     """The model of a Hub name or a folder, by one of transformers' `AutoModel` classes."""
     from transformers import AutoConfig
 
-    local = {"trust_remote_code": False}
+    options = {"trust_remote_code": False, "dtype": torch.float32}
     try:
-        config = AutoConfig.from_pretrained(name, **settings | local)
+        config = AutoConfig.from_pretrained(name, **settings | options)
         if not pretrained:
-            return loader.from_config(config, **local)
-        model = loader.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **local)
+            return loader.from_config(config, **options)
+        model = loader.from_pretrained(name, config=config, ignore_mismatched_sizes=True, **options)
     except (OSError, ValueError) as error:
         raise DataError(
-            f"network={name!r} is none of torchvision's models for this task, and transformers "
-            f"cannot load it: {error!s:.300}"
+            f"{name!r} is none of the recipe's own networks, and transformers cannot load it: "
+            f"{error!s:.300}"
         ) from None
     return model.train()
 

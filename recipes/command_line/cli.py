@@ -292,10 +292,11 @@ class RecipeCLI(LightningCLI):
         if self.model.hparams:  # With this, a checkpoint can tell any command its model.
             kind = type(self.model)
             self.model.hparams["_class_path"] = f"{kind.__module__}.{kind.__name__}"
-        self._restore(self.datamodule)
-        self._follow_weights(self.datamodule)
-        if self.checkpoint and isinstance(self.datamodule, BaseDataModule):
-            self._follow_checkpoint(self.datamodule, self.checkpoint)
+        if isinstance(self.datamodule, BaseDataModule):
+            self._restore(self.datamodule)
+            self._follow_weights(self.datamodule)
+            if self.checkpoint:
+                self._follow_checkpoint(self.datamodule, self.checkpoint)
         if self.initial and "model.init_from" not in self._inherited:
             weights.start_from(self.initial, self.model, self.datamodule)
 
@@ -311,7 +312,7 @@ class RecipeCLI(LightningCLI):
         if source := self.checkpoint or self.initial:
             has_images = "image_size" in source.data_state.get("facts", ())
             wanted = dict(source.data_arguments) if has_images else {}
-        given = getattr(data, "given_arguments", {"normalize": getattr(data, "normalize", None)})
+        given = data.given_arguments
         has_own_view = given.get("eval_transform") is not None
         for name in ("normalize",) if has_own_view else FOLLOWS_MODEL:
             if name not in given or wanted.get(name, given[name]) == given[name]:

@@ -75,7 +75,7 @@ def relative_error(found, expected):
 def test_packed_losses_and_gradients_equal_separate_ones(device, kind, settings, is_fast):
     model = tiny_model(kind, **settings).to(device)
     reference, batch = copy.deepcopy(model), a_batch(device, packing=True)
-    losses, _ = CausalLM(model, gradient_checkpointing=kind == "llama").token_losses(batch)
+    losses = CausalLM(model, gradient_checkpointing=kind == "llama").losses(batch).tokens
     expected = separate_losses(reference, batch)
     assert (model.config._attn_implementation == packed_attention.NAME) == is_fast
     assert relative_error(losses, expected) < 1e-5
@@ -89,10 +89,10 @@ def test_in_mixed_precision_packing_adds_only_rounding(device, kind, settings, m
     reference, batch = copy.deepcopy(model), a_batch(device, packing=True)
     with torch.autocast(device, torch.bfloat16):
         lm = CausalLM(model)
-        lm.token_losses(batch)
+        lm.losses(batch)
         if device == "cuda":  # Once the model is checked, the flash kernel must serve.
             monkeypatch.setattr(packed_attention, "_one_by_one", None)
-        losses, _ = lm.token_losses(batch)
+        losses = lm.losses(batch).tokens
     expected = separate_losses(reference, batch)
     assert model.config._attn_implementation == packed_attention.NAME
     assert relative_error(losses, expected) < 0.01
@@ -106,8 +106,8 @@ def test_in_mixed_precision_packing_adds_only_rounding(device, kind, settings, m
 def test_a_model_that_mixes_packed_chats_is_refused_but_trains_padded(kind, settings):
     model = tiny_model(kind, **settings)
     with pytest.raises(DataError, match="packing=False"):
-        CausalLM(model).token_losses(a_batch(packing=True))
-    losses, _ = CausalLM(model).token_losses(a_batch())
+        CausalLM(model).losses(a_batch(packing=True))
+    losses = CausalLM(model).losses(a_batch()).tokens
     assert relative_error(losses, separate_losses(model, a_batch())) < 1e-5
 
 
@@ -149,15 +149,15 @@ def test_an_option_that_could_not_act_is_refused(options):
 
 def test_logits_in_pieces_give_the_same_gradient(monkeypatch):
     lm = CausalLM(tiny_model())
-    whole = gradient(lm.token_losses(a_batch())[0].sum(), lm)
+    whole = gradient(lm.losses(a_batch()).tokens.sum(), lm)
     monkeypatch.setattr(token_loss, "_MOST_FLOAT_LOGITS", 50_000)
-    assert relative_error(gradient(lm.token_losses(a_batch())[0].sum(), lm), whole) < 1e-6
+    assert relative_error(gradient(lm.losses(a_batch()).tokens.sum(), lm), whole) < 1e-6
 
 
 def test_a_token_beyond_the_vocabulary_is_an_error():
     batch = {"input_ids": torch.tensor([[1, 9999]]), "labels": torch.tensor([[1, 9999]])}
     with pytest.raises(DataError, match="token id 9,999"):
-        CausalLM(tiny_model()).token_losses(batch)
+        CausalLM(tiny_model()).losses(batch)
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -278,16 +278,9 @@ def test_torch_still_has_the_private_test_for_a_cpu_with_bfloat16():
     assert torch.cpu._is_avx512_bf16_supported() in (True, False)
 
 
-def test_a_batch_without_labels_is_scored_on_all_but_its_padding():
-    batch = a_batch()
-    del batch["labels"]
-    scores = CausalLM(tiny_model()).predict_step((batch, torch.arange(14)), 0)
-    assert scores["tokens"].equal(batch["attention_mask"].sum(1) - 1)
-
-
 @pytest.mark.parametrize("packing", [False, True])
 def test_a_chat_longer_than_the_table_of_positions_is_a_clear_error(packing):
     batch = a_batch(packing=packing)
     with pytest.raises(DataError, match="the model has 16 positions.*max_length"):
-        CausalLM(tiny_model("gpt2", n_positions=16)).token_losses(batch)
-    assert len(CausalLM(tiny_model(max_position_embeddings=16)).token_losses(batch)[0])
+        CausalLM(tiny_model("gpt2", n_positions=16)).losses(batch)
+    assert len(CausalLM(tiny_model(max_position_embeddings=16)).losses(batch).tokens)

@@ -151,7 +151,7 @@ def test_held_out_accuracy_rises():
     assert before["val_loss"] == pytest.approx(0.6931, abs=1e-3)
     assert trainer.callback_metrics["val_accuracy"] == 1 > before["val_accuracy"]
     batch = next(iter(data.train_dataloader()))
-    assert lm.train().token_losses(batch)[0].equal(lm.token_losses(batch)[0])
+    assert lm.train().losses(batch).tokens.equal(lm.losses(batch).tokens)
 
 
 def test_the_recipe_trains_and_predicts_from_the_command_line(tmp_path, monkeypatch):
