@@ -33,12 +33,11 @@ def prepare(
         only_predicts: Only the predict split is needed.
         only_evaluates: Nothing will be trained, so the main data need not be fit for that.
     """
-    report = Report(title, settings.ignore)
     predict_split = settings.predict_split or kind.predict_split
     only_predicts = only_predicts and predict_split is None
-    metadata = resolve_metadata(kind, settings, restored, checks_data=not only_predicts)
-    kept = restored.without(kind.replaced(restored))
-    context = Context(settings, kept, metadata, report, only_predicts)
+    report = Report(title, settings.ignore)
+    context = resolve(kind, settings, restored, checks_data=not only_predicts)
+    context = replace(context, report=report, only_predicts=only_predicts)
 
     items = _open(kind, context)
     # A trained model may well be given a single class.
@@ -67,7 +66,7 @@ def prepare(
     if statistics is None:
         measured_on = splits.get("train") or splits.get("predict")
         measured = kind.measure(measured_on, context) if measured_on else {}
-        statistics = {**measured, **kept.statistics}
+        statistics = {**measured, **context.restored.statistics}
 
     prepared = Prepared(
         **vars(context), statistics=statistics, viewer=viewer, waiting=waiting, held_out=held_out
@@ -80,10 +79,10 @@ def prepare(
     return prepared
 
 
-def resolve_metadata(
+def resolve(
     kind: Kind, settings: Settings, restored: Restored, checks_data: bool = False
-) -> dict[str, Any]:
-    """The arguments come first, then the checkpoint, then the data.
+) -> Context:
+    """The metadata in use. The arguments come first, then the checkpoint, then the data.
 
     Args:
         checks_data: The data's labels will be used, so it may have no class that is new.
@@ -96,7 +95,7 @@ def resolve_metadata(
         restored.refuse_other_classes(metadata["classes"])
     if checks_data:
         restored.refuse_new_classes(described.get("classes", ()))
-    return metadata
+    return Context(settings, kept, metadata, Report())
 
 
 def restored_statistics(kind: Kind, restored: Restored) -> dict[str, Any] | None:
@@ -110,14 +109,15 @@ def carry_over(
     prepared: Prepared, kind: Kind, settings: Settings, restored: Restored
 ) -> Prepared | None:
     """`prepared` for another seed, loader setting or checkpoint, or None if it does not hold."""
-    if resolve_metadata(kind, settings, restored) != prepared.metadata:
+    context = resolve(kind, settings, restored)
+    if context.metadata != prepared.metadata:
         return None
     held_out = prepared.held_out
     if held_out is not None and restored.split != prepared.restored.split:
         if restored.split != prepared.split_record:
             return None
         held_out = held_out._replace(is_unverified=False)
-    kept = restored.without(kind.replaced(restored))
+    kept = context.restored
     statistics = {**prepared.statistics, **kept.statistics}
     return replace(
         prepared, settings=settings, restored=kept, statistics=statistics, held_out=held_out

@@ -101,7 +101,6 @@ class SplitRecord:
     @classmethod
     def of(cls, split: "HeldOut", items: Splits, report: Report, had_corrections: bool) -> Self:
         train, val = split.train, split.val
-        spread = np.linspace(0, len(train.rows) - 1, _TRAINED_PROBES).astype(np.int64)
         excluded = {
             finding.split: Samples.of(items[finding.split], Rows.of(finding.rows))  # type: ignore[index]
             for finding in report.findings
@@ -112,7 +111,7 @@ class SplitRecord:
             {name: _plain(value) for name, value in asdict(split.rule).items()},
             Samples.of(val, val.rows),
             val.rows.digest(),
-            Samples.of(train, Rows.of(train.rows.take(spread))),
+            Samples.of(train, Rows.of(np.array(train.rows.spread(_TRAINED_PROBES)))),
             len(train.rows),
             excluded,
             had_corrections,

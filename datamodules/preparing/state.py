@@ -14,7 +14,6 @@ from datamodules.preparing.arguments import call_with
 from datamodules.preparing.class_settings import ClassArguments, ClassSettings
 from datamodules.preparing.credentials import separate
 from datamodules.preparing.kind import Context, Kind, Prepared
-from datamodules.preparing.report import Report
 from datamodules.preparing.restored import STATE_VERSION, Restored
 from datamodules.preparing.settings import WORKER_ARGUMENTS, Settings
 from datamodules.preparing.split_record import SPLIT_ARGUMENTS
@@ -82,9 +81,7 @@ class DataState:
         if self._prepared is not None:
             return self._prepared
         with self.reaching():
-            metadata = prepare.resolve_metadata(self.kind, self.settings, self.restored)
-        kept = self.restored.without(self.kind.replaced(self.restored))
-        return Context(self.settings, kept, metadata, Report())
+            return prepare.resolve(self.kind, self.settings, self.restored)
 
     @property
     def statistics(self) -> dict[str, Any]:
@@ -150,7 +147,7 @@ class DataState:
         metadata = {**self.restored.metadata, **kind.adjusted(before)}
         restored = replace(self.restored, metadata=metadata, statistics=before.statistics)
         with self.reaching():
-            if prepare.resolve_metadata(kind, before.settings, restored) != before.metadata:
+            if prepare.resolve(kind, before.settings, restored).metadata != before.metadata:
                 after = prepare.prepare(kind, before.settings, restored, self.title)
                 announce(kind, after)
                 self._prepared = after

@@ -126,6 +126,3 @@ def notes_on_odd_classes(classes: Sequence[str]) -> Iterator[str]:
             variants[name] = firsts[key]
     if variants:
         yield f"{some(variants)} and {some(variants.values())} are separate classes."
-    words = [name for name in classes if not name.isdigit()]
-    if 0 < 2 * len(words) < len(classes):
-        yield f"All classes are whole numbers, except {some(words)}."
