@@ -101,8 +101,7 @@ class MemmapDataModule(  # type: ignore[misc]
 
         numbers = index.cpu().numpy() if isinstance(index, torch.Tensor) else index
         data = self._data_state.prepared_for("predict").split("predict").data
-        keys = keys_of(data, np.asarray(numbers, np.int64).reshape(-1))
-        return pyarrow.table({name: pyarrow.array(cells, "string") for name, cells in keys.items()})
+        return pyarrow.table(keys_of(data, np.asarray(numbers, np.int64).reshape(-1)))
 
     def __getstate__(self) -> dict[str, Any]:
         # An `np.memmap` reaches another process as its path, not as a copy of its content.

@@ -8,7 +8,7 @@ import numpy as np
 
 from datamodules.arrays import inputs
 from datamodules.arrays.files import RawFormat, number_type
-from datamodules.arrays.split_arrays import ONLY, SplitArrays
+from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.arrays.statistics import Method
 from datamodules.common import checks
 from datamodules.errors import DataError
@@ -146,7 +146,7 @@ def refuse_unused(
             if is_unused and asked[name] is not None:
                 raise DataError(f"{name} {reason}. Leave it out.")
     for name in ("shape", "dtype", "normalize", "feature_axis", "out_dtype"):
-        keys = train.names if name in ("shape", "dtype") else train.inputs.keys() - {ONLY}
+        keys = set(train.names if name in ("shape", "dtype") else train.inputs) - {ONLY, CATEGORIES}
         if isinstance(asked[name], Mapping) and (unknown := asked[name].keys() - keys):
             raise DataError(f"{name} names {sorted(unknown)}, but the keys are {sorted(keys)}.")
 

@@ -1,6 +1,7 @@
 """Finds the rows that a model cannot learn from, and the values that lose digits on their way."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,6 @@ from datamodules.loading.threads import map_on_cores
 from datamodules.preparing.kind import Context
 from datamodules.preparing.report import Described, Report
 from datamodules.preparing.split_data import Numbered, Selection, SplitData
-from datamodules.tables.schema import describe_lookalikes
 from datamodules.targets.forms import LabelForm
 
 _FILL = "Set fill='mean' (or 'median', or a number), or name those features in ignore."
@@ -45,12 +45,12 @@ def clean_rows(
     is_predicted = predicts_all and (split == "predict" or context.only_predicts)
     unusable = _NO_ROWS
     for key, feature in features_of(arrays, context.metadata).items():
-        column, limit = feature.column, feature.limit
-        columns = arrays.feature_names if key == ONLY else []
         dtype = feature.narrowest_dtype(context.settings.classes.mixes_labels)
-        rows = _not_finite(column, dtype, limit, "out_dtype", columns, reads_all, context)
+        columns = arrays.feature_names if key == ONLY else []
+        cast = _Cast(feature.column, dtype, feature.limit, "out_dtype", columns)
+        rows = cast.check(reads_all, context)
         new = rows[~np.isin(rows, np.concatenate([unlabelled, unusable]))]
-        reasons = Described(new, partial(_describe_fault, column, limit, columns))
+        reasons = Described(new, cast.describe_fault)
         action: Any = "changed" if is_predicted or feature.fill is not None else "dropped"
         report.add("not finite", action, split, Selection(names, new), reasons, remedy=_FILL)
         if action == "dropped":
@@ -90,9 +90,9 @@ def _labels(
         shard, lost = targets.number_labels(arrays, form.classes, context.settings.cache)
         column, numbers = Column([shard]), shard.checked()
     else:
-        limit = largest_in(dtype)
-        lost = _not_finite(column, dtype, limit, "label_out_dtype", [], reads_all, context)
-        reasons = Described(lost, partial(_describe_fault, column, limit, []))
+        cast = _Cast(column, dtype, largest_in(dtype), "label_out_dtype")
+        lost = cast.check(reads_all, context)
+        reasons = Described(lost, cast.describe_fault)
     items, remedy = Selection(names, lost), "Label them, or leave them out."
     context.report.add("unlabelled", "dropped", names.prefix, items, reasons, remedy=remedy)
     return Field(column, dtype), numbers, lost
@@ -100,11 +100,7 @@ def _labels(
 
 def _report_cells(arrays: SplitArrays, names: Numbered, report: Report) -> None:
     """Cells that are no numbers are stored as NaN, so their rows are then dropped or filled."""
-    if arrays.table is None:
-        return
-    if lookalikes := describe_lookalikes(str(arrays.label_name), arrays.table.found["labels"]):
-        report.note(lookalikes)
-    cells = arrays.table.found["bad_cells"]
+    cells = arrays.table.found["bad_cells"] if arrays.table else []
     reasons = Described(np.arange(len(cells)), partial(_bad_cell, next(arrays.columns()), cells))
     items = Selection(names, np.array([row for row, *_ in cells], np.int64))
     report.add("not a number", "noted", names.prefix, items, reasons)
@@ -115,41 +111,89 @@ def _bad_cell(column: Column, cells: list[Any], position: int) -> str:
     return f"{text!r} in column {name!r} of {column.describe_row(row)}"
 
 
-def _not_finite(
-    column: Column,
-    dtype: np.dtype,
-    limit: float,
-    argument: str,
-    names: Sequence[str],
-    reads_all: bool,
-    context: Context,
-) -> np.ndarray:
-    """The rows that would not arrive as finite numbers. The report is told of lost digits.
+@dataclass(frozen=True)
+class _Cast:
+    """The conversion of a column to `dtype`.
 
-    Args:
-        dtype: The type that the values are cast to.
+    Attributes:
         limit: Values of a larger magnitude count as infinite.
         argument: The one that chooses `dtype`.
         names: That of each value in a row, if they are a table's columns.
-        reads_all: Otherwise only a sample is read.
     """
-    if column.dtype.kind == "c" and dtype.kind != "c":
-        raise DataError(
-            f"{column.name} is complex, which {dtype} cannot hold. Leave {argument} out, or pass "
-            "the real and imaginary parts."
+
+    column: Column
+    dtype: np.dtype
+    limit: float
+    argument: str
+    names: Sequence[str] = ()
+
+    def check(self, reads_all: bool, context: Context) -> np.ndarray:
+        """The rows that would not arrive as finite numbers. The report is told of lost digits."""
+        column, dtype, cache = self.column, self.dtype, context.settings.cache
+        if column.dtype.kind == "c" and dtype.kind != "c":
+            raise DataError(
+                f"{column.name} is complex, which {dtype} cannot hold. Leave {self.argument} out, "
+                "or pass the real and imaginary parts."
+            )
+        is_exact = _is_exact(column.dtype, dtype)
+        rows, suspects = _NO_ROWS, column.spread_rows(_SAMPLED_ROWS)
+        # Whole numbers that are too long for float64 are so throughout, and are not worth a pass.
+        if reads_all and (column.dtype.kind in "fc" or not (is_exact or dtype == np.float64)):
+            settings = {"limit": self.limit, "dtype": dtype.name}
+            scan = partial(_scan, column, dtype, self.limit)
+            found = derive(cache, "array-scan", [column], settings, scan)
+            rows = found["rows"].checked()
+            firsts = np.unique(found["altered_features"].checked(), return_index=True)[1]
+            suspects = np.union1d(suspects, found["altered_rows"].checked()[firsts[:_SAMPLED_ROWS]])
+        if not is_exact:
+            self._report_lost_digits(suspects, context.report)
+        return rows
+
+    def describe_fault(self, row: int) -> str:
+        values = self.column.take_few(np.array([row])).reshape(-1)
+        position = int(within(values, self.limit).argmin())
+        value, where = values[position], self._describe_place(row, position)
+        if np.isfinite(value):
+            return f"{value:g} in {where}, too large for its output type"
+        return f"{'NaN' if np.isnan(value) else 'infinity'} in {where}"
+
+    def _describe_place(self, row: int, position: int) -> str:
+        where = self.column.describe_row(row)
+        return f"{self._feature_name(position)} of {where}" if self.column.row_shape else where
+
+    def _feature_name(self, position: int) -> str:
+        if self.names:
+            return f"column {self.names[position]!r}"
+        index = tuple(map(int, np.unravel_index(position, self.column.row_shape or 1)))
+        return f"feature {index[0]}" if len(index) == 1 else f"position {index}"
+
+    def _report_lost_digits(self, rows: np.ndarray, report: Report) -> None:
+        """Notes what the cast does to these rows. Whole numbers that wrap around are an error."""
+        column, dtype = self.column, self.dtype
+        values = column.take_few(rows).reshape(len(rows), -1)
+        marks = _altered(values, dtype)
+        remedy = f"Pass {self.argument}={column.dtype.name!r} to keep them."
+        if dtype.kind in "iu":
+            is_outside = (values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)
+            for at, position in np.argwhere(marks & is_outside)[:1].tolist():
+                where = self._describe_place(rows[at], position)
+                raise DataError(
+                    f"{values[at, position]} in {where} does not fit in {dtype}. {remedy}"
+                )
+        if values.dtype.kind == dtype.kind == "f":
+            marks |= _merged(values, dtype)
+        if not (positions := np.flatnonzero(marks.any(0)).tolist()):
+            return
+        if dtype == np.float64:
+            remedy = "If they are ids, pass them as an array of their own, and do not normalise it."
+        shown = ", ".join(map(self._feature_name, positions[:_MOST_NAMED_FEATURES]))
+        more = " and more" if len(positions) > _MOST_NAMED_FEATURES else ""
+        at = marks[:, positions[0]].argmax()
+        example = values[at, positions[:1]]
+        report.note(
+            f"Digits are lost as {dtype} in {shown}{more}: {example.item()} in "
+            f"{column.describe_row(rows[at])} arrives as {example.astype(dtype).item()}. {remedy}"
         )
-    is_exact = _is_exact(column.dtype, dtype)
-    rows, suspects = _NO_ROWS, column.spread_rows(_SAMPLED_ROWS)
-    # Whole numbers beyond a 64-bit type are so throughout, and are not worth a pass.
-    if reads_all and (column.dtype.kind in "fc" or not (is_exact or dtype.itemsize == 8)):
-        settings, scan = {"limit": limit, "dtype": dtype.name}, partial(_scan, column, dtype, limit)
-        found = derive(context.settings.cache, "array-scan", [column], settings, scan)
-        rows = found["rows"].checked()
-        firsts = np.unique(found["altered_features"].checked(), return_index=True)[1]
-        suspects = np.union1d(suspects, found["altered_rows"].checked()[firsts[:_SAMPLED_ROWS]])
-    if not is_exact:
-        _report_lost_digits(column, suspects, dtype, argument, names, context.report)
-    return rows
 
 
 def _scan(column: Column, dtype: np.dtype, limit: float) -> Results:
@@ -179,61 +223,6 @@ def _all_within(values: np.ndarray, limit: float) -> bool:
     """The extremes of real numbers tell, without a copy. A NaN among the values is one of them."""
     is_real = values.dtype.kind in "iuf" and values.itemsize > 2
     return bool(within(np.array([values.min(), values.max()]) if is_real else values, limit).all())
-
-
-def _describe_fault(column: Column, limit: float, names: Sequence[str], row: int) -> str:
-    values, where = column.take_few(np.array([row])).reshape(-1), column.describe_row(row)
-    position = int(within(values, limit).argmin())
-    if column.row_shape:
-        where = f"{_feature_name(column, position, names)} of {where}"
-    if np.isfinite(values[position]):
-        return f"{values[position]:g} in {where}, too large for its output type"
-    return f"{'NaN' if np.isnan(values[position]) else 'infinity'} in {where}"
-
-
-def _feature_name(column: Column, position: int, names: Sequence[str]) -> str:
-    if names:
-        return f"column {names[position]!r}"
-    if not column.row_shape:
-        return "the values"
-    index = tuple(map(int, np.unravel_index(position, column.row_shape)))
-    return f"feature {index[0]}" if len(index) == 1 else f"position {index}"
-
-
-def _report_lost_digits(
-    column: Column,
-    rows: np.ndarray,
-    dtype: np.dtype,
-    argument: str,
-    names: Sequence[str],
-    report: Report,
-) -> None:
-    """Notes what the cast does to these rows. Whole numbers that would wrap around are an error."""
-    values = column.take_few(rows).reshape(len(rows), -1)
-    marks = _altered(values, dtype)
-    remedy = f"Pass {argument}={column.dtype.name!r} to keep them."
-    if dtype.kind in "iu":
-        is_outside = (values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)
-        for at, position in np.argwhere(marks & is_outside)[:1].tolist():
-            raise DataError(
-                f"{values[at, position]} in {_feature_name(column, position, names)} of "
-                f"{column.describe_row(rows[at])} does not fit in {dtype}. {remedy}"
-            )
-    if values.dtype.kind == dtype.kind == "f":
-        marks |= _merged(values, dtype)
-    positions = np.flatnonzero(marks.any(0)).tolist()
-    if not positions:
-        return
-    if dtype == np.float64:
-        remedy = "If they are ids, pass them as an array of their own, and do not normalise it."
-    shown = ", ".join(_feature_name(column, one, names) for one in positions[:_MOST_NAMED_FEATURES])
-    more = " and more" if len(positions) > _MOST_NAMED_FEATURES else ""
-    at = marks[:, positions[0]].argmax()
-    example = values[at, positions[:1]]
-    report.note(
-        f"Digits are lost as {dtype} in {shown}{more}: {example.item()} in "
-        f"{column.describe_row(rows[at])} arrives as {example.astype(dtype).item()}. {remedy}"
-    )
 
 
 def _is_exact(stored: np.dtype, dtype: np.dtype) -> bool:

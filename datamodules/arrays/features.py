@@ -20,7 +20,8 @@ from datamodules.errors import DataError
 from datamodules.loading.rows import Rows
 from datamodules.preparing.kind import Context
 from datamodules.tables.encoding import Encoding
-from datamodules.tables.schema import category_key, describe_lookalikes
+from datamodules.tables.schema import category_key
+from datamodules.targets.classes import notes_on_odd_classes
 
 _SAMPLED_ROWS = 64
 _HUGE = 1e30
@@ -122,10 +123,8 @@ def features_of(arrays: SplitArrays, metadata: Mapping[str, Any]) -> dict[str, F
 
 def report_choices(arrays: SplitArrays, augments_images: bool, context: Context) -> None:
     """Tells the report of the arrays that are not normalised, and of each guessed feature axis."""
-    normalizes_all, report = (
-        isinstance(context.metadata["features"]["normalize"], str),
-        context.report,
-    )
+    report = context.report
+    normalizes_all = isinstance(context.metadata["features"]["normalize"], str)
     for key, feature in features_of(arrays, context.metadata).items():
         shape, is_scaled = feature.column.row_shape, feature.normalize or feature.fill is not None
         if normalizes_all and not is_scaled and key != CATEGORIES:
@@ -209,8 +208,7 @@ def _categories(arrays: SplitArrays, rows: Rows, context: Context) -> list[list[
     settings, cache = {"rows": rows.digest(), "least": least, "most": most}, context.settings.cache
     categories, seen = derive_json(cache, "table-categories", [column], settings, count)
     for name, kept, count_seen in zip(table.schema.categories, categories, seen, strict=True):
-        if lookalikes := describe_lookalikes(name, kept):
-            context.report.note(lookalikes)
+        context.report.notes += [f"Column {name!r}: {one}" for one in notes_on_odd_classes(kept)]
         if count_seen > len(kept):
             context.report.note(
                 f"{count_seen - len(kept):,} of the {count_seen:,} values of {name!r} are rare, "

@@ -10,7 +10,6 @@ import struct
 import zipfile
 import zlib
 from dataclasses import dataclass
-from functools import partial
 from numbers import Integral
 from pathlib import Path
 from tokenize import TokenError
@@ -129,28 +128,21 @@ def open_file(
 
 
 def open_raw(path: File, raw: RawFormat) -> Shard:
-    if path.suffix in _TABLES:
-        raise DataError(
-            f"{path} is not an array file. A CSV, TSV, JSON or parquet file can be the whole of "
-            "data, val, test or predict, and so can any other text file with column_names=."
-        )
     file = map_source(path)
     for kind, start in _SIGNATURES.items():
         if re.match(start, file[:32].tobytes(), re.DOTALL):
             raise DataError(f"{path} is {kind}, not raw numbers. Save its values with np.save.")
-    if raw.shape is None or raw.dtype is None:
+    if raw.shape is None or raw.dtype is None or path.suffix in _TABLES:
         raise DataError(
             f"{path} is no .npy or .npz file. If it is raw binary, give its shape and dtype, as in "
-            "shape=(-1, 64), dtype='float32', or label_dtype if it holds labels. If it is a table "
-            "of text, pass column_names=."
+            "shape=(-1, 64), dtype='float32', or label_dtype if it holds labels. A table must be "
+            "the whole of data, val, test or predict, and may need column_names=."
         )
     size, row_bytes = len(file), math.prod(raw.shape[1:]) * raw.dtype.itemsize
     if size % row_bytes:
-        needs = f"rows of {row_bytes:,} bytes"
-        needs += f", {raw.shape[0] * row_bytes:,} in all" if raw.shape[0] >= 0 else ""
         raise DataError(
-            f"{path} has {size:,} bytes, but shape {raw.shape} of {raw.dtype} needs {needs}. "
-            "Check the shape and dtype, and that the file is whole."
+            f"{path} has {size:,} bytes, but shape {raw.shape} of {raw.dtype} needs rows of "
+            f"{row_bytes:,} bytes. Check the shape and dtype, and that the file is whole."
         )
     shape = (size // row_bytes, *raw.shape[1:])
     return Shard.in_file(file, str(path), 0, raw.dtype, shape)
@@ -208,21 +200,19 @@ def _open_npz(path: File, wanted: str | None, cache: Cache, ledger: Ledger) -> N
 def _open_member(
     path: File, archive: zipfile.ZipFile, info: zipfile.ZipInfo, cache: Cache
 ) -> Shard:
+    def unpack(draft: Draft) -> dict[str, int]:
+        draft.require_space(info.file_size)
+        with archive.open(info) as packed, (draft.folder / _UNPACKED).open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked, 1 << 20)
+        return {}
+
     name = f"{path}:{info.filename[:-4]}"
     if info.compress_type != zipfile.ZIP_STORED:
-        settings, unpack = {"member": info.filename}, partial(_unpack, archive, info)
-        source, stamp = path.identity, path.stamp()
-        entry = cache.entry("npz", source, settings, stamp, unpack, bulk=[_UNPACKED])
+        settings = {"member": info.filename}
+        entry = cache.entry("npz", path.identity, settings, path.stamp(), unpack, [_UNPACKED])
         return _open_npy(entry.mapped(_UNPACKED, np.uint8), name)
     file = map_source(path)
     header = file[info.header_offset : info.header_offset + _ZIP_HEADER.size]
     lengths = _ZIP_HEADER.unpack(header.tobytes())
     start = info.header_offset + _ZIP_HEADER.size + sum(lengths)
     return _open_npy(file, name, start, start + info.file_size)
-
-
-def _unpack(archive: zipfile.ZipFile, info: zipfile.ZipInfo, draft: Draft) -> dict[str, int]:
-    draft.require_space(info.file_size)
-    with archive.open(info) as packed, (draft.folder / _UNPACKED).open("wb") as unpacked:
-        shutil.copyfileobj(packed, unpacked, 1 << 20)
-    return {"bytes": info.file_size}

@@ -31,6 +31,7 @@ from datamodules.preparing.viewer import Viewer
 from datamodules.sources.ledger import Ledger
 from datamodules.tables.encoding import CODES, NUMBERS, Encoding
 from datamodules.tables.schema import Request, TableArguments, checked_table_arguments
+from datamodules.targets.classes import notes_on_odd_classes
 from datamodules.targets.forms import LabelForm
 
 # A checkpoint's model depends on these arguments. Its metadata has them under these keys.
@@ -187,6 +188,7 @@ class ArrayData(Kind):
         opened = self._open(prepared.settings, prepared.restored)[0]
         if self.given.clean and opened["train"].table and not prepared.only_predicts:
             flag_columns(prepared)
+        yield from notes_on_odd_classes([one for one in prepared.classes if isinstance(one, str)])
         for name in ("hold_out", "group_by") if "windows" not in prepared.metadata else ():
             if "val" in opened and getattr(self.given, name) is not None:
                 yield f"{name} splits nothing, since the data has a validation set of its own."

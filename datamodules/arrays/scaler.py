@@ -127,8 +127,12 @@ class Scaler:
         from datamodules.tables.conversion import read_raw_rows  # Arrow is slow to import.
 
         is_single = not isinstance(rows, list | tuple) and not hasattr(rows, "columns")
-        fills = self.fill is not None
-        numbers, keys = read_raw_rows([rows] if is_single else rows, encoding.schema, fills)
+        numbers, keys = read_raw_rows([rows] if is_single else rows, encoding.schema)
+        for row, at in np.argwhere(~np.isfinite(numbers))[:1] if self.fill is None else ():
+            raise DataError(
+                f"Column {encoding.schema.number_names[at]!r} of row {row} has no finite value. "
+                "Give it one, or train with fill."
+            )
         codes = encoding.codes(keys)
         if is_single:
             numbers, codes = numbers[0], codes[0]

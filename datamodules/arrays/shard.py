@@ -26,34 +26,23 @@ class Shard:
         array: Any layout. Its values are read through `checked`, `span` or `take`.
         name: What messages call it.
         file: The bytes of the whole file that `array` looks into, if there is one.
-        is_cached: The file is one of ours, whose blocks are verified as they are first read.
     """
 
     array: np.ndarray
     name: str
     file: Mapped | None = None
-    is_cached: bool = False
 
     @classmethod
     def in_file(
-        cls,
-        file: Mapped,
-        name: str,
-        offset: int,
-        dtype: np.dtype,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...] | None = None,
-        is_cached: bool = False,
+        cls, file: Mapped, name: str, offset: int, dtype: Any, shape: Any, strides: Any = None
     ) -> "Shard":
-        array = np.ndarray(shape, dtype, file.unchecked.data, offset, strides)
-        return cls(array, name, file, is_cached or file.has_checksums)
+        return cls(np.ndarray(shape, dtype, file.unchecked.data, offset, strides), name, file)
 
     @classmethod
     def in_entry(cls, entry: Entry, file_name: str, name: str) -> "Shard":
         """A `.npy` file of the cache."""
         array, file = entry.mapped(file_name).unchecked, entry.mapped(file_name, np.uint8)
-        offset = len(file) - array.nbytes
-        return cls.in_file(file, name, offset, *_layout(array), is_cached=True)
+        return cls.in_file(file, name, len(file) - array.nbytes, *_layout(array))
 
     @classmethod
     def of(cls, array: np.ndarray, name: str) -> "Shard":
@@ -75,6 +64,11 @@ class Shard:
         same = all(twin.array.flat[[at]].tobytes() == array.flat[[at]].tobytes() for at in ends)
         return twin if same else plain
 
+    @property
+    def is_cached(self) -> bool:
+        """Whether the file is one of ours, whose blocks are verified as they are first read."""
+        return self.file is not None and self.file.has_checksums
+
     def checked(self, starts: np.ndarray | None = None, count: int = 1) -> np.ndarray:
         """The array, in which `count` rows from each of `starts`, or all rows, are safe to read."""
         if self.file is None or not self.array.size:
@@ -95,7 +89,7 @@ class Shard:
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """A new array of these rows."""
-        if self.file is None or self.file.is_contiguous or not self._rows_are_runs:
+        if self.file is None or self.file.is_contiguous or not self.array[:1].flags.c_contiguous:
             array = self.checked(rows)
             return array.take(rows, axis=0) if is_plain(array) else array[rows]
         content = self.file.runs(*self._bytes_of(rows))
@@ -110,10 +104,6 @@ class Shard:
         reach = (count - 1) * stride
         return starts * stride + (first + min(reach, 0)), last - first + abs(reach)
 
-    @cached_property
-    def _rows_are_runs(self) -> bool:
-        return self.array[:1].flags.c_contiguous
-
     def write_back(self) -> None:
         """Make sure that the next edit through somebody's open map moves the file's time.
 
@@ -127,23 +117,21 @@ class Shard:
                 os.fsync(stream.fileno())
 
     @cached_property
-    def _file_address(self) -> int:
-        assert self.file is not None
-        return address(self.file.unchecked)
-
-    @cached_property
     def _first_row_bounds(self) -> tuple[int, int]:
+        """Where in its file the first row begins and ends."""
         first, last = byte_bounds(self.array[:1])
-        return first - self._file_address, last - self._file_address
+        file_start = address(self.array) - self.place[0]
+        return first - file_start, last - file_start
 
     def view(self, array: np.ndarray, name: str | None = None) -> "Shard":
         """`array` must be a view of this one's."""
         return replace(self, array=array, name=name or self.name)
 
-    @property
+    @cached_property
     def place(self) -> tuple[Any, ...]:
         """Where in its file the array lies: offset, type, shape and strides."""
-        offset = address(self.array) - self._file_address if self.array.size else 0
+        assert self.file is not None
+        offset = address(self.array) - address(self.file.unchecked) if self.array.size else 0
         return offset, *_layout(self.array)
 
     def __len__(self) -> int:
@@ -152,7 +140,7 @@ class Shard:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.file is None:
             return Shard, (self.array, self.name)
-        return Shard.in_file, (self.file, self.name, *self.place, self.is_cached)
+        return Shard.in_file, (self.file, self.name, *self.place)
 
 
 def is_plain(array: np.ndarray) -> bool:

@@ -15,7 +15,6 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Spans
-from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.dataset_source import Collate, DatasetSource
 from datamodules.loading.rows import Rows
@@ -72,16 +71,7 @@ class Field:
         return self.column.spans(rows)
 
     def read(self, rows: np.ndarray) -> Tensor:
-        stored = self.column.take(rows)
-        if stored.dtype == self.read_dtype:
-            return torch.from_numpy(stored)
-        values = stored.astype(self.read_dtype)
-        if stored.dtype == np.uint64 and values.dtype == np.int64 and values.min() < 0:
-            raise DataError(
-                f"{self.column.name} holds {stored.max()}, which int64 cannot. "
-                "Set out_dtype='uint64', or number the values afresh."
-            )
-        return torch.from_numpy(values)
+        return torch.from_numpy(self.column.take(rows).astype(self.read_dtype, copy=False))
 
     def finish(self, values: Tensor) -> Tensor:
         dtype = self._torch_dtype

@@ -16,8 +16,6 @@ from datamodules.sources.contents import FileContents
 from datamodules.sources.files import File
 from datamodules.sources.ledger import Ledger
 
-_COPIES = "*.bin"
-
 
 def listed_shards(
     cache: Cache,
@@ -52,7 +50,7 @@ def listed_shards(
     for name, place, file in references:
         if file is None:
             raise MissingFileError(f"{name} is read in place, so this cache has no copy of it.")
-        opened.append(_cached_shard(mapped(*file), name, place))
+        opened.append(Shard.in_file(mapped(*file), name, *place))
     return details, opened
 
 
@@ -86,17 +84,11 @@ def _in_cache(shards: Sequence[Shard], cache: Cache) -> list[Shard]:
         return {}
 
     stamp, content = [[file.identity for file in files], stamps], FileContents(files, stamps)
-    entry = cache.entry("arrays", files[0].identity, {}, stamp, build, [_COPIES], content)
+    entry = cache.entry("arrays", files[0].identity, {}, stamp, build, ["*.bin"], content)
     copies = {path: entry.mapped(name, np.uint8) for path, name in zip(own, names, strict=True)}
     return [
-        _cached_shard(copies[shard.file.path], shard.name, shard.place)
+        Shard.in_file(copies[shard.file.path], shard.name, *shard.place)
         if shard.file and shard.file.path in copies
         else shard
         for shard in shards
     ]
-
-
-def _cached_shard(file: Mapped, name: str, place: Any) -> Shard:
-    offset, dtype, shape, strides = place
-    layout = np.dtype(dtype), tuple(shape), tuple(strides)
-    return Shard.in_file(file, name, offset, *layout, is_cached=True)

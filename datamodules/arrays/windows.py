@@ -164,19 +164,18 @@ def rows_read_by(split: SplitData[Any]) -> Rows:
     return split.data.rows_within(split.rows) if is_windowed else split.rows
 
 
-def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, list[str]]:
+def keys_of(data: CleanedArrays, rows: np.ndarray) -> dict[str, Any]:
     """By column, the text of these rows' ids, or of these windows' series and last input time."""
     arrays, keys = data.arrays, {}
+    schema = arrays.schema or Schema({})
+    names = schema.ids
     if isinstance(data, WindowedArrays):
         steps = np.minimum(rows + data.shape.window, len(arrays)) - 1
         rows = steps if data.order is None else data.order[steps]
-        if arrays.groups and not (arrays.schema and arrays.schema.group):
-            keys["series"] = arrays.groups.take_few(rows).reshape(-1).astype(str).tolist()
-    if arrays.table is None:
-        return keys
-    schema, found = arrays.table.schema, arrays.table.keys(rows)
-    names = [*schema.group, *schema.time] if isinstance(data, WindowedArrays) else schema.ids
-    return keys | {name: found[name] for name in names}
+        names = [*schema.group, *schema.time]
+        if arrays.groups and not schema.group:
+            keys["series"] = arrays.groups.take_few(rows).reshape(-1).astype(str)
+    return keys | {name: arrays.table.keys[name].take(rows) for name in names if arrays.table}
 
 
 def cut_into_windows(

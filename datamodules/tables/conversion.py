@@ -1,8 +1,8 @@
 """Turns blocks of a table's rows into arrays. Each block is one unit of the cache."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,16 @@ from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_numbers
 from datamodules.preparing.split_columns import SPLITS, SplitColumns
 from datamodules.readers import cells
-from datamodules.readers.delimited import is_number
 from datamodules.readers.table import TableReader, from_columns, from_frame
 from datamodules.sources.ledger import Ledger
 from datamodules.tables.inference import Inference, sample_columns, sample_size
-from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, category_key, category_of
+from datamodules.tables.schema import Request, Schema, category_key, category_of
 
 MOST_LISTED_CELLS = 1000  # Of each block. The rows of any others are still reported as not finite.
 _MISSING_VALUE_CODES = (-99999, -9999, -9999.9, -999, -999.9, -99.99, 999.9, 9999, 9999.9, 99999)
 
 # A file, data set or Arrow table; what messages call it; and the columns that its folders give.
 Place = tuple[Any, str, dict[str, str | None]]
-Columns = Mapping[str, Any]
 BadCell = tuple[int, str, str]  # The row, column and text of a cell that is no number.
 
 
@@ -45,12 +43,7 @@ def describe_table(places: Sequence[Place], request: Request, known: Schema | No
         raise DataError(f"{first.name} has no rows.")
     inference = Inference(columns, sample, request, ledger, first.name)
     schema = inference.schema_like(known) if known else inference.new_schema()
-    return {
-        "schema": schema.state(),
-        "columns": first.columns,
-        "ledger": ledger.state(),
-        "starts_with_words": [] if known else inference.start_with_words(schema.categories),
-    }
+    return {"schema": schema.state(), "columns": first.columns, "ledger": ledger.state()}
 
 
 class Converter:
@@ -91,107 +84,110 @@ class Converter:
         keys = set(schema.keys)  # They are kept as they are spelt.
         marks = {n: mark or reader.usual_mark for n, mark in self.marks.items() if n not in keys}
         rows = reader.parse(block, marks, schema.categories)
+        # Rows that name no split count as "train".
+        splits = SplitColumns(schema.split, is_split_named=True).splits(rows, reader.name).clip(0)
         arrays: dict[str, np.ndarray] = {}
         details = {}
-        for split, own in self._by_split(rows):
-            columns = {
-                name: cells.whole(own[name]) for name in set(schema.used) & set(reader.columns)
-            }
+        for number in np.flatnonzero(np.bincount(splits)).tolist():
+            own = rows.filter(splits == number) if schema.split else rows
             try:
-                found, details[split] = self._arrays(columns, len(own))
+                found, details[SPLITS[number]] = self._arrays(own)
             except pa.ArrowException as error:
                 raise DataError(
-                    f"{self.reader.name} has a column of another type than it is read as "
-                    f"({error}). Check column_types, or name the column in ignore."
+                    f"{reader.name} has a column of another type than it is read as ({error}). "
+                    "Check column_types, or name the column in ignore."
                 ) from None
-            arrays |= {f"{split}-{name}.npy": values for name, values in found.items()}
+            arrays |= {f"{SPLITS[number]}-{name}.npy": values for name, values in found.items()}
         return UnitResult(arrays, {"splits": details, "columns": reader.columns})
 
-    def _by_split(self, rows: pa.Table) -> Iterator[tuple[str, pa.Table]]:
-        """Rows that name no split count as "train"."""
-        names = self.schema.split
-        numbers = SplitColumns(names, is_split_named=True).splits(rows, self.reader.name).clip(0)
-        for number in range(numbers.max(initial=0) + 1):
-            if (is_own := numbers == number).any():
-                yield SPLITS[number], rows.filter(is_own) if names else rows
-
-    def _arrays(self, columns: Columns, count: int) -> tuple[dict[str, Any], dict[str, Any]]:
-        schema, arrays, where = self.schema, {}, self.reader.name
-        usual = self.reader.usual_mark
-        marks = {n: mark or cells.decimal_mark(columns[n], usual) for n, mark in self.marks.items()}
-        by_column = np.empty((len(schema.number_names), count), self._dtype)
-        bad_cells = _read_inputs(columns, schema, marks, where, by_column)
-        details: dict[str, Any] = {"rows": count, "codes": list(_codes(by_column, schema))}
+    def _arrays(self, rows: pa.Table) -> tuple[dict[str, Any], dict[str, Any]]:
+        schema, arrays = self.schema, {}
+        columns = {n: cells.whole(rows[n]) for n in set(schema.used) & set(self.reader.columns)}
+        by_column = np.empty((len(schema.number_names), len(rows)), self._dtype)
+        bad_cells: list[BadCell] = []
+        at = 0
+        for name, length in schema.numbers.items():
+            if length:
+                by_column[at : at + length] = self._vectors(name, columns[name], length).T
+            else:
+                by_column[at] = self._numbers(name, columns[name], bad_cells)
+            at += max(length, 1)
+        details: dict[str, Any] = {"rows": len(rows), "codes": list(_codes(by_column, schema))}
         if schema.numbers:
             arrays["numbers"] = np.ascontiguousarray(by_column.T)
         if schema.categories:
-            keys, counts = zip(
-                *(_read_categories(columns[n]) for n in schema.categories), strict=True
-            )
+            keys, spelt = zip(*(_categories(columns[n]) for n in schema.categories), strict=True)
             arrays["categories"] = np.stack(keys, axis=1)
-            arrays["spellings"] = np.frombuffer(
-                json.dumps(list(map(list, counts))).encode(), np.uint8
-            )
+            arrays["spellings"] = np.frombuffer(json.dumps(spelt).encode(), np.uint8)
             details["spelling_bytes"] = len(arrays["spellings"])
-            details["numeric_cells"] = [
-                sum(count for text, count in found.items() if is_number(text)) for found in counts
-            ]
         if schema.label and schema.has_text_labels:
-            labels, found = _read_categories(columns[schema.label])
+            labels, details["labels"] = _categories(columns[schema.label])
             arrays["labels"] = np.where(labels == category_key(""), np.nan, labels)
-            details["labels"] = list(found)
-        elif schema.label:
-            values, bad = _read_numbers(columns, schema.label, schema, marks, where)
-            arrays["labels"] = values
+        elif label := schema.label:
+            listed = [] if label in schema.numbers else bad_cells  # An input's are listed already.
+            arrays["labels"] = values = self._numbers(label, columns[label], listed).astype(float)
             details["has_fractions"] = bool((values > np.floor(values)).any())
-            bad_cells += [] if schema.label in schema.numbers else bad
         if schema.label:
             details["has_labels"] = not np.isnan(arrays["labels"]).all()
         if schema.fold:
-            arrays["folds"], found = _read_categories(columns[schema.fold])
-            details["folds"] = list(found)
+            arrays["folds"], details["folds"] = _categories(columns[schema.fold])
         if schema.group:
-            arrays["groups"] = _read_groups([columns[name] for name in schema.group])
+            arrays["groups"] = _groups([columns[name] for name in schema.group])
         if schema.time:
             arrays["times"] = cells.read_times({name: columns[name] for name in schema.time})
         if schema.keys:
-            keys = tuple(columns.get(name, pa.nulls(count)) for name in schema.keys)
-            arrays["keys"], arrays["key_lengths"] = _joined_text(keys)
+            texts = [_key_text(columns.get(name, pa.nulls(len(rows)))) for name in schema.keys]
+            batch = pa.record_batch(texts, schema.keys)
+            arrays["keys"] = np.frombuffer(batch.serialize(), np.uint8)
         return arrays, details | {"bad_cells": sorted(bad_cells)[:MOST_LISTED_CELLS]}
 
+    def _numbers(self, name: str, column: Any, bad_cells: list[BadCell]) -> np.ndarray:
+        """The cells that are no numbers become NaN, and are added to `bad_cells`."""
+        missing_values, where = self.schema.missing_values, self.reader.name
+        if pa.types.is_floating(column.type) and not missing_values:
+            return column.to_numpy(zero_copy_only=False)
+        mark = self.marks[name] or cells.decimal_mark(column, self.reader.usual_mark)
+        values, rows = cells.read_numbers(column, mark, f"The column {name!r} of {where}")
+        for row in rows[:MOST_LISTED_CELLS].tolist():
+            bad_cells.append((row, name, str(column[row].as_py()).strip()[:100]))
+        codes = [*missing_values, *np.array(missing_values, np.float32)]
+        return np.where(np.isin(values, codes), np.nan, values) if codes else values
 
-def read_raw_rows(rows: Any, schema: Schema, fills: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers and the keys of the categories, from a DataFrame or a list of dicts.
+    def _vectors(self, name: str, column: Any, length: int) -> np.ndarray:
+        """A row of float64 for each cell. A missing vector is all NaN."""
+        values, present = np.full((len(column), length), np.nan), column.drop_null()
+        if not len(present):
+            return values
+        is_vector = cells.is_vector(column.type)
+        if not is_vector or (pc.list_value_length(present).to_numpy() != length).any():
+            raise DataError(
+                f"The column {name!r} of {self.reader.name} needs vectors of {length} numbers in "
+                "all rows. Give them all one length, or name the column in ignore."
+            )
+        values[cells.flags(column.is_valid())] = cells.floats(present.flatten()).reshape(-1, length)
+        return values
 
-    Unless the caller `fills` in for them, a missing number is an error.
-    """
+
+def read_raw_rows(rows: Any, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers and the keys of the categories, from a DataFrame or a list of dicts."""
     if hasattr(rows, "columns"):
         table = from_frame(rows, unnamed_index=False)
     else:
         records = [{str(name): cell for name, cell in row.items()} for row in rows]
         shared = [name for name in schema.inputs if all(name in row for row in records)]
         table = from_columns({name: [row[name] for row in records] for name in shared})
-    if missing := [name for name in schema.inputs if name not in table.column_names]:
-        raise DataError(f"A row lacks the columns {missing}, which the training data has.")
-    columns = {name: cells.whole(table[name]) for name in schema.inputs}
-    for name, column in columns.items():
-        if pa.types.is_nested(column.type) and not schema.numbers.get(name):
+    for field in table.schema:
+        is_scalar = field.name in schema.inputs and not schema.numbers.get(field.name)
+        if is_scalar and pa.types.is_nested(field.type):
             raise DataError(
-                f"A row has several values for {name!r}. Give several rows as a list of dicts or "
-                "a DataFrame."
+                f"A row has several values for {field.name!r}. Give several rows as a list of "
+                "dicts or a DataFrame."
             )
-    plain = [name for name, length in schema.numbers.items() if not length]
-    marks = {name: cells.decimal_mark(columns[name], ".") for name in plain}
-    by_column = np.empty((len(schema.number_names), len(table)))
-    _read_inputs(columns, schema, marks, "the rows", by_column)
-    if not fills and not np.isfinite(by_column).all():
-        row, at = np.argwhere(~np.isfinite(by_column.T))[0]
-        raise DataError(
-            f"Column {schema.number_names[at]!r} of row {row} has no finite value. Give it one, "
-            "or train with fill."
-        )
-    keys = np.array([_read_categories(columns[name])[0] for name in schema.categories], np.int64)
-    return np.ascontiguousarray(by_column.T), keys.reshape(len(schema.categories), len(table)).T
+    inputs = Schema(schema.numbers, schema.categories, missing_values=schema.missing_values)
+    arrays = Converter((table, "The input", {}), inputs, Request()).convert(table).arrays
+    numbers = arrays.get("train-numbers.npy", np.empty((len(table), len(inputs.number_names))))
+    keys = np.empty((len(table), len(inputs.categories)), np.int64)
+    return numbers, arrays.get("train-categories.npy", keys)
 
 
 def _open(place: Place, request: Request, known: Schema | None) -> TableReader:
@@ -200,69 +196,19 @@ def _open(place: Place, request: Request, known: Schema | None) -> TableReader:
     return TableReader(source, name, expected, request.column_names, request.separator, partition)
 
 
-def _read_inputs(
-    columns: Columns, schema: Schema, marks: Mapping[str, str | None], where: str, out: np.ndarray
-) -> list[BadCell]:
-    """Writes each numeric input into a row of `out`."""
-    bad_cells, at = [], 0
-    for name, length in schema.numbers.items():
-        if length:
-            place = f"The column {name!r} of {where}"
-            out[at : at + length] = _read_vectors(columns[name], length, place).T
-        elif pa.types.is_floating(columns[name].type) and not schema.missing_values:
-            out[at] = columns[name].to_numpy(zero_copy_only=False)
-        else:
-            out[at], bad = _read_numbers(columns, name, schema, marks, where)
-            bad_cells += bad
-        at += max(length, 1)
-    return bad_cells
-
-
-def _read_numbers(
-    columns: Columns, name: str, schema: Schema, marks: Mapping[str, str | None], where: str
-) -> tuple[np.ndarray, list[BadCell]]:
-    column = columns[name]
-    values, rows = cells.read_numbers(column, marks.get(name), f"The column {name!r} of {where}")
-    if schema.missing_values:
-        codes = [*schema.missing_values, *np.array(schema.missing_values, np.float32)]
-        values = np.where(np.isin(values, codes), np.nan, values)
-    listed = rows[:MOST_LISTED_CELLS].tolist()
-    return values, [(row, name, str(column[row].as_py()).strip()[:100]) for row in listed]
-
-
-def _read_vectors(column: Any, length: int, where: str) -> np.ndarray:
-    """A row of float64 for each cell. A missing vector is all NaN."""
-    values, present = np.full((len(column), length), np.nan), cells.flags(column.is_valid())
-    if not present.any():
-        return values
-    is_vector = cells.is_vector(column.type)
-    lengths = pc.list_value_length(column).drop_null().to_numpy() if is_vector else None
-    if lengths is None or (lengths != length).any():
-        found = column.type if lengths is None else f"one of {lengths[lengths != length][0]}"
-        raise DataError(
-            f"{where} needs vectors of {length} numbers, but holds {found}. "
-            "Give them all one length, or name the column in ignore."
-        )
-    values[present] = cells.floats(column.flatten()).reshape(-1, length)
-    return values
-
-
-def _read_categories(column: Any) -> tuple[np.ndarray, dict[str, int]]:
-    """Each cell's `category_key`, and how often each category occurs."""
+def _categories(column: Any) -> tuple[np.ndarray, list[str]]:
+    """Each cell's `category_key`, and the categories that occur."""
     if not pa.types.is_dictionary(column.type):
         column = cells.as_text(column).dictionary_encode()
     categories = [*map(category_of, cells.as_text(column.dictionary).to_pylist()), ""]
     indices = column.indices.cast(pa.int64()).fill_null(len(categories) - 1).to_numpy()
-    counts: dict[str, int] = {}
-    for category, count in zip(categories, np.bincount(indices).tolist(), strict=False):
-        if count:
-            counts[category] = counts.get(category, 0) + count
-    return np.array(list(map(category_key, categories)), np.int64)[indices], counts
+    keys = np.array(list(map(category_key, categories)), np.int64)
+    return keys[indices], list(compress(categories, np.bincount(indices)))
 
 
-def _read_groups(columns: Sequence[Any]) -> np.ndarray:
+def _groups(columns: Sequence[Any]) -> np.ndarray:
     """One key for each row's cells together. It is that of "" if any of them is empty."""
-    groups, *others = (_read_categories(column)[0] for column in columns)
+    groups, *others = (_categories(column)[0] for column in columns)
     for position, keys in enumerate(others):
         is_empty = (groups == category_key("")) | (keys == category_key(""))
         mixed = hash_numbers(position, groups).view(np.int64) ^ keys
@@ -270,18 +216,10 @@ def _read_groups(columns: Sequence[Any]) -> np.ndarray:
     return groups
 
 
-def _joined_text(columns: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The UTF-8 of each row's cells, one row after another, and each row's length."""
-    texts = [
-        pa.array(map(str, column.to_pylist()), pa.string())
-        if pa.types.is_nested(column.type) or "binary" in str(column.type)
-        else pc.utf8_trim_whitespace(cells.as_text(column).fill_null(""))
-        for column in columns
-    ]
-    cleaned = (pc.replace_substring(text, KEY_SEPARATOR, " ") for text in texts)
-    joined = pc.binary_join_element_wise(*cleaned, "", KEY_SEPARATOR)
-    lengths = pc.binary_length(joined).to_numpy()
-    return np.frombuffer(joined.buffers()[2], np.uint8, lengths.sum()), lengths
+def _key_text(column: Any) -> Any:
+    if pa.types.is_nested(column.type) or "binary" in str(column.type):
+        column = pa.array(map(str, column.to_pylist()))
+    return pc.utf8_trim_whitespace(cells.as_text(column).fill_null(""))
 
 
 def _codes(by_column: np.ndarray, schema: Schema) -> Iterator[tuple[str, float]]:

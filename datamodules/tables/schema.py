@@ -1,7 +1,6 @@
 """The arguments for tables, and what each column of a table is taken for."""
 
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any, Literal, get_args
 
@@ -14,8 +13,6 @@ from datamodules.preparing.arguments import ArgumentGroup
 Categorical = Literal["one-hot", "codes"]
 ColumnType = Literal["number", "category", "id"]
 LabelType = Literal["whole number", "number", "boolean", "text"]
-
-KEY_SEPARATOR = "\x1f"  # Between the cells of a row's keys, as they are stored.
 
 _MOST_TYPOS = 0.01  # As a share of a column's cells.
 
@@ -200,19 +197,6 @@ def category_of(cell: Any) -> str:
     """The one spelling of a cell's value. It is "" if the cell has none."""
     text = cell_text(cell)
     return text.lower() if text.lower() in ("true", "false") else text
-
-
-def describe_lookalikes(name: str, categories: Iterable[str]) -> str | None:
-    """A sentence on values that differ only in case, width or a final full stop."""
-    by_plain_form: dict[str, str] = {}
-    for one in categories:
-        plain = unicodedata.normalize("NFKC", one).casefold().removesuffix(".")
-        if (other := by_plain_form.setdefault(plain, one)) != one:
-            return (
-                f"The column {name!r} has both {other[:50]!r} and {one[:50]!r}, which count as "
-                "different values. If they are one, spell them alike."
-            )
-    return None
 
 
 def category_key(category: str) -> int:

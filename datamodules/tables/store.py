@@ -5,6 +5,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -20,16 +22,13 @@ from datamodules.readers.parquet import PARQUET_FORMATS
 from datamodules.sources.finding import is_address
 from datamodules.sources.hub import is_frame
 from datamodules.sources.ledger import Ledger
-from datamodules.tables.schema import KEY_SEPARATOR, Request, Schema, are_typos, mixed_column_error
+from datamodules.tables.schema import Request, Schema, are_typos, mixed_column_error
 
-FORMAT_VERSION = 2  # Raise it when a table would be converted to other values.
+FORMAT_VERSION = 3  # Raise it when a table would be converted to other values.
 FORMATS = (*DELIMITED_FORMATS, *PARQUET_FORMATS)  # A folder is searched for these.
 
 _MOST_THREADS = 8
-_BULK = [
-    f"*-{name}.npy"
-    for name in ("numbers", "categories", "spellings", "groups", "times", "keys", "key_lengths")
-]
+_BULK = [f"*-{n}.npy" for n in ("numbers", "categories", "spellings", "groups", "times", "keys")]
 # Competitions ship an example of their answers beside the data.
 _EXAMPLE_ANSWERS = re.compile(r"(sample|gender)[\W_]?submission", re.IGNORECASE)
 
@@ -63,20 +62,18 @@ class StoredTable:
 
     def spellings(self) -> Iterator[list[list[str]]]:
         """For each block of rows, the categories that occur in each text column."""
-        text, start = self._array("spellings"), 0
-        for size in self.found["spelling_bytes"]:
-            yield json.loads(text[start : start + size].tobytes())
-            start += size
+        text = self._array("spellings")
+        for start, stop in pairwise(accumulate(self.found["spelling_bytes"], initial=0)):
+            yield json.loads(text[start:stop].tobytes())
 
-    def keys(self, rows: np.ndarray) -> dict[str, list[str]]:
-        """The text of these rows' ids, groups and times, by column."""
-        if not self.schema.keys:
-            return {}
-        text, lengths = self._array("keys"), self._array("key_lengths")[:]
-        starts = (np.cumsum(lengths, dtype=np.int64) - lengths)[rows].tolist()
-        spans = zip(starts, lengths[rows].tolist(), strict=True)
-        cells = [text[at : at + n].tobytes().decode().split(KEY_SEPARATOR) for at, n in spans]
-        return {name: [row[at] for row in cells] for at, name in enumerate(self.schema.keys)}
+    @cached_property
+    def keys(self) -> Any:
+        """An Arrow table with the text of each row's ids, groups and times."""
+        import pyarrow as pa
+
+        schema = pa.schema(dict.fromkeys(self.schema.keys, pa.string()))
+        stored = schema.serialize().to_pybytes() + self._array("keys")[:].tobytes()
+        return pa.ipc.open_stream(stored).read_all().combine_chunks()
 
     def has_changed(self) -> bool:
         return any(not o.file.exists() or o.file.stamp() != o.stamp for o in self.origins if o.file)
@@ -101,27 +98,22 @@ def open_listed_tables(
     def look() -> Listed:
         own = Ledger(ledger.ignore)
         tables.update(open_tables(asked, given, request, known, cache, own))
-        states = {
-            split: [
-                address_of(one.arrays.folder),
-                one.schema.state(),
-                one.files,
-                one.columns,
-                one.split,
-            ]
-            for split, one in tables.items()
-            if isinstance(one.arrays, Entry)
-        }
-        return Listed([own.state(), states])
+        return Listed([own.state(), {side: _reference(one) for side, one in tables.items()}])
 
-    ledger_state, states = cache.listings.listed("table", [asked, asdict(request)], look).details
+    ledger_state, found = cache.listings.listed("table", [asked, asdict(request)], look).details
     ledger.merge(ledger_state)
-    for split, (address, state, files, columns, own) in () if tables else states.items():
+    for side, (address, state, files, columns, split) in () if tables else found.items():
         schema, entry = Schema.from_state(state), cache.reopen(address)
         if entry is None or (known and known.inputs != schema.inputs):
             raise MissingFileError(f"The cache does not hold {files[0]} with the same columns.")
-        tables[split] = StoredTable(schema, files, columns, entry.details["splits"], entry, own)
+        tables[side] = StoredTable(schema, files, columns, entry.details["splits"], entry, split)
     return tables
+
+
+def _reference(table: StoredTable) -> list[Any]:
+    assert isinstance(table.arrays, Entry)
+    address = address_of(table.arrays.folder)
+    return [address, table.schema.state(), table.files, table.columns, table.split]
 
 
 def open_tables(
@@ -222,7 +214,7 @@ def _open(
             ledger.close([name], "column", names[file])
     table = StoredTable(schema, names, list(columns), merged["splits"], arrays, origins=origins)
     if known is None:
-        _refuse_other_types(table, request, found["starts_with_words"])
+        _refuse_words_among_numbers(table, request)
     return table
 
 
@@ -276,14 +268,13 @@ def _merge_split(names: list[str], parts: list[tuple[int, Any]]) -> dict[str, An
         "rows": rows,
         "bad_cells": bad_cells,
         "codes": dict(pair for pairs in each("codes") for pair in pairs),
-        "numeric_cells": list(map(sum, zip(*each("numeric_cells"), strict=True))),
         "has_fractions": any(each("has_fractions")),
         "has_labels": any(each("has_labels")),
         "spelling_bytes": each("spelling_bytes"),
     }
 
 
-def _refuse_other_types(table: StoredTable, request: Request, starts_with_words: list[str]) -> None:
+def _refuse_words_among_numbers(table: StoredTable, request: Request) -> None:
     """The types come from the first rows, and the others must bear them out."""
     splits, where = table.details.values(), table.files[0]
     total = sum(sum(found["rows"]) for found in splits)
@@ -295,12 +286,4 @@ def _refuse_other_types(table: StoredTable, request: Request, starts_with_words:
             text, count = Counter(texts).most_common(1)[0]
             raise mixed_column_error(
                 name, where, f"among its numbers, {count:,} cells hold {text!r}"
-            )
-    for at, name in enumerate(table.schema.categories):
-        if (
-            name in starts_with_words
-            and 2 * sum(one["numeric_cells"][at] for one in splits) > total
-        ):
-            raise mixed_column_error(
-                name, where, "it starts with words, but most cells are numbers"
             )

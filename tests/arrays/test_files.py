@@ -109,7 +109,8 @@ def test_floats_arrive_as_float32_and_ids_as_int64_unless_asked(stored, arrives)
 
 
 def test_ids_too_large_for_int64_do_not_wrap():
-    huge = np.full((4, 2), 2**63 + 5, np.uint64)
+    huge = numbered(2000, 2, dtype=np.uint64)
+    huge[1, 1] = 2**63 + 5
     with pytest.raises(DataError, match="out_dtype='uint64'"):
         read(huge)
     assert_array_equal(read(huge, out_dtype="uint64"), huge)

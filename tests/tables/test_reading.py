@@ -73,8 +73,8 @@ def test_a_dataset_dict_brings_its_splits_and_class_labels():
 
 
 def test_values_that_differ_only_in_case_are_named(tmp_path):
-    summary = in_order(written(tmp_path, CLEAN + "1,Red,2,A\n"), "kind").summary()
-    assert "both 'A' and 'a'" in summary and "both 'Red' and 'red'" in summary
+    summary = in_order(written(tmp_path, CLEAN + "1,Red,2,Ham\n1,red,3,ham\n"), "kind").summary()
+    assert "'ham' and 'Ham' are separate" in summary and "'colour': 'red' and 'Red'" in summary
 
 
 def test_a_folder_is_sorted_into_splits(tmp_path):
@@ -120,11 +120,11 @@ def test_a_cell_that_is_no_number_is_named_and_follows_fill(tmp_path, small_bloc
     assert read(path, fill=-1)[place].tolist() == [-1, 1]
 
 
-def test_numbers_below_a_long_run_of_words_do_not_become_text(tmp_path, small_blocks, monkeypatch):
+def test_numbers_below_a_long_run_of_words_are_named(tmp_path, small_blocks, monkeypatch):
     monkeypatch.setattr(inference, "SAMPLED_CELLS", 5)
     text = "size,other\n" + "pending,1\n" * 20 + "".join(f"{n},1\n" for n in range(100))
-    with pytest.raises(DataError, match="'size'.*starts with words"):
-        read(written(tmp_path, text))
+    summary = in_order(written(tmp_path, text)).summary()
+    assert "'size': All classes are whole numbers, except 'pending'" in summary
 
 
 def test_ids_dates_and_free_text_are_left_out_unless_asked(tmp_path):
@@ -164,3 +164,10 @@ def test_a_decimal_comma_far_below_whole_numbers_is_understood(tmp_path, small_b
     monkeypatch.setattr(delimited, "_TAIL_BYTES", 32)
     text = "size,other\n" + "".join(f"{n},1\n" for n in range(100)) + '"1,5",1\n"1,250",1\n'
     assert read(written(tmp_path, text))[-2:, 0].tolist() == [1.5, 1.25]
+
+
+def test_ids_are_found_in_any_block(tmp_path, small_blocks, monkeypatch):
+    monkeypatch.setattr(delimited, "_TAIL_BYTES", 32)
+    path = written(tmp_path, "id,size\n" + "".join(f"é{n},{n}\n" for n in range(100)))
+    for _ in ("cold", "warm"):
+        assert in_order(path).keys_of([99, 0, 50]).to_pydict() == {"id": ["é99", "é0", "é50"]}
