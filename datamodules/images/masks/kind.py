@@ -244,7 +244,7 @@ class Segmentation(PhotoKind):
         if are_runs:
             if not all("runs" in own for own in samples.details):
                 raise DataError(f"Only some splits have masks that are pictures. {CHECK_MASKS}")
-            order = given.run_order or ("columns" if is_own_table else None)
+            order = "columns" if is_own_table else given.run_order
             return RunLengths(samples, order, are_upright=is_own_table)
         shapes = Shapes(samples)
         if len(owners := shapes.objects.owners) and not shapes.objects.has_shapes:

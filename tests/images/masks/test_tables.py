@@ -163,6 +163,11 @@ def test_the_table_given_back_yields_the_same(tmp_path, make):
             torch.testing.assert_close(*(list(getattr(one, loader)()) for one in (data, again)))
 
 
+def test_the_table_given_back_keeps_its_own_run_order(tmp_path):
+    table = plain(write_runs(tmp_path, order="C"), run_order="rows").to_table()
+    assert agreement(plain(table, run_order="rows")) == 1
+
+
 def test_a_file_of_paths_may_begin_with_many_empty_cells(tmp_path):
     write(tmp_path, "good/{}.png", None, range(10, 35))
     write(tmp_path, "bad/{}.png", "truth/{}.png", range(2))
