@@ -72,6 +72,12 @@ def test_a_table_is_a_root(tmp_path):
     assert boxes_of(make(tmp_path / "images", annotations=frame)) == expected
 
 
+def test_a_table_with_the_keys_of_coco_is_still_a_table(tmp_path):
+    frame = frame_of(tmp_path).rename(columns={"image": "image_id", "label": "category_id"})
+    frame.to_json(tmp_path / "table.jsonl", orient="records", lines=True)
+    assert boxes_of(make(tmp_path / "images", annotations=tmp_path / "table.jsonl")) == DRAWN
+
+
 def test_the_table_given_back_yields_the_same(coco):
     def spoil(content):
         content["annotations"][0]["bbox"] = [1, 2]
@@ -288,6 +294,15 @@ def test_one_voc_coordinate_of_zero_moves_no_other_box(voc):
 def test_a_category_needs_a_name(coco):
     edit(coco, lambda content: content["categories"][1].update(name=" "))
     with pytest.raises(DataError, match="boxes.json, category 2 has an empty name"):
+        make(coco).prepare_data()
+
+
+def test_a_coco_image_may_lack_a_size_but_not_an_id(coco):
+    edit(coco, lambda content: content["images"][1].update(height="", camera=2))
+    dm = make(coco)
+    assert boxes_of(dm) == DRAWN and "'camera'" in str(dm.report)
+    edit(coco, lambda content: content["images"][1].pop("id"))
+    with pytest.raises(DataError, match=r"boxes.json.*`id`.*images\[1\]"):
         make(coco).prepare_data()
 
 

@@ -6,12 +6,13 @@ Polygons are most of such a file, so they stay text until a mask is drawn from t
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from itertools import chain
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from datamodules.common import limits
 from datamodules.errors import DataError
@@ -21,28 +22,24 @@ from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.samples.reading import OTHER_LAYOUTS
 from datamodules.sources.files import File
 
-Record = TypeVar("Record", bound=Struct)
-
-_LISTS = ("images", "annotations", "categories")
 _NOT_GIVEN = Raw()
 _LARGEST_EXACT_ID = 2**53
-_MOST_USUAL_KEYS = 100
-_PLAIN_KEY = re.compile(r"[\w .-]+")  # msgspec refuses names that JSON would have to escape.
+_PLAIN_KEY, _MOST_KEYS = re.compile(r"[a-zA-Z]\w*"), 100
 
 
 class _Image(Struct, gc=False):
     id: int | str
-    file_name: str = ""
+    file_name: str | None = None
     coco_url: str | None = None  # LVIS names its images in no other way.
-    height: float | None = None
-    width: float | None = None
+    height: Any = None
+    width: Any = None
 
 
 class _Category(Struct):
     id: int | str
     name: str | int
     supercategory: Any = None
-    keypoints: list[str | int] | None = None
+    keypoints: Annotated[list[str | int], Meta(max_length=limits.MAX_KEYPOINTS)] | None = None
 
 
 class _Object(Struct, gc=False):
@@ -59,36 +56,40 @@ class _Object(Struct, gc=False):
     attributes: Any = None  # CVAT keeps the rotation of a box here.
 
 
+class _Lists(Struct):
+    images: list[_Image]
+    categories: list[_Category]
+
+
+_RECORDS: dict[str, type[Struct]] = {"images": _Image, "categories": _Category}
+
+
 def read_coco(file: File, found: ObjectRows) -> list[str]:
     """Adds a file. Returns what is wrong with each annotation that belongs to no image."""
     found.unit, found.box_format, found.doubt = "annotation", "xywh", "standard"
-    lists = _load_lists(file, found)
-    images, categories = _add_images(lists["images"], file, found), _categories(lists, file, found)
-    names = {key: str(category.name).strip() for key, category in categories.items()}
+    lists, entries = _load(file, found)
+    images, names = _add_images(lists.images, file, found), _class_names(lists.categories, file)
     strays: list[str] = []
-    has_attributes = False
-    for position, entry in enumerate(_decode(lists["annotations"], _Object, file, found), 1):
-        if isinstance(entry, tuple):
-            fields, problem = entry
-            image, place = images.get(str(fields.get("image_id"))), fields.get("id")
-        elif (image := images.get(str(entry.image_id))) is None:
-            place, problem = entry.id, f"no image has the id {entry.image_id!r}"
-        else:
-            try:
-                _add_object(entry, image, position, names, found)
-                if entry.attributes is not None:
-                    has_attributes = True
-                continue
-            except BrokenAnnotation as error:
-                place, problem = entry.id, str(error)
-        problem = f"annotation {position if place is None else place}: {problem}"
-        if image is None:
-            strays.append(problem)
-        else:
-            found.fail(image, problem)
-    if has_attributes and found.ledger.open({"attributes": None}):
-        found.ledger.close(["attributes, apart from a rotation"], "key", file.name)
-    _declare_classes(categories, found)
+    unused: dict[str, Any] = {}
+    decode = _object_decoder(entries, unused)
+    for position, text in enumerate(entries, 1):
+        try:
+            entry = decode(text)
+            if (image := images.get(str(entry.image_id))) is None:
+                raise BrokenAnnotation(f"no image has the id {entry.image_id!r}")
+            _add_object(entry, image, position, names, found)
+            if entry.attributes is not None:
+                unused["attributes"] = None
+        except (ValueError, RecursionError) as error:
+            fields = _plain_fields(text)
+            cause = str(error).replace("`", "").replace("$.", "")
+            problem = f"annotation {fields.get('id', position)}: {cause}"
+            if (image := images.get(str(fields.get("image_id")))) is None:
+                strays.append(problem)
+            else:
+                found.fail(image, problem)
+    found.note_unused(unused, "key", file.name)
+    _declare_classes(lists.categories, found)
     return strays
 
 
@@ -101,7 +102,8 @@ def top_level(content: bytes) -> dict[str, Raw]:
     return msgspec.json.decode(content, type=dict[str, Raw])
 
 
-def _load_lists(file: File, found: ObjectRows) -> dict[str, list[Raw]]:
+def _load(file: File, found: ObjectRows) -> tuple[_Lists, list[Raw]]:
+    """The annotations stay text, so that a broken one costs only its image."""
     limit = max(limits.MAX_HARMLESS_BYTES, limits.MAX_EXPANSION * file.size())
     with file.open() as stream:
         content = stream.read(limit + 1 if file.compression else -1)
@@ -109,68 +111,56 @@ def _load_lists(file: File, found: ObjectRows) -> dict[str, list[Raw]]:
         raise DataError(f"{file} unpacks to over {limit >> 20:,} MiB. If that is right, unpack it.")
     try:
         parts = top_level(content)
-        lists = {
-            name: msgspec.json.decode(parts.pop(name, b"[]"), type=list[Raw]) for name in _LISTS
-        }
-    except UnicodeError:
-        raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        entries = msgspec.json.decode(parts.pop("annotations", b"[]"), type=list[Raw])
+        plain = {key: msgspec.json.decode(parts.pop(key, b"[]")) for key in _RECORDS}
+        lists = msgspec.convert(plain, _Lists, strict=False)
+        if not lists.images:
+            raise ValueError('it lists no "images"')
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{file} is not a COCO file ({error}). Export it again.") from None
-    if not lists["images"]:
-        raise DataError(f'{file} is not a COCO file: it lists no "images". {OTHER_LAYOUTS}')
+        raise DataError(f"{file} is not a COCO file in UTF-8 ({error}). {OTHER_LAYOUTS}") from None
     found.note_unused(parts, "key", file.name)
-    return lists
+    for name, record in _RECORDS.items():
+        keys = dict.fromkeys(chain.from_iterable(plain[name]))
+        found.note_unused([k for k in keys if k not in record.__struct_fields__], "key", file.name)
+    return lists, entries
 
 
-def _decode(
-    entries: Sequence[Raw], kind: type[Record], file: File, found: ObjectRows
-) -> Iterator[Record | tuple[dict[str, Any], str]]:
-    """Each entry as a `kind` or, if it is broken, as its plain fields and what is wrong.
+def _object_decoder(entries: list[Raw], unused: dict[str, Any]) -> Callable[[Raw], _Object]:
+    """It adds unknown keys to `unused`. An entry with only the keys of the first is read once."""
 
-    An entry that has only the keys of the first takes the fast path. Unknown keys are noted.
-    """
-    known = kind.__struct_fields__
-    usual = [key for entry in entries[:1] for key in _plain_fields(entry) if key not in known]
-    found.note_unused(usual, "key", file.name)
-    kept = list(filter(_PLAIN_KEY.fullmatch, usual[:_MOST_USUAL_KEYS]))
-    names = {f"unused_{number}": key for number, key in enumerate(kept)}
-    fields = [(name, Raw, _NOT_GIVEN) for name in names]
-    closed = msgspec.defstruct(
-        "Closed", fields, bases=(kind,), rename=names, forbid_unknown_fields=True
-    )
-    decode_usual = msgspec.json.Decoder(closed, strict=False).decode
-    for entry in entries:
+    def note_keys(text: Raw) -> None:
+        keys = (key for key in _plain_fields(text) if key not in _Object.__struct_fields__)
+        unused.update(dict.fromkeys(keys))
+
+    for first in entries[:1]:
+        note_keys(first)
+    usual = [(key, Raw, _NOT_GIVEN) for key in unused if _PLAIN_KEY.fullmatch(key)][:_MOST_KEYS]
+    closed = msgspec.defstruct("Closed", usual, bases=(_Object,), forbid_unknown_fields=True)
+    decode_usual: Any = msgspec.json.Decoder(closed, strict=False).decode
+
+    def decode(text: Raw) -> _Object:
         try:
-            yield decode_usual(entry)  # type: ignore[misc]
-        except (ValueError, RecursionError):
-            plain = _plain_fields(entry)
-            found.note_unused([key for key in plain if key not in known], "key", file.name)
-            try:
-                yield msgspec.json.decode(entry, type=kind, strict=False)
-            except (ValueError, RecursionError) as error:
-                yield plain, str(error).replace("`", "").replace("$.", "")
+            return decode_usual(text)
+        except msgspec.ValidationError:
+            note_keys(text)
+            return msgspec.json.decode(text, type=_Object, strict=False)
+
+    return decode
 
 
-def _plain_fields(entry: Raw) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(entry, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        return {}
+def _plain_fields(text: Raw) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(text, type=dict[str, Any])
+    return {}
 
 
-def _add_images(entries: Sequence[Raw], file: File, found: ObjectRows) -> dict[str, int]:
+def _add_images(entries: list[_Image], file: File, found: ObjectRows) -> dict[str, int]:
     """Returns each image's number in `found`, by its id."""
     images: dict[str, int] = {}
-    for position, entry in enumerate(_decode(entries, _Image, file, found), 1):
-        if isinstance(entry, tuple):
-            fields, problem = entry
-            key = str(fields.get("id"))
-            image = found.add_image(NamedImage(file.path, str(fields.get("file_name", ""))))
-            found.fail(image, f"image {fields.get('id', position)}: {problem}")
-        else:
-            key, shape = str(entry.id), to_shape(entry.height, entry.width)
-            name = entry.file_name or "/".join((entry.coco_url or "").split("/")[-2:])
-            image = found.add_image(NamedImage(file.path, name, shape, entry.id))
+    for entry in entries:
+        key, shape = str(entry.id), to_shape(entry.height, entry.width)
+        name = entry.file_name or "/".join((entry.coco_url or "").split("/")[-2:])
+        image = found.add_image(NamedImage(file.path, name, shape, entry.id))
         if key in images:
             for twin in (images[key], image):
                 found.fail(twin, f"image {key}: two images have this id")
@@ -178,20 +168,15 @@ def _add_images(entries: Sequence[Raw], file: File, found: ObjectRows) -> dict[s
     return images
 
 
-def _categories(lists: dict[str, list[Raw]], file: File, found: ObjectRows) -> dict[str, _Category]:
-    categories: dict[str, _Category] = {}
-    for position, entry in enumerate(_decode(lists["categories"], _Category, file, found), 1):
-        if isinstance(entry, tuple):
-            raise DataError(f"{file}, category {position}: {entry[1]}. Fix that category.")
-        if not str(entry.name).strip():
+def _class_names(categories: list[_Category], file: File) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for position, category in enumerate(categories, 1):
+        category.name = str(category.name).strip()
+        if not category.name:
             raise DataError(f"{file}, category {position} has an empty name. Give it one.")
-        if categories.setdefault(str(entry.id), entry).name != entry.name:
-            raise DataError(f"{file} gives the id {entry.id} to two categories. Change one.")
-        if len(entry.keypoints or ()) > limits.MAX_KEYPOINTS:
-            raise DataError(
-                f"{file}, category {position} has over {limits.MAX_KEYPOINTS:,} keypoints."
-            )
-    return categories
+        if names.setdefault(str(category.id), category.name) != category.name:
+            raise DataError(f"{file} gives the id {category.id} to two categories. Change one.")
+    return names
 
 
 def _add_object(
@@ -217,17 +202,17 @@ def _add_object(
     )
 
 
-def _declare_classes(categories: dict[str, _Category], found: ObjectRows) -> None:
+def _declare_classes(categories: list[_Category], found: ObjectRows) -> None:
     """In the order of their ids. Roboflow adds an empty category 0 as the parent of the others."""
-    others = [category for key, category in categories.items() if key != "0"]
-    parents = {str(category.supercategory) for category in others}
-    for key in sorted(categories, key=lambda key: (len(key), key)):
-        category, name = categories[key], str(categories[key].name).strip()
-        if key == "0" and (name in parents or re.fullmatch("_*background_*", name, re.IGNORECASE)):
-            has_namesake = any(str(other.name).strip() == name for other in others)
-            if has_namesake or name not in found.labels:
-                found.ledger.close([name], "placeholder category", "id 0")
-                continue
+    others = [category for category in categories if str(category.id) != "0"]
+    parents, other_names = {str(own.supercategory) for own in others}, {own.name for own in others}
+    for category in sorted(categories, key=lambda own: (len(str(own.id)), str(own.id))):
+        name = str(category.name)
+        is_parent = name in parents or re.fullmatch("_*background_*", name, re.IGNORECASE)
+        is_spare = name not in found.labels or name in other_names
+        if str(category.id) == "0" and is_parent and is_spare:
+            found.ledger.close([name], "placeholder category", "id 0")
+            continue
         found.class_ids.setdefault(name, category.id)
         if found.options.keypoints and len(category.keypoints or ()) > len(found.keypoint_names):
             found.keypoint_names = [str(name) for name in category.keypoints or ()]

@@ -135,8 +135,8 @@ class _Files:
         elif "keras" in self.formats and self._files_of("keras", [place.path]):
             self._add("keras", [place.path], split)
         else:
-            has_images = place.format == ".json" and b'"images"' in start_and_end(place.path)
-            is_coco = has_images or _fits("coco", place.path)
+            has_images = b'"images"' in start_and_end(place.path)
+            is_coco = place.format == ".json" and (has_images or _fits("coco", place.path))
             self._add("coco" if is_coco else "csv", [place.path], split)
 
     def add_among(self, paths: list[str], split: str | None, wanted: str | None = None) -> None:

@@ -68,8 +68,6 @@ def read_description(file: File, ledger: Ledger) -> Description:
         # Every value stays text, so that a class called "no" or "007" keeps its name.
         fields = ledger.open(yaml.load(text, yaml.BaseLoader))
         description = _describe(fields, file.parent.path)
-    except UnicodeDecodeError:
-        raise DataError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except DataError:
         raise
     except (yaml.YAMLError, TypeError, ValueError, RecursionError) as error:
@@ -133,13 +131,11 @@ def _locate(entry: str, folder: str, base: str) -> str | None:
 def read_yolo(description: Description, content: bytes, image: int, found: ObjectRows) -> None:
     """A line is a class and then a box, a polygon or, with `kpt_shape`, a box and its keypoints."""
     found.unit, found.box_format, found.omits_empty_images = "line", "relative_cxcywh", True
-    place = 1
+    lines = content.decode("utf-8-sig", "replace").splitlines()
     try:
-        for place, cells in enumerate(map(str.split, content.decode("utf-8-sig").splitlines()), 1):
+        for place, cells in enumerate(map(str.split, lines), 1):
             if cells:
                 _add_object(to_numbers(cells), image, place, description, found)
-    except UnicodeDecodeError:
-        found.fail(image, "line 1: it is not UTF-8 text")
     except BrokenAnnotation as error:
         found.fail(image, f"line {place}: {error}")
 
