@@ -158,7 +158,18 @@ class ObjectRows:
 
     def selected(self, split: str | None, used: Collection[str] = ()) -> Selected:
         """A row for each image."""
-        table = pa.table(self._image_columns(split) | self._object_columns())
+        images = self.images
+        files: dict[str, int] = {}
+        heights, widths = np.array([image.shape for image in images], np.int32).reshape(-1, 2).T
+        ids = [str(one.id) if isinstance(one.id, int) else json.dumps(one.id) for one in images]
+        columns = {
+            "file": _dictionary([files.setdefault(one.file, len(files)) for one in images], files),
+            "id": pa.array(ids, pa.string()),
+            "height": heights,
+            "width": widths,
+            "split": np.full(len(images), SPLITS.index(split or "train"), np.int8),
+            "problem": pa.array([image.problem for image in images], pa.string()),
+        }
         details = {
             "unit": self.unit,
             "box_format": self.options.box_format or self.box_format,
@@ -169,21 +180,8 @@ class ObjectRows:
             "keypoint_names": self.keypoint_names,
             "flip_order": self.flip_order,
         }
+        table = pa.table(columns | self._object_columns())
         return Selected(table, used, np.array(self._first_rows, np.int64), details)
-
-    def _image_columns(self, split: str | None) -> dict[str, Any]:
-        images = self.images
-        files: dict[str, int] = {}
-        heights, widths = np.array([image.shape for image in images], np.int32).reshape(-1, 2).T
-        ids = [str(one.id) if isinstance(one.id, int) else json.dumps(one.id) for one in images]
-        return {
-            "file": _dictionary([files.setdefault(one.file, len(files)) for one in images], files),
-            "id": pa.array(ids, pa.string()),
-            "height": heights,
-            "width": widths,
-            "split": np.full(len(images), SPLITS.index(split or "train"), np.int8),
-            "problem": pa.array([image.problem for image in images], pa.string()),
-        }
 
     def _object_columns(self) -> dict[str, Any]:
         """The lists of objects and, if they are wanted, each image's shapes as one text."""
@@ -224,10 +222,6 @@ def _declared_classes(samples: Samples) -> dict[str, int | str]:
     labels = {name for own in samples.details for name in own["labels"]}
     names = [name for name in (*ids, *in_numeric_order(labels - set(ids))) if name != VOID_NAME]
     return {name: ids.get(name, place) for place, name in enumerate(names)}
-
-
-def holds_objects(samples: Samples) -> bool:
-    return any("box_format" in own for own in samples.details)
 
 
 class Objects:

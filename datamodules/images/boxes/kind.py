@@ -18,7 +18,6 @@ from datamodules.images.annotations.objects import (
     ObjectOptions,
     ObjectRows,
     Objects,
-    holds_objects,
 )
 from datamodules.images.annotations.tables import HEADER_NAMES, select_boxes
 from datamodules.images.boxes.cleaning import BoxCleaner
@@ -134,7 +133,7 @@ class Detection(PhotoKind):
 
     def objects(self, samples: Samples) -> Objects | None:
         if self._objects is None or self._objects[0] is not samples:
-            self._objects = samples, Objects(samples) if holds_objects(samples) else None
+            self._objects = samples, Objects(samples) if samples.detail("box_format") else None
         return self._objects[1]
 
     # Preparing.

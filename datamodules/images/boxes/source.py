@@ -13,7 +13,7 @@ import torch
 
 from augment.kernels import buffers
 from augment.mixing import draw_sources
-from augment.objects import Objects, Placement, joined, place, place_boxes
+from augment.objects import Placement, place_boxes, rearrange
 from datamodules.images.boxes.target import Boxes
 from datamodules.images.crops.boxes import centred_boxes, whole_boxes
 from datamodules.loading.source import Source, Step
@@ -114,7 +114,7 @@ class BoxedImages(Source):
         records, size = self.reader.store.records[step.rows], self.framing.size
         may_mix = self.mix_until is None or step.epoch < self.mix_until
         tiles = self.framing.draw(records["shape"], step.rng(), may_mix)
-        count = len(step.rows)
+        count, rows = len(step.rows), step.rows.tolist()
         pixels = buffers.empty((count, *size, self.reader.decoding.channels), np.uint8)
         covered = np.bincount(tiles.targets, tiles.places[:, 2:].prod(1), count)
 
@@ -123,8 +123,8 @@ class BoxedImages(Source):
             for sample in samples[covered[samples] < size[0] * size[1]]:
                 pixels[sample].fill(0)
             own = Tiles(*(column[np.isin(tiles.targets, samples)] for column in tiles))
-            rows = step.rows[own.sources]
-            self.reader.crops(rows, own.boxes, own.flips, own.places, pixels, into=own.targets)
+            taken = step.rows[own.sources]
+            self.reader.crops(taken, own.boxes, own.flips, own.places, pixels, into=own.targets)
 
         step.in_pieces(fill)
         x = torch.from_numpy(pixels).permute(0, 3, 1, 2)
@@ -133,37 +133,17 @@ class BoxedImages(Source):
         matrices = tiles.matrices((records["shape"] / records["original_shape"])[tiles.sources])
         starts = tiles.places[:, 1::-1]
         windows = np.hstack([starts, starts + tiles.places[:, :1:-1]])
-        has_only_boxes = not self.objects.has_masks and self.objects.flip_order is None
-        if has_only_boxes:
-            placed = _placed_boxes(self.objects, step.rows, tiles, matrices, windows)
-        else:
-            placed = _placed_objects(self.objects, step.rows, tiles, matrices, windows, size)
-        pairs = zip(placed, step.rows.tolist(), strict=True)
-        return x, [self.objects.from_parts(row, own) for own, row in pairs]
+        if self.objects.has_masks or self.objects.flip_order is not None:
+            placements: list[list[Placement]] = [[] for _ in range(count)]
+            for at, (source, target) in enumerate(zip(tiles.sources, tiles.targets, strict=True)):
+                placements[target].append(Placement(source, matrices[at], windows[at].tolist()))
+            originals = [self.objects.from_parts(row, self.objects.of(row)) for row in rows]
+            return x, rearrange(originals, placements, size)
 
-
-def _placed_boxes(
-    objects: Boxes, rows: np.ndarray, tiles: Tiles, matrices: np.ndarray, windows: np.ndarray
-) -> list[Objects]:
-    """The boxes of a whole batch at once, since a loop over its tiles would hold the GIL."""
-    numbers, own_tiles = objects.of_all(rows[tiles.sources])
-    boxes, _, kept = place_boxes(objects.boxes[numbers], matrices[own_tiles], windows[own_tiles])
-    boxes, labels = boxes[kept].astype(np.float32), objects.object_labels[numbers[kept]]
-    bounds = np.searchsorted(tiles.targets[own_tiles[kept]], np.arange(len(rows) + 1)).tolist()
-    return [{"boxes": boxes[a:b], "labels": labels[a:b]} for a, b in pairwise(bounds)]
-
-
-def _placed_objects(
-    objects: Boxes,
-    rows: np.ndarray,
-    tiles: Tiles,
-    matrices: np.ndarray,
-    windows: np.ndarray,
-    size: tuple[int, int],
-) -> list[Objects]:
-    originals = [objects.of(row) for row in rows.tolist()]
-    parts: list[list[Objects]] = [[] for _ in rows]
-    for at, (source, target) in enumerate(zip(tiles.sources, tiles.targets, strict=True)):
-        placement = Placement(source, matrices[at], windows[at].tolist())
-        parts[target].append(place(originals[source], placement, size, objects.flip_order))
-    return [joined(own) for own in parts]
+        # The boxes of a whole batch at once, since a loop over its tiles would hold the GIL.
+        numbers, own = self.objects.of_all(step.rows[tiles.sources])
+        boxes, _, kept = place_boxes(self.objects.boxes[numbers], matrices[own], windows[own])
+        boxes, labels = boxes[kept].astype(np.float32), self.objects.object_labels[numbers[kept]]
+        bounds = np.searchsorted(tiles.targets[own[kept]], np.arange(count + 1)).tolist()
+        parts = ({"boxes": boxes[a:b], "labels": labels[a:b]} for a, b in pairwise(bounds))
+        return x, list(map(self.objects.from_parts, rows, parts))

@@ -17,12 +17,7 @@ from datamodules.common.plain_text import some
 from datamodules.errors import DataError
 from datamodules.images import folder_arguments
 from datamodules.images.annotations.finding import MASK_FORMATS, find_objects
-from datamodules.images.annotations.objects import (
-    Document,
-    ObjectOptions,
-    ObjectRows,
-    holds_objects,
-)
+from datamodules.images.annotations.objects import Document, ObjectOptions, ObjectRows
 from datamodules.images.crops.source import Crops, View
 from datamodules.images.kind import PhotoKind
 from datamodules.images.masks import classes, colours, finding
@@ -205,8 +200,8 @@ class Segmentation(PhotoKind):
         if "mask_values" not in metadata:
             samples = self.samples(settings)
             samples.require_target()
-            final = _detail(samples, "naming")
-            named = dict(map(tuple, final or _detail(samples, "names") or ()))
+            final = samples.detail("naming")
+            named = dict(map(tuple, final or samples.detail("names") or ()))
             keys = self.classes if isinstance(self.classes, dict) else ()
             found = self._values(settings, [*keys, *named])
             naming = ClassChooser(found, named, bool(final)).choose(self.classes)
@@ -233,8 +228,8 @@ class Segmentation(PhotoKind):
         return [*(_CLASS_METADATA if is_changed else ()), *super().replaced(restored)]
 
     def _originals(self, samples: Samples) -> MaskOriginals:
-        given, is_own_table = self.given, bool(_detail(samples, "naming"))
-        are_runs, are_drawn = bool(_detail(samples, "runs")), holds_objects(samples)
+        given = self.given
+        are_runs, are_drawn = bool(samples.detail("runs")), bool(samples.detail("box_format"))
         has_use = {"mask_mode": not are_drawn, "label_column": are_runs, "run_order": are_runs}
         for name, is_useful in has_use.items():
             if getattr(given, name) is not None and not is_useful:
@@ -244,8 +239,7 @@ class Segmentation(PhotoKind):
         if are_runs:
             if not all("runs" in own for own in samples.details):
                 raise DataError(f"Only some splits have masks that are pictures. {CHECK_MASKS}")
-            order = "columns" if is_own_table else given.run_order
-            return RunLengths(samples, order, are_upright=is_own_table)
+            return RunLengths(samples, given.run_order)
         shapes = Shapes(samples)
         if len(owners := shapes.objects.owners) and not shapes.objects.has_shapes:
             raise DataError(
@@ -256,7 +250,7 @@ class Segmentation(PhotoKind):
 
     def _unannotated(self, samples: Samples) -> Unannotated | None:
         """What `to_table` wrote gives a reason for each image that is not to be used."""
-        return self.given.unannotated or ("background" if _detail(samples, "naming") else None)
+        return self.given.unannotated or ("background" if samples.detail("naming") else None)
 
     def _values(self, settings: Settings, keys: Iterable[Any]) -> MaskValues:
         """Palettes are read by their colours if any of `keys` is a colour."""
@@ -295,10 +289,10 @@ class Segmentation(PhotoKind):
         if "mask_values" in restored:
             remedy = f"Those are the checkpoint's. {NEW_RUN}"
             if restored.get("classes_argument") is None:
-                classes.refuse_other_names(naming, dict(_detail(samples, "names") or ()))
+                classes.refuse_other_names(naming, dict(samples.detail("names") or ()))
         hint = f" {classes.OTHER_MODES}" if are_pictures else ""
         of_values, distances = found.labels(naming, remedy + hint)
-        if taken := _detail(samples, "runs"):
+        if taken := samples.detail("runs"):
             report.ledger.note_choice("Masks", f"the run lengths in {taken}", "masks=")
         is_unnamed = set(context.classes) <= set(colours.spellings(naming).values())
         if are_pictures and is_unnamed and found.seem_to_number_objects():
@@ -315,10 +309,7 @@ class Segmentation(PhotoKind):
         chosen = self._unannotated(samples)
         candidates.settle_unannotated("no mask", is_annotated, found.masks.usual, chosen, paired)
         clean_masks(candidates, found, distances)
-        categories, images = found.masks.categories, candidates.store
-        masks = Masks(found.store, of_values, naming, categories, images, self.ignore_index)
-        masks.count_pixels(candidates.rows.get("train", np.empty(0, np.int64)))
-        return masks
+        return Masks(found, of_values, naming, candidates, self.ignore_index)
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         if train := prepared.splits.get("train"):
@@ -349,10 +340,6 @@ class Segmentation(PhotoKind):
 
 def naming_in(metadata: Mapping[str, Any]) -> Naming:
     return dict(map(tuple, metadata["mask_values"]))
-
-
-def _detail(samples: Samples, name: str) -> Any:
-    return next((own[name] for own in samples.details if own.get(name)), None)
 
 
 def _select_pictures(table: Annotations, options: ColumnOptions) -> Selected:

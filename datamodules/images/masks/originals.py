@@ -1,7 +1,7 @@
 """The user's masks before they are cached: pictures, or the polygons of objects."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,16 +9,16 @@ from PIL import Image
 
 from datamodules.images.annotations.objects import VOID_LABEL, VOID_NAME, Objects
 from datamodules.images.annotations.shapes import BrokenAnnotation
-from datamodules.images.formats import Unavailable, Unreadable, image_format
+from datamodules.images.formats import Unreadable, image_format
 from datamodules.images.masks import colours
-from datamodules.images.samples.originals import Originals
 from datamodules.images.samples.table import Samples
-from datamodules.images.storage.decode import orientation_of
+from datamodules.images.storage.decode import decoder_errors
 from datamodules.images.storage.decoders import pillow
 from datamodules.images.storage.decoders.decoded import check_size
-from datamodules.images.storage.decoders.orientation import UPRIGHT, upright
+from datamodules.images.storage.decoders.orientation import UPRIGHT, orientation_of, upright
 from datamodules.images.target import Unannotated
 from datamodules.loading.hashing import derive_key, hash_numbers
+from datamodules.targets.classes import class_numbers
 
 MaskMode = Literal["exact", "lossy", "alpha"]
 
@@ -76,7 +76,7 @@ class MaskOriginals(ABC):
         """Bytes by which the mask is known again after a move."""
         return self.versions[row].tobytes()
 
-    def check(self, images: Originals) -> None:  # noqa: B027
+    def check(self) -> None:  # noqa: B027
         """May refuse the set as a whole, before it is cached."""
 
 
@@ -104,20 +104,13 @@ class Pictures(MaskOriginals):
     def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
         data = self.content(row)
         kind = image_format(data)
-        try:
-            with pillow.open_image(data, kind) as image:
-                check_size(image.height, image.width, _BYTES_TO_CACHE_A_PIXEL)
-                if getattr(image, "n_frames", 1) > 1 and kind != "JPEG":
-                    raise Unreadable("it has several pages, where one is needed")
-                pillow.load(image)
-                mask = _opaque_part(image) if self._only_alpha else _values(image)
-                orientation = orientation_of(image, kind)
-        except (Unreadable, ImportError):
-            raise
-        except MemoryError:
-            raise Unavailable("there was not enough memory to decode it") from None
-        except Exception as error:  # Decoders raise almost any type.
-            raise Unreadable(f"a damaged or unsupported {kind} file ({error})") from error
+        with decoder_errors(kind), pillow.open_image(data, kind) as image:
+            check_size(image.height, image.width, _BYTES_TO_CACHE_A_PIXEL)
+            if getattr(image, "n_frames", 1) > 1 and kind != "JPEG":
+                raise Unreadable("it has several pages, where one is needed")
+            pillow.load(image)
+            mask = _opaque_part(image) if self._only_alpha else _values(image)
+            orientation = orientation_of(image, kind)
         is_lossy = kind in _LOSSY_FORMATS or (kind == "WEBP" and b"VP8L" not in data[:64])
         pixels = upright(mask.pixels, orientation)[..., 0]
         return mask._replace(pixels=pixels, is_lossy=is_lossy, is_upright=orientation != UPRIGHT)
@@ -158,12 +151,9 @@ class Shapes(MaskOriginals):
 
     def __init__(self, samples: Samples) -> None:
         self.objects = objects = Objects(samples)
-        names = dict(enumerate(objects.classes))
-        if (objects.labels == VOID_LABEL).any():
-            names[VOID_LABEL] = VOID_NAME
-        self.categories = list(dict.fromkeys([BACKGROUND, *names.values()]))
-        value_of = {name: value for value, name in enumerate(self.categories)}
-        self._values = {label: value_of[name] for label, name in names.items()}
+        names = [*objects.classes, *([VOID_NAME] if (objects.labels == VOID_LABEL).any() else [])]
+        self.categories = list(dict.fromkeys([BACKGROUND, *names]))
+        self._values = class_numbers(names, self.categories)  # `VOID_LABEL` takes the last.
         self.is_annotated, self.usual = objects.is_annotated, objects.usual
         self.versions = hash_numbers(derive_key(samples.entry.key), np.arange(len(samples)))
 
@@ -176,12 +166,13 @@ class Shapes(MaskOriginals):
             # The declared proportions show whether the shapes fit the image, or its EXIF rotation.
             height, width = np.maximum(np.round(frame * (max(shape) / frame.max())), 1).tolist()
             shape = int(height), int(width)
-        return RawMask(self._overlaid(row, shape, self.objects.draw))
+        return RawMask(self._overlaid(row, shape))
 
-    def _overlaid(
-        self, row: int, shape: tuple[int, int], draw: Callable[..., np.ndarray | None]
-    ) -> np.ndarray:
-        """One mask of all objects, as `draw` gives each. A smaller object lies over a larger."""
+    def _draw(self, number: int, shape: tuple[int, int]) -> np.ndarray | None:
+        return self.objects.draw(number, shape)
+
+    def _overlaid(self, row: int, shape: tuple[int, int]) -> np.ndarray:
+        """One mask of all objects. A smaller object lies over a larger."""
         objects = self.objects
         if row in objects.problems:
             raise Unreadable(objects.problems[row])
@@ -189,7 +180,7 @@ class Shapes(MaskOriginals):
         mask, areas = np.zeros(shape, np.uint16), np.full(shape, np.iinfo(np.int32).max, np.int32)
         for number in range(objects.starts[row], objects.starts[row + 1]):
             try:
-                if (pixels := draw(number, shape)) is None:
+                if (pixels := self._draw(number, shape)) is None:
                     raise BrokenAnnotation("it has no polygon or run lengths")
             except BrokenAnnotation as error:
                 raise Unreadable(f"{objects.place_of(number)}: {error}") from None

@@ -1,7 +1,6 @@
 """Masks in a table, as Kaggle gives them: pairs of a first pixel, counted from 1, and a length."""
 
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from datamodules.images.annotations.shapes import BrokenAnnotation
 from datamodules.images.formats import Unreadable
 from datamodules.images.masks.originals import FOREGROUND, RawMask, Shapes, fits_better
 from datamodules.images.samples.listing import Annotations
-from datamodules.images.samples.originals import Originals
 from datamodules.images.samples.reading import OTHER_LAYOUTS, Selected
 from datamodules.images.samples.table import Samples
 from datamodules.images.storage.decode import decode
@@ -64,29 +62,26 @@ def encode_runs(pixels: np.ndarray) -> str:
 
 
 class RunLengths(Shapes):
-    """Without an `order` the runs go down the columns, and `check` stops if they seem not to.
+    """Without an `order` the runs go down the columns, and `check` stops if they seem not to."""
 
-    Args:
-        are_upright: The masks are known to follow their images' EXIF rotation.
-    """
-
-    def __init__(self, samples: Samples, order: RunOrder | None, are_upright: bool) -> None:
+    def __init__(self, samples: Samples, order: RunOrder | None) -> None:
         super().__init__(samples)
-        self._order, self._are_upright = order, are_upright
-        self.versions = hash_numbers(derive_key(str(order)), self.versions)
+        # What `to_table` wrote goes down the columns of the upright image.
+        self._are_own, self._images = bool(samples.detail("naming")), samples.originals
+        self._order = "columns" if self._are_own else order
+        self.versions = hash_numbers(derive_key(str(self._order)), self.versions)
 
     def read(self, row: int, image_shape: tuple[int, int]) -> RawMask:
-        pixels = self._overlaid(row, image_shape, partial(self._draw, self._order or "columns"))
-        return RawMask(pixels, is_upright=self._are_upright)
+        return RawMask(self._overlaid(row, image_shape), is_upright=self._are_own)
 
-    def check(self, images: Originals) -> None:
+    def check(self) -> None:
         """The wrong order tears an object into stripes or, in a square, mirrors it."""
         if self._order:
             return
         filled, votes = np.flatnonzero(np.diff(self.objects.starts)).tolist(), []
         for row in filled[:: len(filled) // _MASKS_TO_TRY + 1]:
             with suppress(Unreadable):
-                votes.append(self._seems_along_rows(row, decode(images.read(row)).pixels))
+                votes.append(self._seems_along_rows(row, decode(self._images.read(row)).pixels))
         if 2 * sum(votes) > len(votes):
             raise DataError(
                 f"The runs in {self.name(filled[0])} seem to go along the rows of the images, and "
@@ -95,8 +90,8 @@ class RunLengths(Shapes):
             )
 
     def _seems_along_rows(self, row: int, photo: np.ndarray) -> bool:
-        down = self._overlaid(row, photo.shape[:2], partial(self._draw, "columns"))
-        along = self._overlaid(row, photo.shape[:2], partial(self._draw, "rows"))
+        down = self._overlaid(row, photo.shape[:2])
+        along = down.ravel("F").reshape(down.shape)
         borders = [
             sum(np.count_nonzero(np.diff(mask, axis=axis)) for axis in (0, 1))
             for mask in (down, along)
@@ -105,7 +100,7 @@ class RunLengths(Shapes):
             return bool(borders[1] < borders[0])
         return fits_better(along, down, photo)
 
-    def _draw(self, order: RunOrder, number: int, shape: tuple[int, int]) -> np.ndarray:
+    def _draw(self, number: int, shape: tuple[int, int]) -> np.ndarray:
         text, size = self.objects.shape(number), shape[0] * shape[1]
         words, start = text.split(), text[:40].decode(errors="replace")
         if len(words) % 2 or not all(map(bytes.isdigit, words)) or max(map(len, words)) > 12:
@@ -125,4 +120,4 @@ class RunLengths(Shapes):
         np.add.at(changes, starts, 1)
         np.add.at(changes, starts + lengths, -1)
         pixels = np.cumsum(changes[:-1], dtype=np.int32) > 0
-        return pixels.reshape(shape, order="F" if order == "columns" else "C")
+        return pixels.reshape(shape, order="C" if self._order == "rows" else "F")

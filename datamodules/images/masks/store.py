@@ -244,7 +244,7 @@ def open_masks(cache: Cache, source: str, reader: MaskReader, only_alpha: bool) 
 def _build(
     reader: MaskReader, versions: np.ndarray, retry: str | None, draft: Draft
 ) -> dict[str, Any]:
-    reader.masks.check(reader.images)
+    reader.masks.check()
     unit_size = max(1 << (len(versions) // _MOST_UNITS).bit_length(), _SMALLEST_UNIT)
     units = [
         Unit([xxhash.xxh3_128_hexdigest(versions[rows].data), retry], rows)

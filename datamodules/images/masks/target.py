@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,6 @@ from datamodules.images.masks.classes import FAR, MaskValues, Naming, class_name
 from datamodules.images.masks.run_lengths import encode_runs
 from datamodules.images.masks.store import MaskStore
 from datamodules.images.samples.table import Samples
-from datamodules.images.storage.store import Store
 from datamodules.images.target import ANNOTATED_SPLITS, Candidates, Target
 from datamodules.images.transform import Parts
 from datamodules.loading.source import Source, Step
@@ -44,26 +43,30 @@ _ROTATIONS = {
 }
 
 
-@dataclass
 class Masks(Target):
-    """Reads cached masks as class numbers.
+    """Reads cached masks as class numbers. Each image is an example of its rarest class.
 
-    Attributes:
-        of_values: A class number, or `VOID`, for each of `store.values`.
-        categories: The name of each value, if the masks were drawn from shapes or run lengths.
-        images: The cache of their images.
+    Args:
+        of_values: A class number, or `VOID`, for each of `found.entries`.
         ignore_index: What a user's transform sees in place of `VOID`, as the loss will.
     """
 
-    store: MaskStore
-    of_values: np.ndarray
-    naming: Naming
-    categories: Sequence[str] | None
-    images: Store
-    ignore_index: int
-
-    def __post_init__(self) -> None:
-        self.classes = class_names(self.naming)
+    def __init__(
+        self,
+        found: MaskValues,
+        of_values: np.ndarray,
+        naming: Naming,
+        candidates: Candidates,
+        ignore_index: int,
+    ) -> None:
+        self.store, self.categories = found.store, found.masks.categories
+        self.of_values, self.naming, self.classes = of_values, naming, class_names(naming)
+        self.images, self.ignore_index = candidates.store, ignore_index
+        counts, num_rows = of_values != VOID, len(self.store.records)
+        rows, pixels = found.rows[counts], self.store.values["pixels"][counts]
+        labels = of_values[counts].astype(np.int64)
+        self.amounts = ClassAmounts(rows, labels, pixels, num_rows, len(self.classes), "pixels")
+        self.labels = self.amounts.rarest(candidates.rows.get("train", np.empty(0, np.int64)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers only paint."""
@@ -111,14 +114,6 @@ class Masks(Target):
         labels[is_ignored] = VOID
         return torch.from_numpy(labels)
 
-    def count_pixels(self, train: np.ndarray) -> None:
-        """Sets `amounts`, and makes each image an example of its rarest class."""
-        store, counts = self.store, self.of_values != VOID
-        rows, pixels = store.rows_of_values()[counts], store.values["pixels"][counts]
-        labels, sizes = self.of_values[counts].astype(np.int64), len(store.records)
-        self.amounts = ClassAmounts(rows, labels, pixels, sizes, len(self.classes), "pixels")
-        self.labels = self.amounts.rarest(train)
-
     def content(self) -> bytes:
         return self.store.records["hash"].tobytes() + self.of_values.tobytes()
 
@@ -144,8 +139,8 @@ class Masks(Target):
         return rows, columns | {"mask_values": naming.take(np.zeros(len(rows), np.int32))}
 
     def _run_lengths(self, categories: Sequence[str]) -> tuple[np.ndarray, dict[str, Any]]:
-        as_drawn = replace(self, of_values=self.store.values["value"].astype(np.int16))
-        shapes = self.images.records["original_shape"]
+        as_drawn, shapes = copy(self), self.images.records["original_shape"]
+        as_drawn.of_values = self.store.values["value"].astype(np.int16)
         rows, labels, runs = [], [], []
         for row in filter(self.has_mask, range(len(shapes))):
             mask = as_drawn.whole(row, shapes[row])
