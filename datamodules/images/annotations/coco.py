@@ -80,7 +80,7 @@ def read_coco(file: File, found: ObjectRows) -> list[str]:
             _add_object(entry, image, position, names, found)
             if entry.attributes is not None:
                 unused["attributes"] = None
-        except (ValueError, RecursionError) as error:
+        except (BrokenAnnotation, msgspec.DecodeError, UnicodeError, RecursionError) as error:
             fields = _plain_fields(text)
             cause = str(error).replace("`", "").replace("$.", "")
             problem = f"annotation {fields.get('id', position)}: {cause}"
