@@ -2,6 +2,7 @@ import io
 import os
 import struct
 import zlib
+from itertools import product
 from pathlib import Path
 
 import cv2
@@ -93,9 +94,15 @@ def test_an_image_over_the_pixel_limit_is_refused_from_its_header():
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     frame = jpeg.index(b"\xff\xc0")
     jpeg[frame + 5 : frame + 9] = struct.pack(">HH", 60_000, 60_000)
-    for data in (png, jpeg):
+    tiff = io.BytesIO(encoded(PHOTO, "TIFF"))
+    with tifffile.TiffFile(tiff, mode="r+b") as file:
+        for side in ("ImageWidth", "ImageLength"):
+            file.pages.first.tags[side].overwrite(60_000)
+    for data, read in product((png, jpeg, tiff.getvalue()), (decode, read_header)):
         with pytest.raises(Unreadable, match="60000 x 60000 is over the limit of 500,000,000"):
-            decode(bytes(data))
+            read(bytes(data))
+    jpeg[frame + 5 : frame + 9] = struct.pack(">HH", 12_240, 16_320)
+    assert read_header(bytes(jpeg)).shape == (12_240, 16_320)
 
 
 @pytest.mark.filterwarnings("ignore")

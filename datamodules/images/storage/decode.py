@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 from datamodules.images.formats import Unavailable, Unreadable, image_format
 from datamodules.images.storage.decoders import jpeg, pillow, png
-from datamodules.images.storage.decoders.decoded import Decoded, Header
-from datamodules.images.storage.decoders.orientation import orientation_of, upright_shape
+from datamodules.images.storage.decoders.decoded import Decoded, Header, check_size
 
 
 def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decoded:
@@ -34,21 +33,22 @@ def decode(data: bytes, min_side: int | None = None, channels: int = 3) -> Decod
 
 
 def read_header(data: bytes) -> Header:
+    """Callers allocate by its shape, so an image over the limit of pixels is refused here too."""
     kind = image_format(data)
     with decoder_errors(kind):
         if kind == "TIFF":
             from datamodules.images.storage.decoders import tiff
 
-            return tiff.read_header(data)
-        orientation = None
-        if kind == "PNG":
+            header = tiff.read_header(data)
+        elif kind == "JPEG":
+            header = jpeg.read_header(data)
+        elif kind == "PNG":
             data, orientation = png.without_metadata(data)
-        with pillow.open_image(data, kind) as image:
-            orientation = orientation or orientation_of(image, kind)
-            shape, mode = upright_shape(image.height, image.width, orientation), image.mode
-    if mode[0] in "IF":
-        return Header(shape, orientation, 1, 2 if ";16" in mode else 4)
-    return Header(shape, orientation, 1 if mode in ("1", "L") else 3, 1)
+            header = pillow.read_header(data, kind, orientation)
+        else:
+            header = pillow.read_header(data, kind)
+    check_size(*header.shape, pixel_bytes=0)
+    return header
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import simplejpeg
 
 from datamodules.images.formats import Unreadable
 from datamodules.images.storage.decoders import pillow
-from datamodules.images.storage.decoders.decoded import Decoded, JpegDecoding, check_size
+from datamodules.images.storage.decoders.decoded import Decoded, Header, JpegDecoding, check_size
 from datamodules.images.storage.decoders.orientation import orientation_in, upright, upright_shape
 
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
@@ -42,13 +42,20 @@ def decode(data: bytes, min_side: int | None) -> Decoded:
     if data.endswith(_UNWRITTEN):
         # A download that stopped leaves zeros, which would decode as pixels without complaint.
         data = data.rstrip(b"\0") + bytes(2)
-    header = _read_header(data)
+    header = _parse_header(data)
     decoded = _decode_quickly(data, header, min_side)
     if decoded is None:
         decoded = replace(pillow.decode(data, "JPEG", header.orientation), unused_frames=0)
     if header.multi_picture:
         return replace(decoded, unused_frames=_count_other_pictures(data))
     return decoded
+
+
+def read_header(data: bytes) -> Header:
+    """Pillow would refuse the photos of the largest cameras, which `decode` takes."""
+    header = _parse_header(data)
+    shape = upright_shape(header.height, header.width, header.orientation)
+    return Header(shape, header.orientation, 1 if header.components == 1 else 3, 1)
 
 
 def decode_reduced(
@@ -73,7 +80,7 @@ def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         yield marker, start, end
 
 
-def _read_header(data: bytes) -> _Header:
+def _parse_header(data: bytes) -> _Header:
     marker, size_at, exif, xmp = 0, 0, b"", b""
     progressive = multi_picture = False
     for marker, start, end in segments(data):

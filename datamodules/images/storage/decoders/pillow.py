@@ -7,16 +7,14 @@ from PIL import Image, ImageFile
 
 from datamodules.images.storage.decoders.decoded import (
     Decoded,
+    Header,
     check_size,
     in_stored_type,
     in_strips,
     on_white,
     without_alpha,
 )
-from datamodules.images.storage.decoders.orientation import (
-    orientation_of,
-    upright,
-)
+from datamodules.images.storage.decoders.orientation import orientation_of, upright, upright_shape
 
 # These decoders hold so many copies of the picture at once.
 _COPIES = {"WEBP": 3, "AVIF": 2, "HEIF": 2, "JPEG2000": 4, "JPEG": 2}
@@ -66,6 +64,15 @@ def decode(data: bytes, kind: str, orientation: int | None = None) -> Decoded:
         unused_frames = _count_frames(image) - 1
     pixels = upright(pixels, orientation)
     return Decoded(pixels, pixels.shape[:2], unused_frames=unused_frames)
+
+
+def read_header(data: bytes, kind: str, orientation: int | None = None) -> Header:
+    with open_image(data, kind) as image:
+        orientation = orientation or orientation_of(image, kind)
+        shape, mode = upright_shape(image.height, image.width, orientation), image.mode
+    if mode[0] in "IF":
+        return Header(shape, orientation, 1, 2 if ";16" in mode else 4)
+    return Header(shape, orientation, 1 if mode in ("1", "L") else 3, 1)
 
 
 def _pixels(image: Image.Image) -> np.ndarray:

@@ -12,11 +12,7 @@ import numpy as np
 
 from datamodules.images.formats import Unreadable
 from datamodules.images.storage.decoders import pillow
-from datamodules.images.storage.decoders.decoded import (
-    Decoded,
-    check_size,
-    without_alpha,
-)
+from datamodules.images.storage.decoders.decoded import Decoded, check_size, without_alpha
 from datamodules.images.storage.decoders.orientation import orientation_in, upright
 
 _SIGNATURE_BYTES = 8
