@@ -89,19 +89,18 @@ def _add_annotated(
 
 def _fields_of(batch: Any) -> dict[str, Any]:
     """The parts of a batch by name. Those of a pair are x and y, and views are x[0] and so on."""
-    if isinstance(batch, Mapping):
-        return {str(name): value for name, value in batch.items()}
-    has_parts = isinstance(batch, tuple | list) and any(True for _ in tensors_in(batch))
-    parts = batch if has_parts and not _is_list_of_views(batch) else [batch]
-    fields = {}
-    for at, part in enumerate(parts):
-        name = "xy"[at] if at < 2 else f"[{at}]"
+    if not isinstance(batch, Mapping):
+        has_parts = isinstance(batch, tuple | list) and any(True for _ in tensors_in(batch))
+        parts = batch if has_parts and not _is_list_of_views(batch) else [batch]
+        batch = {"xy"[at] if at < 2 else f"[{at}]": part for at, part in enumerate(parts)}
+    fields: dict[str, Any] = {}
+    for name, part in batch.items():
         if isinstance(part, Mapping):
             fields |= _fields_of(part)
         elif _is_list_of_views(part):
             fields |= {f"{name}[{number}]": view for number, view in enumerate(part)}
         else:
-            fields[name] = part
+            fields[str(name)] = part
     return fields
 
 

@@ -1,6 +1,7 @@
 """The worst and the borderline cases of each kind of issue, drawn."""
 
 import os
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,7 +125,7 @@ class Gallery:
                 self._rows |= {name: (part, int(names.rows[at])) for at, name in enumerate(names)}
             elif finding.action != "skipped":
                 self._names_to_find.update(map(str, names))
-        return list(map(Case, finding, finding.twins or [None] * len(finding.items)))
+        return list(starmap(Case, zip_longest(finding, finding.twins or ())))
 
     def _figure(self, name: str | None, kind: str) -> Captioned | None:
         if name is None or name not in self._rows:

@@ -34,3 +34,10 @@ def test_a_batch_that_is_a_list_of_images_gets_its_boxes_and_a_legend():
     view = view_batch(batch, "train", 8, Boxes({}, ["cat", "dog"]), ([0.0], [1.0]))
     assert [figure.caption for figure in view.figures] == ["dog", "dog"]
     assert [name for name, _ in view.legend] == ["dog"]
+
+
+def test_views_are_drawn_wherever_the_batch_holds_them():
+    views, y = [torch.rand(2, 3, 16, 16)] * 2, torch.tensor([1, 0])
+    for batch in ((views, y), {"x": views, "y": y}):
+        view = view_batch(batch, "train", 8, Viewer({}, ["cat", "dog"]), None)
+        assert [figure.caption for figure in view.figures] == ["dog", "cat"]
