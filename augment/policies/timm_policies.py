@@ -14,9 +14,7 @@ from augment.policies.layers import Layer, Policy
 from augment.policies.timm_operations import (
     FULL_MAGNITUDE,
     INCREASING,
-    NAMED_SETS,
     PLAIN,
-    POLICIES,
     Picks,
     is_warp,
     layer_of,
@@ -25,6 +23,9 @@ from augment.policies.timm_operations import (
 Filter = Literal["bicubic", "bilinear", "nearest"]
 UNIFORM_FROM_STD = 100  # A larger `mstd` stands for a uniform draw up to the magnitude.
 MOST_LAYERS = 100
+# The names of timm's tables. It is imported only for those, since that takes a while.
+NAMED_SETS = ("3a", "3aw", "weights")
+POLICIES = ("original", "originalr", "v0", "v0r", "3a")
 
 
 class TimmPolicy(Policy):
@@ -88,8 +89,11 @@ class RandAugment(TimmPolicy):
         p: float = 1.0,
     ) -> None:
         _, options = _parse(config, ("rand",), ("m", "mstd", "mmax", "n", "p", "inc", "t"))
-        usual = INCREASING if options.get("inc") else PLAIN
-        operations = NAMED_SETS.get(options.get("t", ""), usual)
+        operations: Any = INCREASING if options.get("inc") else PLAIN
+        if "t" in options:
+            from timm.data.auto_augment import rand_augment_choices
+
+            operations = rand_augment_choices(options["t"])  # A dict gives weights.
         super().__init__(config, interpolation, fill, p, options, operations)
         self._names = np.array(list(operations))
         self._weights = np.array([*operations.values()]) if isinstance(operations, dict) else None
@@ -128,8 +132,14 @@ class AutoAugment(TimmPolicy):
         fill: float | Sequence[float] | None = None,
         p: float = 1.0,
     ) -> None:
-        name, options = _parse(config, tuple(POLICIES), ("mstd",))
-        names, chances, magnitudes = np.array(POLICIES[name], object).T
+        from timm.data.auto_augment import auto_augment_policy
+
+        name, options = _parse(config, POLICIES, ("mstd",))
+        table = [
+            [(step.name, step.prob, step.magnitude) for step in steps]
+            for steps in auto_augment_policy(name)
+        ]
+        names, chances, magnitudes = np.array(table, object).T
         super().__init__(config, interpolation, fill, p, options, names.flat)
         self._table = names.astype(str), chances.astype(float), magnitudes.astype(float)
 

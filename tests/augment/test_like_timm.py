@@ -10,7 +10,8 @@ from PIL import Image
 
 import augment as A
 from augment.fields import VOID
-from augment.policies.timm_operations import OPERATIONS, POLICIES, Picks, is_warp
+from augment.policies.timm_operations import OPERATIONS, Picks, is_warp
+from augment.policies.timm_policies import POLICIES
 from tests.augment.batches import levels_apart, noise, rng
 
 theirs = pytest.importorskip("timm.data.auto_augment")
@@ -59,13 +60,6 @@ def test_warps_with_the_other_filters(x, monkeypatch):
         assert (distances(x, name, "nearest", monkeypatch) > 0.01).float().mean() < 0.02, name
 
 
-@pytest.mark.parametrize("name", POLICIES)
-def test_the_policies_are_timms(name):
-    steps = theirs.auto_augment_policy(name)
-    wanted = tuple(tuple((op.name, op.prob, op.magnitude) for op in pair) for pair in steps)
-    assert POLICIES[name] == wanted
-
-
 @pytest.mark.parametrize(
     "config",
     [
@@ -75,6 +69,7 @@ def test_the_policies_are_timms(name):
         "rand-tweights",
         "rand-t3a-n1",
         "v0-mstd1",
+        *POLICIES,
     ],
 )
 def test_config_strings_draw_as_timms_do(config):
