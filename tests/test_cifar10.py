@@ -197,7 +197,7 @@ def test_a_cut_file_is_named_and_left_in_place(tmp_path, layout):
     WRITERS[layout](tmp_path, IMAGES, LABELS)
     victim = min(path for path in tmp_path.rglob("*") if path.is_file())
     victim.write_bytes(victim.read_bytes()[:-3000])
-    with pytest.raises(DataError, match=f"{victim.name}.*Replace it"):
+    with pytest.raises(DataError, match=f"{victim.name}.*(Replace it|Copy it again)"):
         CIFAR10DataModule(tmp_path, download=False).prepare_data()
     assert victim.exists()
 

@@ -3,12 +3,7 @@
 import io
 import pickle
 import re
-import tarfile
-import zipfile
-import zlib
-from collections.abc import Iterator
 from itertools import product
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -37,20 +32,10 @@ def find_copy(place: File) -> list[File]:
     """
     if place.is_file():
         return [place]
-    inner = _in(place, folders=True)
-    folders = [place, *inner]
-    for folder in inner:
-        if "cifar" in folder.name.lower():
-            folders += _in(folder, folders=True)
-
-    incomplete = []
-    for folder, suffix in product(folders, ("", ".bin")):
-        files = [folder / f"{name}{suffix}" for name in _NAMES]
-        missing = [file for file in files if not file.is_file()]
-        if not missing:
-            return files
-        if len(missing) < len(files):
-            incomplete += missing
+    folders = _folders_below(place)
+    batches = _fullest_set_of_batches(folders)
+    if len(batches) == len(_NAMES):
+        return batches
     for folder in folders:
         # Any data set has files of these names, so the folder's own name has to tell.
         below = folder.path[len(place.path) + 1 :].lower()
@@ -59,14 +44,10 @@ def find_copy(place: File) -> list[File]:
             train, test = (_of_split(parquet, split) for split in BATCHES)
             if train and test:
                 return train + test
-    for folder in folders:
-        if archives := [file for file in _in(folder) if _ARCHIVE.fullmatch(file.name)]:
-            return archives[:1]
-    if incomplete:
-        raise MissingFileError(
-            f"{incomplete[0]} is missing. Restore it, or delete its folder to download a new copy."
-        )
-    return []
+    archives = [f for folder in folders for f in _in(folder) if _ARCHIVE.fullmatch(f.name)]
+    if batches and not archives:
+        _refuse_incomplete(batches[0].parent, batches)
+    return archives[:1]
 
 
 def read_copy(files: list[File]) -> dict[str, Samples]:
@@ -76,11 +57,18 @@ def read_copy(files: list[File]) -> dict[str, Samples]:
             split: _joined([_read_parquet(file) for file in _of_split(files, split)])
             for split in BATCHES
         }
-    contents = _batches_in(files[0]) if len(files) == 1 else map(_unpacked_batch, files)
-    batches = {PurePosixPath(name).stem: _read_batch(name, data) for name, data in contents}
-    if missing := [name for name in _NAMES if name not in batches]:
-        raise DataError(f"{files[0]} lacks CIFAR-10's {', '.join(missing)}. {_REMEDY}")
-    return {split: _joined([batches[name] for name in names]) for split, names in BATCHES.items()}
+    if len(files) == 1:
+        archive, files = files[0], _fullest_set_of_batches(_folders_below(files[0]))
+        _refuse_incomplete(archive, files)
+    *train, test = map(_read_batch, files)
+    return {"train": _joined(train), "test": _joined([test])}
+
+
+def _folders_below(place: File) -> list[File]:
+    """`place`, its folders, and the folders inside those that can only hold CIFAR."""
+    inner = _in(place, folders=True)
+    searched = [folder for folder in inner if "cifar" in folder.name.lower() or place.is_file()]
+    return [place, *inner, *(below for folder in searched for below in _in(folder, folders=True))]
 
 
 def _in(folder: File, folders: bool = False) -> list[File]:
@@ -91,49 +79,30 @@ def _in(folder: File, folders: bool = False) -> list[File]:
     return []
 
 
+def _fullest_set_of_batches(folders: list[File]) -> list[File]:
+    """The batches of one folder and one format, in order."""
+    sets = (
+        [file for name in _NAMES if (file := folder / f"{name}{suffix}").is_file()]
+        for folder, suffix in product(folders, ("", ".bin"))
+    )
+    return max(sets, key=len)
+
+
+def _refuse_incomplete(place: File, batches: list[File]) -> None:
+    found = {file.name.removesuffix(".bin") for file in batches}
+    if missing := [name for name in _NAMES if name not in found]:
+        raise MissingFileError(f"{place} lacks CIFAR-10's {', '.join(missing)}. {_REMEDY}")
+
+
 def _of_split(files: list[File], split: str) -> list[File]:
     named = splits_of_files([path.name for path in files])
     return [path for path, own in zip(files, named, strict=True) if own == split]
 
 
-def _unpacked_batch(file: File) -> tuple[str, bytes]:
-    with file.open() as stream:
-        return file.path, stream.read(limits.MAX_CIFAR_BATCH_BYTES)
-
-
-def _batches_in(archive: File) -> Iterator[tuple[str, bytes]]:
-    """Members are read in memory and never unpacked, so their paths can do no harm."""
-    with archive.open(decompress=False) as stream:
-        try:
-            if archive.suffix == ".zip":
-                with zipfile.ZipFile(stream) as zipped:
-                    for info in zipped.infolist():
-                        if _is_batch(archive, info.filename, info.file_size):
-                            yield f"{archive}/{info.filename}", zipped.read(info)
-                return
-            with tarfile.open(fileobj=stream) as tar:
-                for member in tar:
-                    content = tar.extractfile(member) if member.isfile() else None
-                    if content and _is_batch(archive, member.name, member.size):
-                        yield f"{archive}/{member.name}", content.read()
-                assert tar.fileobj is not None
-                while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end.
-                    pass
-        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-            reason = str(error).partition("\n")[0].rstrip(":")
-            raise DataError(f"The archive {archive} is damaged ({reason}). {_REMEDY}") from error
-
-
-def _is_batch(archive: File, name: str, size: int) -> bool:
-    is_batch = PurePosixPath(name).name.removesuffix(".bin") in _NAMES
-    if is_batch and size > limits.MAX_CIFAR_BATCH_BYTES:
-        raise DataError(f"{name} in {archive} is too large for CIFAR. {_REMEDY}")
-    return is_batch
-
-
-def _read_batch(name: str, data: bytes) -> Samples:
+def _read_batch(file: File) -> Samples:
+    data = file.read(limit=limits.MAX_CIFAR_BATCH_BYTES)
     try:
-        if name.endswith(".bin"):
+        if file.suffix == ".bin":
             records = np.frombuffer(data, np.uint8).reshape(-1, 1 + _IMAGE_BYTES)
             pixels, labels = records[:, 1:], records[:, 0]
         else:
@@ -143,7 +112,7 @@ def _read_batch(name: str, data: bytes) -> Samples:
             labels = labels.array() if isinstance(labels, _PickledArray) else labels
         return _checked(pixels.reshape(len(pixels), 3, 32, 32).transpose(0, 2, 3, 1), labels)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise DataError(f"{name} is not a CIFAR-10 batch ({error}). {_REMEDY}") from error
+        raise DataError(f"{file} is not a CIFAR-10 batch ({error}). {_REMEDY}") from error
 
 
 def _read_parquet(path: File) -> Samples:
