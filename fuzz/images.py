@@ -69,8 +69,8 @@ def examples() -> list[bytes]:
 
 def cache(data: bytes, folder: Path) -> None:
     originals: Any = SimpleNamespace(read=lambda row: data)
-    record, sketch = np.zeros(1, store.RECORD)[0], np.zeros(SKETCH_BYTES, np.uint8)
     channels = 1 if len(data) % 3 == 0 else 3
+    record, sketch = np.zeros(1, store.record_type(channels))[0], np.zeros(SKETCH_BYTES, np.uint8)
     policy: Any = "raw" if len(data) % 2 else "jpeg"
     blob = ingest(originals, 0, DecodeSettings(16, channels, None, 90), policy, record, sketch)
     if record["encoding"] == store.UNREADABLE:

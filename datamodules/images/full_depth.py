@@ -9,16 +9,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from datamodules.cache import Cache, Draft
 from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.photos import Photos
-from datamodules.images.storage.store import DEPTH_TYPES, PIXELS, Store, deep_range
+from datamodules.images.storage.store import DEPTH_TYPES, Store, deep_range, unit_moments
 from datamodules.images.target import ImageData
 from datamodules.images.transform import ReadImage
-from datamodules.images.viewer import PhotoViewer
-from datamodules.loading.machine import usable_cores
-from datamodules.loading.threads import map_on_threads
+from datamodules.images.viewer import Moments, PhotoViewer
 from datamodules.preparing.kind import Context, Prepared
 from datamodules.preparing.restored import Restored
 from datamodules.preparing.split_data import SplitData, Splits
@@ -28,8 +25,6 @@ if TYPE_CHECKING:
 
 MOST_BANDS = 255
 PICTURE_CHANNELS = (1, 3)
-_MEASURES = "bands.npy"
-_LEAST, _GREATEST, _MEAN, _VARIANCE = range(4)
 
 
 def is_full_depth(metadata: Mapping[str, Any]) -> bool:
@@ -76,22 +71,19 @@ class DeepPhotos(Photos):
         viewer = super().viewer(items, context)
 
         def read_image(split: SplitData[ImageData]) -> ReadImage:
-            ranges = self._ranges(items.get("train", split), context)
+            ranges = _band_ranges(items.get("train", split), context)
             return FullDepthReader(split.data.store, ranges).whole
 
-        def moments(split: SplitData[ImageData]) -> Any:
-            return _bands(split, context).moments(split.rows.array(), self._ranges(split, context))
-
         if is_full_depth(context.metadata):
-            viewer.reader, viewer.moments = read_image, moments
+            viewer.reader, viewer.moments = read_image, partial(_moments, context=context)
         return viewer
 
     def measure(self, train: SplitData[ImageData], context: Context) -> dict[str, Any]:
         if not is_full_depth(context.metadata):
             return super().measure(train, context)
-        ranges = self._ranges(train, context)
-        moments = partial(_bands(train, context).moments, train.rows.array(), ranges)
-        return {**self.pipeline.measure(moments, len(ranges)), "band_ranges": ranges}
+        ranges = _band_ranges(train, context)
+        scale = self.pipeline.measure(partial(_moments, train, context), len(ranges))
+        return {**scale, "band_ranges": ranges}
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         if not is_full_depth(prepared.metadata):
@@ -104,20 +96,13 @@ class DeepPhotos(Photos):
     def reader(self, split: SplitData[ImageData], prepared: Prepared) -> Any:
         if not is_full_depth(prepared.metadata):
             return super().reader(split, prepared)
-        return FullDepthReader(split.data.store, self._ranges(split, prepared))
+        return FullDepthReader(split.data.store, _band_ranges(split, prepared))
 
     def reader_of_one(self, image: Any, context: Context, statistics: Mapping[str, Any]) -> Any:
         reader = super().reader_of_one(image, context, statistics)
         if not is_full_depth(context.metadata):
             return reader
         return FullDepthReader(reader.store, statistics["band_ranges"])
-
-    def _ranges(self, train: SplitData[ImageData], context: Context) -> list[list[float]]:
-        """Those in use, else those of a checkpoint, else those that `train` gives."""
-        known = context.statistics if isinstance(context, Prepared) else context.restored.statistics
-        if "band_ranges" in known:
-            return known["band_ranges"]
-        return _bands(train, context).ranges(train.rows.array(), context.metadata["value_range"])
 
     def _refuse_conflicts(self, metadata: Mapping[str, Any], restored: Restored) -> None:
         """The checkpoint's statistics hold only for the depth that it was trained at."""
@@ -144,49 +129,27 @@ class DeepPhotos(Photos):
                 )
 
 
-class BandStatistics:
-    """The range, mean and variance of each band of each image, measured once and cached."""
+def _band_ranges(train: SplitData[ImageData], context: Context) -> list[list[float]]:
+    """For each band of the deep images, the values that become 0 and 1.
 
-    def __init__(self, cache: Cache, store: Store, channels: int) -> None:
-        def measure(row: int) -> np.ndarray:
-            if store.records["encoding"][row] != PIXELS:
-                return np.zeros((4, channels))
-            bands = np.moveaxis(_samples(store, row), 2, 0)
-            found = [
-                (band.min(), band.max(), band.mean(dtype=float), band.var(dtype=float))
-                for band in bands
-            ]
-            return np.broadcast_to(np.array(found, float).T, (4, channels))
+    They are those in use, else those of a checkpoint, else those that `train` gives. Grey and
+    colour pictures have one range, so that they look as they would at 8 bits.
+    """
+    known = context.statistics if isinstance(context, Prepared) else context.restored.statistics
+    if "band_ranges" in known:
+        return known["band_ranges"]
+    records, rows = train.data.store.records, train.rows.array()
+    channels, given = context.metadata["channels"], context.metadata["value_range"]
+    deep = records["range"][rows[records["depth"][rows] > 1]].astype(float)
+    if given or not len(deep) or channels in PICTURE_CHANNELS:
+        shared = given or deep_range(records, rows) or deep_range(records)
+        return [list(map(float, shared or (0, 255)))] * channels
+    lows, highs = deep.min((0, 2)), deep.max((0, 2))
+    return np.column_stack((lows, np.where(highs > lows, highs, lows + 1))).tolist()
 
-        def build(draft: Draft) -> dict[str, Any]:
-            rows, workers = range(len(store.records)), usable_cores()
-            measures = list(map_on_threads(measure, rows, workers, ahead=4 * workers))
-            np.save(draft.folder / _MEASURES, measures)
-            return {"images": len(rows), "bands": channels}
 
-        entry = cache.entry("bands", store.name, {}, store.entry.key, build)
-        self._measures, self._records = entry.mapped(_MEASURES).array, store.records
-        self._channels = channels
-
-    def ranges(self, rows: np.ndarray, given: tuple[float, float] | None) -> list[list[float]]:
-        """For each band of the deep images, the values that become 0 and 1.
-
-        Grey and colour pictures have one range, so that they look as they would at 8 bits.
-        """
-        deep = rows[self._records["depth"][rows] > 1]
-        if given or not len(deep) or self._channels in PICTURE_CHANNELS:
-            shared = given or deep_range(self._records, rows) or deep_range(self._records)
-            return [list(map(float, shared or (0, 255)))] * self._channels
-        lows, highs = self._measures[deep, _LEAST].min(0), self._measures[deep, _GREATEST].max(0)
-        return np.column_stack((lows, np.where(highs > lows, highs, lows + 1))).tolist()
-
-    def moments(self, rows: np.ndarray, ranges: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's mean and mean square by band, once it is scaled by `ranges`."""
-        is_deep = self._records["depth"][rows, None] > 1
-        lows, highs = np.transpose(ranges)
-        lows, spans = np.where(is_deep, lows, 0), np.where(is_deep, highs - lows, 255)
-        means = (self._measures[rows, _MEAN] - lows) / spans
-        return means, self._measures[rows, _VARIANCE] / spans**2 + means**2
+def _moments(split: SplitData[ImageData], context: Context) -> Moments:
+    return unit_moments(split.data.store.records, split.rows.array(), _band_ranges(split, context))
 
 
 @dataclass(frozen=True)
@@ -238,10 +201,6 @@ class FullDepthReader:
         scaled = np.subtract(samples, lows, dtype=np.float32)
         scaled /= highs - lows
         return scaled
-
-
-def _bands(split: SplitData[ImageData], context: Context) -> BandStatistics:
-    return BandStatistics(context.settings.cache, split.data.store, context.metadata["channels"])
 
 
 def _resized(pixels: np.ndarray, size: tuple[int, int], mode: str) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import io
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -24,13 +24,14 @@ def reader_of(
 ) -> Reader:
     """A reader whose row 0 is the image: a path, an image file's bytes, or a Pillow image."""
     name = File.at(image).path if isinstance(image, str | os.PathLike) else "The image"
-    originals = _Original([name], np.zeros(1, np.uint64), _encoded(image))
-    records, sketch = np.zeros(1, store.RECORD), np.zeros(SKETCH_BYTES, np.uint8)
-    blob = ingest(originals, 0, decoding, policy, records[0], sketch)
+    data = _encoded(image)
+    originals: Any = SimpleNamespace(names=[name], read=lambda row: data)
+    records = np.zeros(1, store.record_type(decoding.channels))
+    blob = ingest(originals, 0, decoding, policy, records[0], np.zeros(SKETCH_BYTES, np.uint8))
     if records["encoding"][0] == store.UNREADABLE:
         raise DataError(f"{name} cannot be read: {blob.tobytes().decode(errors='replace')}.")
-    scale = value_range or store.deep_range(records) or (0, 255)
-    return Reader(cast("store.Store", _Store(records, _Blob(blob))), originals, decoding, scale)
+    stored: Any = SimpleNamespace(records=records, blobs=_Blob(blob))
+    return Reader(stored, originals, decoding, value_range or store.deep_range(records) or (0, 255))
 
 
 def _encoded(image: Any) -> bytes:
@@ -77,19 +78,6 @@ def _without_loss(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-@dataclass
-class _Original:
-    names: Any
-    versions: np.ndarray
-    data: bytes
-
-    def read(self, row: int) -> bytes:
-        return self.data
-
-    def denied(self) -> np.ndarray:
-        return np.empty(0, np.int64)
-
-
 class _Blob:
     """What a reader asks of `Blobs`."""
 
@@ -101,11 +89,3 @@ class _Blob:
 
     def addresses(self, rows: np.ndarray) -> np.ndarray:
         return np.full(len(rows), self.data.ctypes.data, np.int64)
-
-
-@dataclass
-class _Store:
-    """What a reader asks of a `Store`."""
-
-    records: np.ndarray
-    blobs: _Blob

@@ -162,12 +162,11 @@ class Photos:
             scale = context.restored.statistics.get("value_range")
             return self._reader(split, context, scale or _deep_range(items.get("train"))).whole
 
-        moments = partial(_moments, channels=context.metadata["channels"])
-        return PhotoViewer(items, context.classes, read_image, moments)
+        return PhotoViewer(items, context.classes, read_image, _moments)
 
     def measure(self, train: SplitData[ImageData], context: Context) -> dict[str, Any]:
         channels = context.metadata["channels"]
-        scale = self.pipeline.measure(partial(_moments, train, channels), channels)
+        scale = self.pipeline.measure(partial(_moments, train), channels)
         measured = {**scale, "value_range": _deep_range(train)}
         if train.data.store.entry.details["policy"] == "mixed":
             measured["auto_storage"] = "mixed"  # For `reader_of_one`, where the data is gone.
@@ -234,5 +233,5 @@ def _deep_range(split: SplitData[ImageData] | None) -> tuple[float, float] | Non
     return deep_range(split.data.store.records, split.rows.array()) if split else None
 
 
-def _moments(split: SplitData[ImageData], channels: int) -> Moments:
-    return unit_moments(split.data.store.records, split.rows.array(), channels)
+def _moments(split: SplitData[ImageData]) -> Moments:
+    return unit_moments(split.data.store.records, split.rows.array())

@@ -36,10 +36,10 @@ from datamodules.images.storage.ingest import (
     unreadable,
 )
 from datamodules.images.storage.moved import RowContents
-from datamodules.images.storage.store import INDEX, PIXELS, RECORD, SKETCHES, UNREADABLE, Store
+from datamodules.images.storage.store import INDEX, PIXELS, SKETCHES, UNREADABLE, Store, record_type
 from datamodules.loading.threads import map_on_threads
 
-LAYOUT_VERSION = 7
+LAYOUT_VERSION = 8
 MOST_THREADS = 32  # They share one interpreter and one disk.
 FEWEST_UNITS, SMALLEST_UNIT, LARGEST_UNIT = 64, 4, 2048
 LARGEST_AUTO_RAW_BYTES = 4_000_000_000
@@ -138,7 +138,7 @@ class _UnitBuilder:
     previous_rows: np.ndarray
 
     def __call__(self, run: slice) -> UnitResult:
-        records = np.zeros(run.stop - run.start, RECORD)
+        records = np.zeros(run.stop - run.start, record_type(self.decoding.channels))
         sketches = np.zeros((len(records), SKETCH_BYTES), np.uint8)
         blobs = write_blobs(self.inbox, self._blobs(run, records, sketches))
         return UnitResult({_UNIT_RECORDS: records, SKETCHES: sketches}, blobs=blobs)
@@ -180,7 +180,8 @@ def _build(
     needed = _estimate_bytes(originals, to_decode, decoding, policy)
     if previous:
         needed += int(previous.blobs.sizes[previous_rows[is_new & (previous_rows >= 0)]].sum())
-    draft.require_space(needed + len(versions) * (SKETCH_BYTES + 2 * RECORD.itemsize))
+    row_bytes = SKETCH_BYTES + 2 * record_type(decoding.channels).itemsize
+    draft.require_space(needed + len(versions) * row_bytes)
     work = _UnitBuilder(draft.inbox, originals, versions, decoding, policy, previous, previous_rows)
     with tqdm(total=is_new.sum(), desc="Caching images", unit="img", delay=1, leave=False) as bar:
         draft.build_units(

@@ -102,8 +102,8 @@ def ingest(
     if policy != "none":
         pixels = _shrink(pixels, decoded, decoding)
     if pixels.itemsize > 1:
-        record["range"] = pixels.min(), pixels.max()
-    record["mean"], record["mean_square"] = _moments(_as_picture(pixels))
+        record["range"] = [(band.min(), band.max()) for band in np.moveaxis(pixels, 2, 0)]
+    record["mean"], record["mean_square"] = _moments(pixels)
     record["shape"], record["channels"] = pixels.shape[:2], pixels.shape[2]
     record["depth"], record["reduction"], record["orientation"] = pixels.itemsize, 1, UPRIGHT
     encoding = encoding_for(policy, format_of(data), pixels.itemsize, pixels.shape[:2])
@@ -154,12 +154,8 @@ def _judged_pixels(data: bytes, decoded: Decoded) -> np.ndarray:
     """Quality is judged at a size that depends on the file alone, whatever size is stored."""
     if decoded.jpeg and decoded.jpeg.reduction != jpeg.reduction(decoded.size, JUDGED_SIDE):
         return decode(data, JUDGED_SIDE).pixels
-    return _as_picture(decoded.pixels)
-
-
-def _as_picture(pixels: np.ndarray) -> np.ndarray:
-    """The first three bands, or the first if there are fewer."""
-    return np.ascontiguousarray(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
+    # Of many bands, the first three are judged. Of two, the first.
+    return np.ascontiguousarray(decoded.pixels[..., : 3 if decoded.pixels.shape[2] >= 3 else 1])
 
 
 def without_false_colour(pixels: np.ndarray) -> np.ndarray:
@@ -209,7 +205,7 @@ def _rounded_for(dtype: np.dtype, values: np.ndarray) -> np.ndarray:
 
 def _moments(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the mean square of each channel."""
-    if pixels.dtype == np.uint8:
+    if pixels.dtype == np.uint8 and _LANES % pixels.shape[2] == 0:
         return _byte_moments(pixels.reshape(-1), pixels.shape[2])
     # Neither call makes a float64 copy, which would be gigabytes for a large image.
     squares = np.einsum("yxc,yxc->c", pixels, pixels, dtype=np.float64)

@@ -16,28 +16,31 @@ ORIGINAL = 3  # The index of the user's file, or nothing if that is decoded whol
 
 DEPTH_TYPES = {1: np.uint8, 2: np.uint16, 4: np.float32}
 
-RECORD = np.dtype(
-    [
-        ("version", np.uint64),  # From the listing, to tell whether the record is still true.
-        ("file_hash", np.uint64),
-        ("pixel_hash", np.uint64),  # Of the decoded pixels, which may be a reduced JPEG's.
-        ("exact_hash", np.uint64),  # Of the pixels at full size; 0 until that is needed.
-        ("shape", np.int64, 2),  # Height and width, as read in training.
-        ("original_shape", np.int32, 2),
-        ("mean", np.float64, 3),  # For each channel, in the stored values' units.
-        ("mean_square", np.float64, 3),
-        ("range", np.float32, 2),  # The least and greatest value of a deep image.
-        ("measures", MEASURES),
-        ("unused_frames", np.uint32),
-        ("unused_bands", np.uint16),
-        ("unavailable", np.bool_),  # It was unreadable for that user, or at that moment.
-        ("encoding", np.uint8),
-        ("depth", np.uint8),
-        ("channels", np.uint8),
-        ("reduction", np.uint8),  # By how much an original is reduced each time it is decoded.
-        ("orientation", np.uint8),  # How it is then turned.
-    ]
-)
+
+def record_type(channels: int) -> np.dtype:
+    """What the index holds of each image. Its statistics are in the units of the stored values."""
+    return np.dtype(
+        [
+            ("version", np.uint64),  # From the listing, to tell whether the record is still true.
+            ("file_hash", np.uint64),
+            ("pixel_hash", np.uint64),  # Of the decoded pixels, which may be a reduced JPEG's.
+            ("exact_hash", np.uint64),  # Of the pixels at full size; 0 until that is needed.
+            ("shape", np.int64, 2),  # Height and width, as read in training.
+            ("original_shape", np.int32, 2),
+            ("mean", np.float64, (channels,)),
+            ("mean_square", np.float64, (channels,)),
+            ("range", np.float32, (channels, 2)),  # The least and greatest value of a deep image.
+            ("measures", MEASURES),
+            ("unused_frames", np.uint32),
+            ("unused_bands", np.uint16),
+            ("unavailable", np.bool_),  # It was unreadable for that user, or at that moment.
+            ("encoding", np.uint8),
+            ("depth", np.uint8),
+            ("channels", np.uint8),
+            ("reduction", np.uint8),  # By how much an original is reduced each time it is decoded.
+            ("orientation", np.uint8),  # How it is then turned.
+        ]
+    )
 
 
 class Store:
@@ -81,15 +84,19 @@ def deep_range(records: np.ndarray, rows: np.ndarray | None = None) -> tuple[flo
 
 
 def unit_moments(
-    records: np.ndarray, rows: np.ndarray, channels: int
+    records: np.ndarray, rows: np.ndarray, ranges: list[list[float]] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's mean and mean square by channel, once it is scaled to run from 0 to 1."""
-    low, high = deep_range(records, rows) or (0, 255)
+    """Each row's mean and mean square by channel, once it is scaled to run from 0 to 1.
+
+    `ranges` has the values of deep images that become 0 and 1 in each channel. By default all
+    channels share the `deep_range` of these rows.
+    """
+    low, high = np.transpose(ranges or deep_range(records, rows) or (0, 255))
     is_deep = records["depth"][rows] > 1
-    mean, mean_square = records["mean"][rows, :channels], records["mean_square"][rows, :channels]
+    mean, mean_square = records["mean"][rows], records["mean_square"][rows]
     mean_square[is_deep] += low**2 - 2 * low * mean[is_deep]
     mean[is_deep] -= low
-    span = np.where(is_deep, high - low, 255)[:, None]
+    span = np.where(is_deep[:, None], high - low, 255)
     mean /= span
     mean_square /= span**2
     return mean, mean_square
@@ -97,7 +104,7 @@ def unit_moments(
 
 def _fits(records: np.ndarray, blob_sizes: np.ndarray, most_channels: int) -> bool:
     """Whether every pixel that the records describe lies in its blob. Kernels do not check."""
-    if records.dtype != RECORD or len(records) != len(blob_sizes):
+    if records.dtype != record_type(most_channels) or len(records) != len(blob_sizes):
         return False
     heights, widths = records["shape"].T
     encodings, channels, depths = (records[name] for name in ("encoding", "channels", "depth"))

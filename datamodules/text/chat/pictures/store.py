@@ -121,7 +121,7 @@ class PictureStore:
         except Unreadable as reason:
             name = self.originals.names[row] or "A picture"
             raise DataError(f"{name} is now {reason}. Start again.") from None
-        low, high = self.records["range"][number].tolist()
+        low, high = (float(end(self.records["range"][number])) for end in (np.min, np.max))
         return to_bytes(pixels, (low, high if high > low else low + 1))
 
     def first_few(self, numbers: np.ndarray) -> list[np.ndarray]:
