@@ -352,10 +352,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
         return loader
 
     def val_dataloader(self) -> Any:
-        if (
-            "val" in self._data_state.prepared_for("val").splits
-            or "val" in self._data_state.kind.streamed
-        ):
+        state = self._data_state
+        if "val" in state.prepared_for("val").splits or "val" in state.kind.streamed:
             return self._loader("val")
         # An empty list is Lightning's way to say "none", and the summary has said why.
         return []
@@ -403,11 +401,8 @@ class BaseDataModule(SharedArguments, L.LightningDataModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # Another process opens the cache for itself, rather than receive a copy of it.
-        carried = (
-            self._data_state.may_lack_data,
-            self._data_state.restored,
-            self._data_state.found_seed,
-        )
+        state = self._data_state
+        carried = state.may_lack_data, state.restored, state.found_seed
         return vars(self) | {"_data_state": carried, "_loaders": None, "_training_loader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

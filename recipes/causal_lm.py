@@ -334,15 +334,11 @@ class CausalLM(RecipeModel):
 
     # Evaluating and predicting.
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self.test_step(batch, batch_idx)
-        is_wanted = batch_idx == 0 and self.sample_replies and self._trainer is not None
-        if is_wanted and not self.trainer.sanity_checking:
-            self._log_replies(batch)
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
+    def _evaluate(self, split: str, batch: Batch, batch_idx: int) -> None:
         sums, count, _ = self.summed_metrics(batch)
         self._evaluation_sums.update({n: float(v) for n, v in {**sums, "count": count}.items()})
+        if batch_idx == 0 and self.sample_replies and self.trainer.validating:
+            self._log_replies(batch)
 
     def predict_step(self, batch: tuple[Batch, Tensor], batch_idx: int) -> dict[str, Any]:
         """Each item's scores, and the reply that the model gives to its last prompt."""

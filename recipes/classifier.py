@@ -79,12 +79,6 @@ class Classifier(RecipeModel):
         loss = self._summed_loss(outputs, y, self.label_smoothing, self.class_weights)
         return self._share_of_step(loss, len(y), batch_idx)
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("val", *self._pair(batch))
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self._evaluate("test", *self._pair(batch))
-
     def predict_step(self, batch: tuple[Any, Tensor], batch_idx: int) -> dict[str, Tensor]:
         x, index = batch
         logits = self.evaluation_logits(x).float()
@@ -133,7 +127,8 @@ class Classifier(RecipeModel):
             metrics["recall"] = recall(count, average=None, validate_args=False)
         return nn.ModuleDict(metrics)
 
-    def _evaluate(self, split: str, x: Any, y: Tensor) -> None:
+    def _evaluate(self, split: str, batch: Any, batch_idx: int) -> None:
+        x, y = self._pair(batch)
         outputs = self.evaluation_logits(x).float()
         loss = self._summed_loss(outputs, y) / len(y)
         self.log(f"{split}_loss", loss, batch_size=len(y), sync_dist=True)

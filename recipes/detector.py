@@ -97,16 +97,13 @@ class Detector(RecipeModel):
         loss = torch.stack(list(self(images, targets).values())).sum() * len(images)
         return self._share_of_step(loss, len(images), batch_idx)
 
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._results |= self._detect(batch[0], [own["image_id"] for own in batch[1]], "val")
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._results |= self._detect(batch[0], [own["image_id"] for own in batch[1]], "test")
-
     def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> ResultsByImage:
         """By each sample's index, its detections as COCO results."""
         x, index = batch
         return self._detect(list(x), list(index), "predict")
+
+    def _evaluate(self, split: str, batch: Batch, batch_idx: int) -> None:
+        self._results |= self._detect(batch[0], [own["image_id"] for own in batch[1]], split)
 
     def _detect(self, images: list[Tensor], rows: list[Tensor], split: str) -> ResultsByImage:
         results = {}

@@ -44,15 +44,9 @@ class ImageTextModel(RecipeModel):
         self.net.vision_model.requires_grad_(not checks.switch("freeze_images", freeze_images))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss, count = self._step(batch, "train"), len(batch["input_ids"])
+        loss, count = self._evaluate("train", batch, batch_idx), len(batch["input_ids"])
         self._log_train_loss(loss * count, count, batch_idx)
         return loss
-
-    def validation_step(self, batch: Any) -> None:
-        self._step(batch, "val")
-
-    def test_step(self, batch: Any) -> None:
-        self._step(batch, "test")
 
     def predict_step(self, batch: Any) -> dict[str, Tensor]:
         inputs, index = batch
@@ -62,7 +56,7 @@ class ImageTextModel(RecipeModel):
     def _new_optimizer(self, **options: Any) -> torch.optim.Optimizer:
         return super()._new_optimizer(betas=(0.9, 0.95), **options)
 
-    def _step(self, batch: Any, split: str) -> Tensor:
+    def _evaluate(self, split: str, batch: Any, batch_idx: int) -> Any:
         output = self.net(**_as_inputs(batch), return_loss=True)
         best = output.logits_per_image.argmax(1)
         # Another image's caption is right too, if it has the same words.

@@ -1,6 +1,5 @@
 """A semantic segmentation model from torchvision or transformers, with its loss and mIoU."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -96,12 +95,6 @@ class Segmenter(RecipeModel):
         loss = self._summed_loss(self(x), y, self.class_weights)
         return self._share_of_step(loss, len(y), batch_idx)
 
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluate("val", batch, self.trainer.val_dataloaders, batch_idx)
-
-    def test_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
-        self._evaluate("test", batch, self.trainer.test_dataloaders, batch_idx)
-
     def predict_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> dict[int, Tensor]:
         """By each sample's index, the class of every pixel of its original image."""
         x, index = batch
@@ -114,11 +107,12 @@ class Segmenter(RecipeModel):
         loss = F.cross_entropy(logits.float(), y, weights, ignore_index=ignored, reduction="sum")
         return loss / y[0].numel()
 
-    def _evaluate(self, split: str, batch: Sequence[Tensor], loader: Any, batch_idx: int) -> None:
+    def _evaluate(self, split: str, batch: tuple[Tensor, Tensor], batch_idx: int) -> None:
         (x, y), data = batch, self._data
         logits = self(x)
         loss = self._summed_loss(logits, y) / len(y)
         self.log(f"{split}_loss", loss, batch_size=len(y), sync_dist=True)
+        loader = getattr(self.trainer, f"{split}_dataloaders")
         step = next(loader.plan(trainer_run(self.trainer)).steps(0, batch_idx))
         for index, own_logits, target in zip(step.positions.tolist(), logits, y, strict=True):
             if data.eval_transform is None:

@@ -49,6 +49,12 @@ class RecipeModel(L.LightningModule):
         schedule = LambdaLR(optimizer, lambda step: lr_factor(step, *steps, self.decay))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate("val", batch, batch_idx)
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self._evaluate("test", batch, batch_idx)
+
     def on_validation_epoch_end(self) -> None:
         self._log_metrics("val")
 
@@ -67,6 +73,9 @@ class RecipeModel(L.LightningModule):
             {"params": [p for p in learned if p.ndim < 2], "weight_decay": 0.0},
         ]
         return torch.optim.AdamW([group for group in groups if group["params"]], self.lr, **options)
+
+    def _evaluate(self, split: str, batch: Any, batch_idx: int) -> None:
+        raise NotImplementedError
 
     def _log_metrics(self, split: str) -> None:
         """A subclass that gathers metrics over an evaluation logs them here."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from datamodules.cache.executors import TASKS_IN_FLIGHT, building_on
+from datamodules.cache.executors import TASKS_IN_FLIGHT
 from datamodules.common.extras import import_extra
 from datamodules.errors import DataError
 from datamodules.tuning import search
@@ -65,5 +65,4 @@ def _prepare_on_dask(datamodule: Any, address: str) -> None:
             print(f"The cluster at {address} has no workers yet. Waiting for them.", flush=True)
         # Dask would otherwise hash the arguments of every task, to name it.
         executor = client.get_executor(pure=False)
-        with building_on(executor, max(_TASKS_A_THREAD * threads, TASKS_IN_FLIGHT)):
-            datamodule.prepare_data()
+        datamodule.prepare(executor, max(_TASKS_A_THREAD * threads, TASKS_IN_FLIGHT))
