@@ -152,8 +152,7 @@ def encode_captions(candidates: Candidates, merge_copies: bool) -> Captions:
     _drop_uncaptioned(candidates)
     by_image = _without_blanks(found, candidates)
     if "train" in candidates.rows:
-        clashes = _merge_copies(by_image, candidates, merge_copies)
-        _flag_clashes(clashes, found, candidates)
+        _merge_copies(by_image, candidates, merge_copies)
     return Captions(by_image)
 
 
@@ -183,16 +182,12 @@ def _without_blanks(by_image: list[list[str]], candidates: Candidates) -> list[l
     return [list(filter(None, own)) or own[:1] for own in by_image]
 
 
-def _merge_copies(by_image: list[list[str]], candidates: Candidates, merge: bool) -> dict[int, int]:
-    """With `merge`, gives the first copy of a training image the captions of all.
-
-    Returns:
-        For each first copy that has one, a later copy with other captions.
-    """
-    rows = candidates.rows["train"]
+def _merge_copies(by_image: list[list[str]], candidates: Candidates, merge: bool) -> None:
+    """Flags the copies whose captions differ. With `merge`, the first gets the captions of all."""
+    rows, paths = candidates.rows["train"], candidates.samples.paths
     hashes = identities(candidates.store.records)[rows]
-    _, places, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    firsts = rows[places][groups]
+    _, positions, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    firsts = rows[positions][groups]
     clashes: dict[int, int] = {}
     known: dict[int, set[str]] = {}
     merged: dict[int, str] = {}
@@ -206,24 +201,16 @@ def _merge_copies(by_image: list[list[str]], candidates: Candidates, merge: bool
         if new and merge:
             known[first].update(map(words_of, new))
             by_image[first] = [*filter(None, by_image[first]), *new]
-            name = candidates.samples.paths.short[first]
-            merged[row] = f"same pixels as {name}, which gets its captions too"
+            merged[row] = f"same pixels as {paths.short[first]}, which gets its captions too"
     candidates.drop("duplicate", merged, requested=True)
-    if 2 * len(clashes) > len(places) > 1:
+    if 2 * len(clashes) > len(positions) > 1:
         candidates.report.note("Most images come several times, each time with another caption.")
-        return {}
-    return clashes
-
-
-def _flag_clashes(
-    clashes: dict[int, int], by_image: list[list[str]], candidates: Candidates
-) -> None:
-    paths, rows = candidates.samples.paths, np.array(sorted(clashes), np.int64)
-    twins = np.array([clashes[row] for row in rows.tolist()], np.int64)
+        return
+    rows, twins = np.array(sorted(clashes.items()), np.int64).reshape(-1, 2).T
     reasons = [
         f"it is {by_image[row][0]!r:.60}, but its copy {paths.short[twin]} is "
         f"{by_image[twin][0]!r:.60}"
-        for row, twin in zip(rows.tolist(), twins.tolist(), strict=True)
+        for row, twin in zip(rows, twins, strict=True)
     ]
     items, others = Selection(paths, rows), Selection(paths, twins)
     candidates.report.add(CLASHING, "flagged", "train", items, reasons, rows=rows, twins=others)

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from datamodules.captions import cleaning, matching
-from datamodules.captions.processor import CaptionTokens, Processor, check_processor
+from datamodules.captions.processor import CaptionTokens, Processor
 from datamodules.captions.reading import find_captions, select_captions
 from datamodules.captions.shapes import BucketImages, Buckets, Size
 from datamodules.captions.source import CaptionedImages
@@ -66,7 +66,7 @@ class CaptionedPhotos(PhotoKind):
         self.captions = captions
         if captions is not None:
             by_split(captions, "captions")  # It refuses any other form.
-        self.given_processor, self.given_normalize = check_processor(processor), images.normalize
+        self.given_processor, self.given_normalize = processor, images.normalize
         self.buckets = None if buckets is None or buckets is False else Buckets(buckets)
         if self.buckets and self.buckets.sizes:
             if image_size is not None:
@@ -175,17 +175,10 @@ class CaptionedPhotos(PhotoKind):
 
     def notes(self, prepared: Prepared) -> Iterator[str]:
         yield from self.photos.notes(prepared)
-        if (train := prepared.splits.get("train")) is None:
-            return
-        rows = train.rows.array()
-        if (counts := train.data.target.counts(rows)).max() > 1:
-            yield (
-                f"The training images have {counts.sum():,} captions. Training draws one of an "
-                "image's captions in each epoch, and evaluation takes its first."
-            )
-        if self.buckets:
+        if self.buckets and "train" in prepared.splits:
             sizes, buckets = self.buckets.assign("train", prepared)
-            filled = zip(sizes, np.bincount(buckets[rows]).tolist(), strict=False)
+            counts = np.bincount(buckets[prepared.splits["train"].rows.array()])
+            filled = zip(sizes, counts.tolist(), strict=False)
             listed = ", ".join(f"{count:,} at {h} x {w}" for (h, w), count in filled if count)
             yield f"Training images by bucket (height x width): {listed}."
 

@@ -24,7 +24,7 @@ from datamodules.preparing.report import Scores
 from datamodules.sources.files import File
 
 DEFAULT_MODEL = "google/siglip-base-patch16-224"
-IMAGES_AT_ONCE, CAPTIONS_AT_ONCE = 32, 256
+CAPTIONS_AT_ONCE = 64
 OTHER_IMAGES = 32
 _SCORES, _KEYS = "scores.npy", "keys.npy"
 
@@ -78,23 +78,18 @@ def _scores(
 ) -> np.ndarray:
     """`numbers` ascend, so the captions of an image lie together."""
     embedder = _Embedder(name)
-    rows, owners = np.unique(captions.image_rows[numbers], return_inverse=True)
     other_vectors = embedder.embed_images(map(read_image, others.tolist()))
-    scores = []
-    with tqdm(total=len(rows), desc="Checking captions", unit="img", delay=1, leave=False) as bar:
-        for start in range(0, len(rows), IMAGES_AT_ONCE):
-            own_rows = rows[start : start + IMAGES_AT_ONCE]
-            image_vectors = embedder.embed_images(map(read_image, own_rows.tolist()))
-            first, last = owners.searchsorted([start, start + IMAGES_AT_ONCE])
-            for at in range(first, last, CAPTIONS_AT_ONCE):
-                block = slice(at, min(at + CAPTIONS_AT_ONCE, last))
-                text_vectors = embedder.embed_texts(captions.texts(numbers[block]))
-                own = embedder.logits((text_vectors * image_vectors[owners[block] - start]).sum(1))
-                logits = embedder.logits(text_vectors @ other_vectors.T)
-                logits[rows[owners[block], None] == others] = -np.inf
-                best_other = logits.max(1) if len(others) > 1 else own
-                scores.append(best_other / 2 - own)
-            bar.update(len(own_rows))
+    scores, starts = [], range(0, len(numbers), CAPTIONS_AT_ONCE)
+    for start in tqdm(starts, "Checking captions", unit="batch", delay=1, leave=False):
+        block = numbers[start : start + CAPTIONS_AT_ONCE]
+        rows, owners = np.unique(captions.image_rows[block], return_inverse=True)
+        image_vectors = embedder.embed_images(map(read_image, rows.tolist()))
+        text_vectors = embedder.embed_texts(captions.texts(block))
+        own = embedder.logits((text_vectors * image_vectors[owners]).sum(1))
+        logits = embedder.logits(text_vectors @ other_vectors.T)
+        logits[rows[owners, None] == others] = -np.inf
+        best_other = logits.max(1) if len(others) > 1 else own
+        scores.append(best_other / 2 - own)
     return np.concatenate(scores)
 
 

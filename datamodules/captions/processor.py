@@ -1,7 +1,7 @@
 """What a Hugging Face processor does to images, as our own settings, and to captions, as ids."""
 
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -21,15 +21,6 @@ _NO_LIMIT = 100_000  # A tokenizer without a limit states a huge one.
 VERSION = 1
 _IDS, _BOUNDS, _CUT = "ids.npy", "bounds.npy", "cut.npy"
 _CAPTIONS_AT_ONCE = 4096
-
-
-def check_processor(given: Any) -> Any:
-    if not isinstance(given, str | os.PathLike | None) and not is_processor(given):
-        raise DataError(
-            "processor must be a Hub name, a folder, or a transformers processor with a tokenizer "
-            f"and an image processor, not a {type(given).__name__}."
-        )
-    return given
 
 
 def load_pretrained(auto_class: Any, argument: str, name: str, **options: Any) -> Any:
@@ -59,7 +50,10 @@ class Processor:
 
             loaded = load_pretrained(AutoProcessor, "processor", os.fspath(given))
         if not is_processor(loaded):
-            raise DataError(f"{given!r} has no processor for both images and text. Check its name.")
+            raise DataError(
+                "processor must be a transformers processor with a tokenizer and an image "
+                f"processor, or the Hub name or folder of one, not {given!r:.60}."
+            )
         self.name = type(loaded).__name__
         self.tokenizer, self.images = loaded.tokenizer, loaded.image_processor
         if getattr(loaded, "image_token", None):
@@ -120,10 +114,7 @@ class CaptionTokens:
 
     def __init__(self, cache: Cache, source: str, captions: Captions, processor: Processor) -> None:
         tokenizer, limit = processor.tokenizer, processor.max_length
-
-        def build(draft: Draft) -> dict[str, Any]:
-            return _tokenise(captions, tokenizer, limit, draft)
-
+        build = partial(_tokenise, captions, tokenizer, limit)
         settings = {
             "version": VERSION,
             "tokenizer": tokenizer_fingerprint(tokenizer),

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from datamodules.common import checks
 from datamodules.errors import DataError
-from datamodules.images.folder_arguments import LARGEST_SIDE
+from datamodules.images.folder_arguments import height_and_width
 from datamodules.loading.source import Source, Split, Step
 from datamodules.preparing.kind import Prepared
 
@@ -23,7 +22,7 @@ class Buckets:
     """The `buckets` argument, checked. It gives either `sizes` or `ratios` of width to height."""
 
     def __init__(self, given: Any) -> None:
-        self.sizes: list[Size] = []
+        self.sizes: list[Any] = []
         self.ratios: list[float] = []
         is_list = isinstance(given, list | tuple) and 0 < len(given) <= MOST_BUCKETS
         if given is True:
@@ -31,7 +30,7 @@ class Buckets:
         elif isinstance(given, int) and 0 < given <= MOST_BUCKETS:
             self.ratios = np.geomspace(1 / 2, 2, given).tolist() if given > 1 else [1]
         elif is_list and all(isinstance(one, list | tuple) and len(one) == 2 for one in given):
-            self.sizes = list(map(_size, given))
+            self.sizes = [height_and_width(one, "Each side in buckets") for one in given]
         elif is_list and all(map(_is_ratio, given)):
             self.ratios = list(map(float, given))
         else:
@@ -64,12 +63,6 @@ class Buckets:
         """A square with the area of the largest of `sizes`."""
         side = round(math.sqrt(max(map(math.prod, self.sizes))))
         return side, side
-
-
-def _size(pair: Any) -> Size:
-    height, width = (checks.whole_number("Each side in buckets", side) for side in pair)
-    checks.number("Each side in buckets", max(height, width), most=LARGEST_SIDE)
-    return height, width
 
 
 def _is_ratio(value: Any) -> bool:

@@ -18,13 +18,13 @@ def _pair(value: Any) -> tuple[float, float]:
     return first, second
 
 
-def height_and_width(size: Any) -> tuple[int, int] | None:
+def height_and_width(size: Any, argument: str = "image_size") -> tuple[int, int] | None:
     if size is None:
         return None
     sides = size if isinstance(size, list | tuple) and len(size) == 2 else (size, size)
-    height, width = (checks.whole_number("image_size", side) for side in sides)
+    height, width = (checks.whole_number(argument, side) for side in sides)
     if max(height, width) > LARGEST_SIDE:
-        raise DataError(f"image_size must be at most {LARGEST_SIDE:,}, not {size!r}.")
+        raise DataError(f"{argument} must be at most {LARGEST_SIDE:,}, not {size!r}.")
     return height, width
 
 

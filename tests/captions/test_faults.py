@@ -85,7 +85,6 @@ def test_a_suspects_score_is_the_models_own_and_is_worked_out_once(tmp_path, mon
         inputs = tiny_processor()(images, own, padding="max_length", return_tensors="pt")
         logits = tiny_siglip().eval()(**inputs).logits_per_image.detach().numpy()
         expected[f"{name}.png"] = max(np.delete(logits, at, 0).max(0) / 2 - logits[at])
-    monkeypatch.setattr(matching, "IMAGES_AT_ONCE", 2)
     monkeypatch.setattr(matching, "CAPTIONS_AT_ONCE", 2)
     best, *worse = sorted(expected, key=expected.get)
     threshold = {"suspect caption": (expected[best] + expected[worse[0]]) / 2}

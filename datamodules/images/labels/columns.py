@@ -138,7 +138,9 @@ def _class_column(table: Annotations, name: str, options: LabelOptions) -> Selec
     if pa.types.is_nested(column.type):
         return _several_classes(name, _lists_in(column, declared, where), declared, where)
     texts, indices = distinct_cells(column, str if declared else cell_text)
-    if lists := _lists_in_texts(texts, options.separator):
+    separator = options.separator
+    if separator or (separator is None and any(saved_list(text) is not None for text in texts)):
+        lists = [_labels_in(text, separator) for text in texts]
         return _several_classes(name, [lists[index] for index in indices], None, where)
     if not declared:
         _refuse_doubtful_classes(name, set(texts) - {""}, options, where)
@@ -175,18 +177,12 @@ def _split(text: str, separator: str) -> list[str]:
     return [part for part in map(cell_text, text.split(separator)) if part]
 
 
-def _lists_in_texts(texts: list[str], separator: str | None) -> Sequence[list[str] | None]:
-    """The labels in each text. It is empty if each text is one class."""
-    if separator is not None:
-        return [_split(text, separator) for text in texts] if separator else []
-    if all(saved_list(text) is None for text in texts):
-        return []
-    return [_labels_in(text) if text else None for text in texts]
-
-
-def _labels_in(text: str) -> list[str]:
-    items = saved_list(text)
-    return [text] if items is None else list(map(cell_text, items))
+def _labels_in(text: str, separator: str | None) -> list[str] | None:
+    if separator:
+        return _split(text, separator)
+    if (items := saved_list(text)) is None:
+        return [text] if text else None
+    return list(map(cell_text, items))
 
 
 def _lists_in(column: pa.Array, declared: list[str] | None, where: str) -> list[list[str] | None]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
@@ -60,7 +61,9 @@ def _splits_and_paths(
     """Each folder's split, or None if it lies outside all, and its path below that of the split."""
     if folders[0].given != "train" or any(own.in_split_archive for own in folders):
         return [(own.split if own.in_split_archive else own.given, own.parts) for own in folders]
-    wrapper = _wrapper_of_splits([folder.parts for folder in folders], classes)
+    # Such as pets/, when that is all an archive holds.
+    common = os.path.commonprefix([folder.parts for folder in folders])  # noqa: RUF071
+    wrapper = list(takewhile(lambda part: not split_named(part) and part not in classes, common))
     paths = [folder.parts[len(wrapper) :] for folder in folders]
     split_of = _split_folders(os.path.join(root, *wrapper), paths, classes, labelled)
     if not split_of:
@@ -72,26 +75,13 @@ def _splits_and_paths(
     ]
 
 
-def _wrapper_of_splits(paths: list[Parts], classes: Collection[str]) -> Parts:
-    """Such as pets/, when that is all an archive holds, and train/ and test/ lie inside it."""
-    wrapper = tuple(os.path.commonprefix(paths))  # noqa: RUF071
-    if any(split_named(part) or part in classes for part in wrapper):
-        return ()
-    inner = _named_splits([path[len(wrapper)] for path in paths if len(path) > len(wrapper)])
-    return wrapper if len(set(inner.values())) > 1 else ()
-
-
-def _named_splits(siblings: list[str]) -> dict[str, str]:
-    whole = {name: split for name in siblings if (split := split_named(name))}
-    return splits_of_siblings(siblings) | whole
-
-
 def _split_folders(
     root: str, paths: list[Parts], classes: Collection[str], labelled: Collection[str | None]
 ) -> dict[str, str]:
     """The split of each top folder that is one. "train" beside "car" and "plane" is a class."""
     tops = list(dict.fromkeys(path[0] for path in paths if path))
-    named = _named_splits([top for top in tops if top not in classes])
+    free = [top for top in tops if top not in classes]
+    named = splits_of_siblings(free) | {top: split for top in free if (split := split_named(top))}
     others, splits = [top for top in tops if top not in named], set(named.values())
     has_label_file = None in labelled or "train" in labelled
     if not others or has_label_file or ("train" in splits and len(splits) > 1):

@@ -210,14 +210,6 @@ class ImageFolder(PhotoKind):
     def notes(self, prepared: Prepared) -> Iterator[str]:
         yield from super().notes(prepared)
         yield from notes_on_odd_classes(prepared.classes)
-        pipeline = self.pipeline
-        sees_whole_images = not (pipeline.crop or pipeline.flip or pipeline.transform is not None)
-        if sees_whole_images and "target_names" in prepared.metadata and "train" in prepared.splits:
-            yield (
-                "Training neither crops nor mirrors, which would falsify angles, positions and "
-                "counts. For targets such as an age, pass crop=True, flip=True. Images are shown "
-                f"with resize={prepared.metadata['resize']!r}."
-            )
 
     def batches(self, split: Split, prepared: Prepared, run: Run) -> Batches:
         data, pipeline, training = prepared.split(split), self.pipeline, split == "train"

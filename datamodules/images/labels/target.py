@@ -149,13 +149,8 @@ def encode_labels(candidates: Candidates, context: Context, are_chosen: bool) ->
     if from_folders(samples).any():
         context.report.ledger.note_choice("Labels", "the names of the folders", "labels=")
     new_labels = _new_labels(candidates, context.settings.exclusions.new_labels)
-    if "label" not in samples.rows.column_names:
+    if "label" not in samples.rows.column_names or "target_names" in metadata:
         return _encode_values(candidates, metadata, new_labels)
-    if "target_names" in metadata:
-        raise DataError(
-            f"The checkpoint predicts the values {metadata['target_names']}, but the labels "
-            'were read as classes. Pass task="regression".'
-        )
     found = _FoundClasses(samples, context.classes)
     _refuse_unknown_classes(found, context, are_chosen)
     return _encode_classes(candidates, found, metadata, new_labels)
@@ -270,12 +265,13 @@ def _encode_values(
     candidates: Candidates, metadata: Mapping[str, Any], new_labels: Mapping[int, str]
 ) -> Labels:
     """Values to regress on, or soft labels."""
-    samples, found = candidates.samples, candidates.samples.detail("values")
+    samples, found = candidates.samples, candidates.samples.detail("values") or []
     names = list(metadata.get("target_names") or metadata["classes"])
     if sorted(found) != sorted(names):
         raise DataError(
-            f"The labels are the columns {some(found, 10)}, but classes or the checkpoint names "
-            f"{some(names, 10)}. Pass those as label_column=."
+            f"The checkpoint or classes= asks for the columns {some(names, 10)}, but the labels "
+            f"are {some(found, 10) or 'classes'}. Pass label_column= and, for values, "
+            'task="regression".'
         )
     y, conflicts = _values_in(samples, names)
     are_classes = "target_names" not in metadata

@@ -121,50 +121,43 @@ def list_cells(parts: Sequence[Part], options: ColumnOptions, report: Report) ->
     # A test split may lack the target, so the training data says which columns there are.
     main = min(parts, key=lambda part: part.split != "train")
     image_column, paired_column = _picture_columns(main, options, report)
-    pictures: list[tuple[Part, str | None]] = [(part, image_column) for part in parts]
-    pictures += [(part, paired_column) for part in parts if paired_column in part.schema.names]
-    columns, names, versions, is_filled = [], [], [], []
-    counts: Counter[tuple[str, str | None]] = Counter()
-    for part, column in pictures:
-        require_column(part.schema.names, str(column), "image_column", f"the {part.split} split")
+    columns, folders, versions, tables = [], [], [], []
+    names: list[str] = []
+    counts: Counter[tuple[str, str]] = Counter()
+    stamp = cache(stamp_of)
+
+    def add_column(part: Part, column: str, split: str | None) -> np.ndarray:
+        """Lists the cells, and gives each one's index. An empty paired picture is `NO_IMAGE`."""
+        require_column(part.schema.names, column, "image_column", f"the {part.split} split")
         columns.append(part.dataset.with_format("arrow").select_columns([column]))
-        stamp = cache(stamp_of)
+        folders.append(Folder(0, (), split, split))
+        indices = []
         for row, (path, has_bytes) in enumerate(_paths_in(columns[-1])):
+            indices.append(len(names) if split or has_bytes or path else NO_IMAGE)
             name = f"{part.split}/{counts[part.split, column] + row}"
             file = File.at(path) if path and not has_bytes else None
             names.append(f"{name}/{os.path.basename(path.partition('::')[0])}" if path else name)
             versions.append(f"{part.stamp} {column} {row} {stamp(file.path) if file else ''}")
-            is_filled.append(has_bytes or bool(path))
-        counts[part.split, column] += len(part.dataset)
+        counts[part.split, column] += len(indices)
+        return np.array(indices, np.int32)
+
+    for part in parts:
+        images, paired = add_column(part, image_column, part.split), None
+        if paired_column and paired_column in part.schema.names:
+            paired = add_column(part, paired_column, None)
+        rows = _other_columns(part, {image_column, paired_column})
+        split = None if part.split == "train" else part.split
+        details = {"class_names": dict(_nested_class_names(part.dataset.features))}
+        tables.append(
+            Annotations(rows, _NAME, images, True, paired=paired, split=split, details=details)
+        )
     if not names:
         raise DataError("The data set has no rows.")
-
-    starts = np.cumsum([0, *map(len, columns)])
-    cells = np.arange(len(names), dtype=np.int32)
-    paired_cells = iter(np.split(np.where(is_filled, cells, NO_IMAGE), starts[len(parts) : -1])[1:])
-    tables = [
-        Annotations(
-            _other_columns(part, {image_column, paired_column}),
-            _NAME,
-            images=cells[starts[number] : starts[number + 1]],
-            is_root=True,
-            paired=next(paired_cells) if paired_column in part.schema.names else None,
-            split=None if part.split == "train" else part.split,
-            details={"class_names": dict(_nested_class_names(part.dataset.features))},
-        )
-        for number, part in enumerate(parts)
-    ]
-    splits = [part.split if column == image_column else None for part, column in pictures]
+    source = ", ".join(dict.fromkeys(part.source for part in parts))
     paths = Paths([""], np.zeros(len(names), np.int16), PackedNames(names))
-    return Listing(
-        ", ".join(dict.fromkeys(part.source for part in parts)),
-        ImageCells(paths, hash_names(versions), columns, cells),
-        [Folder(0, (), split, split) for split in splits],
-        np.repeat(np.arange(len(columns), dtype=np.int32), np.diff(starts)),
-        {},
-        tables,
-        report,
-    )
+    cells = ImageCells(paths, hash_names(versions), columns, np.arange(len(names)))
+    folder_of = np.repeat(np.arange(len(columns), dtype=np.int32), list(map(len, columns)))
+    return Listing(source, cells, folders, folder_of, {}, tables, report)
 
 
 def _picture_columns(main: Part, options: ColumnOptions, report: Report) -> tuple[str, str | None]:

@@ -74,16 +74,13 @@ def join(listing: Listing, reading: Reading, select: Select, options: ColumnOpti
         annotations, missing_target = [], str(error)
 
     matcher, tables = Matcher(listing, may_be_sample), []
-    paired = np.full(len(listing), NO_IMAGE, np.int32)
     stated = np.full(len(listing), NO_SPLIT, np.int8)
     for table in _with_named_columns(annotations, options):
-        matched = _match(listing, matcher, table, select, options)
-        tables.append(matched)
+        tables.append(matched := _match(listing, matcher, table, select, options))
         np.maximum.at(stated, matched.images, matched.splits)
-        if matched.paired is not None:
-            _pair(listing, paired, matched.images, matched.paired, table.name)
         if table.split not in ("test", "predict"):  # Only those may come without their target.
             missing_target = missing_target or matched.missing_target
+    paired = _paired_pictures(listing, tables)
     may_be_sample[paired[paired >= 0]] = False
 
     splits = decide_splits(listing, matcher, reading, stated, may_be_sample)
@@ -242,20 +239,22 @@ def _report_missing(
             listing.report.add("missing", "dropped", split, items, reason, remedy=remedy)
 
 
-def _pair(
-    listing: Listing, paired: np.ndarray, images: np.ndarray, pictures: np.ndarray, where: str
-) -> None:
-    """Enters each image's picture into `paired`."""
-    images, pictures = images[pictures >= 0], pictures[pictures >= 0]
-    earlier = paired[images]
+def _paired_pictures(listing: Listing, tables: Sequence[_Matched]) -> np.ndarray:
+    """For each image of the listing, the picture that goes with it, or `NO_IMAGE`."""
+    pairs = [[table.images, table.paired] for table in tables if table.paired is not None]
+    both = np.hstack([np.empty((2, 0), np.int32), *pairs])
+    images, pictures = both[:, both[1] != NO_IMAGE]
+    paired = np.full(len(listing), NO_IMAGE, np.int32)
     paired[images] = pictures
-    others = np.where(earlier >= 0, earlier, paired[images])
-    if len(clashes := np.flatnonzero(others != pictures)):
-        image, one, other = (listing.short_names[n[clashes[0]]] for n in (images, others, pictures))
-        raise DataError(
-            f"{where} gives {image!r} both {one!r} and {other!r}. Merge them into one picture, or "
-            "remove one row."
+    for row in np.flatnonzero(paired[images] != pictures)[:1]:
+        image, one, other = (
+            listing.short_names[n[row]] for n in (images, pictures, paired[images])
         )
+        raise DataError(
+            f"The table gives {image!r} both {one!r} and {other!r}. Merge them into one picture, "
+            "or remove one row."
+        )
+    return paired
 
 
 def _from_folders(
@@ -288,7 +287,8 @@ def _first_cells(
         parts = [table.cells.get(name, pa.nulls(len(table.images))) for table in tables]
         if len({part.type for part in parts} - {pa.null()}) > 1:
             parts = list(map(_as_text, parts))
-        column = _concatenate([pa.table({name: part}) for part in parts])[name]
+        own = [pa.table({name: part}) for part in parts]
+        column = pa.concat_tables(own, promote_options="default")[name]
         rows = _first_rows(np.where(column.is_valid(), sample_of_row, -1), count)
         cells[name] = column.take(pa.array(rows, mask=rows < 0))
     return cells
@@ -307,8 +307,5 @@ def _target_rows(
         return pa.table({}), np.zeros(count + 1, np.int64)
     samples = sample_of[np.concatenate(owners)]
     order = np.argsort(samples, kind="stable")[np.count_nonzero(samples < 0) :]
-    return _concatenate(parts).take(order), samples[order].searchsorted(np.arange(count + 1))
-
-
-def _concatenate(tables: Sequence[pa.Table]) -> pa.Table:
-    return pa.concat_tables(tables, promote_options="permissive")
+    rows = pa.concat_tables(parts, promote_options="permissive")
+    return rows.take(order), samples[order].searchsorted(np.arange(count + 1))

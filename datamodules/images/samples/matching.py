@@ -5,7 +5,7 @@ import os
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +61,8 @@ class Matcher:
         self._among = np.ones(len(listing), bool) if among is None else among
         self._folders = [_without_usual_names(folder.parts) for folder in listing.folders]
         self._deepest = max(map(len, self._folders))
-        self._splits = [folder.split for folder in listing.folders]
+        self._splits = np.array([folder.split for folder in listing.folders], object)
+        self._folder_of = listing.folder_of
         self._in_use = set(np.unique(listing.folder_of[self._among]).tolist())
         self._split_folders = {self._splits[folder] for folder in self._in_use} - {None}
         self._indices: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -91,54 +92,46 @@ class Matcher:
             elif own:
                 images[position] = own[0]
         # If a name fits images of several splits, the splits number their images alike.
-        if any(len(set(map(self._split_of, own))) > 1 for own in several.values()):
+        if any(len(set(self._splits[self._folder_of[own]])) > 1 for own in several.values()):
             for position, name in enumerate(names):
                 if "/" not in name and images[position] != NO_IMAGE:
                     several[position] = [images[position]]
                 if position in several:
                     wanted = (row_splits[position] if row_splits else None) or split
-                    several[position] = self._in_own_split(several[position], wanted)
+                    several[position] = self._in_split(several[position], wanted, ("train", None))
         ambiguous = {}
         for position, own in several.items():
             if len(own) > 1:
                 own = self._closest(own, posixpath.join(folder, names[position]))
             images[position] = own[0] if len(own) == 1 else NO_IMAGE
             if len(own) > 1:
-                ambiguous[position] = list(own)
+                ambiguous[position] = own
         self._unmatch_looser_names(names, images)
         return Matches(images, ambiguous)
 
-    def _candidates(
-        self, name: str, folder: str, split: str | None, nearby: set[int]
-    ) -> Sequence[int]:
+    def _candidates(self, name: str, folder: str, split: str | None, nearby: set[int]) -> list[int]:
         *parts, last = _parts(name) or [""]
         path = posixpath.join(folder, name)
-        if parts or nearby:
-            exact = self._look_up(0, absolute(path))
-            if exact:
-                return exact
+        if (parts or nearby) and (exact := self._look_up(0, absolute(path))):
+            return exact
         folders = _without_usual_names(parts)
-        images: Sequence[int] = ()
         for depth in range(min(len(folders), self._deepest), -1, -1):
             images = self._look_up(depth + 1, _key(folders, depth, last))
             if depth < len(folders):
-                images = [i for i in images if len(self._folders[self._folder_of(i)]) == depth]
+                images = [i for i in images if len(self._folders[self._folder_of[i]]) == depth]
             if images:
                 break
         if nearby:
-            images = [image for image in images if self._folder_of(image) in nearby]
+            images = [image for image in images if self._folder_of[image] in nearby]
         named = next(filter(None, map(split_of_folder, reversed(parts[-3:]))), None)
         return self._in_split(images, named or split)
 
-    def _in_split(self, images: Sequence[int], split: str | None) -> Sequence[int]:
-        if split not in self._split_folders:
-            return images
-        return [image for image in images if self._split_of(image) == split]
-
-    def _in_own_split(self, images: Sequence[int], split: str | None) -> Sequence[int]:
-        if split in self._split_folders:
-            return self._in_split(images, split)
-        return [image for image in images if self._split_of(image) in ("train", None)]
+    def _in_split(
+        self, images: list[int], split: str | None, otherwise: Collection[str | None] = ()
+    ) -> list[int]:
+        """Those in the split's folders. If it has none, those in `otherwise`, by default all."""
+        wanted = [split] if split in self._split_folders else otherwise
+        return [i for i in images if not wanted or self._splits[self._folder_of[i]] in wanted]
 
     def _closest(self, images: Sequence[int], name: str) -> list[int]:
         scores = [_closeness(name, self._listing.images.names[image]) for image in images]
@@ -156,13 +149,13 @@ class Matcher:
             scores = [_closeness(names[position], path)[0] for position in positions]
             images[np.array(positions)[np.array(scores) < max(scores)]] = NO_IMAGE
 
-    def _look_up(self, length: int, key: str) -> Sequence[int]:
+    def _look_up(self, length: int, key: str) -> list[int]:
         """The images with this key of so many parts or, for a length of 0, with this full path."""
         if length not in self._indices:
             self._indices[length] = self._index(length)
         hashes, images = self._indices[length]
         wanted = np.uint64(hash_name(key))
-        return tuple(images[hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")])
+        return images[hashes.searchsorted(wanted) : hashes.searchsorted(wanted, "right")].tolist()
 
     def _index(self, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Sorted hashes take a tenth of the memory of a dict."""
@@ -185,12 +178,6 @@ class Matcher:
         paths = (listing.roots[own.root] + "/".join((*own.parts, "")) for own in listing.folders)
         below = {index for index, path in enumerate(paths) if folder and path.startswith(prefix)}
         return set() if self._in_use <= below else below & self._in_use
-
-    def _folder_of(self, image: int) -> int:
-        return int(self._listing.folder_of[image])
-
-    def _split_of(self, image: int) -> str | None:
-        return self._splits[self._folder_of(image)]
 
 
 def _portable(path: str) -> str:

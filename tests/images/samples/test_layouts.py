@@ -164,11 +164,12 @@ def test_a_wrong_root_says_what_it_found(tmp_path):
         plain(tmp_path).prepare_data()
 
 
-def test_a_split_folder_beside_the_classes_is_not_taken_for_a_class(tmp_path):
-    write(tmp_path, *PETS, *inside("val"))
+@pytest.mark.parametrize("wrapper", ["", "pets"])
+def test_a_split_folder_beside_the_classes_is_not_taken_for_a_class(tmp_path, wrapper):
+    folder = write(tmp_path / wrapper, *PETS, *inside("val"))
     with pytest.raises(DataError, match=r"'val' may be the val split.*val="):
         plain(tmp_path).prepare_data()
-    assert plain(tmp_path, val=tmp_path / "val").report.counts == {"train": 4, "val": 4}
+    assert plain(tmp_path, val=folder / "val").report.counts == {"train": 4, "val": 4}
 
 
 def test_a_stray_parquet_file_does_not_hide_linked_class_folders(tmp_path):
