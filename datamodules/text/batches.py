@@ -31,11 +31,7 @@ def padded_batch(
 ) -> dict[str, Any]:
     """One sequence a row, padded on the right: `input_ids`, `labels` and `attention_mask`.
 
-    Args:
-        ids: The tokens of all sequences, one after another.
-        has_loss: For each token, whether it is trained on.
-        lengths: Each sequence's length. 0 makes a filler row without loss.
-        pad_id: What fills the rest.
+    `ids` and `has_loss` hold all sequences, one after another. A length of 0 makes a filler row.
     """
     filled = np.arange(max(lengths.max(), 2)) < lengths[:, None]
     ids = ids.astype(np.int64)
@@ -56,18 +52,12 @@ def packed_batch(
     counts: Sequence[int] | np.ndarray,
     pad_id: int,
 ) -> dict[str, Any]:
-    """Several sequences a row: `input_ids`, `labels`, and the `packing_arguments`.
+    """As `padded_batch`, with `counts` sequences in each row, and the `packing_arguments`.
 
-    A sequence's first token has no loss: only its neighbour could predict it.
+    A row's padding is one more sequence. A sequence's first token has no loss: only its neighbour
+    could predict it.
 
         lengths [3, 2, 4], counts [2, 1]  ->  position_ids [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0]]
-
-    Args:
-        ids: The tokens of all sequences, one after another.
-        has_loss: For each token, whether it is trained on.
-        lengths: Each sequence's length.
-        counts: The number of sequences in each row. 0 makes a filler row without loss.
-        pad_id: What fills the rest of a row, as one more sequence.
     """
     bounds = np.concatenate([[0], lengths.cumsum()])
     firsts = [0, *accumulate(np.asarray(counts).tolist())]

@@ -47,10 +47,10 @@ _MOST_SHOWN_TOKENS = 1 << 20
 _SAFE_CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\S\n(?=\w)"))
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _REFUSED_COLUMNS = dict.fromkeys(
-    ("mask", "loss_mask", "loss_weight", "completion_mask", "assistant_masks"),
+    map(column_key, ("mask", "loss_mask", "loss_weight", "completion_mask", "assistant_masks")),
     "It says what to train on, but all of the text would be. ChatSFTDataModule takes masks.",
 ) | dict.fromkeys(
-    (*names.COLUMNS["exclude"], "sample_weight"),
+    map(column_key, (*names.COLUMNS["exclude"], "sample_weight")),
     "It says which documents to train on, but all would be. Remove the unwanted ones.",
 )
 _ONE_AT_A_TIME = threading.Lock()  # A call can change the tokenizer's settings while it runs.
@@ -136,7 +136,6 @@ class DocumentBuilder(StoreBuilder):
     Attributes:
         column: The column of text in rows. By default one of the usual names.
         separator: What separates the documents of a plain text file, besides the stop token's text.
-        ignore: The columns that the user leaves out.
     """
 
     kind = "tokens"
@@ -229,7 +228,13 @@ class DocumentBuilder(StoreBuilder):
         if column is None and candidates:
             column = ledger.choose("the text column", candidates, "text_column", item)
         cells.pop(column, None)
-        ledger.close(cells, "column", item, refused=_REFUSED_COLUMNS)
+        for name in map(str, cells):
+            if advice := _REFUSED_COLUMNS.get(column_key(name)):
+                raise DataError(
+                    f"{item} has the column {name!r}, which would be left out. {advice} To leave "
+                    f"it out on purpose, pass ignore={[name]}."
+                )
+        ledger.close(cells, "column", item)
         return column
 
     def _no_column(self, keys: Sequence[str]) -> Unreadable:

@@ -236,28 +236,21 @@ def refuse_misread(shard: Shard) -> None:
     ids = shard.span(0, _INSPECTED_TOKENS)
     if len(ids) < _FEWEST_INSPECTED_TOKENS:
         return
-    name, read_as = shard.name, ids.dtype.name
     if ids.itemsize == 2 and _are_single_bytes(ids):
-        raise DataError(
-            f"{name} seems to hold one id in each byte, but would be read as {read_as}. Pass "
-            f"dtype='uint8', or dtype={read_as!r} if that is right."
-        )
-    if _has_header(ids):
-        raise DataError(
-            f"{name} begins with a header of an unknown format: {ids.tobytes()[:12]!r}. Pass "
-            "np.memmap(path, dtype, 'r', offset=...) with the header's size, or pass dtype if "
-            "it has none."
-        )
-    if _are_high_halves(ids[1::2], ids[::2]) or _are_high_halves(ids[::2], ids[1::2]):
-        raise DataError(
-            f"Read as {read_as}, every second token of {name} is about 0, so its ids are "
-            "probably wider. Give their type, as in dtype='uint32' or 'int64'."
-        )
-    if ids.itemsize == 2 and _has_swapped_bytes(ids):
-        raise DataError(
-            f"Read as {read_as}, the ids of {name} seem to have their bytes swapped. Pass "
-            f"dtype='>u2', or dtype={read_as!r} if they are right."
-        )
+        cause = "it seems to hold one id in each byte"
+    elif _has_header(ids):
+        cause = f"it begins with a header of an unknown format, {ids.tobytes()[:12]!r}"
+    elif _are_high_halves(ids[1::2], ids[::2]) or _are_high_halves(ids[::2], ids[1::2]):
+        cause = "every second id would be about 0, so they are probably wider"
+    elif ids.itemsize == 2 and _has_swapped_bytes(ids):
+        cause = "its ids seem to have their bytes swapped"
+    else:
+        return
+    raise DataError(
+        f"{shard.name} would be read as {ids.dtype.name}, but {cause}. Pass its dtype, such as "
+        "'uint8', 'uint16', '>u2' or 'uint32'. To skip a header, pass np.memmap(path, dtype, 'r', "
+        "offset=...)."
+    )
 
 
 def _has_header(ids: np.ndarray) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,12 +92,13 @@ def file_or_array(origin: Any) -> File | Shard:
     return origin.shard if isinstance(origin, ArrayOrigin) else origin.file
 
 
-def refuse_partial_validation(train: Found, val: Found) -> None:
+def refuse_partial_validation(train: Found, validated: Collection[int]) -> None:
+    """`validated` are the corpora that bring their own validation data."""
     for origin, source in zip(train.origins, train.sources, strict=True):
-        if source not in val.sources:
+        if source not in validated:
             raise DataError(
-                f"{val.origins[0].name} is one corpus's validation data, but {origin.name} has "
-                "none. Pass val=, or name only the training files to hold out from every corpus."
+                f"Another corpus has its own validation data, but {origin.name} has none. Pass "
+                "val=, or give only training data, so that some of every corpus is held out."
             )
 
 

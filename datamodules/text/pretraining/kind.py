@@ -125,11 +125,14 @@ class Tokens(Kind):
         finder = partial(inputs.find, column_names=self.column_names)
         found = self._inputs.find(cache, ledger, finder, self.column_names)
         if "val" in found and "val" not in self._inputs.others:
-            inputs.refuse_partial_validation(found["train"], found["val"])
+            inputs.refuse_partial_validation(found["train"], found["val"].sources)
         files = self._token_files(found, cache, ledger)
         texts = {split: own for split, own in found.items() if split not in files}
         self._refuse_unused_arguments(found["train"], texts, bool(files))
         splits: dict[Any, Any] = self._documents(texts, context) if texts else {}
+        if "val" not in found and (marked := splits.get("val")):  # A column says which rows.
+            validated = np.unique(marked.data.sources()[marked.rows.array()]).tolist()
+            inputs.refuse_partial_validation(found["train"], validated)
         for split, own in files.items():
             sources = found[split].sources if split == "train" else [0] * len(own)
             corpora = groupby(zip(sources, own, strict=True), lambda pair: pair[0])

@@ -56,6 +56,8 @@ def test_an_unknown_field_or_file_is_named(tokenizer, tmp_path_factory, place, n
         ("part", ["train"] * 5 + ["test"], "'part'.*hold rows out"),
         ("loss_mask", [[1, 0]] * 6, "'loss_mask'"),
         ("exclude", [1, 0] * 3, "'exclude'"),
+        ("Loss Mask", [[1, 0]] * 6, "'Loss Mask'"),
+        ("doNotUse", [1, 0] * 3, "'doNotUse'"),
     ],
 )
 def test_a_column_that_changes_what_is_learned_is_refused(tokenizer, column, values, message):

@@ -88,3 +88,16 @@ def test_every_corpus_must_bring_validation_data_if_one_does(tmp_path):
         TokenDataModule(corpora, 4, weights=[1, 1]).prepare_data()
     np.save(tmp_path / "b/val", corpus(1, 40))
     assert TokenDataModule(corpora, 4, weights=[1, 1]).report.counts == {"train": 20, "val": 20}
+
+
+def test_so_must_it_if_a_column_marks_that_data():
+    def rows(word, *splits):
+        return [{"text": f"{word} {n}", "split": split} for n, split in enumerate(splits * 5)]
+
+    def prepared(*splits):
+        corpora = [rows("hello", "train", "val"), rows("what", *splits)]
+        return TokenDataModule(corpora, 4, usual_tokenizer(), weights=[1, 1]).parts
+
+    assert "val" in prepared("train", "val")
+    with pytest.raises(DataError, match="has none"):
+        prepared("train")

@@ -29,6 +29,14 @@ def test_the_models_vocabulary_is_checked_before_the_first_step():
         quiet_trainer(max_steps=1).fit(CausalLM(config=tiny_llama(50)), in_order(np.arange(64)))
 
 
+def test_a_smaller_judge_beside_the_model_does_not_limit_the_ids():
+    module = CausalLM(config=tiny_llama(64))
+    module.judge = CausalLM(config=tiny_llama(50)).model
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(module, in_order(np.arange(64)))
+    assert trainer.global_step == 1
+
+
 def test_the_recipe_learns_from_a_config_and_goes_on_from_its_own_output(
     tokenizer, tmp_path, monkeypatch
 ):
