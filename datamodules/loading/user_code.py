@@ -128,12 +128,8 @@ def held_by(
     """The wanted objects within reach of `owner`, each once, the nearest first.
 
     Attributes, small collections, and the closures and globals of the user's functions are
-    searched. No property or other code of the user's is run.
-
-    Args:
-        owner: Where the search begins.
-        is_wanted: A wanted object is not searched further.
-        enters: Whether to search within an object.
+    searched, if `enters` allows it. A wanted object is not searched further, and no property or
+    other code of the user's is run.
     """
     found, seen, waiting = [], {id(owner): owner}, deque([owner])
     while waiting:

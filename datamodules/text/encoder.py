@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from datamodules.cache import ranges
 from datamodules.errors import DataError
 from datamodules.text.tokenizer import backend_json, tokenizer_fingerprint
 
@@ -44,9 +45,7 @@ class BatchEncoder:
     fastokens does the work where it gives the reference's ids, which is checked on awkward text
     at the start and on a sample of every batch. Both libraries use all cores and release the GIL.
 
-    Args:
-        tokenizer: The reference.
-        expected_characters: About how much text will come, if that is known.
+    `expected_characters` is about how much text will come, if that is known.
     """
 
     def __init__(self, tokenizer: Any, expected_characters: int = 0) -> None:
@@ -263,8 +262,7 @@ def _with_one_regex(rules: dict[str, Any]) -> dict[str, Any]:
 def token_widths(rules: dict[str, Any]) -> np.ndarray | None:
     """For each id, the number of characters that begin in the token, which spares offsets.
 
-    Args:
-        rules: A tokenizer.json. None is returned if it routinely adds or removes text.
+    It is None for a tokenizer.json that routinely adds or removes text.
     """
     model, added = rules["model"], rules["added_tokens"]
     splitter = rules["pre_tokenizer"] or {}
@@ -355,8 +353,7 @@ class WordEncoder:
             numbers = np.fromiter(map(self._numbers.__getitem__, words), np.int64, len(words))
             ids, ends, token_bounds, text_bounds = self._known
         firsts, counts = token_bounds[numbers], np.diff(token_bounds)[numbers]
-        bounds = np.concatenate([[0], np.cumsum(counts)])
-        positions = np.arange(bounds[-1]) + np.repeat(firsts - bounds[:-1], counts)
+        positions, bounds = ranges(firsts, counts), np.append(0, np.cumsum(counts))
         word_ends = np.cumsum(np.diff(text_bounds)[numbers])
         token_ends = ends[positions] + np.repeat(word_ends - text_bounds[numbers + 1], counts)
         stops = bounds[np.cumsum([len(some) for some in by_text], dtype=np.int64)]

@@ -42,7 +42,6 @@ class Inputs:
     """The data of a DataModule for text. Without weights, all of `data` is one source.
 
     Args:
-        data: The main data.
         weights: For each source in `data`, its share of an epoch.
         others: What was given for each other split, or None.
         adapt: Applied to each source, and to the data of each other split.
@@ -93,11 +92,7 @@ class Inputs:
     ) -> ByQuota:
         """An epoch of the usual length, drawn from the sources by their weights.
 
-        Args:
-            rows: The training rows.
-            sources: The source of every row.
-            shuffle: Otherwise the drawn rows come in ascending order.
-            samples: How many each source has, if a row packs several.
+        `sources` has that of every row. `samples` is how many each has, if a row packs several.
         """
         assert self.weights is not None
         sizes = rows.count_by(sources, len(self.weights))

@@ -241,7 +241,6 @@ class TextStore:
         noun: What messages call a record.
         folder: The cache entry, whose path changes whenever the tokens do.
         details: What the builder returned.
-        names: Each row's name.
     """
 
     noun: ClassVar[str]
@@ -373,7 +372,6 @@ def usable_records(
         cells: What read their split columns.
         identities: Says what to do about copies, given the hashes and groups of a store's rows.
         advice: Gives options of `Report.add` for a kind of problem. By default it is dropped.
-        report: It is told.
     """
     # The main data may be token ids, and then only the evaluation data has stores.
     main, columns, marked = stores.get("train"), SplitColumns(), set()

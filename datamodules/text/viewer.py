@@ -21,10 +21,8 @@ class TextViewer(Viewer):
     """A split's data is a `TextStore`, or has its `noun`, `address`, `sequences` and `measures`.
 
     Args:
-        items: The splits.
         tokenizer: None where there are only ids.
         limit: The argument that bounds a sequence's length, and its value.
-        highlights_loss: Whether only some of a text has loss.
         pictures: The `PictureStore`, if the texts have pictures.
     """
 

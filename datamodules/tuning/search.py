@@ -93,9 +93,7 @@ class Trial:
             while count % burst or time.perf_counter() - start < seconds:
                 next(batches)
                 count += 1
-            if (device := datamodule.checked_settings.device).type == "cuda":
-                torch.cuda.synchronize(device)
-            self.rates.append(count / (time.perf_counter() - start))
+            self.rates.append(count / (_now(datamodule.checked_settings.device) - start))
             self.memory = self.memory or _memory_with_workers()
 
 

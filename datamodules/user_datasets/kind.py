@@ -276,17 +276,12 @@ def _normalises(operations: Iterable[Augmentation]) -> bool:
 
 
 def _indexed(name: str, data: Any) -> Any:
-    if hasattr(data, "iloc") or (isinstance(data, Mapping) and 0 not in data):
+    has_index = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    is_keyed = hasattr(data, "iloc") or (isinstance(data, Mapping) and 0 not in data)
+    if not has_index or is_keyed or isinstance(data, str | bytes):
         raise DataError(
-            f"{name} is a {type(data).__name__}, whose index gives no sample. Pick one split of "
-            "it, or give tables and arrays to MemmapDataModule."
-        )
-    if isinstance(data, str | bytes) or not (
-        hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    ):
-        raise DataError(
-            f"{name} must be a Dataset with a length and an index, or an IterableDataset, "
-            f"not a {type(data).__name__}."
+            f"{name} must be a Dataset whose index gives a sample, or an IterableDataset, not a "
+            f"{type(data).__name__}. Pick one split of a dict, and give tables to MemmapDataModule."
         )
     return data
 

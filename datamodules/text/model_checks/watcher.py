@@ -186,11 +186,9 @@ def language_models(module: nn.Module) -> list[Any]:
 
 
 class CallChecker:
-    """Hooks the module's models until it is closed.
+    """Hooks the models of a module that is about to get `batch`, until it is closed.
 
     Args:
-        module: It is about to get the batch.
-        batch: One of ours.
         has_neighbours: Whether some row of the batch has several sequences.
         may_probe: Whether models may be run. Under FSDP, all ranks must do so at the same batch.
 
