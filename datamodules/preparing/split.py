@@ -105,7 +105,7 @@ def hold_out_validation(
         if whole.identities is None or whole.identities.groups is None:
             return train, val
     if between := len(whole.rows) - len(train.rows) - len(val.rows):
-        report.note(f"{between:,} samples overlap the validation split, and are not trained on.")
+        report.note(f"{between:,} samples overlap both training and validation, and are left out.")
     return without_leaks(train, val, advice, report), val
 
 

@@ -67,7 +67,8 @@ def _splits_and_paths(
     paths = [folder.parts[len(wrapper) :] for folder in folders]
     split_of = _split_folders(os.path.join(root, *wrapper), paths, classes, labelled)
     if not split_of:
-        return [("train", folder.parts) for folder in folders]
+        splits = _splits_inside_classes(paths)
+        return [(split, folder.parts) for split, folder in zip(splits, folders, strict=True)]
     others = "train" if labelled and "train" not in split_of.values() else None
     return [
         (split_of[path[0]], path[1:]) if path and path[0] in split_of else (others, path)
@@ -100,6 +101,14 @@ def _split_folders(
             "classes=."
         )
     return {}
+
+
+def _splits_inside_classes(paths: list[Parts]) -> list[str]:
+    """Each path's split, as in "cat/test". Such a folder counts only if there is a "cat/train"."""
+    named = [split_named(path[1]) if len(path) > 1 else None for path in paths]
+    if "train" not in named:
+        return ["train"] * len(paths)
+    return [split or "train" for split in named]
 
 
 def _class_names(

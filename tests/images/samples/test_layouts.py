@@ -47,6 +47,16 @@ def test_split_folders_are_recognised(tmp_path, folders):
         assert names_in(dm, split) == inside(folder)
 
 
+def test_split_folders_may_lie_inside_the_classes(tmp_path):
+    held_out = {"cat/test/1.png": "cat", "dog/test/1.png": "dog"}
+    dm = plain(write(tmp_path / "pets", "cat/train/1.png", "dog/train/1.png", *held_out))
+    assert labels_in(dm) == {"cat/train/1.png": "cat", "dog/train/1.png": "dog"}
+    assert labels_in(dm, "test") == held_out
+    assert "'test' for test" in str(dm.report)
+    things = write(tmp_path / "things", "vehicle/train/1.png", "vehicle/car/1.png", "pet/cat/1.png")
+    assert plain(things).report.counts == {"train": 3}
+
+
 def test_separate_paths_share_one_numbering(tmp_path):
     write(tmp_path, "x/a/1.png", "x/b/1.png", "x/c/1.png", "x/held/b/1.png", "x/held/c/1.png")
     dm = plain(tmp_path / "x", val=tmp_path / "x/held")
