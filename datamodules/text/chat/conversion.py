@@ -18,10 +18,9 @@ import xxhash
 from datamodules.errors import SampleError
 from datamodules.readers.json_rows import Chunk, Unreadable, as_json_line
 from datamodules.readers.origins import Origin
-from datamodules.sources.ledger import Ledger
-from datamodules.text.chat.formats.chat import UNWANTED_ROW, BadChat, show_row
+from datamodules.text.chat.formats.chat import BadChat, show_row
 from datamodules.text.chat.formats.fields import Reading
-from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.inputs import Found
 from datamodules.text.split_cells import SplitCells
 
@@ -58,13 +57,13 @@ class _WatchedRow(dict[str, Any]):
 
 
 class Converter:
-    """The function's results wait in one temporary file, until this is closed."""
+    """The function's results wait in one temporary file, until this is closed.
 
-    def __init__(
-        self, convert: Callable[[Any], Any], rows: RowFormat, cells: SplitCells, ledger: Ledger
-    ) -> None:
-        self._convert, self._known_columns = convert, rows.known_columns
-        self._decides_split, self._reading = cache(cells.uses), Reading(ledger)
+    `reading` accounts for the columns that the function neither reads nor passes on.
+    """
+
+    def __init__(self, convert: Callable[[Any], Any], rows: RowFormat, cells: SplitCells) -> None:
+        self._convert, self._decides_split, self.reading = convert, cache(cells.uses), Reading(rows)
         self._file = tempfile.SpooledTemporaryFile(max_size=1 << 16)  # noqa: SIM115
 
     def close(self) -> None:
@@ -76,7 +75,7 @@ class Converter:
 
     def _converted_origin(self, origin: Origin) -> Origin:
         stamp, starts = xxhash.xxh3_128(), []
-        for chunk in origin.chunks(self._known_columns):
+        for chunk in origin.chunks(self.reading.format.known_columns):
             rows = list(chunk)
             results = [self._converted_row(row, origin.namer(number)) for number, row in rows]
             saved = pickle.dumps(Chunk([number for number, _ in rows], results))
@@ -103,15 +102,14 @@ class Converter:
                 "To leave a row out, return None."
             ) from error
         if result is None:
-            return BadChat("convert returned None", UNWANTED_ROW)
+            return BadChat("convert returned None", "left out by convert")
         if type(row) is dict:
-            reading = self._reading
+            reading = self.reading
             reading.item = item
             reading.ledger.ignored.update(reading.ledger.ignore & row.keys())
             if kept := {name: value for name, value in row.items() if self._decides_split(name)}:
                 result = {"messages": result} if isinstance(result, list) else result
                 result = kept | result if isinstance(result, dict) else result
-            # The reader accounts for the columns that are passed on, even if they were not read.
             passed_on = result if isinstance(result, dict) else ()
             unread = {name: value for name, value in given.unread.items() if name not in passed_on}
             reading.close(unread, "column")

@@ -9,12 +9,8 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.preparing.report import Action, Report
 from datamodules.preparing.split_data import SplitData
-from datamodules.text.chat.formats import chat
-from datamodules.text.chat.preparation import EMPTY_REPLY
 from datamodules.text.chat.store import ChatStore, PairStore
-from datamodules.text.chat.templates.formatter import FLAGS, REFUSED, REMARK_BITS, REMARKS
-from datamodules.text.chat.templates.masking import UNMASKABLE
-from datamodules.text.chat.tokens import TOO_LONG
+from datamodules.text.chat.templates.formatter import CHANGES, FLAGS, REMARK_BITS
 from datamodules.text.store import report_rows
 
 CONTRADICTORY, LENGTH_BIAS = "contradictory", "length bias"
@@ -22,17 +18,17 @@ CONTRADICTORY, LENGTH_BIAS = "contradictory", "length bias"
 _ANOTHER_TEMPLATE = "Fix the chats, or pass another template with chat_template=."
 _PROMPTS_ALONE = "To predict on prompts alone, pass them as predict=."
 _REMEDIES = {
-    chat.UNFINISHED: "Generate the replies again, with room to finish.",
-    chat.NO_REPLY: f"Each row needs a reply. {_PROMPTS_ALONE}",
-    chat.UNMATCHED: "Give each row as many <image> marks, or image parts, as pictures.",
-    chat.BAD_PICTURE: "Paths start from the data file's folder. Fix them, or use convert=.",
-    EMPTY_REPLY: "Check the reply column, or keep them with clean=False.",
-    TOO_LONG: "Raise max_length, or accept the loss with max_lost=1.",
-    REFUSED: _ANOTHER_TEMPLATE,
-    UNMASKABLE: _ANOTHER_TEMPLATE,
+    "unfinished reply": "Generate the replies again, with room to finish.",
+    "no reply": f"Each row needs a reply. {_PROMPTS_ALONE}",
+    "unmatched pictures": "Give each row as many <image> marks, or image parts, as pictures.",
+    "unreadable picture": "Paths start from the data file's folder. Fix them, or use convert=.",
+    "empty reply": "Check the reply column, or keep them with clean=False.",
+    "too long": "Raise max_length, or accept the loss with max_lost=1.",
+    "refused by the template": _ANOTHER_TEMPLATE,
+    "unmaskable": _ANOTHER_TEMPLATE,
 }
 # The data or the arguments say to leave these out, so they may be most of the rows.
-_REQUESTED = (chat.MARKED_BAD, chat.UNWANTED_ROLE, chat.UNWANTED_ROW)
+_REQUESTED = ("marked bad", "unwanted role", "left out by convert")
 _LEAST_BIASED_SHARE = 0.65
 # Chance alone seldom takes a count further than this from a half, in standard deviations.
 _LEAST_DEVIATIONS = 3
@@ -41,19 +37,19 @@ _MOST_LISTED = 20
 
 def advice(kind: str, max_lost: float) -> dict[str, Any]:
     """What the report is told with the rows that are dropped for this kind of problem."""
-    requested = kind in _REQUESTED or (kind == TOO_LONG and max_lost > 0.5)
+    requested = kind in _REQUESTED or (kind == "too long" and max_lost > 0.5)
     return {"requested": requested, "remedy": _REMEDIES.get(kind, "")}
 
 
 def refuse_unknown_origins(store: ChatStore) -> None:
     """A stray row is dropped, but a file of another shape must not vanish among the others."""
-    if chat.UNKNOWN_COLUMNS in store.details["problems"]:
-        is_unknown, origins = store.has_problem(chat.UNKNOWN_COLUMNS), store.origins()
+    if "unknown columns" in store.details["problems"]:
+        is_unknown, origins = store.has_problem("unknown columns"), store.origins()
         is_mostly_unknown = 2 * np.bincount(origins, is_unknown) > np.bincount(origins)
         for row in np.flatnonzero(is_unknown & is_mostly_unknown[origins])[:1]:
             raise DataError(
                 f"{printable(store.names[row])} has unknown columns: "
-                f"{store.reason(chat.UNKNOWN_COLUMNS, row)}. {_PROMPTS_ALONE}"
+                f"{store.reason('unknown columns', row)}. {_PROMPTS_ALONE}"
             )
 
 
@@ -79,7 +75,7 @@ def report_changes(part: SplitData[ChatStore], split: str, max_lost: float, repo
     for remark, bit in REMARK_BITS.items() if remarks.any() else ():
         action: Action = "flagged" if remark in FLAGS else "changed"
         marked = rows[remarks & bit > 0]
-        report_rows(report, remark, split, part, marked, REMARKS[remark], action=action)
+        report_rows(report, remark, split, part, marked, (CHANGES | FLAGS)[remark], action=action)
     is_counted = store.records_of(split) & (store.table["problem"] != 0)
     is_counted[rows] = True
     _account_for_tokens(store, is_counted, split, max_lost, report)

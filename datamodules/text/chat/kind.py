@@ -32,14 +32,14 @@ from datamodules.sources.ledger import Ledger
 from datamodules.text.chat import findings
 from datamodules.text.chat.arguments import ChatArguments
 from datamodules.text.chat.conversion import Converter
-from datamodules.text.chat.formats.fields import combined
-from datamodules.text.chat.formats.layouts import RowFormat, check_fields
+from datamodules.text.chat.formats.fields import check_fields, combined
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.pictures import as_plain_data
 from datamodules.text.chat.preparation import ChatBuilder, PairBuilder, Variants
 from datamodules.text.chat.sources import ChatSource, PackedChats, PairSource
 from datamodules.text.chat.store import ChatStore, PairStore, join_by_pictures
 from datamodules.text.chat.templates.formatter import FLAGS, TrainOn
-from datamodules.text.chat.templates.rendering import unread_variables
+from datamodules.text.chat.templates.rendering import variables_read
 from datamodules.text.chat.tokens import Overlong
 from datamodules.text.chat.vocabulary import ChatVocabulary, template_date
 from datamodules.text.inputs import Inputs, distinct_or_numbered
@@ -186,8 +186,9 @@ class Chats(Kind):
         if self.packing and not self.reads_pairs:
             packed = self._pack("train", train)
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
-        for name in unread_variables(vocabulary.templates, self.chat_template_kwargs):
-            yield f"chat_template_kwargs has {name!r}, which the template never reads."
+        for name in self.chat_template_kwargs:
+            if all(name not in variables_read(one) for one in vocabulary.templates.values()):
+                yield f"chat_template_kwargs has {name!r}, which the template never reads."
         if vocabulary.templates and not vocabulary.single_token_ids(self.stop_tokens):
             yield f"The template's stop, {self.stop_tokens[0]}, is not one token of this tokenizer."
 
@@ -238,9 +239,10 @@ class Chats(Kind):
             return self._plain(self._convert(row))
 
         found = self._inputs.find(settings.cache, ledger, finder, names)
-        with closing(Converter(convert, row_format, cells, ledger)) as converter:
+        with closing(Converter(convert, row_format, cells)) as converter:
             if self._convert is not None:
                 found = {split: converter.apply(own) for split, own in found.items()}
+                ledger.merge(converter.reading.ledger.state())
             pictures = None
             if self._processor:
                 from datamodules.text.chat.pictures.store import open_pictures  # A slow import.

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from augment import TextAugmentation
 from datamodules.cache import Draft, digest
@@ -16,21 +16,13 @@ from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
 from datamodules.readers.json_rows import TOO_DEEP, Chunk
 from datamodules.readers.origins import Namer, Origin
-from datamodules.text.chat.formats.chat import (
-    MALFORMED,
-    NO_REPLY,
-    PICTURE,
-    BadChat,
-    Chat,
-    Message,
-    TokenisedChat,
-)
+from datamodules.text.chat.formats.chat import PICTURE, BadChat, Chat, Message, TokenisedChat
 from datamodules.text.chat.formats.fields import combined
-from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader
 from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.chat.store import SKETCHES, write_split_keys
-from datamodules.text.chat.templates.formatter import REFUSED, ChatFormatter, Formatted, TrainOn
+from datamodules.text.chat.templates.formatter import ChatFormatter, Formatted, TrainOn
 from datamodules.text.chat.templates.rendering import NO_TEMPLATE
 from datamodules.text.chat.templates.samples import samples_of
 from datamodules.text.chat.tokens import (
@@ -50,10 +42,8 @@ from datamodules.text.store import IDS, LOSS, Block, Problem, StoreBuilder
 if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
 
-EMPTY_REPLY = "empty reply"
-
 # Raise it when the same settings would give other tokens or masks.
-_VERSION = 12
+_VERSION = 13
 _MOST_CHARACTERS_PER_TOKEN = 16
 
 
@@ -177,9 +167,9 @@ class ChatBuilder(StoreBuilder):
             return
         chat, gist = self._checked(chat, split)
         if self.pictures and chat.pictures:
-            chat = chat._replace(pictures=self.pictures.find(chat.pictures, namer))
+            found = tuple(self.pictures.find(source, namer) for source in chat.pictures)
             # The same words about another picture are another example.
-            gist = f"{gist[0]} {chat.pictures[0].identity}", "", ""
+            chat, gist = chat._replace(pictures=found), (f"{gist[0]} {found[0].identity}", "", "")
         identity = rows.add(self._samples(chat), gist)
         if self.variants and split == TRAIN:
             count = 0
@@ -220,17 +210,17 @@ class ChatBuilder(StoreBuilder):
                     for call in message["tool_calls"]:
                         reply += f" {call['function']['arguments']}"
                 elif self.clean and (not reply or reply.isspace()):
-                    raise BadChat("an assistant turn has no text and no tool call", EMPTY_REPLY)
+                    raise BadChat("an assistant turn has no text and no tool call", "empty reply")
                 replies.append(reply)
         if not replies:
-            raise BadChat("it has no assistant turn to train on", NO_REPLY)
+            raise BadChat("it has no assistant turn to train on", "no reply")
         opening = prompts[0].strip() if prompts else repr(chat.messages)
         return chat, (opening, " ".join(prompts), " ".join(replies))
 
     def _checked_tokens(self, chat: TokenisedChat, item: str) -> TokenisedChat:
         (ids, has_loss), limit = chat, self._encoder.id_limit
         if not has_loss[1:].any():
-            raise BadChat("none of its tokens has loss", NO_REPLY)
+            raise BadChat("none of its tokens has loss", "no reply")
         for wrong in ids[(ids < 0) | (ids >= limit)][:1]:
             raise DataError(
                 f"{printable(item)} has the id {wrong} in its input_ids, but the tokenizer's ids "
@@ -262,7 +252,7 @@ class ChatBuilder(StoreBuilder):
 
     @cached_property
     def _tokeniser(self) -> ChatTokeniser:
-        control_tokens = self._formatter.control_tokens if self._formatter else []
+        control_tokens = self._formatter.usual.control.tokens if self._formatter else []
         return ChatTokeniser(self._encoder, control_tokens, self.max_length, self.overlong)
 
 
@@ -277,16 +267,15 @@ class PairBuilder(ChatBuilder):
     def _add(
         self, rows: Rendered, reader: ChatReader, record: Any, split: int, namer: Namer, number: int
     ) -> None:
-        *sides, prompt_hash = reader.read_pair(record, namer(number))
-        (chosen, gist), (rejected, _) = (self._checked(chat, split) for chat in sides)
+        chosen, rejected, prompt = reader.read_pair(record, namer(number))
+        (chosen, gist), (rejected, _) = self._checked(chosen, split), self._checked(rejected, split)
         better, worse = self._samples(chosen), self._samples(rejected)
         if len(better) + len(worse) > 2:
-            raise BadChat(
-                "it has several replies on a side, and the template rewrites them", REFUSED
-            )
+            reason = "it has several replies on a side, and the template rewrites them"
+            raise BadChat(reason, "refused by the template")
         rows.add(better, gist)
         rows.add(worse, NO_GIST)
-        rows.prompts.append(prompt_hash)
+        rows.prompts.append(xxh3_64_intdigest(prompt.encode()))
 
     def _add_problem(self, rows: Rendered, problem: Problem) -> None:
         rows.prompts.append(0)
@@ -307,4 +296,4 @@ def _problem(error: Exception) -> Problem:
     if isinstance(error, BadChat):
         return error.kind, str(error)[:1000]
     is_deep = isinstance(error, RecursionError)
-    return MALFORMED, TOO_DEEP if is_deep else "it holds half a surrogate pair"
+    return "malformed", TOO_DEEP if is_deep else "it holds half a surrogate pair"

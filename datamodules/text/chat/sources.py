@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -159,46 +160,22 @@ def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     rows = np.empty(len(lengths), np.int64)
-    open_rows = _OpenRows()
-    num_rows = 0
+    # The rows that are not full, in groups, by the room left in them and then the newest first.
+    open_rows: list[tuple[int, int, np.ndarray]] = []
+    num_rows, ages = 0, count(0, -1)
     for waiting in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
         while len(waiting):
             length = int(lengths[waiting[0]])
-            room = open_rows.least_room(length)
-            per_row = min((room or capacity) // length, len(waiting))
+            at = bisect_left(open_rows, (length,))
+            room, _, group = open_rows.pop(at) if at < len(open_rows) else (capacity, 0, None)
+            per_row = min(room // length, len(waiting))
             wanted = len(waiting) // per_row
-            if room:
-                chosen = open_rows.take(room, wanted)
-            else:
-                chosen = np.arange(num_rows, num_rows + wanted)
-                num_rows += wanted
+            if group is None:
+                group, num_rows = np.arange(num_rows, num_rows + wanted), num_rows + wanted
+            chosen = group[:wanted]
             placed = len(chosen) * per_row
-            rows[waiting[:placed]] = np.repeat(chosen, per_row)
-            waiting = waiting[placed:]
-            open_rows.put((room or capacity) - per_row * length, chosen)
+            rows[waiting[:placed]], waiting = np.repeat(chosen, per_row), waiting[placed:]
+            for left, some in ((room, group[wanted:]), (room - per_row * length, chosen)):
+                if left and len(some):
+                    insort(open_rows, (left, next(ages), some))
     return rows
-
-
-class _OpenRows:
-    """The rows that are not full, by the room left in them."""
-
-    def __init__(self) -> None:
-        self._rooms: list[int] = []
-        self._groups: dict[int, list[np.ndarray]] = {}
-
-    def least_room(self, needed: int) -> int | None:
-        at = bisect_left(self._rooms, needed)
-        return self._rooms[at] if at < len(self._rooms) else None
-
-    def put(self, room: int, rows: np.ndarray) -> None:
-        if room and len(rows):
-            if room not in self._groups:
-                insort(self._rooms, room)
-            self._groups.setdefault(room, []).append(rows)
-
-    def take(self, room: int, at_most: int) -> np.ndarray:
-        rows = self._groups[room].pop()
-        if not self._groups[room]:
-            del self._groups[room], self._rooms[bisect_left(self._rooms, room)]
-        self.put(room, rows[at_most:])
-        return rows[:at_most]

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from datamodules.loading.hashing import hash_numbers
 from datamodules.preparing.split_columns import SPLITS
-from datamodules.text.chat.formats.chat import EQUAL_REPLIES, TokenisedChat
+from datamodules.text.chat.formats.chat import TokenisedChat
 from datamodules.text.chat.store import CHAT_ROW, PAIR_ROW, PICTURES, SKETCHES
 from datamodules.text.chat.templates.control_tokens import DisguisedEncoder
 from datamodules.text.chat.templates.formatter import REMARK_BITS, Formatted
@@ -23,7 +23,6 @@ Overlong = Literal["truncate", "drop"]
 Gist = tuple[str, str, str]
 NO_GIST = "", "", ""
 
-TOO_LONG = "too long"
 TRAIN, PREDICT = SPLITS.index("train"), SPLITS.index("predict")
 
 _FACTS = ("number", "identity", "opening", "remarks", "variant", "part")
@@ -84,7 +83,7 @@ class Rendered:
             if sample.disguised:
                 self.disguised[row] = sample.disguised
             if sample.pictures:
-                self.pictures[row] = [(p.number, *span) for p, span in sample.pictures]
+                self.pictures[row] = [(p.number, at.start, at.end) for p, at in sample.pictures]
             if self._notes_reply_ends:
                 self.reply_ends[row] = [reply.end for reply in sample.replies]
             bits = sum(REMARK_BITS[remark] for remark in set(remarks)) if remarks else 0
@@ -167,7 +166,7 @@ class ChatTokeniser:
             table["full_length"][row] += math.ceil(characters * tokens_per_character)
             table["cut_tokens"][row] += math.ceil(with_loss * tokens_per_character)
         what = "it is longer than" if self._overlong == "drop" else "its prompt fills"
-        too_long = TOO_LONG, f"{what} max_length={self._max_length}"
+        too_long = "too long", f"{what} max_length={self._max_length}"
         problems = dict.fromkeys(np.flatnonzero(table["length"] == 0).tolist(), too_long)
         shown = (some for row, some in chunk.pictures.items() if table["pictures"][row])
         arrays = {
@@ -303,9 +302,9 @@ def as_pairs(sides: Block, chunk: Rendered) -> Block:
     for pair in np.flatnonzero((chosen["length"] == rejected["length"]) & ~may_be_equal).tolist():
         if np.array_equal(*ids[ends[pair] - table["length"][pair] : ends[pair]].reshape(2, -1)):
             if chosen["identity"][pair] == rejected["identity"][pair]:
-                problems[pair] = EQUAL_REPLIES, "the template gives both replies the same text"
+                problems[pair] = "equal replies", "the template gives both replies the same text"
             else:
-                problems[pair] = TOO_LONG, "its replies differ only after max_length"
+                problems[pair] = "too long", "its replies differ only after max_length"
     problems |= {row // 2: why for row, why in sorted(sides.problems.items(), reverse=True)}
 
     arrays = sides.arrays | {SKETCHES: chunk.sketches[::2]}
@@ -313,7 +312,7 @@ def as_pairs(sides: Block, chunk: Rendered) -> Block:
         stays = np.repeat(~np.isin(np.arange(len(table)), list(problems)), table["length"])
         arrays |= {name: arrays[name][stays] for name in (IDS, LOSS)}
     for pair, (kind, _) in problems.items():
-        table["cut_tokens"][pair] += table["loss_tokens"][pair] * (kind == TOO_LONG)
+        table["cut_tokens"][pair] += table["loss_tokens"][pair] * (kind == "too long")
         table["length"][pair] = table["loss_tokens"][pair] = table["lengths"][pair] = 0
     return Block(table, arrays, problems, sides.account)
 

@@ -4,7 +4,7 @@ import ast
 import json
 import reprlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,24 @@ from datamodules.common.plain_text import printable
 from datamodules.readers.json_rows import TOO_DEEP
 
 Message = dict[str, Any]
-
-# The kinds under which readers drop a row.
-MALFORMED, UNKNOWN_COLUMNS, NO_REPLY = "malformed", "unknown columns", "no reply"
-MARKED_BAD, UNFINISHED = "marked bad", "unfinished reply"
-UNWANTED_ROLE, UNWANTED_ROW = "unwanted role", "left out by convert"
-UNMATCHED, BAD_PICTURE = "unmatched pictures", "unreadable picture"
-EQUAL_REPLIES, NO_SHARED_PROMPT = "equal replies", "no shared prompt"
+# The issues for which a row is dropped.
+Issue = Literal[
+    "malformed",
+    "unknown columns",
+    "no reply",
+    "empty reply",
+    "unfinished reply",
+    "marked bad",
+    "unwanted role",
+    "left out by convert",
+    "unmatched pictures",
+    "unreadable picture",
+    "equal replies",
+    "no shared prompt",
+    "refused by the template",
+    "unmaskable",
+    "too long",
+]
 
 # In a message's text, it stands for a picture. Unicode sets it aside for programs' internal use.
 PICTURE = "\ufdd2"
@@ -74,18 +85,10 @@ class TokenisedChat(NamedTuple):
     has_loss: np.ndarray
 
 
-class Pair(NamedTuple):
-    """Two chats that begin alike, and a hash of the texts that they share."""
-
-    chosen: Chat
-    rejected: Chat
-    prompt_hash: int
-
-
 class BadChat(Exception):
     """One row cannot be used. It is dropped and reported under `kind`."""
 
-    def __init__(self, reason: str, kind: str = MALFORMED) -> None:
+    def __init__(self, reason: str, kind: Issue = "malformed") -> None:
         super().__init__(reason)
         self.kind = kind
 

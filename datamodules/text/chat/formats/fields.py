@@ -5,51 +5,20 @@ on workers, so each chunk gives an account as JSON, and `check_fields` judges th
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from datamodules.common.names import column_key
-from datamodules.common.plain_text import printable
+from datamodules.common.plain_text import printable, some
 from datamodules.errors import DataError
 from datamodules.sources.ledger import Ledger
-from datamodules.text.chat.formats.chat import UNWANTED_ROLE, BadChat, as_switch, is_empty, show_row
+from datamodules.text.chat.formats.chat import BadChat, as_switch, is_empty, show_row
+from datamodules.text.chat.formats.names import LONGEST_TAG, RowFormat, meaning_of
 from datamodules.text.chat.formats.pictures import PictureReader
 
 Account = dict[str, Any]
 
-# With 0 or false, these say "do not train on this". They are the marks of OpenAI, slime,
-# LLaMA-Factory, ms-swift, verl and axolotl.
-LOSS_MARKS = (
-    *("weight", "loss", "step_loss_mask", "loss_weight", "loss_scale", "loss_mask"),
-    *("sample_weight", "train", "training", "trainable"),
-)
-# These columns describe a row and are no part of its chat, so they may vary. So may an id.
-METADATA = (
-    *("metadata", "meta", "usage", "usage_metadata", "system_fingerprint", "tool_choice"),
-    *("timestamp", "created", "created_at", "url", "tags"),
-)
-# These may vary too, as long as they hold short names: a "source" could be a text to translate.
-TAGS = ("source", "dataset", "category", "model", "language", "lang", "license")
-LONGEST_TAG = 64
-
-_ID = re.compile(r"(?i:(.*[\s_.-])?(id|idx|uid|uuid|index|hash))|.*[a-z]I[dD]")
-# The names below are matched as `column_key` spells them.
-_NAME_PATTERNS = {
-    "media": r"(input|output)?(image|img|picture|photo|screenshot|audio|video|attachment"
-    r"|pixelvalue)s?(url|uri|path|file|filename|name|base64|b64|bytes|data|list)?s?\d*",
-    "mark": "|".join(map(column_key, LOSS_MARKS)) + "|(use|is|should)(for)?train(ing)?",
-    "label": "label|ktotag",
-    "mask": r"(do)?no?t?(train|loss)|skip(train(ing)?|loss)?|exclude[d]?|ignored?|(is)?mask(ed|s)?"
-    r"|train(ing)?details?|(loss|turn|message)(weights|masks)|weights|(assistant|completion)masks?",
-    "earlier turns": "previousresponseid|cachedcontent",
-    "verdict": r"(overall|human)?(labels?|winner.*|prefer.*|better.*|safer.*|choice|verdict|vote)",
-    "metadata": "|".join(map(column_key, METADATA)),
-    "tag": "|".join(TAGS),
-}
 _MEDIA_FILE = re.compile(r"data:(image|audio|video)/|\S+\.(jpe?g|png|webp|wav|mp3|flac|mp4)$", re.I)
 _NUMBER = re.compile(r"\s*([-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?|true|false)\s*", re.I | re.A)
 _ONLY_TEXT = (
@@ -58,31 +27,35 @@ _ONLY_TEXT = (
 )
 
 
-@dataclass
 class Reading:
     """The settings and the findings of one pass over rows.
 
-    Attributes:
-        ledger: Takes the choices and the unused fields.
-        roles: What each role means; None drops the chats that have it.
-        named: The fields for which the user has named a column.
+    Args:
+        row_format: The user's arguments.
         template_reads: Whether the template reads a key of a message, given the role and the key.
         trains_prompts: Whether prompts have loss too.
+        takes_prompts: Whether a row may be a prompt with no reply, as in data to predict on.
         pictures: Reads pictures, if the model takes them.
+
+    Attributes:
         item: The name of the row that is being read.
         columns_met: The fields of `columns` whose column some row had.
         values: By unused column, the hashes of up to two different values, each with its row.
     """
 
-    ledger: Ledger
-    roles: Mapping[str, str | None] = field(default_factory=dict)
-    named: Collection[str] = ()
-    template_reads: Callable[[str, str], bool] = lambda role, key: False
-    trains_prompts: bool = False
-    pictures: PictureReader | None = None
-    item: str = "The row"
-    columns_met: set[str] = field(default_factory=set)
-    values: dict[str, dict[str, str]] = field(default_factory=dict)
+    def __init__(
+        self,
+        row_format: RowFormat | None = None,
+        template_reads: Callable[[str, str], bool] = lambda role, key: False,
+        trains_prompts: bool = False,
+        takes_prompts: bool = False,
+        pictures: PictureReader | None = None,
+    ) -> None:
+        self.format, self.template_reads = row_format or RowFormat(), template_reads
+        self.trains_prompts, self.takes_prompts = trains_prompts, takes_prompts
+        self.pictures, self.ledger, self.item = pictures, Ledger(self.format.ignore), "The row"
+        self.columns_met: set[str] = set()
+        self.values: dict[str, dict[str, str]] = {}
 
     def close(self, fields: Mapping[str, Any], sort: str) -> None:
         """Names the fields as unused, or refuses one that bears on what the model learns."""
@@ -95,23 +68,22 @@ class Reading:
 
     def ignores(self, kind: str) -> bool:
         """Whether `ignore` names this kind of part or item."""
-        if is_ignored := kind in self.ledger.ignore:
-            self.ledger.ignored.add(kind)
-        return is_ignored
+        return not self.ledger.open({kind: None})
 
     def role(self, name: Any) -> str:
         """What a message's role stands for."""
         if not isinstance(name, str):
             raise BadChat("a message has no role")
-        key = name if name in self.roles else name.strip().lower()
-        if key not in self.roles:
+        roles = self.format.roles
+        key = name if name in roles else name.strip().lower()
+        if key not in roles:
             raise self.error(
                 f"a message with the unknown role {name[:60]!r}. Say what it means with "
                 f"roles={{{name[:60]!r}: 'user'}}, or 'assistant', 'system' or 'tool'. "
                 "None drops its chats."
             )
-        if (role := self.roles[key]) is None:
-            raise BadChat(f"roles leaves out chats with {name!r} messages", UNWANTED_ROLE)
+        if (role := roles[key]) is None:
+            raise BadChat(f"roles leaves out chats with {name!r} messages", "unwanted role")
         return role
 
     def note_value(self, column: str, value: Any) -> None:
@@ -147,6 +119,26 @@ def combined(named_accounts: Iterable[tuple[str, Account]]) -> Account:
     return ledger.state() | {"columns_met": sorted(columns_met), "values": values}
 
 
+def check_fields(account: Account, row_format: RowFormat, ledger: Ledger) -> None:
+    """Refuses what needs the user's decision, and tells the ledger the rest."""
+    columns = row_format.columns
+    if absent := [name for field, name in columns.items() if field not in account["columns_met"]]:
+        others = account["unused"].get("column")
+        hint = f" The unused columns are {some(others, 20)}." if others else ""
+        raise DataError(f"columns names {absent}, which no row has. Check the spelling.{hint}")
+    if varying := [name for name, values in account["values"].items() if len(values) > 1]:
+        first, second = map(printable, account["values"][varying[0]].values())
+        if row_format.names_replies:
+            risk = "It may say which reply is better, or belong in the prompt. Use it with convert="
+        else:
+            risk = "The replies may depend on it. Put it into the chat with columns= or convert="
+        raise DataError(
+            f"{second} has the column {varying[0]!r:.100}, which differs from that of {first} and "
+            f"would be left out. {risk}, or pass ignore={sorted(row_format.ignore) + varying[:30]}."
+        )
+    ledger.merge(account)
+
+
 def _with_items(account: Account, change: Callable[[str], str]) -> Account:
     """The account with a change to the name of each row in it."""
     return account | {
@@ -156,16 +148,6 @@ def _with_items(account: Account, change: Callable[[str], str]) -> Account:
         }
         for key in ("unused", "values")
     }
-
-
-@lru_cache(maxsize=4096)
-def meaning_of(name: str) -> str | None:
-    """What the name of an unused field says about it: a key of `_NAME_PATTERNS`, or None."""
-    key = column_key(name)
-    for meaning, pattern in _NAME_PATTERNS.items():
-        if re.fullmatch(pattern, key):
-            return meaning
-    return "metadata" if _ID.fullmatch(name) else None
 
 
 def is_metadata(column: str, value: Any) -> bool:

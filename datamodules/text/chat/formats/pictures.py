@@ -5,14 +5,12 @@ import io
 import os
 import re
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 from datamodules.common.names import column_key
 from datamodules.sources.hub import is_instance
 from datamodules.text.chat.formats.chat import (
     PICTURE,
-    UNMATCHED,
     BadChat,
     Chat,
     as_list,
@@ -28,9 +26,8 @@ PICTURE_PARTS = ("image", "imageurl", "inputimage", "inlinedata")
 
 _COLUMN = re.compile(r"(image|img|picture|photo|screenshot)s?(url|path|file|filename|bytes)?s?")
 PICTURE_TAG = re.compile(r"<img>\s*([^<>\s][^<>\n]*)</img>")  # Qwen-VL writes paths into the text.
-_WRITTEN_MARK = "<image>"
 # A part that holds its picture has that picture's number between two reserved characters.
-_PLACE = re.compile(f"{_WRITTEN_MARK}|{PICTURE}(?:(\\d+)\ufdd3)?")
+_PLACE = re.compile(f"<image>|{PICTURE}(?:(\\d+)\ufdd3)?")
 _BASE64_KEYS = ("data", "base64", "bytes")
 _HOLDING_KEYS = (
     *("bytes", "image", "image_url", "source", "url", "path", "value", "inline_data", "inlineData"),
@@ -58,8 +55,8 @@ class PictureReader:
     def start_row(self, cells: dict[str, Any]) -> None:
         """Takes the column of pictures out of the row."""
         self.sources, self._num_in_column = [], 0
-        columns = [name for name in cells if _is_picture_column(name) and not is_empty(cells[name])]
-        if not columns:
+        columns = [name for name in cells if _COLUMN.fullmatch(column_key(name))]
+        if not (columns := [name for name in columns if not is_empty(cells[name])]):
             return
         value = cells.pop(min(columns, key=len))  # "image" rather than "image_path".
         if isinstance(value, str) and value.lstrip().startswith("["):
@@ -78,8 +75,8 @@ class PictureReader:
             self.sources.append(source)
         return f"{PICTURE}{self.sources.index(source)}\ufdd3"
 
-    def finish_row(self, chat: Chat) -> tuple[Chat, bool]:
-        """The chat with its pictures in order, and whether their place had to be guessed."""
+    def finish_row(self, chat: Chat) -> Chat:
+        """The chat with its pictures in order. Unmarked ones open the first user turn."""
         order: list[int | None] = []
 
         def note(place: re.Match[str]) -> str:
@@ -98,8 +95,7 @@ class PictureReader:
         marks = order.count(None)
         self.saw_marks |= marks > 0 and self._num_in_column > 0
         users = [at for at, message in enumerate(messages) if message["role"] == "user"]
-        is_guess = bool(self._num_in_column and users and not order and not self._needs_marks)
-        if is_guess:
+        if self._num_in_column and users and not order and not self._needs_marks:
             first, marks = messages[users[0]], self._num_in_column
             messages[users[0]] = first | {"content": PICTURE * marks + first["content"]}
             order = [None] * marks
@@ -107,18 +103,12 @@ class PictureReader:
         if marks == self._num_in_column:
             unplaced = list(range(marks))
         if marks != len(unplaced) or any(n >= len(self.sources) for n in order if n):
-            raise BadChat(
-                f"it has {marks} marks for pictures, and {self._num_in_column} pictures", UNMATCHED
-            )
+            reason = f"it has {marks} marks for pictures, and {self._num_in_column} pictures"
+            raise BadChat(reason, "unmatched pictures")
         pictures = tuple(self.sources[unplaced.pop(0) if n is None else n] for n in order)
         if not set(pictures).issuperset(self.sources):
-            raise BadChat("a picture stands where the model would not see it", UNMATCHED)
-        return chat._replace(messages=messages, pictures=pictures), is_guess
-
-
-@lru_cache(maxsize=1024)
-def _is_picture_column(name: str) -> bool:
-    return _COLUMN.fullmatch(column_key(name)) is not None
+            raise BadChat("a picture stands where the model would not see it", "unmatched pictures")
+        return chat._replace(messages=messages, pictures=pictures)
 
 
 def _source_in(value: Any) -> PictureSource | None:

@@ -1,29 +1,20 @@
 """Reads a row as a chat, or as a pair of chats: finds its shape, and accounts for the rest."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain
 from typing import Any
-
-from xxhash import xxh3_64_intdigest
 
 from datamodules.common.names import column_key, find_column
 from datamodules.common.plain_text import some
 from datamodules.readers.json_rows import Unreadable
-from datamodules.sources.ledger import Ledger
-from datamodules.text.chat.formats import shapes
+from datamodules.text.chat.formats import names, shapes, vendors
 from datamodules.text.chat.formats.chat import (
-    EQUAL_REPLIES,
-    MALFORMED,
-    MARKED_BAD,
-    NO_SHARED_PROMPT,
-    UNKNOWN_COLUMNS,
     BadChat,
     Chat,
     Message,
-    Pair,
     TokenisedChat,
     as_list,
     as_structure,
@@ -33,160 +24,99 @@ from datamodules.text.chat.formats.chat import (
     shallow,
     show_row,
 )
-from datamodules.text.chat.formats.fields import (
-    LONGEST_TAG,
-    LOSS_MARKS,
-    Account,
-    Reading,
-    is_metadata,
-    is_scalar,
-    meaning_of,
-)
-from datamodules.text.chat.formats.layouts import Layout, RowFormat
+from datamodules.text.chat.formats.fields import Reading, is_metadata, is_scalar
 from datamodules.text.chat.formats.messages import TOOLS_KEYS, read_messages
-from datamodules.text.chat.formats.pictures import PICTURE_TAG, PictureReader
-from datamodules.text.chat.formats.shapes import Row
-from datamodules.text.chat.formats.vendors import (
-    REQUEST_KEYS,
-    STOP_KEYS,
-    drop_unfinished,
-    open_request,
-    read_definitions,
-)
+from datamodules.text.chat.formats.pictures import PICTURE_TAG
+from datamodules.text.chat.formats.shapes import Layout, Row
+from datamodules.text.chat.formats.vendors import read_definitions
 
 # As a label, each of these may be a verdict on the reply, or a class that the reply is to name.
 _DOUBTFUL_LABELS = frozenset(("0", "0.0", "-1", "-1.0", "no", "bad", "rejected", "undesirable"))
 # The marks of a message may also be on a whole row, where `loss` could be a measurement.
-_ROW_MARKS = frozenset(LOSS_MARKS) - {"loss"}
-_REQUEST_COLUMNS = {*map(column_key, (*shapes.KNOWN_COLUMNS, *REQUEST_KEYS)), "images"}
+_ROW_MARKS = frozenset(names.LOSS_MARKS) - {"loss"}
 
 
-class ChatReader:
-    """Reads the rows of one chunk. A row to drop raises `BadChat`; any other fault, `DataError`.
-
-    Args:
-        row_format: The user's arguments.
-        template_reads: Whether the template reads a key of a message, given the role and the key.
-        trains_prompts: Whether prompts have loss too.
-        takes_prompts: Whether a row may be a prompt with no reply, as in data to predict on.
-        pictures: Reads pictures, if the model takes them.
-    """
-
-    def __init__(
-        self,
-        row_format: RowFormat | None = None,
-        template_reads: Callable[[str, str], bool] = lambda role, key: False,
-        trains_prompts: bool = False,
-        takes_prompts: bool = False,
-        pictures: PictureReader | None = None,
-    ) -> None:
-        self.format, self._takes_prompts = row_format or RowFormat(), takes_prompts
-        ledger = Ledger(self.format.ignore)
-        roles, named = self.format.roles, self.format.columns
-        self.reading = Reading(ledger, roles, named, template_reads, trains_prompts, pictures)
-        self._layout_of = lru_cache(maxsize=1024)(self._find_layout)
-
-    def account(self, origin_name: str) -> Account:
-        """What was noted of the rows so far, as JSON. See `combined` and `check_fields`."""
-        return self.reading.account(origin_name)
+class ChatReader(Reading):
+    """Reads the rows of one chunk. A row to drop raises `BadChat`; any other fault, `DataError`."""
 
     def read(self, raw: Any, item: str = "The row") -> Chat | TokenisedChat:
         row, rest, layout = self._open({"messages": raw} if type(raw) is list else raw, item)
-        reading, columns = self.reading, layout.columns
-        if not is_empty(row.pop("rejected", None)) and "completion" not in reading.named:
+        columns = layout.columns
+        if not is_empty(row.pop("rejected", None)) and "completion" not in self.format.columns:
             chosen, argument = columns.get("completion"), f"ignore=[{columns['rejected']!r}]"
-            if chosen in shapes.CHOSEN:
+            if chosen in names.CHOSEN:
                 argument = f"columns={{'completion': {chosen!r}}}"
-            raise reading.error(
+            raise self.error(
                 f"a preference pair: {columns['rejected']!r} holds a worse reply. Pairs are for "
                 f"PreferenceDataModule. To fine-tune on the chosen replies alone, pass {argument}."
             )
         if "label" in row:
-            _drop_if_labelled_bad(row, columns["label"], reading)
-        messages = layout.shape.read(row, reading)
+            _drop_if_labelled_bad(row, columns["label"], self)
+        messages = layout.shape.read(row, self)
         if isinstance(messages, TokenisedChat):
-            if reading.pictures and reading.pictures.sources:
+            if self.pictures and self.pictures.sources:
                 raise BadChat("it has both input_ids and pictures")
-            column = find_column(rest, (*shapes.MESSAGES, *shapes.REPLY))
+            column = find_column(rest, (*names.MESSAGES, *names.REPLY))
             if column and not is_empty(rest[column]):
-                raise reading.error(
+                raise self.error(
                     f"both input_ids and the text in {column!r}. Pass ignore=[{column!r}] to train "
                     f"on the tokens, or ignore={list(columns.values())} to apply the chat template."
                 )
             self._close(row, rest, layout, [])
             return messages
         if not messages and layout.shape is not shapes.CHAT:
-            kind = MALFORMED if layout.is_fallback else UNKNOWN_COLUMNS
-            raise BadChat(self._why_no_prompt(raw, layout), kind)
-        chat = _with_settings(messages, row, columns, reading)
-        if row or rest or not layout.is_stated:
-            self._close(row, rest, layout, chat.messages)
+            if layout.follows_empty_prompt:
+                raise BadChat("its prompt is empty")
+            raise BadChat(f"it has no prompt, and {self._name_columns(raw)}", "unknown columns")
+        chat = _with_settings(messages, row, columns, self)
+        self._close(row, rest, layout, chat.messages)
         return self._with_pictures(chat)
 
-    def read_pair(self, raw: Any, item: str = "The row") -> Pair:
-        """Two chats, in which only what follows their shared prompt has loss."""
+    def read_pair(self, raw: Any, item: str = "The row") -> tuple[Chat, Chat, str]:
+        """The chosen chat, the rejected one, and the text of the prompt that they share."""
         row, rest, layout = self._open(raw, item)
-        reading, has_replies = self.reading, "rejected" in row  # A row to predict on may have none.
-        if (sides := _read_sides(row, layout.shape, reading)) is None:
-            raise BadChat(self._why_no_prompt(raw, layout), NO_SHARED_PROMPT)
+        has_replies = "rejected" in row  # A row to predict on may have none.
+        if (sides := _read_sides(row, layout.shape, self)) is None:
+            raise BadChat(f"it has no prompt, and {self._name_columns(raw)}", "no shared prompt")
         chosen, rejected = sides
         count = _count_shared(chosen, rejected) if has_replies else min(map(len, sides)) - 1
-        shared = _with_settings(shapes.without_loss(chosen[:count]), row, layout.columns, reading)
-        if row or rest or not layout.is_stated:
-            self._close(row, rest, layout, shared.messages + chosen[count:] + rejected[count:])
-        texts = "\0".join([message.get("content", "") for message in shared.messages])
+        shared = _with_settings(shapes.without_loss(chosen[:count]), row, layout.columns, self)
+        self._close(row, rest, layout, shared.messages + chosen[count:] + rejected[count:])
         better, worse = (
             self._with_pictures(shared._replace(messages=shared.messages + side[count:]))
             for side in sides
         )
-        return Pair(better, worse, xxh3_64_intdigest(texts.encode()))
+        return better, worse, "\0".join([message.get("content", "") for message in shared.messages])
 
     def _open(self, raw: Any, item: str) -> tuple[Row, dict[str, Any], Layout]:
         """The cells that the row's shape knows, by field, and the others, by column."""
-        reading = self.reading
-        reading.item = item
+        self.item = item
         if type(raw) is not dict:
             if type(raw) is BadChat:  # From `convert`.
                 raise raw
             is_unreadable = type(raw) is Unreadable
             raise BadChat(raw.reason if is_unreadable else f"it is not an object: {show_row(raw)}")
-        cells = reading.ledger.open(raw)
-        if not REQUEST_KEYS.isdisjoint(cells):
-            cells = open_request(cells, _REQUEST_COLUMNS, reading)
-        if reading.pictures:
-            reading.pictures.start_row(cells)
+        cells = self.ledger.open(raw)
+        if not vendors.REQUEST_KEYS.isdisjoint(cells):
+            cells = vendors.open_request(cells, self)
+        if self.pictures:
+            self.pictures.start_row(cells)
         layout = self._layout_of(tuple(cells), *[name for name in cells if is_empty(cells[name])])
         if layout is None:
-            raise BadChat(self._name_the_columns(cells), UNKNOWN_COLUMNS)
+            raise BadChat(self._name_columns(cells), "unknown columns")
         row = {field: cells.pop(column, None) for field, column in layout.columns.items()}
         return row, cells, layout
 
-    def _find_layout(self, names: tuple[str, ...], *empty: str) -> Layout | None:
-        if not all(type(name) is str for name in names):
-            return None
-        self.reading.columns_met.update(self.format.named_columns(names))
-        return self.format.layout(names, empty, self._takes_prompts)
+    @cached_property
+    def _layout_of(self) -> Any:
+        return lru_cache(maxsize=1024)(partial(shapes.find_layout, self))
 
-    def _state(self, layout: Layout, unused: Row) -> None:
-        """Says in the summary which columns were taken, unless their names or the user said so."""
-        layout.is_stated = True
-        for field in ("messages", "prompt", "completion", "rejected", "system"):
-            shown = "chosen" if field == "completion" and self.format.pairs else field
-            column = layout.columns.get(field, shown)
-            if column != shown and field not in (*unused, *self.format.columns):
-                self.reading.ledger.note_choice(shown, repr(column), f"columns={{{shown!r}: ...}}")
-
-    def _why_no_prompt(self, columns: Iterable[Any], layout: Layout) -> str:
-        if layout.is_fallback:
-            return "its prompt is empty"
-        return f"it has no prompt, and {self._name_the_columns(columns)}"
-
-    def _name_the_columns(self, columns: Iterable[Any]) -> str:
-        names = [str(name)[:60] for name in columns]
+    def _name_columns(self, columns: Iterable[Any]) -> str:
+        shown = [str(name)[:60] for name in columns]
         replies = "'chosen': ..., 'rejected': ..." if self.format.pairs else "'completion': ..."
-        is_unpaired = self.format.pairs and "label" in map(meaning_of, names)
+        is_unpaired = self.format.pairs and "label" in map(names.meaning_of, shown)
         return (
-            f"its columns are {some(names, 12) or 'none'}. Say which is which with "
+            f"its columns are {some(shown, 12) or 'none'}. Say which is which with "
             f"columns={{'prompt': ..., {replies}}}, or pass convert="
             + (". Single replies with a label are for ChatSFTDataModule" if is_unpaired else "")
         )
@@ -194,43 +124,43 @@ class ChatReader:
     def _close(
         self, row: Row, rest: dict[str, Any], layout: Layout, messages: list[Message]
     ) -> None:
-        """Accounts for the cells that the chat does not hold."""
-        reading = self.reading
-        if not layout.is_stated:
-            self._state(layout, row)
+        """Tells the summary which columns were taken, and accounts for the other cells."""
+        while layout.unstated:
+            field = layout.unstated.pop(0)
+            shown = "chosen" if field == "completion" and self.format.pairs else field
+            if (column := layout.columns.get(field, shown)) != shown and field not in row:
+                self.ledger.note_choice(shown, repr(column), f"columns={{{shown!r}: ...}}")
+        if not row and not rest:
+            return
         cells = {name: value for name, value in rest.items() if not is_missing(value)}
         cells |= {layout.columns[name]: cell for name, cell in row.items() if not is_empty(cell)}
-        drop_unfinished(cells, reading, STOP_KEYS)
+        vendors.drop_unfinished(cells, self, vendors.STOP_KEYS)
         for column, value in cells.items():
             if column.lower() in _ROW_MARKS and as_switch(value) is False:
-                raise BadChat(f"its {column} is {value!r}", MARKED_BAD)
-        reading.close(cells, "column")
+                raise BadChat(f"its {column} is {value!r}", "marked bad")
+        self.close(cells, "column")
         for column, value in cells.items():
-            if self.format.pairs and meaning_of(column) in ("label", "verdict"):
-                raise reading.error(
+            if self.format.pairs and names.meaning_of(column) in ("label", "verdict"):
+                raise self.error(
                     f"the column {column!r}, which may say which reply is better. Put that one "
                     f"under 'chosen' with convert=, or pass ignore=[{column!r}] if it always is."
                 )
             if is_metadata(column, value) or (is_scalar(value) and not self.format.names_replies):
                 continue
             if column in layout.alternatives or column == layout.columns.get("completion"):
-                _refuse_second_column(column, value, layout, messages, reading)
+                _refuse_second_column(column, value, layout, messages, self)
             else:
                 is_text = type(value) is str and not is_scalar(value)
                 is_copy = is_text and _are_in([{"content": value}], messages)
-                reading.note_value(column, None if is_copy else value)
+                self.note_value(column, None if is_copy else value)
 
     def _with_pictures(self, chat: Chat) -> Chat:
-        if pictures := self.reading.pictures:
-            chat, is_unmarked = pictures.finish_row(chat)
-            if is_unmarked:
-                place = "the first user turn's start"
-                self.reading.ledger.note_choice("the pictures' place", place, "<image> marks")
-            return chat
+        if self.pictures:
+            return self.pictures.finish_row(chat)
         for message in chat.messages:
             if message["role"] == "user" and "</img>" in message["content"]:
                 for tag in PICTURE_TAG.findall(message["content"])[:1]:
-                    self.reading.close({"img": tag}, "tag")
+                    self.close({"img": tag}, "tag")
         return chat
 
 
@@ -268,11 +198,11 @@ def _count_shared(chosen: list[Message], rejected: list[Message]) -> int:
             break
         count += 1
     if count == len(chosen) == len(rejected):
-        raise BadChat("its two replies are the same", EQUAL_REPLIES)
+        raise BadChat("its two replies are the same", "equal replies")
     for messages in (chosen, rejected):
         if count in (0, len(messages)) or messages[count]["role"] != "assistant":
             reason = f"its chats part at message {count + 1}, which is no reply to a shared prompt"
-            raise BadChat(reason, NO_SHARED_PROMPT)
+            raise BadChat(reason, "no shared prompt")
     return count
 
 
@@ -324,11 +254,11 @@ def _take_system_tools(messages: list[Message], reading: Reading) -> list[dict[s
 
 
 def _add_system_prompt(value: Any, column: str, messages: list[Message], reading: Reading) -> None:
-    system = {"role": "system", "content": value}
-    if type(value) is dict:  # Gemini has a message without a role there.
-        system = value | {"role": "system"}
-    if type(value) is not str:
-        system = read_messages([system], reading)[-1]
+    # An object is Gemini's message without a role.
+    system = (value if type(value) is dict else {"content": value}) | {"role": "system"}
+    system, *results = read_messages([system], reading)
+    if results or system["role"] != "system":
+        raise BadChat(f"its {column} holds a tool's result")
     # OpenAI puts `instructions` before a developer's message.
     if not messages or messages[0]["role"] != "system" or column == "instructions":
         messages.insert(0, system)
@@ -343,10 +273,11 @@ def _drop_if_labelled_bad(row: Row, column: str, reading: Reading) -> None:
     """Unpaired preference data has bad replies as well as good, with a label of false."""
     value = row["label"]
     word = str(value).strip().lower()
-    if word in ("true", "false") or "label" in reading.named or column_key(column) != "label":
+    is_verdict = "label" in reading.format.columns or column_key(column) != "label"
+    if is_verdict or word in ("true", "false"):
         del row["label"]
         if word in _DOUBTFUL_LABELS or word == "false":
-            raise BadChat(f"its {column} is {value!r}", MARKED_BAD)
+            raise BadChat(f"its {column} is {value!r}", "marked bad")
         if not (as_switch(value) or is_empty(value) or word in ("good", "chosen", "desirable")):
             raise BadChat(f"its {column} is {show_row(value)}, not true or false")
     elif word in _DOUBTFUL_LABELS:
@@ -384,7 +315,7 @@ def _are_in(copies: list[Message], messages: list[Message]) -> bool:
     texts = [message.get("content", "").strip() for message in messages]
     for copy in copies:
         text = copy.get("content", "").strip()
-        is_held = str.__contains__ if len(text) > LONGEST_TAG else str.endswith
+        is_held = str.__contains__ if len(text) > names.LONGEST_TAG else str.endswith
         if not any(is_held(other, text) for other in texts):
             return False
         if "tool_calls" in copy and not any("tool_calls" in message for message in messages):

@@ -1,7 +1,7 @@
 """The shapes that a row may have. Each is a set of column names, and a function that reads them.
 
 Only names decide which shape a row has, and text in a prompt or a reply stays text.
-docs/chat.md prints `SHAPES` and `COMMON_COLUMNS`.
+docs/chat.md prints `SHAPES`.
 """
 
 import re
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from datamodules.common.names import column_key, find_column
 from datamodules.text.batches import NO_LOSS
+from datamodules.text.chat.formats import names
 from datamodules.text.chat.formats.chat import (
     BadChat,
     Message,
@@ -22,37 +24,12 @@ from datamodules.text.chat.formats.chat import (
     show_row,
 )
 from datamodules.text.chat.formats.fields import Reading
-from datamodules.text.chat.formats.messages import read_messages, set_reasoning
-from datamodules.text.chat.formats.parts import read_text
-from datamodules.text.chat.formats.vendors import (
-    drop_unfinished,
-    is_message,
-    open_response,
-)
+from datamodules.text.chat.formats.messages import read_messages, read_text, set_reasoning
+from datamodules.text.chat.formats.names import COMMON_COLUMNS, MESSAGES, PROMPT, REPLY
+from datamodules.text.chat.formats.vendors import drop_unfinished, is_message, open_response
 
 Row = dict[str, Any]  # A row's cells by field. A shape's function takes out those that it uses.
 
-MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "contents")
-PROMPT = ("prompt", "question", "query", "problem")
-CHOSEN = ("chosen", "preferred_output", "chosen_response", "response_chosen", "chosen_messages")
-REJECTED = (
-    *("rejected", "non_preferred_output", "rejected_response", "response_rejected"),
-    "rejected_messages",
-)
-REPLY = (
-    *("completion", "output", "response", "solution", "answer", "assistant"),
-    *("response_body", "model_output", "chosen", "preferred_output"),
-)
-# By field, the columns that may stand beside those of any shape.
-COMMON_COLUMNS = {
-    "system": ("system", "system_prompt", "system_message", "system_instruction", "instructions"),
-    "reasoning": ("reasoning_content", "reasoning", "thinking"),
-    "tools": ("tools", "functions"),
-    "tool_config": ("tool_config",),
-    "documents": ("documents",),
-    "chat_template_kwargs": ("chat_template_kwargs",),
-    "label": ("label", "kto_tag"),
-}
 
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _TOKEN_COLUMNS = ("labels", *_MASKS, "attention_mask", "position_ids", "seq_lengths")
@@ -116,7 +93,7 @@ def read_chat(row: Row, reading: Reading) -> list[Message]:
     if not messages or "completion" not in row:
         return messages
     if messages[-1]["role"] == "assistant":
-        if "completion" not in reading.named or is_empty(row["completion"]):
+        if "completion" not in reading.format.columns or is_empty(row["completion"]):
             return messages
         messages.pop()  # The user has named the reply that is to take its place.
     return _with_reply(messages, row, reading)
@@ -211,11 +188,56 @@ SHAPES = (
     Shape("Responses items", read_input_items, {"input": ("input",)}, {}),
     WHOLE_CHAT,
 )
-KNOWN_COLUMNS = (
-    *(*MESSAGES, *PROMPT, "instruction", "human", *_MORE_PROMPT, *REPLY, *CHOSEN, *REJECTED),
-    *(name for names in COMMON_COLUMNS.values() for name in names),
-    *("choices", "candidates", "input_ids", "labels"),
-)
+_SHAPES_BY_NAME = {"messages": CHAT, "prompt": PROMPT_AND_REPLY}
+_STATED_FIELDS = ("messages", "prompt", "completion", "rejected", "system")
+_PAIR_COLUMNS = {"completion": names.CHOSEN, "reasoning": (), "label": ()}
+
+
+class Layout(NamedTuple):
+    """How a shape fits a row's column names.
+
+    Attributes:
+        columns: By field, the column that holds it.
+        alternatives: The other columns whose names fit a field, each with that field.
+        follows_empty_prompt: Whether an earlier shape fits too, but its prompt is empty.
+        unstated: The fields whose columns the summary has yet to be told of.
+    """
+
+    shape: Shape
+    columns: dict[str, str]
+    alternatives: dict[str, str]
+    follows_empty_prompt: bool
+    unstated: list[str]
+
+
+def find_layout(reading: Reading, header: tuple[str, ...], *empty: str) -> Layout | None:
+    """That of the first shape that fits. Columns that are `empty` in this row come last."""
+    if not all(type(name) is str for name in header):
+        return None
+    pairs, without_prompt = reading.format.pairs, None
+    found = {field: find_column(header, [name]) for field, name in reading.format.columns.items()}
+    named = {field: column for field, column in found.items() if column}
+    reading.columns_met.update(named)
+    free = {column_key(name): name for name in reversed(header) if name not in named.values()}
+    unstated = [field for field in _STATED_FIELDS if field not in reading.format.columns]
+    for shape in [shape for field, shape in _SHAPES_BY_NAME.items() if field in named] or SHAPES:
+        fields = {"rejected": names.REJECTED, **shape.needs, **shape.takes, **COMMON_COLUMNS}
+        layout = Layout(shape, {}, {}, without_prompt is not None, unstated)
+        for field, usual in (fields | _PAIR_COLUMNS if pairs else fields).items():
+            if field in named:
+                layout.columns[field] = named[field]
+            elif fitting := [free[key] for key in map(column_key, usual) if key in free]:
+                layout.columns[field], *others = sorted(fitting, key=empty.__contains__)
+                layout.alternatives.update(dict.fromkeys(others, field))
+        prompt, *replies = shape.needs
+        if pairs:  # In ms-swift's pairs, the messages end with the chosen reply.
+            replies = ["rejected"] if shape is CHAT else ["completion", "rejected"]
+        needed = {prompt} if reading.takes_prompts else {prompt, *replies}
+        if needed <= layout.columns.keys() and not (pairs and shape is TOKENS):
+            if layout.columns[prompt] not in empty:
+                return layout
+            without_prompt = without_prompt or layout
+    return without_prompt
 
 
 def read_reply(value: Any, reading: Reading) -> list[Message]:

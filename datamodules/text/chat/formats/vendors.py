@@ -1,37 +1,33 @@
-"""The vendors' logs. Each vendor has one function, which gives messages in OpenAI's form.
+"""The vendors' logs. Each vendor has one function, which gives a message or a part in one form.
 
-OpenAI, Anthropic and Bedrock name their columns alike, so it is the names inside a message that
-choose its function. A key that the function does not know stays, and the summary then names it.
-docs/chat.md prints `VENDORS`.
+OpenAI, Anthropic and Bedrock name their columns alike, so it is the names inside a message or a
+part that choose its function. A key that the function does not know stays, and the summary then
+names it. docs/chat.md prints `VENDORS`.
 """
 
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from datamodules.common.names import column_key
 from datamodules.text.chat.formats.chat import (
-    NO_REPLY,
-    UNFINISHED,
     BadChat,
     Message,
     as_list,
     as_structure,
-    as_text,
     is_empty,
     pop_first,
     shallow,
     show_row,
     without_nulls,
 )
-from datamodules.text.chat.formats.fields import LOSS_MARKS, Reading
-from datamodules.text.chat.formats.parts import (
-    WRITTEN_CALL,
-    WRITTEN_THOUGHT,
-    Part,
-    are_parts,
-    listed_parts,
-    read_text,
-)
+from datamodules.text.chat.formats.fields import Reading
+from datamodules.text.chat.formats.names import KNOWN_COLUMNS, LOSS_MARKS
+
+Part = dict[str, Any]
+
+# The types of the parts that the vendors' functions give for a tool's call and for its result.
+CALL, RESULT = "tool call", "tool result"
 
 # The keys under which a log keeps a request, and those that lead from a response to its message.
 REQUEST_KEYS = frozenset(
@@ -39,6 +35,7 @@ REQUEST_KEYS = frozenset(
 )
 RESPONSE_KEYS = ("choices", "candidates", "output", "message", "content", "body", "outputBodyJson")
 STOP_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
+_REQUEST_COLUMNS = {*map(column_key, (*KNOWN_COLUMNS, *REQUEST_KEYS)), "images"}
 _UNFINISHED = (
     *("length", "max_tokens", "model_context_window_exceeded", "incomplete", "in_progress"),
     *("content_filter", "content_filtered", "safety", "recitation", "guardrail_intervened"),
@@ -49,8 +46,12 @@ _CONTENT_KEYS = ("content", "value", "text", "parts")
 _ITEMS = ("reasoning", "function_call", "function_call_output")
 _GEMINI_CALLS = ("functionCall", "function_call")
 _GEMINI_RESULTS = ("functionResponse", "function_response")
-_RESULTS = frozenset(("tool_result", "toolResult", *_GEMINI_RESULTS))
-_RESULT_KEYS = ("content", "output", "response", "result", "value")
+_BEDROCK_PARTS = ("reasoningContent", "toolUse", "toolResult", "cachePoint")
+RESULT_KINDS = (RESULT, "tool_result", "toolResult", *_GEMINI_RESULTS)
+
+# These match <tag>text</tag>, in linear time even where many tags are never closed.
+WRITTEN_THOUGHT = re.compile(r"<(think)>((?:(?!<\1>).)*?)</\1>", re.S)
+WRITTEN_CALL = re.compile(r"<(tool_calls?|function_?call|TOOLCALL)>((?:(?!<\1>).)*?)</\1>", re.S)
 
 # Of the definitions of tools.
 _WRAPPER_KEYS = ("functionDeclarations", "function_declarations", "toolSpec", "tools")
@@ -58,80 +59,35 @@ _SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema", "paramete
 _CACHE_KEYS = ("cache_control", "cachePoint")
 
 
-def from_chat_completions(message: Message, reading: Reading) -> list[Message]:
+def from_chat_completions(message: Message, reading: Reading) -> Message:
     """A refusal has a key of its own, and so has the single call of older logs."""
-    if "function_call" in message and not message.get("tool_calls"):
+    if "function_call" in message and not as_structure(message.get("tool_calls"), "tool calls"):
         message["tool_calls"] = message.pop("function_call")
     if "refusal" in message and message["role"] == "assistant" and is_empty(message["content"]):
         message["content"] = message.pop("refusal")
-    return [message]
+    return message
 
 
-def from_responses(item: Part, reading: Reading) -> list[Message]:
+def from_responses(item: Part, reading: Reading) -> Message:
     """A thought, a call or a result is an item without a role, between the messages."""
-    marks = reading.ledger.open({key: item.pop(key) for key in LOSS_MARKS if key in item})
+    marks = {key: item.pop(key) for key in LOSS_MARKS if key in item}
     if item["type"] == "function_call_output":
-        return [_tool_message(item, "call_id", reading) | {"role": reading.role("tool")} | marks]
-    reply = {"role": reading.role("assistant")} | marks
+        return {"role": "tool", "content": [_result(item, "call_id")]} | marks
     if item["type"] == "function_call":
-        return [reply | {"tool_calls": [item]}]
+        return {"role": "assistant", "tool_calls": [item]} | marks
     if is_empty(item.get("content")) and "summary" in item:
         # OpenAI shows only a summary of most models' reasoning, as a list of paragraphs.
-        paragraphs = [read_text([part], reading) for part in as_list(item.pop("summary"))]
-        item["content"] = "\n\n".join(paragraphs)
-    return [reply | {"content": [item]}]
+        paragraphs = as_list(item.pop("summary"))
+        item["content"] = [text for paragraph in paragraphs for text in ("\n\n", paragraph)][1:]
+    return {"role": "assistant", "content": [item]} | marks
 
 
-def from_anthropic(message: Message, reading: Reading) -> list[Message]:
-    """Calls are parts of a reply, and their results are parts of the next user turn."""
-    parts, calls, results = [], [], []
-    for part in listed_parts(message["content"], reading):
-        if part.get("type") == "tool_use":
-            calls.append(part)
-        elif part.get("type") == "tool_result":
-            results.append(_tool_message(part, "tool_use_id", reading))
-        else:
-            parts.append(part)
-    return _regrouped(message, parts, calls, results)
-
-
-def from_gemini(message: Message, reading: Reading) -> list[Message]:
-    """A key says that a part is a call or a result, and a switch that its text is a thought."""
-    parts, calls, results = [], [], []
-    for part in listed_parts(message["content"], reading):
-        is_thought = part.pop("thought", False)
-        if call := _unwrapped(part, *_GEMINI_CALLS):
-            calls.append(call)
-        elif result := _unwrapped(part, *_GEMINI_RESULTS):
-            results.append(_tool_message(result, "id", reading))
-        else:
-            parts.append(part | {"type": "thinking"} if is_thought else part)
-    return _regrouped(message, parts, calls, results)
-
-
-def from_bedrock(message: Message, reading: Reading) -> list[Message]:
-    """Each part is an object under the name of its kind."""
-    parts, calls, results = [], [], []
-    for part in listed_parts(message["content"], reading):
-        if call := _unwrapped(part, "toolUse"):
-            calls.append({"id": call.pop("toolUseId", None)} | call)
-        elif result := _unwrapped(part, "toolResult"):
-            results.append(_tool_message(result, "toolUseId", reading))
-        elif thought := _unwrapped(part, "reasoningContent"):
-            parts.append((_unwrapped(thought, "reasoningText") or thought) | {"type": "thinking"})
-        elif "cachePoint" in part and "text" not in part:
-            reading.close(part, "part")
-        else:
-            parts.append(part)
-    return _regrouped(message, parts, calls, results)
-
-
-def from_sharegpt(message: Message, reading: Reading) -> list[Message]:
+def from_sharegpt(message: Message, reading: Reading) -> Message:
     """A turn of calls is text: perhaps a thought, and then the calls as JSON, perhaps in tags."""
     text, opening = message.pop("content"), ""
     message["role"] = "assistant"
     if not isinstance(text, str):
-        return [message if text is None else message | {"tool_calls": text}]
+        return message if text is None else message | {"tool_calls": text}
     if thought := WRITTEN_THOUGHT.match(text.lstrip()):
         text = text.lstrip()[thought.end() :]
         if any(reading.template_reads("assistant", k) for k in ("reasoning_content", "thinking")):
@@ -143,85 +99,98 @@ def from_sharegpt(message: Message, reading: Reading) -> list[Message]:
         blocks = [block[2] for block in WRITTEN_CALL.finditer(text)]
         opening = (opening + WRITTEN_CALL.sub("", text)).strip()
     calls = [call for block in blocks for call in as_list(as_structure(block, "tool calls") or [])]
-    return [message | {"content": opening or None, "tool_calls": calls}]
+    return message | {"content": opening or None, "tool_calls": calls}
 
 
-def from_llama_factory(message: Message, reading: Reading) -> list[Message]:
+def from_anthropic(part: Part, reading: Reading) -> Part:
+    """Calls are parts of a reply, and their results are parts of the next user turn."""
+    return _call(part) if kind_of(part) == "tool_use" else _result(part, "tool_use_id")
+
+
+def from_gemini(part: Part, reading: Reading) -> Part:
+    """A key says that a part is a call or a result, and a switch that its text is a thought."""
+    is_thought = part.pop("thought", False)
+    if call := _unwrapped(part, *_GEMINI_CALLS):
+        return _call(call)
+    if result := _unwrapped(part, *_GEMINI_RESULTS):
+        return _result(result, "id")
+    return part | {"type": "thinking"} if is_thought else part
+
+
+def from_bedrock(part: Part, reading: Reading) -> Part:
+    """Each part is an object under the name of its kind."""
+    if call := _unwrapped(part, "toolUse"):
+        return _call({"id": call.pop("toolUseId", None)} | call)
+    if result := _unwrapped(part, "toolResult"):
+        return _result(result, "toolUseId")
+    if thought := _unwrapped(part, "reasoningContent"):
+        return (_unwrapped(thought, "reasoningText") or thought) | {"type": "thinking"}
+    if kind_of(part) == "cachePoint":
+        reading.close({"cachePoint": part.pop("cachePoint", None)}, "part")
+    return part
+
+
+def from_llama_factory(part: Part, reading: Reading) -> Part:
     """A call is a part whose value is JSON."""
-    parts, calls = [], []
-    for part in listed_parts(message["content"], reading):
-        if part.get("type") != "tool_call":
-            parts.append(part)
-        elif "value" in part:
-            calls.append(part.pop("value"))
-            reading.close({key: part[key] for key in part if key != "type"}, "part key")
-        else:
-            calls.append(part)
-    return _regrouped(message, parts, calls, [])
+    return part | {"type": CALL} if "value" in part else _call(part)
 
 
 class Vendor(NamedTuple):
-    """A message is this vendor's if it has one of these `names` as a key, item, role or part."""
+    """A message or a part is this vendor's if it has one of these `names` in that `place`."""
 
     name: str
-    read: Callable[[Message, Reading], list[Message]]
+    read: Callable[[Part, Reading], Part]
     place: str
     names: tuple[str, ...]
 
 
-# The first that fits a message counts. A message that fits none is in OpenAI's form already.
 VENDORS = (
     Vendor("OpenAI Responses", from_responses, "item", _ITEMS),
     Vendor("ShareGPT", from_sharegpt, "role", ("function_call",)),
     Vendor("Anthropic", from_anthropic, "part", ("tool_use", "tool_result")),
     Vendor("Gemini", from_gemini, "part", ("thought", *_GEMINI_CALLS, *_GEMINI_RESULTS)),
-    Vendor(
-        "Bedrock Converse",
-        from_bedrock,
-        "part",
-        ("reasoningContent", "toolUse", "toolResult", "cachePoint"),
-    ),
+    Vendor("Bedrock Converse", from_bedrock, "part", _BEDROCK_PARTS),
     Vendor("LLaMA-Factory", from_llama_factory, "part", ("tool_call",)),
     Vendor("OpenAI Chat Completions", from_chat_completions, "key", ("function_call", "refusal")),
 )
-_VENDOR_OF = {(v.place, name): number for number, v in enumerate(VENDORS) for name in v.names}
+_READERS = {(vendor.place, name): vendor.read for vendor in VENDORS for name in vendor.names}
 
 
-def in_openai_form(entry: dict[str, Any], reading: Reading) -> list[Message]:
-    """The messages that one entry of a chat stands for. Each has one of OpenAI's four roles."""
+def in_openai_form(entry: dict[str, Any], reading: Reading) -> Message | None:
+    """The message, with one of OpenAI's four roles. None for an item that is ignored."""
     message = without_nulls(entry)
     if is_item(message):
         kind = str(message["type"])
         if reading.ignores(kind):
-            return []
+            return None
         if kind not in _ITEMS:
             raise BadChat(f"a message has no role, and is of the type {kind[:60]!r}")
-        names = [("item", kind)]
-    else:
-        # Gemini lets the user's role go unsaid.
-        role = reading.role(pop_first(message, _ROLE_KEYS) or ("parts" in message and "user"))
-        content = pop_first(message, _CONTENT_KEYS)
-        message = reading.ledger.open(message)
-        names = [("role", role), *[("key", key) for key in message]]
-        if type(content) in (list, dict):
-            names += [("part", name) for name in _names_of_parts(content, role)]
-        message["role"], message["content"] = role, content
-    fitting = [_VENDOR_OF[name] for name in names if name in _VENDOR_OF]
-    return VENDORS[min(fitting)].read(message, reading) if fitting else [message]
+        message = _converted(message, "item", [kind], reading)
+    # Gemini lets the user's role go unsaid.
+    role = reading.role(pop_first(message, _ROLE_KEYS) or ("parts" in message and "user"))
+    content = pop_first(message, _CONTENT_KEYS)
+    message = reading.ledger.open(message) | {"role": role, "content": content}
+    message = _converted(message, "role", [role], reading)
+    return _converted(message, "key", message, reading)
 
 
-def holds_parts(content: Any, role: str) -> bool:
-    """Whether a message's content is parts. That of a tool is more often data."""
-    if role == "tool":
-        return are_parts(content)
-    return isinstance(content, list) or (isinstance(content, dict) and "type" in content)
+def plain_part(part: Part, reading: Reading) -> Part:
+    """A part as text, a thought, a picture, a `CALL` or a `RESULT`. It may be left empty."""
+    return _converted(part, "part", [kind_of(part), *(() if "type" in part else part)], reading)
 
 
-def _names_of_parts(content: Any, role: str) -> set[str]:
-    parts = [without_nulls(part) for part in as_list(content) if type(part) is dict]
-    names = {name for part in parts for name in (str(part.get("type")), *part)}
-    holds_results = type(content) is list and not names.isdisjoint(_RESULTS)
-    return names if holds_results or holds_parts(content, role) else set()
+def kind_of(part: Part) -> str:
+    """Its type. Gemini and Bedrock write none, and name the key that holds the part's value."""
+    if part.get("type"):
+        return str(part["type"])
+    keys = [key for key, value in part.items() if value is not None and key != "type"]
+    holders = [key for key in keys if type(part[key]) is dict]
+    return "text" if "text" in keys else next(iter(holders or keys), "")
+
+
+def _converted(record: Part, place: str, names: Iterable[str], reading: Reading) -> Part:
+    read = next((_READERS[place, name] for name in names if (place, name) in _READERS), None)
+    return read(record, reading) if read else record
 
 
 def _unwrapped(part: Part, *keys: str) -> Part | None:
@@ -232,31 +201,12 @@ def _unwrapped(part: Part, *keys: str) -> Part | None:
     return None
 
 
-def _tool_message(result: Part, id_key: str, reading: Reading) -> Message:
-    """From a part that holds a tool's result. A `name` of None is yet to be found by the id."""
-    message = {"role": "tool", "name": result.pop("name", None)}
-    if id_key in result:
-        message["tool_call_id"] = result.pop(id_key)
-    may_lack_type = type(result.get("content")) is list
-    value = pop_first(result, _RESULT_KEYS)
-    text = read_text(value, reading) if are_parts(value, may_lack_type) else as_text(value)
-    result.pop("type", None)
-    reading.close(result, "part key")
-    return message | {"content": text}
+def _call(call: Part) -> Part:
+    return {"type": CALL, "value": call}
 
 
-def _regrouped(
-    message: Message, parts: list[Part], calls: list[Part], results: list[Message]
-) -> list[Message]:
-    """OpenAI keeps calls beside the content, and gives each result a message of its own."""
-    if results and message["role"] == "assistant":
-        raise BadChat("a reply holds a tool's result, which the model did not write")
-    if results and not parts and not calls:
-        message.pop("name", None)  # It is the user's, and not the tool's.
-        return [message | result for result in results]
-    if calls and not message.get("tool_calls"):
-        message["tool_calls"] = calls
-    return [*results, message | {"content": parts}]
+def _result(result: Part, id_key: str) -> Part:
+    return {"tool_call_id": result.pop(id_key, None)} | result | {"type": RESULT}
 
 
 def is_item(entry: dict[str, Any]) -> bool:
@@ -272,22 +222,19 @@ def is_message(value: Any) -> bool:
     return "parts" in value and all(type(part) is dict for part in as_list(value["parts"]))
 
 
-def open_request(cells: dict[str, Any], known: Collection[str], reading: Reading) -> dict[str, Any]:
-    """A log's row with the fields of its request, such as `messages` and `tools`, as columns.
-
-    `known` are the keys of the columns that may hold a chat. Any other field is a setting.
-    """
+def open_request(cells: dict[str, Any], reading: Reading) -> dict[str, Any]:
+    """A log's row with the fields of its request, such as `messages` and `tools`, as columns."""
     for key, request in cells.items():
         if key not in REQUEST_KEYS or type(request) is not dict:
             continue
         if any(request.get(name) for name in ("messages", "contents", *REQUEST_KEYS)):
             inner = without_nulls(reading.ledger.open(request))
-            settings = [name for name in inner if column_key(name) not in known]
+            settings = [name for name in inner if column_key(name) not in _REQUEST_COLUMNS]
             reading.close({name: inner.pop(name) for name in settings}, "request key")
             outer = {name: value for name, value in cells.items() if name != key}
             replaced = [name for name in inner if outer.get(name, inner[name]) != inner[name]]
             reading.close({name: outer[name] for name in replaced}, "column")
-            return open_request(outer | inner, known, reading)
+            return open_request(outer | inner, reading)
     return cells
 
 
@@ -315,7 +262,7 @@ def open_response(value: Any, reading: Reading) -> list[Any]:
 
 def _no_message(value: Any) -> BadChat:
     reason = f"its reply {show_row(value)} is neither text nor a message. To train on it as text"
-    return BadChat(f"{reason}, pass convert=", NO_REPLY)
+    return BadChat(f"{reason}, pass convert=", "no reply")
 
 
 def drop_unfinished(fields: dict[str, Any], reading: Reading, keys: Collection[str]) -> None:
@@ -324,7 +271,7 @@ def drop_unfinished(fields: dict[str, Any], reading: Reading, keys: Collection[s
         if key in fields and key not in reading.ledger.ignore:
             reason = fields.pop(key)
             if str(reason).lower() in _UNFINISHED:
-                raise BadChat(f"its reply was cut off: {key} is {reason!r}", UNFINISHED)
+                raise BadChat(f"its reply was cut off: {key} is {reason!r}", "unfinished reply")
 
 
 def read_definitions(value: Any, reading: Reading) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ from datamodules.readers.origins import Namer, Origin
 from datamodules.sources.backends import size_in
 from datamodules.sources.files import File, ListedFiles, absolute, map_files, unless_unreadable
 from datamodules.text.chat.formats.chat import BadChat
-from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.pictures import PICTURE_COLUMNS, PictureReader, PictureSource
 from datamodules.text.chat.formats.reader import ChatReader
 from datamodules.text.parallel import map_on_processes

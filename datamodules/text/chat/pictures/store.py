@@ -6,7 +6,7 @@ only each picture's tokens are kept, and the processor runs again for each batch
 
 import json
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +40,8 @@ from datamodules.preparing.report import Report
 from datamodules.preparing.settings import Settings
 from datamodules.preparing.split_data import Numbered, SplitData, Splits
 from datamodules.readers.origins import Namer
-from datamodules.text.chat.formats.chat import BAD_PICTURE, BadChat, Picture
-from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.chat import BadChat, Picture
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.pictures import PictureSource
 from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of, list_pictures
 from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor, grid_positions
@@ -85,13 +85,9 @@ class PictureStore:
         self.key = [settings, stamp, xxhash.xxh3_128_hexdigest(self._numbers.data)]
         self.key.append(xxhash.xxh3_128_hexdigest(originals.keys.data))
 
-    def find(self, sources: Sequence[PictureSource], namer: Namer) -> tuple[Picture, ...]:
-        """The pictures of one of an origin's rows. Raises `BadChat` if one cannot be used."""
-        folder = folder_of(namer)
-        return tuple(self._find(source, folder) for source in sources)
-
-    def _find(self, source: PictureSource, folder: str) -> Picture:
-        keys, key = self.originals.keys, np.uint64(key_of(source, folder))
+    def find(self, source: PictureSource, namer: Namer) -> Picture:
+        """A picture of one of an origin's rows. Raises `BadChat` if it cannot be used."""
+        keys, key = self.originals.keys, np.uint64(key_of(source, folder_of(namer)))
         row = int(keys.searchsorted(key))
         if row == len(keys) or keys[row] != key:
             raise DataError(
@@ -100,10 +96,10 @@ class PictureStore:
             )
         name = source if isinstance(source, str) else "its picture"
         if (number := int(self._numbers[row])) < 0:
-            raise BadChat(f"{name}: {self._images.why_unreadable(row)}", BAD_PICTURE)
+            raise BadChat(f"{name}: {self._images.why_unreadable(row)}", "unreadable picture")
         header = self._header(number)
-        if "problem" in header:
-            raise BadChat(f"{name}: the processor refuses it ({header['problem']})", BAD_PICTURE)
+        if (problem := header.get("problem")) is not None:
+            raise BadChat(f"{name}: the processor refuses it ({problem})", "unreadable picture")
         return Picture(number, int(self._identities[number]), self.processor.token, header["text"])
 
     def near_duplicate_groups(self, cache: Cache) -> np.ndarray:

@@ -21,7 +21,7 @@ from datamodules.text.encoder import BatchEncoder, encode_with_offsets
 # Unicode sets this character aside for programs' internal use, as it does the disguises' plane.
 MARK = "\ufdd0"
 _FIRST_DISGUISE = 0x100000
-_MARKS = re.compile(r"\ufdd0|\\ufdd0")  # The second is how JSON and repr write the first.
+MARKS = re.compile(r"\ufdd0|\\ufdd0")  # The second is how JSON and repr write the first.
 _ENDS_GENERATION = re.compile(r"end.?of.?(text|turn|sentence)|\beo[mst](_id)?\b", re.I)
 
 Span = tuple[int, int]
@@ -53,44 +53,27 @@ class ControlTokens:
         strings = {s for s in (*strings, *self._disguises) if len(s.strip()) > 1}
         strings = {s for s in strings if not REPLY_MARKER.search(s)}
         self._disguises = {text: new for text, new in self._disguises.items() if text in strings}
-        self.pattern, self._tokens = _any_of(strings), _any_of(self._disguises)
+        self.tokens = list(self._disguises)
+        self.pattern, self._tokens = _any_of(strings), _any_of(self.tokens)
 
     def mark(self, value: Any) -> Any:
         """A copy of messages or tools with a mark inside each control string."""
         if isinstance(value, str):
-            if _MARKS.search(value) or any(new in value for new in self._disguises.values()):
+            if MARKS.search(value) or any(new in value for new in self._disguises.values()):
                 raise BadChat("it holds both a control token and a reserved Unicode character")
             return self.pattern.sub(lambda found: f"{found[0][0]}{MARK}{found[0][1:]}", value)
         if isinstance(value, dict):
             return {self.mark(key): self.mark(item) for key, item in value.items()}
         return [self.mark(item) for item in value] if isinstance(value, list) else value
 
-    def unmark(self, text: str, spans: list[Span]) -> tuple[str, str | None, list[Span]]:
-        """The true text, its disguised twin (None if it needs none) and the spans in both."""
-        true = _MARKS.sub("", text)
-        twin = _MARKS.sub("", self._tokens.sub(lambda found: self._disguises[found[0]], text))
-        marks = list(_MARKS.finditer(text))
-        removed = np.cumsum([0, *(len(mark[0]) for mark in marks)])
-        bounds = np.array(spans, np.int64).reshape(-1, 2)
-        bounds -= removed[np.searchsorted([mark.start() for mark in marks], bounds)]
-        return (
-            true,
-            twin if self._tokens.search(twin) else None,
-            [(a, b) for a, b in bounds.tolist()],
-        )
-
-    @property
-    def tokens(self) -> list[str]:
-        return sorted(self._disguises)
+    def disguised(self, marked: str) -> str | None:
+        """What to tokenise in place of a marked text; None if the true text will do."""
+        twin = MARKS.sub("", self._tokens.sub(lambda found: self._disguises[found[0]], marked))
+        return twin if self._tokens.search(twin) else None
 
 
 class DisguisedEncoder:
-    """Encodes disguised text: disguises become control tokens, and their spellings do not.
-
-    Args:
-        encoder: The ordinary one.
-        tokens: The control tokens.
-    """
+    """Encodes disguised text: disguises become control tokens, and their spellings do not."""
 
     def __init__(self, encoder: BatchEncoder, tokens: Sequence[str]) -> None:
         self._encoder, self._tokens = encoder, set(tokens)

@@ -26,7 +26,6 @@ TOOLS = [
         "function": {"name": NAME, "description": ABOUT, "parameters": _PARAMETERS},
     }
 ]
-_NUMBERED = re.compile(rf"{ABOUT}\d+{ABOUT}")
 _ABSENT = object()
 _remembered = lru_cache(maxsize=1024)
 
@@ -47,6 +46,13 @@ def probe_call(count: int = 1) -> Message:
 
 def probe_result(content: str = RESULT, number: int = 0) -> Message:
     return say("tool", content, name=NAME, tool_call_id=f"call0000{number}")
+
+
+_TOOL_EXCHANGE = [_ASK, probe_call(), probe_result(), _REPLY]
+
+
+def _exchange(has_system: bool) -> list[Message]:
+    return [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
 
 
 def between(text: str, first: str, second: str | None = None) -> str | None:
@@ -93,11 +99,9 @@ class Dialect:
         is_plain: bool = False,
     ) -> str:
         """The chat's text. It `is_plain` if its messages have nothing but a role and text."""
-        if self._wants_lists:
-            tools, documents = tools or [], documents or []
-        else:
-            tools, documents = tools or None, documents or None
-        return self._renderer(self.adapt(messages, is_plain), tools, documents, prompt)
+        absent: list[Any] | None = [] if self._wants_lists else None
+        messages = self.adapt(messages, is_plain)
+        return self._renderer(messages, tools or absent, documents or absent, prompt)
 
     def try_render(self, messages: list[Message], **options: Any) -> str:
         """The text of a probe; "" if the template refuses it."""
@@ -145,38 +149,27 @@ class Dialect:
     @_remembered
     def shows_tools(self, has_system: bool) -> bool:
         """Whether it writes the tools' definitions. Some do so only in their own system message."""
-        messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
-        return self._shows(messages, ABOUT, tools=TOOLS)
+        return self._shows(_exchange(has_system), ABOUT, tools=TOOLS)
 
     def hidden_fields(self, document: dict[str, Any], has_system: bool) -> list[str]:
         """The fields of a document that have no effect on the text."""
         layout = (has_system, *document)
         if layout not in self._hidden_fields:
-            messages = [_SYSTEM, _ASK, _REPLY] if has_system else [_ASK, _REPLY]
-            if not self.try_render(messages, documents=[document]):
-                return []  # The template will refuse the chat, and give its reason.
-            # One rendering finds the fields that are written out, however many there are.
-            numbered = {field: f"{ABOUT}{at}{ABOUT}" for at, field in enumerate(document)}
-            shown = set(_NUMBERED.findall(self.try_render(messages, documents=[numbered])))
-            self._hidden_fields[layout] = [
-                field
-                for field, probe in numbered.items()
-                if probe not in shown and not self._reads_field(messages, document, field)
-            ]
-        return self._hidden_fields[layout]
 
-    def _reads_field(self, messages: list[Message], document: dict[str, Any], field: str) -> bool:
-        return field in self._renderer.source and self.try_render(
-            messages, documents=[document | {field: ABOUT}]
-        ) != self.try_render(messages, documents=[document])
+            def text_with(fields: dict[str, str]) -> str:
+                return self.try_render(_exchange(has_system), documents=[document | fields])
+
+            if not (usual := text_with({})):
+                return []  # The template will refuse the chat, and give its reason.
+            shows_any, source = ABOUT in text_with({NAME: ABOUT}), self._renderer.source
+            read = [f for f in document if f in source and text_with({f: ABOUT}) != usual]
+            self._hidden_fields[layout] = [f for f in document if not shows_any and f not in read]
+        return self._hidden_fields[layout]
 
     @_remembered
     def reads_key(self, role: str, key: str) -> bool:
         """Whether the text changes when a message of this role has this key."""
-        if role == "tool":
-            messages = [_ASK, probe_call(), probe_result(), _REPLY]
-        else:
-            messages = [_SYSTEM, _ASK, _REPLY] if role == "system" else [_ASK, _REPLY]
+        messages = _TOOL_EXCHANGE if role == "tool" else _exchange(role == "system")
         changed = [m | {key: ABOUT} if m["role"] == role else m for m in messages]
         return self.try_render(changed) != self.try_render(messages)
 
@@ -184,7 +177,7 @@ class Dialect:
     def reads_thinking_parts(self, role: str) -> bool:
         """Whether it writes a part of the type "thinking" in a message of this role."""
         parts = [{"type": "thinking", "thinking": THOUGHT}, *_as_parts(ABOUT)]
-        messages = [_SYSTEM, _ASK, _REPLY] if role == "system" else [_ASK, _REPLY]
+        messages = _exchange(role == "system")
         text = self.try_render([say(role, parts) if m["role"] == role else m for m in messages])
         is_printed_as_list = f"{THOUGHT}'" in text or f'{THOUGHT}"' in text
         return THOUGHT in text and ABOUT in text and not is_printed_as_list
@@ -234,7 +227,7 @@ class Dialect:
             if NAME in text and VALUE in text and not is_mangled and not is_unlike_dict:
                 as_last.append((content, kind))
                 texts[content] = text
-                if self.try_render([_ASK, probe_call(), probe_result(), _REPLY]):
+                if self.try_render(_TOOL_EXCHANGE):
                     before_result.append((content, kind))
         if working := before_result or as_last:
             self._call_contents = [content for content, _ in working]

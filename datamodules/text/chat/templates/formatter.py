@@ -3,65 +3,54 @@
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, lru_cache
+from itertools import accumulate, repeat
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from datamodules.errors import DataError
 from datamodules.text.chat.formats.chat import PICTURE, BadChat, Chat, Message, Picture
-from datamodules.text.chat.templates.control_tokens import ControlTokens, Span
+from datamodules.text.chat.templates import rewriting
+from datamodules.text.chat.templates.control_tokens import MARKS, ControlTokens, Span
 from datamodules.text.chat.templates.dialect import Dialect
 from datamodules.text.chat.templates.grammar import Grammar
-from datamodules.text.chat.templates.masking import Reply, ReplyFinder, outside
+from datamodules.text.chat.templates.masking import Reply, ReplyFinder
 from datamodules.text.chat.templates.rendering import (
     THINKING_SWITCHES,
     Renderer,
     TemplateRefusal,
     variables_read,
 )
-from datamodules.text.chat.templates.rewriting import (
-    fit_call_ids,
-    merge_neighbours,
-    unwrap_results,
-    without_reasoning,
-)
 
 TrainOn = Literal["assistant", "last", "all"]
 
-REFUSED = "refused by the template"
-
 # What the report says of a chat that a template changes, or does not wholly show.
-FOLDED, MERGED, TYPED = "system folded", "turns merged", "control token"
-NEW_IDS, UNWRAPPED = "call ids changed", "tool markup removed"
-NO_TOOLS, NO_NAMES, NO_REASONING = "tools unused", "names unused", "reasoning unused"
-NO_FIELDS, MARKUP_TWICE = "document fields unused", "tool markup twice"
-SEVERAL, NO_THOUGHTS = "several samples", "reasoning removed"
-REMARKS = {
-    FOLDED: "the template refuses or drops a system message, so it joins the next user turn",
-    MERGED: "the template needs turns to alternate, so neighbours of one role are joined",
-    TYPED: "a control token typed in a message is kept as ordinary text",
-    NO_TOOLS: "the template does not show the chat's tool definitions",
-    NEW_IDS: "the template refuses the ids of its tool calls, so calls and results get new ones",
-    UNWRAPPED: "a tool result already has the markers that the template adds, and keeps one pair",
-    NO_NAMES: "the template does not show the name of a message's author",
-    NO_REASONING: "the template does not show the reasoning in a system or user message",
-    NO_FIELDS: "the template does not show every field of the chat's documents",
-    MARKUP_TWICE: "a reply spells out a tool call in its text, and the template writes it again",
-    SEVERAL: "the template removes text from earlier replies, so those get samples of their own",
-    NO_THOUGHTS: "chat_template_kwargs turns thinking off, so the replies' reasoning is left out",
+CHANGES = {
+    "system folded": "the template refuses or drops a system message, so it joins a user turn",
+    "turns merged": "the template needs turns to alternate, so neighbours of one role are joined",
+    "control token": "a control token typed in a message is kept as ordinary text",
+    "call ids changed": "the template refuses the ids of its tool calls, so they get new ones",
+    "tool markup removed": "a tool result already has the markers that the template adds",
+    "several samples": "the template removes text from earlier replies, so each gets a sample",
+    "reasoning removed": "chat_template_kwargs turns thinking off, so reasoning is left out",
 }
-# These remarks only flag a chat. The others say how it was changed.
-FLAGS = (NO_TOOLS, NO_NAMES, NO_REASONING, NO_FIELDS, MARKUP_TWICE)
-REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(REMARKS)}
+FLAGS = {
+    "tools unused": "the template does not show the chat's tool definitions",
+    "names unused": "the template does not show the name of a message's author",
+    "reasoning unused": "the template does not show the reasoning in a system or user message",
+    "document fields unused": "the template does not show every field of the chat's documents",
+    "tool markup twice": "a reply's text spells out a tool call, which the template writes again",
+}
+REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(CHANGES | FLAGS)}
 
 _USE_TOOL_TEMPLATE = "Use a model that knows tools, or pass chat_template='chatml', which does."
-_REWRITINGS = {NEW_IDS: fit_call_ids, MERGED: merge_neighbours}
-_MOST_TEMPLATES = 32
+_NEW_IDS = {"call ids changed": rewriting.fit_call_ids}
+_MERGED = {"turns merged": rewriting.merge_neighbours}
+_REWRITINGS = ({}, _NEW_IDS, _MERGED, _MERGED | _NEW_IDS)  # The fewest changes that work are taken.
 
 
 class Formatted(NamedTuple):
@@ -71,7 +60,7 @@ class Formatted(NamedTuple):
         text: What `apply_chat_template` gives.
         spans: The character ranges that have loss.
         removed: The text of trained replies that the template leaves out.
-        remarks: Keys of `REMARKS`.
+        remarks: Keys of `CHANGES` and `FLAGS`.
         disguised: What to tokenise in place of `text`, if a message holds a control token.
         replies: Where each reply that has loss lies.
         pictures: Each picture, and where its tokens lie.
@@ -83,7 +72,7 @@ class Formatted(NamedTuple):
     remarks: tuple[str, ...]
     disguised: str | None
     replies: Sequence[Reply] = ()
-    pictures: Sequence[tuple[Picture, Span]] = ()
+    pictures: Sequence[tuple[Picture, Reply]] = ()
 
 
 class Template:
@@ -99,15 +88,11 @@ class Template:
 
     def format(self, chat: Chat, train_on: TrainOn) -> Formatted:
         remarks: list[str] = []
-        pictures = chat.pictures
-        if pictures:  # The start of a chat has only the first of them.
-            count = sum(message.get("content", "").count(PICTURE) for message in chat.messages)
-            pictures, chat = pictures[:count], chat._replace(pictures=())
         # Templates apply the switch to the generation prompt only, and would still write thoughts.
-        if self._is_thinking_off and (stripped := without_reasoning(chat.messages)):
+        if self._is_thinking_off and (stripped := rewriting.without_reasoning(chat.messages)):
             chat = chat._replace(messages=stripped)
-            remarks.append(NO_THOUGHTS)
-        is_plain, has_system = not (pictures or chat.tools or chat.documents), False
+            remarks.append("reasoning removed")
+        is_plain, has_system = not (chat.pictures or chat.tools or chat.documents), False
         for message in chat.messages:
             role = message["role"]
             if len(message) != 2 or role == "tool" or "content" not in message:
@@ -119,41 +104,32 @@ class Template:
             remarks += self._flag_messages(chat.messages)
         if has_system and (folded := self.dialect.fold_system(chat.messages, bool(chat.tools))):
             chat = chat._replace(messages=folded)
-            remarks.append(FOLDED)
+            remarks.append("system folded")
         if not is_plain:
             chat = self._with_tools_and_documents(chat, remarks)
-
         if is_marked := self._has_control_token(chat, is_plain):
             chat = self._marked(chat)
-        text, replies, messages = self._find_replies(chat, is_plain, remarks)
 
-        ignored: list[Reply] = []
-        picture_places: list[Reply] = []
-        if pictures:
-            text, replies, picture_places = _with_pictures(text, replies, pictures)
+        text, places, messages = self._find_replies(chat, is_plain, remarks)
+        count, disguised = len(places), None
+        if chat.pictures:
+            text, places = _with_pictures(text, places, chat)
+        if is_marked:
+            if disguised := self.control.disguised(text):
+                remarks.append("control token")
+            text, places = _substituted(text, MARKS, repeat(""), places)
+
+        replies, untrained = places[:count], places[count:]
+        pictures = list(zip(chat.pictures, untrained, strict=False)) if untrained else ()
         if not is_plain:
             weights = [m.get("weight", 1) for m in messages if m["role"] == "assistant"]
-            ignored = [r for r, weight in zip(replies, weights, strict=True) if not weight]
+            untrained += [r for r, weight in zip(replies, weights, strict=True) if not weight]
             replies = [r for r, weight in zip(replies, weights, strict=True) if weight]
         if train_on == "last":
             replies = replies[-1:]
-        disguised = None
-        if is_marked:
-            groups = replies, ignored, picture_places
-            text, disguised, spans = self.control.unmark(text, [r[:2] for g in groups for r in g])
-            moved = iter(spans)
-            replies, ignored, picture_places = (
-                [Reply(*next(moved), old.removed) for old in group] for group in groups
-            )
-            if disguised is not None:
-                remarks.append(TYPED)
-        if train_on == "all":
-            spans = outside(sorted(place[:2] for place in ignored + picture_places), len(text))
-        else:
-            spans = [reply[:2] for reply in replies]
+        spans = _outside(untrained, len(text)) if train_on == "all" else [r[:2] for r in replies]
         removed = "".join([reply.removed for reply in replies])
-        shown = pictures and [(p, at[:2]) for p, at in zip(pictures, picture_places, strict=True)]
-        return Formatted(text, spans, removed, tuple(remarks), disguised, replies, shown)
+        return Formatted(text, spans, removed, tuple(remarks), disguised, replies, pictures)
 
     def _refuse_losing_tools(self, messages: list[Message]) -> None:
         if not self.grammar.ends_calls and any("tool_calls" in m for m in messages):
@@ -170,14 +146,14 @@ class Template:
             if len(message) == 2 or role == "tool":
                 continue
             if message.get("name") and not self.dialect.reads_key(role, "name"):
-                flags.add(NO_NAMES)
+                flags.add("names unused")
             if role != "assistant":
                 if message.get("thinking") and not self.dialect.reads_thinking_parts(role):
-                    flags.add(NO_REASONING)
+                    flags.add("reasoning unused")
             elif "tool_calls" in message and self.grammar.call_marker:
                 after_marker = message.get("content", "").partition(self.grammar.call_marker)[2]
                 if any(call["function"]["name"] in after_marker for call in message["tool_calls"]):
-                    flags.add(MARKUP_TWICE)
+                    flags.add("tool markup twice")
         return sorted(flags)
 
     def _hides_fields(self, document: dict[str, Any], has_system: bool) -> bool:
@@ -197,17 +173,17 @@ class Template:
         """The chat with its results and documents as the template takes them. Adds to `remarks`."""
         has_system = chat.messages[0]["role"] == "system"
         if chat.tools and not self.dialect.shows_tools(has_system):
-            remarks.append(NO_TOOLS)
+            remarks.append("tools unused")
         markers = self.grammar.result_markers
-        if markers and (unwrapped := unwrap_results(chat.messages, *markers)):
+        if markers and (unwrapped := rewriting.unwrap_results(chat.messages, *markers)):
             chat = chat._replace(messages=unwrapped)
-            remarks.append(UNWRAPPED)
+            remarks.append("tool markup removed")
         if chat.documents:
             documents = [d if isinstance(d, dict) else {"text": d} for d in chat.documents]
             chat = chat._replace(documents=documents)
             hidden = [self._hides_fields(d, has_system) for d in documents]
             if any(hidden):
-                remarks.append(NO_FIELDS)
+                remarks.append("document fields unused")
         return chat
 
     def _has_control_token(self, chat: Chat, is_plain: bool) -> bool:
@@ -231,11 +207,10 @@ class Template:
         self, chat: Chat, is_plain: bool, remarks: list[str]
     ) -> tuple[str, list[Reply], list[Message]]:
         """The text, its replies, and the messages, rewritten if the template needs that."""
-        # The fewest changes that work are taken.
-        for changes in ([], [NEW_IDS], [MERGED], [MERGED, NEW_IDS]):
+        for changes in _REWRITINGS:
             messages: list[Message] | None = chat.messages
-            for change in changes:
-                messages = messages and _REWRITINGS[change](messages)
+            for change in changes.values():
+                messages = messages and change(messages)
             if messages is None:
                 continue
             try:
@@ -243,7 +218,7 @@ class Template:
                 changed = chat._replace(messages=messages) if changes else chat
                 text, replies = self._finder.find(text, changed)
             except TemplateRefusal as refusal:
-                error = BadChat(str(refusal), REFUSED)
+                error = BadChat(str(refusal), "refused by the template")
             except BadChat as fault:
                 error = fault
             else:
@@ -260,35 +235,44 @@ def _all_text(value: Any) -> str:
         return repr(value)
 
 
-def _with_pictures(
-    text: str, replies: list[Reply], pictures: Sequence[Picture]
-) -> tuple[str, list[Reply], list[Reply]]:
-    """The text with each picture's tokens, and the places of the replies and pictures in it."""
-    token = pictures[0].token
-    starts = [found.start() for found in re.finditer(re.escape(token), text)]
-    if len(starts) != len(pictures):
-        reason = f"the template writes {token} {len(starts)} times for {len(pictures)} pictures"
-        raise BadChat(reason, REFUSED)
-    growth = [0, *accumulate(len(picture.text) - len(token) for picture in pictures)]
+def _with_pictures(text: str, replies: list[Reply], chat: Chat) -> tuple[str, list[Reply]]:
+    """The text with each picture's tokens, and the places of the replies and then the pictures."""
+    token = chat.pictures[0].token
+    pattern = re.compile(re.escape(token))
+    places = [Reply(*found.span()) for found in pattern.finditer(text)]
+    # The start of a chat has only the first of its pictures.
+    count = sum(message.get("content", "").count(PICTURE) for message in chat.messages)
+    if len(places) != count:
+        reason = f"the template writes {token} {len(places)} times for {count} pictures"
+        raise BadChat(reason, "refused by the template")
+    return _substituted(text, pattern, [p.text for p in chat.pictures[:count]], replies + places)
 
-    def moved(start: int, end: int, removed: str = "") -> Reply:
-        before_start, before_end = bisect_left(starts, start), bisect_left(starts, end)
-        return Reply(start + growth[before_start], end + growth[before_end], removed)
 
-    first, *others = text.split(token)
-    text = first + "".join(p.text + rest for p, rest in zip(pictures, others, strict=True))
-    return text, [moved(*reply) for reply in replies], [moved(at, at + len(token)) for at in starts]
+def _substituted(
+    text: str, pattern: re.Pattern[str], new_texts: Iterable[str], places: list[Reply]
+) -> tuple[str, list[Reply]]:
+    """Replaces each match with the next of the new texts, and moves the places along."""
+    edits = list(zip(pattern.finditer(text), new_texts, strict=False))
+    starts, pending = [old.start() for old, _ in edits], (new for _, new in edits)
+    growth = [0, *accumulate(len(new) - len(old[0]) for old, new in edits)]
+    moved = [
+        Reply(start + growth[bisect_left(starts, start)], end + growth[bisect_left(starts, end)], r)
+        for start, end, r in places
+    ]
+    return pattern.sub(lambda _: next(pending), text), moved
+
+
+def _outside(places: list[Reply], length: int) -> list[Span]:
+    """What is left of `range(length)` without the places."""
+    bounds = [0, *(bound for place in sorted(places) for bound in place[:2]), length]
+    return [(a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b]
 
 
 class ChatFormatter:
     """Formats each chat with the template that its tools and its own variables call for.
 
-    Args:
-        tokenizer: Gives the special tokens.
-        sources: From `find_templates`.
-        variables: The user's `chat_template_kwargs`.
-        train_on: Which part of a chat has loss.
-        now: What the template's clock shows.
+    `sources` are from `find_templates`, `variables` are the user's `chat_template_kwargs`, and
+    `now` is what the template's clock shows.
     """
 
     def __init__(
@@ -302,14 +286,17 @@ class ChatFormatter:
         self._tokenizer, self._sources, self._now = tokenizer, sources, now
         self._variables = {**tokenizer.special_tokens_map, **variables}
         self._train_on = train_on
-        self._others: dict[tuple[str, str], Template] = {}
+        self._template = lru_cache(maxsize=32)(self._new_template)
         self.usual = Template(Renderer(sources["default"], self._variables, now), tokenizer, None)
 
     def __call__(self, chat: Chat) -> Formatted:
         name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
         if name == "default" and not chat.template_kwargs:
             return self.usual.format(chat, self._train_on)
-        return self._template(name, chat.template_kwargs or {}).format(chat, self._train_on)
+        # Variables that have no effect must not cost a template each.
+        read = {*variables_read(self._sources[name]), *THINKING_SWITCHES}
+        own = {k: v for k, v in (chat.template_kwargs or {}).items() if v is not None and k in read}
+        return self._template(name, json.dumps(own, default=str)).format(chat, self._train_on)
 
     def reads_key(self, role: str, key: str) -> bool:
         """Whether a template's text changes when a message of this role has this key."""
@@ -322,26 +309,14 @@ class ChatFormatter:
         endings = [ending for g in grammars for ending in (g.after_text, g.after_call)]
         return list(dict.fromkeys(ending.last for ending in endings))
 
-    @property
-    def control_tokens(self) -> list[str]:
-        return self.usual.control.tokens
-
     @cached_property
     def _named_templates(self) -> list[Template]:
         if "tool_use" in self._sources:
             with suppress(DataError):  # It is an error only once a chat needs this template.
-                return [self.usual, self._template("tool_use", {})]
+                return [self.usual, self._template("tool_use", "{}")]
         return [self.usual]
 
-    def _template(self, name: str, row_variables: Mapping[str, Any]) -> Template:
-        # Variables that have no effect must not cost a template each.
-        read = {*variables_read(self._sources[name]), *THINKING_SWITCHES}
-        own = {key: item for key, item in row_variables.items() if item is not None and key in read}
-        key = (name, json.dumps(own, sort_keys=True, default=str))
-        if key not in self._others:
-            if len(self._others) >= _MOST_TEMPLATES:
-                self._others.clear()
-            variables = self._variables | self.usual.control.mark(own)
-            render = Renderer(self._sources[name], variables, self._now)
-            self._others[key] = Template(render, self._tokenizer, self.usual.control)
-        return self._others[key]
+    def _new_template(self, name: str, own_variables: str) -> Template:
+        variables = self._variables | self.usual.control.mark(json.loads(own_variables))
+        render = Renderer(self._sources[name], variables, self._now)
+        return Template(render, self._tokenizer, self.usual.control)

@@ -6,11 +6,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from datamodules.text.chat.formats.chat import BadChat, Chat, Message
-from datamodules.text.chat.templates.control_tokens import Span
 from datamodules.text.chat.templates.dialect import ASK, Dialect, say
 from datamodules.text.chat.templates.grammar import Grammar
 
-UNMASKABLE = "unmaskable"
 # Unicode sets this character aside for programs' internal use.
 _END_OF_RESULT = "\ufdd1"
 _MOST_CONTEXT_MESSAGES = 64
@@ -25,13 +23,7 @@ class Reply(NamedTuple):
 
 
 class ReplyFinder:
-    """Walks a chat's text from header to stop, and checks each reply against its message.
-
-    Args:
-        dialect: Renders the chats.
-        grammar: Their openings and endings.
-        tested_strings: The strings that the template looks for.
-    """
+    """Walks a chat's text from header to stop, and checks each reply against its message."""
 
     def __init__(self, dialect: Dialect, grammar: Grammar, tested_strings: set[str]) -> None:
         self._dialect, self._grammar = dialect, grammar
@@ -66,7 +58,7 @@ class ReplyFinder:
             else:
                 start = text.find(header, position)
             if start < 0:
-                raise BadChat(f"the template gives message {at + 1} no header", UNMASKABLE)
+                raise BadChat(f"the template gives message {at + 1} no header", "unmaskable")
             start = opened = start + len(header)
             prefill = opening.prefill
             if has_switch and header:
@@ -114,16 +106,16 @@ class ReplyFinder:
             end = _first_end(text, stops, end)
         written = text[opened:end]
         if not end or (grammar.user_header and grammar.user_header in written[: -len(stops[0])]):
-            raise BadChat(f"the template gives message {at + 1} no stop token", UNMASKABLE)
+            raise BadChat(f"the template gives message {at + 1} no stop token", "unmaskable")
         before = messages[at - 1]
         system = before["content"].strip() if before["role"] == "system" else ""
         if system and system in written and system not in repr(message):
-            raise BadChat(f"the template puts a system message inside message {at + 1}", UNMASKABLE)
+            raise BadChat(f"the template puts system text inside message {at + 1}", "unmaskable")
         position = 0
         for call in calls:
             position = written.find(call["function"]["name"], position) + 1
             if not position:
-                raise BadChat(f"the template loses a tool call of message {at + 1}", UNMASKABLE)
+                raise BadChat(f"the template loses a tool call of message {at + 1}", "unmaskable")
         reasoning = message.get("reasoning_content", "")
         if content in written and reasoning in written:
             return Reply(start, end)
@@ -138,7 +130,7 @@ class ReplyFinder:
         parts = [part for text in texts for part in grammar.marker.split(text) if part.strip()]
         removed = [part for part in parts if "".join(part.split()) not in squeezed]
         if visible and not calls and removed and removed[-1] is parts[-1]:
-            raise BadChat(f"the template moves or rewrites message {at + 1}", UNMASKABLE)
+            raise BadChat(f"the template moves or rewrites message {at + 1}", "unmaskable")
         return Reply(start, end, "".join(removed))
 
     def _prefill(self, context: Chat, header: str) -> tuple[str, ...]:
@@ -182,9 +174,3 @@ def _first_end(text: str, stops: tuple[str, ...], start: int) -> int:
         if (at := text.find(stop, start, end or None)) >= 0:
             end = at + len(stop)
     return end
-
-
-def outside(spans: list[Span], length: int) -> list[Span]:
-    """What is left of `range(length)` without the spans."""
-    bounds = [0, *(bound for span in spans for bound in span), length]
-    return [(a, b) for a, b in zip(bounds[::2], bounds[1::2], strict=True) if a < b]

@@ -89,11 +89,6 @@ def find_templates(own: Any, given: str | os.PathLike[str] | None) -> dict[str, 
         raise DataError(f"{given} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def unread_variables(sources: Mapping[str, str], variables: Mapping[str, Any]) -> list[str]:
-    """The names of those of the user's variables that none of the templates reads."""
-    return [n for n in variables if all(n not in variables_read(s) for s in sources.values())]
-
-
 @lru_cache(maxsize=8)
 def variables_read(source: str) -> set[str]:
     """The names that a template takes from its caller."""
@@ -130,13 +125,8 @@ def with_defaults(source: str, variables: Mapping[str, Any]) -> str:
 class Renderer:
     """Gives the text of `apply_chat_template`, without copying each chat on the way.
 
-    Args:
-        source: The Jinja template.
-        variables: The tokenizer's special tokens and the user's `chat_template_kwargs`.
-        now: What the template's clock shows.
-
-    Attributes:
-        is_thinking_off: Whether the variables tell the model to answer without reasoning.
+    `variables` are the tokenizer's special tokens and the user's `chat_template_kwargs`, and `now`
+    is what the template's clock shows.
     """
 
     def __init__(self, source: str, variables: Mapping[str, Any], now: datetime) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from xxhash import xxh3_64_intdigest
 
-from datamodules.text.chat.formats.chat import NO_REPLY, BadChat, Message
+from datamodules.text.chat.formats.chat import BadChat, Message
 from datamodules.text.chat.formats.messages import join_messages
 
 _ID_LETTERS = string.ascii_letters + string.digits
@@ -115,7 +115,7 @@ def without_reasoning(messages: list[Message]) -> list[Message] | None:
             stripped[at] = {k: v for k, v in message.items() if k not in _REASONING_FIELDS}
         if has_thought_in_text:
             if not text.strip() and "tool_calls" not in message:
-                raise BadChat(f"message {at + 1} has only reasoning, and thinking is off", NO_REPLY)
+                raise BadChat(f"message {at + 1} has only reasoning, which is off", "no reply")
             stripped[at]["content"] = text.lstrip()
     return stripped if stripped != messages else None
 
@@ -124,8 +124,5 @@ def _fitting_id(given: object, seed: str) -> str:
     if isinstance(given, str) and _FITTING_ID.fullmatch(given):
         return given
     number = xxh3_64_intdigest(seed.encode(errors="replace"))
-    letters = []
-    for _ in range(_ID_LENGTH):
-        number, letter = divmod(number, len(_ID_LETTERS))
-        letters.append(_ID_LETTERS[letter])
-    return "".join(letters)
+    base = len(_ID_LETTERS)
+    return "".join(_ID_LETTERS[number // base**at % base] for at in range(_ID_LENGTH))

@@ -12,7 +12,7 @@ Replies share a sample as long as the later ones leave the text before them as i
 from collections.abc import Callable, Iterator
 
 from datamodules.text.chat.formats.chat import BadChat, Chat
-from datamodules.text.chat.templates.formatter import MERGED, SEVERAL, Formatted, TrainOn
+from datamodules.text.chat.templates.formatter import Formatted, TrainOn
 
 Format = Callable[[Chat], Formatted]
 
@@ -20,12 +20,8 @@ Format = Callable[[Chat], Formatted]
 def samples_of(chat: Chat, format: Format, train_on: TrainOn, longest: int) -> list[Formatted]:
     """Samples in which each reply has loss once. It is the whole chat unless others keep more.
 
-    Args:
-        chat: The chat.
-        format: Renders a chat.
-        train_on: What has loss.
-        longest: A reply that starts after so many characters is beyond `max_length`. The rest of
-            the chat is then one sample, so that the work stays bounded.
+    A reply that starts after `longest` characters is beyond `max_length`. The rest of the chat is
+    then one sample, so that the work stays bounded.
     """
     whole = format(chat)
     if not whole.removed:
@@ -42,7 +38,7 @@ def samples_of(chat: Chat, format: Format, train_on: TrainOn, longest: int) -> l
             done = len(opening.replies)
     if sum(len(sample.removed) for sample in samples) >= len(whole.removed):
         return [whole]
-    remarks = (*whole.remarks, SEVERAL) if len(samples) > 1 else whole.remarks
+    remarks = (*whole.remarks, "several samples") if len(samples) > 1 else whole.remarks
     return [samples[0]._replace(remarks=remarks), *samples[1:]]
 
 
@@ -57,7 +53,7 @@ def _openings(
     for end in ends[-1:] if train_on == "last" else ends:
         if end == len(messages):
             yield whole
-        elif MERGED not in whole.remarks or messages[end]["role"] != "assistant":
+        elif "turns merged" not in whole.remarks or messages[end]["role"] != "assistant":
             try:
                 opening = format(chat._replace(messages=messages[:end]))
             except BadChat:  # The reply is left to the next sample.

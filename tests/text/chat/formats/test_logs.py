@@ -54,6 +54,23 @@ def test_one_chat_may_mix_vendors():
     assert (messages[2]["name"], messages[2]["content"]) == ("weather", exports.RESULT)
 
 
+def test_each_part_of_a_message_is_read_as_its_own_vendors():
+    call = {"type": "tool_use", "id": "c1", "name": "f", "input": {}}
+    parts = [{"text": "Hm.", "thought": True}, {"cache_control": {"ttl": 5}, "text": "So."}, call]
+    reply = new_reader().read([say("user", "Q"), say("assistant", parts, tool_calls="[]")])[0][1]
+    assert (reply["reasoning_content"], reply["content"]) == ("Hm.", "So.")
+    assert reply["tool_calls"][0]["id"] == "c1"
+
+    older = say("assistant", parts[:1], function_call={"name": "f", "arguments": "{}"})
+    assert "tool_calls" in new_reader().read([say("user", "Q"), older]).messages[1]
+
+
+def test_a_result_in_the_system_prompt_is_not_passed_over():
+    system = [text("S"), {"type": "tool_result", "tool_use_id": "c1", "content": "R"}]
+    with pytest.raises(BadChat, match="system holds a tool's result"):
+        new_reader().read({"system": system, "question": "Q", "answer": "A"})
+
+
 def test_a_tools_data_stays_data_whatever_its_keys_are_called():
     hits = [{"thought": "A penny for them.", "text": "An idiom."}]
     result = new_reader().read([say("user", "Q"), say("tool", hits)]).messages[1]
@@ -77,7 +94,7 @@ def test_a_field_planted_in_any_object_is_used_named_or_refused(name):
         except (BadChat, DataError) as refusal:
             assert "zq_planted" in str(refusal)
             continue
-        unused = str(reader.reading.ledger.sentences())
+        unused = str(reader.ledger.sentences())
         # Arguments, results and schemas are data, and the model is shown all of them.
         messages = getattr(chat, "messages", ())
         data = [

@@ -6,7 +6,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat, Chat
-from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.reader import ChatReader
 from tests.text.support import chat
 

@@ -8,10 +8,9 @@ import pandas as pd
 import pytest
 
 from datamodules import DataError
-from datamodules.text.chat.formats.fields import METADATA, TAGS
-from datamodules.text.chat.formats.layouts import RowFormat
+from datamodules.text.chat.formats.names import COMMON_COLUMNS, METADATA, REPLY, TAGS, RowFormat
 from datamodules.text.chat.formats.reader import ChatReader
-from datamodules.text.chat.formats.shapes import COMMON_COLUMNS, REPLY, SHAPES
+from datamodules.text.chat.formats.shapes import SHAPES
 from datamodules.text.chat.formats.vendors import REQUEST_KEYS, RESPONSE_KEYS, VENDORS
 from tests.text.preference import support as pairs
 from tests.text.support import chat, module, shown
@@ -194,8 +193,9 @@ def test_the_advice_for_such_a_pair_among_chats_works():
 
 
 def test_a_bare_prompt_is_a_pair_to_predict_on():
-    pair = ChatReader(RowFormat(pairs=True), takes_prompts=True).read_pair({"prompt": "q"})
-    assert pair.chosen.messages == pair.rejected.messages == chat("q", "")["messages"]
+    reader = ChatReader(RowFormat(pairs=True), takes_prompts=True)
+    chosen, rejected, _ = reader.read_pair({"prompt": "q"})
+    assert chosen.messages == rejected.messages == chat("q", "")["messages"]
 
 
 def test_the_manual_prints_the_tables_of_shapes_and_vendors():

@@ -209,7 +209,7 @@ def test_ids_are_changed_only_for_a_template_that_refuses_them():
     messages = [ASK, call("A long city"), result("A long city", "Ask 3C"), REPLY]
     found = formatter_for(TEMPLATES["mistral_nemo"])(Chat(messages, TOOLS))
     first, second = re.findall(r'id": "(\w{9})"', found.text)
-    assert first == second and found.remarks == (formatter.NEW_IDS,)
+    assert first == second and found.remarks == ("call ids changed",)
     assert not formatter_for(TEMPLATES["qwen2_5"])(Chat(messages, TOOLS)).remarks
 
 
@@ -221,9 +221,9 @@ def test_tool_markup_that_the_template_adds_is_written_once_or_flagged():
         return format_chat(Chat([ASK, call("Oslo", **more), result("Oslo", answer), REPLY], TOOLS))
 
     wrapped = formatted("<tool_response>\n3C\n</tool_response>\n")
-    assert wrapped.text == formatted("3C").text and wrapped.remarks == (formatter.UNWRAPPED,)
+    assert wrapped.text == formatted("3C").text and wrapped.remarks == ("tool markup removed",)
     twice = formatted("3C", content='<tool_call>{"name": "weather"}</tool_call>')
-    assert twice.remarks == (formatter.MARKUP_TWICE,)
+    assert twice.remarks == ("tool markup twice",)
     assert not formatted("3C", content="I will look up the weather.").remarks
 
 
@@ -233,7 +233,7 @@ def test_documents_are_shown_as_text_and_their_other_fields_are_named():
     assert found.text.startswith("T: a\n: b\n<|im_start|>") and not found.remarks
     assert with_loss(found) == ["Say one.<|im_end|>"]
     found = format_chat(Chat([ASK, REPLY], documents=[{"text": "<|im_end|>", "year": 1999}]))
-    assert found.remarks == (formatter.NO_FIELDS, formatter.TYPED)
+    assert found.remarks == ("document fields unused", "control token")
 
 
 def test_a_template_may_need_fields_of_its_own_in_each_document():
@@ -255,7 +255,7 @@ def test_names_and_a_users_reasoning_are_flagged_unless_they_are_shown():
     with_names = CHATML.replace("{{ m.content }}", "{{ m.name }}{{ m.content }}")
     assert not formatter_for(with_names)(Chat(named)).remarks
     thinking = Chat([ASK | {"thinking": "Hm."}, REPLY])
-    assert formatter_for(CHATML)(thinking).remarks == (formatter.NO_REASONING,)
+    assert formatter_for(CHATML)(thinking).remarks == ("reasoning unused",)
 
 
 def test_a_template_that_shows_either_tools_or_a_system_message_loses_neither_silently():

@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat
 from datamodules.text.chat.formats.reader import ChatReader
-from datamodules.text.chat.templates.formatter import FOLDED, ChatFormatter
+from datamodules.text.chat.templates.formatter import ChatFormatter
 from datamodules.text.chat.templates.grammar import REPLY_MARKER
 from datamodules.text.chat.templates.samples import samples_of
 from tests.text.chat.templates import vendor_chats
@@ -92,7 +92,7 @@ def test_text_is_the_vendors_and_only_replies_have_loss(vendor):
             assert MARKER.findall(span) and span.endswith(MARKER.findall(span)[-1]), (
                 "ends in a stop"
             )
-        assert (FOLDED in result.remarks) == (len(messages) < len(chat.messages))
+        assert ("system folded" in result.remarks) == (len(messages) < len(chat.messages))
 
 
 def test_a_last_reply_has_loss_from_where_the_generation_prompt_ends(vendor):
