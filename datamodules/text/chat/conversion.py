@@ -18,6 +18,7 @@ import xxhash
 from datamodules.errors import SampleError
 from datamodules.readers.json_rows import Chunk, Unreadable, as_json_line
 from datamodules.readers.origins import Origin
+from datamodules.sources.ledger import Ledger
 from datamodules.text.chat.formats.chat import BadChat, show_row
 from datamodules.text.chat.formats.fields import Reading
 from datamodules.text.chat.formats.names import RowFormat
@@ -57,25 +58,28 @@ class _WatchedRow(dict[str, Any]):
 
 
 class Converter:
-    """The function's results wait in one temporary file, until this is closed.
-
-    `reading` accounts for the columns that the function neither reads nor passes on.
-    """
+    """The function's results wait in one temporary file, until this is closed."""
 
     def __init__(self, convert: Callable[[Any], Any], rows: RowFormat, cells: SplitCells) -> None:
-        self._convert, self._decides_split, self.reading = convert, cache(cells.uses), Reading(rows)
+        self._convert, self._decides_split = convert, cache(cells.uses)
+        self._reading = Reading(rows)
         self._file = tempfile.SpooledTemporaryFile(max_size=1 << 16)  # noqa: SIM115
 
     def close(self) -> None:
         self._file.close()
 
-    def apply(self, found: Found) -> Found:
-        origins = list(map(self._converted_origin, found.origins))
-        return replace(found, name=f"{found.name}, converted", origins=origins)
+    def apply(self, splits: dict[str, Found], ledger: Ledger) -> dict[str, Found]:
+        """The ledger is told of the columns that the function neither reads nor passes on."""
+        converted = {}
+        for split, found in splits.items():
+            origins = list(map(self._converted_origin, found.origins))
+            converted[split] = replace(found, name=f"{found.name}, converted", origins=origins)
+        ledger.merge(self._reading.ledger.state())
+        return converted
 
     def _converted_origin(self, origin: Origin) -> Origin:
         stamp, starts = xxhash.xxh3_128(), []
-        for chunk in origin.chunks(self.reading.format.known_columns):
+        for chunk in origin.chunks(self._reading.format.known_columns):
             rows = list(chunk)
             results = [self._converted_row(row, origin.namer(number)) for number, row in rows]
             saved = pickle.dumps(Chunk([number for number, _ in rows], results))
@@ -104,7 +108,7 @@ class Converter:
         if result is None:
             return BadChat("convert returned None", "left out by convert")
         if type(row) is dict:
-            reading = self.reading
+            reading = self._reading
             reading.item = item
             reading.ledger.ignored.update(reading.ledger.ignore & row.keys())
             if kept := {name: value for name, value in row.items() if self._decides_split(name)}:

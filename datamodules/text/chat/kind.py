@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, get_args
 
 import numpy as np
@@ -15,7 +15,7 @@ from datamodules.common import checks
 from datamodules.errors import DataError
 from datamodules.images.quality import kinds as image_kinds
 from datamodules.loading.hashing import derive_key
-from datamodules.loading.order import ByQuota, EveryRow
+from datamodules.loading.order import EveryRow
 from datamodules.loading.rows import Rows
 from datamodules.loading.run import Run
 from datamodules.loading.source import Split
@@ -84,31 +84,29 @@ class Chats(Kind):
         self.max_length = checks.whole_number("max_length", given.max_length, least=2)
         self.packing = checks.switch("packing", given.packing)
         self.train_on = checks.one_of("train_on", train_on, get_args(TrainOn))
-        self.clean = checks.switch("clean", given.clean)
-        self.overlong = checks.one_of("overlong", given.overlong, get_args(Overlong))
         self.max_lost = checks.number("max_lost", given.max_lost)
         self.variants = checks.whole_number("variants", variants)
         self.augment = _text_augmentations(augment)
-        if not isinstance(given.chat_template_kwargs, Mapping | None):
-            found = given.chat_template_kwargs
-            raise DataError(f"chat_template_kwargs must be a dict, not {found!r}.")
-        self.chat_template_kwargs = dict(given.chat_template_kwargs or {})
+        checks.one_of("overlong", given.overlong, get_args(Overlong))
+        checks.switch("add_tokens", given.add_tokens)
+        self.clean = checks.switch("clean", given.clean)
+        if not isinstance(variables := given.chat_template_kwargs, Mapping | None):
+            raise DataError(f"chat_template_kwargs must be a dict, not {variables!r}.")
         if given.predict is not None and self.train_on == "all":
             raise DataError('predict needs to know where replies begin, so not train_on="all".')
         if given.convert is not None and not callable(given.convert):
             raise DataError(f"convert must be a function of one row, not {given.convert!r}.")
         others = {"val": given.val, "test": given.test, "predict": given.predict}
         self._inputs = Inputs(given.data, given.weights, others)
-        checks.switch("add_tokens", given.add_tokens)
-        self.vocabulary = ChatVocabulary(
-            given.tokenizer, given.chat_template, self.chat_template_kwargs, given.add_tokens
-        )
         self._format = RowFormat.checked(given.columns, given.roles, self.reads_pairs)
-        self._convert, self._column_names = given.convert, given.column_names
-        self._split_arguments = split_arguments
-        # These are known once the data is open.
-        self.stop_tokens: list[str] = []
+        self._given, self._split_arguments = given, split_arguments
+        self._variables = dict(variables or {})
         self._packed: dict[Split, PackedChats] = {}
+
+    @cached_property
+    def vocabulary(self) -> ChatVocabulary:
+        tokenizer, template = self._given.tokenizer, self._given.chat_template
+        return ChatVocabulary(tokenizer, template, self._variables, self._given.add_tokens)
 
     def check_paths(self) -> None:
         self._inputs.check_paths()
@@ -133,7 +131,7 @@ class Chats(Kind):
         row_format = replace(self._format, ignore=frozenset(settings.ignore))
         cells = SplitCells(self._split_arguments, [*settings.ignore, *row_format.columns.values()])
         stores = self._open_stores(row_format, cells, context)
-        self.stop_tokens, self._packed = stores["train"].details["stop_tokens"], {}
+        self._packed = {}
         identities = partial(
             Identities,
             drop_copies=self.clean,
@@ -186,11 +184,12 @@ class Chats(Kind):
         if self.packing and not self.reads_pairs:
             packed = self._pack("train", train)
             yield f"packing: {len(packed.groups):,} training rows, {packed.fill:.1%} full."
-        for name in self.chat_template_kwargs:
+        for name in self._variables:
             if all(name not in variables_read(one) for one in vocabulary.templates.values()):
                 yield f"chat_template_kwargs has {name!r}, which the template never reads."
-        if vocabulary.templates and not vocabulary.single_token_ids(self.stop_tokens):
-            yield f"The template's stop, {self.stop_tokens[0]}, is not one token of this tokenizer."
+        stops = train.data.details["stop_tokens"]
+        if vocabulary.templates and not vocabulary.single_token_ids(stops):
+            yield f"The template's stop, {stops[0]}, is not one token of this tokenizer."
 
     def check_model(self, module: torch.nn.Module, prepared: Prepared) -> None:
         added_ids = list(self.vocabulary.added_token_pieces)
@@ -203,7 +202,7 @@ class Chats(Kind):
         rows = Rows(len(source.groups)) if isinstance(source, PackedChats) else part.rows
         if split != "train" or self._inputs.weights is None:
             return Batches(source, EveryRow(rows, shuffle), stored=[source.spans])
-        order = self._mixed(part, shuffle)
+        order = self._inputs.order(part.rows, part.data.sources(), shuffle)
         if isinstance(source, PackedChats):
             order = self._inputs.order(rows, source.groups, shuffle, samples=order.sizes)
         return Batches(source, order, stored=[source.spans])
@@ -215,51 +214,41 @@ class Chats(Kind):
             raise DataError("to_dataset holds only tokens. For pictures, use the loaders.")
         if split != "train" or self._inputs.weights is None:
             return part.data.to_dataset(part.rows.array())
-        order = self._mixed(part, shuffle=False)
+        order = self._inputs.order(part.rows, part.data.sources(), shuffle=False)
         drawn = order.for_epoch(derive_key(prepared.settings.seed))
         return part.data.to_dataset(drawn(np.arange(len(order))))
-
-    @property
-    def _processor(self) -> Any:
-        return None if self.reads_pairs else self.vocabulary.processor
-
-    def _plain(self, data: Any) -> Any:
-        return as_plain_data(data) if self._processor else data
 
     def _open_stores(
         self, row_format: RowFormat, cells: SplitCells, context: Context
     ) -> dict[str, ChatStore]:
-        settings, ledger, names = context.settings, context.report.ledger, self._column_names
+        settings, ledger, given = context.settings, context.report.ledger, self._given
+        processor = None if self.reads_pairs else self.vocabulary.processor
+        plain, names = as_plain_data if processor else lambda data: data, given.column_names
 
         def finder(data: Any, split: str, ledger: Ledger) -> Any:
-            return find_origins(self._plain(data), split, ledger=ledger, column_names=names)
+            return find_origins(plain(data), split, ledger=ledger, column_names=names)
 
-        def convert(row: Any) -> Any:
-            assert self._convert is not None
-            return self._plain(self._convert(row))
-
-        found = self._inputs.find(settings.cache, ledger, finder, names)
-        with closing(Converter(convert, row_format, cells)) as converter:
-            if self._convert is not None:
-                found = {split: converter.apply(own) for split, own in found.items()}
-                ledger.merge(converter.reading.ledger.state())
-            pictures = None
-            if self._processor:
+        found, pictures = self._inputs.find(settings.cache, ledger, finder, names), None
+        with ExitStack() as stack:
+            if convert := given.convert:
+                converter = Converter(lambda row: plain(convert(row)), row_format, cells)
+                found = stack.enter_context(closing(converter)).apply(found, ledger)
+            if processor:
                 from datamodules.text.chat.pictures.store import open_pictures  # A slow import.
 
-                pictures = open_pictures(found.values(), row_format, self._processor, settings)
+                pictures = open_pictures(found.values(), row_format, processor, settings)
             variants = Variants(self.augment, self.variants, settings.seed)
             builder = (PairBuilder if self.reads_pairs else ChatBuilder)(
                 tokenizer=self.vocabulary.tokenizer,
                 templates=self.vocabulary.templates,
-                template_kwargs=self.chat_template_kwargs,
+                template_kwargs=self._variables,
                 date=context.metadata.get("template_date"),
                 row_format=row_format,
                 column_names=names,
                 cells=cells,
                 train_on=self.train_on,
                 max_length=self.max_length,
-                overlong=self.overlong,
+                overlong=self._given.overlong,
                 clean=self.clean,
                 variants=variants if self.augment else None,
                 workers=settings.workers.num_workers,
@@ -287,9 +276,12 @@ class Chats(Kind):
         return replace(train, split_keys=keys)
 
     def _source(self, split: Split, part: Any, world_size: int) -> ChatSource:
+        pad_id = padding_id(self.vocabulary.tokenizer)
+        if self.reads_pairs:
+            return PairSource(part.data, pad_id, self.max_length, self.packing)
         if self.packing and split != "predict":
             return self._pack(split, part, 1 if split == "train" else world_size)
-        return ChatSource(part.data, padding_id(self.vocabulary.tokenizer), self.max_length)
+        return ChatSource(part.data, pad_id, self.max_length)
 
     def _pack(self, split: Split, part: Part, least_rows: int = 1) -> PackedChats:
         """Each split is packed once. In evaluation, `least_rows` gives every rank a row."""
@@ -302,9 +294,6 @@ class Chats(Kind):
             return pack(np.arange(len(rows)) % least_rows)
         return self._packed[split]
 
-    def _mixed(self, train: Part, shuffle: bool) -> ByQuota:
-        return self._inputs.order(train.rows, train.data.sources(), shuffle)
-
     def _describe_sources(self, train: Part) -> Iterator[str]:
         """Each weighted source's share of an epoch. Without weights, each file's."""
         store, rows = train.data, train.rows.array()
@@ -313,7 +302,8 @@ class Chats(Kind):
             names = distinct_or_numbered(store.names.origins)
             tokens = np.bincount(store.origins()[rows], loss_tokens, len(names))
         else:
-            order, names = self._mixed(train, shuffle=False), self._inputs.source_names()
+            order = self._inputs.order(train.rows, store.sources(), shuffle=False)
+            names = self._inputs.source_names()
             yield from self._inputs.describe(order, store.noun)
             tokens = np.bincount(order.strata[rows], loss_tokens, len(names))
             tokens *= order.quotas / np.maximum(order.sizes, 1)
@@ -332,11 +322,6 @@ class Pairs(Chats):
             items[split] = findings.without_contradictions(items[split], split, self.clean, report)
         findings.flag_length_bias(items["train"], report)
         return items
-
-    def _source(self, split: Split, part: Any, world_size: int) -> ChatSource:
-        return PairSource(
-            part.data, padding_id(self.vocabulary.tokenizer), self.max_length, self.packing
-        )
 
 
 def _with_samples(chats: Part) -> Part:

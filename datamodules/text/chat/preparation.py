@@ -14,6 +14,7 @@ from augment import TextAugmentation
 from datamodules.cache import Draft, digest
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from datamodules.preparing.split_columns import SPLITS
 from datamodules.readers.json_rows import TOO_DEEP, Chunk
 from datamodules.readers.origins import Namer, Origin
 from datamodules.text.chat.formats.chat import PICTURE, BadChat, Chat, Message, TokenisedChat
@@ -25,16 +26,7 @@ from datamodules.text.chat.store import SKETCHES, write_split_keys
 from datamodules.text.chat.templates.formatter import ChatFormatter, Formatted, TrainOn
 from datamodules.text.chat.templates.rendering import NO_TEMPLATE
 from datamodules.text.chat.templates.samples import samples_of
-from datamodules.text.chat.tokens import (
-    NO_GIST,
-    PREDICT,
-    TRAIN,
-    ChatTokeniser,
-    Gist,
-    Overlong,
-    Rendered,
-    as_pairs,
-)
+from datamodules.text.chat.tokens import NO_GIST, ChatTokeniser, Gist, Overlong, Rendered, as_pairs
 from datamodules.text.encoder import BatchEncoder
 from datamodules.text.split_cells import SplitCells
 from datamodules.text.store import IDS, LOSS, Block, Problem, StoreBuilder
@@ -132,12 +124,12 @@ class ChatBuilder(StoreBuilder):
         self._tokeniser  # noqa: B018 (Asking for it sets it up, and the formatter too.)
 
     def parse(self, records: list[tuple[int, Any]], splits: np.ndarray, namer: Namer) -> Rendered:
-        rows = Rendered(splits.tolist(), notes_reply_ends=self.train_on == "all")
+        rows = Rendered([SPLITS[at] for at in splits.tolist()], self.train_on == "all")
         readers = {split: self._reader(split, namer) for split in set(rows.splits)}
         for place, (number, record) in enumerate(records):
-            rows.record, split = place, rows.splits[place]
+            rows.record = place
             try:
-                self._add(rows, readers[split], record, split, namer, number)
+                self._add(rows, readers[rows.splits[place]], record, namer(number), namer)
             except (BadChat, UnicodeEncodeError, RecursionError) as error:
                 self._add_problem(rows, _problem(error))
         accounts = [reader.account(namer.origin) for reader in readers.values()]
@@ -158,20 +150,18 @@ class ChatBuilder(StoreBuilder):
             "too_many_to_join": write_split_keys(draft, table, self.clean),
         }
 
-    def _add(
-        self, rows: Rendered, reader: ChatReader, record: Any, split: int, namer: Namer, number: int
-    ) -> None:
-        chat = reader.read(record, namer(number))
+    def _add(self, rows: Rendered, reader: ChatReader, raw: Any, item: str, namer: Namer) -> None:
+        chat = reader.read(raw, item)
         if isinstance(chat, TokenisedChat):
-            rows.add_tokenised(self._checked_tokens(chat, namer(number)))
+            rows.add_tokenised(self._checked_tokens(chat, item))
             return
-        chat, gist = self._checked(chat, split)
+        chat, gist = self._checked(chat, reader)
         if self.pictures and chat.pictures:
             found = tuple(self.pictures.find(source, namer) for source in chat.pictures)
             # The same words about another picture are another example.
             chat, gist = chat._replace(pictures=found), (f"{gist[0]} {found[0].identity}", "", "")
         identity = rows.add(self._samples(chat), gist)
-        if self.variants and split == TRAIN:
+        if self.variants and rows.splits[rows.record] == "train":
             count = 0
             for variant in self.variants.of(chat, identity):
                 with suppress(BadChat):
@@ -181,24 +171,26 @@ class ChatBuilder(StoreBuilder):
     def _add_problem(self, rows: Rendered, problem: Problem) -> None:
         rows.add_problem(problem)
 
-    def _reader(self, split: int, namer: Namer) -> ChatReader:
+    def _reader(self, split: str, namer: Namer) -> ChatReader:
         return ChatReader(
             self.row_format,
-            template_reads=self._formatter.reads_key
-            if self._formatter
-            else lambda role, key: False,
+            self._formatter.reads_key if self._formatter else lambda role, key: False,
             trains_prompts=self.train_on == "all",
-            takes_prompts=split == PREDICT,
+            takes_prompts=split == "predict",
             pictures=PictureReader(self._needs_marks(namer.origin)) if self.pictures else None,
         )
 
     def _needs_marks(self, origin: str) -> bool:
         return self.pictures is not None and origin in self.pictures.originals.marked_origins
 
-    def _checked(self, chat: Chat, split: int) -> tuple[Chat, Gist]:
+    def _checked(self, chat: Chat, reader: ChatReader) -> tuple[Chat, Gist]:
         """Raises `BadChat` unless the chat has something to learn from, or to predict on."""
-        if split == PREDICT:
-            return _with_place_for_reply(chat), NO_GIST
+        if reader.takes_prompts:
+            if not chat.messages:
+                raise BadChat("it has no messages")
+            if chat.messages[-1]["role"] != "assistant":  # An empty reply marks where to write.
+                chat.messages.append({"role": "assistant", "content": ""})
+            return chat, NO_GIST
         prompts, replies = [], []
         for message in chat.messages:
             role = message["role"]
@@ -264,11 +256,9 @@ class PairBuilder(ChatBuilder):
     def encode(self, texts: Rendered) -> Block:
         return as_pairs(self._tokeniser(texts), texts)
 
-    def _add(
-        self, rows: Rendered, reader: ChatReader, record: Any, split: int, namer: Namer, number: int
-    ) -> None:
-        chosen, rejected, prompt = reader.read_pair(record, namer(number))
-        (chosen, gist), (rejected, _) = self._checked(chosen, split), self._checked(rejected, split)
+    def _add(self, rows: Rendered, reader: ChatReader, raw: Any, item: str, namer: Namer) -> None:
+        chosen, rejected, prompt = reader.read_pair(raw, item)
+        (chosen, gist), (rejected, _) = (self._checked(side, reader) for side in (chosen, rejected))
         better, worse = self._samples(chosen), self._samples(rejected)
         if len(better) + len(worse) > 2:
             reason = "it has several replies on a side, and the template rewrites them"
@@ -281,15 +271,6 @@ class PairBuilder(ChatBuilder):
         rows.prompts.append(0)
         while len(rows.texts) < 2 * len(rows.prompts):  # The chosen chat may have been added.
             rows.add_problem(problem)
-
-
-def _with_place_for_reply(chat: Chat) -> Chat:
-    """An empty reply marks the place at which the model is to begin writing."""
-    if not chat.messages:
-        raise BadChat("it has no messages")
-    if chat.messages[-1]["role"] == "assistant":
-        return chat
-    return chat._replace(messages=[*chat.messages, {"role": "assistant", "content": ""}])
 
 
 def _problem(error: Exception) -> Problem:

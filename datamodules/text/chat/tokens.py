@@ -8,7 +8,6 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from datamodules.loading.hashing import hash_numbers
-from datamodules.preparing.split_columns import SPLITS
 from datamodules.text.chat.formats.chat import TokenisedChat
 from datamodules.text.chat.store import CHAT_ROW, PAIR_ROW, PICTURES, SKETCHES
 from datamodules.text.chat.templates.control_tokens import DisguisedEncoder
@@ -23,8 +22,6 @@ Overlong = Literal["truncate", "drop"]
 Gist = tuple[str, str, str]
 NO_GIST = "", "", ""
 
-TRAIN, PREDICT = SPLITS.index("train"), SPLITS.index("predict")
-
 _FACTS = ("number", "identity", "opening", "remarks", "variant", "part")
 _NO_TEXT = Formatted("", [], "", (), None)
 # Of a longer text, the tokens that are not used are estimated and not counted.
@@ -38,7 +35,7 @@ class Rendered:
     """Collects the samples of a chunk of chats, as columns. A dropped one has an empty text.
 
     Args:
-        splits: For each record of the chunk, its index in `SPLITS`.
+        splits: For each record of the chunk, its split.
         notes_reply_ends: Whether prompts have loss too, so that the spans do not show replies.
 
     Attributes:
@@ -53,7 +50,7 @@ class Rendered:
         prompts: A hash of each pair's prompt.
     """
 
-    def __init__(self, splits: list[int], notes_reply_ends: bool) -> None:
+    def __init__(self, splits: list[str], notes_reply_ends: bool) -> None:
         self.splits, self._notes_reply_ends = splits, notes_reply_ends
         self.record = 0
         self.texts: list[str] = []
@@ -120,7 +117,7 @@ class Rendered:
     def _append(self, facts: tuple[int, ...], sample: Formatted, gist: Gist) -> None:
         self._facts.append(facts)
         self._spans.append(sample.spans)
-        self._sketched += gist[1:] if self.splits[self.record] == TRAIN else ("", "")
+        self._sketched += gist[1:] if self.splits[self.record] == "train" else ("", "")
         self.texts.append(sample.text)
 
 
@@ -298,7 +295,7 @@ def as_pairs(sides: Block, chunk: Rendered) -> Block:
     table["reply_lengths"] = (chats["loss_tokens"] + chats["cut_tokens"]).reshape(-1, 2)
 
     problems, ends = {}, np.cumsum(table["length"], dtype=np.int64)
-    may_be_equal = np.array(chunk.splits) == PREDICT  # Those pairs need no replies.
+    may_be_equal = np.array(chunk.splits) == "predict"  # Those pairs need no replies.
     for pair in np.flatnonzero((chosen["length"] == rejected["length"]) & ~may_be_equal).tolist():
         if np.array_equal(*ids[ends[pair] - table["length"][pair] : ends[pair]].reshape(2, -1)):
             if chosen["identity"][pair] == rejected["identity"][pair]:

@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -24,68 +24,38 @@ class ChatVocabulary:
     A model that has to spell out "<|im_end|>" seldom learns to stop, and no server would notice if
     it did. Markers that the model's own template has as plain text stay so, since it knows them.
 
-    Args:
-        tokenizer: A tokenizer or a vision-language processor, or its name or folder.
-        chat_template: The DataModule's argument of that name.
-        variables: The user's `chat_template_kwargs`.
-        add_tokens: Whether any token may be added.
+    Attributes:
+        templates: The template in use, under "default", and under "tool_use" if tools have their
+            own. It is empty if there is none, since rows that hold their tokens need no template.
+        tokenizer: The original, or a copy that has the template in use and all of its markers.
+        processor: The vision-language processor, with `tokenizer` in it; None if there is none.
+        added_token_pieces: For each new id, the ids with which the original tokenizer spells it.
     """
 
     def __init__(
         self, tokenizer: Any, chat_template: Any, variables: Mapping[str, Any], add_tokens: bool
     ) -> None:
-        self._given, self._chat_template = tokenizer, chat_template
-        self._variables, self._add_tokens = variables, add_tokens
-
-    @cached_property
-    def templates(self) -> Mapping[str, str]:
-        """The template in use, under "default", and under "tool_use" if tools have their own.
-
-        It is empty if there is none, since rows that hold their tokens need no template.
-        """
-        if self._template_model is not None:
-            if not self._template_model.chat_template:
-                raise DataError(f"chat_template names {self._chat_template}, which has none.")
-            return find_templates(self._template_model.chat_template, None)
-        own = self._own_template
-        if self._chat_template is None and not own:
-            return {}
-        templates = find_templates(own, self._chat_template)
-        original = self._original
-        if is_processor(self._loaded) and original.encode("")[:1] == [original.bos_token_id]:
-            # A processor puts this token before the text of a template that does not write it.
-            bos = original.bos_token
-            return {
-                name: text if "bos_token" in text or bos in text else "{{ bos_token }}" + text
-                for name, text in templates.items()
-            }
-        return templates
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        """The original, or a copy that has the template in use and all of its markers."""
-        if self._missing:
-            tokenizer = copy.deepcopy(self._original)
-            tokenizer.add_tokens(self._missing)
-        elif self._chat_template is not None:
-            tokenizer = copy.copy(self._original)
-        else:
-            return self._original
-        templates = dict(self.templates)
-        tokenizer.chat_template = templates if len(templates) > 1 else templates["default"]
-        return tokenizer
-
-    @cached_property
-    def added_token_pieces(self) -> dict[int, list[int]]:
-        """For each new id, the ids with which the original tokenizer spells it."""
-        texts = [token.content for token in self._missing]
-        known = self._original.get_vocab() if texts else {}
+        loaded = load_tokenizer_or_processor(tokenizer)
+        self.processor = loaded if is_processor(loaded) else None
+        self.tokenizer = self._original = loaded.tokenizer if self.processor else loaded
+        self._variables, own = variables, loaded.chat_template or self._original.chat_template
+        lender = _model_named(chat_template)
+        self.templates = _templates_of(loaded, own, chat_template, lender)
+        missing = self._missing(str(own or ""), chat_template, lender) if add_tokens else []
+        if missing:
+            self.tokenizer = copy.deepcopy(self._original)
+            self.tokenizer.add_tokens(missing)
+        if missing or chat_template is not None:
+            self.tokenizer, templates = copy.copy(self.tokenizer), self.templates
+            self.tokenizer.chat_template = templates if len(templates) > 1 else templates["default"]
+            if self.processor:
+                self.processor = copy.copy(loaded)
+                self.processor.tokenizer = self.tokenizer
+                self.processor.chat_template = self.tokenizer.chat_template
+        known = self._original.get_vocab() if missing else {}
+        self.added_tokens = [token.content for token in missing if token.content not in known]
         to_id = self.tokenizer.convert_tokens_to_ids
-        return {to_id(text): self._spell(text) for text in texts if text not in known}
-
-    @property
-    def added_tokens(self) -> list[str]:
-        return self.tokenizer.convert_ids_to_tokens(list(self.added_token_pieces))
+        self.added_token_pieces = {to_id(text): self._spell(text) for text in self.added_tokens}
 
     def single_token_ids(self, texts: list[str]) -> list[int]:
         """The ids of those of the texts that are one token."""
@@ -100,38 +70,6 @@ class ChatVocabulary:
         return sorted(ids | self.added_token_pieces.keys())
 
     @cached_property
-    def processor(self) -> Any:
-        """The vision-language processor, with `tokenizer` in it; None if there is none."""
-        if self._loaded is self._original:
-            return None
-        if self.tokenizer is self._original:
-            return self._loaded
-        processor = copy.copy(self._loaded)
-        processor.tokenizer, processor.chat_template = self.tokenizer, self.tokenizer.chat_template
-        return processor
-
-    @cached_property
-    def _loaded(self) -> Any:
-        return load_tokenizer_or_processor(self._given)
-
-    @property
-    def _original(self) -> Any:
-        return self._loaded.tokenizer if is_processor(self._loaded) else self._loaded
-
-    @property
-    def _own_template(self) -> Any:
-        return self._loaded.chat_template or self._original.chat_template
-
-    @cached_property
-    def _template_model(self) -> Any:
-        """The tokenizer of the model that `chat_template` names, if it names one."""
-        given = self._chat_template
-        if not isinstance(given, str | os.PathLike) or str(given).endswith(".jinja"):
-            return None
-        is_model = os.path.isdir(os.path.expanduser(given)) or is_hub_name(given)
-        return load_tokenizer(given) if is_model else None
-
-    @cached_property
     def _grammar(self) -> Any:
         """None for a template that cannot be used, which is an error once a chat needs it."""
         if not self.templates:
@@ -144,44 +82,53 @@ class ChatVocabulary:
             return None
         return formatter.usual.grammar
 
-    @cached_property
-    def _missing(self) -> list[Any]:
-        """The `AddedToken`s to add."""
+    def _missing(self, own: str, given: Any, lender: Any) -> list[Any]:
+        """The `AddedToken`s of the `given` template that the model has never seen as plain text."""
         from tokenizers import AddedToken
 
-        if not self._add_tokens or not self.templates:
-            return []
-        source = "".join(self.templates.values())
-        if self._template_model is not None:
-            tokens = self._template_model.added_tokens_decoder.values()
-            wanted = [
-                token for token in tokens if token.content.strip() and token.content in source
-            ]
-        else:
-            wanted = [AddedToken(m, special=True, normalized=False) for m in self._markers(source)]
-        return [token for token in wanted if self._lacks(token.content)]
-
-    def _markers(self, source: str) -> list[str]:
-        """The turn markers that the model has not been trained on as plain text."""
-        own, eos = str(self._own_template or ""), self._original.eos_token
-        if self._chat_template is None and eos and (eos in source or "eos_token" in source):
+        source, eos = "".join(self.templates.values()), self._original.eos_token
+        if given is None and eos and (eos in source or "eos_token" in source):
             return []  # The usual case, which saves a warm start from trying the template out.
-        if not any(map(self._lacks, set(re.findall(MARKER, source)))) or self._grammar is None:
+        added_before = self._original.get_added_vocab()
+
+        def lacks(text: str) -> bool:
+            return text not in added_before and len(self._spell(text)) > 1
+
+        if lender is not None:
+            used = (t for t in lender.added_tokens_decoder.values() if t.content in source)
+            return [token for token in used if token.content.strip() and lacks(token.content)]
+        if not any(map(lacks, set(re.findall(MARKER, source)))) or self._grammar is None:
             return []
-        markers = sorted(self._grammar.turn_markers)
-        if self._lacks(self._grammar.after_text.last):
-            return markers  # No model was trained on this template with this tokenizer.
-        return [marker for marker in markers if self._chat_template and marker not in own]
-
-    def _lacks(self, text: str) -> bool:
-        return text not in self._added_before and len(self._spell(text)) > 1
-
-    @cached_property
-    def _added_before(self) -> Mapping[str, int]:
-        return self._original.get_added_vocab()
+        markers = sorted(filter(lacks, self._grammar.turn_markers))
+        # Without its stop token, no model was trained on this template with this tokenizer.
+        if not lacks(self._grammar.after_text.last):
+            markers = [marker for marker in markers if given and marker not in own]
+        return [AddedToken(marker, special=True, normalized=False) for marker in markers]
 
     def _spell(self, text: str) -> list[int]:
         return self._original.encode(text, add_special_tokens=False)
+
+
+def _model_named(given: Any) -> Any:
+    """The tokenizer of the model that `chat_template` names, if it names one."""
+    if not isinstance(given, str | os.PathLike) or str(given).endswith(".jinja"):
+        return None
+    is_model = os.path.isdir(os.path.expanduser(given)) or is_hub_name(given)
+    return load_tokenizer(given) if is_model else None
+
+
+def _templates_of(loaded: Any, own: Any, given: Any, lender: Any) -> dict[str, str]:
+    if lender is not None:
+        if not lender.chat_template:
+            raise DataError(f"chat_template names {given}, which has none.")
+        return find_templates(lender.chat_template, None)
+    templates = find_templates(own, given) if own or given is not None else {}
+    if is_processor(loaded) and loaded.tokenizer.encode("")[:1] == [loaded.tokenizer.bos_token_id]:
+        # A processor puts this token before the text of a template that does not write it.
+        for name, text in templates.items():
+            if "bos_token" not in text and loaded.tokenizer.bos_token not in text:
+                templates[name] = "{{ bos_token }}" + text
+    return templates
 
 
 def today() -> str:
@@ -204,7 +151,6 @@ class TemplateProperties:
     """A part of each DataModule whose kind is `Chats` or builds on it."""
 
     _data_state: Any
-    prepare_data: Callable[[], None]
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
@@ -214,9 +160,8 @@ class TemplateProperties:
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens with which the model learns to end a reply or a tool call."""
-        self.prepare_data()
-        kind = self._data_state.kind
-        return kind.vocabulary.single_token_ids(kind.stop_tokens)
+        stops = self._data_state.prepared.split("train").data.details["stop_tokens"]
+        return self._data_state.kind.vocabulary.single_token_ids(stops)
 
     @property
     def added_token_ids(self) -> list[int]:

@@ -50,7 +50,8 @@ REMARK_BITS = {remark: 1 << bit for bit, remark in enumerate(CHANGES | FLAGS)}
 _USE_TOOL_TEMPLATE = "Use a model that knows tools, or pass chat_template='chatml', which does."
 _NEW_IDS = {"call ids changed": rewriting.fit_call_ids}
 _MERGED = {"turns merged": rewriting.merge_neighbours}
-_REWRITINGS = ({}, _NEW_IDS, _MERGED, _MERGED | _NEW_IDS)  # The fewest changes that work are taken.
+# The fewest changes that work are taken.
+_REWRITINGS: list[dict[str, Any]] = [{}, _NEW_IDS, _MERGED, _MERGED | _NEW_IDS]
 
 
 class Formatted(NamedTuple):

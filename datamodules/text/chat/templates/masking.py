@@ -68,7 +68,8 @@ class ReplyFinder:
                     break
                 start += len(piece)
             content = message.get("content")
-            if len(message) == 2 and content and text.startswith(content + usual_stop, start):
+            is_only_text = len(message) == (3 if "weight" in message else 2)
+            if is_only_text and content and text.startswith(content + usual_stop, start):
                 replies.append(Reply(start, start + len(content) + len(usual_stop)))
             else:
                 replies.append(self._read_reply(text, opened, start, messages, at))
