@@ -52,7 +52,7 @@ def test_split_folders_may_lie_inside_the_classes(tmp_path):
     dm = plain(write(tmp_path / "pets", "cat/train/1.png", "dog/train/1.png", *held_out))
     assert labels_in(dm) == {"cat/train/1.png": "cat", "dog/train/1.png": "dog"}
     assert labels_in(dm, "test") == held_out
-    assert "'test' for test" in str(dm.report)
+    assert "'cat/test' for test" in str(dm.report)
     things = write(tmp_path / "things", "vehicle/train/1.png", "vehicle/car/1.png", "pet/cat/1.png")
     assert plain(things).report.counts == {"train": 3}
 
