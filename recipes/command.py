@@ -1,16 +1,15 @@
 """The `datamodules` command. It imports torch only for the commands that need it."""
 
-import difflib
 import importlib
 import re
 import sys
-from collections.abc import Collection, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
 
 import datamodules
 import recipes
 from datamodules.common.plain_text import printable
 from datamodules.errors import DataError
+from recipes.command_line.usage import check_command
 
 USAGE = """\
 usage: datamodules COMMAND [options]
@@ -47,24 +46,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit("error: " + printable(error, keep="\n"))
     except KeyboardInterrupt:  # Also in the seconds that the imports take.
         sys.exit(130)
-
-
-def check_command(word: str, commands: Collection[str]) -> None:
-    if word in ("-h", "--help"):
-        print(f"Give one of {', '.join(commands)}. With --help, each lists its options.")
-        sys.exit()
-    if word not in commands:
-        exit_with_usage_error(f"There is no command {word!r}.", suggestion(word, commands))
-
-
-def suggestion(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {close[0]}?" if close else f"Give one of {', '.join(choices)}."
-
-
-def exit_with_usage_error(problem: str, advice: str) -> NoReturn:
-    print(printable(f"error: {problem}\n{advice}", keep="\n"), file=sys.stderr)
-    sys.exit(2)
 
 
 def _run(args: list[str]) -> None:

@@ -37,7 +37,6 @@ from datamodules.errors import DataError
 from datamodules.tuning.monitor import DataWaitMonitor
 from recipes import weights
 from recipes.checkpoints import Checkpoint, newest_checkpoint, parameter_of
-from recipes.command import check_command
 from recipes.command_line import callbacks, data_commands
 from recipes.command_line.callbacks import FOLLOWS_MODEL, arguments_in
 from recipes.command_line.parser import Given, Options, Parser, short_errors, typed_options
@@ -50,6 +49,7 @@ from recipes.command_line.saved_run import (
     SavedRun,
     known_classes,
 )
+from recipes.command_line.usage import check_command
 from recipes.sharding import FullySharded
 
 EVALUATIONS = ("validate", "test", "predict")

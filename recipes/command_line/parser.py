@@ -18,7 +18,7 @@ import recipes
 from datamodules.common.access import without_credentials
 from datamodules.errors import DataError
 from datamodules.preparing.credentials import OPTIONS, without_credentials_in
-from recipes.command import exit_with_usage_error, suggestion
+from recipes.command_line.usage import exit_with_usage_error, suggestion
 
 Options = dict[str, Any]
 
