@@ -1,6 +1,7 @@
 """An image classifier: a small network of our own, or any timm model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -169,6 +170,15 @@ def _timm_network(
     if ":" not in name and not timm.is_model(name):
         raise DataError(f"network must be 'small' or one of timm.list_models(), not {name!r}.")
     options: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}
-    return timm.create_model(
+    network = timm.create_model(
         name, pretrained, num_classes=num_classes, in_chans=in_channels, **options
     )
+    patches: Any = getattr(network, "patch_embed", None)
+    if getattr(patches, "strict_img_size", False) and (size := getattr(patches, "img_size", None)):
+        patches.register_forward_pre_hook(partial(_refuse_other_size, name, tuple(size)))
+    return network
+
+
+def _refuse_other_size(name: str, size: tuple[int, ...], _: nn.Module, inputs: Any) -> None:
+    if (given := tuple(inputs[0].shape[2:])) != size:
+        raise DataError(f"{name} takes only images of size {size}, not {given}. Set image_size.")

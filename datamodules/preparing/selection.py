@@ -82,10 +82,17 @@ def exclude_items(parts: Splits, exclusions: Exclusions, report: Report) -> None
     """Leave items out. They are then reported as excluded, and no longer as flagged."""
     for warning in exclusions.warnings:
         _warn(warning, report)
-    if not exclusions:
+    if not exclusions and not exclusions.kept:
         return
     lost = [f.items for f in report.findings if f.action in ("dropped", "skipped")]
-    wanted = exclusions - {item for items in lost for item in items}
+    gone = {item for items in lost for item in items}
+    if still_dropped := gone & exclusions.kept:
+        _warn(
+            f"{len(still_dropped):,} items marked keep stay out, such as {min(still_dropped)}: "
+            "keep only overrules exclude and drop. To keep duplicates, pass clean=False.",
+            report,
+        )
+    wanted = exclusions - gone
     unknown = set() if list(parts) == ["predict"] else set(wanted)  # The rest was not opened.
     for split, part in parts.items() if wanted else ():
         found = part.find(wanted)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
 from datamodules.common.outputs import claim_file
@@ -80,6 +81,13 @@ def _data(checkpoint: Checkpoint) -> Restored:
             f"{checkpoint.path} was evaluated through an eval_transform, which timm's config "
             "cannot describe. Train with image_size, crop_pct and interpolation in its place."
         )
+    if "band_ranges" in data.statistics:
+        rank_zero_warn(
+            "timm's transform cannot read images at full depth. Scale each band from 0 to 1 by "
+            f"band_ranges in {_CONFIG}, or use the DataModule's preprocess."
+        )
+    if data.metadata.get("resize") == "pad":
+        rank_zero_warn('resize="pad" adds black bars, but timm\'s transform adds the mean colour.')
     return data
 
 

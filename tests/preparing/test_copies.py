@@ -28,6 +28,13 @@ def test_keep_settles_a_conflict(tmp_path):
     assert sides(data)[0] == [1, 2, 3]
 
 
+def test_a_keep_that_cannot_be_obeyed_is_pointed_out(tmp_path):
+    (tmp_path / "issues.csv").write_text("item,action\ntrain/1,keep\n")
+    data = Given({"train": part([1, 1, 2, 3])}, exclude=tmp_path / "issues.csv", val_split=0)
+    with pytest.warns(UserWarning, match="marked keep stay out, such as train/1"):
+        assert sides(data)[0] == [0, 2, 3]
+
+
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_leaks_may_be_flagged_instead(is_sparse):
     hashes = [1, 2, 2, 3], [4, 2]

@@ -147,6 +147,7 @@ def test_prepare_takes_the_config_of_a_run(folder, capsys):
         (["--trainer.default_root_dir=data/cifar-10-batches-py/test_batch"], "test_batch"),
         (["--data.normalize=raw"], "normalize"),
         (["--model.widths=[]"], "widths"),
+        (["--model.network=vit_tiny_patch16_224"], "image_size"),
         (["--lr_scaling=sqrt", "--lr_batch_size=-1"], "lr_batch_size"),
     ],
 )
