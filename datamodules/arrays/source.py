@@ -15,6 +15,7 @@ from datamodules.arrays.column import Column
 from datamodules.arrays.scaler import Scaler
 from datamodules.arrays.split_arrays import CATEGORIES, ONLY, SplitArrays
 from datamodules.cache import Spans
+from datamodules.errors import DataError
 from datamodules.loading import transfer
 from datamodules.loading.dataset_source import Collate, DatasetSource
 from datamodules.loading.rows import Rows
@@ -71,7 +72,15 @@ class Field:
         return self.column.spans(rows)
 
     def read(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(self.column.take(rows).astype(self.read_dtype, copy=False))
+        stored = self.column.take(rows)
+        values = stored.astype(self.read_dtype, copy=False)
+        # With clean=False, no scan has looked for a number that would wrap around.
+        if stored.dtype == np.uint64 and values.dtype == np.int64 and values.min(initial=0) < 0:
+            raise DataError(
+                f"{self.column.name} holds {stored.max()}, which does not fit in int64. Pass "
+                "out_dtype='uint64' or, for labels, label_out_dtype='uint64'."
+            )
+        return torch.from_numpy(values)
 
     def finish(self, values: Tensor) -> Tensor:
         dtype = self._torch_dtype

@@ -108,12 +108,13 @@ def test_floats_arrive_as_float32_and_ids_as_int64_unless_asked(stored, arrives)
     assert read(X.astype(stored), out_dtype="float64").dtype == np.float64
 
 
-def test_ids_too_large_for_int64_do_not_wrap():
+@pytest.mark.parametrize("clean", [True, False])
+def test_ids_too_large_for_int64_do_not_wrap(clean):
     huge = numbered(2000, 2, dtype=np.uint64)
     huge[1, 1] = 2**63 + 5
     with pytest.raises(DataError, match="out_dtype='uint64'"):
-        read(huge)
-    assert_array_equal(read(huge, out_dtype="uint64"), huge)
+        read(huge, clean=clean)
+    assert_array_equal(read(huge, out_dtype="uint64", clean=clean), huge)
 
 
 def test_dicts_archives_and_structured_arrays_keep_their_keys(tmp_path):
