@@ -1,8 +1,9 @@
 """Turns blocks of a table's rows into arrays. Each block is one unit of the cache."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from datamodules.errors import DataError
 from datamodules.loading.hashing import hash_numbers
 from datamodules.preparing.split_columns import SPLITS, SplitColumns
 from datamodules.readers import cells
+from datamodules.readers.delimited import is_number
 from datamodules.readers.table import TableReader, from_columns, from_frame
 from datamodules.sources.ledger import Ledger
 from datamodules.tables.inference import Inference, sample_columns, sample_size
@@ -43,7 +45,12 @@ def describe_table(places: Sequence[Place], request: Request, known: Schema | No
         raise DataError(f"{first.name} has no rows.")
     inference = Inference(columns, sample, request, ledger, first.name)
     schema = inference.schema_like(known) if known else inference.new_schema()
-    return {"schema": schema.state(), "columns": first.columns, "ledger": ledger.state()}
+    return {
+        "schema": schema.state(),
+        "columns": first.columns,
+        "ledger": ledger.state(),
+        "starts_with_words": [] if known else inference.start_with_words(schema.categories),
+    }
 
 
 class Converter:
@@ -118,10 +125,14 @@ class Converter:
         if schema.categories:
             keys, spelt = zip(*(_categories(columns[n]) for n in schema.categories), strict=True)
             arrays["categories"] = np.stack(keys, axis=1)
-            arrays["spellings"] = np.frombuffer(json.dumps(spelt).encode(), np.uint8)
+            arrays["spellings"] = np.frombuffer(json.dumps([*map(list, spelt)]).encode(), np.uint8)
             details["spelling_bytes"] = len(arrays["spellings"])
+            details["numeric_cells"] = [
+                sum(count for text, count in found.items() if is_number(text)) for found in spelt
+            ]
         if schema.label and schema.has_text_labels:
-            labels, details["labels"] = _categories(columns[schema.label])
+            labels, found = _categories(columns[schema.label])
+            details["labels"] = list(found)
             arrays["labels"] = np.where(labels == category_key(""), np.nan, labels)
         elif label := schema.label:
             listed = [] if label in schema.numbers else bad_cells  # An input's are listed already.
@@ -130,7 +141,8 @@ class Converter:
         if schema.label:
             details["has_labels"] = not np.isnan(arrays["labels"]).all()
         if schema.fold:
-            arrays["folds"], details["folds"] = _categories(columns[schema.fold])
+            arrays["folds"], found = _categories(columns[schema.fold])
+            details["folds"] = list(found)
         if schema.group:
             arrays["groups"] = _groups([columns[name] for name in schema.group])
         if schema.time:
@@ -176,6 +188,8 @@ def read_raw_rows(rows: Any, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
         records = [{str(name): cell for name, cell in row.items()} for row in rows]
         shared = [name for name in schema.inputs if all(name in row for row in records)]
         table = from_columns({name: [row[name] for row in records] for name in shared})
+    if missing := [name for name in schema.inputs if name not in table.column_names]:
+        raise DataError(f"A row lacks the columns {missing}, which the training data has.")
     for field in table.schema:
         is_scalar = field.name in schema.inputs and not schema.numbers.get(field.name)
         if is_scalar and pa.types.is_nested(field.type):
@@ -196,14 +210,17 @@ def _open(place: Place, request: Request, known: Schema | None) -> TableReader:
     return TableReader(source, name, expected, request.column_names, request.separator, partition)
 
 
-def _categories(column: Any) -> tuple[np.ndarray, list[str]]:
-    """Each cell's `category_key`, and the categories that occur."""
+def _categories(column: Any) -> tuple[np.ndarray, Counter[str]]:
+    """Each cell's `category_key`, and how often each category occurs."""
     if not pa.types.is_dictionary(column.type):
         column = cells.as_text(column).dictionary_encode()
     categories = [*map(category_of, cells.as_text(column.dictionary).to_pylist()), ""]
     indices = column.indices.cast(pa.int64()).fill_null(len(categories) - 1).to_numpy()
-    keys = np.array(list(map(category_key, categories)), np.int64)
-    return keys[indices], list(compress(categories, np.bincount(indices)))
+    counts: Counter[str] = Counter()
+    for category, count in zip(categories, np.bincount(indices).tolist(), strict=False):
+        if count:
+            counts[category] += count
+    return np.array(list(map(category_key, categories)), np.int64)[indices], counts
 
 
 def _groups(columns: Sequence[Any]) -> np.ndarray:

@@ -113,6 +113,16 @@ class Inference:
         others = [name for name in self.columns if name not in inputs]
         return replace(schema, ids=find_columns(others, [*known.ids, *COLUMNS["id"]]))
 
+    def start_with_words(self, categories: Iterable[str]) -> list[str]:
+        """Those that are categories only because their first cells are no numbers."""
+        return [
+            name
+            for name in categories
+            if name not in self.request.column_types
+            and cells.is_text(self.sample[name].type)
+            and Spellings.of(pc.unique(self.sample[name])).is_number.mean() <= _MINORITY
+        ]
+
     def _with_roles(self, known: Schema) -> Schema:
         """With this table's label, and its columns of splits, groups, folds and times."""
         request = self.request

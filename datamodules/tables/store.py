@@ -24,7 +24,7 @@ from datamodules.sources.hub import is_frame
 from datamodules.sources.ledger import Ledger
 from datamodules.tables.schema import Request, Schema, are_typos, mixed_column_error
 
-FORMAT_VERSION = 3  # Raise it when a table would be converted to other values.
+FORMAT_VERSION = 4  # Raise it when a table would be converted to other values.
 FORMATS = (*DELIMITED_FORMATS, *PARQUET_FORMATS)  # A folder is searched for these.
 
 _MOST_THREADS = 8
@@ -214,7 +214,7 @@ def _open(
             ledger.close([name], "column", names[file])
     table = StoredTable(schema, names, list(columns), merged["splits"], arrays, origins=origins)
     if known is None:
-        _refuse_words_among_numbers(table, request)
+        _refuse_other_types(table, request, found["starts_with_words"])
     return table
 
 
@@ -268,13 +268,14 @@ def _merge_split(names: list[str], parts: list[tuple[int, Any]]) -> dict[str, An
         "rows": rows,
         "bad_cells": bad_cells,
         "codes": dict(pair for pairs in each("codes") for pair in pairs),
+        "numeric_cells": list(map(sum, zip(*each("numeric_cells"), strict=True))),
         "has_fractions": any(each("has_fractions")),
         "has_labels": any(each("has_labels")),
         "spelling_bytes": each("spelling_bytes"),
     }
 
 
-def _refuse_words_among_numbers(table: StoredTable, request: Request) -> None:
+def _refuse_other_types(table: StoredTable, request: Request, starts_with_words: list[str]) -> None:
     """The types come from the first rows, and the others must bear them out."""
     splits, where = table.details.values(), table.files[0]
     total = sum(sum(found["rows"]) for found in splits)
@@ -287,3 +288,7 @@ def _refuse_words_among_numbers(table: StoredTable, request: Request) -> None:
             raise mixed_column_error(
                 name, where, f"among its numbers, {count:,} cells hold {text!r}"
             )
+    for at, name in enumerate(table.schema.categories):
+        numbers = sum(found["numeric_cells"][at] for found in splits)
+        if name in starts_with_words and 2 * numbers > total:
+            raise mixed_column_error(name, where, "it starts with words, but most are numbers")

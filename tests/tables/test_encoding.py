@@ -66,7 +66,7 @@ def test_a_checkpoint_transforms_a_raw_row_as_training_did(frame, path, tmp_path
     assert (scaler.transform(frame) == x).all()
     assert scaler.transform([row | {"town": "Rome"}])[0, 2:6].tolist() == [0, 0, 0, 1]
     assert np.allclose(scaler.inverse_transform(x), frame[["price", "age"]])
-    with pytest.raises(DataError, match="lacks the columns .'age'"):
+    with pytest.raises(DataError, match="A row lacks the columns .'age'"):
         scaler.transform(frame.drop(columns="age"))
 
     new = MemmapDataModule(frame[5:6][["age", "member", "town", "price"]])

@@ -120,11 +120,11 @@ def test_a_cell_that_is_no_number_is_named_and_follows_fill(tmp_path, small_bloc
     assert read(path, fill=-1)[place].tolist() == [-1, 1]
 
 
-def test_numbers_below_a_long_run_of_words_are_named(tmp_path, small_blocks, monkeypatch):
+def test_numbers_below_a_long_run_of_words_do_not_become_text(tmp_path, small_blocks, monkeypatch):
     monkeypatch.setattr(inference, "SAMPLED_CELLS", 5)
     text = "size,other\n" + "pending,1\n" * 20 + "".join(f"{n},1\n" for n in range(100))
-    summary = in_order(written(tmp_path, text)).summary()
-    assert "'size': All classes are whole numbers, except 'pending'" in summary
+    with pytest.raises(DataError, match="'size'.*starts with words"):
+        read(written(tmp_path, text))
 
 
 def test_ids_dates_and_free_text_are_left_out_unless_asked(tmp_path):
