@@ -337,7 +337,7 @@ class CausalLM(RecipeModel):
     def _evaluate(self, split: str, batch: Batch, batch_idx: int) -> None:
         sums, count, _ = self.summed_metrics(batch)
         self._evaluation_sums.update({n: float(v) for n, v in {**sums, "count": count}.items()})
-        if batch_idx == 0 and self.sample_replies and self.trainer.validating:
+        if batch_idx == 0 and self.sample_replies and self._trainer and self.trainer.validating:
             self._log_replies(batch)
 
     def predict_step(self, batch: tuple[Batch, Tensor], batch_idx: int) -> dict[str, Any]:

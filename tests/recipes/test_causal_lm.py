@@ -154,6 +154,13 @@ def test_logits_in_pieces_give_the_same_gradient(monkeypatch):
     assert relative_error(gradient(lm.losses(a_batch()).tokens.sum(), lm), whole) < 1e-6
 
 
+@pytest.mark.parametrize("step", ["validation_step", "test_step"])
+def test_a_batch_is_evaluated_without_a_trainer(step):
+    with torch.no_grad():
+        getattr(lm := CausalLM(tiny_model()), step)(a_batch(), 0)
+    assert lm._evaluation_sums["count"] > 0
+
+
 def test_a_token_beyond_the_vocabulary_is_an_error():
     batch = {"input_ids": torch.tensor([[1, 9999]]), "labels": torch.tensor([[1, 9999]])}
     with pytest.raises(DataError, match="token id 9,999"):
