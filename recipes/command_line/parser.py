@@ -67,7 +67,7 @@ class Given:
         typed: The names of those that stand on the command line itself.
         chosen: The names of those that somebody chose. A config that `--print_config` or a run
             wrote lists every option, so it chooses none.
-        config_files: The files that were read.
+        config_files: The local files that were read.
         repeats_run: One of them is the config.yaml of a run.
     """
 
@@ -79,9 +79,9 @@ class Given:
 
         self.values = parse([word for word in arguments if not word.startswith("--print_config")])
         self.typed = set(typed_options(arguments))
-        configs = [Path(file.absolute) for file in self.values.get("config", []) if file]
+        configs = _local_paths(self.values.get("config", []))
         parts = [self.values.get(f"{group}.__path__") for group in ("trainer", *PACKAGES)]
-        self.config_files = configs + [Path(file.absolute) for file in parts if file]
+        self.config_files = configs + _local_paths(parts)
         if not all(path.is_file() for path in self.config_files):
             raise DataError("A config is read more than once, so it must be a file and not a pipe.")
         contents = {path: path.read_bytes() for path in configs}
@@ -90,6 +90,11 @@ class Given:
         listed = parse([f"--config={path}" for path in generated])
         unchanged = {name for name in listed if listed[name] == self.values.get(name)}
         self.chosen = self.typed | (self.values.keys() - unchanged)
+
+
+def _local_paths(configs: Sequence[Any]) -> list[Path]:
+    """A config may also be text on the command line, or lie at a URL."""
+    return [Path(file.absolute) for file in configs if file and "://" not in file.absolute]
 
 
 def _option_name(key: str) -> str:

@@ -1,5 +1,6 @@
 import os
 
+import fsspec
 import pytest
 
 from recipes.command import main
@@ -48,3 +49,11 @@ def test_a_config_from_a_pipe_is_refused(project):
         with open(writing, "w") as pipe:
             pipe.write("data: {val_split: 0.5}")
         run("fit", "--data.data=x.npy", f"--config=/dev/fd/{reading}")
+
+
+def test_a_config_at_a_url_is_no_pipe(project):
+    url = f"memory://{project.name}/run.yaml"
+    with fsspec.open(url, "w") as config:
+        config.write("data: {batch_size: 3}\ntrainer: {max_steps: 1}")
+    data = run("fit", "--data.data=x.npy", "--data.labels=y.npy", f"--config={url}").datamodule
+    assert data.batch_size == 3
