@@ -223,14 +223,15 @@ class Chats(Kind):
     ) -> dict[str, ChatStore]:
         settings, ledger, given = context.settings, context.report.ledger, self._given
         processor = None if self.reads_pairs else self.vocabulary.processor
-        plain, names = as_plain_data if processor else lambda data: data, given.column_names
+        plain = as_plain_data if processor else lambda data: data
+        names = given.column_names
 
         def finder(data: Any, split: str, ledger: Ledger) -> Any:
             return find_origins(plain(data), split, ledger=ledger, column_names=names)
 
         found, pictures = self._inputs.find(settings.cache, ledger, finder, names), None
         with ExitStack() as stack:
-            if convert := given.convert:
+            if (convert := given.convert) is not None:
                 converter = Converter(lambda row: plain(convert(row)), row_format, cells)
                 found = stack.enter_context(closing(converter)).apply(found, ledger)
             if processor:

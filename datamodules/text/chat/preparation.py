@@ -263,9 +263,10 @@ class PairBuilder(ChatBuilder):
         if len(better) + len(worse) > 2:
             reason = "it has several replies on a side, and the template rewrites them"
             raise BadChat(reason, "refused by the template")
+        prompt_hash = xxh3_64_intdigest(prompt.encode())  # It may raise, so it comes first.
         rows.add(better, gist)
         rows.add(worse, NO_GIST)
-        rows.prompts.append(xxh3_64_intdigest(prompt.encode()))
+        rows.prompts.append(prompt_hash)
 
     def _add_problem(self, rows: Rendered, problem: Problem) -> None:
         rows.prompts.append(0)

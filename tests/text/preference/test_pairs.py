@@ -106,6 +106,13 @@ def test_reasoning_is_part_of_a_reply_and_not_of_the_prompt():
     assert rejected.count("«") == chosen.count("«") == 1
 
 
+def test_broken_text_in_a_prompt_drops_the_pair_even_if_the_template_hides_it():
+    template = Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja"
+    row = pair(turns("a", "<think>\n\ud83d\n</think>\n\nb", "c"), reply("d"), reply("e"))
+    data = module([*numbered_pairs(3), row], make_tokenizer(template.read_text()))
+    assert dropped(data) == {"train/3": "malformed"}
+
+
 def test_bad_pairs_are_dropped_by_name():
     bad = [
         (pair("a", "same", "same "), "equal replies"),
