@@ -140,7 +140,7 @@ def _read_message(fields: Message, call_names: dict[str, str], reading: Reading)
         _read_other_keys(fields, message, reading)
     if role == "assistant" and len(message) > 2 and "</" in message.get("content", ""):
         message["content"] = _without_repeated_markup(message)
-    if results and content is None:
+    if results and content is None and "thinking" not in message:
         return [message | result for result in results] if role == "tool" else results
     return [*results, message]
 

@@ -104,7 +104,9 @@ def from_sharegpt(message: Message, reading: Reading) -> Message:
 
 def from_anthropic(part: Part, reading: Reading) -> Part:
     """Calls are parts of a reply, and their results are parts of the next user turn."""
-    return _call(part) if kind_of(part) == "tool_use" else _result(part, "tool_use_id")
+    if part.get("type") == "tool_result":
+        return _result(part, "tool_use_id")
+    return _call(part) if part.get("type") == "tool_use" else part
 
 
 def from_gemini(part: Part, reading: Reading) -> Part:
@@ -132,6 +134,8 @@ def from_bedrock(part: Part, reading: Reading) -> Part:
 
 def from_llama_factory(part: Part, reading: Reading) -> Part:
     """A call is a part whose value is JSON."""
+    if part.get("type") != "tool_call":
+        return part
     return part | {"type": CALL} if "value" in part else _call(part)
 
 
@@ -176,7 +180,7 @@ def in_openai_form(entry: dict[str, Any], reading: Reading) -> Message | None:
 
 def plain_part(part: Part, reading: Reading) -> Part:
     """A part as text, a thought, a picture, a `CALL` or a `RESULT`. It may be left empty."""
-    return _converted(part, "part", [kind_of(part), *(() if "type" in part else part)], reading)
+    return _converted(part, "part", [kind_of(part), *part], reading)
 
 
 def kind_of(part: Part) -> str:

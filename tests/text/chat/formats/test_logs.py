@@ -56,7 +56,7 @@ def test_one_chat_may_mix_vendors():
 
 def test_each_part_of_a_message_is_read_as_its_own_vendors():
     call = {"type": "tool_use", "id": "c1", "name": "f", "input": {}}
-    parts = [{"text": "Hm.", "thought": True}, {"cache_control": {"ttl": 5}, "text": "So."}, call]
+    parts = [text("Hm.") | {"thought": True}, {"cache_control": {"ttl": 5}, "text": "So."}, call]
     reply = new_reader().read([say("user", "Q"), say("assistant", parts, tool_calls="[]")])[0][1]
     assert (reply["reasoning_content"], reply["content"]) == ("Hm.", "So.")
     assert reply["tool_calls"][0]["id"] == "c1"
