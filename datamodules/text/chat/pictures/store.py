@@ -45,8 +45,8 @@ from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.pictures import PictureSource
 from datamodules.text.chat.pictures.listing import ChatOriginals, folder_of, key_of, list_pictures
 from datamodules.text.chat.pictures.processor import Arrays, PictureProcessor, grid_positions
-from datamodules.text.chat.store import ChatStore
 from datamodules.text.inputs import Found
+from datamodules.text.store import TextStore
 
 MOST_CACHED_BYTES = 32_000_000_000
 
@@ -140,7 +140,7 @@ class PictureStore:
             arrays["position_ids"] = grid_positions(positions, arrays[_TOKEN_TYPES] == 1, grids)
         return batch | {name: torch.from_numpy(values) for name, values in arrays.items()}
 
-    def packing_layouts(self, store: ChatStore, chats: np.ndarray) -> np.ndarray | None:
+    def packing_layouts(self, store: TextStore, chats: np.ndarray) -> np.ndarray | None:
         """For each chat, a number that is equal where its pictures' tokens lie at the same places.
 
         In Gemma 3, the tokens of a picture see each other. Its sliding layers look those tokens up
