@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from datamodules.text.chat.pictures.store import PictureStore
 
 # Raise it when the same settings would give other tokens or masks.
-_VERSION = 13
+_VERSION = 14
 _MOST_CHARACTERS_PER_TOKEN = 16
 
 

@@ -256,9 +256,10 @@ def _take_system_tools(messages: list[Message], reading: Reading) -> list[dict[s
 def _add_system_prompt(value: Any, column: str, messages: list[Message], reading: Reading) -> None:
     # An object is Gemini's message without a role.
     system = (value if type(value) is dict else {"content": value}) | {"role": "system"}
-    system, *results = read_messages([system], reading)
-    if results or system["role"] != "system":
-        raise BadChat(f"its {column} holds a tool's result")
+    if type(value) is not str:
+        system = read_messages([system], reading)[0]
+        if system["role"] == "tool":
+            raise BadChat(f"its {column} holds a tool's result")
     # OpenAI puts `instructions` before a developer's message.
     if not messages or messages[0]["role"] != "system" or column == "instructions":
         messages.insert(0, system)

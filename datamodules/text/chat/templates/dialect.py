@@ -162,8 +162,12 @@ class Dialect:
             if not (usual := text_with({})):
                 return []  # The template will refuse the chat, and give its reason.
             shows_any, source = ABOUT in text_with({NAME: ABOUT}), self._renderer.source
-            read = [f for f in document if f in source and text_with({f: ABOUT}) != usual]
-            self._hidden_fields[layout] = [f for f in document if not shows_any and f not in read]
+            # A template that writes any field may still leave out one that it names.
+            self._hidden_fields[layout] = [
+                field
+                for field in document
+                if (text_with({field: ABOUT}) == usual if field in source else not shows_any)
+            ]
         return self._hidden_fields[layout]
 
     @_remembered

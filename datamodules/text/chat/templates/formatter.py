@@ -191,7 +191,7 @@ class Template:
         if is_plain:
             typed = "\0".join([message["content"] for message in chat.messages])
         else:
-            typed = _all_text(chat)
+            typed = _all_text(chat._replace(pictures=()))  # Their tokens are not typed.
             if "\\\\u00" in typed:  # JSON arguments may spell a token in escapes.
                 typed += _all_text(self.dialect.adapt(chat.messages))
         return self.control.pattern.search(typed) is not None

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from datamodules import DataError
 from datamodules.text.chat.formats.chat import BadChat
+from datamodules.text.chat.formats.names import RowFormat
 from datamodules.text.chat.formats.reader import ChatReader
 from tests.text.chat.formats import exports
 from tests.text.chat.formats.exports import REQUESTS, TRANSCRIPTS, say, text
@@ -69,6 +70,13 @@ def test_a_result_in_the_system_prompt_is_not_passed_over():
     system = [text("S"), {"type": "tool_result", "tool_use_id": "c1", "content": "R"}]
     with pytest.raises(BadChat, match="system holds a tool's result"):
         new_reader().read({"system": system, "question": "Q", "answer": "A"})
+
+
+@pytest.mark.parametrize("meaning", ["user", None])
+def test_roles_do_not_apply_to_the_text_of_a_system_column(meaning):
+    reader = ChatReader(RowFormat.checked(None, {"system": meaning}))
+    chat = reader.read({"system": "S", "question": "Q", "answer": "A"})
+    assert chat.messages[0] == say("system", "S")
 
 
 def test_a_tools_data_stays_data_whatever_its_keys_are_called():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from datamodules import DataError
-from datamodules.text.chat.formats.chat import BadChat, Chat
+from datamodules.text.chat.formats.chat import PICTURE, BadChat, Chat, Picture
 from datamodules.text.chat.templates import formatter
 from datamodules.text.chat.templates.rendering import Renderer, TemplateRefusal
 from datamodules.text.chat.templates.rewriting import fit_call_ids
@@ -28,6 +28,10 @@ from tests.text.support import CHATML, WITH_TOOLS, chat, make_tokenizer, module,
 NOW = datetime(2020, 1, 2)
 ASK, REPLY = chat("Ask one.", "Say one.")["messages"]
 WITH_DOCUMENTS = "{% for d in documents %}{{ d.title }}: {{ d.text }}\n{% endfor %}" + CHATML
+ALL_BUT_BODY = (
+    "{% for d in documents or [] %}{% for key in d if key != 'body' %}{{ d[key] }}\n"
+    "{% endfor %}{% endfor %}" + CHATML
+)
 needs_trl = pytest.mark.skipif(not TEMPLATES, reason="needs trl")
 
 
@@ -243,10 +247,24 @@ def test_a_template_may_need_fields_of_its_own_in_each_document():
     assert found.text.startswith("2 a/b<|im_start|>") and not found.remarks
 
 
-@pytest.mark.parametrize(("source", "field"), [(CHATML, "text"), (WITH_DOCUMENTS, "body")])
+@pytest.mark.parametrize(
+    ("source", "field"), [(CHATML, "text"), (WITH_DOCUMENTS, "body"), (ALL_BUT_BODY, "body")]
+)
 def test_documents_whose_text_would_not_be_shown_are_refused(source, field):
     with pytest.raises(DataError, match=f"'{field}' of a chat's documents.*ignore="):
         formatter_for(source)(Chat([ASK, REPLY], documents=[{"title": "T", field: "A long text"}]))
+
+
+def test_a_pictures_own_tokens_do_not_count_as_typed():
+    parts = (
+        "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+        "{{ '<|image|>' if p.type == 'image' else p.text }}{% endfor %}{% endif %}"
+    )
+    format_chat = formatter_for(CHATML.replace("{{ m.content }}", parts))
+    # This character is refused only in a chat in which a control token is typed.
+    ask = ASK | {"content": f"{PICTURE}\ufdd0"}
+    found = format_chat(Chat([ask, REPLY], pictures=(Picture(0, 0, "<|image|>", "<|image|>" * 2),)))
+    assert "<|image|><|image|>\ufdd0" in found.text and with_loss(found) == ["Say one.<|im_end|>"]
 
 
 def test_names_and_a_users_reasoning_are_flagged_unless_they_are_shown():
