@@ -239,6 +239,11 @@ class Segmentation(PhotoKind):
         if are_runs:
             if not all("runs" in own for own in samples.details):
                 raise DataError(f"Only some splits have masks that are pictures. {CHECK_MASKS}")
+            if given.run_order == "rows" and len({"naming" in own for own in samples.details}) > 1:
+                raise DataError(
+                    "The runs from to_table() go down the columns, but run_order says that those "
+                    "of another split go along the rows. Write all splits with to_table()."
+                )
             return RunLengths(samples, given.run_order)
         shapes = Shapes(samples)
         if len(owners := shapes.objects.owners) and not shapes.objects.has_shapes:
@@ -344,7 +349,9 @@ def naming_in(metadata: Mapping[str, Any]) -> Naming:
 
 def _select_pictures(table: Annotations, options: ColumnOptions) -> Selected:
     """The join has paired them. A path that leads nowhere must not pass for an empty cell."""
-    if table.paired is None or (column := paired_column_of(table.rows, options)) is None:
+    names = [name for name in table.rows.column_names if name not in table.ledger.ignore]
+    column = paired_column_of(table.rows.select(names), options)
+    if table.paired is None or column is None:
         return Selected(pa.table({}), ())
     is_filled = np.array([bool(cell) for cell in table.rows[column].to_pylist()], bool)
     lost = np.flatnonzero(is_filled & (table.paired < 0))

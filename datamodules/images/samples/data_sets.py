@@ -180,7 +180,8 @@ def _picture_columns(main: Part, options: ColumnOptions, report: Report) -> tupl
         )
     if options.image_column is None:
         report.ledger.note_choice("Image column", repr(image), "image_column=")
-    return image, paired or paired_column_of(main.dataset.with_format("arrow")[:1], options)
+    first_row = main.dataset.with_format("arrow")[:1].select(list(types))
+    return image, paired or paired_column_of(first_row, options)
 
 
 def _is_encoded(kind: pa.DataType) -> bool:

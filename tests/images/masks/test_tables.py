@@ -168,6 +168,27 @@ def test_the_table_given_back_keeps_its_own_run_order(tmp_path):
     assert agreement(plain(table, run_order="rows")) == 1
 
 
+def test_the_table_given_back_does_not_tear_runs_along_the_rows_beside_it(tmp_path):
+    table = plain(write_runs(tmp_path / "a", order="C"), run_order="rows").to_table()
+    write(tmp_path / "b", "{}.png", None, [20])
+    runs = run_lengths(scene(20)[1] == 1, "C")
+    val = pd.DataFrame({"image": map(str, (tmp_path / "b").iterdir()), "label": "1", "rle": runs})
+    with pytest.raises(DataError, match="to_table.*run_order"):
+        plain(table, val=val, run_order="rows").prepare_data()
+
+
+@pytest.mark.parametrize("as_data_set", [False, True])
+def test_an_ignored_column_of_masks_says_nothing(tmp_path, as_data_set):
+    write(tmp_path, "images/{}.png", "new/{}.png", range(4))
+    images, masks = (sorted(map(str, (tmp_path / own).iterdir())) for own in ("images", "new"))
+    old, new = [*masks[1:], None], [*masks[:3], str(tmp_path / "lost.png")]
+    table = pd.DataFrame({"image": images, "mask": old, "annotation": new})
+    if as_data_set:
+        table = pytest.importorskip("datasets").Dataset.from_pandas(table)
+    data = plain(table, ignore=["mask"], unannotated="background")
+    assert data.report.counts == {"train": 3} and agreement(data) == 1
+
+
 def test_a_file_of_paths_may_begin_with_many_empty_cells(tmp_path):
     write(tmp_path, "good/{}.png", None, range(10, 35))
     write(tmp_path, "bad/{}.png", "truth/{}.png", range(2))
