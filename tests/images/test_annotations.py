@@ -306,6 +306,12 @@ def test_a_coco_image_may_lack_a_size_but_not_an_id(coco):
         make(coco).prepare_data()
 
 
+def test_an_unused_key_of_a_coco_annotation_may_have_any_name(coco):
+    edit(coco, lambda content: content["annotations"][0].update({"area_m²": 2}))
+    dm = make(coco)
+    assert boxes_of(dm) == DRAWN and "'area_m²'" in str(dm.report)
+
+
 def test_a_turned_box_becomes_its_enclosing_box(coco, tmp_path):
     turned = {"bbox": [30, 20, 40, 10], "attributes": {"occluded": False, "rotation": 90.0}}
     edit(coco, lambda content: content["annotations"][2].update(turned))

@@ -24,7 +24,7 @@ from datamodules.sources.files import File
 
 _NOT_GIVEN = Raw()
 _LARGEST_EXACT_ID = 2**53
-_PLAIN_KEY, _MOST_KEYS = re.compile(r"[a-zA-Z]\w*"), 100
+_PLAIN_KEY, _MOST_KEYS = re.compile(r"[a-zA-Z]\w*", re.ASCII), 100
 
 
 class _Image(Struct, gc=False):
