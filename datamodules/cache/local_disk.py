@@ -88,7 +88,9 @@ class LocalDisk:
                     file.truncate(len(content))  # A listing now counts it.
                 file.write(content)
                 file.close()
-                unfinished.replace(path)
+                # A listing that is under way would find it by neither name, and count too little.
+                with locks.locked_file(self.root / _USED_BYTES):
+                    unfinished.replace(path)
         finally:
             unfinished.unlink(missing_ok=True)
 

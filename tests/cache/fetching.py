@@ -1,11 +1,11 @@
 """Makes small data behave like large data in a remote cache."""
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from datamodules.cache import entries, shards
+from datamodules.cache import entries, local_disk, locks, shards
 from datamodules.loading import shard_shuffle
 
 
@@ -24,11 +24,15 @@ def node(tmp_path, monkeypatch):
 
 
 def bytes_on_disk(folder):
+    """Holds the mirror's lock, or it could count both a shard and the one that evicts it."""
     total = 0
-    for parent, _, names in os.walk(folder):  # It passes over folders that have been evicted.
-        for name in names:
-            with suppress(FileNotFoundError):
-                total += os.stat(os.path.join(parent, name)).st_blocks * 512
+    with ExitStack() as held:
+        for counter in list(folder.rglob(local_disk._USED_BYTES)):
+            held.enter_context(locks.locked_file(counter))
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with suppress(FileNotFoundError):  # A finished download has been renamed.
+                    total += os.stat(os.path.join(parent, name)).st_blocks * 512
     return total
 
 
