@@ -25,6 +25,7 @@ from datamodules.arrays import windows
 from datamodules.cache import Cache, fetching, shards
 from datamodules.cache.remote import RemoteFolder
 from datamodules.common.checks import optional_size
+from datamodules.images.storage import build
 from datamodules.loading import run, shard_shuffle
 from tests.cache.fetching import bytes_on_disk, node, objects_in, uploaded_since  # noqa: F401
 from tests.text.support import usual_tokenizer
@@ -48,6 +49,9 @@ def photos(tmp_path_factory):
     made = SimpleNamespace(data=folder / "data", bucket=folder / "bucket")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(shards, "SHARD_BYTES", 1 << 19)
+        # The files' versions decide where shards end, and they hold the time of writing.
+        groups = partial(build.stable_groups, rng.integers(0, 1 << 63, COUNT, np.uint64))
+        patch.setattr(build, "stable_groups", lambda _, size: groups(size))
         made.samples = Counter(samples(module(made).train_dataloader()))
     return made
 
