@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import uuid
@@ -15,6 +16,10 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each `gc.collect()` of a test or a library spends a second on the imports.
 
 
 def pytest_runtest_setup(item):
@@ -48,6 +53,12 @@ def _no_cache_of_other_tests(request, tmp_path_factory, monkeypatch):
 def _no_downloads(monkeypatch):
     """CIFAR-10 has no hosts, other than those that a test serves itself."""
     monkeypatch.setattr("datamodules.images.cifar_kind.MIRRORS", [])
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power. The one that checks what is synced watches the calls."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)
