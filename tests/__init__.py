@@ -1,5 +1,5 @@
 import gc
 
-# At Python's default, collecting takes two fifths of the time in which a process imports Lightning.
+# At Python's default, collecting takes a quarter of the time in which a process imports Lightning.
 # It is set here, since the ranks and workers that tests start do not load conftest.py.
 gc.set_threshold(50_000)

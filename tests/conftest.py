@@ -1,4 +1,3 @@
-import gc
 import logging
 import os
 import uuid
@@ -8,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from datamodules.loading.machine import old_objects_frozen
 from tests.s3_server import s3, s3_server  # noqa: F401
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -16,10 +16,6 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Or each `gc.collect()` of a test or a library spends a second on the imports.
 
 
 def pytest_runtest_setup(item):
@@ -33,6 +29,13 @@ def real_data():
     if not os.environ.get("DATAMODULES_TEST_DATA"):
         pytest.skip("DATAMODULES_TEST_DATA is not set")
     return Path(os.environ["DATAMODULES_TEST_DATA"])
+
+
+@pytest.fixture
+def quick_collections():
+    """Without it, each `gc.collect()` spends a second on the imported libraries."""
+    with old_objects_frozen():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -80,6 +80,7 @@ def test_the_cache_of_a_compressed_npz(tmp_path):
     assert_no_damage_reaches_a_batch(lambda **options: MemmapDataModule(path, **options), tmp_path)
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_workers_that_start_late_find_a_cache_that_was_replaced_and_cleared(own_case, tmp_path):
     if not own_case.caches:
         pytest.skip("has no cache")

@@ -78,6 +78,7 @@ def test_training_without_validation(case):
     assert model.seen and not model.evaluated
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_the_batch_size_finder_sets_the_batch_size(case, tmp_path):
     data, model = case.make(batch_size=2), Toy(case.features, one_cycle=False)
     trainer = quiet_trainer(max_epochs=1, default_root_dir=tmp_path)

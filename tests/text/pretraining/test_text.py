@@ -129,6 +129,7 @@ def test_tokenising_that_was_stopped_does_only_the_rest(tokenizer, tmp_path, mon
     assert epoch("stopped") == expected and encoded == documents[5:]
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_a_folder_that_gains_a_file_has_only_that_one_read(
     tokenizer, tmp_path, monkeypatch, encoded
 ):
