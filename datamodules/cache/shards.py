@@ -6,6 +6,7 @@ on the content near them, so a file that changes in one place keeps its other sh
 
 import math
 from collections.abc import Iterable, Sequence
+from io import BufferedIOBase
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -48,14 +49,18 @@ class Summary(NamedTuple):
     shards: list[list[Any]]
 
 
-def summarize(file: IO[bytes], starts: Sequence[int], overlap: int = 0) -> Summary:
+def summarize(file: BufferedIOBase, starts: Sequence[int], overlap: int = 0) -> Summary:
     """Reads a file once. Its shards begin at `starts`."""
     size, block = file.seek(0, 2), checksums.BLOCK_BYTES
     sums, shards = np.zeros(count_blocks(size), CHECKSUM_TYPE), []
+    buffer = memoryview(b"")  # It is used again, since fresh pages cost more than the hashing.
     for start, following in zip(starts, [*starts[1:], size], strict=False):
         stop, first = min(following + overlap, size), start // block
         file.seek(first * block)
-        data = memoryview(file.read((count_blocks(stop) - first) * block))
+        wanted = (count_blocks(stop) - first) * block
+        if len(buffer) < wanted:
+            buffer = np.empty(2 * wanted, np.uint8).data
+        data = buffer[: file.readinto(buffer[:wanted])]
         found = [xxh3_64_intdigest(data[at : at + block]) for at in range(0, len(data), block)]
         sums[first : first + len(found)] = found
         name = xxh3_128_hexdigest(data[start - first * block : stop - first * block])
@@ -63,7 +68,7 @@ def summarize(file: IO[bytes], starts: Sequence[int], overlap: int = 0) -> Summa
     return Summary(size, sums.tobytes().hex(), shards)
 
 
-def summarize_pack(file: IO[bytes], blob_starts: np.ndarray) -> Summary:
+def summarize_pack(file: BufferedIOBase, blob_starts: np.ndarray) -> Summary:
     """No blob is cut."""
     size = file.seek(0, 2)
     wanted = _evenly(0, size, SHARD_BYTES)
