@@ -34,7 +34,7 @@ def main():
         start = time.perf_counter()
         code = subprocess.call([sys.executable, "-m", *parts[name]])
         rows.append([name, "failed" if code else "ran", f"{time.perf_counter() - start:.0f}"])
-    print_table(["SplitData", "Result", "Seconds"], rows)
+    print_table(["Part", "Result", "Seconds"], rows)
     sys.exit(any(row[1] == "failed" for row in rows))
 
 
